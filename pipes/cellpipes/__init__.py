@@ -1,0 +1,1 @@
+"""Fast, composable PyTorch datapipes for single-cell data."""

@@ -1,0 +1,1 @@
+"""Which cell is which row of which matrix: barcodes, features and labels."""

@@ -1,0 +1,1 @@
+"""Numba kernels that release the GIL. They know nothing of the other layers."""

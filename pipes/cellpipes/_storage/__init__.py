@@ -1,0 +1,1 @@
+"""Row numbers in, rows out: one reader per encoding."""
