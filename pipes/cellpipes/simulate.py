@@ -1,0 +1,151 @@
+"""Simulated single-cell data, for examples, tests and benchmarks."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from mudata import MuData
+from numpy.typing import NDArray
+from scipy.optimize import brentq
+from scipy.sparse import csr_matrix
+
+__all__ = ["multiome"]
+
+# Standard deviations, on the scale of natural logarithms.
+_POPULARITY_SPREAD = 1.5
+_MARKER_SPREAD = 1.5
+_DONOR_SPREAD = 0.25
+_DEPTH_SPREAD = 0.25
+
+_MARKER_SHARE = 0.2
+
+
+def multiome(
+    n_cells: int = 2000,
+    *,
+    n_genes: int = 2000,
+    n_peaks: int = 5000,
+    n_types: int = 8,
+    n_donors: int = 6,
+    genes_per_cell: float | None = None,
+    peaks_per_cell: float | None = None,
+    seed: int = 0,
+) -> MuData:
+    """Simulate paired RNA and ATAC counts.
+
+    Feature popularity is log-normal. Each cell type raises or lowers a fifth of the features, each donor
+    shifts all of them a little, and cells vary in depth. Cells are sorted by type, as in many real files,
+    so a poor shuffle shows.
+
+    Parameters
+    ----------
+    n_cells, n_genes, n_peaks
+        The shapes of the two matrices.
+    n_types, n_donors
+        The number of cell types, which are equally common, and of donors, who are assigned at random.
+    genes_per_cell, peaks_per_cell
+        About how many non-zeros a cell has: a tenth of the features by default, and at most half.
+    seed
+        The same arguments give the same data. One modality's arguments do not affect the other.
+
+    Returns
+    -------
+    MuData
+        Modalities ``rna`` and ``atac``, each with float32 counts in a CSR ``X``. The global ``obs`` and
+        that of each modality have the categorical columns ``cell_type`` and ``donor``.
+
+    Examples
+    --------
+    >>> data = multiome(100, n_genes=50)
+    >>> data["rna"].shape
+    (100, 50)
+    """
+    sizes = {"n_cells": n_cells, "n_genes": n_genes, "n_peaks": n_peaks}
+    for name, size in (sizes | {"n_types": n_types, "n_donors": n_donors}).items():
+        if not isinstance(size, int | np.integer):
+            raise TypeError(f"{name} must be an integer, not {size!r}")
+        if size < 1:
+            raise ValueError(f"{name} must be at least 1, not {size}")
+    genes_per_cell = _non_zeros("genes_per_cell", genes_per_cell, n_genes)
+    peaks_per_cell = _non_zeros("peaks_per_cell", peaks_per_cell, n_peaks)
+
+    obs_rng, rna_rng, atac_rng = np.random.default_rng(seed).spawn(3)
+    obs = pd.DataFrame(
+        {
+            "cell_type": _labels("type", np.arange(n_cells) * n_types // n_cells, n_types),
+            "donor": _labels("donor", obs_rng.permutation(n_cells) % n_donors, n_donors),
+        },
+        index=[f"cell_{i}" for i in range(n_cells)],
+    )
+    genes = [f"gene_{i}" for i in range(n_genes)]
+    peaks = [f"chr1:{1000 * i + 1}-{1000 * i + 500}" for i in range(n_peaks)]
+    modalities = {
+        "rna": _modality(obs, genes, genes_per_cell, rna_rng),
+        "atac": _modality(obs, peaks, peaks_per_cell, atac_rng),
+    }
+    with warnings.catch_warnings():
+        # mudata 0.3 announces that it will stop copying columns into the global table, which we replace.
+        warnings.filterwarnings("ignore", category=FutureWarning, module="mudata")
+        data = MuData(modalities)
+    data.obs = obs
+    return data
+
+
+def _non_zeros(name: str, asked: float | None, n_features: int) -> float:
+    if asked is None:
+        return n_features / 10
+    if not 0 < asked <= n_features / 2:
+        raise ValueError(f"{name} must be above 0 and at most half of the {n_features} features, not {asked}")
+    return asked
+
+
+def _labels(prefix: str, codes: NDArray[np.int64], n: int) -> pd.Categorical:
+    return pd.Categorical.from_codes(codes, [f"{prefix}_{i}" for i in range(n)])
+
+
+def _modality(obs: pd.DataFrame, features: list[str], non_zeros: float, rng: np.random.Generator) -> AnnData:
+    types, donors = obs["cell_type"].cat, obs["donor"].cat
+    n_features = len(features)
+    popularity = rng.lognormal(0, _POPULARITY_SPREAD, n_features)
+    donor_effects = rng.lognormal(0, _DONOR_SPREAD, (len(donors.categories), n_features))
+
+    groups = []
+    for cell_type in np.unique(types.codes):
+        is_marker = rng.random(n_features) < _MARKER_SHARE
+        profile = popularity * np.exp(is_marker * rng.normal(0, _MARKER_SPREAD, n_features))
+        donor_of_cell = donors.codes.to_numpy()[types.codes == cell_type]
+        depth = rng.lognormal(-(_DEPTH_SPREAD**2) / 2, _DEPTH_SPREAD, len(donor_of_cell))
+        reads = rng.poisson(depth * _reads_that_hit(non_zeros, profile))
+        groups.append((profile, donor_of_cell, reads))
+
+    # Room for the most non-zeros possible: pages that are never written cost no memory.
+    room = sum(int(np.minimum(reads, n_features).sum()) for _, _, reads in groups)
+    indices, values = np.empty(room, np.int32), np.empty(room, np.float32)
+    indptr = [0]
+    for profile, donor_of_cell, reads in groups:
+        cumulative = np.cumsum(profile * donor_effects, axis=1)
+        cumulative /= cumulative[:, -1:]
+        for donor, n_reads in zip(donor_of_cell, reads, strict=True):
+            # Sorted keys make the search several times as fast.
+            hits = cumulative[donor].searchsorted(np.sort(rng.random(n_reads)))
+            start = indptr[-1]
+            columns, counts = np.unique(hits, return_counts=True)
+            indptr.append(start + len(columns))
+            indices[start : indptr[-1]], values[start : indptr[-1]] = columns, counts
+    indices.resize(indptr[-1], refcheck=False)
+    values.resize(indptr[-1], refcheck=False)
+
+    matrix = csr_matrix((values, indices, np.array(indptr)), shape=(len(obs), n_features))
+    return AnnData(matrix, obs=obs.copy(), var=pd.DataFrame(index=features))
+
+
+def _reads_that_hit(non_zeros: float, profile: NDArray[np.float64]) -> float:
+    """The number of reads at which a cell is expected to have this many non-zero features."""
+    shares = profile / profile.sum()
+
+    def excess(reads: float) -> float:
+        return float(-np.expm1(-reads * shares).sum() - non_zeros)
+
+    # At the upper end even the rarest feature is more likely to be hit than not.
+    return float(brentq(excess, 0, 1 / shares.min(), rtol=1e-4))
