@@ -56,6 +56,10 @@ class Matrix(ABC):
     dtype: np.dtype[Any]
     is_sparse: bool
     layout: Layout
+    # How the source holds the values, for people to read: "csr", "csc", "dense" or "mtx".
+    encoding: str = "dense"
+    compression: str | None = None
+    stored_values: int = 0
 
     @abstractmethod
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:

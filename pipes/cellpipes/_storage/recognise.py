@@ -1,0 +1,49 @@
+"""Telling from its content what kind of container is at a location."""
+
+from cellpipes._storage.container import Container
+from cellpipes._storage.hdf5 import HDF5Container, flush_writers, is_hdf5
+from cellpipes._storage.location import Location
+from cellpipes._storage.trees import LocalTree, RemoteTree, ZipTree, find_metadata
+from cellpipes._storage.zarr_store import ZarrContainer
+
+
+def open_container(location: Location) -> Container | None:
+    """Open an HDF5 file, or a zarr store in a folder or a zip file. Gives None for anything else."""
+    location = Location(location)
+    container = _in_file(location) if _is_file(location) else _in_folder(location)
+    if container is not None:
+        with container.root():  # So that a truncated file fails now.
+            pass
+    return container
+
+
+def _is_file(location: Location) -> bool:
+    try:
+        return location.is_file()
+    except PermissionError:  # A server may forbid a folder and still serve what is in it.
+        if find_metadata(location) is None:
+            raise
+        return False
+
+
+def _in_file(location: Location) -> Container | None:
+    if not location.is_remote:
+        flush_writers(location.name)
+    file = location.file()
+    with file.open() as stream:
+        start = stream.read(4)
+        if start == b"PK\x03\x04":
+            tree = ZipTree.open(file)
+            return ZarrContainer(tree, file) if tree else None
+        if is_hdf5(stream, file.size):
+            return HDF5Container(file)
+    # A web server may answer for a folder with a page that lists it.
+    return _in_folder(location) if location.is_remote and start.startswith(b"<") else None
+
+
+def _in_folder(location: Location) -> Container | None:
+    if marker := find_metadata(location):
+        return ZarrContainer(RemoteTree(location) if location.is_remote else LocalTree(location.name), marker)
+    if not location.exists():
+        raise location.not_found()
+    return None
