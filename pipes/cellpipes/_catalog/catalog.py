@@ -45,7 +45,7 @@ class Catalog(ABC):
 
     @abstractmethod
     def obs_names(self) -> list[str]:
-        """List the columns of `obs()`, without reading them."""
+        """List every name that `obs_series` knows, without reading a column."""
 
     @abstractmethod
     def obs_series(self, name: str) -> pd.Series:
@@ -60,7 +60,7 @@ class Catalog(ABC):
 
     @abstractmethod
     def obs(self) -> pd.DataFrame:
-        """Read all columns, indexed by barcode."""
+        """Read all columns, indexed by barcode, less those about which modalities or files conflict."""
 
     @abstractmethod
     def fingerprint(self) -> dict[str, str]:

@@ -1,0 +1,130 @@
+"""The catalog of one or more items."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._catalog.catalog import Catalog, Column
+from cellpipes._catalog.encoding import encode_column
+from cellpipes._catalog.features import Features, name_bytes
+from cellpipes._catalog.labels import column_names, stack_column
+from cellpipes._catalog.messages import ConflictError, choices
+from cellpipes._catalog.pairing import Pairing
+from cellpipes._catalog.request import Request
+from cellpipes._storage.matrix import Array, Matrix
+
+T = TypeVar("T")
+DIGEST_LENGTH = 16
+
+
+class ByMatrix(Mapping[str, T], Generic[T]):
+    """Something about each matrix's features, made on first use."""
+
+    def __init__(self, features: dict[str, Features], make: Callable[[Features], T]) -> None:
+        self._features, self._make = features, make
+        self._made: dict[str, T] = {}
+
+    def __getitem__(self, key: str) -> T:
+        if key not in self._features:
+            raise KeyError(f"There is no matrix {key!r}. {choices(key, self._features)}")
+        if key not in self._made:
+            self._made[key] = self._make(self._features[key])
+        return self._made[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._features
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ByMatrix, (self._features, self._make)
+
+
+class Collection(Catalog):
+    """Items one after another. It keeps their tables and chosen matrices, and nothing else of them."""
+
+    def __init__(
+        self,
+        request: Request,
+        pairings: list[Pairing],
+        elements: dict[str, str],
+        matrices: dict[str, Matrix],
+        features: dict[str, Features],
+        present: dict[str, Array],
+    ) -> None:
+        self._request, self._pairings, self._elements, self._features = request, pairings, elements, features
+        self._fingerprint: dict[str, str] | None = None
+        self.n_cells = sum(pairing.n_cells for pairing in pairings)
+        self.matrices, self.present = matrices, present
+        self.var = ByMatrix(features, Features.var)
+        self.measured = ByMatrix(features, Features.measured)
+        known = self.obs_names() if request.categories else []
+        for name in request.categories:
+            if name not in known:
+                raise KeyError(f"categories= names {name!r}, which is not a column. {choices(name, known)}")
+        self.columns = {key: self._encode(key) for key in request.column_keys}
+
+    def barcodes(self) -> pd.Index:
+        return pd.Index(np.concatenate([pairing.barcodes() for pairing in self._pairings]))
+
+    def _stored_names(self) -> list[str]:
+        return list(dict.fromkeys(name for pairing in self._pairings for name in column_names(pairing)))
+
+    def obs_names(self) -> list[str]:
+        return list(dict.fromkeys([*self._stored_names(), *self._request.column_keys]))
+
+    def obs_series(self, name: str) -> pd.Series:
+        if name == self._request.source:
+            return self._source().rename(name)
+        column = self._request.obs.get(name, name)
+        series = stack_column(self._pairings, column)
+        if series is None:
+            where = self._pairings[0].name + (" or the other items" if len(self._pairings) > 1 else "")
+            names = self._stored_names() if name in self._request.obs else self.obs_names()
+            raise KeyError(f"There is no obs column {column!r} in {where}. {choices(column, names)}")
+        return series.rename(name)
+
+    def _source(self) -> pd.Series:
+        names = pd.Index([pairing.name for pairing in self._pairings])
+        if not names.is_unique:
+            names = pd.Index([f"{name} (item {i})" for i, name in enumerate(names)])
+        items = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
+        codes = np.repeat(items, [pairing.n_cells for pairing in self._pairings])
+        return pd.Series(pd.Categorical.from_codes(codes, names))
+
+    def obs_column(self, name: str) -> Column:
+        return self.columns[name] if name in self.columns else self._encode(name)
+
+    def _encode(self, name: str) -> Column:
+        request = self._request
+        categories = request.categories.get(name, request.categories.get(request.obs.get(name, name)))
+        return encode_column(self.obs_series(name), name, categories=categories, unknown=request.unknown)
+
+    def obs(self) -> pd.DataFrame:
+        columns = {}
+        for name in self.obs_names():
+            with suppress(ConflictError):
+                columns[name] = self.obs_series(name).array
+        return pd.DataFrame(columns, index=self.barcodes())
+
+    def fingerprint(self) -> dict[str, str]:
+        if self._fingerprint is None:
+            digest = hashlib.sha256()
+            for pairing in self._pairings:
+                digest.update(name_bytes(pairing.barcodes()))
+            described = {"barcodes": f"{self.n_cells} cells, {digest.hexdigest()[:DIGEST_LENGTH]}"}
+            for key, features in self._features.items():
+                names = features.names()
+                mark = "unnamed" if names is None else hashlib.sha256(name_bytes(names)).hexdigest()
+                text = f"{self._elements[key]}, {features.width} features, {mark[:DIGEST_LENGTH]}"
+                described[f"matrix {key}"] = text
+            self._fingerprint = described
+        return dict(self._fingerprint)

@@ -1,0 +1,126 @@
+"""From an obs column to the numbers that a batch holds."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._catalog.catalog import Column
+from cellpipes._catalog.messages import listing
+from cellpipes._storage.matrix import Array
+
+NULLABLE_OF_CONTENT = {
+    "boolean": "boolean",
+    "integer": "Int64",
+    "floating": "Float64",
+    "mixed-integer-float": "Float64",
+    "integer-na": "Int64",
+}
+
+
+def encode_column(
+    series: pd.Series, name: str, *, categories: Iterable[Any] | None = None, unknown: str = "error"
+) -> Column:
+    """Encode labels as codes, and numbers as integers, bools or float32.
+
+    Parameters
+    ----------
+    series
+        One value for each cell.
+    name
+        The column's name, for error messages.
+    categories
+        The label of each code. By default these are the stored categories, or the sorted strings.
+    unknown
+        What a label outside `categories` gives: "error", or "missing" for the code -1.
+    """
+    check_unknown(unknown)
+    series = unbox(series)
+    if categories is not None:
+        return _encode_as(series, name, _checked_labels(categories, name), unknown)
+    if is_numeric(series):
+        return Column(_numbers(series, name))
+    if series.dtype.kind in "mMc":
+        raise TypeError(
+            f"The column {name!r} holds {series.dtype}, which a batch cannot. Make it numbers with "
+            ".assign, or list its values in categories=."
+        )
+    labels = as_labels(series, name)
+    return Column(_narrow(labels.codes), labels.categories)
+
+
+def check_unknown(unknown: str) -> None:
+    if unknown not in ("error", "missing"):
+        raise ValueError(f'unknown= must be "error" or "missing", not {unknown!r}.')
+
+
+def is_numeric(values: pd.Series | pd.Index) -> bool:
+    return values.dtype.kind in "biuf"
+
+
+def unbox(series: pd.Series) -> pd.Series:
+    """Give Python numbers in an object column a numeric type."""
+    if isinstance(series.dtype, pd.SparseDtype):
+        return series.sparse.to_dense()
+    if series.dtype == object and (dtype := NULLABLE_OF_CONTENT.get(pd.api.types.infer_dtype(series))):
+        return series.astype(dtype) if series.hasnans else series.infer_objects()
+    return series
+
+
+def as_labels(series: pd.Series, name: str) -> pd.Categorical:
+    """Keep stored categories, and sort other values."""
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return series.array
+    try:
+        codes, labels = pd.factorize(series, sort=True)
+    except TypeError as error:
+        raise TypeError(f"The column {name!r} holds neither numbers nor labels: {error}.") from error
+    return pd.Categorical.from_codes(codes, pd.Index(np.asarray(labels)))
+
+
+def _numbers(series: pd.Series, name: str) -> Array:
+    if not isinstance(series.dtype, np.dtype) or series.dtype.kind == "f":
+        return np.array(series.to_numpy(np.float32, na_value=np.nan))
+    values: Array = series.to_numpy()
+    if values.dtype.kind == "b":
+        return values.copy()
+    if int(values.max(initial=0)) >= 2**63:
+        raise OverflowError(f"The column {name!r} holds integers too large for int64. Use categories=.")
+    return _narrow(values)
+
+
+def _narrow(integers: Array) -> Array:
+    """Copy integers to the smallest signed type that holds them."""
+    reach = max(int(integers.max(initial=0)), -1 - int(integers.min(initial=0)))
+    return integers.astype(np.min_scalar_type(-1 - reach))
+
+
+def _checked_labels(categories: Iterable[Any], name: str) -> pd.Index:
+    if isinstance(categories, str | set | frozenset) or not isinstance(categories, Iterable):
+        raise TypeError(f"The categories of {name!r} must be a list of labels, in the order of their codes.")
+    labels = pd.Index(list(categories), tupleize_cols=False)
+    if labels.hasnans:
+        raise ValueError(f"The categories of {name!r} include a missing value. Leave it out: its code is -1.")
+    if not labels.is_unique:
+        raise ValueError(f"The categories of {name!r} repeat {listing(labels[labels.duplicated()], 5)}.")
+    return labels
+
+
+def _encode_as(series: pd.Series, name: str, labels: pd.Index, unknown: str) -> Column:
+    found = as_labels(series, name).remove_unused_categories()
+    wanted = labels
+    if found.categories.dtype == np.float32 and labels.dtype.kind == "f":
+        wanted = labels.astype(np.float32)  # So that a stored 0.1 equals a typed 0.1.
+    codes = wanted.get_indexer(found.categories)
+    if len(unseen := found.categories[codes < 0]):
+        problem = (
+            f"The column {name!r} has labels that are not in its categories: {listing(unseen, 10)}. "
+            f"The categories are {listing(labels, 10)}."
+        )
+        if unknown == "error":
+            raise ValueError(f'{problem} Add them, or pass unknown="missing" to give them the code -1.')
+        if len(unseen) == len(codes):
+            warnings.warn(f"{problem} None matches, so every code is -1.", stacklevel=2)
+    return Column(_narrow(np.append(codes, -1))[found.codes], labels)

@@ -1,0 +1,164 @@
+"""Attributes and one-dimensional values from the groups and arrays of HDF5 and zarr."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import h5py
+import numpy as np
+import pandas as pd
+import psutil
+import zarr
+from anndata.io import read_elem
+
+from cellpipes._catalog.messages import ConflictError
+from cellpipes._storage import Container
+from cellpipes._storage.matrix import Array
+
+# About what Python takes for a short string and the pointer to it.
+STRING_BYTES = 64
+R_MISSING_INTEGER = -(2**31)
+
+
+class _Held(threading.local):
+    def __init__(self) -> None:
+        self.roots: dict[int, Any] = {}
+
+
+_held = _Held()
+
+
+@contextmanager
+def root_of(container: Container) -> Iterator[Any]:
+    """Open the root group, or share the one that an enclosing block has opened."""
+    if id(container) in _held.roots:
+        yield _held.roots[id(container)]
+        return
+    with container.root() as root:
+        _held.roots[id(container)] = root
+        try:
+            yield root
+        finally:
+            del _held.roots[id(container)]
+
+
+def is_group(node: Any) -> bool:
+    return isinstance(node, h5py.Group | zarr.Group)
+
+
+def child(group: Any, name: str) -> Any:
+    """Give a member, or None if there is none. Unlike h5py's `get`, it raises for one that is damaged."""
+    if isinstance(group, h5py.Group):
+        return group[name] if name in group else None  # noqa: SIM401
+    return group.get(name)
+
+
+def is_null(node: Any) -> bool:
+    return node is None or text_attribute(node, "encoding-type") == "null"
+
+
+def text_list_attribute(node: Any, name: str) -> list[str] | None:
+    """Read strings. R writers store one string as a list, a list of one as a string, and none as a number."""
+    value = node.attrs.get(name)
+    if value is None:
+        return None
+    texts = [] if isinstance(value, h5py.Empty) else np.ravel(value).tolist()
+    return [_decode(text) for text in texts if isinstance(text, str | bytes)]
+
+
+def text_attribute(node: Any, name: str) -> str | None:
+    texts = text_list_attribute(node, name)
+    return texts[0] if texts else None
+
+
+def integer_attribute(node: Any, name: str) -> int:
+    """Read a number or a flag that is 0 by default."""
+    value = node.attrs.get(name)
+    return 0 if value is None or isinstance(value, h5py.Empty) else int(np.ravel(value)[0])
+
+
+def _decode(text: str | bytes) -> str:
+    if isinstance(text, str):
+        return text
+    try:
+        return text.decode()
+    except UnicodeDecodeError:  # R on Windows writes its own code page.
+        return text.decode("latin-1")
+
+
+def length_of(node: Any) -> int:
+    """Give the number of values in a column of any encoding, without reading it."""
+    if is_group(node):
+        return length_of(node["codes" if "codes" in node else "values"])
+    return int(node.shape[0]) if node.shape else 1
+
+
+def check_fits_memory(length: int, item_bytes: int, name: str) -> None:
+    if length * item_bytes > psutil.virtual_memory().total:
+        raise ValueError(
+            f"{name} claims {length:,} entries, more than this machine's memory holds. "
+            "Its header is probably damaged."
+        )
+
+
+def check_names_are_stored(node: Any, name: str) -> None:
+    """Refuse a header that claims far more names than the file has bytes for."""
+    if isinstance(node, h5py.Dataset) and node.size > 10**6 and node.id.get_storage_size() * 100 < node.size:
+        raise ValueError(f"{name} claims {node.size:,} names but stores next to none. Its header is damaged.")
+
+
+def read_array(node: Any, name: str, field: str | None = None) -> Array:
+    """Read an array or a field of one, with text as objects and numbers in native byte order."""
+    dtype = np.dtype(node.dtype)
+    check_fits_memory(node.size or 0, dtype.itemsize + STRING_BYTES * (dtype.kind in "OSUT"), name)
+    if field is None:
+        values = np.atleast_1d(node[()])
+    else:
+        values = node[field] if isinstance(node, h5py.Dataset) else node[()][field]
+    if values.dtype.kind not in "OSUT":
+        return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    texts = values.ravel().tolist()
+    try:
+        texts = list(map(bytes.decode, texts))
+    except (TypeError, UnicodeDecodeError):
+        texts = [_decode(text) if isinstance(text, bytes) else text for text in texts]
+    return np.array(texts, dtype=object).reshape(values.shape)
+
+
+def read_column(node: Any, name: str) -> Any:
+    """Read a plain, categorical or nullable column as a numpy or pandas array.
+
+    These are told by their members, since anndata's readers need tags that many writers omit or misspell.
+    """
+    if not is_group(node):
+        values = read_array(node, name)
+        if values.size != len(values):
+            raise ConflictError(f"{name} has shape {values.shape}, and is not a column.")
+        return values.ravel()
+    if "codes" in node and "categories" in node:
+        ordered = bool(integer_attribute(node, "ordered"))
+        return categorical(read_column(node["codes"], name), node["categories"], name, ordered=ordered)
+    if "values" in node and "mask" in node:
+        if length_of(node["values"]) != length_of(node["mask"]):
+            raise ValueError(f"{name} has values and a mask whose lengths disagree.")
+        values = pd.array(read_column(node["values"], name))
+        values[read_column(node["mask"], name).astype(bool)] = None
+        return values
+    return read_elem(node)
+
+
+def categorical(codes: Array, labels: Any, name: str, *, ordered: bool = False) -> pd.Categorical:
+    """Join codes with the node that holds their labels."""
+    check_names_are_stored(labels, name)
+    categories = pd.Index(np.asarray(read_column(labels, name)))
+    if codes.dtype.kind == "f":
+        codes = np.nan_to_num(codes, nan=-1).astype(np.int64)
+    if codes.dtype.kind == "i" and codes.dtype.itemsize >= 4:
+        codes = np.where(codes == R_MISSING_INTEGER, -1, codes)
+    if len(codes) and not -1 <= int(codes.min()) <= int(codes.max()) < len(categories):
+        raise ValueError(
+            f"{name} has codes from {codes.min()} to {codes.max()}, but {len(categories)} categories. "
+            "The file is damaged."
+        )
+    return pd.Categorical.from_codes(codes, categories, ordered=ordered)

@@ -1,0 +1,139 @@
+"""Which row of each modality is which cell of an item."""
+
+import warnings
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._catalog.items import Item
+from cellpipes._catalog.remapped import compact, is_identity
+from cellpipes._catalog.tables import Table
+from cellpipes._storage.matrix import Array
+
+
+class Placed(NamedTuple):
+    """A table with each cell's row in it: -1 if it lacks the cell, and None if its rows are the cells."""
+
+    table: Table
+    rows: Array | None
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The cells of one item. It keeps row numbers, and no barcodes."""
+
+    name: str
+    n_cells: int
+    modalities: dict[str, Placed]
+    shared: Placed | None = None
+    # A repeated barcode that makes it unclear which row of the global obs is which cell.
+    unclear_barcode: str | None = None
+
+    def barcodes(self) -> Array:
+        for table, rows in self.modalities.values():
+            if rows is None:
+                return table.names()
+        barcodes = np.empty(self.n_cells, object)
+        for table, rows in self.modalities.values():
+            assert rows is not None
+            barcodes[rows >= 0] = table.names()[rows[rows >= 0]]
+        return barcodes
+
+
+def pair(item: Item) -> Pairing:
+    """Pair the modalities by barcode. A stored obsmap may be stale, so it is never read."""
+    tables = {key: modality.obs for key, modality in item.modalities.items()}
+    shared = None if item.shared is None else item.shared.obs
+    everything = [*([] if shared is None else [shared]), *tables.values()]
+    lists, list_of = _distinct_lists(everything)
+    # The lists of the modalities, each under the name of the first that has it.
+    owners = {list_of[id(table)]: key for key, table in reversed(tables.items())}
+    owners = dict(sorted(owners.items()))
+    if len(lists) <= 1:
+        placed = {key: Placed(table, None) for key, table in tables.items()}
+        return Pairing(item.name, everything[0].n_rows, placed, shared and Placed(shared, None))
+    if item.axis == 1 and shared is not None:
+        own = [lists[list_of[id(table)]] for table in tables.values()]
+        if np.array_equal(lists[0], np.concatenate(own)):
+            return _one_after_another(item.name, tables, shared)
+
+    codes, barcodes = pd.factorize(np.concatenate(lists))
+    coded = np.split(codes, np.cumsum([len(names) for names in lists])[:-1])
+    counts = [np.bincount(part, minlength=len(barcodes)) for part in coded]
+    for (i, first), (j, second) in combinations(owners.items(), 2):
+        common = (counts[i] > 0) & (counts[j] > 0)
+        if (repeated := common & (counts[i] + counts[j] > 2)).any():
+            code = repeated.argmax()
+            raise ValueError(
+                f"{tables[first if counts[i][code] > 1 else second].name} repeats the barcode "
+                f"{barcodes[code]!r}, so {first!r} and {second!r} cannot be paired. Make the barcodes "
+                "unique, for example by adding the sample to them."
+            )
+        if not common.any() and item.axis != 1 and len(lists[i]) and len(lists[j]):
+            warnings.warn(
+                f"{item.name}: {first!r} and {second!r} have no barcode in common, so no cell has both. "
+                f"{first!r} has {lists[i][0]!r}, and {second!r} has {lists[j][0]!r}.",
+                stacklevel=2,
+            )
+    unclear = None
+    if shared is not None and 0 not in owners:
+        code = _unclear_code(coded, counts, list(owners))
+        unclear = None if code is None else barcodes[code]
+
+    # The second cell with a barcode is another cell than the first. Codes follow first appearance.
+    if any(count.max(initial=0) > 1 for count in counts):
+        ranks = [pd.Series(part).groupby(part).cumcount().to_numpy() for part in coded]
+        codes = pd.factorize(codes + np.concatenate(ranks) * len(barcodes))[0]
+        coded = np.split(codes, np.cumsum([len(names) for names in lists])[:-1])
+    is_cell = np.zeros(codes.max(initial=-1) + 1, bool)
+    for i in owners:
+        is_cell[coded[i]] = True
+    maps = [_rows(part, is_cell) for part in coded]
+    placed = {key: Placed(table, maps[list_of[id(table)]]) for key, table in tables.items()}
+    return Pairing(item.name, int(is_cell.sum()), placed, shared and Placed(shared, maps[0]), unclear)
+
+
+def _distinct_lists(tables: list[Table]) -> tuple[list[Array], dict[int, int]]:
+    """Read the barcodes, and give the lists that differ with the number of each table's list, by its id."""
+    if len({id(table) for table in tables}) == 1:
+        return [], {id(tables[0]): 0}
+    lists: list[Array] = []
+    list_of: dict[int, int] = {}
+    for table in tables:
+        if id(table) not in list_of:
+            names = table.names()
+            number = next((i for i, seen in enumerate(lists) if np.array_equal(seen, names)), len(lists))
+            if number == len(lists):
+                lists.append(names)
+            list_of[id(table)] = number
+    return lists, list_of
+
+
+def _one_after_another(name: str, tables: dict[str, Table], shared: Table) -> Pairing:
+    """Lay out a MuData whose modalities hold different cells, even where their barcodes happen to match."""
+    placed, start = {}, 0
+    for key, table in tables.items():
+        rows = np.full(shared.n_rows, -1)
+        rows[start : start + table.n_rows] = np.arange(table.n_rows)
+        placed[key] = Placed(table, compact(rows))
+        start += table.n_rows
+    return Pairing(name, shared.n_rows, placed, Placed(shared, None))
+
+
+def _unclear_code(coded: list[Array], counts: list[Array], modalities: list[int]) -> int | None:
+    """Find a repeated barcode of a modality whose cells the global obs, list 0, does not list in order."""
+    for i in modalities:
+        repeated = (counts[0] > 0) & (counts[i] > 0) & (counts[0] + counts[i] > 2)
+        if repeated.any() and not np.array_equal(coded[0][counts[i][coded[0]] > 0], coded[i]):
+            return int(repeated.argmax())
+    return None
+
+
+def _rows(codes: Array, is_cell: Array) -> Array | None:
+    rows = np.full(len(is_cell), -1)
+    rows[codes] = np.arange(len(codes))
+    rows = rows[is_cell]
+    return None if is_identity(rows, len(codes)) else compact(rows)

@@ -1,0 +1,90 @@
+"""The options of `open`, checked and in one form."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cellpipes._catalog.encoding import check_unknown
+
+Names = str | Iterable[str] | Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the catalog needs to answer for obs columns."""
+
+    # Batch key to column.
+    obs: dict[str, str]
+    source: str | None
+    categories: dict[str, Any]
+    unknown: str
+
+    @property
+    def column_keys(self) -> list[str]:
+        return [*self.obs, *([] if self.source is None else [self.source])]
+
+
+def make_request(obs: Names | None, source: str | None, categories: Any, unknown: str) -> Request:
+    check_unknown(unknown)
+    if source is not None and not isinstance(source, str):
+        raise TypeError(f'source= names the column to add, as in source="file", and cannot be {source!r}.')
+    if categories is not None and not isinstance(categories, Mapping):
+        raise TypeError('categories= maps columns to labels, as in categories={"cell_type": ["B", "T"]}.')
+    # Copied, since the catalog is pickled and outlives the call. Sets and strings are refused later.
+    labels = {
+        name: value
+        if isinstance(value, str | set | frozenset) or not isinstance(value, Iterable)
+        else list(value)
+        for name, value in (categories or {}).items()
+    }
+    return Request(by_key(() if obs is None else obs, "obs"), source, labels, unknown)
+
+
+def by_key(names: Names, option: str) -> dict[str, str]:
+    """Key a name, or each of a list, as it is spelled."""
+    if isinstance(names, Mapping):
+        pairs = list(names.items())
+    elif isinstance(names, str) or not isinstance(names, Iterable):
+        pairs = [(names, names)]
+    else:
+        pairs = [(name, name) for name in (sorted(names) if isinstance(names, set | frozenset) else names)]
+    if not all(isinstance(key, str) and isinstance(name, str) for key, name in pairs):
+        raise TypeError(
+            f"{option}= takes a name, a list of names or a dict from batch key to name: {names!r}"
+        )
+    return {str(key): str(name) for key, name in pairs}
+
+
+def check_keys(request: Request, matrices: Iterable[str], *, masks: bool) -> None:
+    """Refuse two things under one batch key."""
+    claims = [("index", "the cells' row numbers")]
+    for key in matrices:
+        claims.append((key, "a matrix"))
+        if masks:
+            claims.append((f"{key}_present", f"the presence mask of {key!r}"))
+    claims += [(key, "an obs column") for key in request.obs]
+    if request.source is not None:
+        claims.append((request.source, "source="))
+    taken: dict[str, str] = {}
+    for key, what in claims:
+        if key in taken:
+            raise ValueError(
+                f"Batch keys collide: {key!r} would be both {taken[key]} and {what}. Rename one, as in "
+                'obs={"new_key": "column"} or matrices={"new_key": "X"}.'
+            )
+        taken[key] = what
+
+
+def var_column_of_each(var_names: Any, n_items: int) -> list[str | None]:
+    """Give for each item the var column that names its features, or None for the index."""
+    if var_names is None or isinstance(var_names, str):
+        return [var_names] * n_items
+    columns = (
+        list(var_names) if isinstance(var_names, Iterable) and not isinstance(var_names, Mapping) else []
+    )
+    if len(columns) != n_items or not all(column is None or isinstance(column, str) for column in columns):
+        raise ValueError(
+            f"var_names= takes the name of a var column, or one for each of the {n_items} items with None "
+            "for the index. To choose features, use .select."
+        )
+    return columns

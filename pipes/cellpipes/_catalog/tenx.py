@@ -1,0 +1,89 @@
+"""Cell Ranger's h5 files, and the split of its matrices into modalities."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._catalog import nodes
+from cellpipes._catalog.items import Element, Item, Modality, check_shape
+from cellpipes._catalog.messages import reading
+from cellpipes._catalog.remapped import take_columns
+from cellpipes._catalog.stored_tables import GroupTable
+from cellpipes._catalog.tables import Table, TableRows
+from cellpipes._storage import Container
+from cellpipes._storage.matrix import Array, Matrix
+
+# Other feature types keep their own names.
+MODALITY_OF_TYPE = {"Gene Expression": "rna", "Peaks": "atac", "Antibody Capture": "prot"}
+# The var columns have the names that scanpy gives them.
+VAR_COLUMNS = {"id": "gene_ids", "feature_type": "feature_types"}
+
+
+class TenxModality(Modality):
+    """The `features` of a matrix that holds every type, or all of them for None."""
+
+    def __init__(
+        self, name: str, obs: Table, var: Table, matrix: Callable[[], Matrix], features: Array | None = None
+    ) -> None:
+        self.name, self.obs = name, obs
+        self._var, self._matrix, self._features = var, matrix, features
+
+    def elements(self) -> list[str]:
+        return ["X"]
+
+    def opened(self) -> AbstractContextManager[object]:
+        return self.obs.opened()
+
+    def _open(self, path: str) -> Element:
+        whole = Element(self._matrix(), self._var)
+        if self._features is None:
+            return whole
+        check_shape(whole, self.obs)
+        return Element(take_columns(whole.matrix, self._features), TableRows(self._var, self._features))
+
+
+def split_by_type(name: str, obs: Table, var: Table, open_matrix: Callable[[], Matrix]) -> Item:
+    """Make a modality of each feature type. They share one matrix, which is opened on first use."""
+    types = var.column("feature_types") if "feature_types" in var.columns else pd.Series([], dtype=object)
+    codes, found = pd.factorize(types)
+    names = [MODALITY_OF_TYPE.get(kind, kind) or "rna" for kind in found] or ["rna"]
+    matrix = cache(open_matrix)
+    if len(names) == 1:
+        return Item(name, {names[0]: TenxModality(name, obs, var, matrix)})
+    modalities: dict[str, Modality] = {}
+    for key in dict.fromkeys(names):
+        features = np.flatnonzero(np.isin(codes, [i for i, other in enumerate(names) if other == key]))
+        modalities[key] = TenxModality(f"{name}:{key}", obs, var, matrix, features.astype(np.int32))
+    return Item(name, modalities)
+
+
+def read_tenx(container: Container, root: Any) -> Item | None:
+    """Give the item, or None if the file is not from Cell Ranger."""
+    if nodes.is_group(nodes.child(root, "matrix")) and "matrix/features" in root:
+        features = root["matrix/features"]
+        members = [key for key in features if key not in ("name", "_all_tag_keys")]
+        members.sort(key=lambda key: (key != "id", key != "feature_type"))
+        columns = {VAR_COLUMNS.get(key, key): key for key in members if not nodes.is_group(features[key])}
+        var = GroupTable(container, "matrix/features", "name", columns)
+        obs = GroupTable(container, "matrix", "barcodes", {})
+        return split_by_type(container.name, obs, var, partial(_matrix, container, "matrix"))
+    genomes = [key for key in root if nodes.is_group(root[key]) and {"barcodes", "genes"} <= set(root[key])]
+    modalities: dict[str, Modality] = {
+        genome if len(genomes) > 1 else "rna": TenxModality(
+            f"{container.name}:{genome}",
+            GroupTable(container, genome, "barcodes", {}),
+            GroupTable(container, genome, "gene_names", {"gene_ids": "genes"}),
+            partial(_matrix, container, genome),
+        )
+        for genome in genomes
+    }
+    return Item(container.name, modalities) if modalities else None
+
+
+def _matrix(container: Container, path: str) -> Matrix:
+    with nodes.root_of(container) as root, reading(f"{container.name}:{path}"):
+        return container.matrix(path, tenx=True, root=root)
