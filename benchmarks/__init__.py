@@ -1,0 +1,1 @@
+"""Benchmarks of cellpipes beside its peers. Run `python -m benchmarks --help` from the repository root."""

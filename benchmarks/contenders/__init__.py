@@ -1,0 +1,1 @@
+"""One module for each loader. Each has `build(work, data, **setting) -> Feed`."""

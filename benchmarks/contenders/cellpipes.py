@@ -1,0 +1,32 @@
+"""cellpipes, through its public API and its loader."""
+
+from typing import Any
+
+import cellpipes
+from benchmarks.datasets import Datasets
+from benchmarks.work import Feed, Work
+
+
+def build(
+    work: Work, data: Datasets, *, workers: int = 0, window: int | str = "auto", **options: Any
+) -> Feed:
+    cells = cellpipes.open(_source(work, data), obs=["cell_type", "row"])
+    pipe = cells.shuffle(seed=0, block=work.block, window=window).batch(work.batch_size)
+    dense = work.output == "dense"
+    loader = (pipe.densify() if dense else pipe).loader(workers=workers, **options)
+    return Feed(loader, finish=dict if dense else _as_torch, close=loader.shutdown)
+
+
+def _source(work: Work, data: Datasets) -> Any:
+    if work.in_memory:
+        return data.in_memory(work.dataset)
+    paths = data.paths(work.dataset)
+    if ".annbatch." in work.dataset:
+        paths = sorted(paths[0].glob("dataset_*"))
+    return paths if len(paths) > 1 else paths[0]
+
+
+def _as_torch(batch: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.to_torch() if isinstance(value, cellpipes.CSR) else value for key, value in batch.items()
+    }

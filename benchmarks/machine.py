@@ -1,0 +1,24 @@
+"""The hardware and versions that a run's figures belong to."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+
+_PACKAGES = ["cellpipes", "torch", "torchdata", "numpy", "scipy", "anndata", "h5py", "zarr"]
+_PEERS = ["annbatch", "zarrs", "scDataset", "scvi-tools"]
+
+
+def describe() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    versions = [f"Python {platform.python_version()}"]
+    for package in _PACKAGES + _PEERS:
+        with suppress(PackageNotFoundError):
+            versions.append(f"{package} {version(package)}")
+    cores = f"{len(os.sched_getaffinity(0))} cores of {next(names, platform.machine())}"
+    memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
+    return f"{cores}, {memory}, {platform.system()}; {', '.join(versions)}"

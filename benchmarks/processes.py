@@ -1,0 +1,124 @@
+"""Run an object in a process of its own, and watch what processes use. Linux only."""
+
+import multiprocessing
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+_PATIENCE_SECONDS = 1800
+_ROOT = psutil.Process()  # forks inherit it
+
+
+class RemoteError(Exception):
+    """The other process raised, died or hung."""
+
+
+class Remote:
+    """The result of ``make()``, living in a fork of this process.
+
+    A fork starts with the imports and any data in memory, and with nothing that another loader left behind.
+    """
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        context = multiprocessing.get_context("fork")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(make, theirs, self._connection))
+        self._process.start()
+        theirs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        family = self._family()
+        with suppress(OSError):
+            self._connection.send(None)
+        self._process.join(5)
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.join()
+        self._connection.close()
+
+    def call(self, method: str, *args: Any, meanwhile: Callable[[], None] | None = None) -> Any:
+        self._connection.send((method, args))
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self._connection.poll(0.02 if meanwhile else 1):
+            if not self._process.is_alive() or time.monotonic() > deadline:
+                raise RemoteError(f"no answer to {method} (exit code {self._process.exitcode})")
+            if meanwhile:
+                meanwhile()
+        try:
+            succeeded, value = self._connection.recv()
+        except EOFError:
+            raise RemoteError(f"the process died in {method}") from None
+        if not succeeded:
+            raise RemoteError(value)
+        return value
+
+    def settle(self) -> None:
+        """Wait until its workers stop prefetching, so that they take no time from whoever runs next."""
+        family = self._family()
+        deadline = time.monotonic() + 10
+        idle_looks = 0
+        while idle_looks < 3 and time.monotonic() < deadline:
+            idle_looks = 0 if any(map(_is_busy, family)) else idle_looks + 1
+            time.sleep(0.005)
+
+    def _family(self) -> list[psutil.Process]:
+        try:
+            process = psutil.Process(self._process.pid)
+            return [process, *process.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return []
+
+
+def in_fresh_process(function: Callable[[], Any]) -> Any:
+    with Remote(lambda: function) as remote:
+        return remote.call("__call__")
+
+
+def memory_in_use() -> int:
+    """Bytes of private and shared memory over all the benchmark's processes, each page counted once.
+
+    The page cache is left out. Reading this stalls the processes, so nothing is timed meanwhile.
+    """
+    total = 0
+    for process in (_ROOT, *_ROOT.children(recursive=True)):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            sizes = proc_sizes(f"{process.pid}/smaps_rollup")
+            total += sizes.get("Pss_Anon", 0) + sizes.get("Pss_Shmem", 0)
+    return total
+
+
+def proc_sizes(name: str) -> dict[str, int]:
+    """The sizes, in bytes, that a file under /proc lists."""
+    lines = (line.split() for line in Path("/proc", name).read_text().splitlines())
+    return {words[0].rstrip(":"): int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
+
+
+def _is_busy(process: psutil.Process) -> bool:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        threads = Path(f"/proc/{process.pid}/task").iterdir()
+        return any((thread / "stat").read_text().rpartition(") ")[2][0] in "RD" for thread in threads)
+    return False
+
+
+def _serve(make: Callable[[], Any], connection: Connection, parents_end: Connection) -> None:
+    parents_end.close()
+    target = None
+    while (request := connection.recv()) is not None:
+        method, args = request
+        try:
+            target = make() if target is None else target
+            connection.send((True, getattr(target, method)(*args)))
+        except Exception:
+            connection.send((False, traceback.format_exc()))
+    if hasattr(target, "close"):
+        target.close()

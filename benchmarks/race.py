@@ -1,0 +1,93 @@
+"""Time the contenders of one case: choose each one's settings, check it, then run them in turn."""
+
+import statistics
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from benchmarks.datasets import Datasets
+from benchmarks.processes import Remote, RemoteError, memory_in_use
+from benchmarks.runner import Runner
+from benchmarks.scale import Scale
+from benchmarks.work import Case, Contender, Setting
+
+Entry = dict[str, Any]
+
+
+def race(case: Case, data: Datasets, scale: Scale) -> dict[str, Entry]:
+    """Each contender's figures, by label. One that fails has an ``error`` in their place."""
+    for work in {contender.work for contender in case.contenders}:
+        data.prepare(work)
+    entries: dict[str, Entry] = {contender.label: {} for contender in case.contenders}
+    running: list[tuple[Contender, Remote]] = []
+    with ExitStack() as stack:
+        for contender in case.contenders:
+            with _noting_failure(entries[contender.label]) as entry:
+                entry |= _choose_setting(contender, data, scale)
+                before = memory_in_use()
+                remote = stack.enter_context(start(contender, entry["setting"], data))
+                entry |= {"peak_bytes": _check(remote, scale) - before, "speeds": []}
+                if case.cold:
+                    remote.call("close")  # pages that a loader has mapped cannot be evicted
+                running.append((contender, remote))
+
+        for repeat in range(min(case.repeats, scale.max_repeats)):
+            for contender, remote in running[:: -1 if repeat % 2 else 1]:
+                if "error" not in entries[contender.label]:
+                    with _noting_failure(entries[contender.label]) as entry:
+                        if case.cold:
+                            data.evict(contender.work.dataset)
+                            speed, entry["disk_bytes"] = remote.call("speed_from_scratch")
+                            remote.call("close")
+                        else:
+                            speed = remote.call("speed", scale.sample_seconds)
+                        remote.settle()
+                        entry["speeds"].append(speed)
+
+        for contender, remote in running:
+            if "error" not in (entry := entries[contender.label]):
+                entry |= {"speed": statistics.median(entry["speeds"]), "entropy": remote.call("entropy")}
+    return entries
+
+
+def start(contender: Contender, setting: Setting, data: Datasets) -> Remote:
+    """A `Runner` for this contender, in a fresh process."""
+    module = import_module(f"benchmarks.contenders.{contender.module}")
+    truth = None if contender.module == "zeroing" else data.truth(contender.work.dataset)
+    return Remote(
+        lambda: Runner(partial(module.build, contender.work, data, **setting), contender.work, truth)
+    )
+
+
+def _choose_setting(contender: Contender, data: Datasets, scale: Scale) -> Entry:
+    trials = []
+    for setting in contender.settings:
+        with start(contender, setting, data) as remote:
+            trial = {"setting": dict(setting), "first_batch_seconds": remote.call("first_batch")}
+            if len(contender.settings) == 1:
+                return trial
+            remote.settle()
+            trials.append(trial | {"speed": remote.call("speed", scale.sample_seconds)})
+    best = max(trials, key=lambda trial: trial["speed"])
+    return {"setting": best["setting"], "first_batch_seconds": best["first_batch_seconds"], "trials": trials}
+
+
+def _check(remote: Remote, scale: Scale) -> int:
+    """Run the checking pass, and return the most memory seen in use."""
+    seen = []
+    remote.call("check", scale.sample_seconds, meanwhile=lambda: seen.append(memory_in_use()))
+    remote.settle()
+    return max([*seen, memory_in_use()])
+
+
+@contextmanager
+def _noting_failure(entry: Entry) -> Iterator[Entry]:
+    try:
+        yield entry
+    except RemoteError as error:
+        print(error, file=sys.stderr)
+        entry.clear()
+        entry["error"] = str(error)

@@ -1,0 +1,106 @@
+"""Drive one loader, inside its own process."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from benchmarks.truth import Truth
+from benchmarks.work import Feed, Work
+
+
+@dataclass(frozen=True)
+class _Pass:
+    rows: list[NDArray[np.int64]]
+    seconds: float
+    whole_epoch: bool
+
+
+class Runner:
+    """Builds a loader when first needed, and times it. ``truth`` is None for work that delivers no data."""
+
+    def __init__(self, build: Callable[[], Feed], work: Work, truth: Truth | None) -> None:
+        self._build, self._work, self._truth = build, work, truth
+        self._feed: Feed | None = None
+        self._stopped_early = False
+        self._rows: list[NDArray[np.int64]] = []
+
+    def first_batch(self) -> float:
+        """Seconds from opening the data to holding a batch."""
+        start = time.perf_counter()
+        feed = self._open()
+        batches = iter(feed.batches)
+        feed.finish(next(batches))
+        self._stopped_early = True
+        return time.perf_counter() - start
+
+    def check(self, seconds: float) -> None:
+        """An untimed pass that compares the batches with scipy's, and warms the loader."""
+        truth = self._truth
+        self._pass(seconds, (lambda batch: truth.check_batch(batch, self._work)) if truth else None)
+
+    def speed(self, seconds: float) -> float:
+        """Cells a second, over at least this long."""
+        cells, elapsed = 0, 0.0
+        while elapsed < seconds:
+            done = self._pass(seconds - elapsed)
+            cells += sum(map(len, done.rows))
+            elapsed += done.seconds
+        return cells / elapsed
+
+    def speed_from_scratch(self) -> tuple[float, int]:
+        """Cells a second from opening the data to the end of an epoch, and the bytes that the disks gave.
+
+        A part of an epoch would mislead here, because the page cache fills as the epoch goes on.
+        """
+        read_before = _bytes_from_disk()
+        start = time.perf_counter()
+        self._open()
+        opening = time.perf_counter() - start
+        done = self._pass(float("inf"))
+        return sum(map(len, done.rows)) / (opening + done.seconds), _bytes_from_disk() - read_before
+
+    def entropy(self) -> float | None:
+        return self._truth.relative_entropy(self._rows) if self._truth else None
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()
+        self._feed, self._stopped_early = None, False
+
+    def _open(self) -> Feed:
+        self._feed = self._feed or self._build()
+        return self._feed
+
+    def _pass(self, seconds: float, inspect: Callable[[Any], None] | None = None) -> _Pass:
+        """Start an epoch, and stop at its end or at the first end of a cycle after this many seconds."""
+        feed = self._open()
+        start = time.perf_counter()
+        batches = iter(feed.batches)
+        if self._stopped_early:
+            # Throwing away what was prefetched for the last pass is our doing, not the loader's.
+            start = time.perf_counter()
+        rows, cells, self._stopped_early = [], 0, False
+        for raw in batches:
+            batch = feed.finish(raw)
+            if inspect:
+                inspect(batch)
+            rows.append(np.asarray(batch["row"]).flatten())
+            cells += len(rows[-1])
+            if feed.cycle and cells % feed.cycle == 0 and time.perf_counter() - start >= seconds:
+                self._stopped_early = True
+                break
+        done = _Pass(rows, time.perf_counter() - start, not self._stopped_early)
+        if self._truth:
+            self._truth.check_rows(rows, whole_epoch=done.whole_epoch and not feed.drops_cells)
+            self._rows += rows
+        return done
+
+
+def _bytes_from_disk() -> int:
+    counters = psutil.disk_io_counters()
+    return counters.read_bytes if counters else 0

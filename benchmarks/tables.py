@@ -1,0 +1,77 @@
+"""A run's results as Markdown."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.cases import CASES, LIMIT, OURS
+from benchmarks.generate import CONVERTED
+from benchmarks.targets import TARGETS, Results
+
+
+def targets_table(results: Results) -> str:
+    rows = []
+    for target in TARGETS:
+        if (value := target.value(results)) is not None:
+            bound = f"{'≤' if target.at_most else '≥'} {target.form.format(target.bound)}"
+            verdict = "met" if target.is_met(value) else "**missed**"
+            rows.append([target.text, target.form.format(value), bound, verdict])
+    left_out = len(TARGETS) - len(rows)
+    table = _table(["Measure", "Found", "Target", ""], rows)
+    return f"{table}\n\nThis run did not measure {left_out} other targets." if left_out else table
+
+
+def race_table(entries: dict[str, Any]) -> str:
+    cold = any("disk_bytes" in entry for entry in entries.values())
+    header = ["Loader", "Setting", "Cells/s", "Range", "First batch", "Memory", "Entropy"]
+    header += ["Read from disk"] if cold else []
+    rows = []
+    for label, entry in entries.items():
+        if "error" in entry:
+            rows.append([label, "**failed**", *[""] * (len(header) - 2)])
+            continue
+        row = [
+            label,
+            ", ".join(f"{key}={value}" for key, value in entry["setting"].items()),
+            rounded(entry["speed"]),
+            f"{rounded(min(entry['speeds']))} to {rounded(max(entry['speeds']))}",
+            f"{entry['first_batch_seconds']:.2f} s",
+            f"{entry['peak_bytes'] / 1e6:,.0f} MB",
+            "" if entry["entropy"] is None else f"{entry['entropy']:.1%}",
+        ]
+        rows.append(row + ([f"{entry['disk_bytes'] / 1e6:,.0f} MB"] if cold else []))
+    return _table(header, rows)
+
+
+def peer_wins(results: Results) -> str:
+    """Each case in which a peer is faster than cellpipes without workers, or needs under half its memory."""
+    lines = []
+    for case in CASES:
+        entries = {k: entry for k, entry in results["races"].get(case.name, {}).items() if "speed" in entry}
+        if OURS not in entries:
+            continue
+        ours, wins = entries[OURS], []
+        peers = {k: entry for k, entry in entries.items() if not k.startswith(OURS) and k != LIMIT}
+        if faster := [k for k, entry in peers.items() if entry["speed"] > ours["speed"]]:
+            wins.append(f"faster: {'; '.join(faster)}")
+        if leaner := [k for k, entry in peers.items() if entry["peak_bytes"] < ours["peak_bytes"] / 2]:
+            wins.append(f"under half the memory: {'; '.join(leaner)}")
+        if sooner := [
+            k for k, e in peers.items() if e["first_batch_seconds"] < ours["first_batch_seconds"] / 2
+        ]:
+            wins.append(f"first batch in under half the time: {'; '.join(sooner)}")
+        if wins:
+            lines.append(f"- {case.title}. " + " ".join(f"{win[0].upper()}{win[1:]}." for win in wins))
+    return "\n".join(lines) or "No peer was ahead in this run."
+
+
+def conversion_table(results: Results) -> str:
+    rows = [[f"`{CONVERTED[store]}`", f"{seconds:.1f} s"] for store, seconds in results["conversion"].items()]
+    return _table(["Source", "Time to convert"], rows)
+
+
+def rounded(speed: float) -> str:
+    return f"{float(f'{speed:.3g}'):,.0f}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -1,0 +1,118 @@
+"""The targets, each computed from the figures of one run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks import cases
+from benchmarks.cases import ANNBATCH, OURS, OURS_BASE, OURS_WORKERS, SCDATASET, SCIPY, SCVI
+
+Results = dict[str, Any]
+TIMES = "{:.2f}\N{MULTIPLICATION SIGN}"
+
+
+@dataclass(frozen=True)
+class Target:
+    text: str
+    compute: Callable[[Results], float]
+    bound: float
+    form: str = TIMES
+    at_most: bool = False
+
+    def value(self, results: Results) -> float | None:
+        """None where the run left out a part that it needs, or that part failed."""
+        try:
+            return self.compute(results)
+        except KeyError:
+            return None
+
+    def is_met(self, value: float) -> bool:
+        return value <= self.bound if self.at_most else value >= self.bound
+
+
+_TITLES = {case.name: case.title for case in cases.CASES}
+
+
+def _ratio(case: str, bound: float, *others: str, subject: str = OURS, text: str = "") -> Target:
+    def compute(results: Results) -> float:
+        entries = results["races"][case]
+        return entries[subject]["speed"] / max(entries[other]["speed"] for other in others)
+
+    text = text or f"against {' and '.join(others)}"
+    return Target(f"{_TITLES[case]}: {text}", compute, bound)
+
+
+def _entropy(label: str, text: str) -> Target:
+    text = f"Label entropy of the default shuffle on a sorted gzip h5ad, {text}"
+    return Target(text, lambda results: results["races"]["tenfold-gzip"][label]["entropy"], 0.98, "{:.1%}")
+
+
+def _bytes_per_added_cell(results: Results) -> float:
+    entries = results["races"]["tenfold-sparse"]
+    return (entries[OURS]["peak_bytes"] - entries[OURS_BASE]["peak_bytes"]) / (9 * results["scale"]["cells"])
+
+
+def _ceiling(text: str, study: str, figure: str, bound: float, form: str, unit: float = 1) -> Target:
+    return Target(text, lambda results: results["studies"][study][figure] / unit, bound, form, at_most=True)
+
+
+def _flat(workers: int) -> Target:
+    def compute(results: Results) -> float:
+        figures = results["studies"]["memory-epochs"]
+        return figures[f"late_{workers}"] / figures[f"early_{workers}"]
+
+    return Target(f"Memory late against early in 200 epochs, {workers} workers", compute, 1.1, at_most=True)
+
+
+_DENSE = ("rna-memory", "multiome-memory", "rna-h5ad", "multiome-h5mu", "rna-gzip")
+_COPIES = {
+    "data_fork": "data in memory, under fork",
+    "data_spawn": "data in memory, under spawn",
+    "window": "the shuffle window of a gzip h5ad",
+}
+
+TARGETS = [
+    _ratio("rna-memory", 2.8, SCVI, SCIPY, text="against the faster of scvi-tools and scipy"),
+    _ratio("rna-memory", 2, SCIPY),
+    _ratio("multiome-memory", 2.7, SCIPY),
+    _ratio("multiome-memory", 30, cases.PER_CELL),
+    _ratio("multiome-memory", 30, cases.PER_CELL_SPARSE),
+    _ratio("rna-h5ad", 5, SCDATASET),
+    _ratio("rna-h5ad", 1.5, SCIPY),
+    _ratio("rna-h5ad-sparse", 3.5, ANNBATCH, text="against annbatch at its best, on its converted store"),
+    _ratio("multiome-h5mu", 2, SCIPY),
+    _ratio("rna-gzip", 4, SCDATASET),
+    _ratio("rna-annbatch-store", 1.2, ANNBATCH),
+    *(_ratio(case, 0.6, OURS, subject=OURS_WORKERS, text="2 workers against 0") for case in _DENSE),
+    _entropy(OURS_BASE, "20,000 cells"),
+    _entropy(OURS, "200,000 cells"),
+    *(
+        _ratio(case, 0.8, OURS_BASE, text="against a tenth of them")
+        for case in ("tenfold", "tenfold-sparse", "tenfold-gzip")
+    ),
+    Target("Ten times the cells: memory for each added cell", _bytes_per_added_cell, 200, "{:.0f} B", True),
+    _ceiling("From opening the h5mu to its first batch", "first-batch", "seconds", 1, "{:.2f} s"),
+    *(
+        _ceiling(
+            f"Time waiting with a 20 ms step, {n} workers, {how}", "waiting", f"{key}_{n}", 0.05, "{:.1%}"
+        )
+        for n in (0, 2)
+        for key, how in (("measured", "by the loop's clock"), ("reported", "by `stats()`"))
+    ),
+    _ratio("objects", 20, cases.DATALOADER, subject=cases.ATTACHED, text="`.attach` against DataLoader"),
+    _ratio("objects", 3, cases.DATALOADER, subject=cases.RETURNED, text="returned, against DataLoader"),
+    _flat(0),
+    _flat(2),
+    *(
+        _ceiling(f"Copies for each added worker of {what}", "memory-workers", figure, 0.1, "{:.2f}")
+        for figure, what in _COPIES.items()
+    ),
+    *(
+        _ceiling(f"Planning 100 million cells, {name}: {what}", "planning", f"{name}_{key}", *limit)
+        for name in ("uniform", "blocks")
+        for what, key, limit in (
+            ("time", "seconds", (10, "{:.2f} s")),
+            ("memory", "bytes", (2, "{:.2f} GB", 1e9)),
+        )
+    ),
+]
