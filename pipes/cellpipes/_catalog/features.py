@@ -101,7 +101,8 @@ def join_features(
     # Only codes are kept for each distinct list, so that a thousand files do not cost a thousand lists.
     vocabulary = pd.Index([], dtype=object)
     numbers: dict[bytes, int] = {}
-    tables, coded = [], []
+    tables: list[NamedBy] = []
+    coded: list[Array] = []
     for i, table in named.items():
         names = table.names()
         list_of[i] = numbers.setdefault(hashlib.sha256(name_bytes(names)).digest(), len(numbers))

@@ -54,7 +54,7 @@ def pair(item: Item) -> Pairing:
     owners = dict(sorted(owners.items()))
     if len(lists) <= 1:
         placed = {key: Placed(table, None) for key, table in tables.items()}
-        return Pairing(item.name, everything[0].n_rows, placed, shared and Placed(shared, None))
+        return Pairing(item.name, everything[0].n_rows, placed, Placed(shared, None) if shared else None)
     if item.axis == 1 and shared is not None:
         own = [lists[list_of[id(table)]] for table in tables.values()]
         if np.array_equal(lists[0], np.concatenate(own)):
@@ -80,8 +80,7 @@ def pair(item: Item) -> Pairing:
             )
     unclear = None
     if shared is not None and 0 not in owners:
-        code = _unclear_code(coded, counts, list(owners))
-        unclear = None if code is None else barcodes[code]
+        unclear = _unclear_barcode(barcodes, coded, counts, list(owners))
 
     # The second cell with a barcode is another cell than the first. Codes follow first appearance.
     if any(count.max(initial=0) > 1 for count in counts):
@@ -93,7 +92,8 @@ def pair(item: Item) -> Pairing:
         is_cell[coded[i]] = True
     maps = [_rows(part, is_cell) for part in coded]
     placed = {key: Placed(table, maps[list_of[id(table)]]) for key, table in tables.items()}
-    return Pairing(item.name, int(is_cell.sum()), placed, shared and Placed(shared, maps[0]), unclear)
+    listed = Placed(shared, maps[0]) if shared else None
+    return Pairing(item.name, int(is_cell.sum()), placed, listed, unclear)
 
 
 def _distinct_lists(tables: list[Table]) -> tuple[list[Array], dict[int, int]]:
@@ -123,12 +123,14 @@ def _one_after_another(name: str, tables: dict[str, Table], shared: Table) -> Pa
     return Pairing(name, shared.n_rows, placed, Placed(shared, None))
 
 
-def _unclear_code(coded: list[Array], counts: list[Array], modalities: list[int]) -> int | None:
+def _unclear_barcode(
+    barcodes: Array, coded: list[Array], counts: list[Array], modalities: list[int]
+) -> str | None:
     """Find a repeated barcode of a modality whose cells the global obs, list 0, does not list in order."""
     for i in modalities:
         repeated = (counts[0] > 0) & (counts[i] > 0) & (counts[0] + counts[i] > 2)
         if repeated.any() and not np.array_equal(coded[0][counts[i][coded[0]] > 0], coded[i]):
-            return int(repeated.argmax())
+            return str(barcodes[repeated.argmax()])
     return None
 
 

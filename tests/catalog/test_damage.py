@@ -1,0 +1,39 @@
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.catalog import samples
+from tests.catalog.samples import make, multi, quietly, save
+
+TRIALS = 120
+
+
+def write_original(folder, kind):
+    names = [f"cell{i}" for i in range(40)]
+    rna = make(names, kind=pd.Categorical(list("BT") * 20), n=np.arange(40))
+    mdata = multi(rna=rna, atac=make(names[::-2], "pq", form=np.asarray))
+    if kind == "gzip":
+        quietly(rna.write, folder / "a.h5ad", compression="gzip")
+        return folder / "a.h5ad"
+    if kind == "tenx":
+        return samples.write_tenx_h5(folder / "a.h5")
+    if kind.startswith("mtx"):
+        return samples.write_mtx(folder / "mtx", zipped=kind == "mtx.gz")
+    return save(mdata if kind == "h5mu" else rna, folder / f"a.{kind}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["h5mu", "gzip", "zarr", "tenx", "mtx", "mtx.gz"])
+def test_random_damage_gives_no_crash_and_no_hang(tmp_path, kind):
+    command = [sys.executable, "-m", "tests.catalog.damage", write_original(tmp_path, kind), str(TRIALS)]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert run.returncode == 0, run.stdout[-200:] + run.stderr
+    outcomes = Counter(line.split(" ", 1)[1] for line in run.stdout.splitlines())
+    assert set(outcomes) <= {"read", "refused"}
+    assert outcomes.total() == TRIALS
+    assert outcomes["refused"] > 0

@@ -1,0 +1,230 @@
+"""Generated files with the peculiarities of real ones."""
+
+import codecs
+import shutil
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+
+from cellpipes._catalog import open_catalog
+from tests.catalog import samples
+from tests.catalog.samples import TENX_COUNTS, assert_holds, counts, labels, make, multi, read, save, table
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::anndata.OldFormatWarning")
+VALUES = counts(3, 2)
+
+
+def test_anndata_0_6(tmp_path):
+    raw = sp.csr_matrix(counts(3, 3, 1))
+    with h5py.File(tmp_path / "old.h5ad", "w") as file:
+        file["X"] = VALUES
+        rows = [(b"a", 1, 0, 5), (b"b", -1, 0, 6), ("é".encode(), 0, 0, 7)]
+        file["obs"] = np.array(rows, [("index", "S2"), ("kind", "i1"), ("one", "i1"), ("n", ">i4")])
+        file["var"] = np.array([(b"x",), (b"y",)], [("index", "S1")])
+        file["obsm"] = np.array([(row,) for row in VALUES + 1], [("X_pca", "f4", (2,))])
+        file["uns/kind_categories"], file["uns/one_categories"] = np.array([b"T", b"B"]), b"only"
+        file["uns/n_categories"] = np.array([b"for var"])
+        file["raw.var"] = np.array([(b"x",), (b"y",), (b"z",)], [("index", "S1")])
+        group = file.create_group("raw.X")
+        group.attrs.update(h5sparse_format="csr", h5sparse_shape=raw.shape)
+        group.update(data=raw.data, indices=raw.indices, indptr=raw.indptr)
+    catalog = open_catalog(
+        tmp_path / "old.h5ad", matrices=["X", "raw/X", "obsm/X_pca"], obs=["kind", "one", "n"]
+    )
+    assert table(catalog).to_dict("split") == {
+        "index": list("abé"),
+        "columns": list("xy"),
+        "data": VALUES.tolist(),
+    }
+    np.testing.assert_array_equal(table(catalog, "raw/X")[list("xyz")], raw.toarray())
+    np.testing.assert_array_equal(table(catalog, "obsm/X_pca"), VALUES + 1)
+    assert labels(catalog.columns["kind"]) == ["B", None, "T"]
+    assert labels(catalog.columns["one"]) == ["only"] * 3
+    assert catalog.columns["n"].values.tolist() == [5, 6, 7]
+
+
+def bare_file(path):
+    file = h5py.File(path, "w")
+    file.update({"X": VALUES, "obs/cell": np.array([b"a", b"b", b"c"]), "var/_index": np.array([b"x", b"y"])})
+    file["obs"].attrs["_index"] = "cell"
+    return file
+
+
+def test_anndata_0_7(tmp_path):
+    with bare_file(tmp_path / "old.h5ad") as file:
+        file["obs/kind"], file["obs/__categories/kind"] = np.array([1, -1, 0], "i1"), ["T", "B"]
+        file["obs/kind"].attrs["categories"] = file["obs/__categories/kind"].ref
+        file["obs/__categories/kind"].attrs["ordered"] = True
+    obs = open_catalog(tmp_path / "old.h5ad").obs()
+    expected = pd.DataFrame({"kind": pd.Categorical(["B", None, "T"], ["T", "B"], True)}, list("abc"))
+    pd.testing.assert_frame_equal(obs, expected)
+
+
+def test_the_habits_of_r_writers(tmp_path):
+    with bare_file(tmp_path / "r.h5ad") as file:
+        file["obs"].attrs.update({"_index": np.array([b"cell"]), "encoding-type": np.array([b"dataframe"])})
+        file["obs"].attrs["column-order"] = np.array([b"kind", b"one", b"flag", b"n", b"place"])
+        file["obs/kind/codes"] = np.array([0, -(2**31), 1], "i4")
+        file["obs/kind/categories"] = np.array([b"T", b"B"])
+        file["obs/kind"].attrs["ordered"] = np.array([0], "i1")
+        file["obs/one/codes"], file["obs/one/categories"] = np.array([0, np.nan, 0]), "only"
+        file["obs/flag/values"], file["obs/flag/mask"] = [True, False, False], np.array([0, 1, 0], "i1")
+        file["obs/n"] = np.array([[1], [2], [3]], ">i4")
+        file["obs/place"] = np.array(["Köln".encode("latin-1"), "Köln".encode(), b""])
+        file["var"].attrs["column-order"] = "symbol"
+        file["var/symbol"] = ["X1", "Y1"]
+        file["raw/X"], file["raw/var/_index"] = VALUES, np.array([7, 8])
+        file["raw/var"].attrs["column-order"] = np.zeros(0)
+    catalog = open_catalog(
+        tmp_path / "r.h5ad", matrices=["X", "raw/X"], obs=["kind", "one", "flag", "n", "place"]
+    )
+    assert labels(catalog.columns["kind"]) == ["T", None, "B"]
+    assert labels(catalog.columns["one"]) == ["only", None, "only"]
+    assert labels(catalog.columns["place"]) == ["Köln", "Köln", ""]
+    np.testing.assert_array_equal(catalog.columns["flag"].values, [1, np.nan, 0])
+    assert catalog.columns["n"].values.tolist() == [1, 2, 3]
+    assert catalog.var["X"].to_dict() == {"symbol": {"x": "X1", "y": "Y1"}}
+    assert list(catalog.var["raw/X"].index) == ["7", "8"]
+
+
+def test_an_index_of_values_and_mask(tmp_path):
+    with bare_file(tmp_path / "new.h5ad") as file:
+        del file["obs/cell"]
+        file["obs/cell/values"], file["obs/cell/mask"] = ["p", "q", "r"], np.zeros(3, bool)
+    assert list(open_catalog(tmp_path / "new.h5ad").barcodes()) == ["p", "q", "r"]
+
+
+@pytest.mark.parametrize(("order", "keys"), [(None, "abc"), (["c"], "cab"), (["b", "gone", "c", "a"], "bca")])
+def test_an_early_h5mu_with_no_user_block_obsmap_or_full_order(tmp_path, order, keys):
+    modalities = {key: make(genes=[key], seed=i) for i, key in enumerate("cba")}
+    with (
+        h5py.File(save(multi(**modalities), tmp_path / "a.h5mu")) as new,
+        h5py.File(tmp_path / "b", "w") as old,
+    ):
+        new.copy("mod", old)
+        del old["mod"].attrs["mod-order"]
+        old["mod"].attrs.update({"mod-order": order} if order else {})
+    catalog = open_catalog(tmp_path / "b")
+    assert list(catalog.matrices) == list(keys)
+    assert_holds(catalog, "b", modalities["b"])
+
+
+@pytest.mark.parametrize("ending", ["h5ad", "zarr"])
+def test_obsm_of_every_kind(tmp_path, ending):
+    adata = make("abc")
+    frame = pd.DataFrame({"CD3": [1, 2, 3], "CD4": pd.array([4, None, 6], "Int32")}, adata.obs_names)
+    adata.obsm.update(
+        frame=frame, sparse=sp.csr_matrix(VALUES), vector=np.arange(3), text=frame.assign(s="x")
+    )
+    for data in (adata, save(adata, tmp_path / f"a.{ending}")):
+        catalog = open_catalog(data, matrices={key: f"obsm/{key}" for key in ("frame", "sparse", "vector")})
+        np.testing.assert_array_equal(table(catalog, "frame")[["CD3", "CD4"]], [[1, 4], [2, np.nan], [3, 6]])
+        np.testing.assert_array_equal(table(catalog, "sparse"), VALUES)
+        assert read(catalog.matrices["vector"]).tolist() == [[0], [1], [2]]
+        with pytest.raises(TypeError, match=r"obsm/text.*not numbers: 's'"):
+            open_catalog(data, matrices="obsm/text")
+
+
+def test_an_obsm_as_wide_as_a_genome(tmp_path):
+    adata = make("a")
+    adata.obsm["fragments"] = sp.csr_matrix(([5], [3 * 10**9], [0, 1]), (1, 3 * 10**9 + 1))
+    catalog = open_catalog([save(adata, tmp_path / "a.h5ad")] * 2, matrices={"X": "obsm/fragments"})
+    assert catalog.matrices["X"].read(np.arange(2)).indices.tolist() == [3 * 10**9] * 2
+    assert catalog.measured["X"].shape == (2, len(catalog.var["X"]))
+    assert "3000000001 features" in catalog.fingerprint()["matrix X"]
+
+
+def test_what_is_not_asked_for_is_not_read(tmp_path):
+    adata = make(kind=list("BTBT"))
+    path = save(adata, tmp_path / "a.h5ad")
+    with h5py.File(path, "r+") as file:
+        for member in ("layers/huge", "obsm/huge", "uns/huge", "obs/huge"):
+            file.create_dataset(member, (4, 10**12), "f8", chunks=(1, 1000))
+        file["obs"].attrs["column-order"] = ["kind", "huge"]
+    assert_holds(open_catalog(path, obs="kind"), "X", adata)
+
+
+def test_content_decides_and_any_name_will_do(tmp_path, monkeypatch):
+    adata = make()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save(multi(rna=adata), tmp_path / "a.h5mu").rename(tmp_path / "données [1].h5ad")
+    shutil.make_archive(tmp_path / "b", "zip", save(adata, tmp_path / "b.zarr"))
+    assert_holds(open_catalog("~/données [1].h5ad"), "rna", adata)
+    assert_holds(open_catalog((tmp_path / "b.zip").rename(tmp_path / "b.h5")), "X", adata)
+
+
+def assert_is_the_tenx_sample(catalog):
+    columns = {"rna": [0, 2, 5], "prot": [1], "atac": [3], "CRISPR Guide Capture": [4]}
+    assert list(catalog.matrices) == list(columns)
+    assert list(catalog.barcodes()) == samples.TENX_BARCODES
+    for key, own in columns.items():
+        np.testing.assert_array_equal(read(catalog.matrices[key]), TENX_COUNTS[:, own])
+        found = catalog.var[key].reset_index()[["gene_ids", "index", "feature_types"]]
+        assert list(found.itertuples(index=False, name=None)) == [samples.TENX_FEATURES[i] for i in own]
+        assert catalog.present[key].all()
+
+
+def test_cell_ranger_3(tmp_path):
+    path = samples.write_tenx_h5(tmp_path / "filtered.h5")
+    assert_is_the_tenx_sample(open_catalog(path))
+    assert list(open_catalog(path, var_names="gene_ids").var["rna"].index) == ["E1", "E2", "E3"]
+    assert list(open_catalog({"prot": path}).var["prot"].index) == ["CD3"]
+
+
+@pytest.mark.parametrize(("genomes", "keys"), [(["hg19"], ["rna"]), (["hg19", "mm10"], ["hg19", "mm10"])])
+def test_cell_ranger_2(tmp_path, genomes, keys):
+    with h5py.File(tmp_path / "v2.h5", "w") as file:
+        for i, genome in enumerate(genomes):
+            samples.write_tenx_group(file.create_group(genome), TENX_COUNTS[:, i : i + 2])
+            file[genome].update(genes=np.array([b"E1", b"E2"]), gene_names=np.array([b"x", b"y"]))
+    catalog = open_catalog(tmp_path / "v2.h5")
+    assert list(catalog.matrices) == keys
+    for i, key in enumerate(keys):
+        np.testing.assert_array_equal(table(catalog, key), TENX_COUNTS[:, i : i + 2])
+        assert catalog.var[key].to_dict() == {"gene_ids": {"x": "E1", "y": "E2"}}
+
+
+SPELLINGS = {
+    "plain": str.encode,
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "blank lines": lambda text: f"{text}\n \n\t\t\n".encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "windows": lambda text: text.encode("cp1252"),
+    "quoted": lambda text: ('"' + text.replace("\t", '"\t"').replace("\n", '"\n"')[:-1]).encode(),
+    "heading": lambda text: (("id\tname\ttype\n" if "\t" in text else "x\n") + text).encode(),
+}
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_mtx_folders(tmp_path, spelling, zipped):
+    assert_is_the_tenx_sample(
+        open_catalog(samples.write_mtx(tmp_path, zipped=zipped, spell=SPELLINGS[spelling]))
+    )
+
+
+@pytest.mark.parametrize("fields", [1, 2])
+def test_mtx_with_genes_alone(tmp_path, fields):
+    found = table(open_catalog(samples.write_mtx(tmp_path, features="genes.tsv", fields=fields)), "rna")
+    np.testing.assert_array_equal(found, TENX_COUNTS)
+    assert list(found) == [row[fields - 1] for row in samples.TENX_FEATURES]
+
+
+def test_mtx_with_peaks(tmp_path):
+    (samples.write_mtx(tmp_path) / "features.tsv").unlink()
+    (tmp_path / "peaks.bed").write_text("# comment\n" + "".join(f"chr1\t{i}\t9\n" for i in range(6)))
+    assert list(table(open_catalog(tmp_path), "atac")) == [f"chr1:{i}-9" for i in range(6)]
+
+
+def test_mtx_from_geo(tmp_path):
+    assert_is_the_tenx_sample(open_catalog(samples.write_mtx(tmp_path, prefix="GSM1_a_", zipped=True)))
+    samples.write_mtx(tmp_path, prefix="GSM2.", fields=2)
+    assert_is_the_tenx_sample(open_catalog(tmp_path / "GSM1_a_matrix.mtx.gz"))
+    with pytest.raises(ValueError, match=r"several matrices: 'GSM1_a_matrix.mtx.gz', 'GSM2.matrix.mtx'"):
+        open_catalog(tmp_path)

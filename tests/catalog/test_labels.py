@@ -1,0 +1,150 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from cellpipes._catalog import encode_column, open_catalog
+from tests.catalog.samples import labels, make, save
+
+NAN = np.nan
+# The column as stored, the kind of number that it gives, its values, and its categories.
+COLUMNS = {
+    "categorical": (pd.Categorical(["T", None, "B"], ["T", "NK", "B"]), "i", [0, -1, 2], ["T", "NK", "B"]),
+    "clusters": (pd.Categorical([10, 2, 10], [10, 2]), "i", [0, 1, 0], [10, 2]),
+    "strings": (["z", "é", "a"], "i", [1, 2, 0], ["a", "z", "é"]),
+    "nullable strings": (pd.array(["z", None, "a"], "string"), "i", [1, -1, 0], ["a", "z"]),
+    "integers": ([-129, 2**40, 0], "i", [-129, 2**40, 0], None),
+    "unsigned": (np.array([255, 0, 128], "u1"), "i", [255, 0, 128], None),
+    "bools": ([True, False, True], "b", [True, False, True], None),
+    "floats": ([0.5, NAN, 2], "f", [0.5, NAN, 2], None),
+    "nullable integers": (pd.array([1, None, 3], "Int64"), "f", [1, NAN, 3], None),
+    "nullable bools": (pd.array([True, None, False], "boolean"), "f", [1, NAN, 0], None),
+}
+
+
+@pytest.mark.parametrize("ending", ["", "h5ad", "zarr"])
+def test_every_type_of_column(tmp_path, ending):
+    adata = make("abc", **{name: case[0] for name, case in COLUMNS.items()})
+    catalog = open_catalog(save(adata, tmp_path / f"a.{ending}") if ending else adata, obs=list(COLUMNS))
+    for name, (_, kind, values, categories) in COLUMNS.items():
+        column = catalog.columns[name]
+        assert column.values.dtype.kind == kind, name
+        assert kind != "f" or column.values.dtype == np.float32
+        np.testing.assert_array_equal(column.values, values, name)
+        assert categories == (None if column.categories is None else list(column.categories))
+
+
+def stacked(*columns, **options):
+    parts = [make("ab") if column is None else make("ab", c=column) for column in columns]
+    return open_catalog(parts, obs="c", **options)
+
+
+@pytest.mark.parametrize(
+    ("columns", "categories", "codes"),
+    [
+        ([pd.Categorical(["B", "T"]), pd.Categorical(["NK", None], ["NK", "T"])], "B T NK", [0, 1, 2, -1]),
+        ([["T", "B"], ["NK", "A"]], "A B NK T", [3, 1, 2, 0]),
+        ([pd.Categorical(["B", "T"], ["T", "B"]), ["NK", "A"]], "T B A NK", [1, 0, 3, 2]),
+        ([[NAN, NAN], ["T", "B"], None], "B T", [-1, -1, 1, 0, -1, -1]),
+        ([[NAN, NAN], pd.Categorical(["T", "B"])], "B T", [-1, -1, 1, 0]),
+        ([[1, 2], ["2", "x"], [1.0, NAN]], "1 2 x", [0, 1, 1, 2, 0, -1]),
+    ],
+)
+def test_files_share_one_code_table(columns, categories, codes):
+    column = stacked(*columns).columns["c"]
+    assert (list(column.categories), column.values.tolist()) == (categories.split(), codes)
+
+
+def test_more_labels_than_a_byte_holds():
+    column = stacked(*(pd.Categorical([f"a{i}", f"b{i}"]) for i in range(70))).columns["c"]
+    assert column.values.tolist() == list(range(140))
+
+
+@pytest.mark.parametrize(
+    ("columns", "kind", "values"),
+    [
+        ([np.array([1, 2], "u1"), [-1, 999]], "i", [1, 2, -1, 999]),
+        ([[1, 2], [0.5, NAN]], "f", [1, 2, 0.5, NAN]),
+        ([[True, False], [False, True]], "b", [True, False, False, True]),
+        ([[True, False], None], "f", [1, 0, NAN, NAN]),
+        ([[1, 2], pd.array([None, 4], "Int8")], "f", [1, 2, NAN, 4]),
+        ([[1, 2], pd.Categorical([None, None])], "f", [1, 2, NAN, NAN]),
+        ([np.array([True, None]), np.array([3, 4], object)], "f", [1, NAN, 3, 4]),
+    ],
+)
+def test_numbers_across_files(columns, kind, values):
+    column = stacked(*columns).columns["c"]
+    assert (column.values.dtype.kind, column.categories) == (kind, None)
+    np.testing.assert_array_equal(column.values, values)
+
+
+def test_obs_keeps_precision_beside_missing_values():
+    assert stacked([2**60 + 1, 0], None).obs()["c"].iloc[0] == 2**60 + 1
+
+
+def test_fractions_and_text_are_not_mixed():
+    with pytest.raises(ValueError, match="'c' holds numbers in AnnData 0, but text in AnnData 1"):
+        stacked([0.5, 1.0], ["x", "y"])
+
+
+def test_categories_fix_the_codes():
+    columns = pd.Categorical(["B", "T"], ["unused", "B", "T"]), ["NK", None]
+    assert stacked(*columns, categories={"c": ["T", "NK", "x", "B"]}).columns["c"].values.tolist() == [
+        3,
+        0,
+        1,
+        -1,
+    ]
+    with pytest.raises(ValueError, match=r"'c' has labels that are not in its categories: 'NK'.*missing"):
+        stacked(*columns, categories={"c": ["T", "B"]})
+    lenient = stacked(*columns, categories={"c": ["T", "B"]}, unknown="missing")
+    assert labels(lenient.columns["c"]) == ["B", "T", None, None]
+
+
+@pytest.mark.parametrize("name", ["y", "kind"])
+def test_categories_follow_a_renamed_column(name):
+    catalog = open_catalog(make("ab", kind=["B", "T"]), obs={"y": "kind"}, categories={name: iter("TB")})
+    assert catalog.columns["y"].values.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "categories"),
+    [
+        ([7, 3], [3, 7]),
+        ([7.0, 3.0], [3, 7]),
+        (np.array([0.1, 0.3], "f4"), [0.3, 0.1]),
+        ([True, False], [False, True]),
+        (pd.array([7, 3], "Int64"), np.array([3, 7])),
+    ],
+)
+def test_categories_encode_numbers(values, categories):
+    assert encode_column(pd.Series(values), "dose", categories=categories).values.tolist() == [1, 0]
+
+
+def test_categories_that_match_nothing_warn():
+    with pytest.warns(UserWarning, match="every code is -1"):
+        encode_column(pd.Series(["1", "2"]), "c", categories=[1, 2], unknown="missing")
+
+
+@pytest.mark.parametrize(
+    ("values", "categories", "message"),
+    [
+        (["a"], ["a", "a"], "repeat 'a'"),
+        (["a"], ["a", None], "missing value"),
+        (["a"], "ab", "must be a list"),
+        (["a"], {"a", "b"}, "must be a list"),
+        (pd.to_datetime(["2020-01-01"]), None, "holds datetime"),
+        ([[1], [2]], None, "neither numbers nor labels"),
+        (np.array([2**63], "u8"), None, "too large"),
+    ],
+)
+def test_what_cannot_be_encoded(values, categories, message):
+    with pytest.raises((ValueError, TypeError, OverflowError), match=f"'c'.*{message}"):
+        encode_column(pd.Series(values), "c", categories=categories)
+
+
+def test_later_changes_to_the_users_obs_do_not_move_labels():
+    adata = make("abc", n=[3, 1, 2])
+    catalog = open_catalog(adata, obs="n")
+    adata.obs.sort_values("n", inplace=True)
+    assert catalog.obs()["n"].to_dict() == {"a": 3, "b": 1, "c": 2}
+    assert catalog.columns["n"].values.tolist() == [3, 1, 2]

@@ -1,0 +1,160 @@
+import anndata as ad
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+
+from cellpipes._catalog import open_catalog
+from tests.catalog.samples import assert_holds, labels, make, multi, quietly, read, rewrite, save, to_array
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture(params=["dict", "dict of files", "object", "h5mu", "zarr"])
+def paired(request, tmp_path):
+    def build(**modalities):
+        if request.param == "dict":
+            return modalities
+        if request.param == "dict of files":
+            return {key: save(adata, tmp_path / f"{key}.h5ad") for key, adata in modalities.items()}
+        mdata = multi(**modalities)
+        return mdata if request.param == "object" else save(mdata, tmp_path / f"data.{request.param}")
+
+    return build
+
+
+def test_cells_are_the_union(paired):
+    rna, atac = make("ab", kind=["B", "T"]), make("cb", "pq", seed=1, form=np.asarray, kind=["NK", "T"])
+    catalog = open_catalog(paired(rna=rna, atac=atac), obs=["kind", "atac:kind"])
+    assert list(catalog.barcodes()) == ["a", "b", "c"]
+    assert list(catalog.matrices) == ["rna", "atac"]
+    assert_holds(catalog, "rna", rna)
+    assert_holds(catalog, "atac", atac)
+    assert labels(catalog.columns["kind"]) == ["B", "T", "NK"]
+    assert labels(catalog.columns["atac:kind"]) == [None, "T", "NK"]
+
+
+def test_the_same_cells_in_another_order(paired):
+    rna, atac = make("abcd"), make("dbac", "pq", seed=1)
+    catalog = open_catalog(paired(rna=rna, atac=atac))
+    assert_holds(catalog, "rna", rna)
+    assert_holds(catalog, "atac", atac)
+
+
+def test_the_cells_do_not_depend_on_the_matrices_chosen():
+    catalog = open_catalog({"rna": make("ab"), "atac": make("cb")}, matrices={"peaks": "atac/X"})
+    assert {key: mask.tolist() for key, mask in catalog.present.items()} == {"peaks": [False, True, True]}
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_stale_obsmap_and_global_obs(tmp_path, stored):
+    mdata = multi(rna=make("abcd"), atac=make("abcd", "pq"))
+    mdata.obs["score"] = [1, 2, 3, 4]
+    rna, atac = make("edb", seed=2), make("cbf", "pq", seed=3)
+    if stored:
+        data = save(mdata, tmp_path / "stale.h5mu")
+        with h5py.File(data, "r+") as file:
+            for key, adata in {"rna": rna, "atac": atac}.items():
+                del file[f"mod/{key}"]
+                ad.io.write_elem(file, f"mod/{key}", adata)
+    else:
+        data = mdata
+        mdata._mod.update(rna=rna, atac=atac)
+    catalog = open_catalog(data, obs="score")
+    assert list(catalog.barcodes()) == list("bcdef")
+    assert_holds(catalog, "rna", rna)
+    assert_holds(catalog, "atac", atac)
+    np.testing.assert_array_equal(catalog.columns["score"].values, [2, 3, 4, np.nan, np.nan])
+
+
+def test_the_global_order_wins_and_carries_the_global_obsm(tmp_path):
+    rna = make("abc")
+    mdata = multi(rna=rna)
+    mdata.obsm["X_joint"] = np.array([[1.0], [2.0], [3.0]])
+    path = save(mdata, tmp_path / "order.h5mu")
+    rewrite(path, "obs/_index", np.array([b"c", b"x", b"a"]))
+    catalog = open_catalog(path, matrices=["rna", "obsm/X_joint"])
+    assert list(catalog.barcodes()) == ["c", "a", "b"]
+    assert_holds(catalog, "rna", rna)
+    assert read(catalog.matrices["obsm/X_joint"]).tolist() == [[1], [3], [0]]
+    assert catalog.present["obsm/X_joint"].tolist() == [True, True, False]
+
+
+def test_random_pairings():
+    rng = np.random.default_rng(0)
+    for seed in range(30):
+        modalities = {
+            key: make(rng.permutation(list("abcdefg"))[: rng.integers(4, 8)], seed=seed + i)
+            for i, key in enumerate(["rna", "atac", "prot"])
+        }
+        catalog = open_catalog(modalities)
+        first_seen = dict.fromkeys(name for adata in modalities.values() for name in adata.obs_names)
+        assert list(catalog.barcodes()) == list(first_seen)
+        for key, adata in modalities.items():
+            assert_holds(catalog, key, adata)
+
+
+def test_no_common_barcode_warns_with_examples(paired):
+    data = paired(rna=make(["AAC-1"]), atac=make(["AAC"], "pq"))
+    with pytest.warns(UserWarning, match=r"no barcode in common.*'AAC-1'.*'AAC'"):
+        assert open_catalog(data).n_cells == 2
+
+
+@pytest.mark.parametrize("second", ["cd", "bc"])
+def test_modalities_that_share_features_hold_different_cells(tmp_path, second):
+    one, two = make("ab"), make(second, seed=1)
+    mdata = multi(axis=1, one=one, two=two)
+    for data in (mdata, save(mdata, tmp_path / "axis.h5mu")):
+        catalog = open_catalog(data)
+        assert list(catalog.barcodes()) == list(mdata.obs_names) == ["a", "b", *second]
+        assert catalog.present["two"].tolist() == [False, False, True, True]
+        np.testing.assert_array_equal(read(catalog.matrices["two"])[2:], to_array(two.X))
+
+
+def test_a_repeated_barcode_is_refused_where_it_is_ambiguous():
+    with pytest.raises(ValueError, match=r"'rna':obs repeats the barcode 'b'"):
+        open_catalog({"rna": make("abb"), "atac": make("ba")})
+
+
+@pytest.mark.parametrize(("other", "barcodes"), [("abb", "abb"), ("ca", "abbc")])
+def test_a_repeated_barcode_is_fine_elsewhere(other, barcodes):
+    rna = make("abb")
+    catalog = open_catalog({"rna": rna, "atac": make(other)})
+    assert list(catalog.barcodes()) == list(barcodes)
+    np.testing.assert_array_equal(read(catalog.matrices["rna"])[:3], to_array(rna.X))
+
+
+def test_a_global_column_is_not_guessed_for_repeated_barcodes(tmp_path):
+    mdata = multi(rna=make("abc", depth=[1, 2, 3]))
+    mdata.obs["score"] = [1, 2, 3]
+    path = save(mdata, tmp_path / "twice.h5mu")
+    rewrite(path, "obs/_index", np.array([b"b", b"a", b"b"]))
+    rewrite(path, "mod/rna/obs/_index", np.array([b"a", b"b", b"b"]))
+    assert open_catalog(path, obs="rna:depth").columns["rna:depth"].values.tolist() == [2, 1, 3]
+    with pytest.raises(ValueError, match=r"obs/score cannot be matched.*'b'"):
+        open_catalog(path, obs="score")
+
+
+def test_modalities_that_disagree_about_a_label():
+    data = {"rna": make("ab", kind=["B", "T"]), "atac": make("ba", kind=["NK", "B"])}
+    with pytest.raises(ValueError, match=r"cell 'b' has T in .*rna.* NK in .*'rna:kind' or 'atac:kind'"):
+        open_catalog(data, obs="kind")
+    assert list(open_catalog(data).obs()) == ["rna:kind", "atac:kind"]
+
+
+def test_labels_agree_by_value_and_not_by_code():
+    rna = make("abc", kind=pd.Categorical(["B", "T", None], ["T", "B"]), n=[1, 2, 3])
+    atac = make("cba", kind=pd.Categorical(["NK", "T", None], ["NK", "B", "T"]), n=[3, 2, 1])
+    catalog = open_catalog({"rna": rna, "atac": atac}, obs=["kind", "n"])
+    assert list(catalog.columns["kind"].categories) == ["T", "B", "NK"]
+    assert labels(catalog.columns["kind"]) == ["B", "T", "NK"]
+    assert catalog.columns["n"].values.dtype.kind == "i"
+
+
+def test_a_bare_name_is_global_and_a_prefixed_one_is_the_modalitys_own():
+    mdata = multi(rna=make("ab", leiden=["0", "1"]))
+    mdata.obs["leiden"] = ["5", "5"]
+    mdata.obs["rna:leiden"] = ["stale", "stale"]
+    catalog = quietly(open_catalog, mdata, obs=["leiden", "rna:leiden"])
+    assert labels(catalog.columns["leiden"]) == ["5", "5"]
+    assert labels(catalog.columns["rna:leiden"]) == ["0", "1"]
