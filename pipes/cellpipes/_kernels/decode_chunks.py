@@ -1,9 +1,15 @@
 """The steps of chunk decoding that no library offers without the GIL."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from cellpipes._kernels.jit import kernel
 from cellpipes._kernels.read_ranges import Bytes
+
+# In a kernel `int` leaves a number unsigned, and mixing that with a signed one gives a float.
+as_int: Callable[[Any], Any] = np.int64
 
 
 @kernel
@@ -38,7 +44,7 @@ def fletcher32(source: Bytes) -> int:
     words = (len(source) + 1) // 2
     for first in range(0, words, 1 << 16):
         for i in range(first, min(first + (1 << 16), words)):
-            low += np.int64(source[2 * i]) << 8
+            low += as_int(source[2 * i]) << 8
             if 2 * i + 1 < len(source):
                 low += source[2 * i + 1]
             high += low
@@ -53,7 +59,7 @@ def lzf_decompress(source: Bytes, out: Bytes) -> int:
     """Expand an LZF stream, and give the bytes written, or -1 if it is corrupt."""
     read = written = 0
     while read < len(source):
-        control = np.int64(source[read])
+        control = as_int(source[read])
         read += 1
         if control < 32:
             length = control + 1

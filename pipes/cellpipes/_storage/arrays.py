@@ -1,4 +1,4 @@
-"""Stored arrays of one or two dimensions, read by runs of rows. Sparse and dense matrices are made of them."""
+"""Stored arrays of one or two dimensions, read by runs of rows. Matrices are made of them."""
 
 import math
 from abc import ABC, abstractmethod
@@ -91,8 +91,8 @@ def split_runs(starts: Rows, ends: Rows, height: int) -> Rows:
     bands = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
     low = np.maximum(starts.repeat(counts) - bands * height, 0)
     lengths = np.minimum(ends.repeat(counts) - bands * height, height) - low
-    pieces = np.stack([bands, low, lengths.cumsum() - lengths, lengths], axis=1)
-    return pieces[bands.argsort(kind="stable")]
+    pieces: Rows = np.stack([bands, low, lengths.cumsum() - lengths, lengths], axis=1)
+    return pieces.take(bands.argsort(kind="stable"), axis=0)
 
 
 class LibraryArray(StoredArray):

@@ -5,11 +5,13 @@ from typing import Protocol
 
 import numpy as np
 
+from cellpipes._kernels.decode_runs import decode_runs
 from cellpipes._kernels.read_ranges import Bytes, Numbers
 from cellpipes._storage import codecs
 from cellpipes._storage.arrays import Header, StoredArray, split_runs
 from cellpipes._storage.checks import check_fits
 from cellpipes._storage.matrix import Array, Rows
+from cellpipes._storage.native import native_decoder
 
 # Chunks are fetched in groups that decode to about this much, which bounds the scratch memory.
 _GROUP_BYTES = 16 << 20
@@ -31,38 +33,43 @@ class ChunkedArray(StoredArray):
         self._source = source
         self._steps = steps
         self._across = header.grid[1] if len(header.grid) == 2 else 1
+        # Of a chunk, in rows and bytes.
+        self._shape = header.chunks[0], header.chunk_bytes // header.chunks[0]
 
     def read_into(self, starts: Rows, ends: Rows, out: Array) -> None:
         header, across = self.header, self._across
         pieces = split_runs(starts, ends, header.chunks[0])
         edges = np.concatenate([[0], np.flatnonzero(np.diff(pieces[:, 0])) + 1, [len(pieces)]])
         numbers = (pieces[edges[:-1], :1] * across + np.arange(across)).ravel()
-        # Each chunk's first and last piece.
-        spans = np.stack([edges[:-1], edges[1:]], axis=1).repeat(across, axis=0)
+        # As `decode_runs` takes them.
+        table = np.zeros((len(numbers), 5), np.int64)
+        table[:, 2] = numbers % across * self._shape[1]
+        table[:, 3], table[:, 4] = edges[:-1].repeat(across), edges[1:].repeat(across)
         target = out.reshape(len(out), -1).view(np.uint8)
         group = max(1, _GROUP_BYTES // header.chunk_bytes)
         for first in range(0, len(numbers), group):
-            part = slice(first, first + group)
-            chunks, masks = self._source.fetch(numbers[part])
-            for number, chunk, mask, (low, high) in zip(
-                numbers[part].tolist(), chunks, masks.tolist(), spans[part].tolist(), strict=True
-            ):
-                self._place(number, chunk, mask, pieces[low:high], target)
+            self._read_group(numbers[first : first + group], table[first : first + group], pieces, target)
 
-    def _place(self, number: int, chunk: Bytes | None, mask: int, pieces: Numbers, target: Bytes) -> None:
+    def _read_group(self, numbers: Numbers, table: Numbers, pieces: Numbers, target: Bytes) -> None:
+        chunks, masks = self._source.fetch(numbers)
+        left_over = np.arange(len(numbers))
+        if decoder := native_decoder(self._steps):
+            table[:, :2] = [(0, 0) if chunk is None else (chunk.ctypes.data, len(chunk)) for chunk in chunks]
+            table[masks != 0, 0] = 0
+            left_over = left_over[~decode_runs(*decoder, self._shape, table, pieces, target)]
+        # Unwritten, unusual and corrupt chunks.
+        for i in left_over.tolist():
+            values = self._decode(int(numbers[i]), chunks[i], int(masks[i]))
+            left, first, last = table[i, 2:].tolist()
+            columns = target[:, left : left + self._shape[1]]
+            for _, low, row, length in pieces[first:last].tolist():
+                columns[row : row + length] = values[low : low + length, : columns.shape[1]]
+
+    def _decode(self, number: int, chunk: Bytes | None, mask: int) -> Bytes:
         header = self.header
-        height = header.chunks[0]
-        width = header.chunk_bytes // height
         if chunk is None:
-            values = np.broadcast_to(
-                np.tile(header.fill_bytes, width // header.dtype.itemsize), (height, width)
-            )
-        else:
-            try:
-                values = codecs.decode(chunk, self._steps, header.chunk_bytes, mask).reshape(height, width)
-            except Exception as error:
-                raise ValueError(f"Chunk {number} of {header.name} is corrupt: {error}") from error
-        left = number % self._across * width
-        target = target[:, left : left + width]
-        for _, low, row, length in pieces.tolist():
-            target[row : row + length] = values[low : low + length, : target.shape[1]]
+            return np.broadcast_to(np.resize(header.fill_bytes, self._shape[1]), self._shape)
+        try:
+            return codecs.decode(chunk, self._steps, header.chunk_bytes, mask).reshape(self._shape)
+        except Exception as error:
+            raise ValueError(f"Chunk {number} of {header.name} is corrupt: {error}") from error

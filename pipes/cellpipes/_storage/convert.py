@@ -89,9 +89,10 @@ def to_rows(entries: Entries) -> Matrix:
         matrix = _on_disk(entries, folder)
     else:
         raise ValueError(
-            f"{entries.name} is stored as {entries.encoding.upper()}, which cannot be read by cell, and converting "
-            f"it in memory would take {size:,} bytes, over the limit of {limit:,}. Convert it once with "
-            f"`cellpipes repack {shlex.quote(entries.origin)} DST`, or raise CELLPIPES_CONVERT_LIMIT (in bytes)."
+            f"{entries.name} is stored as {entries.encoding.upper()}, which cannot be read by cell, and "
+            f"converting it in memory would take {size:,} bytes, over the limit of {limit:,}. Convert it "
+            f"once with `cellpipes repack {shlex.quote(entries.origin)} DST`, or raise "
+            "CELLPIPES_CONVERT_LIMIT (in bytes)."
         )
     matrix.encoding, matrix.compression = entries.encoding, entries.compression
     return matrix
@@ -117,7 +118,7 @@ def _checked(entries: Entries) -> Iterator[Block]:
                 raise ValueError(
                     f"{entries.name} is corrupt: the {axis} index {worst} is out of range for {size} {axis}s."
                 )
-        yield np.require(rows, np.int64, "CW"), columns, values
+        yield np.require(rows, np.int64, ["C", "W"]), columns, values
 
 
 def _count(entries: Entries, blocks: Iterable[Block]) -> Rows:

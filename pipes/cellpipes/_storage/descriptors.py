@@ -9,7 +9,7 @@ from cellpipes._storage.checks import changed
 
 
 class Stamp(NamedTuple):
-    """What tells one version of a local file from another. The device is left out: it differs between hosts."""
+    """What tells versions of a local file apart. The device is left out: it differs between hosts."""
 
     inode: int
     size: int

@@ -35,7 +35,7 @@ class _Computing:
 
 
 class DaskSparse(Matrix):
-    """The sizes of a block's rows are not known until it is computed, so each is computed when first asked."""
+    """The sizes of a block's rows are unknown until it is computed, which asking for them may do."""
 
     is_sparse = True
 

@@ -59,8 +59,8 @@ class MemoryCSR(Matrix):
             if not np.count_nonzero((starts < 0) | (ends < starts) | (ends > len(data))):
                 return starts, ends, indices, data
         raise ValueError(
-            f"{self.name} has changed since it was opened: its shape or type differs, or its indptr no longer "
-            "fits its data and indices. Open it again to read it."
+            f"{self.name} has changed since it was opened: its shape or type differs, or its indptr no "
+            "longer fits its data and indices. Open it again to read it."
         )
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans:

@@ -18,14 +18,15 @@ PAUSES = (0.05, 0.2, 0.8, 3.0)
 # Seconds that one attempt may take. Requests are a few MB at most, except for whole zarr chunks.
 TIMEOUT = 120.0
 _IN_FLIGHT = 16
+_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")
 
 # By process: connections do not survive a fork. The parent's stay here, as closing them would disturb it.
-_filesystems: dict[tuple[int, str], Any] = {}
+_filesystems: dict[tuple[int, str, str], Any] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
 class Request(NamedTuple):
-    """Bytes `start:stop` of an object, as in a slice: `stop=None` is its end, and `start<0` counts from it."""
+    """Bytes `start:stop` of an object. `stop=None` is its end, and a negative start counts from there."""
 
     name: str
     start: int = 0
@@ -38,28 +39,24 @@ def is_http(url: str) -> bool:
 
 def _filesystem(url: str) -> Any:
     protocol = url.partition("://")[0]
-    key = os.getpid(), protocol
-    with _locks.setdefault(os.getpid(), threading.Lock()):
-        if key not in _filesystems:
-            try:
-                fsspec = importlib.import_module("fsspec")
+    try:
+        fsspec = importlib.import_module("fsspec")
+        # So that credentials which are set after a failed attempt take effect.
+        variables = [(name, os.environ[name]) for name in list(os.environ) if name.startswith(_SETTINGS)]
+        key = os.getpid(), protocol, repr((fsspec.config.conf, variables))
+        with _locks.setdefault(os.getpid(), threading.Lock()):
+            if key not in _filesystems:
                 _filesystems[key] = fsspec.filesystem(
                     protocol, skip_instance_cache=True, use_listings_cache=False
                 )
-            except ImportError as error:
-                raise ImportError(
-                    f"Reading {url} needs fsspec and its driver for {protocol}://. Install the `remote` extra: "
-                    f"run `pip install '.[remote]'` in the cellpipes folder. ({error})"
-                ) from error
-            except ValueError as error:
-                raise ValueError(f"Cannot read {url}: {error}") from error
-        return _filesystems[key]
-
-
-def forget_connections() -> None:
-    """Make the next request connect anew, with the configuration and environment of that time."""
-    for key in [key for key in _filesystems if key[0] == os.getpid()]:
-        del _filesystems[key]
+            return _filesystems[key]
+    except ImportError as error:
+        raise ImportError(
+            f"Reading {url} needs fsspec and its driver for {protocol}://. Install the `remote` extra: "
+            f"run `pip install '.[remote]'` in the cellpipes folder. ({error})"
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"Cannot read {url}: {error}") from error
 
 
 async def _call(filesystem: Any, method: str, *arguments: Any, **options: Any) -> Any:
@@ -143,7 +140,7 @@ def list_names(url: str) -> list[str]:
 
 
 def fetch(requests: Sequence[Request], version: http.Version | None = None) -> list[bytes | None]:
-    """Fetch ranges of objects, with None for a missing object. A web server must still have `version`."""
+    """Fetch ranges from one store, with None for a missing object. A web server must still have `version`."""
 
     async def attempt(filesystem: Any, url: str, start: int, stop: int | None) -> bytes:
         if is_http(url):
@@ -158,6 +155,5 @@ def fetch(requests: Sequence[Request], version: http.Version | None = None) -> l
 
     if not requests:
         return []
-    return _run(
-        [(request.name, partial(attempt, _filesystem(request.name), *request)) for request in requests]
-    )
+    filesystem = _filesystem(requests[0].name)
+    return _run([(request.name, partial(attempt, filesystem, *request)) for request in requests])

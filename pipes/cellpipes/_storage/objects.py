@@ -46,8 +46,8 @@ def as_matrix(value: Any, name: str) -> Matrix:
     if hasattr(value, "__dask_graph__") and hasattr(value, "chunksize"):
         return dask_matrix(value, name)
     raise TypeError(
-        f"{name} is a {type(value).__name__}, but a matrix must be a numpy, scipy, h5py, zarr or dask array, or "
-        "a DataFrame of numbers."
+        f"{name} is a {type(value).__name__}, but a matrix must be a numpy, scipy, h5py, zarr or dask "
+        "array, or a DataFrame of numbers."
     )
 
 

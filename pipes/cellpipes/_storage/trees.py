@@ -50,7 +50,7 @@ def _bounds(request: Request, size: int, name: str) -> tuple[int, int]:
     stop = size if request.stop is None else request.stop
     if not start <= stop <= size:
         raise ValueError(
-            f"{name} is truncated or corrupt: it has {size:,} bytes, and bytes {start:,} to {stop:,} are needed."
+            f"{name} is truncated or corrupt: it has {size:,} bytes, but needs {max(start, stop):,}."
         )
     return start, stop - start
 

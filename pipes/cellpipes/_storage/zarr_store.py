@@ -22,7 +22,7 @@ from cellpipes._storage.zarr_arrays import direct_array, zarr_header
 
 
 class TreeStore(Store):
-    """Shows a `Tree` to the zarr package, so that its reads too are retried, checked and safe after a fork."""
+    """Shows a `Tree` to the zarr package, so that its reads too are retried, checked and fork-safe."""
 
     supports_writes = False
     supports_deletes = False
