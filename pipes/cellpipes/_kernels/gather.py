@@ -1,0 +1,145 @@
+"""Copying sparse rows, checking their column numbers, and putting them in canonical form."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cellpipes._kernels.jit import kernel
+
+Array = NDArray[Any]
+
+OUT_OF_RANGE = 1
+IRREGULAR = 2  # Some row's columns do not strictly increase.
+
+# Sorting by marking columns costs a pass over the width; it pays from one value in this many columns.
+_SPARSEST_TO_MARK = 512
+
+
+@kernel
+def _survey_row(columns: Array, width: int) -> int:
+    if columns.size == 0:
+        return 0
+    # No early exit, so that the loops are vectorised.
+    irregular = False
+    for k in range(columns.size - 1):
+        irregular |= columns[k] >= columns[k + 1]
+    lowest, highest = columns[0], columns[-1]
+    if irregular:
+        for k in range(columns.size):
+            lowest = min(lowest, columns[k])
+            highest = max(highest, columns[k])
+    outside = np.uint64(lowest) >= np.uint64(width) or np.uint64(highest) >= np.uint64(width)
+    return (OUT_OF_RANGE if outside else 0) | (IRREGULAR if irregular else 0)
+
+
+@kernel
+def survey(starts: Array, ends: Array, indices: Array, width: int) -> int:
+    """Return the flags of these rows."""
+    flags = 0
+    for i in range(starts.size):
+        flags |= _survey_row(indices[starts[i] : ends[i]], width)
+    return flags
+
+
+@kernel
+def lay_end_to_end(starts: Array, ends: Array, indptr: Array) -> bool:
+    """Fill `indptr` for a compact copy of the rows, and tell whether they already lie so."""
+    in_place = True
+    indptr[0] = 0
+    for i in range(starts.size):
+        in_place &= starts[i] == indptr[i] or starts[i] == ends[i]
+        indptr[i + 1] = indptr[i] + ends[i] - starts[i]
+    return in_place
+
+
+@kernel
+def _copy(source: Array, target: Array) -> None:
+    for k in range(min(source.size, target.size)):
+        target[k] = source[k]
+
+
+@kernel
+def gather(
+    starts: Array,
+    ends: Array,
+    indices: Array,
+    data: Array,
+    width: int,
+    targets: Array,
+    out_indices: Array,
+    out_data: Array,
+) -> int:
+    """Copy row `i` to offset `targets[i]`, and return the rows' flags."""
+    flags = 0
+    for i in range(starts.size):
+        columns = indices[starts[i] : ends[i]]
+        _copy(columns, out_indices[targets[i] :])
+        _copy(data[starts[i] : ends[i]], out_data[targets[i] :])
+        flags |= _survey_row(columns, width)
+    return flags
+
+
+@kernel
+def _lowest_bit(word: np.uint64) -> int:
+    """Give the position of the lowest set bit, from the exponent of that bit as a float."""
+    bit = word & (~word + np.uint64(1))
+    return int(np.float64(bit).view(np.int64) >> 52) - 1023
+
+
+@kernel
+def _sum_by_marking(
+    indices: Array, data: Array, start: int, end: int, to: int, marks: Array, sums: Array
+) -> int:
+    for k in range(start, end):
+        column = np.uint64(indices[k])
+        word, bit = column >> np.uint64(6), np.uint64(1) << (column & np.uint64(63))
+        if marks[word] & bit:
+            sums[column] += data[k]
+        else:
+            sums[column] = data[k]
+            marks[word] |= bit
+    for place in range(marks.size):
+        left = marks[place]
+        marks[place] = 0
+        while left:
+            found = place * 64 + _lowest_bit(left)
+            indices[to] = found
+            data[to] = sums[found]
+            to += 1
+            left &= left - np.uint64(1)
+    return to
+
+
+@kernel
+def _sum_by_sorting(indices: Array, data: Array, start: int, end: int, to: int) -> int:
+    columns, values = indices[start:end].copy(), data[start:end].copy()
+    first = to
+    for k in np.argsort(columns, kind="mergesort"):
+        if to > first and indices[to - 1] == columns[k]:
+            data[to - 1] += values[k]
+        else:
+            indices[to] = columns[k]
+            data[to] = values[k]
+            to += 1
+    return to
+
+
+@kernel
+def sort_and_sum(indptr: Array, indices: Array, data: Array, width: int) -> None:
+    """Sort each row and sum its repeats, in place and in the values' type, as scipy does.
+
+    The column numbers must be in range.
+    """
+    mark = width * (indptr.size - 1) <= _SPARSEST_TO_MARK * indptr[-1]
+    marks = np.zeros((width + 63) // 64 if mark else 0, np.uint64)
+    sums = np.empty(width if mark else 0, data.dtype)
+    start = to = 0
+    for i in range(1, indptr.size):
+        end = indptr[i]
+        if mark:
+            to = _sum_by_marking(indices, data, start, end, to, marks, sums)
+        else:
+            to = _sum_by_sorting(indices, data, start, end, to)
+        indptr[i] = to
+        start = end

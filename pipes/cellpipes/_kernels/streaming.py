@@ -1,0 +1,37 @@
+"""Stores that bypass the cache, for which numba has no syntax."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+LINE_BYTES = 64
+
+
+def _drain_line(typing_context: Any, target: Any, source: Any) -> Any:
+    """Move the line at address `source` to the aligned address `target`, and leave zeros behind."""
+
+    def generate(context: Any, builder: Any, signature: Any, addresses: Any) -> Any:
+        line = ir.VectorType(ir.IntType(64), LINE_BYTES // 8)
+        to, origin = (builder.inttoptr(address, line.as_pointer()) for address in addresses)
+        store = builder.store(builder.load(origin, align=1), to, align=LINE_BYTES)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        builder.store(ir.Constant(line, None), origin, align=1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
+
+
+def _finish_stores(typing_context: Any) -> Any:
+    """Make drained lines visible to other cores."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
+drain_line = intrinsic(_drain_line)
+finish_stores = intrinsic(_finish_stores)
