@@ -1,0 +1,96 @@
+"""The order in which an epoch visits positions."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from cellpipes._plan.randomness import Array, position_dtype, stream
+
+# Checkpoints name this version. A change to any order needs a new one, and the old one kept.
+PLAN_VERSION = 1
+
+_GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2**64 / the golden ratio
+_DRAWS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """How positions are visited: as stored, shuffled, or drawn with replacement."""
+
+    kind: Literal["stored", "shuffle", "sample"] = "stored"
+    seed: int = 0
+    block: int = 1
+    # Cells that are read together. They are mixed if `block` is above 1; otherwise it affects speed alone.
+    window: int = 4096
+    # The settings that the user left to us. A checkpoint's or rank 0's values replace them.
+    automatic: frozenset[str] = frozenset()
+    draws: int = 0
+    cumulative_weights: Array | None = field(default=None, repr=False)
+    # The positions by ascending row, where that is not their own order: blocks are runs of this.
+    by_row: Array | None = field(default=None, repr=False)
+
+    @property
+    def mixes(self) -> bool:
+        return self.block > 1
+
+    def length(self, count: int) -> int:
+        """Give the number of cells in an epoch over `count` positions."""
+        return self.draws if self.kind == "sample" else count
+
+    def sequence(self, count: int, epoch: int) -> Array:
+        """Give the epoch's positions, before they are shared among ranks and mixed within windows."""
+        if self.kind == "stored":
+            return np.arange(count, dtype=position_dtype(count))
+        random = stream(self.kind, self.seed, epoch)
+        if self.kind == "sample":
+            return _draw(count, self.draws, self.cumulative_weights, random)
+        if self.mixes:
+            sequence = _shuffle_blocks(count, min(self.block, max(count, 1)), self.window, random)
+            return sequence if self.by_row is None else self.by_row[sequence]
+        sequence = np.arange(count, dtype=position_dtype(count))
+        random.shuffle(sequence)
+        return sequence
+
+
+def _shuffle_blocks(count: int, block: int, window: int, random: np.random.RandomState) -> Array:
+    """Order the blocks so that every run of them is spread evenly over the rows.
+
+    The rows are cut into as many strata as a window has blocks, and the strata take turns to give a
+    random block of theirs. A window of a sorted file then holds each group in its true share.
+    """
+    shift = int(random.randint(block, dtype=np.int64))  # Blocks hold other cells each epoch.
+    n_blocks = -(-(count + shift) // block)
+    if count == 0:
+        return np.empty(0, position_dtype(count))
+    n_strata = min(max(window // block, 1), n_blocks)
+    stratum = np.arange(n_blocks) * n_strata // n_blocks
+    shuffled = random.permutation(n_blocks)
+    shuffled = shuffled[np.argsort(stratum[shuffled], kind="stable")]
+    round_number = np.arange(n_blocks) - np.searchsorted(stratum, np.arange(n_strata))[stratum]
+
+    # Turns in golden-ratio order spread even a short run, such as one rank's share of a small file.
+    offset = random.randint(0, 1 << 64, dtype=np.uint64)
+    turn = np.argsort(np.arange(n_strata, dtype=np.uint64) * np.uint64(_GOLDEN_STEP) + offset)
+    blocks = shuffled[np.argsort(round_number * n_strata + turn[stratum])]
+
+    dtype = position_dtype(count)
+    sequence = ((blocks * block - shift).astype(dtype)[:, None] + np.arange(block, dtype=dtype)).ravel()
+    inside = sequence >= 0
+    inside &= sequence < count
+    return np.asarray(sequence[inside])
+
+
+def _draw(count: int, draws: int, cumulative_weights: Array | None, random: np.random.RandomState) -> Array:
+    sequence = np.empty(draws, position_dtype(count))
+    for start in range(0, draws, _DRAWS_AT_ONCE):
+        part = sequence[start : start + _DRAWS_AT_ONCE]
+        if cumulative_weights is None:
+            part[:] = random.randint(count, size=len(part), dtype=np.int64)
+            continue
+        # Searching in ascending order is many times faster on a large table.
+        total = cumulative_weights[-1]
+        points = np.minimum(np.sort(random.random_sample(len(part))) * total, np.nextafter(total, 0))
+        part[:] = np.searchsorted(cumulative_weights, points, side="right")
+        random.shuffle(part)
+    return sequence
