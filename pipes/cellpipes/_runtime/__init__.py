@@ -1,0 +1,1 @@
+"""Threads, buffers, shared memory and the setting in which users' code runs."""

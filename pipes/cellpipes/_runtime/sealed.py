@@ -1,0 +1,113 @@
+"""Getting users' objects to other processes: lambdas included, and with one copy of their arrays."""
+
+import io
+import os
+import pickle
+import sys
+import uuid
+import weakref
+from multiprocessing import context, reduction
+from typing import Any, Generic, TypeVar
+
+import cloudpickle
+
+from cellpipes._runtime import pickling
+from cellpipes._runtime.buffers import SMALL_BYTES, Array
+from cellpipes._runtime.shared import Mapping, Segment
+
+T = TypeVar("T")
+
+
+class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also lists the classes that it meets, since the other process may get copies of them."""
+
+    classes: list[type]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            self.classes.append(value)
+        reduced = pickling.reduce_array(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+class Frozen:
+    """A value in shared memory. Given to a process that is being spawned, it arrives as a `Thawing`."""
+
+    def __init__(self, value: object) -> None:
+        large: list[Array] = []
+
+        def keep_small(buffer: pickle.PickleBuffer) -> bool:
+            raw = pickling.bytes_of(buffer)
+            if raw.size >= SMALL_BYTES:
+                large.append(raw)
+            return raw.size < SMALL_BYTES
+
+        file = io.BytesIO()
+        freezer = _Freezer(file, protocol=5, buffer_callback=keep_small)
+        freezer.classes = []
+        freezer.dump(value)
+        freezer.dump([(kind, id(kind)) for kind in freezer.classes])
+        parts = [pickling.bytes_of(pickle.PickleBuffer(file.getbuffer())), *large]
+        self._spans, size = pickling.lay_out(parts)
+        self.segment = Segment(size)
+        pickling.pack(parts, self._spans, self.segment.array())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Thawing, (reduction.DupFd(self.segment.descriptor), self.segment.size, self._spans)
+
+
+class Thawing:
+    """A frozen value on arrival, which is unpickled when the process is ready to report errors."""
+
+    def __init__(self, descriptor: Any, size: int, spans: list[slice]) -> None:
+        number = descriptor.detach()
+        # As after a fork, a process's changes are its own.
+        self._memory = Mapping(number, size, copy_on_write=True).array()
+        self._spans = spans
+        os.close(number)
+
+    def thaw(self) -> tuple[Any, dict[type, int]]:
+        """Give the value, and the sender's `id` of each class in it."""
+        payload, *buffers = (self._memory[span] for span in self._spans)
+        unpickler = pickle.Unpickler(io.BytesIO(payload.tobytes()), buffers=buffers)
+        return unpickler.load(), dict(unpickler.load())
+
+
+_sealed: "weakref.WeakValueDictionary[str, Sealed[Any]]" = weakref.WeakValueDictionary()
+
+
+class Sealed(Generic[T]):
+    """Holds a datapipe's data or functions, out of reach of the graph walks and copies of other loaders."""
+
+    def __init__(self, value: T, *, changes: bool = True) -> None:
+        self.value = value
+        self._changes = changes
+        self._frozen: Frozen | None = None
+        self._token = uuid.uuid4().hex
+        _sealed[self._token] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sealed[T]":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # DataLoader2 copies graphs by pickling and at once unpickling them; only the caller tells us so.
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "clone" and caller.f_globals["__name__"].startswith("torchdata."):
+            return _find, (self._token,)
+        if context.get_spawning_popen() is None:
+            return _load, (cloudpickle.dumps(self.value), self._changes)
+        if self._frozen is None or self._changes:
+            self._frozen = Frozen(self.value)
+        return _thaw, (self._frozen, self._changes)
+
+
+def _find(token: str) -> Sealed[Any]:
+    return _sealed[token]
+
+
+def _load(payload: bytes, changes: bool) -> Sealed[Any]:
+    return Sealed(pickle.loads(payload), changes=changes)
+
+
+def _thaw(arrived: Thawing, changes: bool) -> Sealed[Any]:
+    return Sealed(arrived.thaw()[0], changes=changes)

@@ -1,0 +1,80 @@
+"""Seeds and default devices around users' code."""
+
+import contextlib
+import operator
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+
+
+def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
+    """Make the CPU the default device. Never hold this across a `yield`: it would reach the caller."""
+    # A default device is a torch function mode. With none active, adding one would only slow torch down.
+    return torch.device("cpu") if torch.overrides.has_torch_function((None,)) else contextlib.nullcontext()
+
+
+def iterate_on_cpu(items: Iterable[T]) -> Iterator[T]:
+    """Iterate with the CPU as default device for `items` alone."""
+    with cpu_by_default():
+        iterator = iter(items)
+    while True:
+        with cpu_by_default():
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
+        yield item
+        del item
+
+
+def resolve_seed(seed: int | torch.Generator | None) -> int:
+    """Turn a `seed=` argument into a number. None draws from torch's CPU generator."""
+    if seed is None or isinstance(seed, torch.Generator):
+        device = "cpu" if seed is None else seed.device
+        # Below 2**53, so that a checkpoint survives any JSON reader.
+        return int(torch.randint(1 << 53, (), generator=seed, device=device).item())
+    try:
+        return operator.index(seed)
+    except TypeError:
+        raise TypeError(f"seed must be an integer, a torch.Generator or None, not {seed!r}.") from None
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the global CPU generators of Python, numpy and torch, and no accelerator's."""
+    random.seed(seed)
+    np.random.seed((seed >> 32) ^ (seed & 0xFFFFFFFF) ^ 0x5BD1E995)  # Apart from torch's, the same algorithm.
+    torch.default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def user_code(seed: int) -> Iterator[None]:
+    """Run a user's callable on the CPU, with global generators that are seeded now and restored after."""
+    with cpu_by_default():
+        saved = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+        seed_globals(seed)
+        try:
+            yield
+        finally:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            torch.default_generator.set_state(saved[2])
+
+
+def name_of(function: object) -> str:
+    """Name a user's callable for an error or a repr."""
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__qualname__", type(function).__qualname__)).rpartition("<locals>.")[2]
+
+
+def require_result(result: T | None, function: object, role: str) -> T:
+    """Refuse the None of a function that forgot its `return`."""
+    if result is None:
+        code = getattr(function, "__code__", None)
+        where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
+        raise TypeError(f"The {role} {name_of(function)}{where} returned None. It must return its result.")
+    return result

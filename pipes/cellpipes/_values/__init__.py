@@ -1,0 +1,1 @@
+"""What a batch holds, and how it is converted, pinned and moved."""

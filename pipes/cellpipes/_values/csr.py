@@ -1,0 +1,185 @@
+"""The sparse matrix in a batch."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from cellpipes._runtime.resources import PLAIN, Resources
+from cellpipes._storage.matrix import Array, RowSpans
+from cellpipes._values import pinning
+from cellpipes._values.rows import canonical
+from cellpipes._values.tensors import as_tensor, dense_from_spans
+
+_NAME = "A sparse matrix in the batch"
+
+
+class CSR:
+    """Sparse rows as three tensors. Within a row, column numbers are sorted and do not repeat.
+
+    Parameters
+    ----------
+    matrix
+        A two-dimensional scipy or torch sparse matrix. Repeated entries are summed, in a copy.
+
+    Attributes
+    ----------
+    indptr, indices, data : torch.Tensor
+        Row `i` has the values `data[indptr[i]:indptr[i + 1]]`, in the columns that `indices` gives.
+    shape : tuple of int
+
+    Examples
+    --------
+    >>> CSR(scipy.sparse.csr_array([[0, 2], [1, 0]])).to_dense().tolist()
+    [[0.0, 2.0], [1.0, 0.0]]
+    """
+
+    __slots__ = ("data", "indices", "indptr", "shape")
+
+    indptr: torch.Tensor
+    indices: torch.Tensor
+    data: torch.Tensor
+    shape: tuple[int, int]
+
+    def __init__(self, matrix: Any) -> None:
+        is_torch = isinstance(matrix, torch.Tensor) and matrix.layout != torch.strided
+        if not (is_torch or scipy.sparse.issparse(matrix)) or matrix.ndim != 2:
+            raise TypeError(f"CSR takes a 2-D scipy or torch sparse matrix, not {type(matrix).__name__}.")
+        self.shape = (int(matrix.shape[0]), int(matrix.shape[1]))
+        if is_torch:
+            summed = (
+                matrix.to_sparse_coo()._coalesced_(False).coalesce() if _is_compressed(matrix) else matrix
+            )
+            (rows, columns), self.data = summed.coalesce().indices(), summed.coalesce().values()
+            self.indptr = torch.searchsorted(rows, torch.arange(self.shape[0] + 1, device=rows.device))
+            self.indices = columns
+        else:
+            arrays = canonical(scipy_spans(matrix), self.shape[1], _NAME, PLAIN)
+            self.indptr, self.indices, self.data = map(as_tensor, arrays)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.data.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"CSR(shape={self.shape}, values={len(self.data)}, dtype={self.dtype}, device={self.device})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return assemble, (self.indptr, self.indices, self.data, self.shape)
+
+    def to_dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Give a dense tensor on the same device."""
+        return densify(self, dtype, False, PLAIN)
+
+    def to_scipy(self) -> Any:
+        """Give a `scipy.sparse.csr_matrix`, which shares this one's values if they are on the CPU."""
+        arrays = (_numbers(self.data), self.indices.cpu().numpy(), self.indptr.cpu().numpy())
+        return scipy.sparse.csr_matrix(arrays, shape=self.shape)
+
+    def to_torch(self) -> torch.Tensor:
+        """Give a tensor of layout `torch.sparse_csr` on the same device."""
+        indptr = self.indptr.to(self.indices.dtype) if len(self.data) < 1 << 31 else self.indptr
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            return torch.sparse_csr_tensor(
+                indptr,
+                self.indices.to(indptr.dtype),
+                self.data,
+                self.shape,
+                device=self.device,
+                check_invariants=False,
+            )
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "CSR":
+        """Give the matrix on `device`."""
+        target = torch.device(device)
+        return _convert_parts(self, lambda part: part.to(target, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "CSR":
+        """Give the matrix in pinned memory, or as it is if there is no accelerator."""
+        return _convert_parts(self, pinning.pin_tensor)
+
+
+def _is_compressed(matrix: torch.Tensor) -> bool:
+    return matrix.layout != torch.sparse_coo
+
+
+def assemble(indptr: torch.Tensor, indices: torch.Tensor, data: torch.Tensor, shape: tuple[int, int]) -> CSR:
+    """Make a matrix of parts that are known to be canonical."""
+    matrix = object.__new__(CSR)
+    matrix.indptr, matrix.indices, matrix.data, matrix.shape = indptr, indices, data, shape
+    return matrix
+
+
+def from_spans(spans: RowSpans, width: int, name: str, resources: Resources) -> CSR:
+    indptr, indices, data = canonical(spans, width, name, resources)
+    shape = (len(indptr) - 1, width)
+    return assemble(torch.from_numpy(indptr), torch.from_numpy(indices), as_tensor(data), shape)
+
+
+def _convert_parts(matrix: CSR, convert: Callable[[Any], Any]) -> CSR:
+    indptr, indices, data = convert(matrix.indptr), convert(matrix.indices), convert(matrix.data)
+    if indptr is matrix.indptr and indices is matrix.indices and data is matrix.data:
+        return matrix
+    return assemble(indptr, indices, data, matrix.shape)
+
+
+pinning.BUILT_IN[CSR] = _convert_parts
+
+
+def _numbers(data: torch.Tensor) -> Array:
+    half = data.dtype in (torch.float16, torch.bfloat16)
+    return (data.float() if half else data).numpy(force=True)
+
+
+def _checked_spans(indptr: Array, indices: Array, data: Array, n_rows: int) -> RowSpans:
+    """Users can change a matrix's arrays, and kernels trust their offsets."""
+    indptr = np.ascontiguousarray(indptr, np.int64)
+    if len(indptr) != n_rows + 1 or indptr[0] != 0 or (indptr[1:] < indptr[:-1]).any():
+        raise ValueError(f"{_NAME} has an indptr that decreases or does not fit its {n_rows} rows.")
+    if indptr[-1] > min(len(indices), len(data)):
+        raise ValueError(f"{_NAME} has an indptr that ends at {indptr[-1]}, past its indices or data.")
+    return RowSpans(indptr[:-1], indptr[1:], np.ascontiguousarray(indices), np.ascontiguousarray(data), False)
+
+
+def host_spans(matrix: CSR) -> RowSpans:
+    return _checked_spans(matrix.indptr.numpy(), matrix.indices.numpy(), _numbers(matrix.data), len(matrix))
+
+
+def scipy_spans(matrix: Any) -> RowSpans:
+    rows = matrix.tocsr()
+    data = rows.data.astype(np.float32) if rows.data.dtype == np.float16 else rows.data
+    return _checked_spans(rows.indptr, rows.indices, data, rows.shape[0])
+
+
+def row_numbers(matrix: CSR) -> torch.Tensor:
+    """Give the row of each stored value, without waiting for the device."""
+    rows = torch.arange(len(matrix), device=matrix.device)
+    return torch.repeat_interleave(rows, matrix.indptr.diff(), output_size=len(matrix.data))
+
+
+def densify_with_torch(matrix: CSR, dtype: torch.dtype) -> torch.Tensor:
+    """Densify on any device. No entry repeats, so half floats need no accumulation."""
+    out = torch.zeros(matrix.shape, dtype=dtype, device=matrix.device)
+    return out.index_put_((row_numbers(matrix), matrix.indices.long()), matrix.data.to(dtype))
+
+
+def runs_on_host(values: torch.Tensor) -> bool:
+    """Tell whether the numba kernels apply, or torch operations are needed."""
+    return values.device.type == "cpu" and not values.requires_grad
+
+
+def densify(matrix: CSR, dtype: torch.dtype, pinned: bool, resources: Resources) -> torch.Tensor:
+    if runs_on_host(matrix.data):
+        return dense_from_spans(host_spans(matrix), matrix.shape[1], _NAME, dtype, pinned, resources)
+    return densify_with_torch(matrix, dtype)

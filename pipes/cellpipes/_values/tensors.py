@@ -1,0 +1,55 @@
+"""Arrays to tensors, and new dense tensors on the host."""
+
+import numpy as np
+import torch
+
+from cellpipes._runtime.resources import Resources
+from cellpipes._storage.matrix import Array, RowSpans
+from cellpipes._values import accelerator
+from cellpipes._values.rows import canonical, fill_dense
+
+_NUMPY_FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def as_tensor(values: Array) -> torch.Tensor:
+    """Wrap an array, widening the unsigned types on which torch has next to no operations."""
+    if values.dtype.kind == "u" and values.dtype.itemsize > 1:
+        fits = values.dtype.itemsize < 8 or values.max(initial=0) <= np.iinfo(np.int64).max
+        values = values.astype(np.int32 if values.dtype.itemsize == 2 else np.int64 if fits else np.float64)
+    return torch.from_numpy(values)
+
+
+def host_empty(
+    shape: tuple[int, ...], dtype: torch.dtype, pinned: bool, resources: Resources
+) -> torch.Tensor:
+    if pinned:
+        return accelerator.pinned_empty(shape, dtype)
+    if dtype in _NUMPY_FLOATS:
+        return torch.from_numpy(resources.allocate(shape, _NUMPY_FLOATS[dtype]))
+    return torch.from_numpy(resources.allocate(shape, np.dtype(f"i{dtype.itemsize}"))).view(dtype)
+
+
+def dense_from_spans(
+    spans: RowSpans, width: int, name: str, dtype: torch.dtype, pinned: bool, resources: Resources
+) -> torch.Tensor:
+    """Scatter sparse rows straight into their final tensor."""
+    out = host_empty((len(spans.starts), width), dtype, pinned, resources)
+    if dtype in _NUMPY_FLOATS:
+        fill_dense(spans, out.numpy(), name, resources)
+        return out
+    # numba has no half floats: torch casts the few stored values, and the kernel places their bits.
+    indptr, indices, data = canonical(spans, width, name, resources)
+    bits = _SAME_WIDTH[dtype.itemsize]
+    cast = as_tensor(data).to(dtype).view(bits).numpy() if len(data) else np.empty(0, f"i{dtype.itemsize}")
+    fill_dense(
+        RowSpans(indptr[:-1], indptr[1:], indices, cast, True), out.view(bits).numpy(), name, resources
+    )
+    return out
+
+
+def cast_dense(values: torch.Tensor, dtype: torch.dtype, pinned: bool, resources: Resources) -> torch.Tensor:
+    """Give a dense tensor this type, where it lies. One that needs no cast is left for the pinning stage."""
+    if values.dtype == dtype or values.device.type != "cpu" or values.requires_grad:
+        return values.to(dtype)
+    return host_empty(tuple(values.shape), dtype, pinned, resources).copy_(values)
