@@ -1,0 +1,99 @@
+"""Preparing a graph of datapipes for a loader: each part that we can run gets an engine."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from cellpipes._loading import foreign
+from cellpipes._loading.chain import NEXT_PASS, Chain, Origin, unchain
+from cellpipes._loading.engine import Engine, Staffing
+from cellpipes._loading.lookahead import Items
+from cellpipes._loading.parts import Feed, Turn
+from cellpipes._loading.stats import Recorder
+from cellpipes._loading.streams import Stream
+from cellpipes._loading.torchdata import is_dispatcher
+
+
+class Outlet(IterDataPipe[Any]):
+    """Stands in the graph for the nodes that an engine runs."""
+
+    def __init__(self, engine: Engine, recorder: Recorder) -> None:
+        self.engine = engine
+        # What iterating gives next, and what `len` counts.
+        self.turn = self.measured_turn = Turn(0)
+        self.gave_last = False
+        self._recorder = recorder
+        self._items: Items | None = None
+        # As an attribute, a datapipe that runs in this process stays part of the graph.
+        self._source = None if isinstance(engine.origin, Feed | Stream) else engine.origin
+
+    def __iter__(self) -> Iterator[Any]:
+        self.abandon()
+        turn, self.turn = self.turn, self.turn._replace(epoch=self.turn.epoch + NEXT_PASS)
+        if isinstance(self.engine.origin, Stream):
+            self.engine.origin.prepare(turn)
+        self._items = self.engine.run(turn)
+        return map(self._deliver, self._items)
+
+    def __len__(self) -> int:
+        origin, turn = self.engine.origin, self.measured_turn
+        if isinstance(origin, Feed):
+            return origin.steps(turn.epoch, turn.world_size)
+        if isinstance(origin, Stream):
+            foreign.shard(origin.pipe, turn.rank, turn.world_size)
+            return len(origin.pipe)
+        return len(origin)  # type: ignore[arg-type]
+
+    def _deliver(self, item: Any) -> Any:
+        self._recorder.add_work(item)
+        self.gave_last = item.step.is_last
+        return item.value
+
+    def abandon(self) -> None:
+        """Drop the batches that are under way."""
+        items, self._items = self._items, None
+        if items is not None and not items.gi_running:  # type: ignore[attr-defined]
+            items.close()
+
+
+def bind(pipe: IterDataPipe[Any], staffing: Staffing, recorder: Recorder) -> IterDataPipe[Any]:
+    """Give a copy of the graph in which outlets replace our chains and other people's sharded branches."""
+    graph = foreign.copy_graph(pipe)
+    for node in foreign.walk(graph):
+        if foreign.is_sharder(node) and any(map(foreign.is_sharder, list(foreign.walk(node))[1:])):
+            raise ValueError(
+                "The pipe is sharded twice, which would lose data. Remove the later .sharding_filter(): "
+                "a cellpipes source shards itself."
+            )
+    bound: dict[int, tuple[Any, Any]] = {}
+
+    def replace(node: Any) -> Any:
+        if id(node) not in bound:
+            bound[id(node)] = (node, convert(node))
+        return bound[id(node)][1]
+
+    def convert(node: Any) -> Any:
+        root, stages = unchain(node)
+        if isinstance(root, Origin):
+            return Outlet(Engine(root.feed.value, stages, staffing), recorder)
+        if _suits_workers(root):
+            return Outlet(Engine(Stream(root), stages, staffing), recorder)
+        if root is not node:
+            return Outlet(Engine(replace(root), stages, staffing), recorder)
+        if not is_dispatcher(node):
+            foreign.replace_sources(node, replace)
+            return node
+        return replace(node.source_datapipe).sharding_filter()
+
+    result: IterDataPipe[Any] = replace(graph)
+    return result
+
+
+def _suits_workers(pipe: Any) -> bool:
+    return foreign.is_shared_out(pipe) and all(
+        foreign.is_replicable(node)
+        and not isinstance(node, Chain | Origin | Outlet)
+        and not is_dispatcher(node)
+        for node in foreign.walk(pipe)
+    )

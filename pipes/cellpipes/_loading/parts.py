@@ -1,0 +1,166 @@
+"""What a pipe is made of, as the loader sees it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from cellpipes._plan.epoch import Leg
+from cellpipes._runtime.buffers import Array
+from cellpipes._runtime.resources import Resources
+
+
+class Turn(NamedTuple):
+    """Which batches one iteration is to give."""
+
+    epoch: int
+    rank: int = 0
+    world_size: int = 1
+    earlier: tuple[Leg, ...] = ()
+    first_step: int = 0
+    # Under another loader's workers: this one's number, and how many take steps in turn.
+    share: tuple[int, int] = (0, 1)
+    # For sources that have no seed of their own.
+    seed: int = 0
+
+
+class Step(NamedTuple):
+    """One batch's place in the run."""
+
+    # Seed, epoch, leg, rank and step: all of the batch's randomness follows from these.
+    key: tuple[int, int, int, int, int]
+    rows: Array | None = None
+    is_last: bool = False
+
+
+class Item(NamedTuple):
+    """A batch on its way through the stages, with the seconds that each has spent on it."""
+
+    value: Any
+    step: Step
+    seconds: tuple[tuple[str, float], ...] = ()
+
+
+class Pending(Protocol):
+    def result(self) -> Any: ...
+
+    def cancel(self) -> bool: ...
+
+
+class Stage(ABC):
+    """A function from batch to batch, with what the loader must know in order to place it."""
+
+    name: str
+    # It never runs in a worker, and so nor does anything after it.
+    stays_in_trainer = False
+    # It makes batches much larger, so it is better run after they have crossed from a worker.
+    inflates = False
+    # Its results lie on a device, whose work is queued from the iterating thread.
+    leaves_host = False
+
+    @abstractmethod
+    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any: ...
+
+    @property
+    def calls_user_code(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return f"{self.name}()"
+
+    def identity(self) -> str | None:
+        """Describe the options that a checkpoint must match, in words that never change."""
+        return None
+
+    def followed_by(self, following: "Stage") -> tuple["Stage", ...]:
+        """Give the stages that do the work of this pair fastest."""
+        return (self, following)
+
+    def in_torch_worker(self) -> tuple["Stage", ...]:
+        """Give what runs in its place in a worker of torch's DataLoader."""
+        return (self,)
+
+    def device_index(self) -> int | None:
+        """Give the iterating thread's accelerator, if the stage needs it on other threads."""
+        return None
+
+    def launcher(self) -> Callable[[Callable[[], Item]], Pending] | None:
+        """Give a way to start this stage's work one batch early, if it has its own."""
+        return None
+
+
+class Crew(Protocol):
+    """Threads or workers. `submit` calls `function(program, *arguments)` on one of them."""
+
+    depth: int
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Pending: ...
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Give an array that the whole crew can read and write."""
+        ...
+
+
+class Program(NamedTuple):
+    """What a crew holds for as long as it lives."""
+
+    stages: tuple[Stage, ...]
+    resources: Resources
+    # What its other jobs need: a feed's reader, or a datapipe to pull from.
+    source: Any = None
+
+
+class Feed(ABC):
+    """The start of a pipe. It decides in the training process what each batch is; `reader` fetches it."""
+
+    reader: Stage
+    is_resumable: bool
+    # What this feed holds never changes, so one copy in shared memory serves every spawned process.
+    is_constant: bool
+
+    @abstractmethod
+    def steps(self, epoch: int, world_size: int) -> int:
+        """Give each rank's steps in an epoch. Raise TypeError if that is not known."""
+
+    @abstractmethod
+    def schedule(self, turn: Turn, crew: Crew) -> Generator[Item, None, None]:
+        """Yield the requests that `reader` turns into batches."""
+
+    @abstractmethod
+    def batch_bytes(self, stages: Sequence[Stage]) -> int | None:
+        """Estimate the largest size that a batch has on its way through `stages`."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """Describe the data and options, on which ranks and checkpoints must agree."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Close idle files."""
+
+    def settings(self) -> dict[str, int]:
+        """Give the values that the user may have left to us."""
+        return {}
+
+    def automatic(self) -> frozenset[str]:
+        """Name the settings that were left to us, and "unseeded" if the seed is torch's global draw."""
+        return frozenset()
+
+    def with_settings(self, settings: dict[str, int]) -> "Feed":
+        """Give this feed with its automatic settings replaced."""
+        return self
+
+
+def run_stages(program: Program, item: Item) -> Item:
+    value, step, seconds = item
+    for stage in program.stages:
+        began = time.perf_counter()
+        try:
+            value = stage(value, step, program.resources)
+        except Exception as error:
+            error.add_note(f"In the stage {stage!r}, at step {step.key[4]} of epoch {step.key[1]}.")
+            raise
+        seconds += ((stage.name, time.perf_counter() - began),)
+    return Item(value, step, seconds)

@@ -1,0 +1,121 @@
+"""Where a loader is in its run, and the checkpoint format that records it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cellpipes._loading.parts import Turn
+from cellpipes._plan.epoch import Leg
+from cellpipes._plan.order import PLAN_VERSION
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int = 0
+    legs: tuple[Leg, ...] = ()
+    finished: bool = False
+
+    def turn(self, rank: int, world_size: int, seed: int) -> Turn:
+        """Continue the last leg on the same number of ranks, or else begin a new one."""
+        if self.legs and self.legs[-1].world_size == world_size:
+            return Turn(self.epoch, rank, world_size, self.legs[:-1], self.legs[-1].steps, seed=seed)
+        return Turn(self.epoch, rank, world_size, self.legs, seed=seed)
+
+
+def write_state(position: Position, settings: dict[str, int], identity: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "plan_version": PLAN_VERSION,
+        "epoch": position.epoch,
+        "legs": [list(leg) for leg in position.legs],
+        "finished": position.finished,
+        "settings": settings,
+        "identity": identity,
+    }
+
+
+def read_state(state: Mapping[str, Any]) -> tuple[Position, dict[str, int], dict[str, Any]]:
+    """Give the position, settings and identity in a state, or say why it cannot be read."""
+    if not isinstance(state, Mapping) or "format_version" not in state:
+        raise ValueError(
+            "This is not a state from a cellpipes Loader's state_dict(): it has no format_version."
+        )
+    for key, known in (("format_version", FORMAT_VERSION), ("plan_version", PLAN_VERSION)):
+        if state.get(key) != known:
+            raise ValueError(
+                f"The state has {key} {state.get(key)!r}, and this release reads {known}. Upgrade cellpipes."
+            )
+    try:
+        legs = tuple(Leg(_whole(world_size, 1), _whole(steps, 1)) for world_size, steps in state["legs"])
+        settings = {
+            name: _whole(value, None if name == "seed" else 1) for name, value in state["settings"].items()
+        }
+        position = Position(_whole(state["epoch"], 0), legs, bool(state["finished"]))
+        return position, settings, dict(state["identity"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"The loader's state is damaged: {error!r}.") from error
+
+
+def _whole(value: Any, least: int | None) -> int:
+    if not isinstance(value, int) or (least is not None and value < least):
+        raise ValueError(f"{value!r} is not a valid count")
+    return value
+
+
+class Epochs:
+    """Counts a loader's epochs.
+
+    An iterator takes its position at its first batch, because trainers call `set_epoch` after `iter`.
+    """
+
+    def __init__(self) -> None:
+        # What a checkpoint records.
+        self.position = Position()
+        # The next iterator moves on from `position`.
+        self._spent = False
+        # A checkpoint's position, which holds until a batch is asked for.
+        self._loaded: Position | None = None
+        # The epoch that `set` chose while another was running.
+        self._queued: int | None = None
+        self._running = False
+
+    @property
+    def upcoming(self) -> int:
+        return self.position.epoch + self._spent if self._queued is None else self._queued
+
+    @property
+    def current(self) -> int:
+        """The running epoch, or else the upcoming one."""
+        return self.position.epoch if self._running else self.upcoming
+
+    def set(self, epoch: int) -> None:
+        if self._running and not self.position.finished:
+            self._queued = epoch
+            return
+        self._queued, self._running = None, False
+        if self._loaded is not None and epoch != self._loaded.epoch:
+            self._loaded = None
+        self.position, self._spent = self._loaded or Position(epoch), False
+
+    def load(self, position: Position) -> None:
+        self.position = self._loaded = position
+        self._spent, self._queued, self._running = position.finished, None, False
+
+    def claim(self) -> None:
+        """Account for a call of `iter`."""
+        if self._spent:
+            self.position = Position(self.upcoming)
+        self._spent, self._queued, self._running = self._loaded is None, None, False
+
+    def begin(self) -> Position:
+        self._spent, self._loaded, self._running = True, None, True
+        return self.position
+
+    def reach(self, position: Position) -> None:
+        self.position = position
+
+    def finish(self) -> None:
+        if self._running:
+            self.position, self._running = replace(self.position, finished=True), False

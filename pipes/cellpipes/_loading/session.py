@@ -1,0 +1,201 @@
+"""One loader's graph over its whole life: epochs, ranks, checkpoints and the end."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from cellpipes._loading import foreign, graph, ranks
+from cellpipes._loading.engine import Staffing
+from cellpipes._loading.parts import Feed, Turn
+from cellpipes._loading.position import Epochs, Position, read_state, write_state
+from cellpipes._loading.stats import Recorder
+from cellpipes._loading.streams import Stream
+from cellpipes._plan.epoch import Leg
+from cellpipes._plan.randomness import abridge
+from cellpipes._runtime.seeding import cpu_by_default
+
+
+class Session(IterDataPipe[Any]):
+    """The datapipe that the reading service hands back to DataLoader2."""
+
+    def __init__(self, pipe: IterDataPipe[Any], staffing: Staffing, explicit: ranks.Ranks | None) -> None:
+        self.epochs = Epochs()
+        self.recorder = Recorder()
+        # For other people's random stages. It is drawn if they need it and none is given.
+        self.seed: int | None = None
+        self.has_failed = False
+        self._explicit = explicit
+        self._is_seeded = False
+        self._iteration = 0
+        self._graph = graph.bind(pipe, staffing, self.recorder)
+        self._outlets = [node for node in foreign.walk(self._graph) if isinstance(node, graph.Outlet)]
+
+    @property
+    def needs_seed(self) -> bool:
+        """Tell whether any part of the graph is not one of our feeds, which bring their own seeds."""
+        return self._feed_of(self._graph) is None
+
+    def reseed(self, seed: int) -> None:
+        self.seed, self._is_seeded = seed, True
+        self._adopt([{"seed": seed}] * len(self._outlets))
+
+    def __len__(self) -> int:
+        own = self._ranks()
+        foreign.shard(self._graph, own.rank, own.world_size)
+        for outlet in self._outlets:
+            outlet.measured_turn = Turn(self.epochs.current, own.rank, own.world_size)
+        return len(self._graph)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._abandon()
+        self.has_failed = False
+        own = self._ranks()
+        if own.world_size > 1 and not own.communicates:
+            self._require_seed()
+        self.epochs.claim()
+        if not own.communicates and not self.epochs.position.legs:
+            for feed in filter(None, map(self._feed_of, self._outlets)):
+                with contextlib.suppress(TypeError):
+                    feed.steps(self.epochs.position.epoch, own.world_size)  # Raises if no cut is possible.
+        for outlet in self._outlets:
+            outlet.engine.start_workers()
+        return self._batches(self._iteration, own)
+
+    def stop(self) -> None:
+        """End the running epoch, and free all threads, workers, buffers and files."""
+        self._abandon()
+        for outlet in self._outlets:
+            outlet.engine.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        feed = self._resumable_feed()
+        return write_state(self.epochs.position, feed.settings(), self._identity(self._outlets[0]))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        feed = self._resumable_feed()
+        position, settings, identity = read_state(state)
+        here = {**self._identity(self._outlets[0]), **feed.with_settings(settings).settings()}
+        if found := ranks.differences({**identity, **settings}, here, "in the state", "in this pipe"):
+            raise ValueError(f"The state comes from other data or options:{found}")
+        self._abandon()
+        self._adopt([settings])
+        self._is_seeded = True
+        self.epochs.load(position)
+
+    def _batches(self, iteration: int, own: ranks.Ranks) -> Iterator[Any]:
+        since = time.perf_counter()
+        self._require_current(iteration)
+        start = self.epochs.begin()
+        self.recorder.reset()
+        with self._stopping_on_failure(), cpu_by_default():
+            if own.communicates:
+                self._agree(start)
+            turn = self._aim(start, own)
+            foreign.seed(self._graph, (turn.seed, turn.epoch), own.rank)
+            values = iter(() if start.finished else self._graph)
+        steps, end = turn.first_step, object()
+        while True:
+            with self._stopping_on_failure(), cpu_by_default():
+                ready = [next(values, end)]
+            if ready[0] is end:
+                break
+            steps += 1
+            is_last = isinstance(self._graph, graph.Outlet) and self._graph.gave_last
+            self.epochs.reach(Position(turn.epoch, (*turn.earlier, Leg(own.world_size, steps)), is_last))
+            self.recorder.add_wait(since, 1)
+            yield ready.pop()
+            since = time.perf_counter()
+            self._require_current(iteration)
+        self.epochs.finish()
+        self.recorder.add_wait(since, 0)
+
+    @contextlib.contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.has_failed = isinstance(error, Exception)
+            self.stop()
+            raise
+
+    def _require_current(self, iteration: int) -> None:
+        if iteration != self._iteration:
+            self.has_failed = True
+            raise RuntimeError("This iterator has ended: its loader was closed, or loaded a state.")
+
+    def _abandon(self) -> None:
+        self._iteration += 1
+        for outlet in self._outlets:
+            outlet.abandon()
+
+    def _ranks(self) -> ranks.Ranks:
+        return self._explicit or ranks.distributed_ranks()
+
+    def _aim(self, position: Position, own: ranks.Ranks) -> Turn:
+        turn = position.turn(own.rank, own.world_size, self.seed or 0)
+        foreign.shard(self._graph, own.rank, own.world_size)
+        for outlet in self._outlets:
+            outlet.turn = turn
+        return turn
+
+    @staticmethod
+    def _feed_of(node: object) -> Feed | None:
+        origin = node.engine.origin if isinstance(node, graph.Outlet) else None
+        return origin if isinstance(origin, Feed) else None
+
+    def _resumable_feed(self) -> Feed:
+        feed = self._feed_of(self._graph)
+        if feed is None or not feed.is_resumable:
+            raise TypeError(
+                "This loader cannot save or load a position, because a sampler or a datapipe from outside "
+                "cellpipes decides its batches. Use .batch() and cellpipes' own stages, or call set_epoch() "
+                "to resume at an epoch's start."
+            )
+        return feed
+
+    def _identity(self, outlet: graph.Outlet) -> dict[str, Any]:
+        feed = self._feed_of(outlet)
+        options = [identity for stage in outlet.engine.stages if (identity := stage.identity())]
+        return {**(feed.identity() if feed else {}), "transforms": abridge(" ".join(options))}
+
+    def _adopt(self, settings: list[dict[str, int]]) -> None:
+        for outlet, chosen in zip(self._outlets, settings, strict=True):
+            if feed := self._feed_of(outlet):
+                outlet.engine.origin = feed.with_settings(chosen)
+
+    def _settings(self) -> list[dict[str, int]]:
+        return [feed.settings() if (feed := self._feed_of(outlet)) else {} for outlet in self._outlets]
+
+    def _agree(self, position: Position) -> None:
+        """Take rank 0's draws, and check that all else is the same on every rank."""
+        self.seed, settings = ranks.gather((self.seed, self._settings()))[0]
+        if len(settings) == len(self._outlets):
+            self._adopt(settings)
+        description: dict[str, Any] = {"epoch": position.epoch, "steps taken": [*map(list, position.legs)]}
+        for number, (outlet, chosen) in enumerate(zip(self._outlets, self._settings(), strict=True)):
+            prefix = f"source {number}: " if number else ""
+            description |= {
+                prefix + key: value for key, value in {**self._identity(outlet), **chosen}.items()
+            }
+        ranks.require_agreement(ranks.gather(description))
+
+    def _require_seed(self) -> None:
+        streams = [o.engine.origin.pipe for o in self._outlets if isinstance(o.engine.origin, Stream)]
+        sharded = [
+            node
+            for pipe in (self._graph, *streams)
+            for node in foreign.walk(pipe)
+            if foreign.is_sharder(node)
+        ]
+        feeds = filter(None, map(self._feed_of, self._outlets))
+        if not self._is_seeded and (
+            any("unseeded" in feed.automatic() for feed in feeds)
+            or any(foreign.is_random(node) for sharder in sharded for node in foreign.walk(sharder))
+        ):
+            raise ValueError(
+                "With rank and world_size given, the ranks cannot share a drawn seed. "
+                "Pass the same seed= to shuffle or sample on every rank, or call loader.seed()."
+            )

@@ -1,0 +1,70 @@
+"""Every import of torchdata, and every use of its private parts."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch.utils.data.datapipes.iter as torch_datapipes
+from torch.utils.data import IterDataPipe
+
+from cellpipes._runtime.seeding import cpu_by_default
+
+if not hasattr(torch_datapipes, "RoutedDecoder"):
+    # torchdata imports this name, which newer torch has dropped, and never uses it.
+    vars(torch_datapipes)["RoutedDecoder"] = type("RoutedDecoder", (IterDataPipe,), {})
+
+with warnings.catch_warnings(), cpu_by_default():
+    warnings.simplefilter("ignore")  # The banner about DataLoader2's removal, which our version range avoids.
+    import torchdata.datapipes.iter  # Registers `.header`, `.cycle` and the other functional forms.
+    from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService, dataloader2
+    from torchdata.dataloader2.random import SeedGenerator
+
+
+def is_dispatcher(pipe: object) -> bool:
+    """Tell whether `pipe` marks its source as one that must not be replicated."""
+    return isinstance(pipe, torchdata.datapipes.iter.ShardingRoundRobinDispatcher)
+
+
+class DemandDrivenService(MultiProcessingReadingService):  # type: ignore[misc]
+    """The stock service, for subclasses that work only on demand and so have nothing to pause."""
+
+    def __init__(self, workers: int, start_method: str | None) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It advises another class for no workers.
+            super().__init__(workers, start_method)
+
+    def finalize_iteration(self) -> None:
+        pass
+
+    def _pause(self, pause_fn: Any = None) -> None:
+        pass
+
+    def _resume(self, resume_fn: Any = None) -> None:
+        pass
+
+    def _limit(self, num_batches: int | None, limit_fn: Any = None) -> None:
+        pass
+
+
+class UncopiedDataLoader2(DataLoader2):  # type: ignore[misc]
+    """DataLoader2, less its two pickled copies of the graph and its draws from the global generators."""
+
+    def __init__(self, pipe: IterDataPipe[Any], service: DemandDrivenService) -> None:
+        # An unseeded SeedGenerator forks the RNG state, which starts CUDA on every GPU before workers fork.
+        with mock.patch.object(dataloader2, "SeedGenerator", functools.partial(SeedGenerator, 0)):
+            super().__init__(None, reading_service=service)
+        self._seed = 0
+        self.reading_service = service
+        self.datapipe = service.initialize(pipe)
+        self._adapted = True
+
+    def __iter__(self) -> Iterator[Any]:
+        self._reset_iter = True
+        self._is_paused = False
+        iterator: Iterator[Any] = super().__iter__()
+        return iterator
+
+    def __bool__(self) -> bool:
+        return True  # The stock iterator tests its loader, which would otherwise call `len`.
