@@ -1,1 +1,26 @@
-"""Fast, composable PyTorch datapipes for single-cell data."""
+"""Fast, composable PyTorch datapipes for single-cell data, read in place."""
+
+from importlib.metadata import version as _version
+
+from cellpipes._loading.loader import Loader
+from cellpipes._loading.service import ReadingService
+from cellpipes._sources.cells import Cells
+from cellpipes._sources.opening import indexed, itemwise, open
+from cellpipes._stages.batches import Batches, Densify, PinMemory
+from cellpipes._values.batch import Batch
+from cellpipes._values.csr import CSR
+
+__version__ = _version("cellpipes")
+__all__ = [
+    "CSR",
+    "Batch",
+    "Batches",
+    "Cells",
+    "Densify",
+    "Loader",
+    "PinMemory",
+    "ReadingService",
+    "indexed",
+    "itemwise",
+    "open",
+]

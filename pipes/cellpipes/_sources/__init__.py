@@ -1,0 +1,1 @@
+"""`Cells`: choosing rows of a source, and reading them as batches."""

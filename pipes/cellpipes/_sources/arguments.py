@@ -1,0 +1,160 @@
+"""From what users pass to `Cells` to checked arrays with an entry for each position."""
+
+import contextlib
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from cellpipes._sources.selection import Selection
+from cellpipes._storage.matrix import Array, Rows
+
+_QUERY_WORD = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|(?<![@.\w])([^\W\d]\w*)""")
+
+
+def positive(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be 1 or more, not {value}.")
+    return operator.index(value)
+
+
+def as_array(values: Any) -> Array:
+    """Convert a tensor on any device, or any other sequence."""
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        return np.array([as_array(value) for value in values])
+    return np.asarray(values)
+
+
+def as_positions(values: Any, count: int) -> Rows:
+    """Convert positions, or a mask, to a new array of positions below `count`."""
+    array = as_array(values)
+    if array.ndim != 1:
+        raise ValueError(f"Expected a flat list of positions or a mask, but got the shape {array.shape}.")
+    if array.dtype == object and all(isinstance(value, bool | np.bool_) for value in array):
+        array = array.astype(bool) if len(array) else array
+    if array.dtype == bool:
+        if len(array) != count:
+            raise ValueError(f"The mask has {len(array)} entries for {count} cells.")
+        return np.flatnonzero(array)
+    if len(array) and array.dtype.kind not in "iu":
+        raise TypeError(
+            f"Positions must be integers, and a mask bools with none missing, but got {array.dtype} values "
+            f"such as {array[:1].tolist()[0]!r}. To choose by barcode, pass cells.obs.index.isin(barcodes)."
+        )
+    if len(array) and not 0 <= array.min() <= array.max() < count:
+        wrong = array[(array < 0) | (array >= count)][0]
+        raise IndexError(f"Position {wrong} is out of range for {count} cells.")
+    return array.astype(np.int64)
+
+
+def per_cell(selection: Selection, values: Any, name: str) -> pd.Series:
+    """Give one value for each position. A Series is aligned by barcode."""
+    if isinstance(values, pd.Series):
+        return _align(selection, values, name).reset_index(drop=True)
+    if pd.api.types.is_scalar(values):
+        return pd.Series(values, index=pd.RangeIndex(len(selection)))
+    if isinstance(values, torch.Tensor):
+        values = as_array(values)
+    if np.ndim(values) != 1 or len(values) != len(selection):
+        raise ValueError(f"{name} has the shape {np.shape(values)}, but there are {len(selection)} cells.")
+    return pd.Series(values, copy=True)
+
+
+def _align(selection: Selection, values: pd.Series, name: str) -> pd.Series:
+    barcodes = selection.barcodes()
+    if values.index.equals(barcodes):
+        return values.copy()
+    by_position = "To match by position, pass its .to_numpy()."
+    distinct = (
+        barcodes if selection.rows is None else barcodes[np.unique(selection.rows, return_index=True)[1]]
+    )
+    values = values[values.index.isin(barcodes)]
+    if values.empty and len(barcodes):
+        raise ValueError(
+            f"{name} is a Series with none of the barcodes, such as {barcodes[0]!r}. {by_position}"
+        )
+    for index in (values.index, distinct[distinct.isin(values.index)]):
+        if index.has_duplicates:
+            repeated = index[index.duplicated()][0]
+            raise ValueError(
+                f"{name} cannot be aligned, because the barcode {repeated!r} repeats. {by_position}"
+            )
+    if values.dtype == bool and not barcodes.isin(values.index).all():
+        values = values.astype("boolean")
+    return values.reindex(barcodes)
+
+
+def choose(selection: Selection, which: Any, variables: Mapping[str, Any]) -> Rows:
+    """Give the positions that `subset` is asked for. `variables` serve a query's `@name`."""
+    if isinstance(which, slice):
+        return np.arange(*which.indices(len(selection)), dtype=np.int64)
+    if isinstance(which, str):
+        which = _query(selection, which, variables)
+    elif isinstance(which, pd.Series) and pd.api.types.is_bool_dtype(which):
+        if not isinstance(which.index, pd.RangeIndex):
+            which = _align(selection, which, "The mask")
+        if which.isna().any():
+            raise ValueError(f"The mask has no value for {which.isna().sum()} of the cells. Fill these in.")
+        which = which.to_numpy(bool)
+    return as_positions(which, len(selection))
+
+
+def _query(selection: Selection, query: str, variables: Mapping[str, Any]) -> Array:
+    """Evaluate a pandas query, reading only the columns that it names."""
+    words = {match[1] or match[2] for match in _QUERY_WORD.finditer(query)} - {None}
+    frame = pd.DataFrame(index=pd.RangeIndex(len(selection)))
+    for word in words:
+        with contextlib.suppress(KeyError):  # Keywords and functions are words too.
+            frame[word] = selection.series(word)
+    if "index" in words:
+        frame.index = selection.barcodes()
+    try:
+        mask = frame.eval(query, engine="python", local_dict=dict(variables), global_dict={})
+    except (NameError, KeyError) as error:
+        columns = [*(selection.catalog.obs_names() if selection.catalog else ()), *selection.assigned]
+        raise KeyError(f"In the query {query!r}, {error}. The columns are {columns}.") from None
+    if not isinstance(mask, pd.Series) or not pd.api.types.is_bool_dtype(mask):
+        raise ValueError(f"The query {query!r} does not give True or False for each cell.")
+    return np.asarray(mask.fillna(False).to_numpy(bool))
+
+
+def as_fractions(fractions: float | Sequence[float], count: int) -> Array:
+    shares = np.array([fractions, 1 - fractions] if isinstance(fractions, float) else fractions)
+    if shares.ndim == 1 and shares.dtype.kind in "iu" and shares.sum() == count > 0:
+        shares = shares / count
+    if shares.ndim != 1 or not (shares >= 0).all() or abs(shares.sum() - 1) > 1e-6:
+        raise ValueError(f"The fractions must be a list that sums to 1, such as [0.9, 0.1], not {fractions}.")
+    return np.asarray(shares / shares.sum())
+
+
+def cumulative_weights(
+    selection: Selection, weights: Any, balance: str | Sequence[str] | None
+) -> Array | None:
+    """Give the running sum of each position's chance. With both, weights apply within each class."""
+    if weights is None and balance is None:
+        return None
+    if weights is None:
+        chances = np.ones(len(selection))
+    else:
+        series = (
+            selection.series(weights) if isinstance(weights, str) else per_cell(selection, weights, "weights")
+        )
+        chances = series.to_numpy(np.float64, na_value=np.nan, copy=True)
+        if not (np.isfinite(chances).all() and (chances >= 0).all() and chances.any()):
+            raise ValueError("weights must be finite, not negative, not missing, and not all zero.")
+    if balance is not None:
+        classes, labels = selection.groups(balance)
+        totals = np.zeros(len(labels))
+        np.add.at(totals, classes, chances)
+        totals[totals == 0] = 1
+        for start in range(0, len(chances), 1 << 22):
+            chances[start : start + (1 << 22)] /= totals[classes[start : start + (1 << 22)]]
+    return np.asarray(np.cumsum(chances, out=chances))

@@ -1,0 +1,119 @@
+"""Some rows of a source, with the columns that were assigned to them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._catalog import Catalog, Column
+from cellpipes._plan.defaults import ReadCost
+from cellpipes._plan.randomness import digest, position_dtype
+from cellpipes._sources.readers import CellReader, DatasetReader, Reader
+from cellpipes._storage.matrix import Array, Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """A position is a place in this selection; a row is a place in the source."""
+
+    source: Catalog | DatasetReader
+    n_rows: int
+    # The row at each position, or None for all rows in order.
+    rows: Array | None = None
+    # By position: as the user gave them, and as batches hold them.
+    assigned: Mapping[str, tuple[pd.Series, Column]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.n_rows if self.rows is None else len(self.rows)
+
+    @property
+    def catalog(self) -> Catalog | None:
+        return self.source if isinstance(self.source, Catalog) else None
+
+    @functools.cached_property
+    def reader(self) -> Reader:
+        if not isinstance(self.source, Catalog):
+            return self.source
+        return CellReader(self.source, {key: column for key, (_, column) in self.assigned.items()})
+
+    def rows_at(self, positions: Rows) -> Rows:
+        return positions if self.rows is None else self.rows[positions].astype(np.int64)
+
+    def pick(self, by_row: Any) -> Any:
+        """Give the selection's part of an array, index or table that covers the source."""
+        return by_row if self.rows is None else by_row.take(self.rows)
+
+    def take(self, positions: Rows) -> "Selection":
+        assigned = {
+            key: (
+                series.take(positions).reset_index(drop=True),
+                replace(column, values=column.values[positions]),
+            )
+            for key, (series, column) in self.assigned.items()
+        }
+        return replace(
+            self, rows=self.rows_at(positions).astype(position_dtype(self.n_rows)), assigned=assigned
+        )
+
+    def barcodes(self) -> pd.Index:
+        return self.pick(self.catalog.barcodes() if self.catalog else pd.RangeIndex(self.n_rows))
+
+    def obs(self) -> pd.DataFrame:
+        frame = self.pick(self.catalog.obs()) if self.catalog else pd.DataFrame(index=self.barcodes())
+        frame = frame.copy()
+        for key, (series, _) in self.assigned.items():
+            frame[key] = series.array
+        return frame
+
+    def series(self, name: str) -> pd.Series:
+        """Give any column by position, reading it if need be."""
+        if name in self.assigned:
+            return self.assigned[name][0]
+        if self.catalog is None:
+            raise KeyError(f"There is no column {name!r}, only {list(self.assigned)}. Add it with .assign().")
+        return self.pick(self.catalog.obs_series(name)).reset_index(drop=True)
+
+    def groups(self, names: str | Sequence[str]) -> tuple[Array, tuple[str, ...]]:
+        """Number the labels, or their combinations, that occur. Missing values are a group of their own."""
+        columns = [self.series(name) for name in ([names] if isinstance(names, str) else names)]
+        if not columns:
+            raise ValueError("Name at least one column to group by.")
+        codes, labels = _factorize(columns[0])
+        for column in columns[1:]:
+            more_codes, more = _factorize(column)
+            codes, pairs = pd.factorize(codes.astype(np.int64) * len(more) + more_codes, sort=True)
+            labels = [f"{labels[pair // len(more)]}, {more[pair % len(more)]}" for pair in pairs]
+        return codes.astype(np.int16 if len(labels) < 1 << 15 else np.int32, copy=False), tuple(labels)
+
+    def read_cost(self) -> ReadCost:
+        layouts = [matrix.layout for matrix in self.reader.matrices.values()]
+        # Where matrices differ, the one with the most bytes to decode matters most.
+        chunked = [layout for layout in layouts if layout.chunk_rows > 0]
+        return ReadCost(
+            len(self),
+            sum(layout.row_bytes for layout in layouts),
+            max(chunked, key=lambda layout: layout.row_bytes).chunk_rows if chunked else 0.0,
+            on_disk=not all(layout.in_memory for layout in layouts),
+        )
+
+    def identity(self) -> dict[str, Any]:
+        is_whole = self.rows is None or (len(self) == self.n_rows and (np.diff(self.rows) == 1).all())
+        return {
+            **(self.catalog.fingerprint() if self.catalog else {}),
+            "cells": len(self),
+            "rows": "all" if self.rows is None or is_whole else f"{digest(self.rows)} of {self.n_rows}",
+        }
+
+
+def _factorize(column: pd.Series) -> tuple[Array, list[str]]:
+    categorical = column.astype("category").cat.remove_unused_categories()
+    codes, labels = (
+        categorical.cat.codes.to_numpy(),
+        [repr(label) for label in categorical.cat.categories.tolist()],
+    )
+    if (codes < 0).any():
+        return np.where(codes < 0, len(labels), codes), [*labels, "(missing)"]
+    return codes, labels

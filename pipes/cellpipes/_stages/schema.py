@@ -1,0 +1,135 @@
+"""What is known about a pipe's batches before any is read."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from cellpipes._catalog import Catalog
+from cellpipes._loading.parts import Feed, Stage
+
+
+@dataclass(frozen=True)
+class MatrixSchema:
+    width: int
+    is_sparse: bool
+    dtype: str
+    row_bytes: float
+    # Functions, since most pipes never look at their feature tables.
+    var: Callable[[], pd.DataFrame]
+    measured: Callable[[], NDArray[np.bool_]]
+
+
+class _OnDemand(Mapping[str, Any]):
+    def __init__(self, loaders: dict[str, Callable[[], Any]]) -> None:
+        self._loaders = loaders
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._loaders:
+            raise KeyError(f"There is no matrix {key!r}; the matrices are {list(self._loaders)}.")
+        return self._loaders[key]().copy()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaders)
+
+    def __len__(self) -> int:
+        return len(self._loaders)
+
+    def __repr__(self) -> str:
+        return f"<mapping with the keys {list(self._loaders)}>"
+
+
+@dataclass(frozen=True)
+class Schema:
+    matrices: Mapping[str, MatrixSchema] = field(default_factory=dict)
+    other_keys: tuple[str, ...] = ()
+    # True while batches hold these keys alone, in our own types: no user's code has had a hand in them.
+    is_complete: bool = False
+    # True if `batch["index"]` holds the rows of a source of cells.
+    has_index: bool = False
+
+    @property
+    def var(self) -> Mapping[str, pd.DataFrame]:
+        return _OnDemand({key: matrix.var for key, matrix in self.matrices.items()})
+
+    @property
+    def measured(self) -> Mapping[str, NDArray[np.bool_]]:
+        return _OnDemand({key: matrix.measured for key, matrix in self.matrices.items()})
+
+    def require_matrix(self, key: str, stage: str) -> None:
+        if self.is_complete and key not in self.matrices:
+            raise KeyError(f".{stage}() found no matrix {key!r}; the matrices are {list(self.matrices)}.")
+
+    def require_free(self, key: str, stage: str) -> None:
+        if self.is_complete and (key in self.matrices or key in self.other_keys):
+            raise ValueError(f".{stage}() would overwrite the batch's {key!r}. Choose another key.")
+
+    def with_matrix(self, key: str, matrix: MatrixSchema) -> "Schema":
+        return replace(self, matrices={**self.matrices, key: matrix})
+
+    def with_keys(self, *keys: str) -> "Schema":
+        return replace(self, other_keys=(*self.other_keys, *keys))
+
+    def row_bytes(self) -> float:
+        return sum(matrix.row_bytes for matrix in self.matrices.values()) + 8 * len(self.other_keys)
+
+    def describe(self, rows: int | None) -> list[str]:
+        lines = [
+            f"{key}: {'sparse' if matrix.is_sparse else 'dense'} {matrix.dtype} "
+            f"({'n' if rows is None else rows}, {matrix.width})"
+            for key, matrix in self.matrices.items()
+        ]
+        return lines + [f"also: {', '.join(self.other_keys)}"] * bool(self.other_keys)
+
+
+def _look_up(catalog: Catalog, table: str, key: str) -> Any:
+    return getattr(catalog, table)[key]
+
+
+def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
+    matrices = {
+        key: MatrixSchema(
+            matrix.shape[1],
+            matrix.is_sparse,
+            matrix.dtype.name,
+            matrix.layout.row_bytes,
+            functools.partial(_look_up, catalog, "var", key),
+            functools.partial(_look_up, catalog, "measured", key),
+        )
+        for key, matrix in catalog.matrices.items()
+    }
+    keys = [*(f"{key}_present" for key in catalog.present), *catalog.columns, *assigned, "index"]
+    return Schema(matrices, tuple(dict.fromkeys(keys)), is_complete=True, has_index=True)
+
+
+class DescribedStage(Stage):
+    @abstractmethod
+    def schema_after(self, schema: Schema) -> Schema: ...
+
+
+def schemas_along(schema: Schema, stages: Sequence[Stage]) -> list[Schema]:
+    """Give `schema`, and the schema after each stage."""
+    schemas = [schema]
+    for stage in stages:
+        schemas.append(stage.schema_after(schemas[-1]) if isinstance(stage, DescribedStage) else Schema())
+    return schemas
+
+
+class DescribedFeed(Feed):
+    schema: Schema
+    batch_size: int | None
+    n_rows: int
+
+    @abstractmethod
+    def describe(self) -> list[str]:
+        """Give a line for the source and for each choice that was made on it."""
+
+    def batch_bytes(self, stages: Sequence[Stage]) -> int | None:
+        if self.batch_size is None or not self.schema.matrices:
+            return None
+        return int(self.batch_size * max(schema.row_bytes() for schema in schemas_along(self.schema, stages)))
