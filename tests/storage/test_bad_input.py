@@ -183,7 +183,8 @@ for store in stores:
         file = files[rng.integers(len(files))]
         original = file.read_bytes()
         damaged = np.frombuffer(original, "u1").copy()
-        damaged[rng.integers(0, rng.choice([min(32, len(damaged)), len(damaged)]), 3)] = rng.integers(0, 256, 3)
+        reach = rng.choice([min(32, len(damaged)), len(damaged)])
+        damaged[rng.integers(0, reach, 3)] = rng.integers(0, 256, 3)
         file.write_bytes(damaged)
         try:
             matrix = open_matrix(store)

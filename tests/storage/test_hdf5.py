@@ -11,7 +11,7 @@ import pytest
 import scipy.sparse as sp
 
 from cellpipes._kernels import read_ranges
-from cellpipes._storage import Location, as_matrix, open_container, release_files
+from cellpipes._storage import FileChangedError, Location, as_matrix, open_container, release_files
 from cellpipes._storage.arrays import LibraryArray
 from tests.storage.files import HDF5, assert_reads, compressed, counts, open_matrix, read_dense, write_hdf5
 
@@ -120,6 +120,11 @@ def test_virtual_dataset_whose_source_is_gone_is_refused(tmp_path):
         file.create_virtual_dataset("X", layout)
     with pytest.raises(FileNotFoundError, match=r"gone\.h5"):
         open_matrix(tmp_path / "x")
+    write_hdf5(tmp_path / "gone.h5", VALUES, "dense")
+    matrix = open_matrix(tmp_path / "x")
+    (tmp_path / "gone.h5").unlink()
+    with pytest.raises(FileChangedError, match=r"gone\.h5"):
+        matrix.read(np.array([5]))
 
 
 def test_file_that_this_process_is_writing(tmp_path):
@@ -131,8 +136,18 @@ def test_file_that_this_process_is_writing(tmp_path):
     for matrix in matrices:
         assert_reads(matrix, values)
     backed.file.close()
+    release_files()
     for matrix in matrices:
         assert_reads(matrix, values)
+
+
+def test_writer_that_goes_on_writing(tmp_path):
+    with h5py.File(write_hdf5(tmp_path / "x", VALUES, "dense"), "r+") as file:
+        matrix = as_matrix(file["X"], "X")
+        file["X"][5, 5] = -1
+    os.utime(tmp_path / "x", (0, 0))  # The clock of a file system is coarse.
+    with pytest.raises(FileChangedError):
+        matrix.read(np.array([5]))
 
 
 @pytest.mark.parametrize("libver", [None, "latest"])
@@ -146,7 +161,11 @@ def test_file_that_another_process_has_open_for_writing(tmp_path, libver):
     ) as writer:
         try:
             writer.stdout.readline()
-            assert_reads(open_matrix(path), VALUES)
+            if libver:
+                with pytest.raises(OSError, match="being written by another program"):
+                    open_matrix(path)
+            else:
+                assert_reads(open_matrix(path), VALUES)
         finally:
             writer.communicate(b"\n")
 

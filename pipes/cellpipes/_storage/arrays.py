@@ -92,7 +92,8 @@ def split_runs(starts: Rows, ends: Rows, height: int) -> Rows:
     low = np.maximum(starts.repeat(counts) - bands * height, 0)
     lengths = np.minimum(ends.repeat(counts) - bands * height, height) - low
     pieces: Rows = np.stack([bands, low, lengths.cumsum() - lengths, lengths], axis=1)
-    return pieces.take(bands.argsort(kind="stable"), axis=0)
+    order: Rows = bands.argsort(kind="stable")
+    return pieces[order]
 
 
 class LibraryArray(StoredArray):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -14,8 +14,7 @@ from cellpipes._storage.checks import reading
 from cellpipes._storage.container import Container
 from cellpipes._storage.files import File, LocalFile
 from cellpipes._storage.hdf5_arrays import direct_array, hdf5_header
-
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+from cellpipes._storage.hdf5_writers import SIGNATURE, is_handle_of, pin_local_file
 
 
 def is_hdf5(stream: BinaryIO, size: int) -> bool:
@@ -23,25 +22,10 @@ def is_hdf5(stream: BinaryIO, size: int) -> bool:
     position = 0
     while position < min(size, 1 << 24):
         stream.seek(position)
-        if stream.read(len(_SIGNATURE)) == _SIGNATURE:
+        if stream.read(len(SIGNATURE)) == SIGNATURE:
             return True
         position = 2 * position or 512
     return False
-
-
-def flush_writers(path: str) -> None:
-    """Put on disk what this process has written to the file through h5py, since reads go around h5py."""
-    for identifier in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
-        with suppress(OSError, ValueError, RuntimeError):  # Closed meanwhile, or not a file on disk.
-            if identifier.get_intent() & h5py.h5f.ACC_RDWR and is_handle_of(identifier, path):
-                h5py.h5f.flush(identifier)
-
-
-def is_handle_of(identifier: Any, path: str) -> bool:
-    """Tell whether an open HDF5 file is the one now at `path`."""
-    if identifier.get_access_plist().get_driver() != h5py.h5fd.SEC2 or not os.path.exists(path):
-        return False
-    return os.path.samestat(os.fstat(identifier.get_vfd_handle()), os.stat(path))
 
 
 def _open_local(path: str) -> Any:
@@ -76,6 +60,11 @@ class HDF5Container(Container):
                 if error.errno or type(error) is not OSError:
                     raise
                 file.check()
+                if "already open for write" in str(error):
+                    raise OSError(
+                        f"{self.name} is being written by another program, or was not closed by one, and its "
+                        f"version of HDF5 allows no reader meanwhile: {error}"
+                    ) from error
                 fault = "truncated" if "truncated" in str(error) else "truncated or corrupt"
                 raise OSError(f"{self.name} is an HDF5 file, but is {fault}: {error}") from error
             try:
@@ -87,16 +76,41 @@ class HDF5Container(Container):
         home = node.file
         if isinstance(self._file, LocalFile) and not is_handle_of(home.id, self.name):
             self._file.check()
-            linked = HDF5Container(LocalFile(os.path.abspath(home.filename)))  # Through an external link.
+            linked = HDF5Container(
+                pin_local_file(os.path.abspath(home.filename))
+            )  # Through an external link.
             return linked._open_own_array(node, name)
         return self._open_own_array(node, name)
 
     def _open_own_array(self, node: Any, name: str) -> StoredArray:
-        if node.is_virtual and not isinstance(self._file, LocalFile):
-            raise ValueError(
-                f"{name} is a virtual dataset, which cannot be read remotely. Download its files."
-            )
         header = hdf5_header(node, name)
-        return direct_array(node, header, self._file) or LibraryArray(
-            header, partial(self.element, node.name)
-        )
+        if direct := direct_array(node, header, self._file):
+            return direct
+        return LibraryArray(header, partial(self._checked_element, node.name, self._other_files(node, name)))
+
+    def _other_files(self, dataset: Any, name: str) -> list[LocalFile]:
+        """Pin the files that hold a dataset's values. HDF5 reads a missing one as zeros, without a word."""
+        paths = {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else set()
+        paths = paths - {"."} | {os.fsdecode(path) for path, _, _ in dataset.external or ()}
+        if paths and not isinstance(self._file, LocalFile):
+            raise ValueError(f"{name} keeps its values in other files, so it cannot be read remotely.")
+        files = []
+        prefixes = f"{os.environ.get('HDF5_VDS_PREFIX', '')}:{os.environ.get('HDF5_EXTFILE_PREFIX', '')}"
+        home = os.path.dirname(self.name)
+        folders = [*filter(None, prefixes.replace("${ORIGIN}", home).split(":")), home, os.getcwd()]
+        for path in sorted(path for path in paths if "%b" not in path):  # "%b" stands for a series of files.
+            places = [
+                os.path.join(folder, end) for end in (path, os.path.basename(path)) for folder in folders
+            ]
+            found = next(filter(os.path.isfile, places), None)
+            if found is None:
+                raise FileNotFoundError(f"{name} keeps its values in {path}, which is missing.")
+            files.append(pin_local_file(found))
+        return files
+
+    @contextmanager
+    def _checked_element(self, path: str, other_files: list[LocalFile]) -> Iterator[Any]:
+        with self.element(path) as dataset:
+            yield dataset
+        for file in other_files:
+            file.check()

@@ -19,9 +19,9 @@ from cellpipes._storage.arrays import LibraryArray, StoredArray
 from cellpipes._storage.container import Container
 from cellpipes._storage.descriptors import release_files
 from cellpipes._storage.elements import element_matrix
-from cellpipes._storage.files import LocalFile
-from cellpipes._storage.hdf5 import HDF5Container, flush_writers, is_handle_of
+from cellpipes._storage.hdf5 import HDF5Container
 from cellpipes._storage.hdf5_arrays import hdf5_header
+from cellpipes._storage.hdf5_writers import is_handle_of, pin_local_file
 from cellpipes._storage.lazy import dask_matrix
 from cellpipes._storage.location import Location
 from cellpipes._storage.matrix import Matrix
@@ -114,8 +114,7 @@ def _hdf5_home(node: Any) -> Container | None:
     path = os.path.abspath(node.file.filename)
     if node.name is None or not is_handle_of(node.file.id, path):
         return None
-    flush_writers(path)
-    return HDF5Container(LocalFile(path))
+    return HDF5Container(pin_local_file(path))
 
 
 def _zarr_home(node: Any) -> Container | None:

@@ -1,7 +1,8 @@
 """Telling from its content what kind of container is at a location."""
 
 from cellpipes._storage.container import Container
-from cellpipes._storage.hdf5 import HDF5Container, flush_writers, is_hdf5
+from cellpipes._storage.hdf5 import HDF5Container, is_hdf5
+from cellpipes._storage.hdf5_writers import pin_local_file
 from cellpipes._storage.location import Location
 from cellpipes._storage.trees import LocalTree, RemoteTree, ZipTree, find_metadata
 from cellpipes._storage.zarr_store import ZarrContainer
@@ -27,9 +28,7 @@ def _is_file(location: Location) -> bool:
 
 
 def _in_file(location: Location) -> Container | None:
-    if not location.is_remote:
-        flush_writers(location.name)
-    file = location.file()
+    file = location.file() if location.is_remote else pin_local_file(location.name)
     with file.open() as stream:
         start = stream.read(4)
         if start == b"PK\x03\x04":
