@@ -37,3 +37,24 @@ def test_random_damage_gives_no_crash_and_no_hang(tmp_path, kind):
     assert set(outcomes) <= {"read", "refused"}
     assert outcomes.total() == TRIALS
     assert outcomes["refused"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mark", "damage", "message"),
+    [
+        (b"GCOL\1\0\0\0\0\x10\0\0\0\0\0\0", bytes(64), "the heap of strings"),
+        (b"_index\0\0\x19", b"\3", "holds sequences"),
+    ],
+    ids=["endless loop", "segmentation fault"],
+)
+def test_damage_that_the_hdf5_library_does_not_survive(tmp_path, mark, damage, message):
+    path = save(make(), tmp_path / "a.h5ad")
+    content = bytearray(path.read_bytes())
+    at = content.index(mark) + len(mark)
+    content[at : at + len(damage)] = damage
+    path.write_bytes(content)
+    command = [sys.executable, "-c", "import cellpipes, sys; cellpipes.open(sys.argv[1])", path]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 1
+    assert message in run.stderr

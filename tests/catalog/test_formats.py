@@ -3,6 +3,7 @@
 import codecs
 import shutil
 
+import anndata as ad
 import h5py
 import numpy as np
 import pandas as pd
@@ -90,6 +91,32 @@ def test_the_habits_of_r_writers(tmp_path):
     assert list(catalog.var["raw/X"].index) == ["7", "8"]
 
 
+@pytest.mark.skipif(not hasattr(ad, "WriteCompat"), reason="needs anndata 0.14 to write")
+@pytest.mark.parametrize("writer", ["write_h5ad", "write_zarr"])
+def test_anndata_0_14_with_numbered_members(tmp_path, writer):
+    adata = make("abc", "xy", **{"CD4/CD8": [1, 2, 3], "kind": list("BTB")})
+    adata.layers.update({"keys": VALUES + 1, "a/b": VALUES})
+    adata.obsm["prot"] = adata.obs[["CD4/CD8"]]
+    samples.quietly(getattr(adata, writer), tmp_path / "new", compat="0.14")
+    catalog = open_catalog(tmp_path / "new", matrices=["X", "layers/a/b", "layers/keys", "obsm/prot"])
+    assert_holds(catalog, "X", adata)
+    assert catalog.obs().to_dict() == adata.obs.to_dict()
+    np.testing.assert_array_equal(table(catalog, "layers/a/b"), VALUES)
+    np.testing.assert_array_equal(table(catalog, "layers/keys"), VALUES + 1)
+    assert table(catalog, "obsm/prot").to_dict("list") == {"CD4/CD8": [1, 2, 3]}
+    with pytest.raises(KeyError, match="'layers/a/b'"):
+        open_catalog(tmp_path / "new", matrices="layers/item_0")
+
+
+def test_a_table_with_no_index(tmp_path):
+    with bare_file(tmp_path / "new.h5ad") as file:
+        file.update({"obs/columns": ["n"], "obs/column_0": [4, 5, 6]})
+        file["obs"].attrs.update(
+            {"encoding-type": "dataframe", "encoding-version": "0.3.0", "df:shape": [3, 1]}
+        )
+    assert open_catalog(tmp_path / "new.h5ad").obs().to_dict() == {"n": {"0": 4, "1": 5, "2": 6}}
+
+
 def test_an_index_of_values_and_mask(tmp_path):
     with bare_file(tmp_path / "new.h5ad") as file:
         del file["obs/cell"]
@@ -147,6 +174,18 @@ def test_what_is_not_asked_for_is_not_read(tmp_path):
     assert_holds(open_catalog(path, obs="kind"), "X", adata)
 
 
+def test_tables_and_matrices_linked_from_another_file(tmp_path):
+    adata = make("pqrs", seed=1, kind=list("BTBT"))
+    save(adata, tmp_path / "other.h5ad")
+    with h5py.File(save(make(), tmp_path / "a.h5ad"), "r+") as file:
+        for member in ("X", "obs"):
+            del file[member]
+            file[member] = h5py.ExternalLink("other.h5ad", member)
+    catalog = open_catalog(tmp_path / "a.h5ad", obs="kind")
+    assert_holds(catalog, "X", adata)
+    assert labels(catalog.columns["kind"]) == list("BTBT")
+
+
 def test_content_decides_and_any_name_will_do(tmp_path, monkeypatch):
     adata = make()
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -197,6 +236,7 @@ SPELLINGS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "windows": lambda text: text.encode("cp1252"),
     "quoted": lambda text: ('"' + text.replace("\t", '"\t"').replace("\n", '"\n"')[:-1]).encode(),
+    "commas": lambda text: text.replace("\t", ",").encode(),
     "heading": lambda text: (("id\tname\ttype\n" if "\t" in text else "x\n") + text).encode(),
 }
 
@@ -214,6 +254,12 @@ def test_mtx_with_genes_alone(tmp_path, fields):
     found = table(open_catalog(samples.write_mtx(tmp_path, features="genes.tsv", fields=fields)), "rna")
     np.testing.assert_array_equal(found, TENX_COUNTS)
     assert list(found) == [row[fields - 1] for row in samples.TENX_FEATURES]
+
+
+def test_mtx_with_another_third_column_and_a_gene_that_looks_like_a_heading(tmp_path):
+    samples.write_mtx(tmp_path)
+    (tmp_path / "features.tsv").write_text("".join(f"{gene}\t{gene}\tchr{gene}\n" for gene in "xyzuvw"))
+    assert list(table(open_catalog(tmp_path), "rna")) == list("xyzuvw")
 
 
 def test_mtx_with_peaks(tmp_path):

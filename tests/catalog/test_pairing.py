@@ -56,7 +56,7 @@ def test_a_stale_obsmap_and_global_obs(tmp_path, stored):
         with h5py.File(data, "r+") as file:
             for key, adata in {"rna": rna, "atac": atac}.items():
                 del file[f"mod/{key}"]
-                ad.io.write_elem(file, f"mod/{key}", adata)
+                ad.io.write_elem(file["mod"], key, adata)
     else:
         data = mdata
         mdata._mod.update(rna=rna, atac=atac)

@@ -37,7 +37,7 @@ NO_X = "snapatac2_no_X_fragments_in_obsm.h5ad"
 
 def open_group(path):
     if path.suffix == ".zip":
-        return zarr.open_group(zarr.storage.ZipStore(path, mode="r"), mode="r")
+        return zarr.open_group(zarr.storage.ZipStore(path, mode="r"), mode="r", use_consolidated=False)
     return h5py.File(path)
 
 
@@ -98,7 +98,13 @@ def test_every_file_is_covered(shared_data):
 @pytest.mark.parametrize("name", ANNDATA)
 def test_anndata(shared_data, name):
     path = shared_data / name
-    adata = quietly(ad.read_zarr, open_group(path)) if path.suffix == ".zip" else quietly(ad.read_h5ad, path)
+    if path.suffix == ".zip":  # Without uns, whose types only the newest zarr reads.
+        root = open_group(path)
+        adata = ad.AnnData(
+            **{key: ad.io.read_elem(root[key]) for key in ("X", "obs", "var", "layers", "obsm")}
+        )
+    else:
+        adata = quietly(ad.read_h5ad, path)
     cells = assert_equal(path, adata)
     assert list(cells.obs.index) == list(adata.obs_names)
     assert_same_table(cells.var["X"], adata.var)

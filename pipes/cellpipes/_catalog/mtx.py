@@ -14,14 +14,14 @@ from cellpipes._catalog.items import Item
 from cellpipes._catalog.messages import listing, reading
 from cellpipes._catalog.tables import FrameTable, Table
 from cellpipes._catalog.tenx import split_by_type
-from cellpipes._storage import Location, read_mtx
+from cellpipes._storage import Location, describe_mtx, read_mtx
 from cellpipes._storage.matrix import Array
 
 # The prefix is a sample's name, as on downloads from GEO.
 MATRIX_FILE = re.compile(r"(?!\._)(?P<prefix>.*?)(matrix)?\.mtx(\.gz)?", re.IGNORECASE)
 FEATURE_FILES = ("features.tsv", "genes.tsv", "peaks.bed")
 FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
-HEADINGS = {"barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
+HEADINGS = {"0", "barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
 
 
 def read_mtx_folder(location: Location) -> Item | None:
@@ -43,8 +43,9 @@ def read_mtx_folder(location: Location) -> Item | None:
     else:
         return None
     barcodes = _beside(folder, prefix, ("barcodes.tsv",))
-    obs = NamesTable([row[0] for row in read_rows(barcodes)], barcodes.name)
-    var = _read_features(_beside(folder, prefix, FEATURE_FILES))
+    obs = NamesTable([row[0] for row in _less_heading(read_rows(barcodes), matrix, 0)], barcodes.name)
+    features = _beside(folder, prefix, FEATURE_FILES)
+    var = _features_table(_less_heading(read_rows(features, ",;"), matrix, 1), features)
     return split_by_type(location.name, obs, var, partial(read_mtx, matrix, transpose=True))
 
 
@@ -57,17 +58,30 @@ def _beside(folder: Location, prefix: str, names: tuple[str, ...]) -> Location:
     raise FileNotFoundError(f"{folder.name} has a matrix, but no {wanted} (plain or .gz) to go with it.")
 
 
-def read_rows(location: Location) -> list[list[str]]:
+def read_rows(location: Location, other_separators: str = "") -> list[list[str]]:
     """Read tab-separated text, gzipped or not, however an editor or a spreadsheet saved it."""
     with reading(location.name):
         with location.open() as file:
             raw = file.read()
         text = _decode(gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw).rstrip("\x1a")
-        rows = [
-            [field.strip() for field in row] for row in csv.reader(io.StringIO(text, None), delimiter="\t")
+        lines = [line for line in io.StringIO(text, None) if not line.isspace()]
+        fitting = [
+            mark for mark in other_separators if "\t" not in text and all(mark in line for line in lines)
         ]
-    rows = [row for row in rows if any(row)]
-    return rows[1:] if rows and rows[0][0].lower() in HEADINGS else rows
+        reader = csv.reader(lines, delimiter=fitting[0] if fitting else "\t")
+        rows = [[field.strip() for field in row] for row in reader]
+    return [row for row in rows if any(row)]
+
+
+def _less_heading(rows: list[list[str]], matrix: Location, axis: int) -> list[list[str]]:
+    """Drop the line of column names that R and pandas write, if the matrix has no place for it."""
+    if (
+        rows
+        and rows[0][0].lower() in HEADINGS
+        and len(rows) > describe_mtx(matrix, transpose=True).shape[axis]
+    ):
+        return rows[1:]
+    return rows
 
 
 def _decode(raw: bytes) -> str:
@@ -79,8 +93,7 @@ def _decode(raw: bytes) -> str:
         return raw.decode("cp1252", errors="replace")
 
 
-def _read_features(location: Location) -> Table:
-    rows = read_rows(location)
+def _features_table(rows: list[list[str]], location: Location) -> Table:
     if location.basename.removesuffix(".gz").endswith(".bed"):
         peaks = ["{}:{}-{}".format(*row) for row in rows if len(row) >= 3 and not row[0].startswith("#")]
         rows = [[peak, peak, "Peaks"] for peak in peaks]

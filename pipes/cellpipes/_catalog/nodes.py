@@ -1,8 +1,5 @@
 """Attributes and one-dimensional values from the groups and arrays of HDF5 and zarr."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import h5py
@@ -13,34 +10,17 @@ import zarr
 from anndata.io import read_elem
 
 from cellpipes._catalog.messages import ConflictError
-from cellpipes._storage import Container
+from cellpipes._catalog.roots import attribute, guarded
 from cellpipes._storage.matrix import Array
 
 # About what Python takes for a short string and the pointer to it.
 STRING_BYTES = 64
 R_MISSING_INTEGER = -(2**31)
-
-
-class _Held(threading.local):
-    def __init__(self) -> None:
-        self.roots: dict[int, Any] = {}
-
-
-_held = _Held()
-
-
-@contextmanager
-def root_of(container: Container) -> Iterator[Any]:
-    """Open the root group, or share the one that an enclosing block has opened."""
-    if id(container) in _held.roots:
-        yield _held.roots[id(container)]
-        return
-    with container.root() as root:
-        _held.roots[id(container)] = root
-        try:
-            yield root
-        finally:
-            del _held.roots[id(container)]
+# By encoding: the attribute or else the array that lists the keys, and how the members' names begin.
+NUMBERED_LAYOUTS: dict[tuple[str | None, str | None], tuple[str, str, str]] = {
+    ("dataframe", "0.3.0"): ("df:columns", "columns", "column"),
+    ("dict", "0.2.0"): ("dict:keys", "keys", "item"),
+}
 
 
 def is_group(node: Any) -> bool:
@@ -60,11 +40,9 @@ def is_null(node: Any) -> bool:
 
 def text_list_attribute(node: Any, name: str) -> list[str] | None:
     """Read strings. R writers store one string as a list, a list of one as a string, and none as a number."""
-    value = node.attrs.get(name)
-    if value is None:
+    if (value := attribute(node, name)) is None:
         return None
-    texts = [] if isinstance(value, h5py.Empty) else np.ravel(value).tolist()
-    return [_decode(text) for text in texts if isinstance(text, str | bytes)]
+    return [_decode(text) for text in np.ravel(value).tolist() if isinstance(text, str | bytes)]
 
 
 def text_attribute(node: Any, name: str) -> str | None:
@@ -74,8 +52,8 @@ def text_attribute(node: Any, name: str) -> str | None:
 
 def integer_attribute(node: Any, name: str) -> int:
     """Read a number or a flag that is 0 by default."""
-    value = node.attrs.get(name)
-    return 0 if value is None or isinstance(value, h5py.Empty) else int(np.ravel(value)[0])
+    value = attribute(node, name)
+    return 0 if value is None else int(np.ravel(value)[0])
 
 
 def _decode(text: str | bytes) -> str:
@@ -112,6 +90,8 @@ def read_array(node: Any, name: str, field: str | None = None) -> Array:
     """Read an array or a field of one, with text as objects and numbers in native byte order."""
     dtype = np.dtype(node.dtype)
     check_fits_memory(node.size or 0, dtype.itemsize + STRING_BYTES * (dtype.kind in "OSUT"), name)
+    if dtype.hasobject:
+        node = guarded(node)
     if field is None:
         values = np.atleast_1d(node[()])
     else:
@@ -145,7 +125,7 @@ def read_column(node: Any, name: str) -> Any:
         values = pd.array(read_column(node["values"], name))
         values[read_column(node["mask"], name).astype(bool)] = None
         return values
-    return read_elem(node)
+    return read_elem(guarded(node))
 
 
 def categorical(codes: Array, labels: Any, name: str, *, ordered: bool = False) -> pd.Categorical:
@@ -162,3 +142,26 @@ def categorical(codes: Array, labels: Any, name: str, *, ordered: bool = False) 
             "The file is damaged."
         )
     return pd.Categorical.from_codes(codes, categories, ordered=ordered)
+
+
+def numbered_members(group: Any, name: str) -> list[tuple[str, str]] | None:
+    """Pair keys with members where these are numbered, as anndata 0.14 can write them; else give None."""
+    spec = text_attribute(group, "encoding-type"), text_attribute(group, "encoding-version")
+    if spec not in NUMBERED_LAYOUTS:
+        return None
+    attribute, array, stem = NUMBERED_LAYOUTS[spec]
+    keys = text_list_attribute(group, attribute)
+    return [
+        (key, f"{stem}_{i}")
+        for i, key in enumerate(read_column(group[array], name) if keys is None else keys)
+    ]
+
+
+def members_of(node: Any, name: str) -> dict[str, str]:
+    """Give the member of a group, or the field of a compound array, that holds each key of a mapping."""
+    if node is None:
+        return {}
+    if not is_group(node):
+        return {field: field for field in node.dtype.names or ()}
+    numbered = numbered_members(node, name)
+    return {key: key for key in sorted(node)} if numbered is None else dict(numbered)

@@ -12,6 +12,7 @@ from cellpipes._catalog.items import PLAIN, Item, Modality
 from cellpipes._catalog.messages import listing, reading
 from cellpipes._catalog.mtx import read_mtx_folder
 from cellpipes._catalog.objects import from_anndata, from_mudata
+from cellpipes._catalog.roots import root_of
 from cellpipes._catalog.stored import read_anndata, read_mudata
 from cellpipes._catalog.tenx import read_tenx
 from cellpipes._storage import Location, open_container
@@ -83,7 +84,7 @@ def _read_location(location: Location) -> Item:
             return item
         fix = " To stack the files of a folder, give a list of them." if location.is_dir() else ""
         raise ValueError(f"{location.name} is not in a known format. These are read: {FORMATS}.{fix}")
-    with reading(container.name), nodes.root_of(container) as root:
+    with reading(container.name), root_of(container) as root:
         for reader in CONTAINER_READERS:
             if item := reader(container, root):
                 return item

@@ -6,8 +6,11 @@ from typing import Any
 from cellpipes._catalog import nodes
 from cellpipes._catalog.items import PLAIN, Element, Item, Modality, frame_element
 from cellpipes._catalog.messages import reading
+from cellpipes._catalog.roots import open_matrix, root_of
 from cellpipes._catalog.stored_tables import open_table
 from cellpipes._storage import Container, as_matrix
+
+MAPPINGS = ("layers", "obsm")
 
 
 def read_anndata(container: Container, root: Any) -> Item | None:
@@ -22,11 +25,13 @@ def read_mudata(container: Container, root: Any) -> Item | None:
     group = nodes.child(root, "mod")
     if not nodes.is_group(group):
         return None
-    there = sorted(group)
+    there = nodes.members_of(group, container.name)
     order = nodes.text_list_attribute(group, "mod-order") or []
     # A store that cannot be listed, as over HTTP, still has the modalities that it names.
     names = dict.fromkeys([*(name for name in order if name in there or name in group), *there])
-    modalities: dict[str, Modality] = {name: StoredModality(container, f"mod/{name}/") for name in names}
+    modalities: dict[str, Modality] = {
+        name: StoredModality(container, f"mod/{there.get(name, name)}/") for name in names
+    }
     shared = StoredModality(container, "") if "obs" in root else None
     return Item(container.name, modalities, shared, nodes.integer_attribute(root, "axis"))
 
@@ -37,7 +42,7 @@ class StoredModality(Modality):
     def __init__(self, container: Container, prefix: str) -> None:
         self.container, self.prefix = container, prefix
         self.name = f"{container.name}:{prefix[:-1]}" if prefix else container.name
-        with nodes.root_of(container) as root:
+        with root_of(container) as root:
             if prefix and f"{prefix}mod" in root:
                 raise ValueError(
                     f"{self.name} is itself a MuData. Save it as a file of its own, and open that."
@@ -45,50 +50,49 @@ class StoredModality(Modality):
         self.obs = open_table(container, f"{prefix}obs")
 
     def opened(self) -> AbstractContextManager[object]:
-        return nodes.root_of(self.container)
+        return root_of(self.container)
 
     def elements(self) -> list[str]:
-        with nodes.root_of(self.container) as root, reading(self.name):
-            paths = ["X", *self._members(root, "layers"), "raw/X", *self._members(root, "obsm")]
-            return [path for path in paths if path not in ("X", "raw/X") or self.has(path)]
-
-    def _members(self, root: Any, kind: str) -> list[str]:
-        node = nodes.child(root, self.prefix + kind)
-        if node is None:
-            return []
-        return [
-            f"{kind}/{name}" for name in (sorted(node) if nodes.is_group(node) else node.dtype.names or ())
-        ]
+        with root_of(self.container) as root, reading(self.name):
+            paths = ["X", "raw/X"]
+            for kind in MAPPINGS:
+                keys = nodes.members_of(nodes.child(root, self.prefix + kind), self.name)
+                paths += [f"{kind}/{key}" for key in keys]
+            return [path for path in paths if self.has(path)]
 
     def has(self, path: str) -> bool:
-        kind, _, member = path.partition("/")
-        with nodes.root_of(self.container) as root, reading(f"{self.name}:{path}"):
+        return self.locate(path) is not None
+
+    def locate(self, path: str) -> str | None:
+        """Give the path in the file of an element, or None if there is no such element."""
+        kind, _, key = path.partition("/")
+        with root_of(self.container) as root, reading(f"{self.container.name}:{self.prefix}{path}"):
             if path == "raw/X" and f"{self.prefix}raw.X" in root:
-                return True
-            if path not in ("X", "raw/X") and not (kind in ("layers", "obsm") and member):
-                return False
+                return f"{self.prefix}raw.X"
+            if path not in ("X", "raw/X") and not (kind in MAPPINGS and key):
+                return None
             node = nodes.child(root, self.prefix + kind)
-            if nodes.is_null(node) or not member:
-                return not nodes.is_null(node)
-            if nodes.is_group(node):
-                return not nodes.is_null(nodes.child(node, member))
-            return member in (node.dtype.names or ())
+            if nodes.is_null(node):
+                return None
+            if key and not nodes.is_group(node):
+                return self.prefix + path if key in (node.dtype.names or ()) else None
+            if key and (numbered := nodes.numbered_members(node, self.name)) is not None:
+                member = dict(numbered).get(key)
+                return member and f"{self.prefix}{kind}/{member}"
+            return None if key and nodes.is_null(nodes.child(node, key)) else self.prefix + path
 
     def _open(self, path: str) -> Element:
-        kind, _, member = path.partition("/")
-        stored, var = self.prefix + path, self.prefix + ("raw/var" if kind == "raw" else "var")
-        name = f"{self.container.name}:{stored}"
-        with nodes.root_of(self.container) as root, reading(name):
-            if kind == "raw" and f"{self.prefix}raw.X" in root:
-                stored, var = f"{self.prefix}raw.X", f"{self.prefix}raw.var"
-            if member and stored.endswith(path) and not nodes.is_group(parent := root[self.prefix + kind]):
-                values = nodes.read_array(parent, name, member)
-                return Element(as_matrix(values[:, None] if values.ndim == 1 else values, name), None)
+        kind, _, key = path.partition("/")
+        stored, name = self.locate(path), f"{self.container.name}:{self.prefix}{path}"
+        assert stored is not None
+        with root_of(self.container) as root, reading(name):
             if kind != "obsm":
-                return Element(self.container.matrix(stored, root=root), open_table(self.container, var))
+                var = stored.removesuffix("X") + "var" if kind == "raw" else f"{self.prefix}var"
+                return Element(open_matrix(self.container, stored), open_table(self.container, var))
+            if not nodes.is_group(parent := root[self.prefix + kind]):
+                return Element(as_matrix(nodes.read_array(parent, name, key), name), None)
             node = root[stored]
-            if "_index" in node.attrs or (not nodes.is_group(node) and node.dtype.names):
+            is_frame = "_index" in node.attrs or nodes.text_attribute(node, "encoding-type") == "dataframe"
+            if is_frame or (not nodes.is_group(node) and node.dtype.names):
                 return frame_element(open_table(self.container, stored).frame(), name)
-            if not nodes.is_group(node) and node.ndim == 1:
-                return Element(as_matrix(nodes.read_array(node, name)[:, None], name), None)
-            return Element(self.container.matrix(stored, root=root), None)
+            return Element(open_matrix(self.container, stored), None)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from cellpipes._catalog import nodes
 from cellpipes._catalog.messages import reading
+from cellpipes._catalog.roots import attribute, root_of
 from cellpipes._catalog.tables import Table, as_names
 from cellpipes._storage import Container
 from cellpipes._storage.matrix import Array
@@ -16,21 +17,26 @@ from cellpipes._storage.matrix import Array
 def open_table(container: Container, path: str) -> Table:
     """Open an AnnData table of any age."""
     name = f"{container.name}:{path}"
-    with nodes.root_of(container) as root, reading(name):
+    with root_of(container) as root, reading(name):
         node = root[path]
         if not nodes.is_group(node):
             if not node.dtype.names:
                 raise ValueError(f"{name} is not a table.")
             return RecordTable(container, path, node)
+        if (numbered := nodes.numbered_members(node, name)) is not None:
+            has_index = "df:index" in node.attrs
+            label, member = (
+                numbered.pop(nodes.integer_attribute(node, "df:index")) if has_index else ("", None)
+            )
+            return GroupTable(container, path, member, dict(numbered), label or None)
         index = nodes.text_attribute(node, "_index") or ("index" if "index" in node else "_index")
         if index not in node:
             raise ValueError(f"{name} has lost its index, {index!r}. The file is damaged.")
         columns = nodes.text_list_attribute(node, "column-order")
         if columns is None:
             columns = sorted(set(node) - {index, "__categories"})
-        table = GroupTable(container, path, index, {column: column for column in columns if column})
-        table.index_name = None if index == "_index" else index
-        return table
+        members = {column: column for column in columns if column}
+        return GroupTable(container, path, index, members, None if index == "_index" else index)
 
 
 class StoredTable(Table):
@@ -46,15 +52,15 @@ class StoredTable(Table):
         """Read a column, or the index for None."""
 
     def opened(self) -> AbstractContextManager[object]:
-        return nodes.root_of(self._container)
+        return root_of(self._container)
 
     def names(self) -> Array:
-        with nodes.root_of(self._container) as root, reading(self.name):
+        with root_of(self._container) as root, reading(self.name):
             return as_names(self._read(root, None, self.name))
 
     def column(self, name: str) -> pd.Series:
         where = f"{self.name}/{name}"
-        with nodes.root_of(self._container) as root, reading(where):
+        with root_of(self._container) as root, reading(where):
             return pd.Series(self._read(root, name, where), name=name, copy=False)
 
     def _check_length(self, node: Any, name: str) -> None:
@@ -66,15 +72,28 @@ class StoredTable(Table):
 
 
 class GroupTable(StoredTable):
-    """A group with a member for each column."""
+    """A group with a member for each column. With no member for the index, rows are named by number."""
 
-    def __init__(self, container: Container, path: str, index: str, members: dict[str, str]) -> None:
-        self._index, self._members = index, members
-        with nodes.root_of(container) as root:
-            super().__init__(container, path, nodes.length_of(root[f"{path}/{index}"]), list(members))
+    def __init__(
+        self,
+        container: Container,
+        path: str,
+        index: str | None,
+        members: dict[str, str],
+        index_name: str | None = None,
+    ) -> None:
+        self._index, self._members, self.index_name = index, members, index_name
+        with root_of(container) as root:
+            if index is None:
+                n_rows = nodes.integer_attribute(root[path], "df:shape")
+            else:
+                n_rows = nodes.length_of(root[f"{path}/{index}"])
+        super().__init__(container, path, n_rows, list(members))
 
     def _read(self, root: Any, column: str | None, name: str) -> Any:
         member = self._index if column is None else self._members[column]
+        if member is None:
+            return range(self.n_rows)
         node = root[f"{self._path}/{member}"]
         self._check_length(node, name)
         if column is None:
@@ -83,7 +102,7 @@ class GroupTable(StoredTable):
         if not nodes.is_group(node) and "categories" in node.attrs:  # As anndata 0.7 wrote them.
             labels = nodes.child(root[self._path], f"__categories/{member}")
             if labels is None:
-                labels = root[self._path][node.attrs["categories"]]
+                labels = root[self._path][attribute(node, "categories")]
             ordered = bool(nodes.integer_attribute(labels, "ordered"))
             return nodes.categorical(values, labels, name, ordered=ordered)
         return values

@@ -10,8 +10,8 @@ import pandas as pd
 
 from cellpipes._catalog import nodes
 from cellpipes._catalog.items import Element, Item, Modality, check_shape
-from cellpipes._catalog.messages import reading
 from cellpipes._catalog.remapped import take_columns
+from cellpipes._catalog.roots import open_matrix
 from cellpipes._catalog.stored_tables import GroupTable
 from cellpipes._catalog.tables import Table, TableRows
 from cellpipes._storage import Container
@@ -46,12 +46,14 @@ class TenxModality(Modality):
         return Element(take_columns(whole.matrix, self._features), TableRows(self._var, self._features))
 
 
-def split_by_type(name: str, obs: Table, var: Table, open_matrix: Callable[[], Matrix]) -> Item:
+def split_by_type(name: str, obs: Table, var: Table, open_whole: Callable[[], Matrix]) -> Item:
     """Make a modality of each feature type. They share one matrix, which is opened on first use."""
     types = var.column("feature_types") if "feature_types" in var.columns else pd.Series([], dtype=object)
     codes, found = pd.factorize(types)
-    names = [MODALITY_OF_TYPE.get(kind, kind) or "rna" for kind in found] or ["rna"]
-    matrix = cache(open_matrix)
+    names = [MODALITY_OF_TYPE.get(kind, kind) or "rna" for kind in found]
+    if not any(kind in MODALITY_OF_TYPE or kind.endswith(("Capture", "Custom")) for kind in map(str, found)):
+        names = ["rna"]  # Another tool's third column, such as the biotype.
+    matrix = cache(open_whole)
     if len(names) == 1:
         return Item(name, {names[0]: TenxModality(name, obs, var, matrix)})
     modalities: dict[str, Modality] = {}
@@ -70,20 +72,15 @@ def read_tenx(container: Container, root: Any) -> Item | None:
         columns = {VAR_COLUMNS.get(key, key): key for key in members if not nodes.is_group(features[key])}
         var = GroupTable(container, "matrix/features", "name", columns)
         obs = GroupTable(container, "matrix", "barcodes", {})
-        return split_by_type(container.name, obs, var, partial(_matrix, container, "matrix"))
+        return split_by_type(container.name, obs, var, partial(open_matrix, container, "matrix", tenx=True))
     genomes = [key for key in root if nodes.is_group(root[key]) and {"barcodes", "genes"} <= set(root[key])]
     modalities: dict[str, Modality] = {
         genome if len(genomes) > 1 else "rna": TenxModality(
             f"{container.name}:{genome}",
             GroupTable(container, genome, "barcodes", {}),
             GroupTable(container, genome, "gene_names", {"gene_ids": "genes"}),
-            partial(_matrix, container, genome),
+            partial(open_matrix, container, genome, tenx=True),
         )
         for genome in genomes
     }
     return Item(container.name, modalities) if modalities else None
-
-
-def _matrix(container: Container, path: str) -> Matrix:
-    with nodes.root_of(container) as root, reading(f"{container.name}:{path}"):
-        return container.matrix(path, tenx=True, root=root)
