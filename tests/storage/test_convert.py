@@ -26,6 +26,7 @@ def from_bytes(folder, content, transpose=False):
         "\ufeff" + TEXT,
         TEXT + "\n \r\n\n",
         TEXT.strip(),
+        TEXT.replace("70", "7e+01"),
         TEXT.replace(" ", " \t"),
     ],
 )

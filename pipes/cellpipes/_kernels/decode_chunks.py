@@ -17,7 +17,12 @@ def unshuffle(source: Bytes, out: Bytes, itemsize: int) -> None:
     """Undo HDF5's byte shuffle, which stores all first bytes, then all second bytes. The sizes match."""
     count = len(source) // itemsize
     whole = count * itemsize
-    if itemsize == 4:  # Whole words at a time, which the compiler vectorises.
+    if itemsize == 2:  # Whole items at a time, which the compiler vectorises.
+        shorts = out[:whole].view(np.uint16)
+        a, b = source[:count], source[count:]
+        for i in range(count):
+            shorts[i] = a[i] | b[i] << 8
+    elif itemsize == 4:
         words = out[:whole].view(np.uint32)
         a, b, c, d = source[:count], source[count:], source[2 * count :], source[3 * count :]
         for i in range(count):

@@ -53,9 +53,9 @@ def index_dtype(stored: np.dtype[Any], name: str) -> np.dtype[Any]:
 
 def check_whole(positions: Array, name: str) -> None:
     if positions.dtype.kind == "f" and not np.all(
-        (np.abs(positions) <= 2**53) & (positions == positions // 1)
+        (np.abs(positions) <= 2**53) & (positions == np.floor(positions))
     ):
-        raise ValueError(f"{name} holds positions that are not whole numbers.")
+        raise ValueError(f"{name} holds numbers that are not whole, where they must be.")
 
 
 def matrix_shape(shape: Any, name: str, *, allow_vector: bool = False) -> tuple[int, int]:

@@ -3,18 +3,18 @@
 import gzip
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from io import BufferedReader
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._storage import checks, convert
 from cellpipes._storage.elements import Description
 from cellpipes._storage.location import Location
-from cellpipes._storage.matrix import Matrix
+from cellpipes._storage.matrix import Array, Matrix
 
 _FIELDS = {
     "integer": np.int64,
@@ -26,6 +26,7 @@ _FIELDS = {
 # The factor by which an entry appears across the diagonal.
 _MIRRORS = {"general": 0, "symmetric": 1, "skew-symmetric": -1}
 _LONGEST_LINE = 1 << 20
+_LINE_BYTES = 8
 
 
 class _Banner(NamedTuple):
@@ -78,42 +79,41 @@ def _read_banner(stream: Any, name: str, compression: str | None) -> _Banner:
     return _Banner(shape, lines, field, _MIRRORS[symmetry], is_dense, compression)
 
 
-def _tables(stream: Any, banner: _Banner, name: str, size: int) -> Iterator[Any]:
-    types = ([] if banner.is_dense else [np.int64] * 2) + [_FIELDS[banner.field]] * (
-        banner.field != "pattern"
-    )
+def _parse(lines: list[bytes], record: np.dtype[Any], name: str) -> Array:
+    load = partial(np.loadtxt, lines, comments="%", encoding="latin1", ndmin=1)
     try:
-        # With no text that counts as missing, a line that lacks a field is an error and not a NaN.
-        with pd.read_csv(
-            stream,
-            sep=r"\s+",
-            header=None,
-            comment="%",
-            dtype=dict(enumerate(types)),
-            chunksize=size,
-            float_precision="round_trip",
-            keep_default_na=False,
-            na_values=["nan", "NaN", "NA"],
-        ) as tables:
-            for table in tables:
-                if table.shape[1] != len(types):
-                    raise ValueError(f"a line has {table.shape[1]} fields in place of {len(types)}")
-                yield table
-    except pd.errors.EmptyDataError:
-        return
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"{name} is truncated or corrupt: an entry cannot be read ({error}).") from error
+        with suppress(ValueError):
+            return np.asarray(load(dtype=record))
+        # Some writers spell whole numbers as 5.0 or 1e+05.
+        table: Array = load(dtype=[(field, np.float64) for field in record.names or ()])
+        for field in record.names or ():
+            if record[field].kind != "f":
+                checks.check_whole(table[field], "it")
+        return table.astype(record)
+    except ValueError as error:
+        cause = str(error).partition("; use `usecols`")[0]
+        raise ValueError(f"{name} is truncated or corrupt: an entry cannot be read ({cause}).") from error
+
+
+def _tables(stream: Any, banner: _Banner, name: str, size: int) -> Iterator[Array]:
+    """Give the entries in tables of about `size`."""
+    fields: list[tuple[str, Any]] = [] if banner.is_dense else [("row", np.int64), ("column", np.int64)]
+    if banner.field != "pattern":
+        fields.append(("value", _FIELDS[banner.field]))
+    while lines := stream.readlines(size * _LINE_BYTES):
+        if any(line.partition(b"%")[0].strip() for line in lines):
+            yield _parse(lines, np.dtype(fields), name)
 
 
 def _blocks(location: Location, transpose: bool, size: int) -> Iterator[convert.Block]:
     with _opened(location) as (stream, banner):
         seen = 0
         for table in _tables(stream, banner, location.name, size):
-            values = np.ones(len(table)) if banner.field == "pattern" else table.iloc[:, -1].to_numpy()
+            values = np.ones(len(table)) if banner.field == "pattern" else table["value"].copy()
             if banner.is_dense:
                 columns, rows = np.divmod(np.arange(seen, seen + len(table)), max(1, banner.shape[0]))
             else:
-                rows, columns = table[0].to_numpy() - 1, table[1].to_numpy() - 1
+                rows, columns = table["row"] - 1, table["column"] - 1
             seen += len(table)
             if seen > banner.lines:
                 raise ValueError(
