@@ -38,6 +38,7 @@ STORAGES = [
     *("user-block/csr/gzip", "user-block/dense/contiguous", "zip/csr/v2-lzma", "mtx//"),
     *("web/csr/gzip", "web/csr/bzip2", "web-zip/csr/v3-sharded-blosc", "web-zarr/csr/v3-sharded-blosc"),
 ]
+SLOW = ("s3", "dask", "web-z")
 
 
 def in_memory(kind, folder):
@@ -85,7 +86,10 @@ def build(storage, folder, stack, request):
     return open_matrix(request.getfixturevalue("s3").upload(path) if kind.startswith("s3") else path)
 
 
-@pytest.fixture(scope="module", params=STORAGES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * name.startswith(SLOW)) for name in STORAGES],
+)
 def matrix(request, tmp_path_factory):
     with ExitStack() as stack:
         yield build(request.param, tmp_path_factory.mktemp("conformance"), stack, request)

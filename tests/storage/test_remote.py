@@ -18,7 +18,7 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr(network, "PAUSES", (0.001,) * len(network.PAUSES))
 
 
-@pytest.fixture(params=["local", "web", "s3"])
+@pytest.fixture(params=["local", "web", pytest.param("s3", marks=pytest.mark.slow)])
 def publish(request):
     if request.param == "local":
         return str
@@ -119,6 +119,7 @@ def test_replaced_on_a_web_server(tmp_path, web, write):
         matrix.read(np.array([3]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [write_hdf5, write_zarr])
 def test_replaced_in_a_bucket(tmp_path, s3, write):
     url = s3.upload(write(tmp_path / "x", VALUES[:9]))
@@ -128,6 +129,7 @@ def test_replaced_in_a_bucket(tmp_path, s3, write):
         matrix.read(np.array([3]))
 
 
+@pytest.mark.slow
 def test_dropped_connections_to_a_bucket(tmp_path, s3):
     values = counts((100, 1000))
     matrix = open_matrix(s3.upload(write_hdf5(tmp_path / "x", values, chunks=None)))
