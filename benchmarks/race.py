@@ -3,13 +3,14 @@
 import statistics
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+from benchmarks.contenders import cellpipes
 from benchmarks.datasets import Datasets
-from benchmarks.processes import Remote, RemoteError, memory_in_use
+from benchmarks.processes import Remote, RemoteError, in_fresh_process, memory_in_use
 from benchmarks.runner import Runner
 from benchmarks.scale import Scale
 from benchmarks.work import Case, Contender, Setting
@@ -21,6 +22,8 @@ def race(case: Case, data: Datasets, scale: Scale) -> dict[str, Entry]:
     """Each contender's figures, by label. One that fails has an ``error`` in their place."""
     for work in {contender.work for contender in case.contenders}:
         data.prepare(work)
+    with suppress(RemoteError):  # the race meets the same error, and records it
+        in_fresh_process(partial(_compile_kernels, case, data))
     entries: dict[str, Entry] = {contender.label: {} for contender in case.contenders}
     running: list[tuple[Contender, Remote]] = []
     with ExitStack() as stack:
@@ -60,6 +63,15 @@ def start(contender: Contender, setting: Setting, data: Datasets) -> Remote:
     return Remote(
         lambda: Runner(partial(module.build, contender.work, data, **setting), contender.work, truth)
     )
+
+
+def _compile_kernels(case: Case, data: Datasets) -> None:
+    """Fill the kernel cache of cellpipes, which otherwise happens on first use after installing."""
+    for contender in case.contenders:
+        if contender.module == "cellpipes":
+            feed = cellpipes.build(contender.work, data, **contender.settings[0])
+            next(iter(feed.batches))
+            feed.close()
 
 
 def _choose_setting(contender: Contender, data: Datasets, scale: Scale) -> Entry:
