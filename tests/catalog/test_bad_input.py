@@ -143,6 +143,18 @@ def test_a_corrupt_chunk(path, member, name):
         read(open_catalog([path, path], obs="n").matrices["X"])
 
 
+def test_a_string_of_an_absurd_length(path):
+    with h5py.File(path, "r+") as file:
+        del file["obs/_index"]
+        file["obs/_index"] = ["a", "b", "c"]
+        start = file["obs/_index"].id.get_offset()
+    with path.open("r+b") as file:
+        file.seek(start + 16)
+        file.write(b"\xff" * 4)
+    with pytest.raises(OSError, match=r"a\.h5ad is corrupt: /obs/_index claims a string longer"):
+        open_catalog(path).barcodes()
+
+
 def test_a_layer_that_one_file_lacks_is_not_zeros(path):
     with pytest.raises(KeyError, match="AnnData 1 has no layers/counts"):
         open_catalog([path, make()], matrices="layers/counts")

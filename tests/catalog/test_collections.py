@@ -182,7 +182,10 @@ print(json.dumps({key: np.concatenate([batch[key] for batch in batches]).tolist(
 
 @pytest.mark.slow
 def test_a_thousand_files_under_256_descriptors(tmp_path):
-    parts = [make("ab", "xyz", kind=["B", "T"]), make("ab", "zyx", seed=1, kind=["NK", "T"])]
+    parts = [
+        make("ab", "xyz", kind=pd.Categorical(["B", "T"])),
+        make("ab", "zyx", seed=1, kind=pd.Categorical(["NK", "T"])),
+    ]
     contents = [save(part, tmp_path / "0000.h5ad").read_bytes() for part in parts]
     for i in range(1000):
         (tmp_path / f"{i:04}.h5ad").write_bytes(contents[i % 2])

@@ -81,6 +81,13 @@ def test_obs_keeps_precision_beside_missing_values():
     assert stacked([2**60 + 1, 0], None).obs()["c"].iloc[0] == 2**60 + 1
 
 
+def test_obs_has_the_batch_keys_beside_the_stored_columns():
+    obs = open_catalog([make("a", n=[1]), make("a", m=[2.5])], obs={"y": "n"}, source="file").obs()
+    assert list(obs) == ["n", "m", "y", "file"]
+    assert obs.iloc[0][["y", "file"]].tolist() == [1, "AnnData 0"]
+    assert obs["m"].isna().tolist() == [True, False]
+
+
 def test_fractions_and_text_are_not_mixed():
     with pytest.raises(ValueError, match="'c' holds numbers in AnnData 0, but text in AnnData 1"):
         stacked([0.5, 1.0], ["x", "y"])

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,8 +10,8 @@ import pandas as pd
 from cellpipes._catalog.catalog import Catalog, Column
 from cellpipes._catalog.encoding import encode_column
 from cellpipes._catalog.features import Features, name_bytes
-from cellpipes._catalog.labels import column_names, stack_column
-from cellpipes._catalog.messages import ConflictError, choices
+from cellpipes._catalog.labels import column_names, stack_all_columns, stack_column
+from cellpipes._catalog.messages import choices
 from cellpipes._catalog.pairing import Pairing
 from cellpipes._catalog.request import Request
 from cellpipes._storage.matrix import Array, Matrix
@@ -109,11 +108,11 @@ class Collection(Catalog):
         return encode_column(self.obs_series(name), name, categories=categories, unknown=request.unknown)
 
     def obs(self) -> pd.DataFrame:
-        columns = {}
-        for name in self.obs_names():
-            with suppress(ConflictError):
-                columns[name] = self.obs_series(name).array
-        return pd.DataFrame(columns, index=self.barcodes())
+        stored = stack_all_columns(self._pairings, self._stored_names())
+        columns = stored | {key: stored[name] for key, name in self._request.obs.items()}
+        if self._request.source is not None:
+            columns[self._request.source] = self._source()
+        return pd.DataFrame({name: series.array for name, series in columns.items()}, index=self.barcodes())
 
     def fingerprint(self) -> dict[str, str]:
         if self._fingerprint is None:

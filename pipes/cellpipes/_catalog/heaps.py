@@ -18,6 +18,8 @@ SIGNATURE = b"GCOL\x01\0\0\0"
 # A collection and each of its objects start with two 8-byte words, of which the second is the size.
 HEADER_BYTES = 16
 MOST_BYTES_CHECKED = 1 << 28
+# What a dataset stores for each string.
+REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("object", "<u4")])
 
 
 @kernel
@@ -53,3 +55,15 @@ class HeapGuard(io.RawIOBase):
             if not _walk_ends(np.frombuffer(collection, "<i8", len(collection) // 8)):
                 raise OSError(f"{self._name} is corrupt: the heap of strings at byte {start:,} is damaged.")
         return count
+
+    def check_lengths(self, dataset: Any) -> None:
+        """Refuse strings longer than the file: the library would first fill gigabytes of memory for each."""
+        start, size = dataset.id.get_offset(), dataset.id.get_storage_size()
+        if start is None or dataset.dtype != object or not size or size != dataset.size * REFERENCE.itemsize:
+            return
+        file_size = self._stream.seek(0, io.SEEK_END)
+        self._stream.seek(start)
+        stored = self._stream.read(min(size, file_size))
+        references = np.frombuffer(stored, REFERENCE, len(stored) // REFERENCE.itemsize)
+        if int(references["length"].max(initial=0)) > file_size:
+            raise OSError(f"{self._name} is corrupt: {dataset.name} claims a string longer than the file.")

@@ -1,6 +1,6 @@
 """Finding an obs column in an item's tables, and joining it over modalities and items."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -83,7 +83,27 @@ def _take(series: pd.Series, rows: Array) -> pd.Series:
 
 def stack_column(pairings: Sequence[Pairing], name: str) -> pd.Series | None:
     """Read a column from every item. It is missing for the cells of those that lack it."""
-    pieces = [read_column(pairing, name) for pairing in pairings]
+    return _stack([read_column(pairing, name) for pairing in pairings], pairings, name)
+
+
+def stack_all_columns(pairings: Sequence[Pairing], names: Iterable[str]) -> dict[str, pd.Series]:
+    """Read many columns with one visit to each file, and leave out those that are in conflict."""
+    pieces: dict[str, list[pd.Series | None]] = {name: [] for name in names}
+    for pairing in pairings:
+        with pairing.opened():
+            for name in list(pieces):
+                try:
+                    pieces[name].append(read_column(pairing, name))
+                except ConflictError:
+                    del pieces[name]
+    columns = {}
+    for name in list(pieces):
+        with suppress(ConflictError):
+            columns[name] = _stack(pieces.pop(name), pairings, name)
+    return columns
+
+
+def _stack(pieces: list[pd.Series | None], pairings: Sequence[Pairing], name: str) -> pd.Series | None:
     real = [
         (piece, pairing.name) for piece, pairing in zip(pieces, pairings, strict=True) if piece is not None
     ]

@@ -69,6 +69,8 @@ def length_of(node: Any) -> int:
     """Give the number of values in a column of any encoding, without reading it."""
     if is_group(node):
         return length_of(node["codes" if "codes" in node else "values"])
+    if not hasattr(node, "shape"):
+        raise ValueError(f"{node.name} is neither an array nor a group.")
     return int(node.shape[0]) if node.shape else 1
 
 

@@ -1,6 +1,8 @@
 """Which row of each modality is which cell of an item."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
@@ -31,6 +33,14 @@ class Pairing:
     shared: Placed | None = None
     # A repeated barcode that makes it unclear which row of the global obs is which cell.
     unclear_barcode: str | None = None
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Keep the item's files open within a block."""
+        with ExitStack() as files:
+            for table, _ in self.modalities.values():
+                files.enter_context(table.opened())
+            yield
 
     def barcodes(self) -> Array:
         for table, rows in self.modalities.values():

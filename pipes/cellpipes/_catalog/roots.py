@@ -20,7 +20,7 @@ class _Held(threading.local):
         # By the container's id.
         self.roots: dict[int, Any] = {}
         # By HDF5's number for an open file: the same file behind a `HeapGuard`.
-        self.twins: dict[Any, h5py.File] = {}
+        self.twins: dict[Any, tuple[h5py.File, HeapGuard]] = {}
 
 
 _held = _Held()
@@ -38,17 +38,20 @@ def root_of(container: Container) -> Iterator[Any]:
         if isinstance(root, h5py.Group) and root.id.fileno not in _held.twins:
             # A second handle, since one that reads through a stream cannot follow links to other files.
             stream = HeapGuard(stack.enter_context(Location(container.name).file().open()), container.name)
-            _held.twins[root.id.fileno] = stack.enter_context(h5py.File(stream, "r"))
+            _held.twins[root.id.fileno] = stack.enter_context(h5py.File(stream, "r")), stream
             stack.callback(_held.twins.pop, root.id.fileno)
         yield root
 
 
 def guarded(node: Any) -> Any:
     """Give the node in a form from which strings are safe to read. Call it within `root_of`."""
+    if not isinstance(node, h5py.HLObject) or node.id.fileno not in _held.twins:
+        return node
+    twin, guard = _held.twins[node.id.fileno]
     if isinstance(node, h5py.Dataset):
         _check_type(node.id.get_type(), node.name)
-    twin = _held.twins.get(node.id.fileno) if isinstance(node, h5py.HLObject) else None
-    return node if twin is None else twin[node.name]
+        guard.check_lengths(node)
+    return twin[node.name]
 
 
 def attribute(node: Any, name: str) -> Any:
@@ -57,7 +60,9 @@ def attribute(node: Any, name: str) -> Any:
         return None
     if isinstance(node, h5py.HLObject):
         _check_type(node.attrs.get_id(name).get_type(), f"The attribute {name!r} of {node.name}")
-    value = guarded(node).attrs[name]
+        if held := _held.twins.get(node.id.fileno):
+            node = held[0][node.name]
+    value = node.attrs[name]
     return None if isinstance(value, h5py.Empty) else value
 
 
