@@ -116,8 +116,8 @@ def _cut_groups(
     batches = np.empty(len(turns), np.int64)
     batches[np.argsort(turns, kind="stable")] = np.arange(len(turns))
     steps = len(batches) // world_size
-    batches = batches[: steps * world_size].reshape(world_size, steps)
-    return Cut(sequence, starts[batches], sizes[batches])
+    by_rank = batches[: steps * world_size].reshape(world_size, steps)
+    return Cut(sequence, starts[by_rank], sizes[by_rank])
 
 
 def count_members(sequence: Array | None, groups: Array, n_groups: int) -> Array:

@@ -102,7 +102,7 @@ class Cells:
         return Cells(selection, self._order)
 
     def subset(self, which: Any) -> "Cells":
-        """Keep some cells: by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
+        """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
         self._require_unordered("subset")
         caller = sys._getframe(1)
         positions = arguments.choose(self._selection, which, {**caller.f_globals, **caller.f_locals})
@@ -282,4 +282,4 @@ def _drawn(seed: Seed) -> set[str]:
 
 
 def _pipe_from(feed: Feed) -> Batches:
-    return Batches(Origin(Sealed(feed, changes=not feed.is_constant)))
+    return Batches(Origin(Sealed(feed, changes=not feed.is_constant)))  # type: ignore[abstract]

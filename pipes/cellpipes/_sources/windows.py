@@ -91,7 +91,10 @@ def _fill_sparse(
     sizes = spans.ends - spans.starts
     if (sizes > np.diff(offsets)).any():
         raise RuntimeError(f"{matrix.name} changed while it was being read.")
-    if gather(*spans[:4], matrix.shape[1], offsets, indices, data) & OUT_OF_RANGE:
+    flags = gather(
+        spans.starts, spans.ends, spans.indices, spans.data, matrix.shape[1], offsets, indices, data
+    )
+    if flags & OUT_OF_RANGE:
         refuse_columns(spans, matrix.shape[1], matrix.name)
     return sizes, time.perf_counter() - began
 

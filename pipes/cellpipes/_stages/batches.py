@@ -124,7 +124,7 @@ class Batches(Chain):
             transforms.TokenizeStage(key, operator.index(length), divisors, operator.index(pad))
         )
 
-    def map(self, fn: Callable[..., Any], *, rng: bool = False) -> "Batches":
+    def map(self, fn: Callable[..., Any], *, rng: bool = False) -> "Batches":  # type: ignore[override]
         """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
 
         That numpy generator, and the global CPU generators during the call, follow from the seed, the epoch
@@ -202,9 +202,7 @@ class Densify(Batches):
             raise TypeError(f"dtype must be a torch type such as torch.float32, not {dtype!r}.")
         for key in keys:
             if not isinstance(key, str | int):
-                raise TypeError(
-                    f'Name each key apart and the type by keyword: .densify("a", "b", dtype=...), not {key!r}.'
-                )
+                raise TypeError(f'{key!r} is not a key. Write .densify("a", "b", dtype=...).')
             schema.require_matrix(key, "densify")
         Chain.__init__(self, pipe, DensifyStage(keys or tuple(schema.matrices), dtype, everything=not keys))
 

@@ -58,8 +58,8 @@ class PinStage(DescribedStage):
     def in_torch_worker(self) -> tuple[Stage, ...]:
         if self.handlers:
             raise RuntimeError(
-                f".pin(handlers=...) {_WRONG_PROCESS} pinning is lost. Use .loader(workers=...), or give your "
-                "types a pin_memory() method and pass pin_memory=True to the DataLoader."
+                f".pin(handlers=...) {_WRONG_PROCESS} pinning is lost. Use .loader(workers=...), or give "
+                "your types a pin_memory() method and pass pin_memory=True to the DataLoader."
             )
         return ()
 

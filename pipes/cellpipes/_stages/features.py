@@ -74,7 +74,8 @@ def find_features(
 def _report_absent(key: str, absent: pd.Index, asked: int, known: pd.Index, missing: str) -> None:
     if absent.empty:
         return
-    lack = f"{key!r} lacks {len(absent)} of the {asked} features ({len(absent) / asked:.1%}), such as {absent[0]!r}"
+    share = len(absent) / asked
+    lack = f"{key!r} lacks {len(absent)} of the {asked} features ({share:.1%}), such as {absent[0]!r}"
     if len(absent) == asked:
         raise KeyError(
             f"{lack}. Its own are named like {known[:3].tolist()}; open(var_names=...) picks other names."

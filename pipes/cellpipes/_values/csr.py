@@ -50,10 +50,10 @@ class CSR:
             raise TypeError(f"CSR takes a 2-D scipy or torch sparse matrix, not {type(matrix).__name__}.")
         self.shape = (int(matrix.shape[0]), int(matrix.shape[1]))
         if is_torch:
-            summed = (
-                matrix.to_sparse_coo()._coalesced_(False).coalesce() if _is_compressed(matrix) else matrix
-            )
-            (rows, columns), self.data = summed.coalesce().indices(), summed.coalesce().values()
+            if matrix.layout != torch.sparse_coo:  # The conversion assumes that no entry repeats.
+                matrix = matrix.to_sparse_coo()._coalesced_(False)
+            summed = matrix.coalesce()
+            (rows, columns), self.data = summed.indices(), summed.values()
             self.indptr = torch.searchsorted(rows, torch.arange(self.shape[0] + 1, device=rows.device))
             self.indices = columns
         else:
@@ -108,10 +108,6 @@ class CSR:
     def pin_memory(self) -> "CSR":
         """Give the matrix in pinned memory, or as it is if there is no accelerator."""
         return _convert_parts(self, pinning.pin_tensor)
-
-
-def _is_compressed(matrix: torch.Tensor) -> bool:
-    return matrix.layout != torch.sparse_coo
 
 
 def assemble(indptr: torch.Tensor, indices: torch.Tensor, data: torch.Tensor, shape: tuple[int, int]) -> CSR:

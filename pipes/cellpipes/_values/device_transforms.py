@@ -18,7 +18,7 @@ def _factors(sums: torch.Tensor, total: float) -> torch.Tensor:
 
 
 def normalized_values(matrix: CSR | torch.Tensor, total: float) -> torch.Tensor:
-    """Give the stored values with each row scaled to `total`. Sums are wide, or half floats would overflow."""
+    """Give the stored values with each row scaled to `total`. Sums are wide, lest half floats overflow."""
     wide = widest_float(matrix.device)
     if isinstance(matrix, CSR):
         rows, values = row_numbers(matrix), matrix.data.to(wide)

@@ -1,5 +1,7 @@
 """Arrays to tensors, and new dense tensors on the host."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -8,7 +10,10 @@ from cellpipes._storage.matrix import Array, RowSpans
 from cellpipes._values import accelerator
 from cellpipes._values.rows import canonical, fill_dense
 
-_NUMPY_FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+_NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
+    torch.float32: np.dtype("f4"),
+    torch.float64: np.dtype("f8"),
+}
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
