@@ -1,0 +1,50 @@
+# Every target does its own set-up, in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BENCH_VENV ?= .venv-bench
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+
+.PHONY: demo test test-all lint gpu bench
+
+demo: $(VENV)/.package
+	$(BIN)/cellpipes demo
+
+test: $(VENV)/.development
+	$(BIN)/pytest -m "not slow"
+
+test-all: $(VENV)/.development
+	$(BIN)/pytest
+
+lint: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The benchmark goes first, since with no GPU it stops with an error where the tests would only skip.
+gpu: $(VENV)/.development
+	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/pytest -m cuda
+
+bench: $(BENCH_VENV)/.peers
+	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.package: pyproject.toml requirements/constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.development: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/python
+	$(INSTALL) --editable ".[remote,lightning,scvi]" --requirement requirements/development.txt
+	touch $@ $(VENV)/.package
+
+$(BIN)/uv: | $(BIN)/python
+	$(INSTALL) uv
+
+# The peers need Python 3.12.
+$(BENCH_VENV)/.peers: pyproject.toml benchmarks/requirements.txt | $(BIN)/uv
+	UV=$(BIN)/uv bash scripts/make-venv.sh 3.12 $(BENCH_VENV)
+	$(BIN)/uv pip install --quiet --python $(BENCH_VENV) --editable . --requirement benchmarks/requirements.txt
+	touch $@
