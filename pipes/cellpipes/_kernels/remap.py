@@ -16,7 +16,7 @@ Array = NDArray[Any]
 @kernel
 def columns_fit(starts: Array, ends: Array, indices: Array, width: int) -> bool:
     """Say whether all column numbers in the spans are from 0 to `width - 1`."""
-    bad = np.False_
+    bad: Any = False
     for row in range(len(starts)):
         columns = indices[starts[row] : ends[row]]
         for i in range(len(columns)):
@@ -38,7 +38,7 @@ def copy_spans(
     at: int,
 ) -> int:
     """Copy the spans to the output from `at` on, converting their types, and give where they end."""
-    bad = np.False_
+    bad: Any = False
     for row in range(len(starts)):
         columns, values = indices[starts[row] : ends[row]], data[starts[row] : ends[row]]
         to_columns, to_values = out_indices[at:], out_data[at:]
