@@ -1,0 +1,117 @@
+"""Show what is in a file, and print a pipeline that loads it."""
+
+import argparse
+import json
+import re
+import shlex
+import textwrap
+from dataclasses import asdict
+
+from cellpipes._cli import output
+from cellpipes._cli.labels import best_label
+from cellpipes._files import Report, inspect
+
+# Past this many features a dense batch of 256 would take over 2 GB.
+_WIDEST_DENSE = 2_000_000
+_KINDS = ("X", "layers", "raw", "obsm")
+_WIDTH = 100
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a path or URL")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> None:
+    report = inspect(options.file)
+    command, code = _suggest(report)
+    if options.json:
+        print(json.dumps(asdict(report) | {"repack": command, "pipeline": code}, indent=2))
+        return
+    sections = [_heading(report), _matrices(report), _labels(report), _other_columns(report)]
+    sections.append("\n".join(f"Note: {note}" for note in report.notes))
+    if command:
+        sections.append(f"This file is too large to convert in memory. Convert it once:\n\n{command}")
+    sections.append(f"A pipeline to paste:\n\n{code}" if code else "There is no matrix that can be loaded.")
+    print("\n\n".join(filter(None, sections)))
+
+
+def _heading(report: Report) -> str:
+    lines = [
+        f"{report.path}: {report.format}" + ("" if report.cells is None else f", {report.cells:,} cells")
+    ]
+    lines += [f"  {name}: {cells:,} cells" for name, cells in report.modalities.items()]
+    lines += [f"  in both {' and '.join(each.modalities)}: {each.cells:,}" for each in report.overlaps]
+    return "\n".join(lines)
+
+
+def _matrices(report: Report) -> str:
+    rows = [
+        [name, *(f"{n:,}" for n in m.shape), m.dtype, m.layout, m.compression or "none", m.values]
+        for name, m in report.matrices.items()
+    ]
+    heading = ["matrix", "cells", "features", "type", "layout", "compression", "values look like"]
+    return output.table([heading, *rows], "<>><<<<") if rows else ""
+
+
+def _labels(report: Report) -> str:
+    rows = [
+        [
+            name,
+            f"{column.classes:,}",
+            ", ".join(text if len(text) <= 24 else f"{text[:21]}..." for text in column.examples),
+        ]
+        for name, column in report.obs.items()
+        if column.kind == "labels"
+    ]
+    return (
+        output.table([["label column", "classes", "such as"], *rows], "<><") if rows else "No label columns."
+    )
+
+
+def _other_columns(report: Report) -> str:
+    names = ", ".join(name for name, column in report.obs.items() if column.kind != "labels")
+    return names and textwrap.fill(f"Other columns: {names}", _WIDTH, subsequent_indent="  ")
+
+
+def _suggest(report: Report) -> tuple[str | None, str | None]:
+    """Give the command to run first, if one is needed, and the pipeline."""
+    chosen = _choose_matrices(report)
+    if not chosen or report.cells is None:
+        return None, None
+    path, command = report.path, None
+    if any(report.matrices[name].needs_repack for name in chosen.values()):
+        stem = re.split(r"[.?]", path.rstrip("/").rpartition("/")[2])[0] or "cells"
+        path = f"{stem}_csr.{'h5mu' if report.modalities else 'h5ad'}"
+        command = shlex.join(["cellpipes", "repack", report.path, path])
+
+    classes = {name: column.classes or 0 for name, column in report.obs.items()}
+    label = best_label({name: n for name, n in classes.items() if name not in ("index", *chosen)})
+    # A bare name serves as well where only one table has it.
+    if label and report.modalities and label.partition(":")[0] in report.modalities:
+        bare = label.partition(":")[2]
+        holders = [name for name in report.obs if name == bare or name.endswith(f":{bare}")]
+        if len(holders) == 1 and bare not in ("index", *chosen):
+            label = bare
+    is_default = chosen == ({key: f"{key}/X" for key in report.modalities} or {"X": "X"})
+    dense = all(report.matrices[name].shape[1] <= _WIDEST_DENSE for name in chosen.values())
+    stages = f".shuffle(seed=0).batch(256){'.densify()' if dense else ''}.pin()"
+    return command, output.pipeline_code(
+        path, {"matrices": not is_default and chosen, "obs": label and [label]}, stages
+    )
+
+
+def _choose_matrices(report: Report) -> dict[str, str]:
+    """Give each modality's X, unless only a layer holds counts, which most models want."""
+    chosen = {}
+    for key in report.modalities or [""]:
+        prefix = key and f"{key}/"
+        ranked = []
+        for name, matrix in report.matrices.items():
+            if name.startswith(prefix):
+                kind = _KINDS.index(name.removeprefix(prefix).partition("/")[0])
+                has_counts = matrix.values == "counts" or (kind == 0 and matrix.values == "binary")
+                ranked.append((kind == _KINDS.index("obsm"), not has_counts, kind, "count" not in name, name))
+        if ranked:
+            chosen[key or "X"] = min(ranked)[-1]
+    return chosen

@@ -1,0 +1,55 @@
+"""Progress bars, tables and code, as the commands print them."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+_LINE = 100
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    # With no thread of its own, since workers are forked while it is shown.
+    monitor_interval = 0
+
+
+def progress_bar(**options: Any) -> Any:
+    """Make a bar on stderr that is gone when it closes. A log file gets few updates."""
+    return _Bar(mininterval=0.1 if sys.stderr.isatty() else 10, leave=False, file=sys.stderr, **options)
+
+
+def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
+    """Lay out columns, each aligned as its character says: `<` or `>`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def size(n_bytes: float) -> str:
+    unit, scale = ("GB", 1e9) if n_bytes >= 1e9 else ("MB", 1e6)
+    return f"{n_bytes / scale:,.1f} {unit}"
+
+
+def pipeline_code(data: Any, options: Mapping[str, Any], stages: str, workers: int = 0) -> str:
+    """Write a script that opens `data` with the options that are not empty, and prints a batch's shapes."""
+    arguments = [_literal(data), *(f"{name}={_literal(value)}" for name, value in options.items() if value)]
+    opening = f"cells = cellpipes.open({', '.join(arguments)})"
+    if len(opening) > _LINE:
+        opening = "".join(["cells = cellpipes.open(\n", *(f"    {each},\n" for each in arguments), ")"])
+    return (
+        f"import cellpipes\n\n{opening}\npipe = cells{stages}\n"
+        f"with pipe.loader({f'workers={workers}' if workers else ''}) as loader:\n"
+        "    for batch in loader:\n"
+        "        print({key: tuple(value.shape) for key, value in batch.items()})\n"
+        "        break\n"
+    )
+
+
+def _literal(value: Any) -> str:
+    # Strings, lists and dicts are spelled alike in JSON and Python, and JSON has the usual double quotes.
+    return json.dumps(value, ensure_ascii=False)

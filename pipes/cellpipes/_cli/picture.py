@@ -1,0 +1,86 @@
+"""The demo's scatter plot."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
+from numpy.typing import NDArray
+
+_GREY = "#c8c8c8"
+_MOST_CLASSES = 36
+_LEGEND_ROWS = 25
+# Past this many classes, colours alone are hard to tell apart, so they are numbered too.
+_UNNUMBERED = 9
+
+
+def draw(points: NDArray[np.float32], labels: pd.Series | None, title: str, path: Path) -> None:
+    # A label may hold dollar signs. A bare Figure needs no display.
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(7, 6.5))
+        axes = figure.add_subplot(xticks=[], yticks=[])
+        axes.set_title(title, loc="left", fontsize=11)
+        axes.set_xlabel("The latent space, laid out by nearest neighbours", loc="left", color="grey")
+        axes.set_aspect("equal", "datalim")
+        axes.spines[:].set_color(_GREY)
+        dots: dict[str, Any] = {"s": np.clip(16_000 / len(points), 6, 40), "linewidths": 0}
+        if labels is None:
+            axes.scatter(*points.T, **dots)
+        elif labels.dtype.kind in "fiu" and labels.nunique() > _MOST_CLASSES:
+            colours = matplotlib.colormaps["viridis"].with_extremes(bad=_GREY)
+            values = labels.to_numpy(float, na_value=np.nan)
+            drawn = axes.scatter(*points.T, c=values, cmap=colours, plotnonfinite=True, **dots)
+            figure.colorbar(drawn, label=str(labels.name), shrink=0.6)
+        else:
+            _draw_classes(axes, points, labels, dots)
+        figure.savefig(path, dpi=130, bbox_inches="tight")
+
+
+def _palette() -> list[Any]:
+    """Strong colours first, and no grey, which stands for the rest."""
+    paired, more = (matplotlib.colormaps[name](np.arange(20)) for name in ("tab20", "tab20b"))
+    return [c for c in (*paired[::2], *paired[1::2], *more[::2], *more[1::2]) if np.ptp(c[:3]) > 0]
+
+
+def _draw_classes(axes: Axes, points: NDArray[np.float32], labels: pd.Series, dots: dict[str, Any]) -> None:
+    classes = pd.Categorical(labels).remove_unused_categories()
+    sizes = np.bincount(classes.codes[classes.codes >= 0], minlength=len(classes.categories))
+    largest = np.argsort(-sizes, kind="stable")[:_MOST_CLASSES]
+    colour_of = dict(zip(largest, _palette(), strict=False))
+    named = np.isin(classes.codes, largest)
+    axes.scatter(*points[~named].T, color=_GREY, **dots)
+    # In random order, so that no class hides another.
+    order = np.random.default_rng(0).permutation(np.flatnonzero(named))
+    axes.scatter(*points[order].T, color=[colour_of[code] for code in classes.codes[order]], **dots)
+
+    entries = []
+    outline = [withStroke(linewidth=2.5, foreground="white")]
+    for number, code in enumerate(sorted(largest), 1):
+        text = str(classes.categories[code])[:40]
+        if len(largest) > _UNNUMBERED:
+            own = points[classes.codes == code]
+            x, y = own[np.abs(own - np.median(own, axis=0)).sum(axis=1).argmin()]
+            # Clusters are often named by number already.
+            mark = text if len(text) <= 2 else str(number)
+            axes.text(x, y, mark, ha="center", va="center", size=8, weight="bold", path_effects=outline)
+            text = text if mark == text else f"{mark}  {text}"
+        entries.append((text, colour_of[code]))
+    if not named.all():
+        rest = len(sizes) - len(largest)
+        entries.append((f"{rest} smaller classes, or none" if rest else "no label", _GREY))
+    axes.legend(
+        [Line2D([], [], color=colour, marker="o", linestyle="") for _, colour in entries],
+        [text for text, _ in entries],
+        title=str(labels.name),
+        alignment="left",
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        ncols=1 + (len(entries) > _LEGEND_ROWS),
+        frameon=False,
+        fontsize=9,
+    )

@@ -1,0 +1,85 @@
+import os
+import signal
+from pathlib import Path
+
+import h5py
+import pytest
+
+from cellpipes._files import anndata_writing
+from tests.cli.files import cells, paired, read, save
+
+
+def test_nothing_is_overwritten_unasked(run, refusal):
+    Path("out.h5ad").write_text("precious")
+    assert "--overwrite" in refusal("repack", save(cells(), "in.h5ad"), "out.h5ad")
+    assert Path("out.h5ad").read_text() == "precious"
+    run("repack", "in.h5ad", "out.h5ad", "--overwrite")
+    assert read("out.h5ad").shape == (6, 4)
+    assert os.stat("out.h5ad").st_mode == os.stat("in.h5ad").st_mode
+    assert sorted(os.listdir()) == ["in.h5ad", "out.h5ad"]
+
+
+@pytest.mark.parametrize("name", ["in.h5ad", "./in.h5ad", "soft.h5ad", "hard.h5ad"])
+def test_a_source_is_never_replaced(refusal, name):
+    before = Path(save(cells(), "in.h5ad")).read_bytes()
+    os.symlink("in.h5ad", "soft.h5ad")
+    os.link("in.h5ad", "hard.h5ad")
+    assert "is a source" in refusal("repack", "in.h5ad", name, "--overwrite")
+    assert "is a source" in refusal("repack", f"rna={name}", "in.h5ad", "--overwrite")
+    assert Path(name).read_bytes() == before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nothing_is_written_into_a_zarr_source(refusal):
+    cells().write_zarr("in.zarr")
+    assert "inside the source" in refusal("repack", "in.zarr", "in.zarr/X/data/0", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("in.h5ad out.zarr", ".h5ad or .h5mu"),
+        ("in.h5ad .", "is a folder"),
+        ("in.h5ad nowhere/out.h5ad", "no folder"),
+        ("in.h5ad out.h5mu", "rna=PATH"),
+        ("in.h5mu out.h5ad", "--matrix rna"),
+        ("rna=in.h5ad in.h5ad out.h5mu", "NAME=PATH"),
+        ("rna=in.h5ad rna=in.h5ad atac=in.h5ad out.h5mu", "2 for rna, 1 for atac"),
+    ],
+)
+def test_slips_are_explained(refusal, words, message):
+    save(cells(), "in.h5ad")
+    save(paired(rna=cells(), atac=cells(genes="pq")), "in.h5mu")
+    assert message in refusal("repack", *words.split())
+    assert sorted(os.listdir()) == ["in.h5ad", "in.h5mu"]
+
+
+def test_a_corrupt_source_leaves_the_old_file(refusal):
+    with h5py.File(save(cells(), "in.h5ad"), "r+") as file:
+        file["X/indices"][-1] = 99
+    Path("out.h5ad").write_text("precious")
+    assert "out of range" in refusal("repack", "in.h5ad", "out.h5ad", "--overwrite")
+    assert Path("out.h5ad").read_text() == "precious"
+    assert sorted(os.listdir()) == ["in.h5ad", "out.h5ad"]
+
+
+def _after_each_matrix(monkeypatch, action):
+    write = anndata_writing.write_csr
+    monkeypatch.setattr(anndata_writing, "write_csr", lambda *arguments: (write(*arguments), action()))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_nothing(attempt, monkeypatch, number):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    _after_each_matrix(monkeypatch, lambda: signal.raise_signal(number))
+    try:
+        assert attempt("repack", save(cells(), "in.h5ad"), "out.h5ad").status == 128 + number
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert os.listdir() == ["in.h5ad"]
+
+
+def test_a_file_that_appears_meanwhile_is_kept(refusal, monkeypatch):
+    _after_each_matrix(monkeypatch, lambda: Path("out.h5ad").write_text("precious"))
+    assert "exists" in refusal("repack", save(cells(), "in.h5ad"), "out.h5ad")
+    assert Path("out.h5ad").read_text() == "precious"
