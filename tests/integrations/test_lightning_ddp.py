@@ -1,0 +1,62 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ddp")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "WORLD_SIZE": "2",
+    }
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.integrations.two_ranks", folder],
+            cwd=Path(__file__).parents[2],
+            env={**os.environ, **shared, "LOCAL_RANK": str(rank)},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [process.wait(140) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_each_cell_comes_once_an_epoch_in_a_new_order(ranks):
+    first, second = (rank["unbroken"] for rank in ranks)
+    epochs = [a + b for a, b in zip(first["epochs"], second["epochs"], strict=True)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(45))] * 3
+    assert len(set(map(tuple, epochs))) == 3
+    assert len(first["steps"]) == len(second["steps"]) == 15
+    assert sorted(first["evaluated"] + second["evaluated"]) == sorted([*range(11)] * 3)
+
+
+@pytest.mark.parametrize(("checkpoint", "taken"), [("step=7", 7), ("step=10", 10), ("epoch=0", 5)])
+def test_each_rank_resumes_its_unbroken_run(ranks, checkpoint, taken):
+    for rank in ranks:
+        assert rank[checkpoint]["steps"] == rank["unbroken"]["steps"][taken:]
+
+
+def test_a_trainer_on_one_device_inside_a_process_group_gets_all_cells(ranks):
+    assert [sorted(epoch) for epoch in ranks[0]["alone"]["epochs"]] == [list(range(45))] * 3
+
+
+def test_one_device_finishes_an_epoch_that_two_began(ranks):
+    begun = [row for rank in ranks for step in rank["unbroken"]["steps"][5:7] for row in step]
+    assert sorted(begun + ranks[0]["shrunk"]["epochs"][0]) == list(range(45))

@@ -1,0 +1,43 @@
+"""One of the two processes of test_lightning_ddp.py. It writes what it saw as JSON."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from cellpipes.lightning import DataModule
+from tests.integrations.recording import Recorder, cells, trainer
+
+
+def fit(folder, checkpoint=None, **options):
+    model, data = Recorder(), DataModule(cells(45).shuffle().batch(5), cells(11).batch(4))
+    trainer(folder, max_epochs=3, num_sanity_val_steps=0, **options).fit(model, data, ckpt_path=checkpoint)
+    return {"steps": model.steps, "epochs": list(model.epochs.values()), "evaluated": model.evaluated}
+
+
+def main(folder):
+    rank = int(os.environ["LOCAL_RANK"])
+    torch.manual_seed(rank)  # The ranks draw different seeds.
+    ddp = {"strategy": "ddp", "devices": 2}
+    savers = [
+        ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+    ]
+    seen = {"unbroken": fit(folder, callbacks=savers, enable_checkpointing=True, **ddp)}
+    for name in ("step=7", "step=10", "epoch=0"):
+        seen[name] = fit(folder, folder / f"{name}.ckpt", **ddp)
+    if rank == 0:
+        assert torch.distributed.is_initialized()
+        seen["alone"] = fit(folder, devices=1)
+        with pytest.warns(UserWarning, match="number of devices has changed"):
+            seen["shrunk"] = fit(folder, folder / "step=7.ckpt", devices=1)
+    torch.distributed.barrier()
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
