@@ -24,6 +24,9 @@ class Origin(IterDataPipe[Any]):
         self.feed = feed
         self.shares: dict[int, tuple[int, int]] = {}
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(Chain(self))
+
     def apply_sharding(
         self, count: int, number: int, sharding_group: int = SHARDING_PRIORITIES.DEFAULT
     ) -> None:

@@ -47,10 +47,10 @@ class Engine:
 
     def __init__(
         self, origin: Feed | streams.Stream | Iterable[Any], stages: Sequence[Stage], staffing: Staffing
-    ):
+    ) -> None:
         self.origin = origin
         self.stages = tuple(stages)
-        self._staffing = staffing
+        self.staffing = staffing
         self._threads: Threads | None = None
         self._workers: Workers | None = None
         self._buffers = BufferPool()
@@ -66,7 +66,7 @@ class Engine:
         if self._in_workers is not None and self._workers is None:
             stages = placement.fuse((*self._reader, *self.stages[: self._in_workers]))
             program = Program(stages, PLAIN, self._reader[0] if self._reader else self.origin)
-            staffing = self._staffing
+            staffing = self.staffing
             self._workers = Workers(program, staffing.workers, staffing.start_method, staffing.timeout)
 
     def stop(self) -> None:
@@ -83,7 +83,7 @@ class Engine:
         """Give one epoch's batches."""
         self.start_workers()
         if self._threads is None:
-            self._threads = Threads(self._staffing.threads or usable_cpus())
+            self._threads = Threads(self.staffing.threads or usable_cpus())
         threads, workers, origin = self._threads, self._workers, self.origin
         local = (*self._reader, *self.stages) if workers is None else self.stages[self._in_workers :]
         devices = [index for stage in local if (index := stage.device_index()) is not None]

@@ -38,13 +38,14 @@ def replace_sources(pipe: Any, replace: Callable[[Any], Any]) -> None:
 
 
 def sources(pipe: Any) -> list[Any]:
+    """Give the datapipes that `pipe` reads from, and leave it as it is."""
     found = []
-
-    def note(source: Any) -> Any:
-        found.append(source)
-        return source
-
-    replace_sources(pipe, note)
+    for held in list(vars(pipe).values()):
+        if _is_pipe(held):
+            found.append(held)
+        elif type(held) in _CONTAINERS or type(held) is dict:
+            for items in (held, held.values()) if type(held) is dict else (held,):
+                found += filter(_is_pipe, items) if _holds_pipes(items) else ()
     return found
 
 

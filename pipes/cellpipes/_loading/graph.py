@@ -41,8 +41,7 @@ class Outlet(IterDataPipe[Any]):
         if isinstance(origin, Feed):
             return origin.steps(turn.epoch, turn.world_size)
         if isinstance(origin, Stream):
-            foreign.shard(origin.pipe, turn.rank, turn.world_size)
-            return len(origin.pipe)
+            return origin.length(turn, max(1, self.engine.staffing.workers))
         return len(origin)  # type: ignore[arg-type]
 
     def _deliver(self, item: Any) -> Any:

@@ -105,7 +105,7 @@ class Loader(UncopiedDataLoader2):
         self.sampler.set_epoch(epoch)
 
     def seed(self, seed: int | torch.Generator) -> None:
-        """Seed other people's random stages, and ours where they were given no seed."""
+        """Seed other people's random stages, and ours where they were given no seed, from the next epoch."""
         self.datapipe.reseed(resolve_seed(seed))
 
     def state_dict(self) -> dict[str, Any]:

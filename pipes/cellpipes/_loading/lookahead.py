@@ -33,6 +33,7 @@ def ahead(items: Items, start: Callable[[Item], Pending], depth: int) -> Items:
         for task in pending:
             task.cancel()
         pending.clear()
+        failures.clear()
         items.close()
 
 

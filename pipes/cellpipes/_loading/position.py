@@ -1,5 +1,6 @@
 """Where a loader is in its run, and the checkpoint format that records it."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 from cellpipes._loading.parts import Turn
 from cellpipes._plan.epoch import Leg
 from cellpipes._plan.order import PLAN_VERSION
+from cellpipes._plan.randomness import derive_seed
 
 FORMAT_VERSION = 1
+# Part of the format: with another value, old states of large pipes would no longer match.
+_IDENTITY_BYTES = 3000
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,18 @@ class Position:
         if self.legs and self.legs[-1].world_size == world_size:
             return Turn(self.epoch, rank, world_size, self.legs[:-1], self.legs[-1].steps, seed=seed)
         return Turn(self.epoch, rank, world_size, self.legs, seed=seed)
+
+
+def condense(identity: dict[str, Any]) -> dict[str, Any]:
+    """Keep a state under 4 KB: if the entries do not all fit, the longest share one digest."""
+    texts = {key: json.dumps({key: value}) for key, value in identity.items()}
+    room, folded = _IDENTITY_BYTES, {}
+    for key in sorted(texts, key=lambda key: (len(texts[key]), key)):
+        room -= len(texts[key])
+        if room < 0:
+            folded[key] = texts[key]
+    kept = {key: value for key, value in identity.items() if key not in folded}
+    return {**kept, "other entries": f"{derive_seed(*folded.values()):016x}"} if folded else kept
 
 
 def write_state(position: Position, settings: dict[str, int], identity: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +68,9 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, dict[str, int], dict
         settings = {
             name: _whole(value, None if name == "seed" else 1) for name, value in state["settings"].items()
         }
-        position = Position(_whole(state["epoch"], 0), legs, bool(state["finished"]))
+        position = Position(_whole(state["epoch"], 0), legs, state["finished"])
+        if not isinstance(position.finished, bool):
+            raise ValueError(f"{position.finished!r} is not a bool")
         return position, settings, dict(state["identity"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"The loader's state is damaged: {error!r}.") from error

@@ -1,5 +1,6 @@
 """This process's rank, and agreement with the others."""
 
+import operator
 import weakref
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ def explicit_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
         raise ValueError(
             f"Give both rank and world_size, with 0 <= rank < world_size; got {rank=} and {world_size=}."
         )
-    return Ranks(rank, world_size)
+    return Ranks(operator.index(rank), operator.index(world_size))
 
 
 def distributed_ranks() -> Ranks:

@@ -35,10 +35,9 @@ class ReadingService(DemandDrivenService):
             raise ValueError(f"threads must be 1 or more, or None, not {threads}.")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, or None, not {timeout}.")
-        if start_method not in (None, *multiprocessing.get_all_start_methods()):
-            raise ValueError(
-                f"start_method must be one of {multiprocessing.get_all_start_methods()}, not {start_method!r}."
-            )
+        methods = multiprocessing.get_all_start_methods()
+        if start_method not in (None, *methods):
+            raise ValueError(f"start_method must be one of {methods}, not {start_method!r}.")
         super().__init__(workers, start_method)
         self._staffing = Staffing(workers, threads, start_method, timeout)
         self._ranks = explicit_ranks(rank, world_size)

@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe
 from cellpipes._loading import foreign, graph, ranks
 from cellpipes._loading.engine import Staffing
 from cellpipes._loading.parts import Feed, Turn
-from cellpipes._loading.position import Epochs, Position, read_state, write_state
+from cellpipes._loading.position import Epochs, Position, condense, read_state, write_state
 from cellpipes._loading.stats import Recorder
 from cellpipes._loading.streams import Stream
 from cellpipes._plan.epoch import Leg
@@ -29,6 +29,7 @@ class Session(IterDataPipe[Any]):
         self.has_failed = False
         self._explicit = explicit
         self._is_seeded = False
+        self._next_seed: int | None = None
         self._iteration = 0
         self._graph = graph.bind(pipe, staffing, self.recorder)
         self._outlets = [node for node in foreign.walk(self._graph) if isinstance(node, graph.Outlet)]
@@ -39,7 +40,12 @@ class Session(IterDataPipe[Any]):
         return self._feed_of(self._graph) is None
 
     def reseed(self, seed: int) -> None:
-        self.seed, self._is_seeded = seed, True
+        """Take a seed, but not within an epoch: its position counts batches of the old order."""
+        position = self.epochs.position
+        if position.legs and not position.finished:
+            self._next_seed = seed
+            return
+        self.seed, self._is_seeded, self._next_seed = seed, True, None
         self._adopt([{"seed": seed}] * len(self._outlets))
 
     def __len__(self) -> int:
@@ -47,7 +53,10 @@ class Session(IterDataPipe[Any]):
         foreign.shard(self._graph, own.rank, own.world_size)
         for outlet in self._outlets:
             outlet.measured_turn = Turn(self.epochs.current, own.rank, own.world_size)
-        return len(self._graph)  # type: ignore[arg-type]
+        try:
+            return len(self._graph)
+        except NotImplementedError as error:  # `list(loader)` asks too, and forgives only a TypeError.
+            raise TypeError(f"This loader's {type(self._graph).__name__} has no length.") from error
 
     def __iter__(self) -> Iterator[Any]:
         self._abandon()
@@ -82,24 +91,39 @@ class Session(IterDataPipe[Any]):
             raise ValueError(f"The state comes from other data or options:{found}")
         self._abandon()
         self._adopt([settings])
-        self._is_seeded = True
+        self._is_seeded, self._next_seed = True, None
         self.epochs.load(position)
 
     def _batches(self, iteration: int, own: ranks.Ranks) -> Iterator[Any]:
         since = time.perf_counter()
         self._require_current(iteration)
         start = self.epochs.begin()
+        if self._next_seed is not None:
+            self.reseed(self._next_seed)
         self.recorder.reset()
-        with self._stopping_on_failure(), cpu_by_default():
-            if own.communicates:
-                self._agree(start)
-            turn = self._aim(start, own)
-            foreign.seed(self._graph, (turn.seed, turn.epoch), own.rank)
-            values = iter(() if start.finished else self._graph)
+        try:
+            with cpu_by_default():
+                if own.communicates:
+                    self._agree(start)
+                turn = self._aim(start, own)
+                foreign.seed(self._graph, (turn.seed, turn.epoch), own.rank)
+                values = iter(() if start.finished else self._graph)
+        except BaseException as error:
+            self._fail(error)
+            raise
         steps, end = turn.first_step, object()
         while True:
-            with self._stopping_on_failure(), cpu_by_default():
-                ready = [next(values, end)]
+            try:
+                with cpu_by_default():
+                    ready = [next(values, end)]
+            except BaseException as error:
+                if turn.earlier and steps == 0 and isinstance(error, ValueError):
+                    error.add_note(
+                        "This epoch began on another number of ranks. If its last cells cannot be shared "
+                        f"among {own.world_size}, skip them with set_epoch({turn.epoch + 1})."
+                    )
+                self._fail(error)
+                raise
             if ready[0] is end:
                 break
             steps += 1
@@ -112,14 +136,9 @@ class Session(IterDataPipe[Any]):
         self.epochs.finish()
         self.recorder.add_wait(since, 0)
 
-    @contextlib.contextmanager
-    def _stopping_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.has_failed = isinstance(error, Exception)
-            self.stop()
-            raise
+    def _fail(self, error: BaseException) -> None:
+        self.has_failed = isinstance(error, Exception)
+        self.stop()
 
     def _require_current(self, iteration: int) -> None:
         if iteration != self._iteration:
@@ -159,7 +178,7 @@ class Session(IterDataPipe[Any]):
     def _identity(self, outlet: graph.Outlet) -> dict[str, Any]:
         feed = self._feed_of(outlet)
         options = [identity for stage in outlet.engine.stages if (identity := stage.identity())]
-        return {**(feed.identity() if feed else {}), "transforms": abridge(" ".join(options))}
+        return condense({**(feed.identity() if feed else {}), "transforms": abridge(" ".join(options))})
 
     def _adopt(self, settings: list[dict[str, int]]) -> None:
         for outlet, chosen in zip(self._outlets, settings, strict=True):

@@ -20,7 +20,15 @@ class Stream:
         self.running: Iterator[tuple[int, Any]] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.pipe)
+        yield from self.pipe
+
+    def length(self, turn: Turn, workers: int) -> int:
+        """Add up the workers' lengths: each batches, or takes the head of, its own share."""
+        lengths = []
+        for worker in range(workers):
+            foreign.shard(self.pipe, turn.rank, turn.world_size, worker, workers)
+            lengths.append(len(self.pipe))
+        return sum(lengths)
 
     def prepare(self, turn: Turn, worker: int = 0, workers: int = 1) -> None:
         foreign.shard(self.pipe, turn.rank, turn.world_size, worker, workers)

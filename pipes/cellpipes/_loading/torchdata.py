@@ -64,6 +64,7 @@ class UncopiedDataLoader2(DataLoader2):  # type: ignore[misc]
         self._reset_iter = True
         self._is_paused = False
         iterator: Iterator[Any] = super().__iter__()
+        self._reset_iter = True  # Or `shutdown` would leave an unstarted iterator calling `next(None)`.
         return iterator
 
     def __bool__(self) -> bool:

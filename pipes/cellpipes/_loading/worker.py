@@ -1,55 +1,26 @@
 """A worker process: it does one job at a time, until the training process hangs up."""
 
 import contextlib
+import gc
 import os
-import pickle
 import select
 import signal
 import socket
 import threading
 import time
-import traceback
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from cellpipes._loading.channel import Channel, Letter, SharedPool
+from cellpipes._loading.failures import describe
 from cellpipes._loading.parts import Program
-from cellpipes._runtime import pickling
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.sealed import Thawing
 from cellpipes._runtime.seeding import cpu_by_default
 
 _GRACE_SECONDS = 0.5
-
-
-class WorkerTracebackError(Exception):
-    """The traceback of an error in a worker, shown as that error's cause."""
-
-
-class Failure(NamedTuple):
-    """An error on its way out of a worker."""
-
-    pickled: bytes
-    summary: str
-    traceback: str
-
-    def rebuild(self, worker: int) -> BaseException:
-        try:
-            error: BaseException = pickle.loads(self.pickled)
-        except Exception:  # Many exception classes cannot be rebuilt from their arguments.
-            error = RuntimeError(self.summary)
-        error.__cause__ = WorkerTracebackError(f"in worker {worker}\n{self.traceback}")
-        return error
-
-
-def _describe(error: Exception, channel: Channel) -> Failure:
-    pickled = b""
-    with contextlib.suppress(Exception):
-        pickled = pickling.dumps(error, channel.origins)
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failure(pickled, summary, "".join(traceback.format_exception(error)))
 
 
 def _exit_on_hangup(link: socket.socket) -> None:
@@ -75,7 +46,7 @@ def _answer(channel: Channel, program: Program, job: Any) -> Letter:
                 "Leave that value out, add it with .attach(), or use workers=0."
             ) from error
     except Exception as error:
-        return channel.write(_describe(error, channel))
+        return channel.write(describe(error, channel.origins))
 
 
 def serve(link: socket.socket, parcel: Program | Thawing) -> None:
@@ -83,6 +54,7 @@ def serve(link: socket.socket, parcel: Program | Thawing) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The training process decides what Ctrl-C means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
+    gc.freeze()  # A collection would copy the parent's pages, and finalize its garbage a second time.
     torch.set_num_threads(1)  # OpenMP does not survive a fork.
     threading.Thread(target=_exit_on_hangup, args=(link,), daemon=True).start()
     shared = SharedPool()
@@ -91,7 +63,7 @@ def serve(link: socket.socket, parcel: Program | Thawing) -> None:
         try:
             program, channel.origins = parcel.thaw() if isinstance(parcel, Thawing) else (parcel, None)
         except Exception as error:
-            channel.send(channel.write(_describe(error, channel)))
+            channel.send(channel.write(describe(error, channel.origins)))
             return
         # Users' code may keep what it sees, so only our own stages build batches in shared memory.
         pool = BufferPool() if any(stage.calls_user_code for stage in program.stages) else shared

@@ -1,6 +1,7 @@
 """Worker processes, as the training process sees them. No wait on them is without a way out."""
 
 import contextlib
+import copy
 import multiprocessing
 import os
 import signal
@@ -13,14 +14,16 @@ from typing import Any
 import numpy as np
 
 from cellpipes._loading.channel import Channel, SharedPool
+from cellpipes._loading.failures import Failure
 from cellpipes._loading.parts import Pending, Program
-from cellpipes._loading.worker import Failure, serve
+from cellpipes._loading.worker import serve
 from cellpipes._runtime.buffers import Array
 from cellpipes._runtime.sealed import Frozen
 from cellpipes._runtime.threads import Threads
 
 _CHECK_SECONDS = 0.25
 _EXIT_SECONDS = 1.0
+_START_SECONDS = 120.0
 _MOST_BORROWED = 16
 
 # A forked child closes these, or a worker would not see its parent hang up.
@@ -33,6 +36,16 @@ def _close_parent_ends() -> None:
 
 
 os.register_at_fork(after_in_child=_close_parent_ends)
+
+
+def _repeat(fault: Exception) -> Exception:
+    """Copy a fault for a later job. Shared among jobs, its traceback would tie their buffers in a cycle."""
+    try:
+        again = copy.copy(fault)
+    except Exception:
+        return fault
+    again.args, again.__cause__ = fault.args, fault.__cause__
+    return again
 
 
 class _Worker:
@@ -50,15 +63,16 @@ class _Worker:
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if self._fault is not None:
-            raise self._fault
+            raise _repeat(self._fault)
         self.channel.on_silence = self._check
         self.is_busy = True
         try:
-            if not self._ready:  # Importing torch in a spawned worker does not count against the timeout.
+            if not self._ready:
+                self._allow(_START_SECONDS)  # A spawned worker must first import torch.
                 self._open(self.channel.receive())
                 self._ready = True
             letter = self.channel.write((function, arguments))
-            self._deadline = None if self._timeout is None else time.monotonic() + self._timeout
+            self._allow(0.0)
             self.channel.send(letter)
             answer = self.channel.receive()
         except (EOFError, ConnectionError):
@@ -70,6 +84,14 @@ class _Worker:
         finally:
             self.is_busy = False
         return self._open(answer)
+
+    def forget(self) -> None:
+        """Drop the maps and the fault now, even if a traceback still refers to this worker."""
+        del self.channel
+        self._fault = None
+
+    def _allow(self, extra_seconds: float) -> None:
+        self._deadline = None if self._timeout is None else time.monotonic() + self._timeout + extra_seconds
 
     def _open(self, answer: Callable[[], Any]) -> Any:
         value = answer()
@@ -83,8 +105,9 @@ class _Worker:
         if self._deadline is not None and time.monotonic() > self._deadline:
             self.process.kill()
             raise TimeoutError(
-                f"Worker {self.number} (pid {self.process.pid}) gave no answer within timeout={self._timeout} "
-                "seconds, and was stopped. Look for a stage that is stuck, or raise the timeout."
+                f"Worker {self.number} (pid {self.process.pid}) gave no answer within "
+                f"timeout={self._timeout} seconds, and was stopped. Look for a stage that is stuck, or raise "
+                "the timeout."
             )
 
     def _death(self) -> RuntimeError:
@@ -117,7 +140,7 @@ def _stop(workers: list[_Worker], owner: int) -> None:
         with contextlib.suppress(ValueError):
             worker.process.close()
         worker.channel.link.close()
-        del worker.channel  # With it go the maps, even if a traceback still refers to the worker.
+        worker.forget()
     workers.clear()
 
 
@@ -138,16 +161,23 @@ class Workers:
         started = []
         try:
             for _ in range(count):
-                ours, theirs = socket.socketpair()
-                _parent_ends.add(ours)
-                ours.settimeout(_CHECK_SECONDS)
-                theirs.settimeout(None)
-                with theirs:
-                    process = context.Process(target=serve, args=(theirs, parcel), daemon=True)
-                    process.start()
-                started.append((process, Channel(ours, self._pool, most_borrowed=_MOST_BORROWED)))
+                started.append(self._start(context, parcel))
         finally:  # The threads start after the last fork.
             self._workers += [_Worker(number, *pair, timeout) for number, pair in enumerate(started)]
+            if len(started) < count:
+                self.close()
+
+    def _start(self, context: Any, parcel: Program | Frozen) -> tuple[Any, Channel]:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            _parent_ends.add(ours)
+            ours.settimeout(_CHECK_SECONDS)
+            theirs.settimeout(None)
+            process = context.Process(target=serve, args=(theirs, parcel), daemon=True)
+            process.start()
+            on_failure.pop_all()
+        return process, Channel(ours, self._pool, most_borrowed=_MOST_BORROWED)
 
     @property
     def spilled(self) -> bool:

@@ -22,7 +22,7 @@ def lease(block: Array) -> Array:
     numpy points a view at the first array in its chain that does not rest on another array. The
     memoryview makes that the lease, and not the block.
     """
-    return np.frombuffer(memoryview(block), np.uint8)
+    return np.frombuffer(block.data, np.uint8)
 
 
 def private_block(n_bytes: int) -> Array:

@@ -1,6 +1,7 @@
 """A small thread pool. Unlike the standard one it is safe to fork beside, and never delays an exit."""
 
 import contextlib
+import functools
 import os
 import queue
 import threading
@@ -12,6 +13,7 @@ from typing import Any
 
 _MOST_THREADS = 16
 _PATIENCE_SECONDS = 5.0
+_SIGNAL_SECONDS = 0.25
 
 
 def usable_cpus() -> int:
@@ -47,6 +49,7 @@ class Task:
             self._error = error
         self._call = None
         self._unfinished.release()
+        del self  # Through the traceback, an error that nobody asks for would keep its own task alive.
 
     def cancel(self) -> bool:
         """Keep the call from running, and tell whether that came in time."""
@@ -58,7 +61,9 @@ class Task:
 
     def result(self) -> Any:
         """Wait, and hand over the value or raise the error. Call it once."""
-        self._unfinished.acquire()
+        # A Ctrl-C that reaches another thread, or comes just before the wait, does not interrupt it.
+        while not self._unfinished.acquire(timeout=_SIGNAL_SECONDS):
+            pass
         value, error, self._value, self._error = self._value, self._error, None, None
         if error is None:
             return value
@@ -90,9 +95,12 @@ def _forget_threads() -> None:
     _held_for_fork.clear()
 
 
-os.register_at_fork(
-    before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_forget_threads
-)
+@functools.cache
+def _watch_forks() -> None:
+    """Register late, and so run first: other modules' hooks take locks that our threads need to finish."""
+    os.register_at_fork(
+        before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_forget_threads
+    )
 
 
 def _serve(tasks: "queue.SimpleQueue[Task | None]", delays_fork: bool) -> None:
@@ -124,6 +132,7 @@ class Threads:
     """Runs tasks in the order given. It stops when closed or dropped, and at exit."""
 
     def __init__(self, count: int, *, delays_fork: bool = True) -> None:
+        _watch_forks()
         self.count = count
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         threads = [
