@@ -1,0 +1,113 @@
+"""Watching what a process holds, and running the scripts beside the tests."""
+
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+# Far longer than anything should take, even on a busy machine; only a hang reaches it.
+PATIENCE = 120
+
+needs_proc = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's /proc")
+
+
+def children():
+    """Give the living or unreaped descendants, less multiprocessing's own, which last as long as we do."""
+    found = set()
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            command = "" if child.status() == psutil.STATUS_ZOMBIE else " ".join(child.cmdline())
+            is_service = "resource_tracker" in command or "forkserver" in command
+            if not (is_service and child.ppid() == os.getpid()):
+                found.add(child.pid)
+    return found
+
+
+def descriptors():
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add((name, os.readlink(f"/proc/self/fd/{name}")))
+    return found
+
+
+def shared_maps():
+    """Give the maps of nameless files, in /dev/shm or spilled from it."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {line for line in lines if " rw-s " in line and "(deleted)" in line and "/sem." not in line}
+
+
+def holdings():
+    return {
+        "processes": children(),
+        "threads": {thread.ident for thread in threading.enumerate()},
+        "descriptors": descriptors(),
+        "shared memory": shared_maps(),
+    }
+
+
+@contextlib.contextmanager
+def nothing_left():
+    """Fail if the block leaves anything behind. The cycle collector is off, so it cannot tidy up for us."""
+    before = holdings()
+    gc.disable()
+    try:
+        yield
+        left = {kind: held - before[kind] for kind, held in holdings().items() if held - before[kind]}
+    finally:
+        gc.enable()
+    assert not left, left
+
+
+def bytes_read():
+    """Count what this process and its reaped children have read from files."""
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def script(name, *arguments):
+    return [sys.executable, "-m", f"tests.loading.scripts.{name}", *map(str, arguments)]
+
+
+@contextlib.contextmanager
+def started(command):
+    """Start a command in a process group of its own, of which nothing outlives the block."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
+            process.kill()
+
+
+def run(command):
+    """Run a command that must succeed, and give its output and its errors."""
+    with started(command) as process:
+        output, errors = process.communicate(timeout=2 * PATIENCE)
+    assert process.returncode == 0, errors
+    return output, errors
