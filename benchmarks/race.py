@@ -46,6 +46,7 @@ def race(case: Case, data: Datasets, scale: Scale) -> dict[str, Entry]:
                             speed, entry["disk_bytes"] = remote.call("speed_from_scratch")
                             remote.call("close")
                         else:
+                            remote.call("lead_in")
                             speed = remote.call("speed", scale.sample_seconds)
                         remote.settle()
                         entry["speeds"].append(speed)

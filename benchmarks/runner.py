@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,18 @@ class Runner:
         """An untimed pass that compares the batches with scipy's, and warms the loader."""
         truth = self._truth
         self._pass(seconds, (lambda batch: truth.check_batch(batch, self._work)) if truth else None)
+
+    def lead_in(self) -> None:
+        """Give a loader that is timed on parts of epochs a few untimed batches.
+
+        A virtual machine may hand idle memory back to its host, and touching it again then costs tens of
+        times as much. A loader that allocates each batch would pay that after every wait for its turn.
+        """
+        feed = self._open()
+        if feed.cycle:
+            for raw in islice(feed.batches, 3):
+                _held_as_in_a_loop = feed.finish(raw)
+            self._stopped_early = True
 
     def speed(self, seconds: float) -> float:
         """Cells a second, over at least this long."""
