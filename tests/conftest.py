@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import cellpipes._mudata  # noqa: F401  # Lets tests import mudata beside the newest anndata.
+
 
 @pytest.fixture(scope="session")
 def shared_data():

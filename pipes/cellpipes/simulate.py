@@ -5,10 +5,11 @@ import warnings
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from mudata import MuData
 from numpy.typing import NDArray
 from scipy.optimize import brentq
 from scipy.sparse import csr_matrix
+
+from cellpipes._mudata import MuData
 
 __all__ = ["multiome"]
 
