@@ -1,3 +1,5 @@
+import itertools
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -57,7 +59,7 @@ def test_batches_by_group_are_pure_and_interleaved(cells, adata):
         set(adata.obs["donor"].iloc[rows]) for rows in epoch_of(cells.shuffle(seed=0).batch(8, by="donor"))
     ]
     assert all(len(donor) == 1 for donor in donors)
-    assert sum(a != b for a, b in zip(donors, donors[1:], strict=False)) > len(donors) / 2
+    assert sum(a != b for a, b in itertools.pairwise(donors)) > len(donors) / 2
 
 
 def test_min_size_leaves_no_batch_of_one(cells):

@@ -265,10 +265,10 @@ class Cells:
 
     if not TYPE_CHECKING:  # Type checkers should still see these slips.
 
-        def __getattr__(self, name: str) -> NoReturn:
+        def __getattr__(self, name: str) -> Any:
             if not name.startswith("_") and name in vars(Batches):
                 raise AttributeError(f".{name}() works on batches: write .batch(256).{name}(...).")
-            raise AttributeError(f"'Cells' object has no attribute {name!r}", name=name, obj=self)
+            return object.__getattribute__(self, name)  # Raises the first error again, also a property's.
 
         def __getitem__(self, which: Any) -> NoReturn:
             raise TypeError(

@@ -181,6 +181,8 @@ class Batches(Chain):
     if not TYPE_CHECKING:  # Type checkers should still see these slips.
 
         def __getattr__(self, name: str) -> Any:
+            if name in vars(Batches):
+                return object.__getattribute__(self, name)  # Raises the property's own error again.
             if name not in describing.SLIPS or (name != "pin_memory" and _feed_of(self) is None):
                 return super().__getattr__(name)
 

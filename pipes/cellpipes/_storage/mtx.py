@@ -135,7 +135,7 @@ def _entries(location: Location, transpose: bool) -> convert.Entries:
     with _opened(location) as (_, banner):
         return convert.Entries(
             name=location.name,
-            origin=location.parent.name,
+            origin=location.name,
             shape=banner.shape[::-1] if transpose else banner.shape,
             dtype=np.dtype(_FIELDS[banner.field]),
             count=banner.lines * (2 if banner.mirror else 1),
