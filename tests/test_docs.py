@@ -1,0 +1,45 @@
+"""Runs the Python blocks of the README and the manual, and checks their links."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import cellpipes.simulate
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+TRAINS_WITH_AN_EXTRA = {"lightning", "scvi"}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in TRAINS_WITH_AN_EXTRA))
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = cellpipes.simulate.multiome(600)
+    data["rna"].write_h5ad("rna.h5ad")
+    data["atac"].write_h5ad("atac.h5ad")
+    data.write("pbmc.h5mu")
+    text, namespace = page.read_text(), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        # The blank lines make a traceback point at the page's own line.
+        exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text())
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in headings]
