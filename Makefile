@@ -46,5 +46,6 @@ $(BIN)/uv: | $(BIN)/python
 # The peers need Python 3.12.
 $(BENCH_VENV)/.peers: pyproject.toml benchmarks/requirements.txt | $(BIN)/uv
 	UV=$(BIN)/uv bash scripts/make-venv.sh 3.12 $(BENCH_VENV)
-	$(BIN)/uv pip install --quiet --python $(BENCH_VENV) --editable . --requirement benchmarks/requirements.txt
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BENCH_VENV) \
+		--editable . --requirement benchmarks/requirements.txt
 	touch $@
