@@ -2,7 +2,7 @@ import anndata
 import pytest
 
 import cellpipes
-from tests.loading.data import counts, wide_counts
+from tests.loading.data import counts, slow, wide_counts
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +30,7 @@ def files(wide, tmp_path_factory):
     return paths
 
 
-@pytest.fixture(params=["memory", "plain", "gzip", "dense"])
+@pytest.fixture(params=["memory", slow("plain"), "gzip", slow("dense")])
 def source(request, wide, files):
     return files.get(request.param, wide)
 

@@ -3,10 +3,16 @@
 import anndata
 import numpy as np
 import pandas as pd
+import pytest
 import scipy.sparse
 import torch
 
 import cellpipes
+
+
+def slow(*values):
+    """Give a case that only the full test run includes."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def counts(n_cells, n_genes=40, density=0.3, seed=0):

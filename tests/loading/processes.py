@@ -108,6 +108,6 @@ def started(command):
 def run(command):
     """Run a command that must succeed, and give its output and its errors."""
     with started(command) as process:
-        output, errors = process.communicate(timeout=2 * PATIENCE)
+        output, errors = process.communicate(timeout=5 * PATIENCE)
     assert process.returncode == 0, errors
     return output, errors

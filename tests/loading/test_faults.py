@@ -11,7 +11,7 @@ import traceback
 import pytest
 
 import cellpipes
-from tests.loading.data import assert_right, epochs, order, right_epoch, rows_of
+from tests.loading.data import assert_right, epochs, order, right_epoch, rows_of, slow
 from tests.loading.processes import children, has_ended, needs_proc, nothing_left, wait_for
 
 pytestmark = needs_proc
@@ -23,7 +23,7 @@ def tidy(files):
         yield
 
 
-@pytest.fixture(params=["plain", "gzip"])
+@pytest.fixture(params=["plain", slow("gzip")])
 def pipe(request, files):
     return cellpipes.open(files[request.param]).shuffle(0, block=4, window=320).batch(32)
 
@@ -106,7 +106,7 @@ def test_a_worker_dies_while_its_own_child_holds_the_socket(small):
 
 @pytest.mark.parametrize(
     "fault",
-    [lambda batch: time.sleep(1000), lambda batch: os.kill(os.getpid(), signal.SIGSTOP)],
+    [lambda batch: time.sleep(1000), slow(lambda batch: os.kill(os.getpid(), signal.SIGSTOP))],
     ids=["asleep", "frozen"],
 )
 def test_a_worker_is_stuck_past_the_timeout(small, fault):
@@ -114,6 +114,7 @@ def test_a_worker_is_stuck_past_the_timeout(small, fault):
         fail(loader, TimeoutError, "timeout=0.5")
 
 
+@pytest.mark.slow
 def test_the_timeout_does_not_count_the_training_step(small):
     with cellpipes.open(small).batch(10).loader(workers=1, timeout=2) as loader:
         batches = iter(loader)
@@ -122,7 +123,7 @@ def test_the_timeout_does_not_count_the_training_step(small):
         right_epoch([first, *batches], small)
 
 
-@pytest.mark.parametrize("state", ["asleep", "frozen"])
+@pytest.mark.parametrize("state", ["asleep", slow("frozen")])
 def test_closing_does_not_wait_for_a_stuck_worker(small, tmp_path, state):
     def stick(batch):
         (tmp_path / "stuck").touch()
@@ -131,6 +132,24 @@ def test_closing_does_not_wait_for_a_stuck_worker(small, tmp_path, state):
     with striking(cellpipes.open(small).batch(5), stick, 1).loader(workers=1) as loader:
         next(iter(loader))
         wait_for((tmp_path / "stuck").exists)
+
+
+def test_another_thread_closes_a_loader_that_is_waiting(small, tmp_path):
+    def stick(batch):
+        (tmp_path / "stuck").touch()
+        time.sleep(1000)
+
+    def close():
+        wait_for((tmp_path / "stuck").exists)
+        loader.shutdown()
+
+    loader = cellpipes.open(small).batch(5).map(stick).loader(workers=2)
+    batches = iter(loader)
+    closer = threading.Thread(target=close)
+    closer.start()
+    with pytest.raises(RuntimeError, match="was closed"):
+        next(batches)
+    closer.join()
 
 
 def divide_by_zero(batch):
@@ -273,6 +292,7 @@ def test_a_dropped_direct_iteration_closes_itself(pipe):
         assert len(next(iter(pipe.densify()))["index"]) == 32
 
 
+@pytest.mark.slow
 def test_epochs_that_are_broken_off_leave_the_next_one_right(pipe, wide, workers):
     with pipe.loader(workers) as loader:
         for stop in (0, 9, 10, 25):
@@ -298,8 +318,8 @@ def overwrite(path):
         file.write(bytes(path.stat().st_size))
 
 
-@pytest.mark.parametrize("kind", ["plain", "gzip"])
-@pytest.mark.parametrize("damage", [truncate, replace, overwrite, os.unlink])
+@pytest.mark.parametrize("kind", ["plain", slow("gzip")])
+@pytest.mark.parametrize("damage", [truncate, replace, slow(overwrite), slow(os.unlink)])
 def test_the_file_changes_in_mid_epoch(files, wide, tmp_path, workers, kind, damage):
     path = tmp_path / "cells.h5ad"
     shutil.copy2(files[kind], path)

@@ -160,6 +160,12 @@ def test_forked_branches_meet_again(workers):
     assert run(left.zip(right), 2, workers=workers) == [[(number, number) for number in range(9)]] * 2
 
 
+def test_forked_branches_that_part_ways_share_their_source(workers):
+    left, right = IterableWrapper(range(40)).sharding_filter().fork(2, buffer_size=4)
+    pipe = cellpipes.Batches(left).pin().zip(right)
+    assert run(pipe, workers=workers, rank=1, world_size=2) == [(n, n) for n in range(1, 40, 2)]
+
+
 @pytest.mark.parametrize("ours", [True, False])
 def test_sharding_twice_is_refused(pipe, ours):
     once = pipe.header(5) if ours else IterableWrapper(range(9)).sharding_filter()

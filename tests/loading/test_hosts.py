@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from torchdata.dataloader2 import DataLoader2, InProcessReadingService, MultiProcessingReadingService
 
 import cellpipes
-from tests.loading.data import assert_right, counts, epochs, order, right_epoch
+from tests.loading.data import assert_right, counts, epochs, order, right_epoch, slow
 from tests.loading.processes import needs_proc, nothing_left
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -37,6 +37,7 @@ def test_dataloader2_gives_each_cell_once_in_new_orders(small, service):
         assert_new_orders(loader, small)
 
 
+@pytest.mark.slow
 def test_dataloader2_reads_a_compressed_file(files, wide, service):
     pipe = cellpipes.open(files["gzip"]).shuffle(0, block=16, window=512).batch(128).densify()
     with DataLoader2(pipe, reading_service=service) as loader:
@@ -52,6 +53,7 @@ def test_dataloader2_pins_and_attaches_in_the_training_process(small, service):
             assert batch["object"] == [objects[row] for row in batch["index"]]
 
 
+@pytest.mark.slow
 def test_dataloader2_starts_a_whole_epoch_after_a_break(small, service):
     pipe = cellpipes.open(small).shuffle(0).batch(2)
     with DataLoader2(pipe, reading_service=service) as loader:
@@ -65,6 +67,7 @@ def test_dataloader2_with_more_workers_than_batches(small):
         assert_new_orders(loader, small, 2)
 
 
+@pytest.mark.slow
 def test_dataloader2_does_not_copy_the_data(wide, service):
     pipe = cellpipes.open(wide).batch(1).header(2)
     order(pipe)
@@ -87,8 +90,8 @@ def test_our_service_shards_among_ranks_and_cleans_up_under_dataloader2(small):
         del loader
 
 
-@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (3, False), (3, True)])
-@pytest.mark.parametrize("seed", [0, None])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), slow(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize("seed", [slow(0), None])
 def test_torchs_dataloader_gives_each_cell_once_in_new_orders(small, workers, persistent, seed):
     pipe = cellpipes.open(small).shuffle(seed).batch(10).map(lambda batch: batch).pin()
     loader = DataLoader(pipe, batch_size=None, num_workers=workers, persistent_workers=persistent)
@@ -98,11 +101,13 @@ def test_torchs_dataloader_gives_each_cell_once_in_new_orders(small, workers, pe
     right_epoch(pipe, small)
 
 
+@pytest.mark.slow
 def test_torchs_dataloader_reads_a_compressed_file_and_its_batches_can_be_kept(files, wide, workers):
     pipe = cellpipes.open(files["gzip"]).shuffle(0).batch(64).densify()
     assert_new_orders(DataLoader(pipe, batch_size=None, num_workers=workers), wide, 2)
 
 
+@pytest.mark.slow
 def test_a_pipe_that_was_iterated_directly_still_changes_its_order_under_a_host(workers):
     data = counts(50)
     pipe = cellpipes.open(data).shuffle(0).batch(5)

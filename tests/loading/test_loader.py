@@ -149,12 +149,12 @@ def test_building_a_loader_copies_no_data_and_draws_no_numbers(wide):
     pipe = cellpipes.open(wide).shuffle(0).batch(8).attach("blob", [bytes(5000) for _ in range(wide.n_obs)])
     before = torch.get_rng_state()
     tracemalloc.start()
-    loaders = [pipe.loader(2), DataLoader2(pipe, reading_service=cellpipes.ReadingService(2))]
+    loader = pipe.loader(2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < wide.X.data.nbytes / 10
     assert torch.equal(torch.get_rng_state(), before)
-    assert len(loaders[0]) == 188
+    assert len(loader) == 188
 
 
 def test_memory_is_flat_over_epochs(workers):

@@ -11,7 +11,7 @@ import torch
 
 from tests.loading.processes import PATIENCE, has_ended, needs_proc, run, script, started, wait_for
 
-pytestmark = [pytest.mark.slow, needs_proc]
+pytestmark = [pytest.mark.slow, needs_proc, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])

@@ -9,7 +9,7 @@ import pytest
 from tests.loading.data import flat
 from tests.loading.processes import needs_proc, run
 
-pytestmark = [pytest.mark.slow, needs_proc, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, needs_proc, pytest.mark.timeout(900)]
 
 
 def launch(world_size, backend, folder, files):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cellpipes
-from tests.loading.data import counts, epochs, flat, numbers, order, right_epoch, rows_of
+from tests.loading.data import counts, epochs, flat, numbers, order, right_epoch, rows_of, slow
 from tests.loading.processes import bytes_read, needs_proc
 
 
@@ -28,7 +28,7 @@ def run_to(loader, end):
     return [batch for _ in range(loader.epoch, end) for batch in loader]
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 0), (0, 2), (2, 0)])
+@pytest.mark.parametrize(("before", "after"), [(0, 0), slow(0, 2), (2, 0)])
 def test_resume_at_every_step_and_over_an_epochs_end(small, before, after):
     def make():
         pipe = cellpipes.open(small).shuffle(block=4, window=32).batch(16).densify()
@@ -124,7 +124,7 @@ def test_too_few_cells_left_for_the_new_ranks_is_an_error_with_a_way_out():
         assert order(loader) == epochs(pipe, rank=0, world_size=3)[1]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(12), *map(slow, range(12, 60))])
 def test_any_chain_of_resumes_gives_each_cell_once(seed):
     rng = np.random.default_rng(seed)
     n_cells, size, block = int(rng.integers(150, 400)), int(rng.integers(4, 12)), int(rng.choice([1, 3, 16]))

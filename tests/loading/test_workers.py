@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import cellpipes
-from tests.loading.data import assert_right, epochs, numbers, order, right_epoch
+from tests.loading.data import assert_right, epochs, numbers, order, right_epoch, slow
 from tests.loading.processes import needs_proc, nothing_left, shared_maps
 
 
@@ -31,7 +31,7 @@ def test_batches_do_not_depend_on_the_workers_or_threads(source, wide):
             assert [order(loader), right_epoch(loader, wide)] == expected
 
 
-@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("dense", [False, slow(True)])
 def test_kept_batches_stay_right(source, wide, workers, dense):
     pipe = shuffled(source)
     with (pipe.densify() if dense else pipe).loader(workers) as loader:
@@ -57,6 +57,7 @@ def test_a_kept_view_keeps_its_buffer(wide, files, workers, dense_in_worker):
         assert np.array_equal(np.asarray(view), wide.X[row].toarray()[0])
 
 
+@pytest.mark.slow
 def test_writing_to_a_batch_changes_no_other(source, wide, workers):
     with cellpipes.open(source).sample(600, seed=0).batch(32).loader(workers) as loader:
         for batch in [*loader, *loader]:
@@ -99,7 +100,7 @@ def test_reading_in_the_parent_and_then_forking(source, wide):
         assert right_epoch(loader, wide) == right_epoch([first, *unfinished], wide)
 
 
-@pytest.mark.parametrize(("train_workers", "validation_workers"), [(0, 0), (0, 2), (2, 2)])
+@pytest.mark.parametrize(("train_workers", "validation_workers"), [slow(0, 0), slow(0, 2), (2, 2)])
 def test_training_and_validation_loaders_are_alive_together(files, wide, train_workers, validation_workers):
     train, validation = cellpipes.open(files["gzip"]).split([0.9, 0.1])
     pipe, checks = train.shuffle(0, window=320).batch(128).densify(), validation.batch(64).densify()
@@ -113,6 +114,7 @@ def test_training_and_validation_loaders_are_alive_together(files, wide, train_w
     right_epoch(seen + held_out, wide)
 
 
+@pytest.mark.slow
 def test_a_fork_waits_for_reading_threads_without_blocking_them(files, wide):
     with cellpipes.open(files["plain"]).shuffle(0).batch(32).densify().loader(threads=4) as loader:
         seen = []
@@ -257,7 +259,7 @@ def test_callables_see_the_cpu_and_the_loop_keeps_its_default_device(small, work
 
 
 @needs_proc
-@pytest.mark.parametrize("kind", ["plain", "gzip"])
+@pytest.mark.parametrize("kind", [slow("plain"), "gzip"])
 def test_full_shared_memory_gives_one_warning_and_right_batches(files, wide, monkeypatch, kind):
     reserve = os.posix_fallocate
 

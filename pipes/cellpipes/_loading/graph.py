@@ -1,5 +1,6 @@
 """Preparing a graph of datapipes for a loader: each part that we can run gets an engine."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,6 +66,7 @@ def bind(pipe: IterDataPipe[Any], staffing: Staffing, recorder: Recorder) -> Ite
                 "The pipe is sharded twice, which would lose data. Remove the later .sharding_filter(): "
                 "a cellpipes source shards itself."
             )
+    readers = _count_readers(graph)
     bound: dict[int, tuple[Any, Any]] = {}
 
     def replace(node: Any) -> Any:
@@ -76,7 +78,7 @@ def bind(pipe: IterDataPipe[Any], staffing: Staffing, recorder: Recorder) -> Ite
         root, stages = unchain(node)
         if isinstance(root, Origin):
             return Outlet(Engine(root.feed.value, stages, staffing), recorder)
-        if _suits_workers(root):
+        if _suits_workers(root) and _stands_alone(root, readers):
             return Outlet(Engine(Stream(root), stages, staffing), recorder)
         if root is not node:
             return Outlet(Engine(replace(root), stages, staffing), recorder)
@@ -87,6 +89,16 @@ def bind(pipe: IterDataPipe[Any], staffing: Staffing, recorder: Recorder) -> Ite
 
     result: IterDataPipe[Any] = replace(graph)
     return result
+
+
+def _count_readers(pipe: Any) -> Counter[int]:
+    return Counter(id(source) for node in foreign.walk(pipe) for source in foreign.sources(node))
+
+
+def _stands_alone(branch: Any, readers: Counter[int]) -> bool:
+    """Tell whether nothing else reads from `branch`, as the other half of a `fork` or `demux` would."""
+    inside = _count_readers(branch)
+    return readers[id(branch)] <= 1 and all(readers[node] == count for node, count in inside.items())
 
 
 def _suits_workers(pipe: Any) -> bool:

@@ -55,7 +55,7 @@ class _Worker:
         self.number, self.process, self.channel = number, process, channel
         self.courier = Threads(1, delays_fork=False)
         self.given = 0
-        self.is_busy = False
+        self.is_busy = self.is_dismissed = False
         self._timeout = timeout
         self._deadline: float | None = None
         self._ready = False
@@ -111,7 +111,9 @@ class _Worker:
             )
 
     def _death(self) -> RuntimeError:
-        self.process.join(_EXIT_SECONDS)
+        if self.is_dismissed:
+            return RuntimeError("The loader was closed while it was in use.")
+        self.process.join(5 * _EXIT_SECONDS)
         code = self.process.exitcode
         if code is not None and code < 0:
             cause = f"was killed by signal {-code} ({signal.strsignal(-code)})."
@@ -128,6 +130,7 @@ def _stop(workers: list[_Worker], owner: int) -> None:
     if os.getpid() != owner:
         return
     for worker in workers:
+        worker.is_dismissed = True
         with contextlib.suppress(OSError):
             worker.channel.link.shutdown(socket.SHUT_RDWR)
     deadline = time.monotonic() + _EXIT_SECONDS

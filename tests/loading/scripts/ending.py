@@ -1,5 +1,6 @@
 """Takes a few batches, prints its workers' ids, and then ends as HOW says."""
 
+import signal
 import sys
 import time
 
@@ -7,6 +8,7 @@ import cellpipes
 from tests.loading.processes import children
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
     HOW, METHOD, PATH = sys.argv[1:]
     pipe = cellpipes.open(PATH).shuffle(0).batch(32)
     first = next(iter(pipe))["index"]

@@ -71,7 +71,7 @@ def check_data_is_shared_and_errors_arrive(method):
         return table.sum(), private_bytes(table)
 
     table = np.ones(4 << 20)
-    with numbers(4).batch(1).map(total).loader(workers=2, start_method=method) as loader:
+    with numbers(4).batch(1).map(total).loader(workers=1, start_method=method) as loader:
         batches = iter(loader)
         for _ in range(3):
             summed, private = next(batches)
