@@ -37,8 +37,8 @@ def test_mixing_tells_a_shuffle_from_the_stored_order():
 def test_speed_counts_whole_windows():
     # A window of 10 batches takes 1 s to read, and no time to serve.
     arrivals = [(1.0 + batch // 10, 100 * (batch + 1)) for batch in range(29)]
-    assert trials.speed(arrivals, 1000, 3.0) == 1000
-    assert trials.speed(arrivals[:10], 1000, 2.0) == 500
+    assert trials.steady_speed(arrivals, 1000) == 1000
+    assert trials.steady_speed(arrivals[:10], 1000) is None
 
 
 @pytest.mark.parametrize(
@@ -47,13 +47,16 @@ def test_speed_counts_whole_windows():
         ([(100, 1.0), (110, 1.0)], 0),
         ([(100, 1.0), (200, 0.99), (900, 0.5)], 1),
         ([(100, 0.5), (10, 0.8), (0, 1.0)], 1),
+        ([(2, 1.0), (8, 1.0)], 0),
         ([(0, 1.0)], None),
     ],
 )
 def test_the_recommendation(measured, best):
     results = [
         bench.Result(
-            bench.Setting(block, 1, 0, False), trials.Trial(0.1 if speed else None, speed, 0, []), mixing
+            bench.Setting(block, 1, 0, False),
+            trials.Trial(0.1 if speed else None, speed, 0, [], speed < 10),
+            mixing,
         )
         for block, (speed, mixing) in enumerate(measured)
     ]

@@ -36,7 +36,12 @@ from tests.cli.files import (
 def test_public_anndata_files_keep_their_values(run, shared_data, name):
     source = shared_data / name
     run("repack", source, "out.h5ad")
-    expected = anndata.read_zarr(zarr.storage.ZipStore(source)) if "zarr" in name else read(source)
+    if "zarr" in name:  # Element by element, since older zarr cannot parse a type in its uns.
+        root = zarr.open_group(zarr.storage.ZipStore(source), mode="r", use_consolidated=False)
+        parts = {key: anndata.io.read_elem(root[key]) for key in ("X", "obs", "var", "layers", "obsm")}
+        expected = anndata.AnnData(**parts)
+    else:
+        expected = read(source)
     found = read("out.h5ad")
     assert_same_cells(found, expected)
     assert set(found.obsm) == set(expected.obsm) - {"df"}
@@ -56,7 +61,8 @@ def test_public_mudata_files_keep_their_values(run, shared_data, name):
         assert set(found.mod) == set(file["mod"])
         assert found.axis == file.attrs.get("axis", 0)
         for key in found.mod:
-            assert_same_cells(found[key], mudata.read_h5ad(shared_data / name, key))
+            parts = {part: anndata.io.read_elem(file["mod"][key][part]) for part in ("X", "obs", "var")}
+            assert_same_cells(found[key], anndata.AnnData(**parts))
     if "no_obsmap" not in name:  # The newest mudata cannot open that one whole.
         expected = read(shared_data / name)
         assert_same_table(found.obs, expected.obs)
@@ -103,6 +109,25 @@ def test_everything_about_cells_is_kept_and_the_rest_is_named(run, monkeypatch):
     assert "Left out: obsp, uns." in out
     with h5py.File("out.h5ad") as file:
         assert (file["X/data"].compression, file["X/indptr"].dtype) == (None, np.int32)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_awkward_columns_and_backed_reading(run):
+    data = cells("abc", empty=pd.Categorical([None] * 3, []), truth=pd.Categorical([True, False, True]))
+    data.obs["note"], data.obs["ratio"] = pd.array(["x", None, "y"], "string"), [0.5, np.nan, 2]
+    with h5py.File(save(data, "in.h5ad"), "r+") as file:  # As anndata up to 0.12 stores a slash.
+        file.move("obs/ratio", "obs/CD4/CD8")
+        file["obs"].attrs["column-order"] = ["empty", "truth", "note", "CD4/CD8"]
+    run("repack", "in.h5ad", "out.h5ad")
+    found = anndata.read_h5ad("out.h5ad", backed="r")
+    assert {name: listed(column) for name, column in found.obs.items()} == {
+        "empty": [None] * 3,
+        "truth": [True, False, True],
+        "note": ["x", None, "y"],
+        "CD4/CD8": [0.5, None, 2],
+    }
+    assert_array_equal(dense(found.X[1:]), dense(data.X[1:]))
+    found.file.close()
 
 
 def test_repeats_are_summed_and_columns_sorted(run):
@@ -201,11 +226,12 @@ def test_different_cells_with_one_barcode_are_not_merged(run):
 def test_one_modality_takes_the_global_labels_along(run):
     data = paired(atac=cells("abc", "pq"), rna=cells("ca", seed=1))
     data.obs["kind"] = [barcode.upper() for barcode in data.obs_names]
-    other = cells("d", kind=["D"])
+    other = paired(rna=cells("d", kind=["D"]))
     out = run("repack", save(data, "in.h5mu"), "rna.h5ad", "--matrix", "rna")
     assert "atac/X" in out.partition("Left out")[2]
     assert list(read("rna.h5ad").obs["kind"]) == ["C", "A"]
-    run("repack", "rna=in.h5mu", f"rna={save(other, 'd.h5ad')}", "both.h5ad")
+    assert "atac of in.h5mu, the global tables" in run("repack", "rna=in.h5mu", "named.h5ad")
+    run("repack", "in.h5mu", save(other, "d.h5mu"), "both.h5ad", "--matrix", "rna")
     assert list(read("both.h5ad").obs["kind"]) == ["C", "A", "D"]
 
 

@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -83,3 +85,25 @@ def test_a_file_that_appears_meanwhile_is_kept(refusal, monkeypatch):
     _after_each_matrix(monkeypatch, lambda: Path("out.h5ad").write_text("precious"))
     assert "exists" in refusal("repack", save(cells(), "in.h5ad"), "out.h5ad")
     assert Path("out.h5ad").read_text() == "precious"
+
+
+_UNDER_A_SIZE_LIMIT = """
+import os, resource
+from cellpipes._cli import main
+assert main(["repack", "in.h5ad", "whole.h5ad"]) == 0
+size = os.path.getsize("whole.h5ad")
+os.remove("whole.h5ad")
+for limit in [*range(size // 12, size, size // 12), size - 1]:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, size))
+    assert main(["repack", "in.h5ad", "out.h5ad"]) == 1
+"""
+
+
+@pytest.mark.slow
+def test_running_out_of_room_is_an_error_and_no_crash():
+    save(cells(1000, 100, kind=list("ab") * 500), "in.h5ad")
+    done = subprocess.run([sys.executable, "-c", _UNDER_A_SIZE_LIMIT], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("File too large") >= 12
+    assert "Traceback" not in done.stderr
+    assert os.listdir() == ["in.h5ad"]

@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> None:
     cells, size = cellpipes.open(data, **opening), options.batch_size
     if not len(cells):
         raise ValueError("There are no cells to load.")
-    classes = _classes(cells, options.label)
+    classes = _classes(data, options.label) if options.label else None
     widths = {key: measured.shape[1] for key, measured in cells.measured.items()}
     dense = 4 * size * sum(widths.values()) <= _LARGEST_DENSE_BATCH
     shapes = ", ".join(f"{key} ({width:,} features)" for key, width in widths.items())
@@ -88,6 +88,8 @@ def run(options: argparse.Namespace) -> None:
     print(f"Memory is the peak over all processes, with {output.size(idle)} for Python and the open data.")
     what = options.label or "the cells' places in the file"
     print(f"Mixing is the entropy of {what} in a batch, as a share of a uniform shuffle's.")
+    if any(result.trial.is_rough and result.trial.batches for result in results):
+        print("~ Time ran out within the first window, so the speed is rough. Raise --seconds to measure it.")
     if best is None:
         raise TimeoutError(
             "No setting gave a batch in time. Raise --seconds, or run `cellpipes repack` first."
@@ -99,10 +101,10 @@ def run(options: argparse.Namespace) -> None:
     print(f"\nRecommended:\n\n{output.pipeline_code(data, opening, stages, best.setting.workers)}")
 
 
-def _classes(cells: cellpipes.Cells, label: str | None) -> NDArray[np.intp] | None:
-    if label is None:
-        return None
-    codes: NDArray[np.intp] = cells.obs[label].factorize(use_na_sentinel=False)[0]
+def _classes(data: Any, label: str) -> NDArray[np.intp]:
+    """Read this one column, where `.obs` would read all of an atlas's."""
+    cells = cellpipes.open(data, matrices=[], obs=[label])
+    codes = np.unique(cells.fetch(np.arange(len(cells)))[label].numpy(), return_inverse=True)[1]
     if not codes.any():
         raise ValueError(f"All cells have the same {label!r}, so it cannot show how well they are mixed.")
     return codes
@@ -143,7 +145,7 @@ def recommend(results: Sequence[Result]) -> Result | None:
     good = [result for result in finished if result.mixing >= _GOOD_MIXING]
     if not good:
         return max(finished, key=lambda result: result.mixing, default=None)
-    fastest = max(result.trial.cells_per_second for result in good)
+    fastest = max((result.trial.cells_per_second for result in good if not result.trial.is_rough), default=0)
     return next(result for result in good if result.trial.cells_per_second * _MARGIN >= fastest)
 
 
@@ -157,7 +159,7 @@ def _table(results: Sequence[Result], best: Result | None, patience: float) -> s
                 f"{'auto: ' if setting.is_default_block else ''}{setting.block}",
                 f"{setting.window:,}",
                 str(setting.workers),
-                f"{trial.cells_per_second:,.0f}" if in_time else "-",
+                f"{'~' * trial.is_rough}{trial.cells_per_second:,.0f}" if in_time else "-",
                 f"{trial.first_batch:.2f} s" if in_time else f"over {patience:.0f} s",
                 output.size(trial.peak_bytes),
                 f"{result.mixing:.1%}" if in_time else "-",

@@ -34,7 +34,9 @@ def draw(points: NDArray[np.float32], labels: pd.Series | None, title: str, path
         elif labels.dtype.kind in "fiu" and labels.nunique() > _MOST_CLASSES:
             colours = matplotlib.colormaps["viridis"].with_extremes(bad=_GREY)
             values = labels.to_numpy(float, na_value=np.nan)
-            drawn = axes.scatter(*points.T, c=values, cmap=colours, plotnonfinite=True, **dots)
+            drawn = axes.scatter(
+                points[:, 0], points[:, 1], c=values, cmap=colours, plotnonfinite=True, **dots
+            )
             figure.colorbar(drawn, label=str(labels.name), shrink=0.6)
         else:
             _draw_classes(axes, points, labels, dots)
@@ -58,18 +60,14 @@ def _draw_classes(axes: Axes, points: NDArray[np.float32], labels: pd.Series, do
     order = np.random.default_rng(0).permutation(np.flatnonzero(named))
     axes.scatter(*points[order].T, color=[colour_of[code] for code in classes.codes[order]], **dots)
 
-    entries = []
-    outline = [withStroke(linewidth=2.5, foreground="white")]
-    for number, code in enumerate(sorted(largest), 1):
-        text = str(classes.categories[code])[:40]
-        if len(largest) > _UNNUMBERED:
-            own = points[classes.codes == code]
-            x, y = own[np.abs(own - np.median(own, axis=0)).sum(axis=1).argmin()]
-            # Clusters are often named by number already.
-            mark = text if len(text) <= 2 else str(number)
-            axes.text(x, y, mark, ha="center", va="center", size=8, weight="bold", path_effects=outline)
-            text = text if mark == text else f"{mark}  {text}"
-        entries.append((text, colour_of[code]))
+    texts = {code: str(classes.categories[code])[:40] for code in sorted(largest)}
+    if len(largest) > _UNNUMBERED:
+        marks = texts
+        if max(map(len, texts.values())) > 2:  # Clusters are often named by number already.
+            marks = {code: str(number) for number, code in enumerate(texts, 1)}
+            texts = {code: f"{marks[code]}  {text}" for code, text in texts.items()}
+        _mark(axes, points, {marks[code]: points[classes.codes == code] for code in largest})
+    entries = [(text, colour_of[code]) for code, text in texts.items()]
     if not named.all():
         rest = len(sizes) - len(largest)
         entries.append((f"{rest} smaller classes, or none" if rest else "no label", _GREY))
@@ -84,3 +82,16 @@ def _draw_classes(axes: Axes, points: NDArray[np.float32], labels: pd.Series, do
         frameon=False,
         fontsize=9,
     )
+
+
+def _mark(axes: Axes, points: NDArray[np.float32], classes: dict[str, NDArray[np.float32]]) -> None:
+    """Write each mark by the most central cell of its class that is clear of the marks before it."""
+    room, taken = np.ptp(points, axis=0).max() / 28, np.empty((0, 2))
+    outline = [withStroke(linewidth=2.5, foreground="white")]
+    for mark, own in classes.items():
+        central = own[np.argsort(np.abs(own - np.median(own, axis=0)).sum(axis=1))]
+        clear = central[(np.abs(central[:, None] - taken).max(axis=2) > room).all(axis=1)]
+        if len(clear):
+            x, y = clear[0] + [0, room / 5]  # Above the cell, so that its colour shows.
+            axes.text(x, y, mark, ha="center", va="bottom", size=8, weight="bold", path_effects=outline)
+            taken = np.vstack([taken, clear[0]])

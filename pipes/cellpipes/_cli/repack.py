@@ -37,6 +37,6 @@ def run(options: argparse.Namespace) -> None:
         )
     print(f"Wrote {options.destination}: {summary.cells:,} cells, {output.size(summary.size)}.")
     print(f"Kept: {', '.join([*summary.written, 'obs', 'var'])}.")
-    print(f"Left out: {', '.join(summary.left_out) or 'nothing'}.")
+    print(f"Left out: {', '.join(dict.fromkeys(summary.left_out)) or 'nothing'}.")
     for note in summary.notes:
         print(note)

@@ -33,6 +33,8 @@ class Trial:
     peak_bytes: int
     # The row numbers of the first batches.
     batches: list[NDArray[np.int64]]
+    # Whether time ran out within the first window, so that the speed includes the start.
+    is_rough: bool
 
 
 def patience(seconds: float) -> float:
@@ -72,7 +74,10 @@ def run_trial(pipe: cellpipes.Batches, workers: int, period: int, seconds: float
     if isinstance(answer, Exception):
         raise answer
     arrivals, batches, elapsed = answer
-    return Trial(arrivals[0][0] if arrivals else None, speed(arrivals, period, elapsed), peak, batches)
+    if not arrivals:
+        return Trial(None, 0.0, peak, [], is_rough=True)
+    steady = steady_speed(arrivals, period)
+    return Trial(arrivals[0][0], steady or arrivals[-1][1] / elapsed, peak, batches, steady is None)
 
 
 def memory_of(processes: list[psutil.Process]) -> int:
@@ -84,15 +89,13 @@ def memory_of(processes: list[psutil.Process]) -> int:
     return total
 
 
-def speed(arrivals: list[tuple[float, int]], period: int, elapsed: float) -> float:
+def steady_speed(arrivals: list[tuple[float, int]], period: int) -> float | None:
     """Give cells per second over whole periods, from each batch's time and the cells delivered by then."""
-    if not arrivals:
-        return 0.0
     times, cells = (np.array(column) for column in zip(*arrivals, strict=True))
     first = min(_LEAD, len(times) - 1)
     periods = (cells[-1] - cells[first]) // period
     if not periods:
-        return float(cells[-1] / elapsed)
+        return None
     last = cells.searchsorted(cells[first] + periods * period)
     return float((cells[last] - cells[first]) / (times[last] - times[first]))
 

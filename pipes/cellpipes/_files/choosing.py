@@ -1,12 +1,13 @@
 """Which matrices a repacked file gets, and what of the sources it leaves out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cellpipes._catalog import nodes
 from cellpipes._catalog.items import Item, Modality
 from cellpipes._catalog.opening import Address, resolve_matrices
 from cellpipes._catalog.roots import root_of
+from cellpipes._catalog.sources import read_item
 from cellpipes._catalog.stored import StoredModality
 from cellpipes._files.inspecting import global_matrices
 
@@ -67,6 +68,19 @@ def _target(name: str, origin: Address, items: Sequence[Item]) -> Address:
     if target.modality != origin.modality:
         raise ValueError(f"{origin} cannot move to another modality, as {name!r} would have it.")
     return target
+
+
+def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
+    """List what a file with modalities loses when `NAME=PATH` takes just one of them."""
+    found = []
+    for named in (source for source in sources if not isinstance(source, str)):
+        for path in dict.fromkeys(named.values()):
+            item = read_item(path)
+            if len(item.modalities) > 1:
+                found += [f"{key} of {path}" for key in item.modalities if named.get(key) != path]
+            if item.shared is not None:
+                found.append(f"the global tables of {path} (give it without NAME= to keep them)")
+    return found
 
 
 def other_members(item: Item) -> list[str]:

@@ -1,10 +1,13 @@
 """Making a file appear whole or not at all, and never in the place of a source."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import h5py
 
 from cellpipes._storage import Location
 from cellpipes._storage.trees import find_metadata
@@ -56,3 +59,27 @@ def staged(path: Path, *, overwrite: bool) -> Iterator[Path]:
                 if os.path.lexists(path):
                     raise _exists(path) from None
         os.replace(draft, path)
+
+
+@contextmanager
+def new_hdf5(draft: Path, header_bytes: int) -> Iterator[h5py.File]:
+    """Create a file whose failed writes raise at once.
+
+    HDF5 would otherwise hold values back until a dataset is dropped. If the disk is full by then, h5py can
+    only print the error, and the process crashes later.
+    """
+    creation, access = h5py.h5p.create(h5py.h5p.FILE_CREATE), h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    creation.set_userblock(header_bytes)
+    access.set_cache(0, 0, 0, 0)
+    access.set_sieve_buf_size(0)
+    file = h5py.File(h5py.h5f.create(os.fsencode(draft), h5py.h5f.ACC_EXCL, creation, access))
+    try:
+        yield file
+    except BaseException as error:
+        with suppress(Exception):
+            os.truncate(draft, 0)  # Closing writes too, and needs room.
+            file.close()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(error.errno, os.strerror(error.errno), str(draft.parent.parent)) from error
+        raise
+    file.close()

@@ -97,7 +97,7 @@ def write_mudata(
         group = file.create_group(f"mod/{key}")
         features[key] = writer.anndata(group, parts, _within(chosen, key), index, writer.own_columns(parts))
 
-    barcodes = _index(names, suffixes, {item.shared and item.shared.obs.index_name for item in items})
+    barcodes = _index(names, suffixes, {item.shared.obs.index_name for item in items if item.shared})
     writer.table(file, "obs", barcodes, mudata_writing.global_columns(writer, pairings))
     mapping(file, "obsm")
     shared = [item.shared for item in items if item.shared is not None]

@@ -48,7 +48,7 @@ def describe(modality: Modality, path: str, location: Location) -> MatrixReport:
         if not nodes.is_group(root[stored.rpartition("/")[0]] if "/" in stored else root):
             # A field of a compound array, which only small files of anndata 0.6 have.
             matrix = modality.element(path).matrix
-            sample = np.ravel(matrix.read(np.arange(min(matrix.shape[0], _SAMPLED_ROWS))))
+            sample = np.asarray(matrix.read(np.arange(min(matrix.shape[0], _SAMPLED_ROWS)))).ravel()
             return _report(
                 Description(matrix.shape, matrix.dtype, "dense", None, matrix.stored_values, sample)
             )

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from cellpipes._catalog.items import PLAIN, Item
@@ -18,7 +17,7 @@ from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._catalog.sources import read_items
 from cellpipes._files import choosing, layouts, mudata_writing
 from cellpipes._files.anndata_writing import Writer
-from cellpipes._files.destination import check_destination, staged
+from cellpipes._files.destination import check_destination, new_hdf5, staged
 from cellpipes._storage import converting_on_disk
 from cellpipes._storage.convert import convert_limit
 
@@ -51,6 +50,7 @@ def repack(
     items = read_items(list(sources))
     writer = Writer(join, var_names, bool(matrices), bar)
     chosen = _choose(writer, items, matrices)
+    writer.left_out += choosing.unnamed_parts(sources)
     keys = list(dict.fromkeys(target.modality for target in chosen if target.modality is not None))
     is_mudata = _is_mudata(path, keys)
     kept = [
@@ -65,7 +65,7 @@ def repack(
         converting_on_disk(draft.parent),
         _conversion_limit(_CONVERTED_BYTES // len(items)),
     ):
-        with h5py.File(draft, "w", userblock_size=mudata_writing.HEADER_BYTES if is_mudata else None) as file:
+        with new_hdf5(draft, mudata_writing.HEADER_BYTES if is_mudata else 0) as file:
             pairings = [pair(item) for item in items]
             bar.reset(sum(_n_rows(origin.modality, pairings) for origin in chosen.values()))
             write = layouts.write_mudata if is_mudata else layouts.write_anndata
