@@ -23,6 +23,7 @@ def test_it_is_a_dataloader2_on_the_multiprocessing_service(pipe):
         assert isinstance(loader, DataLoader2)
         assert isinstance(loader.reading_service, cellpipes.ReadingService)
         assert isinstance(loader.reading_service, MultiProcessingReadingService)
+        assert loader.batch_sampler is None
         assert "workers=2" in repr(loader)
         assert "the training process runs the rest" in repr(loader)
 

@@ -47,6 +47,8 @@ class Loader(UncopiedDataLoader2):
     """
 
     datapipe: Session
+    # Lightning reads this on anything that has a `sampler`.
+    batch_sampler = None
 
     def __init__(
         self,
