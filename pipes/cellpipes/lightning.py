@@ -202,7 +202,8 @@ class DataModule(LightningDataModule):
                 vars(self)["val_dataloader"] = functools.partial(LightningDataModule.val_dataloader, self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open": {}}
+        # Spawned ranks make their own loaders, and an earlier Trainer still holds its closed ones.
+        return {**vars(self), "_open": {}, "trainer": None}
 
     def train_dataloader(self) -> Any:
         """Give the loader of `train`, which stays the same until the pipe changes or the stage ends."""

@@ -182,6 +182,7 @@ def test_loaders_are_closed_at_the_end(tmp_path, workers, fails):
 
 def test_a_used_data_module_can_be_pickled(tmp_path):
     data = DataModule(cells().batch(16))
+    trainer(tmp_path, max_epochs=1).fit(Recorder(), data)
     expected = [batch["index"].tolist() for batch in data.train_dataloader()]
     copy = pickle.loads(pickle.dumps(data))
     assert [batch["index"].tolist() for batch in copy.train_dataloader()] == expected

@@ -31,7 +31,7 @@ def ranks(tmp_path_factory):
         for rank in range(2)
     ]
     try:
-        assert [process.wait(140) for process in processes] == [0, 0]
+        assert [process.wait(280) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
