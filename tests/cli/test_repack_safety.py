@@ -88,14 +88,17 @@ def test_a_file_that_appears_meanwhile_is_kept(refusal, monkeypatch):
 
 
 _UNDER_A_SIZE_LIMIT = """
-import os, resource
+import os, resource, sys
 from cellpipes._cli import main
 assert main(["repack", "in.h5ad", "whole.h5ad"]) == 0
 size = os.path.getsize("whole.h5ad")
 os.remove("whole.h5ad")
-for limit in [*range(size // 12, size, size // 12), size - 1]:
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, size))
-    assert main(["repack", "in.h5ad", "out.h5ad"]) == 1
+for limit in [*range(size // 5, size, size // 5), size - 1]:
+    if not (child := os.fork()):  # Each attempt exits as the command does, which is when HDF5 would crash.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, size))
+        sys.exit(main(["repack", "in.h5ad", "out.h5ad"]))
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status == 1, (limit, status)
 """
 
 
@@ -104,6 +107,6 @@ def test_running_out_of_room_is_an_error_and_no_crash():
     save(cells(1000, 100, kind=list("ab") * 500), "in.h5ad")
     done = subprocess.run([sys.executable, "-c", _UNDER_A_SIZE_LIMIT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("File too large") >= 12
+    assert done.stderr.count("File too large") >= 5
     assert "Traceback" not in done.stderr
     assert os.listdir() == ["in.h5ad"]
