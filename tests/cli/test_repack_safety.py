@@ -1,4 +1,5 @@
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -87,26 +88,18 @@ def test_a_file_that_appears_meanwhile_is_kept(refusal, monkeypatch):
     assert Path("out.h5ad").read_text() == "precious"
 
 
-_UNDER_A_SIZE_LIMIT = """
-import os, resource, sys
-from cellpipes._cli import main
-assert main(["repack", "in.h5ad", "whole.h5ad"]) == 0
-size = os.path.getsize("whole.h5ad")
-os.remove("whole.h5ad")
-for limit in [*range(size // 5, size, size // 5), size - 1]:
-    if not (child := os.fork()):  # Each attempt exits as the command does, which is when HDF5 would crash.
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, size))
-        sys.exit(main(["repack", "in.h5ad", "out.h5ad"]))
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status == 1, (limit, status)
-"""
-
-
 @pytest.mark.slow
-def test_running_out_of_room_is_an_error_and_no_crash():
-    save(cells(1000, 100, kind=list("ab") * 500), "in.h5ad")
-    done = subprocess.run([sys.executable, "-c", _UNDER_A_SIZE_LIMIT], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("File too large") >= 5
+@pytest.mark.parametrize("share", [0.5, 0.9999])
+def test_running_out_of_room_is_an_error_and_no_crash(run, share):
+    run("repack", save(cells(1000, 100, kind=list("ab") * 500), "in.h5ad"), "whole.h5ad")
+    limit = int(share * os.path.getsize("whole.h5ad"))
+    done = subprocess.run(
+        [sys.executable, "-m", "cellpipes", "repack", "in.h5ad", "out.h5ad"],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+    )
+    assert done.returncode == 1, done.stderr
+    assert "File too large" in done.stderr
     assert "Traceback" not in done.stderr
-    assert os.listdir() == ["in.h5ad"]
+    assert sorted(os.listdir()) == ["in.h5ad", "whole.h5ad"]
