@@ -282,4 +282,4 @@ def _drawn(seed: Seed) -> set[str]:
 
 
 def _pipe_from(feed: Feed) -> Batches:
-    return Batches(Origin(Sealed(feed, changes=not feed.is_constant)))  # type: ignore[abstract]
+    return Batches(Origin(Sealed(feed, changes=not feed.is_constant)))
