@@ -90,9 +90,11 @@ class Engine:
         resources = Resources(self._buffers.allocate, threads.split, devices[0] if devices else None)
         size = origin.batch_bytes(self.stages) if isinstance(origin, Feed) else None
         depth = 2 if size is None else min(max(_LOOKAHEAD_BYTES // max(size, 1), 1), threads.count + 1)
+        # With a batch for every thread, splitting each as well would only add hand-overs.
+        on_threads = resources._replace(split=PLAIN.split) if depth > threads.count else resources
 
         def crew_for(stages: tuple[Stage, ...]) -> Crew:
-            program = Program(stages, resources, self._reader[0] if self._reader else None)
+            program = Program(stages, on_threads, self._reader[0] if self._reader else None)
             return _ThreadCrew(threads, program, self._buffers, depth)
 
         if isinstance(origin, Feed):

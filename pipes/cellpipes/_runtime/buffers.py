@@ -67,7 +67,7 @@ class BufferPool:
         # The most recent block is the likeliest to be in the cache.
         for place in range(len(self._blocks) - 1, -1, -1):
             block, user = self._blocks[place]
-            if n_bytes // 2 <= block.size <= 4 * n_bytes + SMALL_BYTES and user() is None:
+            if n_bytes // 2 <= block.size <= 2 * n_bytes + SMALL_BYTES and user() is None:
                 if block.size >= n_bytes:
                     del self._blocks[place]
                     return block
