@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,10 @@ from cellpipes._stages.densify import DensifyStage
 from cellpipes._storage.matrix import Array, Matrix, Rows, RowSpans
 from cellpipes._values import accelerator, csr
 from cellpipes._values.batch import Batch
-from cellpipes._values.tensors import as_tensor, cast_dense, dense_from_spans
+from cellpipes._values.rows import fill_dense
+from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, cast_dense, dense_from_spans, host_empty
+
+_SLICE_BYTES = 2 << 20
 
 
 class Request(NamedTuple):
@@ -74,6 +77,14 @@ class CellReader(Reader):
     def _read_matrix(self, key: str, matrix: Matrix, request: Request, resources: Resources) -> Any:
         densify = self._densify if self._densify is not None and key in self._densify.keys else None
         pinned = densify is not None and densify.starts_pinning(resources)
+        if (
+            densify is not None
+            and key not in request.cached
+            and _streams(matrix, request.rows, densify.dtype)
+        ):
+            out = host_empty((len(request.rows), matrix.shape[1]), densify.dtype, pinned, resources)
+            _read_into(matrix, request.rows, out.numpy(), resources)
+            return out
         allocate = resources.allocate
         if densify is not None and pinned and not matrix.is_sparse:
             allocate = _pinning_allocator((len(request.rows), matrix.shape[1]), densify.dtype, allocate)
@@ -88,6 +99,28 @@ class CellReader(Reader):
         # An array over a pinned tensor must stay that tensor, or its allocator would lose track of copies.
         values = found.base if isinstance(found.base, torch.Tensor) else as_tensor(found)
         return values if densify is None else cast_dense(values, densify.dtype, pinned, resources)
+
+
+def _streams(matrix: Matrix, rows: Rows, dtype: torch.dtype) -> bool:
+    """Tell whether these are many rows of a plain sparse file, which are best read a slice at a time."""
+    layout = matrix.layout
+    is_plain_file = matrix.is_sparse and not layout.in_memory and not layout.chunk_rows
+    return is_plain_file and dtype in NUMPY_FLOATS and len(rows) * layout.row_bytes > 2 * _SLICE_BYTES
+
+
+def _read_into(matrix: Matrix, rows: Rows, out: Array, resources: Resources) -> None:
+    """Scatter each slice while it is still in the cache. Idle threads share the reading too."""
+    length = max(1, int(_SLICE_BYTES / matrix.layout.row_bytes))
+    alone = Resources(resources.allocate)
+
+    def read_part(part: slice) -> int:
+        for start in range(part.start, part.stop, length):
+            chosen = slice(start, min(start + length, part.stop))
+            spans = cast(RowSpans, matrix.read(rows[chosen], resources.allocate))
+            fill_dense(spans, out[chosen], matrix.name, alone)
+        return 0
+
+    resources.split(read_part, len(rows), len(rows) // length)
 
 
 def _pinning_allocator(

@@ -10,7 +10,7 @@ from cellpipes._storage.matrix import Array, RowSpans
 from cellpipes._values import accelerator
 from cellpipes._values.rows import canonical, fill_dense
 
-_NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
+NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype("f4"),
     torch.float64: np.dtype("f8"),
 }
@@ -30,8 +30,8 @@ def host_empty(
 ) -> torch.Tensor:
     if pinned:
         return accelerator.pinned_empty(shape, dtype)
-    if dtype in _NUMPY_FLOATS:
-        return torch.from_numpy(resources.allocate(shape, _NUMPY_FLOATS[dtype]))
+    if dtype in NUMPY_FLOATS:
+        return torch.from_numpy(resources.allocate(shape, NUMPY_FLOATS[dtype]))
     return torch.from_numpy(resources.allocate(shape, np.dtype(f"i{dtype.itemsize}"))).view(dtype)
 
 
@@ -40,7 +40,7 @@ def dense_from_spans(
 ) -> torch.Tensor:
     """Scatter sparse rows straight into their final tensor."""
     out = host_empty((len(spans.starts), width), dtype, pinned, resources)
-    if dtype in _NUMPY_FLOATS:
+    if dtype in NUMPY_FLOATS:
         fill_dense(spans, out.numpy(), name, resources)
         return out
     # numba has no half floats: torch casts the few stored values, and the kernel places their bits.
