@@ -178,3 +178,48 @@ def test_collect_restores_cell_order(cells):
 def test_a_slip_says_what_to_write(cells, slip, error, fix):
     with pytest.raises(error, match=fix):
         slip(cells)
+
+
+@pytest.mark.parametrize("dtype", [bool, object, "boolean", "category"])
+def test_a_mask_of_any_dtype_is_aligned_by_barcode(cells, adata, dtype):
+    mask = pd.Series(np.arange(600) < 3, adata.obs_names).astype(dtype)[::-1]
+    assert rows_of(cells.subset(mask)) == cells.fetch(mask)["index"].tolist() == [0, 1, 2]
+
+
+def test_a_mask_of_integers_is_not_taken_for_positions(cells, adata):
+    for mask in (adata.obs["ill"].astype(int), torch.tensor(adata.obs["ill"].tolist(), dtype=torch.uint8)):
+        with pytest.raises(TypeError, match="For a mask, pass bools"):
+            cells.subset(mask)
+
+
+def test_assigned_tensors_are_numbers(cells):
+    scores = torch.linspace(0, 1, 600, requires_grad=True)
+    for given in (scores, list(scores), scores.half(), scores.bfloat16()):
+        scored = cells.assign(score=given)
+        np.testing.assert_allclose(scored.fetch(range(600))["score"], scores.detach(), atol=0.01)
+    assert cells.assign(score=torch.tensor(2.5)).fetch([0, 9])["score"].tolist() == [2.5, 2.5]
+    assert len(cells.assign(half=scores.round().half()).batch(400, by="half")) == 2
+    with pytest.raises(ValueError, match="there are 600 cells"):
+        cells.assign(score=torch.ones(1))
+    chosen = torch.eye(600, requires_grad=True)[7]
+    assert rows_of(cells.sample(3, weights=chosen, seed=0)) == [7, 7, 7]
+
+
+def test_an_assigned_series_gives_the_same_codes_in_every_part(cells, adata):
+    donors = adata.obs["donor"].astype(str)
+    for part in cells.split(np.float32(0.5), by="donor"):
+        named = part.assign(who=donors)
+        assert list(named.categories["who"]) == sorted(set(donors))
+        codes = named.fetch(range(len(part)))["who"].numpy()
+        assert list(named.categories["who"][codes]) == list(part.obs["donor"])
+
+
+def test_labels_are_not_weights(cells):
+    with pytest.raises(TypeError, match="balance="):
+        cells.sample(weights="donor")
+
+
+def test_collect_takes_a_dict_of_lists(cells):
+    index = [batch["index"] for batch in cells.shuffle(seed=0).batch(256)]
+    found = cells.collect({"twice": [2 * rows for rows in index]}, index)
+    assert found["twice"].tolist() == list(range(0, 1200, 2))

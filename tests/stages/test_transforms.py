@@ -213,3 +213,48 @@ def test_repr_shows_stages_settings_shapes_and_bytes():
         "each batch, about 1 KB:",
         "X: dense float32 (50, 3)",
     ]
+
+
+def test_pruning_one_matrix_in_scipy_leaves_the_counts_beside_it():
+    def drop_out(batch):
+        batch["noisy"] = noisy = batch["noisy"].to_scipy()
+        noisy.data[::2] = 0
+        noisy.eliminate_zeros()
+        return batch
+
+    [batch] = cellpipes.open(awkward()).batch(90).log1p("X", out="noisy").map(drop_out).densify()
+    np.testing.assert_array_equal(batch["X"], awkward().X.toarray())
+
+
+@pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("fused", [True, False])
+def test_densify_to_integers_never_wraps_around(form, fused):
+    def densified(value, dtype):
+        pipe = cellpipes.open(anndata.AnnData(form(np.array([[0, value]], np.float32)))).batch()
+        return next(iter((pipe if fused else pipe.map(dict)).densify(dtype=dtype)))["X"].tolist()
+
+    assert densified(255, torch.uint8) == [[0, 255]]
+    assert densified(256, torch.bool) == [[False, True]]
+    for value, dtype in [(256, torch.uint8), (-1, torch.uint8), (40_000, torch.int16), (np.nan, torch.int64)]:
+        with pytest.raises(OverflowError, match=f"holds {value}.*{dtype}"):
+            densified(value, dtype)
+
+
+def test_select_takes_a_mask_that_pandas_holds_as_objects():
+    data = awkward()
+    pipe, mask = cellpipes.open(data).batch(), (data.var["length"] < 2).astype(object)
+    for given in (mask, mask.to_numpy()):
+        assert list(pipe.select("X", given).var["X"].index) == ["gene0", "gene1"]
+    with pytest.raises(ValueError, match="no value for 38 of the features"):
+        pipe.select("X", mask.where(mask.astype(bool)))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_repr_names_the_type_that_batches_hold(dtype):
+    pipe = cellpipes.open(anndata.AnnData(np.ones((2, 3), dtype))).batch()
+    assert f"dense {str(next(iter(pipe))['X'].dtype).removeprefix('torch.')} (2, 3)" in repr(pipe)
+
+
+def test_to_with_a_dtype_points_to_densify():
+    with pytest.raises(TypeError, match=r"densify\(dtype=torch.float16\)"):
+        cellpipes.open(awkward()).batch().to(torch.float16)

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
+from cellpipes._catalog import Column, encode_column
 from cellpipes._sources.selection import Selection
 from cellpipes._storage.matrix import Array, Rows
+from cellpipes._values.given import as_array, holds_tensors, is_mask, mask_array
 
 _QUERY_WORD = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|(?<![@.\w])([^\W\d]\w*)""")
+# Among more cells than this, a 0 or 1 for each is a mask of the wrong type, and not a list of positions.
+_FEW_CELLS = 16
 
 
 def positive(value: Any, name: str) -> int:
@@ -22,15 +25,6 @@ def positive(value: Any, name: str) -> int:
     if value < 1:
         raise ValueError(f"{name} must be 1 or more, not {value}.")
     return operator.index(value)
-
-
-def as_array(values: Any) -> Array:
-    """Convert a tensor on any device, or any other sequence."""
-    if isinstance(values, torch.Tensor):
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-        return np.array([as_array(value) for value in values])
-    return np.asarray(values)
 
 
 def as_positions(values: Any, count: int) -> Rows:
@@ -59,13 +53,27 @@ def per_cell(selection: Selection, values: Any, name: str) -> pd.Series:
     """Give one value for each position. A Series is aligned by barcode."""
     if isinstance(values, pd.Series):
         return _align(selection, values, name).reset_index(drop=True)
+    if holds_tensors(values) or isinstance(values, np.ndarray):
+        values = values if isinstance(values, np.ndarray) else as_array(values)
+        # pandas cannot group by half floats.
+        values = (values.astype(np.float32) if values.dtype == np.float16 else values)[()]
     if pd.api.types.is_scalar(values):
         return pd.Series(values, index=pd.RangeIndex(len(selection)))
-    if isinstance(values, torch.Tensor):
-        values = as_array(values)
     if np.ndim(values) != 1 or len(values) != len(selection):
         raise ValueError(f"{name} has the shape {np.shape(values)}, but there are {len(selection)} cells.")
     return pd.Series(values, copy=True)
+
+
+def assigned_column(selection: Selection, values: Any, name: str) -> tuple[pd.Series, Column]:
+    """Give a new column as obs and as batches hold it."""
+    series = per_cell(selection, values, name)
+    column = encode_column(series, name)
+    if column.categories is not None and isinstance(values, pd.Series) and not series.isna().all():
+        # All the Series' labels count, so that it gives the same codes in each part of a split.
+        labels = encode_column(values, name).categories
+        if labels is not None and not labels.equals(column.categories):
+            column = encode_column(series, name, categories=labels)
+    return series, column
 
 
 def _align(selection: Selection, values: pd.Series, name: str) -> pd.Series:
@@ -97,13 +105,21 @@ def choose(selection: Selection, which: Any, variables: Mapping[str, Any]) -> Ro
     if isinstance(which, slice):
         return np.arange(*which.indices(len(selection)), dtype=np.int64)
     if isinstance(which, str):
-        which = _query(selection, which, variables)
-    elif isinstance(which, pd.Series) and pd.api.types.is_bool_dtype(which):
-        if not isinstance(which.index, pd.RangeIndex):
-            which = _align(selection, which, "The mask")
-        if which.isna().any():
-            raise ValueError(f"The mask has no value for {which.isna().sum()} of the cells. Fill these in.")
-        which = which.to_numpy(bool)
+        return as_positions(_query(selection, which, variables), len(selection))
+    positions = locate(selection, which)
+    if len(positions) == len(selection) > _FEW_CELLS and positions.max() <= 1:
+        raise TypeError(
+            "There is an integer 0 or 1 for each cell. As positions, these would repeat the first two cells. "
+            "For a mask, pass bools, such as `values == 1`."
+        )
+    return positions
+
+
+def locate(selection: Selection, which: Any) -> Rows:
+    """Convert positions or a mask. A mask that is a Series is aligned by barcode."""
+    if is_mask(which):
+        is_named = not isinstance(which.index, pd.RangeIndex)
+        which = mask_array(_align(selection, which, "The mask") if is_named else which, "cells")
     return as_positions(which, len(selection))
 
 
@@ -127,7 +143,9 @@ def _query(selection: Selection, query: str, variables: Mapping[str, Any]) -> Ar
 
 
 def as_fractions(fractions: float | Sequence[float], count: int) -> Array:
-    shares = np.array([fractions, 1 - fractions] if isinstance(fractions, float) else fractions)
+    shares = as_array(fractions)
+    if shares.ndim == 0 and shares.dtype.kind == "f":
+        shares = np.array([float(shares), 1 - float(shares)])
     if shares.ndim == 1 and shares.dtype.kind in "iu" and shares.sum() == count > 0:
         shares = shares / count
     if shares.ndim != 1 or not (shares >= 0).all() or abs(shares.sum() - 1) > 1e-6:
@@ -147,7 +165,12 @@ def cumulative_weights(
         series = (
             selection.series(weights) if isinstance(weights, str) else per_cell(selection, weights, "weights")
         )
-        chances = series.to_numpy(np.float64, na_value=np.nan, copy=True)
+        try:
+            chances = series.to_numpy(np.float64, na_value=np.nan, copy=True)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"weights must be numbers ({error}). To even out labels, pass balance=."
+            ) from None
         if not (np.isfinite(chances).all() and (chances >= 0).all() and chances.any()):
             raise ValueError("weights must be finite, not negative, not missing, and not all zero.")
     if balance is not None:

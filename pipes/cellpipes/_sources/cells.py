@@ -11,7 +11,6 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from cellpipes._catalog import encode_column
 from cellpipes._loading.chain import Origin
 from cellpipes._loading.parts import Feed
 from cellpipes._plan import defaults, splitting
@@ -94,10 +93,8 @@ class Cells:
         for name, values in columns.items():
             if name in taken:
                 raise ValueError(f"The batches already have the key {name!r}. Choose another name.")
-            series = arguments.per_cell(
-                selection, values(selection.obs()) if callable(values) else values, name
-            )
-            assigned = {**selection.assigned, name: (series, encode_column(series, name))}
+            given = values(selection.obs()) if callable(values) else values
+            assigned = {**selection.assigned, name: arguments.assigned_column(selection, given, name)}
             selection = replace(selection, assigned=assigned)
         return Cells(selection, self._order)
 
@@ -238,7 +235,7 @@ class Cells:
 
     def fetch(self, positions: Any) -> Any:
         """Read one batch now, with these cells in this order. It is safe inside `.map`, on workers too."""
-        chosen = arguments.as_positions(positions, len(self))
+        chosen = arguments.locate(self._selection, positions)
         with cpu_by_default():
             return self._selection.reader.read(Request(self._selection.rows_at(chosen), chosen, {}), PLAIN)
 

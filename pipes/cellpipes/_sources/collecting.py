@@ -5,17 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._sources.arguments import as_array
 from cellpipes._storage.matrix import Array, Rows
+from cellpipes._values.given import as_array
 
 
 def _parts(values: Any) -> list[Any]:
     return [values] if hasattr(values, "shape") or isinstance(values, Mapping) else list(values)
 
 
+def _is_batch_list(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(getattr(part, "ndim", 0) for part in values)
+
+
 def collect(rows: Rows, outputs: Any, index: Any) -> Any:
     """Order `outputs`, whose cells `index` gives, as `rows`."""
-    outputs, index = _parts(outputs), [as_array(part) for part in _parts(index)]
+    index = [as_array(part) for part in _parts(index)]
+    if isinstance(outputs, Mapping) and all(_is_batch_list(value) for value in outputs.values()):
+        return {key: collect(rows, value, index) for key, value in outputs.items()}
+    outputs = _parts(outputs)
     if outputs and isinstance(outputs[0], Mapping):
         return {key: collect(rows, [part[key] for part in outputs], index) for key in outputs[0]}
     values = [as_array(part) for part in outputs]

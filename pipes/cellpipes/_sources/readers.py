@@ -94,11 +94,13 @@ class CellReader(Reader):
                 return csr.from_spans(found, matrix.shape[1], matrix.name, resources)
             return dense_from_spans(found, matrix.shape[1], matrix.name, densify.dtype, pinned, resources)
         if isinstance(found, DenseRows):
-            out = allocate((len(found.slots), matrix.shape[1]), matrix.dtype)
-            found = np.take(found.values, found.slots, axis=0, out=out, mode="clip")
+            room = allocate((len(found.slots), matrix.shape[1]), matrix.dtype)
+            found = np.take(found.values, found.slots, axis=0, out=room, mode="clip")
         # An array over a pinned tensor must stay that tensor, or its allocator would lose track of copies.
         values = found.base if isinstance(found.base, torch.Tensor) else as_tensor(found)
-        return values if densify is None else cast_dense(values, densify.dtype, pinned, resources)
+        return (
+            values if densify is None else cast_dense(values, matrix.name, densify.dtype, pinned, resources)
+        )
 
 
 def _streams(matrix: Matrix, rows: Rows, dtype: torch.dtype) -> bool:

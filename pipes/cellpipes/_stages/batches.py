@@ -159,6 +159,8 @@ class Batches(Chain):
 
     def to(self, device: torch.device | str | int) -> "Batches":
         """Move each batch to `device`. A copy to a CUDA GPU overlaps with the training step before it."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
         return self._then(MoveStage(torch.device(device)))
 
     def loader(self, workers: int = 0, **options: Any) -> Loader:

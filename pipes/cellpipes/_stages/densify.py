@@ -73,7 +73,7 @@ class DensifyStage(DescribedStage):
             if isinstance(value, np.ndarray):
                 value = as_tensor(np.require(value, requirements=["C", "W", "E"]))
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                return cast_dense(value, self.dtype, pinned, resources)
+                return cast_dense(value, "A matrix in the batch", self.dtype, pinned, resources)
             return densify_sparse(value)
 
         if not self.everything:

@@ -20,7 +20,7 @@ SLIPS = {
 
 def format_bytes(count: float) -> str:
     for unit in ("B", "KB", "MB"):
-        if count < 1000:
+        if count < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} GB"

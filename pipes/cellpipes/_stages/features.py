@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._storage.matrix import Array
+from cellpipes._values.given import as_array, is_mask, mask_array
 
 
 def _flat(values: Any, what: str) -> Array:
-    array = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+    array = as_array(values)
     if array.ndim != 1:
         raise TypeError(
             f"{what} must be a flat, ordered list, not a {type(values).__name__} of shape {array.shape}."
@@ -39,13 +39,16 @@ def find_features(
     if missing not in ("error", "zero"):
         raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
     width = None if matrix is None else matrix.width
-    if isinstance(features, pd.Series) and pd.api.types.is_bool_dtype(features):
+    if is_mask(features):
+        mask = mask_array(features, "features")
         is_named = matrix is not None and not isinstance(features.index, pd.RangeIndex)
         if matrix is not None and is_named and not features.index.equals(matrix.var().index):
-            features = features.index[features.to_numpy(bool)]  # A mask from another table.
+            features = features.index[mask]  # A mask from another table.
         else:
-            features = features.to_numpy(bool)
+            features = mask
     wanted = _flat(features, "features")
+    if wanted.dtype == object and is_mask(boxed := pd.Series(wanted)):
+        wanted = mask_array(boxed, "features")
     if wanted.dtype == bool:
         if width not in (None, len(wanted)):
             raise ValueError(f"The mask has {len(wanted)} entries, but {key!r} has {width} features.")

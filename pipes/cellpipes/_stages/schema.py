@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from cellpipes._catalog import Catalog
 from cellpipes._loading.parts import Feed, Stage
 
+# What batches hold in place of the unsigned types that torch can do little with.
+_WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
 
 @dataclass(frozen=True)
 class MatrixSchema:
@@ -96,7 +99,7 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
         key: MatrixSchema(
             matrix.shape[1],
             matrix.is_sparse,
-            matrix.dtype.name,
+            _WIDENED.get(matrix.dtype.name, matrix.dtype.name),
             matrix.layout.row_bytes,
             functools.partial(_look_up, catalog, "var", key),
             functools.partial(_look_up, catalog, "measured", key),

@@ -82,9 +82,10 @@ class CSR:
         return densify(self, dtype, False, PLAIN)
 
     def to_scipy(self) -> Any:
-        """Give a `scipy.sparse.csr_matrix`, which shares this one's values if they are on the CPU."""
+        """Give a copy as a `scipy.sparse.csr_matrix`."""
         arrays = (_numbers(self.data), self.indices.cpu().numpy(), self.indptr.cpu().numpy())
-        return scipy.sparse.csr_matrix(arrays, shape=self.shape)
+        # scipy prunes in place, and a matrix that `out=` made shares its indices with the input.
+        return scipy.sparse.csr_matrix(arrays, shape=self.shape, copy=True)
 
     def to_torch(self) -> torch.Tensor:
         """Give a tensor of layout `torch.sparse_csr` on the same device."""

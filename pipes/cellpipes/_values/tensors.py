@@ -8,6 +8,7 @@ import torch
 from cellpipes._runtime.resources import Resources
 from cellpipes._storage.matrix import Array, RowSpans
 from cellpipes._values import accelerator
+from cellpipes._values.given import as_array
 from cellpipes._values.rows import canonical, fill_dense
 
 NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
@@ -23,6 +24,20 @@ def as_tensor(values: Array) -> torch.Tensor:
         fits = values.dtype.itemsize < 8 or values.max(initial=0) <= np.iinfo(np.int64).max
         values = values.astype(np.int32 if values.dtype.itemsize == 2 else np.int64 if fits else np.float64)
     return torch.from_numpy(values)
+
+
+def _require_room(values: Array, dtype: torch.dtype, name: str) -> None:
+    """Refuse a cast to integers that would wrap around."""
+    if not values.size:
+        return
+    limits = torch.iinfo(dtype)
+    for extreme in (values.min().item(), values.max().item()):
+        if not limits.min - 1 < extreme < limits.max + 1:
+            raise OverflowError(f"{name} holds {extreme}, which {dtype} cannot. Densify to a wider dtype.")
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
 def host_empty(
@@ -45,6 +60,8 @@ def dense_from_spans(
         return out
     # numba has no half floats: torch casts the few stored values, and the kernel places their bits.
     indptr, indices, data = canonical(spans, width, name, resources)
+    if _is_integer(dtype):
+        _require_room(data, dtype, name)
     bits = _SAME_WIDTH[dtype.itemsize]
     cast = as_tensor(data).to(dtype).view(bits).numpy() if len(data) else np.empty(0, f"i{dtype.itemsize}")
     fill_dense(
@@ -53,8 +70,12 @@ def dense_from_spans(
     return out
 
 
-def cast_dense(values: torch.Tensor, dtype: torch.dtype, pinned: bool, resources: Resources) -> torch.Tensor:
+def cast_dense(
+    values: torch.Tensor, name: str, dtype: torch.dtype, pinned: bool, resources: Resources
+) -> torch.Tensor:
     """Give a dense tensor this type, where it lies. One that needs no cast is left for the pinning stage."""
     if values.dtype == dtype or values.device.type != "cpu" or values.requires_grad:
         return values.to(dtype)
+    if _is_integer(dtype):
+        _require_room(as_array(values), dtype, name)
     return host_empty(tuple(values.shape), dtype, pinned, resources).copy_(values)
