@@ -1,9 +1,11 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from cellpipes._catalog import encode_column, open_catalog
-from tests.catalog.samples import labels, make, save
+from tests.catalog.samples import labels, make, multi, save
 
 NAN = np.nan
 # The column as stored, the kind of number that it gives, its values, and its categories.
@@ -155,3 +157,55 @@ def test_later_changes_to_the_users_obs_do_not_move_labels():
     adata.obs.sort_values("n", inplace=True)
     assert catalog.obs()["n"].to_dict() == {"a": 3, "b": 1, "c": 2}
     assert catalog.columns["n"].values.tolist() == [3, 1, 2]
+
+
+@pytest.mark.parametrize("ending", ["", "h5mu", "zarr"])
+def test_a_modality_in_a_dict_has_the_global_columns(tmp_path, ending):
+    mdata = multi(atac=make("ecb", "pq", depth=[7, 8, 9]), rna=make("abcd", own=[1, 2, 3, 4]))
+    mdata.obs["donor"] = pd.Categorical([barcode.upper() for barcode in mdata.obs_names], list("EDCBA"))
+    mdata.obs["age"] = [ord(barcode) for barcode in mdata.obs_names]
+    data = save(mdata, tmp_path / f"cells.{ending}") if ending else mdata
+
+    alone = pickle.loads(pickle.dumps(open_catalog({"rna": data}, obs=["donor", "own"])))
+    assert alone.columns["donor"].values.tolist() == [4, 3, 2, 1]
+    assert alone.obs_column("age").values.tolist() == [97, 98, 99, 100]
+    assert alone.obs_column("age").values.dtype.kind == "i"
+    assert list(alone.obs()["rna:donor"]) == list("ABCD")
+    assert "atac:depth" not in alone.obs_names()
+    both = open_catalog({"rna": data, "atac": data}, obs="donor")
+    assert labels(both.columns["donor"]) == list("ABCDE")
+    mixed = open_catalog({"prot": make("fb"), "rna": data}, obs="donor")
+    assert labels(mixed.columns["donor"]) == [None, "B", "A", "C", "D"]
+
+
+def test_a_modality_in_a_dict_matches_a_stale_global_obs_by_barcode():
+    mdata = multi(rna=make("abc"))
+    mdata.obs["donor"] = list("ABC")
+    mdata.mod["rna"] = make("cxa")
+    assert labels(open_catalog({"gex": mdata}, obs="donor").columns["donor"]) == ["C", None, "A"]
+
+
+def test_a_modality_in_a_dict_does_not_guess_among_repeated_global_barcodes():
+    mdata = multi(axis=1, old=make("ab"), new=make("bc"))
+    mdata.obs["age"] = range(mdata.n_obs)
+    assert open_catalog({"new": mdata}).n_cells == 2
+    with pytest.raises(ValueError, match="'b' repeats"):
+        open_catalog({"new": mdata}, obs="age")
+
+
+def test_a_dict_of_codes_is_not_taken_for_a_list_of_labels():
+    with pytest.raises(TypeError, match=r"sorted\(codes, key=codes.get\)"):
+        open_catalog(make("ab", kind=["B", "T"]), obs="kind", categories={"kind": {"B": 1, "T": 0}})
+
+
+def test_a_dose_is_one_label_in_float32_and_float64():
+    narrow, wide = np.float32([0.1, 0.3]), np.float64([0.3, 0.1])
+    stored = open_catalog([make("ab", dose=pd.Categorical(each)) for each in (narrow, wide)], obs="dose")
+    assert labels(stored.columns["dose"]) == [0.1, 0.3, 0.3, 0.1]
+    for doses in (wide, narrow[::-1].tolist()):
+        items = [make("ab", dose=each) for each in (narrow, wide)]
+        fixed = open_catalog(items, obs="dose", categories={"dose": doses}, unknown="missing")
+        assert fixed.columns["dose"].values.tolist() == [1, 0, 0, 1]
+    ids = make("ab", id=[2.0**24, 2.0**24 + 1])
+    fixed = open_catalog(ids, obs="id", categories={"id": [2.0**24]}, unknown="missing")
+    assert fixed.columns["id"].values.tolist() == [0, -1]

@@ -230,7 +230,7 @@ def test_one_modality_takes_the_global_labels_along(run):
     out = run("repack", save(data, "in.h5mu"), "rna.h5ad", "--matrix", "rna")
     assert "atac/X" in out.partition("Left out")[2]
     assert list(read("rna.h5ad").obs["kind"]) == ["C", "A"]
-    assert "atac of in.h5mu, the global tables" in run("repack", "rna=in.h5mu", "named.h5ad")
+    assert "atac of in.h5mu, the global var and obsm" in run("repack", "rna=in.h5mu", "named.h5ad")
     run("repack", "in.h5mu", save(other, "d.h5mu"), "both.h5ad", "--matrix", "rna")
     assert list(read("both.h5ad").obs["kind"]) == ["C", "A", "D"]
 

@@ -1,7 +1,7 @@
 """From an obs column to the numbers that a batch holds."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,6 +98,11 @@ def _narrow(integers: Array) -> Array:
 
 
 def _checked_labels(categories: Iterable[Any], name: str) -> pd.Index:
+    if isinstance(categories, Mapping):
+        raise TypeError(
+            f"The categories of {name!r} must be a list of labels, in the order of their codes. For a dict "
+            "from label to code, that is sorted(codes, key=codes.get)."
+        )
     if isinstance(categories, str | set | frozenset) or not isinstance(categories, Iterable):
         raise TypeError(f"The categories of {name!r} must be a list of labels, in the order of their codes.")
     labels = pd.Index(list(categories), tupleize_cols=False)
@@ -110,10 +115,13 @@ def _checked_labels(categories: Iterable[Any], name: str) -> pd.Index:
 
 def _encode_as(series: pd.Series, name: str, labels: pd.Index, unknown: str) -> Column:
     found = as_labels(series, name).remove_unused_categories()
-    wanted = labels
-    if found.categories.dtype == np.float32 and labels.dtype.kind == "f":
-        wanted = labels.astype(np.float32)  # So that a stored 0.1 equals a typed 0.1.
-    codes = wanted.get_indexer(found.categories)
+    codes = labels.get_indexer(found.categories)
+    if found.categories.dtype.kind == labels.dtype.kind == "f":
+        # A dose of 0.1 is one label, whether it was stored as float32, stored as float64 or typed.
+        wanted, values = labels.astype(np.float32), found.categories.to_numpy()
+        if wanted.is_unique:
+            rounded = (codes < 0) & (values != np.floor(values))
+            codes[rounded] = wanted.get_indexer(values[rounded].astype(np.float32))
     if len(unseen := found.categories[codes < 0]):
         problem = (
             f"The column {name!r} has labels that are not in its categories: {listing(unseen, 10)}. "

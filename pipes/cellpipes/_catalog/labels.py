@@ -132,6 +132,12 @@ def concatenate(pieces: list[pd.Series], sources: list[str], name: str) -> pd.Se
 
     parts = [as_labels(piece, name) for piece in pieces]
     labels = [part.categories for part in parts]
+    if len({own.dtype for own in labels if own.dtype.kind == "f"}) > 1:
+        # Widened as they are spelled, so that float32's 0.1 is the same label as float64's.
+        labels = [
+            pd.Index(own.to_numpy().astype(str).astype(np.float64)) if own.dtype == np.float32 else own
+            for own in labels
+        ]
     texts = [source for source, own in zip(sources, labels, strict=True) if len(own) and not is_numeric(own)]
     if texts:
         labels = [_as_text(own, source, texts[0], name) for own, source in zip(labels, sources, strict=True)]

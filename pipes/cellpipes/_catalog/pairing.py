@@ -56,7 +56,11 @@ class Pairing:
 def pair(item: Item) -> Pairing:
     """Pair the modalities by barcode. A stored obsmap may be stale, so it is never read."""
     tables = {key: modality.obs for key, modality in item.modalities.items()}
-    shared = None if item.shared is None else item.shared.obs
+    return pair_tables(item.name, tables, None if item.shared is None else item.shared.obs, item.axis)
+
+
+def pair_tables(name: str, tables: dict[str, Table], shared: Table | None, axis: int = 0) -> Pairing:
+    """Pair the obs of each modality, and the global one if there is one."""
     everything = [*([] if shared is None else [shared]), *tables.values()]
     lists, list_of = _distinct_lists(everything)
     # The lists of the modalities, each under the name of the first that has it.
@@ -64,11 +68,11 @@ def pair(item: Item) -> Pairing:
     owners = dict(sorted(owners.items()))
     if len(lists) <= 1:
         placed = {key: Placed(table, None) for key, table in tables.items()}
-        return Pairing(item.name, everything[0].n_rows, placed, Placed(shared, None) if shared else None)
-    if item.axis == 1 and shared is not None:
+        return Pairing(name, everything[0].n_rows, placed, Placed(shared, None) if shared else None)
+    if axis == 1 and shared is not None:
         own = [lists[list_of[id(table)]] for table in tables.values()]
         if np.array_equal(lists[0], np.concatenate(own)):
-            return _one_after_another(item.name, tables, shared)
+            return _one_after_another(name, tables, shared)
 
     codes, barcodes = pd.factorize(np.concatenate(lists))
     coded = np.split(codes, np.cumsum([len(names) for names in lists])[:-1])
@@ -82,9 +86,9 @@ def pair(item: Item) -> Pairing:
                 f"{barcodes[code]!r}, so {first!r} and {second!r} cannot be paired. Make the barcodes "
                 "unique, for example by adding the sample to them."
             )
-        if not common.any() and item.axis != 1 and len(lists[i]) and len(lists[j]):
+        if not common.any() and axis != 1 and len(lists[i]) and len(lists[j]):
             warnings.warn(
-                f"{item.name}: {first!r} and {second!r} have no barcode in common, so no cell has both. "
+                f"{name}: {first!r} and {second!r} have no barcode in common, so no cell has both. "
                 f"{first!r} has {lists[i][0]!r}, and {second!r} has {lists[j][0]!r}.",
                 stacklevel=2,
             )
@@ -103,7 +107,7 @@ def pair(item: Item) -> Pairing:
     maps = [_rows(part, is_cell) for part in coded]
     placed = {key: Placed(table, maps[list_of[id(table)]]) for key, table in tables.items()}
     listed = Placed(shared, maps[0]) if shared else None
-    return Pairing(item.name, int(is_cell.sum()), placed, listed, unclear)
+    return Pairing(name, int(is_cell.sum()), placed, listed, unclear)
 
 
 def _distinct_lists(tables: list[Table]) -> tuple[list[Array], dict[int, int]]:

@@ -30,10 +30,10 @@ def make_request(obs: Names | None, source: str | None, categories: Any, unknown
         raise TypeError(f'source= names the column to add, as in source="file", and cannot be {source!r}.')
     if categories is not None and not isinstance(categories, Mapping):
         raise TypeError('categories= maps columns to labels, as in categories={"cell_type": ["B", "T"]}.')
-    # Copied, since the catalog is pickled and outlives the call. Sets and strings are refused later.
+    # Copied, since the catalog is pickled and outlives the call. Sets, dicts and strings are refused later.
     labels = {
         name: value
-        if isinstance(value, str | set | frozenset) or not isinstance(value, Iterable)
+        if isinstance(value, str | set | frozenset | Mapping) or not isinstance(value, Iterable)
         else list(value)
         for name, value in (categories or {}).items()
     }

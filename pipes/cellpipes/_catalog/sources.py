@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from cellpipes._catalog import nodes
 from cellpipes._catalog.items import PLAIN, Item, Modality
+from cellpipes._catalog.lone import take_modality
 from cellpipes._catalog.messages import listing, reading
 from cellpipes._catalog.mtx import read_mtx_folder
 from cellpipes._catalog.objects import from_anndata, from_mudata
@@ -82,8 +83,8 @@ def _read_location(location: Location) -> Item:
     if container is None:
         if item := read_mtx_folder(location):
             return item
-        fix = " To stack the files of a folder, give a list of them." if location.is_dir() else ""
-        raise ValueError(f"{location.name} is not in a known format. These are read: {FORMATS}.{fix}")
+        hint = _what_it_is(location)
+        raise ValueError(f"{location.name} is not in a known format. {hint}These are read: {FORMATS}.")
     with reading(container.name), root_of(container) as root:
         for reader in CONTAINER_READERS:
             if item := reader(container, root):
@@ -92,6 +93,25 @@ def _read_location(location: Location) -> Item:
             f"{container.name} has no obs, mod or Cell Ranger matrix: it holds {listing(root, 10)}. "
             f"These are read: {FORMATS}."
         )
+
+
+def _what_it_is(location: Location) -> str:
+    """Say what to do about the things that downloads most often leave in place of the data."""
+    if location.is_dir():
+        return "To stack the files of a folder, give a list of them. "
+    if not location.is_file():  # Opening a named pipe would wait for a writer.
+        return ""
+    with location.open() as file:
+        start = file.read(512)
+    if not start:
+        return "It is empty. "
+    if start.startswith((b"\x1f\x8b", b"PK\x03\x04")) or start[257:262] == b"ustar":
+        return "It is compressed as a whole, or an archive: unpack it first. "
+    if start.startswith(b"version https://git-lfs"):
+        return "It is a Git LFS pointer: run `git lfs pull`. "
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "It is a web page: check the link that it came from. "
+    return ""
 
 
 def _read_dict(data: Mapping[Any, Any], number: str) -> Item:
@@ -113,6 +133,6 @@ def _read_dict(data: Mapping[Any, Any], number: str) -> Item:
                 f"{item.name} has no modality {key!r}. Use one of its own as the key: "
                 f"{listing(item.modalities)}."
             )
-        modalities[key] = item.modalities.get(key) or next(iter(item.modalities.values()))
+        modalities[key] = take_modality(item, key if key in item.modalities else next(iter(item.modalities)))
         names.append(item.name)
     return Item(" + ".join(names) or "The dict", modalities)

@@ -19,6 +19,8 @@ from cellpipes._storage.matrix import Array, Matrix
 
 # Other feature types keep their own names.
 MODALITY_OF_TYPE = {"Gene Expression": "rna", "Peaks": "atac", "Antibody Capture": "prot"}
+# How Cell Ranger's other types end.
+OTHER_TYPES = ("Capture", "Custom", "Motifs")
 # The var columns have the names that scanpy gives them.
 VAR_COLUMNS = {"id": "gene_ids", "feature_type": "feature_types"}
 
@@ -51,7 +53,7 @@ def split_by_type(name: str, obs: Table, var: Table, open_whole: Callable[[], Ma
     types = var.column("feature_types") if "feature_types" in var.columns else pd.Series([], dtype=object)
     codes, found = pd.factorize(types)
     names = [MODALITY_OF_TYPE.get(kind, kind) or "rna" for kind in found]
-    if not any(kind in MODALITY_OF_TYPE or kind.endswith(("Capture", "Custom")) for kind in map(str, found)):
+    if not any(kind in MODALITY_OF_TYPE or kind.endswith(OTHER_TYPES) for kind in map(str, found)):
         names = ["rna"]  # Another tool's third column, such as the biotype.
     matrix = cache(open_whole)
     if len(names) == 1:

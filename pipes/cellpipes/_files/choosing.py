@@ -79,7 +79,7 @@ def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
             if len(item.modalities) > 1:
                 found += [f"{key} of {path}" for key in item.modalities if named.get(key) != path]
             if item.shared is not None:
-                found.append(f"the global tables of {path} (give it without NAME= to keep them)")
+                found.append(f"the global var and obsm of {path} (give it without NAME= to keep them)")
     return found
 
 

@@ -1,0 +1,56 @@
+"""A modality that a dict takes out of its MuData."""
+
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._catalog.items import PLAIN, Item, Modality
+from cellpipes._catalog.labels import read_column
+from cellpipes._catalog.pairing import Pairing, Placed, pair_tables
+from cellpipes._catalog.tables import Table
+from cellpipes._storage.matrix import Array
+
+
+def take_modality(item: Item, key: str) -> Modality:
+    """Give one modality of an item that is not used further, with the global columns that it lacks."""
+    modality = item.modalities[key]
+    if item.shared is not None:
+        copies = {f"{name}:{column}" for name, own in item.modalities.items() for column in own.obs.columns}
+        known = copies.union(modality.obs.columns)
+        if extra := [column for column in item.shared.obs.columns if column not in known]:
+            modality.obs = WithGlobalColumns(modality.obs, item.shared.obs, extra)
+    return modality
+
+
+class WithGlobalColumns(Table):
+    """A modality's obs, then `extra` columns of the global obs, matched by barcode when first read."""
+
+    def __init__(self, own: Table, shared: Table, extra: list[str]) -> None:
+        self._own, self._shared = own, shared
+        self.name, self.n_rows, self.index_name = own.name, own.n_rows, own.index_name
+        self.columns = [*own.columns, *extra]
+
+    def names(self) -> Array:
+        return self._own.names()
+
+    def column(self, name: str) -> pd.Series:
+        return self._own.column(name) if name in self._own.columns else read_column(self._pairing, name)
+
+    def opened(self) -> AbstractContextManager[object]:
+        return self._own.opened()
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        """Pair the two tables, with the cells in the modality's order."""
+        pairing = pair_tables(self.name, {PLAIN: self._own}, self._shared)
+        assert pairing.shared is not None
+        own, listed = pairing.modalities[PLAIN].rows, pairing.shared.rows
+        if own is not None:
+            cells = np.argsort(own)
+            listed = cells if listed is None else listed[cells]
+        return replace(
+            pairing, modalities={PLAIN: Placed(self._own, None)}, shared=Placed(self._shared, listed)
+        )
