@@ -27,7 +27,8 @@ gpu: $(VENV)/.development
 	$(BIN)/pytest -m cuda
 
 bench: $(BENCH_VENV)/.peers
-	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+	$(BENCH_VENV)/bin/python -m benchmarks
+	$(BENCH_VENV)/bin/python -m benchmarks.report
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
