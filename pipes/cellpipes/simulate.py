@@ -88,6 +88,8 @@ def multiome(
     with warnings.catch_warnings():
         # mudata 0.3 announces that it will stop copying columns into the global table, which we replace.
         warnings.filterwarnings("ignore", category=FutureWarning, module="mudata")
+        # mudata 0.4 uses what pandas 3.1 deprecates, which our users can do nothing about.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="mudata")
         data = MuData(modalities)
     data.obs = obs
     return data
