@@ -83,7 +83,10 @@ def _choose_setting(contender: Contender, data: Datasets, scale: Scale) -> Entry
             if len(contender.settings) == 1:
                 return trial
             remote.settle()
-            trials.append(trial | {"speed": remote.call("speed", scale.sample_seconds)})
+            # The first timing pays for fresh memory, and alone can rule out a peer's best setting.
+            remote.call("lead_in")
+            speed = max(remote.call("speed", scale.sample_seconds) for _ in range(2))
+            trials.append(trial | {"speed": speed})
     best = max(trials, key=lambda trial: trial["speed"])
     return {"setting": best["setting"], "first_batch_seconds": best["first_batch_seconds"], "trials": trials}
 
