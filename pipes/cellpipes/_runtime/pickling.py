@@ -12,7 +12,8 @@ import torch
 
 from cellpipes._runtime.buffers import SMALL_BYTES, Array
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Any tensor can be viewed as the integers of its item size, which numpy and numba understand.
+INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bytes_of(buffer: pickle.PickleBuffer) -> Array:
@@ -51,12 +52,12 @@ def reduce_array(value: Any) -> Any:
         type(value) is torch.Tensor
         and value.is_cpu
         and value.layout == torch.strided
-        and value.dtype.itemsize in _BITS
+        and value.dtype.itemsize in INTEGER_OF_SIZE
         and value.numel() > 0
         and not (value.requires_grad or value.is_quantized or value.is_nested or vars(value))
     ):
         plain = value.resolve_conj().resolve_neg()
-        return _tensor, (plain.view(_BITS[value.dtype.itemsize]).numpy(), value.dtype)
+        return _tensor, (plain.view(INTEGER_OF_SIZE[value.dtype.itemsize]).numpy(), value.dtype)
     return NotImplemented
 
 

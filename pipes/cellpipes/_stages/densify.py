@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import scipy.sparse
 import torch
 
@@ -15,7 +14,7 @@ from cellpipes._stages.keys import value_at
 from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._values import csr
 from cellpipes._values.containers import convert_contents, with_items
-from cellpipes._values.tensors import as_tensor, cast_dense, dense_from_spans
+from cellpipes._values.tensors import cast_dense, dense_from_spans, tensor_if_array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,8 +69,7 @@ class DensifyStage(DescribedStage):
             return dense_from_spans(spans, value.shape[1], "A scipy matrix", self.dtype, pinned, resources)
 
         def densify_any(value: Any) -> Any:
-            if isinstance(value, np.ndarray):
-                value = as_tensor(np.require(value, requirements=["C", "W", "E"]))
+            value = tensor_if_array(value)
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
                 return cast_dense(value, "A matrix in the batch", self.dtype, pinned, resources)
             return densify_sparse(value)

@@ -1,7 +1,7 @@
 """The stages that pin batches and move them to a device."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -48,9 +48,7 @@ class PinStage(DescribedStage):
         return not self._handles(torch.Tensor)
 
     def schema_after(self, schema: Schema) -> Schema:
-        return (
-            Schema(schema.matrices, schema.other_keys, False, schema.has_index) if self.handlers else schema
-        )
+        return replace(schema, is_complete=False) if self.handlers else schema
 
     def device_index(self) -> int | None:
         return accelerator.current_index() if accelerator.can_pin() else None

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import scipy.sparse
 import torch
 
 from cellpipes._values.csr import CSR
-from cellpipes._values.tensors import as_tensor
+from cellpipes._values.tensors import tensor_if_array
 
 
 def require_mapping(batch: Any, stage: str) -> None:
@@ -29,8 +28,7 @@ def matrix_at(batch: Any, key: str, stage: str) -> CSR | torch.Tensor:
     value = value_at(batch, key, stage)
     if isinstance(value, CSR):
         return value
-    if isinstance(value, np.ndarray):
-        value = as_tensor(np.require(value, requirements=["C", "W", "E"]))
+    value = tensor_if_array(value)
     if scipy.sparse.issparse(value) or (isinstance(value, torch.Tensor) and value.layout != torch.strided):
         return CSR(value)
     if not isinstance(value, torch.Tensor) or value.ndim != 2:

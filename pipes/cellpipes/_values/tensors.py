@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._runtime.resources import Resources
 from cellpipes._storage.matrix import Array, RowSpans
 from cellpipes._values import accelerator
@@ -15,7 +16,6 @@ NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype("f4"),
     torch.float64: np.dtype("f8"),
 }
-_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def as_tensor(values: Array) -> torch.Tensor:
@@ -24,6 +24,13 @@ def as_tensor(values: Array) -> torch.Tensor:
         fits = values.dtype.itemsize < 8 or values.max(initial=0) <= np.iinfo(np.int64).max
         values = values.astype(np.int32 if values.dtype.itemsize == 2 else np.int64 if fits else np.float64)
     return torch.from_numpy(values)
+
+
+def tensor_if_array(value: Any) -> Any:
+    """Wrap a user's array, copying it if torch could not share it. Any other value passes."""
+    if isinstance(value, np.ndarray):
+        return as_tensor(np.require(value, requirements=["C", "W", "E"]))
+    return value
 
 
 def _require_room(values: Array, dtype: torch.dtype, name: str) -> None:
@@ -62,7 +69,7 @@ def dense_from_spans(
     indptr, indices, data = canonical(spans, width, name, resources)
     if _is_integer(dtype):
         _require_room(data, dtype, name)
-    bits = _SAME_WIDTH[dtype.itemsize]
+    bits = INTEGER_OF_SIZE[dtype.itemsize]
     cast = as_tensor(data).to(dtype).view(bits).numpy() if len(data) else np.empty(0, f"i{dtype.itemsize}")
     fill_dense(
         RowSpans(indptr[:-1], indptr[1:], indices, cast, True), out.view(bits).numpy(), name, resources
