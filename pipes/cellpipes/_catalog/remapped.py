@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cellpipes._kernels.remap import fan_out_spans, remap_spans
-from cellpipes._storage.matrix import Allocate, Array, Matrix, Rows, RowSpans
+from cellpipes._storage.matrix import Allocate, Array, Matrix, Provenance, Rows, RowSpans, rearranged
 
 
 def take_rows(matrix: Matrix, rows: Array | None) -> Matrix:
@@ -88,6 +88,9 @@ class RowMapped(Matrix):
         present, stored = self._locate(rows)
         return _spread(self.base.read_order(stored), present)
 
+    def provenance(self) -> Provenance | None:
+        return rearranged(self.base.provenance(), "rows", self._rows)
+
     def will_need(self, rows: Rows) -> None:
         self.base.will_need(self._locate(rows)[1])
 
@@ -144,6 +147,9 @@ class ColumnMapped(Matrix):
     def read_order(self, rows: Rows) -> Rows:
         return self.base.read_order(rows)
 
+    def provenance(self) -> Provenance | None:
+        return rearranged(self.base.provenance(), f"to {self.shape[1]} columns", self._targets)
+
     def will_need(self, rows: Rows) -> None:
         self.base.will_need(rows)
 
@@ -159,6 +165,9 @@ class ColumnRepeated(ColumnMapped):
         same = np.diff(columns[order]) == 0
         self._twins = np.full(len(columns), -1, np.int32)
         self._twins[order[:-1][same]] = order[1:][same]
+
+    def provenance(self) -> Provenance | None:
+        return rearranged(self.base.provenance(), "from columns", self._sources)
 
     def write(self, found: RowSpans, ends: Rows, indices: Array, data: Array, at: int) -> int:
         end = fan_out_spans(*found[:4], self._targets, self._twins, ends, indices, data, at)

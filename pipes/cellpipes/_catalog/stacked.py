@@ -7,7 +7,7 @@ import numpy as np
 
 from cellpipes._catalog.remapped import ColumnMapped, column_error, span_buffers
 from cellpipes._kernels.remap import columns_fit, copy_spans
-from cellpipes._storage.matrix import Allocate, Array, Layout, Matrix, Rows, RowSpans
+from cellpipes._storage.matrix import Allocate, Array, Layout, Matrix, Provenance, Rows, RowSpans, rearranged
 
 # With more parts than this, the calls that each part costs outweigh a batch: read many batches at a time.
 MANY_PARTS = 8
@@ -117,6 +117,15 @@ class Stacked(Matrix):
         for part, positions, local in self._split(rows):
             keys[positions] += part.read_order(local)
         return keys
+
+    def provenance(self) -> Provenance | None:
+        pairs: Provenance = []
+        for part in self.parts:
+            found = [("", "zeros")] if part is None else part.provenance()
+            if found is None:
+                return None
+            pairs += found
+        return rearranged(pairs, "stacked", self._offsets)
 
     def will_need(self, rows: Rows) -> None:
         if not self.layout.in_memory:

@@ -12,9 +12,8 @@ from cellpipes._loading.parts import Stage, Step
 from cellpipes._plan.randomness import derive_seed
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
-from cellpipes._sources.windows import DenseRows
 from cellpipes._stages.densify import DensifyStage
-from cellpipes._storage.matrix import Array, Matrix, Rows, RowSpans
+from cellpipes._storage.matrix import Array, DenseRows, Matrix, Rows, RowSpans
 from cellpipes._values import accelerator, csr
 from cellpipes._values.batch import Batch
 from cellpipes._values.rows import fill_dense

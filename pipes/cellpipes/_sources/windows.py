@@ -7,24 +7,17 @@ crew, into buffers that the crew shares.
 import itertools
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cellpipes._kernels.gather import OUT_OF_RANGE, gather
 from cellpipes._loading.parts import Crew, Pending, Program
-from cellpipes._storage.matrix import Array, Matrix, Rows, RowSpans
+from cellpipes._storage.matrix import Array, DenseRows, Matrix, Rows, RowSpans
 from cellpipes._values.rows import index_dtype, refuse_columns
 
 _PART_BYTES = 8 << 20
 _LEAST_CHUNKS_IN_PART = 8
-
-
-class DenseRows(NamedTuple):
-    """The rows `values[slots]`."""
-
-    values: Array
-    slots: Rows
 
 
 class _Shelf:

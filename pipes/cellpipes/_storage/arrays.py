@@ -56,6 +56,8 @@ class StoredArray(ABC):
     unit_rows: float = 0.0
     # Bytes that the array takes in its file, where that is known.
     stored_bytes: int | None = None
+    # Differs once the array has been written again. None if nothing would show that.
+    version: str | None = None
 
     @abstractmethod
     def read_into(self, starts: Rows, ends: Rows, out: Array) -> None:

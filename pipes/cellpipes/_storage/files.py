@@ -20,6 +20,8 @@ class File(ABC):
 
     name: str
     size: int
+    # Differs once the file has been written again. None if nothing would show that.
+    version: str | None
 
     @abstractmethod
     def check(self) -> None:
@@ -57,6 +59,7 @@ class LocalFile(File):
         self.name = path
         self.stamp = stamp or Stamp.of(os.stat(path))
         self.size = self.stamp.size
+        self.version = str(tuple(self.stamp))
         self._advice: int | None = None
 
     def check(self) -> None:

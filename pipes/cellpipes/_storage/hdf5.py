@@ -85,8 +85,13 @@ class HDF5Container(Container):
     def _open_own_array(self, node: Any, name: str) -> StoredArray:
         header = hdf5_header(node, name)
         if direct := direct_array(node, header, self._file):
+            direct.version = self._file.version
             return direct
-        return LibraryArray(header, partial(self._checked_element, node.name, self._other_files(node, name)))
+        other_files = self._other_files(node, name)
+        array = LibraryArray(header, partial(self._checked_element, node.name, other_files))
+        # A virtual dataset can draw on files that are not listed here.
+        array.version = None if node.is_virtual or node.external else self._file.version
+        return array
 
     def _other_files(self, dataset: Any, name: str) -> list[LocalFile]:
         """Pin the files that hold a dataset's values. HDF5 reads a missing one as zeros, without a word."""

@@ -49,6 +49,7 @@ class _FileWithWriter(LocalFile):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
+        self.version = None  # The writer may change it within one tick of the clock.
         self._digest = self._sample()
 
     def _sample(self) -> int:

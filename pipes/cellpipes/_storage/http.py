@@ -22,6 +22,8 @@ class Version(NamedTuple):
     size: int
     tag: str
     serves_ranges: bool = True
+    # When it was written. A tag may follow the content, and so miss that a zarr array was written again.
+    modified: str = ""
 
 
 @asynccontextmanager
@@ -85,15 +87,14 @@ async def describe(filesystem: Any, url: str) -> Version | None:
     async with _get(filesystem, url, "0-0") as reply:
         if reply.content_type == "text/html" and reply.url.path.endswith("/"):
             return None
+        modified = reply.headers.get("Last-Modified", "")
         if reply.status == 416:
             return Version(0, _tag(reply))
         if reply.status == 206:
             await reply.read()
-            return Version(_part(reply)[2], _tag(reply))
-        size = reply.content_length
-        return Version(
-            len(await _whole(reply, url)) if size is None else size, _tag(reply), serves_ranges=False
-        )
+            return Version(_part(reply)[2], _tag(reply), modified=modified)
+        size = len(await _whole(reply, url)) if reply.content_length is None else reply.content_length
+        return Version(size, _tag(reply), serves_ranges=False, modified=modified)
 
 
 class _ReplacedError(FileChangedError, RefusedError):

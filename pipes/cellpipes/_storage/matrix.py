@@ -1,5 +1,6 @@
 """What every storage offers to the layers above it."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,15 @@ Array: TypeAlias = NDArray[Any]
 Rows: TypeAlias = NDArray[np.int64]
 # Like `np.empty(shape, dtype)`. A loader passes one that reuses its buffers.
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+# Pairs of a stored array's name and its version. A rearrangement of rows or columns has the name "".
+Provenance: TypeAlias = list[tuple[str, str]]
+
+
+def rearranged(base: Provenance | None, how: str, numbers: Array) -> Provenance | None:
+    """Return the provenance of a matrix that follows from another's values and from `numbers`."""
+    if base is None:
+        return None
+    return [*base, ("", f"{how} {hashlib.sha256(np.ascontiguousarray(numbers)).hexdigest()}")]
 
 
 class RowSpans(NamedTuple):
@@ -28,6 +38,13 @@ class RowSpans(NamedTuple):
     data: Array
     # True if `indices` and `data` were made for this call, so that the caller may keep and change them.
     owned: bool
+
+
+class DenseRows(NamedTuple):
+    """The rows `values[slots]`."""
+
+    values: Array
+    slots: Rows
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,10 @@ class Matrix(ABC):
     def read_order(self, rows: Rows) -> Rows:
         """Give each row a sort key under which rows that are stored together come together."""
         return rows
+
+    def provenance(self) -> Provenance | None:
+        """Return what fixes the values, in any process, or None if they can change unnoticed."""
+        return None
 
     def will_need(self, rows: Rows) -> None:  # noqa: B027
         """Take the hint that `rows` are about to be read. It costs next to nothing if they are cached."""

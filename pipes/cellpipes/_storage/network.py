@@ -117,7 +117,9 @@ def describe(url: str) -> http.Version | None:
         if info["type"] == "directory":
             return None
         marks = (info.get(key) for key in ("ETag", "generation", "etag", "mtime", "created"))
-        return http.Version(int(info["size"]), str(next((mark for mark in marks if mark), "")))
+        tag = str(next((mark for mark in marks if mark), ""))
+        modified = str(info.get("LastModified") or info.get("last_modified") or info.get("mtime") or "")
+        return http.Version(int(info["size"]), tag, modified=modified)
 
     return _run([(url, attempt)])[0]
 

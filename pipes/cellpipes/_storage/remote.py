@@ -53,6 +53,7 @@ class RemoteFile(File):
             raise FileNotFoundError(errno.ENOENT, "No such file", url)
         self.name = url
         self.size = version.size
+        self.version = f"{version.size} {version.tag} {version.modified}" if version.modified else None
         self._version = version
 
     def check(self) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from cellpipes._storage import checks
 from cellpipes._storage.arrays import StoredArray
 from cellpipes._storage.files import LocalFile
-from cellpipes._storage.matrix import Allocate, Array, Layout, Matrix, Rows, RowSpans
+from cellpipes._storage.matrix import Allocate, Array, Layout, Matrix, Provenance, Rows, RowSpans, rearranged
 from cellpipes._storage.plain import PlainArray, read_together
 
 
@@ -18,6 +18,11 @@ def _read_as(array: StoredArray, starts: Rows, ends: Rows, out: Array) -> None:
         if out.dtype.kind != "f":
             checks.check_whole(stored, array.header.name)
         out[...] = stored
+
+
+def _provenance(*arrays: StoredArray) -> Provenance | None:
+    pairs = [(array.header.name, array.version) for array in arrays if array.version is not None]
+    return pairs if len(pairs) == len(arrays) else None
 
 
 def read_indptr(indptr: StoredArray, values: int, name: str) -> Rows:
@@ -93,6 +98,9 @@ class StoredCSR(Matrix):
     def row_sizes(self, rows: Rows) -> Rows:
         return self._indptr[1:][rows] - self._indptr[:-1][rows]
 
+    def provenance(self) -> Provenance | None:
+        return rearranged(_provenance(self._indices, self._data), "indptr", self._indptr)
+
     def will_need(self, rows: Rows) -> None:
         if not self.layout.chunk_rows:
             starts, ends = self._indptr[:-1][rows], self._indptr[1:][rows]
@@ -130,6 +138,9 @@ class StoredDense(Matrix):
 
     def row_sizes(self, rows: Rows) -> Rows:
         return np.full(len(rows), self.shape[1], np.int64)
+
+    def provenance(self) -> Provenance | None:
+        return _provenance(self._array)
 
     def will_need(self, rows: Rows) -> None:
         self._array.will_need(*self._runs(rows))

@@ -1,5 +1,6 @@
 """The named objects of a zarr store: a local folder, a remote one, or the entries of a zip file."""
 
+import hashlib
 import os
 import zipfile
 import zlib
@@ -43,6 +44,10 @@ class Tree(ABC):
     def stored_bytes(self) -> int | None:
         return None
 
+    @abstractmethod
+    def version(self) -> str | None:
+        """Return text that differs once what was pinned is written again, if anything would show that."""
+
 
 def _bounds(request: Request, size: int, name: str) -> tuple[int, int]:
     """Give the start and length of a request for an object of `size` bytes."""
@@ -84,6 +89,11 @@ class LocalTree(Tree):
     def stored_bytes(self) -> int | None:
         return sum(stamp.size for stamp in self._stamps.values()) if self._stamps else None
 
+    def version(self) -> str | None:
+        if not self._stamps:
+            return None
+        return hashlib.sha256(repr(sorted(self._stamps.items())).encode()).hexdigest()
+
     def list_dir(self, prefix: str) -> list[str]:
         folder = os.path.join(self.name, prefix)
         return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
@@ -120,6 +130,9 @@ class RemoteTree(Tree):
     def check(self) -> None:
         if self._marker:
             self._marker.check()
+
+    def version(self) -> str | None:
+        return self._marker.version if self._marker else None
 
     def list_dir(self, prefix: str) -> list[str]:
         return network.list_names((self._location / prefix).name)
@@ -167,6 +180,9 @@ class ZipTree(Tree):
 
     def check(self) -> None:
         self._file.check()
+
+    def version(self) -> str | None:
+        return self._file.version
 
     def stored_bytes(self) -> int | None:
         return sum(info.compress_size for info in self._entries.values())

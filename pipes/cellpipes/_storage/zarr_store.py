@@ -131,6 +131,8 @@ class ZarrContainer(Container):
                     )
                 node = fresh
         header = zarr_header(node, name)
-        return direct_array(node, header, tree) or LibraryArray(
+        array = direct_array(node, header, tree) or LibraryArray(
             header, partial(_pinned_array, tree, zarr_format)
         )
+        array.version = tree.version()
+        return array
