@@ -8,8 +8,8 @@ import torch
 from cellpipes._runtime.resources import PLAIN, Resources
 from cellpipes._runtime.threads import Threads
 from cellpipes._storage.matrix import RowSpans
+from cellpipes._values.csr import densify_spans
 from cellpipes._values.rows import canonical
-from cellpipes._values.tensors import dense_from_spans
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 VALUES = ["bool", *INTEGERS, "float32", "float64"]
@@ -31,10 +31,19 @@ def messy_rows(rng, width, index_type="int32", value_type="float32", rows=12, mo
     return RowSpans(indptr[chosen], indptr[chosen + 1], indices.astype(index_type), data, False), expected
 
 
+def summed(matrix):
+    """Sum the repeats with scipy, in a type that holds the sums."""
+    arrays = matrix.data, matrix.indices, matrix.indptr
+    wide = matrix.data.astype(np.int64) if matrix.dtype.kind in "iu" else matrix.data
+    result = scipy.sparse.csr_matrix((wide, *arrays[1:]), shape=matrix.shape, copy=True)
+    result.sum_duplicates()
+    fits = (result.data.astype(matrix.dtype) == result.data).all()
+    return result.astype(matrix.dtype) if fits else result
+
+
 def assert_canonical_equals(spans, expected):
-    indptr, indices, data = canonical(spans, expected.shape[1], "test", PLAIN)
-    expected = expected.copy()
-    expected.sum_duplicates()
+    indptr, indices, data = canonical(spans, expected.shape[1], "test", PLAIN, may_widen=True)
+    expected = summed(expected)
     np.testing.assert_array_equal(indptr, expected.indptr)
     np.testing.assert_array_equal(indices, expected.indices)
     assert data.dtype == expected.dtype
@@ -54,8 +63,9 @@ def test_every_index_and_value_type(index_type, value_type):
         width = int(rng.integers(1, 127))
         spans, expected = messy_rows(rng, width, index_type, value_type, repeats=trial % 2 == 0)
         before = spans.indices.copy(), spans.data.copy()
-        dense = dense_from_spans(spans, width, "test", torch.float32, False, PLAIN)
-        np.testing.assert_array_equal(dense.numpy(), expected.toarray().astype(np.float32))
+        dense = densify_spans(spans, width, "test", torch.float32, PLAIN)
+        whole = summed(expected) if expected.dtype.kind in "iu" else expected
+        np.testing.assert_array_equal(dense.numpy(), whole.toarray().astype(np.float32))
         assert_canonical_equals(spans, expected)
         np.testing.assert_array_equal(spans.indices, before[0])
         np.testing.assert_array_equal(spans.data, before[1])
@@ -66,7 +76,7 @@ def test_every_output_type(dtype):
     rng = np.random.default_rng(1)
     for _ in range(10):
         spans, expected = messy_rows(rng, 50)
-        dense = dense_from_spans(spans, 50, "test", dtype, False, PLAIN)
+        dense = densify_spans(spans, 50, "test", dtype, PLAIN)
         assert torch.equal(dense, torch.from_numpy(expected.toarray()).to(dtype))
 
 
@@ -86,7 +96,7 @@ def test_outputs_larger_than_the_cache_over_dirty_buffers(width, rows, dtype):
     spans = few._replace(starts=few.starts[chosen], ends=few.ends[chosen])
     threads = Threads(3)
     dirty = Resources(lambda shape, dtype: np.full(shape, 7, dtype), threads.split)
-    dense = dense_from_spans(spans, width, "test", dtype, False, dirty)
+    dense = densify_spans(spans, width, "test", dtype, dirty)
     threads.close()
     assert torch.equal(dense, torch.from_numpy(reference[chosen].toarray()).to(dtype))
 
@@ -102,7 +112,7 @@ def test_a_column_out_of_range_is_named_and_nothing_is_written_outside(wrong, pl
         lambda shape, dtype: guarded[1:2] if shape == (1, 5) else np.empty(shape, dtype)
     )
     with pytest.raises(ValueError, match=f"file/X holds the column index {wrong},"):
-        dense_from_spans(spans, 5, "file/X", torch.float32, False, between_guards)
+        densify_spans(spans, 5, "file/X", torch.float32, between_guards)
     assert (guarded[[0, 2]] == 9).all()
     with pytest.raises(ValueError, match=f"column index {wrong},"):
         canonical(spans, 5, "file/X", PLAIN)

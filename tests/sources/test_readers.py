@@ -3,7 +3,7 @@ import pytest
 
 import cellpipes
 from cellpipes._loading import engine
-from cellpipes._sources import readers
+from cellpipes._stages import read
 
 
 @pytest.mark.parametrize("few_batches_fit", [False, True])
@@ -11,7 +11,7 @@ from cellpipes._sources import readers
 def test_a_large_batch_is_read_in_slices_and_split_over_threads(
     adata, tmp_path, monkeypatch, slice_bytes, few_batches_fit
 ):
-    monkeypatch.setattr(readers, "_SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(read, "_SLICE_BYTES", slice_bytes)
     if few_batches_fit:
         monkeypatch.setattr(engine, "_LOOKAHEAD_BYTES", 1)
     adata.write_h5ad(tmp_path / "cells.h5ad")

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import anndata
 import numpy as np
@@ -9,6 +10,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
 from cellpipes._stages import devices
+from cellpipes._values import streams
 
 VALUES = scipy.sparse.random(2048, 3000, 0.05, "csr", "f4", random_state=0)
 
@@ -55,9 +57,11 @@ def test_copies_are_queued_a_batch_early_and_each_side_waits_for_the_other(monke
         "is_available": lambda: True,
         "Stream": Stream,
         "current_stream": Stream,
+        "current_device": lambda: 0,
         "stream": on,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(streams, "_side_stream", functools.cache(Stream))
     monkeypatch.setattr(
         devices, "move", lambda batch, device, non_blocking: calls.append(f"copy {batch}") or batch
     )

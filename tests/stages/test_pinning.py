@@ -172,17 +172,33 @@ def test_densify_fills_pinned_memory_with_no_second_copy(pretend_accelerator, wo
     assert torch.equal(
         torch.cat([batch["X"] for batch in batches]), torch.from_numpy(counts(True).X).to(dtype)
     )
-    assert {batch["X"].data_ptr() for batch in batches} == {
-        x.data_ptr() for x in pretend_accelerator.allocated
-    }
-    assert [tensor.dtype for tensor in pretend_accelerator.copied] == [torch.int64] * 4
+    assert all(pretend_accelerator.is_pinned(tensor) for batch in batches for tensor in batch.values())
+    # Only what has crossed from a worker is copied, and that is the labels.
+    assert [tensor.dtype for tensor in pretend_accelerator.copied] == [torch.int64] * (4 if workers else 0)
     assert pretend_accelerator.indices == {3}
 
 
 def test_a_dense_matrix_is_read_straight_into_pinned_memory(pretend_accelerator):
     [batch] = cellpipes.open(counts(dense=True)).batch(40).densify().pin()
     np.testing.assert_array_equal(batch["X"], counts(dense=True).X)
-    assert [batch["X"].data_ptr()] == [tensor.data_ptr() for tensor in pretend_accelerator.allocated]
+    large = [tensor for tensor in pretend_accelerator.allocated if tensor.nbytes >= batch["X"].nbytes]
+    assert [batch["X"].data_ptr()] == [tensor.data_ptr() for tensor in large]
+    assert not pretend_accelerator.copied
+
+
+@pytest.mark.parametrize("place", ["memory", "file", "cache"])
+@pytest.mark.parametrize(
+    "build", [lambda pipe: pipe, lambda pipe: pipe.log1p("X", out="Y").select("Y", [4, 2]).tokenize("X", 3)]
+)
+def test_sparse_batches_are_built_in_pinned_memory(pretend_accelerator, tmp_path, place, build):
+    counts().write_h5ad(tmp_path / "counts.h5ad")
+    cells = cellpipes.open(counts() if place == "memory" else tmp_path / "counts.h5ad")
+    batches = list(build((cells.cache() if place == "cache" else cells).batch(1)).pin().loader(threads=1))
+    np.testing.assert_array_equal(torch.cat([batch["X"].to_dense() for batch in batches]), counts(True).X)
+    for value in (value for batch in batches for value in batch.values()):
+        parts = (value.indptr, value.indices, value.data) if isinstance(value, cellpipes.CSR) else (value,)
+        assert all(map(pretend_accelerator.is_pinned, parts))
+    assert not pretend_accelerator.copied
 
 
 class Forgetful(dict):

@@ -19,6 +19,7 @@ from cellpipes._cli.preparing import prepare, some_of, survey
 
 _BATCH = 128
 _DRAWN_CELLS = 4000
+_CACHED_CELLS = 200_000
 _PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
@@ -73,9 +74,12 @@ def _simulate(folder: str) -> str:
 def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture: Path, title: str) -> None:
     if len(cells) < 3:
         raise ValueError(f"There are {len(cells)} cells, which is too few to train on.")
-    shown = some_of(cells, _DRAWN_CELLS)
-    labels = _labels(shown.obs, options.label)
-    recipes = survey(cells)
+    # Only as many cells as the steps can use are cached, so that an atlas starts as soon as a small file.
+    used = some_of(cells, max(min(options.steps * _BATCH, _CACHED_CELLS), _DRAWN_CELLS))
+    labels = _labels(some_of(used, _DRAWN_CELLS).obs, options.label)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    used = used.cache(device=device)
+    shown, recipes = some_of(used, _DRAWN_CELLS), survey(used)
     print(f"{len(cells):,} cells")
     for key, recipe in recipes.items():
         print(
@@ -83,10 +87,9 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
             f"{len(cells.var[key]):,} features, {recipe.description}"
         )
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
     model = autoencoder.Autoencoder(recipes).to(device)
-    pipe = prepare(cells.shuffle(seed=0).batch(_BATCH), recipes).pin().to(device).densify(*recipes)
+    pipe = prepare(used.shuffle(seed=0).batch(_BATCH), recipes).densify(*recipes)
     with (
         pipe.loader(workers=options.workers) as loader,
         output.progress_bar(total=options.steps, desc="training", unit=" steps") as bar,
@@ -96,7 +99,7 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
     print(f"Loss: {history.first_loss:.4f} at the start, {history.last_loss:.4f} at the end.")
     print(f"Speed: {history.cells_per_second:,.0f} cells/s, training included.")
 
-    batches = prepare(shown.batch(256), recipes).to(device).densify(*recipes)
+    batches = prepare(shown.batch(256), recipes).densify(*recipes)
     latent = shown.collect(*autoencoder.embed(model, batches))
     from cellpipes._cli.picture import draw  # Here, to spare the other commands the import of matplotlib.
 

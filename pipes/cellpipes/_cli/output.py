@@ -1,23 +1,12 @@
 """Progress bars, tables and code, as the commands print them."""
 
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tqdm import tqdm
+from cellpipes._runtime.progress import progress_bar as progress_bar
 
 _LINE = 100
-
-
-class _Bar(tqdm):  # type: ignore[misc]
-    # With no thread of its own, since workers are forked while it is shown.
-    monitor_interval = 0
-
-
-def progress_bar(**options: Any) -> Any:
-    """Make a bar on stderr that is gone when it closes. A log file gets few updates."""
-    return _Bar(mininterval=0.1 if sys.stderr.isatty() else 10, leave=False, file=sys.stderr, **options)
 
 
 def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
@@ -37,7 +26,7 @@ def size(n_bytes: float) -> str:
 
 def pipeline_code(data: Any, options: Mapping[str, Any], stages: str, workers: int = 0) -> str:
     """Write a script that opens `data` with the options that are not empty, and prints a batch's shapes."""
-    arguments = [_literal(data), *(f"{name}={_literal(value)}" for name, value in options.items() if value)]
+    arguments = [literal(data), *(f"{name}={literal(value)}" for name, value in options.items() if value)]
     opening = f"cells = cellpipes.open({', '.join(arguments)})"
     if len(opening) > _LINE:
         opening = "".join(["cells = cellpipes.open(\n", *(f"    {each},\n" for each in arguments), ")"])
@@ -50,6 +39,6 @@ def pipeline_code(data: Any, options: Mapping[str, Any], stages: str, workers: i
     )
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     # Strings, lists and dicts are spelled alike in JSON and Python, and JSON has the usual double quotes.
     return json.dumps(value, ensure_ascii=False)

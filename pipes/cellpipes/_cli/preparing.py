@@ -56,7 +56,7 @@ def survey(cells: cellpipes.Cells) -> dict[str, Recipe]:
 
 
 def _as_scipy(values: Any) -> Any:
-    matrix = values.to_scipy() if isinstance(values, cellpipes.CSR) else values.float().numpy()
+    matrix = values.to_scipy() if isinstance(values, cellpipes.CSR) else values.float().cpu().numpy()
     return scipy.sparse.csr_array(matrix).astype(np.float64)
 
 

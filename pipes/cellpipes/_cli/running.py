@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import cellpipes
-from cellpipes._cli import bench, demo, inspect, repack
+from cellpipes._cli import bench, cache, demo, inspect, repack
 
-_COMMANDS = {"demo": demo, "inspect": inspect, "repack": repack, "bench": bench}
+_COMMANDS = {"demo": demo, "inspect": inspect, "cache": cache, "repack": repack, "bench": bench}
 # The library's errors name its keywords. By the option that stands for each: the keyword, and the flag.
 _FLAGS = {
     "join": (r'join="(\w+)"', r"--join \1"),

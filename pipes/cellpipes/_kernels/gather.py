@@ -5,19 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cellpipes._kernels.jit import kernel
+from cellpipes._kernels.jit import inner_loop, loop
 
 Array = NDArray[Any]
 
 OUT_OF_RANGE = 1
 IRREGULAR = 2  # Some row's columns do not strictly increase.
 
-# Sorting by marking columns costs a pass over the width; it pays from one value in this many columns.
-_SPARSEST_TO_MARK = 512
 
-
-@kernel
-def _survey_row(columns: Array, width: int) -> int:
+@inner_loop
+def survey_row(columns: Array, width: int) -> int:
+    """Return the flags of one row."""
     if columns.size == 0:
         return 0
     # No early exit, so that the loops are vectorised.
@@ -33,16 +31,16 @@ def _survey_row(columns: Array, width: int) -> int:
     return (OUT_OF_RANGE if outside else 0) | (IRREGULAR if irregular else 0)
 
 
-@kernel
+@loop
 def survey(starts: Array, ends: Array, indices: Array, width: int) -> int:
     """Return the flags of these rows."""
     flags = 0
     for i in range(starts.size):
-        flags |= _survey_row(indices[starts[i] : ends[i]], width)
+        flags |= survey_row(indices[starts[i] : ends[i]], width)
     return flags
 
 
-@kernel
+@loop
 def lay_end_to_end(starts: Array, ends: Array, indptr: Array) -> bool:
     """Fill `indptr` for a compact copy of the rows, and tell whether they already lie so."""
     in_place = True
@@ -53,13 +51,13 @@ def lay_end_to_end(starts: Array, ends: Array, indptr: Array) -> bool:
     return in_place
 
 
-@kernel
-def _copy(source: Array, target: Array) -> None:
+@inner_loop
+def copy(source: Array, target: Array) -> None:
     for k in range(min(source.size, target.size)):
         target[k] = source[k]
 
 
-@kernel
+@loop
 def gather(
     starts: Array,
     ends: Array,
@@ -74,20 +72,20 @@ def gather(
     flags = 0
     for i in range(starts.size):
         columns = indices[starts[i] : ends[i]]
-        _copy(columns, out_indices[targets[i] :])
-        _copy(data[starts[i] : ends[i]], out_data[targets[i] :])
-        flags |= _survey_row(columns, width)
+        copy(columns, out_indices[targets[i] :])
+        copy(data[starts[i] : ends[i]], out_data[targets[i] :])
+        flags |= survey_row(columns, width)
     return flags
 
 
-@kernel
+@inner_loop
 def _lowest_bit(word: np.uint64) -> int:
     """Give the position of the lowest set bit, from the exponent of that bit as a float."""
     bit = word & (~word + np.uint64(1))
     return int(np.float64(bit).view(np.int64) >> 52) - 1023
 
 
-@kernel
+@inner_loop
 def _sum_by_marking(
     indices: Array, data: Array, start: int, end: int, to: int, marks: Array, sums: Array
 ) -> int:
@@ -111,35 +109,14 @@ def _sum_by_marking(
     return to
 
 
-@kernel
-def _sum_by_sorting(indices: Array, data: Array, start: int, end: int, to: int) -> int:
-    columns, values = indices[start:end].copy(), data[start:end].copy()
-    first = to
-    for k in np.argsort(columns, kind="mergesort"):
-        if to > first and indices[to - 1] == columns[k]:
-            data[to - 1] += values[k]
-        else:
-            indices[to] = columns[k]
-            data[to] = values[k]
-            to += 1
-    return to
+@loop
+def sort_and_sum(indptr: Array, indices: Array, data: Array, marks: Array, sums: Array) -> None:
+    """Sort each row and sum its repeats, in place and in the values' type, by marking its columns.
 
-
-@kernel
-def sort_and_sum(indptr: Array, indices: Array, data: Array, width: int) -> None:
-    """Sort each row and sum its repeats, in place and in the values' type, as scipy does.
-
-    The column numbers must be in range.
+    `marks` is zeros, with a bit for each column, and `sums` has a value for each. Columns must be in range.
     """
-    mark = width * (indptr.size - 1) <= _SPARSEST_TO_MARK * indptr[-1]
-    marks = np.zeros((width + 63) // 64 if mark else 0, np.uint64)
-    sums = np.empty(width if mark else 0, data.dtype)
     start = to = 0
     for i in range(1, indptr.size):
         end = indptr[i]
-        if mark:
-            to = _sum_by_marking(indices, data, start, end, to, marks, sums)
-        else:
-            to = _sum_by_sorting(indices, data, start, end, to)
-        indptr[i] = to
+        indptr[i] = to = _sum_by_marking(indices, data, start, end, to, marks, sums)
         start = end

@@ -1,16 +1,58 @@
-"""The one way in which kernels are compiled."""
+"""The one way in which CPU kernels are compiled."""
 
+import sys
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 
 F = TypeVar("F", bound=Callable[..., object])
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Without reference counts, loops over short rows run faster and compile sooner. They cannot allocate.
+LOOP_OPTIONS = {**_OPTIONS, "_nrt": False}
+
+
+def _cached(function: F, options: dict[str, Any]) -> F:
+    try:
+        return cast(F, numba.njit(function, cache=True, **options))
+    except RuntimeError:  # A read-only installation with no writable cache folder.
+        return cast(F, numba.njit(function, **options))
 
 
 def kernel(function: F) -> F:
     """Compile `function` on first use, without the GIL, and keep the machine code on disk."""
-    try:
-        return cast(F, numba.njit(function, nogil=True, cache=True, error_model="numpy"))
-    except RuntimeError:  # A read-only installation with no writable cache folder.
-        return cast(F, numba.njit(function, nogil=True, error_model="numpy"))
+    return _cached(function, _OPTIONS)
+
+
+def loop(function: F) -> F:
+    """Do as `kernel`, for a function that allocates no array."""
+    return _cached(function, LOOP_OPTIONS)
+
+
+def inner_loop(function: F, **options: Any) -> F:
+    """Do as `loop`, for a function that only other kernels call. It needs no Python entry point."""
+    return _cached(function, {**LOOP_OPTIONS, "no_cpython_wrapper": True, **options})
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    """Explains the wait, once. numba sends this event only for code that its disk cache lacks."""
+
+    has_spoken = False
+
+    def on_start(self, started: Any) -> None:
+        module = getattr(started.data["dispatcher"].py_func, "__module__", None) or ""
+        if not self.has_spoken and module.startswith(f"{__package__}.") and sys.stderr is not None:
+            self.has_spoken = True
+            print(
+                "cellpipes: compiling kernels for this kind of data. That takes some seconds, and later runs "
+                "reuse them.",
+                file=sys.stderr,
+            )
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

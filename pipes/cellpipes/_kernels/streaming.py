@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from cellpipes._kernels.jit import inner_loop
 
 LINE_BYTES = 64
 
@@ -35,3 +39,20 @@ def _finish_stores(typing_context: Any) -> Any:
 
 drain_line = intrinsic(_drain_line)
 finish_stores = intrinsic(_finish_stores)
+
+
+@inner_loop
+def drain_row(scratch: NDArray[Any], row: NDArray[Any]) -> None:
+    """Move `scratch` to `row` without reading `row` into the cache, and zero `scratch`."""
+    target, source = np.int64(row.ctypes.data), np.int64(scratch.ctypes.data)
+    head = min(row.size, int(-target % LINE_BYTES) // row.itemsize)
+    lines = (row.size - head) * row.itemsize // LINE_BYTES
+    for j in range(head):
+        row[j] = scratch[j]
+        scratch[j] = 0
+    for line in range(lines):
+        offset = head * row.itemsize + line * LINE_BYTES
+        drain_line(target + offset, source + offset)
+    for j in range(head + lines * LINE_BYTES // row.itemsize, row.size):
+        row[j] = scratch[j]
+        scratch[j] = 0

@@ -12,6 +12,7 @@ from cellpipes._loading.engine import Engine, Staffing
 from cellpipes._loading.parts import Feed, Stage, Turn
 from cellpipes._runtime.sealed import Sealed
 from cellpipes._runtime.seeding import iterate_on_cpu
+from cellpipes._stages.compile import compile_pipe
 
 # Added to the epoch for each further pass within it, as under `.cycle()`.
 NEXT_PASS = 1 << 32
@@ -69,6 +70,8 @@ class Chain(IterDataPipe[Any]):
             turn = Turn(epoch, share=share, seed=self._host_seed)
             return _run_alone(root, stages, turn)
         feed, share = root.feed.value, root.take_share()
+        if worker is not None:
+            feed.reader.in_torch_worker()
         if hosted and SHARDING_PRIORITIES.MULTIPROCESSING not in root.shares:
             spans_ranks = share[1] > (worker.num_workers if worker else 1)
             if spans_ranks:  # Ranks draw different seeds, and torch's DataLoader shares its own among them.
@@ -111,7 +114,7 @@ def _own_copy(pipe: IterDataPipe[Any]) -> IterDataPipe[Any]:
 
 
 def _run_alone(origin: Any, stages: Sequence[Stage], turn: Turn) -> Iterator[Any]:
-    engine = Engine(origin, stages, Staffing(threads=1 if turn.share[1] > 1 else None))
+    engine = Engine(origin, stages, Staffing(threads=1 if turn.share[1] > 1 else None), compile_pipe)
     items = engine.run(turn)
     try:
         for item in iterate_on_cpu(items):

@@ -14,6 +14,7 @@ from cellpipes._loading.parts import Feed, Turn
 from cellpipes._loading.stats import Recorder
 from cellpipes._loading.streams import Stream
 from cellpipes._loading.torchdata import is_dispatcher
+from cellpipes._stages.compile import compile_pipe
 
 
 class Outlet(IterDataPipe[Any]):
@@ -34,7 +35,8 @@ class Outlet(IterDataPipe[Any]):
         turn, self.turn = self.turn, self.turn._replace(epoch=self.turn.epoch + NEXT_PASS)
         if isinstance(self.engine.origin, Stream):
             self.engine.origin.prepare(turn)
-        self._items = self.engine.run(turn)
+        self._items = self.engine.run(turn, expect_more=True)
+        self._recorder.expect(self.engine.compiled.names)
         return map(self._deliver, self._items)
 
     def __len__(self) -> int:
@@ -77,11 +79,11 @@ def bind(pipe: IterDataPipe[Any], staffing: Staffing, recorder: Recorder) -> Ite
     def convert(node: Any) -> Any:
         root, stages = unchain(node)
         if isinstance(root, Origin):
-            return Outlet(Engine(root.feed.value, stages, staffing), recorder)
+            return Outlet(Engine(root.feed.value, stages, staffing, compile_pipe), recorder)
         if _suits_workers(root) and _stands_alone(root, readers):
-            return Outlet(Engine(Stream(root), stages, staffing), recorder)
+            return Outlet(Engine(Stream(root), stages, staffing, compile_pipe), recorder)
         if root is not node:
-            return Outlet(Engine(replace(root), stages, staffing), recorder)
+            return Outlet(Engine(replace(root), stages, staffing, compile_pipe), recorder)
         if not is_dispatcher(node):
             foreign.replace_sources(node, replace)
             return node

@@ -1,9 +1,10 @@
 """What a pipe is made of, as the loader sees it."""
 
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -43,16 +44,24 @@ class Item(NamedTuple):
     seconds: tuple[tuple[str, float], ...] = ()
 
 
+# Consecutive batches that are made together, so that small ones share Python's cost.
+Job: TypeAlias = list[Item]
+# None comes between jobs where getting the next would wait for work that has been started.
+Schedule: TypeAlias = Generator[Job | None, None, None]
+
+
 class Pending(Protocol):
     def result(self) -> Any: ...
 
     def cancel(self) -> bool: ...
 
 
-class Stage(ABC):
+class Stage:
     """A function from batch to batch, with what the loader must know in order to place it."""
 
     name: str
+    # If it does the work of several stages: their names, which share its time in `stats()`.
+    names: tuple[str, ...]
     # It never runs in a worker, and so nor does anything after it.
     stays_in_trainer = False
     # It makes batches much larger, so it is better run after they have crossed from a worker.
@@ -60,8 +69,18 @@ class Stage(ABC):
     # Its results lie on a device, whose work is queued from the iterating thread.
     leaves_host = False
 
-    @abstractmethod
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any: ...
+    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+        """Process one batch. Not needed by a stage with its own `run`, or one that is always fused."""
+        raise NotImplementedError
+
+    def run(self, job: Job, resources: Resources) -> Job:
+        """Process all of a job's batches, and add the time spent."""
+        done, names = [], getattr(self, "names", None) or (self.name,)
+        for value, step, seconds in job:
+            began = time.perf_counter()
+            value = self(value, step, resources)
+            done.append(Item(value, step, seconds + shared_among(names, time.perf_counter() - began)))
+        return done
 
     @property
     def calls_user_code(self) -> bool:
@@ -74,10 +93,6 @@ class Stage(ABC):
         """Describe the options that a checkpoint must match, in words that never change."""
         return None
 
-    def followed_by(self, following: "Stage") -> tuple["Stage", ...]:
-        """Give the stages that do the work of this pair fastest."""
-        return (self, following)
-
     def in_torch_worker(self) -> tuple["Stage", ...]:
         """Give what runs in its place in a worker of torch's DataLoader."""
         return (self,)
@@ -89,6 +104,26 @@ class Stage(ABC):
     def launcher(self) -> Callable[[Callable[[], Item]], Pending] | None:
         """Give a way to start this stage's work one batch early, if it has its own."""
         return None
+
+
+class Run(NamedTuple):
+    """Consecutive stages that run in one place within the training process."""
+
+    place: Literal["threads", "inline", "device"]
+    stages: tuple[Stage, ...]
+
+
+class Compiled(NamedTuple):
+    """A pipe as an engine runs it. The first stage is the feed's reader, or stands for it."""
+
+    # None if no workers are needed.
+    in_workers: tuple[Stage, ...] | None
+    runs: list[Run]
+    # The keys of `stats().stage_seconds`.
+    names: list[str]
+    batches_per_job: int = 1
+    # The most host memory that a job takes. If that is not known, two jobs run at a time.
+    job_bytes: int | None = None
 
 
 class Crew(Protocol):
@@ -125,12 +160,8 @@ class Feed(ABC):
         """Give each rank's steps in an epoch. Raise TypeError if that is not known."""
 
     @abstractmethod
-    def schedule(self, turn: Turn, crew: Crew) -> Generator[Item, None, None]:
-        """Yield the requests that `reader` turns into batches."""
-
-    @abstractmethod
-    def batch_bytes(self, stages: Sequence[Stage]) -> int | None:
-        """Estimate the largest size that a batch has on its way through `stages`."""
+    def schedule(self, turn: Turn, crew: Crew, most_batches: int) -> Schedule:
+        """Yield jobs of up to `most_batches` requests, which `reader` turns into batches."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -139,6 +170,10 @@ class Feed(ABC):
     @abstractmethod
     def release(self) -> None:
         """Close idle files."""
+
+    def is_unchanging(self) -> bool:
+        """Tell whether a batch is sure to be the same if it is read before its epoch begins."""
+        return False
 
     def settings(self) -> dict[str, int]:
         """Give the values that the user may have left to us."""
@@ -153,14 +188,24 @@ class Feed(ABC):
         return self
 
 
-def run_stages(program: Program, item: Item) -> Item:
-    value, step, seconds = item
+def shared_among(names: Sequence[str], seconds: float) -> tuple[tuple[str, float], ...]:
+    """Divide time equally, since the stages of one pass cannot be timed apart."""
+    return tuple(zip(names, itertools.repeat(seconds / len(names))))
+
+
+def run_job(program: Program, job: Job) -> Job:
+    """Run the stages. If a job of several batches fails, return none, so that they are tried one by one."""
     for stage in program.stages:
-        began = time.perf_counter()
         try:
-            value = stage(value, step, program.resources)
+            job = stage.run(job, program.resources) if job else job
         except Exception as error:
-            error.add_note(f"In the stage {stage!r}, at step {step.key[4]} of epoch {step.key[1]}.")
+            if len(job) > 1:
+                return []
+            key = job[0].step.key
+            error.add_note(f"In the stage {stage!r}, at step {key[4]} of epoch {key[1]}.")
             raise
-        seconds += ((stage.name, time.perf_counter() - began),)
-    return Item(value, step, seconds)
+    return job
+
+
+def run_stages(program: Program, item: Item) -> Item:
+    return run_job(program, [item])[0]

@@ -1,6 +1,7 @@
 """How fast an epoch went, and where the time was spent."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cellpipes._loading.parts import Item
@@ -19,7 +20,8 @@ class Stats:
     wait_seconds : float
         The part of `seconds` in which the training loop waited for a batch.
     stage_seconds : dict
-        Time in each stage, summed over threads and workers, so it can exceed `seconds`.
+        Time in each stage, summed over threads and workers, so it can exceed `seconds`. Stages that
+        are fused into one pass share its time equally.
     """
 
     cells: int
@@ -54,6 +56,10 @@ class Recorder:
         self._began: float | None = None
         self._seconds = self._waited = 0.0
         self._stages: dict[str, float] = {}
+
+    def expect(self, names: Iterable[str]) -> None:
+        """List these stages, even those that take no time because another does their work."""
+        self._stages = dict.fromkeys(names, 0.0) | self._stages
 
     def add_work(self, item: Item) -> None:
         self._cells += 0 if item.step.rows is None else len(item.step.rows)

@@ -96,6 +96,8 @@ class EpochPlan:
         """Give the places in the sequence of one window's cells, in the order that they are served."""
         steps = slice(self._edges[number], self._edges[number + 1])
         starts, sizes = self._cut.starts[rank, steps], self._cut.sizes[rank, steps]
+        if not self._plan.order.mixes and self._plan.batching.groups is None:
+            return np.arange(starts[0], starts[-1] + sizes[-1])  # A rank's batches lie end to end.
         slots: Array = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         if not self._plan.order.mixes:
             return slots

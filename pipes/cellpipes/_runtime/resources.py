@@ -19,6 +19,8 @@ class Resources(NamedTuple):
     split: Callable[[Callable[[slice], int], int, int], list[int]] = _unsplit
     # The accelerator of the training thread, which pinning on another thread must use too.
     device_index: int | None = None
+    # True if results are to be built in pinned memory.
+    pins: bool = False
 
 
 PLAIN = Resources()

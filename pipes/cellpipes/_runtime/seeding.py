@@ -53,16 +53,25 @@ def seed_globals(seed: int) -> None:
 
 @contextlib.contextmanager
 def user_code(seed: int) -> Iterator[None]:
-    """Run a user's callable on the CPU, with global generators that are seeded now and restored after."""
+    """Run a user's callable on the CPU, with global generators that are seeded now and restored after.
+
+    Those of the GPUs are seeded too, once CUDA has started: starting it here would spoil later forks.
+    """
     with cpu_by_default():
         saved = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+        on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        gpu_states = [generator.get_state() for generator in on_gpus]
         seed_globals(seed)
+        for generator in on_gpus:
+            generator.manual_seed(seed)
         try:
             yield
         finally:
             random.setstate(saved[0])
             np.random.set_state(saved[1])
             torch.default_generator.set_state(saved[2])
+            for generator, state in zip(on_gpus, gpu_states, strict=True):
+                generator.set_state(state)
 
 
 def name_of(function: object) -> str:

@@ -1,6 +1,7 @@
 """`Cells`: choosing rows, with no matrix read."""
 
 import functools
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,13 +18,12 @@ from cellpipes._plan import defaults, splitting
 from cellpipes._plan.cutting import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
-from cellpipes._runtime.resources import PLAIN
 from cellpipes._runtime.sealed import Sealed
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
-from cellpipes._sources import arguments, collecting, feeds
-from cellpipes._sources.readers import Request
+from cellpipes._sources import arguments, collecting, deriving, feeds
 from cellpipes._sources.selection import Selection
 from cellpipes._stages.batches import Batches
+from cellpipes._stages.features import find_features
 
 Seed = int | torch.Generator | None
 Columns = str | Sequence[str]
@@ -132,6 +132,46 @@ class Cells:
         parts = splitting.split(len(self), shares, groups, strata, resolve_seed(seed))
         return tuple(Cells(self._selection.take(part)) for part in parts)
 
+    def select(self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error") -> "Cells":
+        """Narrow a matrix at the source, to these features in this order: names, positions or a mask.
+
+        Later stages see only them, so `normalize` sums over them alone. `missing="zero"` fills names that
+        the matrix lacks with zeros, and warns with their share.
+        """
+        schema = feeds.schema_of(deriving.with_matrices(self._selection, "select"))
+        schema.require_matrix(key, "select")
+        sources, names, _ = find_features(key, schema.matrices[key], features, missing)
+        return Cells(deriving.select(self._selection, key, schema.matrices[key], sources, names), self._order)
+
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
+    ) -> "Cells":
+        """Read these cells' matrices once, and keep them packed. The batches stay the same.
+
+        Parameters
+        ----------
+        path
+            A folder in which to keep them, for later runs and other ranks too. By default they are kept in
+            memory, which workers share.
+        device
+            A device on which to keep them. Batches are then made and delivered there.
+
+        Raises
+        ------
+        MemoryError, OSError
+            If they will not fit. The message gives the size needed.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> train, test = cellpipes.open(cellpipes.simulate.multiome(300)).cache().split(0.8)
+        >>> next(iter(train.shuffle(seed=0).batch(64).densify()))["rna"].shape
+        torch.Size([64, 2000])
+        """
+        self._require_unordered("cache")
+        with cpu_by_default():
+            return Cells(deriving.cache(deriving.with_matrices(self._selection, "cache"), path, device))
+
     def shuffle(
         self,
         seed: Seed = None,
@@ -237,7 +277,7 @@ class Cells:
         """Read one batch now, with these cells in this order. It is safe inside `.map`, on workers too."""
         chosen = arguments.locate(self._selection, positions)
         with cpu_by_default():
-            return self._selection.reader.read(Request(self._selection.rows_at(chosen), chosen, {}), PLAIN)
+            return feeds.fetch(self._selection, chosen)
 
     def collect(self, outputs: Any, index: Any) -> Any:
         """Put per-batch outputs in the order of `obs`, as one numpy array.

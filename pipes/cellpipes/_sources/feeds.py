@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._loading.lookahead import Items
-from cellpipes._loading.parts import Crew, Item, Step, Turn
+from cellpipes._cache import PackedMatrix
+from cellpipes._loading.parts import Crew, Item, Job, Schedule, Step, Turn
 from cellpipes._plan.epoch import Plan, Window
 from cellpipes._plan.order import Order
 from cellpipes._plan.randomness import derive_seed, digest
+from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import user_code
 from cellpipes._sources.arguments import as_positions
-from cellpipes._sources.readers import Request
 from cellpipes._sources.selection import Selection
 from cellpipes._sources.windows import WindowCache
+from cellpipes._stages.compile import compile_reader
+from cellpipes._stages.readers import CellReader, DatasetReader, Reader, Request
 from cellpipes._stages.schema import DescribedFeed, Schema, schema_of_catalog
 from cellpipes._storage import release_files
 from cellpipes._storage.matrix import Rows
@@ -26,7 +28,8 @@ from cellpipes._storage.matrix import Rows
 def describe_source(selection: Selection) -> str:
     name = "open" if selection.catalog else repr(selection.reader)
     part = "" if selection.rows is None else f" of {selection.n_rows:,}"
-    return f"{name}: {len(selection):,}{part} {'cells' if selection.catalog else 'items'}"
+    place = f", cached {selection.cached_where}" if selection.cached_where else ""
+    return f"{name}: {len(selection):,}{part} {'cells' if selection.catalog else 'items'}{place}"
 
 
 def describe_order(order: Order) -> list[str]:
@@ -42,10 +45,25 @@ def schema_of(selection: Selection) -> Schema:
     return schema_of_catalog(selection.catalog, selection.assigned) if selection.catalog else Schema()
 
 
+def fetch(selection: Selection, positions: Rows) -> Any:
+    """Read one batch now, on the calling thread."""
+    reader, request = selection.reader, Request(selection.rows_at(positions), positions, {})
+    if isinstance(reader, DatasetReader):
+        return reader.read(request)
+    assert isinstance(reader, CellReader)
+    reader.watch_waste(request.rows)
+    job = [Item(request, Step((0, 0, 0, 0, 0)))]
+    stages = compile_reader(reader)
+    indices = [index for stage in stages if (index := stage.device_index()) is not None]
+    for stage in stages:
+        job = stage.run(job, Resources(device_index=indices[0] if indices else None))
+    return job[0].value
+
+
 class _SelectionFeed(DescribedFeed):
     def __init__(self, selection: Selection, batch_size: int | None) -> None:
         self.selection = selection
-        self.reader = selection.reader
+        self.reader: Reader = selection.reader
         self.schema = schema_of(selection)
         self.batch_size = batch_size
         self.n_rows = selection.n_rows
@@ -96,6 +114,17 @@ class PlannedFeed(_SelectionFeed):
             "by": None if batching.groups is None else digest(batching.groups),
         }
 
+    def is_unchanging(self) -> bool:
+        return self._is_unchanging
+
+    @functools.cached_property
+    def _is_unchanging(self) -> bool:
+        # Data in memory belongs to the user, who may change it between epochs.
+        matrices = self.reader.matrices.values()
+        return self.is_constant and all(
+            isinstance(each, PackedMatrix) or each.provenance() for each in matrices
+        )
+
     def settings(self) -> dict[str, int]:
         order = self._plan.order
         return {"seed": order.seed, "block": order.block, "window": order.window}
@@ -114,27 +143,44 @@ class PlannedFeed(_SelectionFeed):
             return self
         return PlannedFeed(self.selection, replace(self._plan, order=replace(self._plan.order, **changes)))
 
-    def schedule(self, turn: Turn, crew: Crew) -> Items:
+    def schedule(self, turn: Turn, crew: Crew, most_batches: int) -> Schedule:
         epoch = self._plan.epoch(turn.epoch, turn.world_size, turn.earlier)
-        key = (self._plan.order.seed, turn.epoch, len(turn.earlier), turn.rank)
+        key, last = (self._plan.order.seed, turn.epoch, len(turn.earlier), turn.rank), epoch.steps - 1
         windows = self._open(epoch.windows(turn.rank, turn.first_step), turn, crew)
+        # A short epoch still needs enough jobs to keep the whole crew busy.
+        length = min(max(epoch.steps // (turn.share[1] * 2 * crew.depth), 1), most_batches)
         current = upcoming = next(windows, None)
+        job: Job = []
         try:
             while (current := upcoming) is not None:
                 steps, cache = current
+                if cache.holds_rows:
+                    cache.start(1.0)
+                    yield None
                 spent = cache.finish()
                 seconds = (("decode", spent),) if spent else ()
-                # Once the last window's batches are done, the next can take over its buffers.
-                switch = min(crew.depth + 1, len(steps) - 1)
+                # Allocate the next window once the jobs of the one before this are done, and its buffers are
+                # free. Spread its decoding over the first 80% of the batches that remain.
+                switch = min((crew.depth + 1) * length, len(steps) - 1)
                 start = 0
                 for place, (number, positions, rows) in enumerate(steps):
                     if place == switch:
                         upcoming = next(windows, None)
-                    if place >= switch and upcoming is not None:
+                    if place >= switch and upcoming is not None and cache.holds_rows:
                         upcoming[1].start(1.25 * (place - switch) / (len(steps) - switch))
-                    request = Request(rows, positions, cache.take(slice(start, start + len(rows))))
-                    yield Item(request, Step((*key, number), rows, number == epoch.steps - 1), seconds)
+                    cached = cache.take(slice(start, start + len(rows))) if cache.holds_rows else {}
+                    job.append(
+                        Item(
+                            Request(rows, positions, cached),
+                            Step((*key, number), rows, number == last),
+                            seconds,
+                        )
+                    )
                     start, seconds = start + len(rows), ()
+                    # A job's rows must all lie in one window's buffers.
+                    if len(job) == length or (place == len(steps) - 1 and (cached or upcoming is None)):
+                        yield job
+                        job = []
         finally:
             for window in filter(None, (current, upcoming)):
                 window[1].cancel()
@@ -151,7 +197,10 @@ class PlannedFeed(_SelectionFeed):
             ]
             if steps:
                 rows = np.concatenate([rows for _, _, rows in steps])
-                yield steps, WindowCache(self.selection.reader.matrices, rows, crew)
+                reader = self.selection.reader
+                if isinstance(reader, CellReader):
+                    reader.watch_waste(rows)
+                yield steps, WindowCache(reader.matrices, rows, crew)
 
 
 class SamplerFeed(_SelectionFeed):
@@ -180,7 +229,8 @@ class SamplerFeed(_SelectionFeed):
             steps = None
         return {**self.selection.identity(), "steps": steps}
 
-    def schedule(self, turn: Turn, crew: Crew) -> Items:
+    def schedule(self, turn: Turn, crew: Crew, most_batches: int) -> Schedule:
+        # One batch a job, since a sampler may follow the training and should not run far ahead of it.
         for sampler in (self._sampler, getattr(self._sampler, "sampler", None)):
             if callable(set_epoch := getattr(sampler, "set_epoch", None)):
                 set_epoch(turn.epoch)
@@ -196,6 +246,7 @@ class SamplerFeed(_SelectionFeed):
             if number % among == own:
                 positions = as_positions(listed, len(self.selection))
                 rows = self.selection.rows_at(positions)
-                yield Item(
-                    Request(rows, positions, {}), Step((self._seed, turn.epoch, 0, turn.rank, number), rows)
-                )
+                step = Step((self._seed, turn.epoch, 0, turn.rank, number), rows)
+                if isinstance(self.reader, CellReader):
+                    self.reader.watch_waste(rows)
+                yield [Item(Request(rows, positions, {}), step)]

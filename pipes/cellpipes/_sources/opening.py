@@ -7,8 +7,8 @@ from torch.utils.data import default_collate
 
 from cellpipes._catalog import open_catalog
 from cellpipes._sources.cells import Cells
-from cellpipes._sources.readers import DatasetReader
 from cellpipes._sources.selection import Selection
+from cellpipes._stages.readers import DatasetReader
 
 
 def open(

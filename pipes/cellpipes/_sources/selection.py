@@ -11,7 +11,7 @@ import pandas as pd
 from cellpipes._catalog import Catalog, Column
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.randomness import digest, position_dtype
-from cellpipes._sources.readers import CellReader, DatasetReader, Reader
+from cellpipes._stages.readers import CellReader, DatasetReader, Reader
 from cellpipes._storage.matrix import Array, Rows
 
 
@@ -25,6 +25,8 @@ class Selection:
     rows: Array | None = None
     # By position: as the user gave them, and as batches hold them.
     assigned: Mapping[str, tuple[pd.Series, Column]] = field(default_factory=dict)
+    # Such as "in memory", if the matrices are cached.
+    cached_where: str | None = None
 
     def __len__(self) -> int:
         return self.n_rows if self.rows is None else len(self.rows)
@@ -96,7 +98,8 @@ class Selection:
             len(self),
             sum(layout.row_bytes for layout in layouts),
             max(chunked, key=lambda layout: layout.row_bytes).chunk_rows if chunked else 0.0,
-            on_disk=not all(layout.in_memory for layout in layouts),
+            # A cache's rows are small and whole, so even a large one is read fast enough row by row.
+            on_disk=self.cached_where is None and not all(layout.in_memory for layout in layouts),
         )
 
     def identity(self) -> dict[str, Any]:

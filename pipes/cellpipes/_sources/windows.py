@@ -4,7 +4,6 @@ The plan alone fixes each batch's rows. A window's rows are read once, in stored
 crew, into buffers that the crew shares.
 """
 
-import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +13,8 @@ import numpy as np
 from cellpipes._kernels.gather import OUT_OF_RANGE, gather
 from cellpipes._loading.parts import Crew, Pending, Program
 from cellpipes._storage.matrix import Array, DenseRows, Matrix, Rows, RowSpans
+from cellpipes._storage.parts import divide
 from cellpipes._values.rows import index_dtype, refuse_columns
-
-_PART_BYTES = 8 << 20
-_LEAST_CHUNKS_IN_PART = 8
 
 
 class _Shelf:
@@ -29,7 +26,7 @@ class _Shelf:
         order = np.argsort(keys, kind="stable")
         self.rows = distinct[order]
         self.slots = np.argsort(order)[inverse]
-        self.parts = _divide(matrix, keys[order])
+        self.parts = divide(matrix, keys[order])
         width = matrix.shape[1]
         self.indices: Array | None = None
         if matrix.is_sparse:
@@ -53,20 +50,6 @@ class _Shelf:
         if self.indices is None:
             return DenseRows(self.values, slots)
         return RowSpans(self.offsets[slots], self.ends[slots], self.indices, self.values, owned=False)
-
-
-def _divide(matrix: Matrix, keys: Rows) -> list[slice]:
-    """Cut sorted rows into jobs at the widest gaps nearby, so that jobs do not share a chunk."""
-    layout = matrix.layout
-    length = max(
-        int(_PART_BYTES / max(layout.row_bytes, 1.0)), int(_LEAST_CHUNKS_IN_PART * layout.chunk_rows), 4
-    )
-    gaps = np.diff(keys)
-    edges = [0]
-    while len(keys) - edges[-1] > length * 3 // 2:
-        first = edges[-1] + length * 3 // 4
-        edges.append(first + 1 + int(np.argmax(gaps[first : first + length // 2])))
-    return [slice(start, stop) for start, stop in itertools.pairwise([*edges, len(keys)])]
 
 
 def _fill_dense(program: Program, key: str, rows: Rows, out: Array) -> tuple[None, float]:
@@ -110,6 +93,10 @@ class WindowCache:
                 self._hints.append(crew.submit(_read_ahead, key, rows))
         self._jobs = [(key, part) for key, shelf in self._shelves.items() for part in shelf.parts]
         self._started: list[Pending] = []
+
+    @property
+    def holds_rows(self) -> bool:
+        return bool(self._shelves)
 
     def start(self, share: float) -> None:
         """Have this share of the reading under way."""

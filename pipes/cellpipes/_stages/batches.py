@@ -21,7 +21,7 @@ from cellpipes._stages.devices import MoveStage, PinStage
 from cellpipes._stages.features import find_features, find_scale
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
 from cellpipes._values import pinning
-from cellpipes._values.transforms import PerFeature
+from cellpipes._values.operations import PerFeature
 
 H = TypeVar("H", bound=pinning.Handler)
 
@@ -101,7 +101,7 @@ class Batches(Chain):
         """
         target = self._target(key, out, "select")
         sources, names, width = find_features(key, _schema_of(self).matrices.get(key), features, missing)
-        return self._then(transforms.SelectStage(key, target, PerFeature(sources), names, width))
+        return self._then(transforms.SelectStage(key, target, sources, names, width))
 
     def tokenize(self, key: str, length: int, *, scale: Any = None, pad: int = -1) -> "Batches":
         """Add `key_tokens` and `key_mask`: each cell's non-zero features by falling value, ties by number.

@@ -7,24 +7,23 @@ from typing import Any
 import scipy.sparse
 import torch
 
-from cellpipes._loading.parts import Stage, Step
+from cellpipes._loading.parts import Step
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.devices import PinStage, starts_pinning
+from cellpipes._stages.devices import PinningStage
 from cellpipes._stages.keys import value_at
 from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._values import csr
 from cellpipes._values.containers import convert_contents, with_items
-from cellpipes._values.tensors import cast_dense, dense_from_spans, tensor_if_array
+from cellpipes._values.tensors import cast_dense, tensor_if_array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DensifyStage(DescribedStage):
+class DensifyStage(DescribedStage, PinningStage):
     # These keys are also cast if they are dense already.
     keys: tuple[str, ...]
     dtype: torch.dtype
     # No key was named, so every sparse value is meant, however deep it lies.
     everything: bool
-    pinned: bool = False
 
     name = "densify"
     inflates = True
@@ -44,21 +43,12 @@ class DensifyStage(DescribedStage):
                 )
         return schema
 
-    def followed_by(self, following: Stage) -> tuple[Stage, ...]:
-        if isinstance(following, PinStage) and following.pins_every_tensor:
-            return (replace(self, pinned=True), following)
-        return (self, following)
-
-    def starts_pinning(self, resources: Resources) -> bool:
-        """Tell whether to write into pinned memory, and prepare this thread for it."""
-        return self.pinned and starts_pinning(resources)
-
     def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
-        pinned = self.starts_pinning(resources)
+        resources = self.with_pinning(resources)
 
         def densify_sparse(value: Any) -> Any:
             if isinstance(value, csr.CSR):
-                return csr.densify(value, self.dtype, pinned, resources)
+                return csr.densify(value, self.dtype, resources)
             if isinstance(value, torch.Tensor):
                 return value if value.layout == torch.strided else densify_any(value.to_dense())
             if not scipy.sparse.issparse(value):
@@ -66,12 +56,12 @@ class DensifyStage(DescribedStage):
             if value.ndim != 2:
                 return densify_any(value.toarray())
             spans = csr.scipy_spans(value)
-            return dense_from_spans(spans, value.shape[1], "A scipy matrix", self.dtype, pinned, resources)
+            return csr.densify_spans(spans, value.shape[1], "A scipy matrix", self.dtype, resources)
 
         def densify_any(value: Any) -> Any:
             value = tensor_if_array(value)
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                return cast_dense(value, "A matrix in the batch", self.dtype, pinned, resources)
+                return cast_dense(value, "A matrix in the batch", self.dtype, resources)
             return densify_sparse(value)
 
         if not self.everything:

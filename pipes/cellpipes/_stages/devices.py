@@ -1,28 +1,50 @@
 """The stages that pin batches and move them to a device."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from cellpipes._loading.parts import Item, Pending, Stage, Step
+from cellpipes._loading.parts import Item, Job, Pending, Stage, Step
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._values import accelerator, pinning
 from cellpipes._values.batch import Batch
-from cellpipes._values.containers import convert_contents
 from cellpipes._values.csr import CSR
 from cellpipes._values.moving import move
+from cellpipes._values.streams import Upload
 
 _WRONG_PROCESS = "would run in a worker of torch's DataLoader, where"
 
 
-def starts_pinning(resources: Resources) -> bool:
+def _pinning_index() -> int | None:
+    return accelerator.current_index() if accelerator.can_pin() else None
+
+
+def _starts_pinning(resources: Resources) -> bool:
     """Tell whether there is an accelerator to pin for, and make it this thread's."""
     if resources.device_index is not None:
         accelerator.use_index(resources.device_index)
     return resources.device_index is not None
+
+
+def require_cuda(device: torch.device) -> None:
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"The device {str(device)!r} needs a CUDA GPU, and torch finds none.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PinningStage(Stage):
+    """A stage that can build its results in pinned memory."""
+
+    pinned: bool = field(default=False, kw_only=True)
+
+    def device_index(self) -> int | None:
+        return _pinning_index() if self.pinned else None
+
+    def with_pinning(self, resources: Resources) -> Resources:
+        return resources._replace(pins=True) if self.pinned and _starts_pinning(resources) else resources
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +73,7 @@ class PinStage(DescribedStage):
         return replace(schema, is_complete=False) if self.handlers else schema
 
     def device_index(self) -> int | None:
-        return accelerator.current_index() if accelerator.can_pin() else None
+        return _pinning_index()
 
     def in_torch_worker(self) -> tuple[Stage, ...]:
         if self.handlers:
@@ -62,7 +84,7 @@ class PinStage(DescribedStage):
         return ()
 
     def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
-        if self.calls_user_code or starts_pinning(resources):
+        if self.calls_user_code or _starts_pinning(resources):
             return pinning.pin(batch, self.handlers)
         return batch
 
@@ -90,10 +112,11 @@ class MoveStage(DescribedStage):
     def launcher(self) -> Callable[[Callable[[], Item]], Pending] | None:
         if self.device.type != "cuda":
             return None
-        if not torch.cuda.is_available():
-            raise RuntimeError(f".{self!r} needs a CUDA GPU, and torch finds none.")
-        stream = torch.cuda.Stream(self.device)
-        return lambda work: _Copy(stream, work)
+        require_cuda(self.device)
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if self.device.index is None else self.device
+        )
+        return lambda work: _Copy(device, work)
 
     def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
         # Only CUDA's copies are waited for below; one towards the CPU could be read before it had finished.
@@ -103,33 +126,11 @@ class MoveStage(DescribedStage):
 class _Copy:
     """A batch's copy to the GPU, queued on a side stream while the step before it trains."""
 
-    def __init__(self, stream: torch.cuda.Stream, work: Callable[[], Item]) -> None:
-        self._device = stream.device
-        # The copy may reuse the memory of earlier batches, even of tensors that `_keep_for` cannot see
-        # inside users' types, so it waits for the steps that are already queued.
-        stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(stream):
-            self._item = work()
-        self._copied = stream.record_event()
+    def __init__(self, device: torch.device, work: Callable[[], Item]) -> None:
+        self._upload = Upload(device, work, after_queued=True)
 
-    def result(self) -> Item:
-        consumer = torch.cuda.current_stream(self._device)
-        consumer.wait_event(self._copied)
-        _keep_for(consumer, self._item.value)
-        return self._item
+    def result(self) -> Job:
+        return [self._upload.receive(lambda item: item.value)]
 
     def cancel(self) -> bool:
         return False
-
-
-def _keep_for(stream: torch.cuda.Stream, value: Any) -> Any:
-    """Tell the allocator that `stream` uses these tensors, which were made on another."""
-    if isinstance(value, CSR):
-        _keep_for(stream, (value.indptr, value.indices, value.data))
-    elif not isinstance(value, torch.Tensor):
-        convert_contents(value, lambda item: _keep_for(stream, item))
-    elif value.layout != torch.strided:
-        _keep_for(stream, pinning.sparse_parts(value))
-    elif value.device == stream.device:
-        value.record_stream(stream)
-    return value

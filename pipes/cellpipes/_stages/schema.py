@@ -1,7 +1,7 @@
 """What is known about a pipe's batches before any is read."""
 
 import functools
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 
 from cellpipes._catalog import Catalog
 from cellpipes._loading.parts import Feed, Stage
-
-# What batches hold in place of the unsigned types that torch can do little with.
-_WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+from cellpipes._values.tensors import batch_dtype
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,8 @@ class Schema:
     is_complete: bool = False
     # True if `batch["index"]` holds the rows of a source of cells.
     has_index: bool = False
+    # What the other keys take for each cell, beyond one number each.
+    other_bytes: int = 0
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
@@ -75,11 +75,12 @@ class Schema:
     def with_matrix(self, key: str, matrix: MatrixSchema) -> "Schema":
         return replace(self, matrices={**self.matrices, key: matrix})
 
-    def with_keys(self, *keys: str) -> "Schema":
-        return replace(self, other_keys=(*self.other_keys, *keys))
+    def with_keys(self, *keys: str, row_bytes: int = 0) -> "Schema":
+        return replace(self, other_keys=(*self.other_keys, *keys), other_bytes=self.other_bytes + row_bytes)
 
     def row_bytes(self) -> float:
-        return sum(matrix.row_bytes for matrix in self.matrices.values()) + 8 * len(self.other_keys)
+        other_bytes = 8 * len(self.other_keys) + self.other_bytes
+        return sum(matrix.row_bytes for matrix in self.matrices.values()) + other_bytes
 
     def describe(self, rows: int | None) -> list[str]:
         lines = [
@@ -99,7 +100,7 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
         key: MatrixSchema(
             matrix.shape[1],
             matrix.is_sparse,
-            _WIDENED.get(matrix.dtype.name, matrix.dtype.name),
+            batch_dtype(matrix.dtype).name,
             matrix.layout.row_bytes,
             functools.partial(_look_up, catalog, "var", key),
             functools.partial(_look_up, catalog, "measured", key),
@@ -110,7 +111,7 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
     return Schema(matrices, tuple(dict.fromkeys(keys)), is_complete=True, has_index=True)
 
 
-class DescribedStage(Stage):
+class DescribedStage(Stage, ABC):
     @abstractmethod
     def schema_after(self, schema: Schema) -> Schema: ...
 
@@ -131,8 +132,3 @@ class DescribedFeed(Feed):
     @abstractmethod
     def describe(self) -> list[str]:
         """Give a line for the source and for each choice that was made on it."""
-
-    def batch_bytes(self, stages: Sequence[Stage]) -> int | None:
-        if self.batch_size is None or not self.schema.matrices:
-            return None
-        return int(self.batch_size * max(schema.row_bytes() for schema in schemas_along(self.schema, stages)))

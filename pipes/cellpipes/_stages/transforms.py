@@ -12,22 +12,32 @@ from numpy.typing import NDArray
 from cellpipes._loading.parts import Step
 from cellpipes._plan.randomness import digest
 from cellpipes._runtime.resources import Resources
+from cellpipes._stages.devices import PinningStage
 from cellpipes._stages.keys import matrix_at
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema
 from cellpipes._storage.matrix import Array
 from cellpipes._values import transforms
 from cellpipes._values.containers import with_items
-from cellpipes._values.transforms import AnyMatrix, PerFeature
+from cellpipes._values.operations import (
+    Binarize,
+    Log1p,
+    Normalize,
+    Operation,
+    PerFeature,
+    Select,
+    require_width,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MatrixStage(DescribedStage):
-    """Reads the matrix `key` and writes the matrix `out`."""
+    """Reads the matrix `key` and writes the matrix `out`. `compile_pipe` fuses these into stages that run."""
 
     key: str
     out: str
 
-    def apply(self, matrix: AnyMatrix, resources: Resources) -> AnyMatrix:
+    @property
+    def operation(self) -> Operation:
         raise NotImplementedError
 
     def options(self) -> list[str]:
@@ -48,9 +58,6 @@ class MatrixStage(DescribedStage):
             return schema
         return schema.with_matrix(self.out, self.matrix_after(schema.matrices[self.key]))
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
-        return with_items(batch, {self.out: self.apply(matrix_at(batch, self.key, self.name), resources)})
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NormalizeStage(MatrixStage):
@@ -64,15 +71,17 @@ class NormalizeStage(MatrixStage):
     def identity(self) -> str:
         return f"{super().identity()}:{self.target_sum!r}"
 
-    def apply(self, matrix: AnyMatrix, resources: Resources) -> AnyMatrix:
-        return transforms.normalize(matrix, self.target_sum, resources)
+    @property
+    def operation(self) -> Operation:
+        return Normalize(self.target_sum)
 
 
 class Log1pStage(MatrixStage):
     name = "log1p"
 
-    def apply(self, matrix: AnyMatrix, resources: Resources) -> AnyMatrix:
-        return transforms.log1p(matrix, resources)
+    @property
+    def operation(self) -> Operation:
+        return Log1p()
 
 
 class BinarizeStage(MatrixStage):
@@ -81,71 +90,53 @@ class BinarizeStage(MatrixStage):
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
         return matrix
 
-    def apply(self, matrix: AnyMatrix, resources: Resources) -> AnyMatrix:
-        return transforms.binarize(matrix, resources)
+    @property
+    def operation(self) -> Operation:
+        return Binarize()
 
 
-def _require_width(matrix: AnyMatrix, width: int, stage: DescribedStage) -> None:
-    if matrix.shape[1] != width:
-        raise ValueError(
-            f".{stage!r} was built for {width} features, but the batch has {matrix.shape[1]}. "
-            "Put it before any .map() that changes the features."
-        )
-
-
-@functools.lru_cache(maxsize=32)
-def _new_numbers(sources: PerFeature, width: int) -> PerFeature:
-    found = np.flatnonzero(sources.values >= 0)
-    if sources.values.max() >= width:
-        raise IndexError(f"Feature {sources.values.max()} is out of range for {width} features.")
-    numbers = np.full(width, -1, np.int32)
-    numbers[sources.values[found]] = found
-    return PerFeature(numbers)
-
-
-def _selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Index | None) -> pd.DataFrame:
+def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Index | None) -> pd.DataFrame:
     table = var()
     index = table.index[sources] if names is None else names.rename(table.index.name)
     return table.reset_index(drop=True).reindex(sources).set_axis(index)
 
 
-def _selected_measured(measured: Callable[[], NDArray[np.bool_]], sources: Array) -> NDArray[np.bool_]:
+def selected_measured(measured: Callable[[], NDArray[np.bool_]], sources: Array) -> NDArray[np.bool_]:
     return np.asarray(measured()[:, sources] & (sources >= 0))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SelectStage(MatrixStage):
     # The old number of each new column, or -1 for one of zeros.
-    sources: PerFeature
-    names: pd.Index | None
+    sources: Array
+    features: pd.Index | None
     width: int | None
 
     name = "select"
 
     def options(self) -> list[str]:
-        return [f"{len(self.sources.values)} features"]
+        return [f"{len(self.sources)} features"]
 
     def identity(self) -> str:
-        return f"{super().identity()}:{digest(self.sources.values)}"
+        return f"{super().identity()}:{digest(self.sources)}"
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        sources = self.sources.values
+        sources = self.sources
         return replace(
             matrix,
             width=len(sources),
             row_bytes=matrix.row_bytes * len(sources) / max(matrix.width, 1),
-            var=functools.partial(_selected_var, matrix.var, sources, self.names),
-            measured=functools.partial(_selected_measured, matrix.measured, sources),
+            var=functools.partial(selected_var, matrix.var, sources, self.features),
+            measured=functools.partial(selected_measured, matrix.measured, sources),
         )
 
-    def apply(self, matrix: AnyMatrix, resources: Resources) -> AnyMatrix:
-        if self.width is not None:
-            _require_width(matrix, self.width, self)
-        return transforms.select(matrix, self.sources, _new_numbers(self.sources, matrix.shape[1]), resources)
+    @functools.cached_property
+    def operation(self) -> Operation:
+        return Select(self.sources, self.width, repr(self))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TokenizeStage(DescribedStage):
+class TokenizeStage(DescribedStage, PinningStage):
     key: str
     length: int
     scale: PerFeature | None
@@ -162,11 +153,14 @@ class TokenizeStage(DescribedStage):
         )
 
     def schema_after(self, schema: Schema) -> Schema:
-        return schema.with_keys(f"{self.key}_tokens", f"{self.key}_mask")
+        # A token and its mask take 9 bytes.
+        return schema.with_keys(f"{self.key}_tokens", f"{self.key}_mask", row_bytes=9 * self.length)
 
     def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
         matrix = matrix_at(batch, self.key, self.name)
         if self.scale is not None:
-            _require_width(matrix, len(self.scale.values), self)
-        tokens, mask = transforms.tokenize(matrix, self.length, self.scale, self.pad)
+            require_width(matrix.shape[1], len(self.scale.values), repr(self))
+        tokens, mask = transforms.tokenize(
+            matrix, self.length, self.scale, self.pad, self.with_pinning(resources)
+        )
         return with_items(batch, {f"{self.key}_tokens": tokens, f"{self.key}_mask": mask})

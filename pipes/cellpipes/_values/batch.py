@@ -20,8 +20,12 @@ class Batch(dict[str, Any]):
         """Give a batch in which all that can be pinned is pinned."""
         return cast(Batch, convert_contents(self, pinning.pin))
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """Give a batch with its tensors and matrices on `device`. Attached objects stay where they are."""
+    def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "Batch":
+        """Give a batch with its tensors and matrices on `device`. Attached objects stay where they are.
+
+        By default the host does not wait for copies from pinned memory to a CUDA GPU, since trainers such as
+        Lightning call this with no options. Pass False if you will write to the pinned tensors afterwards.
+        """
         return cast(Batch, move_contents(self, torch.device(device), non_blocking))
 
 

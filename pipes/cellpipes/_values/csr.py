@@ -11,8 +11,12 @@ import torch
 from cellpipes._runtime.resources import PLAIN, Resources
 from cellpipes._storage.matrix import Array, RowSpans
 from cellpipes._values import pinning
-from cellpipes._values.rows import canonical
-from cellpipes._values.tensors import as_tensor, dense_from_spans
+from cellpipes._values.host_pass import run_pass
+from cellpipes._values.moving import move_tensor
+from cellpipes._values.operations import Densify
+from cellpipes._values.row_pass import RowPass, plan_pass
+from cellpipes._values.rows import CSRArrays, canonical
+from cellpipes._values.tensors import as_tensor, output_tensor
 
 _NAME = "A sparse matrix in the batch"
 
@@ -57,16 +61,16 @@ class CSR:
             self.indptr = torch.searchsorted(rows, torch.arange(self.shape[0] + 1, device=rows.device))
             self.indices = columns
         else:
-            arrays = canonical(scipy_spans(matrix), self.shape[1], _NAME, PLAIN)
+            arrays = canonical(scipy_spans(matrix), self.shape[1], _NAME, PLAIN, may_widen=True)
             self.indptr, self.indices, self.data = map(as_tensor, arrays)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.data.dtype
+        return entries(self)[1].dtype
 
     @property
     def device(self) -> torch.device:
-        return self.data.device
+        return self.indptr.device
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -79,7 +83,7 @@ class CSR:
 
     def to_dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Give a dense tensor on the same device."""
-        return densify(self, dtype, False, PLAIN)
+        return densify(self, dtype, PLAIN)
 
     def to_scipy(self) -> Any:
         """Give a copy as a `scipy.sparse.csr_matrix`."""
@@ -101,14 +105,62 @@ class CSR:
                 check_invariants=False,
             )
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "CSR":
-        """Give the matrix on `device`."""
+    def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "CSR":
+        """Give the matrix on `device`. By default the host does not wait for a copy from pinned memory."""
         target = torch.device(device)
-        return _convert_parts(self, lambda part: part.to(target, non_blocking=non_blocking))
+        return _convert_parts(self, lambda part: move_tensor(part, target, non_blocking))
 
     def pin_memory(self) -> "CSR":
         """Give the matrix in pinned memory, or as it is if there is no accelerator."""
         return _convert_parts(self, pinning.pin_tensor)
+
+
+class PaddedCSR(CSR):
+    """A matrix on a device, whose number of values only that device knows so far.
+
+    Its arrays end in unused entries, which our stages pass over. Asking for `indices` or `data` waits for
+    the device, and cuts them off.
+    """
+
+    __slots__ = ("padded",)
+
+    def __init__(
+        self, indptr: torch.Tensor, indices: torch.Tensor, data: torch.Tensor, shape: tuple[int, int]
+    ) -> None:
+        self.indptr, self.shape = indptr, shape
+        self.padded: tuple[torch.Tensor, torch.Tensor] | None = (indices, data)
+
+    def __getattr__(self, name: str) -> torch.Tensor:
+        # Python calls this only while the slot is empty.
+        if name not in ("indices", "data") or self.padded is None:
+            raise AttributeError(f"'CSR' object has no attribute {name!r}")
+        self._cut()
+        return self.indices if name == "indices" else self.data
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("indices", "data"):
+            self._cut()
+        super().__setattr__(name, value)
+
+    def _cut(self) -> None:
+        if (padded := self.padded) is not None:
+            count, self.padded = int(self.indptr[-1]), None
+            self.indices, self.data = padded[0][:count], padded[1][:count]
+
+
+def entries(matrix: CSR) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the columns and the values without waiting for a device, so perhaps with padding."""
+    return (matrix.padded if isinstance(matrix, PaddedCSR) else None) or (matrix.indices, matrix.data)
+
+
+def _is_padded(matrix: CSR) -> bool:
+    return isinstance(matrix, PaddedCSR) and matrix.padded is not None
+
+
+def with_values(matrix: CSR, values: torch.Tensor) -> CSR:
+    """Return the matrix with new values in the place of those of `entries`."""
+    make = PaddedCSR if _is_padded(matrix) else assemble
+    return make(matrix.indptr, entries(matrix)[0], values, matrix.shape)
 
 
 def assemble(indptr: torch.Tensor, indices: torch.Tensor, data: torch.Tensor, shape: tuple[int, int]) -> CSR:
@@ -118,10 +170,24 @@ def assemble(indptr: torch.Tensor, indices: torch.Tensor, data: torch.Tensor, sh
     return matrix
 
 
-def from_spans(spans: RowSpans, width: int, name: str, resources: Resources) -> CSR:
-    indptr, indices, data = canonical(spans, width, name, resources)
-    shape = (len(indptr) - 1, width)
-    return assemble(torch.from_numpy(indptr), torch.from_numpy(indices), as_tensor(data), shape)
+def from_result(
+    result: CSRArrays | Array, row_pass: RowPass, resources: Resources, rows: slice | None = None
+) -> CSR | torch.Tensor:
+    """Wrap what `run_pass` has made, or some rows of it."""
+    if isinstance(result, np.ndarray):
+        values = output_tensor(result if rows is None else result[rows], resources)
+        return values if row_pass.densify in (None, values.dtype) else values.view(row_pass.densify)  # type: ignore[arg-type]
+    indptr, indices, data = result
+    if rows is not None:
+        indptr = indptr[rows.start : rows.stop + 1]
+        start, stop = indptr[0], indptr[-1]
+        indptr, indices, data = indptr - start, indices[start:stop], data[start:stop]
+    parts = (
+        output_tensor(indptr, resources),
+        output_tensor(indices, resources),
+        output_tensor(data, resources),
+    )
+    return assemble(*parts, (len(indptr) - 1, row_pass.widths[-1]))
 
 
 def _convert_parts(matrix: CSR, convert: Callable[[Any], Any]) -> CSR:
@@ -160,15 +226,9 @@ def scipy_spans(matrix: Any) -> RowSpans:
 
 
 def row_numbers(matrix: CSR) -> torch.Tensor:
-    """Give the row of each stored value, without waiting for the device."""
-    rows = torch.arange(len(matrix), device=matrix.device)
-    return torch.repeat_interleave(rows, matrix.indptr.diff(), output_size=len(matrix.data))
-
-
-def densify_with_torch(matrix: CSR, dtype: torch.dtype) -> torch.Tensor:
-    """Densify on any device. No entry repeats, so half floats need no accumulation."""
-    out = torch.zeros(matrix.shape, dtype=dtype, device=matrix.device)
-    return out.index_put_((row_numbers(matrix), matrix.indices.long()), matrix.data.to(dtype))
+    """Return the row of each of the `entries`, with no wait for the device. Padding gets a row past all."""
+    places = torch.arange(len(entries(matrix)[1]), device=matrix.device)
+    return torch.searchsorted(matrix.indptr[1:].long(), places, right=True)
 
 
 def runs_on_host(values: torch.Tensor) -> bool:
@@ -176,7 +236,21 @@ def runs_on_host(values: torch.Tensor) -> bool:
     return values.device.type == "cpu" and not values.requires_grad
 
 
-def densify(matrix: CSR, dtype: torch.dtype, pinned: bool, resources: Resources) -> torch.Tensor:
-    if runs_on_host(matrix.data):
-        return dense_from_spans(host_spans(matrix), matrix.shape[1], _NAME, dtype, pinned, resources)
-    return densify_with_torch(matrix, dtype)
+def densify_spans(
+    spans: RowSpans, width: int, name: str, dtype: torch.dtype, resources: Resources
+) -> torch.Tensor:
+    row_pass = plan_pass((Densify(dtype),), width, spans.data.dtype, False)
+    dense = from_result(run_pass(row_pass, spans, name, resources), row_pass, resources)
+    assert isinstance(dense, torch.Tensor)
+    return dense
+
+
+def densify(matrix: CSR, dtype: torch.dtype, resources: Resources) -> torch.Tensor:
+    indices, values = entries(matrix)
+    if runs_on_host(values):
+        return densify_spans(host_spans(matrix), matrix.shape[1], _NAME, dtype, resources)
+    # No entry repeats, so half floats need no accumulation. Padding goes to a spare row.
+    n_rows, width = matrix.shape
+    out = torch.zeros((n_rows + _is_padded(matrix), width), dtype=dtype, device=matrix.device)
+    out.index_put_((row_numbers(matrix), indices.long()), values.to(dtype))
+    return out[:n_rows] if len(out) > n_rows else out

@@ -1,20 +1,32 @@
-"""From rows as a storage gives them to checked, canonical or dense arrays."""
+"""From sparse rows as a storage gives them to checked, canonical arrays."""
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import scipy.sparse
 
 from cellpipes._kernels.gather import IRREGULAR, OUT_OF_RANGE, gather, lay_end_to_end, sort_and_sum, survey
-from cellpipes._kernels.scatter import scatter
 from cellpipes._runtime.resources import Resources
 from cellpipes._storage.matrix import Array, RowSpans
+from cellpipes._values.tensors import output_allocator
 
-_CACHED_OUTPUT_BYTES = 4 << 20
-_BYTES_PER_PART = 16 << 20
+# Sorting by marking columns costs a pass over the width; it pays from one value in this many columns.
+_SPARSEST_TO_MARK = 512
+
+
+class CSRArrays(NamedTuple):
+    """Rows that lie end to end, with sorted columns and no repeats."""
+
+    indptr: Array
+    indices: Array
+    data: Array
+
+    def spans(self) -> RowSpans:
+        return RowSpans(self.indptr[:-1], self.indptr[1:], self.indices, self.data, owned=False)
 
 
 def index_dtype(width: int) -> np.dtype[Any]:
-    return np.dtype(np.int32 if width <= np.iinfo(np.int32).max else np.int64)
+    return np.dtype(np.int32 if width < 1 << 31 else np.int64)
 
 
 def refuse_columns(spans: RowSpans, width: int, name: str) -> NoReturn:
@@ -27,37 +39,46 @@ def refuse_columns(spans: RowSpans, width: int, name: str) -> NoReturn:
     )
 
 
-def canonical(spans: RowSpans, width: int, name: str, resources: Resources) -> tuple[Array, Array, Array]:
-    """Give indptr, indices and data that the caller owns, with sorted rows and repeats summed."""
+def canonical(
+    spans: RowSpans, width: int, name: str, resources: Resources, *, may_widen: bool = False
+) -> CSRArrays:
+    """Return arrays that the caller owns, with sorted rows and repeats summed.
+
+    If a sum does not fit the values' type, they become int64 where `may_widen` allows it, and raise if not.
+    """
     starts, ends, indices, data, owned = spans
     indptr = np.empty(len(starts) + 1, np.int64)
     compact = lay_end_to_end(starts, ends, indptr)
     if owned and compact and indices.dtype == index_dtype(width):
         flags = survey(starts, ends, indices, width)
     else:
-        shape = (int(indptr[-1]),)
-        indices, data = resources.allocate(shape, index_dtype(width)), resources.allocate(shape, data.dtype)
+        shape, allocate = (int(indptr[-1]),), output_allocator(resources)
+        indices, data = allocate(shape, index_dtype(width)), allocate(shape, data.dtype)
         flags = gather(starts, ends, spans.indices, spans.data, width, indptr, indices, data)
     if flags & OUT_OF_RANGE:
         refuse_columns(spans, width, name)
     if flags & IRREGULAR:
-        sort_and_sum(indptr, indices, data, width)
-    return indptr, indices[: indptr[-1]], data[: indptr[-1]]
-
-
-def fill_dense(spans: RowSpans, out: Array, name: str, resources: Resources) -> None:
-    """Write the rows over `out`, whatever it holds."""
-    starts, ends, indices, data, _ = spans
-    large = out.nbytes > _CACHED_OUTPUT_BYTES
-    if out.nbytes < 2 * _BYTES_PER_PART:
-        found = [scatter(starts, ends, indices, data, out, large)]
-    else:
-        found = resources.split(
-            lambda part: scatter(starts[part], ends[part], indices, data, out[part], large),
-            len(out),
-            out.nbytes // _BYTES_PER_PART,
+        is_narrow = data.dtype.kind in "iu" and data.itemsize < 8
+        sums = _sum_repeats(
+            indptr, indices, data[: indptr[-1]].astype(np.int64) if is_narrow else data, width
         )
-    if any(found):
-        # Repeats must be summed in the stored type before the cast. This also reports a wrong column.
-        indptr, indices, data = canonical(spans, out.shape[1], name, resources)
-        scatter(indptr[:-1], indptr[1:], indices, data, out, large)
+        data[: len(sums)] = sums
+        if is_narrow and (wrapped := sums[data[: len(sums)] != sums]).size:
+            if not may_widen:
+                raise OverflowError(
+                    f"{name} lists one cell's feature several times, and the sum, {wrapped[0]}, does not fit "
+                    f"its type, {data.dtype}. Save the matrix in a wider type, such as int64."
+                )
+            data = sums
+    return CSRArrays(indptr, indices[: indptr[-1]], data[: indptr[-1]])
+
+
+def _sum_repeats(indptr: Array, indices: Array, data: Array, width: int) -> Array:
+    """Sort and sum, with `indptr` and `indices` changed in place. Return the new values."""
+    if width * (len(indptr) - 1) <= _SPARSEST_TO_MARK * indptr[-1]:
+        sort_and_sum(indptr, indices, data, np.zeros(-(-width // 64), np.uint64), np.empty(width, data.dtype))
+        return data[: indptr[-1]]
+    matrix = scipy.sparse.csr_array((data, indices, indptr), (len(indptr) - 1, width), copy=True)
+    matrix.sum_duplicates()
+    indptr[:], indices[: matrix.nnz] = matrix.indptr, matrix.indices
+    return np.asarray(matrix.data)

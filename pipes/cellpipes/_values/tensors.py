@@ -1,29 +1,55 @@
-"""Arrays to tensors, and new dense tensors on the host."""
+"""Arrays to tensors, and the host memory in which results are built."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
-from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._runtime.resources import Resources
-from cellpipes._storage.matrix import Array, RowSpans
+from cellpipes._storage.matrix import Allocate, Array
 from cellpipes._values import accelerator
 from cellpipes._values.given import as_array
-from cellpipes._values.rows import canonical, fill_dense
 
 NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype("f4"),
     torch.float64: np.dtype("f8"),
 }
+TORCH_TYPES: dict[np.dtype[Any], torch.dtype] = {
+    np.dtype(name): getattr(torch, name)
+    for name in [
+        "bool",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "uint8",
+        "uint16",
+        "uint32",
+        "uint64",
+        "float16",
+        "float32",
+        "float64",
+    ]
+}
+
+
+def batch_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type that batches hold: torch has next to no operations on wide unsigned types."""
+    is_awkward = stored.kind == "u" and stored.itemsize > 1
+    return np.dtype(f"i{min(2 * stored.itemsize, 8)}") if is_awkward else stored
+
+
+def widened(values: Array) -> Array:
+    """Return the values in their `batch_dtype`, or as float64 if even that cannot hold them."""
+    if values.dtype.kind != "u" or values.dtype.itemsize == 1:
+        return values
+    fits = values.dtype.itemsize < 8 or values.max(initial=0) <= np.iinfo(np.int64).max
+    return values.astype(batch_dtype(values.dtype) if fits else np.float64)
 
 
 def as_tensor(values: Array) -> torch.Tensor:
-    """Wrap an array, widening the unsigned types on which torch has next to no operations."""
-    if values.dtype.kind == "u" and values.dtype.itemsize > 1:
-        fits = values.dtype.itemsize < 8 or values.max(initial=0) <= np.iinfo(np.int64).max
-        values = values.astype(np.int32 if values.dtype.itemsize == 2 else np.int64 if fits else np.float64)
-    return torch.from_numpy(values)
+    return torch.from_numpy(widened(values))
 
 
 def tensor_if_array(value: Any) -> Any:
@@ -33,9 +59,44 @@ def tensor_if_array(value: Any) -> Any:
     return value
 
 
-def _require_room(values: Array, dtype: torch.dtype, name: str) -> None:
+def pinned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Do as `np.empty`, in pinned memory."""
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return (
+        accelerator.pinned_empty((max(n_bytes, 1),), torch.uint8).numpy()[:n_bytes].view(dtype).reshape(shape)
+    )
+
+
+def output_allocator(resources: Resources) -> Allocate:
+    """Return the allocator for arrays that become part of a batch."""
+    return pinned_array if resources.pins else resources.allocate
+
+
+def output_tensor(values: Array, resources: Resources) -> torch.Tensor:
+    """Wrap a contiguous result. If results are to be pinned, one that was not built so is copied."""
+    values = widened(values)
+    if not resources.pins:
+        return torch.from_numpy(values)
+    if (owner := _tensor_behind(values)) is None:
+        copy = pinned_array(values.shape, values.dtype)
+        copy[...] = values
+        return output_tensor(copy, resources)
+    # It must rest on the storage that torch allocated, or the allocator would lose track of its copies.
+    offset = (values.ctypes.data - owner.data_ptr()) // values.itemsize if values.size else 0
+    empty = torch.empty(0, dtype=TORCH_TYPES[values.dtype], device="cpu")
+    return empty.set_(owner.untyped_storage(), offset, values.shape)  # type: ignore[call-overload,no-any-return]
+
+
+def _tensor_behind(values: Array) -> torch.Tensor | None:
+    base = values.base
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base if isinstance(base, torch.Tensor) else None
+
+
+def require_room(values: Array, dtype: torch.dtype, name: str) -> None:
     """Refuse a cast to integers that would wrap around."""
-    if not values.size:
+    if not values.size or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         return
     limits = torch.iinfo(dtype)
     for extreme in (values.min().item(), values.max().item()):
@@ -43,46 +104,11 @@ def _require_room(values: Array, dtype: torch.dtype, name: str) -> None:
             raise OverflowError(f"{name} holds {extreme}, which {dtype} cannot. Densify to a wider dtype.")
 
 
-def _is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
-
-
-def host_empty(
-    shape: tuple[int, ...], dtype: torch.dtype, pinned: bool, resources: Resources
-) -> torch.Tensor:
-    if pinned:
-        return accelerator.pinned_empty(shape, dtype)
-    if dtype in NUMPY_FLOATS:
-        return torch.from_numpy(resources.allocate(shape, NUMPY_FLOATS[dtype]))
-    return torch.from_numpy(resources.allocate(shape, np.dtype(f"i{dtype.itemsize}"))).view(dtype)
-
-
-def dense_from_spans(
-    spans: RowSpans, width: int, name: str, dtype: torch.dtype, pinned: bool, resources: Resources
-) -> torch.Tensor:
-    """Scatter sparse rows straight into their final tensor."""
-    out = host_empty((len(spans.starts), width), dtype, pinned, resources)
-    if dtype in NUMPY_FLOATS:
-        fill_dense(spans, out.numpy(), name, resources)
-        return out
-    # numba has no half floats: torch casts the few stored values, and the kernel places their bits.
-    indptr, indices, data = canonical(spans, width, name, resources)
-    if _is_integer(dtype):
-        _require_room(data, dtype, name)
-    bits = INTEGER_OF_SIZE[dtype.itemsize]
-    cast = as_tensor(data).to(dtype).view(bits).numpy() if len(data) else np.empty(0, f"i{dtype.itemsize}")
-    fill_dense(
-        RowSpans(indptr[:-1], indptr[1:], indices, cast, True), out.view(bits).numpy(), name, resources
-    )
-    return out
-
-
-def cast_dense(
-    values: torch.Tensor, name: str, dtype: torch.dtype, pinned: bool, resources: Resources
-) -> torch.Tensor:
-    """Give a dense tensor this type, where it lies. One that needs no cast is left for the pinning stage."""
+def cast_dense(values: torch.Tensor, name: str, dtype: torch.dtype, resources: Resources) -> torch.Tensor:
+    """Return a dense tensor in this type, where it lies. One that needs no cast is not pinned here."""
     if values.dtype == dtype or values.device.type != "cpu" or values.requires_grad:
         return values.to(dtype)
-    if _is_integer(dtype):
-        _require_room(as_array(values), dtype, name)
-    return host_empty(tuple(values.shape), dtype, pinned, resources).copy_(values)
+    if not dtype.is_floating_point:
+        require_room(as_array(values), dtype, name)
+    bits = output_allocator(resources)(tuple(values.shape), np.dtype(f"i{dtype.itemsize}"))
+    return output_tensor(bits, resources).view(dtype).copy_(values)

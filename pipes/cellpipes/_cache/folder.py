@@ -1,0 +1,140 @@
+"""A folder of cache files, which processes share and which may be found in any state.
+
+A file has a header, the packed rows, their directory, and a seal: a digest of its key, size and directory.
+It gets its name only when it is whole, so a reader never sees one that is being written.
+"""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import re
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from cellpipes._cache.building import Build
+from cellpipes._cache.matrices import Directory, FileCache
+from cellpipes._kernels.packing import ALIGNMENT, PACKING_VERSION
+from cellpipes._storage.descriptors import Stamp
+from cellpipes._storage.files import LocalFile
+from cellpipes._storage.matrix import Matrix, Provenance, Rows
+
+_MAGIC = b"cellpipes cache\n"
+_OURS = re.compile(r"cellpipes-[0-9a-f]{32}\.(packed|[0-9a-f]{8}\.partial)")
+_SEAL_BYTES = hashlib.sha256().digest_size
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+class Entry:
+    """The file that holds, or would hold, `rows` of a matrix whose values follow from `provenance`."""
+
+    def __init__(self, folder: Path, matrix: Matrix, rows: Rows | None, provenance: Provenance) -> None:
+        self._matrix, self._rows = matrix, rows
+        self.versions = {name: version for name, version in provenance if name}
+        which = None if rows is None else hashlib.sha256(rows.data).hexdigest()
+        described = [PACKING_VERSION, provenance, which, matrix.shape, matrix.dtype.str, matrix.is_sparse]
+        self._key = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+        self.path = folder / f"cellpipes-{self._key}.packed"
+
+    def open(self) -> FileCache | None:
+        """Return the cache, or None if the file is missing or not whole."""
+        directory = Directory.empty(self._matrix.shape[0] if self._rows is None else len(self._rows))
+        try:
+            with self.path.open("rb") as file:
+                stamp = Stamp.of(os.fstat(file.fileno()))
+                end = stamp.size - _SEAL_BYTES - sum(column.nbytes for column in directory)
+                if end < len(_MAGIC):
+                    return None
+                file.seek(end)
+                for column in directory:
+                    file.readinto(column.data)
+                if file.read() != self._seal(directory, end):
+                    return None
+        except FileNotFoundError:
+            return None
+        position = end - int(directory.n_bytes.sum(dtype=np.int64))
+        return FileCache(self._matrix, self._rows, directory, LocalFile(str(self.path), stamp), position)
+
+    def write(self, build: Build, n_threads: int) -> None:
+        partial = self.path.with_suffix(f".{secrets.token_hex(4)}.partial")
+        try:
+            with partial.open("xb") as file:
+                _write_header(file, self.versions)
+                directory = build.write(file.write, n_threads)
+                seal = self._seal(directory, file.tell())
+                file.writelines([*(column.data for column in directory), seal])
+                file.flush()
+                os.fsync(file.fileno())
+            # Where files cannot be locked, another process may have finished first, and be reading its file.
+            if self.open() is None:
+                partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _seal(self, directory: Directory, end: int) -> bytes:
+        digest = hashlib.sha256(f"{self._key} {end}".encode())
+        for column in directory:
+            digest.update(column.data)
+        return digest.digest()
+
+
+def _write_header(file: BinaryIO, versions: dict[str, str]) -> None:
+    text = json.dumps({"host": socket.gethostname(), "packing": PACKING_VERSION, "versions": versions})
+    file.write(_MAGIC + text.encode() + b" " * (-(len(text) + 1) % ALIGNMENT) + b"\n")
+
+
+def _is_stale(path: Path, versions: dict[str, str]) -> bool:
+    """Tell whether we wrote this file, from an earlier version of one of these arrays or of the packing."""
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_MAGIC)) != _MAGIC:
+                return False
+            header = json.loads(file.readline())
+        shared = versions.keys() & header["versions"].keys()
+        is_old = any(versions[name] != header["versions"][name] for name in shared)
+        # On another host, the same path may be another file.
+        return header["host"] == socket.gethostname() and (is_old or header["packing"] < PACKING_VERSION)
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+@contextlib.contextmanager
+def sole_builder(folder: Path) -> Iterator[bool]:
+    """Wait until no other process builds in `folder`. Yield False if its file system has no locks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # The system releases the lock of a process that is killed.
+    with (folder / "cellpipes.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"cellpipes: waiting for another process that is caching in {folder}.", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if a fork has shared the descriptor.
+
+
+def clear_out(folder: Path, to_build: list[Entry]) -> None:
+    """Remove what killed builds have left, and the files that these entries replace. Hold the lock."""
+    versions = {name: version for entry in to_build for name, version in entry.versions.items()}
+    broken = {entry.path for entry in to_build}
+    for path in folder.iterdir():
+        if _OURS.fullmatch(path.name) and (
+            path.suffix == ".partial" or path in broken or _is_stale(path, versions)
+        ):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                path.unlink()

@@ -1,0 +1,161 @@
+"""Matrices of packed rows. Each has the shape, type and row numbers of its source, and some of its rows."""
+
+import contextlib
+import os
+from abc import abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from cellpipes._kernels import packing
+from cellpipes._runtime.resources import Resources
+from cellpipes._storage.arrays import Header
+from cellpipes._storage.files import LocalFile
+from cellpipes._storage.matrix import Allocate, Array, Layout, Matrix, Provenance, Rows, RowSpans
+from cellpipes._storage.plain import PlainArray
+from cellpipes._values.host_pass import fill_dense, run_pass
+from cellpipes._values.packed import PackedRows
+from cellpipes._values.row_pass import RowPass
+from cellpipes._values.rows import CSRArrays
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Directory(NamedTuple):
+    """Where the packed rows are, by ascending row. `starts` is int64, and the others are uint32."""
+
+    starts: Array
+    n_bytes: Array
+    # The number of values.
+    sizes: Array
+    checksums: Array
+
+    @classmethod
+    def empty(cls, n_rows: int) -> "Directory":
+        return cls(np.zeros(n_rows, np.int64), *(np.zeros(n_rows, np.uint32) for _ in range(3)))
+
+
+class PackedMatrix(Matrix):
+    """`rows` are the sorted, distinct rows of `source` that it holds, or None for all."""
+
+    encoding = "packed"
+
+    def __init__(self, source: Matrix, rows: Rows | None, directory: Directory, *, in_memory: bool) -> None:
+        self.name, self.shape, self.dtype = source.name, source.shape, source.dtype
+        self.is_sparse = source.is_sparse
+        self.stored_values = int(directory.sizes.sum(dtype=np.int64))
+        self.packed_bytes = int(directory.n_bytes.sum(dtype=np.int64))
+        sparse_bytes = self.stored_values * (self.dtype.itemsize + 4) / max(len(directory.sizes), 1)
+        row_bytes = sparse_bytes if self.is_sparse else self.shape[1] * self.dtype.itemsize
+        self.layout = Layout(row_bytes, in_memory=in_memory)
+        self.directory = directory
+        self._rows = rows
+        self._provenance = source.provenance()
+
+    def slots(self, rows: Rows) -> Rows:
+        """Return the rows' places in the directory."""
+        return rows if self._rows is None else self._rows.searchsorted(rows)
+
+    def offsets(self, slots: Rows, start: int = 0) -> Rows:
+        """Return the bounds that the rows would have, end to end from the byte `start` on."""
+        offsets = np.empty(len(slots) + 1, np.int64)
+        offsets[0], offsets[1:] = start, self.directory.n_bytes[slots]
+        return offsets.cumsum(out=offsets)
+
+    @abstractmethod
+    def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
+        """Copy the packed rows to their `offsets` in `buffer`."""
+
+    def read_packed(self, rows: Rows, allocate: Allocate) -> PackedRows:
+        slots = self.slots(rows)
+        offsets = self.offsets(slots)
+        buffer = allocate((int(offsets[-1]),), _BYTE)
+        self.copy_into(slots, offsets, buffer)
+        return PackedRows(offsets[:-1], self.directory.sizes[slots].astype(np.int64), buffer, self.dtype)
+
+    def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
+        packed, resources = self.read_packed(rows, allocate), Resources(allocate)
+        unpacking = RowPass(self.shape[1], False, self.dtype)
+        if self.is_sparse:
+            arrays = run_pass(unpacking, packed, self.name, resources)
+            assert isinstance(arrays, CSRArrays)
+            return arrays.spans()._replace(owned=True)
+        out = allocate((len(rows), self.shape[1]), self.dtype)
+        fill_dense(unpacking, packed, out, False, self.name, resources)
+        return out
+
+    def row_sizes(self, rows: Rows) -> Rows:
+        if not self.is_sparse:
+            return np.full(len(rows), self.shape[1], np.int64)
+        return self.directory.sizes[self.slots(rows)].astype(np.int64)
+
+    def provenance(self) -> Provenance | None:
+        return self._provenance
+
+
+class MemoryCache(PackedMatrix):
+    def __init__(self, source: Matrix, rows: Rows | None, directory: Directory, buffer: Array) -> None:
+        super().__init__(source, rows, directory, in_memory=True)
+        self._buffer = buffer
+
+    def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
+        starts = self.directory.starts[slots]
+        packing.copy_rows(starts, offsets, self._buffer.view(np.uint64), buffer.view(np.uint64))
+
+    def read_packed(self, rows: Rows, allocate: Allocate) -> PackedRows:
+        slots, directory = self.slots(rows), self.directory
+        return PackedRows(
+            directory.starts[slots], directory.sizes[slots].astype(np.int64), self._buffer, self.dtype
+        )
+
+
+class FileCache(PackedMatrix):
+    """Reads each row with one `pread`, and checks it, since the kernels that unpack it trust it."""
+
+    def __init__(
+        self, source: Matrix, rows: Rows | None, directory: Directory, file: LocalFile, position: int
+    ) -> None:
+        super().__init__(source, rows, directory, in_memory=False)
+        self.file = file
+        header = Header(file.name, (self.packed_bytes,), _BYTE, (max(self.packed_bytes, 1),))
+        self._bytes = PlainArray(header, file, np.array([position]))
+
+    def _runs(self, slots: Rows) -> tuple[Rows, Rows]:
+        starts = self.directory.starts[slots]
+        return starts, starts + self.directory.n_bytes[slots]
+
+    def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
+        if not len(slots):
+            return
+        try:
+            self._bytes.read_into(*self._runs(slots), buffer[offsets[0] : offsets[-1]])
+        except (OSError, ValueError) as error:
+            error.add_note(f"That file is a cache of {self.name}. Call .cache() again to build it anew.")
+            raise
+        found = np.empty(len(slots), np.uint32)
+        packing.checksum_rows(offsets, buffer.view(np.uint32), found)
+        if (found != self.directory.checksums[slots]).any():
+            with contextlib.suppress(OSError):
+                os.remove(self.file.name)
+            raise OSError(
+                f"{self.file.name}, a cache of {self.name}, is damaged. Call .cache() again to build it anew."
+            )
+
+    def will_need(self, rows: Rows) -> None:
+        self._bytes.will_need(*self._runs(self.slots(rows)))
+
+
+class DeviceCache(PackedMatrix):
+    """Pipes decode `buffer` where it lies. Only making another cache from this one reads it on the host."""
+
+    def __init__(self, source: Matrix, rows: Rows | None, directory: Directory, buffer: torch.Tensor) -> None:
+        super().__init__(source, rows, directory, in_memory=True)
+        self.buffer = buffer
+
+    def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
+        first, last = offsets[0] // packing.ALIGNMENT, offsets[-1] // packing.ALIGNMENT
+        shifts = (self.directory.starts[slots] - offsets[:-1]) // packing.ALIGNMENT
+        places = np.arange(first, last) + shifts.repeat(np.diff(offsets) // packing.ALIGNMENT)
+        taken = self.buffer.view(torch.int64)[torch.from_numpy(places).to(self.buffer.device)]
+        buffer.view(np.int64)[first:last] = taken.cpu().numpy()

@@ -1,0 +1,74 @@
+"""Arithmetic on one row's values, in place, as loops that the compiler vectorises."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+from numpy.typing import NDArray
+
+from cellpipes._kernels.jit import LOOP_OPTIONS, inner_loop
+
+Array = NDArray[Any]
+
+
+def _total(values: Array) -> float:
+    total = 0.0
+    for k in range(values.size):
+        total += values[k]
+    return total
+
+
+# In float64 the order of the additions cannot change a sum of counts.
+total = inner_loop(_total, fastmath={"reassoc"})
+
+
+@inner_loop
+def scale(values: Array, factor: float) -> None:
+    for k in range(values.size):
+        values[k] = values[k] * factor
+
+
+@inner_loop
+def binarize(values: Array) -> None:
+    for k in range(values.size):
+        values[k] = values[k] != 0
+
+
+def log1p(values: Array) -> None:
+    """Take `log(1 + x)`, to within three units in the last place. Only kernels can call it."""
+    raise NotImplementedError
+
+
+@overload(log1p, jit_options={**LOOP_OPTIONS, "fastmath": {"contract"}}, strict=False)  # type: ignore[untyped-decorator]
+def _log1p_for(values: Any) -> Callable[[Array], None]:
+    """The C library's function takes one value at a time, and is several times slower than numpy's."""
+    if not isinstance(values.dtype, types.Float):
+        return lambda values: None  # A pass that takes logarithms works in floats.
+    real: Any = np.dtype(str(values.dtype)).type
+    whole: Any = np.int32 if real is np.float32 else np.int64
+    fraction_bits = int(np.finfo(real).nmant)
+    root_half = real(math.sqrt(0.5)).view(whole)
+    # log(m) = 2 atanh(s) with s = (m - 1) / (m + 1). Here s squared is below 0.03: five bits for each term.
+    terms = tuple(real(2 / (2 * n + 1)) for n in range(fraction_bits // 5, 0, -1))
+    one, two, log_two = real(1), real(2), real(math.log(2))
+
+    def take_logarithms(values: Array) -> None:
+        for k in range(values.size):
+            x = values[k]
+            u = one + x
+            # Write u as m times 2 to the exponent, with m between the roots of 1/2 and 2.
+            exponent = whole(whole(real(u).view(whole) - root_half) >> fraction_bits)
+            m = whole(real(u).view(whole) - whole(exponent << fraction_bits)).view(real)
+            excess = x if exponent == 0 else m - one  # Adding 1 has rounded a small x.
+            s = excess / (two + excess)
+            series = real(0)
+            for term in terms:
+                series = (series + term) * (s * s)
+            result = real(exponent) * log_two + (two * s + s * series)
+            unusual = real(-np.inf) if u == 0 else x if u > 0 else real(np.nan)
+            values[k] = result if (u > 0) & (u < real(np.inf)) else unusual
+
+    return take_logarithms

@@ -1,0 +1,191 @@
+"""One pass over each row: read it, run a program on its values while they are in the cache, and write it.
+
+A program is (instructions, targets, numbers, keeps). An instruction is a row of (code, start, stop).
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cellpipes._kernels import arithmetic
+from cellpipes._kernels.gather import IRREGULAR, OUT_OF_RANGE, copy, survey_row
+from cellpipes._kernels.jit import inner_loop, loop
+from cellpipes._kernels.packing import unpack_row
+from cellpipes._kernels.streaming import drain_row, finish_stores
+
+Array = NDArray[Any]
+Program: TypeAlias = tuple[Array, Array, Array, Array]
+
+# Find the factor that brings the row's sum to the instruction's target. SCALE applies it.
+SUM = 0
+# The same, for a row that is dense by now: if the sum is NaN, its zeros become NaN too.
+SUM_DENSE = 1
+SCALE = 2
+LOG1P = 3
+BINARIZE = 4
+# For sparse rows, `numbers[start:stop]` is each column's new number, and `keeps` says whether it has one.
+# For dense rows, it is each new column's old number, or -1 for zeros.
+SELECT = 5
+
+
+@inner_loop
+def _compute(code: int, target: float, values: Array, factor: float) -> float:
+    """Run an instruction other than SELECT, and return the row's factor."""
+    if code <= SUM_DENSE:
+        total = arithmetic.total(values)
+        return target / total if total != 0 else 1.0
+    if code == SCALE:
+        arithmetic.scale(values, factor)
+    elif code == LOG1P:
+        arithmetic.log1p(values)
+    else:
+        arithmetic.binarize(values)
+    return factor
+
+
+@inner_loop
+def _select(numbers: Array, keeps: Array, columns: Array, values: Array, places: Array) -> int:
+    """Move the selected entries to the front, renumbered, and return how many they are."""
+    count = np.uint64(0)
+    for k in range(columns.size):
+        # Always writing, and then perhaps advancing, avoids a branch that cannot be predicted. `keeps` has
+        # one byte a column, and so stays in the fastest cache where `numbers` would not.
+        places[count] = k
+        count += keeps[np.uint32(columns[k])]
+    for k in range(np.int64(count)):
+        place = np.uint32(places[k])
+        columns[k], values[k] = numbers[np.uint32(columns[place])], values[place]
+    return np.int64(count)  # type: ignore[return-value]
+
+
+@inner_loop
+def _run(program: Program, columns: Array, values: Array, places: Array) -> tuple[int, float]:
+    """Return the number of entries that are left, and the value of the row's other columns."""
+    instructions, targets, numbers, keeps = program
+    size, factor, background = columns.size, 1.0, 0.0
+    for step in range(len(instructions)):
+        code, start, stop = instructions[step, 0], instructions[step, 1], instructions[step, 2]
+        if code == SELECT:
+            size = _select(numbers[start:stop], keeps[start:stop], columns[:size], values, places)
+        else:
+            factor = _compute(code, targets[step], values[:size], factor)
+            if code == SUM_DENSE and factor != factor:
+                background = factor
+    return size, background
+
+
+@inner_loop
+def _place(columns: Array, values: Array, row: Array, may_repeat: bool) -> bool:
+    """Write values over zeros, and tell whether a column came twice."""
+    repeats: Any = False
+    if may_repeat:
+        for k in range(columns.size):
+            repeats |= row[np.uint32(columns[k])] != 0
+            row[np.uint32(columns[k])] = values[k]
+    else:
+        for k in range(columns.size):
+            row[np.uint32(columns[k])] = values[k]
+    return repeats  # type: ignore[no-any-return]
+
+
+@inner_loop
+def _fill(row: Array, value: float) -> None:
+    for k in range(row.size):
+        row[k] = value
+
+
+@loop
+def transform_sparse_rows(
+    starts: Array,
+    sizes: Array,
+    indices: Array,
+    data: Array,
+    gaps: Array | None,
+    width: int,
+    program: Program | None,
+    any_order: bool,
+    columns: Array,
+    values: Array,
+    places: Array,
+    indptr: Array | None,
+    dense: Array | None,
+    zeros: Array,
+) -> int:
+    """Transform rows into CSR or into `dense`. Stop, and return flags, at a row that must be mended first.
+
+    With `gaps`, the rows are packed, and `indices` and `data` are their words and escaped values.
+    With `indptr`, `columns` and `values` take the result. Otherwise they need room for one row, as does
+    `places`. `any_order` lets unsorted rows go to `dense`. If `zeros` is not empty, each row is built there
+    and then written past the cache, which is faster for an output that is larger than the cache.
+    """
+    at = flags = 0
+    for i in range(starts.size):
+        start, size, background, is_unsorted = starts[i], sizes[i], 0.0, False
+        own_columns, own_values = columns[at : at + size], values[at : at + size]
+        if gaps is None:
+            flags = survey_row(indices[start : start + size], width)
+            is_unsorted = flags == IRREGULAR
+            if flags & OUT_OF_RANGE or (is_unsorted and not any_order):
+                break
+            flags = 0
+            copy(indices[start : start + size], own_columns)
+            copy(data[start : start + size], own_values)
+        if gaps is not None:
+            unpack_row(start, indices, gaps, data, own_columns, own_values)
+        if program is not None:
+            size, background = _run(program, own_columns, own_values, places)
+        if indptr is not None:
+            at += size
+            indptr[i + 1] = at
+        if dense is not None:
+            row = dense[i]
+            if background != 0:
+                _fill(row, background)
+                continue
+            if not zeros.size:
+                _fill(row, 0.0)
+            if _place(own_columns[:size], own_values, zeros if zeros.size else row, is_unsorted):
+                flags = IRREGULAR
+                break
+            if zeros.size:
+                drain_row(zeros, row)
+    finish_stores()
+    return flags
+
+
+@inner_loop
+def _take(sources: Array, values: Array, out: Array) -> None:
+    for k in range(sources.size):
+        out[k] = 0
+        if sources[k] >= 0:
+            out[k] = values[np.uint32(sources[k])]
+
+
+@loop
+def transform_dense_rows(rows: Array, program: Program, spare: Array, out: Array) -> None:
+    """Transform dense rows into `out`. `spare` has two rows, each as wide as any that the program makes."""
+    instructions, targets, numbers, _ = program
+    selects = 0
+    for step in range(len(instructions)):
+        selects += instructions[step, 0] == SELECT
+    for i in range(len(rows)):
+        # The last select writes into the output, and the ones before it take turns with the spare rows.
+        left, factor = selects, 1.0
+        values = spare[left % 2][: rows.shape[1]] if left else out[i]
+        is_loaded = False
+        for step in range(len(instructions)):
+            code, start, stop = instructions[step, 0], instructions[step, 1], instructions[step, 2]
+            if code == SELECT:
+                left -= 1
+                taken = spare[left % 2][: stop - start] if left else out[i]
+                if is_loaded:
+                    _take(numbers[start:stop], values, taken)
+                else:
+                    _take(numbers[start:stop], rows[i], taken)
+                values = taken
+            else:
+                if not is_loaded:
+                    copy(rows[i], values)
+                factor = _compute(code, targets[step], values, factor)
+            is_loaded = True

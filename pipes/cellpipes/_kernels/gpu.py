@@ -1,0 +1,185 @@
+"""Triton kernels that decode packed rows on a GPU. One program makes one row of the batch.
+
+`table` holds two numbers for each row from `first` on, and for one row more: the byte of `packed` at which it
+starts, and the number of values before it. `packing.py` describes a row's bytes.
+"""
+
+import triton
+import triton.language as tl
+
+from cellpipes._kernels import fused
+
+SUM, SUM_DENSE = tl.constexpr(fused.SUM), tl.constexpr(fused.SUM_DENSE)
+SCALE, LOG1P, BINARIZE = tl.constexpr(fused.SCALE), tl.constexpr(fused.LOG1P), tl.constexpr(fused.BINARIZE)
+# A program's codes are the digits of one integer, three bits each. Triton 3.2 takes no constant tuples.
+CODE_BITS = tl.constexpr(3)
+MOST_INSTRUCTIONS = tl.constexpr(16)
+BLOCK = tl.constexpr(1024)
+ZEROING_BLOCK = tl.constexpr(2048)
+WARPS = 8
+
+
+@triton.jit
+def _find_row(
+    packed: tl.tensor, table: tl.tensor, row: tl.tensor, STORED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Return the row's size and gap bits, and pointers to its words, long gaps and escaped values."""
+    start = tl.load(table + 2 * row)
+    size = (tl.load(table + 2 * row + 3) - tl.load(table + 2 * row + 1)).to(tl.int32)
+    gaps = (packed + start).to(tl.pointer_type(tl.int32))
+    header = tl.load(gaps)
+    before_gaps = 1 + (size + 1) // 2
+    before_escaped = (before_gaps + (header >> 4) + 1) // 2 * 8
+    words = (packed + start + 4).to(tl.pointer_type(tl.uint16))
+    escaped = (packed + start + before_escaped).to(tl.pointer_type(STORED))
+    return size, header & 15, words, gaps + before_gaps, escaped
+
+
+@triton.jit
+def _decode(
+    size: tl.tensor,
+    gap_bits: tl.tensor,
+    words: tl.tensor,
+    gaps: tl.tensor,
+    escaped: tl.tensor,
+    at: tl.tensor,
+    column: tl.tensor,
+    n_long: tl.tensor,
+    n_escaped: tl.tensor,
+    WORK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return a block's columns, values and mask, and the last column and the counts that the next needs."""
+    lanes = at + tl.arange(0, BLOCK)
+    live = lanes < size
+    word = tl.load(words + lanes, live, 0).to(tl.int32)
+    long_gap = (1 << gap_bits) - 1
+    gap, count = word & long_gap, word >> gap_bits
+    is_long, is_escaped = live & (gap == long_gap), live & (count == 0)
+    # One scan counts both kinds, in the two halves of an integer.
+    marks = is_long.to(tl.int32) + (is_escaped.to(tl.int32) << 16)
+    ranks, marked = tl.cumsum(marks, 0), tl.sum(marks, 0)
+    gap = tl.where(is_long, tl.load(gaps + n_long + (ranks & 0xFFFF) - 1, is_long, 0), gap)
+    stored = tl.load(escaped + n_escaped + (ranks >> 16) - 1, is_escaped, 0)
+    values = tl.where(is_escaped, stored.to(WORK), count.to(WORK))
+    columns = column + tl.cumsum(gap, 0)
+    return (
+        columns,
+        values,
+        live,
+        column + tl.sum(gap, 0),
+        n_long + (marked & 0xFFFF),
+        n_escaped + (marked >> 16),
+    )
+
+
+@triton.jit
+def _log1p(x: tl.tensor) -> tl.tensor:
+    # The quotient undoes the rounding of 1 + x. The library's log1p does not run in Triton's interpreter.
+    u = 1 + x
+    return tl.where((u == 1) | (u == float("inf")), x, tl.log(u) * (x / (u - 1)))
+
+
+@triton.jit
+def _cast(values: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == OUT:
+        # Rounds to the nearest even, on cards and interpreters with no such conversion too.
+        bits = values.to(tl.float32).to(tl.int32, bitcast=True)
+        rounded = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    elif tl.float16 == OUT:
+        result = values.to(tl.float32).to(tl.float16)
+    else:
+        result = values.to(OUT)
+    return result
+
+
+@triton.jit(do_not_specialize=["first", "width", "out_width"])
+def decode_dense(
+    packed: tl.tensor,
+    table: tl.tensor,
+    first: tl.tensor,
+    out: tl.tensor,
+    numbers: tl.tensor,
+    targets: tl.tensor,
+    width: tl.tensor,
+    out_width: tl.tensor,
+    STORED: tl.constexpr,
+    WORK: tl.constexpr,
+    CODES: tl.constexpr,
+    LENGTH: tl.constexpr,
+    FIRST_SELECT: tl.constexpr,
+) -> None:
+    """Decode, transform and scatter. A row is walked once for each sum, and once more to be written.
+
+    Row `step` of `numbers` has each stored column's number before that instruction, or -1 if it is dropped.
+    """
+    slot = tl.program_id(0).to(tl.int64)
+    size, gap_bits, words, gaps, escaped = _find_row(packed, table, first + slot, STORED)
+    row = out + slot * out_width
+    steps = tl.arange(0, MOST_INSTRUCTIONS)
+    factors = tl.zeros([MOST_INSTRUCTIONS], WORK)
+    background = tl.zeros([ZEROING_BLOCK], WORK)
+    for step in tl.static_range(LENGTH + 1):
+        if step == LENGTH:
+            filling = _cast(background, out.dtype.element_ty)
+            filled = size * 0
+            while filled < out_width:
+                places = filled + tl.arange(0, ZEROING_BLOCK)
+                tl.store(row + places, filling, places < out_width)
+                filled += ZEROING_BLOCK
+            tl.debug_barrier()  # Another thread may now write a value where this one wrote a zero.
+        if step == LENGTH or (CODES >> (CODE_BITS * step)) & 7 <= SUM_DENSE:
+            totals = tl.zeros([BLOCK], tl.float64)
+            at, column, n_long, n_escaped = size * 0, size * 0, size * 0, size * 0
+            while at < size:
+                columns, values, live, column, n_long, n_escaped = _decode(
+                    size, gap_bits, words, gaps, escaped, at, column, n_long, n_escaped, WORK
+                )
+                if step > FIRST_SELECT:
+                    columns = tl.load(numbers + step * width.to(tl.int64) + columns, live, -1)
+                    live = columns >= 0
+                for earlier in tl.static_range(step):
+                    if (CODES >> (CODE_BITS * earlier)) & 7 == SCALE:
+                        values *= tl.sum(tl.where(steps == earlier, factors, 0), 0)
+                    if (CODES >> (CODE_BITS * earlier)) & 7 == LOG1P:
+                        values = _log1p(values)
+                    if (CODES >> (CODE_BITS * earlier)) & 7 == BINARIZE:
+                        values = (values != 0).to(WORK)
+                if step == LENGTH:
+                    tl.store(row + columns, _cast(values, out.dtype.element_ty), live)
+                else:
+                    totals += tl.where(live, values, 0).to(tl.float64)
+                at += BLOCK
+            if step < LENGTH:
+                total = tl.sum(totals, 0)
+                factor = tl.where(total != 0, tl.load(targets + step) / total, 1.0).to(WORK)
+                factors = tl.where(steps > step, factor, factors)
+                if (CODES >> (CODE_BITS * step)) & 7 == SUM_DENSE:
+                    background = tl.where(factor != factor, factor, background)
+
+
+@triton.jit(do_not_specialize=["first"])
+def decode_sparse(
+    packed: tl.tensor,
+    table: tl.tensor,
+    first: tl.tensor,
+    indptr: tl.tensor,
+    indices: tl.tensor,
+    data: tl.tensor,
+    STORED: tl.constexpr,
+) -> None:
+    """Decode into the three arrays of a CSR matrix."""
+    slot = tl.program_id(0).to(tl.int64)
+    size, gap_bits, words, gaps, escaped = _find_row(packed, table, first + slot, STORED)
+    before = tl.load(table + 2 * (first + slot) + 1) - tl.load(table + 2 * first + 1)
+    tl.store(indptr + slot, before, slot == 0)
+    tl.store(indptr + slot + 1, before + size)
+    at, column, n_long, n_escaped = size * 0, size * 0, size * 0, size * 0
+    while at < size:
+        columns, values, live, column, n_long, n_escaped = _decode(
+            size, gap_bits, words, gaps, escaped, at, column, n_long, n_escaped, data.dtype.element_ty
+        )
+        places = before + at + tl.arange(0, BLOCK)
+        tl.store(indices + places, columns, live)
+        tl.store(data + places, values, live)
+        at += BLOCK

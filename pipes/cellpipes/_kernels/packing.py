@@ -1,0 +1,171 @@
+"""The packed row, which caches hold and which crosses to a GPU. It is lossless, and readable alone.
+
+A row starts at a multiple of 8 bytes. Its number of values is kept outside it. It has these parts:
+
+1. A 32-bit header: the number of long gaps, above four bits that hold `gap_bits`.
+2. A 16-bit word for each value. The low `gap_bits` hold the gap to the previous column, or all ones for a
+   long gap. The other bits hold the value if it is a count that fits, or zero for an escaped value.
+3. The long gaps, as uint32, from the next multiple of 4 bytes.
+4. The escaped values, in the matrix's own type, from the next multiple of 8 bytes.
+
+Kernels take the same bytes three times: as uint16 `words`, as uint32 `gaps`, and as `escaped` values.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cellpipes._kernels.gather import copy, survey_row
+from cellpipes._kernels.jit import inner_loop, loop
+
+Array = NDArray[Any]
+
+# Part of every cache file's key. Raise it with any change to the bytes of a row.
+PACKING_VERSION = 1
+ALIGNMENT = 8
+# A gap is long from 16 times the mean on, which even clustered features seldom reach.
+_LONG_GAP = 16
+_MOST_GAP_BITS = 13
+# Escapes are rare in counts, so rows are searched for them in vectorised blocks of this many values.
+_BLOCK = 32
+
+
+def most_bytes(n_rows: int, n_values: int, width: int, itemsize: int) -> int:
+    """Return a bound on the packed size, as a multiple of the alignment."""
+    # A row's gaps sum to less than the width, which limits the long ones, whatever its `gap_bits`.
+    n_long = min(n_values, n_values // (_LONG_GAP // 2) + n_rows * (width // ((1 << _MOST_GAP_BITS) - 1)))
+    return (n_values * (2 + itemsize) + 4 * n_long) // ALIGNMENT * ALIGNMENT + (3 * n_rows + 1) * ALIGNMENT
+
+
+@inner_loop
+def _escapes_start(start: int, size: int, n_long: int) -> int:
+    return (start + 4 + 4 * ((size + 1) // 2) + 4 * n_long + 7) // 8 * 8
+
+
+@inner_loop
+def _has_escape(words: Array, gap_bits: int) -> bool:
+    least = np.uint16(1 << gap_bits)
+    found: Any = False
+    for k in range(words.size):
+        found |= words[k] < least
+    return found  # type: ignore[no-any-return]
+
+
+@inner_loop
+def _write_words(columns: Array, values: Array, gap_bits: int, words: Array) -> int:
+    """Return the number of long gaps."""
+    long_gap, largest = np.uint32((1 << gap_bits) - 1), np.float32((1 << (16 - gap_bits)) - 1)
+    shift = np.uint16(gap_bits)
+    for k in range(values.size):
+        # Clamping first keeps the cast defined. NaN fails the first comparison.
+        value = np.float32(values[k])
+        count = np.int32(value if (value >= 1) & (value <= largest) else np.float32(0))
+        words[k] = np.uint16(count) << shift if np.float32(count) == values[k] else np.uint16(0)
+    words[0] |= min(np.uint32(columns[0]), long_gap)
+    n_long = np.uint32(np.uint32(columns[0]) >= long_gap)
+    later, later_words = columns[1:], words[1:]
+    for k in range(later.size):
+        gap = np.uint32(later[k] - columns[k])
+        later_words[k] |= np.uint16(min(gap, long_gap))
+        n_long = np.uint32(n_long + (gap >= long_gap))
+    return np.int64(n_long)  # type: ignore[return-value]
+
+
+@loop
+def pack_rows(
+    starts: Array,
+    sizes: Array,
+    indices: Array,
+    data: Array,
+    width: int,
+    offsets: Array,
+    words: Array,
+    gaps: Array,
+    escaped: Array,
+) -> int:
+    """Pack rows from the byte `offsets[0]` on, and write where each ends. Stop at one that has flags."""
+    for i in range(starts.size):
+        start, size = offsets[i], sizes[i]
+        columns, values = indices[starts[i] : starts[i] + size], data[starts[i] : starts[i] + size]
+        flags = survey_row(columns, width)
+        if flags:
+            return flags
+        gap_bits = 1
+        while gap_bits < _MOST_GAP_BITS and size << gap_bits < _LONG_GAP * width:
+            gap_bits += 1
+        own = words[start // 2 + 2 : start // 2 + 2 + size]
+        n_long = _write_words(columns, values, gap_bits, own) if size else 0
+        gaps[start // 4] = n_long << 4 | gap_bits
+        end = _escapes_start(start, size, n_long)
+        # Padding is zeroed, so that equal rows have equal bytes.
+        for k in range(start // 2 + 2 + size, end // 2):
+            words[k] = 0
+        to, previous, long_gap = start // 4 + 1 + (size + 1) // 2, 0, (1 << gap_bits) - 1
+        for k in range(size if n_long else 0):
+            if own[k] & long_gap == long_gap:
+                gaps[to] = np.int64(columns[k]) - previous
+                to += 1
+            previous = np.int64(columns[k])  # type: ignore[assignment]
+        to = end // data.itemsize
+        for first in range(0, size if _has_escape(own, gap_bits) else 0, _BLOCK):
+            if _has_escape(own[first : first + _BLOCK], gap_bits):
+                for k in range(first, min(first + _BLOCK, size)):
+                    if own[k] >> gap_bits == 0:
+                        escaped[to] = values[k]
+                        to += 1
+        while to * data.itemsize % ALIGNMENT:
+            escaped[to] = 0
+            to += 1
+        offsets[i + 1] = to * data.itemsize
+    return 0
+
+
+@inner_loop
+def unpack_row(start: int, words: Array, gaps: Array, escaped: Array, columns: Array, values: Array) -> None:
+    """Decode the row at the byte `start`, which has as many values as `columns` has room for."""
+    size, header = columns.size, np.int64(gaps[start // 4])
+    gap_bits, n_long = header & 15, header >> 4
+    own = words[start // 2 + 2 : start // 2 + 2 + size]
+    long_gap, long_gaps = (1 << gap_bits) - 1, gaps[start // 4 + 1 + (size + 1) // 2 :]
+    column = taken = 0
+    if n_long:
+        for k in range(size):
+            gap = own[k] & long_gap
+            if gap == long_gap:
+                gap = long_gaps[taken]
+                taken += 1
+            column += gap
+            columns[k] = column
+    else:
+        for k in range(size):
+            column += own[k] & long_gap
+            columns[k] = column
+    shift = np.uint16(gap_bits)
+    for k in range(size):
+        values[k] = np.int32(np.uint16(own[k] >> shift))
+    taken = _escapes_start(start, size, n_long) // escaped.itemsize  # type: ignore[arg-type]
+    for first in range(0, size if _has_escape(own, gap_bits) else 0, _BLOCK):  # type: ignore[arg-type]
+        if _has_escape(own[first : first + _BLOCK], gap_bits):  # type: ignore[arg-type]
+            for k in range(first, min(first + _BLOCK, size)):
+                if own[k] >> gap_bits == 0:
+                    values[k] = escaped[taken]
+                    taken += 1
+
+
+@loop
+def copy_rows(starts: Array, offsets: Array, source: Array, target: Array) -> None:
+    """Copy the row at the byte `starts[i]` to the bytes `offsets[i]:offsets[i + 1]`. Arrays are uint64."""
+    for i in range(starts.size):
+        copy(source[starts[i] // 8 :], target[offsets[i] // 8 : offsets[i + 1] // 8])
+
+
+@loop
+def checksum_rows(offsets: Array, gaps: Array, checksums: Array) -> None:
+    """Sum each row's 32-bit numbers, each times an odd weight, so that changed and moved ones both show."""
+    for i in range(checksums.size):
+        row = gaps[offsets[i] // 4 : offsets[i + 1] // 4]
+        total = np.uint32(row.size)
+        for k in range(row.size):
+            total = np.uint32(total + np.uint32(row[k] * np.uint32(2 * k + 1)))
+        checksums[i] = total

@@ -1,0 +1,21 @@
+"""Progress bars."""
+
+import sys
+import threading
+from typing import Any
+
+from tqdm import tqdm
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    # With no thread of its own, since workers are forked while it is shown.
+    monitor_interval = 0
+
+
+# tqdm's own lock comes from multiprocessing, and making one fixes the program's start method.
+_Bar.set_lock(threading.RLock())
+
+
+def progress_bar(**options: Any) -> Any:
+    """Make a bar on stderr that is gone when it closes. A log file gets few updates."""
+    return _Bar(mininterval=0.1 if sys.stderr.isatty() else 10, leave=False, file=sys.stderr, **options)

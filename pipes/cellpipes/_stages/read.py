@@ -1,0 +1,130 @@
+"""Reading batches on the host, with the transforms that follow done in the same pass."""
+
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cellpipes._cache import PackedMatrix
+from cellpipes._loading.parts import Item, Job, Stage, shared_among
+from cellpipes._runtime.resources import Resources
+from cellpipes._stages.devices import PinningStage
+from cellpipes._stages.fused import Recipe
+from cellpipes._stages.readers import CellReader, Request, join_requests, slices
+from cellpipes._storage.matrix import Allocate, Array, RowSpans
+from cellpipes._values import csr, transforms
+from cellpipes._values.batch import Batch
+from cellpipes._values.host_pass import CACHED_OUTPUT_BYTES, fill_dense, run_pass
+from cellpipes._values.row_pass import RowPass, plan_pass
+from cellpipes._values.rows import CSRArrays
+from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor
+
+# This much of a file is still in the CPU cache when it is transformed.
+_SLICE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ReadStage(PinningStage):
+    """Reads all of a job's batches at once, and runs the transforms that follow the read as it does."""
+
+    reader: CellReader
+    # For each matrix of the batch, transformed or not.
+    recipes: Mapping[str, Recipe]
+    # The stages that it stands for, the reader first, and their names in `stats()`.
+    stages: Sequence[Stage]
+    names: tuple[str, ...]
+    # By source: the key and the pass of each result. One that may keep the rows that were read comes last.
+    _passes: dict[str, list[tuple[str, RowPass]]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        passes: dict[str, list[tuple[str, RowPass]]] = {}
+        for key, (source, operations, _) in self.recipes.items():
+            matrix = self.reader.matrices[source]
+            row_pass = plan_pass(operations, matrix.shape[1], matrix.dtype, not matrix.is_sparse)
+            passes.setdefault(source, []).append((key, row_pass))
+        for results in passes.values():
+            results.sort(key=lambda result: _keeps_rows(result[1]))
+        object.__setattr__(self, "_passes", passes)
+
+    def __repr__(self) -> str:
+        return "+".join(map(repr, self.stages))
+
+    @property
+    def needs_one_pass(self) -> bool:
+        return not any(row_pass.rest for results in self._passes.values() for _, row_pass in results)
+
+    def run(self, job: Job, resources: Resources) -> Job:
+        began, resources = time.perf_counter(), self.with_pinning(resources)
+        request, bounds = join_requests(job)
+        parts = [slice(*edges) for edges in itertools.pairwise(bounds)]
+        columns: dict[str, list[Any]] = {key: [] for key in self.reader.matrices}
+        for key, values in self.reader.labels(request).items():
+            columns[key] = [output_tensor(values[part], resources) for part in parts]
+        columns |= {key: [] for key in self.recipes}
+        reading: list[float] = []
+        for source, results in self._passes.items():
+            for key, row_pass, result in self._make(source, results, request, resources, reading):
+                if len(job) > 1 and isinstance(result, CSRArrays) and result.data.dtype != row_pass.dtype:
+                    return []  # Sums of repeats have widened the type, which only their own batch may show.
+                made = [csr.from_result(result, row_pass, resources, part) for part in parts]
+                columns[key] = (
+                    [transforms.apply(each, row_pass.rest, resources) for each in made]
+                    if row_pass.rest
+                    else made
+                )
+        done = [
+            Item(Batch(zip(columns, values, strict=True)), item.step, item.seconds)
+            for item, *values in zip(job, *columns.values(), strict=True)
+        ]
+        # Idle threads may have shared the reading, so its seconds can add up to more than have passed.
+        transforming = max(time.perf_counter() - began - sum(reading), 0.0)
+        spent = ((self.names[0], sum(reading)), *shared_among(self.names[1:] or self.names, transforming))
+        done[0] = done[0]._replace(seconds=done[0].seconds + spent)
+        return done
+
+    def _make(
+        self,
+        source: str,
+        results: list[tuple[str, RowPass]],
+        request: Request,
+        resources: Resources,
+        reading: list[float],
+    ) -> Iterator[tuple[str, RowPass, CSRArrays | Array]]:
+        """Yield the results that come from one matrix, and add the seconds of each read to `reading`."""
+        matrix, (key, last) = self.reader.matrices[source], results[-1]
+
+        def read(wanted: Request, allocate: Allocate) -> Any:
+            began = time.perf_counter()
+            found = self.reader.rows(source, wanted, allocate)
+            reading.append(time.perf_counter() - began)
+            return found
+
+        length = self.reader.slice_length(source, request, _SLICE_BYTES)
+        if length and len(results) == 1 and last.densify in NUMPY_FLOATS:
+            out = output_allocator(resources)(
+                (len(request.rows), last.widths[-1]), NUMPY_FLOATS[last.densify]
+            )
+
+            def fill_part(part: slice) -> int:
+                for some in slices(part, length):
+                    rows = read(request._replace(rows=request.rows[some]), resources.allocate)
+                    fill_dense(
+                        last, rows, out[some], out.nbytes > CACHED_OUTPUT_BYTES, matrix.name, resources
+                    )
+                return 0
+
+            resources.split(fill_part, len(out), len(out) // length)
+            yield key, last, out
+            return
+        is_kept = _keeps_rows(last) and not (isinstance(matrix, PackedMatrix) and matrix.is_sparse)
+        rows = read(request, output_allocator(resources) if is_kept else resources.allocate)
+        for key, row_pass in results:
+            is_last = key == results[-1][0]
+            shared = rows._replace(owned=False) if isinstance(rows, RowSpans) and not is_last else rows
+            result = run_pass(row_pass, shared, matrix.name, resources)
+            yield key, row_pass, result.copy() if result is rows and not is_last else result  # type: ignore[union-attr]
+
+
+def _keeps_rows(row_pass: RowPass) -> bool:
+    return not row_pass.instructions and row_pass.densify is None

@@ -1,0 +1,143 @@
+"""What the start of a pipe reads from: a catalog's matrices and columns, or a user's dataset."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellpipes._cache import DeviceCache, PackedMatrix
+from cellpipes._catalog import Catalog, Column
+from cellpipes._loading.parts import Job, Stage, Step
+from cellpipes._plan.randomness import derive_seed
+from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.seeding import name_of, require_result, user_code
+from cellpipes._storage.matrix import Allocate, Array, DenseRows, Matrix, Rows, RowSpans
+from cellpipes._storage.parts import WasteWatch
+from cellpipes._values.host_pass import SparseRows
+
+
+class Request(NamedTuple):
+    """What to read for one batch."""
+
+    rows: Rows
+    positions: Rows
+    # The rows of the matrices that a shuffle window has decoded.
+    cached: Mapping[str, RowSpans | DenseRows]
+
+
+def join_requests(job: Job) -> tuple[Request, list[int]]:
+    """Return one request for all of a job's batches, and the bounds of each within it."""
+    requests: list[Request] = [item.value for item in job]
+    bounds = [0, *itertools.accumulate(len(request.rows) for request in requests)]
+    if len(requests) == 1:
+        return requests[0], bounds
+    cached: dict[str, RowSpans | DenseRows] = {}
+    for key, first in requests[0].cached.items():  # They all point into one window.
+        fields = ("starts", "ends") if isinstance(first, RowSpans) else ("slots",)
+        cached[key] = first._replace(
+            **{
+                name: np.concatenate([getattr(each.cached[key], name) for each in requests])
+                for name in fields
+            }
+        )
+    rows = np.concatenate([request.rows for request in requests])
+    is_whole_source = requests[0].positions is requests[0].rows
+    positions = rows if is_whole_source else np.concatenate([request.positions for request in requests])
+    return Request(rows, positions, cached), bounds
+
+
+class Reader(Stage):
+    name = "read"
+    matrices: Mapping[str, Matrix]
+
+
+class CellReader(Reader):
+    """Reads matrices, masks and columns. It holds no barcodes or tables, since workers get a copy of it."""
+
+    def __init__(self, catalog: Catalog, assigned: Mapping[str, Column]) -> None:
+        self.matrices = dict(catalog.matrices)
+        self._waste = WasteWatch()
+        self._by_row = {f"{key}_present": mask for key, mask in catalog.present.items()}
+        self._by_row |= {key: column.values for key, column in catalog.columns.items() if key not in assigned}
+        self._by_position = {key: column.values for key, column in assigned.items()}
+        held = [matrix.buffer for matrix in self.matrices.values() if isinstance(matrix, DeviceCache)]
+        # Where the rows are, if they are cached on a device.
+        self.device = held[0].device if held else None
+
+    def in_torch_worker(self) -> tuple[Stage, ...]:
+        if self.device is not None:
+            raise RuntimeError(
+                f"Cells that are cached on {self.device} cannot be read in a worker of torch's DataLoader, "
+                "and need none. Use .loader(), or num_workers=0."
+            )
+        return (self,)
+
+    def watch_waste(self, rows: Rows) -> None:
+        """Count a read of these rows towards the warning that recommends a cache."""
+        for matrix in self.matrices.values():
+            self._waste.add(matrix, rows)
+
+    def labels(self, request: Request) -> dict[str, Array]:
+        """Return the masks, the columns and the index, as batches hold them."""
+        found = {key: values.take(request.rows) for key, values in self._by_row.items()}
+        found |= {key: values.take(request.positions) for key, values in self._by_position.items()}
+        found["index"] = request.rows.copy()
+        return {
+            key: values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values
+            for key, values in found.items()
+        }
+
+    def rows(self, key: str, request: Request, allocate: Allocate) -> SparseRows | Array:
+        matrix, found = self.matrices[key], request.cached.get(key)
+        if isinstance(found, DenseRows):
+            room = allocate((len(found.slots), matrix.shape[1]), matrix.dtype)
+            return np.take(found.values, found.slots, axis=0, out=room, mode="clip")
+        if found is None and isinstance(matrix, PackedMatrix) and matrix.is_sparse:
+            return matrix.read_packed(request.rows, allocate)
+        return matrix.read(request.rows, allocate) if found is None else found
+
+    def slice_length(self, key: str, request: Request, slice_bytes: int) -> int | None:
+        """Return how many rows of a plain file to read at a time, if the request has several times that."""
+        matrix = self.matrices[key]
+        layout = matrix.layout
+        # Packed rows are small, and are only expanded one at a time.
+        if layout.in_memory or layout.chunk_rows or isinstance(matrix, PackedMatrix):
+            return None
+        is_large = len(request.rows) * layout.row_bytes > 2 * slice_bytes
+        return max(1, int(slice_bytes / layout.row_bytes)) if is_large else None
+
+
+def slices(part: slice, length: int) -> Iterator[slice]:
+    return (slice(start, min(start + length, part.stop)) for start in range(part.start, part.stop, length))
+
+
+class DatasetReader(Reader):
+    """Calls a user's dataset: once a batch, or once an item if there is a `collate`."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self.matrices = {}
+        self.dataset, self.collate = dataset, collate
+
+    @property
+    def calls_user_code(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"{'indexed' if self.collate is None else 'itemwise'}({type(self.dataset).__name__})"
+
+    def __call__(self, batch: Request, step: Step, resources: Resources) -> Any:
+        with user_code(derive_seed("dataset", *step.key)):
+            return self.read(batch)
+
+    def read(self, request: Request) -> Any:
+        dataset, many = self.dataset, getattr(self.dataset, "__getitems__", None)
+        if self.collate is not None:
+            numbers = request.rows.tolist()
+            items = many(numbers) if callable(many) else [dataset[number] for number in numbers]
+            return require_result(self.collate(items), self.collate, "collate function")
+        fetch = dataset.__getitem__ if hasattr(dataset, "__getitem__") else many or dataset
+        batch = fetch(request.rows.copy())
+        if batch is None:
+            raise TypeError(f"{name_of(fetch)} returned None. It must return the batch.")
+        return batch

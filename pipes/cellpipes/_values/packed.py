@@ -1,0 +1,53 @@
+"""Packed rows on the host. `_kernels/packing.py` describes their bytes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellpipes._kernels import packing
+from cellpipes._runtime.resources import Resources
+from cellpipes._storage.matrix import Array, Rows, RowSpans
+from cellpipes._values.rows import canonical
+
+
+class PackedRows(NamedTuple):
+    """Row `i` begins at the byte `starts[i]` of `buffer`, and has `sizes[i]` values."""
+
+    starts: Rows
+    sizes: Rows
+    buffer: Array
+    dtype: np.dtype[Any]
+
+
+def views(buffer: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
+    """Return packed bytes as the kernels take them: as words, gaps and escaped values."""
+    return buffer.view(np.uint16), buffer.view(np.uint32), buffer.view(dtype)
+
+
+def nonzero_spans(rows: Array) -> RowSpans:
+    """Return dense rows as sparse ones. Negative zeros are kept, so that nothing is lost."""
+    stored = rows.view(f"u{rows.itemsize}") != 0
+    indptr = np.concatenate([[0], np.count_nonzero(stored, axis=1).cumsum()])
+    columns = np.broadcast_to(np.arange(rows.shape[1], dtype=np.int32), rows.shape)[stored]
+    return RowSpans(indptr[:-1], indptr[1:], columns, rows[stored], owned=True)
+
+
+def pack(
+    rows: RowSpans | Array, width: int, name: str, resources: Resources, offsets: Rows, buffer: Array
+) -> Rows:
+    """Pack rows into `buffer` from the byte `offsets[0]` on, and write where each ends to the other offsets.
+
+    `buffer` needs room for `packing.most_bytes`. Return each row's number of values.
+    """
+    spans = rows if isinstance(rows, RowSpans) else nonzero_spans(rows)
+    sizes, target = spans.ends - spans.starts, views(buffer, spans.data.dtype)
+    if (
+        packing.most_bytes(len(sizes), int(sizes.sum()), width, spans.data.itemsize)
+        > len(buffer) - offsets[0]
+    ):
+        raise RuntimeError(f"{name} changed while it was being read. Open it again.")
+    if packing.pack_rows(spans.starts, sizes, spans.indices, spans.data, width, offsets, *target):
+        indptr, indices, data = canonical(spans, width, name, resources)
+        sizes = np.diff(indptr)
+        packing.pack_rows(indptr[:-1], sizes, indices, data, width, offsets, *target)
+    return sizes
