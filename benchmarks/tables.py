@@ -16,7 +16,7 @@ def targets_table(results: Results) -> str:
             verdict = "met" if target.is_met(value) else "**missed**"
             rows.append([target.text, target.form.format(value), bound, verdict])
     left_out = len(TARGETS) - len(rows)
-    table = _table(["Measure", "Found", "Target", ""], rows)
+    table = markdown(["Measure", "Found", "Target", ""], rows)
     return f"{table}\n\nThis run did not measure {left_out} other targets." if left_out else table
 
 
@@ -39,7 +39,7 @@ def race_table(entries: dict[str, Any]) -> str:
             "" if entry["entropy"] is None else f"{entry['entropy']:.1%}",
         ]
         rows.append(row + ([f"{entry['disk_bytes'] / 1e6:,.0f} MB"] if cold else []))
-    return _table(header, rows)
+    return markdown(header, rows)
 
 
 def peer_wins(results: Results) -> str:
@@ -66,12 +66,12 @@ def peer_wins(results: Results) -> str:
 
 def conversion_table(results: Results) -> str:
     rows = [[f"`{CONVERTED[store]}`", f"{seconds:.1f} s"] for store, seconds in results["conversion"].items()]
-    return _table(["Source", "Time to convert"], rows)
+    return markdown(["Source", "Time to convert"], rows)
 
 
 def rounded(speed: float) -> str:
     return f"{float(f'{speed:.3g}'):,.0f}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Setting = Mapping[str, Any]
+# `recipes.py` defines "prepared" and "tokens". "narrow" is the counts of the prepared genes, dense.
+Output = Literal["dense", "sparse", "prepared", "narrow", "tokens", "objects"]
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Work:
 
     dataset: str
     in_memory: bool = False
-    output: Literal["dense", "sparse", "objects"] = "dense"
+    output: Output = "dense"
     batch_size: int = 256
     block: int | Literal["auto"] = 1
 

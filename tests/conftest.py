@@ -1,9 +1,13 @@
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
 import cellpipes._mudata  # noqa: F401  # Lets tests import mudata beside the newest anndata.
+
+if not torch.cuda.device_count():  # Unlike `is_available`, this does not start CUDA before tests fork.
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and then runs kernels on CPU tensors.
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,23 @@ def build(work: Work, data: Datasets, *, chunk: int, preload: int, workers: int 
     return Feed(loader, preload * workers, densify_in_loop if dense else dict, drops_cells=True)
 
 
+def on_device(store: Path, batch_size: int, preload: int, device: torch.device) -> Any:
+    """A loader of torch CSR tensors, which it assembles on the GPU with CuPy."""
+    zarr.config.set(_ZARRS)
+    loader = Loader(
+        batch_size=batch_size,
+        chunk_size=512,
+        preload_nchunks=preload // 512,
+        shuffle=True,
+        preload_to_gpu=device.type == "cuda",
+        to="torch",
+        rng=np.random.default_rng(0),
+    )
+    for part in DatasetCollection(zarr.open_group(store, mode="r")):
+        loader.add_dataset(anndata.io.sparse_dataset(part["X"]), obs=_read_obs(part))
+    return loader
+
+
 class _Batches(IterableDataset[dict[str, torch.Tensor]]):
     """Opens the store in the process that iterates, because the threads of zarrs do not survive a fork."""
 

@@ -1,7 +1,12 @@
+import os
+import warnings
+
 import pytest
 import torch
 
-from cellpipes._values import accelerator, csr
+from cellpipes._sources import deriving
+from cellpipes._stages import compile as compiling
+from cellpipes._values import accelerator, csr, device_pass
 
 
 class PretendAccelerator:
@@ -52,3 +57,24 @@ def device(request, monkeypatch):
     if request.param == "device code on the CPU":
         monkeypatch.setattr(csr, "runs_on_host", lambda values: False)
     return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(
+    params=["torch operations", "Triton's interpreter", pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def packed_device(request, monkeypatch):
+    """A device to which rows go packed. The CPU stands in for a GPU, with either way of decoding them."""
+    device_pass._choose_decoder.cache_clear()
+    if request.param != "cuda":
+        monkeypatch.setattr(compiling, "takes_packed_rows", lambda device: True)
+        monkeypatch.setattr(deriving, "_as_device", lambda device: device and torch.device(device))
+    if request.param == "Triton's interpreter":
+        pytest.importorskip("triton")
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("Triton runs on the GPU here")
+        monkeypatch.setattr(device_pass, "runs_triton", lambda device: True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Triton kernel")  # Falling back would hide a wrong kernel.
+        warnings.simplefilter("ignore", RuntimeWarning)  # The interpreter computes masked lanes too.
+        yield "cuda" if request.param == "cuda" else "cpu"
+    device_pass._choose_decoder.cache_clear()

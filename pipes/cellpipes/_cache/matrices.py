@@ -1,6 +1,5 @@
 """Matrices of packed rows. Each has the shape, type and row numbers of its source, and some of its rows."""
 
-import contextlib
 import os
 from abc import abstractmethod
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from cellpipes._values.row_pass import RowPass
 from cellpipes._values.rows import CSRArrays
 
 _BYTE = np.dtype(np.uint8)
+_REMEDY = "Call .cache() again to build it anew."
 
 
 class Directory(NamedTuple):
@@ -117,7 +117,7 @@ class FileCache(PackedMatrix):
         self, source: Matrix, rows: Rows | None, directory: Directory, file: LocalFile, position: int
     ) -> None:
         super().__init__(source, rows, directory, in_memory=False)
-        self.file = file
+        self.file, self._is_damaged = file, False
         header = Header(file.name, (self.packed_bytes,), _BYTE, (max(self.packed_bytes, 1),))
         self._bytes = PlainArray(header, file, np.array([position]))
 
@@ -126,21 +126,20 @@ class FileCache(PackedMatrix):
         return starts, starts + self.directory.n_bytes[slots]
 
     def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
-        if not len(slots):
-            return
-        try:
-            self._bytes.read_into(*self._runs(slots), buffer[offsets[0] : offsets[-1]])
-        except (OSError, ValueError) as error:
-            error.add_note(f"That file is a cache of {self.name}. Call .cache() again to build it anew.")
-            raise
         found = np.empty(len(slots), np.uint32)
-        packing.checksum_rows(offsets, buffer.view(np.uint32), found)
-        if (found != self.directory.checksums[slots]).any():
-            with contextlib.suppress(OSError):
-                os.remove(self.file.name)
-            raise OSError(
-                f"{self.file.name}, a cache of {self.name}, is damaged. Call .cache() again to build it anew."
-            )
+        try:
+            if len(slots):
+                self._bytes.read_into(*self._runs(slots), buffer[offsets[0] : offsets[-1]])
+            packing.checksum_rows(offsets, buffer.view(np.uint32), found)
+            if (found != self.directory.checksums[slots]).any():
+                self._is_damaged = True
+                os.remove(self.file.name)  # Or the next run would take it for whole.
+        except (OSError, ValueError) as error:
+            if not self._is_damaged:
+                error.add_note(f"That file is a cache of {self.name}. {_REMEDY}")
+                raise
+        if self._is_damaged:
+            raise OSError(f"{self.file.name}, a cache of {self.name}, is damaged. {_REMEDY}")
 
     def will_need(self, rows: Rows) -> None:
         self._bytes.will_need(*self._runs(self.slots(rows)))

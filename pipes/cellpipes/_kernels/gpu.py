@@ -11,8 +11,6 @@ from cellpipes._kernels import fused
 
 SUM, SUM_DENSE = tl.constexpr(fused.SUM), tl.constexpr(fused.SUM_DENSE)
 SCALE, LOG1P, BINARIZE = tl.constexpr(fused.SCALE), tl.constexpr(fused.LOG1P), tl.constexpr(fused.BINARIZE)
-# A program's codes are the digits of one integer, three bits each. Triton 3.2 takes no constant tuples.
-CODE_BITS = tl.constexpr(3)
 MOST_INSTRUCTIONS = tl.constexpr(16)
 BLOCK = tl.constexpr(1024)
 ZEROING_BLOCK = tl.constexpr(2048)
@@ -111,6 +109,7 @@ def decode_dense(
 ) -> None:
     """Decode, transform and scatter. A row is walked once for each sum, and once more to be written.
 
+    The instructions' codes are the octal digits of `CODES`, since Triton 3.2 takes no constant tuples.
     Row `step` of `numbers` has each stored column's number before that instruction, or -1 if it is dropped.
     """
     slot = tl.program_id(0).to(tl.int64)
@@ -128,7 +127,7 @@ def decode_dense(
                 tl.store(row + places, filling, places < out_width)
                 filled += ZEROING_BLOCK
             tl.debug_barrier()  # Another thread may now write a value where this one wrote a zero.
-        if step == LENGTH or (CODES >> (CODE_BITS * step)) & 7 <= SUM_DENSE:
+        if step == LENGTH or (CODES >> (3 * step)) & 7 <= SUM_DENSE:
             totals = tl.zeros([BLOCK], tl.float64)
             at, column, n_long, n_escaped = size * 0, size * 0, size * 0, size * 0
             while at < size:
@@ -139,11 +138,11 @@ def decode_dense(
                     columns = tl.load(numbers + step * width.to(tl.int64) + columns, live, -1)
                     live = columns >= 0
                 for earlier in tl.static_range(step):
-                    if (CODES >> (CODE_BITS * earlier)) & 7 == SCALE:
+                    if (CODES >> (3 * earlier)) & 7 == SCALE:
                         values *= tl.sum(tl.where(steps == earlier, factors, 0), 0)
-                    if (CODES >> (CODE_BITS * earlier)) & 7 == LOG1P:
+                    if (CODES >> (3 * earlier)) & 7 == LOG1P:
                         values = _log1p(values)
-                    if (CODES >> (CODE_BITS * earlier)) & 7 == BINARIZE:
+                    if (CODES >> (3 * earlier)) & 7 == BINARIZE:
                         values = (values != 0).to(WORK)
                 if step == LENGTH:
                     tl.store(row + columns, _cast(values, out.dtype.element_ty), live)
@@ -154,7 +153,7 @@ def decode_dense(
                 total = tl.sum(totals, 0)
                 factor = tl.where(total != 0, tl.load(targets + step) / total, 1.0).to(WORK)
                 factors = tl.where(steps > step, factor, factors)
-                if (CODES >> (CODE_BITS * step)) & 7 == SUM_DENSE:
+                if (CODES >> (3 * step)) & 7 == SUM_DENSE:
                     background = tl.where(factor != factor, factor, background)
 
 

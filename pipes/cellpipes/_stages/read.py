@@ -123,7 +123,7 @@ class ReadStage(PinningStage):
             is_last = key == results[-1][0]
             shared = rows._replace(owned=False) if isinstance(rows, RowSpans) and not is_last else rows
             result = run_pass(row_pass, shared, matrix.name, resources)
-            yield key, row_pass, result.copy() if result is rows and not is_last else result  # type: ignore[union-attr]
+            yield key, row_pass, result.copy() if result is rows and not is_last else result
 
 
 def _keeps_rows(row_pass: RowPass) -> bool:

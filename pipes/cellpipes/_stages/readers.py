@@ -34,13 +34,12 @@ def join_requests(job: Job) -> tuple[Request, list[int]]:
         return requests[0], bounds
     cached: dict[str, RowSpans | DenseRows] = {}
     for key, first in requests[0].cached.items():  # They all point into one window.
-        fields = ("starts", "ends") if isinstance(first, RowSpans) else ("slots",)
-        cached[key] = first._replace(
-            **{
-                name: np.concatenate([getattr(each.cached[key], name) for each in requests])
-                for name in fields
-            }
-        )
+        parts: list[Any] = [request.cached[key] for request in requests]
+        if isinstance(first, RowSpans):
+            starts, ends = (np.concatenate([part[side] for part in parts]) for side in (0, 1))
+            cached[key] = first._replace(starts=starts, ends=ends)
+        else:
+            cached[key] = first._replace(slots=np.concatenate([part.slots for part in parts]))
     rows = np.concatenate([request.rows for request in requests])
     is_whole_source = requests[0].positions is requests[0].rows
     positions = rows if is_whole_source else np.concatenate([request.positions for request in requests])
@@ -80,7 +79,7 @@ class CellReader(Reader):
 
     def labels(self, request: Request) -> dict[str, Array]:
         """Return the masks, the columns and the index, as batches hold them."""
-        found = {key: values.take(request.rows) for key, values in self._by_row.items()}
+        found: dict[str, Array] = {key: values.take(request.rows) for key, values in self._by_row.items()}
         found |= {key: values.take(request.positions) for key, values in self._by_position.items()}
         found["index"] = request.rows.copy()
         return {

@@ -198,11 +198,12 @@ class SendStage(PinningStage):
 
     def run(self, job: Job, resources: Resources) -> Job:
         began, resources = time.perf_counter(), self.with_pinning(resources)
-        device = torch.device("cuda", resources.device_index) if self.device.type == "cuda" else self.device
+        device = self.device
+        if device.type == "cuda" and resources.device_index is not None:
+            device = torch.device("cuda", resources.device_index)
         shipment: _Shipment = job[0].value[0]
         host = output_tensor(shipment.buffer, resources)
         upload = Upload(device, lambda: self._arrange(shipment, host.to(device, non_blocking=resources.pins)))
-        # A job that is run again one batch at a time still refers to the whole shipment.
         done = [Item((upload, item.value[1]), item.step, item.seconds) for item in job]
         done[0] = done[0]._replace(
             seconds=done[0].seconds + shared_among(self.names, time.perf_counter() - began)

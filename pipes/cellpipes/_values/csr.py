@@ -176,7 +176,7 @@ def from_result(
     """Wrap what `run_pass` has made, or some rows of it."""
     if isinstance(result, np.ndarray):
         values = output_tensor(result if rows is None else result[rows], resources)
-        return values if row_pass.densify in (None, values.dtype) else values.view(row_pass.densify)  # type: ignore[arg-type]
+        return values if row_pass.densify in (None, values.dtype) else values.view(row_pass.densify)
     indptr, indices, data = result
     if rows is not None:
         indptr = indptr[rows.start : rows.stop + 1]

@@ -140,7 +140,7 @@ def dense_constants(row_pass: RowPass, stored: np.dtype[Any]) -> tuple[Any, ...]
         raise ValueError(
             f"it takes up to {gpu.MOST_INSTRUCTIONS.value} steps, and this pipe has {len(codes)}"
         )
-    digits = sum(code << gpu.CODE_BITS.value * step for step, code in enumerate(codes))
+    digits = sum(code * 8**step for step, code in enumerate(codes))
     first_select = codes.index(SELECT) if SELECT in codes else len(codes)
     return _triton_type(stored), _triton_type(row_pass.dtype), digits, len(codes), first_select
 

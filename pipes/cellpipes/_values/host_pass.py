@@ -47,7 +47,7 @@ def run_pass(
 
     def fill_part(part: slice) -> int:
         # Both kinds of rows begin with two arrays that have an entry for each row.
-        some: Any = type(rows)(rows[0][part], rows[1][part], *rows[2:])  # type: ignore[arg-type]
+        some: Any = type(rows)(rows[0][part], rows[1][part], *rows[2:])
         fill_dense(row_pass, some, out[part], past_cache, name, resources)
         return 0
 

@@ -1,0 +1,64 @@
+"""What "prepared" and "tokens" mean: as our stages, and as the scipy and numpy that a user would write."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_matrix
+
+import cellpipes
+from benchmarks.work import Output
+
+GENES = 2000
+TOKENS = 2048
+
+
+@cache
+def chosen_genes(width: int) -> NDArray[np.int64]:
+    return np.sort(np.random.default_rng(0).permutation(width)[:GENES])
+
+
+@cache
+def gene_scale(width: int) -> NDArray[np.float64]:
+    """Stands for each gene's median count."""
+    return np.random.default_rng(0).lognormal(0.5, 0.5, width)
+
+
+def with_stages(pipe: cellpipes.Batches, output: Output) -> cellpipes.Batches:
+    if output == "prepared":
+        return pipe.normalize("X").log1p("X").select("X", chosen_genes(len(pipe.var["X"]))).densify()
+    if output == "tokens":
+        return pipe.tokenize("X", TOKENS, scale=gene_scale(len(pipe.var["X"])))
+    return pipe.densify() if output == "dense" else pipe
+
+
+def prepare(rows: csr_matrix) -> NDArray[np.float32]:
+    """Sum the rows, take the genes, and only then scale and log, which is scipy's fastest order."""
+    totals = np.asarray(rows.sum(axis=1)).ravel()
+    kept = rows[:, chosen_genes(rows.shape[1])]
+    kept.data *= np.repeat(1e4 / np.maximum(totals, 1), np.diff(kept.indptr))
+    np.log1p(kept.data, out=kept.data)
+    return kept.toarray()
+
+
+def tokenize(matrix: csr_matrix, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    """numpy's default sort is its fastest. It may order ties freely, and this scale makes next to none."""
+    tokens, scale = np.full((len(rows), TOKENS), -1), gene_scale(matrix.shape[1])
+    indptr, indices, data = matrix.indptr, matrix.indices, matrix.data
+    for place, row in enumerate(rows):
+        columns = indices[indptr[row] : indptr[row + 1]]
+        order = np.argsort(-data[indptr[row] : indptr[row + 1]] / scale[columns])[:TOKENS]
+        tokens[place, : len(order)] = columns[order]
+    return tokens
+
+
+def agrees(output: Output, found: Any, rows: csr_matrix) -> bool:
+    """Compare dense values or tokens with those that follow from the rows' counts."""
+    if output == "tokens":
+        return np.array_equal(found, tokenize(rows, np.arange(rows.shape[0])))
+    counts = rows.toarray()
+    if output != "prepared":
+        return np.array_equal(found, counts[:, chosen_genes(rows.shape[1])] if output == "narrow" else counts)
+    expected = np.log1p(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1) * 1e4)
+    return np.allclose(found, expected[:, chosen_genes(rows.shape[1])], rtol=1e-5, atol=0)
