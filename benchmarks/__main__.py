@@ -15,16 +15,19 @@ from pathlib import Path
 from benchmarks import machine, tables
 from benchmarks.cases import CASES, OURS
 from benchmarks.datasets import Datasets
-from benchmarks.generate import convert, generate
+from benchmarks.generate import CONVERTED, convert, generate
 from benchmarks.processes import RemoteError, in_fresh_process
 from benchmarks.race import race
 from benchmarks.report import RESULTS
 from benchmarks.scale import FULL, QUICK, Scale
-from benchmarks.studies import latency, memory, planning
+from benchmarks.studies import caching, latency, memory, planning, stages
 from benchmarks.targets import Results
 from benchmarks.work import Case
 
 STUDIES = {
+    "python-cost": stages.python_cost,
+    "each-stage": stages.each_stage,
+    "cache-building": caching.building,
     "first-batch": latency.first_batch,
     "waiting": latency.waiting,
     "memory-epochs": memory.over_epochs,
@@ -101,7 +104,7 @@ def _set_up(cases: list[Case], data: Datasets, scale: Scale) -> dict[str, float]
             sys.exit(f"{error}. Install benchmarks/requirements.txt, or pass --ours.")
     # All work is done in forks, so that each finds this process without threads and with an unused heap.
     in_fresh_process(lambda: generate(data.folder, scale))
-    needs_stores = any(".annbatch." in contender.work.dataset for contender in contenders)
+    needs_stores = any(contender.work.dataset in CONVERTED for contender in contenders)
     conversion = in_fresh_process(lambda: convert(data.folder)) if needs_stores else {}
     # Otherwise a collection in a fork would walk, and so copy, every object of every imported library.
     gc.freeze()

@@ -7,6 +7,9 @@ from benchmarks.work import Case, Contender, Setting, Work
 OURS = "cellpipes"
 OURS_WORKERS = "cellpipes, 2 workers"
 OURS_BASE = "cellpipes, a tenth of the cells"
+OURS_FOLDER = "cellpipes, gzip h5ad cached in a folder"
+OURS_MEMORY = "cellpipes, gzip h5ad cached in memory"
+CELLSTREAM = "cellstream"
 SCIPY = "scipy, in memory"
 SCVI = "scvi-tools"
 SCDATASET = "scDataset"
@@ -64,6 +67,35 @@ def _annbatch(work: Work, *chunks: int, label: str = ANNBATCH, wide: bool = Fals
     return Contender(label, "annbatch", work, tuple({"chunk": c, **plan} for c in chunks for plan in plans))
 
 
+def _cellstream(work: Work) -> Contender:
+    work = replace(work, dataset="rna.cellstream.shad", cache=None)
+    return Contender(CELLSTREAM, "cellstream", work, ({"threads": 2}, {"threads": 3}))
+
+
+def _cached(work: Work) -> tuple[Contender, Contender]:
+    gzip = replace(work, dataset="rna.gzip.h5ad")
+    return ours(replace(gzip, cache="folder"), OURS_FOLDER), ours(replace(gzip, cache="memory"), OURS_MEMORY)
+
+
+def _prepared_and_cached() -> list[Case]:
+    prepared, sparse, tokens = (
+        Work("rna.h5ad", output=output) for output in ("prepared", "sparse", "tokens")
+    )
+    narrow = Work("rna.h5ad", output="narrow")
+    gzip = replace(prepared, dataset="rna.gzip.h5ad", block=32)
+    others = ours(gzip, "cellpipes, gzip h5ad, block=32"), _cellstream(prepared), _scipy(prepared)
+    return [
+        Case("prepared", "RNA h5ad → prepared", (*_cached(prepared), *_both(prepared), *others)),
+        Case("cached-sparse", "RNA → sparse", (*_cached(sparse), _cellstream(sparse))),
+        Case(
+            "cached-narrow",
+            "`.select().cache()` of 2,000 genes → dense",
+            (ours(replace(narrow, cache="memory")), _scipy(narrow)),
+        ),
+        Case("tokens", "RNA h5ad → 2,048 rank tokens", (ours(tokens), _cached(tokens)[1], _scipy(tokens))),
+    ]
+
+
 def _headline() -> list[Case]:
     rna = Work("rna.h5ad")
     held = replace(rna, in_memory=True)
@@ -73,6 +105,7 @@ def _headline() -> list[Case]:
     gzip = Work("rna.gzip.h5ad", block=32)
     store = Work("rna.annbatch.zarr", output="sparse", block=32)
     cases = [
+        *_prepared_and_cached(),
         Case(
             "rna-memory",
             "RNA in memory → dense",
@@ -143,6 +176,7 @@ def _variations() -> list[Case]:
     cold = (
         ours(blocks),
         ours(replace(blocks, block=1), "cellpipes, block=1"),
+        ours(replace(blocks, block=1, cache="folder"), "cellpipes, cache folder, block=1"),
         _scdataset(blocks),
         _annbatch(blocks, 32, 512),
     )
@@ -170,7 +204,16 @@ def _tenfold() -> list[Case]:
     dense = Work("tenfold.h5ad")
     sparse = replace(dense, output="sparse")
     gzip = Work("tenfold.gzip.h5ad", block="auto")
+    cached = Work("tenfold.gzip.h5ad", output="prepared", cache="folder")
+    cold = ours(cached), ours(replace(cached, block=32), "cellpipes, block=32")
     return [
+        Case("tenfold-cached", "Ten times the cells, cache folder → prepared", with_base(cached)),
+        Case(
+            "tenfold-cold",
+            "Cold cache: one epoch of ten times the cells, cache folder → prepared",
+            cold,
+            cold=True,
+        ),
         Case("tenfold", "Ten times the cells, h5ad, block=1 → dense", with_base(dense)),
         Case(
             "tenfold-sparse",

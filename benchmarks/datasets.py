@@ -20,7 +20,14 @@ class Datasets:
         self._held: dict[str, Any] = {}
 
     def truth(self, name: str) -> Truth:
-        return Truth.load(self.folder / f"{name.partition('.')[0]}.truth.npz")
+        return Truth.load(self.folder / f"{name.partition('.')[0]}.truth.npz", self.plain_file(name))
+
+    def plain_file(self, name: str) -> Path:
+        """The uncompressed h5ad with the same cells, where there is one."""
+        return self.folder / f"{name.partition('.')[0]}.h5ad"
+
+    def cache_folder(self, work: Work) -> Path:
+        return self.folder / f"{work.dataset}.cache"
 
     def paths(self, name: str) -> list[Path]:
         """The files or stores that a user would name: several for a collection, otherwise one."""
@@ -42,17 +49,18 @@ class Datasets:
             self.in_memory(work.dataset)
             return
         buffer = bytearray(1 << 22)
-        for path in self._files(work.dataset):
+        for path in self._files(work):
             with path.open("rb", buffering=0) as file:
                 while file.readinto(buffer):
                     pass
 
-    def evict(self, name: str) -> None:
-        for path in self._files(name):
+    def evict(self, work: Work) -> None:
+        for path in self._files(work):
             with path.open("rb") as file:
                 os.fsync(file.fileno())  # dirty pages are not dropped
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def _files(self, name: str) -> list[Path]:
-        path = self.folder / name
-        return [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
+    def _files(self, work: Work) -> list[Path]:
+        path = self.folder / work.dataset
+        files = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
+        return [*files, *(self.cache_folder(work).glob("*.packed") if work.cache == "folder" else ())]

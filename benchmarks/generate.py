@@ -23,6 +23,7 @@ from cellpipes import simulate
 
 CONVERTED = {"rna.annbatch.zarr": "rna.h5ad", "narrow.annbatch.zarr": "narrow.h5ad"}
 CONVERTED |= {"tenfold.annbatch.zarr": "tenfold.h5ad", "collection.annbatch.zarr": "collection"}
+CONVERTED |= {"rna.cellstream.shad": "rna.h5ad"}
 
 
 def generate(folder: Path, scale: Scale) -> None:
@@ -53,18 +54,19 @@ def generate(folder: Path, scale: Scale) -> None:
 
 
 def convert(folder: Path) -> dict[str, float]:
-    """Write annbatch's stores where they are missing, and return the seconds that each took."""
+    """Write the peers' stores where they are missing, and return the seconds that each took."""
     record = folder / "conversion.json"
     seconds: dict[str, float] = json.loads(record.read_text()) if record.exists() else {}
     for store, source in CONVERTED.items():
         if store in seconds and (folder / store).exists():
             continue
-        print(f"Converting {source} for annbatch", flush=True)
-        annbatch = import_module("benchmarks.contenders.annbatch")
+        peer = store.split(".")[1]
+        print(f"Converting {source} for {peer}", flush=True)
+        converter = import_module(f"benchmarks.contenders.{peer}")
         shutil.rmtree(folder / store, ignore_errors=True)
         sources = sorted((folder / source).iterdir()) if (folder / source).is_dir() else [folder / source]
         start = time.perf_counter()
-        annbatch.convert(sources, folder / store)
+        converter.convert(sources, folder / store)
         seconds[store] = time.perf_counter() - start
         record.write_text(json.dumps(seconds))
     return seconds

@@ -1,5 +1,6 @@
 """Run an object in a process of its own, and watch what processes use. Linux only."""
 
+import ctypes
 import multiprocessing
 import time
 import traceback
@@ -12,6 +13,8 @@ from typing import Any, Self
 import psutil
 
 _PATIENCE_SECONDS = 1800
+# M_TRIM_THRESHOLD (never trim), M_TOP_PAD and M_MMAP_THRESHOLD.
+_MALLOC_OPTIONS = {-1: -1, -2: 268_435_456, -3: 1_000_000_000}
 _ROOT = psutil.Process()  # forks inherit it
 
 
@@ -82,6 +85,16 @@ class Remote:
 def in_fresh_process(function: Callable[[], Any]) -> Any:
     with Remote(lambda: function) as remote:
         return remote.call("__call__")
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed memory in this process and its forks, as its MALLOC_* variables would.
+
+    Fresh pages are dear on virtual machines, which slows a loader that allocates each batch by up to half.
+    """
+    for option, value in _MALLOC_OPTIONS.items():
+        if not ctypes.CDLL(None).mallopt(option, value):
+            raise OSError(f"This C library refuses the value {value} for mallopt's option {option}.")
 
 
 def memory_in_use() -> int:

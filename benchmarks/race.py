@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.contenders import cellpipes
 from benchmarks.datasets import Datasets
-from benchmarks.processes import Remote, RemoteError, in_fresh_process, memory_in_use
+from benchmarks.processes import Remote, RemoteError, in_fresh_process, keep_freed_memory, memory_in_use
 from benchmarks.runner import Runner
 from benchmarks.scale import Scale
 from benchmarks.work import Case, Contender, Setting
@@ -30,9 +30,10 @@ def race(case: Case, data: Datasets, scale: Scale) -> dict[str, Entry]:
         for contender in case.contenders:
             with _noting_failure(entries[contender.label]) as entry:
                 entry |= _choose_setting(contender, data, scale)
-                before = memory_in_use()
+                entry |= {"peak_bytes": _peak_bytes(contender, entry["setting"], data, scale), "speeds": []}
                 remote = stack.enter_context(start(contender, entry["setting"], data))
-                entry |= {"peak_bytes": _check(remote, scale) - before, "speeds": []}
+                remote.call("speed", scale.sample_seconds / 4)
+                remote.settle()
                 if case.cold:
                     remote.call("close")  # pages that a loader has mapped cannot be evicted
                 running.append((contender, remote))
@@ -42,7 +43,7 @@ def race(case: Case, data: Datasets, scale: Scale) -> dict[str, Entry]:
                 if "error" not in entries[contender.label]:
                     with _noting_failure(entries[contender.label]) as entry:
                         if case.cold:
-                            data.evict(contender.work.dataset)
+                            data.evict(contender.work)
                             speed, entry["disk_bytes"] = remote.call("speed_from_scratch")
                             remote.call("close")
                         else:
@@ -57,17 +58,21 @@ def race(case: Case, data: Datasets, scale: Scale) -> dict[str, Entry]:
     return entries
 
 
-def start(contender: Contender, setting: Setting, data: Datasets) -> Remote:
-    """A `Runner` for this contender, in a fresh process."""
+def start(contender: Contender, setting: Setting, data: Datasets, *, for_speed: bool = True) -> Remote:
+    """A `Runner` for this contender, in a fresh process. For speed, that keeps the memory that it frees."""
     module = import_module(f"benchmarks.contenders.{contender.module}")
     truth = None if contender.module == "zeroing" else data.truth(contender.work.dataset)
-    return Remote(
-        lambda: Runner(partial(module.build, contender.work, data, **setting), contender.work, truth)
-    )
+
+    def make() -> Runner:
+        if for_speed:
+            keep_freed_memory()
+        return Runner(partial(module.build, contender.work, data, **setting), contender.work, truth)
+
+    return Remote(make)
 
 
 def _compile_kernels(case: Case, data: Datasets) -> None:
-    """Fill the kernel cache of cellpipes, which otherwise happens on first use after installing."""
+    """Fill the kernel cache of cellpipes, as its first use after installing would, and any cache folder."""
     for contender in case.contenders:
         if contender.module == "cellpipes":
             feed = cellpipes.build(contender.work, data, **contender.settings[0])
@@ -91,12 +96,13 @@ def _choose_setting(contender: Contender, data: Datasets, scale: Scale) -> Entry
     return {"setting": best["setting"], "first_batch_seconds": best["first_batch_seconds"], "trials": trials}
 
 
-def _check(remote: Remote, scale: Scale) -> int:
-    """Run the checking pass, and return the most memory seen in use."""
-    seen = []
-    remote.call("check", scale.sample_seconds, meanwhile=lambda: seen.append(memory_in_use()))
-    remote.settle()
-    return max([*seen, memory_in_use()])
+def _peak_bytes(contender: Contender, setting: Setting, data: Datasets, scale: Scale) -> int:
+    """Run the checking pass, with the default allocator, and return the most memory that it added."""
+    before, seen = memory_in_use(), []
+    with start(contender, setting, data, for_speed=False) as remote:
+        remote.call("check", scale.sample_seconds, meanwhile=lambda: seen.append(memory_in_use()))
+        remote.settle()
+        return max([*seen, memory_in_use()]) - before
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def with_stages(pipe: cellpipes.Batches, output: Output) -> cellpipes.Batches:
         return pipe.normalize("X").log1p("X").select("X", chosen_genes(len(pipe.var["X"]))).densify()
     if output == "tokens":
         return pipe.tokenize("X", TOKENS, scale=gene_scale(len(pipe.var["X"])))
-    return pipe.densify() if output == "dense" else pipe
+    return pipe if output == "sparse" else pipe.densify()
 
 
 def prepare(rows: csr_matrix) -> NDArray[np.float32]:

@@ -30,8 +30,10 @@ def write(results: Results, page: Path) -> None:
     for case in CASES:
         if case.name in results["races"]:
             sections += [f"### {case.title}", tables.race_table(results["races"][case.name])]
+    if costs := tables.costs_table(results):
+        sections += ["### Building a cache, and a tiny batch", costs]
     if results["conversion"]:
-        sections += ["### Converting to annbatch's store", tables.conversion_table(results)]
+        sections += ["### Converting to the peers' stores", tables.conversion_table(results)]
     page.write_text("\n\n".join([before + BEGIN, *sections, END + after]), encoding="utf-8")
 
 

@@ -42,7 +42,9 @@ class Runner:
     def check(self, seconds: float) -> None:
         """An untimed pass that compares the batches with scipy's, and warms the loader."""
         truth = self._truth
-        self._pass(seconds, (lambda batch: truth.check_batch(batch, self._work)) if truth else None)
+        self._check_rows(
+            self._pass(seconds, (lambda batch: truth.check_batch(batch, self._work)) if truth else None)
+        )
 
     def lead_in(self) -> None:
         """Give a loader that is timed on parts of epochs a few untimed batches.
@@ -58,12 +60,16 @@ class Runner:
 
     def speed(self, seconds: float) -> float:
         """Cells a second, over at least this long."""
-        cells, elapsed = 0, 0.0
+        lead = [self._pass(0)] if self._open().starts_early else []
+        passes, elapsed = [], 0.0
         while elapsed < seconds:
-            done = self._pass(seconds - elapsed)
-            cells += sum(map(len, done.rows))
-            elapsed += done.seconds
-        return cells / elapsed
+            passes.append(self._pass(seconds - elapsed))
+            elapsed += passes[-1].seconds
+        self._check_rows(*lead, *passes)  # Only now, or a loader could work on while the clock stands.
+        return sum(len(rows) for done in passes for rows in done.rows) / elapsed
+
+    def epoch(self) -> None:
+        self._check_rows(self._pass(float("inf")))
 
     def speed_from_scratch(self) -> tuple[float, int]:
         """Cells a second from opening the data to the end of an epoch, and the bytes that the disks gave.
@@ -75,7 +81,9 @@ class Runner:
         self._open()
         opening = time.perf_counter() - start
         done = self._pass(float("inf"))
-        return sum(map(len, done.rows)) / (opening + done.seconds), _bytes_from_disk() - read_before
+        read = _bytes_from_disk() - read_before
+        self._check_rows(done)
+        return sum(map(len, done.rows)) / (opening + done.seconds), read
 
     def entropy(self) -> float | None:
         return self._truth.relative_entropy(self._rows) if self._truth else None
@@ -107,11 +115,15 @@ class Runner:
             if feed.cycle and cells % feed.cycle == 0 and time.perf_counter() - start >= seconds:
                 self._stopped_early = True
                 break
-        done = _Pass(rows, time.perf_counter() - start, not self._stopped_early)
+        return _Pass(rows, time.perf_counter() - start, not self._stopped_early)
+
+    def _check_rows(self, *passes: _Pass) -> None:
         if self._truth:
-            self._truth.check_rows(rows, whole_epoch=done.whole_epoch and not feed.drops_cells)
-            self._rows += rows
-        return done
+            for done in passes:
+                self._truth.check_rows(
+                    done.rows, whole_epoch=done.whole_epoch and not self._open().drops_cells
+                )
+                self._rows += done.rows
 
 
 def _bytes_from_disk() -> int:

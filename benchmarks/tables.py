@@ -65,8 +65,29 @@ def peer_wins(results: Results) -> str:
 
 
 def conversion_table(results: Results) -> str:
-    rows = [[f"`{CONVERTED[store]}`", f"{seconds:.1f} s"] for store, seconds in results["conversion"].items()]
-    return markdown(["Source", "Time to convert"], rows)
+    rows = [
+        [store.split(".")[1], f"`{CONVERTED[store]}`", f"{seconds:.1f} s"]
+        for store, seconds in results["conversion"].items()
+    ]
+    return markdown(["Peer", "Source", "Time to convert"], rows)
+
+
+def costs_table(results: Results) -> str:
+    """The figures behind the ratios of two studies, or nothing if neither ran."""
+    figures = [
+        ("Building a cache folder from the gzip h5ad", "cache-building", "build_seconds", 1, "{:.2f} s"),
+        ("One sparse epoch of that file", "cache-building", "epoch_seconds", 1, "{:.2f} s"),
+        ("Memory while opening and building", "cache-building", "peak_bytes", 1e6, "{:,.0f} MB"),
+        ("The same, with ten times the cells", "cache-building", "peak_bytes_tenfold", 1e6, "{:,.0f} MB"),
+        ("CPU time for a tiny batch through six stages", "python-cost", "seconds", 1e-6, "{:.0f} µs"),
+        ("CPU time for scipy's `X[rows].toarray()` of it", "python-cost", "scipy_seconds", 1e-6, "{:.0f} µs"),
+    ]
+    rows = [
+        [text, form.format(results["studies"][study][figure] / unit)]
+        for text, study, figure, unit, form in figures
+        if figure in results["studies"].get(study, {})
+    ]
+    return markdown(["Measure", "Found"], rows) if rows else ""
 
 
 def rounded(speed: float) -> str:

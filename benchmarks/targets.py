@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import cases
-from benchmarks.cases import ANNBATCH, OURS, OURS_BASE, OURS_WORKERS, SCDATASET, SCIPY, SCVI
+from benchmarks.cases import (
+    ANNBATCH,
+    CELLSTREAM,
+    OURS,
+    OURS_BASE,
+    OURS_FOLDER,
+    OURS_WORKERS,
+    SCDATASET,
+    SCIPY,
+    SCVI,
+)
 
 Results = dict[str, Any]
 TIMES = "{:.2f}\N{MULTIPLICATION SIGN}"
@@ -71,7 +81,58 @@ _COPIES = {
     "window": "the shuffle window of a gzip h5ad",
 }
 
+_STAGES = [
+    *(
+        f"{name}, {form}"
+        for name in ("normalize", "log1p", "binarize", "select")
+        for form in ("sparse", "dense")
+    ),
+    *("densify, sparse", "tokenize, sparse"),
+]
+
+
+def _quotient(text: str, study: str, above: str, below: str, bound: float) -> Target:
+    def compute(results: Results) -> float:
+        return results["studies"][study][above] / results["studies"][study][below]
+
+    return Target(text, compute, bound, at_most=True)
+
+
+def _stage(name: str) -> Target:
+    text = f"One stage against scipy or numpy, in CPU time: {name}"
+    return Target(text, lambda results: results["studies"]["each-stage"][name], 1)
+
+
 TARGETS = [
+    _ratio(
+        "prepared", 2.5, CELLSTREAM, subject=OURS_FOLDER, text="from gzip's cache folder, against cellstream"
+    ),
+    _ratio("prepared", 1.3, CELLSTREAM, text="uncached, against cellstream"),
+    _ratio(
+        "cached-sparse",
+        2,
+        CELLSTREAM,
+        subject=OURS_FOLDER,
+        text="from gzip's cache folder, against cellstream",
+    ),
+    _ratio("cached-narrow", 1.2, SCIPY, text="against scipy on that narrow matrix in memory"),
+    _ratio("tokens", 2.5, SCIPY, text="against a numpy loop of `argsort` in memory"),
+    _ceiling("A cache's bytes for each non-zero", "cache-building", "bytes_per_value", 2.1, "{:.2f}"),
+    _quotient(
+        "Building it from gzip, in epochs of that file",
+        "cache-building",
+        "build_seconds",
+        "epoch_seconds",
+        1.5,
+    ),
+    _quotient(
+        "A tiny batch through six stages, in CPU time, against scipy's slice",
+        "python-cost",
+        "seconds",
+        "scipy_seconds",
+        3,
+    ),
+    *map(_stage, _STAGES),
     _ratio("rna-memory", 2.8, SCVI, SCIPY, text="against the faster of scvi-tools and scipy"),
     _ratio("rna-memory", 2, SCIPY),
     _ratio("multiome-memory", 2.7, SCIPY),
@@ -88,7 +149,7 @@ TARGETS = [
     _entropy(OURS, "200,000 cells"),
     *(
         _ratio(case, 0.8, OURS_BASE, text="against a tenth of them")
-        for case in ("tenfold", "tenfold-sparse", "tenfold-gzip")
+        for case in ("tenfold-cached", "tenfold", "tenfold-sparse", "tenfold-gzip")
     ),
     Target("Ten times the cells: memory for each added cell", _bytes_per_added_cell, 200, "{:.0f} B", True),
     _ceiling("From opening the h5mu to its first batch", "first-batch", "seconds", 1, "{:.2f} s"),

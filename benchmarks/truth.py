@@ -7,11 +7,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
+import anndata
+import h5py
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
 
+from benchmarks import recipes
 from benchmarks.work import Work
 
 ROWS_CHECKED_PER_BATCH = 16
@@ -28,6 +31,8 @@ class Truth:
     labels: NDArray[np.int64]
     widths: dict[str, int]
     checksums: dict[str, NDArray[np.uint32]]
+    # An h5ad of the counts, from which the outputs of a recipe are worked out.
+    counts_file: Path | None = None
 
     @classmethod
     def of(cls, matrices: Mapping[str, csr_matrix], labels: NDArray[np.int64]) -> Self:
@@ -42,16 +47,27 @@ class Truth:
         np.savez(path, widths=list(self.widths.values()), **arrays, **self.checksums)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path, counts_file: Path) -> Self:
         with np.load(path) as stored:
             widths = dict(zip(stored["keys"].tolist(), stored["widths"].tolist(), strict=True))
-            return cls(stored["labels"], widths, {key: stored[key] for key in widths})
+            return cls(stored["labels"], widths, {key: stored[key] for key in widths}, counts_file)
 
     def check_batch(self, batch: Mapping[str, Any], work: Work) -> None:
         """Check the type, shape and labels of a batch, and the values of rows spread across it."""
         rows = np.asarray(batch["row"]).ravel()
         if not np.array_equal(np.asarray(batch["cell_type"]).ravel(), self.labels[rows]):
             raise WrongBatchError("the labels are not those of the batch's cells")
+        checked = np.unique(np.linspace(0, len(rows) - 1, ROWS_CHECKED_PER_BATCH).astype(int))
+        if work.output in ("prepared", "narrow", "tokens"):
+            found = batch["X_tokens" if work.output == "tokens" else "X"]
+            with h5py.File(self.counts_file) as file:
+                counts = anndata.io.sparse_dataset(file["X"])[rows[checked]]
+            dtype = torch.int64 if work.output == "tokens" else torch.float32
+            if (len(found), found.dtype) != (len(rows), dtype) or not recipes.agrees(
+                work.output, found[checked], counts
+            ):
+                raise WrongBatchError(f"X differs from what numpy makes of the counts, as {work.output}")
+            return
         for key, width in self.widths.items():
             value = batch[key]
             if work.output != "objects":
@@ -60,7 +76,7 @@ class Truth:
                 found = (value.layout, value.dtype, tuple(value.shape))
                 if found != expected:
                     raise WrongBatchError(f"{key} is {found}, not {expected}")
-            for i in np.unique(np.linspace(0, len(rows) - 1, ROWS_CHECKED_PER_BATCH).astype(int)):
+            for i in checked:
                 if _checksum(*_non_zeros(value, i)) != self.checksums[key][rows[i]]:
                     raise WrongBatchError(f"{key} differs from scipy for cell {rows[i]}")
 

@@ -18,6 +18,8 @@ class Work:
     output: Output = "dense"
     batch_size: int = 256
     block: int | Literal["auto"] = 1
+    # Where cellpipes caches the rows. A folder is built before any timing, and memory as it opens the data.
+    cache: Literal["memory", "folder"] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,5 @@ class Feed:
     finish: Callable[[Any], Mapping[str, Any]] = lambda batch: batch
     close: Callable[[], None] = lambda: None
     drops_cells: bool = False
+    # It starts on the next epoch as one ends, so no pause may come before a timed epoch.
+    starts_early: bool = False

@@ -3,6 +3,7 @@
 from typing import Any
 
 import cellpipes
+from benchmarks import recipes
 from benchmarks.datasets import Datasets
 from benchmarks.work import Feed, Work
 
@@ -11,10 +12,14 @@ def build(
     work: Work, data: Datasets, *, workers: int = 0, window: int | str = "auto", **options: Any
 ) -> Feed:
     cells = cellpipes.open(_source(work, data), obs=["cell_type", "row"])
+    if work.output == "narrow":
+        cells = cells.select("X", recipes.chosen_genes(len(cells.var["X"])))
+    if work.cache:
+        cells = cells.cache(data.cache_folder(work) if work.cache == "folder" else None)
     pipe = cells.shuffle(seed=0, block=work.block, window=window).batch(work.batch_size)
-    dense = work.output == "dense"
-    loader = (pipe.densify() if dense else pipe).loader(workers=workers, **options)
-    return Feed(loader, finish=dict if dense else _as_torch, close=loader.shutdown)
+    loader = recipes.with_stages(pipe, work.output).loader(workers=workers, **options)
+    finish = _as_torch if work.output == "sparse" else dict
+    return Feed(loader, finish=finish, close=loader.shutdown, starts_early=True)
 
 
 def _source(work: Work, data: Datasets) -> Any:

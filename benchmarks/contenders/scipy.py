@@ -1,10 +1,12 @@
-"""The plain loop: `X[rows].toarray()` on matrices in memory."""
+"""The plain loop: `X[rows].toarray()`, or a recipe in scipy and numpy, on matrices in memory."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from benchmarks import recipes
 from benchmarks.contenders.tensors import as_tensor, columns, matrices
 from benchmarks.datasets import Datasets
 from benchmarks.work import Feed, Work
@@ -19,11 +21,21 @@ class _Slices:
         held = data.in_memory(work.dataset)
         self.work, self.matrices, self.columns = work, matrices(held), columns(held.obs)
         self.rng = np.random.default_rng(0)
+        if work.output == "narrow":
+            self.matrices = {key: x[:, recipes.chosen_genes(x.shape[1])] for key, x in self.matrices.items()}
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         order = self.rng.permutation(len(self.columns["row"]))
-        dense = self.work.output == "dense"
         for start in range(0, len(order), self.work.batch_size):
             rows = order[start : start + self.work.batch_size]
-            batch = {key: as_tensor(x[rows], dense=dense) for key, x in self.matrices.items()}
+            batch = self._values(rows)
             yield batch | {key: torch.from_numpy(column[rows]) for key, column in self.columns.items()}
+
+    def _values(self, rows: NDArray[np.int64]) -> dict[str, torch.Tensor]:
+        if self.work.output == "tokens":
+            return {"X_tokens": torch.from_numpy(recipes.tokenize(self.matrices["X"], rows))}
+        if self.work.output == "prepared":
+            return {"X": torch.from_numpy(recipes.prepare(self.matrices["X"][rows]))}
+        return {
+            key: as_tensor(x[rows], dense=self.work.output != "sparse") for key, x in self.matrices.items()
+        }

@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks.cases import ours
 from benchmarks.contenders.cellpipes import build
 from benchmarks.datasets import Datasets
-from benchmarks.processes import in_fresh_process
+from benchmarks.processes import in_fresh_process, keep_freed_memory
 from benchmarks.race import start
 from benchmarks.scale import Scale
 from benchmarks.work import Work
@@ -38,6 +38,7 @@ def waiting(data: Datasets, scale: Scale) -> dict[str, float]:
 
 
 def _wait_shares(work: Work, data: Datasets, workers: int) -> tuple[float, float]:
+    keep_freed_memory()
     with build(work, data, workers=workers).batches as loader:
         for _ in loader:
             pass

@@ -21,10 +21,10 @@ def over_epochs(data: Datasets, scale: Scale) -> dict[str, float]:
     figures = {}
     for workers in (0, 2):
         before, readings = memory_in_use(), []
-        with start(ours(work), {"workers": workers}, data) as remote:
+        with start(ours(work), {"workers": workers}, data, for_speed=False) as remote:
             for _ in range(_READINGS):
                 for _ in range(scale.epochs // _READINGS):
-                    remote.call("speed", _ONE_EPOCH)
+                    remote.call("epoch")
                 readings.append(memory_in_use() - before)
         quarter = _READINGS // 4
         figures |= {f"early_{workers}": max(readings[:quarter]), f"late_{workers}": max(readings[-quarter:])}
@@ -62,7 +62,7 @@ def _growth(work: Work, data: Datasets, **setting: Any) -> float:
 
 def _peak(work: Work, data: Datasets, **setting: Any) -> int:
     before, seen = memory_in_use(), []
-    with start(ours(work), setting, data) as remote:
+    with start(ours(work), setting, data, for_speed=False) as remote:
         remote.call("first_batch")
         remote.call("check", _ONE_EPOCH, meanwhile=lambda: seen.append(memory_in_use()))
         return max([*seen, memory_in_use()]) - before

@@ -46,6 +46,16 @@ def test_a_wrong_batch_is_refused(datasets, key, spoil, message):
         check(batches, datasets)
 
 
+@pytest.mark.parametrize("output", ["prepared", "narrow", "tokens"])
+def test_a_recipe_passes_and_one_wrong_value_does_not(datasets, output):
+    work = replace(WORK, dataset="rna.h5ad", output=output)
+    batches = list(plain.build(work, datasets).batches)
+    check(batches, datasets, work)
+    batches[-1]["X_tokens" if output == "tokens" else "X"][-1, 0] += 1
+    with pytest.raises(WrongBatchError, match="X differs"):
+        check(batches, datasets, work)
+
+
 def test_lost_and_repeated_cells_are_refused(datasets):
     batches = list(plain.build(WORK, datasets).batches)
     with pytest.raises(WrongBatchError, match="900 of 1000"):

@@ -32,7 +32,11 @@ def test_a_failed_peer_gives_no_verdict():
 
 def test_targets_name_contenders_that_exist():
     races = {case.name: {each.label: entry(1) for each in case.contenders} for case in CASES}
+    stages = ("normalize", "log1p", "binarize", "select", "densify", "tokenize")
     studies = {
+        "python-cost": ["seconds", "scipy_seconds"],
+        "each-stage": [f"{name}, {form}" for name in stages for form in ("sparse", "dense")],
+        "cache-building": ["bytes_per_value", "build_seconds", "epoch_seconds"],
         "first-batch": ["seconds"],
         "waiting": [f"{how}_{n}" for how in ("measured", "reported") for n in (0, 2)],
         "memory-epochs": [f"{when}_{n}" for when in ("early", "late") for n in (0, 2)],

@@ -12,6 +12,7 @@ import torch
 from benchmarks import gpu
 from benchmarks.cases import CASES
 from benchmarks.contenders import cellpipes as ours
+from benchmarks.gpu_ways import WAYS
 from benchmarks.runner import Runner
 
 ROOT = Path(__file__).parents[2]
@@ -80,10 +81,11 @@ print(json.dumps(race(Case("", "", contenders), Datasets(Path({str(datasets.fold
 
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_the_cpu(capsys):
-    gpu.main(["--device", "cpu", "--cells", "100", "--batch-size", "32", "--repeats", "1"])
+    options = "--device cpu --cells 100 --batch-size 32 --repeats 1 --seconds 0.01 --only ^(?!annbatch)"
+    gpu.main(options.split())
     printed = capsys.readouterr().out
-    assert all(way in printed for way in (gpu.BASELINE, gpu.DENSE_COPY, gpu.SPARSE_COPY))
-    assert "target" not in printed
+    assert all(way.label in printed for way in WAYS if "annbatch" not in way.label)
+    assert "missed" not in printed
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
