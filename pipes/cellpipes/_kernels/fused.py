@@ -12,7 +12,7 @@ from cellpipes._kernels import arithmetic
 from cellpipes._kernels.gather import IRREGULAR, OUT_OF_RANGE, copy, survey_row
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.packing import unpack_row
-from cellpipes._kernels.streaming import drain_row, finish_stores
+from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch, prefetch_line
 
 Array = NDArray[Any]
 Program: TypeAlias = tuple[Array, Array, Array, Array]
@@ -28,13 +28,21 @@ BINARIZE = 4
 # For dense rows, it is each new column's old number, or -1 for zeros.
 SELECT = 5
 
+# Long rows go through their last instructions in blocks of this many values, which stay in the fastest cache.
+_BLOCK = 512
+
+
+@inner_loop
+def _factor(values: Array, target: float) -> float:
+    total = arithmetic.total(values)
+    return target / total if total != 0 else 1.0
+
 
 @inner_loop
 def _compute(code: int, target: float, values: Array, factor: float) -> float:
     """Run an instruction other than SELECT, and return the row's factor."""
     if code <= SUM_DENSE:
-        total = arithmetic.total(values)
-        return target / total if total != 0 else 1.0
+        return _factor(values, target)
     if code == SCALE:
         arithmetic.scale(values, factor)
     elif code == LOG1P:
@@ -123,7 +131,10 @@ def transform_sparse_rows(
     for i in range(starts.size):
         start, size, background, is_unsorted = starts[i], sizes[i], 0.0, False
         own_columns, own_values = columns[at : at + size], values[at : at + size]
+        later = min(i + 2, starts.size - 1)
         if gaps is None:
+            prefetch(indices, starts[later] * indices.itemsize, sizes[later] * indices.itemsize)
+            prefetch(data, starts[later] * data.itemsize, sizes[later] * data.itemsize)
             flags = survey_row(indices[start : start + size], width)
             is_unsorted = flags == IRREGULAR
             if flags & OUT_OF_RANGE or (is_unsorted and not any_order):
@@ -132,6 +143,7 @@ def transform_sparse_rows(
             copy(indices[start : start + size], own_columns)
             copy(data[start : start + size], own_values)
         if gaps is not None:
+            prefetch(indices, starts[later], sizes[later] * indices.itemsize)
             unpack_row(start, indices, gaps, data, own_columns, own_values)
         if program is not None:
             size, background = _run(program, own_columns, own_values, places)
@@ -154,38 +166,62 @@ def transform_sparse_rows(
     return flags
 
 
+@loop
+def transform_values(indptr: Array, data: Array, program: Program, out: Array) -> None:
+    """Run a program that has no SELECT on the rows of a flat array, whether they are sparse or dense."""
+    instructions, targets, _, _ = program
+    first_step = int(instructions[0, 0] <= SUM_DENSE)
+    sums_again = False
+    for step in range(first_step, len(instructions)):
+        sums_again |= instructions[step, 0] <= SUM_DENSE
+    for i in range(indptr.size - 1):
+        start, stop = indptr[i], indptr[i + 1]
+        factor = _factor(data[start:stop], targets[0]) if first_step else 1.0
+        length = max(stop - start, 1) if sums_again else _BLOCK
+        for first in range(start, stop, length):
+            block = out[first : min(first + length, stop)]
+            prefetch(data, (first + length) * data.itemsize, length * data.itemsize)
+            copy(data[first:], block)
+            for step in range(first_step, len(instructions)):
+                factor = _compute(instructions[step, 0], targets[step], block, factor)
+
+
 @inner_loop
-def _take(sources: Array, values: Array, out: Array) -> None:
+def _take(sources: Array, values: Array, following: Array, out: Array) -> None:
+    """Take columns, and start loading the same ones of the row that follows."""
     for k in range(sources.size):
-        out[k] = 0
-        if sources[k] >= 0:
-            out[k] = values[np.uint32(sources[k])]
+        source = np.uint32(max(sources[k], 0))
+        prefetch_line(np.int64(following.ctypes.data) + np.int64(source) * following.itemsize)
+        out[k] = values[source]
+        if sources[k] < 0:
+            out[k] = 0
 
 
 @loop
 def transform_dense_rows(rows: Array, program: Program, spare: Array, out: Array) -> None:
-    """Transform dense rows into `out`. `spare` has two rows, each as wide as any that the program makes."""
+    """Run a program that has a SELECT on dense rows. `spare` has two rows, as wide as any but the last."""
     instructions, targets, numbers, _ = program
     selects = 0
     for step in range(len(instructions)):
         selects += instructions[step, 0] == SELECT
     for i in range(len(rows)):
         # The last select writes into the output, and the ones before it take turns with the spare rows.
-        left, factor = selects, 1.0
-        values = spare[left % 2][: rows.shape[1]] if left else out[i]
-        is_loaded = False
+        left, factor, is_loaded = selects, 1.0, False
+        values = spare[left % 2]
         for step in range(len(instructions)):
             code, start, stop = instructions[step, 0], instructions[step, 1], instructions[step, 2]
             if code == SELECT:
                 left -= 1
                 taken = spare[left % 2][: stop - start] if left else out[i]
                 if is_loaded:
-                    _take(numbers[start:stop], values, taken)
+                    _take(numbers[start:stop], values, values, taken)
                 else:
-                    _take(numbers[start:stop], rows[i], taken)
-                values = taken
+                    _take(numbers[start:stop], rows[i], rows[min(i + 1, len(rows) - 1)], taken)
+                values, is_loaded = taken, True
+            elif code <= SUM_DENSE and not is_loaded:
+                factor = _factor(rows[i], targets[step])
             else:
                 if not is_loaded:
+                    values, is_loaded = values[: rows.shape[1]], True
                     copy(rows[i], values)
                 factor = _compute(code, targets[step], values, factor)
-            is_loaded = True

@@ -1,16 +1,19 @@
-"""Stores that bypass the cache, for which numba has no syntax."""
+"""Prefetches, and stores that bypass the cache, for which numba has no syntax."""
 
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from cellpipes._kernels.jit import inner_loop
 
 LINE_BYTES = 64
+# After this much of a row, the processor's own prefetcher has noticed and taken over.
+_PREFETCHED_BYTES = 1024
 
 
 def _drain_line(typing_context: Any, target: Any, source: Any) -> Any:
@@ -37,6 +40,20 @@ def _finish_stores(typing_context: Any) -> Any:
     return types.void(), generate
 
 
+def _prefetch_line(typing_context: Any, address: Any) -> Any:
+    """Start loading the line at `address`. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, number = builder.inttoptr(arguments[0], cgutils.voidptr_t), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, number(0), number(2), number(1)])  # Data, to read, into level 2.
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
+prefetch_line = intrinsic(_prefetch_line)
 drain_line = intrinsic(_drain_line)
 finish_stores = intrinsic(_finish_stores)
 
@@ -56,3 +73,10 @@ def drain_row(scratch: NDArray[Any], row: NDArray[Any]) -> None:
     for j in range(head + lines * LINE_BYTES // row.itemsize, row.size):
         row[j] = scratch[j]
         scratch[j] = 0
+
+
+@inner_loop
+def prefetch(array: NDArray[Any], start: int, n_bytes: int) -> None:
+    """Start loading a row that begins at the byte `start`, while the row before it is worked on."""
+    for offset in range(0, min(n_bytes + LINE_BYTES, _PREFETCHED_BYTES), LINE_BYTES):
+        prefetch_line(np.int64(array.ctypes.data) + start + offset)

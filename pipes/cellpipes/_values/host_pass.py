@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from cellpipes._kernels.fused import transform_dense_rows, transform_sparse_rows
+from cellpipes._kernels.fused import transform_dense_rows, transform_sparse_rows, transform_values
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._runtime.resources import Resources
 from cellpipes._storage.matrix import Array, RowSpans
@@ -84,6 +84,19 @@ def _to_sparse(row_pass: RowPass, rows: SparseRows, name: str, resources: Resour
     return canonical(result.spans(), row_pass.widths[-1], name, resources) if selects else result
 
 
+def changes_values_only(row_pass: RowPass) -> bool:
+    return row_pass.program is not None and len(row_pass.widths) == 1 and row_pass.densify is None
+
+
+def new_values(row_pass: RowPass, indptr: Array, data: Array, resources: Resources) -> Array:
+    """Run a pass that `changes_values_only` on canonical rows, whose columns then need no copy."""
+    assert row_pass.program is not None
+    out = output_allocator(resources)(data.shape, row_pass.dtype)
+    transform_values(indptr, data, row_pass.program, out)
+    out[indptr[-1] :] = 0  # Room that the rows do not use.
+    return out
+
+
 def _sizes(rows: SparseRows) -> Array:
     return rows.sizes if isinstance(rows, PackedRows) else rows.ends - rows.starts
 
@@ -132,7 +145,10 @@ def _from_dense(row_pass: RowPass, rows: Array, resources: Resources) -> Array:
     out = output_allocator(resources)((len(rows), row_pass.widths[-1]), row_pass.dtype)
     if row_pass.program is None:
         out[...] = rows
+    elif len(row_pass.widths) == 1:
+        bounds = np.arange(len(rows) + 1) * row_pass.width
+        transform_values(bounds, rows.reshape(-1), row_pass.program, out.reshape(-1))
     else:
-        spare = np.empty((2, max(row_pass.widths[:-1], default=0)), row_pass.dtype)
+        spare = np.empty((2, max(row_pass.widths[:-1])), row_pass.dtype)
         transform_dense_rows(rows, row_pass.program, spare, out)
     return out

@@ -7,9 +7,10 @@ import torch
 
 from cellpipes._kernels.ranking import MOST_DIGIT_BITS, rank_features
 from cellpipes._runtime.resources import Resources
+from cellpipes._storage.matrix import RowSpans
 from cellpipes._values import csr, device_transforms
 from cellpipes._values.csr import CSR
-from cellpipes._values.host_pass import run_pass
+from cellpipes._values.host_pass import changes_values_only, new_values, run_pass
 from cellpipes._values.operations import Densify, Operation, PerFeature
 from cellpipes._values.packed import nonzero_spans
 from cellpipes._values.row_pass import plan_pass
@@ -37,7 +38,10 @@ def apply(matrix: AnyMatrix, operations: tuple[Operation, ...], resources: Resou
             dtype = rows.dtype if isinstance(rows, np.ndarray) else rows.data.dtype
             row_pass = plan_pass(operations, matrix.shape[1], dtype, is_dense)
             if len(row_pass.rest) < len(operations):
-                if (result := run_pass(row_pass, rows, _NAME, resources)) is not rows:
+                if isinstance(matrix, CSR) and isinstance(rows, RowSpans) and changes_values_only(row_pass):
+                    values = new_values(row_pass, np.append(0, rows.ends), rows.data, resources)
+                    matrix = csr.with_values(matrix, output_tensor(values, resources))
+                elif (result := run_pass(row_pass, rows, _NAME, resources)) is not rows:
                     matrix = csr.from_result(result, row_pass, resources)
                 operations = row_pass.rest
                 continue
