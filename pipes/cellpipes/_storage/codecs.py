@@ -99,6 +99,11 @@ DECODERS: dict[str, Callable[[Bytes, int, int], Bytes]] = {
 COMPRESSORS = frozenset({"zlib", "gzip", "lzf", "blosc", "zstd"})
 
 
+def blosc_step(compressor: str) -> str:
+    """Return the step's name for Blosc around `compressor`, which is in `DECODERS` if numcodecs has it."""
+    return "blosc" if compressor in blosc.list_compressors() else f"blosc-{compressor}"
+
+
 def can_decode(steps: tuple[Step, ...]) -> bool:
     """Tell whether `decode` handles `steps`. Two compressors would hide the size between them."""
     known = all(step.name in DECODERS and step.itemsize > 0 for step in steps)

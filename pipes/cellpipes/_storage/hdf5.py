@@ -39,6 +39,27 @@ def _open_local(path: str) -> Any:
     return h5py.File(path, "r", locking="best-effort")
 
 
+def _virtual_members(dataset: Any) -> dict[str, list[str]]:
+    """Return the datasets that a virtual one is made of, by file."""
+    members: dict[str, list[str]] = {}
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        members.setdefault(source.file_name, []).extend(
+            [] if "%b" in source.dset_name else [source.dset_name]
+        )
+    return members
+
+
+def _external_lengths(dataset: Any) -> dict[str, int]:
+    """Return the length that each raw file of a dataset with external storage must have."""
+    lengths: dict[str, int] = {}
+    left = dataset.nbytes
+    for path, offset, size in dataset.external or ():
+        if used := min(size, left):
+            lengths[os.fsdecode(path)] = max(offset + used, lengths.get(os.fsdecode(path), 0))
+        left -= used
+    return lengths
+
+
 class HDF5Container(Container):
     format = "hdf5"
 
@@ -94,9 +115,11 @@ class HDF5Container(Container):
         return array
 
     def _other_files(self, dataset: Any, name: str) -> list[LocalFile]:
-        """Pin the files that hold a dataset's values. HDF5 reads a missing one as zeros, without a word."""
-        paths = {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else set()
-        paths = paths - {"."} | {os.fsdecode(path) for path, _, _ in dataset.external or ()}
+        """Pin the files that hold a dataset's values. HDF5 reads what they lack as zeros, without a word."""
+        members, lengths = _virtual_members(dataset), _external_lengths(dataset)
+        if lost := [member for member in members.pop(".", ()) if member not in dataset.file]:
+            raise ValueError(f"{name} keeps its values in {lost[0]}, which is missing from its file.")
+        paths = {*members, *lengths}
         if paths and not isinstance(self._file, LocalFile):
             raise ValueError(f"{name} keeps its values in other files, so it cannot be read remotely.")
         files = []
@@ -111,6 +134,12 @@ class HDF5Container(Container):
             if found is None:
                 raise FileNotFoundError(f"{name} keeps its values in {path}, which is missing.")
             files.append(pin_local_file(found))
+            if files[-1].size < lengths.get(path, 0):
+                raise ValueError(f"{name} keeps its values in {found}, which is truncated. Copy it again.")
+            if path in members:
+                with HDF5Container(files[-1]).root() as root:
+                    if lost := [member for member in members[path] if member not in root]:
+                        raise ValueError(f"{name} keeps its values in {found}:{lost[0]}, which is missing.")
         return files
 
     @contextmanager

@@ -139,6 +139,13 @@ class _Chunks:
 def direct_array(array: Any, header: Header, tree: Tree) -> StoredArray | None:
     """Give a reader that needs no zarr, or None if the array uses something that only zarr knows."""
     listed, shard = _settings(array)
+    for codec in listed:
+        compressor = codec.get("configuration", {}).get("cname")
+        if compressor is not None and codecs.blosc_step(compressor) not in codecs.DECODERS:
+            raise ValueError(
+                f"{header.name} is compressed by Blosc with {compressor}, which numcodecs, and so zarr, cannot "
+                "decode. Write it again with lz4 or zstd."
+            )
     steps = _steps(listed)
     grid = array.metadata.to_dict().get("chunk_grid", {"name": "regular"})
     if steps is None or grid["name"] != "regular" or getattr(array.metadata, "storage_transformers", ()):
