@@ -15,7 +15,9 @@ def test_every_matrix(shared_data):
         container = open_container(Location(path))
         with container.root() as root:
             for element in [f"mod/{name}/X" for name in root["mod"]] if "mod" in root else {"X"} & set(root):
-                expected = sp.csr_array(ad.io.read_elem(root[element]))
+                if (stored := ad.io.read_elem(root[element])) is None:
+                    continue
+                expected = sp.csr_array(stored)
                 rows = np.random.default_rng(0).integers(0, expected.shape[0], 40)
                 got = read_dense(container.matrix(element, root=root), rows)
                 np.testing.assert_array_equal(got, expected[rows].toarray())

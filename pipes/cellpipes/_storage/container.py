@@ -9,6 +9,7 @@ from cellpipes._storage.arrays import StoredArray
 from cellpipes._storage.checks import reading
 from cellpipes._storage.descriptors import release_files
 from cellpipes._storage.elements import Description, describe_element, element_matrix
+from cellpipes._storage.gaps import SparsePart
 from cellpipes._storage.matrix import Matrix
 
 
@@ -24,8 +25,8 @@ class Container(ABC):
         """Open the top h5py.Group or zarr.Group, for metadata. Raises if the file has changed."""
 
     @abstractmethod
-    def open_array(self, node: Any, name: str) -> StoredArray:
-        """Choose the reader for an array of this container."""
+    def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
+        """Choose the reader for an array of this container. That of a `part` minds missing chunks."""
 
     @contextmanager
     def element(self, path: str, root: Any = None) -> Iterator[Any]:

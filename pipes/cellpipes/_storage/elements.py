@@ -9,11 +9,12 @@ import numpy as np
 
 from cellpipes._storage import checks, convert
 from cellpipes._storage.arrays import StoredArray
+from cellpipes._storage.gaps import SparsePart
 from cellpipes._storage.matrix import Array, Matrix
 from cellpipes._storage.stored import StoredCSR, StoredDense, read_indptr
 
-# Gives the reader of an h5py.Dataset or a zarr.Array, under a name.
-OpenArray: TypeAlias = Callable[[Any, str], StoredArray]
+# Gives the reader of an h5py.Dataset or a zarr.Array, under a name, and told if it is of a sparse matrix.
+OpenArray: TypeAlias = Callable[[Any, str, SparsePart | None], StoredArray]
 
 _PARTS = ("indptr", "indices", "data")
 _SAMPLE = 4096
@@ -80,13 +81,13 @@ def element_matrix(node: Any, name: str, origin: str, open_array: OpenArray, *, 
     """Open a dense array or a sparse group of the file `origin`."""
     if _is_array(node):
         _check_dense(node, name)
-        return StoredDense(open_array(node, name))
+        return StoredDense(open_array(node, name, None))
     encoding, shape, parts = _check_sparse(node, name, tenx)
-    stored_indptr, indices, data = (
-        open_array(a, f"{name}/{part}") for a, part in zip(parts, _PARTS, strict=True)
-    )
-    count = data.header.shape[0]
+    width, count = shape[encoding == "csr"], parts[2].shape[0]
+    stored_indptr = open_array(parts[0], f"{name}/indptr", SparsePart("indptr", width, count))
     indptr = read_indptr(stored_indptr, count, name)
+    indices = open_array(parts[1], f"{name}/indices", SparsePart("indices", width, count, indptr))
+    data = open_array(parts[2], f"{name}/data", SparsePart("data", width, count, indptr))
     if encoding == "csr":
         return StoredCSR(name, shape, indptr, indices, data)
     blocks = partial(convert.column_blocks, indptr, indices.read_slice, data.read_slice)
@@ -99,11 +100,11 @@ def element_matrix(node: Any, name: str, origin: str, open_array: OpenArray, *, 
 def describe_element(node: Any, name: str, open_array: OpenArray, *, tenx: bool = False) -> Description:
     if _is_array(node):
         encoding, shape = "dense", _check_dense(node, name)
-        values, count = open_array(node, name), shape[0] * shape[1]
+        values, count = open_array(node, name, None), shape[0] * shape[1]
         step = max(1, _SAMPLE // max(1, shape[1]))
     else:
         encoding, shape, parts = _check_sparse(node, name, tenx)
-        values, count = open_array(parts[2], f"{name}/data"), parts[2].shape[0]
+        values, count = open_array(parts[2], f"{name}/data", None), parts[2].shape[0]
         step = _SAMPLE // 2
     length = values.header.shape[0]
     # From the start and the middle: a file may begin with odd cells, or rare features.

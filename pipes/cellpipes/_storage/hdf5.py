@@ -13,7 +13,8 @@ from cellpipes._storage.arrays import LibraryArray, StoredArray
 from cellpipes._storage.checks import reading
 from cellpipes._storage.container import Container
 from cellpipes._storage.files import File, LocalFile
-from cellpipes._storage.hdf5_arrays import direct_array, hdf5_header
+from cellpipes._storage.gaps import SparsePart
+from cellpipes._storage.hdf5_arrays import direct_array, hdf5_header, warn_if_unfinished
 from cellpipes._storage.hdf5_writers import SIGNATURE, is_handle_of, pin_local_file
 
 
@@ -93,7 +94,9 @@ class HDF5Container(Container):
             finally:
                 file.check()
 
-    def open_array(self, node: Any, name: str) -> StoredArray:
+    def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
+        if part is not None:
+            warn_if_unfinished(node, name)
         home = node.file
         if isinstance(self._file, LocalFile) and not is_handle_of(home.id, self.name):
             self._file.check()

@@ -3,6 +3,7 @@
 import array
 import io
 import math
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -54,6 +55,20 @@ def hdf5_header(dataset: Any, name: str) -> Header:
     return Header(
         name, dataset.shape, dataset.dtype, chunks, compression, 0 if undefined else dataset.fillvalue
     )
+
+
+def warn_if_unfinished(vector: Any, name: str) -> None:
+    """Warn if one of a sparse matrix's arrays has a gap. Unlike zarr, HDF5 stores all that it is given."""
+    if vector.chunks:
+        has_gap = vector.id.get_num_chunks() * vector.chunks[0] < vector.size
+    else:
+        has_gap = vector.size and not vector.is_virtual and not vector.id.get_storage_size()
+    if has_gap:
+        warnings.warn(
+            f"A part of {name} was never written, and is read as its fill value. If the program that made "
+            "the file was interrupted, write the file again.",
+            stacklevel=2,
+        )
 
 
 class _Chunks:

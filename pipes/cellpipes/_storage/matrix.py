@@ -21,7 +21,7 @@ def rearranged(base: Provenance | None, how: str, numbers: Array) -> Provenance 
     """Return the provenance of a matrix that follows from another's values and from `numbers`."""
     if base is None:
         return None
-    return [*base, ("", f"{how} {hashlib.sha256(np.ascontiguousarray(numbers)).hexdigest()}")]
+    return [*base, ("", f"{how} {hashlib.sha256(np.ascontiguousarray(numbers).data).hexdigest()}")]
 
 
 class RowSpans(NamedTuple):

@@ -19,8 +19,9 @@ from cellpipes._storage.arrays import LibraryArray, StoredArray
 from cellpipes._storage.container import Container
 from cellpipes._storage.descriptors import release_files
 from cellpipes._storage.elements import element_matrix
+from cellpipes._storage.gaps import Gaps, SparsePart
 from cellpipes._storage.hdf5 import HDF5Container
-from cellpipes._storage.hdf5_arrays import hdf5_header
+from cellpipes._storage.hdf5_arrays import hdf5_header, warn_if_unfinished
 from cellpipes._storage.hdf5_writers import is_handle_of, pin_local_file
 from cellpipes._storage.lazy import dask_matrix
 from cellpipes._storage.location import Location
@@ -28,7 +29,7 @@ from cellpipes._storage.matrix import Matrix
 from cellpipes._storage.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays
 from cellpipes._storage.trees import LocalTree, ZipTree, find_metadata
 from cellpipes._storage.zarr_arrays import zarr_header
-from cellpipes._storage.zarr_store import ZarrContainer
+from cellpipes._storage.zarr_store import ZarrContainer, watched
 
 
 def as_matrix(value: Any, name: str) -> Matrix:
@@ -130,7 +131,11 @@ def _zarr_home(node: Any) -> Container | None:
     return None
 
 
-def _held_array(node: Any, name: str) -> StoredArray:
+def _held_array(node: Any, name: str, part: SparsePart | None) -> StoredArray:
     """Read through the user's own handle, where no file can be found behind it."""
-    header = hdf5_header(node, name) if isinstance(node, h5py.Dataset) else zarr_header(node, name)
-    return LibraryArray(header, partial(nullcontext, node))
+    if isinstance(node, h5py.Dataset):
+        if part is not None:
+            warn_if_unfinished(node, name)
+        return LibraryArray(hdf5_header(node, name), partial(nullcontext, node))
+    gaps = part and Gaps.of(node, name, part)
+    return LibraryArray(zarr_header(node, name), partial(nullcontext, watched(node, gaps) if gaps else node))

@@ -5,7 +5,7 @@ import os
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -42,6 +42,10 @@ class Tree(ABC):
         """Raise if what was pinned has changed."""
 
     def stored_bytes(self) -> int | None:
+        return None
+
+    def known_keys(self) -> list[str] | None:
+        """Return every key of what was pinned, if that takes no request."""
         return None
 
     @abstractmethod
@@ -89,6 +93,9 @@ class LocalTree(Tree):
     def stored_bytes(self) -> int | None:
         return sum(stamp.size for stamp in self._stamps.values()) if self._stamps else None
 
+    def known_keys(self) -> list[str] | None:
+        return None if self._stamps is None else list(self._stamps)
+
     def version(self) -> str | None:
         if not self._stamps:
             return None
@@ -120,6 +127,8 @@ class RemoteTree(Tree):
 
     def __init__(self, location: Location, marker: File | None = None) -> None:
         self.name = location.name
+        # Told of each key that a read does not find.
+        self.on_missing: Callable[[str], None] | None = None
         self._location = location
         self._marker = marker
 
@@ -138,9 +147,14 @@ class RemoteTree(Tree):
         return network.list_names((self._location / prefix).name)
 
     def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
-        return fetch_merged(
+        pieces = fetch_merged(
             [request._replace(name=(self._location / request.name).name) for request in requests]
         )
+        for request, piece in zip(requests, pieces, strict=True):
+            if piece is None and self.on_missing:
+                self.check()  # A store that was deleted or written again has an error of its own.
+                self.on_missing(request.name)
+        return pieces
 
 
 def find_metadata(folder: Location) -> File | None:
@@ -186,6 +200,9 @@ class ZipTree(Tree):
 
     def stored_bytes(self) -> int | None:
         return sum(info.compress_size for info in self._entries.values())
+
+    def known_keys(self) -> list[str] | None:
+        return list(self._entries)
 
     def list_dir(self, prefix: str) -> list[str]:
         return sorted({key.partition("/")[0] for key in self.pin(prefix)._entries})

@@ -143,8 +143,8 @@ def direct_array(array: Any, header: Header, tree: Tree) -> StoredArray | None:
         compressor = codec.get("configuration", {}).get("cname")
         if compressor is not None and codecs.blosc_step(compressor) not in codecs.DECODERS:
             raise ValueError(
-                f"{header.name} is compressed by Blosc with {compressor}, which numcodecs, and so zarr, cannot "
-                "decode. Write it again with lz4 or zstd."
+                f"{header.name} is compressed by Blosc with {compressor}, which zarr cannot decode. "
+                "Write it again with lz4 or zstd."
             )
     steps = _steps(listed)
     grid = array.metadata.to_dict().get("chunk_grid", {"name": "regular"})

@@ -9,13 +9,14 @@ from typing import Any
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
-from zarr.storage import LocalStore
+from zarr.storage import LocalStore, StorePath, WrapperStore
 
 from cellpipes._storage.arrays import LibraryArray, StoredArray
 from cellpipes._storage.checks import reading
 from cellpipes._storage.container import Container
 from cellpipes._storage.descriptors import release_files
 from cellpipes._storage.files import File
+from cellpipes._storage.gaps import Gaps, SparsePart
 from cellpipes._storage.network import Request
 from cellpipes._storage.trees import LocalTree, RemoteTree, Tree
 from cellpipes._storage.zarr_arrays import direct_array, zarr_header
@@ -25,6 +26,7 @@ class TreeStore(Store):
     """Shows a `Tree` to the zarr package, so that its reads too are retried, checked and fork-safe."""
 
     supports_writes = False
+    supports_partial_writes = False
     supports_deletes = False
     supports_listing = True
 
@@ -63,6 +65,9 @@ class TreeStore(Store):
     async def set(self, key: str, value: Buffer) -> None:
         self._check_writable()
 
+    async def set_partial_values(self, key_start_values: Iterable[Any]) -> None:
+        self._check_writable()  # zarr requires this method up to 3.1.2.
+
     async def delete(self, key: str) -> None:
         self._check_writable()
 
@@ -79,6 +84,28 @@ class TreeStore(Store):
 
     def list(self) -> AsyncIterator[str]:
         return self.list_prefix("")
+
+
+class _WatchedStore(WrapperStore[Store]):
+    """Reports the missing files of one array in a store of the user's."""
+
+    gaps: Gaps
+    prefix: str
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        found = await super().get(key, prototype, byte_range)
+        if found is None:
+            self.gaps.check_missing(key.removeprefix(self.prefix))
+        return found
+
+
+def watched(array: Any, gaps: Gaps) -> Any:
+    """Return the same zarr array, with each file that a read does not find judged by `gaps`."""
+    store = _WatchedStore(array.store)
+    store.gaps, store.prefix = gaps, f"{array.path}/"
+    return zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path)))
 
 
 @contextmanager
@@ -119,7 +146,7 @@ class ZarrContainer(Container):
         finally:
             release_files()
 
-    def open_array(self, node: Any, name: str) -> StoredArray:
+    def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
         tree = self._tree.pin(node.path)
         zarr_format = node.metadata.zarr_format
         if isinstance(tree, RemoteTree) or node.store_path.store.read_only is False:
@@ -135,4 +162,9 @@ class ZarrContainer(Container):
             header, partial(_pinned_array, tree, zarr_format)
         )
         array.version = tree.version()
+        if gaps := part and Gaps.of(node, name, part):
+            if isinstance(tree, RemoteTree):
+                tree.on_missing = gaps.check_missing
+            else:
+                gaps.check_listing(tree.known_keys() or [])
         return array
