@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import cellpipes
 from cellpipes._catalog import encode_column, open_catalog
 from tests.catalog.samples import labels, make, multi, save
 
@@ -209,3 +210,40 @@ def test_a_dose_is_one_label_in_float32_and_float64():
     ids = make("ab", id=[2.0**24, 2.0**24 + 1])
     fixed = open_catalog(ids, obs="id", categories={"id": [2.0**24]}, unknown="missing")
     assert fixed.columns["id"].values.tolist() == [0, -1]
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("columns", "dtype"),
+    [
+        ([pd.array([2**24 + 1, None], "Int64")], "f8"),
+        ([pd.array([-(2**24) - 1, 3], "Int32")], "f8"),
+        ([pd.array([2**24, None], "Int64")], "f4"),
+        ([pd.array([2**60 + 1, 3], "Int64")], "i8"),
+        ([[2**24 + 1, NAN]], "f8"),
+        ([[2**24 + 1, 3], None], "f8"),
+        ([[2**24 + 1, 3], np.float32([1, NAN])], "f8"),
+        ([[1e300, 0.5]], "f8"),
+        ([[np.inf, 0.5]], "f4"),
+    ],
+    ids=str,
+)
+def test_whole_numbers_reach_a_batch_exactly(tmp_path, columns, dtype):
+    parts = [make("ab") if column is None else make("ab", c=column) for column in columns]
+    cells = cellpipes.open([save(part, tmp_path / f"{i}.h5ad") for i, part in enumerate(parts)], obs="c")
+    (batch,) = cells.assign(again=cells.obs["c"].array).batch(4)
+    expected = [value for column in columns for value in ([NAN] * 2 if column is None else column)]
+    for found in (batch["c"].numpy(), batch["again"].numpy()):
+        assert found.dtype == dtype
+        np.testing.assert_array_equal(found, [NAN if pd.isna(value) else value for value in expected])
+
+
+def test_fractions_stay_float32():
+    assert encode_column(pd.Series([0.1, 2**24 + 1.5, NAN]), "c").values.dtype == np.float32
+
+
+def test_integers_that_no_float_holds_are_not_rounded_in_silence():
+    with pytest.warns(UserWarning, match="rounds its largest integers"):
+        stacked([2**60 + 1, 0], None)
+    with pytest.raises(ValueError, match="no one type holds all its integers"):
+        stacked([2**60 + 1, 0], [0.5, 1])

@@ -15,7 +15,7 @@ from cellpipes._storage.matrix import Array, Matrix
 class Column:
     """An obs column as numbers, one for each cell."""
 
-    # Codes (-1 for missing) or integers of any width, which batches widen to int64; bool; or float32.
+    # Codes (-1 for missing) or integers of any width, which batches widen to int64; bool; or floats.
     values: Array
     # The label of each code, or None for a numeric column.
     categories: pd.Index | None = None

@@ -11,6 +11,7 @@ from cellpipes._catalog.catalog import Column
 from cellpipes._catalog.messages import listing
 from cellpipes._storage.matrix import Array
 
+LAST_EXACT_FLOAT64 = 2**53
 NULLABLE_OF_CONTENT = {
     "boolean": "boolean",
     "integer": "Int64",
@@ -23,7 +24,7 @@ NULLABLE_OF_CONTENT = {
 def encode_column(
     series: pd.Series, name: str, *, categories: Iterable[Any] | None = None, unknown: str = "error"
 ) -> Column:
-    """Encode labels as codes, and numbers as integers, bools or float32.
+    """Encode labels as codes, and numbers as integers, bools or floats.
 
     Parameters
     ----------
@@ -81,14 +82,42 @@ def as_labels(series: pd.Series, name: str) -> pd.Categorical:
 
 
 def _numbers(series: pd.Series, name: str) -> Array:
-    if not isinstance(series.dtype, np.dtype) or series.dtype.kind == "f":
-        return np.array(series.to_numpy(np.float32, na_value=np.nan))
-    values: Array = series.to_numpy()
+    if series.dtype.kind == "f" or not (isinstance(series.dtype, np.dtype) or exceeds_float64(series)):
+        return _floats(series)
+    if series.hasnans:
+        warnings.warn(
+            f"The column {name!r} has missing values, so batches hold it as float64, which rounds its "
+            "largest integers. Use categories=, or fill the gaps and add it with .assign.",
+            stacklevel=2,
+        )
+        return np.array(series.to_numpy(np.float64, na_value=np.nan))
+    values: Array = series.to_numpy(getattr(series.dtype, "numpy_dtype", series.dtype))
     if values.dtype.kind == "b":
         return values.copy()
     if int(values.max(initial=0)) >= 2**63:
         raise OverflowError(f"The column {name!r} holds integers too large for int64. Use categories=.")
     return _narrow(values)
+
+
+def exceeds_float64(series: pd.Series) -> bool:
+    """Tell whether the column has integers that a float64 may round."""
+    if series.dtype.kind not in "iu" or not series.count():
+        return False
+    return max(int(series.max()), -int(series.min())) > LAST_EXACT_FLOAT64
+
+
+def _floats(series: pd.Series) -> Array:
+    """Return float32, or float64 where that would change a whole number such as an id, or overflow."""
+    wide: Array = series.to_numpy(np.float64, na_value=np.nan)
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(np.float32)
+    is_finite = np.isfinite(wide)
+    values, rounded = wide[is_finite], narrow[is_finite]
+    if not np.array_equal(values, rounded):
+        are_integers = np.all((values == np.floor(values)) & (np.abs(values) <= LAST_EXACT_FLOAT64))
+        if are_integers or np.isinf(rounded).any():
+            return wide.copy()
+    return narrow
 
 
 def _narrow(integers: Array) -> Array:

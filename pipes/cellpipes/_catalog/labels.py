@@ -6,9 +6,9 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from cellpipes._catalog.encoding import as_labels, is_numeric, unbox
+from cellpipes._catalog.encoding import as_labels, exceeds_float64, is_numeric, unbox
 from cellpipes._catalog.items import PLAIN
-from cellpipes._catalog.messages import ConflictError
+from cellpipes._catalog.messages import ConflictError, listing
 from cellpipes._catalog.pairing import Pairing, Placed
 from cellpipes._storage.matrix import Array
 
@@ -124,7 +124,7 @@ def concatenate(pieces: list[pd.Series], sources: list[str], name: str) -> pd.Se
     # A column with no value has whatever type its writer chose, which says nothing.
     telling = [piece for piece in pieces if piece.notna().any()] or pieces[:1]
     if all(is_numeric(piece) for piece in telling):
-        return _concatenate_numbers(pieces)
+        return _concatenate_numbers(pieces, name)
     if all(piece.dtype != "category" and not is_numeric(piece) for piece in telling):
         blank = telling[0].iloc[:0]
         filled = [piece if piece.notna().any() else _take(blank, np.full(len(piece), -1)) for piece in pieces]
@@ -151,9 +151,14 @@ def concatenate(pieces: list[pd.Series], sources: list[str], name: str) -> pd.Se
     return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), union, ordered=ordered))
 
 
-def _concatenate_numbers(pieces: list[pd.Series]) -> pd.Series:
+def _concatenate_numbers(pieces: list[pd.Series], name: str) -> pd.Series:
     types = {getattr(piece.dtype, "numpy_dtype", piece.dtype) for piece in pieces if is_numeric(piece)}
     dtype = np.result_type(*types)
+    if dtype.kind == "f" and any(map(exceeds_float64, pieces)):
+        raise ConflictError(
+            f"The column {name!r} is stored as {listing(sorted(map(str, types)))}, and no one type holds all "
+            "its integers exactly. Store it in the same type everywhere."
+        )
     values = np.concatenate(
         [
             piece.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else dtype.type(0))
