@@ -1,17 +1,14 @@
 """Cell Ranger's Matrix Market folders."""
 
-import codecs
-import csv
-import gzip
-import io
 import re
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
 
 from cellpipes._catalog.items import Item
-from cellpipes._catalog.messages import listing, reading
+from cellpipes._catalog.messages import listing
+from cellpipes._catalog.name_lists import read_barcodes, read_features, read_peaks
 from cellpipes._catalog.tables import FrameTable, Table
 from cellpipes._catalog.tenx import split_by_type
 from cellpipes._storage import Location, describe_mtx, read_mtx
@@ -21,7 +18,6 @@ from cellpipes._storage.matrix import Array
 MATRIX_FILE = re.compile(r"(?!\._)(?P<prefix>.*?)(matrix)?\.mtx(\.gz)?", re.IGNORECASE)
 FEATURE_FILES = ("features.tsv", "genes.tsv", "peaks.bed")
 FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
-HEADINGS = {"0", "barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
 
 
 def read_mtx_folder(location: Location) -> Item | None:
@@ -43,9 +39,11 @@ def read_mtx_folder(location: Location) -> Item | None:
     else:
         return None
     barcodes = _beside(folder, prefix, ("barcodes.tsv",))
-    obs = NamesTable([row[0] for row in _less_heading(read_rows(barcodes), matrix, 0)], barcodes.name)
     features = _beside(folder, prefix, FEATURE_FILES)
-    var = _features_table(_less_heading(read_rows(features, ",;"), matrix, 1), features)
+    shape = cache(lambda: describe_mtx(matrix, transpose=True).shape)
+    obs = NamesTable(read_barcodes(barcodes, lambda: shape()[0]), barcodes.name)
+    read = read_peaks if features.basename.removesuffix(".gz").endswith(".bed") else read_features
+    var = _features_table(read(features, lambda: shape()[1]), features)
     return split_by_type(location.name, obs, var, partial(read_mtx, matrix, transpose=True))
 
 
@@ -58,45 +56,7 @@ def _beside(folder: Location, prefix: str, names: tuple[str, ...]) -> Location:
     raise FileNotFoundError(f"{folder.name} has a matrix, but no {wanted} (plain or .gz) to go with it.")
 
 
-def read_rows(location: Location, other_separators: str = "") -> list[list[str]]:
-    """Read tab-separated text, gzipped or not, however an editor or a spreadsheet saved it."""
-    with reading(location.name):
-        with location.open() as file:
-            raw = file.read()
-        text = _decode(gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw).rstrip("\x1a")
-        lines = [line for line in io.StringIO(text, None) if not line.isspace()]
-        fitting = [
-            mark for mark in other_separators if "\t" not in text and all(mark in line for line in lines)
-        ]
-        reader = csv.reader(lines, delimiter=fitting[0] if fitting else "\t")
-        rows = [[field.strip() for field in row] for row in reader]
-    return [row for row in rows if any(row)]
-
-
-def _less_heading(rows: list[list[str]], matrix: Location, axis: int) -> list[list[str]]:
-    """Drop the line of column names that R and pandas write, if the matrix has no place for it."""
-    if (
-        rows
-        and rows[0][0].lower() in HEADINGS
-        and len(rows) > describe_mtx(matrix, transpose=True).shape[axis]
-    ):
-        return rows[1:]
-    return rows
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
-
-
 def _features_table(rows: list[list[str]], location: Location) -> Table:
-    if location.basename.removesuffix(".gz").endswith(".bed"):
-        peaks = ["{}:{}-{}".format(*row) for row in rows if len(row) >= 3 and not row[0].startswith("#")]
-        rows = [[peak, peak, "Peaks"] for peak in peaks]
     width = max((max(i for i, field in enumerate(row) if field) + 1 for row in rows), default=1)
     for number, row in enumerate(rows, 1):
         # Without its type, a feature would silently join the wrong modality.

@@ -1,6 +1,7 @@
 """Cell Ranger's h5 files, and the split of its matrices into modalities."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
@@ -17,12 +18,13 @@ from cellpipes._catalog.tables import Table, TableRows
 from cellpipes._storage import Container
 from cellpipes._storage.matrix import Array, Matrix
 
-# Other feature types keep their own names.
-MODALITY_OF_TYPE = {"Gene Expression": "rna", "Peaks": "atac", "Antibody Capture": "prot"}
+# By `_letters`. Other feature types keep their own names.
+MODALITY_OF_TYPE = {"geneexpression": "rna", "peaks": "atac", "antibodycapture": "prot"}
 # How Cell Ranger's other types end.
 OTHER_TYPES = ("Capture", "Custom", "Motifs")
 # The var columns have the names that scanpy gives them.
 VAR_COLUMNS = {"id": "gene_ids", "feature_type": "feature_types"}
+OBS_COLUMNS = ("filtered_barcodes",)
 
 
 class TenxModality(Modality):
@@ -48,15 +50,36 @@ class TenxModality(Modality):
         return Element(take_columns(whole.matrix, self._features), TableRows(self._var, self._features))
 
 
+def _letters(kind: str) -> str:
+    """Return what stays of a feature type however it is capitalised and spaced."""
+    return re.sub(r"[\W_]+", "", kind).casefold()
+
+
+def has_cell_ranger_type(kinds: Iterable[str]) -> bool:
+    """Tell whether any of these is a feature type of Cell Ranger's, unlike a biotype or a gene's name."""
+    return any(
+        _letters(kind) in MODALITY_OF_TYPE or kind.endswith(OTHER_TYPES) or _letters(kind).endswith("capture")
+        for kind in set(kinds)
+    )
+
+
+def _modality_names(kinds: list[str], counts: Array) -> list[str]:
+    """Return the modality of each spelling. A type with no name of ours takes its commonest spelling."""
+    if not has_cell_ranger_type(kinds):
+        return ["rna"]  # Another tool's third column, such as the biotype.
+    names = {"": "rna", **MODALITY_OF_TYPE}
+    for i in np.argsort(-counts, kind="stable"):
+        names.setdefault(_letters(kinds[i]), " ".join(kinds[i].split()))
+    return [names[_letters(kind)] for kind in kinds]
+
+
 def split_by_type(name: str, obs: Table, var: Table, open_whole: Callable[[], Matrix]) -> Item:
     """Make a modality of each feature type. They share one matrix, which is opened on first use."""
     types = var.column("feature_types") if "feature_types" in var.columns else pd.Series([], dtype=object)
     codes, found = pd.factorize(types)
-    names = [MODALITY_OF_TYPE.get(kind, kind) or "rna" for kind in found]
-    if not any(kind in MODALITY_OF_TYPE or kind.endswith(OTHER_TYPES) for kind in map(str, found)):
-        names = ["rna"]  # Another tool's third column, such as the biotype.
+    names = _modality_names([str(kind) for kind in found], np.bincount(codes[codes >= 0]))
     matrix = cache(open_whole)
-    if len(names) == 1:
+    if len(set(names)) == 1:
         return Item(name, {names[0]: TenxModality(name, obs, var, matrix)})
     modalities: dict[str, Modality] = {}
     for key in dict.fromkeys(names):
@@ -72,8 +95,10 @@ def read_tenx(container: Container, root: Any) -> Item | None:
         members = [key for key in features if key not in ("name", "_all_tag_keys")]
         members.sort(key=lambda key: (key != "id", key != "feature_type"))
         columns = {VAR_COLUMNS.get(key, key): key for key in members if not nodes.is_group(features[key])}
+        if "gene_id" in columns:  # Its features are probes, several to a gene.
+            columns |= {"gene_ids": "gene_id", "probe_ids": "id"}
         var = GroupTable(container, "matrix/features", "name", columns)
-        obs = GroupTable(container, "matrix", "barcodes", {})
+        obs = GroupTable(container, "matrix", "barcodes", {k: k for k in OBS_COLUMNS if k in root["matrix"]})
         return split_by_type(container.name, obs, var, partial(open_matrix, container, "matrix", tenx=True))
     genomes = [key for key in root if nodes.is_group(root[key]) and {"barcodes", "genes"} <= set(root[key])]
     modalities: dict[str, Modality] = {
