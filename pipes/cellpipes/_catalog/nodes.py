@@ -1,5 +1,6 @@
 """Attributes and one-dimensional values from the groups and arrays of HDF5 and zarr."""
 
+import math
 from typing import Any
 
 import h5py
@@ -83,8 +84,12 @@ def check_fits_memory(length: int, item_bytes: int, name: str) -> None:
 
 
 def check_names_are_stored(node: Any, name: str) -> None:
-    """Refuse a header that claims far more names than the file has bytes for."""
-    if isinstance(node, h5py.Dataset) and node.size > 10**6 and node.id.get_storage_size() * 100 < node.size:
+    """Refuse a header that claims far more names than the file has room for."""
+    if not isinstance(node, h5py.Dataset) or node.size <= 10**6 or node.is_virtual:
+        return
+    # By chunks, since numbered names can compress to next to nothing.
+    room = node.id.get_num_chunks() * math.prod(node.chunks) if node.chunks else node.id.get_storage_size()
+    if room * 100 < node.size:
         raise ValueError(f"{name} claims {node.size:,} names but stores next to none. Its header is damaged.")
 
 
@@ -117,7 +122,11 @@ def read_column(node: Any, name: str) -> Any:
         values = read_array(node, name)
         if values.size != len(values):
             raise ConflictError(f"{name} has shape {values.shape}, and is not a column.")
-        return values.ravel()
+        names = enum_names(node.dtype)
+        return from_enum(values.ravel(), names) if names else values.ravel()
+    if "levels" in node and "values" in node:  # An h5Seurat's factor, numbered from 1.
+        codes = read_column(node["values"], name)
+        return categorical(np.where(codes > 0, codes - 1, codes), node["levels"], name)
     if "codes" in node and "categories" in node:
         ordered = bool(integer_attribute(node, "ordered"))
         return categorical(read_column(node["codes"], name), node["categories"], name, ordered=ordered)
@@ -128,6 +137,31 @@ def read_column(node: Any, name: str) -> Any:
         values[read_column(node["mask"], name).astype(bool)] = None
         return values
     return read_elem(guarded(node))
+
+
+def enum_names(dtype: Any) -> dict[str, int]:
+    """Return the value of each name, if this is an HDF5 enum: hdf5r stores factors and logicals so."""
+    return {_decode(name): value for name, value in (h5py.check_enum_dtype(dtype) or {}).items()}
+
+
+def from_enum(values: Array, names: dict[str, int]) -> Any:
+    """Return a factor as a categorical, and a logical as its zeros and ones, with NA missing."""
+    numbers = values.astype(values.dtype.str)
+    if set(names) <= {"FALSE", "TRUE", "NA"}:
+        is_missing = numbers == names["NA"] if "NA" in names else np.zeros(len(numbers), bool)
+        return pd.arrays.IntegerArray(numbers, is_missing) if is_missing.any() else numbers
+    labels = sorted(names, key=names.__getitem__)
+    return pd.Categorical.from_codes(
+        pd.Index([names[label] for label in labels]).get_indexer(numbers), labels
+    )
+
+
+def factor_levels(table: Any, member: str) -> Any:
+    """Return the node with a column's labels, if SeuratDisk left it there with nothing that points to it."""
+    if not isinstance(table, h5py.Group) or "__categories" not in table:
+        return None
+    is_coded = not is_group(table[member]) and table[member].dtype.kind in "iu"
+    return child(table["__categories"], member) if is_coded else None
 
 
 def categorical(codes: Array, labels: Any, name: str, *, ordered: bool = False) -> pd.Categorical:

@@ -68,7 +68,14 @@ def attribute(node: Any, name: str) -> Any:
 
 def _check_type(stored: Any, what: str) -> None:
     # One wrong bit turns a string type into a sequence of no known kind, which crashes the library.
-    if stored.detect_class(h5py.h5t.VLEN):
+    # `detect_class` would take the strings inside a compound for sequences too.
+    kind = stored.get_class()
+    if kind == h5py.h5t.COMPOUND:
+        for number in range(stored.get_nmembers()):
+            _check_type(stored.get_member_type(number), what)
+    elif kind == h5py.h5t.ARRAY:
+        _check_type(stored.get_super(), what)
+    elif kind == h5py.h5t.VLEN:
         raise ValueError(f"{what} holds sequences in place of text or numbers.")
 
 

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from cellpipes._catalog import nodes
@@ -105,6 +106,10 @@ class GroupTable(StoredTable):
                 labels = root[self._path][attribute(node, "categories")]
             ordered = bool(nodes.integer_attribute(labels, "ordered"))
             return nodes.categorical(values, labels, name, ordered=ordered)
+        if (levels := nodes.factor_levels(root[self._path], member)) is not None:
+            # SeuratDisk's first versions kept R's numbering. That shows only where the last level is used.
+            is_from_one = values.max(initial=0) == nodes.length_of(levels) and not (values == 0).any()
+            return nodes.categorical(np.where(values > 0, values - is_from_one, values), levels, name)
         return values
 
 
@@ -119,6 +124,8 @@ class RecordTable(StoredTable):
         node = root[self._path]
         self._check_length(node, name)
         values = nodes.read_array(node, name, column or self.index_name)
+        if column is not None and (names := nodes.enum_names(node.dtype[column])):
+            return nodes.from_enum(values, names)
         if column is not None and values.dtype.kind in "iu":
             labels = nodes.child(root, f"uns/{column}_categories")
             # obs and var shared these names, so labels that are too few belong to the other table.

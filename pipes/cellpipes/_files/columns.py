@@ -1,6 +1,7 @@
 """What a table's columns are, without reading all of a long one."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,6 +40,13 @@ def describe_column(modality: Modality, name: str) -> ColumnReport:
     return ColumnReport("labels", len(labels), tuple(str(label) for label in labels[:_EXAMPLES]))
 
 
+def _is_a_factor_of_r(table: Any, name: str) -> bool:
+    node = table[name]
+    if nodes.is_group(node):
+        return "levels" in node
+    return bool(nodes.enum_names(node.dtype)) or nodes.factor_levels(table, name) is not None
+
+
 def _head(modality: Modality, name: str) -> pd.Series | None:
     """Read the start of a column, or give None for a layout that only the table's own reader knows."""
     if not isinstance(modality, StoredModality):
@@ -46,7 +54,7 @@ def _head(modality: Modality, name: str) -> pd.Series | None:
     with root_of(modality.container) as root:
         table = root[f"{modality.prefix}obs"]
         node = nodes.child(table, name) if nodes.is_group(table) else None
-        if node is None or "categories" in node.attrs:
+        if node is None or "categories" in node.attrs or _is_a_factor_of_r(table, name):
             return None
         if nodes.is_group(node) and "codes" in node:
             return pd.Series(nodes.categorical(np.empty(0, np.int8), node["categories"], modality.obs.name))
