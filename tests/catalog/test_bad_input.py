@@ -22,7 +22,7 @@ def path(tmp_path):
         ({"matrices": "layers/count"}, KeyError, r"a.h5ad has no layers/count.*'X', 'layers/counts'"),
         ({"matrices": "layers"}, KeyError, "has no layers"),
         ({"matrices": "raw/X"}, KeyError, "has no raw/X"),
-        ({"matrices": "obs/n"}, KeyError, "has no obs/n"),
+        ({"matrices": "obs/n"}, KeyError, "obs/n of .*a.h5ad cannot be .*obs= reads"),
         ({"matrices": [1]}, TypeError, "matrices= takes"),
         ({"obs": "celltype"}, KeyError, r"'celltype' in .*a.h5ad. Did you mean 'cell_type'.*'n'"),
         ({"obs": {"index": "n"}}, ValueError, "collide: 'index'"),
@@ -182,3 +182,20 @@ def test_a_bad_mtx_folder(tmp_path, name, text, message):
     file.unlink() if text is None else file.write_text(text)
     with pytest.raises((FileNotFoundError, ValueError), match=message):
         open_catalog(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "element", ["obsp/graph", "varm/loadings", "raw/varm/loadings", "varp/graph", "uns/table"]
+)
+def test_a_part_that_is_no_matrix_of_cells_is_not_called_missing(tmp_path, element):
+    adata = make()
+    adata.obsp["graph"] = adata.varp["graph"] = adata.varm["loadings"] = adata.uns["table"] = np.eye(4)
+    adata.raw = adata
+    plain, paired = (
+        save(adata, tmp_path / "a.h5ad"),
+        save(multi(rna=adata, b=make(genes="p")), tmp_path / "b.h5mu"),
+    )
+    attempts = [(adata, element), (plain, element), (paired, f"rna/{element}")]
+    for data, name in attempts + [(paired, element)] * (not element.startswith("raw")):
+        with pytest.raises(KeyError, match=f"{element} of .* cannot be a batch's matrix.*obsm/NAME"):
+            open_catalog(data, matrices=name)

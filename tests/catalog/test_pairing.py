@@ -158,3 +158,26 @@ def test_a_bare_name_is_global_and_a_prefixed_one_is_the_modalitys_own():
     catalog = quietly(open_catalog, mdata, obs=["leiden", "rna:leiden"])
     assert labels(catalog.columns["leiden"]) == ["5", "5"]
     assert labels(catalog.columns["rna:leiden"]) == ["0", "1"]
+
+
+@pytest.mark.parametrize("ending", ["", "h5mu", "zarr"])
+def test_a_modality_with_labels_and_no_matrix(tmp_path, ending):
+    rna, receptors = make("abcd"), make("db", [], clone=pd.Categorical(["c2", "c1"]))
+    receptors.X = None
+    receptors.obsm["umap"] = np.eye(2)
+    mdata = multi(rna=rna, airr=receptors)
+    data = save(mdata, tmp_path / f"a.{ending}") if ending else mdata
+    for source in (data, [data], {"rna": rna, "airr": receptors}):
+        catalog = open_catalog(source, obs={"clone": "airr:clone"})
+        assert list(catalog.matrices) == ["rna"]
+        assert_holds(catalog, "rna", rna)
+        assert catalog.columns["clone"].values.tolist() == [-1, 0, -1, 1]
+    with pytest.raises(KeyError, match="has no X"):
+        open_catalog(data, matrices="airr")
+
+
+def test_a_modality_whose_matrix_is_a_layer_is_not_passed_over():
+    atac = make(genes="pq")
+    atac.layers["counts"], atac.X = atac.X, None
+    with pytest.raises(KeyError, match=r"has no X.*'layers/counts'"):
+        open_catalog({"rna": make(), "atac": atac})

@@ -5,6 +5,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
 import zarr
 
 import cellpipes
@@ -27,11 +28,16 @@ MUDATA = [
     "multiome_muon_early_no_obsmap.h5mu",
 ]
 TENX = [
+    "cellbender_N701.h5",
     "tenx_citeseq_rna_adt.h5",
     "tenx_v2_multiple_genomes.h5",
     "tenx_v3_descending_indices.h5",
     "tenx_v3_mtx",
+    "visium_probe.h5",
 ]
+LABELS_ONLY = "dextramer_airr.h5mu"
+STARSOLO = "starsolo"
+OTHER_FORMATS = ["kallisto_genes.loom", "soma_pbmc_small.tar.gz"]
 NO_X = "snapatac2_no_X_fragments_in_obsm.h5ad"
 
 
@@ -92,7 +98,8 @@ def assert_same_table(found, expected):
 
 
 def test_every_file_is_covered(shared_data):
-    assert {path.name for path in shared_data.iterdir()} == {*ANNDATA, *MUDATA, *TENX, NO_X, "MANIFEST.tsv"}
+    covered = {*ANNDATA, *MUDATA, *TENX, *OTHER_FORMATS, NO_X, LABELS_ONLY, STARSOLO}
+    assert {path.name for path in shared_data.iterdir()} == {*covered, "MANIFEST.tsv"}
 
 
 @pytest.mark.parametrize("name", ANNDATA)
@@ -159,3 +166,29 @@ def test_two_files_of_one_multiome(shared_data):
 def test_no_matrix(shared_data):
     with pytest.raises(KeyError, match=rf"{NO_X} has no X.*'obsm/fragment_single'"):
         cellpipes.open(shared_data / NO_X)
+
+
+def test_a_modality_with_labels_only(shared_data):
+    root = open_group(shared_data / LABELS_ONLY)
+    counts, labels = (ad.io.read_elem(root[path]) for path in ("mod/gex/X", "mod/airr/obs"))
+    cells = cellpipes.open(shared_data / LABELS_ONLY, obs=list(labels))
+    (batch,) = cells.batch(len(cells))
+    assert list(cells.var) == ["gex"]
+    np.testing.assert_array_equal(batch["gex"], counts)
+    for name in labels:
+        assert_labels(cells, batch, name, labels.rename(index=str).loc[cells.obs.index, name])
+
+
+def test_starsolo(shared_data):
+    folder = shared_data / STARSOLO / "Gene/filtered"
+    cells = cellpipes.open(folder)
+    (batch,) = cells.batch(len(cells))
+    assert (batch["rna"].to_scipy() != scipy.io.mmread(folder / "matrix.mtx").T).nnz == 0
+    genes = pd.read_csv(folder / "genes.tsv", sep="\t", header=None, keep_default_na=False)
+    assert list(cells.var["rna"].index) == list(genes[1])
+
+
+@pytest.mark.parametrize("name", OTHER_FORMATS)
+def test_other_formats_are_refused(shared_data, name):
+    with pytest.raises(ValueError, match="These are read"):
+        cellpipes.open(shared_data / name)

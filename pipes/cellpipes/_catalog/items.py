@@ -16,6 +16,12 @@ from cellpipes._storage.matrix import Matrix
 
 # The key of a plain AnnData in `Item.modalities`.
 PLAIN = ""
+_OTHER_PARTS = {
+    "obs": "holds columns, which obs= reads.",
+    "obsp": "holds graphs of cells by cells. To load a graph's rows all the same, store it in obsm.",
+    "uns": "is not arranged by cell. If this has a row for each cell, store it in obsm.",
+    **dict.fromkeys(("var", "varm", "varp"), "has a row for each feature, not for each cell."),
+}
 
 
 class Element(NamedTuple):
@@ -50,12 +56,23 @@ class Modality(ABC):
     def element(self, path: str) -> Element:
         """Open a matrix, and check its shape against obs and var."""
         if not self.has(path):
+            check_is_matrix_path(path, self.name)
             there = self.elements()
             fix = f"Choose with matrices= from: {listing(there)}." if there else "It holds no matrix at all."
             raise KeyError(f"{self.name} has no {path}. {fix}")
         element = self._open(path)
         check_shape(element, self.obs)
         return element
+
+
+def check_is_matrix_path(path: str, name: str) -> None:
+    """Refuse the parts of an AnnData that `matrices=` never reads, whether or not this one has them."""
+    kind = path.removeprefix("raw/").partition("/")[0]
+    if kind in _OTHER_PARTS:
+        raise KeyError(
+            f"{path} of {name} cannot be a batch's matrix: {kind} {_OTHER_PARTS[kind]} "
+            "Choose with matrices= from X, layers/NAME, raw/X and obsm/NAME."
+        )
 
 
 def check_shape(element: Element, obs: Table) -> None:

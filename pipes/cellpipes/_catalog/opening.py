@@ -8,7 +8,7 @@ import numpy as np
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.collection import Collection
 from cellpipes._catalog.features import join_features
-from cellpipes._catalog.items import PLAIN, Element, Item
+from cellpipes._catalog.items import PLAIN, Element, Item, check_is_matrix_path
 from cellpipes._catalog.messages import choices, listing
 from cellpipes._catalog.pairing import Pairing, Placed, pair
 from cellpipes._catalog.remapped import take_rows
@@ -81,8 +81,18 @@ def resolve_matrices(matrices: Names | None, items: Sequence[Item]) -> dict[str,
     """Give the modality and element of each batch key."""
     modalities = list(dict.fromkeys(key for item in items for key in item.modalities))
     if matrices is None:
-        return {key or "X": Address(key, "X") for key in modalities}
+        measured = [key for key in modalities if _has_features(key, items)]
+        return {key or "X": Address(key, "X") for key in measured or modalities}
     return {key: _resolve(key, path, modalities, items) for key, path in by_key(matrices, "matrices").items()}
+
+
+def _has_features(key: str, items: Sequence[Item]) -> bool:
+    """Tell whether a modality has a matrix over features in any item. Some hold only labels."""
+    return any(
+        own.has("X") or any(not path.startswith("obsm/") for path in own.elements())
+        for item in items
+        if (own := item.modalities.get(key)) is not None
+    )
 
 
 def _resolve(key: str, path: str, modalities: list[str], items: Sequence[Item]) -> Address:
@@ -101,6 +111,7 @@ def _resolve(key: str, path: str, modalities: list[str], items: Sequence[Item]) 
             return Address(modalities[0], path)
         spelled = listing(f"{modality}/{path}" for modality in modalities)
         raise KeyError(f"{items[0].name} has modalities, so say whose {path} is meant: {spelled}.")
+    check_is_matrix_path(path, items[0].name)
     raise KeyError(f"There is no modality {head!r} in {items[0].name}. {choices(head, modalities)}")
 
 
