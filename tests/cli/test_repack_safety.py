@@ -1,6 +1,8 @@
 import os
 import resource
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import h5py
 import pytest
 
 from cellpipes._files import anndata_writing
+from cellpipes._files.scratch import scratch_folder
 from tests.cli.files import cells, paired, read, save
 
 
@@ -71,15 +74,88 @@ def _after_each_matrix(monkeypatch, action):
     monkeypatch.setattr(anndata_writing, "write_csr", lambda *arguments: (write(*arguments), action()))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_nothing(attempt, monkeypatch, number):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    before = signal.signal(number, signal.default_int_handler)  # A background job may ignore it.
     _after_each_matrix(monkeypatch, lambda: signal.raise_signal(number))
     try:
         assert attempt("repack", save(cells(), "in.h5ad"), "out.h5ad").status == 128 + number
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(number, before)
     assert os.listdir() == ["in.h5ad"]
+
+
+def test_a_hangup_is_ignored_under_nohup(run, monkeypatch):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    _after_each_matrix(monkeypatch, lambda: signal.raise_signal(signal.SIGHUP))
+    try:
+        run("repack", save(cells(), "in.h5ad"), "out.h5ad")
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert read("out.h5ad").shape == (6, 4)
+
+
+PAUSING = """
+import sys
+from cellpipes._cli import main
+from cellpipes._files import anndata_writing
+anndata_writing.write_csr = lambda *_: (print(flush=True), input())
+main(sys.argv[1:])
+"""
+
+
+def hidden():
+    return sorted(str(path) for folder in Path().glob(".*") for path in [folder, *folder.rglob("*")])
+
+
+@pytest.mark.slow
+def test_a_rerun_clears_what_a_killed_repack_left_but_not_what_a_running_one_has(run):
+    source = cells()
+    source.X = source.X.tocsc()
+    command = [sys.executable, "-c", PAUSING, "repack", save(source, "in.h5ad"), "first.h5ad"]
+    on_disk = os.environ | {"CELLPIPES_CONVERT_LIMIT": "0"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=on_disk) as first:
+        try:
+            first.stdout.readline()
+            in_use = hidden()
+            assert len(in_use) == 5  # With the draft, the lock, and the conversion's folder and file.
+            run("repack", "in.h5ad", "second.h5ad")
+        finally:
+            first.kill()
+    assert hidden() == in_use
+    run("repack", "in.h5ad", "first.h5ad")
+    assert sorted(os.listdir()) == ["first.h5ad", "in.h5ad", "second.h5ad"]
+
+
+def abandon(name):
+    """Leave a folder as a killed process would."""
+    with scratch_folder(Path()) as folder:
+        (folder / "draft").write_text("unfinished")
+        shutil.copytree(folder, "copy")
+    return Path("copy").rename(name)
+
+
+def test_a_rerun_removes_nothing_that_cellpipes_did_not_write(run):
+    abandon("kept")
+    (abandon(".cellpipes-shared") / "notes").write_text("precious")
+    os.symlink("kept", ".cellpipes-link")
+    os.mkdir(".cellpipes-mine")
+    for name in (".cellpipes-file", ".cellpipes-mine/draft", ".cellpipes-mine/lock"):
+        Path(name).write_text("precious")
+    before = hidden()
+    run("repack", save(cells(), "in.h5ad"), "out.h5ad")
+    assert set(before) - set(hidden()) == {".cellpipes-shared/draft", ".cellpipes-shared/lock"}
+    assert sorted(os.listdir("kept")) == ["draft", "lock"]
+
+
+def test_what_another_machine_left_is_named_and_kept(attempt, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: "node7")
+        folder = abandon(".cellpipes-far")
+    outcome = attempt("repack", save(cells(), "in.h5ad"), "out.h5ad")
+    assert outcome.status == 0
+    assert ".cellpipes-far holds an unfinished file from node7" in outcome.err
+    assert (folder / "draft").exists()
 
 
 def test_a_file_that_appears_meanwhile_is_kept(refusal, monkeypatch):

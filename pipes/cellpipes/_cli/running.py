@@ -61,24 +61,29 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Show warnings as plain lines, and clean up when a scheduler ends the job."""
+    """Show warnings as plain lines, and clean up when a scheduler ends the job or the terminal closes."""
     owner = os.getpid()
 
     def stop(number: int, frame: Any) -> NoReturn:
         if os.getpid() != owner:  # A forked child has nothing of its own to clean up.
             os._exit(128 + number)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The shell and the system may each send one.
         raise SystemExit(128 + number)
 
     def show(message: Warning | str, *where: Any, **more: Any) -> None:
         print(f"warning: {message}", file=sys.stderr)
 
-    before = signal.signal(signal.SIGTERM, stop)
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    signal.signal(signal.SIGTERM, stop)
+    if before[signal.SIGHUP] != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, stop)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show
             yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _explain(error: Exception, options: argparse.Namespace) -> str:

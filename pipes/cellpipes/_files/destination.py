@@ -2,13 +2,13 @@
 
 import errno
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import h5py
 
+from cellpipes._files.scratch import DRAFT, scratch_folder
 from cellpipes._storage import Location
 from cellpipes._storage.trees import find_metadata
 
@@ -46,8 +46,8 @@ def staged(path: Path, *, overwrite: bool) -> Iterator[Path]:
     """Give a path to write to, in a scratch folder, and move the file into place if the block succeeds."""
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(f"The folder {path.parent} is not writable.")
-    with tempfile.TemporaryDirectory(prefix=".cellpipes-", dir=path.parent) as folder:
-        draft = Path(folder) / "draft"
+    with scratch_folder(path.parent) as folder:
+        draft = folder / DRAFT
         yield draft
         with draft.open("rb") as file:
             os.fsync(file.fileno())

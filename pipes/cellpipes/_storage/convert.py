@@ -27,6 +27,8 @@ CONVERT_LIMIT = 4 << 30
 # Entries that are read at once, and that are sorted at once on disk.
 BLOCK = 1 << 20
 BAND = 1 << 22
+# How the names of temporary files and folders begin.
+SCRATCH_PREFIX = ".cellpipes-"
 # Position 0 would mean an unwritten chunk.
 _PADDING = 64
 
@@ -62,7 +64,7 @@ class Entries:
 @contextmanager
 def converting_on_disk(folder: str | os.PathLike[str]) -> Iterator[None]:
     """Convert oversize matrices into temporary files in `folder`. They can be read until the block ends."""
-    with tempfile.TemporaryDirectory(prefix=".cellpipes-", dir=os.path.abspath(folder)) as scratch:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=os.path.abspath(folder)) as scratch:
         token = _scratch_folder.set(scratch)
         try:
             yield
@@ -149,7 +151,7 @@ def _on_disk(entries: Entries, folder: str) -> Matrix:
     edges = np.unique(np.append(indptr.searchsorted(np.arange(0, total, BAND)), [0, entries.shape[0]]))
     record = np.dtype([("row", np.uint32), ("column", entries.index_dtype), ("value", entries.dtype)])
     places = {"column": _PADDING, "value": _PADDING + total * entries.index_dtype.itemsize}
-    descriptor, path = tempfile.mkstemp(dir=folder)
+    descriptor, path = tempfile.mkstemp(prefix=SCRATCH_PREFIX, dir=folder)
     with open(descriptor, "wb") as out, tempfile.TemporaryFile(dir=folder) as dealt:
         _deal(entries, edges, indptr, record, dealt)
         for top, bottom in pairwise(edges.tolist()):
