@@ -105,6 +105,12 @@ def test_a_saved_obs_and_var(tmp_path):
     assert_is_the_tenx_sample(open_catalog(folder_with(tmp_path, **texts)))
 
 
+def test_columns_in_another_order(tmp_path):
+    text = FEATURES.iloc[:, ::-1].to_csv(sep="\t", header=False, index=False)
+    with pytest.raises(ValueError, match="Order its columns as id, name, type"):
+        open_catalog(folder_with(tmp_path, features=text))
+
+
 def test_fields_that_spaces_do_not_tell_apart(tmp_path):
     with pytest.raises(ValueError, match=r"features\.tsv has spaces between.*Save it with tabs"):
         open_catalog(folder_with(tmp_path, features=write_table(FEATURES, quote=False)))

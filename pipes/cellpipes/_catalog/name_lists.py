@@ -37,6 +37,10 @@ def read_features(location: Location, expected: Expected) -> TextRows:
         rows = [row[1:] for row in rows]
     elif _starts_unnamed(heading, rows):
         return _from_var(heading, rows)
+    if _holds_types(rows, 0):
+        raise ValueError(
+            f"{location.name} starts with the feature types. Order its columns as id, name, type."
+        )
     return [[row[0], *row] for row in rows] if _holds_types(rows, 1) else rows
 
 
