@@ -119,7 +119,7 @@ def test_a_million_names_that_take_next_to_no_room(tmp_path, is_virtual):
         del file["X"], file["obs/_index"]
         file["X"] = np.ones((len(names), 1), "u1")
         stored = file.create_dataset(
-            "names", data=names, chunks=names.shape, shuffle=True, **hdf5plugin.Zstd()
+            "names", data=names, chunks=names.shape, shuffle=True, **hdf5plugin.Zstd(15)
         )
         if is_virtual:
             layout = h5py.VirtualLayout(names.shape, names.dtype)

@@ -59,7 +59,7 @@ def test_a_stale_obsmap_and_global_obs(tmp_path, stored):
                 ad.io.write_elem(file["mod"], key, adata)
     else:
         data = mdata
-        mdata._mod.update(rna=rna, atac=atac)
+        getattr(mdata, "_mod", mdata.mod).update(rna=rna, atac=atac)  # Early mudata has a plain dict.
     catalog = open_catalog(data, obs="score")
     assert list(catalog.barcodes()) == list("bcdef")
     assert_holds(catalog, "rna", rna)

@@ -48,7 +48,9 @@ def test_public_anndata_files_keep_their_values(run, shared_data, name):
     for key, values in found.obsm.items():
         if scipy.sparse.issparse(values):
             assert values.shape == expected.obsm[key].shape
-            assert values.sum() == pytest.approx(expected.obsm[key].sum())
+            # Entry by entry: scipy 1.13's `sum` makes a vector as long as the matrix is wide, here a genome.
+            for ours, theirs in zip(*map(scipy.sparse.find, (values, expected.obsm[key])), strict=True):
+                assert_array_equal(ours, theirs)
         else:
             assert_array_equal(values, expected.obsm[key])
 

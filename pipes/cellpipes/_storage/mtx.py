@@ -1,6 +1,7 @@
 """Matrix Market text files."""
 
 import gzip
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -82,7 +83,8 @@ def _read_banner(stream: Any, name: str, compression: str | None) -> _Banner:
 def _parse(lines: list[bytes], record: np.dtype[Any], name: str) -> Array:
     load = partial(np.loadtxt, lines, comments="%", encoding="latin1", ndmin=1)
     try:
-        with suppress(ValueError):
+        # Before 2.3, numpy only warns as it cuts 5.5 down to an integer.
+        with suppress(ValueError), warnings.catch_warnings(action="error", category=DeprecationWarning):
             return np.asarray(load(dtype=record))
         # Some writers spell whole numbers as 5.0 or 1e+05.
         table: Array = load(dtype=[(field, np.float64) for field in record.names or ()])

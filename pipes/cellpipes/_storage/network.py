@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -23,6 +24,16 @@ _SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")
 # By process: connections do not survive a fork. The parent's stay here, as closing them would disturb it.
 _filesystems: dict[tuple[int, str, str], Any] = {}
 _locks: dict[int, threading.Lock] = {}
+
+
+def _forget_the_parents_loop() -> None:
+    """Its thread does not survive a fork, so a child would wait for ever. Newer fsspec does this too."""
+    module = sys.modules.get("fsspec.asyn")
+    if module is not None and not hasattr(module, "reset_after_fork") and hasattr(module, "reset_lock"):
+        module.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_loop)
 
 
 class Request(NamedTuple):
