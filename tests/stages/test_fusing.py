@@ -103,7 +103,7 @@ def test_log1p_equals_numpy_for_any_float(dtype):
     sizes = np.exp(rng.uniform(np.log(limits.tiny), np.log(limits.max), 20_000))
     special = [0, -1, -2, np.inf, -np.inf, np.nan, limits.max, limits.tiny, limits.eps]
     values = np.concatenate([sizes, -sizes, rng.uniform(-1, 3, 20_000), special]).astype(dtype)[None]
-    [batch] = cellpipes.open(anndata.AnnData(values)).batch().log1p("X")
+    [batch] = cellpipes.open(anndata.AnnData(values)).batch().log1p("X").select("X", np.arange(values.size))
     with np.errstate(all="ignore"):
         expected = np.log1p(values.astype(np.longdouble)).astype(dtype)
     np.testing.assert_allclose(batch["X"], expected, rtol=3 * limits.eps, atol=limits.smallest_subnormal)

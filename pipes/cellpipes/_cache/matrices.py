@@ -11,6 +11,7 @@ from cellpipes._kernels import packing
 from cellpipes._runtime.resources import Resources
 from cellpipes._storage.arrays import Header
 from cellpipes._storage.files import LocalFile
+from cellpipes._storage.guarded_map import GuardedMap
 from cellpipes._storage.matrix import Allocate, Array, Layout, Matrix, Provenance, Rows, RowSpans
 from cellpipes._storage.plain import PlainArray
 from cellpipes._values.host_pass import fill_dense, run_pass
@@ -111,7 +112,7 @@ class MemoryCache(PackedMatrix):
 
 
 class FileCache(PackedMatrix):
-    """Reads each row with one `pread`, and checks it, since the kernels that unpack it trust it."""
+    """Reads each row as one range, and checks it, since the kernels that unpack it trust it."""
 
     def __init__(
         self, source: Matrix, rows: Rows | None, directory: Directory, file: LocalFile, position: int
@@ -120,6 +121,7 @@ class FileCache(PackedMatrix):
         self.file, self._is_damaged = file, False
         header = Header(file.name, (self.packed_bytes,), _BYTE, (max(self.packed_bytes, 1),))
         self._bytes = PlainArray(header, file, np.array([position]))
+        self._map, self._position = GuardedMap(file), position
 
     def _runs(self, slots: Rows) -> tuple[Rows, Rows]:
         starts = self.directory.starts[slots]
@@ -128,8 +130,11 @@ class FileCache(PackedMatrix):
     def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
         found = np.empty(len(slots), np.uint32)
         try:
-            if len(slots):
-                self._bytes.read_into(*self._runs(slots), buffer[offsets[0] : offsets[-1]])
+            (starts, ends), target = self._runs(slots), buffer[offsets[0] : offsets[-1]]
+            if self._map.copy(starts + self._position, ends - starts, target):
+                self.file.check()
+            elif len(slots):
+                self._bytes.read_into(starts, ends, target)
             packing.checksum_rows(offsets, buffer.view(np.uint32), found)
             if (found != self.directory.checksums[slots]).any():
                 self._is_damaged = True

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._kernels import arithmetic
-from cellpipes._kernels.gather import IRREGULAR, OUT_OF_RANGE, copy, survey_row
+from cellpipes._kernels.gather import IRREGULAR, OUT_OF_RANGE, copy, find_kept, survey_row
 from cellpipes._kernels.jit import inner_loop, loop
-from cellpipes._kernels.packing import unpack_row
+from cellpipes._kernels.packing import find_kept_in_packed, unpack_columns, unpack_values
 from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch, prefetch_line
 
 Array = NDArray[Any]
@@ -29,7 +29,7 @@ BINARIZE = 4
 SELECT = 5
 
 # Long rows go through their last instructions in blocks of this many values, which stay in the fastest cache.
-_BLOCK = 512
+_BLOCK = 1024
 
 
 @inner_loop
@@ -53,29 +53,29 @@ def _compute(code: int, target: float, values: Array, factor: float) -> float:
 
 
 @inner_loop
-def _select(numbers: Array, keeps: Array, columns: Array, values: Array, places: Array) -> int:
-    """Move the selected entries to the front, renumbered, and return how many they are."""
-    count = np.uint64(0)
-    for k in range(columns.size):
-        # Always writing, and then perhaps advancing, avoids a branch that cannot be predicted. `keeps` has
-        # one byte a column, and so stays in the fastest cache where `numbers` would not.
-        places[count] = k
-        count += keeps[np.uint32(columns[k])]
-    for k in range(np.int64(count)):
-        place = np.uint32(places[k])
-        columns[k], values[k] = numbers[np.uint32(columns[place])], values[place]
-    return np.int64(count)  # type: ignore[return-value]
+def _first_select(instructions: Array) -> tuple[int, int]:
+    """Return the bounds of the first SELECT's tables, which are empty if there is none."""
+    for step in range(len(instructions)):
+        if instructions[step, 0] == SELECT:
+            return instructions[step, 1], instructions[step, 2]
+    return 0, 0
 
 
 @inner_loop
-def _run(program: Program, columns: Array, values: Array, places: Array) -> tuple[int, float]:
-    """Return the number of entries that are left, and the value of the row's other columns."""
+def _run(program: Program, columns: Array, values: Array, found: Array, n_found: int) -> tuple[int, float]:
+    """Return the number of entries that are left, and the value of the row's other columns.
+
+    If there is a SELECT, `found` lists what the first one keeps, and `columns` holds nothing yet.
+    """
     instructions, targets, numbers, keeps = program
-    size, factor, background = columns.size, 1.0, 0.0
+    size, factor, background = values.size, 1.0, 0.0
     for step in range(len(instructions)):
         code, start, stop = instructions[step, 0], instructions[step, 1], instructions[step, 2]
         if code == SELECT:
-            size = _select(numbers[start:stop], keeps[start:stop], columns[:size], values, places)
+            size = find_kept(columns[:size], keeps[start:stop], found) if n_found < 0 else n_found
+            new_numbers, n_found = numbers[start:stop], -1
+            for k in range(size):
+                columns[k], values[k] = new_numbers[np.uint32(found[k])], values[np.uint32(found[k] >> 32)]
         else:
             factor = _compute(code, targets[step], values[:size], factor)
             if code == SUM_DENSE and factor != factor:
@@ -115,7 +115,7 @@ def transform_sparse_rows(
     any_order: bool,
     columns: Array,
     values: Array,
-    places: Array,
+    found: Array,
     indptr: Array | None,
     dense: Array | None,
     zeros: Array,
@@ -124,10 +124,14 @@ def transform_sparse_rows(
 
     With `gaps`, the rows are packed, and `indices` and `data` are their words and escaped values.
     With `indptr`, `columns` and `values` take the result. Otherwise they need room for one row, as does
-    `places`. `any_order` lets unsorted rows go to `dense`. If `zeros` is not empty, each row is built there
+    `found`. `any_order` lets unsorted rows go to `dense`. If `zeros` is not empty, each row is built there
     and then written past the cache, which is faster for an output that is larger than the cache.
     """
-    at = flags = 0
+    at = flags = n_found = 0
+    selects = False
+    if program is not None:
+        first, last = _first_select(program[0])
+        keeps, selects = program[3][first:last], last > first
     for i in range(starts.size):
         start, size, background, is_unsorted = starts[i], sizes[i], 0.0, False
         own_columns, own_values = columns[at : at + size], values[at : at + size]
@@ -140,13 +144,20 @@ def transform_sparse_rows(
             if flags & OUT_OF_RANGE or (is_unsorted and not any_order):
                 break
             flags = 0
-            copy(indices[start : start + size], own_columns)
             copy(data[start : start + size], own_values)
+            if not selects:
+                copy(indices[start : start + size], own_columns)
+            elif program is not None:
+                n_found = find_kept(indices[start : start + size], keeps, found)
         if gaps is not None:
             prefetch(indices, starts[later], sizes[later] * indices.itemsize)
-            unpack_row(start, indices, gaps, data, own_columns, own_values)
+            unpack_values(start, indices, gaps, data, own_values)
+            if not selects:
+                unpack_columns(start, indices, gaps, own_columns)
+            elif program is not None:
+                n_found = find_kept_in_packed(start, indices, gaps, keeps, own_columns, found)
         if program is not None:
-            size, background = _run(program, own_columns, own_values, places)
+            size, background = _run(program, own_columns, own_values, found, n_found)
         if indptr is not None:
             at += size
             indptr[i + 1] = at
@@ -167,23 +178,34 @@ def transform_sparse_rows(
 
 
 @loop
-def transform_values(indptr: Array, data: Array, program: Program, out: Array) -> None:
-    """Run a program that has no SELECT on the rows of a flat array, whether they are sparse or dense."""
+def transform_values(
+    indptr: Array, data: Array, program: Program, spare: Array, past_cache: bool, out: Array
+) -> None:
+    """Run a program that has no SELECT on the rows of a flat array, whether they are sparse or dense.
+
+    `spare` needs room for the longest row.
+    """
     instructions, targets, _, _ = program
     first_step = int(instructions[0, 0] <= SUM_DENSE)
     sums_again = False
     for step in range(first_step, len(instructions)):
         sums_again |= instructions[step, 0] <= SUM_DENSE
     for i in range(indptr.size - 1):
-        start, stop = indptr[i], indptr[i + 1]
-        factor = _factor(data[start:stop], targets[0]) if first_step else 1.0
-        length = max(stop - start, 1) if sums_again else _BLOCK
-        for first in range(start, stop, length):
-            block = out[first : min(first + length, stop)]
-            prefetch(data, (first + length) * data.itemsize, length * data.itemsize)
-            copy(data[first:], block)
+        start, end = indptr[i], indptr[i + 1]
+        factor = _factor(data[start:end], targets[0]) if first_step else 1.0
+        while start < end:
+            # Blocks end at multiples of their size, so that they fill whole lines of the output.
+            stop = end if sums_again else min((start // _BLOCK + 1) * _BLOCK, end)
+            block = spare[: stop - start]
+            copy(data[start:stop], block)
             for step in range(first_step, len(instructions)):
                 factor = _compute(instructions[step, 0], targets[step], block, factor)
+            if past_cache:
+                drain_row(block, out[start:stop])
+            else:
+                copy(block, out[start:stop])
+            start = stop
+    finish_stores()
 
 
 @inner_loop

@@ -57,6 +57,19 @@ def copy(source: Array, target: Array) -> None:
         target[k] = source[k]
 
 
+@inner_loop
+def find_kept(columns: Array, keeps: Array, found: Array) -> int:
+    """List the selected entries, each as its place above its column in 64 bits. Return how many they are."""
+    count = np.uint64(0)
+    for k in range(columns.size):
+        # Always writing, and then perhaps advancing, avoids a branch that cannot be predicted. `keeps` has
+        # one byte a column, and so stays in a faster cache than a table of new numbers would.
+        column = np.uint32(columns[k])
+        found[count] = k << 32 | column
+        count += keeps[column]
+    return np.int64(count)  # type: ignore[return-value]
+
+
 @loop
 def gather(
     starts: Array,

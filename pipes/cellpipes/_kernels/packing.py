@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cellpipes._kernels.gather import copy, survey_row
+from cellpipes._kernels.gather import copy, find_kept, survey_row
 from cellpipes._kernels.jit import inner_loop, loop
 
 Array = NDArray[Any]
@@ -28,7 +28,7 @@ ALIGNMENT = 8
 _LONG_GAP = 16
 _MOST_GAP_BITS = 13
 # Escapes are rare in counts, so rows are searched for them in vectorised blocks of this many values.
-_BLOCK = 32
+_BLOCK = 128
 
 
 def most_bytes(n_rows: int, n_values: int, width: int, itemsize: int) -> int:
@@ -108,7 +108,7 @@ def pack_rows(
                 to += 1
             previous = np.int64(columns[k])  # type: ignore[assignment]
         to = end // data.itemsize
-        for first in range(0, size if _has_escape(own, gap_bits) else 0, _BLOCK):
+        for first in range(0, size, _BLOCK):
             if _has_escape(own[first : first + _BLOCK], gap_bits):
                 for k in range(first, min(first + _BLOCK, size)):
                     if own[k] >> gap_bits == 0:
@@ -122,35 +122,65 @@ def pack_rows(
 
 
 @inner_loop
-def unpack_row(start: int, words: Array, gaps: Array, escaped: Array, columns: Array, values: Array) -> None:
-    """Decode the row at the byte `start`, which has as many values as `columns` has room for."""
-    size, header = columns.size, np.int64(gaps[start // 4])
-    gap_bits, n_long = header & 15, header >> 4
-    own = words[start // 2 + 2 : start // 2 + 2 + size]
-    long_gap, long_gaps = (1 << gap_bits) - 1, gaps[start // 4 + 1 + (size + 1) // 2 :]
-    column = taken = 0
-    if n_long:
-        for k in range(size):
-            gap = own[k] & long_gap
-            if gap == long_gap:
-                gap = long_gaps[taken]
-                taken += 1
-            column += gap
-            columns[k] = column
-    else:
-        for k in range(size):
+def _parts(start: int, size: int, words: Array, gaps: Array) -> tuple[Any, Any, Array, Array]:
+    """Return a row's gap bits, its number of long gaps, its words, and those gaps."""
+    header, own = np.int64(gaps[start // 4]), words[start // 2 + 2 : start // 2 + 2 + size]
+    return header & 15, header >> 4, own, gaps[start // 4 + 1 + (size + 1) // 2 :]
+
+
+@inner_loop
+def unpack_columns(start: int, words: Array, gaps: Array, columns: Array) -> None:
+    """Decode the columns of the row at the byte `start`, which has as many as `columns` has room for."""
+    gap_bits, n_long, own, long_gaps = _parts(start, columns.size, words, gaps)
+    long_gap, column, taken = (1 << gap_bits) - 1, 0, 0
+    if not n_long:  # The usual case, and half the work.
+        for k in range(own.size):
             column += own[k] & long_gap
             columns[k] = column
-    shift = np.uint16(gap_bits)
-    for k in range(size):
-        values[k] = np.int32(np.uint16(own[k] >> shift))
-    taken = _escapes_start(start, size, n_long) // escaped.itemsize  # type: ignore[arg-type]
-    for first in range(0, size if _has_escape(own, gap_bits) else 0, _BLOCK):  # type: ignore[arg-type]
-        if _has_escape(own[first : first + _BLOCK], gap_bits):  # type: ignore[arg-type]
-            for k in range(first, min(first + _BLOCK, size)):
-                if own[k] >> gap_bits == 0:
-                    values[k] = escaped[taken]
-                    taken += 1
+        return
+    for k in range(own.size):
+        gap = own[k] & long_gap
+        if gap == long_gap:
+            gap = long_gaps[taken]
+            taken += 1
+        column += gap
+        columns[k] = column
+
+
+@inner_loop
+def find_kept_in_packed(
+    start: int, words: Array, gaps: Array, keeps: Array, columns: Array, found: Array
+) -> int:
+    """Do as `unpack_columns` and `find_kept`, but mostly in one loop, which leaves `columns` unwritten."""
+    gap_bits, n_long, own, _ = _parts(start, columns.size, words, gaps)
+    if n_long:
+        unpack_columns(start, words, gaps, columns)
+        return find_kept(columns, keeps, found)
+    mask, column, count = (1 << gap_bits) - 1, 0, np.uint64(0)
+    for k in range(own.size):
+        column += own[k] & mask
+        found[count] = k << 32 | column
+        count += keeps[np.uint64(column)]
+    return np.int64(count)  # type: ignore[return-value]
+
+
+@inner_loop
+def unpack_values(start: int, words: Array, gaps: Array, escaped: Array, values: Array) -> None:
+    """Decode the values of the row at the byte `start`, which has as many as `values` has room for."""
+    size = values.size
+    gap_bits, n_long, own, _ = _parts(start, size, words, gaps)
+    shift, taken = np.uint16(gap_bits), _escapes_start(start, size, n_long) // escaped.itemsize
+    for first in range(0, size, _BLOCK):
+        block, unpacked = own[first : first + _BLOCK], values[first : first + _BLOCK]
+        has_escape: Any = False
+        for k in range(block.size):
+            count = np.uint16(block[k] >> shift)
+            unpacked[k] = np.int32(count)
+            has_escape |= count == 0
+        for k in range(block.size if has_escape else 0):
+            if block[k] >> shift == 0:
+                unpacked[k] = escaped[taken]
+                taken += 1
 
 
 @loop

@@ -13,7 +13,7 @@ from cellpipes._kernels.jit import inner_loop
 
 LINE_BYTES = 64
 # After this much of a row, the processor's own prefetcher has noticed and taken over.
-_PREFETCHED_BYTES = 1024
+_PREFETCHED_BYTES = 2048
 
 
 def _drain_line(typing_context: Any, target: Any, source: Any) -> Any:

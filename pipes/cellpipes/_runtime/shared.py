@@ -34,9 +34,12 @@ _numbers = itertools.count()
 class Mapping:
     """A file mapped into memory, until the last array over it is gone."""
 
-    def __init__(self, descriptor: int, size: int, *, copy_on_write: bool = False) -> None:
+    def __init__(
+        self, descriptor: int, size: int, *, copy_on_write: bool = False, writable: bool = True
+    ) -> None:
         flags = mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED
-        self.address: int = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
+        self.address: int = _libc.mmap(None, size, protection, flags, descriptor, 0)
         if self.address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), f"Cannot map {size} bytes of shared memory")
         self.size = size

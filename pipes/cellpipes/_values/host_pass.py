@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from cellpipes._kernels.fused import transform_dense_rows, transform_sparse_rows, transform_values
+from cellpipes._kernels.fused import LOG1P, transform_dense_rows, transform_sparse_rows, transform_values
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._runtime.resources import Resources
 from cellpipes._storage.matrix import Array, RowSpans
 from cellpipes._values.packed import PackedRows, views
-from cellpipes._values.row_pass import RowPass
+from cellpipes._values.row_pass import Instruction, RowPass
 from cellpipes._values.rows import CSRArrays, canonical, index_dtype
 from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, output_allocator, require_room
 
@@ -92,7 +92,10 @@ def new_values(row_pass: RowPass, indptr: Array, data: Array, resources: Resourc
     """Run a pass that `changes_values_only` on canonical rows, whose columns then need no copy."""
     assert row_pass.program is not None
     out = output_allocator(resources)(data.shape, row_pass.dtype)
-    transform_values(indptr, data, row_pass.program, out)
+    if row_pass.instructions == (Instruction(LOG1P),):
+        return np.log1p(data, out=out, dtype=out.dtype)  # Alone, numpy's is faster.
+    spare = np.empty(int(np.diff(indptr).max(initial=0)), row_pass.dtype)
+    transform_values(indptr, data, row_pass.program, spare, out.nbytes > CACHED_OUTPUT_BYTES, out)
     out[indptr[-1] :] = 0  # Room that the rows do not use.
     return out
 
@@ -117,10 +120,10 @@ def _run_kernel(
     else:
         indices, gaps, data = rows.indices, None, rows.data
     longest = len(columns) if indptr is None else int(sizes.max(initial=0))
-    places = np.empty(longest if len(row_pass.widths) > 1 else 0, np.uint32)
+    found = np.empty(longest if len(row_pass.widths) > 1 else 0, np.int64)
     source = rows.starts, sizes, indices, data, gaps, row_pass.width
     return transform_sparse_rows(
-        *source, row_pass.program, any_order, columns, values, places, indptr, dense, zeros
+        *source, row_pass.program, any_order, columns, values, found, indptr, dense, zeros
     )
 
 
@@ -142,13 +145,14 @@ def _cast_to_bits(values: Array, dtype: torch.dtype, bits: np.dtype[Any]) -> Arr
 def _from_dense(row_pass: RowPass, rows: Array, resources: Resources) -> Array:
     if row_pass.program is None and rows.dtype == row_pass.dtype:
         return rows
+    if changes_values_only(row_pass):
+        bounds = np.arange(len(rows) + 1) * row_pass.width
+        return new_values(row_pass, bounds, rows.reshape(-1), resources).reshape(rows.shape)
     out = output_allocator(resources)((len(rows), row_pass.widths[-1]), row_pass.dtype)
     if row_pass.program is None:
         out[...] = rows
-    elif len(row_pass.widths) == 1:
-        bounds = np.arange(len(rows) + 1) * row_pass.width
-        transform_values(bounds, rows.reshape(-1), row_pass.program, out.reshape(-1))
     else:
-        spare = np.empty((2, max(row_pass.widths[:-1])), row_pass.dtype)
-        transform_dense_rows(rows, row_pass.program, spare, out)
+        transform_dense_rows(
+            rows, row_pass.program, np.empty((2, max(row_pass.widths[:-1])), row_pass.dtype), out
+        )
     return out
