@@ -18,7 +18,7 @@ import zarr
 
 import cellpipes
 from cellpipes._cache.building import Build
-from cellpipes._storage import parts
+from cellpipes._storage import guarded_map, parts
 from tests.cache.samples import counts, dense
 
 FORK = multiprocessing.get_context("fork")
@@ -125,6 +125,7 @@ def test_a_truncated_file_is_built_again(source, folder, share):
 
 def test_a_file_that_is_truncated_while_in_use_raises(source, folder):
     cells = cellpipes.open(source).cache(folder)
+    dense(cells)
     os.truncate(next(folder.glob("*.packed")), 1000)
     with pytest.raises(OSError, match=r"(?s)truncated.*Call \.cache\(\) again"):
         dense(cells)
@@ -140,6 +141,19 @@ def test_damaged_rows_raise_and_are_built_again(source, folder, damage):
     with pytest.raises(OSError, match="is damaged"):
         assert_cached(source, folder)
     assert_cached(source, folder)
+
+
+@pytest.mark.parametrize("answer", [None, lambda *arguments: -1], ids=["missing", "forbidden"])
+def test_a_system_that_cannot_copy_from_a_map_reads_the_file(source, folder, monkeypatch, answer):
+    monkeypatch.setattr(guarded_map, "_copy_within", answer)
+    assert_cached(source, folder)
+
+
+def test_more_rows_than_one_system_call_takes(folder):
+    data = counts(2500, n_genes=30)
+    rows = np.random.default_rng(0).permutation(2500)
+    found = cellpipes.open(data).cache(folder).fetch(rows)["X"]
+    np.testing.assert_array_equal(found.to_dense(), data.X[rows].toarray())
 
 
 def test_a_killed_build_is_cleared_away(source, folder):

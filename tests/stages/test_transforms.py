@@ -258,3 +258,28 @@ def test_repr_names_the_type_that_batches_hold(dtype):
 def test_to_with_a_dtype_points_to_densify():
     with pytest.raises(TypeError, match=r"densify\(dtype=torch.float16\)"):
         cellpipes.open(awkward()).batch().to(torch.float16)
+
+
+@pytest.mark.parametrize("scores", ["spread", "nearly equal", "outliers", "signed"])
+def test_tokenize_is_exact_for_any_scores(device, scores):
+    rng = np.random.default_rng(0)
+    values = rng.integers(1, 4, (6, 5000)) * (
+        rng.random((6, 5000)) < [[0], [1e-3], [0.02], [0.2], [0.7], [1]]
+    )
+    values, scale = values.astype(np.float64), rng.lognormal(0, 2, 5000)
+    if scores != "spread":  # They differ only in their last bits, or not at all.
+        scale = 1 + rng.integers(0, 3000, 5000) * 2.0**-52
+    if scores == "outliers":
+        values[2:, :3] = np.inf, 1e-300, np.nan
+    if scores == "signed":
+        values *= rng.choice([-1, 1], values.shape)
+    [batch] = (
+        cellpipes.open(anndata.AnnData(scipy.sparse.csr_matrix(values)))
+        .batch()
+        .to(device)
+        .tokenize("X", 4000, scale=scale)
+    )
+    for row, found in zip(values, batch["X_tokens"].tolist(), strict=True):
+        columns = np.flatnonzero((row != 0) & ~np.isnan(row))
+        expected = columns[np.argsort(-row[columns] / scale[columns], kind="stable")][:4000].tolist()
+        assert found == expected + [-1] * (4000 - len(expected))

@@ -1,5 +1,6 @@
 """Feeds: what `.batch` and `.batch_from` put at the start of a pipe."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sized
@@ -7,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from cellpipes._cache import PackedMatrix
 from cellpipes._loading.parts import Crew, Item, Job, Schedule, Step, Turn
@@ -55,8 +57,10 @@ def fetch(selection: Selection, positions: Rows) -> Any:
     job = [Item(request, Step((0, 0, 0, 0, 0)))]
     stages = compile_reader(reader)
     indices = [index for stage in stages if (index := stage.device_index()) is not None]
-    for stage in stages:
-        job = stage.run(job, Resources(device_index=indices[0] if indices else None))
+    # Pinning chooses a thread's GPU, and this gives the caller's own back afterwards.
+    with torch.cuda.device(indices[0]) if indices else contextlib.nullcontext():
+        for stage in stages:
+            job = stage.run(job, Resources(device_index=indices[0] if indices else None))
     return job[0].value
 
 
@@ -148,13 +152,16 @@ class PlannedFeed(_SelectionFeed):
         key, last = (self._plan.order.seed, turn.epoch, len(turn.earlier), turn.rank), epoch.steps - 1
         windows = self._open(epoch.windows(turn.rank, turn.first_step), turn, crew)
         # A short epoch still needs enough jobs to keep the whole crew busy.
-        length = min(max(epoch.steps // (turn.share[1] * 2 * crew.depth), 1), most_batches)
+        longest = min(max(epoch.steps // (turn.share[1] * 2 * crew.depth), 1), most_batches)
         current = upcoming = next(windows, None)
         job: Job = []
         try:
             while (current := upcoming) is not None:
                 steps, cache = current
+                length = longest
                 if cache.holds_rows:
+                    # Jobs that are under way keep their window's buffers, so they must span only part of one.
+                    length = min(max(len(steps) // (2 * (crew.depth + 1)), 1), longest)
                     cache.start(1.0)
                     yield None
                 spent = cache.finish()

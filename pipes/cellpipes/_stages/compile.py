@@ -22,8 +22,8 @@ from cellpipes._values.device_pass import DevicePass, plan_device_pass
 from cellpipes._values.operations import Densify
 from cellpipes._values.row_pass import plan_pass
 
-# A job costs about 100 µs of Python, so it should hold a millisecond's work, yet fit the CPU cache.
-_HOST_JOB_BYTES = 4 << 20
+# Handing a job to a thread and back costs about 100 µs, so it should hold a few milliseconds of work.
+_HOST_JOB_BYTES = 16 << 20
 # On the way to a device, the training thread competes for the GIL with many others. In decoded bytes.
 _DEVICE_JOB_BYTES = 80 << 20
 _MOST_BATCHES_IN_JOB = 32

@@ -42,7 +42,11 @@ class DevicePass:
     rest: tuple[Operation, ...]
 
     def run(self, rows: DeviceRows) -> CSR | torch.Tensor:
-        matrix = _choose_decoder(self, rows.packed.device)(rows)
+        device = rows.packed.device
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):  # Triton launches on the current GPU, wherever its tensors are.
+                return self.run(rows)
+        matrix = _choose_decoder(self, device)(rows)
         for operation in self.rest:
             matrix = device_transforms.apply(operation, matrix)
         return matrix
