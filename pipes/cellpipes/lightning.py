@@ -43,6 +43,8 @@ class _TrainingLoader(Loader):
         self._own_epoch: int | None = None
         self._trainer_epoch: int | None = None
         self._resuming = False
+        # The number of steps taken when a resumed run began a new epoch, until the next iteration.
+        self._resumed_at: int | None = None
         # The states around the latest step, and the number of steps before that one.
         self._before = self._after = self._snapshot()
         self._step: int | None = None
@@ -92,12 +94,15 @@ class _TrainingLoader(Loader):
     def _enter_epoch(self) -> bool:
         """Set the epoch and the position, and tell whether any batch is due."""
         is_due = True
+        resumed_at, self._resumed_at = self._resumed_at, None
         # Without a length the Trainer reads ahead, before it has reset its count of steps.
         is_in_epoch = self._progress.current.ready > 0 and math.isfinite(self._trainer.num_training_batches)
         if self._own_epoch is None:
             self._own_epoch = self._trainer.current_epoch
         elif not self._resuming:
-            self._own_epoch += self._trainer_epoch != self._trainer.current_epoch
+            # Early releases of Lightning 2.5 drop what they read ahead on resuming, and iterate again.
+            was_trained_on = resumed_at != self._progress.total.processed
+            self._own_epoch += was_trained_on and self._trainer_epoch != self._trainer.current_epoch
         elif is_in_epoch and not self._after["unfinished"]:
             is_due = False  # The Trainer has gone back into an epoch that was over.
         elif is_in_epoch and self._after["loader"] is not None:
@@ -110,6 +115,7 @@ class _TrainingLoader(Loader):
                 )
         else:
             self._own_epoch += 1
+            self._resumed_at = self._progress.total.processed
             if self._after["unfinished"] and self._after["loader"] is None:
                 warnings.warn(
                     "The checkpoint is from the middle of an epoch, but a sampler or a datapipe from outside "
