@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -111,3 +112,13 @@ def run(command):
         output, errors = process.communicate(timeout=5 * PATIENCE)
     assert process.returncode == 0, errors
     return output, errors
+
+
+def run_ranks(world_size, name, *arguments):
+    """Run a script on several ranks, which meet over loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = ["env", "GLOO_SOCKET_IFNAME=lo", "HF_HUB_OFFLINE=1"]
+    return run([*environment, *torchrun, *address, "-m", name, *map(str, arguments)])

@@ -22,6 +22,10 @@ def test_lambdas_local_classes_and_data_in_memory_reach_the_workers(files, metho
     assert "deprecat" not in errors.lower()
 
 
+def test_loaders_that_outlive_the_modules_end_in_silence(files):
+    assert run(script("outliving", files["gzip"])) == ("", "")
+
+
 def test_importing_and_iterating_print_nothing():
     code = "import cellpipes; list(cellpipes.itemwise(range(4)).batch(2).loader(workers=1))"
     assert run([sys.executable, "-c", code]) == ("", "")

@@ -1,32 +1,25 @@
 """Real ranks under torchrun on gloo: one launch on two ranks, then one on three."""
 
 import json
-import socket
-import sys
 
 import pytest
 
 from tests.loading.data import flat
-from tests.loading.processes import needs_proc, run
+from tests.loading.processes import needs_proc, run_ranks
 
 pytestmark = [pytest.mark.slow, needs_proc, pytest.mark.timeout(900)]
 
 
 def launch(world_size, backend, folder, files):
     folder.mkdir()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    job = ["-m", "tests.loading.scripts.ranks", folder, backend, files["plain"], files["gzip"]]
-    run(["env", "GLOO_SOCKET_IFNAME=lo", *torchrun, *address, *job])
+    run_ranks(world_size, "tests.loading.scripts.ranks", folder, backend, files["plain"], files["gzip"])
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world_size)]
 
 
 @pytest.fixture(scope="module")
 def launches(files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    # A backend that is named otherwise, as NCCL is, makes the loader set up a gloo group of its own.
+    # A backend that is named otherwise, as NCCL is, makes the ranks talk through their store.
     return {2: launch(2, "gloo", folder / "two", files), 3: launch(3, "cpu:gloo", folder / "three", files)}
 
 

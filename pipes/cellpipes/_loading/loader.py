@@ -1,29 +1,23 @@
 """The loader."""
 
-import operator
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch.utils.data import IterDataPipe
 
-from cellpipes._loading.position import Epochs
+from cellpipes._loading import skipping
+from cellpipes._loading.options import with_hints
+from cellpipes._loading.position import as_epoch
 from cellpipes._loading.service import ReadingService
 from cellpipes._loading.session import Session
 from cellpipes._loading.stats import Stats
 from cellpipes._loading.torchdata import UncopiedDataLoader2
 from cellpipes._runtime.seeding import resolve_seed
 
-
-class _EpochSetter(NamedTuple):
-    """Stands where trainers look for a DistributedSampler."""
-
-    epochs: Epochs
-
-    def set_epoch(self, epoch: int) -> None:
-        if operator.index(epoch) < 0:
-            raise ValueError(f"The epoch must be 0 or more, not {epoch}.")
-        self.epochs.set(operator.index(epoch))
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Loader(UncopiedDataLoader2):
@@ -38,6 +32,10 @@ class Loader(UncopiedDataLoader2):
         `map` or a dataset is heavy Python.
     rank, world_size
         By default those of `torch.distributed` when iteration starts. Giving them turns collectives off.
+    group
+        The data-parallel process group, where ranks in other groups are to get the same batches.
+    mesh, mesh_dims
+        Or a device mesh, and the names of its data-parallel dimensions if it has several.
     start_method
         `"fork"`, `"spawn"` or `"forkserver"`; by default that of `multiprocessing`.
     timeout
@@ -47,9 +45,12 @@ class Loader(UncopiedDataLoader2):
     """
 
     datapipe: Session
-    # Lightning reads this on anything that has a `sampler`.
-    batch_sampler = None
+    # With `sampler`, what trainers read from a torch DataLoader.
+    dataset = skipping.FinishedBatches()
+    collate_fn = staticmethod(skipping.unchanged)
+    batch_sampler = prefetch_factor = None
 
+    @with_hints
     def __init__(
         self,
         pipe: IterDataPipe[Any],
@@ -57,6 +58,9 @@ class Loader(UncopiedDataLoader2):
         workers: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
+        group: "ProcessGroup | None" = None,
+        mesh: "DeviceMesh | None" = None,
+        mesh_dims: str | Sequence[str] | None = None,
         start_method: str | None = None,
         timeout: float | None = None,
         threads: int | None = None,
@@ -70,6 +74,9 @@ class Loader(UncopiedDataLoader2):
             workers,
             rank=rank,
             world_size=world_size,
+            group=group,
+            mesh=mesh,
+            mesh_dims=mesh_dims,
             start_method=start_method,
             timeout=timeout,
             threads=threads,
@@ -98,13 +105,14 @@ class Loader(UncopiedDataLoader2):
         return self.datapipe.epochs.upcoming
 
     @property
-    def sampler(self) -> _EpochSetter:
+    def sampler(self) -> skipping.LoaderSampler:
         """An object whose `set_epoch` is this loader's."""
-        return _EpochSetter(self.datapipe.epochs)
+        kind = skipping.LoaderSampler if self.datapipe.is_shuffled else skipping.SequentialLoaderSampler
+        return kind(self, self.datapipe)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. A loaded position in that epoch is kept."""
-        self.sampler.set_epoch(epoch)
+        self.datapipe.epochs.set(as_epoch(epoch))
 
     def seed(self, seed: int | torch.Generator) -> None:
         """Seed other people's random stages, and ours where they were given no seed, from the next epoch."""

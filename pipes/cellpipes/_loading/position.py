@@ -1,14 +1,16 @@
 """Where a loader is in its run, and the checkpoint format that records it."""
 
 import json
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cellpipes._loading.parts import Turn
+from cellpipes._loading.parts import Feed, Stage, Turn
+from cellpipes._loading.ranks import differences
 from cellpipes._plan.epoch import Leg
 from cellpipes._plan.order import PLAN_VERSION
-from cellpipes._plan.randomness import derive_seed
+from cellpipes._plan.randomness import abridge, derive_seed
 
 FORMAT_VERSION = 1
 # Part of the format: with another value, old states of large pipes would no longer match.
@@ -26,6 +28,18 @@ class Position:
         if self.legs and self.legs[-1].world_size == world_size:
             return Turn(self.epoch, rank, world_size, self.legs[:-1], self.legs[-1].steps, seed=seed)
         return Turn(self.epoch, rank, world_size, self.legs, seed=seed)
+
+
+def as_epoch(epoch: int) -> int:
+    if operator.index(epoch) < 0:
+        raise ValueError(f"The epoch must be 0 or more, not {epoch}.")
+    return operator.index(epoch)
+
+
+def identity_of(feed: Feed | None, stages: Sequence[Stage]) -> dict[str, Any]:
+    """Return what ranks and checkpoints must agree on, apart from the settings."""
+    options = [identity for stage in stages if (identity := stage.identity())]
+    return condense({**(feed.identity() if feed else {}), "transforms": abridge(" ".join(options))})
 
 
 def condense(identity: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +90,17 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, dict[str, int], dict
         raise ValueError(f"The loader's state is damaged: {error!r}.") from error
 
 
+def check_state(
+    state: Mapping[str, Any], feed: Feed, identity: dict[str, Any]
+) -> tuple[Position, dict[str, int]]:
+    """Return the position and settings in a state, if it comes from this feed and identity."""
+    position, settings, theirs = read_state(state)
+    here = {**identity, **feed.with_settings(settings).settings()}
+    if found := differences({**theirs, **settings}, here, "in the state", "in this pipe"):
+        raise ValueError(f"The state comes from other data or options:{found}")
+    return position, settings
+
+
 def _whole(value: Any, least: int | None) -> int:
     if not isinstance(value, int) or (least is not None and value < least):
         raise ValueError(f"{value!r} is not a valid count")
@@ -98,6 +123,8 @@ class Epochs:
         # The epoch that `set` chose while another was running.
         self._queued: int | None = None
         self._running = False
+        # No epoch has been chosen, loaded or run.
+        self.is_untouched = True
 
     @property
     def upcoming(self) -> int:
@@ -109,6 +136,7 @@ class Epochs:
         return self.position.epoch if self._running else self.upcoming
 
     def set(self, epoch: int) -> None:
+        self.is_untouched = False
         if self._running and not self.position.finished:
             self._queued = epoch
             return
@@ -119,10 +147,12 @@ class Epochs:
 
     def load(self, position: Position) -> None:
         self.position = self._loaded = position
+        self.is_untouched = False
         self._spent, self._queued, self._running = position.finished, None, False
 
     def claim(self) -> None:
         """Account for a call of `iter`."""
+        self.is_untouched = False
         if self._spent:
             self.position = Position(self.upcoming)
         self._spent, self._queued, self._running = self._loaded is None, None, False

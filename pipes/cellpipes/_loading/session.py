@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,24 +11,24 @@ from torch.utils.data import IterDataPipe
 from cellpipes._loading import foreign, graph, ranks
 from cellpipes._loading.engine import Staffing
 from cellpipes._loading.parts import Feed, Turn
-from cellpipes._loading.position import Epochs, Position, condense, read_state, write_state
+from cellpipes._loading.position import Epochs, Position, check_state, identity_of, write_state
 from cellpipes._loading.stats import Recorder
 from cellpipes._loading.streams import Stream
 from cellpipes._plan.epoch import Leg
-from cellpipes._plan.randomness import abridge
 from cellpipes._runtime.seeding import cpu_by_default
+from cellpipes._stages.schema import is_shuffled, plan_of
 
 
 class Session(IterDataPipe[Any]):
     """The datapipe that the reading service hands back to DataLoader2."""
 
-    def __init__(self, pipe: IterDataPipe[Any], staffing: Staffing, explicit: ranks.Ranks | None) -> None:
+    def __init__(self, pipe: IterDataPipe[Any], staffing: Staffing, sharding: ranks.Sharding) -> None:
         self.epochs = Epochs()
         self.recorder = Recorder()
         # For other people's random stages. It is drawn if they need it and none is given.
         self.seed: int | None = None
         self.has_failed = False
-        self._explicit = explicit
+        self._sharding = sharding
         self._is_seeded = False
         self._next_seed: int | None = None
         self._iteration = 0
@@ -38,6 +39,27 @@ class Session(IterDataPipe[Any]):
     def needs_seed(self) -> bool:
         """Tell whether any part of the graph is not one of our feeds, which bring their own seeds."""
         return self._feed_of(self._graph) is None
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Tell whether the epochs may differ in order."""
+        return any(map(is_shuffled, self._feeds())) or any(map(foreign.is_random, self._foreign_nodes()))
+
+    @property
+    def has_drawn_seed(self) -> bool:
+        """Tell whether the order rests on a draw from torch's global generator."""
+        return not self._is_seeded and (
+            any("unseeded" in feed.automatic() for feed in self._feeds())
+            or any(map(foreign.is_random, self._foreign_nodes()))
+        )
+
+    def steps_left(self) -> int | None:
+        """Return this rank's remaining steps, if the epoch was begun on another number of ranks."""
+        own, plan = self._ranks(), plan_of(self._feed_of(self._graph))
+        turn = self.epochs.position.turn(own.rank, own.world_size, 0)
+        if plan is None or not turn.earlier:
+            return None
+        return plan.epoch(turn.epoch, own.world_size, turn.earlier).steps - turn.first_step
 
     def reseed(self, seed: int) -> None:
         """Take a seed, but not within an epoch: its position counts batches of the old order."""
@@ -62,11 +84,11 @@ class Session(IterDataPipe[Any]):
         self._abandon()
         self.has_failed = False
         own = self._ranks()
-        if own.world_size > 1 and not own.communicates:
-            self._require_seed()
+        if not own.can_share_draws:
+            self._require_seed(own)
         self.epochs.claim()
         if not own.communicates and not self.epochs.position.legs:
-            for feed in filter(None, map(self._feed_of, self._outlets)):
+            for feed in self._feeds():
                 with contextlib.suppress(TypeError):
                     feed.steps(self.epochs.position.epoch, own.world_size)  # Raises if no cut is possible.
         for outlet in self._outlets:
@@ -84,11 +106,7 @@ class Session(IterDataPipe[Any]):
         return write_state(self.epochs.position, feed.settings(), self._identity(self._outlets[0]))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        feed = self._resumable_feed()
-        position, settings, identity = read_state(state)
-        here = {**self._identity(self._outlets[0]), **feed.with_settings(settings).settings()}
-        if found := ranks.differences({**identity, **settings}, here, "in the state", "in this pipe"):
-            raise ValueError(f"The state comes from other data or options:{found}")
+        position, settings = check_state(state, self._resumable_feed(), self._identity(self._outlets[0]))
         self._abandon()
         self._adopt([settings])
         self._is_seeded, self._next_seed = True, None
@@ -104,7 +122,10 @@ class Session(IterDataPipe[Any]):
         try:
             with cpu_by_default():
                 if own.communicates:
-                    self._agree(start)
+                    self._agree(start, own.peers)
+                if own.has_replicas or len(own.peers) > own.world_size:
+                    # Ranks that get the same batches need the same random numbers.
+                    self._adopt([{"sampler_seed": self.seed or 0}] * len(self._outlets))
                 turn = self._aim(start, own)
                 foreign.seed(self._graph, (turn.seed, turn.epoch), own.rank)
                 values = iter(() if start.finished else self._graph)
@@ -135,6 +156,12 @@ class Session(IterDataPipe[Any]):
             self._require_current(iteration)
         self.epochs.finish()
         self.recorder.add_wait(since, 0)
+        if steps == 0 and own.world_size > 1 and not start.legs and not start.finished:
+            warnings.warn(
+                f"This epoch has no steps on {own.world_size} ranks. With drop_last=True, a step needs a "
+                "full batch for each: lower the batch size, or leave drop_last out.",
+                stacklevel=1,
+            )
 
     def _fail(self, error: BaseException) -> None:
         self.has_failed = isinstance(error, Exception)
@@ -151,7 +178,7 @@ class Session(IterDataPipe[Any]):
             outlet.abandon()
 
     def _ranks(self) -> ranks.Ranks:
-        return self._explicit or ranks.distributed_ranks()
+        return self._sharding.ranks()
 
     def _aim(self, position: Position, own: ranks.Ranks) -> Turn:
         turn = position.turn(own.rank, own.world_size, self.seed or 0)
@@ -165,6 +192,13 @@ class Session(IterDataPipe[Any]):
         origin = node.engine.origin if isinstance(node, graph.Outlet) else None
         return origin if isinstance(origin, Feed) else None
 
+    def _feeds(self) -> list[Feed]:
+        return list(filter(None, map(self._feed_of, self._outlets)))
+
+    def _foreign_nodes(self) -> list[Any]:
+        streams = [o.engine.origin.pipe for o in self._outlets if isinstance(o.engine.origin, Stream)]
+        return [node for pipe in (self._graph, *streams) for node in foreign.walk(pipe)]
+
     def _resumable_feed(self) -> Feed:
         feed = self._feed_of(self._graph)
         if feed is None or not feed.is_resumable:
@@ -176,9 +210,7 @@ class Session(IterDataPipe[Any]):
         return feed
 
     def _identity(self, outlet: graph.Outlet) -> dict[str, Any]:
-        feed = self._feed_of(outlet)
-        options = [identity for stage in outlet.engine.stages if (identity := stage.identity())]
-        return condense({**(feed.identity() if feed else {}), "transforms": abridge(" ".join(options))})
+        return identity_of(self._feed_of(outlet), outlet.engine.stages)
 
     def _adopt(self, settings: list[dict[str, int]]) -> None:
         for outlet, chosen in zip(self._outlets, settings, strict=True):
@@ -188,9 +220,9 @@ class Session(IterDataPipe[Any]):
     def _settings(self) -> list[dict[str, int]]:
         return [feed.settings() if (feed := self._feed_of(outlet)) else {} for outlet in self._outlets]
 
-    def _agree(self, position: Position) -> None:
-        """Take rank 0's draws, and check that all else is the same on every rank."""
-        self.seed, settings = ranks.gather((self.seed, self._settings()))[0]
+    def _agree(self, position: Position, peers: tuple[int, ...]) -> None:
+        """Take the first rank's draws, and check that all else is the same on every rank."""
+        self.seed, settings = ranks.gather((self.seed, self._settings()), peers)[0]
         if len(settings) == len(self._outlets):
             self._adopt(settings)
         description: dict[str, Any] = {"epoch": position.epoch, "steps taken": [*map(list, position.legs)]}
@@ -199,22 +231,21 @@ class Session(IterDataPipe[Any]):
             description |= {
                 prefix + key: value for key, value in {**self._identity(outlet), **chosen}.items()
             }
-        ranks.require_agreement(ranks.gather(description))
+        ranks.require_agreement(description, peers)
 
-    def _require_seed(self) -> None:
-        streams = [o.engine.origin.pipe for o in self._outlets if isinstance(o.engine.origin, Stream)]
-        sharded = [
-            node
-            for pipe in (self._graph, *streams)
-            for node in foreign.walk(pipe)
-            if foreign.is_sharder(node)
-        ]
-        feeds = filter(None, map(self._feed_of, self._outlets))
-        if not self._is_seeded and (
-            any("unseeded" in feed.automatic() for feed in feeds)
-            or any(foreign.is_random(node) for sharder in sharded for node in foreign.walk(sharder))
+    def _require_seed(self, own: ranks.Ranks) -> None:
+        if self._is_seeded:
+            return
+        nodes = self._foreign_nodes()
+        if not own.has_replicas:  # Only the shuffles that come before the sharding must agree.
+            nodes = [node for sharder in filter(foreign.is_sharder, nodes) for node in foreign.walk(sharder)]
+        if (
+            any("unseeded" in feed.automatic() for feed in self._feeds())
+            or any(map(foreign.is_random, nodes))
+            or (own.has_replicas and self.needs_seed)
         ):
+            given = "a group or mesh of only some ranks" if own.has_replicas else "rank and world_size"
             raise ValueError(
-                "With rank and world_size given, the ranks cannot share a drawn seed. "
+                f"With {given} given, the ranks cannot share a drawn seed. "
                 "Pass the same seed= to shuffle or sample on every rank, or call loader.seed()."
             )

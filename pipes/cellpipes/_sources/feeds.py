@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch.utils.data import SequentialSampler
 
 from cellpipes._cache import PackedMatrix
 from cellpipes._loading.parts import Crew, Item, Job, Schedule, Step, Turn
@@ -80,7 +81,12 @@ class PlannedFeed(_SelectionFeed):
     def __init__(self, selection: Selection, plan: Plan) -> None:
         super().__init__(selection, min(plan.batching.size, plan.order.length(plan.count)))
         self.is_constant = selection.catalog is not None
+        self.is_shuffled = plan.order.kind != "stored"
         self._plan = plan
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     def describe(self) -> list[str]:
         batching = self._plan.batching
@@ -213,6 +219,11 @@ class SamplerFeed(_SelectionFeed):
         size = getattr(sampler, "batch_size", None)
         super().__init__(selection, size if isinstance(size, int) else None)
         self._sampler, self._seed = sampler, seed
+        self.is_shuffled = not isinstance(getattr(sampler, "sampler", sampler), Sequence | SequentialSampler)
+
+    def with_settings(self, settings: dict[str, int]) -> "SamplerFeed":
+        seed = settings.get("sampler_seed", self._seed)
+        return self if seed == self._seed else SamplerFeed(self.selection, self._sampler, seed)
 
     def describe(self) -> list[str]:
         return [describe_source(self.selection), f"batch_from({type(self._sampler).__name__})"]

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import numpy as np
@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 from torch.utils.data import IterDataPipe
 
 from cellpipes._loading.chain import Chain, Origin, unchain
+from cellpipes._loading.dataset import PipeDataset
 from cellpipes._loading.loader import Loader
+from cellpipes._loading.options import with_hints
 from cellpipes._loading.parts import Stage
+from cellpipes._loading.ranks import Sharding
 from cellpipes._stages import describing, transforms
 from cellpipes._stages.custom import AttachStage, MapStage
 from cellpipes._stages.densify import DensifyStage
@@ -22,6 +25,10 @@ from cellpipes._stages.features import find_features, find_scale
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
 from cellpipes._values import pinning
 from cellpipes._values.operations import PerFeature
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 H = TypeVar("H", bound=pinning.Handler)
 
@@ -71,11 +78,17 @@ class Batches(Chain):
         """For each matrix, list items by features: False where an item lacks the feature and gives zeros."""
         return _schema_of(self).measured
 
+    @with_hints
     def normalize(self, key: str, target_sum: float = 1e4, *, out: str | None = None) -> "Batches":
         """Scale each cell to `target_sum` over the features that it has here, as `scanpy.pp.normalize_total`.
 
         Like the other transforms, it writes to `out` if that is given, and then keeps `key` as it was.
         """
+        if isinstance(target_sum, str):
+            raise TypeError(
+                f".normalize() takes one key, and then a number, not {target_sum!r}. "
+                "For several matrices, call it once for each."
+            )
         if target_sum is None or not 0 < target_sum < math.inf:
             raise ValueError(
                 f"target_sum must be a positive number, the same for all batches, not {target_sum}."
@@ -84,10 +97,12 @@ class Batches(Chain):
             transforms.NormalizeStage(key, self._target(key, out, "normalize"), float(target_sum))
         )
 
+    @with_hints
     def log1p(self, key: str, *, out: str | None = None) -> "Batches":
         """Take `log(1 + x)`, as `scanpy.pp.log1p`."""
         return self._then(transforms.Log1pStage(key, self._target(key, out, "log1p")))
 
+    @with_hints
     def binarize(self, key: str, *, out: str | None = None) -> "Batches":
         """Set every non-zero value to 1, as `muon.atac.pp.binarize`."""
         return self._then(transforms.BinarizeStage(key, self._target(key, out, "binarize")))
@@ -166,6 +181,29 @@ class Batches(Chain):
     def loader(self, workers: int = 0, **options: Any) -> Loader:
         """Give `Loader(self, workers=workers, **options)`."""
         return Loader(self, workers=workers, **options)
+
+    def as_dataset(
+        self,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: "ProcessGroup | None" = None,
+        mesh: "DeviceMesh | None" = None,
+        mesh_dims: str | Sequence[str] | None = None,
+    ) -> PipeDataset:
+        """Return an `IterableDataset` of these batches, for torchdata's `StatefulDataLoader` and its like.
+
+        It shards among ranks and workers, and has `set_epoch`, `state_dict` and `load_state_dict`. Those
+        loaders cannot reach such methods on a datapipe. The options are those of `Loader`.
+
+        Examples
+        --------
+        >>> import cellpipes
+        >>> dataset = cellpipes.indexed(np.arange(4)).batch(2).as_dataset()
+        >>> [batch.tolist() for batch in torch.utils.data.DataLoader(dataset, batch_size=None)]
+        [[0, 1], [2, 3]]
+        """
+        return PipeDataset(self, Sharding.of(rank, world_size, group, mesh, mesh_dims))
 
     def _then(self, stage: Stage) -> "Batches":
         pipe = object.__new__(Batches)

@@ -2,9 +2,9 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from cellpipes._catalog import Catalog
 from cellpipes._loading.parts import Feed, Stage
+from cellpipes._plan.epoch import Plan
 from cellpipes._values.tensors import batch_dtype
 
 
@@ -27,12 +28,15 @@ class MatrixSchema:
 
 
 class _OnDemand(Mapping[str, Any]):
-    def __init__(self, loaders: dict[str, Callable[[], Any]]) -> None:
-        self._loaders = loaders
+    def __init__(self, name: str, loaders: dict[str, Callable[[], Any]]) -> None:
+        self._name, self._loaders = name, loaders
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._loaders:
-            raise KeyError(f"There is no matrix {key!r}; the matrices are {list(self._loaders)}.")
+            raise KeyError(
+                f"There is no matrix {key!r}; the matrices are {list(self._loaders)}. "
+                f".{self._name} has an entry for each."
+            )
         return self._loaders[key]().copy()
 
     def __iter__(self) -> Iterator[str]:
@@ -43,6 +47,17 @@ class _OnDemand(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<mapping with the keys {list(self._loaders)}>"
+
+    if not TYPE_CHECKING:  # Type checkers should still see this slip.
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_"):
+                return object.__getattribute__(self, name)
+            keys = list(self._loaders)
+            raise AttributeError(
+                f".{self._name} has an entry for each matrix, here {keys}. "
+                f"Choose one first, as in .{self._name}[{next(iter(keys), 'X')!r}].{name}."
+            )
 
 
 @dataclass(frozen=True)
@@ -58,17 +73,19 @@ class Schema:
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
-        return _OnDemand({key: matrix.var for key, matrix in self.matrices.items()})
+        return _OnDemand("var", {key: matrix.var for key, matrix in self.matrices.items()})
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        return _OnDemand({key: matrix.measured for key, matrix in self.matrices.items()})
+        return _OnDemand("measured", {key: matrix.measured for key, matrix in self.matrices.items()})
 
     def require_matrix(self, key: str, stage: str) -> None:
+        _require_one_key(key, stage)
         if self.is_complete and key not in self.matrices:
             raise KeyError(f".{stage}() found no matrix {key!r}; the matrices are {list(self.matrices)}.")
 
     def require_free(self, key: str, stage: str) -> None:
+        _require_one_key(key, stage)
         if self.is_complete and (key in self.matrices or key in self.other_keys):
             raise ValueError(f".{stage}() would overwrite the batch's {key!r}. Choose another key.")
 
@@ -89,6 +106,13 @@ class Schema:
             for key, matrix in self.matrices.items()
         ]
         return lines + [f"also: {', '.join(self.other_keys)}"] * bool(self.other_keys)
+
+
+def _require_one_key(key: object, stage: str) -> None:
+    if not isinstance(key, Hashable):
+        raise TypeError(
+            f".{stage}() takes one key, not {key!r}. For several matrices, call it once for each."
+        )
 
 
 def _look_up(catalog: Catalog, table: str, key: str) -> Any:
@@ -128,7 +152,22 @@ class DescribedFeed(Feed):
     schema: Schema
     batch_size: int | None
     n_rows: int
+    # Its epochs may differ in order.
+    is_shuffled: bool = True
+
+    @property
+    def plan(self) -> Plan | None:
+        """What fixes the batches, unless a sampler does."""
+        return None
 
     @abstractmethod
     def describe(self) -> list[str]:
         """Give a line for the source and for each choice that was made on it."""
+
+
+def plan_of(feed: object) -> Plan | None:
+    return feed.plan if isinstance(feed, DescribedFeed) else None
+
+
+def is_shuffled(feed: object) -> bool:
+    return isinstance(feed, DescribedFeed) and feed.is_shuffled

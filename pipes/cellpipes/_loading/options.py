@@ -1,0 +1,49 @@
+"""Options that other libraries take, and what to write here instead."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_REMEDIES = {
+    "num_workers": "Write workers=, as in .loader(workers=2). The default of 0 is usually the fastest.",
+    "batch_size": "Write cells.batch(256).",
+    "drop_last": "Write cells.batch(256, drop_last=True).",
+    "shuffle": "Write cells.shuffle().batch(256), or leave .shuffle() out for the stored order.",
+    "sampler": "Write cells.sample(...) or cells.batch_from(batch_sampler). The loader shards by itself.",
+    "batch_sampler": "Write cells.batch_from(batch_sampler).",
+    "collate_fn": "Write .map(fn) after .batch(), or cellpipes.itemwise(dataset, collate).",
+    "pin_memory": "Write .pin() after .batch().",
+    "persistent_workers": "Leave it out: workers last until the loader closes.",
+    "prefetch_factor": "Leave it out: the loader reads ahead by itself.",
+    "multiprocessing_context": 'Write .loader(start_method="spawn").',
+    "generator": "Write cells.shuffle(seed=generator).",
+    "random_state": "Write seed=.",
+    **dict.fromkeys(
+        ("layer", "layers"), 'Write cellpipes.open(data, matrices={"X": "layers/counts"}), and use that key.'
+    ),
+    "use_raw": 'Write cellpipes.open(data, matrices={"X": "raw/X"}).',
+    "backed": "Leave it out: files are always read in place.",
+}
+
+
+def refuse_foreign(options: Iterable[str], caller: str) -> None:
+    for name in options:
+        if name in _REMEDIES:
+            raise TypeError(f"{caller}() takes no {name}=. {_REMEDIES[name]}")
+
+
+def with_hints(function: Callable[P, T]) -> Callable[P, T]:
+    """Make `function` answer another library's option with the remedy."""
+    own = inspect.signature(function).parameters.keys()
+    caller = function.__qualname__.removesuffix(".__init__")
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **options: P.kwargs) -> T:
+        refuse_foreign((name for name in options if name not in own), caller)
+        return function(*arguments, **options)
+
+    return checked

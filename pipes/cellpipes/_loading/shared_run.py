@@ -1,0 +1,93 @@
+"""A run's epoch and settings in shared memory, for the workers of torch's loaders.
+
+Those workers are copies. They either last one epoch and then forget it, or last longer and hear nothing.
+"""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+_MOST_WORKERS = 256
+_SETTINGS_BYTES = 1024
+
+
+class _Pass(NamedTuple):
+    """The pass over the data that a worker last began."""
+
+    # It rises with each pass of any loader.
+    serial: int
+    # Together these are the same in all workers of a pass: their base seed, and their count of passes.
+    seed: int
+    number: int
+    epoch: int
+    # How many calls of `set_epoch` it has seen.
+    choices: int
+
+
+class SharedRun:
+    """The first worker to begin a pass chooses its epoch, and the others follow it."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False), torch.device("cpu"):
+            self._shared = {
+                "passes": torch.zeros(_MOST_WORKERS, len(_Pass._fields), dtype=torch.int64).share_memory_(),
+                # The number of calls of `set_epoch`, and the latest epoch.
+                "choice": torch.zeros(2, dtype=torch.int64).share_memory_(),
+                "settings": torch.zeros(_SETTINGS_BYTES, dtype=torch.uint8).share_memory_(),
+            }
+        self._count = 0
+        self.set_epoch(0)
+        self.settings = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for tensor in self._shared.values():
+            tensor.share_memory_()  # A plain copy is no longer shared.
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """What a loaded state has put in the place of a drawn seed and "auto"."""
+        return dict(json.loads(self._shared["settings"].numpy().tobytes()))
+
+    @settings.setter
+    def settings(self, settings: dict[str, int]) -> None:
+        self._shared["settings"].numpy()[:] = list(json.dumps(settings).encode().ljust(_SETTINGS_BYTES))
+
+    def set_epoch(self, epoch: int) -> None:
+        choice = self._shared["choice"].numpy()
+        choice[1] = epoch
+        choice[0] += 1
+
+    def upcoming(self) -> int:
+        """Return the epoch of the next new pass."""
+        return self._after(self._newest(0)[0])[0]
+
+    def begin(self, loaded: int | None) -> int:
+        """Begin this worker's next pass, in the `loaded` epoch if there is one, and return its epoch."""
+        worker = get_worker_info()
+        own, seed = (0, -1) if worker is None else (worker.id, worker.seed - worker.id)
+        newest, is_behind = self._newest(own)
+        self._count += 1
+        if not (is_behind and newest.seed == seed and newest.number >= self._count):
+            newest = _Pass(newest.serial + 1, seed, self._count, *self._after(newest))
+        elif newest.number > self._count:
+            return newest.epoch  # This worker started so late that its first pass has been given up.
+        newest = newest if loaded is None else newest._replace(epoch=loaded)
+        slot = self._shared["passes"].numpy()[own]
+        slot[1:] = newest[1:]
+        slot[0] = newest.serial  # Last, so that nobody follows a slot that is half written.
+        return newest.epoch
+
+    def _newest(self, own: int) -> tuple[_Pass, bool]:
+        """Return the newest pass, and whether the worker `own` has yet to begin it."""
+        passes = self._shared["passes"].numpy()
+        leader = int(np.argmax(passes[:, 0]))
+        mine, theirs = _Pass(*passes[own].tolist()), _Pass(*passes[leader].tolist())
+        return (theirs, True) if theirs.serial > mine.serial else (mine, False)
+
+    def _after(self, newest: _Pass) -> tuple[int, int]:
+        choices, chosen = self._shared["choice"].tolist()
+        return chosen if choices != newest.choices else newest.epoch + 1, choices
