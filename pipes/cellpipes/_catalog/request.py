@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from cellpipes._catalog.encoding import check_unknown
 
 Names = str | Iterable[str] | Mapping[str, str]
@@ -30,6 +32,11 @@ def make_request(obs: Names | None, source: str | None, categories: Any, unknown
         raise TypeError(f'source= names the column to add, as in source="file", and cannot be {source!r}.')
     if categories is not None and not isinstance(categories, Mapping):
         raise TypeError('categories= maps columns to labels, as in categories={"cell_type": ["B", "T"]}.')
+    for name, value in (categories or {}).items():
+        if isinstance(value, pd.DataFrame):  # Iterating it would give its column names.
+            raise TypeError(
+                f"categories= takes a list of labels for {name!r}, not a DataFrame. Pass one column."
+            )
     # Copied, since the catalog is pickled and outlives the call. Sets, dicts and strings are refused later.
     labels = {
         name: value
@@ -42,6 +49,8 @@ def make_request(obs: Names | None, source: str | None, categories: Any, unknown
 
 def by_key(names: Names, option: str) -> dict[str, str]:
     """Key a name, or each of a list, as it is spelled."""
+    if isinstance(names, pd.DataFrame):  # Iterating it would give its column names.
+        raise TypeError(f"{option}= takes names of what the data holds, not a DataFrame. {_remedy(option)}")
     if isinstance(names, Mapping):
         pairs = list(names.items())
     elif isinstance(names, str) or not isinstance(names, Iterable):
@@ -50,9 +59,16 @@ def by_key(names: Names, option: str) -> dict[str, str]:
         pairs = [(name, name) for name in (sorted(names) if isinstance(names, set | frozenset) else names)]
     if not all(isinstance(key, str) and isinstance(name, str) for key, name in pairs):
         raise TypeError(
-            f"{option}= takes a name, a list of names or a dict from batch key to name: {names!r}"
+            f"{option}= takes a name, a list of names or a dict from batch key to name: {names!r}. "
+            + _remedy(option)
         )
     return {str(key): str(name) for key, name in pairs}
+
+
+def _remedy(option: str) -> str:
+    if option == "obs":
+        return "To add values of your own, write cells.assign(name=values)."
+    return "To add a matrix of your own, put it in an AnnData, and open that."
 
 
 def check_keys(request: Request, matrices: Iterable[str], *, masks: bool) -> None:

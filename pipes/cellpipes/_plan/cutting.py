@@ -53,7 +53,7 @@ def count_group_batches(group_sizes: Array, batching: Batching, world_size: int)
     for group in np.flatnonzero(counts > most)[:1]:
         raise ValueError(
             f"The {group_sizes[group]} cell(s) of group {batching.group_names[group]} cannot be cut into "
-            f"batches of {batching.min_size} to {batching.size} cells. Pass drop_last=True, lower min_size, "
+            f"batches of {batching.min_size} to {batching.size} cells. Lower min_size, change size, "
             "or leave the group out with .subset()."
         )
     lacking = -int(counts.sum()) % world_size
@@ -64,7 +64,7 @@ def count_group_batches(group_sizes: Array, batching: Batching, world_size: int)
             raise ValueError(
                 f"{group_sizes.sum()} cells cannot be cut into batches of {batching.min_size} to "
                 f"{batching.size} cells of one group with the same number of steps on {world_size} ranks. "
-                "Pass drop_last=True, or change size, min_size or the number of ranks."
+                "Change size, min_size or the number of ranks."
             )
         _, group = heapq.heappop(roomy)
         counts[group] += 1

@@ -1,8 +1,6 @@
 """From what users pass to `Cells` to checked arrays with an entry for each position."""
 
-import contextlib
 import operator
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._catalog import Column, encode_column
+from cellpipes._sources import queries
 from cellpipes._sources.selection import Selection
 from cellpipes._storage.matrix import Array, Rows
 from cellpipes._values.given import as_array, holds_tensors, is_mask, mask_array
 
-_QUERY_WORD = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|(?<![@.\w])([^\W\d]\w*)""")
 # Among more cells than this, a 0 or 1 for each is a mask of the wrong type, and not a list of positions.
 _FEW_CELLS = 16
 
@@ -105,7 +103,7 @@ def choose(selection: Selection, which: Any, variables: Mapping[str, Any]) -> Ro
     if isinstance(which, slice):
         return np.arange(*which.indices(len(selection)), dtype=np.int64)
     if isinstance(which, str):
-        return as_positions(_query(selection, which, variables), len(selection))
+        return as_positions(queries.evaluate(selection, which, variables), len(selection))
     positions = locate(selection, which)
     if len(positions) == len(selection) > _FEW_CELLS and positions.max() <= 1:
         raise TypeError(
@@ -121,25 +119,6 @@ def locate(selection: Selection, which: Any) -> Rows:
         is_named = not isinstance(which.index, pd.RangeIndex)
         which = mask_array(_align(selection, which, "The mask") if is_named else which, "cells")
     return as_positions(which, len(selection))
-
-
-def _query(selection: Selection, query: str, variables: Mapping[str, Any]) -> Array:
-    """Evaluate a pandas query, reading only the columns that it names."""
-    words = {match[1] or match[2] for match in _QUERY_WORD.finditer(query)} - {None}
-    frame = pd.DataFrame(index=pd.RangeIndex(len(selection)))
-    for word in words:
-        with contextlib.suppress(KeyError):  # Keywords and functions are words too.
-            frame[word] = selection.series(word)
-    if "index" in words:
-        frame.index = selection.barcodes()
-    try:
-        mask = frame.eval(query, engine="python", local_dict=dict(variables), global_dict={})
-    except (NameError, KeyError) as error:
-        columns = [*(selection.catalog.obs_names() if selection.catalog else ()), *selection.assigned]
-        raise KeyError(f"In the query {query!r}, {error}. The columns are {columns}.") from None
-    if not isinstance(mask, pd.Series) or not pd.api.types.is_bool_dtype(mask):
-        raise ValueError(f"The query {query!r} does not give True or False for each cell.")
-    return np.asarray(mask.fillna(False).to_numpy(bool))
 
 
 def as_fractions(fractions: float | Sequence[float], count: int) -> Array:

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from cellpipes._loading.chain import Origin
+from cellpipes._loading.options import with_hints
 from cellpipes._loading.parts import Feed
 from cellpipes._plan import defaults, splitting
 from cellpipes._plan.cutting import Batching
@@ -20,7 +21,7 @@ from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.sealed import Sealed
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
-from cellpipes._sources import arguments, collecting, deriving, feeds
+from cellpipes._sources import arguments, collecting, deriving, feeds, mistakes
 from cellpipes._sources.selection import Selection
 from cellpipes._stages.batches import Batches
 from cellpipes._stages.features import find_features
@@ -38,6 +39,7 @@ class Cells:
     def __init__(self, selection: Selection, order: Order | None = None) -> None:
         self._selection = selection
         self._order = order
+        self._obs_as_read: pd.DataFrame | None = None
 
     def __len__(self) -> int:
         return len(self._selection)
@@ -48,8 +50,12 @@ class Cells:
 
     @functools.cached_property
     def obs(self) -> pd.DataFrame:
-        """All obs columns of these cells, indexed by barcode. It is a copy, read on first use."""
-        return self._selection.obs()
+        """All obs columns of these cells, indexed by barcode. It is a copy, read on first use.
+
+        To change a column, use `assign`.
+        """
+        self._obs_as_read = self._selection.obs()
+        return self._obs_as_read.copy()
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
@@ -85,6 +91,7 @@ class Cells:
 
         Each is a value for every cell, a Series that is aligned by barcode, or a function of `obs`.
         """
+        self._warn_of_edits(columns)
         catalog = self._selection.catalog
         taken = (
             {"index", *catalog.matrices, *(f"{key}_present" for key in catalog.present)} if catalog else ()
@@ -101,10 +108,12 @@ class Cells:
     def subset(self, which: Any) -> "Cells":
         """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
         self._require_unordered("subset")
+        self._warn_of_edits()
         caller = sys._getframe(1)
         positions = arguments.choose(self._selection, which, {**caller.f_globals, **caller.f_locals})
         return Cells(self._selection.take(positions))
 
+    @with_hints
     def split(
         self,
         fractions: float | Sequence[float],
@@ -125,6 +134,7 @@ class Cells:
             A column whose classes are shared out alike.
         """
         self._require_unordered("split")
+        self._warn_of_edits(is_wrapped=True)
         groups, strata = (
             None if names is None else self._selection.groups(names)[0] for names in (by, stratify)
         )
@@ -138,6 +148,7 @@ class Cells:
         Later stages see only them, so `normalize` sums over them alone. `missing="zero"` fills names that
         the matrix lacks with zeros, and warns with their share.
         """
+        self._warn_of_edits()
         schema = feeds.schema_of(deriving.with_matrices(self._selection, "select"))
         schema.require_matrix(key, "select")
         sources, names, _ = find_features(key, schema.matrices[key], features, missing)
@@ -169,9 +180,11 @@ class Cells:
         torch.Size([64, 2000])
         """
         self._require_unordered("cache")
+        self._warn_of_edits()
         with cpu_by_default():
             return Cells(deriving.cache(deriving.with_matrices(self._selection, "cache"), path, device))
 
+    @with_hints
     def shuffle(
         self,
         seed: Seed = None,
@@ -191,6 +204,8 @@ class Cells:
             The number of cells within which those runs are mixed.
         """
         self._require_unordered("shuffle")
+        self._warn_of_edits(is_wrapped=True)
+        mistakes.check_shuffle_seed(seed)
         cost, rows = self._selection.read_cost(), self._selection.rows
         automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
         given = None if window == "auto" else arguments.positive(window, "window")
@@ -209,6 +224,7 @@ class Cells:
         )
         return Cells(self._selection, order)
 
+    @with_hints
     def sample(
         self, n: int | None = None, *, weights: Any = None, balance: Columns | None = None, seed: Seed = None
     ) -> "Cells":
@@ -222,6 +238,7 @@ class Cells:
             A column whose classes get equal chances. With `weights`, those apply within each class.
         """
         self._require_unordered("sample")
+        self._warn_of_edits(is_wrapped=True)
         draws = len(self) if n is None else arguments.positive(n, "n")
         if draws and not len(self):
             raise ValueError(f"Cannot draw {draws} cells from none.")
@@ -237,6 +254,7 @@ class Cells:
         )
         return Cells(self._selection, order)
 
+    @with_hints
     def batch(
         self, size: int = 256, *, drop_last: bool = False, min_size: int = 1, by: Columns | None = None
     ) -> Batches:
@@ -247,10 +265,11 @@ class Cells:
         size, min_size
             The most and fewest cells in a batch, on each rank. The last batches are evened out to fit.
         drop_last
-            Drop an incomplete last step instead.
+            Drop an incomplete last step instead; with `by`, each group's incomplete batch.
         by
             A column. Each batch stays within one of its groups, and a shuffle interleaves the groups.
         """
+        self._warn_of_edits(is_wrapped=True)
         size, min_size = arguments.positive(size, "size"), arguments.positive(min_size, "min_size")
         if min_size > size:
             raise ValueError(f"min_size={min_size} is above size={size}.")
@@ -258,6 +277,7 @@ class Cells:
         window = defaults.choose_stored_window(self._selection.read_cost())
         order = self._order or Order(window=window, automatic=frozenset({"window"}))
         plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))
+        mistakes.warn_of_lost_cells(plan)
         return _pipe_from(feeds.PlannedFeed(self._selection, plan))
 
     def batch_from(self, sampler: Iterable[Any]) -> Batches:
@@ -271,6 +291,7 @@ class Cells:
             raise TypeError("An iterator would be empty in the second epoch. Pass a list or a sampler.")
         if not isinstance(sampler, Iterable):
             raise TypeError(f"batch_from takes an iterable of position lists, not {type(sampler).__name__}.")
+        self._warn_of_edits()
         return _pipe_from(feeds.SamplerFeed(self._selection, sampler, resolve_seed(None)))
 
     def fetch(self, positions: Any) -> Any:
@@ -290,6 +311,10 @@ class Cells:
             Each batch's `batch["index"]`. Gaps and repeats raise.
         """
         return collecting.collect(self._selection.rows_at(np.arange(len(self))), outputs, index)
+
+    def _warn_of_edits(self, adopted: Collection[str] = (), *, is_wrapped: bool = False) -> None:
+        if "obs" in vars(self):
+            mistakes.warn_of_edits(self.obs, self._obs_as_read, adopted, 4 + is_wrapped)
 
     def _require_unordered(self, method: str) -> None:
         if self._order is None:

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, Literal
 
+import pandas as pd
 from torch.utils.data import default_collate
 
 from cellpipes._catalog import open_catalog
+from cellpipes._loading.options import with_hints
 from cellpipes._sources.cells import Cells
 from cellpipes._sources.selection import Selection
 from cellpipes._stages.readers import DatasetReader
 
 
+@with_hints
 def open(
     data: Any,
     *,
@@ -52,6 +55,10 @@ def open(
     >>> next(iter(cells.shuffle(seed=0).batch(256).densify()))["rna"].shape
     torch.Size([256, 2000])
     """
+    if isinstance(obs, pd.DataFrame):
+        bare = open_catalog(data, matrices=matrices, join=join, var_names=var_names)
+        Selection(bare, bare.n_cells).require_own_columns(obs)
+        obs = list(obs.columns)
     catalog = open_catalog(
         data,
         matrices=matrices,
@@ -65,6 +72,7 @@ def open(
     return Cells(Selection(catalog, catalog.n_cells))
 
 
+@with_hints
 def indexed(dataset: Any) -> Cells:
     """Use a dataset that takes many indices at once.
 
@@ -80,6 +88,7 @@ def indexed(dataset: Any) -> Cells:
     return _over(dataset, None, ("__getitem__", "__getitems__", "__call__"))
 
 
+@with_hints
 def itemwise(dataset: Any, collate: Callable[[list[Any]], Any] = default_collate) -> Cells:
     """Use an ordinary map-style dataset: each batch is `collate` of a list of its items.
 

@@ -80,6 +80,13 @@ class Selection:
 
     def groups(self, names: str | Sequence[str]) -> tuple[Array, tuple[str, ...]]:
         """Number the labels, or their combinations, that occur. Missing values are a group of their own."""
+        if isinstance(names, pd.DataFrame):
+            self.require_own_columns(names)
+        elif isinstance(names, pd.Series | np.ndarray) and len(names) == len(self) > 1:
+            raise TypeError(
+                "Groups are given by a column's name, not by a value for each cell. "
+                'Write cells.assign(group=values), and then pass "group".'
+            )
         columns = [self.series(name) for name in ([names] if isinstance(names, str) else names)]
         if not columns:
             raise ValueError("Name at least one column to group by.")
@@ -89,6 +96,21 @@ class Selection:
             codes, pairs = pd.factorize(codes.astype(np.int64) * len(more) + more_codes, sort=True)
             labels = [f"{labels[pair // len(more)]}, {more[pair % len(more)]}" for pair in pairs]
         return codes.astype(np.int16 if len(labels) < 1 << 15 else np.int32, copy=False), tuple(labels)
+
+    def require_own_columns(self, table: pd.DataFrame) -> None:
+        """Refuse a table that was given in place of column names, unless its values are those columns'."""
+        for name, given in table.items():
+            try:
+                own = self.series(name).astype(object)
+            except KeyError:
+                own = None
+            in_order = isinstance(table.index, pd.RangeIndex) or table.index.equals(self.barcodes())
+            if own is None or not (in_order and own.equals(given.astype(object).reset_index(drop=True))):
+                raise TypeError(
+                    f"Expected names of obs columns, but got a DataFrame whose {name!r} is not the data's "
+                    f"own. To use your values, write cells.assign(**table[[{name!r}]]), which matches them "
+                    "by barcode."
+                )
 
     def read_cost(self) -> ReadCost:
         layouts = [matrix.layout for matrix in self.reader.matrices.values()]

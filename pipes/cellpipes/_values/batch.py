@@ -1,6 +1,6 @@
 """The dict that a pipe over cells yields."""
 
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 
@@ -11,6 +11,15 @@ from cellpipes._values.moving import move_contents
 
 class Batch(dict[str, Any]):
     """A dict of matrices, presence masks, obs columns and `"index"`, with one row for each cell."""
+
+    def __missing__(self, key: object) -> NoReturn:
+        hint = (
+            f"An obs column comes only if it is asked for, as in cellpipes.open(data, obs=[{key!r}]), and a "
+            "layer through matrices=."
+            if isinstance(key, str)
+            else 'To take some cells, index its values, as in batch["index"][:10].'
+        )
+        raise KeyError(f"The batch has no {key!r}; its keys are {list(self)}. {hint}")
 
     def copy(self) -> "Batch":
         """Give a shallow copy that is still a `Batch`."""

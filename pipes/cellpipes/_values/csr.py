@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import scipy.sparse
@@ -19,6 +19,17 @@ from cellpipes._values.rows import CSRArrays, canonical
 from cellpipes._values.tensors import as_tensor, output_tensor
 
 _NAME = "A sparse matrix in the batch"
+_DENSIFY = "Add .densify() to the pipe, or call the matrix's .to_dense(), .to_torch() or .to_scipy()."
+
+
+class _NotATensor:
+    """Names the remedy for an attribute of tensors. `__getattr__` would slow the real attributes down."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, matrix: object, owner: type) -> NoReturn:
+        raise AttributeError(f"A CSR is a sparse matrix, not a tensor, and has no .{self._name}. {_DENSIFY}")
 
 
 class CSR:
@@ -114,6 +125,20 @@ class CSR:
         """Give the matrix in pinned memory, or as it is if there is no accelerator."""
         return _convert_parts(self, pinning.pin_tensor)
 
+    if not TYPE_CHECKING:  # Type checkers should still see these slips.
+
+        @classmethod
+        def __torch_function__(
+            cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> NoReturn:
+            name = getattr(function, "__name__", function)
+            raise TypeError(f"torch's {name}() takes tensors, but got a sparse cellpipes.CSR. {_DENSIFY}")
+
+        # What layers and first lines of a model ask of their input.
+        dim, size, float, sum, mean, view, reshape, unsqueeze, numpy, toarray = (
+            _NotATensor() for _ in range(10)
+        )
+
 
 class PaddedCSR(CSR):
     """A matrix on a device, whose number of values only that device knows so far.
@@ -133,7 +158,7 @@ class PaddedCSR(CSR):
     def __getattr__(self, name: str) -> torch.Tensor:
         # Python calls this only while the slot is empty.
         if name not in ("indices", "data") or self.padded is None:
-            raise AttributeError(f"'CSR' object has no attribute {name!r}")
+            return object.__getattribute__(self, name)  # type: ignore[no-any-return]
         self._cut()
         return self.indices if name == "indices" else self.data
 
