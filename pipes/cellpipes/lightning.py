@@ -1,5 +1,6 @@
 """Pipes as a Lightning data module."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -8,12 +9,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch.distributed as dist
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterDataPipe, SequentialSampler
 
 from cellpipes import Loader
+from cellpipes._loading.options import refuse_foreign
+from cellpipes._runtime.threads import usable_cpus
 
 try:
     from lightning.pytorch import LightningDataModule, Trainer
+    from lightning.pytorch.strategies import ModelParallelStrategy
 except ModuleNotFoundError as error:
     if (error.name or "").partition(".")[0] != "lightning":
         raise
@@ -28,6 +32,31 @@ _Pipes: TypeAlias = _Pipe | Sequence[_Pipe] | None
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_RANK_OPTIONS = ("rank", "world_size", "group", "mesh")
+
+
+def _overfits(trainer: Any) -> bool:
+    return bool(trainer.overfit_batches)
+
+
+class _EpochHook(SequentialSampler):
+    """Stands where Lightning looks for a sampler. Under `overfit_batches` it accepts no other class."""
+
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        super().__init__(())
+        self.set_epoch = set_epoch
+
+
+class _RepeatingLoader(Loader):
+    """A loader that gives its first epoch every time, for `overfit_batches`."""
+
+    @property
+    def sampler(self) -> Any:
+        return SequentialSampler(())
+
+    def __iter__(self) -> Iterator[Any]:
+        self.set_epoch(0)
+        return super().__iter__()
 
 
 class _TrainingLoader(Loader):
@@ -42,12 +71,16 @@ class _TrainingLoader(Loader):
         self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         self._own_epoch: int | None = None
         self._trainer_epoch: int | None = None
-        self._resuming = False
+        self._resuming = self._is_recounted = False
         # The number of steps taken when a resumed run began a new epoch, until the next iteration.
         self._resumed_at: int | None = None
         # The states around the latest step, and the number of steps before that one.
         self._before = self._after = self._snapshot()
         self._step: int | None = None
+
+    @property
+    def sampler(self) -> Any:
+        return _EpochHook(self._on_epoch_start)
 
     def __iter__(self) -> Iterator[Any]:
         # As a generator this waits for the first batch, by when the Trainer has restored its counters.
@@ -89,14 +122,33 @@ class _TrainingLoader(Loader):
             position = super().state_dict()
         except TypeError:  # A sampler or a foreign stage decides the batches.
             position = None
-        return {"epoch": self._own_epoch, "loader": position, "devices": self._trainer.world_size}
+        return {"epoch": self._own_epoch, "loader": position}
+
+    def _on_epoch_start(self, epoch: int) -> None:
+        """Lightning calls this after it has restored its counters, and before it acts on them."""
+        if self._resuming and self._after["unfinished"] and self._after["loader"] is not None:
+            with contextlib.suppress(ValueError):  # If no cut is possible, iteration explains it.
+                self._recount(self.datapipe.steps_left())
+        elif not _overfits(self._trainer):
+            self.set_epoch(epoch)
+
+    def _recount(self, steps_left: int | None) -> None:
+        """On other devices an epoch has other steps, so move Lightning's count to end with its last cell."""
+        limit, current = self._trainer.limit_train_batches, self._progress.current
+        if steps_left is None or current.ready == 0 or (isinstance(limit, int) and limit < len(self)):
+            return
+        shift = min(len(self) - steps_left, self._trainer.num_training_batches - 1) - current.processed
+        for counter in ("ready", "started", "processed", "completed"):
+            setattr(current, counter, getattr(current, counter) + shift)
+        self._progress.is_last_batch, self._is_recounted = False, True
 
     def _enter_epoch(self) -> bool:
         """Set the epoch and the position, and tell whether any batch is due."""
-        is_due = True
+        is_due, is_continued = True, False
         resumed_at, self._resumed_at = self._resumed_at, None
         # Without a length the Trainer reads ahead, before it has reset its count of steps.
         is_in_epoch = self._progress.current.ready > 0 and math.isfinite(self._trainer.num_training_batches)
+        is_in_epoch, self._is_recounted = is_in_epoch or self._is_recounted, False
         if self._own_epoch is None:
             self._own_epoch = self._trainer.current_epoch
         elif not self._resuming:
@@ -107,12 +159,7 @@ class _TrainingLoader(Loader):
             is_due = False  # The Trainer has gone back into an epoch that was over.
         elif is_in_epoch and self._after["loader"] is not None:
             super().load_state_dict(self._after["loader"])  # The Trainer's set_epoch may have dropped it.
-            if self._after.get("devices") not in (None, self._trainer.world_size):
-                warnings.warn(
-                    "The number of devices has changed in the middle of an epoch. Lightning keeps its old "
-                    "count of steps, so it may end this epoch before every cell has come.",
-                    stacklevel=2,
-                )
+            is_continued = True
         else:
             self._own_epoch += 1
             self._resumed_at = self._progress.total.processed
@@ -124,7 +171,11 @@ class _TrainingLoader(Loader):
                     stacklevel=2,
                 )
         self._trainer_epoch, self._resuming = self._trainer.current_epoch, False
-        self.set_epoch(self._own_epoch)
+        if not _overfits(self._trainer):
+            self.set_epoch(self._own_epoch)
+        elif not is_continued:
+            self.set_epoch(1)  # Drops a loaded position, which would otherwise be kept in epoch 0.
+            self.set_epoch(0)
         return is_due
 
 
@@ -192,6 +243,7 @@ class DataModule(LightningDataModule):
         super().__init__()
         for role, pipes in (("train", train), ("val", val), ("test", test), ("predict", predict)):
             _listed(role, pipes)
+        refuse_foreign(loader_options, type(self).__name__)
         inspect.signature(Loader).bind(train, **loader_options)
         self.train, self.val, self.test, self.predict = train, val, test, predict
         self._options = {"workers": workers, **loader_options}
@@ -206,6 +258,15 @@ class DataModule(LightningDataModule):
             vars(self).pop("val_dataloader", None)
             if value is None:
                 vars(self)["val_dataloader"] = functools.partial(LightningDataModule.val_dataloader, self)
+
+    def __str__(self) -> str:
+        # Lightning's own would make every loader, and take it for a torch DataLoader.
+        lines = [
+            f"{role}: {pipe!r}".replace("\n", "\n  ")
+            for role in ("train", "val", "test", "predict")
+            for pipe in _listed(role, getattr(self, role, None))
+        ]
+        return "\n  ".join([type(self).__name__, *lines])
 
     def __getstate__(self) -> dict[str, Any]:
         # Spawned ranks make their own loaders, and an earlier Trainer still holds its closed ones.
@@ -271,17 +332,26 @@ class DataModule(LightningDataModule):
         if self.trainer is None:
             return Loader(pipe, **self._options)
         options = self._options
-        if options.get("rank") is None and options.get("world_size") is None:
+        if all(options.get(name) is None for name in _RANK_OPTIONS):
             options = {**options, **_ranks_of(self.trainer)}
-        return _TrainingLoader(pipe, self.trainer, **options) if role == "train" else Loader(pipe, **options)
+        if options.get("threads") is None and self.trainer.num_devices > 1:
+            options = {**options, "threads": usable_cpus(ranks=self.trainer.num_devices)}
+        if role == "train":
+            return _TrainingLoader(pipe, self.trainer, **options)
+        is_overfitting = _overfits(self.trainer) and self.trainer.state.fn == "fit"
+        return (_RepeatingLoader if is_overfitting else Loader)(pipe, **options)
 
     def _close(self, role: str) -> None:
         for _, loader in self._open.pop(role, ()):
             loader.shutdown()
 
 
-def _ranks_of(trainer: Trainer) -> dict[str, int]:
+def _ranks_of(trainer: Trainer) -> dict[str, Any]:
     """Give the Trainer's data-parallel ranks, unless they are those of the process group."""
+    if not trainer._accelerator_connector.use_distributed_sampler:
+        return {"rank": 0, "world_size": 1}
+    if isinstance(trainer.strategy, ModelParallelStrategy):
+        return {"mesh": trainer.strategy.device_mesh, "mesh_dims": "data_parallel"}
     ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
     if dist.is_available() and dist.is_initialized() and ranks["num_replicas"] == dist.get_world_size():
         return {}  # The loaders then share rank 0's seed and check that their pipes agree.

@@ -214,3 +214,31 @@ for extra in ("lightning", "scvi"):
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "pip install '.[lightning]'" in output
     assert "pip install '.[scvi]'" in output
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+def test_overfitting_repeats_the_same_batches(tmp_path, reload):
+    train, val, model = cells().shuffle().batch(8), cells().shuffle().batch(4), Recorder()
+    options = {"max_epochs": 3, "num_sanity_val_steps": 0, "reload_dataloaders_every_n_epochs": reload}
+    trainer(tmp_path, overfit_batches=2, **options).fit(model, DataModule(train, val))
+    assert model.steps == epochs_of(train, 1)[0][:2] * 3
+    assert model.evaluated == np.ravel(epochs_of(val, 1)[0][:2]).tolist() * 3
+
+
+def test_overfitting_takes_a_plain_loader_only_if_it_does_not_shuffle(tmp_path):
+    model = TrainingRecorder()
+    trainer(tmp_path, overfit_batches=1, max_epochs=2).fit(model, cells().batch(2).loader())
+    assert model.steps == [[0, 1]] * 2
+    with pytest.raises(ValueError, match="needs to subclass"):
+        trainer(tmp_path, overfit_batches=1, max_epochs=2).fit(model, cells().shuffle().batch(2).loader())
+
+
+def test_printing_shows_each_pipe():
+    text = str(DataModule(cells().shuffle(3).batch(8), [cells(6).batch(2), cells(7).batch(3)]))
+    assert all(part in text for part in ("train: ", "seed=3", "val: ", "6 cells", "7 cells"))
+    assert str(DataModule(None)) == "DataModule"
+
+
+def test_torchs_option_for_workers_names_ours():
+    with pytest.raises(TypeError, match=r"DataModule\(\) takes no num_workers=.*workers="):
+        DataModule(cells().batch(8), num_workers=2)

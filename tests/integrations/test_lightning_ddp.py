@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.integrations.two_ranks import ONE_DEVICE_STEPS
+
 pytestmark = pytest.mark.slow
 
 
@@ -60,3 +62,20 @@ def test_a_trainer_on_one_device_inside_a_process_group_gets_all_cells(ranks):
 def test_one_device_finishes_an_epoch_that_two_began(ranks):
     begun = [row for rank in ranks for step in rank["unbroken"]["steps"][5:7] for row in step]
     assert sorted(begun + ranks[0]["shrunk"]["epochs"][0]) == list(range(45))
+    assert sorted(ranks[0]["shrunk"]["evaluated"]) == sorted([*range(11)] * 2)
+
+
+@pytest.mark.parametrize("step", ONE_DEVICE_STEPS)
+def test_two_devices_finish_an_epoch_that_one_began(ranks, step):
+    epoch = step // 9
+    first, second = (rank[f"grown {step}"] for rank in ranks)
+    epochs = [a + b for a, b in zip(first["epochs"], second["epochs"], strict=True)]
+    epochs[0] += [row for rows in ranks[0]["alone"]["steps"][9 * epoch : step] for row in rows]
+    assert [sorted(rows) for rows in epochs] == [list(range(45))] * (3 - epoch)
+    assert sorted(first["evaluated"] + second["evaluated"]) == sorted([*range(11)] * (3 - epoch))
+
+
+def test_without_a_distributed_sampler_each_rank_gets_all_cells(ranks):
+    for rank in ranks:
+        assert [sorted(epoch) for epoch in rank["unsharded"]["epochs"]] == [list(range(45))] * 3
+        assert rank["unsharded"]["evaluated"] == [*range(11)] * 3

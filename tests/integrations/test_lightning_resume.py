@@ -57,6 +57,7 @@ def resume(folder, path, data, **options):
         (True, {"max_steps": 17}),
         (False, {"max_steps": 14, "limit_train_batches": 3}),
         (True, {"max_epochs": 4, "limit_train_batches": 3}),
+        (False, {"max_epochs": 4, "overfit_batches": 3}),
     ],
     ids=str,
 )
@@ -136,6 +137,24 @@ def test_a_checkpoint_from_the_start_of_an_epoch_skips_no_batch(tmp_path):
             resume(tmp_path, f"{epoch}.ckpt", unseeded(), max_steps=15).steps
             == unbroken.steps[epoch * STEPS :]
         )
+
+
+@pytest.mark.parametrize(("before", "after"), [(5, 1), (1, 5), (1, 2)])
+@pytest.mark.parametrize("hook", ["step", "validation"])
+def test_an_epoch_ends_with_its_last_cell_on_other_ranks(tmp_path, before, after, hook):
+    def data(world_size):
+        return DataModule(cells().shuffle(0).batch(2), cells(10).batch(1), rank=0, world_size=world_size)
+
+    options = {"max_epochs": 1, "num_sanity_val_steps": 0}
+    saver = SavingEverywhere(tmp_path)
+    trainer(tmp_path, callbacks=[saver], val_check_interval=2, **options).fit(Recorder(), data(before))
+    resumed = resume(tmp_path, f"{hook}-2.ckpt", data(after), **options)
+    with data(after).train.loader(rank=0, world_size=after) as loader:
+        loader.load_state_dict(
+            torch.load(f"{hook}-2.ckpt", weights_only=False)["DataModule"]["train"]["loader"]
+        )
+        assert resumed.steps == [batch["index"].tolist() for batch in loader] != []
+    assert resumed.evaluated[-10 // after :] == list(range(10 // after))
 
 
 def test_a_checkpoint_from_a_plain_loader(tmp_path):

@@ -5,12 +5,14 @@ import os
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from cellpipes.lightning import DataModule
 from tests.integrations.recording import Recorder, cells, trainer
+
+# Of 9 in an epoch, where two devices take 5.
+ONE_DEVICE_STEPS = (1, 3, 7, 14)
 
 
 def fit(folder, checkpoint=None, **options):
@@ -32,9 +34,13 @@ def main(folder):
         seen[name] = fit(folder, folder / f"{name}.ckpt", **ddp)
     if rank == 0:
         assert torch.distributed.is_initialized()
-        seen["alone"] = fit(folder, devices=1)
-        with pytest.warns(UserWarning, match="number of devices has changed"):
-            seen["shrunk"] = fit(folder, folder / "step=7.ckpt", devices=1)
+        saver = ModelCheckpoint(folder / "alone", "{step}", every_n_train_steps=1, save_top_k=-1)
+        seen["alone"] = fit(folder, devices=1, callbacks=[saver], enable_checkpointing=True)
+        seen["shrunk"] = fit(folder, folder / "step=7.ckpt", devices=1)
+    torch.distributed.barrier()
+    for step in ONE_DEVICE_STEPS:
+        seen[f"grown {step}"] = fit(folder, folder / "alone" / f"step={step}.ckpt", **ddp)
+    seen["unsharded"] = fit(folder, use_distributed_sampler=False, **ddp)
     torch.distributed.barrier()
     (folder / f"{rank}.json").write_text(json.dumps(seen))
 
