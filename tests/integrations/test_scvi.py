@@ -105,9 +105,43 @@ def test_validation_on_other_donors_and_a_chosen_order(rna):
     train, held_out = cellpipes.open(rna).split(0.5, by="donor")
     model = SCVI(train, batch_key="donor")
     training, validation = record_inputs(model)
-    model.train(1, validation=held_out, order=lambda cells: cells.sample(30), **QUIET)
+    with pytest.warns(UserWarning, match="rest on untrained weights"):
+        model.train(1, validation=held_out, order=lambda cells: cells.sample(30), **QUIET)
     assert len(rows_of(training)) == 30
     assert rna.obs_names[rows_of(validation)].equals(held_out.obs.index)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"batch_key": "donor"},
+        {"categorical_covariate_keys": "donor"},
+        {"labels_key": "donor", "dispersion": "gene-label"},
+    ],
+    ids=str,
+)
+def test_a_label_that_only_another_split_has_is_refused(rna, keys):
+    reference, query = cellpipes.open(rna, obs="donor").split(0.5, by="donor")
+    model = SCVI(reference, **keys)
+    for method in (model.get_latent_representation, model.get_elbo, model.batches):
+        with pytest.raises(
+            ValueError, match=f"does not know the 'donor' labels .'{query.obs['donor'].iloc[0]}'"
+        ):
+            method(query)
+    assert len(model.batches(reference)) == 1
+
+
+def test_a_saved_model_refuses_a_donor_until_it_has_trained_on_it(rna):
+    cells = cellpipes.open(rna)
+    reference, query = cells.split(0.5, by="donor")
+    model = SCVI(reference, batch_key="donor")
+    model.train(1, **QUIET)
+    model.save("model")
+    model = SCVI.load("model", cells)
+    with pytest.raises(ValueError, match="untrained"):
+        model.get_latent_representation(query)
+    model.train(1, **QUIET)
+    assert len(model.get_latent_representation(query)) == len(query)
 
 
 def test_new_data_is_matched_by_name(rna):

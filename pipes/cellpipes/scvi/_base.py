@@ -16,7 +16,16 @@ from scvi.model._utils import get_max_epochs_heuristic
 from cellpipes import Batches, Cells
 from cellpipes.lightning import DataModule
 from cellpipes.scvi import _stand_ins
-from cellpipes.scvi._layout import POSITION, Layout, Missing, Modality, categories_of, digest, require_cells
+from cellpipes.scvi._layout import (
+    POSITION,
+    Layout,
+    Missing,
+    Modality,
+    absent_labels,
+    categories_of,
+    digest,
+    require_cells,
+)
 
 # scvi-tools saves and restores a model's attributes whose names end with an underscore.
 _SAVED = "cellpipes_"
@@ -91,7 +100,14 @@ class Model:
         found = {
             role: {"key": m.key, "source": m.source, "columns": m.columns} for role, m in modalities.items()
         }
-        setattr(self.scvi_model, _SAVED, {"modalities": found})
+        # Labels select weights only through a dispersion of their own.
+        weighted = [
+            batch_key,
+            *categorical,
+            labels_key if options.get("dispersion") == "gene-label" else None,
+        ]
+        untrained = {key: absent_labels(cells, key, categories[key].tolist()) for key in weighted if key}
+        setattr(self.scvi_model, _SAVED, {"modalities": found, "untrained": untrained})
         if self._weighs_each_cell:
             module = self.scvi_model.module
             module.n_obs = len(cells)
@@ -162,6 +178,13 @@ class Model:
             None if validation is None else pipe(validation, lambda part: part.batch(size)),
             workers=workers,
         )
+        untrained = {key: absent_labels(cells, key, labels) for key, labels in self._untrained.items()}
+        if validation is not None and (problem := _find_untrained(validation, untrained)):
+            warnings.warn(
+                f"{problem} So the validation metrics, and early stopping, rest on untrained weights. "
+                "Split with stratify= in place of by=.",
+                stacklevel=2,
+            )
         data.n_train, data.n_val = len(training), 0 if validation is None else len(validation)
         if validation is None:
             options = {
@@ -173,6 +196,7 @@ class Model:
             max_epochs = defaults["max_epochs"] or get_max_epochs_heuristic(len(cells))
         with self._replacing("_data_splitter_cls", data):
             self.scvi_model.train(max_epochs=max_epochs, **self._training_options(len(cells), options))
+        self._untrained.update(untrained)
 
     def batches(
         self, cells: Cells | None = None, *, batch_size: int = 256, missing: Missing = "error"
@@ -187,6 +211,11 @@ class Model:
             `"zero"` fills features that the cells lack with zeros, and warns with their share.
         """
         cells = self._resolve(cells)
+        if problem := _find_untrained(cells, self._untrained):
+            raise ValueError(
+                f"{problem} Its weights for them are untrained. Train on such cells too, leave them out "
+                "with .subset(), or map them to known labels with .assign()."
+            )
         return self._layout.pipe(cells, lambda part: part.batch(batch_size), self._keys_in(cells), missing)
 
     def get_latent_representation(
@@ -255,6 +284,12 @@ class Model:
     def _weighs_each_cell(self) -> bool:
         return getattr(self.scvi_model.module, "modality_weights", None) == "cell"
 
+    @property
+    def _untrained(self) -> dict[str, list[Any]]:
+        """By column, the labels that the model has weights for, but has had no cells of."""
+        untrained: dict[str, list[Any]] = getattr(self.scvi_model, _SAVED, {}).get("untrained", {})
+        return untrained
+
     def _resolve(self, cells: Cells | None) -> Cells:
         if cells is None and self.cells is None:
             raise ValueError("This model was loaded without cells. Pass them here, or to load().")
@@ -290,6 +325,14 @@ class Model:
             yield
         finally:
             delattr(self.scvi_model, factory)
+
+
+def _find_untrained(cells: Cells, untrained: Mapping[str, list[Any]]) -> str | None:
+    for key, labels in untrained.items():
+        absent = absent_labels(cells, key, labels) if labels else []
+        if found := [label for label in labels if label not in absent]:
+            return f"The model does not know the {key!r} labels {found[:10]}: none of its own cells has them."
+    return None
 
 
 def _as_list(names: Names) -> list[str]:

@@ -157,6 +157,12 @@ def categories_of(cells: Cells, key: str) -> pd.Index:
     return pd.Index(np.asarray(column.astype("category").cat.categories if labels is None else labels))
 
 
+def absent_labels(cells: Cells, key: str, labels: Iterable[Any]) -> list[Any]:
+    """Return those of `labels` that none of the cells has."""
+    found = set(_column(cells, key).unique())
+    return [label for label in labels if label not in found]
+
+
 def _batch_key(column: str) -> str:
     return f"_scvi_obs_{column}"
 
