@@ -16,7 +16,7 @@ def targets_table(results: Results) -> str:
             verdict = "met" if target.is_met(value) else "**missed**"
             rows.append([target.text, target.form.format(value), bound, verdict])
     left_out = len(TARGETS) - len(rows)
-    table = _table(["Measure", "Found", "Target", ""], rows)
+    table = markdown(["Measure", "Found", "Target", ""], rows)
     return f"{table}\n\nThis run did not measure {left_out} other targets." if left_out else table
 
 
@@ -39,7 +39,7 @@ def race_table(entries: dict[str, Any]) -> str:
             "" if entry["entropy"] is None else f"{entry['entropy']:.1%}",
         ]
         rows.append(row + ([f"{entry['disk_bytes'] / 1e6:,.0f} MB"] if cold else []))
-    return _table(header, rows)
+    return markdown(header, rows)
 
 
 def peer_wins(results: Results) -> str:
@@ -65,13 +65,34 @@ def peer_wins(results: Results) -> str:
 
 
 def conversion_table(results: Results) -> str:
-    rows = [[f"`{CONVERTED[store]}`", f"{seconds:.1f} s"] for store, seconds in results["conversion"].items()]
-    return _table(["Source", "Time to convert"], rows)
+    rows = [
+        [store.split(".")[1], f"`{CONVERTED[store]}`", f"{seconds:.1f} s"]
+        for store, seconds in results["conversion"].items()
+    ]
+    return markdown(["Peer", "Source", "Time to convert"], rows)
+
+
+def costs_table(results: Results) -> str:
+    """The figures behind the ratios of two studies, or nothing if neither ran."""
+    figures = [
+        ("Building a cache folder from the gzip h5ad", "cache-building", "build_seconds", 1, "{:.2f} s"),
+        ("One sparse epoch of that file", "cache-building", "epoch_seconds", 1, "{:.2f} s"),
+        ("Memory while opening and building", "cache-building", "peak_bytes", 1e6, "{:,.0f} MB"),
+        ("The same, with ten times the cells", "cache-building", "peak_bytes_tenfold", 1e6, "{:,.0f} MB"),
+        ("CPU time for a tiny batch through six stages", "python-cost", "seconds", 1e-6, "{:.0f} µs"),
+        ("CPU time for scipy's `X[rows].toarray()` of it", "python-cost", "scipy_seconds", 1e-6, "{:.0f} µs"),
+    ]
+    rows = [
+        [text, form.format(results["studies"][study][figure] / unit)]
+        for text, study, figure, unit, form in figures
+        if figure in results["studies"].get(study, {})
+    ]
+    return markdown(["Measure", "Found"], rows) if rows else ""
 
 
 def rounded(speed: float) -> str:
     return f"{float(f'{speed:.3g}'):,.0f}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

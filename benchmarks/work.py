@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Setting = Mapping[str, Any]
+# `recipes.py` defines "prepared" and "tokens". "narrow" is the counts of the prepared genes, dense.
+Output = Literal["dense", "sparse", "prepared", "narrow", "tokens", "objects"]
 
 
 @dataclass(frozen=True)
@@ -13,9 +15,11 @@ class Work:
 
     dataset: str
     in_memory: bool = False
-    output: Literal["dense", "sparse", "objects"] = "dense"
+    output: Output = "dense"
     batch_size: int = 256
     block: int | Literal["auto"] = 1
+    # Where cellpipes caches the rows. A folder is built before any timing, and memory as it opens the data.
+    cache: Literal["memory", "folder"] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,5 @@ class Feed:
     finish: Callable[[Any], Mapping[str, Any]] = lambda batch: batch
     close: Callable[[], None] = lambda: None
     drops_cells: bool = False
+    # It starts on the next epoch as one ends, so no pause may come before a timed epoch.
+    starts_early: bool = False
