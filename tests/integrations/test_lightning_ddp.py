@@ -75,6 +75,12 @@ def test_two_devices_finish_an_epoch_that_one_began(ranks, step):
     assert sorted(first["evaluated"] + second["evaluated"]) == sorted([*range(11)] * (3 - epoch))
 
 
+def test_tensor_parallel_ranks_get_the_same_batches(ranks):
+    first, second = (rank["tensor parallel"] for rank in ranks)
+    assert first == second
+    assert [sorted(epoch) for epoch in first["epochs"]] == [list(range(45))] * 3
+
+
 def test_without_a_distributed_sampler_each_rank_gets_all_cells(ranks):
     for rank in ranks:
         assert [sorted(epoch) for epoch in rank["unsharded"]["epochs"]] == [list(range(45))] * 3

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from cellpipes.lightning import DataModule
 from tests.integrations.recording import Recorder, cells, trainer
@@ -15,8 +16,13 @@ from tests.integrations.recording import Recorder, cells, trainer
 ONE_DEVICE_STEPS = (1, 3, 7, 14)
 
 
-def fit(folder, checkpoint=None, **options):
-    model, data = Recorder(), DataModule(cells(45).shuffle().batch(5), cells(11).batch(4))
+class Parallel(Recorder):
+    def configure_model(self):
+        """ModelParallelStrategy asks for this."""
+
+
+def fit(folder, checkpoint=None, kind=Recorder, **options):
+    model, data = kind(), DataModule(cells(45).shuffle().batch(5), cells(11).batch(4))
     trainer(folder, max_epochs=3, num_sanity_val_steps=0, **options).fit(model, data, ckpt_path=checkpoint)
     return {"steps": model.steps, "epochs": list(model.epochs.values()), "evaluated": model.evaluated}
 
@@ -41,6 +47,9 @@ def main(folder):
     for step in ONE_DEVICE_STEPS:
         seen[f"grown {step}"] = fit(folder, folder / "alone" / f"step={step}.ckpt", **ddp)
     seen["unsharded"] = fit(folder, use_distributed_sampler=False, **ddp)
+    torch.manual_seed(rank)
+    one_model = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    seen["tensor parallel"] = fit(folder, kind=Parallel, strategy=one_model, devices=2)
     torch.distributed.barrier()
     (folder / f"{rank}.json").write_text(json.dumps(seen))
 

@@ -15,6 +15,7 @@ from cellpipes._loading.position import Epochs, Position, check_state, identity_
 from cellpipes._loading.stats import Recorder
 from cellpipes._loading.streams import Stream
 from cellpipes._plan.epoch import Leg
+from cellpipes._plan.randomness import derive_seed
 from cellpipes._runtime.seeding import cpu_by_default
 from cellpipes._stages.schema import is_shuffled, plan_of
 
@@ -125,7 +126,8 @@ class Session(IterDataPipe[Any]):
                     self._agree(start, own.peers)
                 if own.has_replicas or len(own.peers) > own.world_size:
                     # Ranks that get the same batches need the same random numbers.
-                    self._adopt([{"sampler_seed": self.seed or 0}] * len(self._outlets))
+                    shared = derive_seed("replicas", self.seed or 0, own.rank) >> 1
+                    self._adopt([{"sampler_seed": shared}] * len(self._outlets))
                 turn = self._aim(start, own)
                 foreign.seed(self._graph, (turn.seed, turn.epoch), own.rank)
                 values = iter(() if start.finished else self._graph)
