@@ -7,7 +7,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from cellpipes._loading import accelerate, ranks
-from cellpipes._loading.chain import Chain, Origin, run_alone, stages_here, unchain
+from cellpipes._loading.chain import Chain, Origin, unchain
+from cellpipes._loading.hosts import run_alone, stages_here
 from cellpipes._loading.parts import Feed, Item, Turn
 from cellpipes._loading.position import Position, as_epoch, check_state, identity_of, write_state
 from cellpipes._loading.shared_run import SharedRun

@@ -7,8 +7,9 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from cellpipes._loading import foreign
-from cellpipes._loading.chain import NEXT_PASS, Chain, Origin, unchain
+from cellpipes._loading.chain import Chain, Origin, unchain
 from cellpipes._loading.engine import Engine, Staffing
+from cellpipes._loading.hosts import NEXT_PASS
 from cellpipes._loading.lookahead import Items
 from cellpipes._loading.parts import Feed, Turn
 from cellpipes._loading.stats import Recorder
