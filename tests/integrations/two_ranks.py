@@ -5,16 +5,24 @@ import os
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from cellpipes.lightning import DataModule
 from tests.integrations.recording import Recorder, cells, trainer
 
+# Of 9 in an epoch, where two devices take 5.
+ONE_DEVICE_STEPS = (1, 3, 7, 14)
 
-def fit(folder, checkpoint=None, **options):
-    model, data = Recorder(), DataModule(cells(45).shuffle().batch(5), cells(11).batch(4))
+
+class Parallel(Recorder):
+    def configure_model(self):
+        """ModelParallelStrategy asks for this."""
+
+
+def fit(folder, checkpoint=None, kind=Recorder, **options):
+    model, data = kind(), DataModule(cells(45).shuffle().batch(5), cells(11).batch(4))
     trainer(folder, max_epochs=3, num_sanity_val_steps=0, **options).fit(model, data, ckpt_path=checkpoint)
     return {"steps": model.steps, "epochs": list(model.epochs.values()), "evaluated": model.evaluated}
 
@@ -32,9 +40,16 @@ def main(folder):
         seen[name] = fit(folder, folder / f"{name}.ckpt", **ddp)
     if rank == 0:
         assert torch.distributed.is_initialized()
-        seen["alone"] = fit(folder, devices=1)
-        with pytest.warns(UserWarning, match="number of devices has changed"):
-            seen["shrunk"] = fit(folder, folder / "step=7.ckpt", devices=1)
+        saver = ModelCheckpoint(folder / "alone", "{step}", every_n_train_steps=1, save_top_k=-1)
+        seen["alone"] = fit(folder, devices=1, callbacks=[saver], enable_checkpointing=True)
+        seen["shrunk"] = fit(folder, folder / "step=7.ckpt", devices=1)
+    torch.distributed.barrier()
+    for step in ONE_DEVICE_STEPS:
+        seen[f"grown {step}"] = fit(folder, folder / "alone" / f"step={step}.ckpt", **ddp)
+    seen["unsharded"] = fit(folder, use_distributed_sampler=False, **ddp)
+    torch.manual_seed(rank)
+    one_model = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    seen["tensor parallel"] = fit(folder, kind=Parallel, strategy=one_model, devices=2)
     torch.distributed.barrier()
     (folder / f"{rank}.json").write_text(json.dumps(seen))
 

@@ -1,21 +1,16 @@
-"""Our datapipes as nodes of a graph, and how they run with no `Loader`: directly, or under other hosts."""
+"""Our datapipes as nodes of a graph."""
 
-import functools
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from multiprocessing import context
 from typing import Any
 
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from cellpipes._loading.engine import Engine, Staffing
+from cellpipes._loading.hosts import Hosting, stages_here
 from cellpipes._loading.parts import Feed, Stage, Turn
+from cellpipes._loading.position import as_epoch
 from cellpipes._runtime.sealed import Sealed
-from cellpipes._runtime.seeding import iterate_on_cpu
-from cellpipes._stages.compile import compile_pipe
-
-# Added to the epoch for each further pass within it, as under `.cycle()`.
-NEXT_PASS = 1 << 32
 
 
 class Origin(IterDataPipe[Any]):
@@ -54,38 +49,38 @@ class Chain(IterDataPipe[Any]):
     def _link(self, upstream: IterDataPipe[Any], stage: Sealed[Stage | None]) -> None:
         self._upstream = upstream
         self._stage = stage
-        self._host_epochs = self._passes = self._host_seed = 0
+        self._hosting = Hosting()
+
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        if context.get_spawning_popen() is None:
+            return state
+        return {**state, "_hosting": self._hosting.for_spawning(self)}
 
     def __iter__(self) -> Iterator[Any]:
-        root, stages = unchain(self)
-        # Hosts seed every worker's copy once an epoch, whether or not that copy then gets to iterate.
-        hosted = self._host_epochs > 0
-        epoch = self._host_epochs - 1 + self._passes * NEXT_PASS if hosted else self._passes
-        self._passes += 1
-        worker = get_worker_info()
-        if worker is not None:
-            stages = functools.reduce(operator.add, (stage.in_torch_worker() for stage in stages), ())
+        (root, stages), hosting = unchain(self), self._hosting
+        epoch, worker = hosting.take_epoch(), get_worker_info()
         if not isinstance(root, Origin):
-            share = (worker.id, worker.num_workers) if worker else (0, 1)
-            turn = Turn(epoch, share=share, seed=self._host_seed)
-            return _run_alone(root, stages, turn)
-        feed, share = root.feed.value, root.take_share()
-        if worker is not None:
-            feed.reader.in_torch_worker()
-        if hosted and SHARDING_PRIORITIES.MULTIPROCESSING not in root.shares:
-            spans_ranks = share[1] > (worker.num_workers if worker else 1)
-            if spans_ranks:  # Ranks draw different seeds, and torch's DataLoader shares its own among them.
-                feed = feed.with_settings({"seed": self._host_seed})
-        return _run_alone(feed, stages, Turn(epoch, share=share))
+            turn = Turn(epoch, share=(worker.id, worker.num_workers) if worker else (0, 1), seed=hosting.seed)
+            return hosting.values(self, root, stages_here(root, stages), turn)
+        feed, sharded_by = root.feed.value, set(root.shares)
+        turn = Turn(epoch, share=root.take_share())
+        return hosting.values(self, feed, stages_here(feed, stages), turn, sharded_by)
 
     def __len__(self) -> int:
         root, _ = unchain(self)
-        return root.feed.value.steps(self._passes, 1) if isinstance(root, Origin) else len(root)
+        return root.feed.value.steps(self._hosting.direct_epoch, 1) if isinstance(root, Origin) else len(root)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of this pipe's next iteration, directly or in torch's `DataLoader`.
+
+        A `Loader` counts its own epochs.
+        """
+        self._hosting.set_epoch(as_epoch(epoch))
 
     def set_seed(self, seed: int) -> None:
         """Begin an epoch. Other loaders call this; to choose a seed, pass it to `shuffle`."""
-        self._host_epochs += 1
-        self._host_seed, self._passes = seed, 0
+        self._hosting.set_seed(seed)
 
     def is_replicable(self) -> bool:
         """Tell torchdata whether this stage may run in its workers."""
@@ -111,14 +106,3 @@ def _own_copy(pipe: IterDataPipe[Any]) -> IterDataPipe[Any]:
     twin = object.__new__(Chain)
     twin._link(_own_copy(pipe._upstream), pipe._stage)
     return twin
-
-
-def _run_alone(origin: Any, stages: Sequence[Stage], turn: Turn) -> Iterator[Any]:
-    engine = Engine(origin, stages, Staffing(threads=1 if turn.share[1] > 1 else None), compile_pipe)
-    items = engine.run(turn)
-    try:
-        for item in iterate_on_cpu(items):
-            yield item.value
-    finally:
-        items.close()
-        engine.stop()
