@@ -29,7 +29,7 @@ def test_small_batches_share_jobs_and_stay_their_own(source, wide, jobs):
     with cellpipes.open(source).shuffle(0, block=1, window=700).batch(5).loader(threads=1) as loader:
         batches = list(loader)
         assert (loader.stats().batches, loader.stats().cells) == (300, 1500)
-    assert max(map(len, jobs)) == 32
+    assert max(map(len, jobs)) == 16
     for batch in batches[::2]:
         (batch["X"].data if isinstance(batch["X"], cellpipes.CSR) else batch["X"]).zero_()
     for batch in batches[1::2]:

@@ -6,6 +6,7 @@ import pytest
 from cellpipes._plan.cutting import Batching
 from cellpipes._plan.epoch import Leg, Plan
 from cellpipes._plan.order import PLAN_VERSION, Order
+from cellpipes._plan.randomness import stream
 
 
 def batches_of(plan, epoch=0, world_size=1, earlier=(), first_step=0):
@@ -154,3 +155,11 @@ def test_the_orders_that_checkpoints_rely_on_never_change(name):
     order, batching, earlier = GOLDEN[name]
     assert PLAN_VERSION == 1
     assert batches_of(Plan(14, order, batching), 1, 2, earlier) == ORDERS_OF_VERSION_1[name]
+
+
+@pytest.mark.parametrize("count", [2**15 - 1, 2**15, 2**15 + 1, 2**16 + 2, 100_003, 1_234_567])
+def test_a_large_uniform_shuffle_is_numpys(count):
+    for epoch in range(3):
+        expected = np.arange(count)
+        stream("shuffle", 5, epoch).shuffle(expected)
+        np.testing.assert_array_equal(Order("shuffle", 5).sequence(count, epoch), expected)

@@ -32,6 +32,10 @@ class Outlet(IterDataPipe[Any]):
         self._source = None if isinstance(engine.origin, Feed | Stream) else engine.origin
 
     def __iter__(self) -> Iterator[Any]:
+        return self.batches()
+
+    def batches(self) -> Iterator[Any]:
+        """Do as `iter`, without the checks that torch wraps around each step of a datapipe."""
         self.abandon()
         turn, self.turn = self.turn, self.turn._replace(epoch=self.turn.epoch + NEXT_PASS)
         if isinstance(self.engine.origin, Stream):

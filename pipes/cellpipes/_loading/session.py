@@ -130,7 +130,8 @@ class Session(IterDataPipe[Any]):
                     self._adopt([{"sampler_seed": shared}] * len(self._outlets))
                 turn = self._aim(start, own)
                 foreign.seed(self._graph, (turn.seed, turn.epoch), own.rank)
-                values = iter(() if start.finished else self._graph)
+                last = self._graph if isinstance(self._graph, graph.Outlet) else None
+                values = iter(() if start.finished else self._graph if last is None else last.batches())
         except BaseException as error:
             self._fail(error)
             raise
@@ -150,7 +151,7 @@ class Session(IterDataPipe[Any]):
             if ready[0] is end:
                 break
             steps += 1
-            is_last = isinstance(self._graph, graph.Outlet) and self._graph.gave_last
+            is_last = last is not None and last.gave_last
             self.epochs.reach(Position(turn.epoch, (*turn.earlier, Leg(own.world_size, steps)), is_last))
             self.recorder.add_wait(since, 1)
             yield ready.pop()

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from cellpipes._plan.randomness import Array, position_dtype, stream
+from cellpipes._plan.randomness import Array, permutation, position_dtype, stream
 
 # Checkpoints name this version. A change to any order needs a new one, and the old one kept.
 PLAN_VERSION = 1
@@ -42,15 +42,13 @@ class Order:
         """Give the epoch's positions, before they are shared among ranks and mixed within windows."""
         if self.kind == "stored":
             return np.arange(count, dtype=position_dtype(count))
+        if self.kind == "shuffle" and not self.mixes:
+            return permutation(count, self.kind, self.seed, epoch)
         random = stream(self.kind, self.seed, epoch)
         if self.kind == "sample":
             return _draw(count, self.draws, self.cumulative_weights, random)
-        if self.mixes:
-            sequence = _shuffle_blocks(count, min(self.block, max(count, 1)), self.window, random)
-            return sequence if self.by_row is None else self.by_row[sequence]
-        sequence = np.arange(count, dtype=position_dtype(count))
-        random.shuffle(sequence)
-        return sequence
+        sequence = _shuffle_blocks(count, min(self.block, max(count, 1)), self.window, random)
+        return sequence if self.by_row is None else self.by_row[sequence]
 
 
 def _shuffle_blocks(count: int, block: int, window: int, random: np.random.RandomState) -> Array:

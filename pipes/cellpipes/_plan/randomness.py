@@ -6,7 +6,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from cellpipes._kernels.shuffle import continue_shuffle
+
 Array: TypeAlias = NDArray[Any]
+
+# Below this, numpy takes under a millisecond, which is not worth loading a kernel for.
+_FEWEST_FOR_KERNEL = 1 << 15
+_DRAWS_AT_ONCE = 1 << 15
 
 
 def derive_seed(*key: int | str) -> int:
@@ -22,6 +28,20 @@ def stream(*key: int | str) -> np.random.RandomState:
     mean the same order after an upgrade.
     """
     return np.random.RandomState(np.random.PCG64(derive_seed(*key)))
+
+
+def permutation(count: int, *key: int | str) -> Array:
+    """Return `range(count)` as `stream(*key).shuffle` leaves it. A GPU's loop would wait for that one."""
+    values = np.arange(count, dtype=position_dtype(count))
+    if not _FEWEST_FOR_KERNEL <= count <= 1 << 32:
+        stream(*key).shuffle(values)
+        return values
+    bits, last = np.random.PCG64(derive_seed(*key)), count - 1
+    while last:
+        # numpy takes the low half of each 64 bits first.
+        draws = bits.random_raw(_DRAWS_AT_ONCE // 2).astype("<u8", copy=False).view("<u4")
+        last = continue_shuffle(values, last, draws)
+    return values
 
 
 def digest(values: Array) -> str:

@@ -26,7 +26,7 @@ from cellpipes._values.row_pass import plan_pass
 _HOST_JOB_BYTES = 16 << 20
 # On the way to a device, the training thread competes for the GIL with many others. In decoded bytes.
 _DEVICE_JOB_BYTES = 80 << 20
-_MOST_BATCHES_IN_JOB = 32
+_MOST_BATCHES_IN_HOST_JOB, _MOST_BATCHES_IN_DEVICE_JOB = 16, 32
 _MOST_ROWS_IN_DEVICE_CACHE_JOB = 1 << 16
 
 
@@ -55,7 +55,11 @@ def compile_pipe(feed: Feed | None, stages: Sequence[Stage], has_workers: bool) 
     )
     # Users' code in a worker may be slow, and a timeout counts for one batch of it.
     runs_user_code = has_workers and any(stage.calls_user_code for stage in first)
-    count = 1 if batch_bytes is None or runs_user_code else _batches_in(_HOST_JOB_BYTES, batch_bytes)
+    count = (
+        1
+        if batch_bytes is None or runs_user_code
+        else _batches_in(_HOST_JOB_BYTES, batch_bytes, _MOST_BATCHES_IN_HOST_JOB)
+    )
     return Compiled(first if has_workers else None, runs, names, count, batch_bytes and count * batch_bytes)
 
 
@@ -74,8 +78,8 @@ def count_worker_stages(stages: Sequence[Stage]) -> int:
     return next((place for place in range(needed, end) if stages[place].inflates), end)
 
 
-def _batches_in(job_size: int, batch_size: int) -> int:
-    return min(max(job_size // max(batch_size, 1), 1), _MOST_BATCHES_IN_JOB)
+def _batches_in(job_size: int, batch_size: int, most: int = _MOST_BATCHES_IN_DEVICE_JOB) -> int:
+    return min(max(job_size // max(batch_size, 1), 1), most)
 
 
 def _is_row_stage(stage: Stage) -> bool:

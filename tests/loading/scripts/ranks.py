@@ -67,7 +67,7 @@ def share_read(path, workers):
     spent = []
     for options in (alone, {"workers": workers}):
         start = bytes_read()
-        epochs(pipe, 1, **options)
+        epochs(pipe, 6, **options)  # The first reads of one more epoch come on top, however many there are.
         spent.append(bytes_read() - start)
     return spent[1] / spent[0]
 
