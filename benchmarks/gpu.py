@@ -17,6 +17,7 @@ import torch
 
 from benchmarks import recipes
 from benchmarks.gpu_ways import WAYS, GpuData, Way
+from benchmarks.processes import keep_freed_memory
 from benchmarks.tables import markdown, rounded
 
 SIZES = (256, 4096)
@@ -123,6 +124,7 @@ def main(arguments: list[str] | None = None) -> None:
             f"torch {torch.__version__} finds no CUDA GPU. To try the code without one, pass --device cpu."
         )
 
+    keep_freed_memory()
     figures: Figures = {}
     with tempfile.TemporaryDirectory() as folder:
         data = GpuData(Path(folder), options.cells, device)

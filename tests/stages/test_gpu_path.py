@@ -12,7 +12,7 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from cellpipes._stages import transfer
+from cellpipes._stages import pack, transfer
 from cellpipes._stages.compile import compile_pipe
 from cellpipes._values import device_pass
 from tests.cache.samples import ALL_TYPES, any_values, assert_same_bits
@@ -56,7 +56,7 @@ def test_half_floats_round_as_torch_rounds(packed_device, dtype):
 def test_a_job_is_read_in_slices_and_crosses_in_one_copy(packed_device, monkeypatch, tmp_path, values):
     matrix = COUNTS[:48] * np.float32(1 if values == "counts" else 1 / 16)
     anndata.AnnData(matrix).write_h5ad(tmp_path / "cells.h5ad")
-    monkeypatch.setattr(transfer, "_SLICE_BYTES", 1300)
+    monkeypatch.setattr(pack, "_SLICE_BYTES", 1300)
     sizes, arrange = [], transfer.SendStage._arrange
     monkeypatch.setattr(
         transfer.SendStage, "_arrange", lambda *given: sizes.append(len(given[2])) or arrange(*given)

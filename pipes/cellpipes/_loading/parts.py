@@ -3,7 +3,7 @@
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -191,6 +191,13 @@ class Feed(ABC):
 def shared_among(names: Sequence[str], seconds: float) -> tuple[tuple[str, float], ...]:
     """Divide time equally, since the stages of one pass cannot be timed apart."""
     return tuple(zip(names, itertools.repeat(seconds / len(names))))
+
+
+def with_values(job: Job, values: Iterable[Any], spent: tuple[tuple[str, float], ...]) -> Job:
+    """Return the job with new values. Its first batch carries the time that was spent on all."""
+    done = [Item(value, item.step, item.seconds) for item, value in zip(job, values, strict=True)]
+    done[0] = done[0]._replace(seconds=done[0].seconds + spent)
+    return done
 
 
 def run_job(program: Program, job: Job) -> Job:

@@ -13,10 +13,11 @@ from cellpipes._loading.parts import Compiled, Feed, Run, Stage
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.devices import MoveStage, PinningStage, PinStage
 from cellpipes._stages.fused import FusedStage, Recipe, recipes_after
+from cellpipes._stages.pack import Load, PackStage
 from cellpipes._stages.read import ReadStage
 from cellpipes._stages.readers import CellReader
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
-from cellpipes._stages.transfer import DecodeStage, Load, PackStage, SendStage
+from cellpipes._stages.transfer import DecodeStage, SendStage
 from cellpipes._stages.transforms import MatrixStage
 from cellpipes._values.device_pass import DevicePass, plan_device_pass
 from cellpipes._values.operations import Densify

@@ -10,10 +10,11 @@ from cellpipes._loading.parts import Stage
 from cellpipes._runtime.sizes import format_bytes
 from cellpipes._stages.compile import compile_pipe, count_worker_stages, find_device_route
 from cellpipes._stages.fused import FusedStage
+from cellpipes._stages.pack import PackStage
 from cellpipes._stages.read import ReadStage
 from cellpipes._stages.readers import CellReader
 from cellpipes._stages.schema import DescribedFeed, Schema
-from cellpipes._stages.transfer import DecodeStage, PackStage, SendStage
+from cellpipes._stages.transfer import DecodeStage, SendStage
 from cellpipes._values.operations import Operation
 from cellpipes._values.row_pass import plan_pass
 

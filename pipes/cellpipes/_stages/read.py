@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cellpipes._cache import PackedMatrix
-from cellpipes._loading.parts import Item, Job, Stage, shared_among
+from cellpipes._loading.parts import Job, Stage, shared_among, with_values
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.devices import PinningStage
 from cellpipes._stages.fused import Recipe
@@ -73,15 +73,11 @@ class ReadStage(PinningStage):
                     if row_pass.rest
                     else made
                 )
-        done = [
-            Item(Batch(zip(columns, values, strict=True)), item.step, item.seconds)
-            for item, *values in zip(job, *columns.values(), strict=True)
-        ]
+        batches = [Batch(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         # Idle threads may have shared the reading, so its seconds can add up to more than have passed.
         transforming = max(time.perf_counter() - began - sum(reading), 0.0)
         spent = ((self.names[0], sum(reading)), *shared_among(self.names[1:] or self.names, transforming))
-        done[0] = done[0]._replace(seconds=done[0].seconds + spent)
-        return done
+        return with_values(job, batches, spent)
 
     def _make(
         self,

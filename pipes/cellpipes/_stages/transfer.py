@@ -1,58 +1,26 @@
-"""The three stages that make batches on a device, from one copy for a whole job.
+"""Making batches on a device, from one copy for a whole job.
 
-`PackStage` writes the job's labels and packed rows into one buffer, `SendStage` copies it, and `DecodeStage`
-launches the kernels of each batch when the loop asks for it. Between them, a batch is (job's data, number).
+`SendStage` copies what `PackStage` has written, and `DecodeStage` launches the kernels of each batch when the
+loop asks for it. Between these stages, a batch is its job's data and its number within that.
 """
 
 import itertools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from cellpipes._cache import DeviceCache, PackedMatrix
-from cellpipes._kernels.packing import ALIGNMENT, most_bytes
-from cellpipes._loading.parts import Item, Job, Stage, Step, shared_among
+from cellpipes._loading.parts import Job, Stage, Step, shared_among, with_values
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.devices import PinningStage, require_cuda
-from cellpipes._stages.readers import CellReader, Request, join_requests, slices
-from cellpipes._storage.matrix import Allocate, Array, Rows, RowSpans
+from cellpipes._stages.pack import Shipment, aligned
 from cellpipes._values.batch import Batch
 from cellpipes._values.device_pass import DevicePass
-from cellpipes._values.device_rows import DeviceRows, write_table
-from cellpipes._values.host_pass import run_pass
-from cellpipes._values.packed import pack
-from cellpipes._values.row_pass import RowPass
-from cellpipes._values.rows import CSRArrays, canonical
+from cellpipes._values.device_rows import DeviceRows
 from cellpipes._values.streams import Upload
-from cellpipes._values.tensors import TORCH_TYPES, output_allocator, output_tensor
-
-_BYTE = np.dtype(np.uint8)
-# Larger than for batches on the host: many threads read at once here, and each read takes the GIL.
-_SLICE_BYTES = 8 << 20
-# Counts take a little over 2 bytes each. The buffer grows if the values turn out to be something else.
-_EXPECTED_BYTES_PER_VALUE = 2.25
-
-
-class Load(NamedTuple):
-    """Rows that cross packed: a stored matrix's, or what a pass on the host makes of them."""
-
-    source: str
-    host_pass: RowPass | None
-
-
-class _Shipment(NamedTuple):
-    """`buffer` holds the labels, then a table for each load, then the loads' rows."""
-
-    buffer: Array
-    bounds: list[int]
-    # The first and last byte of each, and its type.
-    labels: dict[str, tuple[int, int, np.dtype[Any]]]
-    # For each load: its table's first pair, and the values before each of the `bounds`.
-    tables: list[tuple[int, list[int]]]
+from cellpipes._values.tensors import TORCH_TYPES, output_tensor
 
 
 class _Arrival(NamedTuple):
@@ -61,124 +29,6 @@ class _Arrival(NamedTuple):
     # For each batch.
     labels: list[dict[str, torch.Tensor]]
     rows: list[tuple[DeviceRows, ...]]
-
-
-def _aligned(n_bytes: float) -> int:
-    return -(-int(n_bytes) // (2 * ALIGNMENT)) * 2 * ALIGNMENT  # A table's pairs have 16 bytes.
-
-
-def _numbered(job: Job, shared: object, spent: tuple[tuple[str, float], ...]) -> Job:
-    done = [Item((shared, number), item.step, item.seconds) for number, item in enumerate(job)]
-    done[0] = done[0]._replace(seconds=done[0].seconds + spent)
-    return done
-
-
-class _Writer:
-    """A buffer that is filled from the front, and moves to a larger one if it must."""
-
-    def __init__(self, expected_bytes: float, allocate: Allocate) -> None:
-        self._allocate, self.end = allocate, 0
-        self.buffer = allocate((_aligned(expected_bytes),), _BYTE)
-
-    def make_room(self, n_bytes: int, in_all: int) -> None:
-        """Have `n_bytes` free. If that takes a new buffer, have `in_all` free."""
-        if self.end + n_bytes > len(self.buffer):
-            old, self.buffer = self.buffer, self._allocate((_aligned(self.end + in_all),), _BYTE)
-            self.buffer[: self.end] = old[: self.end]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class PackStage(PinningStage):
-    reader: CellReader
-    loads: Sequence[Load]
-    names: tuple[str, ...]
-
-    name = "read"
-
-    def device_index(self) -> int | None:
-        return None  # `SendStage` knows it.
-
-    def run(self, job: Job, resources: Resources) -> Job:
-        began, resources = time.perf_counter(), self.with_pinning(resources)
-        request, bounds = join_requests(job)
-        labels, places, end = self.reader.labels(request), {}, 0
-        for key, values in labels.items():
-            places[key], end = (end, end + values.nbytes, values.dtype), _aligned(end + values.nbytes)
-        table_bytes = 16 * (bounds[-1] + 1)
-        head = end + table_bytes * len(self.loads)
-        plans = [self._plan(load, request) for load in self.loads]
-        writer = _Writer(head + sum(expected for _, expected in plans), output_allocator(resources))
-        writer.end, tables = head, []
-        for key, values in labels.items():
-            writer.buffer[places[key][0] : places[key][1]] = values.view(_BYTE)
-        for load, (steps, _) in zip(self.loads, plans, strict=True):
-            starts, sizes = self._write(load, steps, request, writer, resources._replace(pins=False))
-            table = writer.buffer[end : end + table_bytes].view(np.int64).reshape(-1, 2)
-            write_table(starts, sizes, table)
-            tables.append((end // 16, table[bounds, 1].tolist()))
-            end += table_bytes
-        shipment = _Shipment(writer.buffer[: writer.end], bounds, places, tables)
-        return _numbered(job, shipment, shared_among(self.names, time.perf_counter() - began))
-
-    def _plan(self, load: Load, request: Request) -> tuple[list[tuple[slice, int]], float]:
-        """Return a load's slices, each with a bound on its packed bytes, and the bytes to expect in all."""
-        matrix, n_rows = self.reader.matrices[load.source], len(request.rows)
-        if isinstance(matrix, DeviceCache):
-            return [], 0
-        if isinstance(matrix, PackedMatrix) and load.host_pass is None:
-            return [], int(matrix.directory.n_bytes[matrix.slots(request.rows)].sum(dtype=np.int64))
-        window = request.cached.get(load.source)
-        sizes = (
-            window.ends - window.starts if isinstance(window, RowSpans) else matrix.row_sizes(request.rows)
-        )
-        width, dtype = matrix.shape[1], matrix.dtype
-        if load.host_pass is not None:
-            width, dtype = load.host_pass.widths[-1], load.host_pass.dtype
-        length = self.reader.slice_length(load.source, request, _SLICE_BYTES) or max(n_rows, 1)
-        steps = [
-            (some, most_bytes(some.stop - some.start, int(sizes[some].sum()), width, dtype.itemsize))
-            for some in slices(slice(0, n_rows), length)
-        ]
-        if len(steps) < 2:
-            return steps, sum(most for _, most in steps)
-        return steps, steps[0][1] + _EXPECTED_BYTES_PER_VALUE * int(sizes.sum())
-
-    def _write(
-        self,
-        load: Load,
-        steps: list[tuple[slice, int]],
-        request: Request,
-        writer: _Writer,
-        resources: Resources,
-    ) -> tuple[Rows, Array]:
-        """Append a load's rows, unless the device has them. Return where each starts, and its values."""
-        matrix = self.reader.matrices[load.source]
-        if isinstance(matrix, PackedMatrix) and load.host_pass is None:
-            slots = matrix.slots(request.rows)
-            if isinstance(matrix, DeviceCache):
-                return matrix.directory.starts.take(slots), matrix.directory.sizes.take(slots)
-            offsets = matrix.offsets(slots, writer.end)
-            writer.make_room(offsets[-1] - offsets[0], offsets[-1] - offsets[0])
-            matrix.copy_into(slots, offsets, writer.buffer)
-            writer.end = int(offsets[-1])
-            return offsets[:-1], matrix.directory.sizes.take(slots)
-        offsets, sizes = np.full(len(request.rows) + 1, writer.end), np.empty(len(request.rows), np.int64)
-        for number, (some, most) in enumerate(steps):
-            rows: Any = self.reader.rows(
-                load.source, request._replace(rows=request.rows[some]), resources.allocate
-            )
-            width = matrix.shape[1]
-            if load.host_pass is not None:
-                made = run_pass(load.host_pass, rows, matrix.name, resources)
-                assert isinstance(made, CSRArrays)
-                if made.data.dtype != load.host_pass.dtype:
-                    canonical(rows, width, matrix.name, resources)  # Raises: sums of repeats do not fit.
-                rows, width = made.spans(), load.host_pass.widths[-1]
-            writer.make_room(most, sum(most for _, most in steps[number:]))
-            own = offsets[some.start : some.stop + 1]
-            sizes[some] = pack(rows, width, matrix.name, resources, own, writer.buffer)
-            writer.end = int(own[-1])
-        return offsets[:-1], sizes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -201,21 +51,18 @@ class SendStage(PinningStage):
         device = self.device
         if device.type == "cuda" and resources.device_index is not None:
             device = torch.device("cuda", resources.device_index)
-        shipment: _Shipment = job[0].value[0]
+        shipment: Shipment = job[0].value[0]
         host = output_tensor(shipment.buffer, resources)
         upload = Upload(device, lambda: self._arrange(shipment, host.to(device, non_blocking=resources.pins)))
-        done = [Item((upload, item.value[1]), item.step, item.seconds) for item in job]
-        done[0] = done[0]._replace(
-            seconds=done[0].seconds + shared_among(self.names, time.perf_counter() - began)
-        )
-        return done
+        values = [(upload, item.value[1]) for item in job]
+        return with_values(job, values, shared_among(self.names, time.perf_counter() - began))
 
-    def _arrange(self, shipment: _Shipment, buffer: torch.Tensor) -> _Arrival:
+    def _arrange(self, shipment: Shipment, buffer: torch.Tensor) -> _Arrival:
         """Make every batch's views here, on a thread, so that the training thread need not."""
         bounds = shipment.bounds
         lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
         # A copy of their own, or a user who keeps each batch's index would keep all the rows too.
-        labels = buffer[: _aligned(max(stop for _, stop, _ in shipment.labels.values()))].clone()
+        labels = buffer[: aligned(max(stop for _, stop, _ in shipment.labels.values()))].clone()
         # Unlike plain views these count their changes apart, so changing one batch upsets no other's graph.
         columns = [
             labels[start:stop].view(TORCH_TYPES[dtype]).unsafe_split_with_sizes(lengths)
