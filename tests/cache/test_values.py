@@ -1,8 +1,10 @@
 """Narrowed and cached cells give the batches of the cells that they came from."""
 
+import gc
 import json
 import pickle
 import warnings
+import weakref
 
 import anndata
 import numpy as np
@@ -145,6 +147,17 @@ def test_select_narrows_at_the_source(form, tmp_path):
         [batch] = each.batch(400).normalize("X", 1).select("X", ["g0"]).densify()
         np.testing.assert_allclose(batch["X"][:, 0], expected[:, 2] / expected.sum(1).clip(1), rtol=1e-6)
     assert len(cells.var["X"]) == 500
+
+
+def test_a_cache_keeps_neither_its_source_nor_an_earlier_cache_alive():
+    data = counts()
+    values, wide = weakref.ref(data.X), cellpipes.open(data).cache()
+    packed, expected = weakref.ref(wide._selection.reader.matrices["X"]), data.X[:, [4]].toarray()
+    narrow = wide.select("X", ["g4"]).cache()
+    del data, wide
+    gc.collect()
+    assert (values(), packed()) == (None, None)
+    np.testing.assert_array_equal(dense(narrow), expected)
 
 
 def test_no_cells_and_no_values(place):

@@ -1,5 +1,6 @@
 """Batches that are made on a device. With no GPU, the CPU stands in, and Triton interprets or compiles."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -14,7 +15,7 @@ import torch
 import cellpipes
 from cellpipes._stages import pack, transfer
 from cellpipes._stages.compile import compile_pipe
-from cellpipes._values import device_pass
+from cellpipes._values import device_pass, streams
 from tests.cache.samples import ALL_TYPES, any_values, assert_same_bits
 
 COUNTS = scipy.sparse.random(
@@ -52,10 +53,13 @@ def test_half_floats_round_as_torch_rounds(packed_device, dtype):
     torch.testing.assert_close(batch["X"].cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("compression", [None, "gzip"])
 @pytest.mark.parametrize("values", ["counts", "fractions"])
-def test_a_job_is_read_in_slices_and_crosses_in_one_copy(packed_device, monkeypatch, tmp_path, values):
+def test_a_job_is_read_in_slices_and_crosses_in_one_copy(
+    packed_device, monkeypatch, tmp_path, values, compression
+):
     matrix = COUNTS[:48] * np.float32(1 if values == "counts" else 1 / 16)
-    anndata.AnnData(matrix).write_h5ad(tmp_path / "cells.h5ad")
+    anndata.AnnData(matrix).write_h5ad(tmp_path / "cells.h5ad", compression=compression)
     monkeypatch.setattr(pack, "_SLICE_BYTES", 1300)
     sizes, arrange = [], transfer.SendStage._arrange
     monkeypatch.setattr(
@@ -64,7 +68,8 @@ def test_a_job_is_read_in_slices_and_crosses_in_one_copy(packed_device, monkeypa
     pipe = cellpipes.open(tmp_path / "cells.h5ad").batch(4).pin().to(packed_device).densify()
     batches = list(pipe.loader(threads=1))
     np.testing.assert_array_equal(torch.cat([batch["X"] for batch in batches]).cpu(), matrix.toarray())
-    assert sum(sizes[:4]) / matrix.nnz == pytest.approx(2.3 if values == "counts" else 6.3, abs=0.2)
+    n_jobs = 6 if compression else 4
+    assert sum(sizes[:n_jobs]) / matrix.nnz == pytest.approx(2.3 if values == "counts" else 6.3, abs=0.2)
     # Whoever keeps the labels must not keep the rows too.
     assert batches[0]["index"].untyped_storage().nbytes() <= 3 * 4 * 8
 
@@ -120,6 +125,40 @@ def test_no_stage_asks_a_device_for_a_value(dense):
         pipe = prepared(pipe.densify() if dense else pipe).normalize("X").select("X", [3, 1]).binarize("X")
         [batch] = pipe.tokenize("X", 5).densify()
         assert (batch["X"].shape, batch["X_tokens"].shape, batch["X"].is_meta) == ((600, 2), (600, 5), True)
+
+
+def test_moving_a_selected_matrix_asks_for_no_value():
+    pipe = cells().cache(device="meta").batch(64).select("X", [3, 1])
+    for batch in (next(iter(pipe)).to("meta"), next(iter(pipe.tokenize("X", 2).pin().to("meta")))):
+        assert batch["X"].to_dense().shape == (64, 2)
+
+
+def test_a_batch_with_labels_of_several_types_can_be_saved(packed_device, tmp_path):
+    source = cells(COUNTS[:8]).assign(size=np.arange(8) / 2, odd=np.arange(8) % 2 == 1)
+    torch.save(dict(next(iter(source.batch(4).to(packed_device).densify()))), tmp_path / "batch.pt")
+    loaded = torch.load(tmp_path / "batch.pt")
+    assert (loaded["size"].tolist(), loaded["odd"].tolist()) == ([0, 0.5, 1, 1.5], [False, True] * 2)
+
+
+def test_each_stream_that_receives_a_copy_waits_for_it_once(monkeypatch):
+    """The streams are torch's own, which compare in unusual ways, with the calls to CUDA recorded."""
+    waits = []
+
+    class Stream(torch.Stream):
+        def record_event(self):
+            return "copied"
+
+        def wait_event(self, event):
+            waits.append((self.stream_id, event))
+
+    side, first, second = (Stream(stream_id=number, device_index=0, device_type=1) for number in (1, 2, 3))
+    monkeypatch.setattr(streams, "_side_stream", lambda device: side)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    upload = streams.Upload(torch.device("cuda", 0), lambda: "rows")
+    for current in (first, first, second):
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device, current=current: current)
+        assert upload.receive(lambda value: ()) == "rows"
+    assert waits == [(2, "copied"), (3, "copied")]
 
 
 def test_batch_to_does_not_wait_for_pinned_tensors(pretend_accelerator, monkeypatch):

@@ -1,5 +1,6 @@
 """A catalog with other matrices for the same cells: narrowed, or cached."""
 
+import copy
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -22,12 +23,14 @@ class Narrowing(NamedTuple):
 
 
 class DerivedCatalog(Catalog):
-    """It refers to `base` for tables alone, and never reads the matrices that it replaces."""
+    """The tables of `base`, with some of its matrices replaced."""
 
     def __init__(
         self, base: Catalog, matrices: Mapping[str, Matrix], narrowed: Mapping[str, Narrowing]
     ) -> None:
-        self._base, self._narrowed = base, narrowed
+        # Without its matrices, so that those which are replaced can be freed.
+        self._base, self._narrowed = copy.copy(base), narrowed
+        self._base.matrices = {}
         self.n_cells, self.present, self.columns = base.n_cells, base.present, base.columns
         self.matrices = {**base.matrices, **matrices}
         tables: Any = base.var, base.measured

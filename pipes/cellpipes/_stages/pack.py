@@ -145,9 +145,7 @@ class PackStage(PinningStage):
             return offsets[:-1], matrix.directory.sizes.take(slots)
         offsets, sizes = np.full(len(request.rows) + 1, writer.end), np.empty(len(request.rows), np.int64)
         for number, (some, most) in enumerate(steps):
-            rows: Any = self.reader.rows(
-                load.source, request._replace(rows=request.rows[some]), resources.allocate
-            )
+            rows: Any = self.reader.rows(load.source, request.part(some), resources.allocate)
             width = matrix.shape[1]
             if load.host_pass is not None:
                 made = run_pass(load.host_pass, rows, matrix.name, resources)

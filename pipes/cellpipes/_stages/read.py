@@ -96,7 +96,11 @@ class ReadStage(PinningStage):
             reading.append(time.perf_counter() - began)
             return found
 
-        length = self.reader.slice_length(source, request, _SLICE_BYTES)
+        # Only rows that are copied from a plain file gain from slices. Packed ones are small.
+        is_copied = not (
+            matrix.layout.in_memory or matrix.layout.chunk_rows or isinstance(matrix, PackedMatrix)
+        )
+        length = self.reader.slice_length(source, request, _SLICE_BYTES) if is_copied else None
         if length and len(results) == 1 and last.densify in NUMPY_FLOATS:
             out = output_allocator(resources)(
                 (len(request.rows), last.widths[-1]), NUMPY_FLOATS[last.densify]
@@ -104,7 +108,7 @@ class ReadStage(PinningStage):
 
             def fill_part(part: slice) -> int:
                 for some in slices(part, length):
-                    rows = read(request._replace(rows=request.rows[some]), resources.allocate)
+                    rows = read(request.part(some), resources.allocate)
                     fill_dense(
                         last, rows, out[some], out.nbytes > CACHED_OUTPUT_BYTES, matrix.name, resources
                     )

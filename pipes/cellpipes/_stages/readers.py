@@ -25,6 +25,15 @@ class Request(NamedTuple):
     # The rows of the matrices that a shuffle window has decoded.
     cached: Mapping[str, RowSpans | DenseRows]
 
+    def part(self, some: slice) -> "Request":
+        cached = {
+            key: found._replace(starts=found.starts[some], ends=found.ends[some])
+            if isinstance(found, RowSpans)
+            else found._replace(slots=found.slots[some])
+            for key, found in self.cached.items()
+        }
+        return Request(self.rows[some], self.positions[some], cached)
+
 
 def join_requests(job: Job) -> tuple[Request, list[int]]:
     """Return one request for all of a job's batches, and the bounds of each within it."""
@@ -97,14 +106,12 @@ class CellReader(Reader):
         return matrix.read(request.rows, allocate) if found is None else found
 
     def slice_length(self, key: str, request: Request, slice_bytes: int) -> int | None:
-        """Return how many rows of a plain file to read at a time, if the request has several times that."""
-        matrix = self.matrices[key]
-        layout = matrix.layout
-        # Packed rows are small, and are only expanded one at a time.
-        if layout.in_memory or layout.chunk_rows or isinstance(matrix, PackedMatrix):
-            return None
+        """Return how many rows to take at a time, if the request has several times `slice_bytes`."""
+        layout = self.matrices[key].layout
         is_large = len(request.rows) * layout.row_bytes > 2 * slice_bytes
-        return max(1, int(slice_bytes / layout.row_bytes)) if is_large else None
+        # Slices of chunked rows that no window holds would each decode the same chunks.
+        can_slice = not layout.chunk_rows or key in request.cached
+        return max(1, int(slice_bytes / layout.row_bytes)) if is_large and can_slice else None
 
 
 def slices(part: slice, length: int) -> Iterator[slice]:

@@ -15,7 +15,7 @@ import torch
 from cellpipes._loading.parts import Job, Stage, Step, shared_among, with_values
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.devices import PinningStage, require_cuda
-from cellpipes._stages.pack import Shipment, aligned
+from cellpipes._stages.pack import Shipment
 from cellpipes._values.batch import Batch
 from cellpipes._values.device_pass import DevicePass
 from cellpipes._values.device_rows import DeviceRows
@@ -61,13 +61,13 @@ class SendStage(PinningStage):
         """Make every batch's views here, on a thread, so that the training thread need not."""
         bounds = shipment.bounds
         lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
-        # A copy of their own, or a user who keeps each batch's index would keep all the rows too.
-        labels = buffer[: aligned(max(stop for _, stop, _ in shipment.labels.values()))].clone()
-        # Unlike plain views these count their changes apart, so changing one batch upsets no other's graph.
-        columns = [
-            labels[start:stop].view(TORCH_TYPES[dtype]).unsafe_split_with_sizes(lengths)
+        # Copies of their own, or a user who keeps each batch's index would keep all the rows too.
+        labels = [
+            buffer[start:stop].view(TORCH_TYPES[dtype]).clone()
             for start, stop, dtype in shipment.labels.values()
         ]
+        # Unlike plain views these count their changes apart, so changing one batch upsets no other's graph.
+        columns = [column.unsafe_split_with_sizes(lengths) for column in labels]
         table, loads = buffer.view(torch.int64), []
         for (first, before), held in zip(shipment.tables, self.resident, strict=True):
             packed = buffer if held is None else held
@@ -78,7 +78,7 @@ class SendStage(PinningStage):
                 ]
             )
         return _Arrival(
-            [buffer, labels, *(held for held in self.resident if held is not None)],
+            [buffer, *labels, *(held for held in self.resident if held is not None)],
             [dict(zip(shipment.labels, own, strict=True)) for own in zip(*columns, strict=True)],
             list(zip(*loads, strict=True)),
         )

@@ -216,10 +216,11 @@ def from_result(
 
 
 def _convert_parts(matrix: CSR, convert: Callable[[Any], Any]) -> CSR:
-    indptr, indices, data = convert(matrix.indptr), convert(matrix.indices), convert(matrix.data)
-    if indptr is matrix.indptr and indices is matrix.indices and data is matrix.data:
+    old = (matrix.indptr, *entries(matrix))
+    indptr, indices, data = map(convert, old)
+    if indptr is old[0] and indices is old[1] and data is old[2]:
         return matrix
-    return assemble(indptr, indices, data, matrix.shape)
+    return (PaddedCSR if _is_padded(matrix) else assemble)(indptr, indices, data, matrix.shape)
 
 
 pinning.BUILT_IN[CSR] = _convert_parts

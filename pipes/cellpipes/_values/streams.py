@@ -44,13 +44,13 @@ class Upload(Generic[T]):
 
     def receive(self, tensors_of: Callable[[T], Any]) -> T:
         """Return the copy's result, whose `tensors_of` are then safe on the calling thread's stream."""
-        if (
-            self._device.type == "cuda"
-            and (stream := torch.cuda.current_stream(self._device)) != self._receiver
-        ):
-            stream.wait_event(self._copied)
-            _keep_for(stream, tensors_of(self._value))
-            self._receiver = stream
+        if self._device.type == "cuda":
+            stream = torch.cuda.current_stream(self._device)
+            # To torch, a stream is neither equal nor unequal to None.
+            if self._receiver is None or stream != self._receiver:
+                stream.wait_event(self._copied)
+                _keep_for(stream, tensors_of(self._value))
+                self._receiver = stream
         return self._value
 
 
