@@ -196,14 +196,12 @@ def transform_values(
         while start < end:
             # Blocks end at multiples of their size, so that they fill whole lines of the output.
             stop = end if sums_again else min((start // _BLOCK + 1) * _BLOCK, end)
-            block = spare[: stop - start]
+            block = spare[: stop - start] if past_cache else out[start:stop]
             copy(data[start:stop], block)
             for step in range(first_step, len(instructions)):
                 factor = _compute(instructions[step, 0], targets[step], block, factor)
             if past_cache:
                 drain_row(block, out[start:stop])
-            else:
-                copy(block, out[start:stop])
             start = stop
     finish_stores()
 
