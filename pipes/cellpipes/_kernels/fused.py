@@ -84,23 +84,28 @@ def _run(program: Program, columns: Array, values: Array, found: Array, n_found:
 
 
 @inner_loop
-def _place(columns: Array, values: Array, row: Array, may_repeat: bool) -> bool:
-    """Write values over zeros, and tell whether a column came twice."""
-    repeats: Any = False
-    if may_repeat:
-        for k in range(columns.size):
-            repeats |= row[np.uint32(columns[k])] != 0
-            row[np.uint32(columns[k])] = values[k]
-    else:
-        for k in range(columns.size):
-            row[np.uint32(columns[k])] = values[k]
-    return repeats  # type: ignore[no-any-return]
-
-
-@inner_loop
 def _fill(row: Array, value: float) -> None:
     for k in range(row.size):
         row[k] = value
+
+
+@inner_loop
+def _write_row(columns: Array, values: Array, may_repeat: bool, zeros: Array, row: Array) -> bool:
+    """Write a dense row, by way of `zeros` unless that is empty. Tell whether a column came twice."""
+    target = zeros if zeros.size else row
+    if not zeros.size:
+        _fill(row, 0.0)
+    repeats: Any = False
+    if may_repeat:
+        for k in range(columns.size):
+            repeats |= target[np.uint32(columns[k])] != 0
+            target[np.uint32(columns[k])] = values[k]
+    else:
+        for k in range(columns.size):
+            target[np.uint32(columns[k])] = values[k]
+    if zeros.size:
+        drain_row(zeros, row)
+    return repeats  # type: ignore[no-any-return]
 
 
 @loop
@@ -144,6 +149,13 @@ def transform_sparse_rows(
             if flags & OUT_OF_RANGE or (is_unsorted and not any_order):
                 break
             flags = 0
+            if program is None and dense is not None:  # With nothing to compute, no copy is needed.
+                if _write_row(
+                    indices[start : start + size], data[start : start + size], is_unsorted, zeros, dense[i]
+                ):
+                    flags = IRREGULAR
+                    break
+                continue
             copy(data[start : start + size], own_values)
             if not selects:
                 copy(indices[start : start + size], own_columns)
@@ -162,17 +174,11 @@ def transform_sparse_rows(
             at += size
             indptr[i + 1] = at
         if dense is not None:
-            row = dense[i]
             if background != 0:
-                _fill(row, background)
-                continue
-            if not zeros.size:
-                _fill(row, 0.0)
-            if _place(own_columns[:size], own_values, zeros if zeros.size else row, is_unsorted):
+                _fill(dense[i], background)
+            elif _write_row(own_columns[:size], own_values, is_unsorted, zeros, dense[i]):
                 flags = IRREGULAR
                 break
-            if zeros.size:
-                drain_row(zeros, row)
     finish_stores()
     return flags
 

@@ -24,7 +24,7 @@ from cellpipes._values.operations import Densify
 from cellpipes._values.row_pass import plan_pass
 
 # Handing a job to a thread and back costs about 100 µs, so it should hold a few milliseconds of work.
-_HOST_JOB_BYTES = 16 << 20
+_HOST_JOB_BYTES = 20_000_000
 # On the way to a device, the training thread competes for the GIL with many others. In decoded bytes.
 _DEVICE_JOB_BYTES = 80 << 20
 _MOST_BATCHES_IN_HOST_JOB, _MOST_BATCHES_IN_DEVICE_JOB = 16, 32
