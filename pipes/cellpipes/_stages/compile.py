@@ -25,6 +25,8 @@ from cellpipes._values.row_pass import plan_pass
 
 # Handing a job to a thread and back costs about 100 µs, so it should hold a few milliseconds of work.
 _HOST_JOB_BYTES = 20_000_000
+# Each worker holds several jobs in memory of its own.
+_WORKER_JOB_BYTES = 4_200_000
 # On the way to a device, the training thread competes for the GIL with many others. In decoded bytes.
 _DEVICE_JOB_BYTES = 80 << 20
 _MOST_BATCHES_IN_HOST_JOB, _MOST_BATCHES_IN_DEVICE_JOB = 16, 32
@@ -59,7 +61,9 @@ def compile_pipe(feed: Feed | None, stages: Sequence[Stage], has_workers: bool) 
     count = (
         1
         if batch_bytes is None or runs_user_code
-        else _batches_in(_HOST_JOB_BYTES, batch_bytes, _MOST_BATCHES_IN_HOST_JOB)
+        else _batches_in(
+            _WORKER_JOB_BYTES if has_workers else _HOST_JOB_BYTES, batch_bytes, _MOST_BATCHES_IN_HOST_JOB
+        )
     )
     return Compiled(first if has_workers else None, runs, names, count, batch_bytes and count * batch_bytes)
 
