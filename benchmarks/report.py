@@ -1,4 +1,8 @@
-"""Write a run's figures into the manual: `python -m benchmarks.report`."""
+"""Write a run's figures into the README and the manual: `python -m benchmarks.report`.
+
+A page asks for a block with the lines `<!-- NAME: begin -->` and `<!-- NAME: end -->`. What lies between
+them is replaced, and the rest of the page is kept.
+"""
 
 import argparse
 import json
@@ -8,43 +12,76 @@ from benchmarks import chart, tables
 from benchmarks.cases import CASES
 from benchmarks.targets import Results
 
-BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
-RESULTS = Path(__file__).parent / "data" / "results.json"
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks" / "data" / "results.json"
+PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "benchmarks.md"]
+# Few enough for the chart to fit on a screen, and each peer takes part in at least one.
+CHARTED = ("prepared", "cached-sparse", "rna-h5ad", "rna-gzip")
 
 
-def write(results: Results, page: Path) -> None:
-    """Replace what lies between the page's markers, and draw the chart beside the page."""
-    before, begin, rest = page.read_text(encoding="utf-8").partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not (begin and end):
-        raise ValueError(f"{page} needs the line {BEGIN} and, below it, {END}")
+def _headline(results: Results, page: Path) -> list[str]:
+    hardware = results["machine"].partition(";")[0]
+    cells = f"shuffled batches of 256 simulated cells with {results['scale']['genes']:,} genes"
+    return [f"Cells per second in {cells}, with `workers=0`, on {hardware}:", tables.headline_table(results)]
+
+
+def _comparison(results: Results, page: Path) -> list[str]:
+    """Return the summary by peer, and draw the chart beside the page."""
     picture = page.with_suffix(".png")
-    chart.draw(results, picture)
-    sections = [f"Measured on {results['machine']}."]
-    if results["scale"]["name"] != "full":
-        sections.append("**This was a trial on small data. Its figures say nothing about speed.**")
-    sections += [f"![Cells per second for each loader]({picture.name})"]
-    sections += ["## Targets", tables.targets_table(results)]
-    sections += ["## Where a peer wins", tables.peer_wins(results), "## All figures"]
+    races = {name: entries for name, entries in results["races"].items() if name in CHARTED}
+    chart.draw(results | {"races": races}, picture)
+    return [f"![Cells per second for each loader]({picture.name})", tables.peers_table(results)]
+
+
+def _all_results(results: Results, page: Path) -> list[str]:
+    sections = [f"Measured on {results['machine']}.", "## Loaders, case by case"]
     for case in CASES:
         if case.name in results["races"]:
             sections += [f"### {case.title}", tables.race_table(results["races"][case.name])]
+    sections += ["## Where a peer wins", tables.peer_wins(results)]
     if costs := tables.costs_table(results):
-        sections += ["### Building a cache, and a tiny batch", costs]
+        sections += ["## Building a cache, and a tiny batch", costs]
     if results["conversion"]:
-        sections += ["### Converting to the peers' stores", tables.conversion_table(results)]
-    page.write_text("\n\n".join([before + BEGIN, *sections, END + after]), encoding="utf-8")
+        sections += ["## Converting to the peers' stores", tables.conversion_table(results)]
+    return [*sections, "## Targets and studies", tables.targets_table(results)]
+
+
+BLOCKS = {"headline": _headline, "comparison": _comparison, "results": _all_results}
+
+
+def write(results: Results, *pages: Path) -> None:
+    """Fill in the blocks of each page. If any page's markers are wrong, no page's text is changed."""
+    texts = {page: _filled(results, page) for page in pages}
+    for page, text in texts.items():
+        page.write_text(text, encoding="utf-8")
+
+
+def _filled(results: Results, page: Path) -> str:
+    text = page.read_text(encoding="utf-8")
+    markers = {name: f"<!-- {name}: begin -->" for name in BLOCKS}
+    wanted = {name: begin for name, begin in markers.items() if begin in text}
+    if not wanted:
+        raise ValueError(f"{page} needs one of the lines {', '.join(markers.values())}")
+    for name, begin in wanted.items():
+        end = f"<!-- {name}: end -->"
+        before, _, rest = text.partition(begin)
+        if end not in rest:
+            raise ValueError(f"{page} needs the line {end} below {begin}")
+        sections = BLOCKS[name](results, page)
+        if results["scale"]["name"] != "full":
+            sections.insert(0, "**This was a trial on small data. Its figures say nothing about speed.**")
+        text = "\n\n".join([before + begin, *sections, rest[rest.index(end) :]])
+    return text
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=write.__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=RESULTS)
-    parser.add_argument("--page", type=Path, default=PAGE)
+    parser.add_argument("--page", type=Path, help="fill in this page alone")
     options = parser.parse_args()
     if not options.results.exists():
         parser.error(f"{options.results} does not exist; run `python -m benchmarks` first")
-    write(json.loads(options.results.read_text()), options.page)
+    write(json.loads(options.results.read_text()), *([options.page] if options.page else PAGES))
 
 
 if __name__ == "__main__":

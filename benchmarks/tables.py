@@ -3,9 +3,52 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from benchmarks.cases import CASES, LIMIT, OURS
+from benchmarks import cases
+from benchmarks.cases import CASES, LIMIT, OURS, OURS_FOLDER, OURS_MEMORY
 from benchmarks.generate import CONVERTED
-from benchmarks.targets import TARGETS, Results
+from benchmarks.targets import TARGETS, TIMES, Results
+
+# The README's rows: the text, the case, and which of its cellpipes entries.
+_HEADLINES = [
+    ("**Prepared** (normalised, logged, 2,000 genes, dense), from a cache folder", "prepared", OURS_FOLDER),
+    ("Prepared, from a cache in memory", "prepared", OURS_MEMORY),
+    ("Prepared, straight from an h5ad", "prepared", OURS),
+    ("Sparse, from a cache folder", "cached-sparse", OURS_FOLDER),
+    ("Dense, all genes, straight from an h5ad", "rna-h5ad", OURS),
+]
+_SUMMARISED_PEERS = (cases.CELLSTREAM, cases.ANNBATCH, cases.SCDATASET, cases.SCVI, cases.SCIPY)
+
+
+def headline_table(results: Results) -> str:
+    """Return cellpipes beside the fastest peer. A read from disk is compared only with reads from disk."""
+    works = {(case.name, each.label): each.work for case in CASES for each in case.contenders}
+    rows = []
+    for text, case, ours in _HEADLINES:
+        entries = _measured(results, case)
+        speeds = {
+            label: entry["speed"]
+            for label, entry in _peers(entries).items()
+            if ours == OURS_MEMORY or not works[case, label].in_memory
+        }
+        if ours in entries and speeds:
+            peer = max(speeds, key=speeds.__getitem__)
+            name = f"{peer}, after converting" if works[case, peer].dataset in CONVERTED else peer
+            rows.append([text, rounded(entries[ours]["speed"]), f"{rounded(speeds[peer])} ({name})"])
+    return markdown(["Work", "cellpipes", "Fastest other loader measured"], rows)
+
+
+def peers_table(results: Results) -> str:
+    """Return the range of cellpipes's figures over each peer's, in all the cases that both ran."""
+    races = [_measured(results, case.name) for case in CASES]
+    rows = []
+    for peer in _SUMMARISED_PEERS:
+        if shared := [entries for entries in races if OURS in entries and peer in entries]:
+            ranges = [
+                _range([entries[OURS][figure] / entries[peer][figure] for entries in shared])
+                for figure in ("speed", "peak_bytes", "first_batch_seconds")
+            ]
+            rows.append([peer, str(len(shared)), *ranges])
+    return markdown(["cellpipes against", "Cases", "Speed", "Memory", "Time to the first batch"], rows)
 
 
 def targets_table(results: Results) -> str:
@@ -46,11 +89,11 @@ def peer_wins(results: Results) -> str:
     """Each case in which a peer is faster than cellpipes without workers, or needs under half its memory."""
     lines = []
     for case in CASES:
-        entries = {k: entry for k, entry in results["races"].get(case.name, {}).items() if "speed" in entry}
+        entries = _measured(results, case.name)
         if OURS not in entries:
             continue
         ours, wins = entries[OURS], []
-        peers = {k: entry for k, entry in entries.items() if not k.startswith(OURS) and k != LIMIT}
+        peers = _peers(entries)
         if faster := [k for k, entry in peers.items() if entry["speed"] > ours["speed"]]:
             wins.append(f"faster: {'; '.join(faster)}")
         if leaner := [k for k, entry in peers.items() if entry["peak_bytes"] < ours["peak_bytes"] / 2]:
@@ -88,6 +131,20 @@ def costs_table(results: Results) -> str:
         if figure in results["studies"].get(study, {})
     ]
     return markdown(["Measure", "Found"], rows) if rows else ""
+
+
+def _measured(results: Results, case: str) -> dict[str, Any]:
+    """Return the case's entries by label, without those that failed."""
+    return {label: entry for label, entry in results["races"].get(case, {}).items() if "speed" in entry}
+
+
+def _peers(entries: dict[str, Any]) -> dict[str, Any]:
+    return {label: entry for label, entry in entries.items() if not label.startswith(OURS) and label != LIMIT}
+
+
+def _range(ratios: Sequence[float]) -> str:
+    low, high = TIMES.format(min(ratios)), TIMES.format(max(ratios))
+    return low if low == high else f"{low} to {high}"
 
 
 def rounded(speed: float) -> str:

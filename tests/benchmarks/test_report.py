@@ -1,7 +1,20 @@
+import shutil
+from pathlib import Path
+
 import pytest
 
 from benchmarks import report, tables
-from benchmarks.cases import CASES, OURS, SCIPY, SCVI
+from benchmarks.cases import (
+    ANNBATCH,
+    CASES,
+    CELLSTREAM,
+    OURS,
+    OURS_MEMORY,
+    OURS_WORKERS,
+    SCDATASET,
+    SCIPY,
+    SCVI,
+)
 from benchmarks.targets import TARGETS
 
 
@@ -11,8 +24,16 @@ def entry(speed):
 
 
 def results_of(races):
-    scale = {"name": "full", "cells": 10}
+    scale = {"name": "full", "cells": 10, "genes": 20}
     return {"machine": "a test", "scale": scale, "races": races, "studies": {}, "conversion": {}}
+
+
+def block(name):
+    return f"<!-- {name}: begin -->\nstale\n<!-- {name}: end -->"
+
+
+def rows_of(table):
+    return [line.strip("| ").replace("\N{MULTIPLICATION SIGN}", "x") for line in table.splitlines()[2:]]
 
 
 def test_a_target_is_judged_against_the_faster_peer():
@@ -51,12 +72,13 @@ def test_targets_name_contenders_that_exist():
 
 def test_the_report_replaces_only_its_own_section(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")
-    results = results_of({"rna-memory": {OURS: entry(12345), SCIPY: entry(20000)}})
+    page.write_text(f"above\n{block('results')}\nbetween\n{block('comparison')}\nbelow\n")
+    results = results_of({"rna-h5ad": {OURS: entry(12345), SCIPY: entry(20000)}})
     report.write(results, page)
     text = page.read_text()
     assert text.startswith("above\n")
     assert text.endswith("\nbelow\n")
+    assert "\nbetween\n" in text
     assert "stale" not in text
     assert "| 12,300 |" in text
     assert f"Faster: {SCIPY}." in text
@@ -65,9 +87,49 @@ def test_the_report_replaces_only_its_own_section(tmp_path):
     assert page.read_text() == text
 
 
-def test_a_page_without_markers_is_left_alone(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text("prose")
-    with pytest.raises(ValueError, match="results: begin"):
-        report.write(results_of({}), page)
-    assert page.read_text() == "prose"
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("prose", "results: begin"), ("<!-- results: end -->\n<!-- results: begin -->\nprose", "results: end")],
+)
+def test_wrong_markers_leave_every_page_alone(tmp_path, text, message):
+    good, page = tmp_path / "good.md", tmp_path / "page.md"
+    good.write_text(block("headline"))
+    page.write_text(text)
+    with pytest.raises(ValueError, match=message):
+        report.write(results_of({}), good, page)
+    assert page.read_text() == text
+    assert good.read_text() == block("headline")
+
+
+def test_the_headline_names_the_fastest_peer_that_does_the_same_work():
+    prepared = {OURS: entry(500), OURS_MEMORY: entry(900), CELLSTREAM: entry(100), SCIPY: entry(200)}
+    dense = {OURS: entry(50), OURS_WORKERS: entry(90), SCDATASET: entry(70), SCVI: entry(10)}
+    results = results_of({"prepared": prepared, "rna-h5ad": dense | {ANNBATCH: {"error": "broken"}}})
+    assert rows_of(tables.headline_table(results)) == [
+        "Prepared, from a cache in memory | 900 | 200 (scipy, in memory)",
+        "Prepared, straight from an h5ad | 500 | 100 (cellstream, after converting)",
+        "Dense, all genes, straight from an h5ad | 50 | 70 (scDataset)",
+    ]
+
+
+def test_the_summary_spans_the_cases_lost_as_well_as_those_won():
+    lean = entry(100) | {"peak_bytes": 2.5e7, "first_batch_seconds": 0.2}
+    races = {
+        "rna-h5ad": {OURS: entry(300), SCIPY: lean, SCVI: {"error": "broken"}},
+        "narrow": {OURS: entry(50), SCIPY: entry(100), ANNBATCH: entry(25)},
+    }
+    assert rows_of(tables.peers_table(results_of(races))) == [
+        "annbatch | 1 | 2.00x | 1.00x | 1.00x",
+        "scipy, in memory | 2 | 0.50x to 3.00x | 1.00x to 4.00x | 0.50x to 1.00x",
+    ]
+
+
+def test_a_run_reaches_the_readme_and_both_pages(tmp_path):
+    pages = [Path(shutil.copy(page, tmp_path)) for page in report.PAGES]
+    results = results_of({"prepared": {OURS: entry(777), CELLSTREAM: entry(100)}})
+    results["scale"]["name"] = "quick"
+    report.write(results, *pages)
+    texts = [page.read_text(encoding="utf-8") for page in pages]
+    for text, figure in zip(texts, ("| 777 |", "| 7.77", "| 777 |"), strict=True):
+        assert figure in text
+        assert "This was a trial" in text
