@@ -1,3 +1,16 @@
-from tests.storage.servers import s3, web
+import pytest
 
-__all__ = ["s3", "web"]
+from tests.storage.internals import short_pauses
+from tests.storage.servers import s3, web
+from tests.storage.storages import stored
+
+__all__ = ["s3", "short_pauses", "stored", "web"]
+
+
+@pytest.fixture(params=["local", "web", pytest.param("s3", marks=pytest.mark.slow)])
+def publish(request):
+    if request.param == "local":
+        return str
+    return (
+        request.getfixturevalue("web").url if request.param == "web" else request.getfixturevalue("s3").upload
+    )

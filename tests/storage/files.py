@@ -1,16 +1,21 @@
-"""Small matrices, written by h5py and zarr in every layout, and the check that they read back."""
+"""Small AnnData files, written by h5py and zarr in every layout, and the check that they read back."""
 
 import zipfile
+from contextlib import contextmanager
+from functools import cache
 
+import anndata as ad
 import h5py
 import hdf5plugin
 import numcodecs
 import numpy as np
+import psutil
+import pytest
 import scipy.sparse as sp
 import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 
-from cellpipes._storage import Location, open_container
+import cellpipes
 
 # Options of h5py's `create_dataset`; `chunks` is filled in unless it is given.
 HDF5 = {
@@ -70,6 +75,25 @@ def _chunks(array):
     )
 
 
+def add_tables(root, shape):
+    """Give an HDF5 or zarr group the obs and var of an AnnData of this shape, and return it."""
+    for table, length in zip(("obs", "var"), shape, strict=True):
+        group, names = root.create_group(table), np.arange(length).astype(str).astype(object)
+        if isinstance(root, h5py.Group):
+            group["_index"] = names.astype("S")
+        else:
+            group.create_array("_index", shape=(length,), dtype=str)[...] = names
+    return root
+
+
+@cache
+def _zarr_tables(shape, zarr_format):
+    """Return the files of a store with only obs and var, which zarr takes long to write each time."""
+    files = {}
+    add_tables(zarr.open_group(files, mode="w", zarr_format=zarr_format), shape)
+    return {name: content.to_bytes() for name, content in files.items()}
+
+
 def _write(root, create, values, encoding, replaced):
     if encoding == "dense":
         return create(root, "X", values)
@@ -87,7 +111,7 @@ def write_hdf5(path, values, encoding="csr", *, replaced=None, file_options=None
         group.create_dataset(name, data=array, **chosen)
 
     with h5py.File(path, "w", **(file_options or {})) as root:
-        _write(root, create, values, encoding, replaced)
+        _write(add_tables(root, values.shape), create, values, encoding, replaced)
     return path
 
 
@@ -106,7 +130,18 @@ def write_zarr(path, values, encoding="csr", *, replaced=None, zarr_format=3, sh
         group.create_array(name, shape=array.shape, dtype=array.dtype, **chosen)[...] = array
 
     _write(zarr.open_group(path, mode="w", zarr_format=zarr_format), create, values, encoding, replaced)
+    for name, content in _zarr_tables(values.shape, zarr_format).items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(content)
     return path
+
+
+def write_mtx(folder, content, shape):
+    """Write a 10x folder of cells by features, around the bytes of its transposed matrix."""
+    (folder / "matrix.mtx").write_bytes(content)
+    (folder / "barcodes.tsv").write_text("".join(f"cell{i}\n" for i in range(shape[0])))
+    (folder / "genes.tsv").write_text("".join(f"id{i}\tgene{i}\n" for i in range(shape[1])))
+    return folder
 
 
 def zipped(folder, compression=zipfile.ZIP_STORED, prefix=""):
@@ -117,34 +152,55 @@ def zipped(folder, compression=zipfile.ZIP_STORED, prefix=""):
     return path
 
 
-def open_matrix(path, element="X", **options):
-    return open_container(Location(path)).matrix(element, **options)
+class _Holder(ad.AnnData):
+    """An AnnData that holds any X as it is. What anndata converts or refuses varies by release."""
+
+    held = None
+    X = property(lambda self: self.held, lambda self, value: None)
 
 
-def read_dense(matrix, rows=None):
-    """Read rows, check what `Matrix.read` promises, and give them as a dense array."""
-    rows = np.arange(matrix.shape[0]) if rows is None else np.asarray(rows, np.int64)
+def open_object(value, shape=None):
+    """Open an AnnData whose X is `value`."""
+    holder = _Holder(shape=shape or (value.attrs["shape"] if isinstance(value, zarr.Group) else value.shape))
+    holder.held = value
+    return cellpipes.open(holder)
+
+
+def read_dense(cells, rows=None):
+    """Fetch rows of the only matrix, check their form, and return them as a dense array."""
+    rows = np.arange(len(cells)) if rows is None else np.asarray(rows, np.int64)
     asked = rows.copy()
-    got = matrix.read(rows, lambda shape, dtype: np.full(shape, 77, dtype))
+    batch = cells.fetch(rows)
     np.testing.assert_array_equal(rows, asked)
-    for array in (got.indices, got.data) if matrix.is_sparse else (got,):
-        assert type(array) is np.ndarray
-        assert array.flags.c_contiguous
-        assert array.dtype.isnative
-    if not matrix.is_sparse:
-        assert (got.shape, got.dtype) == ((len(rows), matrix.shape[1]), matrix.dtype)
-        return got
-    assert (got.starts.dtype, got.ends.dtype, got.data.dtype) == (np.int64, np.int64, matrix.dtype)
-    assert np.all((got.starts >= 0) & (got.starts <= got.ends) & (got.ends <= len(got.data)))
-    assert np.all(got.ends - got.starts <= matrix.row_sizes(rows))
-    dense = np.zeros((len(rows), matrix.shape[1]), matrix.dtype)
-    for row, start, end in zip(dense, got.starts, got.ends, strict=True):
-        np.add.at(row, got.indices[start:end], got.data[start:end])
-    return dense
+    np.testing.assert_array_equal(batch["index"], asked)
+    (key,) = cells.var
+    if not isinstance(batch[key], cellpipes.CSR):
+        assert batch[key].is_contiguous()
+        return batch[key].numpy()
+    sparse = batch[key].to_scipy()
+    sparse.check_format()
+    assert sparse.has_canonical_format
+    return sparse.toarray()
 
 
-def assert_reads(matrix, values, rows=None):
-    assert matrix.shape == values.shape
-    np.testing.assert_array_equal(
-        read_dense(matrix, rows), values if rows is None else values[np.asarray(rows, int)]
-    )
+def assert_reads(cells, values, rows=None):
+    found, expected = read_dense(cells, rows), values if rows is None else values[np.asarray(rows, int)]
+    assert (len(cells), found.shape) == (len(values), expected.shape)
+    np.testing.assert_array_equal(found, expected)
+
+
+@contextmanager
+def raises_changed(match=None):
+    with pytest.raises(OSError, match=match) as caught:
+        yield
+    assert "FileChangedError" in [kind.__name__ for kind in caught.type.__mro__]
+
+
+def open_under(folder):
+    return [file.path for file in psutil.Process().open_files() if file.path.startswith(str(folder))]
+
+
+def close_files(cells):
+    """Run a loader and shut it down, which closes the files that reads have left open."""
+    with cells.batch().loader() as loader:
+        list(loader)

@@ -8,8 +8,20 @@ import numpy as np
 import pytest
 import zarr
 
-from cellpipes._storage import FileChangedError, Location, open_container, release_files
-from tests.storage.files import HDF5, ZARR, compressed, counts, open_matrix, write_hdf5, write_zarr, zipped
+import cellpipes
+from tests.storage.files import (
+    HDF5,
+    ZARR,
+    add_tables,
+    close_files,
+    compressed,
+    counts,
+    open_under,
+    raises_changed,
+    write_hdf5,
+    write_zarr,
+    zipped,
+)
 
 VALUES = counts()
 PARTS = compressed(VALUES)
@@ -39,40 +51,41 @@ def with_entry(array, position, value):
 )
 def test_inconsistent_arrays(tmp_path, write, replaced, message):
     with pytest.raises((ValueError, TypeError), match=f"{tmp_path}/x:X.*{message}"):
-        open_matrix(write(tmp_path / "x", VALUES, replaced=replaced))
+        cellpipes.open(write(tmp_path / "x", VALUES, replaced=replaced))
 
 
 def test_elements_that_are_not_matrices(tmp_path):
     with h5py.File(tmp_path / "x", "w") as file:
-        file["text"], file["cube"], file["layers/counts"] = [["a"]], np.ones((2, 2, 2)), VALUES
-        file.create_dataset("none", data=h5py.Empty("f4")).attrs["encoding-type"] = "null"
-        file.create_group("frame").attrs["encoding-type"] = "dataframe"
-        file.create_group("hollow").attrs.update({"encoding-type": "csr_matrix", "shape": (1, 1)})
-    for element, message in {
+        layers = add_tables(file, VALUES.shape).create_group("layers")
+        layers["text"], layers["cube"], layers["counts"] = [["a"]], np.ones((2, 2, 2)), VALUES
+        layers.create_dataset("none", data=h5py.Empty("f4")).attrs["encoding-type"] = "null"
+        layers.create_group("frame").attrs["encoding-type"] = "dataframe"
+        layers.create_group("hollow").attrs.update({"encoding-type": "csr_matrix", "shape": (1, 1)})
+    for layer, message in {
         "text": "real numbers",
         "cube": "two dimensions",
-        "none": "saved as None",
+        "none": "has no layers/none",
         "frame": "is a dataframe",
         "hollow": "no `indptr`",
-        "layers/count": r"there is: \['counts'\]",
+        "count": "has no layers/count.*'layers/counts'",
     }.items():
         with pytest.raises((ValueError, TypeError, KeyError), match=message):
-            open_matrix(tmp_path / "x", element)
+            cellpipes.open(tmp_path / "x", matrices={"X": f"layers/{layer}"})
 
 
 @pytest.mark.parametrize("rows", [2**30, 2**40])
 def test_absurd_sizes(tmp_path, rows):
     with h5py.File(tmp_path / "hdf5", "w") as file:
         for root, create in ((file, "create_dataset"), (zarr.open_group(tmp_path / "zarr"), "create_array")):
-            group = root.create_group("X")
+            group = add_tables(root, (5, 5)).create_group("X")
             group.attrs.update({"encoding-type": "csr_matrix", "shape": [rows, 5]})
             for name, size in {"indptr": rows + 1, "indices": 1, "data": 1}.items():
                 getattr(group, create)(name, shape=(size,), dtype="i8", chunks=(min(size, 1 << 16),))
-            getattr(root, create)("wide", shape=(5, 2**45), dtype="f4", chunks=(1, 1000))
+            getattr(root.create_group("obsm"), create)("wide", shape=(5, 2**45), dtype="f4", chunks=(1, 1000))
     for name in ("hdf5", "zarr"):
-        for element in ("X", "wide"):
+        for element in ("X", "obsm/wide"):
             with pytest.raises(ValueError, match="absurd"):
-                open_matrix(tmp_path / name, element)
+                cellpipes.open(tmp_path / name, matrices={"X": element})
 
 
 def test_other_things_than_containers(tmp_path):
@@ -80,16 +93,17 @@ def test_other_things_than_containers(tmp_path):
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/a.h5ad").write_text("cell,gene\n" * 500)
     for path in ("empty", "folder", "folder/a.h5ad", zipped(tmp_path / "folder")):
-        assert open_container(Location(tmp_path / path)) is None
+        with pytest.raises(ValueError, match="not in a known format"):
+            cellpipes.open(tmp_path / path)
     with pytest.raises(FileNotFoundError, match="missing"):
-        open_container(Location(tmp_path / "missing"))
+        cellpipes.open(tmp_path / "missing")
 
 
 def test_truncated_before_opening(tmp_path):
     for path in (write_hdf5(tmp_path / "x", VALUES), zipped(write_zarr(tmp_path / "z", VALUES))):
         os.truncate(path, path.stat().st_size - 100)
         with pytest.raises((OSError, ValueError), match=f"{path}.*truncated"):
-            open_container(Location(path))
+            cellpipes.open(path)
 
 
 @pytest.mark.parametrize("layout", ["gzip", "fletcher32", "shuffle-gzip-fletcher32", "lzf", "blosc", "zstd"])
@@ -102,7 +116,7 @@ def test_corrupt_hdf5_chunk(tmp_path, layout):
         file.seek(start)
         file.write(b"\xfe" * 12)
     with pytest.raises(ValueError, match=f"Chunk 2 of {path}:X is corrupt"):
-        open_matrix(path).read(np.arange(8))
+        cellpipes.open(path).fetch(np.arange(8))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +128,7 @@ def test_cut_zarr_chunk(tmp_path, layout, kept):
     chunk = path / ("X/0.0" if "v2" in layout else "X/c/0/0")
     chunk.write_bytes(chunk.read_bytes()[:kept])
     with pytest.raises(ValueError, match=f"{path}:X is corrupt"):
-        open_matrix(path).read(ROWS)
+        cellpipes.open(path).fetch(ROWS)
 
 
 def overwrite(path):
@@ -143,32 +157,33 @@ def test_changed_after_opening(tmp_path, storage, change, released):
     else:
         path = victim = zipped(write_zarr(tmp_path / "x", VALUES[:15]))
     os.utime(victim, (0, 0))  # The clock of a file system is coarse.
-    container = open_container(Location(path))
-    matrix = container.matrix("X")
-    matrix.read(ROWS[:15])
+    cells = cellpipes.open(path)
+    cells.fetch(ROWS[:15])
     if released:
-        release_files()
+        close_files(cells)
+        assert open_under(tmp_path) == []
     CHANGES[change](victim)
-    with pytest.raises(FileChangedError, match=f"{victim} has changed.*{change}"):
-        matrix.read(ROWS[:15])
+    with raises_changed(f"{victim} has changed.*{change}"):
+        cells.fetch(ROWS[:15])
     if victim == path:
-        with pytest.raises(FileChangedError), container.root():
-            pass
+        with raises_changed():
+            _ = cells.obs
 
 
 def test_zarr_written_again(tmp_path):
-    matrix = open_matrix(write_zarr(tmp_path / "x", VALUES, "dense"))
+    cells = cellpipes.open(write_zarr(tmp_path / "x", VALUES, "dense"))
     zarr.open_array(tmp_path / "x/X")[21:28] = 1
-    with pytest.raises(FileChangedError, match="was added"):
-        matrix.read(ROWS[21:22])
+    with raises_changed("was added"):
+        cells.fetch(ROWS[21:22])
     write_zarr(tmp_path / "x", VALUES, "dense")
-    with pytest.raises(FileChangedError):
-        matrix.read(ROWS[21:22])
+    with raises_changed():
+        cells.fetch(ROWS[21:22])
 
 
 DAMAGE = """
 import pathlib, sys
 import numpy as np
+import cellpipes
 from tests.storage.files import *
 folder, rng = pathlib.Path(sys.argv[1]), np.random.default_rng(0)
 values = counts((200, 90))
@@ -179,6 +194,7 @@ stores.append(zipped(stores[-1]))
 refused = 0
 for store in stores:
     files = [store] if store.is_file() else sorted(file for file in store.rglob("*") if file.is_file())
+    files = [file for file in files if not {"obs", "var"} & set(file.relative_to(folder).parts)]
     for _ in range(40):
         file = files[rng.integers(len(files))]
         original = file.read_bytes()
@@ -187,8 +203,8 @@ for store in stores:
         damaged[rng.integers(0, reach, 3)] = rng.integers(0, 256, 3)
         file.write_bytes(damaged)
         try:
-            matrix = open_matrix(store)
-            matrix.read(rng.permutation(matrix.shape[0]))
+            cells = cellpipes.open(store)
+            cells.fetch(rng.permutation(len(cells)))
         except Exception as error:
             assert not isinstance(error, MemoryError)
             refused += 1

@@ -1,20 +1,25 @@
 import gzip
+import io
 
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse as sp
 
-from cellpipes._storage import Location, convert, converting_on_disk, describe_mtx, read_mtx
-from tests.storage.files import assert_reads, counts, open_matrix, write_hdf5
+import cellpipes
+from tests.storage.files import (
+    assert_reads,
+    counts,
+    write_hdf5,
+    write_mtx,
+)
 
 VALUES = counts()
 TEXT = "%%MatrixMarket matrix coordinate integer general\n% é\n3 2 3\n1 1 5\n3 2 70\n3 2 1\n"
 
 
-def from_bytes(folder, content, transpose=False):
-    (folder / "m").write_bytes(content)
-    return read_mtx(Location(folder / "m"), transpose=transpose)
+def from_bytes(folder, content, shape=(2, 3)):
+    return cellpipes.open(write_mtx(folder, content, shape))
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -31,7 +36,7 @@ def from_bytes(folder, content, transpose=False):
     ],
 )
 def test_text_as_editors_save_it(tmp_path, text, pack):
-    assert_reads(from_bytes(tmp_path, pack(text.encode()), True), np.array([[5, 0, 0], [0, 0, 71]]))
+    assert_reads(from_bytes(tmp_path, pack(text.encode())), np.array([[5, 0, 0], [0, 0, 71]]))
 
 
 @pytest.mark.parametrize(
@@ -47,9 +52,9 @@ def test_text_as_editors_save_it(tmp_path, text, pack):
     ],
 )
 def test_as_scipy_reads_it(tmp_path, values, options):
-    scipy.io.mmwrite(tmp_path / "m.mtx", values, **options)
-    expected = sp.coo_array(scipy.io.mmread(tmp_path / "m.mtx")).toarray()
-    assert_reads(read_mtx(Location(tmp_path / "m.mtx"), transpose=False), expected)
+    scipy.io.mmwrite(tmp_path / "matrix.mtx", values, **options)
+    expected = sp.coo_array(scipy.io.mmread(tmp_path / "matrix.mtx")).toarray().T
+    assert_reads(from_bytes(tmp_path, (tmp_path / "matrix.mtx").read_bytes(), expected.shape), expected)
 
 
 @pytest.mark.parametrize(
@@ -71,37 +76,19 @@ def test_as_scipy_reads_it(tmp_path, values, options):
     ],
 )
 def test_bad_text(tmp_path, content, message):
-    with pytest.raises(ValueError, match=f"{tmp_path}/m .*{message}"):
+    with pytest.raises(ValueError, match=f"{tmp_path}/matrix.mtx .*{message}"):
         from_bytes(tmp_path, content)
 
 
-def test_describe_mtx(tmp_path):
-    (tmp_path / "m").write_bytes(gzip.compress(TEXT.encode()))
-    found = describe_mtx(Location(tmp_path / "m"), transpose=True)
-    assert (found.shape, found.compression, found.sample.tolist()) == ((2, 3), "gzip", [5, 70, 1])
-
-
 @pytest.mark.parametrize("encoding", ["csc", "mtx"])
-@pytest.mark.parametrize(("block", "band"), [(50, 1), (33, 100), (10**6, 10**6)])
-def test_past_the_limit(tmp_path, monkeypatch, encoding, block, band):
-    path = write_hdf5(tmp_path / "my file", VALUES, "csc")
-    scipy.io.mmwrite(tmp_path / "m.mtx", sp.coo_array(VALUES))
-    monkeypatch.setattr(convert, "BLOCK", block)
-    monkeypatch.setattr(convert, "BAND", band)
-
-    def load():
-        return (
-            open_matrix(path)
-            if encoding == "csc"
-            else read_mtx(Location(tmp_path / "m.mtx"), transpose=False)
-        )
-
-    assert_reads(load(), VALUES)
+def test_past_the_limit(tmp_path, monkeypatch, encoding):
+    if encoding == "csc":
+        path = write_hdf5(tmp_path / "my file", VALUES, "csc")
+    else:
+        text = io.BytesIO()
+        scipy.io.mmwrite(text, sp.coo_array(VALUES.T))
+        path = write_mtx(tmp_path, text.getvalue(), VALUES.shape)
+    assert_reads(cellpipes.open(path), VALUES)
     monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "1000")
     with pytest.raises(ValueError, match=f"cellpipes repack '?{tmp_path}.* DST"):
-        load()
-    with converting_on_disk(tmp_path):
-        matrix = load()
-        assert (matrix.encoding, matrix.layout.in_memory) == (encoding, False)
-        assert_reads(matrix, VALUES)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.mtx", "my file"]
+        cellpipes.open(path)

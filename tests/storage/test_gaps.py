@@ -10,13 +10,12 @@ import scipy.sparse as sp
 import zarr
 
 import cellpipes
-from cellpipes._storage import as_matrix
 from tests.storage.files import (
     ZARR,
     assert_reads,
     compressed,
     counts,
-    open_matrix,
+    open_object,
     read_dense,
     write_hdf5,
     write_zarr,
@@ -36,12 +35,12 @@ def chunk_file(path, part, number):
 def opener(request):
     def in_own_store(path):
         store = zarr.storage.WrapperStore(zarr.storage.LocalStore(path, read_only=True))
-        return as_matrix(zarr.open_group(store, mode="r")["X"], "X")
+        return open_object(zarr.open_group(store, mode="r")["X"])
 
     return {
-        "folder": open_matrix,
-        "zip": lambda path: open_matrix(zipped(path)),
-        "web": lambda path: open_matrix(request.getfixturevalue("web").url(path)),
+        "folder": cellpipes.open,
+        "zip": lambda path: cellpipes.open(zipped(path)),
+        "web": lambda path: cellpipes.open(request.getfixturevalue("web").url(path)),
         "own store": in_own_store,
     }[request.param]
 
@@ -80,7 +79,7 @@ def test_indices_that_are_truly_the_fill_value(tmp_path, indices, indptr):
         tmp_path / "x", matrix.toarray(), replaced={"data": matrix.data, "indices": indices, "indptr": indptr}
     )
     with pytest.warns(UserWarning, match="X/indices is missing chunk 0"):
-        assert_reads(open_matrix(path), matrix.toarray())
+        assert_reads(cellpipes.open(path), matrix.toarray())
 
 
 @pytest.mark.parametrize(
@@ -100,11 +99,11 @@ def test_zeros_that_the_store_vouches_for_are_read_in_silence(tmp_path, opener, 
 
 def test_a_server_that_loses_a_chunk_after_opening(tmp_path, web):
     path = write_zarr(tmp_path / "x", VALUES)
-    matrix = pickle.loads(pickle.dumps(open_matrix(web.url(path))))
-    assert_reads(matrix, VALUES)
+    cells = pickle.loads(pickle.dumps(cellpipes.open(web.url(path))))
+    assert_reads(cells, VALUES)
     chunk_file(path, "indices", 2).unlink()
     with pytest.raises(FileNotFoundError, match="missing chunk 2"):
-        read_dense(matrix)
+        read_dense(cells)
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
@@ -131,11 +130,11 @@ def test_hdf5_whose_writer_stopped_early(tmp_path, chunks):
         if chunks:
             unfinished[:100] = data[:100]
     with pytest.warns(UserWarning, match="X/data was never written"):
-        open_matrix(tmp_path / "x")
+        cellpipes.open(tmp_path / "x")
 
 
 def test_blosc_with_a_compressor_that_zarr_lacks(tmp_path):
     settings = write_zarr(tmp_path / "x", VALUES, "dense", **ZARR["v2-blosc"]) / "X/.zarray"
     settings.write_text(settings.read_text().replace('"lz4"', '"snappy"'))
     with pytest.raises(ValueError, match=r"Blosc with snappy.*Write it again"):
-        open_matrix(tmp_path / "x")
+        cellpipes.open(tmp_path / "x")

@@ -11,9 +11,12 @@ import numpy as np
 import pytest
 
 import cellpipes
-from cellpipes._storage import hdf5_arrays
-from cellpipes._storage.arrays import LibraryArray
-from tests.storage.files import assert_reads, compressed, counts, open_matrix, write_hdf5
+from tests.storage.files import (
+    assert_reads,
+    compressed,
+    counts,
+    write_hdf5,
+)
 
 VALUES = counts((60, 50)) + 1
 DONT_FILTER_PARTIAL_CHUNKS = 2
@@ -39,8 +42,6 @@ def test_every_kind_of_chunk_index(tmp_path, maxshape, libver, width, compressio
     with h5ad_without_x(tmp_path / "x", values.shape, libver=libver) as file:
         file.create_dataset("X", data=values, chunks=(10, 20), maxshape=maxshape, compression=compression)
     np.testing.assert_array_equal(epoch(tmp_path / "x"), values)
-    if not libver or maxshape[0] is None or maxshape[1] is not None:
-        assert not isinstance(open_matrix(tmp_path / "x")._array, LibraryArray)
 
 
 @pytest.mark.parametrize("rows", [slice(0, 20), slice(10, 20), slice(0, 40), slice(0, 10)], ids=str)
@@ -84,7 +85,7 @@ def test_shuffled_partial_chunks_that_start_with_zeros(tmp_path):
     values = VALUES.copy()
     values[:30] = 0
     path = write_hdf5(tmp_path / "x", values, "dense", chunks=(7, 20), shuffle=True)
-    assert_reads(open_matrix(path), values)
+    assert_reads(cellpipes.open(path), values)
 
 
 @pytest.mark.parametrize("shuffle", [0, 1, 2])
@@ -99,23 +100,7 @@ def test_every_compressor_of_blosc(tmp_path, name, shuffle):
 @pytest.mark.parametrize("name", ["Bitshuffle", "Blosc2", "BZip2", "LZ4", "Zstd"])
 def test_other_filter_plugins(tmp_path, name):
     path = write_hdf5(tmp_path / "x", VALUES, "dense", chunks=(25, 50), **getattr(hdf5plugin, name)())
-    assert_reads(open_matrix(path), VALUES)
-
-
-def test_a_user_block_before_a_large_chunk_that_starts_with_zeros(tmp_path):
-    values = np.zeros((1100, 1024), "f4")
-    values[100:] = np.arange(1024)
-    with h5py.File(tmp_path / "x", "w", userblock_size=512) as file:
-        file.create_dataset("padding", data=np.zeros(4096))
-        dataset = file.create_dataset("X", data=values, chunks=values.shape)
-        file.flush()
-        assert dataset.id.get_storage_size() > 4 << 20
-    content = (tmp_path / "x").read_bytes()
-    start = content.index(values[:101].tobytes())
-    assert not any(content[start - 512 : start])
-    matrix = open_matrix(tmp_path / "x")
-    assert not isinstance(matrix._array, LibraryArray)
-    assert_reads(matrix, values, [0, 99, 100, 1099])
+    assert_reads(cellpipes.open(path), VALUES)
 
 
 def test_a_fill_value_that_is_never_written(tmp_path):
@@ -123,33 +108,28 @@ def test_a_fill_value_that_is_never_written(tmp_path):
     options.set_chunk((10, 6))
     options.set_fill_value(np.array(2.5, "f4"))
     options.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-    with h5py.File(tmp_path / "x", "w") as file:
+    with h5ad_without_x(tmp_path / "x", (20, 6)) as file:
         h5py.h5d.create(file.id, b"X", h5py.h5t.NATIVE_FLOAT, h5py.h5s.create_simple((20, 6)), options)
         expected = file["X"][:]
-    assert_reads(open_matrix(tmp_path / "x"), expected)
-
-
-def test_more_chunks_than_a_table_should_hold(tmp_path, monkeypatch):
-    monkeypatch.setattr(hdf5_arrays, "_MOST_CHUNKS", 5)
-    assert_reads(open_matrix(write_hdf5(tmp_path / "x", VALUES, "dense")), VALUES)
+    assert_reads(cellpipes.open(tmp_path / "x"), expected)
 
 
 @pytest.mark.parametrize("home", [".", "other"])
 def test_a_virtual_dataset_whose_source_file_lacks_its_part(tmp_path, home):
     write_hdf5(tmp_path / "other", VALUES, "dense")
-    with h5py.File(tmp_path / "x", "w") as file:
+    with h5ad_without_x(tmp_path / "x") as file:
         layout = h5py.VirtualLayout(VALUES.shape, "f4")
         layout[:] = h5py.VirtualSource(home, "renamed", VALUES.shape)
         file.create_virtual_dataset("X", layout)
     with pytest.raises(ValueError, match="renamed, which is missing"):
-        open_matrix(tmp_path / "x")
+        cellpipes.open(tmp_path / "x")
 
 
 def test_external_storage_that_is_cut_short(tmp_path):
     parts = [(str(tmp_path / "a"), 16, 4000), (str(tmp_path / "b"), 0, h5py.h5f.UNLIMITED)]
-    with h5py.File(tmp_path / "x", "w") as file:
+    with h5ad_without_x(tmp_path / "x") as file:
         file.create_dataset("X", data=VALUES, external=parts)
-    assert_reads(open_matrix(tmp_path / "x"), VALUES)
+    assert_reads(cellpipes.open(tmp_path / "x"), VALUES)
     os.truncate(tmp_path / "b", VALUES.nbytes - 4001)
     with pytest.raises(ValueError, match="b, which is truncated"):
-        open_matrix(tmp_path / "x")
+        cellpipes.open(tmp_path / "x")

@@ -6,32 +6,28 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from cellpipes._storage import as_matrix
-from tests.storage.files import assert_reads, counts
+from tests.storage.files import (
+    assert_reads,
+    counts,
+    open_object,
+)
 
 VALUES = counts()
-
-
-def test_csr_is_not_copied():
-    source = sp.csr_array(VALUES)
-    got = as_matrix(source, "X").read(np.array([4, 2]))
-    assert got.data is source.data
-    assert not got.owned
 
 
 def test_csr_with_odd_arrays():
     source = sp.csr_array(VALUES)
     source.data = source.data.astype("f2").repeat(2)[::2]
     source.indices = source.indices.astype(">i4")
-    assert_reads(as_matrix(source, "X"), VALUES, [5, 5, 0, 1])
+    assert_reads(open_object(source), VALUES, [5, 5, 0, 1])
 
 
 def test_csr_follows_its_owner():
     source = sp.csr_array(VALUES)
-    matrix = as_matrix(source, "X")
+    cells = open_object(source)
     source.data = np.where(source.data > 50, source.data, 0)
     source.eliminate_zeros()
-    assert_reads(matrix, np.where(VALUES > 50, VALUES, 0))
+    assert_reads(cells, np.where(VALUES > 50, VALUES, 0))
 
 
 @pytest.mark.parametrize(
@@ -46,26 +42,26 @@ def test_csr_follows_its_owner():
 )
 def test_csr_spoiled_after_opening(spoil):
     source = sp.csr_array(VALUES)
-    matrix = as_matrix(source, "the counts")
+    cells = open_object(source)
     spoil(source)
-    with pytest.raises(ValueError, match="the counts has changed"):
-        matrix.read(np.arange(61))
+    with pytest.raises(ValueError, match="AnnData:X has changed"):
+        cells.fetch(np.arange(61))
 
 
 def test_view_pickles_without_its_parent():
     parent = ad.AnnData(sp.csr_matrix(counts((2000, 100))))
-    assert len(pickle.dumps(as_matrix(parent[:5].X, "X"))) < 5000
+    assert len(pickle.dumps(open_object(parent[:5].X))) < 5000
 
 
 def test_vectors_are_one_column():
     for vector in (VALUES[:, 3], sp.coo_array(VALUES[:, 3])):
-        assert_reads(as_matrix(vector, "X"), VALUES[:, 3:4])
+        assert_reads(open_object(vector, (61, 1)), VALUES[:, 3:4])
 
 
 def test_masked_and_missing_values_are_nan():
     expected = np.array([[1, np.nan], [3, 4]])
-    assert_reads(as_matrix(np.ma.masked_equal([[1, 2], [3, 4]], 2), "X"), expected)
-    assert_reads(as_matrix(pd.DataFrame({"a": [1, 3], "b": pd.array([None, 4])}), "X"), expected)
+    assert_reads(open_object(np.ma.masked_equal([[1, 2], [3, 4]], 2)), expected)
+    assert_reads(open_object(pd.DataFrame({"a": [1, 3], "b": pd.array([None, 4])})), expected)
 
 
 @pytest.mark.parametrize(
@@ -79,12 +75,12 @@ def test_masked_and_missing_values_are_nan():
     ],
 )
 def test_not_a_matrix(value, error, message):
-    with pytest.raises(error, match=f"obsm/thing.*{message}"):
-        as_matrix(value, "obsm/thing")
+    with pytest.raises(error, match=f"AnnData:X.*{message}"):
+        open_object(value, (2, 2))
 
 
 def test_corrupt_csc_is_not_converted():
     source = sp.csc_array(VALUES)
     source.indices[7] = 61
     with pytest.raises(ValueError, match="index 61 is out of range for 61 cells"):
-        as_matrix(source, "X")
+        open_object(source)

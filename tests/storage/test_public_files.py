@@ -1,25 +1,41 @@
-"""Files that others wrote, against what anndata and scipy read from them."""
+"""Files that third parties wrote, against what anndata and scipy read from them."""
+
+from contextlib import ExitStack
 
 import anndata as ad
+import h5py
 import numpy as np
 import scipy.io
 import scipy.sparse as sp
+import zarr
 
-from cellpipes._storage import Location, open_container, read_mtx
-from tests.storage.files import assert_reads, read_dense
+import cellpipes
+from tests.storage.files import (
+    assert_reads,
+    read_dense,
+)
+
+
+def root_of(path, stack):
+    if path.suffix != ".zip":
+        return stack.enter_context(h5py.File(path))
+    store = stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
+    return zarr.open_group(store, mode="r", use_consolidated=False)
 
 
 def test_every_matrix(shared_data):
     checked = 0
     for path in [*shared_data.glob("*.h5[am][du]"), *shared_data.glob("*.zip")]:
-        container = open_container(Location(path))
-        with container.root() as root:
-            for element in [f"mod/{name}/X" for name in root["mod"]] if "mod" in root else {"X"} & set(root):
-                if (stored := ad.io.read_elem(root[element])) is None:
+        with ExitStack() as stack:
+            root = root_of(path, stack)
+            groups = {name: root["mod"][name] for name in root["mod"]} if "mod" in root else {"X": root}
+            for name, group in groups.items():
+                if "X" not in group or (stored := ad.io.read_elem(group["X"])) is None:
                     continue
                 expected = sp.csr_array(stored)
                 rows = np.random.default_rng(0).integers(0, expected.shape[0], 40)
-                got = read_dense(container.matrix(element, root=root), rows)
+                # A dict takes one modality, with its cells in their stored order.
+                got = read_dense(cellpipes.open({name: path}), rows)
                 np.testing.assert_array_equal(got, expected[rows].toarray())
                 checked += 1
     assert checked > 10
@@ -27,4 +43,4 @@ def test_every_matrix(shared_data):
 
 def test_mtx(shared_data):
     path = shared_data / "tenx_v3_mtx/matrix.mtx.gz"
-    assert_reads(read_mtx(Location(path), transpose=True), scipy.io.mmread(path).toarray().T)
+    assert_reads(cellpipes.open(path), scipy.io.mmread(path).toarray().T)

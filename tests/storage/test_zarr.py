@@ -7,18 +7,16 @@ import pytest
 import scipy.sparse as sp
 import zarr
 
-from cellpipes._storage import Location, as_matrix, open_container, zarr_arrays
-from cellpipes._storage.arrays import LibraryArray
-from tests.storage.files import ZARR, assert_reads, counts, open_matrix, write_zarr, zipped
+import cellpipes
+from tests.storage.files import (
+    assert_reads,
+    counts,
+    open_object,
+    write_zarr,
+    zipped,
+)
 
 VALUES = counts()
-
-
-@pytest.mark.parametrize("layout", ZARR)
-def test_known_codecs_are_read_without_zarr(tmp_path, layout):
-    matrix = open_matrix(write_zarr(tmp_path / "x", VALUES[:9], "dense", **ZARR[layout]))
-    assert isinstance(matrix._array, LibraryArray) == (layout in ("v2-fortran", "v2-lzma", "v3-transposed"))
-    assert matrix.layout.chunk_rows == 7
 
 
 @pytest.mark.parametrize("shards", [None, 2])
@@ -26,7 +24,7 @@ def test_missing_chunks_hold_the_fill_value(tmp_path, shards):
     values = np.where(VALUES == 0, np.nan, VALUES)
     values[:30] = np.nan
     assert_reads(
-        open_matrix(write_zarr(tmp_path / "x", values, "dense", fill_value=np.nan, shards=shards)), values
+        cellpipes.open(write_zarr(tmp_path / "x", values, "dense", fill_value=np.nan, shards=shards)), values
     )
 
 
@@ -37,21 +35,13 @@ def test_parts_of_blosc_chunks_with_many_blocks(tmp_path, name, shuffle, dtype):
     values = counts((3000, 101), dtype)
     values[1000:2000] = np.abs(rng.integers(0, 256, (1000, 101 * values.itemsize), "u1").view(dtype))
     codec = numcodecs.Blosc(name, 1, shuffle, blocksize=4096)
-    matrix = open_matrix(
+    cells = cellpipes.open(
         write_zarr(tmp_path / "x", values, "dense", zarr_format=2, compressors=codec, chunks=(2501, 101))
     )
     for start in rng.integers(0, 2300, 10):
-        assert_reads(matrix, values, np.arange(start, start + rng.integers(1, 700)))
-        assert_reads(matrix, values, rng.integers(start, 3000, 3))
-    assert_reads(matrix, values)
-
-
-def test_each_chunk_is_fetched_once_in_a_read(tmp_path, monkeypatch):
-    matrix = open_matrix(write_zarr(tmp_path / "x", VALUES, "dense"))
-    fetched, fetch = [], zarr_arrays._Chunks.fetch
-    monkeypatch.setattr(zarr_arrays._Chunks, "fetch", lambda self, n: fetched.extend(n) or fetch(self, n))
-    assert_reads(matrix, VALUES, [1, 50, 2, 51, 1])
-    assert sorted(fetched) == [0, 1, 2, 3, 28, 29, 30, 31]
+        assert_reads(cells, values, np.arange(start, start + rng.integers(1, 700)))
+        assert_reads(cells, values, rng.integers(start, 3000, 3))
+    assert_reads(cells, values)
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
@@ -61,24 +51,23 @@ def test_last_zip_entry_wins(tmp_path):
     with zipfile.ZipFile(path, "a") as archive:
         for file in filter(lambda file: file.is_file(), new.rglob("*")):
             archive.write(file, file.relative_to(new))
-    assert_reads(open_matrix(path), VALUES + 1)
+    assert_reads(cellpipes.open(path), VALUES + 1)
 
 
 @pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
 def test_zip_of_a_folder(tmp_path, compression):
     ad.AnnData(sp.csr_matrix(VALUES)).write_zarr(tmp_path / "x.zarr")
-    container = open_container(Location(zipped(tmp_path / "x.zarr", compression, prefix="x.zarr/")))
-    with container.root() as root:
-        assert {"X", "obs", "var"} <= set(root.keys())
-        assert ad.io.read_elem(root["obs"]).index.tolist() == [str(i) for i in range(61)]
-        assert_reads(container.matrix("X", root=root), VALUES)
+    cells = cellpipes.open(zipped(tmp_path / "x.zarr", compression, prefix="x.zarr/"))
+    assert cells.obs.index.tolist() == [str(i) for i in range(61)]
+    assert cells.var["X"].index.tolist() == [str(i) for i in range(37)]
+    assert_reads(cells, VALUES)
 
 
 def test_arrays_in_any_store(tmp_path):
     alone = zarr.create_array(tmp_path / "alone", data=VALUES, chunks=(9, 9))
     with zarr.storage.ZipStore(zipped(write_zarr(tmp_path / "x", VALUES, "dense")), mode="r") as store:
         for array in (alone, zarr.create_array({}, data=VALUES), zarr.open_group(store, mode="r")["X"]):
-            assert_reads(as_matrix(array, "X"), VALUES)
+            assert_reads(open_object(array), VALUES)
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -86,5 +75,5 @@ def test_stale_metadata_is_not_trusted(tmp_path, web):
     path = write_zarr(tmp_path / "x", VALUES, "dense")
     stale = zarr.consolidate_metadata(path)["X"]
     zarr.create_array(path / "X", data=VALUES + 1, chunks=(10, 7), overwrite=True)
-    for matrix in (open_matrix(path), open_matrix(web.url(path)), as_matrix(stale, "X")):
-        assert_reads(matrix, VALUES + 1)
+    for cells in (cellpipes.open(path), cellpipes.open(web.url(path)), open_object(stale)):
+        assert_reads(cells, VALUES + 1)
