@@ -35,8 +35,13 @@ def damage(file, rng):
 def read_everything(path):
     cells = cellpipes.open(path)
     assert len(cells.obs) == len(cells)
-    assert all(var is not None for var in cells.var.values())
-    assert sum(len(batch["index"]) for batch in cells.batch(16).densify()) == len(cells)
+    widths = {key: len(var) for key, var in cells.var.items()}
+    rows = []
+    for batch in cells.batch(16).densify():
+        shapes = {key: tuple(value.shape) for key, value in batch.items() if value.ndim == 2}
+        assert shapes == {key: (len(batch["index"]), width) for key, width in widths.items()}
+        rows += batch["index"].tolist()
+    assert rows == list(range(len(cells)))
 
 
 def main(original, seeds):
