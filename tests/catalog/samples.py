@@ -1,4 +1,4 @@
-"""Small simulated inputs, and a plain way to read a catalog."""
+"""Small simulated inputs, and plain ways to read what `cellpipes.open` returns."""
 
 import gzip
 import warnings
@@ -11,7 +11,7 @@ import pandas as pd
 import scipy.io
 import scipy.sparse as sp
 
-from cellpipes._storage.matrix import RowSpans
+import cellpipes
 
 ad.settings.allow_write_nullable_strings = True
 
@@ -58,43 +58,64 @@ def to_array(matrix):
     return matrix.toarray() if sp.issparse(matrix) else np.asarray(matrix)
 
 
-def read(matrix, rows=None):
-    """Densify rows, and check on the way what the layers above rely on."""
-    rows = np.arange(matrix.shape[0]) if rows is None else np.asarray(rows, np.int64)
-    matrix.will_need(rows)
-    assert matrix.read_order(rows).shape == rows.shape
-    found = matrix.read(rows, lambda shape, dtype: np.ones(shape, dtype))
-    assert isinstance(found, RowSpans) == matrix.is_sparse
-    if not matrix.is_sparse:
-        assert (found.dtype, found.flags.c_contiguous) == (matrix.dtype, True)
-        return found
-    assert found.data.dtype == matrix.dtype
-    assert found.starts.dtype == found.ends.dtype == np.int64
-    assert (found.ends - found.starts <= matrix.row_sizes(rows)).all()
-    out = np.zeros((len(rows), matrix.shape[1]), matrix.dtype)
-    for row, start, end in zip(out, found.starts, found.ends, strict=True):
-        np.add.at(row, found.indices[start:end], found.data[start:end])
-    return out
+def fetch_all(cells):
+    return cells.fetch(np.arange(len(cells)))
 
 
-def table(catalog, key="X"):
-    """Give a matrix with its barcodes and features."""
-    return pd.DataFrame(read(catalog.matrices[key]), catalog.barcodes(), catalog.var[key].index)
+def read(cells, key="X"):
+    """Return a whole matrix as an array, after checking that a shuffled epoch gives the same rows."""
+
+    def dense(batch):
+        return (
+            batch[key].to_scipy().toarray() if isinstance(batch[key], cellpipes.CSR) else batch[key].numpy()
+        )
+
+    found = dense(fetch_all(cells))
+    assert found.shape == (len(cells), len(cells.var[key]))
+    (shuffled,) = cells.shuffle(seed=0).batch(len(cells))
+    np.testing.assert_array_equal(dense(shuffled), found[shuffled["index"].numpy()], strict=True)
+    return found
 
 
-def labels(column):
-    return [None if code < 0 else column.categories[code] for code in column.values]
+def table(cells, key="X"):
+    """Return a matrix with its barcodes and features."""
+    return pd.DataFrame(read(cells, key), cells.obs.index, cells.var[key].index)
 
 
-def assert_holds(catalog, key, adata):
+def column(cells, key):
+    """Return an obs column or a presence mask as batches hold it."""
+    return fetch_all(cells)[key].numpy()
+
+
+def labels(cells, key):
+    return [None if code < 0 else cells.categories[key][code] for code in column(cells, key)]
+
+
+def presence_masks(cells):
+    """Return the presence masks that batches carry, by matrix."""
+    batch = fetch_all(cells)
+    masks = {key.removesuffix("_present"): batch[key].tolist() for key in batch if key.endswith("_present")}
+    assert masks == {key: cells.present[key].tolist() for key in masks}
+    return masks
+
+
+def fingerprint(cells):
+    """Return what a checkpoint records of the barcodes and matrices."""
+    with cells.batch().loader() as loader:
+        identity = loader.state_dict()["identity"]
+    return {key: text for key, text in identity.items() if key.startswith(("barcodes", "matrix "))}
+
+
+def assert_holds(cells, key, adata):
     """Check by barcode that the matrix is `adata.X`, with zeros for other cells."""
-    found = table(catalog, key)
+    found = table(cells, key)
     assert set(adata.obs_names) <= set(found.index)
     assert list(found.columns) == list(adata.var_names)
     expected = pd.DataFrame(to_array(adata.X), adata.obs_names).reindex(found.index, fill_value=0)
     np.testing.assert_array_equal(found, expected)
-    if catalog.present:
-        np.testing.assert_array_equal(catalog.present[key], found.index.isin(adata.obs_names))
+    np.testing.assert_array_equal(cells.present[key], found.index.isin(adata.obs_names))
+    if masks := presence_masks(cells):
+        np.testing.assert_array_equal(masks[key], found.index.isin(adata.obs_names))
 
 
 TENX_BARCODES = ["AAAC-1", "AAAG-1", "AACT-1", "NA"]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cellpipes._catalog import open_catalog
+import cellpipes
 from tests.catalog import samples
 from tests.catalog.samples import make, multi, read, rewrite, save
 
@@ -39,7 +39,7 @@ def path(tmp_path):
 )
 def test_bad_options(path, options, error, message):
     with pytest.raises(error, match=message):
-        open_catalog(path, **options)
+        cellpipes.open(path, **options)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_bad_options(path, options, error, message):
 def test_bad_options_with_modalities(tmp_path, options, message):
     path = save(multi(rna=make("a", n=[1]), atac=make("a", "p")), tmp_path / "a.h5mu")
     with pytest.raises((KeyError, ValueError), match=message):
-        open_catalog(path, **options)
+        cellpipes.open(path, **options)
 
 
 @pytest.mark.parametrize(
@@ -73,24 +73,24 @@ def test_bad_options_with_modalities(tmp_path, options, message):
 )
 def test_bad_data(data, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        open_catalog(data)
+        cellpipes.open(data)
 
 
 def test_missing_foreign_and_truncated_files(path, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"gone\.h5ad"):
-        open_catalog([path, tmp_path / "gone.h5ad"])
+        cellpipes.open([path, tmp_path / "gone.h5ad"])
     with pytest.raises(ValueError, match="give a list"):
-        open_catalog(tmp_path)
+        cellpipes.open(tmp_path)
     path.write_bytes(path.read_bytes()[:3000])
     with pytest.raises(OSError, match=r"a\.h5ad.*truncated"):
-        open_catalog(path)
+        cellpipes.open(path)
     path.write_text("a,b\n")
     with pytest.raises(ValueError, match=r"a\.h5ad is not in a known format"):
-        open_catalog(path)
+        cellpipes.open(path)
     with h5py.File(path, "w") as loom:
         loom.update({"matrix": np.ones((2, 2)), "col_attrs/id": [1, 2]})
     with pytest.raises(ValueError, match=r"a\.h5ad has no obs.*'col_attrs', 'matrix'"):
-        open_catalog(path)
+        cellpipes.open(path)
 
 
 @pytest.mark.parametrize("null", [False, True])
@@ -100,8 +100,8 @@ def test_no_x_lists_what_there_is(path, null):
         if null:
             ad.io.write_elem(file, "X", None)
     with pytest.raises(KeyError, match=r"a\.h5ad has no X.*from: 'layers/counts'"):
-        open_catalog(path)
-    assert open_catalog(path, matrices="layers/counts").n_cells == 3
+        cellpipes.open(path)
+    assert len(cellpipes.open(path, matrices="layers/counts")) == 3
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_no_x_lists_what_there_is(path, null):
 def test_parts_that_disagree(path, member, values, message):
     rewrite(path, member, values)
     with pytest.raises(ValueError, match=message):
-        open_catalog(path, obs=["n", "cell_type"])
+        cellpipes.open(path, obs=["n", "cell_type"])
 
 
 @pytest.mark.parametrize("length", [10**8, 10**14])
@@ -129,7 +129,7 @@ def test_an_absurd_size(tmp_path, member, length):
     path = save(multi(rna=make("ab", kind=pd.Categorical(["B", "T"]))), tmp_path / "a.h5mu")
     rewrite(path, member, shape=(length,), dtype="S8", chunks=(1000,))
     with pytest.raises(ValueError, match=rf"a.h5mu:{member.rpartition('/')[0]} (claims|lists) 1"):
-        open_catalog(path, obs="rna:kind")
+        cellpipes.open(path, obs="rna:kind")
 
 
 @pytest.mark.parametrize(("member", "name"), [("X", "X"), ("obs/n", "obs/n")])
@@ -140,7 +140,7 @@ def test_a_corrupt_chunk(path, member, name):
     with h5py.File(path, "r+") as file:
         file[member].id.write_direct_chunk((0,) * values.ndim, b"not gzip")
     with pytest.raises((OSError, ValueError), match=f"a.h5ad:{name}"):
-        read(open_catalog([path, path], obs="n").matrices["X"])
+        read(cellpipes.open([path, path], obs="n"))
 
 
 def test_a_string_of_an_absurd_length(path):
@@ -152,19 +152,19 @@ def test_a_string_of_an_absurd_length(path):
         file.seek(start + 16)
         file.write(b"\xff" * 4)
     with pytest.raises(OSError, match=r"a\.h5ad is corrupt: /obs/_index claims a string longer"):
-        open_catalog(path).barcodes()
+        len(cellpipes.open(path).obs)
 
 
 def test_a_layer_that_one_file_lacks_is_not_zeros(path):
     with pytest.raises(KeyError, match="AnnData 1 has no layers/counts"):
-        open_catalog([path, make()], matrices="layers/counts")
+        cellpipes.open([path, make()], matrices="layers/counts")
 
 
 def test_barcodes_are_not_reloaded_from_a_replaced_file(path, tmp_path):
-    catalog = open_catalog(path)
+    cells = cellpipes.open(path)
     save(make("cba"), tmp_path / "b.h5ad").replace(path)
     with pytest.raises(OSError, match=r"a\.h5ad has changed"):
-        catalog.barcodes()
+        len(cells.obs)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_bad_mtx_folder(tmp_path, name, text, message):
     file = samples.write_mtx(tmp_path) / name
     file.unlink() if text is None else file.write_text(text)
     with pytest.raises((FileNotFoundError, ValueError), match=message):
-        open_catalog(tmp_path)
+        cellpipes.open(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -198,4 +198,4 @@ def test_a_part_that_is_no_matrix_of_cells_is_not_called_missing(tmp_path, eleme
     attempts = [(adata, element), (plain, element), (paired, f"rna/{element}")]
     for data, name in attempts + [(paired, element)] * (not element.startswith("raw")):
         with pytest.raises(KeyError, match=f"{element} of .* cannot be a batch's matrix.*obsm/NAME"):
-            open_catalog(data, matrices=name)
+            cellpipes.open(data, matrices=name)

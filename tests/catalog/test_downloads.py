@@ -5,7 +5,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from cellpipes._catalog import open_catalog
+import cellpipes
 from tests.catalog.samples import rewrite, write_tenx_h5
 
 
@@ -30,10 +30,10 @@ def test_what_a_download_left_is_named(tmp_path, content, advice):
     path = tmp_path / "cells.h5ad"
     path.write_bytes(content)
     with pytest.raises(ValueError, match=advice):
-        open_catalog(path)
+        cellpipes.open(path)
 
 
 def test_a_motif_matrix_is_not_called_rna(tmp_path):
     path = write_tenx_h5(tmp_path / "filtered_tf_bc_matrix.h5", [0, 2])
     rewrite(path, "matrix/features/feature_type", np.array([b"Motifs"] * 2))
-    assert list(open_catalog(path).matrices) == ["Motifs"]
+    assert list(cellpipes.open(path).var) == ["Motifs"]

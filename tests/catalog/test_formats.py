@@ -10,9 +10,22 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from cellpipes._catalog import open_catalog
+import cellpipes
 from tests.catalog import samples
-from tests.catalog.samples import TENX_COUNTS, assert_holds, counts, labels, make, multi, read, save, table
+from tests.catalog.samples import (
+    TENX_COUNTS,
+    assert_holds,
+    column,
+    counts,
+    fingerprint,
+    labels,
+    make,
+    multi,
+    presence_masks,
+    read,
+    save,
+    table,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::anndata.OldFormatWarning")
 VALUES = counts(3, 2)
@@ -32,19 +45,19 @@ def test_anndata_0_6(tmp_path):
         group = file.create_group("raw.X")
         group.attrs.update(h5sparse_format="csr", h5sparse_shape=raw.shape)
         group.update(data=raw.data, indices=raw.indices, indptr=raw.indptr)
-    catalog = open_catalog(
+    cells = cellpipes.open(
         tmp_path / "old.h5ad", matrices=["X", "raw/X", "obsm/X_pca"], obs=["kind", "one", "n"]
     )
-    assert table(catalog).to_dict("split") == {
+    assert table(cells).to_dict("split") == {
         "index": list("abé"),
         "columns": list("xy"),
         "data": VALUES.tolist(),
     }
-    np.testing.assert_array_equal(table(catalog, "raw/X")[list("xyz")], raw.toarray())
-    np.testing.assert_array_equal(table(catalog, "obsm/X_pca"), VALUES + 1)
-    assert labels(catalog.columns["kind"]) == ["B", None, "T"]
-    assert labels(catalog.columns["one"]) == ["only"] * 3
-    assert catalog.columns["n"].values.tolist() == [5, 6, 7]
+    np.testing.assert_array_equal(table(cells, "raw/X")[list("xyz")], raw.toarray())
+    np.testing.assert_array_equal(table(cells, "obsm/X_pca"), VALUES + 1)
+    assert labels(cells, "kind") == ["B", None, "T"]
+    assert labels(cells, "one") == ["only"] * 3
+    assert column(cells, "n").tolist() == [5, 6, 7]
 
 
 def bare_file(path):
@@ -59,7 +72,7 @@ def test_anndata_0_7(tmp_path):
         file["obs/kind"], file["obs/__categories/kind"] = np.array([1, -1, 0], "i1"), ["T", "B"]
         file["obs/kind"].attrs["categories"] = file["obs/__categories/kind"].ref
         file["obs/__categories/kind"].attrs["ordered"] = True
-    obs = open_catalog(tmp_path / "old.h5ad").obs()
+    obs = cellpipes.open(tmp_path / "old.h5ad").obs
     expected = pd.DataFrame({"kind": pd.Categorical(["B", None, "T"], ["T", "B"], True)}, list("abc"))
     pd.testing.assert_frame_equal(obs, expected)
 
@@ -79,16 +92,16 @@ def test_the_habits_of_r_writers(tmp_path):
         file["var/symbol"] = ["X1", "Y1"]
         file["raw/X"], file["raw/var/_index"] = VALUES, np.array([7, 8])
         file["raw/var"].attrs["column-order"] = np.zeros(0)
-    catalog = open_catalog(
+    cells = cellpipes.open(
         tmp_path / "r.h5ad", matrices=["X", "raw/X"], obs=["kind", "one", "flag", "n", "place"]
     )
-    assert labels(catalog.columns["kind"]) == ["T", None, "B"]
-    assert labels(catalog.columns["one"]) == ["only", None, "only"]
-    assert labels(catalog.columns["place"]) == ["Köln", "Köln", ""]
-    np.testing.assert_array_equal(catalog.columns["flag"].values, [1, np.nan, 0])
-    assert catalog.columns["n"].values.tolist() == [1, 2, 3]
-    assert catalog.var["X"].to_dict() == {"symbol": {"x": "X1", "y": "Y1"}}
-    assert list(catalog.var["raw/X"].index) == ["7", "8"]
+    assert labels(cells, "kind") == ["T", None, "B"]
+    assert labels(cells, "one") == ["only", None, "only"]
+    assert labels(cells, "place") == ["Köln", "Köln", ""]
+    np.testing.assert_array_equal(column(cells, "flag"), [1, np.nan, 0])
+    assert column(cells, "n").tolist() == [1, 2, 3]
+    assert cells.var["X"].to_dict() == {"symbol": {"x": "X1", "y": "Y1"}}
+    assert list(cells.var["raw/X"].index) == ["7", "8"]
 
 
 @pytest.mark.skipif(not hasattr(ad, "WriteCompat"), reason="needs anndata 0.14 to write")
@@ -98,14 +111,14 @@ def test_anndata_0_14_with_numbered_members(tmp_path, writer):
     adata.layers.update({"keys": VALUES + 1, "a/b": VALUES})
     adata.obsm["prot"] = adata.obs[["CD4/CD8"]]
     samples.quietly(getattr(adata, writer), tmp_path / "new", compat="0.14")
-    catalog = open_catalog(tmp_path / "new", matrices=["X", "layers/a/b", "layers/keys", "obsm/prot"])
-    assert_holds(catalog, "X", adata)
-    assert catalog.obs().to_dict() == adata.obs.to_dict()
-    np.testing.assert_array_equal(table(catalog, "layers/a/b"), VALUES)
-    np.testing.assert_array_equal(table(catalog, "layers/keys"), VALUES + 1)
-    assert table(catalog, "obsm/prot").to_dict("list") == {"CD4/CD8": [1, 2, 3]}
+    cells = cellpipes.open(tmp_path / "new", matrices=["X", "layers/a/b", "layers/keys", "obsm/prot"])
+    assert_holds(cells, "X", adata)
+    assert cells.obs.to_dict() == adata.obs.to_dict()
+    np.testing.assert_array_equal(table(cells, "layers/a/b"), VALUES)
+    np.testing.assert_array_equal(table(cells, "layers/keys"), VALUES + 1)
+    assert table(cells, "obsm/prot").to_dict("list") == {"CD4/CD8": [1, 2, 3]}
     with pytest.raises(KeyError, match="'layers/a/b'"):
-        open_catalog(tmp_path / "new", matrices="layers/item_0")
+        cellpipes.open(tmp_path / "new", matrices="layers/item_0")
 
 
 def test_a_table_with_no_index(tmp_path):
@@ -114,14 +127,14 @@ def test_a_table_with_no_index(tmp_path):
         file["obs"].attrs.update(
             {"encoding-type": "dataframe", "encoding-version": "0.3.0", "df:shape": [3, 1]}
         )
-    assert open_catalog(tmp_path / "new.h5ad").obs().to_dict() == {"n": {"0": 4, "1": 5, "2": 6}}
+    assert cellpipes.open(tmp_path / "new.h5ad").obs.to_dict() == {"n": {"0": 4, "1": 5, "2": 6}}
 
 
 def test_an_index_of_values_and_mask(tmp_path):
     with bare_file(tmp_path / "new.h5ad") as file:
         del file["obs/cell"]
         file["obs/cell/values"], file["obs/cell/mask"] = ["p", "q", "r"], np.zeros(3, bool)
-    assert list(open_catalog(tmp_path / "new.h5ad").barcodes()) == ["p", "q", "r"]
+    assert list(cellpipes.open(tmp_path / "new.h5ad").obs.index) == ["p", "q", "r"]
 
 
 @pytest.mark.parametrize(("order", "keys"), [(None, "abc"), (["c"], "cab"), (["b", "gone", "c", "a"], "bca")])
@@ -134,9 +147,9 @@ def test_an_early_h5mu_with_no_user_block_obsmap_or_full_order(tmp_path, order, 
         new.copy("mod", old)
         del old["mod"].attrs["mod-order"]
         old["mod"].attrs.update({"mod-order": order} if order else {})
-    catalog = open_catalog(tmp_path / "b")
-    assert list(catalog.matrices) == list(keys)
-    assert_holds(catalog, "b", modalities["b"])
+    cells = cellpipes.open(tmp_path / "b")
+    assert list(cells.var) == list(keys)
+    assert_holds(cells, "b", modalities["b"])
 
 
 @pytest.mark.parametrize("ending", ["h5ad", "zarr"])
@@ -147,21 +160,21 @@ def test_obsm_of_every_kind(tmp_path, ending):
         frame=frame, sparse=sp.csr_matrix(VALUES), vector=np.arange(3), text=frame.assign(s="x")
     )
     for data in (adata, save(adata, tmp_path / f"a.{ending}")):
-        catalog = open_catalog(data, matrices={key: f"obsm/{key}" for key in ("frame", "sparse", "vector")})
-        np.testing.assert_array_equal(table(catalog, "frame")[["CD3", "CD4"]], [[1, 4], [2, np.nan], [3, 6]])
-        np.testing.assert_array_equal(table(catalog, "sparse"), VALUES)
-        assert read(catalog.matrices["vector"]).tolist() == [[0], [1], [2]]
+        cells = cellpipes.open(data, matrices={key: f"obsm/{key}" for key in ("frame", "sparse", "vector")})
+        np.testing.assert_array_equal(table(cells, "frame")[["CD3", "CD4"]], [[1, 4], [2, np.nan], [3, 6]])
+        np.testing.assert_array_equal(table(cells, "sparse"), VALUES)
+        assert read(cells, "vector").tolist() == [[0], [1], [2]]
         with pytest.raises(TypeError, match=r"obsm/text.*not numbers: 's'"):
-            open_catalog(data, matrices="obsm/text")
+            cellpipes.open(data, matrices="obsm/text")
 
 
 def test_an_obsm_as_wide_as_a_genome(tmp_path):
     adata = make("a")
     adata.obsm["fragments"] = sp.csr_matrix(([5], [3 * 10**9], [0, 1]), (1, 3 * 10**9 + 1))
-    catalog = open_catalog([save(adata, tmp_path / "a.h5ad")] * 2, matrices={"X": "obsm/fragments"})
-    assert catalog.matrices["X"].read(np.arange(2)).indices.tolist() == [3 * 10**9] * 2
-    assert catalog.measured["X"].shape == (2, len(catalog.var["X"]))
-    assert "3000000001 features" in catalog.fingerprint()["matrix X"]
+    cells = cellpipes.open([save(adata, tmp_path / "a.h5ad")] * 2, matrices={"X": "obsm/fragments"})
+    assert cells.fetch([0, 1])["X"].indices.tolist() == [3 * 10**9] * 2
+    assert cells.measured["X"].shape == (2, len(cells.var["X"]))
+    assert "3000000001 features" in fingerprint(cells)["matrix X"]
 
 
 def test_what_is_not_asked_for_is_not_read(tmp_path):
@@ -171,7 +184,12 @@ def test_what_is_not_asked_for_is_not_read(tmp_path):
         for member in ("layers/huge", "obsm/huge", "uns/huge", "obs/huge"):
             file.create_dataset(member, (4, 10**12), "f8", chunks=(1, 1000))
         file["obs"].attrs["column-order"] = ["kind", "huge"]
-    assert_holds(open_catalog(path, obs="kind"), "X", adata)
+    cells = cellpipes.open(path, obs="kind")
+    np.testing.assert_array_equal(read(cells), adata.X.toarray())
+    assert list(cells.var["X"].index) == list(adata.var_names)
+    # `.obs` would read the huge column, so a Series, which is aligned by barcode, checks the barcodes.
+    numbered = cells.assign(row=pd.Series(range(4), adata.obs_names)[::-1])
+    assert column(numbered, "row").tolist() == [0, 1, 2, 3]
 
 
 def test_tables_and_matrices_linked_from_another_file(tmp_path):
@@ -181,9 +199,9 @@ def test_tables_and_matrices_linked_from_another_file(tmp_path):
         for member in ("X", "obs"):
             del file[member]
             file[member] = h5py.ExternalLink("other.h5ad", member)
-    catalog = open_catalog(tmp_path / "a.h5ad", obs="kind")
-    assert_holds(catalog, "X", adata)
-    assert labels(catalog.columns["kind"]) == list("BTBT")
+    cells = cellpipes.open(tmp_path / "a.h5ad", obs="kind")
+    assert_holds(cells, "X", adata)
+    assert labels(cells, "kind") == list("BTBT")
 
 
 def test_content_decides_and_any_name_will_do(tmp_path, monkeypatch):
@@ -191,26 +209,26 @@ def test_content_decides_and_any_name_will_do(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     save(multi(rna=adata), tmp_path / "a.h5mu").rename(tmp_path / "données [1].h5ad")
     shutil.make_archive(tmp_path / "b", "zip", save(adata, tmp_path / "b.zarr"))
-    assert_holds(open_catalog("~/données [1].h5ad"), "rna", adata)
-    assert_holds(open_catalog((tmp_path / "b.zip").rename(tmp_path / "b.h5")), "X", adata)
+    assert_holds(cellpipes.open("~/données [1].h5ad"), "rna", adata)
+    assert_holds(cellpipes.open((tmp_path / "b.zip").rename(tmp_path / "b.h5")), "X", adata)
 
 
-def assert_is_the_tenx_sample(catalog):
+def assert_is_the_tenx_sample(cells):
     columns = {"rna": [0, 2, 5], "prot": [1], "atac": [3], "CRISPR Guide Capture": [4]}
-    assert list(catalog.matrices) == list(columns)
-    assert list(catalog.barcodes()) == samples.TENX_BARCODES
+    assert list(cells.var) == list(columns)
+    assert list(cells.obs.index) == samples.TENX_BARCODES
     for key, own in columns.items():
-        np.testing.assert_array_equal(read(catalog.matrices[key]), TENX_COUNTS[:, own])
-        found = catalog.var[key].reset_index()[["gene_ids", "index", "feature_types"]]
+        np.testing.assert_array_equal(read(cells, key), TENX_COUNTS[:, own])
+        found = cells.var[key].reset_index()[["gene_ids", "index", "feature_types"]]
         assert list(found.itertuples(index=False, name=None)) == [samples.TENX_FEATURES[i] for i in own]
-        assert catalog.present[key].all()
+        assert presence_masks(cells)[key] == [True] * 4
 
 
 def test_cell_ranger_3(tmp_path):
     path = samples.write_tenx_h5(tmp_path / "filtered.h5")
-    assert_is_the_tenx_sample(open_catalog(path))
-    assert list(open_catalog(path, var_names="gene_ids").var["rna"].index) == ["E1", "E2", "E3"]
-    assert list(open_catalog({"prot": path}).var["prot"].index) == ["CD3"]
+    assert_is_the_tenx_sample(cellpipes.open(path))
+    assert list(cellpipes.open(path, var_names="gene_ids").var["rna"].index) == ["E1", "E2", "E3"]
+    assert list(cellpipes.open({"prot": path}).var["prot"].index) == ["CD3"]
 
 
 @pytest.mark.parametrize(("genomes", "keys"), [(["hg19"], ["rna"]), (["hg19", "mm10"], ["hg19", "mm10"])])
@@ -219,11 +237,11 @@ def test_cell_ranger_2(tmp_path, genomes, keys):
         for i, genome in enumerate(genomes):
             samples.write_tenx_group(file.create_group(genome), TENX_COUNTS[:, i : i + 2])
             file[genome].update(genes=np.array([b"E1", b"E2"]), gene_names=np.array([b"x", b"y"]))
-    catalog = open_catalog(tmp_path / "v2.h5")
-    assert list(catalog.matrices) == keys
+    cells = cellpipes.open(tmp_path / "v2.h5")
+    assert list(cells.var) == keys
     for i, key in enumerate(keys):
-        np.testing.assert_array_equal(table(catalog, key), TENX_COUNTS[:, i : i + 2])
-        assert catalog.var[key].to_dict() == {"gene_ids": {"x": "E1", "y": "E2"}}
+        np.testing.assert_array_equal(table(cells, key), TENX_COUNTS[:, i : i + 2])
+        assert cells.var[key].to_dict() == {"gene_ids": {"x": "E1", "y": "E2"}}
 
 
 SPELLINGS = {
@@ -245,13 +263,13 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_mtx_folders(tmp_path, spelling, zipped):
     assert_is_the_tenx_sample(
-        open_catalog(samples.write_mtx(tmp_path, zipped=zipped, spell=SPELLINGS[spelling]))
+        cellpipes.open(samples.write_mtx(tmp_path, zipped=zipped, spell=SPELLINGS[spelling]))
     )
 
 
 @pytest.mark.parametrize("fields", [1, 2])
 def test_mtx_with_genes_alone(tmp_path, fields):
-    found = table(open_catalog(samples.write_mtx(tmp_path, features="genes.tsv", fields=fields)), "rna")
+    found = table(cellpipes.open(samples.write_mtx(tmp_path, features="genes.tsv", fields=fields)), "rna")
     np.testing.assert_array_equal(found, TENX_COUNTS)
     assert list(found) == [row[fields - 1] for row in samples.TENX_FEATURES]
 
@@ -259,18 +277,18 @@ def test_mtx_with_genes_alone(tmp_path, fields):
 def test_mtx_with_another_third_column_and_a_gene_that_looks_like_a_heading(tmp_path):
     samples.write_mtx(tmp_path)
     (tmp_path / "features.tsv").write_text("".join(f"{gene}\t{gene}\tchr{gene}\n" for gene in "xyzuvw"))
-    assert list(table(open_catalog(tmp_path), "rna")) == list("xyzuvw")
+    assert list(table(cellpipes.open(tmp_path), "rna")) == list("xyzuvw")
 
 
 def test_mtx_with_peaks(tmp_path):
     (samples.write_mtx(tmp_path) / "features.tsv").unlink()
     (tmp_path / "peaks.bed").write_text("# comment\n" + "".join(f"chr1\t{i}\t9\n" for i in range(6)))
-    assert list(table(open_catalog(tmp_path), "atac")) == [f"chr1:{i}-9" for i in range(6)]
+    assert list(table(cellpipes.open(tmp_path), "atac")) == [f"chr1:{i}-9" for i in range(6)]
 
 
 def test_mtx_from_geo(tmp_path):
-    assert_is_the_tenx_sample(open_catalog(samples.write_mtx(tmp_path, prefix="GSM1_a_", zipped=True)))
+    assert_is_the_tenx_sample(cellpipes.open(samples.write_mtx(tmp_path, prefix="GSM1_a_", zipped=True)))
     samples.write_mtx(tmp_path, prefix="GSM2.", fields=2)
-    assert_is_the_tenx_sample(open_catalog(tmp_path / "GSM1_a_matrix.mtx.gz"))
+    assert_is_the_tenx_sample(cellpipes.open(tmp_path / "GSM1_a_matrix.mtx.gz"))
     with pytest.raises(ValueError, match=r"several matrices: 'GSM1_a_matrix.mtx.gz', 'GSM2.matrix.mtx'"):
-        open_catalog(tmp_path)
+        cellpipes.open(tmp_path)

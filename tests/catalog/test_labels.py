@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 import cellpipes
-from cellpipes._catalog import encode_column, open_catalog
-from tests.catalog.samples import labels, make, multi, save
+from tests.catalog.samples import column, labels, make, multi, save
 
 NAN = np.nan
 # The column as stored, the kind of number that it gives, its values, and its categories.
@@ -27,18 +26,18 @@ COLUMNS = {
 @pytest.mark.parametrize("ending", ["", "h5ad", "zarr"])
 def test_every_type_of_column(tmp_path, ending):
     adata = make("abc", **{name: case[0] for name, case in COLUMNS.items()})
-    catalog = open_catalog(save(adata, tmp_path / f"a.{ending}") if ending else adata, obs=list(COLUMNS))
+    cells = cellpipes.open(save(adata, tmp_path / f"a.{ending}") if ending else adata, obs=list(COLUMNS))
     for name, (_, kind, values, categories) in COLUMNS.items():
-        column = catalog.columns[name]
-        assert column.values.dtype.kind == kind, name
-        assert kind != "f" or column.values.dtype == np.float32
-        np.testing.assert_array_equal(column.values, values, name)
-        assert categories == (None if column.categories is None else list(column.categories))
+        found = column(cells, name)
+        assert found.dtype.kind == kind, name
+        assert kind != "f" or found.dtype == np.float32
+        np.testing.assert_array_equal(found, values, name)
+        assert categories == (list(cells.categories[name]) if name in cells.categories else None)
 
 
 def stacked(*columns, **options):
-    parts = [make("ab") if column is None else make("ab", c=column) for column in columns]
-    return open_catalog(parts, obs="c", **options)
+    parts = [make("ab") if each is None else make("ab", c=each) for each in columns]
+    return cellpipes.open(parts, obs="c", **options)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +52,13 @@ def stacked(*columns, **options):
     ],
 )
 def test_files_share_one_code_table(columns, categories, codes):
-    column = stacked(*columns).columns["c"]
-    assert (list(column.categories), column.values.tolist()) == (categories.split(), codes)
+    cells = stacked(*columns)
+    assert (list(cells.categories["c"]), column(cells, "c").tolist()) == (categories.split(), codes)
 
 
 def test_more_labels_than_a_byte_holds():
-    column = stacked(*(pd.Categorical([f"a{i}", f"b{i}"]) for i in range(70))).columns["c"]
-    assert column.values.tolist() == list(range(140))
+    cells = stacked(*(pd.Categorical([f"a{i}", f"b{i}"]) for i in range(70)))
+    assert column(cells, "c").tolist() == list(range(140))
 
 
 @pytest.mark.parametrize(
@@ -75,17 +74,17 @@ def test_more_labels_than_a_byte_holds():
     ],
 )
 def test_numbers_across_files(columns, kind, values):
-    column = stacked(*columns).columns["c"]
-    assert (column.values.dtype.kind, column.categories) == (kind, None)
-    np.testing.assert_array_equal(column.values, values)
+    cells = stacked(*columns)
+    assert (column(cells, "c").dtype.kind, cells.categories) == (kind, {})
+    np.testing.assert_array_equal(column(cells, "c"), values)
 
 
 def test_obs_keeps_precision_beside_missing_values():
-    assert stacked([2**60 + 1, 0], None).obs()["c"].iloc[0] == 2**60 + 1
+    assert stacked([2**60 + 1, 0], None).obs["c"].iloc[0] == 2**60 + 1
 
 
 def test_obs_has_the_batch_keys_beside_the_stored_columns():
-    obs = open_catalog([make("a", n=[1]), make("a", m=[2.5])], obs={"y": "n"}, source="file").obs()
+    obs = cellpipes.open([make("a", n=[1]), make("a", m=[2.5])], obs={"y": "n"}, source="file").obs
     assert list(obs) == ["n", "m", "y", "file"]
     assert obs.iloc[0][["y", "file"]].tolist() == [1, "AnnData 0"]
     assert obs["m"].isna().tolist() == [True, False]
@@ -98,22 +97,18 @@ def test_fractions_and_text_are_not_mixed():
 
 def test_categories_fix_the_codes():
     columns = pd.Categorical(["B", "T"], ["unused", "B", "T"]), ["NK", None]
-    assert stacked(*columns, categories={"c": ["T", "NK", "x", "B"]}).columns["c"].values.tolist() == [
-        3,
-        0,
-        1,
-        -1,
-    ]
+    fixed = stacked(*columns, categories={"c": ["T", "NK", "x", "B"]})
+    assert column(fixed, "c").tolist() == [3, 0, 1, -1]
     with pytest.raises(ValueError, match=r"'c' has labels that are not in its categories: 'NK'.*missing"):
         stacked(*columns, categories={"c": ["T", "B"]})
     lenient = stacked(*columns, categories={"c": ["T", "B"]}, unknown="missing")
-    assert labels(lenient.columns["c"]) == ["B", "T", None, None]
+    assert labels(lenient, "c") == ["B", "T", None, None]
 
 
 @pytest.mark.parametrize("name", ["y", "kind"])
 def test_categories_follow_a_renamed_column(name):
-    catalog = open_catalog(make("ab", kind=["B", "T"]), obs={"y": "kind"}, categories={name: iter("TB")})
-    assert catalog.columns["y"].values.tolist() == [1, 0]
+    cells = cellpipes.open(make("ab", kind=["B", "T"]), obs={"y": "kind"}, categories={name: iter("TB")})
+    assert column(cells, "y").tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -127,12 +122,12 @@ def test_categories_follow_a_renamed_column(name):
     ],
 )
 def test_categories_encode_numbers(values, categories):
-    assert encode_column(pd.Series(values), "dose", categories=categories).values.tolist() == [1, 0]
+    assert column(stacked(values, categories={"c": categories}), "c").tolist() == [1, 0]
 
 
 def test_categories_that_match_nothing_warn():
     with pytest.warns(UserWarning, match="every code is -1"):
-        encode_column(pd.Series(["1", "2"]), "c", categories=[1, 2], unknown="missing")
+        stacked(["1", "2"], categories={"c": [1, 2]}, unknown="missing")
 
 
 @pytest.mark.parametrize(
@@ -148,16 +143,17 @@ def test_categories_that_match_nothing_warn():
     ],
 )
 def test_what_cannot_be_encoded(values, categories, message):
+    adata = make("ab"[: len(values)], c=values)
     with pytest.raises((ValueError, TypeError, OverflowError), match=f"'c'.*{message}"):
-        encode_column(pd.Series(values), "c", categories=categories)
+        cellpipes.open(adata, obs="c", categories=categories and {"c": categories})
 
 
 def test_later_changes_to_the_users_obs_do_not_move_labels():
     adata = make("abc", n=[3, 1, 2])
-    catalog = open_catalog(adata, obs="n")
+    cells = cellpipes.open(adata, obs="n")
     adata.obs.sort_values("n", inplace=True)
-    assert catalog.obs()["n"].to_dict() == {"a": 3, "b": 1, "c": 2}
-    assert catalog.columns["n"].values.tolist() == [3, 1, 2]
+    assert cells.obs["n"].to_dict() == {"a": 3, "b": 1, "c": 2}
+    assert column(cells, "n").tolist() == [3, 1, 2]
 
 
 @pytest.mark.parametrize("ending", ["", "h5mu", "zarr"])
@@ -167,49 +163,51 @@ def test_a_modality_in_a_dict_has_the_global_columns(tmp_path, ending):
     mdata.obs["age"] = [ord(barcode) for barcode in mdata.obs_names]
     data = save(mdata, tmp_path / f"cells.{ending}") if ending else mdata
 
-    alone = pickle.loads(pickle.dumps(open_catalog({"rna": data}, obs=["donor", "own"])))
-    assert alone.columns["donor"].values.tolist() == [4, 3, 2, 1]
-    assert alone.obs_column("age").values.tolist() == [97, 98, 99, 100]
-    assert alone.obs_column("age").values.dtype.kind == "i"
-    assert list(alone.obs()["rna:donor"]) == list("ABCD")
-    assert "atac:depth" not in alone.obs_names()
-    both = open_catalog({"rna": data, "atac": data}, obs="donor")
-    assert labels(both.columns["donor"]) == list("ABCDE")
-    mixed = open_catalog({"prot": make("fb"), "rna": data}, obs="donor")
-    assert labels(mixed.columns["donor"]) == [None, "B", "A", "C", "D"]
+    alone = pickle.loads(pickle.dumps(cellpipes.open({"rna": data}, obs=["donor", "own"])))
+    assert column(alone, "donor").tolist() == [4, 3, 2, 1]
+    for ages in (alone.obs["age"], column(cellpipes.open({"rna": data}, obs="age"), "age")):
+        assert (ages.tolist(), ages.dtype.kind) == ([97, 98, 99, 100], "i")
+    assert list(alone.obs["rna:donor"]) == list("ABCD")
+    assert "atac:depth" not in alone.obs
+    with pytest.raises(KeyError, match="no obs column 'atac:depth'"):
+        alone.batch(by="atac:depth")
+    both = cellpipes.open({"rna": data, "atac": data}, obs="donor")
+    assert labels(both, "donor") == list("ABCDE")
+    mixed = cellpipes.open({"prot": make("fb"), "rna": data}, obs="donor")
+    assert labels(mixed, "donor") == [None, "B", "A", "C", "D"]
 
 
 def test_a_modality_in_a_dict_matches_a_stale_global_obs_by_barcode():
     mdata = multi(rna=make("abc"))
     mdata.obs["donor"] = list("ABC")
     mdata.mod["rna"] = make("cxa")
-    assert labels(open_catalog({"gex": mdata}, obs="donor").columns["donor"]) == ["C", None, "A"]
+    assert labels(cellpipes.open({"gex": mdata}, obs="donor"), "donor") == ["C", None, "A"]
 
 
 def test_a_modality_in_a_dict_does_not_guess_among_repeated_global_barcodes():
     mdata = multi(axis=1, old=make("ab"), new=make("bc"))
     mdata.obs["age"] = range(mdata.n_obs)
-    assert open_catalog({"new": mdata}).n_cells == 2
+    assert len(cellpipes.open({"new": mdata})) == 2
     with pytest.raises(ValueError, match="'b' repeats"):
-        open_catalog({"new": mdata}, obs="age")
+        cellpipes.open({"new": mdata}, obs="age")
 
 
 def test_a_dict_of_codes_is_not_taken_for_a_list_of_labels():
     with pytest.raises(TypeError, match=r"sorted\(codes, key=codes.get\)"):
-        open_catalog(make("ab", kind=["B", "T"]), obs="kind", categories={"kind": {"B": 1, "T": 0}})
+        cellpipes.open(make("ab", kind=["B", "T"]), obs="kind", categories={"kind": {"B": 1, "T": 0}})
 
 
 def test_a_dose_is_one_label_in_float32_and_float64():
     narrow, wide = np.float32([0.1, 0.3]), np.float64([0.3, 0.1])
-    stored = open_catalog([make("ab", dose=pd.Categorical(each)) for each in (narrow, wide)], obs="dose")
-    assert labels(stored.columns["dose"]) == [0.1, 0.3, 0.3, 0.1]
+    stored = cellpipes.open([make("ab", dose=pd.Categorical(each)) for each in (narrow, wide)], obs="dose")
+    assert labels(stored, "dose") == [0.1, 0.3, 0.3, 0.1]
     for doses in (wide, narrow[::-1].tolist()):
         items = [make("ab", dose=each) for each in (narrow, wide)]
-        fixed = open_catalog(items, obs="dose", categories={"dose": doses}, unknown="missing")
-        assert fixed.columns["dose"].values.tolist() == [1, 0, 0, 1]
+        fixed = cellpipes.open(items, obs="dose", categories={"dose": doses}, unknown="missing")
+        assert column(fixed, "dose").tolist() == [1, 0, 0, 1]
     ids = make("ab", id=[2.0**24, 2.0**24 + 1])
-    fixed = open_catalog(ids, obs="id", categories={"id": [2.0**24]}, unknown="missing")
-    assert fixed.columns["id"].values.tolist() == [0, -1]
+    fixed = cellpipes.open(ids, obs="id", categories={"id": [2.0**24]}, unknown="missing")
+    assert column(fixed, "id").tolist() == [0, -1]
 
 
 @pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -229,17 +227,17 @@ def test_a_dose_is_one_label_in_float32_and_float64():
     ids=str,
 )
 def test_whole_numbers_reach_a_batch_exactly(tmp_path, columns, dtype):
-    parts = [make("ab") if column is None else make("ab", c=column) for column in columns]
+    parts = [make("ab") if each is None else make("ab", c=each) for each in columns]
     cells = cellpipes.open([save(part, tmp_path / f"{i}.h5ad") for i, part in enumerate(parts)], obs="c")
     (batch,) = cells.assign(again=cells.obs["c"].array).batch(4)
-    expected = [value for column in columns for value in ([NAN] * 2 if column is None else column)]
+    expected = [value for each in columns for value in ([NAN] * 2 if each is None else each)]
     for found in (batch["c"].numpy(), batch["again"].numpy()):
         assert found.dtype == dtype
         np.testing.assert_array_equal(found, [NAN if pd.isna(value) else value for value in expected])
 
 
 def test_fractions_stay_float32():
-    assert encode_column(pd.Series([0.1, 2**24 + 1.5, NAN]), "c").values.dtype == np.float32
+    assert column(cellpipes.open(make("abc", c=[0.1, 2**24 + 1.5, NAN]), obs="c"), "c").dtype == np.float32
 
 
 def test_integers_that_no_float_holds_are_not_rounded_in_silence():

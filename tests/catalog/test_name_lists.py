@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import cellpipes
-from cellpipes._catalog import open_catalog
 from tests.catalog import samples
 from tests.catalog.samples import TENX_BARCODES, TENX_COUNTS, TENX_FEATURES, rewrite, table
 from tests.catalog.test_formats import assert_is_the_tenx_sample
@@ -60,7 +59,7 @@ def folder_with(folder, **texts):
 def test_row_numbers_are_not_names(tmp_path, writer):
     write = WRITERS[writer]
     assert_is_the_tenx_sample(
-        open_catalog(folder_with(tmp_path, barcodes=write(BARCODES), features=write(FEATURES)))
+        cellpipes.open(folder_with(tmp_path, barcodes=write(BARCODES), features=write(FEATURES)))
     )
 
 
@@ -102,18 +101,18 @@ def test_a_saved_obs_and_var(tmp_path):
     obs = pd.DataFrame({"sample": list("pqrs")}, TENX_BARCODES)
     var = FEATURES.set_axis(["gene_ids", "name", "feature_types"], axis=1).set_index("name").rename_axis(None)
     texts = {"barcodes": obs.to_csv(sep="\t"), "features": var.assign(n_cells=3).to_csv(sep="\t")}
-    assert_is_the_tenx_sample(open_catalog(folder_with(tmp_path, **texts)))
+    assert_is_the_tenx_sample(cellpipes.open(folder_with(tmp_path, **texts)))
 
 
 def test_columns_in_another_order(tmp_path):
     text = FEATURES.iloc[:, ::-1].to_csv(sep="\t", header=False, index=False)
     with pytest.raises(ValueError, match="Order its columns as id, name, type"):
-        open_catalog(folder_with(tmp_path, features=text))
+        cellpipes.open(folder_with(tmp_path, features=text))
 
 
 def test_fields_that_spaces_do_not_tell_apart(tmp_path):
     with pytest.raises(ValueError, match=r"features\.tsv has spaces between.*Save it with tabs"):
-        open_catalog(folder_with(tmp_path, features=write_table(FEATURES, quote=False)))
+        cellpipes.open(folder_with(tmp_path, features=write_table(FEATURES, quote=False)))
 
 
 @pytest.mark.parametrize("options", [{}, {"header": False}, {"header": False, "index": False}], ids=str)
@@ -122,7 +121,7 @@ def test_peaks(tmp_path, chromosome, options):
     (samples.write_mtx(tmp_path) / "features.tsv").unlink()
     peaks = pd.DataFrame({"chromosome": chromosome, "start": range(6), "end": 9})
     peaks.to_csv(tmp_path / "peaks.bed", sep="\t", **options)
-    assert list(table(open_catalog(tmp_path), "atac")) == [f"{chromosome}:{i}-9" for i in range(6)]
+    assert list(table(cellpipes.open(tmp_path), "atac")) == [f"{chromosome}:{i}-9" for i in range(6)]
 
 
 @pytest.mark.parametrize("spell", [str.upper, str.lower, "\N{NO-BREAK SPACE}", "  ", "_", ""], ids=repr)

@@ -1,6 +1,9 @@
 """HDF5 files as R, old anndata and Space Ranger write them."""
 
 import json
+import runpy
+import sys
+from unittest import mock
 
 import anndata as ad
 import h5py
@@ -9,18 +12,28 @@ import numpy as np
 import pytest
 
 import cellpipes
-from cellpipes._cli import main
-from cellpipes._files import columns
 from tests.catalog import samples
 from tests.catalog.samples import counts, make, quietly, save
 
 TEXT = h5py.string_dtype()
 R_MISSING = -(2**31)
+# `inspect` reads only the first 50,000 values of a longer column, and does so by another route.
+LONG_COLUMN = 50_001
 
 
-def with_obs(path, members):
-    """Write three cells whose obs has these members and no tags."""
-    with h5py.File(save(make("abc"), path), "r+") as file:
+def run_command(*arguments):
+    """Return the exit status of `python -m cellpipes`, run in this process."""
+    with (
+        mock.patch.object(sys, "argv", ["cellpipes", *map(str, arguments)]),
+        pytest.raises(SystemExit) as end,
+    ):
+        runpy.run_module("cellpipes", run_name="__main__")
+    return end.value.code
+
+
+def with_obs(path, members, barcodes="abc"):
+    """Write cells whose obs has these members and no tags."""
+    with h5py.File(save(make(barcodes), path), "r+") as file:
         del file["obs"].attrs["column-order"]
         file["obs"].update(members)
     return path
@@ -54,13 +67,14 @@ def test_seuratdisk_factors_share_one_code_table(tmp_path):
     ],
     ids=["SeuratDisk", "h5Seurat", "hdf5r"],
 )
-def test_factors_of_r_are_labels_in_every_command(tmp_path, capsys, monkeypatch, members):
+def test_factors_of_r_are_labels_in_every_command(tmp_path, capsys, members):
     path = with_obs(tmp_path / "a.h5ad", members)
     assert batch_labels(cellpipes.open(path, obs="kind"), "kind") == ["B", "T", None]
-    monkeypatch.setattr(columns, "HEAD", 2)
-    assert main(["inspect", str(path), "--json"]) == 0
+    rows = np.arange(LONG_COLUMN)
+    repeated = {name: values[rows % 3] if len(values) == 3 else values for name, values in members.items()}
+    assert run_command("inspect", with_obs(tmp_path / "long.h5ad", repeated, rows.astype(str)), "--json") == 0
     assert json.loads(capsys.readouterr().out)["obs"]["kind"]["examples"] == ["T", "B"]
-    assert main(["repack", str(path), str(tmp_path / "b.h5ad")]) == 0
+    assert run_command("repack", path, tmp_path / "b.h5ad") == 0
     assert ad.read_h5ad(tmp_path / "b.h5ad").obs["kind"].tolist()[:2] == ["B", "T"]
 
 

@@ -4,8 +4,20 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cellpipes._catalog import open_catalog
-from tests.catalog.samples import assert_holds, labels, make, multi, quietly, read, rewrite, save, to_array
+import cellpipes
+from tests.catalog.samples import (
+    assert_holds,
+    column,
+    labels,
+    make,
+    multi,
+    presence_masks,
+    quietly,
+    read,
+    rewrite,
+    save,
+    to_array,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -25,25 +37,25 @@ def paired(request, tmp_path):
 
 def test_cells_are_the_union(paired):
     rna, atac = make("ab", kind=["B", "T"]), make("cb", "pq", seed=1, form=np.asarray, kind=["NK", "T"])
-    catalog = open_catalog(paired(rna=rna, atac=atac), obs=["kind", "atac:kind"])
-    assert list(catalog.barcodes()) == ["a", "b", "c"]
-    assert list(catalog.matrices) == ["rna", "atac"]
-    assert_holds(catalog, "rna", rna)
-    assert_holds(catalog, "atac", atac)
-    assert labels(catalog.columns["kind"]) == ["B", "T", "NK"]
-    assert labels(catalog.columns["atac:kind"]) == [None, "T", "NK"]
+    cells = cellpipes.open(paired(rna=rna, atac=atac), obs=["kind", "atac:kind"])
+    assert list(cells.obs.index) == ["a", "b", "c"]
+    assert list(cells.var) == ["rna", "atac"]
+    assert_holds(cells, "rna", rna)
+    assert_holds(cells, "atac", atac)
+    assert labels(cells, "kind") == ["B", "T", "NK"]
+    assert labels(cells, "atac:kind") == [None, "T", "NK"]
 
 
 def test_the_same_cells_in_another_order(paired):
     rna, atac = make("abcd"), make("dbac", "pq", seed=1)
-    catalog = open_catalog(paired(rna=rna, atac=atac))
-    assert_holds(catalog, "rna", rna)
-    assert_holds(catalog, "atac", atac)
+    cells = cellpipes.open(paired(rna=rna, atac=atac))
+    assert_holds(cells, "rna", rna)
+    assert_holds(cells, "atac", atac)
 
 
 def test_the_cells_do_not_depend_on_the_matrices_chosen():
-    catalog = open_catalog({"rna": make("ab"), "atac": make("cb")}, matrices={"peaks": "atac/X"})
-    assert {key: mask.tolist() for key, mask in catalog.present.items()} == {"peaks": [False, True, True]}
+    cells = cellpipes.open({"rna": make("ab"), "atac": make("cb")}, matrices={"peaks": "atac/X"})
+    assert presence_masks(cells) == {"peaks": [False, True, True]}
 
 
 @pytest.mark.parametrize("stored", [False, True])
@@ -60,11 +72,11 @@ def test_a_stale_obsmap_and_global_obs(tmp_path, stored):
     else:
         data = mdata
         getattr(mdata, "_mod", mdata.mod).update(rna=rna, atac=atac)  # Early mudata has a plain dict.
-    catalog = open_catalog(data, obs="score")
-    assert list(catalog.barcodes()) == list("bcdef")
-    assert_holds(catalog, "rna", rna)
-    assert_holds(catalog, "atac", atac)
-    np.testing.assert_array_equal(catalog.columns["score"].values, [2, 3, 4, np.nan, np.nan])
+    cells = cellpipes.open(data, obs="score")
+    assert list(cells.obs.index) == list("bcdef")
+    assert_holds(cells, "rna", rna)
+    assert_holds(cells, "atac", atac)
+    np.testing.assert_array_equal(column(cells, "score"), [2, 3, 4, np.nan, np.nan])
 
 
 def test_the_global_order_wins_and_carries_the_global_obsm(tmp_path):
@@ -73,11 +85,11 @@ def test_the_global_order_wins_and_carries_the_global_obsm(tmp_path):
     mdata.obsm["X_joint"] = np.array([[1.0], [2.0], [3.0]])
     path = save(mdata, tmp_path / "order.h5mu")
     rewrite(path, "obs/_index", np.array([b"c", b"x", b"a"]))
-    catalog = open_catalog(path, matrices=["rna", "obsm/X_joint"])
-    assert list(catalog.barcodes()) == ["c", "a", "b"]
-    assert_holds(catalog, "rna", rna)
-    assert read(catalog.matrices["obsm/X_joint"]).tolist() == [[1], [3], [0]]
-    assert catalog.present["obsm/X_joint"].tolist() == [True, True, False]
+    cells = cellpipes.open(path, matrices=["rna", "obsm/X_joint"])
+    assert list(cells.obs.index) == ["c", "a", "b"]
+    assert_holds(cells, "rna", rna)
+    assert read(cells, "obsm/X_joint").tolist() == [[1], [3], [0]]
+    assert presence_masks(cells)["obsm/X_joint"] == [True, True, False]
 
 
 def test_random_pairings():
@@ -87,17 +99,17 @@ def test_random_pairings():
             key: make(rng.permutation(list("abcdefg"))[: rng.integers(4, 8)], seed=seed + i)
             for i, key in enumerate(["rna", "atac", "prot"])
         }
-        catalog = open_catalog(modalities)
+        cells = cellpipes.open(modalities)
         first_seen = dict.fromkeys(name for adata in modalities.values() for name in adata.obs_names)
-        assert list(catalog.barcodes()) == list(first_seen)
+        assert list(cells.obs.index) == list(first_seen)
         for key, adata in modalities.items():
-            assert_holds(catalog, key, adata)
+            assert_holds(cells, key, adata)
 
 
 def test_no_common_barcode_warns_with_examples(paired):
     data = paired(rna=make(["AAC-1"]), atac=make(["AAC"], "pq"))
     with pytest.warns(UserWarning, match=r"no barcode in common.*'AAC-1'.*'AAC'"):
-        assert open_catalog(data).n_cells == 2
+        assert len(cellpipes.open(data)) == 2
 
 
 @pytest.mark.parametrize("second", ["cd", "bc"])
@@ -105,23 +117,23 @@ def test_modalities_that_share_features_hold_different_cells(tmp_path, second):
     one, two = make("ab"), make(second, seed=1)
     mdata = multi(axis=1, one=one, two=two)
     for data in (mdata, save(mdata, tmp_path / "axis.h5mu")):
-        catalog = open_catalog(data)
-        assert list(catalog.barcodes()) == list(mdata.obs_names) == ["a", "b", *second]
-        assert catalog.present["two"].tolist() == [False, False, True, True]
-        np.testing.assert_array_equal(read(catalog.matrices["two"])[2:], to_array(two.X))
+        cells = cellpipes.open(data)
+        assert list(cells.obs.index) == list(mdata.obs_names) == ["a", "b", *second]
+        assert presence_masks(cells)["two"] == [False, False, True, True]
+        np.testing.assert_array_equal(read(cells, "two")[2:], to_array(two.X))
 
 
 def test_a_repeated_barcode_is_refused_where_it_is_ambiguous():
     with pytest.raises(ValueError, match=r"'rna':obs repeats the barcode 'b'"):
-        open_catalog({"rna": make("abb"), "atac": make("ba")})
+        cellpipes.open({"rna": make("abb"), "atac": make("ba")})
 
 
 @pytest.mark.parametrize(("other", "barcodes"), [("abb", "abb"), ("ca", "abbc")])
 def test_a_repeated_barcode_is_fine_elsewhere(other, barcodes):
     rna = make("abb")
-    catalog = open_catalog({"rna": rna, "atac": make(other)})
-    assert list(catalog.barcodes()) == list(barcodes)
-    np.testing.assert_array_equal(read(catalog.matrices["rna"])[:3], to_array(rna.X))
+    cells = cellpipes.open({"rna": rna, "atac": make(other)})
+    assert list(cells.obs.index) == list(barcodes)
+    np.testing.assert_array_equal(read(cells, "rna")[:3], to_array(rna.X))
 
 
 def test_a_global_column_is_not_guessed_for_repeated_barcodes(tmp_path):
@@ -130,34 +142,34 @@ def test_a_global_column_is_not_guessed_for_repeated_barcodes(tmp_path):
     path = save(mdata, tmp_path / "twice.h5mu")
     rewrite(path, "obs/_index", np.array([b"b", b"a", b"b"]))
     rewrite(path, "mod/rna/obs/_index", np.array([b"a", b"b", b"b"]))
-    assert open_catalog(path, obs="rna:depth").columns["rna:depth"].values.tolist() == [2, 1, 3]
+    assert column(cellpipes.open(path, obs="rna:depth"), "rna:depth").tolist() == [2, 1, 3]
     with pytest.raises(ValueError, match=r"obs/score cannot be matched.*'b'"):
-        open_catalog(path, obs="score")
+        cellpipes.open(path, obs="score")
 
 
 def test_modalities_that_disagree_about_a_label():
     data = {"rna": make("ab", kind=["B", "T"]), "atac": make("ba", kind=["NK", "B"])}
     with pytest.raises(ValueError, match=r"cell 'b' has T in .*rna.* NK in .*'rna:kind' or 'atac:kind'"):
-        open_catalog(data, obs="kind")
-    assert list(open_catalog(data).obs()) == ["rna:kind", "atac:kind"]
+        cellpipes.open(data, obs="kind")
+    assert list(cellpipes.open(data).obs) == ["rna:kind", "atac:kind"]
 
 
 def test_labels_agree_by_value_and_not_by_code():
     rna = make("abc", kind=pd.Categorical(["B", "T", None], ["T", "B"]), n=[1, 2, 3])
     atac = make("cba", kind=pd.Categorical(["NK", "T", None], ["NK", "B", "T"]), n=[3, 2, 1])
-    catalog = open_catalog({"rna": rna, "atac": atac}, obs=["kind", "n"])
-    assert list(catalog.columns["kind"].categories) == ["T", "B", "NK"]
-    assert labels(catalog.columns["kind"]) == ["B", "T", "NK"]
-    assert catalog.columns["n"].values.dtype.kind == "i"
+    cells = cellpipes.open({"rna": rna, "atac": atac}, obs=["kind", "n"])
+    assert list(cells.categories["kind"]) == ["T", "B", "NK"]
+    assert labels(cells, "kind") == ["B", "T", "NK"]
+    assert column(cells, "n").dtype.kind == "i"
 
 
 def test_a_bare_name_is_global_and_a_prefixed_one_is_the_modalitys_own():
     mdata = multi(rna=make("ab", leiden=["0", "1"]))
     mdata.obs["leiden"] = ["5", "5"]
     mdata.obs["rna:leiden"] = ["stale", "stale"]
-    catalog = quietly(open_catalog, mdata, obs=["leiden", "rna:leiden"])
-    assert labels(catalog.columns["leiden"]) == ["5", "5"]
-    assert labels(catalog.columns["rna:leiden"]) == ["0", "1"]
+    cells = quietly(cellpipes.open, mdata, obs=["leiden", "rna:leiden"])
+    assert labels(cells, "leiden") == ["5", "5"]
+    assert labels(cells, "rna:leiden") == ["0", "1"]
 
 
 @pytest.mark.parametrize("ending", ["", "h5mu", "zarr"])
@@ -168,16 +180,16 @@ def test_a_modality_with_labels_and_no_matrix(tmp_path, ending):
     mdata = multi(rna=rna, airr=receptors)
     data = save(mdata, tmp_path / f"a.{ending}") if ending else mdata
     for source in (data, [data], {"rna": rna, "airr": receptors}):
-        catalog = open_catalog(source, obs={"clone": "airr:clone"})
-        assert list(catalog.matrices) == ["rna"]
-        assert_holds(catalog, "rna", rna)
-        assert catalog.columns["clone"].values.tolist() == [-1, 0, -1, 1]
+        cells = cellpipes.open(source, obs={"clone": "airr:clone"})
+        assert list(cells.var) == ["rna"]
+        assert_holds(cells, "rna", rna)
+        assert column(cells, "clone").tolist() == [-1, 0, -1, 1]
     with pytest.raises(KeyError, match="has no X"):
-        open_catalog(data, matrices="airr")
+        cellpipes.open(data, matrices="airr")
 
 
 def test_a_modality_whose_matrix_is_a_layer_is_not_passed_over():
     atac = make(genes="pq")
     atac.layers["counts"], atac.X = atac.X, None
     with pytest.raises(KeyError, match=r"has no X.*'layers/counts'"):
-        open_catalog({"rna": make(), "atac": atac})
+        cellpipes.open({"rna": make(), "atac": atac})

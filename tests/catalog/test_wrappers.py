@@ -1,3 +1,5 @@
+"""Unit tests of the private matrix wrappers, with parts and hints that no file can produce."""
+
 import pickle
 
 import numpy as np
@@ -8,7 +10,26 @@ from cellpipes._catalog.remapped import move_columns, take_columns, take_rows
 from cellpipes._catalog.stacked import stack
 from cellpipes._storage import as_matrix
 from cellpipes._storage.matrix import Layout, Matrix, RowSpans
-from tests.catalog.samples import counts, read
+from tests.catalog.samples import counts
+
+
+def read(matrix, rows=None):
+    """Densify rows, and check on the way what the layers above rely on."""
+    rows = np.arange(matrix.shape[0]) if rows is None else np.asarray(rows, np.int64)
+    matrix.will_need(rows)
+    assert matrix.read_order(rows).shape == rows.shape
+    found = matrix.read(rows, lambda shape, dtype: np.ones(shape, dtype))
+    assert isinstance(found, RowSpans) == matrix.is_sparse
+    if not matrix.is_sparse:
+        assert (found.dtype, found.flags.c_contiguous) == (matrix.dtype, True)
+        return found
+    assert found.data.dtype == matrix.dtype
+    assert found.starts.dtype == found.ends.dtype == np.int64
+    assert (found.ends - found.starts <= matrix.row_sizes(rows)).all()
+    out = np.zeros((len(rows), matrix.shape[1]), matrix.dtype)
+    for row, start, end in zip(out, found.starts, found.ends, strict=True):
+        np.add.at(row, found.indices[start:end], found.data[start:end])
+    return out
 
 
 class Spans(Matrix):
