@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe, SequentialSampler
 
 from cellpipes import Loader
-from cellpipes._loading.options import refuse_foreign
-from cellpipes._runtime.threads import usable_cpus
+from cellpipes._api.hints import refuse_foreign
+from cellpipes._runtime.machine import usable_cpus
 
 try:
     from lightning.pytorch import LightningDataModule, Trainer

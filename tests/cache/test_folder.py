@@ -17,8 +17,9 @@ import scipy.sparse
 import zarr
 
 import cellpipes
-from cellpipes._cache.building import Build
-from cellpipes._storage import guarded_map, parts
+from cellpipes._cache.build import Build
+from cellpipes._io import guarded_map
+from cellpipes._matrix import chunk_reads
 from tests.cache.samples import counts, dense
 
 FORK = multiprocessing.get_context("fork")
@@ -27,7 +28,7 @@ DATA = counts()
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "_PART_BYTES", 20_000)
+    monkeypatch.setattr(chunk_reads, "_PART_BYTES", 20_000)
     DATA.write_h5ad(tmp_path / "cells.h5ad")
     dense(cellpipes.open(tmp_path / "cells.h5ad").cache())  # Forked processes then inherit the kernels.
     return tmp_path / "cells.h5ad"

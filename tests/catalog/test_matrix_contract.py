@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cellpipes._catalog import open_catalog
+from cellpipes._catalog.open import open_catalog
 from tests.catalog import samples
 from tests.catalog.samples import make, multi, quietly, save, to_array
 from tests.catalog.test_objects import ELEMENTS, element, full

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cellpipes._catalog.remapped import move_columns, take_columns, take_rows
-from cellpipes._catalog.stacked import stack
-from cellpipes._storage import as_matrix
-from cellpipes._storage.matrix import Layout, Matrix, RowSpans
+from cellpipes._formats.anndata.matrices import as_matrix
+from cellpipes._matrix.matrix import Layout, Matrix, RowSpans
+from cellpipes._matrix.stacked import stack
+from cellpipes._matrix.views import move_columns, take_columns, take_rows
 from tests.catalog.samples import counts
 
 

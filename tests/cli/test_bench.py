@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 import cellpipes
-from cellpipes._cli import bench, trials
+from cellpipes._cli.bench import command, trials
 from tests.cli.files import cells, save
 
 
@@ -28,10 +28,10 @@ def test_mixing_tells_a_shuffle_from_the_stored_order():
     rows, classes = np.arange(4096), np.arange(4096) // 512
     shuffled = np.random.default_rng(1).permutation(rows)
     for labels in (classes, None):
-        assert bench.mixing(np.split(shuffled, 16), labels, 4096) == pytest.approx(1, abs=0.02)
-        assert bench.mixing(np.split(rows, 16), labels, 4096) < 0.4
+        assert command.mixing(np.split(shuffled, 16), labels, 4096) == pytest.approx(1, abs=0.02)
+        assert command.mixing(np.split(rows, 16), labels, 4096) < 0.4
     two_classes = [np.arange(384, 640)]
-    assert bench.mixing(two_classes, classes, 4096) == pytest.approx(np.log(2) / np.log(8), abs=0.01)
+    assert command.mixing(two_classes, classes, 4096) == pytest.approx(np.log(2) / np.log(8), abs=0.01)
 
 
 def test_speed_counts_whole_windows():
@@ -53,14 +53,14 @@ def test_speed_counts_whole_windows():
 )
 def test_the_recommendation(measured, best):
     results = [
-        bench.Result(
-            bench.Setting(block, 1, 0, False),
+        command.Result(
+            command.Setting(block, 1, 0, False),
             trials.Trial(0.1 if speed else None, speed, 0, [], speed < 10),
             mixing,
         )
         for block, (speed, mixing) in enumerate(measured)
     ]
-    assert bench.recommend(results) is (None if best is None else results[best])
+    assert command.recommend(results) is (None if best is None else results[best])
 
 
 def test_a_setting_that_never_delivers_is_ended(monkeypatch):

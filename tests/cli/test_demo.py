@@ -9,11 +9,11 @@ import torch
 from scipy.spatial import KDTree
 
 import cellpipes
-from cellpipes._cli import picture
-from cellpipes._cli.autoencoder import Autoencoder
+from cellpipes._cli.demo import picture
+from cellpipes._cli.demo.autoencoder import Autoencoder
+from cellpipes._cli.demo.layout import lay_out
+from cellpipes._cli.demo.prepare import prepare, survey
 from cellpipes._cli.labels import best_label
-from cellpipes._cli.layout import lay_out
-from cellpipes._cli.preparing import prepare, survey
 from cellpipes.simulate import multiome
 from tests.cli.files import cells, dense, save
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import h5py
 import pytest
 
-from cellpipes._files import anndata_writing
-from cellpipes._files.scratch import scratch_folder
+from cellpipes._repack import anndata
+from cellpipes._repack.scratch import scratch_folder
 from tests.cli.files import cells, paired, read, save
 
 
@@ -70,8 +70,8 @@ def test_a_corrupt_source_leaves_the_old_file(refusal):
 
 
 def _after_each_matrix(monkeypatch, action):
-    write = anndata_writing.write_csr
-    monkeypatch.setattr(anndata_writing, "write_csr", lambda *arguments: (write(*arguments), action()))
+    write = anndata.write_csr
+    monkeypatch.setattr(anndata, "write_csr", lambda *arguments: (write(*arguments), action()))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -99,7 +99,7 @@ PAUSING = """
 import sys
 from cellpipes._cli import main
 from cellpipes._files import anndata_writing
-anndata_writing.write_csr = lambda *_: (print(flush=True), input())
+anndata.write_csr = lambda *_: (print(flush=True), input())
 main(sys.argv[1:])
 """
 

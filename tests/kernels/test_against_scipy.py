@@ -5,11 +5,11 @@ import pytest
 import scipy.sparse
 import torch
 
+from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import PLAIN, Resources
 from cellpipes._runtime.threads import Threads
-from cellpipes._storage.matrix import RowSpans
+from cellpipes._values.canonical import canonical
 from cellpipes._values.csr import densify_spans
-from cellpipes._values.rows import canonical
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 VALUES = ["bool", *INTEGERS, "float32", "float64"]

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from cellpipes._plan.cutting import Batching
+from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Leg, Plan
 from cellpipes._plan.order import PLAN_VERSION, Order
-from cellpipes._plan.randomness import stream
+from cellpipes._plan.seeds import stream
 
 
 def batches_of(plan, epoch=0, world_size=1, earlier=(), first_step=0):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from cellpipes._loading.channel import SharedPool
+from cellpipes._engine.workers.channel import SharedPool
 from cellpipes._runtime.buffers import BufferPool
 
 SHAPE, FLOAT = (100, 1000), np.dtype(np.float32)

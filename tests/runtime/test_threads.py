@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from cellpipes._runtime.threads import Threads, usable_cpus
-from cellpipes._storage import release_files
+from cellpipes._io.descriptors import release_files
+from cellpipes._runtime.machine import usable_cpus
+from cellpipes._runtime.threads import Threads
 
 
 @pytest.fixture

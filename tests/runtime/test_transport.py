@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from cellpipes._runtime.sealed import Sealed
+from cellpipes._datapipes.opaque import Sealed
 
 
 def tensors(length):

@@ -4,7 +4,7 @@ import warnings
 import pytest
 import torch
 
-from cellpipes._sources import deriving
+from cellpipes._api import derive
 from cellpipes._stages import compile as compiling
 from cellpipes._values import accelerator, csr, device_pass
 
@@ -67,7 +67,7 @@ def packed_device(request, monkeypatch):
     device_pass._choose_decoder.cache_clear()
     if request.param != "cuda":
         monkeypatch.setattr(compiling, "takes_packed_rows", lambda device: True)
-        monkeypatch.setattr(deriving, "_as_device", lambda device: device and torch.device(device))
+        monkeypatch.setattr(derive, "_as_device", lambda device: device and torch.device(device))
     if request.param == "Triton's interpreter":
         pytest.importorskip("triton")
         if os.environ.get("TRITON_INTERPRET") != "1":

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
-from cellpipes._stages import devices
+from cellpipes._stages import device as devices
 from cellpipes._values import streams
 
 VALUES = scipy.sparse.random(2048, 3000, 0.05, "csr", "f4", random_state=0)

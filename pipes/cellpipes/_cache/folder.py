@@ -20,12 +20,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from cellpipes._cache.building import Build
+from cellpipes._cache.build import Build
 from cellpipes._cache.matrices import Directory, FileCache
+from cellpipes._io.descriptors import Stamp
+from cellpipes._io.files import LocalFile
 from cellpipes._kernels.packing import ALIGNMENT, PACKING_VERSION
-from cellpipes._storage.descriptors import Stamp
-from cellpipes._storage.files import LocalFile
-from cellpipes._storage.matrix import Matrix, Provenance, Rows
+from cellpipes._matrix.matrix import Matrix, Provenance
+from cellpipes._types import Rows
 
 _MAGIC = b"cellpipes cache\n"
 _OURS = re.compile(r"cellpipes-[0-9a-f]{32}\.(packed|[0-9a-f]{8}\.partial)")

@@ -7,17 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from cellpipes._io.files import LocalFile
+from cellpipes._io.guarded_map import GuardedMap
 from cellpipes._kernels import packing
+from cellpipes._matrix.arrays import Header
+from cellpipes._matrix.matrix import Layout, Matrix, Provenance, RowSpans
+from cellpipes._matrix.uncompressed import PlainArray
 from cellpipes._runtime.resources import Resources
-from cellpipes._storage.arrays import Header
-from cellpipes._storage.files import LocalFile
-from cellpipes._storage.guarded_map import GuardedMap
-from cellpipes._storage.matrix import Allocate, Array, Layout, Matrix, Provenance, Rows, RowSpans
-from cellpipes._storage.plain import PlainArray
+from cellpipes._types import Allocate, Array, Rows
+from cellpipes._values.canonical import CSRArrays
 from cellpipes._values.host_pass import fill_dense, run_pass
 from cellpipes._values.packed import PackedRows
 from cellpipes._values.row_pass import RowPass
-from cellpipes._values.rows import CSRArrays
 
 _BYTE = np.dtype(np.uint8)
 _REMEDY = "Call .cache() again to build it anew."

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cellpipes._storage.matrix import Array, Matrix
+from cellpipes._matrix.matrix import Matrix
+from cellpipes._types import Array
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ import pandas as pd
 from cellpipes._catalog.catalog import Catalog, Column
 from cellpipes._catalog.encoding import encode_column
 from cellpipes._catalog.features import Features, name_bytes
-from cellpipes._catalog.labels import column_names, stack_all_columns, stack_column
-from cellpipes._catalog.messages import choices
+from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
+from cellpipes._catalog.options import Request
 from cellpipes._catalog.pairing import Pairing
-from cellpipes._catalog.request import Request
-from cellpipes._storage.matrix import Array, Matrix
+from cellpipes._errors import choices
+from cellpipes._matrix.matrix import Matrix
+from cellpipes._types import Array
 
 T = TypeVar("T")
 DIGEST_LENGTH = 16

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cellpipes._catalog.catalog import Catalog, Column
-from cellpipes._storage.matrix import Matrix
+from cellpipes._matrix.matrix import Matrix
 
 
 class Narrowing(NamedTuple):

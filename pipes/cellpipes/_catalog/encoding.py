@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._catalog.catalog import Column
-from cellpipes._catalog.messages import listing
-from cellpipes._storage.matrix import Array
+from cellpipes._errors import listing
+from cellpipes._types import Array
 
 LAST_EXACT_FLOAT64 = 2**53
 NULLABLE_OF_CONTENT = {

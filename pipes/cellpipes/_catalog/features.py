@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cellpipes._catalog.items import Element
-from cellpipes._catalog.messages import listing
-from cellpipes._catalog.remapped import move_columns
-from cellpipes._catalog.tables import Table, as_names
-from cellpipes._storage.matrix import Array, Matrix
+from cellpipes._errors import listing
+from cellpipes._formats.dataset import Element
+from cellpipes._formats.tables import Table, as_names
+from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.views import move_columns
+from cellpipes._types import Array
 
 
 def name_bytes(names: Array) -> bytes:

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from cellpipes._catalog.items import PLAIN, Item, Modality
-from cellpipes._catalog.labels import read_column
+from cellpipes._catalog.obs_columns import read_column
 from cellpipes._catalog.pairing import Pairing, Placed, pair_tables
-from cellpipes._catalog.tables import Table
-from cellpipes._storage.matrix import Array
+from cellpipes._formats.dataset import PLAIN, Item, Modality
+from cellpipes._formats.tables import Table
+from cellpipes._types import Array
 
 
 def take_modality(item: Item, key: str) -> Modality:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cellpipes._catalog.items import Item
-from cellpipes._catalog.remapped import compact, is_identity
-from cellpipes._catalog.tables import Table
-from cellpipes._storage.matrix import Array
+from cellpipes._formats.dataset import Item
+from cellpipes._formats.tables import Table
+from cellpipes._matrix.views import compact, is_identity
+from cellpipes._types import Array
 
 
 class Placed(NamedTuple):

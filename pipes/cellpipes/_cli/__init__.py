@@ -1,5 +1,5 @@
 """The `cellpipes` command."""
 
-from cellpipes._cli.running import main
+from cellpipes._cli.commands import main
 
 __all__ = ["main"]

@@ -4,7 +4,7 @@ import argparse
 
 from cellpipes._cli import output
 from cellpipes._cli.arguments import parse_sources
-from cellpipes._files import repack
+from cellpipes._repack.repack import repack
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

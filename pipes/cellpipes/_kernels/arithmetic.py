@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.extending import overload
-from numpy.typing import NDArray
 
 from cellpipes._kernels.jit import LOOP_OPTIONS, inner_loop
-
-Array = NDArray[Any]
+from cellpipes._types import Array
 
 
 def _total(values: Array) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cellpipes._kernels.jit import kernel
-from cellpipes._kernels.read_ranges import Bytes
+from cellpipes._types import Bytes
 
 # In a kernel `int` leaves a number unsigned, and mixing that with a signed one gives a float.
 as_int: Callable[[Any], Any] = np.int64

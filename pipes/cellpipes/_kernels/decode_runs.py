@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from cellpipes._kernels.decode_chunks import as_int, lzf_decompress, unshuffle
 from cellpipes._kernels.jit import kernel
-from cellpipes._kernels.read_ranges import Bytes, Numbers
+from cellpipes._types import Bytes, Numbers
 
 # Compressors, and the C functions that each needs.
 RAW = 0

@@ -6,15 +6,14 @@ A program is (instructions, targets, numbers, keeps). An instruction is a row of
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cellpipes._kernels import arithmetic
 from cellpipes._kernels.gather import IRREGULAR, OUT_OF_RANGE, copy, find_kept, survey_row
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.packing import find_kept_in_packed, unpack_columns, unpack_values
 from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch, prefetch_line
+from cellpipes._types import Array
 
-Array = NDArray[Any]
 Program: TypeAlias = tuple[Array, Array, Array, Array]
 
 # Find the factor that brings the row's sum to the instruction's target. SCALE applies it.

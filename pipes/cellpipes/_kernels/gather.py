@@ -1,13 +1,9 @@
 """Copying sparse rows, checking their column numbers, and putting them in canonical form."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from cellpipes._kernels.jit import inner_loop, loop
-
-Array = NDArray[Any]
+from cellpipes._types import Array
 
 OUT_OF_RANGE = 1
 IRREGULAR = 2  # Some row's columns do not strictly increase.

@@ -14,12 +14,10 @@ Kernels take the same bytes three times: as uint16 `words`, as uint32 `gaps`, an
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cellpipes._kernels.gather import copy, find_kept, survey_row
 from cellpipes._kernels.jit import inner_loop, loop
-
-Array = NDArray[Any]
+from cellpipes._types import Array
 
 # Part of every cache file's key. Raise it with any change to the bytes of a row.
 PACKING_VERSION = 1

@@ -3,12 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cellpipes._kernels.gather import OUT_OF_RANGE, survey_row
 from cellpipes._kernels.jit import inner_loop, loop
-
-Array = NDArray[Any]
+from cellpipes._types import Array
 
 # Two tables of counts for digits of this many bits fit the fastest cache.
 MOST_DIGIT_BITS = 11

@@ -5,16 +5,13 @@ A range is a row of (position in the file, position in the output, length), all 
 
 import ctypes
 import os
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numba import types
-from numpy.typing import NDArray
 
 from cellpipes._kernels.jit import kernel
-
-Bytes: TypeAlias = NDArray[np.uint8]
-Numbers: TypeAlias = NDArray[np.int64]
+from cellpipes._types import Bytes, Numbers
 
 # The file position of a range whose chunk was never written.
 UNWRITTEN = -1

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._plan.cutting import Batching, Cut, count_group_batches, count_members, count_steps, cut
+from cellpipes._plan.batching import Batching, Cut, count_group_batches, count_members, count_steps, cut
 from cellpipes._plan.order import Order
-from cellpipes._plan.randomness import Array, stream
+from cellpipes._plan.seeds import stream
+from cellpipes._types import Array
 
 
 class Leg(NamedTuple):

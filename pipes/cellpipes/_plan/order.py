@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from cellpipes._plan.randomness import Array, permutation, position_dtype, stream
+from cellpipes._plan.seeds import permutation, position_dtype, stream
+from cellpipes._types import Array
 
 # Checkpoints name this version. A change to any order needs a new one, and the old one kept.
 PLAN_VERSION = 1

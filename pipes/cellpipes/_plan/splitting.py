@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from cellpipes._plan.randomness import Array, stream
+from cellpipes._plan.seeds import stream
+from cellpipes._types import Array
 
 _GROUPS_TO_PLACE = 4096  # Over all attempts at a split by group.
 _MOST_ATTEMPTS = 16

@@ -4,12 +4,11 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from cellpipes._types import Array
 
 # Below this, the allocator is as fast as the pool, and a copy through a socket as fast as shared memory.
 SMALL_BYTES = 64 << 10

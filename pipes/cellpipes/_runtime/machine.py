@@ -1,7 +1,9 @@
 """How many ranks run on this machine, and on how many CPUs, as their launcher tells."""
 
+import contextlib
 import os
 import re
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -42,3 +44,15 @@ def _ranks_by_world() -> int:
     if world_size <= 1 or os.environ.get("MASTER_ADDR", "").startswith(("127.", "localhost", "::1")):
         return max(world_size, 1)
     return min(world_size, max(torch.cuda.device_count(), _count("LOCAL_RANK") + 1))
+
+
+_MOST_THREADS = 16
+
+
+def usable_cpus(*, shared: bool = True, ranks: int | None = None) -> int:
+    """Count the CPUs that this process may use, by default shared among the `ranks` on its machine."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, -(-int(quota) // int(period)))
+    return min(max(cpus_of_rank(cpus, ranks) if shared else cpus, 1), _MOST_THREADS)

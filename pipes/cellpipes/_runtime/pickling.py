@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellpipes._runtime.buffers import SMALL_BYTES, Array
+from cellpipes._runtime.buffers import SMALL_BYTES
+from cellpipes._types import Array
 
 # Any tensor can be viewed as the integers of its item size, which numpy and numba understand.
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

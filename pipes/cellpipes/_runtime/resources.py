@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellpipes._runtime.buffers import Array
+from cellpipes._types import Array
 
 
 def _unsplit(work: Callable[[slice], int], length: int, parts: int) -> list[int]:

@@ -8,23 +8,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from cellpipes._runtime.machine import cpus_of_rank
-
-_MOST_THREADS = 16
 _PATIENCE_SECONDS = 5.0
 _SIGNAL_SECONDS = 0.25
-
-
-def usable_cpus(*, shared: bool = True, ranks: int | None = None) -> int:
-    """Count the CPUs that this process may use, by default shared among the `ranks` on its machine."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, -(-int(quota) // int(period)))
-    return min(max(cpus_of_rank(cpus, ranks) if shared else cpus, 1), _MOST_THREADS)
 
 
 class Task:

@@ -1,1 +1,1 @@
-"""`Batches` and its stages."""
+"""Functions from batch to batch, and which of them run as one."""

@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 import torch
 
-from cellpipes._cache import DeviceCache
-from cellpipes._loading.parts import Compiled, Feed, Run, Stage
+from cellpipes._cache.matrices import DeviceCache
+from cellpipes._engine.feed import Feed
+from cellpipes._engine.stage import Compiled, Run, Stage
 from cellpipes._stages.densify import DensifyStage
-from cellpipes._stages.devices import MoveStage, PinningStage, PinStage
+from cellpipes._stages.device import MoveStage, PinningStage, PinStage
 from cellpipes._stages.fused import FusedStage, Recipe, recipes_after
 from cellpipes._stages.pack import Load, PackStage
 from cellpipes._stages.read import ReadStage

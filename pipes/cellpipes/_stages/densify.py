@@ -7,9 +7,9 @@ from typing import Any
 import scipy.sparse
 import torch
 
-from cellpipes._loading.parts import Step
+from cellpipes._engine.stage import Step
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.devices import PinningStage
+from cellpipes._stages.device import PinningStage
 from cellpipes._stages.keys import value_at
 from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._values import csr

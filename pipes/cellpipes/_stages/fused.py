@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cellpipes._loading.parts import Stage, Step
+from cellpipes._engine.stage import Stage, Step
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.densify import DensifyStage
-from cellpipes._stages.devices import PinningStage
+from cellpipes._stages.device import PinningStage
 from cellpipes._stages.keys import matrix_at
 from cellpipes._stages.transforms import MatrixStage
 from cellpipes._values import transforms

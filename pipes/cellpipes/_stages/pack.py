@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellpipes._cache import DeviceCache, PackedMatrix
+from cellpipes._cache.matrices import DeviceCache, PackedMatrix
+from cellpipes._engine.stage import Job, shared_among, with_values
 from cellpipes._kernels.packing import ALIGNMENT, most_bytes
-from cellpipes._loading.parts import Job, shared_among, with_values
+from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.devices import PinningStage
+from cellpipes._stages.device import PinningStage
 from cellpipes._stages.readers import CellReader, Request, join_requests, slices
-from cellpipes._storage.matrix import Allocate, Array, Rows, RowSpans
+from cellpipes._types import Allocate, Array, Rows
+from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.device_rows import write_table
 from cellpipes._values.host_pass import run_pass
 from cellpipes._values.packed import pack
 from cellpipes._values.row_pass import RowPass
-from cellpipes._values.rows import CSRArrays, canonical
 from cellpipes._values.tensors import output_allocator
 
 _BYTE = np.dtype(np.uint8)

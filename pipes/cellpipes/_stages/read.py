@@ -6,18 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cellpipes._cache import PackedMatrix
-from cellpipes._loading.parts import Job, Stage, shared_among, with_values
+from cellpipes._cache.matrices import PackedMatrix
+from cellpipes._engine.stage import Job, Stage, shared_among, with_values
+from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.devices import PinningStage
+from cellpipes._stages.device import PinningStage
 from cellpipes._stages.fused import Recipe
 from cellpipes._stages.readers import CellReader, Request, join_requests, slices
-from cellpipes._storage.matrix import Allocate, Array, RowSpans
+from cellpipes._types import Allocate, Array
 from cellpipes._values import csr, transforms
 from cellpipes._values.batch import Batch
+from cellpipes._values.canonical import CSRArrays
 from cellpipes._values.host_pass import CACHED_OUTPUT_BYTES, fill_dense, run_pass
 from cellpipes._values.row_pass import RowPass, plan_pass
-from cellpipes._values.rows import CSRArrays
 from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor
 
 # This much of a file is still in the CPU cache when it is transformed.

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellpipes._cache import DeviceCache, PackedMatrix
-from cellpipes._catalog import Catalog, Column
-from cellpipes._loading.parts import Job, Stage, Step
-from cellpipes._plan.randomness import derive_seed
+from cellpipes._cache.matrices import DeviceCache, PackedMatrix
+from cellpipes._catalog.catalog import Catalog, Column
+from cellpipes._engine.stage import Job, Stage, Step
+from cellpipes._matrix.chunk_reads import WasteWatch
+from cellpipes._matrix.matrix import DenseRows, Matrix, RowSpans
+from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
-from cellpipes._storage.matrix import Allocate, Array, DenseRows, Matrix, Rows, RowSpans
-from cellpipes._storage.parts import WasteWatch
+from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.host_pass import SparseRows
 
 

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cellpipes._catalog import Catalog
-from cellpipes._loading.parts import Feed, Stage
+from cellpipes._catalog.catalog import Catalog
+from cellpipes._engine.feed import Feed
+from cellpipes._engine.stage import Stage
 from cellpipes._plan.epoch import Plan
 from cellpipes._values.tensors import batch_dtype
 

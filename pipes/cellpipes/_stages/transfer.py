@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from cellpipes._loading.parts import Job, Stage, Step, shared_among, with_values
+from cellpipes._engine.stage import Job, Stage, Step, shared_among, with_values
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.devices import PinningStage, require_cuda
+from cellpipes._stages.device import PinningStage, require_cuda
 from cellpipes._stages.pack import Shipment
 from cellpipes._values.batch import Batch
 from cellpipes._values.device_pass import DevicePass

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cellpipes._loading.parts import Step
-from cellpipes._plan.randomness import digest
+from cellpipes._engine.stage import Step
+from cellpipes._plan.seeds import digest
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.devices import PinningStage
+from cellpipes._stages.device import PinningStage
 from cellpipes._stages.keys import matrix_at
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema
-from cellpipes._storage.matrix import Array
+from cellpipes._types import Array
 from cellpipes._values import transforms
 from cellpipes._values.containers import with_items
 from cellpipes._values.operations import (

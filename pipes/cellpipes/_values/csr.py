@@ -8,14 +8,15 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import PLAIN, Resources
-from cellpipes._storage.matrix import Array, RowSpans
+from cellpipes._types import Array
 from cellpipes._values import pinning
+from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.host_pass import run_pass
 from cellpipes._values.moving import move_tensor
 from cellpipes._values.operations import Densify
 from cellpipes._values.row_pass import RowPass, plan_pass
-from cellpipes._values.rows import CSRArrays, canonical
 from cellpipes._values.tensors import as_tensor, output_tensor
 
 _NAME = "A sparse matrix in the batch"

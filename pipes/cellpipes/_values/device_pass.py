@@ -11,9 +11,9 @@ import torch
 
 from cellpipes._kernels import packing
 from cellpipes._kernels.fused import SELECT
+from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import PLAIN
-from cellpipes._storage.matrix import RowSpans
-from cellpipes._values import device_transforms
+from cellpipes._values import transforms_torch
 from cellpipes._values.csr import CSR, assemble
 from cellpipes._values.device_rows import DeviceRows, unpack, write_table
 from cellpipes._values.operations import Densify, Operation, new_numbers
@@ -48,13 +48,13 @@ class DevicePass:
                 return self.run(rows)
         matrix = _choose_decoder(self, device)(rows)
         for operation in self.rest:
-            matrix = device_transforms.apply(operation, matrix)
+            matrix = transforms_torch.apply(operation, matrix)
         return matrix
 
     def decode_with_torch(self, rows: DeviceRows) -> CSR | torch.Tensor:
         matrix: CSR | torch.Tensor = unpack(rows, self.width, self.stored)
         for operation in self.fused:
-            matrix = device_transforms.apply(operation, matrix)
+            matrix = transforms_torch.apply(operation, matrix)
         return matrix
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from cellpipes._matrix.rows import index_dtype
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
-from cellpipes._storage.matrix import Array, Rows
+from cellpipes._types import Array, Rows
 from cellpipes._values.csr import CSR, assemble
-from cellpipes._values.rows import index_dtype
 from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
 
 

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from cellpipes._kernels.fused import LOG1P, transform_dense_rows, transform_sparse_rows, transform_values
+from cellpipes._matrix.matrix import RowSpans
+from cellpipes._matrix.rows import index_dtype
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._runtime.resources import Resources
-from cellpipes._storage.matrix import Array, RowSpans
+from cellpipes._types import Array
+from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.packed import PackedRows, views
 from cellpipes._values.row_pass import Instruction, RowPass
-from cellpipes._values.rows import CSRArrays, canonical, index_dtype
 from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, output_allocator, require_room
 
 SparseRows: TypeAlias = RowSpans | PackedRows

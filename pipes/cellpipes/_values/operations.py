@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from cellpipes._storage.matrix import Array
+from cellpipes._types import Array
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._kernels import packing
+from cellpipes._matrix.matrix import RowSpans
+from cellpipes._matrix.rows import nonzero_spans
 from cellpipes._runtime.resources import Resources
-from cellpipes._storage.matrix import Array, Rows, RowSpans
-from cellpipes._values.rows import canonical
+from cellpipes._types import Array, Rows
+from cellpipes._values.canonical import canonical
 
 
 class PackedRows(NamedTuple):
@@ -22,14 +24,6 @@ class PackedRows(NamedTuple):
 def views(buffer: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
     """Return packed bytes as the kernels take them: as words, gaps and escaped values."""
     return buffer.view(np.uint16), buffer.view(np.uint32), buffer.view(dtype)
-
-
-def nonzero_spans(rows: Array) -> RowSpans:
-    """Return dense rows as sparse ones. Negative zeros are kept, so that nothing is lost."""
-    stored = rows.view(f"u{rows.itemsize}") != 0
-    indptr = np.concatenate([[0], np.count_nonzero(stored, axis=1).cumsum()])
-    columns = np.broadcast_to(np.arange(rows.shape[1], dtype=np.int32), rows.shape)[stored]
-    return RowSpans(indptr[:-1], indptr[1:], columns, rows[stored], owned=True)
 
 
 def pack(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cellpipes._kernels.fused import BINARIZE, LOG1P, SCALE, SELECT, SUM, SUM_DENSE, Program
-from cellpipes._storage.matrix import Array
+from cellpipes._types import Array
 from cellpipes._values.operations import Binarize, Densify, Normalize, Operation, Select, new_numbers
 from cellpipes._values.tensors import NUMPY_FLOATS
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from cellpipes._runtime.resources import Resources
-from cellpipes._storage.matrix import Allocate, Array
+from cellpipes._types import Allocate, Array
 from cellpipes._values import accelerator
-from cellpipes._values.given import as_array
+from cellpipes._values.arguments import as_array
 
 NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype("f4"),

@@ -6,15 +6,14 @@ import numpy as np
 import torch
 
 from cellpipes._kernels.ranking import MOST_DIGIT_BITS, rank_features
+from cellpipes._matrix.matrix import RowSpans
+from cellpipes._matrix.rows import nonzero_spans, refuse_columns
 from cellpipes._runtime.resources import Resources
-from cellpipes._storage.matrix import RowSpans
-from cellpipes._values import csr, device_transforms
+from cellpipes._values import csr, transforms_torch
 from cellpipes._values.csr import CSR
 from cellpipes._values.host_pass import changes_values_only, new_values, run_pass
 from cellpipes._values.operations import Densify, Operation, PerFeature
-from cellpipes._values.packed import nonzero_spans
 from cellpipes._values.row_pass import plan_pass
-from cellpipes._values.rows import refuse_columns
 from cellpipes._values.tensors import cast_dense, output_allocator, output_tensor
 
 AnyMatrix: TypeAlias = CSR | torch.Tensor
@@ -51,7 +50,7 @@ def apply(matrix: AnyMatrix, operations: tuple[Operation, ...], resources: Resou
         elif isinstance(first, Densify) and isinstance(matrix, torch.Tensor) and not first.only_sparse:
             matrix = cast_dense(matrix, _NAME, first.dtype, resources)
         else:
-            matrix = device_transforms.apply(first, matrix)
+            matrix = transforms_torch.apply(first, matrix)
     return matrix
 
 
@@ -59,7 +58,7 @@ def tokenize(
     matrix: AnyMatrix, length: int, scale: PerFeature | None, pad: int, resources: Resources
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if not _suits_kernels(matrix):
-        return device_transforms.tokenize(matrix, length, scale.on(matrix.device) if scale else None, pad)
+        return transforms_torch.tokenize(matrix, length, scale.on(matrix.device) if scale else None, pad)
     spans = csr.host_spans(matrix) if isinstance(matrix, CSR) else nonzero_spans(matrix.contiguous().numpy())
     longest, shape = int((spans.ends - spans.starts).max(initial=0)), (len(matrix), length)
     keys, order = np.empty(longest, np.uint64), np.empty(longest, np.uint32)

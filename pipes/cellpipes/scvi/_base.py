@@ -16,7 +16,7 @@ from scvi.model._utils import get_max_epochs_heuristic
 from cellpipes import Batches, Cells
 from cellpipes.lightning import DataModule
 from cellpipes.scvi import _stand_ins
-from cellpipes.scvi._layout import (
+from cellpipes.scvi._inputs import (
     POSITION,
     Layout,
     Missing,

@@ -8,7 +8,7 @@ import scvi
 
 from cellpipes import Cells
 from cellpipes.scvi._base import Model, Names
-from cellpipes.scvi._layout import require_cells
+from cellpipes.scvi._inputs import require_cells
 
 _SAMPLE_SIZE = 2048
 

@@ -12,7 +12,7 @@ from mudata import MuData
 from numpy.typing import NDArray
 
 from cellpipes import CSR, Cells
-from cellpipes.scvi._layout import TENSOR_KEYS, Layout, Modality
+from cellpipes.scvi._inputs import TENSOR_KEYS, Layout, Modality
 
 _FEWEST_PER_BATCH = 32
 _FEWEST_PER_LABEL = 3  # scvi-tools warns of fewer.

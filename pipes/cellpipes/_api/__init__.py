@@ -1,0 +1,1 @@
+"""`open`, `Cells`, `Batches` and `Loader`: check users' arguments, and describe a pipe."""

@@ -1,0 +1,284 @@
+"""`Batches`: a datapipe with our stages as methods."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import IterDataPipe
+
+from cellpipes._api import describe
+from cellpipes._api.feature_arguments import find_features, find_scale
+from cellpipes._api.hints import with_hints
+from cellpipes._api.loader import Loader
+from cellpipes._datapipes.dataset import PipeDataset
+from cellpipes._datapipes.nodes import Chain, Origin, unchain
+from cellpipes._engine.ranks import Sharding
+from cellpipes._engine.stage import Stage
+from cellpipes._stages import transforms
+from cellpipes._stages.densify import DensifyStage
+from cellpipes._stages.device import MoveStage, PinStage
+from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
+from cellpipes._stages.user import AttachStage, MapStage
+from cellpipes._values import pinning
+from cellpipes._values.operations import PerFeature
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+H = TypeVar("H", bound=pinning.Handler)
+
+
+def _feed_of(pipe: object) -> DescribedFeed | None:
+    root, _ = unchain(pipe)
+    feed = root.feed.value if isinstance(root, Origin) else None
+    return feed if isinstance(feed, DescribedFeed) else None
+
+
+def _schema_of(pipe: object) -> Schema:
+    if not isinstance(pipe, IterDataPipe):
+        raise TypeError(
+            f"Expected an IterDataPipe, not {type(pipe).__name__}. Call .batch(size) on cells, and wrap any "
+            "other iterable in torch.utils.data.datapipes.iter.IterableWrapper."
+        )
+    feed = _feed_of(pipe)
+    return schemas_along(feed.schema if feed else Schema(), unchain(pipe)[1])[-1]
+
+
+class Batches(Chain):
+    """An `IterDataPipe` of batches. Each stage returns a new pipe, and leaves this one as it is.
+
+    Parameters
+    ----------
+    pipe
+        Any `IterDataPipe`, to which this adds our stages. `Cells.batch` makes one for you.
+    """
+
+    def __init__(self, pipe: IterDataPipe[Any]) -> None:
+        _schema_of(pipe)
+        super().__init__(pipe)
+
+    def __repr__(self) -> str:
+        root, stages = unchain(self)
+        return describe.describe(_feed_of(self) or root, stages, _schema_of(self))
+
+    __str__ = __repr__
+
+    @property
+    def var(self) -> Mapping[str, pd.DataFrame]:
+        """Each matrix's features at this stage, indexed by name."""
+        return _schema_of(self).var
+
+    @property
+    def measured(self) -> Mapping[str, NDArray[np.bool_]]:
+        """For each matrix, list items by features: False where an item lacks the feature and gives zeros."""
+        return _schema_of(self).measured
+
+    @with_hints
+    def normalize(self, key: str, target_sum: float = 1e4, *, out: str | None = None) -> "Batches":
+        """Scale each cell to `target_sum` over the features that it has here, as `scanpy.pp.normalize_total`.
+
+        Like the other transforms, it writes to `out` if that is given, and then keeps `key` as it was.
+        """
+        if isinstance(target_sum, str):
+            raise TypeError(
+                f".normalize() takes one key, and then a number, not {target_sum!r}. "
+                "For several matrices, call it once for each."
+            )
+        if target_sum is None or not 0 < target_sum < math.inf:
+            raise ValueError(
+                f"target_sum must be a positive number, the same for all batches, not {target_sum}."
+            )
+        return self._then(
+            transforms.NormalizeStage(key, self._target(key, out, "normalize"), float(target_sum))
+        )
+
+    @with_hints
+    def log1p(self, key: str, *, out: str | None = None) -> "Batches":
+        """Take `log(1 + x)`, as `scanpy.pp.log1p`."""
+        return self._then(transforms.Log1pStage(key, self._target(key, out, "log1p")))
+
+    @with_hints
+    def binarize(self, key: str, *, out: str | None = None) -> "Batches":
+        """Set every non-zero value to 1, as `muon.atac.pp.binarize`."""
+        return self._then(transforms.BinarizeStage(key, self._target(key, out, "binarize")))
+
+    def select(
+        self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error", out: str | None = None
+    ) -> "Batches":
+        """Keep these features in this order: names, positions or a mask.
+
+        `missing="zero"` fills names that the matrix lacks with zeros, and warns with their share.
+        """
+        target = self._target(key, out, "select")
+        sources, names, width = find_features(key, _schema_of(self).matrices.get(key), features, missing)
+        return self._then(transforms.SelectStage(key, target, sources, names, width))
+
+    def tokenize(self, key: str, length: int, *, scale: Any = None, pad: int = -1) -> "Batches":
+        """Add `key_tokens` and `key_mask`: each cell's non-zero features by falling value, ties by number.
+
+        Parameters
+        ----------
+        length, pad
+            Each cell gets `length` tokens. Where it has fewer, the token is `pad` and the mask False.
+        scale
+            A positive divisor for each feature's values. A Series is aligned by feature name.
+        """
+        schema = _schema_of(self)
+        schema.require_matrix(key, "tokenize")
+        for new_key in (f"{key}_tokens", f"{key}_mask"):
+            schema.require_free(new_key, "tokenize")
+        if operator.index(length) < 1:
+            raise ValueError(f"length must be 1 or more, not {length}.")
+        divisors = None if scale is None else PerFeature(find_scale(key, schema.matrices.get(key), scale))
+        return self._then(
+            transforms.TokenizeStage(key, operator.index(length), divisors, operator.index(pad))
+        )
+
+    def map(self, fn: Callable[..., Any], *, rng: bool = False) -> "Batches":  # type: ignore[override]
+        """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
+
+        That numpy generator, and the global CPU generators during the call, follow from the seed, the epoch
+        and the batch.
+        """
+        if not callable(fn):
+            raise TypeError(f".map() takes a function, not {type(fn).__name__}.")
+        return self._then(MapStage(fn, rng, sum(isinstance(stage, MapStage) for stage in unchain(self)[1])))
+
+    def attach(self, key: str, objects: Any) -> "Batches":
+        """Add the list `[objects[i] for i in batch["index"]]`, in the training process and with no copy.
+
+        `objects` has an entry for each row of the whole source, even if the pipe is over a subset.
+        """
+        schema, feed = _schema_of(self), _feed_of(self)
+        schema.require_free(key, "attach")
+        is_list = hasattr(objects, "__len__") and not isinstance(objects, Mapping)
+        if feed is not None and is_list and len(objects) != feed.n_rows:
+            raise ValueError(
+                f".attach() got {len(objects)} objects, but the source has {feed.n_rows} rows. "
+                "It needs one for each, since subsets and splits keep their cells' row numbers."
+            )
+        return self._then(AttachStage(key, objects, schema.has_index))
+
+    def densify(self, *keys: str, dtype: torch.dtype = torch.float32) -> "Batches":
+        """Turn these matrices, by default all, into dense tensors of `dtype` on the device where they are."""
+        return Densify(self, *keys, dtype=dtype)
+
+    def pin(self, handlers: Mapping[type, pinning.Handler] | None = None) -> "Batches":
+        """Pin what can be pinned, and pass the rest. See `PinMemory`."""
+        return PinMemory(self, handlers)
+
+    def to(self, device: torch.device | str | int) -> "Batches":
+        """Move each batch to `device`. A copy to a CUDA GPU overlaps with the training step before it."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
+        return self._then(MoveStage(torch.device(device)))
+
+    def loader(self, workers: int = 0, **options: Any) -> Loader:
+        """Give `Loader(self, workers=workers, **options)`."""
+        return Loader(self, workers=workers, **options)
+
+    def as_dataset(
+        self,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: "ProcessGroup | None" = None,
+        mesh: "DeviceMesh | None" = None,
+        mesh_dims: str | Sequence[str] | None = None,
+    ) -> PipeDataset:
+        """Return an `IterableDataset` of these batches, for torchdata's `StatefulDataLoader` and its like.
+
+        It shards among ranks and workers, and has `set_epoch`, `state_dict` and `load_state_dict`. Those
+        loaders cannot reach such methods on a datapipe. The options are those of `Loader`.
+
+        Examples
+        --------
+        >>> import cellpipes
+        >>> dataset = cellpipes.indexed(np.arange(4)).batch(2).as_dataset()
+        >>> [batch.tolist() for batch in torch.utils.data.DataLoader(dataset, batch_size=None)]
+        [[0, 1], [2, 3]]
+        """
+        return PipeDataset(self, Sharding.of(rank, world_size, group, mesh, mesh_dims))
+
+    def _then(self, stage: Stage) -> "Batches":
+        pipe = object.__new__(Batches)
+        Chain.__init__(pipe, self, stage)
+        return pipe
+
+    def _target(self, key: str, out: str | None, stage: str) -> str:
+        schema = _schema_of(self)
+        schema.require_matrix(key, stage)
+        if out is None or out == key:
+            return key
+        schema.require_free(out, stage)
+        return out
+
+    if not TYPE_CHECKING:  # Type checkers should still see these slips.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in vars(Batches):
+                return object.__getattribute__(self, name)  # Raises the property's own error again.
+            if name not in describe.SLIPS or (name != "pin_memory" and _feed_of(self) is None):
+                return super().__getattr__(name)
+
+            def refuse(*arguments: Any, **options: Any) -> NoReturn:
+                raise TypeError(f".{name}() {describe.SLIPS[name].format(name=name)}")
+
+            return refuse
+
+
+class Densify(Batches):
+    """Turn `CSR`, scipy and torch sparse values of any datapipe into dense tensors.
+
+    With no `keys` it finds them inside any container. Named values that are dense already are cast.
+    """
+
+    def __init__(self, pipe: IterDataPipe[Any], *keys: str, dtype: torch.dtype = torch.float32) -> None:
+        schema = _schema_of(pipe)
+        if not isinstance(dtype, torch.dtype) or dtype.itemsize > 8:
+            raise TypeError(f"dtype must be a torch type such as torch.float32, not {dtype!r}.")
+        for key in keys:
+            if not isinstance(key, str | int):
+                raise TypeError(f'{key!r} is not a key. Write .densify("a", "b", dtype=...).')
+            schema.require_matrix(key, "densify")
+        Chain.__init__(self, pipe, DensifyStage(keys or tuple(schema.matrices), dtype, everything=not keys))
+
+
+class PinMemory(Batches):
+    """Pin the batches of any datapipe, keeping their types.
+
+    A value's classes are tried from the most specific on. For each, the first of these wins: a handler given
+    here, a registered or built-in handler, and a `pin_memory()` method that the class defines. All else
+    passes through. With no accelerator, handlers still run, but nothing is pinned.
+
+    Parameters
+    ----------
+    handlers
+        Type to `handler(value, pin) -> value`, where `pin` pins a nested value.
+    """
+
+    def __init__(
+        self, pipe: IterDataPipe[Any], handlers: Mapping[type, pinning.Handler] | None = None
+    ) -> None:
+        for kind, handler in (handlers or {}).items():
+            if not isinstance(kind, type) or not callable(handler):
+                raise TypeError(f"handlers maps types to functions, not {kind!r} to {handler!r}.")
+        Chain.__init__(self, pipe, PinStage(dict(handlers or {}), _schema_of(pipe).is_complete))
+
+    @staticmethod
+    def register(kind: type) -> Callable[[H], H]:
+        """Give a decorator that makes a function the handler of `kind` in all pipes."""
+        if not isinstance(kind, type):
+            raise TypeError(f"Write @PinMemory.register(MyType); {kind!r} is not a type.")
+
+        def add(handler: H) -> H:
+            pinning.REGISTERED[kind] = handler
+            return handler
+
+        return add

@@ -1,0 +1,351 @@
+"""`Cells`: choosing rows, with no matrix read."""
+
+import functools
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from cellpipes._api import cell_arguments, derive, mistakes
+from cellpipes._api.batches import Batches
+from cellpipes._api.collect import collect
+from cellpipes._api.feature_arguments import find_features
+from cellpipes._api.hints import with_hints
+from cellpipes._datapipes.nodes import Origin
+from cellpipes._datapipes.opaque import Sealed
+from cellpipes._engine.feed import Feed
+from cellpipes._feeds import feeds
+from cellpipes._feeds.selection import Selection
+from cellpipes._plan import defaults, splitting
+from cellpipes._plan.batching import Batching
+from cellpipes._plan.epoch import Plan
+from cellpipes._plan.order import Order
+from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
+
+Seed = int | torch.Generator | None
+Columns = str | Sequence[str]
+
+
+class Cells:
+    """Rows of a source, from `open`, `indexed` or `itemwise`. Every method leaves it unchanged.
+
+    Masks, positions and weights are relative to these cells.
+    """
+
+    def __init__(self, selection: Selection, order: Order | None = None) -> None:
+        self._selection = selection
+        self._order = order
+        self._obs_as_read: pd.DataFrame | None = None
+
+    def __len__(self) -> int:
+        return len(self._selection)
+
+    def __repr__(self) -> str:
+        lines = [feeds.describe_source(self._selection), *feeds.describe_order(self._order or Order())]
+        return "\n  ".join(["Cells", *lines, *feeds.schema_of(self._selection).describe(len(self))])
+
+    @functools.cached_property
+    def obs(self) -> pd.DataFrame:
+        """All obs columns of these cells, indexed by barcode. It is a copy, read on first use.
+
+        To change a column, use `assign`.
+        """
+        self._obs_as_read = self._selection.obs()
+        return self._obs_as_read.copy()
+
+    @property
+    def var(self) -> Mapping[str, pd.DataFrame]:
+        """Each matrix's features, indexed by name."""
+        return feeds.schema_of(self._selection).var
+
+    @property
+    def measured(self) -> Mapping[str, NDArray[np.bool_]]:
+        """For each matrix, list items by features: whether that item has that feature."""
+        return feeds.schema_of(self._selection).measured
+
+    @property
+    def categories(self) -> Mapping[str, pd.Index]:
+        """For each coded column in the batches, the label of each code."""
+        catalog = self._selection.catalog
+        columns = dict(catalog.columns) if catalog else {}
+        columns |= {key: column for key, (_, column) in self._selection.assigned.items()}
+        return {key: column.categories for key, column in columns.items() if column.categories is not None}
+
+    @property
+    def present(self) -> Mapping[str, NDArray[np.bool_]]:
+        """For each matrix, whether each of these cells has it."""
+        catalog, pick = self._selection.catalog, self._selection.pick
+        if catalog is None:
+            return {}
+        return {
+            key: np.array(pick(catalog.present[key])) if key in catalog.present else np.ones(len(self), bool)
+            for key in catalog.matrices
+        }
+
+    def assign(self, **columns: Any) -> "Cells":
+        """Add columns to obs and to the batches.
+
+        Each is a value for every cell, a Series that is aligned by barcode, or a function of `obs`.
+        """
+        self._warn_of_edits(columns)
+        catalog = self._selection.catalog
+        taken = (
+            {"index", *catalog.matrices, *(f"{key}_present" for key in catalog.present)} if catalog else ()
+        )
+        selection = self._selection
+        for name, values in columns.items():
+            if name in taken:
+                raise ValueError(f"The batches already have the key {name!r}. Choose another name.")
+            given = values(selection.obs()) if callable(values) else values
+            assigned = {**selection.assigned, name: cell_arguments.assigned_column(selection, given, name)}
+            selection = replace(selection, assigned=assigned)
+        return Cells(selection, self._order)
+
+    def subset(self, which: Any) -> "Cells":
+        """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
+        self._require_unordered("subset")
+        self._warn_of_edits()
+        caller = sys._getframe(1)
+        positions = cell_arguments.choose(self._selection, which, {**caller.f_globals, **caller.f_locals})
+        return Cells(self._selection.take(positions))
+
+    @with_hints
+    def split(
+        self,
+        fractions: float | Sequence[float],
+        *,
+        by: Columns | None = None,
+        stratify: Columns | None = None,
+        seed: Seed = 0,
+    ) -> tuple["Cells", ...]:
+        """Divide into disjoint parts that cover all cells.
+
+        Parameters
+        ----------
+        fractions
+            Shares that sum to 1, or counts that sum to `len(self)`. One number `f` means `[f, 1 - f]`.
+        by
+            A column whose groups stay whole, so the shares are met only as well as the groups allow.
+        stratify
+            A column whose classes are shared out alike.
+        """
+        self._require_unordered("split")
+        self._warn_of_edits(is_wrapped=True)
+        groups, strata = (
+            None if names is None else self._selection.groups(names)[0] for names in (by, stratify)
+        )
+        shares = cell_arguments.as_fractions(fractions, len(self))
+        parts = splitting.split(len(self), shares, groups, strata, resolve_seed(seed))
+        return tuple(Cells(self._selection.take(part)) for part in parts)
+
+    def select(self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error") -> "Cells":
+        """Narrow a matrix at the source, to these features in this order: names, positions or a mask.
+
+        Later stages see only them, so `normalize` sums over them alone. `missing="zero"` fills names that
+        the matrix lacks with zeros, and warns with their share.
+        """
+        self._warn_of_edits()
+        schema = feeds.schema_of(derive.with_matrices(self._selection, "select"))
+        schema.require_matrix(key, "select")
+        sources, names, _ = find_features(key, schema.matrices[key], features, missing)
+        return Cells(derive.select(self._selection, key, schema.matrices[key], sources, names), self._order)
+
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
+    ) -> "Cells":
+        """Read these cells' matrices once, and keep them packed. The batches stay the same.
+
+        Parameters
+        ----------
+        path
+            A folder in which to keep them, for later runs and other ranks too. By default they are kept in
+            memory, which workers share.
+        device
+            A device on which to keep them. Batches are then made and delivered there.
+
+        Raises
+        ------
+        MemoryError, OSError
+            If they will not fit. The message gives the size needed.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> train, test = cellpipes.open(cellpipes.simulate.multiome(300)).cache().split(0.8)
+        >>> next(iter(train.shuffle(seed=0).batch(64).densify()))["rna"].shape
+        torch.Size([64, 2000])
+        """
+        self._require_unordered("cache")
+        self._warn_of_edits()
+        with cpu_by_default():
+            return Cells(derive.cache(derive.with_matrices(self._selection, "cache"), path, device))
+
+    @with_hints
+    def shuffle(
+        self,
+        seed: Seed = None,
+        *,
+        block: int | Literal["auto"] = "auto",
+        window: int | Literal["auto"] = "auto",
+    ) -> "Cells":
+        """Give a new order each epoch.
+
+        Parameters
+        ----------
+        seed
+            By default a draw from torch's CPU generator. All ranks use rank 0's draw.
+        block
+            1 is a uniform permutation. Otherwise runs of this many rows are read.
+        window
+            The number of cells within which those runs are mixed.
+        """
+        self._require_unordered("shuffle")
+        self._warn_of_edits(is_wrapped=True)
+        mistakes.check_shuffle_seed(seed)
+        cost, rows = self._selection.read_cost(), self._selection.rows
+        automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
+        given = None if window == "auto" else cell_arguments.positive(window, "window")
+        run = (
+            defaults.choose_block(cost, given) if block == "auto" else cell_arguments.positive(block, "block")
+        )
+        if given is not None and given < run:
+            raise ValueError(f"window={given} cannot hold a block of {run}. It should hold hundreds.")
+        order = Order(
+            "shuffle",
+            resolve_seed(seed),
+            run,
+            given or defaults.choose_window(cost, run),
+            frozenset(automatic | _drawn(seed)),
+            by_row=np.argsort(rows, kind="stable")
+            if rows is not None and (np.diff(rows) < 0).any()
+            else None,
+        )
+        return Cells(self._selection, order)
+
+    @with_hints
+    def sample(
+        self, n: int | None = None, *, weights: Any = None, balance: Columns | None = None, seed: Seed = None
+    ) -> "Cells":
+        """Draw `n` cells an epoch with replacement, over all ranks; by default as many as there are.
+
+        Parameters
+        ----------
+        weights
+            Each cell's relative chance, or the name of a column that holds it.
+        balance
+            A column whose classes get equal chances. With `weights`, those apply within each class.
+        """
+        self._require_unordered("sample")
+        self._warn_of_edits(is_wrapped=True)
+        draws = len(self) if n is None else cell_arguments.positive(n, "n")
+        if draws and not len(self):
+            raise ValueError(f"Cannot draw {draws} cells from none.")
+        order = Order(
+            "sample",
+            resolve_seed(seed),
+            window=defaults.choose_window(self._selection.read_cost(), 1),
+            automatic=frozenset({"window"} | _drawn(seed)),
+            draws=draws,
+            cumulative_weights=cell_arguments.cumulative_weights(self._selection, weights, balance)
+            if draws
+            else None,
+        )
+        return Cells(self._selection, order)
+
+    @with_hints
+    def batch(
+        self, size: int = 256, *, drop_last: bool = False, min_size: int = 1, by: Columns | None = None
+    ) -> Batches:
+        """Cut into batches, each fetched in one go.
+
+        Parameters
+        ----------
+        size, min_size
+            The most and fewest cells in a batch, on each rank. The last batches are evened out to fit.
+        drop_last
+            Drop an incomplete last step instead; with `by`, each group's incomplete batch.
+        by
+            A column. Each batch stays within one of its groups, and a shuffle interleaves the groups.
+        """
+        self._warn_of_edits(is_wrapped=True)
+        size, min_size = cell_arguments.positive(size, "size"), cell_arguments.positive(min_size, "min_size")
+        if min_size > size:
+            raise ValueError(f"min_size={min_size} is above size={size}.")
+        groups, names = (None, ()) if by is None else self._selection.groups(by)
+        window = defaults.choose_stored_window(self._selection.read_cost())
+        order = self._order or Order(window=window, automatic=frozenset({"window"}))
+        plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))
+        mistakes.warn_of_lost_cells(plan)
+        return _pipe_from(feeds.PlannedFeed(self._selection, plan))
+
+    def batch_from(self, sampler: Iterable[Any]) -> Batches:
+        """Make a batch of each list of positions that `sampler` gives: a `BatchSampler`, datapipe or list.
+
+        Each rank iterates its own sampler, whose `set_epoch` is called if it has one.
+        """
+        if self._order is not None:
+            raise ValueError(f"The sampler decides the order, so remove .{self._order.kind}() before it.")
+        if isinstance(sampler, Iterator) and not isinstance(sampler, torch.utils.data.IterDataPipe):
+            raise TypeError("An iterator would be empty in the second epoch. Pass a list or a sampler.")
+        if not isinstance(sampler, Iterable):
+            raise TypeError(f"batch_from takes an iterable of position lists, not {type(sampler).__name__}.")
+        self._warn_of_edits()
+        return _pipe_from(feeds.SamplerFeed(self._selection, sampler, resolve_seed(None)))
+
+    def fetch(self, positions: Any) -> Any:
+        """Read one batch now, with these cells in this order. It is safe inside `.map`, on workers too."""
+        chosen = cell_arguments.locate(self._selection, positions)
+        with cpu_by_default():
+            return feeds.fetch(self._selection, chosen)
+
+    def collect(self, outputs: Any, index: Any) -> Any:
+        """Put per-batch outputs in the order of `obs`, as one numpy array.
+
+        Parameters
+        ----------
+        outputs
+            A tensor or array for each batch. Dicts of them give a dict of arrays.
+        index
+            Each batch's `batch["index"]`. Gaps and repeats raise.
+        """
+        return collect(self._selection.rows_at(np.arange(len(self))), outputs, index)
+
+    def _warn_of_edits(self, adopted: Collection[str] = (), *, is_wrapped: bool = False) -> None:
+        if "obs" in vars(self):
+            mistakes.warn_of_edits(self.obs, self._obs_as_read, adopted, 4 + is_wrapped)
+
+    def _require_unordered(self, method: str) -> None:
+        if self._order is None:
+            return
+        if method in ("shuffle", "sample"):
+            raise ValueError(
+                f"These cells already have .{self._order.kind}(). Keep one of shuffle and sample."
+            )
+        raise ValueError(f"Choose cells before their order: write .{method}(...).{self._order.kind}(...).")
+
+    if not TYPE_CHECKING:  # Type checkers should still see these slips.
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and name in vars(Batches):
+                raise AttributeError(f".{name}() works on batches: write .batch(256).{name}(...).")
+            return object.__getattribute__(self, name)  # Raises the first error again, also a property's.
+
+        def __getitem__(self, which: Any) -> NoReturn:
+            raise TypeError(
+                "Cells cannot be indexed or iterated. Iterate over .batch(256), choose cells with "
+                ".subset(...), or read some now with .fetch(positions)."
+            )
+
+
+def _drawn(seed: Seed) -> set[str]:
+    return {"seed", "unseeded"} if seed is None else {"seed"} if isinstance(seed, torch.Generator) else set()
+
+
+def _pipe_from(feed: Feed) -> Batches:
+    return Batches(Origin(Sealed(feed, changes=not feed.is_constant)))

@@ -1,0 +1,97 @@
+"""`Cells.select` and `Cells.cache`: the same cells, over other matrices."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from cellpipes._cache.matrices import DeviceCache
+from cellpipes._cache.place import cache_matrices
+from cellpipes._catalog.catalog import Catalog
+from cellpipes._catalog.derived import DerivedCatalog, Narrowing
+from cellpipes._feeds.selection import Selection
+from cellpipes._io.location import Location
+from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.views import ColumnMapped
+from cellpipes._plan.seeds import digest
+from cellpipes._stages.device import require_cuda
+from cellpipes._stages.schema import MatrixSchema
+from cellpipes._stages.transforms import selected_measured, selected_var
+from cellpipes._types import Array, Rows
+from cellpipes._values.operations import new_numbers
+
+
+def with_matrices(selection: Selection, method: str) -> Selection:
+    if selection.catalog is None:
+        raise TypeError(
+            f".{method}() needs cells from cellpipes.open: a dataset's batches have no known matrices."
+        )
+    return selection
+
+
+def _catalog_of(selection: Selection) -> Catalog:
+    assert selection.catalog is not None
+    return selection.catalog
+
+
+def _distinct_rows(selection: Selection) -> Rows | None:
+    """Return the rows in ascending order, or None if they are all of the source's."""
+    if selection.rows is None:
+        return None
+    is_used = np.zeros(selection.n_rows, bool)
+    is_used[selection.rows] = True
+    return None if is_used.all() else np.flatnonzero(is_used)
+
+
+def select(
+    selection: Selection, key: str, schema: MatrixSchema, sources: Array, names: pd.Index | None
+) -> Selection:
+    catalog = _catalog_of(selection)
+    matrix = catalog.matrices[key]
+    narrow: Matrix = ColumnMapped(matrix, new_numbers(sources, matrix.shape[1]), len(sources))
+    if isinstance(matrix, DeviceCache):  # Kernels read only packed rows, so the narrow ones are packed anew.
+        narrow = cache_matrices({key: narrow}, _distinct_rows(selection), None, matrix.buffer.device)[key]
+    kept = Narrowing(
+        selected_var(schema.var, sources, names), selected_measured(schema.measured, sources), digest(sources)
+    )
+    return replace(selection, source=DerivedCatalog(catalog, {key: narrow}, {key: kept}))
+
+
+def cache(
+    selection: Selection, path: str | os.PathLike[str] | None, device: torch.device | str | int | None
+) -> Selection:
+    catalog, folder, target = _catalog_of(selection), _as_folder(path), _as_device(device)
+    matrices = cache_matrices(catalog.matrices, _distinct_rows(selection), folder, target)
+    where = f"on {target}" if target else f"in {folder or 'memory'}"
+    return replace(selection, source=DerivedCatalog(catalog, matrices, {}), cached_where=where)
+
+
+def _as_folder(path: object) -> Path | None:
+    if path is None:
+        return None
+    if isinstance(path, torch.device) or (
+        isinstance(path, str) and path.partition(":")[0] in ("cuda", "cpu")
+    ):
+        raise TypeError(
+            f'The first argument is a folder. Write .cache(device="{path}"), or "./{path}" for a folder.'
+        )
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f".cache() takes the path of a folder, or nothing for memory, not {path!r}.")
+    if not str(path):
+        raise ValueError("The cache's path is empty. Name a folder, or pass nothing to cache in memory.")
+    location = Location(path)
+    if location.is_remote:
+        raise ValueError(f"A cache needs a folder on a file system of this machine, not {location}.")
+    return Path(location.name)
+
+
+def _as_device(device: torch.device | str | int | None) -> torch.device | None:
+    """Return the device, or None for the host."""
+    target = torch.device("cpu" if device is None else device)
+    if target.type == "cuda":
+        require_cuda(target)
+        return torch.device("cuda", torch.cuda.current_device()) if target.index is None else target
+    return None if target.type == "cpu" else target

@@ -1,0 +1,150 @@
+"""The loader."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch.utils.data import IterDataPipe
+
+from cellpipes._api.hints import with_hints
+from cellpipes._api.reading_service import ReadingService
+from cellpipes._datapipes import dataloader_view
+from cellpipes._datapipes.dataloader2 import UncopiedDataLoader2
+from cellpipes._datapipes.session import Session
+from cellpipes._engine.checkpoint import as_epoch
+from cellpipes._engine.stats import Stats
+from cellpipes._runtime.seeding import resolve_seed
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class Loader(UncopiedDataLoader2):
+    """A torchdata `DataLoader2` with a length, epochs, ranks and exact resume.
+
+    Parameters
+    ----------
+    pipe
+        Any `IterDataPipe`. The loader does not change it, nor copy its data.
+    workers
+        Processes that read and map. With 0, our stages run on threads, which is the fastest unless a
+        `map` or a dataset is heavy Python.
+    rank, world_size
+        By default those of `torch.distributed` when iteration starts. Giving them turns collectives off.
+    group
+        The data-parallel process group, where ranks in other groups are to get the same batches.
+    mesh, mesh_dims
+        Or a device mesh, and the names of its data-parallel dimensions if it has several.
+    start_method
+        `"fork"`, `"spawn"` or `"forkserver"`; by default that of `multiprocessing`.
+    timeout
+        Seconds that a worker may spend on one job before it is stopped and `TimeoutError` is raised.
+    threads
+        Threads in the training process; by default this rank's share of the CPUs, up to 16.
+    """
+
+    datapipe: Session
+    # With `sampler`, what trainers read from a torch DataLoader.
+    dataset = dataloader_view.FinishedBatches()
+    collate_fn = staticmethod(dataloader_view.unchanged)
+    batch_sampler = prefetch_factor = None
+
+    @with_hints
+    def __init__(
+        self,
+        pipe: IterDataPipe[Any],
+        *,
+        workers: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: "ProcessGroup | None" = None,
+        mesh: "DeviceMesh | None" = None,
+        mesh_dims: str | Sequence[str] | None = None,
+        start_method: str | None = None,
+        timeout: float | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(pipe, IterDataPipe):
+            raise TypeError(
+                f"Loader takes an IterDataPipe, not {type(pipe).__name__}. Call .batch(size) on cells, "
+                "and wrap a dataset in cellpipes.itemwise() or cellpipes.indexed() first."
+            )
+        service = ReadingService(
+            workers,
+            rank=rank,
+            world_size=world_size,
+            group=group,
+            mesh=mesh,
+            mesh_dims=mesh_dims,
+            start_method=start_method,
+            timeout=timeout,
+            threads=threads,
+        )
+        super().__init__(pipe, service)
+        self._pipe = pipe
+        self.datapipe.seed = resolve_seed(None) if self.datapipe.needs_seed else 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        """Start the next epoch. An earlier iterator of this loader ends."""
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        """Give this rank's steps in a whole epoch."""
+        return len(self.datapipe)
+
+    def __repr__(self) -> str:
+        return f"Loader(workers={self.reading_service.num_workers}, epoch={self.epoch}) of {self._pipe!r}"
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next `iter()` runs, so `range(loader.epoch, epochs)` continues a loaded run."""
+        return self.datapipe.epochs.upcoming
+
+    @property
+    def sampler(self) -> dataloader_view.LoaderSampler:
+        """An object whose `set_epoch` is this loader's."""
+        kind = (
+            dataloader_view.LoaderSampler
+            if self.datapipe.is_shuffled
+            else dataloader_view.SequentialLoaderSampler
+        )
+        return kind(self, self.datapipe)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next epoch. A loaded position in that epoch is kept."""
+        self.datapipe.epochs.set(as_epoch(epoch))
+
+    def seed(self, seed: int | torch.Generator) -> None:
+        """Seed other people's random stages, and ours where they were given no seed, from the next epoch."""
+        self.datapipe.reseed(resolve_seed(seed))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give the position after the last batch delivered, as small, plain JSON that all ranks share."""
+        return self.datapipe.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue with the batch after the state's, on any number of workers and ranks.
+
+        Raises
+        ------
+        ValueError
+            If the state comes from other barcodes, features, rows or options.
+        """
+        self.datapipe.load_state_dict(state_dict)
+
+    def stats(self) -> Stats:
+        """Give cells per second, time per stage and the share of time spent waiting, for the latest epoch."""
+        return self.datapipe.recorder.stats()
+
+    def shutdown(self) -> None:
+        """Stop the workers and threads for good. Leaving a `with` block or dropping the loader does this."""
+        session = vars(self).get("datapipe")
+        # DataLoader2 also calls this when a batch fails, after which the loader must stay usable.
+        if session is not None and session.has_failed:
+            session.has_failed = False
+        else:
+            super().shutdown()

@@ -1,0 +1,113 @@
+"""The three sources of `Cells`."""
+
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any, Literal
+
+import pandas as pd
+from torch.utils.data import default_collate
+
+from cellpipes._api.cells import Cells
+from cellpipes._api.hints import with_hints
+from cellpipes._catalog.open import open_catalog
+from cellpipes._feeds.selection import Selection
+from cellpipes._stages.readers import DatasetReader
+
+
+@with_hints
+def open(
+    data: Any,
+    *,
+    matrices: Mapping[str, str] | Sequence[str] | str | None = None,
+    obs: Mapping[str, str] | Sequence[str] | str = (),
+    join: Literal["inner", "outer"] | None = None,
+    var_names: str | Sequence[str | None] | None = None,
+    source: str | None = None,
+    categories: Mapping[str, Sequence[Any]] | None = None,
+    unknown: Literal["error", "missing"] = "error",
+) -> Cells:
+    """Open single-cell data where it is, reading only what is named.
+
+    Parameters
+    ----------
+    data
+        A path or URL (h5ad, h5mu, zarr, 10x), an AnnData or a MuData; a list of these, to stack cells; or
+        a dict such as `{"rna": a, "atac": b}`, to pair modalities by barcode.
+    matrices
+        Batch key to element, such as `"layers/counts"`, `"raw/X"`, `"obsm/protein"` or
+        `"rna/layers/counts"`. By default `X`, or each modality's `X` under the modality's name.
+    obs
+        Columns to put in each batch; `{key: column}` renames, and `"rna:cell_type"` names a modality's.
+    join
+        How to match stacked files whose features differ.
+    var_names
+        The var column to match features by, or one for each list item, instead of their names.
+    source
+        The name of a new column that tells which list item each cell came from.
+    categories
+        Column to labels, to fix the codes.
+    unknown
+        Whether a label outside `categories` raises, or gets the code -1.
+
+    Examples
+    --------
+    >>> import cellpipes, cellpipes.simulate
+    >>> cells = cellpipes.open(cellpipes.simulate.multiome(300), obs=["cell_type"])
+    >>> next(iter(cells.shuffle(seed=0).batch(256).densify()))["rna"].shape
+    torch.Size([256, 2000])
+    """
+    if isinstance(obs, pd.DataFrame):
+        bare = open_catalog(data, matrices=matrices, join=join, var_names=var_names)
+        Selection(bare, bare.n_cells).require_own_columns(obs)
+        obs = list(obs.columns)
+    catalog = open_catalog(
+        data,
+        matrices=matrices,
+        obs=obs,
+        join=join,
+        var_names=var_names,
+        source=source,
+        categories=categories,
+        unknown=unknown,
+    )
+    return Cells(Selection(catalog, catalog.n_cells))
+
+
+@with_hints
+def indexed(dataset: Any) -> Cells:
+    """Use a dataset that takes many indices at once.
+
+    `dataset[indices]` is called once for each batch with an int64 array, and what it returns is the batch,
+    untouched. An object with no `__getitem__` may have `__getitems__` or `__call__` instead.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> [batch.tolist() for batch in indexed(np.arange(5) * 10).batch(3)]
+    [[0, 10, 20], [30, 40]]
+    """
+    return _over(dataset, None, ("__getitem__", "__getitems__", "__call__"))
+
+
+@with_hints
+def itemwise(dataset: Any, collate: Callable[[list[Any]], Any] = default_collate) -> Cells:
+    """Use an ordinary map-style dataset: each batch is `collate` of a list of its items.
+
+    Examples
+    --------
+    >>> list(itemwise([1, 2, 3]).batch(2))
+    [tensor([1, 2]), tensor([3])]
+    """
+    if not callable(collate):
+        raise TypeError(f"collate must be a function, not {collate!r}. For plain lists of items, pass list.")
+    return _over(dataset, collate, ("__getitem__", "__getitems__"))
+
+
+def _over(dataset: Any, collate: Callable[[list[Any]], Any] | None, methods: tuple[str, ...]) -> Cells:
+    if not isinstance(dataset, Sized) or not any(hasattr(dataset, method) for method in methods):
+        raise TypeError(
+            f"The dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks. "
+            "For an iterable, use cellpipes.Batches over a datapipe."
+        )
+    # len() refuses scipy's sparse matrices, which are datasets of rows like any other.
+    count = dataset.shape[0] if hasattr(dataset, "tocsr") else len(dataset)  # type: ignore[attr-defined]
+    return Cells(Selection(DatasetReader(dataset, collate), count))

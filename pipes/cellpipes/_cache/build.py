@@ -1,0 +1,112 @@
+"""Reading and packing a matrix's rows on all cores, a bounded number of parts at a time."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from cellpipes._cache.matrices import Directory
+from cellpipes._io.descriptors import release_files
+from cellpipes._kernels import packing
+from cellpipes._matrix.chunk_reads import divide
+from cellpipes._matrix.matrix import Matrix
+from cellpipes._runtime.buffers import BufferPool
+from cellpipes._runtime.progress import progress_bar
+from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.threads import Task, Threads
+from cellpipes._types import Array, Rows
+from cellpipes._values.packed import pack
+
+_SAMPLED_PARTS = 8
+# A build that is over sooner shows no bar.
+_QUIET_SECONDS = 0.5
+
+
+class _Part(NamedTuple):
+    slots: Rows
+    offsets: Rows
+    sizes: Rows
+    checksums: Array
+    buffer: Array
+
+
+class Build:
+    """The work of packing `rows` of `matrix`: sorted, distinct rows, or None for all."""
+
+    def __init__(self, key: str, matrix: Matrix, rows: Rows | None) -> None:
+        self.key, self.matrix, self.rows = key, matrix, rows
+        self.n_rows = matrix.shape[0] if rows is None else len(rows)
+
+    def estimate_bytes(self, room: int, n_threads: int) -> int:
+        """Return the size that the rows will take. It is only an upper bound if that is within `room`."""
+        parts = self._divide()
+        bounds = [self._most_bytes(slots) for slots in parts]
+        if sum(bounds) <= room:
+            return sum(bounds)
+        sampled = np.unique(np.linspace(0, len(parts) - 1, _SAMPLED_PARTS).astype(int)).tolist()
+        found = sum(len(part.buffer) for part in self._pack_all([parts[i] for i in sampled], n_threads))
+        return found * sum(bounds) // sum(bounds[i] for i in sampled)
+
+    def write(self, sink: Callable[[memoryview], object], n_threads: int, verb: str = "caching") -> Directory:
+        """Pass the packed bytes to `sink`, and return where each row is among them."""
+        directory, at = Directory.empty(self.n_rows), 0
+        options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS}
+        with (
+            progress_bar(total=self.n_rows, desc=f"{verb} {self.key}", **options) as bar,
+            closing(self._pack_all(self._divide(), n_threads)) as parts,  # type: ignore[type-var]
+        ):
+            for slots, offsets, sizes, checksums, buffer in parts:
+                sink(buffer.data)
+                for column, values in zip(
+                    directory, (at + offsets[:-1], np.diff(offsets), sizes, checksums), strict=True
+                ):
+                    column[slots] = values
+                at += len(buffer)
+                bar.update(len(slots))
+        return directory
+
+    def digest_values(self, n_threads: int) -> str:
+        digest = hashlib.sha256()
+        for column in self.write(digest.update, n_threads, "checking"):
+            digest.update(column.data)
+        return digest.hexdigest()
+
+    def _rows_at(self, slots: Rows) -> Rows:
+        return slots if self.rows is None else self.rows[slots]
+
+    def _divide(self) -> list[Rows]:
+        """Return the slots of each part, in the order in which the source holds them."""
+        keys = self.matrix.read_order(self._rows_at(np.arange(self.n_rows)))
+        order = np.argsort(keys, kind="stable")
+        return [order[part] for part in divide(self.matrix, keys[order])] if self.n_rows else []
+
+    def _most_bytes(self, slots: Rows) -> int:
+        matrix = self.matrix
+        n_values = int(matrix.row_sizes(self._rows_at(slots)).sum())
+        return packing.most_bytes(len(slots), n_values, matrix.shape[1], matrix.dtype.itemsize)
+
+    def _pack(self, slots: Rows, resources: Resources) -> _Part:
+        matrix = self.matrix
+        found = matrix.read(self._rows_at(slots), resources.allocate)
+        buffer = resources.allocate((self._most_bytes(slots),), np.dtype(np.uint8))
+        offsets, checksums = np.zeros(len(slots) + 1, np.int64), np.empty(len(slots), np.uint32)
+        sizes = pack(found, matrix.shape[1], matrix.name, resources, offsets, buffer)
+        packing.checksum_rows(offsets, buffer.view(np.uint32), checksums)
+        return _Part(slots, offsets, sizes, checksums, buffer[: offsets[-1]])
+
+    def _pack_all(self, parts: list[Rows], n_threads: int) -> Iterator[_Part]:
+        threads, resources = Threads(n_threads), Resources(BufferPool().allocate)
+        pending: deque[Task] = deque()
+        try:
+            for slots in parts:
+                pending.append(threads.submit(self._pack, slots, resources))
+                if len(pending) > n_threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            threads.close()
+            release_files()

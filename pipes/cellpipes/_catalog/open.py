@@ -1,0 +1,160 @@
+"""From the arguments of `open` to a catalog."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellpipes._catalog.catalog import Catalog
+from cellpipes._catalog.collection import Collection
+from cellpipes._catalog.features import join_features
+from cellpipes._catalog.inputs import read_items
+from cellpipes._catalog.options import Names, by_key, check_keys, make_request, var_column_of_each
+from cellpipes._catalog.pairing import Pairing, Placed, pair
+from cellpipes._errors import choices, listing
+from cellpipes._formats.dataset import PLAIN, Element, Item, check_is_matrix_path
+from cellpipes._matrix.stacked import stack
+from cellpipes._matrix.views import take_rows
+from cellpipes._types import Array
+
+
+class Address(NamedTuple):
+    """Where a matrix is in each item. The modality is None for a MuData's global obsm."""
+
+    modality: str | None
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.modality}/{self.path}" if self.modality else self.path
+
+
+def open_catalog(
+    data: Any,
+    *,
+    matrices: Names | None = None,
+    obs: Names | None = (),
+    join: str | None = None,
+    var_names: str | Sequence[str | None] | None = None,
+    source: str | None = None,
+    categories: Mapping[str, Iterable[Any]] | None = None,
+    unknown: str = "error",
+) -> Catalog:
+    """Open `data`, with the options of `cellpipes.open`."""
+    if join not in (None, "inner", "outer"):
+        raise ValueError(f'join= must be "inner" or "outer", not {join!r}.')
+    request = make_request(obs, source, categories, unknown)
+    items = read_items(data)
+    var_columns = var_column_of_each(var_names, len(items))
+    addresses = resolve_matrices(matrices, items)
+    masks = not items[0].is_plain
+    check_keys(request, addresses, masks=masks)
+
+    pairings: list[Pairing] = []
+    found: dict[str, list[Element | None]] = {key: [] for key in addresses}
+    for item in items:
+        with item.opened():
+            # Shapes are checked first, so that a damaged length is refused before anything that long is read.
+            opened = {address: _open_element(item, address) for address in dict.fromkeys(addresses.values())}
+            pairings.append(pair(item))
+        for key, address in addresses.items():
+            found[key].append(opened[address])
+
+    lengths = [pairing.n_cells for pairing in pairings]
+    stacks, features, present = {}, {}, {}
+    for key, columns in _naming_columns(found, var_columns).items():
+        features[key], parts = join_features(found[key], columns, join)
+        places = [
+            None if part is None else _place(pairing, addresses[key])
+            for part, pairing in zip(parts, pairings, strict=True)
+        ]
+        parts = [
+            part and place and take_rows(part, place.rows) for part, place in zip(parts, places, strict=True)
+        ]
+        stacks[key] = stack(parts, lengths)
+        if masks:
+            present[key] = np.concatenate([_mask(*each) for each in zip(places, lengths, strict=True)])
+    elements = {key: str(address) for key, address in addresses.items()}
+    return Collection(request, pairings, elements, stacks, features, present)
+
+
+def resolve_matrices(matrices: Names | None, items: Sequence[Item]) -> dict[str, Address]:
+    """Give the modality and element of each batch key."""
+    modalities = list(dict.fromkeys(key for item in items for key in item.modalities))
+    if matrices is None:
+        measured = [key for key in modalities if _has_features(key, items)]
+        return {key or "X": Address(key, "X") for key in measured or modalities}
+    return {key: _resolve(key, path, modalities, items) for key, path in by_key(matrices, "matrices").items()}
+
+
+def _has_features(key: str, items: Sequence[Item]) -> bool:
+    """Tell whether a modality has a matrix over features in any item. Some hold only labels."""
+    return any(
+        own.has("X") or any(not path.startswith("obsm/") for path in own.elements())
+        for item in items
+        if (own := item.modalities.get(key)) is not None
+    )
+
+
+def _resolve(key: str, path: str, modalities: list[str], items: Sequence[Item]) -> Address:
+    path = path.strip("/")
+    if modalities == [PLAIN]:
+        return Address(PLAIN, path)
+    head, _, rest = path.removeprefix("mod/").partition("/")
+    if head in modalities:
+        return Address(head, rest or "X")
+    if head in ("X", "layers", "raw", "obsm"):
+        if key in modalities:
+            return Address(key, path)
+        if head == "obsm" and any(item.shared is not None and item.shared.has(path) for item in items):
+            return Address(None, path)
+        if len(modalities) == 1:
+            return Address(modalities[0], path)
+        spelled = listing(f"{modality}/{path}" for modality in modalities)
+        raise KeyError(f"{items[0].name} has modalities, so say whose {path} is meant: {spelled}.")
+    check_is_matrix_path(path, items[0].name)
+    raise KeyError(f"There is no modality {head!r} in {items[0].name}. {choices(head, modalities)}")
+
+
+def _open_element(item: Item, address: Address) -> Element | None:
+    modality = item.shared if address.modality is None else item.modalities.get(address.modality)
+    return None if modality is None else modality.element(address.path)
+
+
+def _place(pairing: Pairing, address: Address) -> Placed | None:
+    if address.modality is not None:
+        return pairing.modalities[address.modality]
+    if pairing.unclear_barcode is not None:
+        raise ValueError(
+            f"{pairing.name}: {address} cannot be matched to the cells, since the barcode "
+            f"{pairing.unclear_barcode!r} repeats. Make the barcodes unique."
+        )
+    return pairing.shared
+
+
+def _mask(place: Placed | None, n_cells: int) -> Array:
+    if place is None or place.rows is None:
+        return np.full(n_cells, place is not None)
+    return place.rows >= 0
+
+
+def _naming_columns(
+    found: dict[str, list[Element | None]], asked: list[str | None]
+) -> dict[str, list[str | None]]:
+    """Apply `var_names` to each matrix that has such a column in any item: peaks have no gene ids."""
+    wanted = {
+        key: [
+            (element.var, column)
+            for element, column in zip(elements, asked, strict=True)
+            if element is not None and element.var is not None and column is not None
+        ]
+        for key, elements in found.items()
+    }
+    applies = [key for key in found if any(column in var.columns for var, column in wanted[key])]
+    for key in applies or found:
+        for var, column in wanted[key]:
+            if column not in var.columns:
+                raise KeyError(
+                    f"{var.name} has no column {column!r} for var_names=. {choices(column, var.columns)} "
+                    "A list gives a column for each file, with None for the index."
+                )
+    return {key: asked if key in applies else [None] * len(asked) for key in found}

@@ -1,0 +1,1 @@
+"""`cellpipes demo`."""

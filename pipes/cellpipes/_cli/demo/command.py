@@ -1,0 +1,127 @@
+"""Train a small autoencoder through the pipeline, and draw the embedding."""
+
+import argparse
+import os
+import tempfile
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+import cellpipes
+from cellpipes._cli import output
+from cellpipes._cli.arguments import add_matrix_option, at_least, parse_sources
+from cellpipes._cli.demo import autoencoder
+from cellpipes._cli.demo.layout import lay_out
+from cellpipes._cli.demo.prepare import prepare, some_of, survey
+from cellpipes._cli.labels import best_label
+
+_BATCH = 128
+_DRAWN_CELLS = 4000
+_CACHED_CELLS = 200_000
+_PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="files to stack, or NAME=PATH to pair (default: simulated data)",
+    )
+    parser.add_argument("--label", metavar="COLUMN", help="the obs column to colour by (default: a guess)")
+    add_matrix_option(parser)
+    parser.add_argument("--steps", type=at_least(2), default=200, help="training steps (default: 200)")
+    parser.add_argument("--workers", type=at_least(0), default=2, help="worker processes (default: 2)")
+    parser.add_argument(
+        "--output", default="embedding.png", metavar="PATH", help="the picture (default: embedding.png)"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    picture = _check_picture(options.output)
+    with ExitStack() as stack:
+        # So small a model gains little from threads, and on busy cores they spin waiting for each other.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        files = options.files or [_simulate(stack.enter_context(tempfile.TemporaryDirectory()))]
+        cells = cellpipes.open(parse_sources(files), matrices=options.matrix, join="inner")
+        names = [Path(file).name for file in options.files[:2]] + ["..."] * (len(files) > 2)
+        _train_and_draw(cells, options, picture, ", ".join(names) or "Simulated multiome")
+
+
+def _check_picture(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in _PICTURES or path.is_dir():
+        raise ValueError(f"--output must name a file that ends in one of {', '.join(_PICTURES)}, not {text}.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise OSError(f"Cannot write {text}: {path.parent.absolute()} is not a writable folder.")
+    return path
+
+
+def _simulate(folder: str) -> str:
+    from cellpipes.simulate import multiome  # Here, to spare the other commands the import of mudata.
+
+    print("No file was given, so this runs on a simulated multiome h5mu in a temporary folder.")
+    path = os.path.join(folder, "simulated.h5mu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        multiome().write(path)
+    return path
+
+
+def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture: Path, title: str) -> None:
+    if len(cells) < 3:
+        raise ValueError(f"There are {len(cells)} cells, which is too few to train on.")
+    # Only as many cells as the steps can use are cached, so that an atlas starts as soon as a small file.
+    used = some_of(cells, max(min(options.steps * _BATCH, _CACHED_CELLS), _DRAWN_CELLS))
+    labels = _labels(some_of(used, _DRAWN_CELLS).obs, options.label)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    used = used.cache(device=device)
+    shown, recipes = some_of(used, _DRAWN_CELLS), survey(used)
+    print(f"{len(cells):,} cells")
+    for key, recipe in recipes.items():
+        print(
+            f"  {key}: {cells.present[key].sum():,} cells, {len(recipe.features):,} of "
+            f"{len(cells.var[key]):,} features, {recipe.description}"
+        )
+
+    torch.manual_seed(0)
+    model = autoencoder.Autoencoder(recipes).to(device)
+    pipe = prepare(used.shuffle(seed=0).batch(_BATCH), recipes).densify(*recipes)
+    with (
+        pipe.loader(workers=options.workers) as loader,
+        output.progress_bar(total=options.steps, desc="training", unit=" steps") as bar,
+    ):
+        history = autoencoder.train(model, loader, options.steps, bar)
+    print(f"Trained for {options.steps} steps on {device.type}, with {options.workers} workers.")
+    print(f"Loss: {history.first_loss:.4f} at the start, {history.last_loss:.4f} at the end.")
+    print(f"Speed: {history.cells_per_second:,.0f} cells/s, training included.")
+
+    batches = prepare(shown.batch(256), recipes).densify(*recipes)
+    latent = shown.collect(*autoencoder.embed(model, batches))
+    from cellpipes._cli.demo.picture import (
+        draw,  # Here, to spare the other commands the import of matplotlib.
+    )
+
+    count = f"{len(shown):,}" + (f" of {len(cells):,}" if len(shown) < len(cells) else "")
+    draw(lay_out(latent), labels, f"{title}: {count} cells", picture)
+    colours = "uncoloured, as no column holds labels" if labels is None else f"coloured by {labels.name}"
+    print(f"Saved {options.output}, {colours}.")
+
+
+def _labels(obs: pd.DataFrame, name: str | None) -> pd.Series | None:
+    if name is None:
+        classes = {key: values.nunique() for key, values in obs.items() if values.dtype.kind not in "fcmM"}
+        # Whole numbers are more often counts than classes, and a name for each cell is no label either.
+        few = {key: 50 if obs[key].dtype.kind in "iu" else len(obs) // 2 for key in classes}
+        texts = {key: n for key, n in classes.items() if n <= few[key] and obs[key].dtype.kind not in "iu"}
+        name = best_label(texts) or best_label({key: n for key, n in classes.items() if n <= few[key]})
+    elif name not in obs:
+        choices = ", ".join(map(repr, obs.columns)) or "none"
+        raise KeyError(
+            f"There is no obs column {name!r} that has one value for each cell. Choices: {choices}."
+        )
+    return None if name is None else obs[name]

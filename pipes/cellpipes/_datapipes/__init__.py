@@ -1,0 +1,1 @@
+"""All that knows `IterDataPipe` graphs, torchdata or third-party loaders."""

@@ -1,0 +1,107 @@
+"""A pipe as a plain `IterableDataset`, whose epoch and state other loaders can reach."""
+
+from collections.abc import Iterator, Mapping
+from multiprocessing import context
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from cellpipes._datapipes import accelerate
+from cellpipes._datapipes.nodes import Chain, Origin, unchain
+from cellpipes._datapipes.opaque import Sealed
+from cellpipes._datapipes.outer_loader import run_alone, stages_here
+from cellpipes._datapipes.shared_epoch import SharedRun
+from cellpipes._engine import ranks
+from cellpipes._engine.checkpoint import Position, as_epoch, check_state, identity_of, write_state
+from cellpipes._engine.feed import Feed, Turn
+from cellpipes._engine.stage import Item
+from cellpipes._plan.epoch import Leg
+
+
+def _worker_share() -> tuple[int, int]:
+    worker = get_worker_info()
+    return (0, 1) if worker is None else (worker.id, worker.num_workers)
+
+
+class PipeDataset(IterableDataset[Any]):
+    """The batches of a `Loader`, with `set_epoch`, `state_dict` and `load_state_dict`.
+
+    It is no datapipe, because torch's loaders wrap those and hide such methods.
+    """
+
+    def __init__(self, pipe: Chain, sharding: ranks.Sharding) -> None:
+        root, stages = unchain(pipe)
+        if not isinstance(root, Origin) or not root.feed.value.is_resumable:
+            raise TypeError(
+                "This pipe has no position to save, because a sampler or a datapipe from outside cellpipes "
+                "decides its batches. Use .batch() and cellpipes' own stages, or pass the pipe itself."
+            )
+        self._feed, self._stages = root.feed, Sealed(stages)
+        self._sharding = sharding
+        self._under_accelerate = False
+        self._run = SharedRun()
+        self._position: Position | None = None
+        self._is_loaded = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        if context.get_spawning_popen() is None:
+            return vars(self)
+        # A spawned worker is in no process group.
+        known = {
+            "_sharding": ranks.Sharding(self._ranks()),
+            "_under_accelerate": accelerate.spans_processes(),
+        }
+        return vars(self) | known
+
+    def __len__(self) -> int:
+        return self._own_feed().steps(self._run.upcoming(), self._ranks().world_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        own, feed = self._ranks(), self._own_feed()
+        if self._under_accelerate or accelerate.spans_processes():
+            raise ValueError(
+                "Under accelerate, a dataset cannot tell whether its loader shards among the ranks too. "
+                + accelerate.REMEDY
+            )
+        if (own.world_size > 1 or own.communicates or own.has_replicas) and "unseeded" in feed.automatic():
+            raise ValueError(
+                "In another loader, the ranks cannot share a drawn seed. "
+                "Pass the same seed= to shuffle or sample on every rank."
+            )
+        loaded, self._is_loaded = self._position if self._is_loaded else None, False
+        epoch = self._run.begin(None if loaded is None else loaded.epoch)
+        self._position = loaded or Position(epoch)
+        turn = self._position.turn(own.rank, own.world_size, 0)._replace(share=_worker_share())
+        return self._values(run_alone(feed, stages_here(feed, self._stages.value), turn), turn)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next epoch, for the workers too. A loaded position in that epoch is kept."""
+        self._run.set_epoch(as_epoch(epoch))
+        if self._position is not None and not (self._is_loaded and self._position.epoch == epoch):
+            self._position, self._is_loaded = None, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch that this process gave."""
+        position = self._position or Position(self._run.upcoming())
+        return write_state(position, self._run.settings or self._feed.value.settings(), self._identity())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue after the state's batch, on the same numbers of ranks and workers."""
+        self._position, self._run.settings = check_state(state_dict, self._feed.value, self._identity())
+        self._is_loaded = True
+
+    def _values(self, items: Iterator[Item], turn: Turn) -> Iterator[Any]:
+        for item in items:
+            self._position = Position(turn.epoch, (Leg(turn.world_size, item.step.key[4] + 1),))
+            yield item.value
+
+    def _ranks(self) -> ranks.Ranks:
+        return self._sharding.ranks()
+
+    def _own_feed(self) -> Feed:
+        return self._feed.value.with_settings(self._run.settings)
+
+    def _identity(self) -> dict[str, Any]:
+        # A worker's position covers its own steps alone, so it cannot be shared out anew.
+        layout = {"ranks": self._ranks().world_size, "worker": "{} of {}".format(*_worker_share())}
+        return identity_of(self._feed.value, self._stages.value) | layout

@@ -1,0 +1,164 @@
+"""How our datapipes run with no `Loader`: directly, or in other people's loaders."""
+
+import copy
+import functools
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+
+from cellpipes._datapipes import accelerate, external
+from cellpipes._engine.engine import Engine, Staffing
+from cellpipes._engine.feed import Feed, Turn
+from cellpipes._engine.stage import Item, Stage
+from cellpipes._runtime.seeding import iterate_on_cpu
+from cellpipes._stages.compile import compile_pipe
+from cellpipes._stages.schema import is_shuffled
+
+# Added to the epoch for each further pass within it, as under `.cycle()`.
+NEXT_PASS = 1 << 32
+
+
+class Hosting:
+    """One pipe's count of epochs, and what its hosts have told it."""
+
+    def __init__(self) -> None:
+        self.seed = self._seedings = self._passes = 0
+        # What `set_epoch` chose, from which the counts above go on.
+        self._first_epoch: int | None = None
+        self._has_run_in_worker = False
+        # accelerate's loader, as it was when it spawned this worker or last iterated the pipe.
+        self._host: accelerate.Host | None = None
+        self._passes_for_host = 0
+
+    @property
+    def direct_epoch(self) -> int:
+        """The epoch that iterating the pipe directly would give."""
+        return (self._first_epoch or 0) + self._passes
+
+    def set_epoch(self, epoch: int) -> None:
+        self._first_epoch, self._seedings, self._passes = epoch, 0, 0
+
+    def set_seed(self, seed: int) -> None:
+        self.seed, self._seedings, self._passes = seed, self._seedings + 1, 0
+
+    def for_spawning(self, pipe: IterDataPipe[Any]) -> "Hosting":
+        """Return a copy for a worker that cannot ask accelerate itself."""
+        twin = copy.copy(self)
+        twin._host, twin._passes_for_host = accelerate.find_host(pipe, is_pulling=False), 0
+        return twin
+
+    def take_epoch(self) -> int:
+        if get_worker_info() is not None and not self._has_run_in_worker:
+            self._has_run_in_worker = True
+            if self._first_epoch is not None:  # torch seeds a pipe twice each time that it starts workers.
+                self._seedings = (self._seedings + 1) // 2
+        # Hosts seed every worker's copy once an epoch, whether or not that copy then gets to iterate.
+        count = self._seedings - 1 + self._passes * NEXT_PASS if self._seedings else self._passes
+        self._passes += 1
+        return (self._first_epoch or 0) + count
+
+    def values(
+        self,
+        pipe: IterDataPipe[Any],
+        origin: Any,
+        stages: Sequence[Stage],
+        turn: Turn,
+        sharded_by: Collection[int] = (),
+    ) -> Iterator[Any]:
+        """Yield an epoch. accelerate is asked at the first batch, since it may call `iter` long before."""
+        host, copies = self._find_accelerate(pipe), 1
+        if host is not None:
+            turn = self._turn_for(host, turn)
+        if not isinstance(origin, Feed):
+            if host and host.mode == "dispatch" and host.world_size > 1 and external.is_shared_out(origin):
+                raise ValueError(
+                    "accelerate reads on rank 0 alone, so .sharding_filter() would lose the other ranks' "
+                    f"items. {accelerate.REMEDY}"
+                )
+        elif host is not None:
+            origin, turn, copies = accelerate.arrange(host, origin, turn)
+        else:
+            origin = self._feed_for_torch(origin, turn, sharded_by)
+        for item in run_alone(origin, stages, turn):
+            for _ in range(copies):
+                yield item.value
+
+    def _find_accelerate(self, pipe: IterDataPipe[Any]) -> accelerate.Host | None:
+        """Return the prepared loader that is iterating the pipe, if one is."""
+        worker = get_worker_info()
+        if worker is not None and not accelerate.is_rebuilt(worker.dataset):
+            return None
+        host = accelerate.find_host(pipe, is_pulling=worker is None) or (self._host if worker else None)
+        if host is None and worker is not None and accelerate.spans_processes():
+            raise ValueError(
+                "accelerate started these workers before its epoch, as with use_stateful_dataloader=True, so "
+                f"the pipe cannot tell who shards among the ranks. {accelerate.REMEDY} Or use no workers."
+            )
+        return None if host is None or host.mode == "skip" else host
+
+    def _turn_for(self, host: accelerate.Host, turn: Turn) -> Turn:
+        """Take accelerate's epoch, and leave the ranks to it."""
+        passes = self._passes_for_host if host == self._host else 0
+        self._host, self._passes_for_host = host, passes + 1
+        worker = get_worker_info()
+        if self._first_epoch is None:  # Persistent workers never hear of later epochs.
+            turn = turn._replace(
+                epoch=host.epoch + passes * (1 if worker else NEXT_PASS * (not host.is_direct))
+            )
+        return turn._replace(share=(worker.id, worker.num_workers) if worker else (0, 1))
+
+    def _feed_for_torch(self, feed: Feed, turn: Turn, sharded_by: Collection[int]) -> Feed:
+        worker = get_worker_info()
+        workers = worker.num_workers if worker else 1
+        if (
+            worker is not None
+            and workers > 1
+            and not sharded_by
+            and isinstance(worker.dataset, IterableDataset)
+        ):
+            warnings.warn(
+                f"The pipe is inside a {type(worker.dataset).__name__}, where torch cannot shard it, so each "
+                f"of the {workers} workers gets every cell. Use pipe.as_dataset(), which shards itself.",
+                stacklevel=1,
+            )
+        if not self._seedings or SHARDING_PRIORITIES.MULTIPROCESSING in sharded_by:
+            return feed
+        may_be_resumed = sharded_by and "torchdata.stateful_dataloader" in sys.modules
+        is_unrepeatable = self._first_epoch is None or "unseeded" in feed.automatic()
+        if may_be_resumed and is_unrepeatable and is_shuffled(feed) and turn.share[0] == 0:
+            warnings.warn(
+                "If this pipe is in a StatefulDataLoader, that cannot save its epoch or seed, because torch "
+                "hides a datapipe's methods. A resumed run would repeat and skip cells. Pass it "
+                "pipe.as_dataset(), or give shuffle a seed and call pipe.set_epoch() before each epoch.",
+                stacklevel=1,
+            )
+        # Ranks draw different seeds, and torch's DataLoader shares its own among them.
+        return feed.with_settings({"seed": self.seed}) if turn.share[1] > workers else feed
+
+
+def stages_here(origin: object, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+    """Return the stages as they must run in this process, which may be a worker of torch's."""
+    if get_worker_info() is None:
+        return stages
+    if isinstance(origin, Feed):
+        origin.reader.in_torch_worker()
+    return functools.reduce(operator.add, (stage.in_torch_worker() for stage in stages), ())
+
+
+def run_alone(
+    origin: Any, stages: Sequence[Stage], turn: Turn, is_finalizing: Callable[[], bool] = sys.is_finalizing
+) -> Iterator[Item]:
+    """Run one epoch with no loader. `is_finalizing` is bound early, since it must outlast the modules."""
+    engine = Engine(origin, stages, Staffing(threads=1 if turn.share[1] > 1 else None), compile_pipe)
+    items = engine.run(turn)
+    try:
+        yield from iterate_on_cpu(items)
+    finally:
+        if not is_finalizing():
+            items.close()
+            engine.stop()

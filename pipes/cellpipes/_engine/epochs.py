@@ -1,0 +1,67 @@
+"""Count a loader's epochs."""
+
+from dataclasses import replace
+
+from cellpipes._engine.checkpoint import Position
+
+
+class Epochs:
+    """Counts a loader's epochs.
+
+    An iterator takes its position at its first batch, because trainers call `set_epoch` after `iter`.
+    """
+
+    def __init__(self) -> None:
+        # What a checkpoint records.
+        self.position = Position()
+        # The next iterator moves on from `position`.
+        self._spent = False
+        # A checkpoint's position, which holds until a batch is asked for.
+        self._loaded: Position | None = None
+        # The epoch that `set` chose while another was running.
+        self._queued: int | None = None
+        self._running = False
+        # No epoch has been chosen, loaded or run.
+        self.is_untouched = True
+
+    @property
+    def upcoming(self) -> int:
+        return self.position.epoch + self._spent if self._queued is None else self._queued
+
+    @property
+    def current(self) -> int:
+        """The running epoch, or else the upcoming one."""
+        return self.position.epoch if self._running else self.upcoming
+
+    def set(self, epoch: int) -> None:
+        self.is_untouched = False
+        if self._running and not self.position.finished:
+            self._queued = epoch
+            return
+        self._queued, self._running = None, False
+        if self._loaded is not None and epoch != self._loaded.epoch:
+            self._loaded = None
+        self.position, self._spent = self._loaded or Position(epoch), False
+
+    def load(self, position: Position) -> None:
+        self.position = self._loaded = position
+        self.is_untouched = False
+        self._spent, self._queued, self._running = position.finished, None, False
+
+    def claim(self) -> None:
+        """Account for a call of `iter`."""
+        self.is_untouched = False
+        if self._spent:
+            self.position = Position(self.upcoming)
+        self._spent, self._queued, self._running = self._loaded is None, None, False
+
+    def begin(self) -> Position:
+        self._spent, self._loaded, self._running = True, None, True
+        return self.position
+
+    def reach(self, position: Position) -> None:
+        self.position = position
+
+    def finish(self) -> None:
+        if self._running:
+            self.position, self._running = replace(self.position, finished=True), False

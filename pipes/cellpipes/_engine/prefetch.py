@@ -1,0 +1,84 @@
+"""Starting jobs before their batches are asked for."""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import TypeAlias
+
+from cellpipes._engine.feed import Schedule
+from cellpipes._engine.stage import Item, Job, Pending
+
+Items: TypeAlias = Generator[Item, None, None]
+Jobs: TypeAlias = Generator[Job, None, None]
+
+
+class Lookahead:
+    """Keeps `depth` jobs under way, and yields their results in order. An error waits for its turn."""
+
+    def __init__(self, jobs: Schedule, start: Callable[[Job], Pending], depth: int) -> None:
+        self._jobs, self._start, self._depth = jobs, start, depth
+        # A job of several batches is kept beside its task, in case it must be run again.
+        self._pending: deque[tuple[Pending, Job]] = deque()
+        self._failure: Exception | None = None
+        self._is_exhausted = self._would_wait = False
+
+    def fill(self, depth: int, *, wait: bool = True) -> None:
+        """Have `depth` jobs under way, or without `wait` as many as can start at once."""
+        try:
+            while len(self._pending) < depth and not self._is_exhausted and (wait or not self._would_wait):
+                job = next(self._jobs)
+                self._would_wait = job is None
+                if job is not None:
+                    self._pending.append((self._start(job), job if len(job) > 1 else []))
+        except StopIteration:
+            self._is_exhausted = True
+        except Exception as error:
+            self._failure, self._is_exhausted = error, True
+
+    def results(self, use_room: Callable[[int], None] | None = None) -> Jobs:
+        """Yield the results. Once all jobs have started, `use_room` is told how many more would fit."""
+        try:
+            self.fill(self._depth)
+            while self._pending:
+                task, job = self._pending.popleft()
+                ready = [task.result()]
+                if not ready[0]:
+                    # One of its batches failed. Those before it are due first, and the error names its step.
+                    self._pending.extendleft((self._start([item]), []) for item in reversed(job))
+                    continue
+                del task, job
+                self.fill(self._depth)
+                if use_room and self._is_exhausted and self._failure is None:
+                    use_room(self._depth - len(self._pending))
+                yield ready.pop()  # Keeps no reference, so the buffer is free as soon as the user is done.
+            if self._failure is not None:
+                raise self._failure
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        for task, _ in self._pending:
+            task.cancel()
+        self._pending.clear()
+        self._failure = None
+        self._jobs.close()
+
+
+def one_by_one(jobs: Jobs, work: Callable[[Item], Item] | None = None) -> Items:
+    """Yield each batch of each job. The iterating thread does `work` on it, when it is asked for."""
+    try:
+        for job in jobs:
+            job.reverse()
+            while job:
+                yield job.pop() if work is None else work(job.pop())
+    finally:
+        jobs.close()
+
+
+def as_jobs(items: Items) -> Jobs:
+    try:
+        for item in items:
+            job = [item]
+            del item
+            yield job
+    finally:
+        items.close()

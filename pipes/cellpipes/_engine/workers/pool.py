@@ -1,0 +1,213 @@
+"""Worker processes, as the training process sees them. No wait on them is without a way out."""
+
+import contextlib
+import copy
+import multiprocessing
+import os
+import signal
+import socket
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cellpipes._engine.stage import Pending, Program
+from cellpipes._engine.workers.channel import Channel, SharedPool
+from cellpipes._engine.workers.errors import Failure
+from cellpipes._engine.workers.process import serve
+from cellpipes._runtime.shared_pickle import Frozen
+from cellpipes._runtime.threads import Threads
+from cellpipes._types import Array
+
+_CHECK_SECONDS = 0.25
+_EXIT_SECONDS = 1.0
+_START_SECONDS = 120.0
+_MOST_BORROWED = 16
+
+# A forked child closes these, or a worker would not see its parent hang up.
+_parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_parent_ends() -> None:
+    for link in list(_parent_ends):
+        link.close()
+
+
+os.register_at_fork(after_in_child=_close_parent_ends)
+
+
+def _repeat(fault: Exception) -> Exception:
+    """Copy a fault for a later job. Shared among jobs, its traceback would tie their buffers in a cycle."""
+    try:
+        again = copy.copy(fault)
+    except Exception:
+        return fault
+    again.args, again.__cause__ = fault.args, fault.__cause__
+    return again
+
+
+class _Worker:
+    """One process, and the thread that hands it jobs and waits for its answers."""
+
+    def __init__(self, number: int, process: Any, channel: Channel, timeout: float | None) -> None:
+        self.number, self.process, self.channel = number, process, channel
+        self.courier = Threads(1, delays_fork=False)
+        self.given = 0
+        self.is_busy = self.is_dismissed = False
+        self._timeout = timeout
+        self._deadline: float | None = None
+        self._ready = False
+        self._fault: Exception | None = None
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        if self._fault is not None:
+            raise _repeat(self._fault)
+        self.channel.on_silence = self._check
+        self.is_busy = True
+        try:
+            if not self._ready:
+                self._allow(_START_SECONDS)  # A spawned worker must first import torch.
+                self._open(self.channel.receive())
+                self._ready = True
+            letter = self.channel.write((function, arguments))
+            self._allow(0.0)
+            self.channel.send(letter)
+            answer = self.channel.receive()
+        except (EOFError, ConnectionError):
+            self._fault = self._death()
+            raise self._fault from None
+        except Exception as error:
+            self._fault = error
+            raise
+        finally:
+            self.is_busy = False
+        return self._open(answer)
+
+    def forget(self) -> None:
+        """Drop the maps and the fault now, even if a traceback still refers to this worker."""
+        del self.channel
+        self._fault = None
+
+    def _allow(self, extra_seconds: float) -> None:
+        self._deadline = None if self._timeout is None else time.monotonic() + self._timeout + extra_seconds
+
+    def _open(self, answer: Callable[[], Any]) -> Any:
+        value = answer()
+        if isinstance(value, Failure):
+            raise value.rebuild(self.number)
+        return value
+
+    def _check(self) -> None:
+        if not self.process.is_alive():
+            raise EOFError
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            self.process.kill()
+            raise TimeoutError(
+                f"Worker {self.number} (pid {self.process.pid}) gave no answer within "
+                f"timeout={self._timeout} seconds, and was stopped. Look for a stage that is stuck, or raise "
+                "the timeout."
+            )
+
+    def _death(self) -> RuntimeError:
+        if self.is_dismissed:
+            return RuntimeError("The loader was closed while it was in use.")
+        self.process.join(5 * _EXIT_SECONDS)
+        code = self.process.exitcode
+        if code is not None and code < 0:
+            cause = f"was killed by signal {-code} ({signal.strsignal(-code)})."
+            if -code == signal.SIGKILL:
+                cause += " If the system ran out of memory, use fewer workers or smaller batches."
+        else:
+            cause = f"exited with code {code}."
+            if not self._ready:
+                cause += ' Unless workers are forked, a script needs an `if __name__ == "__main__":` guard.'
+        return RuntimeError(f"Worker {self.number} (pid {self.process.pid}) {cause}")
+
+
+def _stop(workers: list[_Worker], owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    for worker in workers:
+        worker.is_dismissed = True
+        with contextlib.suppress(OSError):
+            worker.channel.link.shutdown(socket.SHUT_RDWR)
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for worker in workers:
+        worker.courier.close()
+        worker.process.join(max(0.0, deadline - time.monotonic()))
+        if worker.process.is_alive():
+            worker.process.kill()
+            worker.process.join(5 * _EXIT_SECONDS)
+        with contextlib.suppress(ValueError):
+            worker.process.close()
+        worker.channel.link.close()
+        worker.forget()
+    workers.clear()
+
+
+class Workers:
+    """A crew of processes. They stop when it is closed or dropped, and at exit."""
+
+    def __init__(self, program: Program, count: int, start_method: str | None, timeout: float | None) -> None:
+        self.count = count
+        self.depth = 2 * count
+        self._pool = SharedPool()
+        self._workers: list[_Worker] = []
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        method = start_method or multiprocessing.get_start_method(allow_none=True)
+        method = method or multiprocessing.get_all_start_methods()[0]
+        context: Any = multiprocessing.get_context(method)
+        parcel = program if method == "fork" else _freeze(program, method)
+        self._program_spilled = isinstance(parcel, Frozen) and parcel.segment.spilled
+        started = []
+        try:
+            for _ in range(count):
+                started.append(self._start(context, parcel))
+        finally:  # The threads start after the last fork.
+            self._workers += [_Worker(number, *pair, timeout) for number, pair in enumerate(started)]
+            if len(started) < count:
+                self.close()
+
+    def _start(self, context: Any, parcel: Program | Frozen) -> tuple[Any, Channel]:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            _parent_ends.add(ours)
+            ours.settimeout(_CHECK_SECONDS)
+            theirs.settimeout(None)
+            process = context.Process(target=serve, args=(theirs, parcel), daemon=True)
+            process.start()
+            on_failure.pop_all()
+        return process, Channel(ours, self._pool, most_borrowed=_MOST_BORROWED)
+
+    @property
+    def spilled(self) -> bool:
+        """Tell whether shared memory has been too small."""
+        return self._program_spilled or any(worker.channel.spilled for worker in self._workers)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return self._pool.allocate_pooled(shape, dtype)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Pending:
+        idlest = min(
+            self._workers, key=lambda worker: (worker.courier.backlog() + worker.is_busy, worker.given)
+        )
+        return self.submit_to(idlest.number, function, *arguments)
+
+    def submit_to(self, number: int, function: Callable[..., Any], *arguments: Any) -> Pending:
+        worker = self._workers[number]
+        worker.given += 1
+        return worker.courier.submit(worker.call, function, arguments)
+
+
+def _freeze(program: Program, method: str) -> Frozen:
+    try:
+        return Frozen(program)
+    except Exception as error:
+        error.add_note(
+            f"With start_method={method!r}, the dataset and the functions of a pipe are pickled for the "
+            'workers. Open files and locks inside them instead, or use start_method="fork" or workers=0.'
+        )
+        raise

@@ -1,0 +1,75 @@
+"""A worker process: it does one job at a time, until the training process hangs up."""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from typing import Any
+
+import torch
+
+from cellpipes._engine.stage import Program
+from cellpipes._engine.workers.channel import Channel, Letter, SharedPool
+from cellpipes._engine.workers.errors import describe
+from cellpipes._runtime.buffers import BufferPool
+from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.seeding import cpu_by_default
+from cellpipes._runtime.shared_pickle import Thawing
+
+_GRACE_SECONDS = 0.5
+
+
+def _exit_on_hangup(link: socket.socket) -> None:
+    """End a busy worker whose loader was closed or whose parent was killed."""
+    watch = select.poll()
+    watch.register(link, select.POLLHUP)
+    watch.poll()
+    time.sleep(_GRACE_SECONDS)  # An idle worker ends by itself, and flushes its output.
+    os._exit(0)
+
+
+def _answer(channel: Channel, program: Program, job: Any) -> Letter:
+    try:
+        function, arguments = job()
+        result = function(program, *arguments)
+        try:
+            return channel.write(result)
+        except OSError:
+            raise
+        except Exception as error:
+            raise TypeError(
+                f"A batch cannot be pickled, so it cannot leave its worker: {error}. "
+                "Leave that value out, add it with .attach(), or use workers=0."
+            ) from error
+    except Exception as error:
+        return channel.write(describe(error, channel.origins))
+
+
+def serve(link: socket.socket, parcel: Program | Thawing) -> None:
+    """Run in the worker. `parcel` is inherited after a fork, and frozen otherwise."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The training process decides what Ctrl-C means.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    gc.freeze()  # A collection would copy the parent's pages, and finalize its garbage a second time.
+    torch.set_num_threads(1)  # OpenMP does not survive a fork.
+    threading.Thread(target=_exit_on_hangup, args=(link,), daemon=True).start()
+    shared = SharedPool()
+    channel = Channel(link, shared)
+    with contextlib.suppress(EOFError, ConnectionError), cpu_by_default():
+        try:
+            program, channel.origins = parcel.thaw() if isinstance(parcel, Thawing) else (parcel, None)
+        except Exception as error:
+            channel.send(channel.write(describe(error, channel.origins)))
+            return
+        # Users' code may keep what it sees, so only our own stages build batches in shared memory.
+        pool = BufferPool() if any(stage.calls_user_code for stage in program.stages) else shared
+        program = program._replace(resources=Resources(pool.allocate))
+        channel.send(channel.write(None))
+        while True:
+            letter = _answer(channel, program, channel.receive())
+            channel.send(letter)
+            del letter

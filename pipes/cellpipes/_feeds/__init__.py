@@ -1,0 +1,1 @@
+"""From a catalog and an epoch's plan to read requests."""

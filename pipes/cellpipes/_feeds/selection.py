@@ -1,0 +1,167 @@
+"""Some rows of a source, with the columns that were assigned to them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._catalog.catalog import Catalog, Column
+from cellpipes._plan.defaults import ReadCost
+from cellpipes._plan.seeds import digest, position_dtype
+from cellpipes._stages.readers import CellReader, DatasetReader, Reader
+from cellpipes._types import Array, Rows
+from cellpipes._values.arguments import as_array
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """A position is a place in this selection; a row is a place in the source."""
+
+    source: Catalog | DatasetReader
+    n_rows: int
+    # The row at each position, or None for all rows in order.
+    rows: Array | None = None
+    # By position: as the user gave them, and as batches hold them.
+    assigned: Mapping[str, tuple[pd.Series, Column]] = field(default_factory=dict)
+    # Such as "in memory", if the matrices are cached.
+    cached_where: str | None = None
+
+    def __len__(self) -> int:
+        return self.n_rows if self.rows is None else len(self.rows)
+
+    @property
+    def catalog(self) -> Catalog | None:
+        return self.source if isinstance(self.source, Catalog) else None
+
+    @functools.cached_property
+    def reader(self) -> Reader:
+        if not isinstance(self.source, Catalog):
+            return self.source
+        return CellReader(self.source, {key: column for key, (_, column) in self.assigned.items()})
+
+    def rows_at(self, positions: Rows) -> Rows:
+        return positions if self.rows is None else self.rows[positions].astype(np.int64)
+
+    def pick(self, by_row: Any) -> Any:
+        """Give the selection's part of an array, index or table that covers the source."""
+        return by_row if self.rows is None else by_row.take(self.rows)
+
+    def take(self, positions: Rows) -> "Selection":
+        assigned = {
+            key: (
+                series.take(positions).reset_index(drop=True),
+                replace(column, values=column.values[positions]),
+            )
+            for key, (series, column) in self.assigned.items()
+        }
+        return replace(
+            self, rows=self.rows_at(positions).astype(position_dtype(self.n_rows)), assigned=assigned
+        )
+
+    def barcodes(self) -> pd.Index:
+        return self.pick(self.catalog.barcodes() if self.catalog else pd.RangeIndex(self.n_rows))
+
+    def obs(self) -> pd.DataFrame:
+        frame = self.pick(self.catalog.obs()) if self.catalog else pd.DataFrame(index=self.barcodes())
+        frame = frame.copy()
+        for key, (series, _) in self.assigned.items():
+            frame[key] = series.array
+        return frame
+
+    def series(self, name: str) -> pd.Series:
+        """Give any column by position, reading it if need be."""
+        if name in self.assigned:
+            return self.assigned[name][0]
+        if self.catalog is None:
+            raise KeyError(f"There is no column {name!r}, only {list(self.assigned)}. Add it with .assign().")
+        return self.pick(self.catalog.obs_series(name)).reset_index(drop=True)
+
+    def groups(self, names: str | Sequence[str]) -> tuple[Array, tuple[str, ...]]:
+        """Number the labels, or their combinations, that occur. Missing values are a group of their own."""
+        if isinstance(names, pd.DataFrame):
+            self.require_own_columns(names)
+        elif isinstance(names, pd.Series | np.ndarray) and len(names) == len(self) > 1:
+            raise TypeError(
+                "Groups are given by a column's name, not by a value for each cell. "
+                'Write cells.assign(group=values), and then pass "group".'
+            )
+        columns = [self.series(name) for name in ([names] if isinstance(names, str) else names)]
+        if not columns:
+            raise ValueError("Name at least one column to group by.")
+        codes, labels = _factorize(columns[0])
+        for column in columns[1:]:
+            more_codes, more = _factorize(column)
+            codes, pairs = pd.factorize(codes.astype(np.int64) * len(more) + more_codes, sort=True)
+            labels = [f"{labels[pair // len(more)]}, {more[pair % len(more)]}" for pair in pairs]
+        return codes.astype(np.int16 if len(labels) < 1 << 15 else np.int32, copy=False), tuple(labels)
+
+    def require_own_columns(self, table: pd.DataFrame) -> None:
+        """Refuse a table that was given in place of column names, unless its values are those columns'."""
+        for name, given in table.items():
+            try:
+                own = self.series(name).astype(object)
+            except KeyError:
+                own = None
+            in_order = isinstance(table.index, pd.RangeIndex) or table.index.equals(self.barcodes())
+            if own is None or not (in_order and own.equals(given.astype(object).reset_index(drop=True))):
+                raise TypeError(
+                    f"Expected names of obs columns, but got a DataFrame whose {name!r} is not the data's "
+                    f"own. To use your values, write cells.assign(**table[[{name!r}]]), which matches them "
+                    "by barcode."
+                )
+
+    def read_cost(self) -> ReadCost:
+        layouts = [matrix.layout for matrix in self.reader.matrices.values()]
+        # Where matrices differ, the one with the most bytes to decode matters most.
+        chunked = [layout for layout in layouts if layout.chunk_rows > 0]
+        return ReadCost(
+            len(self),
+            sum(layout.row_bytes for layout in layouts),
+            max(chunked, key=lambda layout: layout.row_bytes).chunk_rows if chunked else 0.0,
+            # A cache's rows are small and whole, so even a large one is read fast enough row by row.
+            on_disk=self.cached_where is None and not all(layout.in_memory for layout in layouts),
+        )
+
+    def identity(self) -> dict[str, Any]:
+        is_whole = self.rows is None or (len(self) == self.n_rows and (np.diff(self.rows) == 1).all())
+        return {
+            **(self.catalog.fingerprint() if self.catalog else {}),
+            "cells": len(self),
+            "rows": "all" if self.rows is None or is_whole else f"{digest(self.rows)} of {self.n_rows}",
+        }
+
+
+def _factorize(column: pd.Series) -> tuple[Array, list[str]]:
+    categorical = column.astype("category").cat.remove_unused_categories()
+    codes, labels = (
+        categorical.cat.codes.to_numpy(),
+        [repr(label) for label in categorical.cat.categories.tolist()],
+    )
+    if (codes < 0).any():
+        return np.where(codes < 0, len(labels), codes), [*labels, "(missing)"]
+    return codes, labels
+
+
+def as_positions(values: Any, count: int) -> Rows:
+    """Convert positions, or a mask, to a new array of positions below `count`."""
+    array = as_array(values)
+    if array.ndim != 1:
+        raise ValueError(f"Expected a flat list of positions or a mask, but got the shape {array.shape}.")
+    if array.dtype == object and all(isinstance(value, bool | np.bool_) for value in array):
+        array = array.astype(bool) if len(array) else array
+    if array.dtype == bool:
+        if len(array) != count:
+            raise ValueError(f"The mask has {len(array)} entries for {count} cells.")
+        return np.flatnonzero(array)
+    if len(array) and array.dtype.kind not in "iu":
+        raise TypeError(
+            f"Positions must be integers, and a mask bools with none missing, but got {array.dtype} values "
+            f"such as {array[:1].tolist()[0]!r}. To choose by barcode, pass cells.obs.index.isin(barcodes)."
+        )
+    if len(array) and not 0 <= array.min() <= array.max() < count:
+        wrong = array[(array < 0) | (array >= count)][0]
+        raise IndexError(f"Position {wrong} is out of range for {count} cells.")
+    return array.astype(np.int64)

@@ -1,0 +1,141 @@
+"""Matrices from the objects that an AnnData holds."""
+
+import os
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import anndata.abc
+import h5py
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import zarr
+from zarr.storage import LocalStore, ZipStore
+
+from cellpipes._formats.container import Container
+from cellpipes._formats.hdf5.chunks import hdf5_header, warn_if_unfinished
+from cellpipes._formats.hdf5.file import HDF5Container
+from cellpipes._formats.hdf5.open_for_writing import is_handle_of, pin_local_file
+from cellpipes._formats.missing_chunks import Gaps, SparsePart
+from cellpipes._formats.stored_matrices import element_matrix
+from cellpipes._formats.zarr.backends import LocalTree, ZipTree, find_metadata
+from cellpipes._formats.zarr.chunks import zarr_header
+from cellpipes._formats.zarr.store import ZarrContainer, watched
+from cellpipes._io.descriptors import release_files
+from cellpipes._io.location import Location
+from cellpipes._matrix import checks, convert
+from cellpipes._matrix.arrays import LibraryArray, StoredArray
+from cellpipes._matrix.dask import dask_matrix
+from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays
+
+
+def as_matrix(value: Any, name: str) -> Matrix:
+    """Wrap an array, a sparse matrix, or a backed or lazy one of either. The value is never changed."""
+    if isinstance(value, np.ndarray):
+        return MemoryDense(value, name)
+    if scipy.sparse.issparse(value):
+        return _from_scipy(value, name)
+    if isinstance(value, anndata.abc.CSRDataset | anndata.abc.CSCDataset):
+        return _from_node(value.group, name)
+    if isinstance(value, h5py.Dataset | h5py.Group | zarr.Array | zarr.Group):
+        return _from_node(value, name)
+    if isinstance(value, pd.DataFrame):
+        return _from_frame(value, name)
+    if hasattr(value, "__dask_graph__") and hasattr(value, "chunksize"):
+        return dask_matrix(value, name)
+    raise TypeError(
+        f"{name} is a {type(value).__name__}, but a matrix must be a numpy, scipy, h5py, zarr or dask "
+        "array, or a DataFrame of numbers."
+    )
+
+
+def _from_frame(frame: Any, name: str) -> Matrix:
+    for column, dtype in frame.dtypes.items():
+        checks.value_dtype(
+            getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)), f"{name}[{column!r}]"
+        )
+    values = frame.to_numpy()
+    return MemoryDense(
+        frame.to_numpy(np.float64, na_value=np.nan) if values.dtype == object else values, name
+    )
+
+
+def _from_scipy(value: Any, name: str) -> Matrix:
+    if value.ndim == 1:
+        value = value.tocoo().reshape(-1, 1)
+    shape = checks.matrix_shape(value.shape, name)
+    dtype = checks.value_dtype(value.dtype, name)
+    if value.format == "csr":
+        # A subclass, such as anndata's view, would drag its parent along when pickled.
+        plain = type(value) in (scipy.sparse.csr_matrix, scipy.sparse.csr_array)
+        return MemoryCSR(
+            value if plain else SparseArrays(shape, value.indptr, value.indices, value.data), name
+        )
+    if value.format == "csc":
+        check_sparse_arrays(value, shape[1], name)
+        count = int(value.indptr[-1])
+        blocks = partial(
+            convert.column_blocks, value.indptr, lambda a, b: value.indices[a:b], lambda a, b: value.data[a:b]
+        )
+    else:
+        entries = value.tocoo()
+        count, blocks = entries.nnz, partial(_coordinate_blocks, entries)
+    # No limit applies: the copy is no larger than what the user already holds.
+    matrix = convert.in_memory(convert.Entries(name, name, shape, dtype, count, blocks, value.format, None))
+    matrix.encoding = value.format
+    return matrix
+
+
+def _coordinate_blocks(entries: Any) -> Iterator[convert.Block]:
+    for start in range(0, entries.nnz, convert.BLOCK):
+        part = slice(start, start + convert.BLOCK)
+        yield entries.row[part], entries.col[part], entries.data[part]
+
+
+def _from_node(node: Any, name: str) -> Matrix:
+    if isinstance(node, h5py.HLObject) and not node.id.valid:
+        raise ValueError(
+            f"{name} is in an HDF5 file that has been closed. Open the file again, or pass its path."
+        )
+    try:
+        with checks.reading(name):
+            container = _hdf5_home(node) if isinstance(node, h5py.HLObject) else _zarr_home(node)
+            if container is None:
+                return element_matrix(node, name, "SRC", _held_array)
+            name = f"{name} ({container.name}:{node.name.strip('/')})"
+            return element_matrix(node, name, container.name, container.open_array)
+    finally:
+        release_files()
+
+
+def _hdf5_home(node: Any) -> Container | None:
+    path = os.path.abspath(node.file.filename)
+    if node.name is None or not is_handle_of(node.file.id, path):
+        return None
+    return HDF5Container(pin_local_file(path))
+
+
+def _zarr_home(node: Any) -> Container | None:
+    store = node.store_path.store
+    if isinstance(store, LocalStore):
+        folder = Location(store.root)
+        marker = find_metadata(folder / node.path)
+        return ZarrContainer(LocalTree(folder.name), marker) if marker else None
+    if isinstance(store, ZipStore) and store.read_only and store.path is not None:
+        file = Location(store.path).file()
+        tree = ZipTree.open(file, find_top=False)
+        return ZarrContainer(tree, file) if tree else None
+    return None
+
+
+def _held_array(node: Any, name: str, part: SparsePart | None) -> StoredArray:
+    """Read through the user's own handle, where no file can be found behind it."""
+    if isinstance(node, h5py.Dataset):
+        if part is not None:
+            warn_if_unfinished(node, name)
+        return LibraryArray(hdf5_header(node, name), partial(nullcontext, node))
+    gaps = part and Gaps.of(node, name, part)
+    return LibraryArray(zarr_header(node, name), partial(nullcontext, watched(node, gaps) if gaps else node))

@@ -1,0 +1,93 @@
+"""AnnData and MuData objects: in memory, backed, lazy or views."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from cellpipes._formats.anndata.matrices import as_matrix
+from cellpipes._formats.dataset import PLAIN, Element, Item, Modality, frame_element
+from cellpipes._formats.tables import FrameTable, LazyTable, Table
+from cellpipes._matrix.views import take_columns, take_rows
+from cellpipes._types import Array
+
+
+def from_anndata(adata: AnnData, name: str) -> Item:
+    return Item(name, {PLAIN: ObjectModality(adata, name)})
+
+
+def from_mudata(mdata: Any, name: str) -> Item:
+    modalities: dict[str, Modality] = {}
+    for key, adata in mdata.mod.items():
+        if hasattr(adata, "mod"):
+            raise ValueError(f"{name}:mod/{key} is itself a MuData. Open that one instead.")
+        modalities[key] = ObjectModality(adata, f"{name}:mod/{key}")
+    return Item(name, modalities, SharedPart(mdata, name), int(mdata.axis))
+
+
+def _table(frame: Any, name: str) -> Table:
+    return FrameTable(frame, name) if isinstance(frame, pd.DataFrame) else LazyTable(frame, name)
+
+
+def _obsm_element(value: Any, name: str) -> Element:
+    if isinstance(value, pd.DataFrame) or hasattr(value, "columns"):
+        return frame_element(value if isinstance(value, pd.DataFrame) else value.to_memory(), name)
+    return Element(as_matrix(value[:, None] if len(value.shape) == 1 else value, name), None)
+
+
+def _positions(index: Any, length: int) -> Array:
+    """Resolve a view's slice, mask or positions."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(length))
+    positions: Array = np.arange(length)[np.asarray(index)].ravel()
+    return positions
+
+
+class ObjectModality(Modality):
+    """An AnnData. A view's matrices are read through its parent, since asking the view would copy them."""
+
+    def __init__(self, adata: AnnData, name: str) -> None:
+        self._adata, self._whole = adata, adata._adata_ref if adata.is_view else adata
+        self.name, self.obs = name, _table(adata.obs, f"{name}:obs")
+
+    def elements(self) -> list[str]:
+        whole = self._whole
+        has_x = ("X" in whole.file if whole.file.is_open else True) if whole.isbacked else whole.X is not None
+        return [
+            *(["X"] if has_x else []),
+            *(f"layers/{key}" for key in whole.layers if key is not None),
+            *(["raw/X"] if whole.raw is not None else []),
+            *(f"obsm/{key}" for key in whole.obsm),
+        ]
+
+    def _open(self, path: str) -> Element:
+        kind, _, key = path.partition("/")
+        adata, whole, name = self._adata, self._whole, f"{self.name}:{path}"
+        var: Table | None
+        if kind == "obsm":
+            matrix, var = _obsm_element(whole.obsm[key], name)
+        elif kind == "raw":
+            matrix, var = as_matrix(whole.raw.X, name), _table(whole.raw.var, f"{self.name}:raw/var")
+        else:
+            matrix = as_matrix(whole.X if kind == "X" else whole.layers[key], name)
+            var = _table(adata.var, f"{self.name}:var")
+            if adata.is_view:
+                matrix = take_columns(matrix, _positions(adata._vidx, matrix.shape[1]))
+        if adata.is_view:
+            matrix = take_rows(matrix, _positions(adata._oidx, matrix.shape[0]))
+        return Element(matrix, var)
+
+
+class SharedPart(Modality):
+    """The global obs and obsm of a MuData."""
+
+    def __init__(self, mdata: Any, name: str) -> None:
+        self._mdata = mdata
+        self.name, self.obs = name, _table(mdata.obs, f"{name}:obs")
+
+    def elements(self) -> list[str]:
+        return [f"obsm/{key}" for key in self._mdata.obsm]
+
+    def _open(self, path: str) -> Element:
+        return _obsm_element(self._mdata.obsm[path.removeprefix("obsm/")], f"{self.name}:{path}")

@@ -1,0 +1,214 @@
+"""Finding the bytes of an HDF5 dataset in its file."""
+
+import array
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import h5py
+import numpy as np
+
+from cellpipes._io.files import File
+from cellpipes._matrix import codecs
+from cellpipes._matrix.arrays import Header, StoredArray
+from cellpipes._matrix.chunked import ChunkedArray
+from cellpipes._matrix.uncompressed import PlainArray
+from cellpipes._types import Array, Bytes, Numbers
+
+_FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
+# By the number in the seventh of the filter's values.
+_BLOSC_COMPRESSORS = dict(enumerate(("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")))
+# The filter mask of a chunk that skipped every step.
+_NO_FILTER = -1
+_MOST_CHUNKS = 1 << 26
+# Chunks that cut a row into pieces smaller than this are read whole, as a read per piece would cost more.
+_SMALLEST_PIECE = 2048
+
+
+def _steps(dataset: Any) -> tuple[codecs.Step, ...]:
+    options = dataset.id.get_create_plist()
+    steps = []
+    for number in range(options.get_nfilters()):
+        code, _, values, label = options.get_filter(number)
+        name = _FILTERS.get(code) or label.decode(errors="replace").partition(";")[0] or f"filter {code}"
+        if code not in _FILTERS and name in codecs.DECODERS:
+            name = f"filter {code}"
+        if name == "blosc" and len(values) > 6:
+            name = codecs.blosc_step(_BLOSC_COMPRESSORS.get(values[6], str(values[6])))
+        steps.append(codecs.Step(name, values[0] if name == "shuffle" and values else 1))
+    return tuple(steps)
+
+
+def hdf5_header(dataset: Any, name: str) -> Header:
+    names = ["gzip" if step.name == "zlib" else step.name for step in _steps(dataset)]
+    compression = "+".join(name for name in names if name not in ("shuffle", "fletcher32")) or None
+    chunks = dataset.chunks or tuple(max(1, size) for size in dataset.shape)
+    options = dataset.id.get_create_plist()
+    undefined = (
+        options.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
+        or options.get_fill_time() == h5py.h5d.FILL_TIME_NEVER
+    )
+    return Header(
+        name, dataset.shape, dataset.dtype, chunks, compression, 0 if undefined else dataset.fillvalue
+    )
+
+
+def warn_if_unfinished(vector: Any, name: str) -> None:
+    """Warn if one of a sparse matrix's arrays has a gap. Unlike zarr, HDF5 stores all that it is given."""
+    if vector.chunks:
+        has_gap = vector.id.get_num_chunks() * vector.chunks[0] < vector.size
+    else:
+        has_gap = vector.size and not vector.is_virtual and not vector.id.get_storage_size()
+    if has_gap:
+        warnings.warn(
+            f"A part of {name} was never written, and is read as its fill value. If the program that made "
+            "the file was interrupted, write the file again.",
+            stacklevel=2,
+        )
+
+
+class _Chunks:
+    """Each chunk's position (0 if unwritten), stored size and filter mask."""
+
+    def __init__(self, file: File, positions: Numbers, sizes: Numbers, masks: Numbers) -> None:
+        self.stored_bytes: int | None = int(sizes.sum())
+        self._file = file
+        self._positions, self._sizes, self._masks = positions, sizes, masks
+
+    def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
+        positions = self._positions[numbers]
+        chunks = self._file.read_many(positions, self._sizes[numbers])
+        return [c if at else None for c, at in zip(chunks, positions.tolist(), strict=True)], self._masks[
+            numbers
+        ]
+
+
+def _list_chunks(dataset: Any, header: Header) -> Numbers:
+    """Give a row of (position, size, filter mask, first index along each axis) for each written chunk."""
+    found = array.array("Q")
+    if dataset.chunks:
+        dataset.id.chunk_iter(lambda c: found.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
+    elif size := dataset.id.get_storage_size():
+        found.extend((dataset.id.get_offset(), size, 0, *[0] * len(header.shape)))
+    listed = np.frombuffer(found, np.int64).reshape(-1, 3 + len(header.shape))
+    if dataset.chunks and dataset.file.userblock_size and not _positions_count_the_user_block():
+        listed[:, 0] += dataset.file.userblock_size
+    return listed
+
+
+@cache
+def _positions_count_the_user_block() -> bool:
+    """Ask this version of HDF5 with a file of our own: in a real one, zeros can match at either place."""
+    mark, stream, positions = b"a chunk", io.BytesIO(), []
+    with h5py.File(stream, "w", userblock_size=512) as file:
+        dataset = file.create_dataset("probe", data=np.frombuffer(mark, np.uint8), chunks=(len(mark),))
+        file.flush()
+        dataset.id.chunk_iter(lambda chunk: positions.append(chunk.byte_offset))
+    return stream.getvalue().startswith(mark, positions[0])
+
+
+def direct_array(dataset: Any, header: Header, file: File) -> StoredArray | None:
+    """Give a reader that needs no h5py, or None if there is none that agrees with h5py."""
+    options, steps = dataset.id.get_create_plist(), _steps(dataset)
+    if (
+        options.get_layout() not in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
+        or options.get_external_count()
+        or not codecs.can_decode(steps)
+        or not hasattr(dataset.id, "chunk_iter")
+        or dataset.id.get_type() != h5py.h5t.py_create(header.dtype, logical=True)
+    ):
+        return None
+    count = math.prod(header.grid)
+    if count > _MOST_CHUNKS and dataset.id.get_storage_size() >= count:
+        return None  # The chunks are there, but a table of them would take gigabytes.
+    if count > _MOST_CHUNKS or header.shape[0] * header.row_bytes >= 2**62:
+        raise ValueError(f"{header.name} claims the absurd shape {header.shape}, so it is probably corrupt.")
+    listed = _list_chunks(dataset, header)
+    file.check_inside(listed[:, 0], listed[:, 1])
+    if not _corners_are_true(dataset, header, file, listed):
+        return None
+    numbers = (
+        np.ravel_multi_index(tuple((listed[:, 3:] // header.chunks).T), header.grid) if len(listed) else []
+    )
+    if len(np.unique(numbers)) != len(numbers) or (not steps and np.any(listed[:, 1] != header.chunk_bytes)):
+        raise ValueError(f"{header.name} is corrupt: its stored chunks do not fit its shape {header.shape}.")
+    if steps:
+        listed[_unfiltered_edges(dataset, header, file, listed, steps), 2] = _NO_FILTER
+
+    positions, sizes, masks = (np.zeros(count, np.int64) for _ in range(3))
+    positions[numbers], sizes[numbers], masks[numbers] = listed[:, :3].T
+    width = header.chunk_bytes // header.chunks[0]
+    reader: StoredArray
+    if not steps and width >= min(header.row_bytes, _SMALLEST_PIECE):
+        reader = PlainArray(header, file, positions)
+    else:
+        reader = ChunkedArray(header, _Chunks(file, positions, sizes, masks), steps)
+    return reader if not len(listed) or _agrees(dataset, header, file, listed[0], reader) else None
+
+
+def _corners_are_true(dataset: Any, header: Header, file: File, listed: Numbers) -> bool:
+    """Tell whether the chunks belong where they are listed.
+
+    Where only the last axis is unlimited, HDF5 can list all chunks along the first row. The last of them is
+    then listed at a place that has none.
+    """
+    corners = listed[:, 3:]
+    if np.any((corners < 0) | (corners >= header.shape) | (corners % header.chunks != 0)):
+        return False
+    sampled = [*listed[1:2], *listed[2:][-1:]] if None in dataset.maxshape[1:] else []
+    return all(_is_found_by_hdf5(dataset, file, chunk) for chunk in sampled)
+
+
+def _is_found_by_hdf5(dataset: Any, file: File, chunk: Numbers) -> bool:
+    """Tell whether looking up a listed chunk's corner, as a read does, leads to the same bytes."""
+    position, size, _, *corner = chunk.tolist()
+    try:
+        _, found = dataset.id.read_direct_chunk(tuple(corner))
+    except RuntimeError:  # There is no chunk.
+        return False
+    return bool(file.read_many([position], [size])[0].tobytes() == found)
+
+
+def _unfiltered_edges(
+    dataset: Any, header: Header, file: File, listed: Numbers, steps: tuple[codecs.Step, ...]
+) -> Numbers:
+    """Return the rows of `listed` that HDF5's option not to filter partial chunks has left as they were.
+
+    Neither h5py nor the filter masks show the option. It holds for all such chunks or none, so the first
+    whose values tell the two readings apart decides.
+    """
+    edges: Numbers = np.flatnonzero((listed[:, 3:] + header.chunks > header.shape).any(axis=1))
+    if np.any(listed[edges, 1] != header.chunk_bytes):
+        return edges[:0]
+    for position, size, mask, *corner in listed[edges].tolist():
+        (stored,) = file.read_many([position], [size])
+        values = dataset[tuple(slice(at, at + n) for at, n in zip(corner, header.chunks, strict=True))]
+        if not _holds(stored, header, values):
+            return edges[:0]
+        try:
+            decoded = codecs.decode(stored, steps, size, mask)
+        except Exception:  # Each decoder has errors of its own.
+            break
+        if not _holds(decoded, header, values):
+            break
+    return edges
+
+
+def _holds(chunk: Bytes, header: Header, values: Array) -> bool:
+    """Tell whether a whole chunk starts with `values` along each axis."""
+    inside = chunk.view(header.dtype).reshape(header.chunks)[tuple(map(slice, values.shape))]
+    return inside.tobytes() == values.tobytes()
+
+
+def _agrees(dataset: Any, header: Header, file: File, chunk: Numbers, reader: StoredArray) -> bool:
+    """Compare the first written chunk with what h5py reads, as stored and as values."""
+    if dataset.chunks and chunk[1] <= 4 << 20 and not _is_found_by_hdf5(dataset, file, chunk):
+        return False
+    rows = min(header.chunks[0], max(1, (64 << 10) // header.row_bytes))
+    first = int(chunk[3])
+    last = min(first + rows, header.shape[0])
+    # Ours first: it checks the headers of a corrupt chunk, which HDF5's filter plugins trust.
+    return bool(reader.read_slice(first, last).tobytes() == dataset[first:last].tobytes())

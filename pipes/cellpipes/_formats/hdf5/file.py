@@ -1,0 +1,153 @@
+"""HDF5 files. h5py reads their metadata, and the values are read around it where that can be verified."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, BinaryIO
+
+import h5py
+import hdf5plugin  # noqa: F401  (registers Blosc, zstd and other filters with h5py)
+
+from cellpipes._formats.container import Container
+from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header, warn_if_unfinished
+from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, is_handle_of, pin_local_file
+from cellpipes._formats.missing_chunks import SparsePart
+from cellpipes._io.files import File, LocalFile
+from cellpipes._matrix.arrays import LibraryArray, StoredArray
+from cellpipes._matrix.checks import reading
+
+
+def is_hdf5(stream: BinaryIO, size: int) -> bool:
+    """Look for the signature, which follows a user block of 0, 512, 1024, ... bytes."""
+    position = 0
+    while position < min(size, 1 << 24):
+        stream.seek(position)
+        if stream.read(len(SIGNATURE)) == SIGNATURE:
+            return True
+        position = 2 * position or 512
+    return False
+
+
+def _open_local(path: str) -> Any:
+    # HDF5 refuses locking options that differ from those of a handle that this process already has.
+    for locking in (False, None, True):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+    return h5py.File(path, "r", locking="best-effort")
+
+
+def _virtual_members(dataset: Any) -> dict[str, list[str]]:
+    """Return the datasets that a virtual one is made of, by file."""
+    members: dict[str, list[str]] = {}
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        members.setdefault(source.file_name, []).extend(
+            [] if "%b" in source.dset_name else [source.dset_name]
+        )
+    return members
+
+
+def _external_lengths(dataset: Any) -> dict[str, int]:
+    """Return the length that each raw file of a dataset with external storage must have."""
+    lengths: dict[str, int] = {}
+    left = dataset.nbytes
+    for path, offset, size in dataset.external or ():
+        if used := min(size, left):
+            lengths[os.fsdecode(path)] = max(offset + used, lengths.get(os.fsdecode(path), 0))
+        left -= used
+    return lengths
+
+
+class HDF5Container(Container):
+    format = "hdf5"
+
+    def __init__(self, file: File) -> None:
+        self.name = file.name
+        self._file = file
+
+    @contextmanager
+    def root(self) -> Iterator[Any]:
+        file = self._file
+        file.check()
+        with ExitStack() as stack, reading(self.name):
+            try:
+                if isinstance(file, LocalFile):
+                    root = stack.enter_context(_open_local(file.name))
+                else:
+                    root = stack.enter_context(h5py.File(stack.enter_context(file.open()), "r"))
+            except OSError as error:
+                if error.errno or type(error) is not OSError:
+                    raise
+                file.check()
+                if "already open for write" in str(error):
+                    raise OSError(
+                        f"{self.name} is being written by another program, or was not closed by one, and its "
+                        f"version of HDF5 allows no reader meanwhile: {error}"
+                    ) from error
+                fault = "truncated" if "truncated" in str(error) else "truncated or corrupt"
+                raise OSError(f"{self.name} is an HDF5 file, but is {fault}: {error}") from error
+            try:
+                yield root
+            finally:
+                file.check()
+
+    def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
+        if part is not None:
+            warn_if_unfinished(node, name)
+        home = node.file
+        if isinstance(self._file, LocalFile) and not is_handle_of(home.id, self.name):
+            self._file.check()
+            linked = HDF5Container(
+                pin_local_file(os.path.abspath(home.filename))
+            )  # Through an external link.
+            return linked._open_own_array(node, name)
+        return self._open_own_array(node, name)
+
+    def _open_own_array(self, node: Any, name: str) -> StoredArray:
+        header = hdf5_header(node, name)
+        if direct := direct_array(node, header, self._file):
+            direct.version = self._file.version
+            return direct
+        other_files = self._other_files(node, name)
+        array = LibraryArray(header, partial(self._checked_element, node.name, other_files))
+        # A virtual dataset can draw on files that are not listed here.
+        array.version = None if node.is_virtual or node.external else self._file.version
+        return array
+
+    def _other_files(self, dataset: Any, name: str) -> list[LocalFile]:
+        """Pin the files that hold a dataset's values. HDF5 reads what they lack as zeros, without a word."""
+        members, lengths = _virtual_members(dataset), _external_lengths(dataset)
+        if lost := [member for member in members.pop(".", ()) if member not in dataset.file]:
+            raise ValueError(f"{name} keeps its values in {lost[0]}, which is missing from its file.")
+        paths = {*members, *lengths}
+        if paths and not isinstance(self._file, LocalFile):
+            raise ValueError(f"{name} keeps its values in other files, so it cannot be read remotely.")
+        files = []
+        prefixes = f"{os.environ.get('HDF5_VDS_PREFIX', '')}:{os.environ.get('HDF5_EXTFILE_PREFIX', '')}"
+        home = os.path.dirname(self.name)
+        folders = [*filter(None, prefixes.replace("${ORIGIN}", home).split(":")), home, os.getcwd()]
+        for path in sorted(path for path in paths if "%b" not in path):  # "%b" stands for a series of files.
+            places = [
+                os.path.join(folder, end) for end in (path, os.path.basename(path)) for folder in folders
+            ]
+            found = next(filter(os.path.isfile, places), None)
+            if found is None:
+                raise FileNotFoundError(f"{name} keeps its values in {path}, which is missing.")
+            files.append(pin_local_file(found))
+            if files[-1].size < lengths.get(path, 0):
+                raise ValueError(f"{name} keeps its values in {found}, which is truncated. Copy it again.")
+            if path in members:
+                with HDF5Container(files[-1]).root() as root:
+                    if lost := [member for member in members[path] if member not in root]:
+                        raise ValueError(f"{name} keeps its values in {found}:{lost[0]}, which is missing.")
+        return files
+
+    @contextmanager
+    def _checked_element(self, path: str, other_files: list[LocalFile]) -> Iterator[Any]:
+        with self.element(path) as dataset:
+            yield dataset
+        for file in other_files:
+            file.check()

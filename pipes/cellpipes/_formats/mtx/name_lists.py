@@ -1,0 +1,160 @@
+"""The lists of barcodes and features beside a Matrix Market file, as Cell Ranger, pandas and R save them."""
+
+import codecs
+import csv
+import gzip
+import io
+import re
+from collections.abc import Callable
+from typing import TypeAlias
+
+from cellpipes._errors import reading
+from cellpipes._formats.tenx import has_cell_ranger_type
+from cellpipes._io.location import Location
+
+TextRows: TypeAlias = list[list[str]]
+# Returns how many names the matrix has a place for. It reads the matrix, so it is called only in doubt.
+Expected: TypeAlias = Callable[[], int]
+
+HEADINGS = {"0", "barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
+# A row number or a quoted field, and then the separator that pandas or R uses unless told otherwise.
+_FIRST_FIELD = re.compile(r'(\d+|"[^"]*")([,; ])')
+
+
+def read_barcodes(location: Location, expected: Expected) -> list[str]:
+    heading, rows = _split_heading(_read_rows(location), expected)
+    is_numbered = _starts_with_numbers(rows) and (
+        _starts_unnamed(heading, rows)
+        or (_are_names(_column(rows, 1)) and (_counts_up(rows) or not _are_numbers(_column(rows, 1))))
+    )
+    return _column(rows, int(is_numbered))
+
+
+def read_features(location: Location, expected: Expected) -> TextRows:
+    """Return rows of id, name, type and so on, as far as the file has them."""
+    heading, rows = _split_heading(_read_rows(location, ",;"), expected)
+    if _has_row_labels(heading, rows):
+        rows = [row[1:] for row in rows]
+    elif _starts_unnamed(heading, rows):
+        return _from_var(heading, rows)
+    if _holds_types(rows, 0):
+        raise ValueError(
+            f"{location.name} starts with the feature types. Order its columns as id, name, type."
+        )
+    return [[row[0], *row] for row in rows] if _holds_types(rows, 1) else rows
+
+
+def read_peaks(location: Location, expected: Expected) -> TextRows:
+    """Return the intervals of a BED file as `read_features` would."""
+    rows = [row for row in _read_rows(location, ",;") if not row[0].startswith("#")]
+    rows = [row for row in _split_heading(rows, expected)[1] if len(row) >= 3]
+    # The chromosome may be a number too, so it is told from a row number by what follows.
+    is_numbered = all(len(row) > 3 for row in rows) and (
+        not _are_numbers(_column(rows, 1)) or (_counts_up(rows) and _are_numbers(_column(rows, 3)))
+    )
+    peaks = ["{}:{}-{}".format(*row[is_numbered:]) for row in rows]
+    return [[peak, peak, "Peaks"] for peak in peaks]
+
+
+def _read_rows(location: Location, other_separators: str = "") -> TextRows:
+    """Read tab-separated text, gzipped or not, however an editor or a spreadsheet saved it."""
+    with reading(location.name):
+        with location.open() as file:
+            raw = file.read()
+        text = _decode(gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw).rstrip("\x1a")
+        lines = [line for line in io.StringIO(text, None) if not line.isspace()]
+        separator = "\t" if "\t" in text else _separator(lines, other_separators)
+        rows = [[field.strip() for field in row] for row in csv.reader(lines, delimiter=separator)]
+    if separator == " " and '"' not in text and max(map(len, rows)) > 4:
+        raise ValueError(
+            f"{location.name} has spaces between its fields and no quotes, so it is unclear where a field "
+            "such as Gene Expression ends. Save it with tabs."
+        )
+    return [row for row in rows if any(row)]
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def _separator(lines: list[str], others: str) -> str:
+    """Return the separator of text with no tab. A lone name may hold a comma or a space, and stays whole."""
+    if fitting := [mark for mark in others if all(mark in line for line in lines)]:
+        return fitting[0]
+    body = lines[1:] or lines
+    if not body or not all(map(_FIRST_FIELD.match, body)):
+        return "\t"
+    firsts, marks = zip(*(found.groups() for found in map(_FIRST_FIELD.match, body) if found), strict=True)
+    return str(marks[0]) if len(set(marks)) == 1 and len(set(firsts)) == len(body) else "\t"
+
+
+def _split_heading(rows: TextRows, expected: Expected) -> tuple[list[str], TextRows]:
+    """Take off the line of column names that R and pandas write, if the matrix has no place for it."""
+    if not rows:
+        return [], rows
+    first, rest = rows[0], rows[1:]
+    is_likely = (
+        first[0].lower() in HEADINGS
+        or _starts_unnamed(first, rest)
+        or (not first[0].isdecimal() and _starts_with_numbers(rest))
+    )
+    return (first, rest) if is_likely and len(rows) > expected() else ([], rows)
+
+
+def _starts_unnamed(heading: list[str], rows: TextRows) -> bool:
+    """Tell whether the heading marks the first column as row labels: pandas leaves a blank, and R a gap."""
+    return bool(heading and rows) and (not heading[0] or len(heading) + 1 == len(rows[0]))
+
+
+def _has_row_labels(heading: list[str], rows: TextRows) -> bool:
+    """Tell whether a column stands before the features' ids, which may themselves be numbers."""
+    if _holds_types(rows, 3) and not _holds_types(rows, 2):
+        return True
+    if not _starts_with_numbers(rows):
+        return False
+    if _starts_unnamed(heading, rows):
+        return True
+    # After a numeric id and a name comes a type. After a row number and an id comes a name.
+    has_type = len(rows[0]) > 2 and (_holds_types(rows, 2) or not _are_names(_column(rows, 2)))
+    return _counts_up(rows) and not has_type
+
+
+def _from_var(heading: list[str], rows: TextRows) -> TextRows:
+    """Return the features of a saved `var`, whose row labels are the names."""
+    titles = heading if not heading[0] else ["", *heading]
+    ids = titles.index("gene_ids") if "gene_ids" in titles else 0
+    types = [i for i in range(1, len(titles)) if _holds_types(rows, i)][:1]
+    return [list(row) for row in zip(*(_column(rows, i) for i in (ids, 0, *types)), strict=True)]
+
+
+def _column(rows: TextRows, number: int) -> list[str]:
+    return [row[number] if number < len(row) else "" for row in rows]
+
+
+def _holds_types(rows: TextRows, number: int) -> bool:
+    """Tell whether most of a column is Cell Ranger's feature types: one gene could be named like one."""
+    sample = _column(rows[:: len(rows) // 100 + 1], number)
+    return 2 * sum(has_cell_ranger_type([kind]) for kind in sample) > len(sample)
+
+
+def _starts_with_numbers(rows: TextRows) -> bool:
+    return bool(rows) and all(len(row) > 1 and row[0].isdecimal() for row in rows)
+
+
+def _counts_up(rows: TextRows) -> bool:
+    """Tell whether the first column is 0, 1, 2 ... or 1, 2, 3 ..."""
+    return any(all(row[0] == str(n) for n, row in enumerate(rows, start)) for start in (0, 1))
+
+
+def _are_numbers(fields: list[str]) -> bool:
+    return all(field.isdecimal() for field in fields)
+
+
+def _are_names(fields: list[str]) -> bool:
+    """Tell whether the fields are mostly distinct, unlike a type or a sample."""
+    return 2 * len(set(fields) - {""}) > len(fields)

@@ -1,0 +1,267 @@
+"""The named objects of a zarr store: a local folder, a remote one, or the entries of a zip file."""
+
+import hashlib
+import os
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from cellpipes._errors import changed
+from cellpipes._io import network
+from cellpipes._io.descriptors import Stamp
+from cellpipes._io.files import File, LocalFile
+from cellpipes._io.location import Location
+from cellpipes._io.network import Request
+from cellpipes._io.remote import fetch_merged
+from cellpipes._matrix.checks import check_fits
+from cellpipes._types import Bytes
+
+METADATA = ("zarr.json", ".zgroup", ".zarray")
+
+
+class Tree(ABC):
+    """Picklable, and holds no descriptor. A request's name is a key within the tree."""
+
+    name: str
+
+    @abstractmethod
+    def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
+        """Give the bytes asked for, or None where there is no such object."""
+
+    @abstractmethod
+    def list_dir(self, prefix: str) -> list[str]: ...
+
+    @abstractmethod
+    def pin(self, prefix: str) -> "Tree":
+        """Give the part under `prefix` as it is now: reading it raises once it has changed."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if what was pinned has changed."""
+
+    def stored_bytes(self) -> int | None:
+        return None
+
+    def known_keys(self) -> list[str] | None:
+        """Return every key of what was pinned, if that takes no request."""
+        return None
+
+    @abstractmethod
+    def version(self) -> str | None:
+        """Return text that differs once what was pinned is written again, if anything would show that."""
+
+
+def _bounds(request: Request, size: int, name: str) -> tuple[int, int]:
+    """Give the start and length of a request for an object of `size` bytes."""
+    start = max(0, size + request.start) if request.start < 0 else request.start
+    stop = size if request.stop is None else request.stop
+    if not start <= stop <= size:
+        raise ValueError(
+            f"{name} is truncated or corrupt: it has {size:,} bytes, but needs {max(start, stop):,}."
+        )
+    return start, stop - start
+
+
+class LocalTree(Tree):
+    """Knows every file from the start, since a chunk that vanished would otherwise read as zeros."""
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self._stamps: dict[str, Stamp] | None = None
+
+    def pin(self, prefix: str) -> Tree:
+        part = LocalTree(os.path.join(self.name, prefix).rstrip("/"))
+        part._stamps = {}
+        folders = [""]
+        while folders:
+            folder = folders.pop()
+            with os.scandir(f"{part.name}/{folder}") as entries:
+                for entry in entries:
+                    if entry.is_dir():
+                        folders.append(f"{folder}{entry.name}/")
+                    else:
+                        part._stamps[folder + entry.name] = Stamp.of(entry.stat())
+        return part
+
+    def check(self) -> None:
+        for key in METADATA:
+            if self._stamps and key in self._stamps:
+                self._stamps[key].check(f"{self.name}/{key}")
+
+    def stored_bytes(self) -> int | None:
+        return sum(stamp.size for stamp in self._stamps.values()) if self._stamps else None
+
+    def known_keys(self) -> list[str] | None:
+        return None if self._stamps is None else list(self._stamps)
+
+    def version(self) -> str | None:
+        if not self._stamps:
+            return None
+        return hashlib.sha256(repr(sorted(self._stamps.items())).encode()).hexdigest()
+
+    def list_dir(self, prefix: str) -> list[str]:
+        folder = os.path.join(self.name, prefix)
+        return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+
+    def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
+        pieces: list[Bytes | None] = []
+        for key, group in groupby(requests, lambda request: request.name):
+            path = f"{self.name}/{key}"
+            stamp = self._stamps.get(key) if self._stamps else None
+            if stamp is None and not os.path.isfile(path):
+                pieces.extend(None for _ in group)
+            elif stamp is None and self._stamps is not None:
+                raise changed(self.name, f"{key} was added")
+            else:
+                file = LocalFile(path, stamp)
+                pieces.extend(
+                    file.read_many(*zip(*(_bounds(r, file.size, path) for r in group), strict=True))
+                )
+        return pieces
+
+
+class RemoteTree(Tree):
+    """Tells a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
+
+    def __init__(self, location: Location, marker: File | None = None) -> None:
+        self.name = location.name
+        # Told of each key that a read does not find.
+        self.on_missing: Callable[[str], None] | None = None
+        self._location = location
+        self._marker = marker
+
+    def pin(self, prefix: str) -> Tree:
+        part = self._location / prefix if prefix else self._location
+        return RemoteTree(part, find_metadata(part))
+
+    def check(self) -> None:
+        if self._marker:
+            self._marker.check()
+
+    def version(self) -> str | None:
+        return self._marker.version if self._marker else None
+
+    def list_dir(self, prefix: str) -> list[str]:
+        return network.list_names((self._location / prefix).name)
+
+    def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
+        pieces = fetch_merged(
+            [request._replace(name=(self._location / request.name).name) for request in requests]
+        )
+        for request, piece in zip(requests, pieces, strict=True):
+            if piece is None and self.on_missing:
+                self.check()  # A store that was deleted or written again has an error of its own.
+                self.on_missing(request.name)
+        return pieces
+
+
+def find_metadata(folder: Location) -> File | None:
+    """Give the file that makes `folder` a zarr group or array."""
+    for key in METADATA:
+        try:
+            return (folder / key).file()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+    return None
+
+
+class ZipTree(Tree):
+    """Of entries with one name, the last counts."""
+
+    def __init__(self, file: File, entries: dict[str, zipfile.ZipInfo]) -> None:
+        self.name = file.name
+        self._file = file
+        self._entries = entries
+        self._starts: dict[str, int] = {}
+
+    @classmethod
+    def open(cls, file: File, *, find_top: bool = True) -> "ZipTree | None":
+        """Give the zarr store in a zip file, at its top or in a folder, or None if it holds none."""
+        try:
+            with file.open() as stream, zipfile.ZipFile(stream) as archive:
+                entries = {info.filename: info for info in archive.infolist() if not info.is_dir()}
+        except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+            raise ValueError(f"{file.name} is a zip file, but is truncated or corrupt: {error}") from error
+        tops = [name.rpartition("/")[0] for name in entries if name.rpartition("/")[2] in METADATA]
+        return cls(file, entries).pin(min(tops, key=len) if find_top else "") if tops else None
+
+    def pin(self, prefix: str) -> "ZipTree":
+        prefix = f"{prefix}/" if prefix else ""
+        inside = {key[len(prefix) :]: info for key, info in self._entries.items() if key.startswith(prefix)}
+        return ZipTree(self._file, inside)
+
+    def check(self) -> None:
+        self._file.check()
+
+    def version(self) -> str | None:
+        return self._file.version
+
+    def stored_bytes(self) -> int | None:
+        return sum(info.compress_size for info in self._entries.values())
+
+    def known_keys(self) -> list[str] | None:
+        return list(self._entries)
+
+    def list_dir(self, prefix: str) -> list[str]:
+        return sorted({key.partition("/")[0] for key in self.pin(prefix)._entries})
+
+    def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
+        present = [request for request in requests if request.name in self._entries]
+        self._find_starts({request.name for request in present})
+        # A compressed entry is read whole, once.
+        wanted = {r: Request(r.name) if self._entries[r.name].compress_type else r for r in present}
+        spans = {
+            request: _bounds(
+                request, self._entries[request.name].compress_size, f"{self.name}:{request.name}"
+            )
+            for request in wanted.values()
+        }
+        starts = [self._starts[request.name] + start for request, (start, _) in spans.items()]
+        found = dict(
+            zip(spans, self._file.read_many(starts, [length for _, length in spans.values()]), strict=True)
+        )
+        for request in found:
+            if request == Request(request.name):
+                found[request] = self._unpack(request.name, found[request])
+        for request, whole in wanted.items():
+            if request != whole:
+                start, length = _bounds(request, len(found[whole]), f"{self.name}:{request.name}")
+                found[request] = found[whole][start : start + length]
+        return [found.get(request) for request in requests]
+
+    def _find_starts(self, keys: set[str]) -> None:
+        """Read entries' own headers, whose lengths the zip's directory does not tell."""
+        new = [key for key in keys if key not in self._starts]
+        if not new:
+            return
+        places = [self._entries[key].header_offset for key in new]
+        for key, place, header in zip(
+            new, places, self._file.read_many(places, [30] * len(new)), strict=True
+        ):
+            if header[:4].tobytes() != b"PK\x03\x04":
+                raise ValueError(f"{self.name} is corrupt: the entry {key} is not where its directory says.")
+            self._starts[key] = place + 30 + int(header[26:].view("<u2").sum())
+
+    def _unpack(self, key: str, stored: Bytes) -> Bytes:
+        info = self._entries[key]
+        check_fits(info.file_size, f"its entry {key}", self.name)
+        try:
+            if info.compress_type == zipfile.ZIP_DEFLATED:
+                stored = np.frombuffer(
+                    zlib.decompressobj(-15).decompress(stored.data, info.file_size + 1), np.uint8
+                )
+            elif info.compress_type:
+                with self._file.open() as stream, zipfile.ZipFile(stream) as archive:
+                    stored = np.frombuffer(archive.read(info), np.uint8)
+        except (zlib.error, zipfile.BadZipFile) as error:
+            raise ValueError(
+                f"{self.name} is corrupt: the entry {info.filename} cannot be unpacked: {error}"
+            ) from error
+        if zlib.crc32(stored.data) != info.CRC:
+            raise ValueError(
+                f"{self.name} is corrupt: the checksum of the entry {info.filename} does not match."
+            )
+        return stored

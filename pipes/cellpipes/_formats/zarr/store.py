@@ -1,0 +1,170 @@
+"""Zarr stores. The zarr package reads their metadata, and the chunks are read around it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import zarr
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
+from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
+from zarr.storage import LocalStore, StorePath, WrapperStore
+
+from cellpipes._formats.container import Container
+from cellpipes._formats.missing_chunks import Gaps, SparsePart
+from cellpipes._formats.zarr.backends import LocalTree, RemoteTree, Tree
+from cellpipes._formats.zarr.chunks import direct_array, zarr_header
+from cellpipes._io.descriptors import release_files
+from cellpipes._io.files import File
+from cellpipes._io.network import Request
+from cellpipes._matrix.arrays import LibraryArray, StoredArray
+from cellpipes._matrix.checks import reading
+
+
+class TreeStore(Store):
+    """Shows a `Tree` to the zarr package, so that its reads too are retried, checked and fork-safe."""
+
+    supports_writes = False
+    supports_partial_writes = False
+    supports_deletes = False
+    supports_listing = True
+
+    def __init__(self, tree: Tree) -> None:
+        super().__init__(read_only=True)
+        self.tree = tree
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TreeStore) and other.tree is self.tree
+
+    def __str__(self) -> str:
+        return self.tree.name
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        if byte_range is None:
+            request = Request(key)
+        elif isinstance(byte_range, RangeByteRequest):
+            request = Request(key, byte_range.start, byte_range.end)
+        elif isinstance(byte_range, OffsetByteRequest):
+            request = Request(key, byte_range.offset)
+        else:
+            request = Request(key, -byte_range.suffix)
+        (found,) = await asyncio.to_thread(self.tree.read, [request])
+        return None if found is None else prototype.buffer.from_bytes(found.tobytes())
+
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
+    ) -> list[Buffer | None]:
+        return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
+
+    async def exists(self, key: str) -> bool:
+        return await self.get(key, default_buffer_prototype()) is not None
+
+    async def set(self, key: str, value: Buffer) -> None:
+        self._check_writable()
+
+    async def set_partial_values(self, key_start_values: Iterable[Any]) -> None:
+        self._check_writable()  # zarr requires this method up to 3.1.2.
+
+    async def delete(self, key: str) -> None:
+        self._check_writable()
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        for name in await asyncio.to_thread(self.tree.list_dir, prefix.strip("/")):
+            yield name
+
+    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        async for name in self.list_dir(prefix):
+            key = f"{prefix.strip('/')}/{name}".lstrip("/")
+            below = [inner async for inner in self.list_prefix(key)]
+            for found in below or [key]:
+                yield found
+
+    def list(self) -> AsyncIterator[str]:
+        return self.list_prefix("")
+
+
+class _WatchedStore(WrapperStore[Store]):
+    """Reports the missing files of one array in a store of the user's."""
+
+    gaps: Gaps
+    prefix: str
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        found = await super().get(key, prototype, byte_range)
+        if found is None:
+            self.gaps.check_missing(key.removeprefix(self.prefix))
+        return found
+
+
+def watched(array: Any, gaps: Gaps) -> Any:
+    """Return the same zarr array, with each file that a read does not find judged by `gaps`."""
+    store = _WatchedStore(array.store)
+    store.gaps, store.prefix = gaps, f"{array.path}/"
+    return zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path)))
+
+
+@contextmanager
+def _pinned_array(tree: Tree, zarr_format: Any) -> Iterator[Any]:
+    try:
+        yield zarr.open_array(TreeStore(tree), mode="r", zarr_format=zarr_format)
+    finally:
+        tree.check()
+
+
+class ZarrContainer(Container):
+    """`marker` is the file whose change means that the store was written again."""
+
+    format = "zarr"
+
+    def __init__(self, tree: Tree, marker: File) -> None:
+        self.name = tree.name
+        self._tree = tree
+        self._marker = marker
+
+    @contextmanager
+    def root(self) -> Iterator[Any]:
+        self._marker.check()
+        tree = self._tree
+        store = LocalStore(tree.name, read_only=True) if isinstance(tree, LocalTree) else TreeStore(tree)
+        # Consolidated metadata goes stale when an element is rewritten, but a web server may list nothing.
+        consolidated = None if isinstance(tree, RemoteTree) else False
+        try:
+            with reading(self.name):
+                try:
+                    root = zarr.open_group(store, mode="r", use_consolidated=consolidated)
+                except (zarr.errors.ContainsArrayError, zarr.errors.GroupNotFoundError):
+                    raise ValueError(
+                        f"{self.name} is a single zarr array, not a group such as AnnData writes."
+                    ) from None
+                yield root
+            self._marker.check()
+        finally:
+            release_files()
+
+    def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
+        tree = self._tree.pin(node.path)
+        zarr_format = node.metadata.zarr_format
+        if isinstance(tree, RemoteTree) or node.store_path.store.read_only is False:
+            with _pinned_array(tree, zarr_format) as fresh:  # Its metadata may be a stale copy.
+                if (fresh.shape, fresh.dtype) != (node.shape, node.dtype):
+                    raise ValueError(
+                        f"{name} has the shape {fresh.shape} and type {fresh.dtype}, but was listed with "
+                        f"{node.shape} and {node.dtype}. Run `zarr.consolidate_metadata` on the store."
+                    )
+                node = fresh
+        header = zarr_header(node, name)
+        array = direct_array(node, header, tree) or LibraryArray(
+            header, partial(_pinned_array, tree, zarr_format)
+        )
+        array.version = tree.version()
+        if gaps := part and Gaps.of(node, name, part):
+            if isinstance(tree, RemoteTree):
+                tree.on_missing = gaps.check_missing
+            else:
+                gaps.check_listing(tree.known_keys() or [])
+        return array

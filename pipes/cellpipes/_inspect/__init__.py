@@ -1,0 +1,1 @@
+"""Describe a file without reading its matrices."""

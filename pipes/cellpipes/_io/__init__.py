@@ -1,0 +1,1 @@
+"""The bytes of local and remote files."""

@@ -1,0 +1,91 @@
+"""A file in an object store or on a web server."""
+
+import errno
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import BinaryIO, cast
+
+import numpy as np
+
+from cellpipes._errors import changed
+from cellpipes._io import network
+from cellpipes._io.files import File, FileStream
+from cellpipes._io.http import Version
+from cellpipes._io.network import Request
+from cellpipes._types import Bytes, Numbers
+
+# A gap this small is cheaper to download than to skip with another request.
+_GAP = 64 << 10
+# Larger ranges go as several requests at once.
+_REQUEST = 4 << 20
+
+
+def fetch_merged(requests: Sequence[Request], version: Version | None = None) -> list[Bytes | None]:
+    """Fetch ranges, with one request for those that lie close together in an object."""
+    merged: list[Request] = []
+    homes = [0] * len(requests)
+    for i in sorted(range(len(requests)), key=lambda i: requests[i][:2]):
+        name, start, stop = requests[i]
+        last = merged[-1] if merged and merged[-1].name == name else None
+        if last and last.stop and stop and start <= last.stop + _GAP and stop - last.start <= _REQUEST:
+            merged[-1] = Request(name, last.start, max(stop, last.stop))
+        else:
+            merged.append(requests[i])
+        homes[i] = len(merged) - 1
+    bodies = network.fetch(merged, version)
+    pieces: list[Bytes | None] = []
+    for (_, start, stop), home in zip(requests, homes, strict=True):
+        body, first = bodies[home], merged[home].start
+        part = slice(None) if stop is None else slice(start - first, stop - first)
+        pieces.append(None if body is None else np.frombuffer(body, np.uint8)[part])
+    return pieces
+
+
+@lru_cache(maxsize=2)
+def _download(url: str, version: Version) -> Bytes | None:
+    return fetch_merged([Request(url, 0, version.size)], version)[0]
+
+
+class RemoteFile(File):
+    def __init__(self, url: str) -> None:
+        version = network.describe(url)
+        if version is None:
+            raise FileNotFoundError(errno.ENOENT, "No such file", url)
+        self.name = url
+        self.size = version.size
+        self.version = f"{version.size} {version.tag} {version.modified}" if version.modified else None
+        self._version = version
+
+    def check(self) -> None:
+        now = network.describe(self.name)
+        if now is None or now[:2] != self._version[:2]:
+            raise changed(self.name, "it was deleted" if now is None else "it was replaced")
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, FileStream(self))
+
+    def read_into(self, ranges: Numbers, out: Bytes) -> None:
+        requests, targets = [], []
+        for source, target, length in ranges.tolist():
+            for done in range(0, length, _REQUEST):
+                requests.append(Request(self.name, source + done, source + min(length, done + _REQUEST)))
+                targets.append(target + done)
+        for piece, target in zip(self._fetch(requests), targets, strict=True):
+            if piece is None:
+                raise changed(self.name, "it was deleted")
+            out[target : target + len(piece)] = piece
+
+    def _fetch(self, requests: list[Request]) -> list[Bytes | None]:
+        if not requests:
+            return []
+        if not self._version.serves_ranges:
+            whole = _download(self.name, self._version)
+            return [None if whole is None else whole[start:stop] for _, start, stop in requests]
+        try:
+            pieces = fetch_merged(requests, self._version)
+        except ConnectionError:
+            self.check()
+            raise
+        if not network.is_http(self.name):  # There, each answer has shown its version.
+            self.check()
+        return pieces

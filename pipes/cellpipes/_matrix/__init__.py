@@ -1,0 +1,1 @@
+"""Row numbers to rows, whatever the format."""

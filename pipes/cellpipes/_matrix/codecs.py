@@ -1,0 +1,122 @@
+"""Decoders of single chunks. Each releases the GIL, and allocates no more than the chunk should hold."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import deflate
+import numpy as np
+from numcodecs import blosc, zstd
+
+from cellpipes._kernels import decode_chunks as kernels
+from cellpipes._types import Bytes
+
+try:
+    from google_crc32c import value as crc32c
+except ImportError:  # Early releases of zarr 3.1 depend on the other package.
+    from crc32c import crc32c  # type: ignore[import-not-found,no-redef]
+
+
+class Step(NamedTuple):
+    """One stage of decoding: a key of `DECODERS`, and the item size if it needs one."""
+
+    name: str
+    itemsize: int = 1
+
+
+def _zlib(source: Bytes, most: int, _: int) -> Bytes:
+    return np.frombuffer(deflate.zlib_decompress(source, most), np.uint8)
+
+
+def _gzip(source: Bytes, most: int, _: int) -> Bytes:
+    return np.frombuffer(deflate.gzip_decompress(source, most), np.uint8)
+
+
+def _lzf(source: Bytes, most: int, _: int) -> Bytes:
+    out = np.empty(most, np.uint8)
+    size = kernels.lzf_decompress(source, out)
+    if size < 0:
+        raise ValueError("its LZF stream is invalid")
+    return out[:size]
+
+
+def _blosc(source: Bytes, most: int, _: int) -> Bytes:
+    # Blosc itself is not told the length of its input, and trusts the header.
+    if len(source) < 16:
+        raise ValueError("it is too short for a Blosc header")
+    size, _, packed = source[4:16].view("<u4").tolist()
+    if packed > len(source) or size > most:
+        raise ValueError("its Blosc header does not match its size")
+    out = np.empty(size, np.uint8)
+    blosc.decompress(source, out)
+    return out
+
+
+def _zstd(source: Bytes, most: int, _: int) -> Bytes:
+    size = _zstd_content_size(source[:18].tobytes())
+    if size is not None and size > most:
+        raise ValueError("its zstd header does not match its size")
+    return np.frombuffer(zstd.decompress(source), np.uint8)
+
+
+def _zstd_content_size(head: bytes) -> int | None:
+    """Read the size that a frame declares, if it declares one (RFC 8878, section 3.1.1.1)."""
+    if len(head) < 6 or head[:4] != b"\x28\xb5\x2f\xfd":
+        raise ValueError("it is not a zstd frame")
+    single_segment = head[4] >> 5 & 1
+    width = (single_segment, 2, 4, 8)[head[4] >> 6]
+    start = 6 - single_segment + (0, 1, 2, 4)[head[4] & 3]
+    return int.from_bytes(head[start : start + width], "little") + 256 * (width == 2) if width else None
+
+
+def _unshuffle(source: Bytes, _: int, itemsize: int) -> Bytes:
+    out = np.empty(len(source), np.uint8)
+    kernels.unshuffle(source, out, itemsize)
+    return out
+
+
+def _fletcher32(source: Bytes, _: int, __: int) -> Bytes:
+    if len(source) < 4 or kernels.fletcher32(source[:-4]) != int.from_bytes(source[-4:].tobytes(), "little"):
+        raise ValueError("its Fletcher-32 checksum does not match")
+    return source[:-4]
+
+
+def _crc32c(source: Bytes, _: int, __: int) -> Bytes:
+    if len(source) < 4 or crc32c(source[:-4].tobytes()) != int.from_bytes(source[-4:].tobytes(), "little"):
+        raise ValueError("its CRC-32C checksum does not match")
+    return source[:-4]
+
+
+DECODERS: dict[str, Callable[[Bytes, int, int], Bytes]] = {
+    "zlib": _zlib,
+    "gzip": _gzip,
+    "lzf": _lzf,
+    "blosc": _blosc,
+    "zstd": _zstd,
+    "shuffle": _unshuffle,
+    "fletcher32": _fletcher32,
+    "crc32c": _crc32c,
+}
+COMPRESSORS = frozenset({"zlib", "gzip", "lzf", "blosc", "zstd"})
+
+
+def blosc_step(compressor: str) -> str:
+    """Return the step's name for Blosc around `compressor`, which is in `DECODERS` if numcodecs has it."""
+    return "blosc" if compressor in blosc.list_compressors() else f"blosc-{compressor}"
+
+
+def can_decode(steps: tuple[Step, ...]) -> bool:
+    """Tell whether `decode` handles `steps`. Two compressors would hide the size between them."""
+    known = all(step.name in DECODERS and step.itemsize > 0 for step in steps)
+    return known and sum(step.name in COMPRESSORS for step in steps) <= 1
+
+
+def decode(source: Bytes, steps: tuple[Step, ...], size: int, skipped: int = 0) -> Bytes:
+    """Undo `steps`, which are in the writer's order, except those whose bit is set in `skipped`."""
+    for number in reversed(range(len(steps))):
+        if not skipped >> number & 1:
+            name, itemsize = steps[number]
+            # Each earlier step may have added a checksum.
+            source = DECODERS[name](source, size + 4 * number, itemsize)
+    if len(source) != size:
+        raise ValueError(f"it holds {len(source):,} bytes in place of {size:,}")
+    return source

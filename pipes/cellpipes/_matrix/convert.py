@@ -1,0 +1,191 @@
+"""Sorting into rows the matrices that are not stored by row: in memory, or past a limit on disk."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+
+from cellpipes._errors import changed
+from cellpipes._io.descriptors import release_files
+from cellpipes._io.files import LocalFile
+from cellpipes._kernels.remap import claim_slots
+from cellpipes._matrix import checks
+from cellpipes._matrix.arrays import Header
+from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.memory import MemoryCSR, SparseArrays
+from cellpipes._matrix.stored import StoredCSR
+from cellpipes._matrix.uncompressed import PlainArray
+from cellpipes._types import Array, Rows
+
+# The most bytes that one converted matrix may take in memory, unless CELLPIPES_CONVERT_LIMIT says otherwise.
+CONVERT_LIMIT = 4 << 30
+# Entries that are read at once, and that are sorted at once on disk.
+BLOCK = 1 << 20
+BAND = 1 << 22
+# How the names of temporary files and folders begin.
+SCRATCH_PREFIX = ".cellpipes-"
+# Position 0 would mean an unwritten chunk.
+_PADDING = 64
+
+_scratch_folder: ContextVar[str | None] = ContextVar("scratch_folder", default=None)
+
+# Rows, columns and values.
+Block: TypeAlias = tuple[Array, Array, Array]
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A sparse matrix whose entries come in any order. `blocks` can be called more than once."""
+
+    name: str
+    # The path to give to `cellpipes repack`.
+    origin: str
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    count: int
+    blocks: Callable[[], Iterable[Block]]
+    encoding: str
+    compression: str | None
+
+    @property
+    def index_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int32 if self.shape[1] < 2**31 else np.int64)
+
+    @property
+    def converted_bytes(self) -> int:
+        return self.count * (self.dtype.itemsize + self.index_dtype.itemsize) + 8 * self.shape[0]
+
+
+@contextmanager
+def converting_on_disk(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Convert oversize matrices into temporary files in `folder`. They can be read until the block ends."""
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=os.path.abspath(folder)) as scratch:
+        token = _scratch_folder.set(scratch)
+        try:
+            yield
+        finally:
+            _scratch_folder.reset(token)
+            release_files()
+
+
+def convert_limit() -> int:
+    text = os.environ.get("CELLPIPES_CONVERT_LIMIT", "").strip()
+    try:
+        return int(float(text)) if text else CONVERT_LIMIT
+    except (ValueError, OverflowError):
+        raise ValueError(f"CELLPIPES_CONVERT_LIMIT must be a number of bytes, not {text!r}.") from None
+
+
+def to_rows(entries: Entries) -> Matrix:
+    """Convert to CSR, keeping repeats and explicit zeros."""
+    size, limit, folder = entries.converted_bytes, convert_limit(), _scratch_folder.get()
+    matrix: Matrix
+    if size <= limit:
+        matrix = in_memory(entries)
+    elif folder is not None:
+        matrix = _on_disk(entries, folder)
+    else:
+        raise ValueError(
+            f"{entries.name} is stored as {entries.encoding.upper()}, which cannot be read by cell, and "
+            f"converting it in memory would take {size:,} bytes, over the limit of {limit:,}. Convert it "
+            f"once with `cellpipes repack {shlex.quote(entries.origin)} DST`, or raise "
+            "CELLPIPES_CONVERT_LIMIT (in bytes)."
+        )
+    matrix.encoding, matrix.compression = entries.encoding, entries.compression
+    return matrix
+
+
+def column_blocks(
+    indptr: Array, read_indices: Callable[[int, int], Array], read_data: Callable[[int, int], Array]
+) -> Iterator[Block]:
+    """Give the entries of a CSC matrix, from functions that slice its arrays."""
+    count = int(indptr[-1])
+    for start in range(0, count, BLOCK):
+        stop = min(start + BLOCK, count)
+        sizes = np.diff(indptr.clip(start, stop)).astype(np.int64)
+        yield read_indices(start, stop), np.arange(len(sizes)).repeat(sizes), read_data(start, stop)
+
+
+def _checked(entries: Entries) -> Iterator[Block]:
+    for rows, columns, values in entries.blocks():
+        for positions, size, axis in zip((rows, columns), entries.shape, ("cell", "feature"), strict=True):
+            checks.check_whole(positions, entries.name)
+            if len(positions) and (positions.min() < 0 or positions.max() >= size):
+                worst = positions.min() if positions.min() < 0 else positions.max()
+                raise ValueError(
+                    f"{entries.name} is corrupt: the {axis} index {worst} is out of range for {size} {axis}s."
+                )
+        yield np.require(rows, np.int64, ["C", "W"]), columns, values
+
+
+def _count(entries: Entries, blocks: Iterable[Block]) -> Rows:
+    checks.check_fits(16 * entries.shape[0], "its indptr", entries.name)
+    indptr = np.zeros(entries.shape[0] + 1, np.int64)
+    for rows, _, _ in blocks:
+        claim_slots(rows, indptr[1:])
+    return np.cumsum(indptr, out=indptr)
+
+
+def in_memory(entries: Entries) -> Matrix:
+    indptr = _count(entries, _checked(entries))
+    checks.check_fits(entries.converted_bytes // 2, "half of it", entries.name)
+    indices, data = np.empty(indptr[-1], entries.index_dtype), np.empty(indptr[-1], entries.dtype)
+    cursors = indptr[:-1].copy()
+    for rows, columns, values in _checked(entries):
+        slots = claim_slots(rows, cursors)
+        indices[slots], data[slots] = columns, values
+    if not np.array_equal(cursors, indptr[1:]):
+        raise changed(entries.name, "it was written to")
+    return MemoryCSR(SparseArrays(entries.shape, indptr, indices, data), entries.name)
+
+
+def _on_disk(entries: Entries, folder: str) -> Matrix:
+    """Deal the entries into bands of rows that fit in memory, then sort each band."""
+    indptr = _count(entries, _checked(entries))
+    total = int(indptr[-1])
+    edges = np.unique(np.append(indptr.searchsorted(np.arange(0, total, BAND)), [0, entries.shape[0]]))
+    record = np.dtype([("row", np.uint32), ("column", entries.index_dtype), ("value", entries.dtype)])
+    places = {"column": _PADDING, "value": _PADDING + total * entries.index_dtype.itemsize}
+    descriptor, path = tempfile.mkstemp(prefix=SCRATCH_PREFIX, dir=folder)
+    with open(descriptor, "wb") as out, tempfile.TemporaryFile(dir=folder) as dealt:
+        _deal(entries, edges, indptr, record, dealt)
+        for top, bottom in pairwise(edges.tolist()):
+            first, last = int(indptr[top]), int(indptr[bottom])
+            dealt.seek(first * record.itemsize)
+            band = np.frombuffer(dealt.read((last - first) * record.itemsize), record)
+            slots = claim_slots(band["row"].astype(np.int64) - top, indptr[top:bottom] - first)
+            for field, place in places.items():
+                ordered = np.empty(len(band), record[field])
+                ordered[slots] = band[field]
+                out.seek(place + first * ordered.itemsize)
+                out.write(ordered.data)
+    file = LocalFile(path)
+    indices, data = (
+        PlainArray(Header(entries.name, (total,), record[field], (max(1, total),)), file, np.array([place]))
+        for field, place in places.items()
+    )
+    return StoredCSR(entries.name, entries.shape, indptr, indices, data)
+
+
+def _deal(entries: Entries, edges: Rows, indptr: Rows, record: np.dtype[Any], dealt: BinaryIO) -> None:
+    cursors = indptr[edges[:-1]]
+    for rows, columns, values in _checked(entries):
+        bands = edges.searchsorted(rows, side="right") - 1
+        counts = np.bincount(bands, minlength=len(cursors))
+        ends = counts.cumsum()
+        slots = claim_slots(bands, ends - counts)
+        block = np.empty(len(rows), record)
+        block["row"][slots], block["column"][slots], block["value"][slots] = rows, columns, values
+        for band in np.flatnonzero(counts):
+            dealt.seek(int(cursors[band]) * record.itemsize)
+            dealt.write(block[ends[band] - counts[band] : ends[band]].tobytes())
+        cursors += counts
+    if not np.array_equal(cursors, indptr[edges[1:]]):
+        raise changed(entries.name, "it was written to")

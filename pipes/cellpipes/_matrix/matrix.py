@@ -1,0 +1,97 @@
+"""What every storage offers to the layers above it."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from cellpipes._types import Allocate, Array, Rows
+
+# Pairs of a stored array's name and its version. A rearrangement of rows or columns has the name "".
+Provenance: TypeAlias = list[tuple[str, str]]
+
+
+def rearranged(base: Provenance | None, how: str, numbers: Array) -> Provenance | None:
+    """Return the provenance of a matrix that follows from another's values and from `numbers`."""
+    if base is None:
+        return None
+    return [*base, ("", f"{how} {hashlib.sha256(np.ascontiguousarray(numbers).data).hexdigest()}")]
+
+
+class RowSpans(NamedTuple):
+    """Sparse rows: row `i` is `indices[starts[i]:ends[i]]` with the same span of `data`.
+
+    Spans may overlap and come in any order, so a reader can point into arrays that it already has. They
+    lie inside the arrays, which are contiguous and in native byte order. Column numbers are as stored: of
+    any integer type, and perhaps unsorted, repeated or out of range.
+    """
+
+    starts: Rows
+    ends: Rows
+    indices: Array
+    data: Array
+    # True if `indices` and `data` were made for this call, so that the caller may keep and change them.
+    owned: bool
+
+
+class DenseRows(NamedTuple):
+    """The rows `values[slots]`."""
+
+    values: Array
+    slots: Rows
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What reading costs. It follows from the data alone, since it decides the default shuffle."""
+
+    # Mean bytes of a decoded row.
+    row_bytes: float
+    # Mean rows in the unit that is decoded or fetched whole; 0 if a single row is cheap to read.
+    # Above 0, a loader reads a window of many batches at a time, in sorted runs.
+    chunk_rows: float = 0.0
+    in_memory: bool = False
+
+
+class Matrix(ABC):
+    """A cells by features matrix that gives rows on request.
+
+    Instances are read-only, safe on several threads at once and after a fork, and picklable. One that reads
+    a file pickles without the file's values, and opens it again where it is used.
+    """
+
+    # The file and the element, for error messages.
+    name: str
+    shape: tuple[int, int]
+    # Of the values that `read` gives: bool, an integer type, float32 or float64, in native byte order.
+    dtype: np.dtype[Any]
+    is_sparse: bool
+    layout: Layout
+    # How the source holds the values, for people to read: "csr", "csc", "dense" or "mtx".
+    encoding: str = "dense"
+    compression: str | None = None
+    stored_values: int = 0
+
+    @abstractmethod
+    def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
+        """Read `rows`, which are in range and may be unsorted, repeated or none, on the calling thread.
+
+        A dense matrix gives a new C-contiguous array of `len(rows)` rows.
+        """
+
+    @abstractmethod
+    def row_sizes(self, rows: Rows) -> Rows:
+        """Give an upper bound on the values that `read` returns for each row, with no values read."""
+
+    def read_order(self, rows: Rows) -> Rows:
+        """Give each row a sort key under which rows that are stored together come together."""
+        return rows
+
+    def provenance(self) -> Provenance | None:
+        """Return what fixes the values, in any process, or None if they can change unnoticed."""
+        return None
+
+    def will_need(self, rows: Rows) -> None:  # noqa: B027
+        """Take the hint that `rows` are about to be read. It costs next to nothing if they are cached."""

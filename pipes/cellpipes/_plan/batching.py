@@ -1,0 +1,144 @@
+"""Cutting a sequence of positions into batches, the same number for every rank."""
+
+import heapq
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from cellpipes._types import Array
+
+_SORTED_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Batching:
+    """The options of `.batch`."""
+
+    size: int
+    drop_last: bool = False
+    min_size: int = 1
+    # Each position's group, from 0, if batches must stay within one.
+    groups: Array | None = field(default=None, repr=False)
+    group_names: tuple[str, ...] = field(default=(), repr=False)
+
+
+class Cut(NamedTuple):
+    """Step `s` of rank `r` is `sequence[starts[r, s] : starts[r, s] + sizes[r, s]]`."""
+
+    sequence: Array
+    starts: Array
+    sizes: Array
+
+
+def count_steps(cells: int, batching: Batching, world_size: int) -> int:
+    """Give each rank's steps over ungrouped cells, or raise if no cut meets the options."""
+    if batching.drop_last:
+        return cells // (batching.size * world_size)
+    steps = -(-cells // (batching.size * world_size))
+    if steps * world_size * batching.min_size > cells:
+        raise ValueError(
+            f"{cells} cells cannot be cut into batches of {batching.min_size} to {batching.size} cells with "
+            f"the same number of steps on {world_size} rank(s): that takes {steps * world_size} batches. "
+            "Pass drop_last=True, or change size, min_size or the number of ranks."
+        )
+    return steps
+
+
+def count_group_batches(group_sizes: Array, batching: Batching, world_size: int) -> Array:
+    """Give each group's batches. Unless some are to be dropped, their sum is a multiple of `world_size`."""
+    if batching.drop_last:
+        return np.asarray(group_sizes // batching.size)
+    counts, most = -(-group_sizes // batching.size), group_sizes // batching.min_size
+    for group in np.flatnonzero(counts > most)[:1]:
+        raise ValueError(
+            f"The {group_sizes[group]} cell(s) of group {batching.group_names[group]} cannot be cut into "
+            f"batches of {batching.min_size} to {batching.size} cells. Lower min_size, change size, "
+            "or leave the group out with .subset()."
+        )
+    lacking = -int(counts.sum()) % world_size
+    roomy = [(-group_sizes[group] / counts[group], group) for group in np.flatnonzero(counts < most)]
+    heapq.heapify(roomy)
+    for _ in range(lacking):
+        if not roomy:
+            raise ValueError(
+                f"{group_sizes.sum()} cells cannot be cut into batches of {batching.min_size} to "
+                f"{batching.size} cells of one group with the same number of steps on {world_size} ranks. "
+                "Change size, min_size or the number of ranks."
+            )
+        _, group = heapq.heappop(roomy)
+        counts[group] += 1
+        if counts[group] < most[group]:
+            heapq.heappush(roomy, (-group_sizes[group] / counts[group], group))
+    return np.asarray(counts)
+
+
+def cut(sequence: Array, batching: Batching, world_size: int, random: np.random.RandomState | None) -> Cut:
+    """Give each rank one stretch of `sequence`, so that it reads its own part of the data.
+
+    `random` interleaves the groups' batches.
+    """
+    if batching.groups is not None:
+        return _cut_groups(sequence, batching.groups, batching, world_size, random)
+    steps = count_steps(len(sequence), batching, world_size)
+    by_step = _batch_sizes(len(sequence), steps * world_size, batching, world_size)
+    sizes = np.ascontiguousarray(by_step.reshape(steps, world_size).T)
+    return Cut(sequence, np.cumsum(sizes).reshape(sizes.shape) - sizes, sizes)
+
+
+def _batch_sizes(cells: int, count: int, batching: Batching, together: int = 1) -> Array:
+    """Give `count` full batches, with as few of the last as possible evened out, `together` at a time."""
+    sizes = np.full(count, batching.size, np.int64)
+    shortfall = count * batching.size - cells
+    if shortfall > 0:
+        evened = -(-shortfall // (batching.size - batching.min_size))
+        evened = -(-evened // together) * together
+        each, larger = divmod(evened * batching.size - shortfall, evened)
+        sizes[-evened:] = each + (np.arange(evened) < larger)
+    return sizes
+
+
+def _cut_groups(
+    sequence: Array, groups: Array, batching: Batching, world_size: int, random: np.random.RandomState | None
+) -> Cut:
+    sequence, group_sizes = _sort_by_group(sequence, groups, len(batching.group_names))
+    counts = count_group_batches(group_sizes, batching, world_size)
+    all_sizes, all_starts = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for cells, count, end in zip(group_sizes, counts, np.cumsum(group_sizes), strict=True):
+        all_sizes.append(_batch_sizes(int(cells), int(count), batching))
+        all_starts.append(end - cells + np.cumsum(all_sizes[-1]) - all_sizes[-1])
+    sizes, starts = np.concatenate(all_sizes), np.concatenate(all_starts)
+
+    # A group's batches keep their order, so that blocks that span two of them are read once.
+    turns = np.repeat(np.arange(len(counts)), counts)
+    if random is not None:
+        random.shuffle(turns)
+    batches = np.empty(len(turns), np.int64)
+    batches[np.argsort(turns, kind="stable")] = np.arange(len(turns))
+    steps = len(batches) // world_size
+    by_rank = batches[: steps * world_size].reshape(world_size, steps)
+    return Cut(sequence, starts[by_rank], sizes[by_rank])
+
+
+def count_members(sequence: Array | None, groups: Array, n_groups: int) -> Array:
+    """Count each group's cells in `sequence`, or among all positions."""
+    sizes = np.zeros(n_groups, np.int64)
+    for start in range(0, len(groups if sequence is None else sequence), _SORTED_AT_ONCE):
+        part = slice(start, start + _SORTED_AT_ONCE)
+        sizes += np.bincount(groups[part if sequence is None else sequence[part]], minlength=n_groups)
+    return sizes
+
+
+def _sort_by_group(sequence: Array, groups: Array, n_groups: int) -> tuple[Array, Array]:
+    """Sort stably, a part at a time: one argsort of an atlas would take gigabytes."""
+    group_sizes = count_members(sequence, groups, n_groups)
+    free = np.cumsum(group_sizes) - group_sizes
+    result = np.empty_like(sequence)
+    for start in range(0, len(sequence), _SORTED_AT_ONCE):
+        part = sequence[start : start + _SORTED_AT_ONCE]
+        labels = groups[part]
+        counts = np.bincount(labels, minlength=n_groups)
+        targets = np.repeat(free - (np.cumsum(counts) - counts), counts) + np.arange(len(part))
+        result[targets] = part[np.argsort(labels, kind="stable")]
+        free += counts
+    return result, group_sizes

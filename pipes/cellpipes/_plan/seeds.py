@@ -1,0 +1,61 @@
+"""Random numbers that follow from a seed and a position."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from cellpipes._kernels.shuffle import continue_shuffle
+from cellpipes._types import Array
+
+# Below this, numpy takes under a millisecond, which is not worth loading a kernel for.
+_FEWEST_FOR_KERNEL = 1 << 15
+_DRAWS_AT_ONCE = 1 << 15
+
+
+def derive_seed(*key: int | str) -> int:
+    """Give 64 bits that depend on every part of `key`, so that no two uses share a stream."""
+    text = "/".join(str(part) for part in key)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def stream(*key: int | str) -> np.random.RandomState:
+    """Give the random stream named by `key`.
+
+    numpy freezes the algorithms of `RandomState` but not those of `Generator`, and a checkpoint must
+    mean the same order after an upgrade.
+    """
+    return np.random.RandomState(np.random.PCG64(derive_seed(*key)))
+
+
+def permutation(count: int, *key: int | str) -> Array:
+    """Return `range(count)` as `stream(*key).shuffle` leaves it. A GPU's loop would wait for that one."""
+    values = np.arange(count, dtype=position_dtype(count))
+    if not _FEWEST_FOR_KERNEL <= count <= 1 << 32:
+        stream(*key).shuffle(values)
+        return values
+    bits, last = np.random.PCG64(derive_seed(*key)), count - 1
+    while last:
+        # numpy takes the low half of each 64 bits first.
+        draws = bits.random_raw(_DRAWS_AT_ONCE // 2).astype("<u8", copy=False).view("<u4")
+        last = continue_shuffle(values, last, draws)
+    return values
+
+
+def digest(values: Array) -> str:
+    """Give a short name to an array of numbers, whatever their width."""
+    wide = "<f8" if values.dtype.kind == "f" else "<i8"
+    summary = hashlib.blake2b(digest_size=8)
+    for start in range(0, len(values), 1 << 20):
+        summary.update(values[start : start + (1 << 20)].astype(wide).tobytes())
+    return summary.hexdigest()
+
+
+def position_dtype(count: int) -> np.dtype[Any]:
+    """Give a type for positions below `count`, with room for a block's overhang."""
+    return np.dtype(np.int32 if count < 1 << 30 else np.int64)
+
+
+def abridge(text: str, limit: int = 200) -> str:
+    """Shorten a description so that different ones stay different."""
+    return text if len(text) <= limit else f"{text[: limit - 20]}... {derive_seed(text):016x}"

@@ -1,0 +1,1 @@
+"""Write any sources as one uncompressed h5ad or h5mu."""

@@ -1,0 +1,75 @@
+"""Copying a matrix into an HDF5 file, a slab of rows at a time."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import h5py
+import numpy as np
+
+from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._matrix.rows import index_dtype
+from cellpipes._repack.tables import tag
+from cellpipes._runtime.resources import PLAIN
+from cellpipes._types import Array, Rows
+from cellpipes._values.canonical import canonical
+
+# Values that are in memory at once.
+SLAB = 1 << 22
+# A slab grows up to this to span a stored chunk, which would otherwise be decoded again and again.
+_LARGEST_SLAB = 1 << 25
+_CHUNK = 1 << 16
+# The most values that 32-bit offsets can address.
+NARROW_OFFSETS = np.iinfo(np.int32).max
+
+# It is told how many rows have just been written.
+Advance = Callable[[int], object]
+
+
+def write_csr(parent: h5py.Group, name: str, matrix: Matrix, advance: Advance) -> None:
+    """Write rows with sorted columns and repeats summed."""
+    group = tag(parent.create_group(name), "csr_matrix")
+    group.attrs["shape"] = matrix.shape
+    sizes = matrix.row_sizes(np.arange(matrix.shape[0]))
+    chunks = (int(np.clip(sizes.sum(), 1, _CHUNK)),)
+    datasets = [
+        group.create_dataset(part, (0,), dtype, maxshape=(None,), chunks=chunks)
+        for part, dtype in (("indices", index_dtype(matrix.shape[1])), ("data", matrix.dtype))
+    ]
+    indptr = np.zeros(matrix.shape[0] + 1, np.int64)
+    for rows in _slabs(matrix, sizes):
+        offsets, *parts = _sparse_rows(matrix, rows)
+        start = indptr[rows[0]]
+        indptr[rows + 1] = start + offsets[1:]
+        for dataset, values in zip(datasets, parts, strict=True):
+            dataset.resize((start + len(values),))
+            dataset[start:] = values
+        advance(len(rows))
+    is_narrow = indptr[-1] <= NARROW_OFFSETS and datasets[0].dtype == np.int32
+    group.create_dataset("indptr", data=indptr.astype(np.int32) if is_narrow else indptr)
+
+
+def write_dense(parent: h5py.Group, name: str, matrix: Matrix, advance: Advance) -> None:
+    dataset = tag(parent.create_dataset(name, matrix.shape, matrix.dtype), "array", "0.2.0")
+    for rows in _slabs(matrix, np.full(matrix.shape[0], matrix.shape[1])):
+        dataset[rows[0] : rows[-1] + 1] = matrix.read(rows)
+        advance(len(rows))
+
+
+def _slabs(matrix: Matrix, sizes: Rows) -> Iterator[Rows]:
+    # Each row counts for one more, so that a slab of empty rows ends too.
+    ends = np.cumsum(sizes + 1)
+    if not len(ends):
+        return
+    size = int(max(SLAB, min(matrix.layout.chunk_rows * ends[-1] / len(ends), _LARGEST_SLAB)))
+    edges = np.unique([0, *ends.searchsorted(np.arange(size, ends[-1], size), side="right"), len(ends)])
+    for start, stop in pairwise(edges):
+        yield np.arange(start, stop)
+
+
+def _sparse_rows(matrix: Matrix, rows: Rows) -> tuple[Array, Array, Array]:
+    found = matrix.read(rows)
+    if isinstance(found, RowSpans):
+        return canonical(found, matrix.shape[1], matrix.name, PLAIN)
+    stored = found != 0
+    offsets = np.concatenate([[0], np.cumsum(stored.sum(axis=1))])
+    return offsets, stored.nonzero()[1].astype(index_dtype(matrix.shape[1])), found[stored]

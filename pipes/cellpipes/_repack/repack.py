@@ -1,0 +1,131 @@
+"""Writing any sources as one uncompressed CSR h5ad or h5mu."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cellpipes._catalog.inputs import read_items
+from cellpipes._catalog.open import Address
+from cellpipes._catalog.pairing import Pairing, pair
+from cellpipes._errors import listing
+from cellpipes._formats.dataset import PLAIN, Item
+from cellpipes._matrix.convert import convert_limit, converting_on_disk
+from cellpipes._repack import choose, layouts, mudata
+from cellpipes._repack.anndata import Writer
+from cellpipes._repack.destination import check_destination, new_hdf5, staged
+
+# The most bytes of converted CSC or mtx data to hold in memory, over all sources.
+_CONVERTED_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Summary:
+    cells: int
+    size: int
+    written: list[str]
+    left_out: list[str]
+    notes: list[str]
+
+
+def repack(
+    sources: Sequence[str | Mapping[str, str]],
+    destination: str,
+    bar: Any,
+    *,
+    matrices: Sequence[str] = (),
+    join: str | None = None,
+    var_names: str | None = None,
+    overwrite: bool = False,
+) -> Summary:
+    """Stack `sources`, each a path or a dict of modalities, into a new file. `bar` is a tqdm bar."""
+    paths = [path for each in sources for path in ([each] if isinstance(each, str) else each.values())]
+    path = check_destination(destination, paths, overwrite=overwrite)
+    items = read_items(list(sources))
+    writer = Writer(join, var_names, bool(matrices), bar)
+    chosen = _choose(writer, items, matrices)
+    writer.left_out += choose.unnamed_parts(sources)
+    keys = list(dict.fromkeys(target.modality for target in chosen if target.modality is not None))
+    is_mudata = _is_mudata(path, keys)
+    kept = [
+        replace(item, modalities={k: item.modalities[k] for k in keys if k in item.modalities})
+        for item in items
+    ]
+    writer.left_out += [f"{item.name} (it lacks {listing(keys)})" for item in kept if not item.modalities]
+    items = [item for item in kept if item.modalities]
+
+    with (
+        staged(path, overwrite=overwrite) as draft,
+        converting_on_disk(draft.parent),
+        _conversion_limit(_CONVERTED_BYTES // len(items)),
+    ):
+        with new_hdf5(draft, mudata.HEADER_BYTES if is_mudata else 0) as file:
+            pairings = [pair(item) for item in items]
+            bar.reset(sum(_n_rows(origin.modality, pairings) for origin in chosen.values()))
+            write = layouts.write_mudata if is_mudata else layouts.write_anndata
+            write(writer, file, items, pairings, chosen, keys)
+            writer.check_var_names()
+        if is_mudata:
+            mudata.write_header(draft, version("cellpipes"))
+    for pairing in pairings:
+        table, rows = pairing.shared or (None, None)
+        if table is not None and rows is not None and (lost := table.n_rows - np.count_nonzero(rows >= 0)):
+            writer.left_out.append(f"{lost:,} cells of {pairing.name} that have no matrix here")
+    cells = sum(pairing.n_cells for pairing in pairings)
+    return Summary(cells, path.stat().st_size, writer.written, writer.left_out, writer.notes)
+
+
+def _choose(writer: Writer, items: list[Item], names: Sequence[str]) -> dict[Address, Address]:
+    """Give the origin of each matrix to write, and note what is left out."""
+    stored = choose.stored_matrices(items)
+    if names:
+        chosen = choose.named_matrices(names, items)
+    else:
+        chosen = {address: address for address in stored if choose.in_every_source(address, items)}
+    reason = "" if names else " (not in every source)"
+    writer.left_out += [f"{address}{reason}" for address in stored if address not in chosen.values()]
+    writer.left_out += dict.fromkeys(name for item in items for name in choose.other_members(item))
+    if not any(target.modality is not None for target in chosen):
+        problem = "no matrix in common" if len(items) > 1 else "no matrix of a modality to write"
+        raise ValueError(f"There is {problem}. The sources hold: {listing(map(str, stored))}.")
+    kept = {target.modality for target in chosen}
+    dropped = dict.fromkeys(key for item in items for key in item.modalities if key not in kept)
+    writer.left_out += [f"obs and var of {key}" for key in dropped]
+    return chosen
+
+
+def _is_mudata(path: Path, keys: list[str]) -> bool:
+    suffix = path.suffix.lower()
+    if suffix == ".h5ad" and len(keys) > 1:
+        raise ValueError(
+            f"An h5ad holds one modality, and there are {listing(keys)}. Write {path.stem}.h5mu, or choose "
+            f"one with --matrix {keys[0]}."
+        )
+    if suffix == ".h5mu" and keys == [PLAIN]:
+        raise ValueError(f"An h5mu needs named modalities. Write {path.stem}.h5ad, or give rna=PATH.")
+    return suffix != ".h5ad" and keys != [PLAIN]
+
+
+@contextmanager
+def _conversion_limit(most: int) -> Iterator[None]:
+    """Have conversions go through the disk sooner than those of `open`, which has only memory."""
+    name = "CELLPIPES_CONVERT_LIMIT"
+    before = os.environ.get(name)
+    os.environ[name] = str(min(convert_limit(), most))
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
+
+
+def _n_rows(key: str | None, pairings: list[Pairing]) -> int:
+    if key is None:
+        return sum(pairing.n_cells for pairing in pairings)
+    return sum(each.modalities[key].table.n_rows for each in pairings if key in each.modalities)

@@ -1,0 +1,69 @@
+"""Getting users' objects to other processes: lambdas included, and with one copy of their arrays."""
+
+import io
+import os
+import pickle
+from multiprocessing import reduction
+from typing import Any
+
+import cloudpickle
+
+from cellpipes._runtime import pickling
+from cellpipes._runtime.buffers import SMALL_BYTES
+from cellpipes._runtime.shared_memory import Mapping, Segment
+from cellpipes._types import Array
+
+
+class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also lists the classes that it meets, since the other process may get copies of them."""
+
+    classes: list[type]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            self.classes.append(value)
+        reduced = pickling.reduce_array(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+class Frozen:
+    """A value in shared memory. Given to a process that is being spawned, it arrives as a `Thawing`."""
+
+    def __init__(self, value: object) -> None:
+        large: list[Array] = []
+
+        def keep_small(buffer: pickle.PickleBuffer) -> bool:
+            raw = pickling.bytes_of(buffer)
+            if raw.size >= SMALL_BYTES:
+                large.append(raw)
+            return raw.size < SMALL_BYTES
+
+        file = io.BytesIO()
+        freezer = _Freezer(file, protocol=5, buffer_callback=keep_small)
+        freezer.classes = []
+        freezer.dump(value)
+        freezer.dump([(kind, id(kind)) for kind in freezer.classes])
+        parts = [pickling.bytes_of(pickle.PickleBuffer(file.getbuffer())), *large]
+        self._spans, size = pickling.lay_out(parts)
+        self.segment = Segment(size)
+        pickling.pack(parts, self._spans, self.segment.array())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Thawing, (reduction.DupFd(self.segment.descriptor), self.segment.size, self._spans)
+
+
+class Thawing:
+    """A frozen value on arrival, which is unpickled when the process is ready to report errors."""
+
+    def __init__(self, descriptor: Any, size: int, spans: list[slice]) -> None:
+        number = descriptor.detach()
+        # As after a fork, a process's changes are its own.
+        self._memory = Mapping(number, size, copy_on_write=True).array()
+        self._spans = spans
+        os.close(number)
+
+    def thaw(self) -> tuple[Any, dict[type, int]]:
+        """Give the value, and the sender's `id` of each class in it."""
+        payload, *buffers = (self._memory[span] for span in self._spans)
+        unpickler = pickle.Unpickler(io.BytesIO(payload.tobytes()), buffers=buffers)
+        return unpickler.load(), dict(unpickler.load())

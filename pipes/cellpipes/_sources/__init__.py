@@ -1,1 +1,0 @@
-"""`Cells`: choosing rows of a source, and reading them as batches."""

@@ -1,0 +1,119 @@
+import itertools
+import pickle
+import re
+import sys
+
+import anndata as ad
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import cellpipes
+from tests.formats.files import (
+    ZARR,
+    assert_reads,
+    counts,
+    raises_changed,
+    write_hdf5,
+    write_zarr,
+)
+
+VALUES = counts()
+pytestmark = pytest.mark.usefixtures("short_pauses")
+
+
+def test_local_paths_are_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    path = write_hdf5(tmp_path / "a b", VALUES)
+    for text in ("~/a b", "a b", "./a b/", path, path.as_uri()):
+        assert list(cellpipes.open(text, source="file").categories["file"]) == [str(path)]
+
+
+@pytest.mark.parametrize("name", ["x.h5ad", "x.zarr"])
+def test_files_as_anndata_writes_them(tmp_path, publish, name):
+    adata = ad.AnnData(sp.csr_matrix(VALUES), obs={"n": np.arange(61)})
+    (adata.write_zarr if name == "x.zarr" else adata.write_h5ad)(tmp_path / name)
+    cells = pickle.loads(pickle.dumps(cellpipes.open(publish(tmp_path / name))))
+    assert cells.obs["n"].tolist() == list(range(61))
+    assert_reads(cells, VALUES)
+
+
+def test_zarr_on_a_server_that_lists_nothing(tmp_path, web):
+    web.lists_folders = False
+    assert_reads(cellpipes.open(web.url(write_zarr(tmp_path / "x", VALUES))), VALUES)
+
+
+def test_only_what_is_asked_for_is_fetched_in_few_requests(tmp_path, web):
+    values = counts((2000, 1000))
+    path = write_hdf5(tmp_path / "x", values, "dense", chunks=None)
+    cells = cellpipes.open(web.url(path) + "?signature=abc")
+    web.requests.clear()
+    sent_to_open = web.bytes_sent
+    assert_reads(cells, values, [*range(100, 140, 2), *range(1500, 1540)])
+    assert len(web.requests) == 2
+    assert web.bytes_sent - sent_to_open < path.stat().st_size / 8
+
+
+@pytest.mark.parametrize("fault", ["drop", "cut", "short", 503, 429])
+@pytest.mark.parametrize("write", [write_hdf5, write_zarr])
+def test_passing_faults_are_retried(tmp_path, web, fault, write):
+    url = web.url(write(tmp_path / "x", VALUES[:15]))
+    web.faults = iter([fault, None, None, fault])
+    cells = cellpipes.open(url)
+    web.faults = iter([fault] * 3)
+    assert_reads(cells, VALUES[:15])
+    assert next(web.faults, None) is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"), [("cut", ConnectionError), (500, ConnectionError), (403, PermissionError)]
+)
+def test_lasting_faults_end_in_an_error(tmp_path, web, fault, error):
+    url = web.url(write_hdf5(tmp_path / "x", VALUES))
+    cells = cellpipes.open(url)
+    web.faults, web.requests = itertools.repeat(fault), []
+    with pytest.raises(error, match=url):
+        cells.fetch(np.array([3]))
+    assert len(web.requests) <= (1 if fault == 403 else 10)
+
+
+def test_server_that_ignores_ranges(tmp_path, web):
+    web.serves_ranges = False
+    sharded = write_zarr(tmp_path / "z", VALUES, **ZARR["v3-sharded-blosc"])
+    for path in (write_hdf5(tmp_path / "x", VALUES), sharded):
+        assert_reads(cellpipes.open(web.url(path)), VALUES)
+
+
+@pytest.mark.parametrize("write", [write_hdf5, write_zarr])
+def test_replaced_on_a_web_server(tmp_path, web, write):
+    cells = cellpipes.open(web.url(write(tmp_path / "x", VALUES)))
+    write(tmp_path / "x", VALUES * 2)
+    with raises_changed("replaced"):
+        cells.fetch(np.array([3]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [write_hdf5, write_zarr])
+def test_replaced_in_a_bucket(tmp_path, s3, write):
+    url = s3.upload(write(tmp_path / "x", VALUES[:9]))
+    cells = cellpipes.open(url)
+    s3.upload(write(tmp_path / "x", VALUES[:10] * 2), url)
+    with raises_changed("replaced"):
+        cells.fetch(np.array([3]))
+
+
+@pytest.mark.slow
+def test_dropped_connections_to_a_bucket(tmp_path, s3):
+    values = counts((100, 1000))
+    cells = cellpipes.open(s3.upload(write_hdf5(tmp_path / "x", values, chunks=None)))
+    s3.proxy.drops = 3
+    assert_reads(cells, values)
+    assert s3.proxy.drops == 0
+
+
+def test_missing_fsspec(tmp_path, web, monkeypatch):
+    url = web.url(write_hdf5(tmp_path / "x", VALUES))
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(ImportError, match=f"{re.escape(url)}.*`remote` extra"):
+        cellpipes.open(url)
