@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe, SequentialSampler
 
 from cellpipes import Loader
-from cellpipes._api.hints import refuse_foreign
+from cellpipes._api.hints import refuse_unknown_options
 from cellpipes._runtime.machine import usable_cpus
 
 try:
@@ -243,7 +243,7 @@ class DataModule(LightningDataModule):
         super().__init__()
         for role, pipes in (("train", train), ("val", val), ("test", test), ("predict", predict)):
             _listed(role, pipes)
-        refuse_foreign(loader_options, type(self).__name__)
+        refuse_unknown_options(loader_options, type(self).__name__)
         inspect.signature(Loader).bind(train, **loader_options)
         self.train, self.val, self.test, self.predict = train, val, test, predict
         self._options = {"workers": workers, **loader_options}

@@ -52,5 +52,5 @@ def test_paired_and_joined_files(tmp_path):
 def test_a_backed_matrix_is_known_to_be_on_disk(tmp_path, backed):
     adata = ad.read_h5ad(save(make(), tmp_path / "a.h5ad"), backed=backed and "r")
     mdata = quietly(mudata.read_h5mu, save(multi(rna=make()), tmp_path / "a.h5mu"), backed=backed)
-    assert open_catalog(adata[[2, 0]]).matrices["X"].layout.in_memory != backed
-    assert open_catalog(mdata).matrices["rna"].layout.in_memory != backed
+    assert open_catalog(adata[[2, 0]]).matrices["X"].read_profile.in_memory != backed
+    assert open_catalog(mdata).matrices["rna"].read_profile.in_memory != backed

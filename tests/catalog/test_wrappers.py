@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 
 from cellpipes._formats.anndata.matrices import as_matrix
-from cellpipes._matrix.matrix import Layout, Matrix, RowSpans
+from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import move_columns, take_columns, take_rows
 from tests.catalog.samples import counts
@@ -37,7 +37,7 @@ class Spans(Matrix):
 
     def __init__(self, indices, name="bad.h5ad:X"):
         self.name, self.shape, self.dtype, self.is_sparse = name, (2, 3), np.dtype("f4"), True
-        self.layout, self.indices, self.hints = Layout(8), indices, []
+        self.read_profile, self.indices, self.hints = ReadProfile(8), indices, []
 
     def read(self, rows, allocate=np.empty):
         return RowSpans(rows * 0, self.row_sizes(rows), self.indices, np.ones(len(self.indices), "f4"), False)
@@ -133,5 +133,5 @@ def test_hints_and_order_reach_the_stored_rows():
 
 def test_many_parts_ask_for_a_window():
     part = as_matrix(counts(2, 2), "m")
-    assert stack([part] * 8, [2] * 8).layout.chunk_rows == 0
-    assert stack([part] * 9, [2] * 9).layout.chunk_rows >= 1
+    assert stack([part] * 8, [2] * 8).read_profile.chunk_rows == 0
+    assert stack([part] * 9, [2] * 9).read_profile.chunk_rows >= 1

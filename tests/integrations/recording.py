@@ -40,7 +40,7 @@ class TrainingRecorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-class Recorder(TrainingRecorder):
+class StatsRecorder(TrainingRecorder):
     def __init__(self):
         super().__init__()
         self.evaluated = []

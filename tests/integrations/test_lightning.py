@@ -11,7 +11,7 @@ import pytest
 
 import cellpipes
 from cellpipes.lightning import DataModule
-from tests.integrations.recording import N_CELLS, Recorder, TrainingRecorder, cells, trainer
+from tests.integrations.recording import N_CELLS, StatsRecorder, TrainingRecorder, cells, trainer
 
 HOOKS = ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"]
 
@@ -36,7 +36,7 @@ def epochs_of(pipe, count):
 )
 @pytest.mark.parametrize("validates", [False, True])
 def test_each_epoch_has_the_order_of_a_plain_loader(tmp_path, options, validates):
-    pipe, model = cells().shuffle().batch(8), Recorder()
+    pipe, model = cells().shuffle().batch(8), StatsRecorder()
     data = DataModule(pipe, cells(10).batch(2) if validates else None)
     trainer(tmp_path, max_epochs=4, **options).fit(model, data)
     limit = options.get("limit_train_batches")
@@ -46,7 +46,7 @@ def test_each_epoch_has_the_order_of_a_plain_loader(tmp_path, options, validates
 
 
 def test_a_second_fit_goes_on_with_the_next_epoch(tmp_path):
-    pipe, model, fitter = cells().shuffle().batch(8), Recorder(), trainer(tmp_path, max_epochs=2)
+    pipe, model, fitter = cells().shuffle().batch(8), StatsRecorder(), trainer(tmp_path, max_epochs=2)
     data = DataModule(pipe)
     fitter.fit(model, data)
     fitter.fit_loop.max_epochs = 3
@@ -55,7 +55,7 @@ def test_a_second_fit_goes_on_with_the_next_epoch(tmp_path):
 
 
 def test_plain_loaders_serve_a_trainer_too(tmp_path):
-    pipe, model = cells().shuffle(0).batch(8), Recorder()
+    pipe, model = cells().shuffle(0).batch(8), StatsRecorder()
     with pipe.loader() as train, cells(6).batch(4).loader() as val:
         trainer(tmp_path, max_epochs=2, num_sanity_val_steps=0).fit(model, train, val)
     assert model.steps == [step for epoch in epochs_of(pipe, 2) for step in epoch]
@@ -63,7 +63,7 @@ def test_plain_loaders_serve_a_trainer_too(tmp_path):
 
 
 def test_validate_test_and_predict(tmp_path):
-    some, model, runner = cells().subset([7, 3, 30]), Recorder(), trainer(tmp_path)
+    some, model, runner = cells().subset([7, 3, 30]), StatsRecorder(), trainer(tmp_path)
     data = DataModule(None, [cells(3).batch(2), cells(2).batch(2)], cells(5).batch(2), some.batch(2))
     runner.validate(model, data, verbose=False)
     runner.test(model, data, verbose=False)
@@ -89,7 +89,7 @@ def test_a_subclass_may_set_and_change_its_pipes(tmp_path):
             self.train = cells(10 * (self.trainer.current_epoch + 1)).batch(8)
             return super().train_dataloader()
 
-    model = Recorder()
+    model = StatsRecorder()
     options = {"reload_dataloaders_every_n_epochs": 1, "num_sanity_val_steps": 0}
     trainer(tmp_path, max_epochs=2, **options).fit(model, Growing(None))
     assert model.epochs == {0: list(range(10)), 1: list(range(20))}
@@ -123,7 +123,7 @@ def test_batches_arrive_whole_in_every_step_and_hook(tmp_path, precision):
 
     pipe = cells().batch(16).attach("object", objects)
     data = type("Data", (DataModule,), hooks)(pipe, pipe, pipe, pipe)
-    model = type("Model", (Recorder,), methods)()
+    model = type("Model", (StatsRecorder,), methods)()
     callback = type("Watcher", (lightning.Callback,), watching)()
     runner = trainer(tmp_path, max_epochs=1, precision=precision, callbacks=[callback])
     runner.fit(model, data)
@@ -141,11 +141,13 @@ def test_a_hook_that_returns_none_is_named(tmp_path, hook, kind):
     bases = (type("Mixin", (), {hook: forget}), DataModule) if kind == "mixin" else (DataModule,)
     members = {"own": {hook: forget}, "mixin": {}, "static": {hook: staticmethod(forget)}}[kind]
     with pytest.raises(TypeError, match=f"Forgetful.{hook} returned None"):
-        trainer(tmp_path, max_epochs=1).fit(Recorder(), type("Forgetful", bases, members)(cells().batch(8)))
+        trainer(tmp_path, max_epochs=1).fit(
+            StatsRecorder(), type("Forgetful", bases, members)(cells().batch(8))
+        )
 
 
 def test_the_models_own_transfer_hooks_still_run(tmp_path):
-    class Shifting(Recorder):
+    class Shifting(StatsRecorder):
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return {**batch, "index": batch["index"] + 100}
 
@@ -160,7 +162,7 @@ def test_loaders_are_closed_at_the_end(tmp_path, workers, fails):
     def running():
         return {*multiprocessing.active_children(), *threading.enumerate()}
 
-    class Watching(Recorder):
+    class Watching(StatsRecorder):
         def on_train_epoch_end(self):
             self.started = running() - before
             self.loaders = [self.trainer.train_dataloader, self.trainer.val_dataloaders]
@@ -182,7 +184,7 @@ def test_loaders_are_closed_at_the_end(tmp_path, workers, fails):
 
 def test_a_used_data_module_can_be_pickled(tmp_path):
     data = DataModule(cells().batch(16))
-    trainer(tmp_path, max_epochs=1).fit(Recorder(), data)
+    trainer(tmp_path, max_epochs=1).fit(StatsRecorder(), data)
     expected = [batch["index"].tolist() for batch in data.train_dataloader()]
     copy = pickle.loads(pickle.dumps(data))
     assert [batch["index"].tolist() for batch in copy.train_dataloader()] == expected
@@ -197,7 +199,7 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(TypeError, match="num_workers"):
         DataModule(cells().batch(), num_workers=2)
     with pytest.raises(ValueError, match="no test pipe"):
-        trainer(tmp_path).test(Recorder(), DataModule(cells().batch()))
+        trainer(tmp_path).test(StatsRecorder(), DataModule(cells().batch()))
 
 
 @pytest.mark.slow
@@ -218,7 +220,7 @@ for extra in ("lightning", "scvi"):
 
 @pytest.mark.parametrize("reload", [0, 1])
 def test_overfitting_repeats_the_same_batches(tmp_path, reload):
-    train, val, model = cells().shuffle().batch(8), cells().shuffle().batch(4), Recorder()
+    train, val, model = cells().shuffle().batch(8), cells().shuffle().batch(4), StatsRecorder()
     options = {"max_epochs": 3, "num_sanity_val_steps": 0, "reload_dataloaders_every_n_epochs": reload}
     trainer(tmp_path, overfit_batches=2, **options).fit(model, DataModule(train, val))
     assert model.steps == epochs_of(train, 1)[0][:2] * 3

@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from cellpipes import Loader
 from cellpipes.lightning import DataModule
-from tests.integrations.recording import N_CELLS, Recorder, cells, trainer
+from tests.integrations.recording import N_CELLS, StatsRecorder, cells, trainer
 
 STEPS = 5
 
@@ -40,7 +40,7 @@ def unseeded(validates=False, **options):
 
 
 def resume(folder, path, data, **options):
-    model = Recorder()
+    model = StatsRecorder()
     trainer(folder, **options).fit(model, data, ckpt_path=path)
     return model
 
@@ -63,7 +63,7 @@ def resume(folder, path, data, **options):
 )
 @pytest.mark.slow
 def test_every_checkpoint_resumes_the_unbroken_run(tmp_path, validates, options):
-    unbroken, saver = Recorder(), SavingEverywhere(tmp_path)
+    unbroken, saver = StatsRecorder(), SavingEverywhere(tmp_path)
     trainer(tmp_path, callbacks=[saver], **options).fit(unbroken, unseeded(validates))
     assert len(saver.saved) >= 12
     for path, taken in saver.saved:
@@ -73,7 +73,7 @@ def test_every_checkpoint_resumes_the_unbroken_run(tmp_path, validates, options)
 
 
 def test_a_run_stopped_by_max_steps_continues_twice(tmp_path):
-    unbroken, steps, path = Recorder(), [], None
+    unbroken, steps, path = StatsRecorder(), [], None
     torch.manual_seed(0)
     trainer(tmp_path, max_steps=22).fit(unbroken, unseeded())
     torch.manual_seed(0)
@@ -86,7 +86,12 @@ def test_a_run_stopped_by_max_steps_continues_twice(tmp_path):
 
 
 def test_a_checkpoint_saved_after_fit(tmp_path):
-    data, first, unbroken, fitter = unseeded(), Recorder(), Recorder(), trainer(tmp_path, max_epochs=1)
+    data, first, unbroken, fitter = (
+        unseeded(),
+        StatsRecorder(),
+        StatsRecorder(),
+        trainer(tmp_path, max_epochs=1),
+    )
     fitter.fit(first, data)
     fitter.save_checkpoint(tmp_path / "after.ckpt")
     trainer(tmp_path, max_epochs=3).fit(unbroken, data)
@@ -98,13 +103,13 @@ def test_a_checkpoint_saved_after_fit(tmp_path):
 
 @pytest.mark.parametrize("taken", [5, 7, 9])
 def test_a_step_that_failed_is_run_again(tmp_path, taken):
-    class Failing(Recorder):
+    class Failing(StatsRecorder):
         def training_step(self, batch, number):
             if len(self.steps) == taken:
                 raise ZeroDivisionError
             return super().training_step(batch, number)
 
-    data, unbroken, saver = unseeded(), Recorder(), OnExceptionCheckpoint(tmp_path)
+    data, unbroken, saver = unseeded(), StatsRecorder(), OnExceptionCheckpoint(tmp_path)
     trainer(tmp_path, max_epochs=3).fit(unbroken, data)
     with pytest.raises(ZeroDivisionError):
         trainer(tmp_path, max_epochs=3, callbacks=[saver], enable_checkpointing=True).fit(Failing(), data)
@@ -113,7 +118,7 @@ def test_a_step_that_failed_is_run_again(tmp_path, taken):
 
 @pytest.fixture
 def unbroken(tmp_path):
-    model = Recorder()
+    model = StatsRecorder()
     trainer(tmp_path, max_epochs=3, callbacks=[SavingEverywhere(tmp_path)]).fit(model, unseeded())
     return model
 
@@ -130,7 +135,7 @@ def test_a_checkpoint_from_the_start_of_an_epoch_skips_no_batch(tmp_path):
         def on_train_epoch_start(self, fitter, model):
             fitter.save_checkpoint(tmp_path / f"{fitter.current_epoch}.ckpt")
 
-    unbroken = Recorder()
+    unbroken = StatsRecorder()
     trainer(tmp_path, max_steps=15, callbacks=[SavingAtStart()]).fit(unbroken, unseeded())
     for epoch in range(2):
         assert (
@@ -147,7 +152,7 @@ def test_an_epoch_ends_with_its_last_cell_on_other_ranks(tmp_path, before, after
 
     options = {"max_epochs": 1, "num_sanity_val_steps": 0}
     saver = SavingEverywhere(tmp_path)
-    trainer(tmp_path, callbacks=[saver], val_check_interval=2, **options).fit(Recorder(), data(before))
+    trainer(tmp_path, callbacks=[saver], val_check_interval=2, **options).fit(StatsRecorder(), data(before))
     resumed = resume(tmp_path, f"{hook}-2.ckpt", data(after), **options)
     with data(after).train.loader(rank=0, world_size=after) as loader:
         loader.load_state_dict(
@@ -158,7 +163,7 @@ def test_an_epoch_ends_with_its_last_cell_on_other_ranks(tmp_path, before, after
 
 
 def test_a_checkpoint_from_a_plain_loader(tmp_path):
-    unbroken = Recorder()
+    unbroken = StatsRecorder()
     with cells().shuffle().batch(8).loader() as loader:
         trainer(tmp_path, max_epochs=3, callbacks=[SavingEverywhere(tmp_path)]).fit(unbroken, loader)
     assert resume(tmp_path, "step-7.ckpt", unseeded(), max_epochs=3).steps == unbroken.steps[7:]
@@ -174,8 +179,8 @@ def test_another_pipe_is_refused_in_an_epoch_and_allowed_between_epochs(tmp_path
 
 
 def test_testing_a_checkpoint_does_not_move_a_later_fit(tmp_path, unbroken):
-    data, model = DataModule(cells().shuffle(3).batch(8), test=cells(2).batch()), Recorder()
-    trainer(tmp_path).test(Recorder(), data, ckpt_path="step-7.ckpt", verbose=False)
+    data, model = DataModule(cells().shuffle(3).batch(8), test=cells(2).batch()), StatsRecorder()
+    trainer(tmp_path).test(StatsRecorder(), data, ckpt_path="step-7.ckpt", verbose=False)
     trainer(tmp_path, max_epochs=1).fit(model, data)
     assert model.steps == [batch["index"].tolist() for batch in cells().shuffle(3).batch(8)]
 
@@ -207,7 +212,7 @@ class SizedRotating(Rotating):
     ids=["unsized sampler", "sampler", "foreign stage"],
 )
 def test_a_pipe_with_no_position_trains_and_resumes_between_epochs(tmp_path, make):
-    unbroken = Recorder()
+    unbroken = StatsRecorder()
     trainer(tmp_path, max_epochs=4, callbacks=[SavingEverywhere(tmp_path)]).fit(unbroken, DataModule(make()))
     with Loader(make()) as loader:
         assert unbroken.steps == [batch["index"].tolist() for _ in range(4) for batch in loader]

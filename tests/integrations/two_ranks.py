@@ -10,18 +10,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from cellpipes.lightning import DataModule
-from tests.integrations.recording import Recorder, cells, trainer
+from tests.integrations.recording import StatsRecorder, cells, trainer
 
 # Of 9 in an epoch, where two devices take 5.
 ONE_DEVICE_STEPS = (1, 3, 7, 14)
 
 
-class Parallel(Recorder):
+class Parallel(StatsRecorder):
     def configure_model(self):
         """ModelParallelStrategy asks for this."""
 
 
-def fit(folder, checkpoint=None, kind=Recorder, **options):
+def fit(folder, checkpoint=None, kind=StatsRecorder, **options):
     model, data = kind(), DataModule(cells(45).shuffle().batch(5), cells(11).batch(4))
     trainer(folder, max_epochs=3, num_sanity_val_steps=0, **options).fit(model, data, ckpt_path=checkpoint)
     return {"steps": model.steps, "epochs": list(model.epochs.values()), "evaluated": model.evaluated}

@@ -6,8 +6,8 @@ import scipy.sparse
 import torch
 
 from cellpipes._matrix.matrix import RowSpans
-from cellpipes._runtime.resources import PLAIN, Resources
-from cellpipes._runtime.threads import Threads
+from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
+from cellpipes._runtime.threads import ThreadPool
 from cellpipes._values.canonical import canonical
 from cellpipes._values.csr import densify_spans
 
@@ -42,7 +42,7 @@ def summed(matrix):
 
 
 def assert_canonical_equals(spans, expected):
-    indptr, indices, data = canonical(spans, expected.shape[1], "test", PLAIN, may_widen=True)
+    indptr, indices, data = canonical(spans, expected.shape[1], "test", DEFAULT_RESOURCES, may_widen=True)
     expected = summed(expected)
     np.testing.assert_array_equal(indptr, expected.indptr)
     np.testing.assert_array_equal(indices, expected.indices)
@@ -63,7 +63,7 @@ def test_every_index_and_value_type(index_type, value_type):
         width = int(rng.integers(1, 127))
         spans, expected = messy_rows(rng, width, index_type, value_type, repeats=trial % 2 == 0)
         before = spans.indices.copy(), spans.data.copy()
-        dense = densify_spans(spans, width, "test", torch.float32, PLAIN)
+        dense = densify_spans(spans, width, "test", torch.float32, DEFAULT_RESOURCES)
         whole = summed(expected) if expected.dtype.kind in "iu" else expected
         np.testing.assert_array_equal(dense.numpy(), whole.toarray().astype(np.float32))
         assert_canonical_equals(spans, expected)
@@ -76,7 +76,7 @@ def test_every_output_type(dtype):
     rng = np.random.default_rng(1)
     for _ in range(10):
         spans, expected = messy_rows(rng, 50)
-        dense = densify_spans(spans, 50, "test", dtype, PLAIN)
+        dense = densify_spans(spans, 50, "test", dtype, DEFAULT_RESOURCES)
         assert torch.equal(dense, torch.from_numpy(expected.toarray()).to(dtype))
 
 
@@ -94,7 +94,7 @@ def test_outputs_larger_than_the_cache_over_dirty_buffers(width, rows, dtype):
     few, reference = messy_rows(rng, width, rows=40, repeats=False)
     chosen = rng.integers(0, len(few.starts), rows)
     spans = few._replace(starts=few.starts[chosen], ends=few.ends[chosen])
-    threads = Threads(3)
+    threads = ThreadPool(3)
     dirty = Resources(lambda shape, dtype: np.full(shape, 7, dtype), threads.split)
     dense = densify_spans(spans, width, "test", dtype, dirty)
     threads.close()
@@ -115,4 +115,4 @@ def test_a_column_out_of_range_is_named_and_nothing_is_written_outside(wrong, pl
         densify_spans(spans, 5, "file/X", torch.float32, between_guards)
     assert (guarded[[0, 2]] == 9).all()
     with pytest.raises(ValueError, match=f"column index {wrong},"):
-        canonical(spans, 5, "file/X", PLAIN)
+        canonical(spans, 5, "file/X", DEFAULT_RESOURCES)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cellpipes._plan.batching import Batching
-from cellpipes._plan.epoch import Leg, Plan
+from cellpipes._plan.epoch import EpochSegment, Plan
 from cellpipes._plan.order import PLAN_VERSION, Order
 from cellpipes._plan.seeds import stream
 
@@ -90,7 +90,7 @@ def test_resuming_gives_the_same_batches_and_other_ranks_finish_the_epoch():
                 assert batches_of(plan, 1, world_size, legs, stop) == [batches[stop:] for batches in ranks]
                 assert sorted(seen + flat(ranks)) == whole
                 seen += flat(ranks, stop)
-                legs += (Leg(world_size, stop),)
+                legs += (EpochSegment(world_size, stop),)
         except ValueError:  # Too few cells are left for these ranks.
             continue
         finished += 1
@@ -136,7 +136,7 @@ GOLDEN = {
     "uniform": (Order("shuffle", 7), Batching(4), ()),
     "blocks": (Order("shuffle", 7, 2, 8), Batching(4), ()),
     "groups": (Order("shuffle", 7, 2, 8), GROUPS, ()),
-    "resized": (Order("shuffle", 7, 2, 8), Batching(2), (Leg(3, 1),)),
+    "resized": (Order("shuffle", 7, 2, 8), Batching(2), (EpochSegment(3, 1),)),
     "sample": (Order("sample", 7, draws=8), Batching(4), ()),
     "weighted": (Order("sample", 7, draws=8, cumulative_weights=np.arange(14.0).cumsum()), Batching(4), ()),
 }

@@ -7,12 +7,12 @@ import pytest
 
 from cellpipes._io.descriptors import release_files
 from cellpipes._runtime.machine import usable_cpus
-from cellpipes._runtime.threads import Threads
+from cellpipes._runtime.threads import ThreadPool
 
 
 @pytest.fixture
 def threads():
-    pool = Threads(3)
+    pool = ThreadPool(3)
     yield pool
     pool.close()
 
@@ -26,7 +26,7 @@ def test_results_and_errors_come_back(threads):
 
 def test_a_cancelled_task_never_runs_and_closing_ends_the_threads():
     before, ran, gate = set(threading.enumerate()), [], threading.Event()
-    pool = Threads(1)
+    pool = ThreadPool(1)
     pool.submit(gate.wait)
     assert pool.submit(ran.append, "cancelled").cancel()
     gate.set()

@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from cellpipes._datapipes.opaque import Sealed
+from cellpipes._datapipes.opaque import Opaque
 
 
 def tensors(length):
@@ -78,7 +78,7 @@ def test_a_class_made_in_the_worker_is_named():
 
 
 def test_a_sealed_value_is_shared_by_copies_and_carried_by_pickles():
-    sealed = Sealed((np.arange(3), lambda: 5))
+    sealed = Opaque((np.arange(3), lambda: 5))
     assert copy.deepcopy([sealed])[0] is sealed
     values, function = pickle.loads(pickle.dumps(sealed)).value
     assert (values.tolist(), function()) == ([0, 1, 2], 5)

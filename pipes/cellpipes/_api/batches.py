@@ -16,7 +16,7 @@ from cellpipes._api.feature_arguments import find_features, find_scale
 from cellpipes._api.hints import with_hints
 from cellpipes._api.loader import Loader
 from cellpipes._datapipes.dataset import PipeDataset
-from cellpipes._datapipes.nodes import Chain, Origin, unchain
+from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
 from cellpipes._stages import transforms
@@ -35,8 +35,8 @@ H = TypeVar("H", bound=pinning.Handler)
 
 
 def _feed_of(pipe: object) -> DescribedFeed | None:
-    root, _ = unchain(pipe)
-    feed = root.feed.value if isinstance(root, Origin) else None
+    root, _ = flatten(pipe)
+    feed = root.feed.value if isinstance(root, SourceNode) else None
     return feed if isinstance(feed, DescribedFeed) else None
 
 
@@ -47,10 +47,10 @@ def _schema_of(pipe: object) -> Schema:
             "other iterable in torch.utils.data.datapipes.iter.IterableWrapper."
         )
     feed = _feed_of(pipe)
-    return schemas_along(feed.schema if feed else Schema(), unchain(pipe)[1])[-1]
+    return schemas_along(feed.schema if feed else Schema(), flatten(pipe)[1])[-1]
 
 
-class Batches(Chain):
+class Batches(StageNode):
     """An `IterDataPipe` of batches. Each stage returns a new pipe, and leaves this one as it is.
 
     Parameters
@@ -64,7 +64,7 @@ class Batches(Chain):
         super().__init__(pipe)
 
     def __repr__(self) -> str:
-        root, stages = unchain(self)
+        root, stages = flatten(self)
         return describe.describe(_feed_of(self) or root, stages, _schema_of(self))
 
     __str__ = __repr__
@@ -148,7 +148,7 @@ class Batches(Chain):
         """
         if not callable(fn):
             raise TypeError(f".map() takes a function, not {type(fn).__name__}.")
-        return self._then(MapStage(fn, rng, sum(isinstance(stage, MapStage) for stage in unchain(self)[1])))
+        return self._then(MapStage(fn, rng, sum(isinstance(stage, MapStage) for stage in flatten(self)[1])))
 
     def attach(self, key: str, objects: Any) -> "Batches":
         """Add the list `[objects[i] for i in batch["index"]]`, in the training process and with no copy.
@@ -208,7 +208,7 @@ class Batches(Chain):
 
     def _then(self, stage: Stage) -> "Batches":
         pipe = object.__new__(Batches)
-        Chain.__init__(pipe, self, stage)
+        StageNode.__init__(pipe, self, stage)
         return pipe
 
     def _target(self, key: str, out: str | None, stage: str) -> str:
@@ -224,11 +224,11 @@ class Batches(Chain):
         def __getattr__(self, name: str) -> Any:
             if name in vars(Batches):
                 return object.__getattribute__(self, name)  # Raises the property's own error again.
-            if name not in describe.SLIPS or (name != "pin_memory" and _feed_of(self) is None):
+            if name not in describe.MISUSE_HINTS or (name != "pin_memory" and _feed_of(self) is None):
                 return super().__getattr__(name)
 
             def refuse(*arguments: Any, **options: Any) -> NoReturn:
-                raise TypeError(f".{name}() {describe.SLIPS[name].format(name=name)}")
+                raise TypeError(f".{name}() {describe.MISUSE_HINTS[name].format(name=name)}")
 
             return refuse
 
@@ -247,7 +247,9 @@ class Densify(Batches):
             if not isinstance(key, str | int):
                 raise TypeError(f'{key!r} is not a key. Write .densify("a", "b", dtype=...).')
             schema.require_matrix(key, "densify")
-        Chain.__init__(self, pipe, DensifyStage(keys or tuple(schema.matrices), dtype, everything=not keys))
+        StageNode.__init__(
+            self, pipe, DensifyStage(keys or tuple(schema.matrices), dtype, everything=not keys)
+        )
 
 
 class PinMemory(Batches):
@@ -269,7 +271,7 @@ class PinMemory(Batches):
         for kind, handler in (handlers or {}).items():
             if not isinstance(kind, type) or not callable(handler):
                 raise TypeError(f"handlers maps types to functions, not {kind!r} to {handler!r}.")
-        Chain.__init__(self, pipe, PinStage(dict(handlers or {}), _schema_of(pipe).is_complete))
+        StageNode.__init__(self, pipe, PinStage(dict(handlers or {}), _schema_of(pipe).is_complete))
 
     @staticmethod
     def register(kind: type) -> Callable[[H], H]:

@@ -17,8 +17,8 @@ from cellpipes._api.batches import Batches
 from cellpipes._api.collect import collect
 from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.hints import with_hints
-from cellpipes._datapipes.nodes import Origin
-from cellpipes._datapipes.opaque import Sealed
+from cellpipes._datapipes.nodes import SourceNode
+from cellpipes._datapipes.opaque import Opaque
 from cellpipes._engine.feed import Feed
 from cellpipes._feeds import feeds
 from cellpipes._feeds.selection import Selection
@@ -348,4 +348,4 @@ def _drawn(seed: Seed) -> set[str]:
 
 
 def _pipe_from(feed: Feed) -> Batches:
-    return Batches(Origin(Sealed(feed, changes=not feed.is_constant)))
+    return Batches(SourceNode(Opaque(feed, changes=not feed.is_constant)))

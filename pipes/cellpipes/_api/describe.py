@@ -19,7 +19,7 @@ from cellpipes._values.operations import Operation
 from cellpipes._values.row_pass import plan_pass
 
 _ON_CELLS = "works on cells, before .batch(): write cells.{name}(...).batch(256)."
-SLIPS = {
+MISUSE_HINTS = {
     **dict.fromkeys(("shuffle", "sample", "subset", "assign", "cache"), _ON_CELLS),
     "split": "works on cells, before .batch(): write train, test = cells.split(...), and batch each.",
     **dict.fromkeys(("batch", "batch_from"), "is called once, and this pipe is already batched."),
@@ -32,7 +32,7 @@ SLIPS = {
 def describe(source: object, stages: Sequence[Stage], schema: Schema) -> str:
     feed = source if isinstance(source, DescribedFeed) else None
     lines = feed.describe() if feed else [type(source).__name__]
-    shared_out = feed is not None or external.is_shared_out(source)
+    shared_out = feed is not None or external.is_sharded(source)
     is_routed = (
         feed is not None and isinstance(feed.reader, CellReader) and find_device_route(feed.reader, stages)
     )

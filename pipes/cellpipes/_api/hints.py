@@ -30,7 +30,7 @@ _REMEDIES = {
 }
 
 
-def refuse_foreign(options: Iterable[str], caller: str) -> None:
+def refuse_unknown_options(options: Iterable[str], caller: str) -> None:
     for name in options:
         if name in _REMEDIES:
             raise TypeError(f"{caller}() takes no {name}=. {_REMEDIES[name]}")
@@ -43,7 +43,7 @@ def with_hints(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def checked(*arguments: P.args, **options: P.kwargs) -> T:
-        refuse_foreign((name for name in options if name not in own), caller)
+        refuse_unknown_options((name for name in options if name not in own), caller)
         return function(*arguments, **options)
 
     return checked

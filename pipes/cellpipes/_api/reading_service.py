@@ -11,7 +11,7 @@ from torch.utils.data import IterDataPipe
 from cellpipes._api.hints import with_hints
 from cellpipes._datapipes.dataloader2 import DemandDrivenService
 from cellpipes._datapipes.session import Session
-from cellpipes._engine.engine import Staffing
+from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.ranks import Sharding
 
 if TYPE_CHECKING:
@@ -53,12 +53,12 @@ class ReadingService(DemandDrivenService):
         if start_method not in (None, *methods):
             raise ValueError(f"start_method must be one of {methods}, not {start_method!r}.")
         super().__init__(workers, start_method)
-        self._staffing = Staffing(workers, threads, start_method, timeout)
+        self._options = ExecutionOptions(workers, threads, start_method, timeout)
         self._sharding = Sharding.of(rank, world_size, group, mesh, mesh_dims)
 
     def initialize(self, datapipe: IterDataPipe[Any]) -> Session:
         """Take over a graph. Its workers start with the first epoch."""
-        self._session = Session(datapipe, self._staffing, self._sharding)
+        self._session = Session(datapipe, self._options, self._sharding)
         return self._session
 
     def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> None:

@@ -16,7 +16,7 @@ from cellpipes._matrix.matrix import Matrix
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.progress import progress_bar
 from cellpipes._runtime.resources import Resources
-from cellpipes._runtime.threads import Task, Threads
+from cellpipes._runtime.threads import Task, ThreadPool
 from cellpipes._types import Array, Rows
 from cellpipes._values.packed import pack
 
@@ -98,7 +98,7 @@ class Build:
         return _Part(slots, offsets, sizes, checksums, buffer[: offsets[-1]])
 
     def _pack_all(self, parts: list[Rows], n_threads: int) -> Iterator[_Part]:
-        threads, resources = Threads(n_threads), Resources(BufferPool().allocate)
+        threads, resources = ThreadPool(n_threads), Resources(BufferPool().allocate)
         pending: deque[Task] = deque()
         try:
             for slots in parts:

@@ -11,7 +11,7 @@ from cellpipes._io.files import LocalFile
 from cellpipes._io.guarded_map import GuardedMap
 from cellpipes._kernels import packing
 from cellpipes._matrix.arrays import Header
-from cellpipes._matrix.matrix import Layout, Matrix, Provenance, RowSpans
+from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans
 from cellpipes._matrix.uncompressed import PlainArray
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array, Rows
@@ -50,7 +50,7 @@ class PackedMatrix(Matrix):
         self.packed_bytes = int(directory.n_bytes.sum(dtype=np.int64))
         sparse_bytes = self.stored_values * (self.dtype.itemsize + 4) / max(len(directory.sizes), 1)
         row_bytes = sparse_bytes if self.is_sparse else self.shape[1] * self.dtype.itemsize
-        self.layout = Layout(row_bytes, in_memory=in_memory)
+        self.read_profile = ReadProfile(row_bytes, in_memory=in_memory)
         self.directory = directory
         self._rows = rows
         self._provenance = source.provenance()

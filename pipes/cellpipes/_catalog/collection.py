@@ -11,7 +11,7 @@ from cellpipes._catalog.catalog import Catalog, Column
 from cellpipes._catalog.encoding import encode_column
 from cellpipes._catalog.features import Features, name_bytes
 from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
-from cellpipes._catalog.options import Request
+from cellpipes._catalog.options import ObsOptions
 from cellpipes._catalog.pairing import Pairing
 from cellpipes._errors import choices
 from cellpipes._matrix.matrix import Matrix
@@ -53,24 +53,24 @@ class Collection(Catalog):
 
     def __init__(
         self,
-        request: Request,
+        options: ObsOptions,
         pairings: list[Pairing],
         elements: dict[str, str],
         matrices: dict[str, Matrix],
         features: dict[str, Features],
         present: dict[str, Array],
     ) -> None:
-        self._request, self._pairings, self._elements, self._features = request, pairings, elements, features
+        self._options, self._pairings, self._elements, self._features = options, pairings, elements, features
         self._fingerprint: dict[str, str] | None = None
         self.n_cells = sum(pairing.n_cells for pairing in pairings)
         self.matrices, self.present = matrices, present
         self.var = ByMatrix(features, Features.var)
         self.measured = ByMatrix(features, Features.measured)
-        known = self.obs_names() if request.categories else []
-        for name in request.categories:
+        known = self.obs_names() if options.categories else []
+        for name in options.categories:
             if name not in known:
                 raise KeyError(f"categories= names {name!r}, which is not a column. {choices(name, known)}")
-        self.columns = {key: self._encode(key) for key in request.column_keys}
+        self.columns = {key: self._encode(key) for key in options.column_keys}
 
     def barcodes(self) -> pd.Index:
         return pd.Index(np.concatenate([pairing.barcodes() for pairing in self._pairings]))
@@ -79,16 +79,16 @@ class Collection(Catalog):
         return list(dict.fromkeys(name for pairing in self._pairings for name in column_names(pairing)))
 
     def obs_names(self) -> list[str]:
-        return list(dict.fromkeys([*self._stored_names(), *self._request.column_keys]))
+        return list(dict.fromkeys([*self._stored_names(), *self._options.column_keys]))
 
     def obs_series(self, name: str) -> pd.Series:
-        if name == self._request.source:
+        if name == self._options.source:
             return self._source().rename(name)
-        column = self._request.obs.get(name, name)
+        column = self._options.obs.get(name, name)
         series = stack_column(self._pairings, column)
         if series is None:
             where = self._pairings[0].name + (" or the other items" if len(self._pairings) > 1 else "")
-            names = self._stored_names() if name in self._request.obs else self.obs_names()
+            names = self._stored_names() if name in self._options.obs else self.obs_names()
             raise KeyError(f"There is no obs column {column!r} in {where}. {choices(column, names)}")
         return series.rename(name)
 
@@ -96,23 +96,23 @@ class Collection(Catalog):
         names = pd.Index([pairing.name for pairing in self._pairings])
         if not names.is_unique:
             names = pd.Index([f"{name} (item {i})" for i, name in enumerate(names)])
-        items = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
-        codes = np.repeat(items, [pairing.n_cells for pairing in self._pairings])
+        datasets = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
+        codes = np.repeat(datasets, [pairing.n_cells for pairing in self._pairings])
         return pd.Series(pd.Categorical.from_codes(codes, names))
 
     def obs_column(self, name: str) -> Column:
         return self.columns[name] if name in self.columns else self._encode(name)
 
     def _encode(self, name: str) -> Column:
-        request = self._request
-        categories = request.categories.get(name, request.categories.get(request.obs.get(name, name)))
-        return encode_column(self.obs_series(name), name, categories=categories, unknown=request.unknown)
+        options = self._options
+        categories = options.categories.get(name, options.categories.get(options.obs.get(name, name)))
+        return encode_column(self.obs_series(name), name, categories=categories, unknown=options.unknown)
 
     def obs(self) -> pd.DataFrame:
         stored = stack_all_columns(self._pairings, self._stored_names())
-        columns = stored | {key: stored[name] for key, name in self._request.obs.items()}
-        if self._request.source is not None:
-            columns[self._request.source] = self._source()
+        columns = stored | {key: stored[name] for key, name in self._options.obs.items()}
+        if self._options.source is not None:
+            columns[self._options.source] = self._source()
         return pd.DataFrame({name: series.array for name, series in columns.items()}, index=self.barcodes())
 
     def fingerprint(self) -> dict[str, str]:

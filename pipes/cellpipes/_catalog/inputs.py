@@ -12,7 +12,7 @@ from cellpipes._errors import listing, reading
 from cellpipes._formats import nodes
 from cellpipes._formats.anndata.objects import from_anndata, from_mudata
 from cellpipes._formats.anndata.stored import read_anndata, read_mudata
-from cellpipes._formats.dataset import PLAIN, Item, Modality
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.detect import open_container
 from cellpipes._formats.mtx.folder import read_mtx_folder
 from cellpipes._formats.roots import root_of
@@ -24,46 +24,50 @@ CONTAINER_READERS = (read_mudata, read_anndata, read_tenx)
 FORMATS = "h5ad, h5mu, AnnData or MuData zarr, Cell Ranger h5, and 10x mtx folders"
 
 
-def read_items(data: Any) -> list[Item]:
+def read_datasets(data: Any) -> list[Dataset]:
     """Read the structure of everything in `data`, and no matrix. Either all items are plain, or none is."""
     if not _is_list(data):
-        return [read_item(data)]
-    items = [read_item(each, f" {i}") for i, each in enumerate(data)]
-    if not items:
+        return [read_dataset(data)]
+    datasets = [read_dataset(each, f" {i}") for i, each in enumerate(data)]
+    if not datasets:
         raise ValueError("The list to open is empty. If it comes from a glob, check the pattern.")
-    names = list(dict.fromkeys(key for item in items for key in item.modalities if key != PLAIN))
-    plain = [item for item in items if item.is_plain]
+    names = list(
+        dict.fromkeys(key for dataset in datasets for key in dataset.modalities if key != NO_MODALITY)
+    )
+    plain = [dataset for dataset in datasets if dataset.is_plain]
     if not plain or not names:
-        return items
+        return datasets
     if len(names) > 1:
         raise ValueError(
             f"{plain[0].name} has no modalities, but other items of the list have {listing(names)}. "
             f"Say which it is by giving it as a dict: {{{names[0]!r}: ...}}."
         )
     return [
-        replace(item, modalities={names[0]: item.modalities[PLAIN]}) if item.is_plain else item
-        for item in items
+        replace(dataset, modalities={names[0]: dataset.modalities[NO_MODALITY]})
+        if dataset.is_plain
+        else dataset
+        for dataset in datasets
     ]
 
 
-def read_item(data: Any, number: str = "") -> Item:
+def read_dataset(data: Any, number: str = "") -> Dataset:
     """Read the structure of one path, URL, object or dict. `number` tells objects apart in messages."""
     if isinstance(data, str | os.PathLike):
-        item = _read_location(Location(data))
+        dataset = _read_location(Location(data))
     elif _is_mudata(data):
-        item = from_mudata(data, f"MuData{number}")
+        dataset = from_mudata(data, f"MuData{number}")
     elif isinstance(data, AnnData):
-        item = from_anndata(data, f"AnnData{number}")
+        dataset = from_anndata(data, f"AnnData{number}")
     elif isinstance(data, Mapping) and not nodes.is_group(data):
-        item = _read_dict(data, number)
+        dataset = _read_dict(data, number)
     else:
         raise TypeError(
             f"Cannot open a {type(data).__name__}. Give a path or URL, an AnnData, a MuData, a dict of "
             "modalities, or one flat list of these. Wrap a bare matrix in anndata.AnnData(matrix)."
         )
-    if not item.modalities:
-        raise ValueError(f"{item.name} has no modality.")
-    return item
+    if not dataset.modalities:
+        raise ValueError(f"{dataset.name} has no modality.")
+    return dataset
 
 
 def _is_mudata(data: Any) -> bool:
@@ -79,17 +83,17 @@ def _is_list(data: Any) -> bool:
     return isinstance(data, Iterable) and not hasattr(data, "read")
 
 
-def _read_location(location: Location) -> Item:
+def _read_location(location: Location) -> Dataset:
     container = open_container(location)
     if container is None:
-        if item := read_mtx_folder(location):
-            return item
+        if dataset := read_mtx_folder(location):
+            return dataset
         hint = _what_it_is(location)
         raise ValueError(f"{location.name} is not in a known format. {hint}These are read: {FORMATS}.")
     with reading(container.name), root_of(container) as root:
         for reader in CONTAINER_READERS:
-            if item := reader(container, root):
-                return item
+            if dataset := reader(container, root):
+                return dataset
         raise ValueError(
             f"{container.name} has no obs, mod or Cell Ranger matrix: it holds {listing(root, 10)}. "
             f"These are read: {FORMATS}."
@@ -115,7 +119,7 @@ def _what_it_is(location: Location) -> str:
     return ""
 
 
-def _read_dict(data: Mapping[Any, Any], number: str) -> Item:
+def _read_dict(data: Mapping[Any, Any], number: str) -> Dataset:
     modalities: dict[str, Modality] = {}
     names = []
     for key, value in data.items():
@@ -128,12 +132,14 @@ def _read_dict(data: Mapping[Any, Any], number: str) -> Item:
                 f"The modality {key!r} is a list. To stack paired samples, give a list of dicts: "
                 '[{"rna": rna1, "atac": atac1}, {"rna": rna2, "atac": atac2}].'
             )
-        item = read_item(value, f"{number} {key!r}")
-        if len(item.modalities) > 1 and key not in item.modalities:
+        dataset = read_dataset(value, f"{number} {key!r}")
+        if len(dataset.modalities) > 1 and key not in dataset.modalities:
             raise KeyError(
-                f"{item.name} has no modality {key!r}. Use one of its own as the key: "
-                f"{listing(item.modalities)}."
+                f"{dataset.name} has no modality {key!r}. Use one of its own as the key: "
+                f"{listing(dataset.modalities)}."
             )
-        modalities[key] = take_modality(item, key if key in item.modalities else next(iter(item.modalities)))
-        names.append(item.name)
-    return Item(" + ".join(names) or "The dict", modalities)
+        modalities[key] = take_modality(
+            dataset, key if key in dataset.modalities else next(iter(dataset.modalities))
+        )
+        names.append(dataset.name)
+    return Dataset(" + ".join(names) or "The dict", modalities)

@@ -7,18 +7,20 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._catalog.encoding import as_labels, exceeds_float64, is_numeric, unbox
-from cellpipes._catalog.pairing import Pairing, Placed
+from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, listing
-from cellpipes._formats.dataset import PLAIN
+from cellpipes._formats.dataset import NO_MODALITY
 from cellpipes._types import Array
 
 
 def column_names(pairing: Pairing) -> list[str]:
     """List every name that `read_column` finds: global, bare, then with the modality."""
     tables = {key: placed.table for key, placed in pairing.modalities.items()}
-    names = [] if pairing.shared is None else list(pairing.shared.table.columns)
+    names = [] if pairing.global_part is None else list(pairing.global_part.table.columns)
     names += [column for table in tables.values() for column in table.columns]
-    names += [f"{key}:{column}" for key, table in tables.items() if key != PLAIN for column in table.columns]
+    names += [
+        f"{key}:{column}" for key, table in tables.items() if key != NO_MODALITY for column in table.columns
+    ]
     return list(dict.fromkeys(names))
 
 
@@ -27,25 +29,25 @@ def read_column(pairing: Pairing, name: str) -> pd.Series | None:
     # The modality's own column comes before a global one of that spelling, which is a copy and may be stale.
     for key, placed in pairing.modalities.items():
         column = name.removeprefix(f"{key}:")
-        if key != PLAIN and column != name and column in placed.table.columns:
+        if key != NO_MODALITY and column != name and column in placed.table.columns:
             return _merge([placed], column, pairing)
     holders = [placed for placed in pairing.modalities.values() if name in placed.table.columns]
-    shared = pairing.shared
-    if shared is None or name not in shared.table.columns:
+    global_part = pairing.global_part
+    if global_part is None or name not in global_part.table.columns:
         return _merge(holders, name, pairing) if holders else None
     if pairing.unclear_barcode is not None:
         raise ConflictError(
-            f"{shared.table.name}/{name} cannot be matched to the cells, since the barcode "
+            f"{global_part.table.name}/{name} cannot be matched to the cells, since the barcode "
             f"{pairing.unclear_barcode!r} repeats. Make the barcodes unique, or name a modality's column."
         )
-    if holders and shared.rows is not None and (shared.rows < 0).any():
+    if holders and global_part.rows is not None and (global_part.rows < 0).any():
         # Modalities know the cells that the global table lacks, if they mean the same by the name.
         with suppress(ConflictError):
-            return _merge([shared, *holders], name, pairing)
-    return _merge([shared], name, pairing)
+            return _merge([global_part, *holders], name, pairing)
+    return _merge([global_part], name, pairing)
 
 
-def _merge(holders: list[Placed], name: str, pairing: Pairing) -> pd.Series:
+def _merge(holders: list[AlignedTable], name: str, pairing: Pairing) -> pd.Series:
     """Give each cell the value that its tables agree on."""
     pieces = [table.column(name) for table, _ in holders]
     if len(holders) == 1:

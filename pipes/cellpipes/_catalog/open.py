@@ -8,11 +8,11 @@ import numpy as np
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.collection import Collection
 from cellpipes._catalog.features import join_features
-from cellpipes._catalog.inputs import read_items
-from cellpipes._catalog.options import Names, by_key, check_keys, make_request, var_column_of_each
-from cellpipes._catalog.pairing import Pairing, Placed, pair
+from cellpipes._catalog.inputs import read_datasets
+from cellpipes._catalog.options import Names, by_key, check_keys, obs_options, var_column_of_each
+from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
 from cellpipes._errors import choices, listing
-from cellpipes._formats.dataset import PLAIN, Element, Item, check_is_matrix_path
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import take_rows
 from cellpipes._types import Array
@@ -42,20 +42,22 @@ def open_catalog(
     """Open `data`, with the options of `cellpipes.open`."""
     if join not in (None, "inner", "outer"):
         raise ValueError(f'join= must be "inner" or "outer", not {join!r}.')
-    request = make_request(obs, source, categories, unknown)
-    items = read_items(data)
-    var_columns = var_column_of_each(var_names, len(items))
-    addresses = resolve_matrices(matrices, items)
-    masks = not items[0].is_plain
-    check_keys(request, addresses, masks=masks)
+    options = obs_options(obs, source, categories, unknown)
+    datasets = read_datasets(data)
+    var_columns = var_column_of_each(var_names, len(datasets))
+    addresses = resolve_matrices(matrices, datasets)
+    masks = not datasets[0].is_plain
+    check_keys(options, addresses, masks=masks)
 
     pairings: list[Pairing] = []
     found: dict[str, list[Element | None]] = {key: [] for key in addresses}
-    for item in items:
-        with item.opened():
+    for dataset in datasets:
+        with dataset.opened():
             # Shapes are checked first, so that a damaged length is refused before anything that long is read.
-            opened = {address: _open_element(item, address) for address in dict.fromkeys(addresses.values())}
-            pairings.append(pair(item))
+            opened = {
+                address: _open_element(dataset, address) for address in dict.fromkeys(addresses.values())
+            }
+            pairings.append(pair(dataset))
         for key, address in addresses.items():
             found[key].append(opened[address])
 
@@ -74,53 +76,57 @@ def open_catalog(
         if masks:
             present[key] = np.concatenate([_mask(*each) for each in zip(places, lengths, strict=True)])
     elements = {key: str(address) for key, address in addresses.items()}
-    return Collection(request, pairings, elements, stacks, features, present)
+    return Collection(options, pairings, elements, stacks, features, present)
 
 
-def resolve_matrices(matrices: Names | None, items: Sequence[Item]) -> dict[str, Address]:
+def resolve_matrices(matrices: Names | None, datasets: Sequence[Dataset]) -> dict[str, Address]:
     """Give the modality and element of each batch key."""
-    modalities = list(dict.fromkeys(key for item in items for key in item.modalities))
+    modalities = list(dict.fromkeys(key for dataset in datasets for key in dataset.modalities))
     if matrices is None:
-        measured = [key for key in modalities if _has_features(key, items)]
+        measured = [key for key in modalities if _has_features(key, datasets)]
         return {key or "X": Address(key, "X") for key in measured or modalities}
-    return {key: _resolve(key, path, modalities, items) for key, path in by_key(matrices, "matrices").items()}
+    return {
+        key: _resolve(key, path, modalities, datasets) for key, path in by_key(matrices, "matrices").items()
+    }
 
 
-def _has_features(key: str, items: Sequence[Item]) -> bool:
+def _has_features(key: str, datasets: Sequence[Dataset]) -> bool:
     """Tell whether a modality has a matrix over features in any item. Some hold only labels."""
     return any(
         own.has("X") or any(not path.startswith("obsm/") for path in own.elements())
-        for item in items
-        if (own := item.modalities.get(key)) is not None
+        for dataset in datasets
+        if (own := dataset.modalities.get(key)) is not None
     )
 
 
-def _resolve(key: str, path: str, modalities: list[str], items: Sequence[Item]) -> Address:
+def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Dataset]) -> Address:
     path = path.strip("/")
-    if modalities == [PLAIN]:
-        return Address(PLAIN, path)
+    if modalities == [NO_MODALITY]:
+        return Address(NO_MODALITY, path)
     head, _, rest = path.removeprefix("mod/").partition("/")
     if head in modalities:
         return Address(head, rest or "X")
     if head in ("X", "layers", "raw", "obsm"):
         if key in modalities:
             return Address(key, path)
-        if head == "obsm" and any(item.shared is not None and item.shared.has(path) for item in items):
+        if head == "obsm" and any(
+            dataset.global_part is not None and dataset.global_part.has(path) for dataset in datasets
+        ):
             return Address(None, path)
         if len(modalities) == 1:
             return Address(modalities[0], path)
         spelled = listing(f"{modality}/{path}" for modality in modalities)
-        raise KeyError(f"{items[0].name} has modalities, so say whose {path} is meant: {spelled}.")
-    check_is_matrix_path(path, items[0].name)
-    raise KeyError(f"There is no modality {head!r} in {items[0].name}. {choices(head, modalities)}")
+        raise KeyError(f"{datasets[0].name} has modalities, so say whose {path} is meant: {spelled}.")
+    check_is_matrix_path(path, datasets[0].name)
+    raise KeyError(f"There is no modality {head!r} in {datasets[0].name}. {choices(head, modalities)}")
 
 
-def _open_element(item: Item, address: Address) -> Element | None:
-    modality = item.shared if address.modality is None else item.modalities.get(address.modality)
+def _open_element(dataset: Dataset, address: Address) -> Element | None:
+    modality = dataset.global_part if address.modality is None else dataset.modalities.get(address.modality)
     return None if modality is None else modality.element(address.path)
 
 
-def _place(pairing: Pairing, address: Address) -> Placed | None:
+def _place(pairing: Pairing, address: Address) -> AlignedTable | None:
     if address.modality is not None:
         return pairing.modalities[address.modality]
     if pairing.unclear_barcode is not None:
@@ -128,10 +134,10 @@ def _place(pairing: Pairing, address: Address) -> Placed | None:
             f"{pairing.name}: {address} cannot be matched to the cells, since the barcode "
             f"{pairing.unclear_barcode!r} repeats. Make the barcodes unique."
         )
-    return pairing.shared
+    return pairing.global_part
 
 
-def _mask(place: Placed | None, n_cells: int) -> Array:
+def _mask(place: AlignedTable | None, n_cells: int) -> Array:
     if place is None or place.rows is None:
         return np.full(n_cells, place is not None)
     return place.rows >= 0

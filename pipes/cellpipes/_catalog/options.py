@@ -12,7 +12,7 @@ Names = str | Iterable[str] | Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Request:
+class ObsOptions:
     """What the catalog needs to answer for obs columns."""
 
     # Batch key to column.
@@ -26,7 +26,7 @@ class Request:
         return [*self.obs, *([] if self.source is None else [self.source])]
 
 
-def make_request(obs: Names | None, source: str | None, categories: Any, unknown: str) -> Request:
+def obs_options(obs: Names | None, source: str | None, categories: Any, unknown: str) -> ObsOptions:
     check_unknown(unknown)
     if source is not None and not isinstance(source, str):
         raise TypeError(f'source= names the column to add, as in source="file", and cannot be {source!r}.')
@@ -44,7 +44,7 @@ def make_request(obs: Names | None, source: str | None, categories: Any, unknown
         else list(value)
         for name, value in (categories or {}).items()
     }
-    return Request(by_key(() if obs is None else obs, "obs"), source, labels, unknown)
+    return ObsOptions(by_key(() if obs is None else obs, "obs"), source, labels, unknown)
 
 
 def by_key(names: Names, option: str) -> dict[str, str]:
@@ -71,16 +71,16 @@ def _remedy(option: str) -> str:
     return "To add a matrix of your own, put it in an AnnData, and open that."
 
 
-def check_keys(request: Request, matrices: Iterable[str], *, masks: bool) -> None:
+def check_keys(options: ObsOptions, matrices: Iterable[str], *, masks: bool) -> None:
     """Refuse two things under one batch key."""
     claims = [("index", "the cells' row numbers")]
     for key in matrices:
         claims.append((key, "a matrix"))
         if masks:
             claims.append((f"{key}_present", f"the presence mask of {key!r}"))
-    claims += [(key, "an obs column") for key in request.obs]
-    if request.source is not None:
-        claims.append((request.source, "source="))
+    claims += [(key, "an obs column") for key in options.obs]
+    if options.source is not None:
+        claims.append((options.source, "source="))
     taken: dict[str, str] = {}
     for key, what in claims:
         if key in taken:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cellpipes._formats.dataset import Item
+from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.tables import Table
 from cellpipes._matrix.views import compact, is_identity
 from cellpipes._types import Array
 
 
-class Placed(NamedTuple):
+class AlignedTable(NamedTuple):
     """A table with each cell's row in it: -1 if it lacks the cell, and None if its rows are the cells."""
 
     table: Table
@@ -29,8 +29,8 @@ class Pairing:
 
     name: str
     n_cells: int
-    modalities: dict[str, Placed]
-    shared: Placed | None = None
+    modalities: dict[str, AlignedTable]
+    global_part: AlignedTable | None = None
     # A repeated barcode that makes it unclear which row of the global obs is which cell.
     unclear_barcode: str | None = None
 
@@ -53,26 +53,30 @@ class Pairing:
         return barcodes
 
 
-def pair(item: Item) -> Pairing:
+def pair(dataset: Dataset) -> Pairing:
     """Pair the modalities by barcode. A stored obsmap may be stale, so it is never read."""
-    tables = {key: modality.obs for key, modality in item.modalities.items()}
-    return pair_tables(item.name, tables, None if item.shared is None else item.shared.obs, item.axis)
+    tables = {key: modality.obs for key, modality in dataset.modalities.items()}
+    return pair_tables(
+        dataset.name, tables, None if dataset.global_part is None else dataset.global_part.obs, dataset.axis
+    )
 
 
-def pair_tables(name: str, tables: dict[str, Table], shared: Table | None, axis: int = 0) -> Pairing:
+def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, axis: int = 0) -> Pairing:
     """Pair the obs of each modality, and the global one if there is one."""
-    everything = [*([] if shared is None else [shared]), *tables.values()]
+    everything = [*([] if global_part is None else [global_part]), *tables.values()]
     lists, list_of = _distinct_lists(everything)
     # The lists of the modalities, each under the name of the first that has it.
     owners = {list_of[id(table)]: key for key, table in reversed(tables.items())}
     owners = dict(sorted(owners.items()))
     if len(lists) <= 1:
-        placed = {key: Placed(table, None) for key, table in tables.items()}
-        return Pairing(name, everything[0].n_rows, placed, Placed(shared, None) if shared else None)
-    if axis == 1 and shared is not None:
+        placed = {key: AlignedTable(table, None) for key, table in tables.items()}
+        return Pairing(
+            name, everything[0].n_rows, placed, AlignedTable(global_part, None) if global_part else None
+        )
+    if axis == 1 and global_part is not None:
         own = [lists[list_of[id(table)]] for table in tables.values()]
         if np.array_equal(lists[0], np.concatenate(own)):
-            return _one_after_another(name, tables, shared)
+            return _one_after_another(name, tables, global_part)
 
     codes, barcodes = pd.factorize(np.concatenate(lists))
     coded = np.split(codes, np.cumsum([len(names) for names in lists])[:-1])
@@ -93,7 +97,7 @@ def pair_tables(name: str, tables: dict[str, Table], shared: Table | None, axis:
                 stacklevel=2,
             )
     unclear = None
-    if shared is not None and 0 not in owners:
+    if global_part is not None and 0 not in owners:
         unclear = _unclear_barcode(barcodes, coded, counts, list(owners))
 
     # The second cell with a barcode is another cell than the first. Codes follow first appearance.
@@ -105,8 +109,8 @@ def pair_tables(name: str, tables: dict[str, Table], shared: Table | None, axis:
     for i in owners:
         is_cell[coded[i]] = True
     maps = [_rows(part, is_cell) for part in coded]
-    placed = {key: Placed(table, maps[list_of[id(table)]]) for key, table in tables.items()}
-    listed = Placed(shared, maps[0]) if shared else None
+    placed = {key: AlignedTable(table, maps[list_of[id(table)]]) for key, table in tables.items()}
+    listed = AlignedTable(global_part, maps[0]) if global_part else None
     return Pairing(name, int(is_cell.sum()), placed, listed, unclear)
 
 
@@ -126,15 +130,15 @@ def _distinct_lists(tables: list[Table]) -> tuple[list[Array], dict[int, int]]:
     return lists, list_of
 
 
-def _one_after_another(name: str, tables: dict[str, Table], shared: Table) -> Pairing:
+def _one_after_another(name: str, tables: dict[str, Table], global_part: Table) -> Pairing:
     """Lay out a MuData whose modalities hold different cells, even where their barcodes happen to match."""
     placed, start = {}, 0
     for key, table in tables.items():
-        rows = np.full(shared.n_rows, -1)
+        rows = np.full(global_part.n_rows, -1)
         rows[start : start + table.n_rows] = np.arange(table.n_rows)
-        placed[key] = Placed(table, compact(rows))
+        placed[key] = AlignedTable(table, compact(rows))
         start += table.n_rows
-    return Pairing(name, shared.n_rows, placed, Placed(shared, None))
+    return Pairing(name, global_part.n_rows, placed, AlignedTable(global_part, None))
 
 
 def _unclear_barcode(

@@ -13,14 +13,14 @@ from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrappe
 
 from cellpipes._datapipes import external
 from cellpipes._engine import ranks
-from cellpipes._engine.feed import Feed, Turn
+from cellpipes._engine.feed import EpochSpec, Feed
 from cellpipes._stages.schema import plan_of
 
 REMEDY = "Iterate pipe.loader() instead, which shards by itself and needs no prepare()."
 _OR_SHARD = f"{REMEDY} Or set dispatch_batches=False, with a batch size of 1."
 
 
-class Host(NamedTuple):
+class PreparedLoader(NamedTuple):
     """What a pipe must know of the accelerate loader that holds it."""
 
     # Rank 0 reads for all; or each rank reads all and keeps some; or the loader only skips batches.
@@ -52,7 +52,7 @@ def is_rebuilt(dataset: object) -> bool:
     return _is_shard(dataset) or (isinstance(dataset, Wrapper) and isinstance(dataset._datapipe, Wrapper))
 
 
-def find_host(pipe: IterDataPipe[Any], *, is_pulling: bool) -> Host | None:
+def find_prepared_loader(pipe: IterDataPipe[Any], *, is_pulling: bool) -> PreparedLoader | None:
     """Return accelerate's latest loader if it holds `pipe`. With `is_pulling`, it must be the caller too."""
     module = sys.modules.get("accelerate.data_loader")
     if module is None or (loader := (state := module.GradientState()).active_dataloader) is None:
@@ -76,7 +76,7 @@ def find_host(pipe: IterDataPipe[Any], *, is_pulling: bool) -> Host | None:
         mode = "skip"
     # accelerate does not count an epoch that was left by `break`, but it keeps a reference for each.
     unfinished = sum(other is loader for other in state.dataloader_references) - 1
-    return Host(
+    return PreparedLoader(
         mode,
         max(getattr(loader, "iteration", 0), unfinished),
         rank,
@@ -89,46 +89,50 @@ def find_host(pipe: IterDataPipe[Any], *, is_pulling: bool) -> Host | None:
     )
 
 
-def arrange(host: Host, feed: Feed, turn: Turn) -> tuple[Feed, Turn, int]:
+def arrange(prepared: PreparedLoader, feed: Feed, spec: EpochSpec) -> tuple[Feed, EpochSpec, int]:
     """Return what to read so that each cell comes once, and how many times to offer each batch."""
-    if host.is_resuming and "unseeded" in feed.automatic():
+    if prepared.is_resuming and "unseeded" in feed.automatic():
         warnings.warn(
             "accelerate skips the batches of an earlier run, but this run drew its own seed. If the two "
             "differ, cells are repeated and lost. Pass seed= to shuffle or sample.",
             stacklevel=1,
         )
-    if host.is_direct and (host.batch_size or 1) > 1:
+    if prepared.is_direct and (prepared.batch_size or 1) > 1:
         warnings.warn(
-            f"The pipe gives whole batches, and accelerate's loader takes {host.batch_size} of them at a "
+            f"The pipe gives whole batches, and accelerate's loader takes {prepared.batch_size} of them at a "
             "time, so cells may be repeated or lost. Set its batch size (per_device_train_batch_size) to 1.",
             stacklevel=1,
         )
-    if host.mode == "dispatch":
-        if host.world_size > 1 and host.is_direct:
-            _check_dispatch(host, feed, turn)
-        return feed, turn, 1
-    feed = _with_one_seed(feed, host)
-    if host.world_size > 1 and host.is_direct and host.batch_size == 1 and not host.drop_last:
+    if prepared.mode == "dispatch":
+        if prepared.world_size > 1 and prepared.is_direct:
+            _check_dispatch(prepared, feed, spec)
+        return feed, spec, 1
+    feed = _with_one_seed(feed, prepared)
+    if prepared.world_size > 1 and prepared.is_direct and prepared.batch_size == 1 and not prepared.drop_last:
         if plan_of(feed) is None:
             warnings.warn(
                 "accelerate shares the sampler's batches among the ranks. Unless every rank's sampler lists "
-                f"the same ones, in a multiple of {host.world_size}, cells are repeated or lost.",
+                f"the same ones, in a multiple of {prepared.world_size}, cells are repeated or lost.",
                 stacklevel=1,
             )
-        elif turn.share[1] > 1 or feed.steps(turn.epoch, 1) % host.world_size:
+        elif spec.worker_shard[1] > 1 or feed.steps(spec.epoch, 1) % prepared.world_size:
             # Of each `world_size` batches accelerate keeps this rank's, and it would pad the last with
             # repeats. So cut the epoch for the ranks, and put this rank's batch in every place.
-            return feed, turn._replace(rank=host.rank, world_size=host.world_size), host.world_size
-    return feed, turn, 1
+            return (
+                feed,
+                spec._replace(rank=prepared.rank, world_size=prepared.world_size),
+                prepared.world_size,
+            )
+    return feed, spec, 1
 
 
-def _with_one_seed(feed: Feed, host: Host) -> Feed:
+def _with_one_seed(feed: Feed, prepared: PreparedLoader) -> Feed:
     if "seed" not in feed.automatic():
         return feed
     if get_worker_info() is None:
         own = ranks.Sharding().ranks()
         return feed.with_settings(ranks.gather(feed.settings(), own.peers)[0]) if own.communicates else feed
-    if host.world_size > 1 or spans_processes():
+    if prepared.world_size > 1 or spans_processes():
         raise ValueError(
             "In the workers of accelerate's loader, the ranks cannot share a drawn seed. "
             "Pass the same number as seed= to shuffle or sample on every rank."
@@ -136,7 +140,7 @@ def _with_one_seed(feed: Feed, host: Host) -> Feed:
     return feed
 
 
-def _check_dispatch(host: Host, feed: Feed, turn: Turn) -> None:
+def _check_dispatch(prepared: PreparedLoader, feed: Feed, spec: EpochSpec) -> None:
     """accelerate joins a step's batches and cuts them into equal parts, with no regard for what is left."""
     plan = plan_of(feed)
     if plan is None or plan.batching.groups is not None:
@@ -146,16 +150,16 @@ def _check_dispatch(host: Host, feed: Feed, turn: Turn) -> None:
         )
     size, cells = plan.batching.size, plan.order.length(plan.count)
     cells -= cells % size * plan.batching.drop_last
-    if 0 < cells % size < plan.batching.min_size or (host.splits_batches and size % host.world_size):
+    if 0 < cells % size < plan.batching.min_size or (prepared.splits_batches and size % prepared.world_size):
         raise ValueError(
-            f"accelerate cuts each step into {host.world_size} equal parts, and would lose the cells that "
-            f"are left over from these batches. {_OR_SHARD}"
+            f"accelerate cuts each step into {prepared.world_size} equal parts, and would lose the cells "
+            f"that are left over from these batches. {_OR_SHARD}"
         )
     # With a batch size, the collate function decides whether accelerate counts cells or batches.
-    counts = (cells,) if host.batch_size is None else (cells, feed.steps(turn.epoch, 1))
-    if not host.drop_last and any(count % host.world_size for count in counts):
+    counts = (cells,) if prepared.batch_size is None else (cells, feed.steps(spec.epoch, 1))
+    if not prepared.drop_last and any(count % prepared.world_size for count in counts):
         warnings.warn(
-            f"This epoch does not divide evenly among {host.world_size} ranks, so accelerate may fill its "
-            f"last step with repeated cells. {_OR_SHARD}",
+            f"This epoch does not divide evenly among {prepared.world_size} ranks, so accelerate may fill "
+            f"its last step with repeated cells. {_OR_SHARD}",
             stacklevel=1,
         )

@@ -8,28 +8,28 @@ from torch.utils.data import IterDataPipe
 
 from cellpipes._datapipes import external
 from cellpipes._datapipes.dataloader2 import is_dispatcher
-from cellpipes._datapipes.external_feeds import Stream
-from cellpipes._datapipes.nodes import Chain, Origin, unchain
+from cellpipes._datapipes.external_feeds import ShardedPipeFeed
+from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
 from cellpipes._datapipes.outer_loader import NEXT_PASS
-from cellpipes._engine.engine import Engine, Staffing
-from cellpipes._engine.feed import Feed, Turn
+from cellpipes._engine.engine import Engine, ExecutionOptions
+from cellpipes._engine.feed import EpochSpec, Feed
 from cellpipes._engine.prefetch import Items
-from cellpipes._engine.stats import Recorder
+from cellpipes._engine.stats import StatsRecorder
 from cellpipes._stages.compile import compile_pipe
 
 
-class Outlet(IterDataPipe[Any]):
+class EngineNode(IterDataPipe[Any]):
     """Stands in the graph for the nodes that an engine runs."""
 
-    def __init__(self, engine: Engine, recorder: Recorder) -> None:
+    def __init__(self, engine: Engine, recorder: StatsRecorder) -> None:
         self.engine = engine
         # What iterating gives next, and what `len` counts.
-        self.turn = self.measured_turn = Turn(0)
+        self.spec = self.spec_for_len = EpochSpec(0)
         self.gave_last = False
         self._recorder = recorder
         self._items: Items | None = None
         # As an attribute, a datapipe that runs in this process stays part of the graph.
-        self._source = None if isinstance(engine.origin, Feed | Stream) else engine.origin
+        self._source = None if isinstance(engine.origin, Feed | ShardedPipeFeed) else engine.origin
 
     def __iter__(self) -> Iterator[Any]:
         return self.batches()
@@ -37,19 +37,19 @@ class Outlet(IterDataPipe[Any]):
     def batches(self) -> Iterator[Any]:
         """Do as `iter`, without the checks that torch wraps around each step of a datapipe."""
         self.abandon()
-        turn, self.turn = self.turn, self.turn._replace(epoch=self.turn.epoch + NEXT_PASS)
-        if isinstance(self.engine.origin, Stream):
-            self.engine.origin.prepare(turn)
-        self._items = self.engine.run(turn, expect_more=True)
+        spec, self.spec = self.spec, self.spec._replace(epoch=self.spec.epoch + NEXT_PASS)
+        if isinstance(self.engine.origin, ShardedPipeFeed):
+            self.engine.origin.prepare(spec)
+        self._items = self.engine.run(spec, expect_more=True)
         self._recorder.expect(self.engine.compiled.names)
         return map(self._deliver, self._items)
 
     def __len__(self) -> int:
-        origin, turn = self.engine.origin, self.measured_turn
+        origin, spec = self.engine.origin, self.spec_for_len
         if isinstance(origin, Feed):
-            return origin.steps(turn.epoch, turn.world_size)
-        if isinstance(origin, Stream):
-            return origin.length(turn, max(1, self.engine.staffing.workers))
+            return origin.steps(spec.epoch, spec.world_size)
+        if isinstance(origin, ShardedPipeFeed):
+            return origin.length(spec, max(1, self.engine.options.workers))
         return len(origin)  # type: ignore[arg-type]
 
     def _deliver(self, item: Any) -> Any:
@@ -64,7 +64,7 @@ class Outlet(IterDataPipe[Any]):
             items.close()
 
 
-def bind(pipe: IterDataPipe[Any], staffing: Staffing, recorder: Recorder) -> IterDataPipe[Any]:
+def bind(pipe: IterDataPipe[Any], options: ExecutionOptions, recorder: StatsRecorder) -> IterDataPipe[Any]:
     """Give a copy of the graph in which outlets replace our chains and other people's sharded branches."""
     graph = external.copy_graph(pipe)
     for node in external.walk(graph):
@@ -82,13 +82,13 @@ def bind(pipe: IterDataPipe[Any], staffing: Staffing, recorder: Recorder) -> Ite
         return bound[id(node)][1]
 
     def convert(node: Any) -> Any:
-        root, stages = unchain(node)
-        if isinstance(root, Origin):
-            return Outlet(Engine(root.feed.value, stages, staffing, compile_pipe), recorder)
+        root, stages = flatten(node)
+        if isinstance(root, SourceNode):
+            return EngineNode(Engine(root.feed.value, stages, options, compile_pipe), recorder)
         if _suits_workers(root) and _stands_alone(root, readers):
-            return Outlet(Engine(Stream(root), stages, staffing, compile_pipe), recorder)
+            return EngineNode(Engine(ShardedPipeFeed(root), stages, options, compile_pipe), recorder)
         if root is not node:
-            return Outlet(Engine(replace(root), stages, staffing, compile_pipe), recorder)
+            return EngineNode(Engine(replace(root), stages, options, compile_pipe), recorder)
         if not is_dispatcher(node):
             external.replace_sources(node, replace)
             return node
@@ -109,9 +109,9 @@ def _stands_alone(branch: Any, readers: Counter[int]) -> bool:
 
 
 def _suits_workers(pipe: Any) -> bool:
-    return external.is_shared_out(pipe) and all(
+    return external.is_sharded(pipe) and all(
         external.is_replicable(node)
-        and not isinstance(node, Chain | Origin | Outlet)
+        and not isinstance(node, StageNode | SourceNode | EngineNode)
         and not is_dispatcher(node)
         for node in external.walk(pipe)
     )

@@ -7,18 +7,18 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from cellpipes._datapipes import accelerate
-from cellpipes._datapipes.nodes import Chain, Origin, unchain
-from cellpipes._datapipes.opaque import Sealed
+from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
+from cellpipes._datapipes.opaque import Opaque
 from cellpipes._datapipes.outer_loader import run_alone, stages_here
-from cellpipes._datapipes.shared_epoch import SharedRun
+from cellpipes._datapipes.shared_epoch import SharedEpoch
 from cellpipes._engine import ranks
 from cellpipes._engine.checkpoint import Position, as_epoch, check_state, identity_of, write_state
-from cellpipes._engine.feed import Feed, Turn
-from cellpipes._engine.stage import Item
-from cellpipes._plan.epoch import Leg
+from cellpipes._engine.feed import EpochSpec, Feed
+from cellpipes._engine.stage import InFlight
+from cellpipes._plan.epoch import EpochSegment
 
 
-def _worker_share() -> tuple[int, int]:
+def _worker_shard() -> tuple[int, int]:
     worker = get_worker_info()
     return (0, 1) if worker is None else (worker.id, worker.num_workers)
 
@@ -29,17 +29,17 @@ class PipeDataset(IterableDataset[Any]):
     It is no datapipe, because torch's loaders wrap those and hide such methods.
     """
 
-    def __init__(self, pipe: Chain, sharding: ranks.Sharding) -> None:
-        root, stages = unchain(pipe)
-        if not isinstance(root, Origin) or not root.feed.value.is_resumable:
+    def __init__(self, pipe: StageNode, sharding: ranks.Sharding) -> None:
+        root, stages = flatten(pipe)
+        if not isinstance(root, SourceNode) or not root.feed.value.is_resumable:
             raise TypeError(
                 "This pipe has no position to save, because a sampler or a datapipe from outside cellpipes "
                 "decides its batches. Use .batch() and cellpipes' own stages, or pass the pipe itself."
             )
-        self._feed, self._stages = root.feed, Sealed(stages)
+        self._feed, self._stages = root.feed, Opaque(stages)
         self._sharding = sharding
         self._under_accelerate = False
-        self._run = SharedRun()
+        self._run = SharedEpoch()
         self._position: Position | None = None
         self._is_loaded = False
 
@@ -71,8 +71,8 @@ class PipeDataset(IterableDataset[Any]):
         loaded, self._is_loaded = self._position if self._is_loaded else None, False
         epoch = self._run.begin(None if loaded is None else loaded.epoch)
         self._position = loaded or Position(epoch)
-        turn = self._position.turn(own.rank, own.world_size, 0)._replace(share=_worker_share())
-        return self._values(run_alone(feed, stages_here(feed, self._stages.value), turn), turn)
+        spec = self._position.spec(own.rank, own.world_size, 0)._replace(worker_shard=_worker_shard())
+        return self._values(run_alone(feed, stages_here(feed, self._stages.value), spec), spec)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, for the workers too. A loaded position in that epoch is kept."""
@@ -90,9 +90,9 @@ class PipeDataset(IterableDataset[Any]):
         self._position, self._run.settings = check_state(state_dict, self._feed.value, self._identity())
         self._is_loaded = True
 
-    def _values(self, items: Iterator[Item], turn: Turn) -> Iterator[Any]:
+    def _values(self, items: Iterator[InFlight], spec: EpochSpec) -> Iterator[Any]:
         for item in items:
-            self._position = Position(turn.epoch, (Leg(turn.world_size, item.step.key[4] + 1),))
+            self._position = Position(spec.epoch, (EpochSegment(spec.world_size, item.step.key[4] + 1),))
             yield item.value
 
     def _ranks(self) -> ranks.Ranks:
@@ -103,5 +103,5 @@ class PipeDataset(IterableDataset[Any]):
 
     def _identity(self) -> dict[str, Any]:
         # A worker's position covers its own steps alone, so it cannot be shared out anew.
-        layout = {"ranks": self._ranks().world_size, "worker": "{} of {}".format(*_worker_share())}
+        layout = {"ranks": self._ranks().world_size, "worker": "{} of {}".format(*_worker_shard())}
         return identity_of(self._feed.value, self._stages.value) | layout

@@ -89,12 +89,12 @@ def is_replicable(pipe: Any) -> bool:
     return not _has_method(pipe, "is_replicable") or bool(pipe.is_replicable())
 
 
-def is_shared_out(pipe: Any) -> bool:
+def is_sharded(pipe: Any) -> bool:
     """Tell whether every item that reaches `pipe` has passed a filter that shards among workers."""
     if is_sharder(pipe) and vars(pipe).get("sharding_group_filter") != SHARDING_PRIORITIES.DISTRIBUTED:
         return True
     upstream = sources(pipe)
-    return bool(upstream) and all(map(is_shared_out, upstream))
+    return bool(upstream) and all(map(is_sharded, upstream))
 
 
 def shard(pipe: Any, rank: int, world_size: int, worker: int = 0, workers: int = 1) -> None:

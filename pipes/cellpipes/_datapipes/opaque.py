@@ -9,23 +9,23 @@ from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
-from cellpipes._runtime.shared_pickle import Frozen, Thawing
+from cellpipes._runtime.shared_pickle import ReceivedPickle, SharedPickle
 
 T = TypeVar("T")
-_sealed: "weakref.WeakValueDictionary[str, Sealed[Any]]" = weakref.WeakValueDictionary()
+_by_token: "weakref.WeakValueDictionary[str, Opaque[Any]]" = weakref.WeakValueDictionary()
 
 
-class Sealed(Generic[T]):
+class Opaque(Generic[T]):
     """Holds a datapipe's data or functions, out of reach of the graph walks and copies of other loaders."""
 
     def __init__(self, value: T, *, changes: bool = True) -> None:
         self.value = value
         self._changes = changes
-        self._frozen: Frozen | None = None
+        self._shared: SharedPickle | None = None
         self._token = uuid.uuid4().hex
-        _sealed[self._token] = self
+        _by_token[self._token] = self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Sealed[T]":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Opaque[T]":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -35,18 +35,18 @@ class Sealed(Generic[T]):
             return _find, (self._token,)
         if context.get_spawning_popen() is None:
             return _load, (cloudpickle.dumps(self.value), self._changes)
-        if self._frozen is None or self._changes:
-            self._frozen = Frozen(self.value)
-        return _thaw, (self._frozen, self._changes)
+        if self._shared is None or self._changes:
+            self._shared = SharedPickle(self.value)
+        return _load_shared, (self._shared, self._changes)
 
 
-def _find(token: str) -> Sealed[Any]:
-    return _sealed[token]
+def _find(token: str) -> Opaque[Any]:
+    return _by_token[token]
 
 
-def _load(payload: bytes, changes: bool) -> Sealed[Any]:
-    return Sealed(pickle.loads(payload), changes=changes)
+def _load(payload: bytes, changes: bool) -> Opaque[Any]:
+    return Opaque(pickle.loads(payload), changes=changes)
 
 
-def _thaw(arrived: Thawing, changes: bool) -> Sealed[Any]:
-    return Sealed(arrived.thaw()[0], changes=changes)
+def _load_shared(arrived: ReceivedPickle, changes: bool) -> Opaque[Any]:
+    return Opaque(arrived.load()[0], changes=changes)

@@ -12,9 +12,9 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from cellpipes._datapipes import accelerate, external
-from cellpipes._engine.engine import Engine, Staffing
-from cellpipes._engine.feed import Feed, Turn
-from cellpipes._engine.stage import Item, Stage
+from cellpipes._engine.engine import Engine, ExecutionOptions
+from cellpipes._engine.feed import EpochSpec, Feed
+from cellpipes._engine.stage import InFlight, Stage
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.compile import compile_pipe
 from cellpipes._stages.schema import is_shuffled
@@ -23,7 +23,7 @@ from cellpipes._stages.schema import is_shuffled
 NEXT_PASS = 1 << 32
 
 
-class Hosting:
+class OuterLoaderState:
     """One pipe's count of epochs, and what its hosts have told it."""
 
     def __init__(self) -> None:
@@ -32,8 +32,8 @@ class Hosting:
         self._first_epoch: int | None = None
         self._has_run_in_worker = False
         # accelerate's loader, as it was when it spawned this worker or last iterated the pipe.
-        self._host: accelerate.Host | None = None
-        self._passes_for_host = 0
+        self._prepared: accelerate.PreparedLoader | None = None
+        self._prepared_passes = 0
 
     @property
     def direct_epoch(self) -> int:
@@ -46,10 +46,10 @@ class Hosting:
     def set_seed(self, seed: int) -> None:
         self.seed, self._seedings, self._passes = seed, self._seedings + 1, 0
 
-    def for_spawning(self, pipe: IterDataPipe[Any]) -> "Hosting":
+    def for_spawning(self, pipe: IterDataPipe[Any]) -> "OuterLoaderState":
         """Return a copy for a worker that cannot ask accelerate itself."""
         twin = copy.copy(self)
-        twin._host, twin._passes_for_host = accelerate.find_host(pipe, is_pulling=False), 0
+        twin._prepared, twin._prepared_passes = accelerate.find_prepared_loader(pipe, is_pulling=False), 0
         return twin
 
     def take_epoch(self) -> int:
@@ -67,52 +67,59 @@ class Hosting:
         pipe: IterDataPipe[Any],
         origin: Any,
         stages: Sequence[Stage],
-        turn: Turn,
+        spec: EpochSpec,
         sharded_by: Collection[int] = (),
     ) -> Iterator[Any]:
         """Yield an epoch. accelerate is asked at the first batch, since it may call `iter` long before."""
-        host, copies = self._find_accelerate(pipe), 1
-        if host is not None:
-            turn = self._turn_for(host, turn)
+        prepared, copies = self._find_accelerate(pipe), 1
+        if prepared is not None:
+            spec = self._spec_for(prepared, spec)
         if not isinstance(origin, Feed):
-            if host and host.mode == "dispatch" and host.world_size > 1 and external.is_shared_out(origin):
+            if (
+                prepared
+                and prepared.mode == "dispatch"
+                and prepared.world_size > 1
+                and external.is_sharded(origin)
+            ):
                 raise ValueError(
                     "accelerate reads on rank 0 alone, so .sharding_filter() would lose the other ranks' "
                     f"items. {accelerate.REMEDY}"
                 )
-        elif host is not None:
-            origin, turn, copies = accelerate.arrange(host, origin, turn)
+        elif prepared is not None:
+            origin, spec, copies = accelerate.arrange(prepared, origin, spec)
         else:
-            origin = self._feed_for_torch(origin, turn, sharded_by)
-        for item in run_alone(origin, stages, turn):
+            origin = self._feed_for_torch(origin, spec, sharded_by)
+        for item in run_alone(origin, stages, spec):
             for _ in range(copies):
                 yield item.value
 
-    def _find_accelerate(self, pipe: IterDataPipe[Any]) -> accelerate.Host | None:
+    def _find_accelerate(self, pipe: IterDataPipe[Any]) -> accelerate.PreparedLoader | None:
         """Return the prepared loader that is iterating the pipe, if one is."""
         worker = get_worker_info()
         if worker is not None and not accelerate.is_rebuilt(worker.dataset):
             return None
-        host = accelerate.find_host(pipe, is_pulling=worker is None) or (self._host if worker else None)
-        if host is None and worker is not None and accelerate.spans_processes():
+        prepared = accelerate.find_prepared_loader(pipe, is_pulling=worker is None) or (
+            self._prepared if worker else None
+        )
+        if prepared is None and worker is not None and accelerate.spans_processes():
             raise ValueError(
                 "accelerate started these workers before its epoch, as with use_stateful_dataloader=True, so "
                 f"the pipe cannot tell who shards among the ranks. {accelerate.REMEDY} Or use no workers."
             )
-        return None if host is None or host.mode == "skip" else host
+        return None if prepared is None or prepared.mode == "skip" else prepared
 
-    def _turn_for(self, host: accelerate.Host, turn: Turn) -> Turn:
+    def _spec_for(self, prepared: accelerate.PreparedLoader, spec: EpochSpec) -> EpochSpec:
         """Take accelerate's epoch, and leave the ranks to it."""
-        passes = self._passes_for_host if host == self._host else 0
-        self._host, self._passes_for_host = host, passes + 1
+        passes = self._prepared_passes if prepared == self._prepared else 0
+        self._prepared, self._prepared_passes = prepared, passes + 1
         worker = get_worker_info()
         if self._first_epoch is None:  # Persistent workers never hear of later epochs.
-            turn = turn._replace(
-                epoch=host.epoch + passes * (1 if worker else NEXT_PASS * (not host.is_direct))
+            spec = spec._replace(
+                epoch=prepared.epoch + passes * (1 if worker else NEXT_PASS * (not prepared.is_direct))
             )
-        return turn._replace(share=(worker.id, worker.num_workers) if worker else (0, 1))
+        return spec._replace(worker_shard=(worker.id, worker.num_workers) if worker else (0, 1))
 
-    def _feed_for_torch(self, feed: Feed, turn: Turn, sharded_by: Collection[int]) -> Feed:
+    def _feed_for_torch(self, feed: Feed, spec: EpochSpec, sharded_by: Collection[int]) -> Feed:
         worker = get_worker_info()
         workers = worker.num_workers if worker else 1
         if (
@@ -130,7 +137,7 @@ class Hosting:
             return feed
         may_be_resumed = sharded_by and "torchdata.stateful_dataloader" in sys.modules
         is_unrepeatable = self._first_epoch is None or "unseeded" in feed.automatic()
-        if may_be_resumed and is_unrepeatable and is_shuffled(feed) and turn.share[0] == 0:
+        if may_be_resumed and is_unrepeatable and is_shuffled(feed) and spec.worker_shard[0] == 0:
             warnings.warn(
                 "If this pipe is in a StatefulDataLoader, that cannot save its epoch or seed, because torch "
                 "hides a datapipe's methods. A resumed run would repeat and skip cells. Pass it "
@@ -138,7 +145,7 @@ class Hosting:
                 stacklevel=1,
             )
         # Ranks draw different seeds, and torch's DataLoader shares its own among them.
-        return feed.with_settings({"seed": self.seed}) if turn.share[1] > workers else feed
+        return feed.with_settings({"seed": self.seed}) if spec.worker_shard[1] > workers else feed
 
 
 def stages_here(origin: object, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
@@ -151,11 +158,16 @@ def stages_here(origin: object, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
 
 
 def run_alone(
-    origin: Any, stages: Sequence[Stage], turn: Turn, is_finalizing: Callable[[], bool] = sys.is_finalizing
-) -> Iterator[Item]:
+    origin: Any,
+    stages: Sequence[Stage],
+    spec: EpochSpec,
+    is_finalizing: Callable[[], bool] = sys.is_finalizing,
+) -> Iterator[InFlight]:
     """Run one epoch with no loader. `is_finalizing` is bound early, since it must outlast the modules."""
-    engine = Engine(origin, stages, Staffing(threads=1 if turn.share[1] > 1 else None), compile_pipe)
-    items = engine.run(turn)
+    engine = Engine(
+        origin, stages, ExecutionOptions(threads=1 if spec.worker_shard[1] > 1 else None), compile_pipe
+    )
+    items = engine.run(spec)
     try:
         yield from iterate_on_cpu(items)
     finally:

@@ -9,14 +9,14 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from cellpipes._datapipes import bind, external
-from cellpipes._datapipes.external_feeds import Stream
+from cellpipes._datapipes.external_feeds import ShardedPipeFeed
 from cellpipes._engine import ranks
 from cellpipes._engine.checkpoint import Position, check_state, identity_of, write_state
-from cellpipes._engine.engine import Staffing
-from cellpipes._engine.epochs import Epochs
-from cellpipes._engine.feed import Feed, Turn
-from cellpipes._engine.stats import Recorder
-from cellpipes._plan.epoch import Leg
+from cellpipes._engine.engine import ExecutionOptions
+from cellpipes._engine.epochs import EpochCounter
+from cellpipes._engine.feed import EpochSpec, Feed
+from cellpipes._engine.stats import StatsRecorder
+from cellpipes._plan.epoch import EpochSegment
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.seeding import cpu_by_default
 from cellpipes._stages.schema import is_shuffled, plan_of
@@ -25,9 +25,9 @@ from cellpipes._stages.schema import is_shuffled, plan_of
 class Session(IterDataPipe[Any]):
     """The datapipe that the reading service hands back to DataLoader2."""
 
-    def __init__(self, pipe: IterDataPipe[Any], staffing: Staffing, sharding: ranks.Sharding) -> None:
-        self.epochs = Epochs()
-        self.recorder = Recorder()
+    def __init__(self, pipe: IterDataPipe[Any], options: ExecutionOptions, sharding: ranks.Sharding) -> None:
+        self.epochs = EpochCounter()
+        self.recorder = StatsRecorder()
         # For other people's random stages. It is drawn if they need it and none is given.
         self.seed: int | None = None
         self.has_failed = False
@@ -35,8 +35,10 @@ class Session(IterDataPipe[Any]):
         self._is_seeded = False
         self._next_seed: int | None = None
         self._iteration = 0
-        self._graph = bind.bind(pipe, staffing, self.recorder)
-        self._outlets = [node for node in external.walk(self._graph) if isinstance(node, bind.Outlet)]
+        self._graph = bind.bind(pipe, options, self.recorder)
+        self._engine_nodes = [
+            node for node in external.walk(self._graph) if isinstance(node, bind.EngineNode)
+        ]
 
     @property
     def needs_seed(self) -> bool:
@@ -46,38 +48,38 @@ class Session(IterDataPipe[Any]):
     @property
     def is_shuffled(self) -> bool:
         """Tell whether the epochs may differ in order."""
-        return any(map(is_shuffled, self._feeds())) or any(map(external.is_random, self._foreign_nodes()))
+        return any(map(is_shuffled, self._feeds())) or any(map(external.is_random, self._external_nodes()))
 
     @property
     def has_drawn_seed(self) -> bool:
         """Tell whether the order rests on a draw from torch's global generator."""
         return not self._is_seeded and (
             any("unseeded" in feed.automatic() for feed in self._feeds())
-            or any(map(external.is_random, self._foreign_nodes()))
+            or any(map(external.is_random, self._external_nodes()))
         )
 
     def steps_left(self) -> int | None:
         """Return this rank's remaining steps, if the epoch was begun on another number of ranks."""
         own, plan = self._ranks(), plan_of(self._feed_of(self._graph))
-        turn = self.epochs.position.turn(own.rank, own.world_size, 0)
-        if plan is None or not turn.earlier:
+        spec = self.epochs.position.spec(own.rank, own.world_size, 0)
+        if plan is None or not spec.done_segments:
             return None
-        return plan.epoch(turn.epoch, own.world_size, turn.earlier).steps - turn.first_step
+        return plan.epoch(spec.epoch, own.world_size, spec.done_segments).steps - spec.first_step
 
     def reseed(self, seed: int) -> None:
         """Take a seed, but not within an epoch: its position counts batches of the old order."""
         position = self.epochs.position
-        if position.legs and not position.finished:
+        if position.segments and not position.finished:
             self._next_seed = seed
             return
         self.seed, self._is_seeded, self._next_seed = seed, True, None
-        self._adopt([{"seed": seed}] * len(self._outlets))
+        self._adopt([{"seed": seed}] * len(self._engine_nodes))
 
     def __len__(self) -> int:
         own = self._ranks()
         external.shard(self._graph, own.rank, own.world_size)
-        for outlet in self._outlets:
-            outlet.measured_turn = Turn(self.epochs.current, own.rank, own.world_size)
+        for engine_node in self._engine_nodes:
+            engine_node.spec_for_len = EpochSpec(self.epochs.current, own.rank, own.world_size)
         try:
             return len(self._graph)
         except NotImplementedError as error:  # `list(loader)` asks too, and forgives only a TypeError.
@@ -89,27 +91,27 @@ class Session(IterDataPipe[Any]):
         own = self._ranks()
         if not own.can_share_draws:
             self._require_seed(own)
-        self.epochs.claim()
-        if not own.communicates and not self.epochs.position.legs:
+        self.epochs.on_iter()
+        if not own.communicates and not self.epochs.position.segments:
             for feed in self._feeds():
                 with contextlib.suppress(TypeError):
                     feed.steps(self.epochs.position.epoch, own.world_size)  # Raises if no cut is possible.
-        for outlet in self._outlets:
-            outlet.engine.start_workers()
+        for engine_node in self._engine_nodes:
+            engine_node.engine.start_workers()
         return self._batches(self._iteration, own)
 
     def stop(self) -> None:
         """End the running epoch, and free all threads, workers, buffers and files."""
         self._abandon()
-        for outlet in self._outlets:
-            outlet.engine.stop()
+        for engine_node in self._engine_nodes:
+            engine_node.engine.stop()
 
     def state_dict(self) -> dict[str, Any]:
         feed = self._resumable_feed()
-        return write_state(self.epochs.position, feed.settings(), self._identity(self._outlets[0]))
+        return write_state(self.epochs.position, feed.settings(), self._identity(self._engine_nodes[0]))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position, settings = check_state(state, self._resumable_feed(), self._identity(self._outlets[0]))
+        position, settings = check_state(state, self._resumable_feed(), self._identity(self._engine_nodes[0]))
         self._abandon()
         self._adopt([settings])
         self._is_seeded, self._next_seed = True, None
@@ -129,24 +131,24 @@ class Session(IterDataPipe[Any]):
                 if own.has_replicas or len(own.peers) > own.world_size:
                     # Ranks that get the same batches need the same random numbers.
                     shared = derive_seed("replicas", self.seed or 0, own.rank) >> 1
-                    self._adopt([{"sampler_seed": shared}] * len(self._outlets))
-                turn = self._aim(start, own)
-                external.seed(self._graph, (turn.seed, turn.epoch), own.rank)
-                last = self._graph if isinstance(self._graph, bind.Outlet) else None
+                    self._adopt([{"sampler_seed": shared}] * len(self._engine_nodes))
+                spec = self._set_epoch_spec(start, own)
+                external.seed(self._graph, (spec.seed, spec.epoch), own.rank)
+                last = self._graph if isinstance(self._graph, bind.EngineNode) else None
                 values = iter(() if start.finished else self._graph if last is None else last.batches())
         except BaseException as error:
             self._fail(error)
             raise
-        steps, end = turn.first_step, object()
+        steps, end = spec.first_step, object()
         while True:
             try:
                 with cpu_by_default():
                     ready = [next(values, end)]
             except BaseException as error:
-                if turn.earlier and steps == 0 and isinstance(error, ValueError):
+                if spec.done_segments and steps == 0 and isinstance(error, ValueError):
                     error.add_note(
                         "This epoch began on another number of ranks. If its last cells cannot be shared "
-                        f"among {own.world_size}, skip them with set_epoch({turn.epoch + 1})."
+                        f"among {own.world_size}, skip them with set_epoch({spec.epoch + 1})."
                     )
                 self._fail(error)
                 raise
@@ -154,14 +156,16 @@ class Session(IterDataPipe[Any]):
                 break
             steps += 1
             is_last = last is not None and last.gave_last
-            self.epochs.reach(Position(turn.epoch, (*turn.earlier, Leg(own.world_size, steps)), is_last))
+            self.epochs.on_batch(
+                Position(spec.epoch, (*spec.done_segments, EpochSegment(own.world_size, steps)), is_last)
+            )
             self.recorder.add_wait(since, 1)
             yield ready.pop()
             since = time.perf_counter()
             self._require_current(iteration)
         self.epochs.finish()
         self.recorder.add_wait(since, 0)
-        if steps == 0 and own.world_size > 1 and not start.legs and not start.finished:
+        if steps == 0 and own.world_size > 1 and not start.segments and not start.finished:
             warnings.warn(
                 f"This epoch has no steps on {own.world_size} ranks. With drop_last=True, a step needs a "
                 "full batch for each: lower the batch size, or leave drop_last out.",
@@ -179,29 +183,31 @@ class Session(IterDataPipe[Any]):
 
     def _abandon(self) -> None:
         self._iteration += 1
-        for outlet in self._outlets:
-            outlet.abandon()
+        for engine_node in self._engine_nodes:
+            engine_node.abandon()
 
     def _ranks(self) -> ranks.Ranks:
         return self._sharding.ranks()
 
-    def _aim(self, position: Position, own: ranks.Ranks) -> Turn:
-        turn = position.turn(own.rank, own.world_size, self.seed or 0)
+    def _set_epoch_spec(self, position: Position, own: ranks.Ranks) -> EpochSpec:
+        spec = position.spec(own.rank, own.world_size, self.seed or 0)
         external.shard(self._graph, own.rank, own.world_size)
-        for outlet in self._outlets:
-            outlet.turn = turn
-        return turn
+        for engine_node in self._engine_nodes:
+            engine_node.spec = spec
+        return spec
 
     @staticmethod
     def _feed_of(node: object) -> Feed | None:
-        origin = node.engine.origin if isinstance(node, bind.Outlet) else None
+        origin = node.engine.origin if isinstance(node, bind.EngineNode) else None
         return origin if isinstance(origin, Feed) else None
 
     def _feeds(self) -> list[Feed]:
-        return list(filter(None, map(self._feed_of, self._outlets)))
+        return list(filter(None, map(self._feed_of, self._engine_nodes)))
 
-    def _foreign_nodes(self) -> list[Any]:
-        streams = [o.engine.origin.pipe for o in self._outlets if isinstance(o.engine.origin, Stream)]
+    def _external_nodes(self) -> list[Any]:
+        streams = [
+            o.engine.origin.pipe for o in self._engine_nodes if isinstance(o.engine.origin, ShardedPipeFeed)
+        ]
         return [node for pipe in (self._graph, *streams) for node in external.walk(pipe)]
 
     def _resumable_feed(self) -> Feed:
@@ -214,34 +220,42 @@ class Session(IterDataPipe[Any]):
             )
         return feed
 
-    def _identity(self, outlet: bind.Outlet) -> dict[str, Any]:
-        return identity_of(self._feed_of(outlet), outlet.engine.stages)
+    def _identity(self, engine_node: bind.EngineNode) -> dict[str, Any]:
+        return identity_of(self._feed_of(engine_node), engine_node.engine.stages)
 
     def _adopt(self, settings: list[dict[str, int]]) -> None:
-        for outlet, chosen in zip(self._outlets, settings, strict=True):
-            if feed := self._feed_of(outlet):
-                outlet.engine.origin = feed.with_settings(chosen)
+        for engine_node, chosen in zip(self._engine_nodes, settings, strict=True):
+            if feed := self._feed_of(engine_node):
+                engine_node.engine.origin = feed.with_settings(chosen)
 
     def _settings(self) -> list[dict[str, int]]:
-        return [feed.settings() if (feed := self._feed_of(outlet)) else {} for outlet in self._outlets]
+        return [
+            feed.settings() if (feed := self._feed_of(engine_node)) else {}
+            for engine_node in self._engine_nodes
+        ]
 
     def _agree(self, position: Position, peers: tuple[int, ...]) -> None:
         """Take the first rank's draws, and check that all else is the same on every rank."""
         self.seed, settings = ranks.gather((self.seed, self._settings()), peers)[0]
-        if len(settings) == len(self._outlets):
+        if len(settings) == len(self._engine_nodes):
             self._adopt(settings)
-        description: dict[str, Any] = {"epoch": position.epoch, "steps taken": [*map(list, position.legs)]}
-        for number, (outlet, chosen) in enumerate(zip(self._outlets, self._settings(), strict=True)):
+        description: dict[str, Any] = {
+            "epoch": position.epoch,
+            "steps taken": [*map(list, position.segments)],
+        }
+        for number, (engine_node, chosen) in enumerate(
+            zip(self._engine_nodes, self._settings(), strict=True)
+        ):
             prefix = f"source {number}: " if number else ""
             description |= {
-                prefix + key: value for key, value in {**self._identity(outlet), **chosen}.items()
+                prefix + key: value for key, value in {**self._identity(engine_node), **chosen}.items()
             }
         ranks.require_agreement(description, peers)
 
     def _require_seed(self, own: ranks.Ranks) -> None:
         if self._is_seeded:
             return
-        nodes = self._foreign_nodes()
+        nodes = self._external_nodes()
         if not own.has_replicas:  # Only the shuffles that come before the sharding must agree.
             nodes = [
                 node for sharder in filter(external.is_sharder, nodes) for node in external.walk(sharder)

@@ -27,7 +27,7 @@ class _Pass(NamedTuple):
     choices: int
 
 
-class SharedRun:
+class SharedEpoch:
     """The first worker to begin a pass chooses its epoch, and the others follow it."""
 
     def __init__(self) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cellpipes._engine.feed import Feed, Turn
+from cellpipes._engine.feed import EpochSpec, Feed
 from cellpipes._engine.ranks import differences
 from cellpipes._engine.stage import Stage
-from cellpipes._plan.epoch import Leg
+from cellpipes._plan.epoch import EpochSegment
 from cellpipes._plan.order import PLAN_VERSION
 from cellpipes._plan.seeds import abridge, derive_seed
 
@@ -21,14 +21,16 @@ _IDENTITY_BYTES = 3000
 @dataclass(frozen=True)
 class Position:
     epoch: int = 0
-    legs: tuple[Leg, ...] = ()
+    segments: tuple[EpochSegment, ...] = ()
     finished: bool = False
 
-    def turn(self, rank: int, world_size: int, seed: int) -> Turn:
+    def spec(self, rank: int, world_size: int, seed: int) -> EpochSpec:
         """Continue the last leg on the same number of ranks, or else begin a new one."""
-        if self.legs and self.legs[-1].world_size == world_size:
-            return Turn(self.epoch, rank, world_size, self.legs[:-1], self.legs[-1].steps, seed=seed)
-        return Turn(self.epoch, rank, world_size, self.legs, seed=seed)
+        if self.segments and self.segments[-1].world_size == world_size:
+            return EpochSpec(
+                self.epoch, rank, world_size, self.segments[:-1], self.segments[-1].steps, seed=seed
+            )
+        return EpochSpec(self.epoch, rank, world_size, self.segments, seed=seed)
 
 
 def as_epoch(epoch: int) -> int:
@@ -60,7 +62,7 @@ def write_state(position: Position, settings: dict[str, int], identity: dict[str
         "format_version": FORMAT_VERSION,
         "plan_version": PLAN_VERSION,
         "epoch": position.epoch,
-        "legs": [list(leg) for leg in position.legs],
+        "legs": [list(leg) for leg in position.segments],
         "finished": position.finished,
         "settings": settings,
         "identity": identity,
@@ -79,11 +81,13 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, dict[str, int], dict
                 f"The state has {key} {state.get(key)!r}, and this release reads {known}. Upgrade cellpipes."
             )
     try:
-        legs = tuple(Leg(_whole(world_size, 1), _whole(steps, 1)) for world_size, steps in state["legs"])
+        segments = tuple(
+            EpochSegment(_whole(world_size, 1), _whole(steps, 1)) for world_size, steps in state["legs"]
+        )
         settings = {
             name: _whole(value, None if name == "seed" else 1) for name, value in state["settings"].items()
         }
-        position = Position(_whole(state["epoch"], 0), legs, state["finished"])
+        position = Position(_whole(state["epoch"], 0), segments, state["finished"])
         if not isinstance(position.finished, bool):
             raise ValueError(f"{position.finished!r} is not a bool")
         return position, settings, dict(state["identity"])

@@ -9,20 +9,30 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cellpipes._datapipes import external_feeds
-from cellpipes._engine.feed import Crew, Feed, Turn
-from cellpipes._engine.prefetch import Items, Jobs, Lookahead, as_jobs, one_by_one
-from cellpipes._engine.stage import Compiled, Item, Job, Pending, Program, Stage, Step, run_job, run_stages
-from cellpipes._engine.workers.pool import Workers
+from cellpipes._engine.feed import EpochSpec, Executor, Feed
+from cellpipes._engine.prefetch import Items, Jobs, Prefetcher, as_jobs, one_by_one
+from cellpipes._engine.stage import (
+    BatchInfo,
+    Compiled,
+    Future,
+    InFlight,
+    Job,
+    JobContext,
+    Stage,
+    run_job,
+    run_stages,
+)
+from cellpipes._engine.workers.pool import WorkerPool
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.machine import usable_cpus
-from cellpipes._runtime.resources import PLAIN, Resources
-from cellpipes._runtime.threads import Threads
+from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
+from cellpipes._runtime.threads import ThreadPool
 
 _LOOKAHEAD_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Staffing:
+class ExecutionOptions:
     """Who does the work."""
 
     workers: int = 0
@@ -31,21 +41,21 @@ class Staffing:
     timeout: float | None = None
 
 
-class _ThreadCrew:
-    def __init__(self, threads: Threads, program: Program, buffers: BufferPool, depth: int) -> None:
+class _ThreadExecutor:
+    def __init__(self, threads: ThreadPool, job_context: JobContext, buffers: BufferPool, depth: int) -> None:
         self.depth = depth
         self.allocate = buffers.allocate
-        self._threads, self._program = threads, program
+        self._threads, self._job_context = threads, job_context
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Pending:
-        return self._threads.submit(function, self._program, *arguments)
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
+        return self._threads.submit(function, self._job_context, *arguments)
 
 
 class _HeadStart(NamedTuple):
     """The first reads of the epoch that is expected next, and all that they depend on."""
 
-    key: tuple[Feed, Turn, int | None]
-    reads: Lookahead
+    key: tuple[Feed, EpochSpec, int | None]
+    reads: Prefetcher
 
 
 class Engine:
@@ -57,18 +67,18 @@ class Engine:
 
     def __init__(
         self,
-        origin: Feed | external_feeds.Stream | Iterable[Any],
+        origin: Feed | external_feeds.ShardedPipeFeed | Iterable[Any],
         stages: Sequence[Stage],
-        staffing: Staffing,
+        options: ExecutionOptions,
         compile_pipe: Callable[[Feed | None, Sequence[Stage], bool], Compiled],
     ) -> None:
         self.origin = origin
         self.stages = tuple(stages)
-        self.staffing = staffing
+        self.options = options
         self._compile_pipe = compile_pipe
         self._compiled: Compiled | None = None
-        self._threads: Threads | None = None
-        self._workers: Workers | None = None
+        self._threads: ThreadPool | None = None
+        self._workers: WorkerPool | None = None
         self._head_start: _HeadStart | None = None
         self._buffers = BufferPool()
         self._owner = os.getpid()
@@ -78,7 +88,9 @@ class Engine:
     def compiled(self) -> Compiled:
         if self._compiled is None:
             feed = self.origin if isinstance(self.origin, Feed) else None
-            has_workers = self.staffing.workers > 0 and isinstance(self.origin, Feed | external_feeds.Stream)
+            has_workers = self.options.workers > 0 and isinstance(
+                self.origin, Feed | external_feeds.ShardedPipeFeed
+            )
             self._compiled = self._compile_pipe(feed, self.stages, has_workers)
         return self._compiled
 
@@ -87,25 +99,28 @@ class Engine:
             self.stop()
         if self.compiled.in_workers is not None and self._workers is None:
             source = self.origin.reader if isinstance(self.origin, Feed) else self.origin
-            program, staffing = Program(self.compiled.in_workers, PLAIN, source), self.staffing
-            self._workers = Workers(program, staffing.workers, staffing.start_method, staffing.timeout)
+            job_context, options = (
+                JobContext(self.compiled.in_workers, DEFAULT_RESOURCES, source),
+                self.options,
+            )
+            self._workers = WorkerPool(job_context, options.workers, options.start_method, options.timeout)
 
     def stop(self) -> None:
         self._take_head_start(None)
-        for crew in (self._workers, self._threads):
-            if crew is not None:
-                crew.close()
+        for executor in (self._workers, self._threads):
+            if executor is not None:
+                executor.close()
         self._threads = self._workers = self._compiled = None
         self._buffers = BufferPool()
         self._owner = os.getpid()
         if isinstance(self.origin, Feed):
             self.origin.release()
 
-    def run(self, turn: Turn, *, expect_more: bool = False) -> Items:
+    def run(self, spec: EpochSpec, *, expect_more: bool = False) -> Items:
         """Give one epoch's batches. With `expect_more`, the next epoch's reads start as these run out."""
         self.start_workers()
         if self._threads is None:
-            self._threads = Threads(self.staffing.threads or usable_cpus())
+            self._threads = ThreadPool(self.options.threads or usable_cpus())
         threads, workers, origin, compiled = self._threads, self._workers, self.origin, self.compiled
         runs = list(compiled.runs)
         devices = [
@@ -115,31 +130,33 @@ class Engine:
         size = compiled.job_bytes
         depth = 2 if size is None else min(max(_LOOKAHEAD_BYTES // max(size, 1), 1), threads.count + 1)
         # With a job for every thread, splitting each as well would only add hand-overs.
-        on_threads = resources._replace(split=PLAIN.split) if depth > threads.count else resources
+        on_threads = resources._replace(split=DEFAULT_RESOURCES.split) if depth > threads.count else resources
 
-        def crew_for(stages: tuple[Stage, ...]) -> Crew:
-            program = Program(stages, on_threads, origin.reader if isinstance(origin, Feed) else None)
-            return _ThreadCrew(threads, program, self._buffers, depth)
+        def executor_for(stages: tuple[Stage, ...]) -> Executor:
+            job_context = JobContext(stages, on_threads, origin.reader if isinstance(origin, Feed) else None)
+            return _ThreadExecutor(threads, job_context, self._buffers, depth)
 
         jobs: Jobs
         if isinstance(origin, Feed) and (workers is not None or runs[0].place == "threads"):
-            crew = workers or crew_for(runs.pop(0).stages)
-            jobs = self._read(origin, turn, crew, resources.device_index, expect_more)
+            executor = workers or executor_for(runs.pop(0).stages)
+            jobs = self._read(origin, spec, executor, resources.device_index, expect_more)
         elif isinstance(origin, Feed):
-            jobs = _without_pauses(origin.schedule(turn, crew_for(()), 1))
-        elif isinstance(origin, external_feeds.Stream) and workers is not None:
-            jobs = as_jobs(external_feeds.pull_from_workers(workers, turn))
+            jobs = _without_pauses(origin.schedule(spec, executor_for(()), 1))
+        elif isinstance(origin, external_feeds.ShardedPipeFeed) and workers is not None:
+            jobs = as_jobs(external_feeds.pull_from_workers(workers, spec))
         else:
-            jobs = as_jobs(_numbered(origin, turn))
+            jobs = as_jobs(_numbered(origin, spec))
         if workers is not None:
             jobs = self._warning_if_spilled(jobs)
 
         for place, stages in runs:
-            work = functools.partial(run_stages, Program(stages, resources))
+            work = functools.partial(run_stages, JobContext(stages, resources))
             if place == "threads":
-                jobs = Lookahead(jobs, functools.partial(crew_for(stages).submit, run_job), depth).results()
+                jobs = Prefetcher(
+                    jobs, functools.partial(executor_for(stages).submit, run_job), depth
+                ).results()
             elif place == "device" and (launch := stages[0].launcher()) is not None:
-                jobs = Lookahead(
+                jobs = Prefetcher(
                     as_jobs(one_by_one(jobs)), functools.partial(_launch, launch, work), 1
                 ).results()
             elif stages is runs[-1].stages:
@@ -148,13 +165,15 @@ class Engine:
                 jobs = as_jobs(one_by_one(jobs, work))
         return one_by_one(jobs)
 
-    def _read(self, feed: Feed, turn: Turn, crew: Crew, device: int | None, expect_more: bool) -> Jobs:
+    def _read(
+        self, feed: Feed, spec: EpochSpec, executor: Executor, device: int | None, expect_more: bool
+    ) -> Jobs:
         compiled = self.compiled
-        following = Turn(turn.epoch + 1, turn.rank, turn.world_size, seed=turn.seed)
+        following = EpochSpec(spec.epoch + 1, spec.rank, spec.world_size, seed=spec.seed)
 
-        def begin(which: Turn) -> Lookahead:
-            schedule = feed.schedule(which, crew, compiled.batches_per_job)
-            return Lookahead(schedule, functools.partial(crew.submit, run_job), crew.depth)
+        def begin(which: EpochSpec) -> Prefetcher:
+            schedule = feed.schedule(which, executor, compiled.batches_per_job)
+            return Prefetcher(schedule, functools.partial(executor.submit, run_job), executor.depth)
 
         def use_room(room: int) -> None:
             if self._head_start is None and feed.is_unchanging():
@@ -166,10 +185,10 @@ class Engine:
         may_start_early = expect_more and not any(
             stage.calls_user_code for stage in compiled.in_workers or ()
         )
-        reads = self._take_head_start((feed, turn, device)) or begin(turn)
+        reads = self._take_head_start((feed, spec, device)) or begin(spec)
         return reads.results(use_room if may_start_early else None)
 
-    def _take_head_start(self, key: object) -> Lookahead | None:
+    def _take_head_start(self, key: object) -> Prefetcher | None:
         """Return the reads that were started early if they are the ones wanted, and otherwise drop them."""
         early, self._head_start = self._head_start, None
         if early is not None and early.key != key:
@@ -194,8 +213,8 @@ class Engine:
 
 
 def _launch(
-    launch: Callable[[Callable[[], Item]], Pending], work: Callable[[Item], Item], job: Job
-) -> Pending:
+    launch: Callable[[Callable[[], InFlight]], Future], work: Callable[[InFlight], InFlight], job: Job
+) -> Future:
     return launch(functools.partial(work, job.pop()))
 
 
@@ -203,6 +222,6 @@ def _without_pauses(schedule: Iterable[Job | None]) -> Jobs:
     yield from filter(None, schedule)
 
 
-def _numbered(values: Iterable[Any], turn: Turn) -> Items:
-    for number, value in zip(itertools.count(*turn.share), values):
-        yield Item(value, Step((turn.seed, turn.epoch, 0, turn.rank, number)))
+def _numbered(values: Iterable[Any], spec: EpochSpec) -> Items:
+    for number, value in zip(itertools.count(*spec.worker_shard), values):
+        yield InFlight(value, BatchInfo((spec.seed, spec.epoch, 0, spec.rank, number)))

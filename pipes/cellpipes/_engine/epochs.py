@@ -5,7 +5,7 @@ from dataclasses import replace
 from cellpipes._engine.checkpoint import Position
 
 
-class Epochs:
+class EpochCounter:
     """Counts a loader's epochs.
 
     An iterator takes its position at its first batch, because trainers call `set_epoch` after `iter`.
@@ -15,7 +15,7 @@ class Epochs:
         # What a checkpoint records.
         self.position = Position()
         # The next iterator moves on from `position`.
-        self._spent = False
+        self._advance_on_iter = False
         # A checkpoint's position, which holds until a batch is asked for.
         self._loaded: Position | None = None
         # The epoch that `set` chose while another was running.
@@ -26,7 +26,7 @@ class Epochs:
 
     @property
     def upcoming(self) -> int:
-        return self.position.epoch + self._spent if self._queued is None else self._queued
+        return self.position.epoch + self._advance_on_iter if self._queued is None else self._queued
 
     @property
     def current(self) -> int:
@@ -41,25 +41,25 @@ class Epochs:
         self._queued, self._running = None, False
         if self._loaded is not None and epoch != self._loaded.epoch:
             self._loaded = None
-        self.position, self._spent = self._loaded or Position(epoch), False
+        self.position, self._advance_on_iter = self._loaded or Position(epoch), False
 
     def load(self, position: Position) -> None:
         self.position = self._loaded = position
         self.is_untouched = False
-        self._spent, self._queued, self._running = position.finished, None, False
+        self._advance_on_iter, self._queued, self._running = position.finished, None, False
 
-    def claim(self) -> None:
+    def on_iter(self) -> None:
         """Account for a call of `iter`."""
         self.is_untouched = False
-        if self._spent:
+        if self._advance_on_iter:
             self.position = Position(self.upcoming)
-        self._spent, self._queued, self._running = self._loaded is None, None, False
+        self._advance_on_iter, self._queued, self._running = self._loaded is None, None, False
 
     def begin(self) -> Position:
-        self._spent, self._loaded, self._running = True, None, True
+        self._advance_on_iter, self._loaded, self._running = True, None, True
         return self.position
 
-    def reach(self, position: Position) -> None:
+    def on_batch(self, position: Position) -> None:
         self.position = position
 
     def finish(self) -> None:

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from cellpipes._engine.stage import Job, Pending, Stage
-from cellpipes._plan.epoch import Leg
+from cellpipes._engine.stage import Future, Job, Stage
+from cellpipes._plan.epoch import EpochSegment
 from cellpipes._types import Array
 
 
-class Turn(NamedTuple):
+class EpochSpec(NamedTuple):
     """Which batches one iteration is to give."""
 
     epoch: int
     rank: int = 0
     world_size: int = 1
-    earlier: tuple[Leg, ...] = ()
+    done_segments: tuple[EpochSegment, ...] = ()
     first_step: int = 0
     # Under another loader's workers: this one's number, and how many take steps in turn.
-    share: tuple[int, int] = (0, 1)
+    worker_shard: tuple[int, int] = (0, 1)
     # For sources that have no seed of their own.
     seed: int = 0
 
@@ -29,12 +29,12 @@ class Turn(NamedTuple):
 Schedule: TypeAlias = Generator[Job | None, None, None]
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     """Threads or workers. `submit` calls `function(program, *arguments)` on one of them."""
 
     depth: int
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Pending: ...
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future: ...
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Give an array that the whole crew can read and write."""
@@ -54,7 +54,7 @@ class Feed(ABC):
         """Give each rank's steps in an epoch. Raise TypeError if that is not known."""
 
     @abstractmethod
-    def schedule(self, turn: Turn, crew: Crew, most_batches: int) -> Schedule:
+    def schedule(self, spec: EpochSpec, executor: Executor, most_batches: int) -> Schedule:
         """Yield jobs of up to `most_batches` requests, which `reader` turns into batches."""
 
     @abstractmethod

@@ -5,19 +5,19 @@ from collections.abc import Callable, Generator
 from typing import TypeAlias
 
 from cellpipes._engine.feed import Schedule
-from cellpipes._engine.stage import Item, Job, Pending
+from cellpipes._engine.stage import Future, InFlight, Job
 
-Items: TypeAlias = Generator[Item, None, None]
+Items: TypeAlias = Generator[InFlight, None, None]
 Jobs: TypeAlias = Generator[Job, None, None]
 
 
-class Lookahead:
+class Prefetcher:
     """Keeps `depth` jobs under way, and yields their results in order. An error waits for its turn."""
 
-    def __init__(self, jobs: Schedule, start: Callable[[Job], Pending], depth: int) -> None:
+    def __init__(self, jobs: Schedule, start: Callable[[Job], Future], depth: int) -> None:
         self._jobs, self._start, self._depth = jobs, start, depth
         # A job of several batches is kept beside its task, in case it must be run again.
-        self._pending: deque[tuple[Pending, Job]] = deque()
+        self._pending: deque[tuple[Future, Job]] = deque()
         self._failure: Exception | None = None
         self._is_exhausted = self._would_wait = False
 
@@ -63,7 +63,7 @@ class Lookahead:
         self._jobs.close()
 
 
-def one_by_one(jobs: Jobs, work: Callable[[Item], Item] | None = None) -> Items:
+def one_by_one(jobs: Jobs, work: Callable[[InFlight], InFlight] | None = None) -> Items:
     """Yield each batch of each job. The iterating thread does `work` on it, when it is asked for."""
     try:
         for job in jobs:

@@ -9,7 +9,7 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._types import Array
 
 
-class Step(NamedTuple):
+class BatchInfo(NamedTuple):
     """One batch's place in the run."""
 
     # Seed, epoch, leg, rank and step: all of the batch's randomness follows from these.
@@ -18,19 +18,19 @@ class Step(NamedTuple):
     is_last: bool = False
 
 
-class Item(NamedTuple):
+class InFlight(NamedTuple):
     """A batch on its way through the stages, with the seconds that each has spent on it."""
 
     value: Any
-    step: Step
+    step: BatchInfo
     seconds: tuple[tuple[str, float], ...] = ()
 
 
 # Consecutive batches that are made together, so that small ones share Python's cost.
-Job: TypeAlias = list[Item]
+Job: TypeAlias = list[InFlight]
 
 
-class Pending(Protocol):
+class Future(Protocol):
     def result(self) -> Any: ...
 
     def cancel(self) -> bool: ...
@@ -43,13 +43,13 @@ class Stage:
     # If it does the work of several stages: their names, which share its time in `stats()`.
     names: tuple[str, ...]
     # It never runs in a worker, and so nor does anything after it.
-    stays_in_trainer = False
+    main_process_only = False
     # It makes batches much larger, so it is better run after they have crossed from a worker.
-    inflates = False
+    grows_batch = False
     # Its results lie on a device, whose work is queued from the iterating thread.
-    leaves_host = False
+    moves_to_device = False
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
         """Process one batch. Not needed by a stage with its own `run`, or one that is always fused."""
         raise NotImplementedError
 
@@ -59,7 +59,7 @@ class Stage:
         for value, step, seconds in job:
             began = time.perf_counter()
             value = self(value, step, resources)
-            done.append(Item(value, step, seconds + shared_among(names, time.perf_counter() - began)))
+            done.append(InFlight(value, step, seconds + shared_among(names, time.perf_counter() - began)))
         return done
 
     @property
@@ -81,7 +81,7 @@ class Stage:
         """Give the iterating thread's accelerator, if the stage needs it on other threads."""
         return None
 
-    def launcher(self) -> Callable[[Callable[[], Item]], Pending] | None:
+    def launcher(self) -> Callable[[Callable[[], InFlight]], Future] | None:
         """Give a way to start this stage's work one batch early, if it has its own."""
         return None
 
@@ -106,7 +106,7 @@ class Compiled(NamedTuple):
     job_bytes: int | None = None
 
 
-class Program(NamedTuple):
+class JobContext(NamedTuple):
     """What a crew holds for as long as it lives."""
 
     stages: tuple[Stage, ...]
@@ -122,16 +122,16 @@ def shared_among(names: Sequence[str], seconds: float) -> tuple[tuple[str, float
 
 def with_values(job: Job, values: Iterable[Any], spent: tuple[tuple[str, float], ...]) -> Job:
     """Return the job with new values. Its first batch carries the time that was spent on all."""
-    done = [Item(value, item.step, item.seconds) for item, value in zip(job, values, strict=True)]
+    done = [InFlight(value, item.step, item.seconds) for item, value in zip(job, values, strict=True)]
     done[0] = done[0]._replace(seconds=done[0].seconds + spent)
     return done
 
 
-def run_job(program: Program, job: Job) -> Job:
+def run_job(job_context: JobContext, job: Job) -> Job:
     """Run the stages. If a job of several batches fails, return none, so that they are tried one by one."""
-    for stage in program.stages:
+    for stage in job_context.stages:
         try:
-            job = stage.run(job, program.resources) if job else job
+            job = stage.run(job, job_context.resources) if job else job
         except Exception as error:
             if len(job) > 1:
                 return []
@@ -141,5 +141,5 @@ def run_job(program: Program, job: Job) -> Job:
     return job
 
 
-def run_stages(program: Program, item: Item) -> Item:
-    return run_job(program, [item])[0]
+def run_stages(job_context: JobContext, item: InFlight) -> InFlight:
+    return run_job(job_context, [item])[0]

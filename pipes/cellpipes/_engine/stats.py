@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cellpipes._engine.stage import Item
+from cellpipes._engine.stage import InFlight
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Stats:
         )
 
 
-class Recorder:
+class StatsRecorder:
     def __init__(self) -> None:
         self.reset()
 
@@ -61,7 +61,7 @@ class Recorder:
         """List these stages, even those that take no time because another does their work."""
         self._stages = dict.fromkeys(names, 0.0) | self._stages
 
-    def add_work(self, item: Item) -> None:
+    def add_work(self, item: InFlight) -> None:
         self._cells += 0 if item.step.rows is None else len(item.step.rows)
         for name, seconds in item.seconds:
             self._stages[name] = self._stages.get(name, 0.0) + seconds

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import SequentialSampler
 
 from cellpipes._cache.matrices import PackedMatrix
-from cellpipes._engine.feed import Crew, Schedule, Turn
-from cellpipes._engine.stage import Item, Job, Step
+from cellpipes._engine.feed import EpochSpec, Executor, Schedule
+from cellpipes._engine.stage import BatchInfo, InFlight, Job
 from cellpipes._feeds.selection import Selection, as_positions
 from cellpipes._feeds.window_cache import WindowCache
 from cellpipes._io.descriptors import release_files
@@ -23,7 +23,7 @@ from cellpipes._plan.seeds import derive_seed, digest
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import user_code
 from cellpipes._stages.compile import compile_reader
-from cellpipes._stages.readers import CellReader, DatasetReader, Reader, Request
+from cellpipes._stages.readers import CellReader, DatasetReader, Reader, ReadRequest
 from cellpipes._stages.schema import DescribedFeed, Schema, schema_of_catalog
 from cellpipes._types import Rows
 
@@ -50,12 +50,12 @@ def schema_of(selection: Selection) -> Schema:
 
 def fetch(selection: Selection, positions: Rows) -> Any:
     """Read one batch now, on the calling thread."""
-    reader, request = selection.reader, Request(selection.rows_at(positions), positions, {})
+    reader, request = selection.reader, ReadRequest(selection.rows_at(positions), positions, {})
     if isinstance(reader, DatasetReader):
         return reader.read(request)
     assert isinstance(reader, CellReader)
     reader.watch_waste(request.rows)
-    job = [Item(request, Step((0, 0, 0, 0, 0)))]
+    job = [InFlight(request, BatchInfo((0, 0, 0, 0, 0)))]
     stages = compile_reader(reader)
     indices = [index for stage in stages if (index := stage.device_index()) is not None]
     # Pinning chooses a thread's GPU, and this gives the caller's own back afterwards.
@@ -153,12 +153,12 @@ class PlannedFeed(_SelectionFeed):
             return self
         return PlannedFeed(self.selection, replace(self._plan, order=replace(self._plan.order, **changes)))
 
-    def schedule(self, turn: Turn, crew: Crew, most_batches: int) -> Schedule:
-        epoch = self._plan.epoch(turn.epoch, turn.world_size, turn.earlier)
-        key, last = (self._plan.order.seed, turn.epoch, len(turn.earlier), turn.rank), epoch.steps - 1
-        windows = self._open(epoch.windows(turn.rank, turn.first_step), turn, crew)
+    def schedule(self, spec: EpochSpec, executor: Executor, most_batches: int) -> Schedule:
+        epoch = self._plan.epoch(spec.epoch, spec.world_size, spec.done_segments)
+        key, last = (self._plan.order.seed, spec.epoch, len(spec.done_segments), spec.rank), epoch.steps - 1
+        windows = self._open(epoch.windows(spec.rank, spec.first_step), spec, executor)
         # A short epoch still needs enough jobs to keep the whole crew busy.
-        longest = min(max(epoch.steps // (turn.share[1] * 2 * crew.depth), 1), most_batches)
+        longest = min(max(epoch.steps // (spec.worker_shard[1] * 2 * executor.depth), 1), most_batches)
         current = upcoming = next(windows, None)
         job: Job = []
         try:
@@ -167,14 +167,14 @@ class PlannedFeed(_SelectionFeed):
                 length = longest
                 if cache.holds_rows:
                     # Jobs that are under way keep their window's buffers, so they must span only part of one.
-                    length = min(max(len(steps) // (2 * (crew.depth + 1)), 1), longest)
+                    length = min(max(len(steps) // (2 * (executor.depth + 1)), 1), longest)
                     cache.start(1.0)
                     yield None
                 spent = cache.finish()
                 seconds = (("decode", spent),) if spent else ()
                 # Allocate the next window once the jobs of the one before this are done, and its buffers are
                 # free. Spread its decoding over the first 80% of the batches that remain.
-                switch = min((crew.depth + 1) * length, len(steps) - 1)
+                switch = min((executor.depth + 1) * length, len(steps) - 1)
                 start = 0
                 for place, (number, positions, rows) in enumerate(steps):
                     if place == switch:
@@ -183,9 +183,9 @@ class PlannedFeed(_SelectionFeed):
                         upcoming[1].start(1.25 * (place - switch) / (len(steps) - switch))
                     cached = cache.take(slice(start, start + len(rows))) if cache.holds_rows else {}
                     job.append(
-                        Item(
-                            Request(rows, positions, cached),
-                            Step((*key, number), rows, number == last),
+                        InFlight(
+                            ReadRequest(rows, positions, cached),
+                            BatchInfo((*key, number), rows, number == last),
                             seconds,
                         )
                     )
@@ -199,9 +199,9 @@ class PlannedFeed(_SelectionFeed):
                 window[1].cancel()
 
     def _open(
-        self, windows: Iterator[Window], turn: Turn, crew: Crew
+        self, windows: Iterator[Window], spec: EpochSpec, executor: Executor
     ) -> Iterator[tuple[list[tuple[int, Rows, Rows]], WindowCache]]:
-        own, among = turn.share
+        own, among = spec.worker_shard
         for window in windows:
             steps = [
                 (number, positions, self.selection.rows_at(positions))
@@ -213,7 +213,7 @@ class PlannedFeed(_SelectionFeed):
                 reader = self.selection.reader
                 if isinstance(reader, CellReader):
                     reader.watch_waste(rows)
-                yield steps, WindowCache(reader.matrices, rows, crew)
+                yield steps, WindowCache(reader.matrices, rows, executor)
 
 
 class SamplerFeed(_SelectionFeed):
@@ -247,16 +247,16 @@ class SamplerFeed(_SelectionFeed):
             steps = None
         return {**self.selection.identity(), "steps": steps}
 
-    def schedule(self, turn: Turn, crew: Crew, most_batches: int) -> Schedule:
+    def schedule(self, spec: EpochSpec, executor: Executor, most_batches: int) -> Schedule:
         # One batch a job, since a sampler may follow the training and should not run far ahead of it.
         for sampler in (self._sampler, getattr(self._sampler, "sampler", None)):
             if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-                set_epoch(turn.epoch)
-        with user_code(derive_seed("sampler", self._seed, turn.epoch)):
+                set_epoch(spec.epoch)
+        with user_code(derive_seed("sampler", self._seed, spec.epoch)):
             lists = iter(self._sampler)
-        own, among = turn.share
+        own, among = spec.worker_shard
         for number in itertools.count():
-            with user_code(derive_seed("sampler", self._seed, turn.epoch, number)):
+            with user_code(derive_seed("sampler", self._seed, spec.epoch, number)):
                 try:
                     listed = next(lists)
                 except StopIteration:
@@ -264,7 +264,7 @@ class SamplerFeed(_SelectionFeed):
             if number % among == own:
                 positions = as_positions(listed, len(self.selection))
                 rows = self.selection.rows_at(positions)
-                step = Step((self._seed, turn.epoch, 0, turn.rank, number), rows)
+                step = BatchInfo((self._seed, spec.epoch, 0, spec.rank, number), rows)
                 if isinstance(self.reader, CellReader):
                     self.reader.watch_waste(rows)
-                yield [Item(Request(rows, positions, {}), step)]
+                yield [InFlight(ReadRequest(rows, positions, {}), step)]

@@ -114,15 +114,16 @@ class Selection:
                 )
 
     def read_cost(self) -> ReadCost:
-        layouts = [matrix.layout for matrix in self.reader.matrices.values()]
+        profiles = [matrix.read_profile for matrix in self.reader.matrices.values()]
         # Where matrices differ, the one with the most bytes to decode matters most.
-        chunked = [layout for layout in layouts if layout.chunk_rows > 0]
+        chunked = [read_profile for read_profile in profiles if read_profile.chunk_rows > 0]
         return ReadCost(
             len(self),
-            sum(layout.row_bytes for layout in layouts),
-            max(chunked, key=lambda layout: layout.row_bytes).chunk_rows if chunked else 0.0,
+            sum(read_profile.row_bytes for read_profile in profiles),
+            max(chunked, key=lambda read_profile: read_profile.row_bytes).chunk_rows if chunked else 0.0,
             # A cache's rows are small and whole, so even a large one is read fast enough row by row.
-            on_disk=self.cached_where is None and not all(layout.in_memory for layout in layouts),
+            on_disk=self.cached_where is None
+            and not all(read_profile.in_memory for read_profile in profiles),
         )
 
     def identity(self) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._engine.feed import Crew
-from cellpipes._engine.stage import Pending, Program
+from cellpipes._engine.feed import Executor
+from cellpipes._engine.stage import Future, JobContext
 from cellpipes._kernels.gather import OUT_OF_RANGE, gather
 from cellpipes._matrix.chunk_reads import divide
 from cellpipes._matrix.matrix import DenseRows, Matrix, RowSpans
@@ -19,10 +19,10 @@ from cellpipes._matrix.rows import index_dtype, refuse_columns
 from cellpipes._types import Array, Rows
 
 
-class _Shelf:
+class _CachedRows:
     """One matrix's rows in a window."""
 
-    def __init__(self, matrix: Matrix, rows: Rows, crew: Crew) -> None:
+    def __init__(self, matrix: Matrix, rows: Rows, executor: Executor) -> None:
         distinct, inverse = np.unique(rows, return_inverse=True)
         keys = matrix.read_order(distinct)
         order = np.argsort(keys, kind="stable")
@@ -35,10 +35,10 @@ class _Shelf:
             self.offsets = np.concatenate([[0], np.cumsum(matrix.row_sizes(self.rows))])
             self.ends = np.empty(len(distinct), np.int64)
             narrowest = np.dtype(np.uint16) if width <= 1 << 16 else index_dtype(width)
-            self.indices = crew.allocate((int(self.offsets[-1]),), narrowest)
-            self.values = crew.allocate((int(self.offsets[-1]),), matrix.dtype)
+            self.indices = executor.allocate((int(self.offsets[-1]),), narrowest)
+            self.values = executor.allocate((int(self.offsets[-1]),), matrix.dtype)
         else:
-            self.values = crew.allocate((len(distinct), width), matrix.dtype)
+            self.values = executor.allocate((len(distinct), width), matrix.dtype)
 
     def job(self, key: str, part: slice) -> tuple[Any, ...]:
         if self.indices is None:
@@ -54,18 +54,18 @@ class _Shelf:
         return RowSpans(self.offsets[slots], self.ends[slots], self.indices, self.values, owned=False)
 
 
-def _fill_dense(program: Program, key: str, rows: Rows, out: Array) -> tuple[None, float]:
+def _fill_dense(job_context: JobContext, key: str, rows: Rows, out: Array) -> tuple[None, float]:
     began = time.perf_counter()
-    out[:] = program.source.matrices[key].read(rows, program.resources.allocate)
+    out[:] = job_context.source.matrices[key].read(rows, job_context.resources.allocate)
     return None, time.perf_counter() - began
 
 
 def _fill_sparse(
-    program: Program, key: str, rows: Rows, offsets: Rows, indices: Array, data: Array
+    job_context: JobContext, key: str, rows: Rows, offsets: Rows, indices: Array, data: Array
 ) -> tuple[Rows, float]:
     began = time.perf_counter()
-    matrix = program.source.matrices[key]
-    spans = matrix.read(rows, program.resources.allocate)
+    matrix = job_context.source.matrices[key]
+    spans = matrix.read(rows, job_context.resources.allocate)
     sizes = spans.ends - spans.starts
     if (sizes > np.diff(offsets)).any():
         raise RuntimeError(f"{matrix.name} changed while it was being read.")
@@ -77,33 +77,33 @@ def _fill_sparse(
     return sizes, time.perf_counter() - began
 
 
-def _read_ahead(program: Program, key: str, rows: Rows) -> None:
-    program.source.matrices[key].will_need(rows)
+def _read_ahead(job_context: JobContext, key: str, rows: Rows) -> None:
+    job_context.source.matrices[key].will_need(rows)
 
 
 class WindowCache:
     """The rows of one window's batches, laid end to end, for the matrices that need a cache."""
 
-    def __init__(self, matrices: Mapping[str, Matrix], rows: Rows, crew: Crew) -> None:
-        self._crew = crew
-        self._shelves: dict[str, _Shelf] = {}
-        self._hints: list[Pending] = []
+    def __init__(self, matrices: Mapping[str, Matrix], rows: Rows, executor: Executor) -> None:
+        self._executor = executor
+        self._cached: dict[str, _CachedRows] = {}
+        self._hints: list[Future] = []
         for key, matrix in matrices.items():
-            if matrix.layout.chunk_rows > 0:
-                self._shelves[key] = _Shelf(matrix, rows, crew)
-            elif not matrix.layout.in_memory:
-                self._hints.append(crew.submit(_read_ahead, key, rows))
-        self._jobs = [(key, part) for key, shelf in self._shelves.items() for part in shelf.parts]
-        self._started: list[Pending] = []
+            if matrix.read_profile.chunk_rows > 0:
+                self._cached[key] = _CachedRows(matrix, rows, executor)
+            elif not matrix.read_profile.in_memory:
+                self._hints.append(executor.submit(_read_ahead, key, rows))
+        self._jobs = [(key, part) for key, cached in self._cached.items() for part in cached.parts]
+        self._started: list[Future] = []
 
     @property
     def holds_rows(self) -> bool:
-        return bool(self._shelves)
+        return bool(self._cached)
 
     def start(self, share: float) -> None:
         """Have this share of the reading under way."""
         for key, part in self._jobs[len(self._started) : int(share * len(self._jobs)) + 1]:
-            self._started.append(self._crew.submit(*self._shelves[key].job(key, part)))
+            self._started.append(self._executor.submit(*self._cached[key].job(key, part)))
 
     def finish(self) -> float:
         """Wait until all is read, and give the seconds that the crew spent."""
@@ -113,11 +113,11 @@ class WindowCache:
             sizes, seconds = task.result()
             spent += seconds
             if sizes is not None:
-                self._shelves[key].ends[part] = self._shelves[key].offsets[part] + sizes
+                self._cached[key].ends[part] = self._cached[key].offsets[part] + sizes
         return spent
 
     def take(self, cells: slice) -> dict[str, RowSpans | DenseRows]:
-        return {key: shelf.take(cells) for key, shelf in self._shelves.items()}
+        return {key: cached.take(cells) for key, cached in self._cached.items()}
 
     def cancel(self) -> None:
         for task in (*self._started, *self._hints):

@@ -15,7 +15,7 @@ from cellpipes._formats.tables import FrameTable, Table
 from cellpipes._matrix.matrix import Matrix
 
 # The key of a plain AnnData in `Item.modalities`.
-PLAIN = ""
+NO_MODALITY = ""
 _OTHER_PARTS = {
     "obs": "holds columns, which obs= reads.",
     "obsp": "holds graphs of cells by cells. To load a graph's rows all the same, store it in obsm.",
@@ -88,19 +88,19 @@ def check_shape(element: Element, obs: Table) -> None:
 
 
 @dataclass(frozen=True)
-class Item:
+class Dataset:
     """One file, object or dict: what a list stacks."""
 
     name: str
     modalities: dict[str, Modality]
     # A MuData's global obs and obsm.
-    shared: Modality | None = None
+    global_part: Modality | None = None
     # As in MuData: 0 if the modalities share cells, 1 if they share features, -1 if both.
     axis: int = 0
 
     @property
     def is_plain(self) -> bool:
-        return PLAIN in self.modalities
+        return NO_MODALITY in self.modalities
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -125,7 +125,7 @@ def frame_element(frame: pd.DataFrame, name: str) -> Element:
     return Element(as_matrix(np.ascontiguousarray(values), name), var)
 
 
-def global_matrices(item: Item) -> list[str]:
+def global_matrices(dataset: Dataset) -> list[str]:
     """List a MuData's own obsm, less the masks that it keeps there under the modalities' names."""
-    paths = [] if item.shared is None else item.shared.elements()
-    return [path for path in paths if path.startswith("obsm/") and path[5:] not in item.modalities]
+    paths = [] if dataset.global_part is None else dataset.global_part.elements()
+    return [path for path in paths if path.startswith("obsm/") and path[5:] not in dataset.modalities]

@@ -2,8 +2,8 @@
 
 from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.file import HDF5Container, is_hdf5
-from cellpipes._formats.hdf5.open_for_writing import pin_local_file
-from cellpipes._formats.zarr.backends import LocalTree, RemoteTree, ZipTree, find_metadata
+from cellpipes._formats.hdf5.open_for_writing import snapshot_local_file
+from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, ZipBackend, find_metadata
 from cellpipes._formats.zarr.store import ZarrContainer
 from cellpipes._io.location import Location
 
@@ -28,12 +28,12 @@ def _is_file(location: Location) -> bool:
 
 
 def _in_file(location: Location) -> Container | None:
-    file = location.file() if location.is_remote else pin_local_file(location.name)
+    file = location.file() if location.is_remote else snapshot_local_file(location.name)
     with file.open() as stream:
         start = stream.read(4)
         if start == b"PK\x03\x04":
-            tree = ZipTree.open(file)
-            return ZarrContainer(tree, file) if tree else None
+            backend = ZipBackend.open(file)
+            return ZarrContainer(backend, file) if backend else None
         if is_hdf5(stream, file.size):
             return HDF5Container(file)
     # A web server may answer for a folder with a page that lists it.
@@ -42,7 +42,9 @@ def _in_file(location: Location) -> Container | None:
 
 def _in_folder(location: Location) -> Container | None:
     if marker := find_metadata(location):
-        return ZarrContainer(RemoteTree(location) if location.is_remote else LocalTree(location.name), marker)
+        return ZarrContainer(
+            RemoteBackend(location) if location.is_remote else FolderBackend(location.name), marker
+        )
     if not location.exists():
         raise location.not_found()
     return None

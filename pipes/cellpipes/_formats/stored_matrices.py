@@ -72,8 +72,8 @@ def _check_sparse(group: Any, name: str, tenx: bool) -> tuple[str, tuple[int, in
             raise ValueError(f"{name} is corrupt: it has no `{part}` array.")
     indptr, indices, data = parts
     checks.check_lengths(indptr.shape, indices.shape, data.shape, shape[encoding == "csc"], name)
-    checks.index_dtype(indptr.dtype, f"{name}/indptr")
-    checks.index_dtype(indices.dtype, f"{name}/indices")
+    checks.stored_index_dtype(indptr.dtype, f"{name}/indptr")
+    checks.stored_index_dtype(indices.dtype, f"{name}/indices")
     checks.value_dtype(data.dtype, name)
     return encoding, shape, parts
 

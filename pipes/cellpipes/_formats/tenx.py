@@ -12,7 +12,7 @@ import pandas as pd
 from cellpipes._formats import nodes
 from cellpipes._formats.anndata.stored_tables import GroupTable
 from cellpipes._formats.container import Container
-from cellpipes._formats.dataset import Element, Item, Modality, check_shape
+from cellpipes._formats.dataset import Dataset, Element, Modality, check_shape
 from cellpipes._formats.roots import open_matrix
 from cellpipes._formats.tables import Table, TableRows
 from cellpipes._matrix.matrix import Matrix
@@ -74,22 +74,22 @@ def _modality_names(kinds: list[str], counts: Array) -> list[str]:
     return [names[_letters(kind)] for kind in kinds]
 
 
-def split_by_type(name: str, obs: Table, var: Table, open_whole: Callable[[], Matrix]) -> Item:
+def split_by_type(name: str, obs: Table, var: Table, open_whole: Callable[[], Matrix]) -> Dataset:
     """Make a modality of each feature type. They share one matrix, which is opened on first use."""
     types = var.column("feature_types") if "feature_types" in var.columns else pd.Series([], dtype=object)
     codes, found = pd.factorize(types)
     names = _modality_names([str(kind) for kind in found], np.bincount(codes[codes >= 0]))
     matrix = cache(open_whole)
     if len(set(names)) == 1:
-        return Item(name, {names[0]: TenxModality(name, obs, var, matrix)})
+        return Dataset(name, {names[0]: TenxModality(name, obs, var, matrix)})
     modalities: dict[str, Modality] = {}
     for key in dict.fromkeys(names):
         features = np.flatnonzero(np.isin(codes, [i for i, other in enumerate(names) if other == key]))
         modalities[key] = TenxModality(f"{name}:{key}", obs, var, matrix, features.astype(np.int32))
-    return Item(name, modalities)
+    return Dataset(name, modalities)
 
 
-def read_tenx(container: Container, root: Any) -> Item | None:
+def read_tenx(container: Container, root: Any) -> Dataset | None:
     """Give the item, or None if the file is not from Cell Ranger."""
     if nodes.is_group(nodes.child(root, "matrix")) and "matrix/features" in root:
         features = root["matrix/features"]
@@ -111,4 +111,4 @@ def read_tenx(container: Container, root: Any) -> Item | None:
         )
         for genome in genomes
     }
-    return Item(container.name, modalities) if modalities else None
+    return Dataset(container.name, modalities) if modalities else None

@@ -6,10 +6,10 @@ from itertools import combinations
 
 import numpy as np
 
-from cellpipes._catalog.inputs import read_item
+from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.pairing import pair
 from cellpipes._formats.anndata.stored import StoredModality
-from cellpipes._formats.dataset import PLAIN, Item, Modality, global_matrices
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality, global_matrices
 from cellpipes._formats.detect import open_container
 from cellpipes._inspect.columns import ColumnReport, describe_column
 from cellpipes._inspect.matrices import MatrixReport, describe
@@ -43,40 +43,40 @@ class Report:
 
 def inspect(path: str) -> Report:
     location = Location(path)
-    item = read_item(path)
-    report = Report(path, _format_of(item, location))
-    with item.opened():
-        if item.is_plain:
-            report.cells = item.modalities[PLAIN].obs.n_rows
+    dataset = read_dataset(path)
+    report = Report(path, _format_of(dataset, location))
+    with dataset.opened():
+        if dataset.is_plain:
+            report.cells = dataset.modalities[NO_MODALITY].obs.n_rows
         else:
-            _add_overlaps(report, item)
-        if item.shared is not None:
-            _add_columns(report, item.shared, "")
-        for key, modality in item.modalities.items():
+            _add_overlaps(report, dataset)
+        if dataset.global_part is not None:
+            _add_columns(report, dataset.global_part, "")
+        for key, modality in dataset.modalities.items():
             _add_matrices(report, modality, modality.elements(), key and f"{key}/", location)
             _add_columns(report, modality, key and f"{key}:")
             if not modality.has("X"):
                 report.notes.append(f"{key or 'The file'} has no X.")
-        if item.shared is not None:
-            _add_matrices(report, item.shared, global_matrices(item), "", location)
+        if dataset.global_part is not None:
+            _add_matrices(report, dataset.global_part, global_matrices(dataset), "", location)
     return report
 
 
-def _format_of(item: Item, location: Location) -> str:
-    first = next(iter(item.modalities.values()))
+def _format_of(dataset: Dataset, location: Location) -> str:
+    first = next(iter(dataset.modalities.values()))
     if not isinstance(first, StoredModality):
         return "10x mtx" if open_container(location) is None else "Cell Ranger h5"
     if first.container.format == "zarr":
-        return "AnnData zarr" if item.is_plain else "MuData zarr"
-    return "h5ad" if item.is_plain else "h5mu"
+        return "AnnData zarr" if dataset.is_plain else "MuData zarr"
+    return "h5ad" if dataset.is_plain else "h5mu"
 
 
-def _add_overlaps(report: Report, item: Item) -> None:
-    report.modalities = {key: modality.obs.n_rows for key, modality in item.modalities.items()}
+def _add_overlaps(report: Report, dataset: Dataset) -> None:
+    report.modalities = {key: modality.obs.n_rows for key, modality in dataset.modalities.items()}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            pairing = pair(item)
+            pairing = pair(dataset)
         except ValueError as error:
             report.notes.append(str(error))
             return

@@ -36,7 +36,7 @@ def _forget_the_parents_loop() -> None:
 os.register_at_fork(after_in_child=_forget_the_parents_loop)
 
 
-class Request(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes `start:stop` of an object. `stop=None` is its end, and a negative start counts from there."""
 
     name: str
@@ -152,7 +152,7 @@ def list_names(url: str) -> list[str]:
     return _run([(url, attempt)])[0] or []
 
 
-def fetch(requests: Sequence[Request], version: http.Version | None = None) -> list[bytes | None]:
+def fetch(requests: Sequence[ByteRange], version: http.Version | None = None) -> list[bytes | None]:
     """Fetch ranges from one store, with None for a missing object. A web server must still have `version`."""
 
     async def attempt(filesystem: Any, url: str, start: int, stop: int | None) -> bytes:

@@ -11,7 +11,7 @@ from cellpipes._errors import changed
 from cellpipes._io import network
 from cellpipes._io.files import File, FileStream
 from cellpipes._io.http import Version
-from cellpipes._io.network import Request
+from cellpipes._io.network import ByteRange
 from cellpipes._types import Bytes, Numbers
 
 # A gap this small is cheaper to download than to skip with another request.
@@ -20,15 +20,15 @@ _GAP = 64 << 10
 _REQUEST = 4 << 20
 
 
-def fetch_merged(requests: Sequence[Request], version: Version | None = None) -> list[Bytes | None]:
+def fetch_merged(requests: Sequence[ByteRange], version: Version | None = None) -> list[Bytes | None]:
     """Fetch ranges, with one request for those that lie close together in an object."""
-    merged: list[Request] = []
+    merged: list[ByteRange] = []
     homes = [0] * len(requests)
     for i in sorted(range(len(requests)), key=lambda i: requests[i][:2]):
         name, start, stop = requests[i]
         last = merged[-1] if merged and merged[-1].name == name else None
         if last and last.stop and stop and start <= last.stop + _GAP and stop - last.start <= _REQUEST:
-            merged[-1] = Request(name, last.start, max(stop, last.stop))
+            merged[-1] = ByteRange(name, last.start, max(stop, last.stop))
         else:
             merged.append(requests[i])
         homes[i] = len(merged) - 1
@@ -43,7 +43,7 @@ def fetch_merged(requests: Sequence[Request], version: Version | None = None) ->
 
 @lru_cache(maxsize=2)
 def _download(url: str, version: Version) -> Bytes | None:
-    return fetch_merged([Request(url, 0, version.size)], version)[0]
+    return fetch_merged([ByteRange(url, 0, version.size)], version)[0]
 
 
 class RemoteFile(File):
@@ -68,14 +68,14 @@ class RemoteFile(File):
         requests, targets = [], []
         for source, target, length in ranges.tolist():
             for done in range(0, length, _REQUEST):
-                requests.append(Request(self.name, source + done, source + min(length, done + _REQUEST)))
+                requests.append(ByteRange(self.name, source + done, source + min(length, done + _REQUEST)))
                 targets.append(target + done)
         for piece, target in zip(self._fetch(requests), targets, strict=True):
             if piece is None:
                 raise changed(self.name, "it was deleted")
             out[target : target + len(piece)] = piece
 
-    def _fetch(self, requests: list[Request]) -> list[Bytes | None]:
+    def _fetch(self, requests: list[ByteRange]) -> list[Bytes | None]:
         if not requests:
             return []
         if not self._version.serves_ranges:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cellpipes._kernels import arithmetic
-from cellpipes._kernels.gather import IRREGULAR, OUT_OF_RANGE, copy, find_kept, survey_row
+from cellpipes._kernels.gather import NOT_CANONICAL, OUT_OF_RANGE, check_row, copy, find_kept
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.packing import find_kept_in_packed, unpack_columns, unpack_values
 from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch, prefetch_line
@@ -143,8 +143,8 @@ def transform_sparse_rows(
         if gaps is None:
             prefetch(indices, starts[later] * indices.itemsize, sizes[later] * indices.itemsize)
             prefetch(data, starts[later] * data.itemsize, sizes[later] * data.itemsize)
-            flags = survey_row(indices[start : start + size], width)
-            is_unsorted = flags == IRREGULAR
+            flags = check_row(indices[start : start + size], width)
+            is_unsorted = flags == NOT_CANONICAL
             if flags & OUT_OF_RANGE or (is_unsorted and not any_order):
                 break
             flags = 0
@@ -152,7 +152,7 @@ def transform_sparse_rows(
                 if _write_row(
                     indices[start : start + size], data[start : start + size], is_unsorted, zeros, dense[i]
                 ):
-                    flags = IRREGULAR
+                    flags = NOT_CANONICAL
                     break
                 continue
             copy(data[start : start + size], own_values)
@@ -176,7 +176,7 @@ def transform_sparse_rows(
             if background != 0:
                 _fill(dense[i], background)
             elif _write_row(own_columns[:size], own_values, is_unsorted, zeros, dense[i]):
-                flags = IRREGULAR
+                flags = NOT_CANONICAL
                 break
     finish_stores()
     return flags

@@ -6,11 +6,11 @@ from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._types import Array
 
 OUT_OF_RANGE = 1
-IRREGULAR = 2  # Some row's columns do not strictly increase.
+NOT_CANONICAL = 2  # Some row's columns do not strictly increase.
 
 
 @inner_loop
-def survey_row(columns: Array, width: int) -> int:
+def check_row(columns: Array, width: int) -> int:
     """Return the flags of one row."""
     if columns.size == 0:
         return 0
@@ -24,15 +24,15 @@ def survey_row(columns: Array, width: int) -> int:
             lowest = min(lowest, columns[k])
             highest = max(highest, columns[k])
     outside = np.uint64(lowest) >= np.uint64(width) or np.uint64(highest) >= np.uint64(width)
-    return (OUT_OF_RANGE if outside else 0) | (IRREGULAR if irregular else 0)
+    return (OUT_OF_RANGE if outside else 0) | (NOT_CANONICAL if irregular else 0)
 
 
 @loop
-def survey(starts: Array, ends: Array, indices: Array, width: int) -> int:
+def check_columns(starts: Array, ends: Array, indices: Array, width: int) -> int:
     """Return the flags of these rows."""
     flags = 0
     for i in range(starts.size):
-        flags |= survey_row(indices[starts[i] : ends[i]], width)
+        flags |= check_row(indices[starts[i] : ends[i]], width)
     return flags
 
 
@@ -83,7 +83,7 @@ def gather(
         columns = indices[starts[i] : ends[i]]
         copy(columns, out_indices[targets[i] :])
         copy(data[starts[i] : ends[i]], out_data[targets[i] :])
-        flags |= survey_row(columns, width)
+        flags |= check_row(columns, width)
     return flags
 
 

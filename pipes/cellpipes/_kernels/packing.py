@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._kernels.gather import copy, find_kept, survey_row
+from cellpipes._kernels.gather import check_row, copy, find_kept
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._types import Array
 
@@ -86,7 +86,7 @@ def pack_rows(
     for i in range(starts.size):
         start, size = offsets[i], sizes[i]
         columns, values = indices[starts[i] : starts[i] + size], data[starts[i] : starts[i] + size]
-        flags = survey_row(columns, width)
+        flags = check_row(columns, width)
         if flags:
             return flags
         gap_bits = 1

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._kernels.gather import OUT_OF_RANGE, survey_row
+from cellpipes._kernels.gather import OUT_OF_RANGE, check_row
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._types import Array
 
@@ -118,7 +118,7 @@ def rank_features(
     """
     for i in range(starts.size):
         columns, values = indices[starts[i] : ends[i]], data[starts[i] : ends[i]]
-        if survey_row(columns, width) & OUT_OF_RANGE:
+        if check_row(columns, width) & OUT_OF_RANGE:
             return OUT_OF_RANGE
         _make_keys(columns, values, scale, keys[: columns.size])
         count = min(_sort(keys[: columns.size], order, work), tokens.shape[1])

@@ -35,7 +35,7 @@ def value_dtype(stored: Any, name: str) -> np.dtype[Any]:
     return np.dtype(f"{kind}{stored.itemsize}")
 
 
-def index_dtype(stored: np.dtype[Any], name: str) -> np.dtype[Any]:
+def stored_index_dtype(stored: np.dtype[Any], name: str) -> np.dtype[Any]:
     """Give the type in which positions are read. Some R writers store them as floats."""
     if stored.kind not in "iuf":
         raise TypeError(f"{name} holds values of type {stored}, but must hold integers.")

@@ -18,9 +18,11 @@ _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES = 1 << 20, 64 << 20
 
 def divide(matrix: Matrix, keys: Rows) -> list[slice]:
     """Cut rows, given by their sorted `read_order`, at the widest gaps, so that few parts share a chunk."""
-    layout = matrix.layout
+    read_profile = matrix.read_profile
     length = max(
-        int(_PART_BYTES / max(layout.row_bytes, 1.0)), int(_LEAST_CHUNKS_IN_PART * layout.chunk_rows), 4
+        int(_PART_BYTES / max(read_profile.row_bytes, 1.0)),
+        int(_LEAST_CHUNKS_IN_PART * read_profile.chunk_rows),
+        4,
     )
     edges = [0]
     while len(keys) - edges[-1] > length * 3 // 2:
@@ -38,21 +40,23 @@ class WasteWatch:
 
     def add(self, matrix: Matrix, rows: Rows) -> None:
         """Count one read of these rows together."""
-        layout = matrix.layout
-        if self._has_warned or layout.chunk_rows <= 1 or not len(rows):
+        read_profile = matrix.read_profile
+        if self._has_warned or read_profile.chunk_rows <= 1 or not len(rows):
             return
         # A row brings in a chunk of its own, unless the row before it has brought in part of that.
         gaps = np.diff(np.sort(matrix.read_order(rows)))
-        decoded = min(layout.chunk_rows + np.minimum(gaps, layout.chunk_rows).sum(), matrix.shape[0])
-        self._decoded += decoded * layout.row_bytes
-        self._delivered += len(rows) * layout.row_bytes
-        enough = np.clip(matrix.shape[0] * layout.row_bytes / 2, _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES)
+        decoded = min(
+            read_profile.chunk_rows + np.minimum(gaps, read_profile.chunk_rows).sum(), matrix.shape[0]
+        )
+        self._decoded += decoded * read_profile.row_bytes
+        self._delivered += len(rows) * read_profile.row_bytes
+        enough = np.clip(matrix.shape[0] * read_profile.row_bytes / 2, _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES)
         if self._decoded >= max(enough, _WASTEFUL_RATIO * self._delivered):
             self._has_warned = True
             warnings.warn(
                 f"Reading these cells decodes about {self._decoded / self._delivered:,.0f} times the bytes "
                 f"that it delivers, because {matrix.name} is stored in chunks of about "
-                f"{layout.chunk_rows:,.0f} rows. If you read them more than once, call .cache() on them, "
-                "before any .shuffle() or .sample().",
+                f"{read_profile.chunk_rows:,.0f} rows. If you read them more than once, call .cache() on "
+                "them, before any .shuffle() or .sample().",
                 stacklevel=1,
             )

@@ -24,13 +24,13 @@ class ChunkSource(Protocol):
 
 
 class ChunkedArray(StoredArray):
-    def __init__(self, header: Header, source: ChunkSource, steps: tuple[codecs.Step, ...]) -> None:
+    def __init__(self, header: Header, source: ChunkSource, steps: tuple[codecs.Codec, ...]) -> None:
         check_fits(header.chunk_bytes, "one chunk", header.name)
         self.header = header
         self.unit_rows = min(header.chunks[0], max(1, header.shape[0]))
         self.stored_bytes = source.stored_bytes
         self._source = source
-        self._steps = steps
+        self._codecs = steps
         self._across = header.grid[1] if len(header.grid) == 2 else 1
         # Of a chunk, in rows and bytes.
         self._shape = header.chunks[0], header.chunk_bytes // header.chunks[0]
@@ -52,7 +52,7 @@ class ChunkedArray(StoredArray):
     def _read_group(self, numbers: Numbers, table: Numbers, pieces: Numbers, target: Bytes) -> None:
         chunks, masks = self._source.fetch(numbers)
         left_over = np.arange(len(numbers))
-        if decoder := native_decoder(self._steps):
+        if decoder := native_decoder(self._codecs):
             table[:, :2] = [(0, 0) if chunk is None else (chunk.ctypes.data, len(chunk)) for chunk in chunks]
             table[masks != 0, 0] = 0
             left_over = left_over[~decode_runs(*decoder, self._shape, table, pieces, target)]
@@ -69,6 +69,6 @@ class ChunkedArray(StoredArray):
         if chunk is None:
             return np.broadcast_to(np.resize(header.fill_bytes, self._shape[1]), self._shape)
         try:
-            return codecs.decode(chunk, self._steps, header.chunk_bytes, mask).reshape(self._shape)
+            return codecs.decode(chunk, self._codecs, header.chunk_bytes, mask).reshape(self._shape)
         except Exception as error:
             raise ValueError(f"Chunk {number} of {header.name} is corrupt: {error}") from error

@@ -16,7 +16,7 @@ except ImportError:  # Early releases of zarr 3.1 depend on the other package.
     from crc32c import crc32c  # type: ignore[import-not-found,no-redef]
 
 
-class Step(NamedTuple):
+class Codec(NamedTuple):
     """One stage of decoding: a key of `DECODERS`, and the item size if it needs one."""
 
     name: str
@@ -99,18 +99,18 @@ DECODERS: dict[str, Callable[[Bytes, int, int], Bytes]] = {
 COMPRESSORS = frozenset({"zlib", "gzip", "lzf", "blosc", "zstd"})
 
 
-def blosc_step(compressor: str) -> str:
+def blosc_codec(compressor: str) -> str:
     """Return the step's name for Blosc around `compressor`, which is in `DECODERS` if numcodecs has it."""
     return "blosc" if compressor in blosc.list_compressors() else f"blosc-{compressor}"
 
 
-def can_decode(steps: tuple[Step, ...]) -> bool:
+def can_decode(steps: tuple[Codec, ...]) -> bool:
     """Tell whether `decode` handles `steps`. Two compressors would hide the size between them."""
     known = all(step.name in DECODERS and step.itemsize > 0 for step in steps)
     return known and sum(step.name in COMPRESSORS for step in steps) <= 1
 
 
-def decode(source: Bytes, steps: tuple[Step, ...], size: int, skipped: int = 0) -> Bytes:
+def decode(source: Bytes, steps: tuple[Codec, ...], size: int, skipped: int = 0) -> Bytes:
     """Undo `steps`, which are in the writer's order, except those whose bit is set in `skipped`."""
     for number in reversed(range(len(steps))):
         if not skipped >> number & 1:

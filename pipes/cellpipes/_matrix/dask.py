@@ -9,7 +9,7 @@ import scipy.sparse
 
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, LibraryArray
-from cellpipes._matrix.matrix import Layout, Matrix, RowSpans
+from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
 from cellpipes._matrix.memory import MemoryCSR, check_sparse_arrays
 from cellpipes._matrix.stored import StoredDense
 from cellpipes._types import Allocate, Rows
@@ -52,7 +52,7 @@ class DaskSparse(Matrix):
             float(self._compute(0).row_sizes(np.arange(self._edges[1])).mean()) if self.shape[0] else 0.0
         )
         self.stored_values = round(per_row * self.shape[0])  # An estimate, from the first block.
-        self.layout = Layout(
+        self.read_profile = ReadProfile(
             per_row * (self.dtype.itemsize + 4), self.shape[0] / max(1, len(self._edges) - 1)
         )
 

@@ -44,7 +44,7 @@ class DenseRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReadProfile:
     """What reading costs. It follows from the data alone, since it decides the default shuffle."""
 
     # Mean bytes of a decoded row.
@@ -68,7 +68,7 @@ class Matrix(ABC):
     # Of the values that `read` gives: bool, an integer type, float32 or float64, in native byte order.
     dtype: np.dtype[Any]
     is_sparse: bool
-    layout: Layout
+    read_profile: ReadProfile
     # How the source holds the values, for people to read: "csr", "csc", "dense" or "mtx".
     encoding: str = "dense"
     compression: str | None = None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cellpipes._matrix import checks
-from cellpipes._matrix.matrix import Layout, Matrix, RowSpans
+from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
 from cellpipes._types import Allocate, Array, Rows
 
 
@@ -41,7 +41,7 @@ class MemoryCSR(Matrix):
         check_sparse_arrays(source, self.shape[0], name)
         self.stored_values = int(source.indptr[-1])
         size = self.stored_values * (self.dtype.itemsize + source.indices.dtype.itemsize)
-        self.layout = Layout(size / max(1, self.shape[0]), in_memory=True)
+        self.read_profile = ReadProfile(size / max(1, self.shape[0]), in_memory=True)
         self._source = source
         self._stored_dtype = source.data.dtype
 
@@ -102,7 +102,9 @@ class MemoryDense(Matrix):
         if np.ma.is_masked(source):
             self._mask = np.ma.getmaskarray(source).reshape(self.shape)
             self.dtype = np.result_type(self.dtype, np.float32)
-        self.layout = Layout(self.shape[1] * self.dtype.itemsize, in_memory=not isinstance(source, np.memmap))
+        self.read_profile = ReadProfile(
+            self.shape[1] * self.dtype.itemsize, in_memory=not isinstance(source, np.memmap)
+        )
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> Array:
         out = allocate((len(rows), self.shape[1]), self.dtype)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._kernels import decode_runs as kernels
-from cellpipes._matrix.codecs import Step
+from cellpipes._matrix.codecs import Codec
 from cellpipes._types import Numbers
 
 _DEFLATE_STATE = ("libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
@@ -34,7 +34,7 @@ class NativeDecoder(NamedTuple):
 
 
 @cache
-def native_decoder(steps: tuple[Step, ...]) -> NativeDecoder | None:
+def native_decoder(steps: tuple[Codec, ...]) -> NativeDecoder | None:
     """Give the decoder for a compressor, a byte shuffle, or a shuffle and then a compressor."""
     shuffled = steps[0].itemsize if steps and steps[0].name == "shuffle" else 0
     rest = steps[1:] if shuffled else steps

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from cellpipes._kernels.remap import columns_fit, copy_spans
-from cellpipes._matrix.matrix import Layout, Matrix, Provenance, RowSpans, rearranged
+from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, rearranged
 from cellpipes._matrix.views import ColumnMapped, column_error, span_buffers
 from cellpipes._types import Allocate, Array, Rows
 
@@ -32,19 +32,21 @@ class Stacked(Matrix):
         self.shape = (int(self._offsets[-1]), real[0].shape[1])
         self.dtype = np.result_type(*{part.dtype for part in real})
         self.is_sparse = any(part.is_sparse for part in real)
-        self.layout = self._layout(real)
+        self.read_profile = self._layout(real)
         self._in_stored_order = all(_is_in_stored_order(part) for part in real)
 
-    def _layout(self, real: list[Matrix]) -> Layout:
+    def _layout(self, real: list[Matrix]) -> ReadProfile:
         n_rows = max(self.shape[0], 1)
         if self.is_sparse:
-            row_bytes = sum(part.layout.row_bytes * part.shape[0] for part in real) / n_rows
+            row_bytes = sum(part.read_profile.row_bytes * part.shape[0] for part in real) / n_rows
         else:
             row_bytes = self.shape[1] * self.dtype.itemsize
-        chunk_rows = sum(part.layout.chunk_rows * part.shape[0] for part in real) / n_rows
+        chunk_rows = sum(part.read_profile.chunk_rows * part.shape[0] for part in real) / n_rows
         if chunk_rows > 0 or len(real) > MANY_PARTS:
             chunk_rows = max(chunk_rows, 1)
-        return Layout(float(row_bytes), float(chunk_rows), all(part.layout.in_memory for part in real))
+        return ReadProfile(
+            float(row_bytes), float(chunk_rows), all(part.read_profile.in_memory for part in real)
+        )
 
     def _split(self, rows: Rows) -> Iterator[tuple[Matrix, Rows, Rows]]:
         """Give each part that has some of `rows`, their positions in `rows`, and its numbers for them."""
@@ -129,7 +131,7 @@ class Stacked(Matrix):
         return rearranged(pairs, "stacked", self._offsets)
 
     def will_need(self, rows: Rows) -> None:
-        if not self.layout.in_memory:
+        if not self.read_profile.in_memory:
             for part, _, local in self._split(rows):
                 part.will_need(local)
 

@@ -5,7 +5,7 @@ import numpy as np
 from cellpipes._io.files import LocalFile
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import StoredArray
-from cellpipes._matrix.matrix import Layout, Matrix, Provenance, RowSpans, rearranged
+from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, rearranged
 from cellpipes._matrix.uncompressed import PlainArray, read_together
 from cellpipes._types import Allocate, Array, Rows
 
@@ -29,7 +29,7 @@ def _provenance(*arrays: StoredArray) -> Provenance | None:
 def read_indptr(indptr: StoredArray, values: int, name: str) -> Rows:
     """Read and check the whole of an indptr."""
     header = indptr.header
-    checks.index_dtype(header.dtype, header.name)
+    checks.stored_index_dtype(header.dtype, header.name)
     size = header.shape[0] * 8
     if indptr.stored_bytes is not None and size > max(256 << 20, 10_000 * indptr.stored_bytes):
         raise ValueError(
@@ -60,13 +60,13 @@ class StoredCSR(Matrix):
         self._indptr = indptr
         self._indices = indices
         self._data = data
-        self._index_dtype = checks.index_dtype(indices.header.dtype, indices.header.name)
+        self._index_dtype = checks.stored_index_dtype(indices.header.dtype, indices.header.name)
         self._value_bytes = self.dtype.itemsize + self._index_dtype.itemsize
 
         per_row = self.stored_values / max(1, shape[0])
         unit = max(indices.unit_rows, data.unit_rows)
         chunk_rows = min(unit / per_row, shape[0]) if per_row else 0.0
-        self.layout = Layout(per_row * self._value_bytes, chunk_rows)
+        self.read_profile = ReadProfile(per_row * self._value_bytes, chunk_rows)
 
         self._together: tuple[LocalFile, tuple[PlainArray, PlainArray]] | None = None
         if (
@@ -103,7 +103,7 @@ class StoredCSR(Matrix):
         return rearranged(_provenance(self._indices, self._data), "indptr", self._indptr)
 
     def will_need(self, rows: Rows) -> None:
-        if not self.layout.chunk_rows:
+        if not self.read_profile.chunk_rows:
             starts, ends = self._indptr[:-1][rows], self._indptr[1:][rows]
             self._indices.will_need(starts, ends)
             self._data.will_need(starts, ends)
@@ -120,7 +120,9 @@ class StoredDense(Matrix):
         checks.check_fits(header.row_bytes, "one row", self.name)
         self.compression = header.compression
         self.stored_values = self.shape[0] * self.shape[1]
-        self.layout = Layout(self.shape[1] * self.dtype.itemsize, float(min(array.unit_rows, self.shape[0])))
+        self.read_profile = ReadProfile(
+            self.shape[1] * self.dtype.itemsize, float(min(array.unit_rows, self.shape[0]))
+        )
         self._array = array
 
     def _runs(self, rows: Rows) -> tuple[Rows, Rows]:
@@ -131,7 +133,7 @@ class StoredDense(Matrix):
         return starts, starts + 1
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> Array:
-        checks.check_fits(len(rows) * int(self.layout.row_bytes), "the rows asked for", self.name)
+        checks.check_fits(len(rows) * int(self.read_profile.row_bytes), "the rows asked for", self.name)
         out = allocate((len(rows), self.shape[1]), self.dtype)
         if out.size:
             _read_as(self._array, *self._runs(rows), out)

@@ -60,7 +60,7 @@ class RowMapped(Matrix):
         self.shape = (len(rows), base.shape[1])
         # A sparse row that is absent takes no room.
         share = np.count_nonzero(rows >= 0) / max(len(rows), 1) if base.is_sparse else 1
-        self.layout = replace(base.layout, row_bytes=float(base.layout.row_bytes * share))
+        self.read_profile = replace(base.read_profile, row_bytes=float(base.read_profile.row_bytes * share))
 
     def _locate(self, rows: Rows) -> tuple[Array, Rows]:
         stored = self._rows[rows]
@@ -112,9 +112,9 @@ class ColumnMapped(Matrix):
         self.base, self._targets = base, targets
         self.name, self.dtype, self.is_sparse = base.name, base.dtype, base.is_sparse
         self.shape = (base.shape[0], width)
-        self.layout = base.layout
+        self.read_profile = base.read_profile
         if not base.is_sparse:
-            self.layout = replace(base.layout, row_bytes=float(width * base.dtype.itemsize))
+            self.read_profile = replace(base.read_profile, row_bytes=float(width * base.dtype.itemsize))
             kept = np.flatnonzero(targets >= 0)
             self._sources = np.full(width, -1, np.int32)
             self._sources[targets[kept]] = kept

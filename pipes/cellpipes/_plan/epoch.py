@@ -12,7 +12,7 @@ from cellpipes._plan.seeds import stream
 from cellpipes._types import Array
 
 
-class Leg(NamedTuple):
+class EpochSegment(NamedTuple):
     """Steps of an epoch that were taken on one number of ranks."""
 
     world_size: int
@@ -43,12 +43,12 @@ class Plan:
         sizes = count_members(drawn, groups, len(self.batching.group_names))
         return int(count_group_batches(sizes, self.batching, world_size).sum()) // world_size
 
-    def epoch(self, epoch: int, world_size: int, earlier: tuple[Leg, ...] = ()) -> "EpochPlan":
-        """Plan the cells that the `earlier` legs of the epoch have left."""
+    def epoch(self, epoch: int, world_size: int, done_segments: tuple[EpochSegment, ...] = ()) -> "EpochPlan":
+        """Plan the cells that the `done_segments` legs of the epoch have left."""
         sequence = self.order.sequence(self.count, epoch)
-        for number, leg in enumerate(earlier):
+        for number, leg in enumerate(done_segments):
             sequence = EpochPlan(self, sequence, epoch, number, leg.world_size).left_after(leg.steps)
-        return EpochPlan(self, sequence, epoch, len(earlier), world_size)
+        return EpochPlan(self, sequence, epoch, len(done_segments), world_size)
 
 
 class EpochPlan:

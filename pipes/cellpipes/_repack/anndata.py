@@ -12,12 +12,12 @@ from scipy.sparse import csr_matrix
 from cellpipes._catalog.features import Features, join_features
 from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address
-from cellpipes._catalog.pairing import Pairing, Placed
+from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, choices
 from cellpipes._formats.anndata.matrices import as_matrix
 from cellpipes._formats.anndata.stored import StoredModality
 from cellpipes._formats.anndata.stored_tables import open_table
-from cellpipes._formats.dataset import PLAIN, Element, Modality
+from cellpipes._formats.dataset import NO_MODALITY, Element, Modality
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import take_rows
@@ -88,7 +88,9 @@ class Writer:
                 self.left_out.append(f"the column {name!r} ({str(error).rstrip('.')})")
 
     def own_columns(self, parts: Sequence[Modality]) -> Iterator[tuple[str, pd.Series]]:
-        pairings = [Pairing(part.name, part.obs.n_rows, {PLAIN: Placed(part.obs, None)}) for part in parts]
+        pairings = [
+            Pairing(part.name, part.obs.n_rows, {NO_MODALITY: AlignedTable(part.obs, None)}) for part in parts
+        ]
         return self.columns(pairings, (name for part in parts for name in part.obs.columns))
 
     def obsm(

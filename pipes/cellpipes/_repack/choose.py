@@ -3,61 +3,63 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cellpipes._catalog.inputs import read_item
+from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.open import Address, resolve_matrices
 from cellpipes._formats import nodes
 from cellpipes._formats.anndata.stored import StoredModality
-from cellpipes._formats.dataset import Item, Modality, global_matrices
+from cellpipes._formats.dataset import Dataset, Modality, global_matrices
 from cellpipes._formats.roots import root_of
 
 # Members of an AnnData or MuData that are written anew or accounted for as matrices.
 _HANDLED = {"X", "layers", "obs", "var", "obsm", "raw", "raw.X", "raw.var", "mod", "obsmap", "varmap"}
 
 
-def holder(item: Item, modality: str | None) -> Modality | None:
+def holder(dataset: Dataset, modality: str | None) -> Modality | None:
     """Give the item's modality of this name; None names a MuData's global tables."""
-    return item.shared if modality is None else item.modalities.get(modality)
+    return dataset.global_part if modality is None else dataset.modalities.get(modality)
 
 
-def stored_matrices(items: Sequence[Item]) -> list[Address]:
+def stored_matrices(datasets: Sequence[Dataset]) -> list[Address]:
     found: list[Address] = []
-    for item in items:
-        with item.opened():
-            found += [Address(key, path) for key, own in item.modalities.items() for path in own.elements()]
-            found += [Address(None, path) for path in global_matrices(item)]
+    for dataset in datasets:
+        with dataset.opened():
+            found += [
+                Address(key, path) for key, own in dataset.modalities.items() for path in own.elements()
+            ]
+            found += [Address(None, path) for path in global_matrices(dataset)]
     return list(dict.fromkeys(found))
 
 
-def in_every_source(address: Address, items: Sequence[Item]) -> bool:
+def in_every_source(address: Address, datasets: Sequence[Dataset]) -> bool:
     """Tell whether no cell would get zeros that nobody measured. One that lacks the modality gets no row."""
-    holders = [holder(item, address.modality) for item in items]
+    holders = [holder(dataset, address.modality) for dataset in datasets]
     if address.modality is None and None in holders:
         return False
     return all(own.has(address.path) for own in holders if own is not None)
 
 
-def named_matrices(names: Sequence[str], items: Sequence[Item]) -> dict[Address, Address]:
+def named_matrices(names: Sequence[str], datasets: Sequence[Dataset]) -> dict[Address, Address]:
     """Give the origin of each matrix to write, from names such as `layers/counts` and `X=layers/counts`."""
     chosen: dict[Address, Address] = {}
     for name in names:
         left, moves, right = name.partition("=")
-        origin = resolve_matrices({left: right if moves else left}, items)[left]
-        if origin.modality is None and not in_every_source(origin, items):
+        origin = resolve_matrices({left: right if moves else left}, datasets)[left]
+        if origin.modality is None and not in_every_source(origin, datasets):
             raise KeyError(f"Not every source has {origin}.")
-        for item in items:
-            own = holder(item, origin.modality)
+        for dataset in datasets:
+            own = holder(dataset, origin.modality)
             if own is not None and not own.has(origin.path):
                 own.element(origin.path)  # It raises, with the choices.
-        target = _target(left, origin, items) if moves else origin
+        target = _target(left, origin, datasets) if moves else origin
         if chosen.setdefault(target, origin) != origin:
             raise ValueError(f"Both {chosen[target]} and {origin} would be written as {target}.")
     return chosen
 
 
-def _target(name: str, origin: Address, items: Sequence[Item]) -> Address:
+def _target(name: str, origin: Address, datasets: Sequence[Dataset]) -> Address:
     kind = name.partition("/")[0]
     bare = kind in ("X", "layers", "raw", "obsm")
-    target = Address(origin.modality, name) if bare else resolve_matrices(name, items)[name]
+    target = Address(origin.modality, name) if bare else resolve_matrices(name, datasets)[name]
     kind, _, key = target.path.partition("/")
     is_place = target.path in ("X", "raw/X") or (kind in ("layers", "obsm") and key and "/" not in key)
     if not is_place or (target.modality is None and kind != "obsm"):
@@ -74,18 +76,18 @@ def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
     found = []
     for named in (source for source in sources if not isinstance(source, str)):
         for path in dict.fromkeys(named.values()):
-            item = read_item(path)
-            if len(item.modalities) > 1:
-                found += [f"{key} of {path}" for key in item.modalities if named.get(key) != path]
-            if item.shared is not None:
+            dataset = read_dataset(path)
+            if len(dataset.modalities) > 1:
+                found += [f"{key} of {path}" for key in dataset.modalities if named.get(key) != path]
+            if dataset.global_part is not None:
                 found.append(f"the global var and obsm of {path} (give it without NAME= to keep them)")
     return found
 
 
-def other_members(item: Item) -> list[str]:
+def other_members(dataset: Dataset) -> list[str]:
     """List what is neither a matrix of cells nor obs or var: uns, obsp, varm and so on."""
     found = []
-    for key, own in {"": item.shared, **item.modalities}.items():
+    for key, own in {"": dataset.global_part, **dataset.modalities}.items():
         if not isinstance(own, StoredModality):
             continue
         with root_of(own.container) as root:
@@ -93,7 +95,7 @@ def other_members(item: Item) -> list[str]:
             names = [name for name in sorted(group) if name not in _HANDLED]
             if nodes.is_group(nodes.child(group, "raw")):
                 names.append("raw/varm")
-            masks = set(item.modalities) if own is item.shared else set()
+            masks = set(dataset.modalities) if own is dataset.global_part else set()
             found += [
                 f"{key}/{name}" if key else name
                 for name in names

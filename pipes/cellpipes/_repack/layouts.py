@@ -10,7 +10,7 @@ import pandas as pd
 
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import Pairing
-from cellpipes._formats.dataset import Item
+from cellpipes._formats.dataset import Dataset
 from cellpipes._repack import mudata
 from cellpipes._repack.anndata import Writer
 from cellpipes._repack.tables import mapping
@@ -29,23 +29,26 @@ def _index(names: Sequence[Array], suffixes: Sequence[str], titles: set[str | No
 def write_anndata(
     writer: Writer,
     file: h5py.File,
-    items: list[Item],
+    datasets: list[Dataset],
     pairings: list[Pairing],
     chosen: dict[Address, Address],
     keys: list[str],
 ) -> None:
     (key,) = keys
-    parts = [item.modalities[key] for item in items]
+    parts = [dataset.modalities[key] for dataset in datasets]
     tables = [part.obs for part in parts]
     barcodes = _index([t.names() for t in tables], [""] * len(parts), {t.index_name for t in tables})
     # A MuData's global columns come along, where the modality has none of that name.
     alone = [mudata.cells_of(key, pairing) for pairing in pairings]
     names = dict.fromkeys(name for table in tables for name in table.columns)
-    shared = [name for each in alone if each.shared for name in each.shared.table.columns]
-    names |= dict.fromkeys([name for name in shared if name.removeprefix(f"{key}:") not in names])
+    global_part = [name for each in alone if each.global_part for name in each.global_part.table.columns]
+    names |= dict.fromkeys([name for name in global_part if name.removeprefix(f"{key}:") not in names])
     columns = chain.from_iterable(
         writer.columns(
-            [replace(p, shared=None) if name in t.columns else p for p, t in zip(alone, tables, strict=True)],
+            [
+                replace(p, global_part=None) if name in t.columns else p
+                for p, t in zip(alone, tables, strict=True)
+            ],
             [name],
         )
         for name in names
@@ -56,52 +59,54 @@ def write_anndata(
         writer.bar.update(len(barcodes))
 
 
-def _apart(items: list[Item], pairings: list[Pairing]) -> tuple[list[Item], list[Pairing]]:
+def _apart(datasets: list[Dataset], pairings: list[Pairing]) -> tuple[list[Dataset], list[Pairing]]:
     """Make a source of each modality whose cells are not those of others that have the same barcodes."""
     sources = []
-    for item, pairing in zip(items, pairings, strict=True):
-        n_rows = sum(own.obs.n_rows for own in item.modalities.values())
-        if item.axis == 1 and n_rows == pairing.n_cells:
+    for dataset, pairing in zip(datasets, pairings, strict=True):
+        n_rows = sum(own.obs.n_rows for own in dataset.modalities.values())
+        if dataset.axis == 1 and n_rows == pairing.n_cells:
             sources += [
-                (replace(item, modalities={key: own}), mudata.cells_of(key, pairing))
-                for key, own in item.modalities.items()
+                (replace(dataset, modalities={key: own}), mudata.cells_of(key, pairing))
+                for key, own in dataset.modalities.items()
             ]
         else:
-            sources.append((item, pairing))
-    return [item for item, _ in sources], [pairing for _, pairing in sources]
+            sources.append((dataset, pairing))
+    return [dataset for dataset, _ in sources], [pairing for _, pairing in sources]
 
 
 def write_mudata(
     writer: Writer,
     file: h5py.File,
-    items: list[Item],
+    datasets: list[Dataset],
     pairings: list[Pairing],
     chosen: dict[Address, Address],
     keys: list[str],
 ) -> None:
-    if len(items) > 1:
-        items, pairings = _apart(items, pairings)
+    if len(datasets) > 1:
+        datasets, pairings = _apart(datasets, pairings)
     names = [pairing.barcodes() for pairing in pairings]
-    suffixes = [""] * len(items)
-    if len(items) > 1 and pd.Index(np.concatenate([pd.unique(own) for own in names])).has_duplicates:
-        suffixes = [f"-{i}" for i in range(len(items))]
+    suffixes = [""] * len(datasets)
+    if len(datasets) > 1 and pd.Index(np.concatenate([pd.unique(own) for own in names])).has_duplicates:
+        suffixes = [f"-{i}" for i in range(len(datasets))]
         writer.notes.append(
             "Barcodes repeat between the sources, and an h5mu pairs cells by them, so each now ends in its "
             f"source's number, from -0 to {suffixes[-1]}."
         )
     features = {}
     for key in keys:
-        parts = [item.modalities[key] for item in items if key in item.modalities]
-        ends = [end for item, end in zip(items, suffixes, strict=True) if key in item.modalities]
+        parts = [dataset.modalities[key] for dataset in datasets if key in dataset.modalities]
+        ends = [end for dataset, end in zip(datasets, suffixes, strict=True) if key in dataset.modalities]
         index = _index([part.obs.names() for part in parts], ends, {part.obs.index_name for part in parts})
         group = file.create_group(f"mod/{key}")
         features[key] = writer.anndata(group, parts, _within(chosen, key), index, writer.own_columns(parts))
 
-    barcodes = _index(names, suffixes, {item.shared.obs.index_name for item in items if item.shared})
+    barcodes = _index(
+        names, suffixes, {dataset.global_part.obs.index_name for dataset in datasets if dataset.global_part}
+    )
     writer.table(file, "obs", barcodes, mudata.global_columns(writer, pairings))
     mapping(file, "obsm")
-    shared = [item.shared for item in items if item.shared is not None]
-    rows = [pairing.shared and pairing.shared.rows for pairing in pairings]
+    global_part = [dataset.global_part for dataset in datasets if dataset.global_part is not None]
+    rows = [pairing.global_part and pairing.global_part.rows for pairing in pairings]
     for path, origin in _within(chosen, None).items():
         if any(p.unclear_barcode is not None for p in pairings) or any(
             r is not None and r.min(initial=0) < 0 for r in rows
@@ -109,7 +114,7 @@ def write_mudata(
             writer.left_out.append(f"{origin} (it does not have one row for each cell)")
             writer.bar.update(len(barcodes))
         else:
-            writer.obsm(file, path, origin, shared, rows, barcodes)
-    axes = {item.axis for item in items}
+            writer.obsm(file, path, origin, global_part, rows, barcodes)
+    axes = {dataset.axis for dataset in datasets}
     obs_rows = {key: mudata.rows_in(key, pairings) for key in keys}
-    mudata.write_frame(writer, file, items, obs_rows, features, axes.pop() if len(axes) == 1 else 0)
+    mudata.write_frame(writer, file, datasets, obs_rows, features, axes.pop() if len(axes) == 1 else 0)

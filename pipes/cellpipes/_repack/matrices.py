@@ -9,7 +9,7 @@ import numpy as np
 from cellpipes._matrix.matrix import Matrix, RowSpans
 from cellpipes._matrix.rows import index_dtype
 from cellpipes._repack.tables import tag
-from cellpipes._runtime.resources import PLAIN
+from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._types import Array, Rows
 from cellpipes._values.canonical import canonical
 
@@ -60,7 +60,7 @@ def _slabs(matrix: Matrix, sizes: Rows) -> Iterator[Rows]:
     ends = np.cumsum(sizes + 1)
     if not len(ends):
         return
-    size = int(max(SLAB, min(matrix.layout.chunk_rows * ends[-1] / len(ends), _LARGEST_SLAB)))
+    size = int(max(SLAB, min(matrix.read_profile.chunk_rows * ends[-1] / len(ends), _LARGEST_SLAB)))
     edges = np.unique([0, *ends.searchsorted(np.arange(size, ends[-1], size), side="right"), len(ends)])
     for start, stop in pairwise(edges):
         yield np.arange(start, stop)
@@ -69,7 +69,7 @@ def _slabs(matrix: Matrix, sizes: Rows) -> Iterator[Rows]:
 def _sparse_rows(matrix: Matrix, rows: Rows) -> tuple[Array, Array, Array]:
     found = matrix.read(rows)
     if isinstance(found, RowSpans):
-        return canonical(found, matrix.shape[1], matrix.name, PLAIN)
+        return canonical(found, matrix.shape[1], matrix.name, DEFAULT_RESOURCES)
     stored = found != 0
     offsets = np.concatenate([[0], np.cumsum(stored.sum(axis=1))])
     return offsets, stored.nonzero()[1].astype(index_dtype(matrix.shape[1])), found[stored]

@@ -8,10 +8,10 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from cellpipes._catalog.pairing import Pairing, Placed
+from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._formats.anndata.stored import StoredModality
 from cellpipes._formats.anndata.stored_tables import open_table
-from cellpipes._formats.dataset import Item
+from cellpipes._formats.dataset import Dataset
 from cellpipes._repack.anndata import Writer
 from cellpipes._repack.tables import mapping, tag, write_array
 from cellpipes._types import Array
@@ -43,23 +43,30 @@ def cells_of(modality: str, pairing: Pairing) -> Pairing:
     """Keep one modality's cells, in its own order, with their rows in the global obs."""
     table = pairing.modalities[modality].table
     cells = np.argsort(rows_in(modality, [pairing]))[pairing.n_cells - table.n_rows :]
-    shared = pairing.shared
-    if shared is not None:
-        shared = Placed(shared.table, cells if shared.rows is None else shared.rows[cells])
-    return replace(pairing, n_cells=table.n_rows, modalities={modality: Placed(table, None)}, shared=shared)
+    global_part = pairing.global_part
+    if global_part is not None:
+        global_part = AlignedTable(
+            global_part.table, cells if global_part.rows is None else global_part.rows[cells]
+        )
+    return replace(
+        pairing,
+        n_cells=table.n_rows,
+        modalities={modality: AlignedTable(table, None)},
+        global_part=global_part,
+    )
 
 
 def global_columns(writer: Writer, pairings: Sequence[Pairing]) -> Iterator[tuple[str, pd.Series]]:
     """Give the global columns. A source that has one only in its modalities gives it from there."""
     return writer.columns(
-        pairings, (n for each in pairings if each.shared for n in each.shared.table.columns)
+        pairings, (n for each in pairings if each.global_part for n in each.global_part.table.columns)
     )
 
 
 def write_frame(
     writer: Writer,
     file: h5py.File,
-    items: Sequence[Item],
+    datasets: Sequence[Dataset],
     obs_rows: dict[str, Array],
     features: dict[str, pd.Index],
     axis: int,
@@ -79,7 +86,7 @@ def write_frame(
         var_rows[key] = np.full(len(distinct), -1)
         var_rows[key][places[start : start + len(own)]] = np.arange(len(own))
         start += len(own)
-    var = _global_var(writer, items, distinct)
+    var = _global_var(writer, datasets, distinct)
     writer.table(file, "var", var.index, var.items())
 
     for table, maps in (("obs", obs_rows), ("var", var_rows)):
@@ -88,14 +95,14 @@ def write_frame(
             write_array(mapping(file, f"{table}m"), key, rows >= 0)
 
 
-def _global_var(writer: Writer, items: Sequence[Item], names: pd.Index) -> pd.DataFrame:
+def _global_var(writer: Writer, datasets: Sequence[Dataset], names: pd.Index) -> pd.DataFrame:
     """Describe each feature as the first source that has it does."""
     frames = []
-    for item in items:
-        if isinstance(item.shared, StoredModality):
-            with item.shared.container.root() as root:
+    for dataset in datasets:
+        if isinstance(dataset.global_part, StoredModality):
+            with dataset.global_part.container.root() as root:
                 is_stored = "var" in root
-            if is_stored and (table := open_table(item.shared.container, "var")).columns:
+            if is_stored and (table := open_table(dataset.global_part.container, "var")).columns:
                 frame = table.frame()
                 if frame.index.equals(names):
                     return frame

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._catalog.inputs import read_items
+from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import PLAIN, Item
+from cellpipes._formats.dataset import NO_MODALITY, Dataset
 from cellpipes._matrix.convert import convert_limit, converting_on_disk
 from cellpipes._repack import choose, layouts, mudata
 from cellpipes._repack.anndata import Writer
@@ -46,55 +46,57 @@ def repack(
     """Stack `sources`, each a path or a dict of modalities, into a new file. `bar` is a tqdm bar."""
     paths = [path for each in sources for path in ([each] if isinstance(each, str) else each.values())]
     path = check_destination(destination, paths, overwrite=overwrite)
-    items = read_items(list(sources))
+    datasets = read_datasets(list(sources))
     writer = Writer(join, var_names, bool(matrices), bar)
-    chosen = _choose(writer, items, matrices)
+    chosen = _choose(writer, datasets, matrices)
     writer.left_out += choose.unnamed_parts(sources)
     keys = list(dict.fromkeys(target.modality for target in chosen if target.modality is not None))
     is_mudata = _is_mudata(path, keys)
     kept = [
-        replace(item, modalities={k: item.modalities[k] for k in keys if k in item.modalities})
-        for item in items
+        replace(dataset, modalities={k: dataset.modalities[k] for k in keys if k in dataset.modalities})
+        for dataset in datasets
     ]
-    writer.left_out += [f"{item.name} (it lacks {listing(keys)})" for item in kept if not item.modalities]
-    items = [item for item in kept if item.modalities]
+    writer.left_out += [
+        f"{dataset.name} (it lacks {listing(keys)})" for dataset in kept if not dataset.modalities
+    ]
+    datasets = [dataset for dataset in kept if dataset.modalities]
 
     with (
         staged(path, overwrite=overwrite) as draft,
         converting_on_disk(draft.parent),
-        _conversion_limit(_CONVERTED_BYTES // len(items)),
+        _conversion_limit(_CONVERTED_BYTES // len(datasets)),
     ):
         with new_hdf5(draft, mudata.HEADER_BYTES if is_mudata else 0) as file:
-            pairings = [pair(item) for item in items]
+            pairings = [pair(dataset) for dataset in datasets]
             bar.reset(sum(_n_rows(origin.modality, pairings) for origin in chosen.values()))
             write = layouts.write_mudata if is_mudata else layouts.write_anndata
-            write(writer, file, items, pairings, chosen, keys)
+            write(writer, file, datasets, pairings, chosen, keys)
             writer.check_var_names()
         if is_mudata:
             mudata.write_header(draft, version("cellpipes"))
     for pairing in pairings:
-        table, rows = pairing.shared or (None, None)
+        table, rows = pairing.global_part or (None, None)
         if table is not None and rows is not None and (lost := table.n_rows - np.count_nonzero(rows >= 0)):
             writer.left_out.append(f"{lost:,} cells of {pairing.name} that have no matrix here")
     cells = sum(pairing.n_cells for pairing in pairings)
     return Summary(cells, path.stat().st_size, writer.written, writer.left_out, writer.notes)
 
 
-def _choose(writer: Writer, items: list[Item], names: Sequence[str]) -> dict[Address, Address]:
+def _choose(writer: Writer, datasets: list[Dataset], names: Sequence[str]) -> dict[Address, Address]:
     """Give the origin of each matrix to write, and note what is left out."""
-    stored = choose.stored_matrices(items)
+    stored = choose.stored_matrices(datasets)
     if names:
-        chosen = choose.named_matrices(names, items)
+        chosen = choose.named_matrices(names, datasets)
     else:
-        chosen = {address: address for address in stored if choose.in_every_source(address, items)}
+        chosen = {address: address for address in stored if choose.in_every_source(address, datasets)}
     reason = "" if names else " (not in every source)"
     writer.left_out += [f"{address}{reason}" for address in stored if address not in chosen.values()]
-    writer.left_out += dict.fromkeys(name for item in items for name in choose.other_members(item))
+    writer.left_out += dict.fromkeys(name for dataset in datasets for name in choose.other_members(dataset))
     if not any(target.modality is not None for target in chosen):
-        problem = "no matrix in common" if len(items) > 1 else "no matrix of a modality to write"
+        problem = "no matrix in common" if len(datasets) > 1 else "no matrix of a modality to write"
         raise ValueError(f"There is {problem}. The sources hold: {listing(map(str, stored))}.")
     kept = {target.modality for target in chosen}
-    dropped = dict.fromkeys(key for item in items for key in item.modalities if key not in kept)
+    dropped = dict.fromkeys(key for dataset in datasets for key in dataset.modalities if key not in kept)
     writer.left_out += [f"obs and var of {key}" for key in dropped]
     return chosen
 
@@ -106,9 +108,9 @@ def _is_mudata(path: Path, keys: list[str]) -> bool:
             f"An h5ad holds one modality, and there are {listing(keys)}. Write {path.stem}.h5mu, or choose "
             f"one with --matrix {keys[0]}."
         )
-    if suffix == ".h5mu" and keys == [PLAIN]:
+    if suffix == ".h5mu" and keys == [NO_MODALITY]:
         raise ValueError(f"An h5mu needs named modalities. Write {path.stem}.h5ad, or give rna=PATH.")
-    return suffix != ".h5ad" and keys != [PLAIN]
+    return suffix != ".h5ad" and keys != [NO_MODALITY]
 
 
 @contextmanager

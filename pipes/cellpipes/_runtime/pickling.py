@@ -63,29 +63,29 @@ def reduce_array(value: Any) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    origins: dict[type, int] | None
+    parent_class_ids: dict[type, int] | None
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, type):
             return reduce_array(value)
         if _is_importable(value):
             return NotImplemented
-        address = id(value) if self.origins is None else self.origins.get(value)
+        address = id(value) if self.parent_class_ids is None else self.parent_class_ids.get(value)
         return NotImplemented if address is None else (_find_class, (address, value.__name__))
 
 
 def dumps(
     value: object,
-    origins: dict[type, int] | None,
+    parent_class_ids: dict[type, int] | None,
     in_band: Callable[[pickle.PickleBuffer], bool] | None = None,
 ) -> bytes:
     """Pickle for the parent process, which gets its own classes back even if they have no importable name.
 
-    `origins` gives the parent's `id` of each class. None stands for a fork, where the ids are the same.
+    `parent_class_ids` gives the parent's `id` of each class. None is for a fork, which keeps the ids.
     """
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5, buffer_callback=in_band)
-    pickler.origins = origins
+    pickler.parent_class_ids = parent_class_ids
     pickler.dump(value)
     return file.getvalue()
 

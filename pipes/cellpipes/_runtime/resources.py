@@ -23,4 +23,4 @@ class Resources(NamedTuple):
     pins: bool = False
 
 
-PLAIN = Resources()
+DEFAULT_RESOURCES = Resources()

@@ -14,7 +14,7 @@ from cellpipes._runtime.shared_memory import Mapping, Segment
 from cellpipes._types import Array
 
 
-class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
+class _ClassListingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also lists the classes that it meets, since the other process may get copies of them."""
 
     classes: list[type]
@@ -26,8 +26,8 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
-class Frozen:
-    """A value in shared memory. Given to a process that is being spawned, it arrives as a `Thawing`."""
+class SharedPickle:
+    """A value in shared memory. A process that is being spawned gets it as a `ReceivedPickle`."""
 
     def __init__(self, value: object) -> None:
         large: list[Array] = []
@@ -39,20 +39,20 @@ class Frozen:
             return raw.size < SMALL_BYTES
 
         file = io.BytesIO()
-        freezer = _Freezer(file, protocol=5, buffer_callback=keep_small)
-        freezer.classes = []
-        freezer.dump(value)
-        freezer.dump([(kind, id(kind)) for kind in freezer.classes])
+        pickler = _ClassListingPickler(file, protocol=5, buffer_callback=keep_small)
+        pickler.classes = []
+        pickler.dump(value)
+        pickler.dump([(kind, id(kind)) for kind in pickler.classes])
         parts = [pickling.bytes_of(pickle.PickleBuffer(file.getbuffer())), *large]
         self._spans, size = pickling.lay_out(parts)
         self.segment = Segment(size)
         pickling.pack(parts, self._spans, self.segment.array())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Thawing, (reduction.DupFd(self.segment.descriptor), self.segment.size, self._spans)
+        return ReceivedPickle, (reduction.DupFd(self.segment.descriptor), self.segment.size, self._spans)
 
 
-class Thawing:
+class ReceivedPickle:
     """A frozen value on arrival, which is unpickled when the process is ready to report errors."""
 
     def __init__(self, descriptor: Any, size: int, spans: list[slice]) -> None:
@@ -62,7 +62,7 @@ class Thawing:
         self._spans = spans
         os.close(number)
 
-    def thaw(self) -> tuple[Any, dict[type, int]]:
+    def load(self) -> tuple[Any, dict[type, int]]:
         """Give the value, and the sender's `id` of each class in it."""
         payload, *buffers = (self._memory[span] for span in self._spans)
         unpickler = pickle.Unpickler(io.BytesIO(payload.tobytes()), buffers=buffers)

@@ -115,7 +115,7 @@ def _stop(tasks: "queue.SimpleQueue[Task | None]", threads: list[threading.Threa
             thread.join(max(0.0, deadline - time.monotonic()))
 
 
-class Threads:
+class ThreadPool:
     """Runs tasks in the order given. It stops when closed or dropped, and at exit."""
 
     def __init__(self, count: int, *, delays_fork: bool = True) -> None:

@@ -53,7 +53,7 @@ def compile_pipe(feed: Feed | None, stages: Sequence[Stage], has_workers: bool) 
     names = [*_names(reader, stages[:boundary]), *(stage.name for stage in stages[boundary:])]
 
     # What is made on a device takes no room on the host.
-    on_host = next((at for at, stage in enumerate(stages) if stage.leaves_host), len(stages))
+    on_host = next((at for at, stage in enumerate(stages) if stage.moves_to_device), len(stages))
     batch_bytes = (
         None if size is None else int(size * max(each.row_bytes() for each in schemas[: on_host + 1]))
     )
@@ -79,9 +79,9 @@ def compile_reader(reader: CellReader) -> Sequence[Stage]:
 
 def count_worker_stages(stages: Sequence[Stage]) -> int:
     """Count the leading stages that workers run. Data crosses sparse unless a user's stage needs it dense."""
-    end = next((place for place, stage in enumerate(stages) if stage.stays_in_trainer), len(stages))
+    end = next((place for place, stage in enumerate(stages) if stage.main_process_only), len(stages))
     needed = max((place + 1 for place in range(end) if stages[place].calls_user_code), default=0)
-    return next((place for place in range(needed, end) if stages[place].inflates), end)
+    return next((place for place in range(needed, end) if stages[place].grows_batch), end)
 
 
 def _batches_in(job_size: int, batch_size: int, most: int = _MOST_BATCHES_IN_DEVICE_JOB) -> int:
@@ -165,7 +165,7 @@ def _divide(stages: Sequence[Stage], *, use_threads: bool) -> list[Run]:
     """Group the training process's stages. Users' code and devices' queues need the iterating thread."""
     runs: list[Run] = []
     for stage in stages:
-        use_threads &= not stage.leaves_host
+        use_threads &= not stage.moves_to_device
         place: Literal["threads", "inline", "device"] = "inline"
         if isinstance(stage, MoveStage):
             place = "device"
@@ -244,28 +244,28 @@ def _compile_for_device(
 ) -> Compiled:
     loads, outputs = plan_loads(reader, stages[:count])
     matrices = [reader.matrices[load.source] for load in loads]
-    is_shared_out = has_workers and reader.device is None
+    is_sharded = has_workers and reader.device is None
     # Workers never densify, so there the read has always been timed apart.
     names = [reader.name, *(stage.name for stage in stages)] if has_workers else _names(reader, stages)
     taken = names[: len(names) - len(stages[count:])]
     moving = tuple(name for name in taken if name == "to") or (names[0],)
     computing = tuple(name for name in taken[1:] if name not in ("pin", "to")) or moving
 
-    pack = PackStage(reader, loads, (names[0],), pinned=not is_shared_out)
+    pack = PackStage(reader, loads, (names[0],), pinned=not is_sharded)
     resident = [matrix.buffer if isinstance(matrix, DeviceCache) else None for matrix in matrices]
     send = SendStage(device, resident, moving, pinned=True)
     decode = DecodeStage(tuple(reader.matrices), outputs, computing)
     local = (send, decode, *_fuse(None, stages[count:], schemas[count:]))
-    runs = _divide(local if is_shared_out else (pack, *local), use_threads=True)
+    runs = _divide(local if is_sharded else (pack, *local), use_threads=True)
     if size is None or reader.device is not None:
         # With the rows on the device, a job is only its labels. Two at a time keep up, and spare the GIL.
         return Compiled(
-            (pack,) if is_shared_out else None,
+            (pack,) if is_sharded else None,
             runs,
             names,
             _batches_in(_MOST_ROWS_IN_DEVICE_CACHE_JOB, size or 1),
         )
-    batch_bytes = int(size * sum(matrix.layout.row_bytes for matrix in matrices))
+    batch_bytes = int(size * sum(matrix.read_profile.row_bytes for matrix in matrices))
     batches = _batches_in(_DEVICE_JOB_BYTES, batch_bytes)
     # Packed counts take a third of their decoded bytes, with room to spare.
-    return Compiled((pack,) if is_shared_out else None, runs, names, batches, batches * batch_bytes // 2)
+    return Compiled((pack,) if is_sharded else None, runs, names, batches, batches * batch_bytes // 2)

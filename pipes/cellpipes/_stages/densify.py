@@ -7,7 +7,7 @@ from typing import Any
 import scipy.sparse
 import torch
 
-from cellpipes._engine.stage import Step
+from cellpipes._engine.stage import BatchInfo
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.keys import value_at
@@ -26,7 +26,7 @@ class DensifyStage(DescribedStage, PinningStage):
     everything: bool
 
     name = "densify"
-    inflates = True
+    grows_batch = True
 
     def __repr__(self) -> str:
         return (
@@ -43,7 +43,7 @@ class DensifyStage(DescribedStage, PinningStage):
                 )
         return schema
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
         resources = self.with_pinning(resources)
 
         def densify_sparse(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cellpipes._engine.stage import Item, Job, Pending, Stage, Step
+from cellpipes._engine.stage import BatchInfo, Future, InFlight, Job, Stage
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._values import accelerator, pinning
@@ -54,7 +54,7 @@ class PinStage(DescribedStage):
     plain_batches: bool
 
     name = "pin"
-    stays_in_trainer = True
+    main_process_only = True
 
     def _handles(self, *kinds: type) -> bool:
         return any(
@@ -83,7 +83,7 @@ class PinStage(DescribedStage):
             )
         return ()
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
         if self.calls_user_code or _starts_pinning(resources):
             return pinning.pin(batch, self.handlers)
         return batch
@@ -94,8 +94,8 @@ class MoveStage(DescribedStage):
     device: torch.device
 
     name = "to"
-    stays_in_trainer = True
-    leaves_host = True
+    main_process_only = True
+    moves_to_device = True
 
     def __repr__(self) -> str:
         return f"to({str(self.device)!r})"
@@ -109,7 +109,7 @@ class MoveStage(DescribedStage):
             "batch.to(device) in the training loop."
         )
 
-    def launcher(self) -> Callable[[Callable[[], Item]], Pending] | None:
+    def launcher(self) -> Callable[[Callable[[], InFlight]], Future] | None:
         if self.device.type != "cuda":
             return None
         require_cuda(self.device)
@@ -118,7 +118,7 @@ class MoveStage(DescribedStage):
         )
         return lambda work: _Copy(device, work)
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
         # Only CUDA's copies are waited for below; one towards the CPU could be read before it had finished.
         return move(batch, self.device, non_blocking=self.device.type == "cuda")
 
@@ -126,7 +126,7 @@ class MoveStage(DescribedStage):
 class _Copy:
     """A batch's copy to the GPU, queued on a side stream while the step before it trains."""
 
-    def __init__(self, device: torch.device, work: Callable[[], Item]) -> None:
+    def __init__(self, device: torch.device, work: Callable[[], InFlight]) -> None:
         self._upload = Upload(device, work, after_queued=True)
 
     def result(self) -> Job:

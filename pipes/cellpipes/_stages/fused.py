@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cellpipes._engine.stage import Stage, Step
+from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import PinningStage
@@ -55,7 +55,7 @@ class FusedStage(PinningStage):
     def __repr__(self) -> str:
         return "+".join(map(repr, self.stages))
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
         resources = self.with_pinning(resources)
         made = {
             key: transforms.apply(matrix_at(batch, source, first_stage), operations, resources)

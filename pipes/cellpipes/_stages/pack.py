@@ -13,7 +13,7 @@ from cellpipes._kernels.packing import ALIGNMENT, most_bytes
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.readers import CellReader, Request, join_requests, slices
+from cellpipes._stages.readers import CellReader, ReadRequest, join_requests, slices
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.device_rows import write_table
@@ -36,7 +36,7 @@ class Load(NamedTuple):
     host_pass: RowPass | None
 
 
-class Shipment(NamedTuple):
+class PackedJob(NamedTuple):
     """`buffer` holds the labels, then a table for each load, then the loads' rows."""
 
     buffer: Array
@@ -95,14 +95,14 @@ class PackStage(PinningStage):
             write_table(starts, sizes, table)
             tables.append((end // 16, table[bounds, 1].tolist()))
             end += table_bytes
-        shipment = Shipment(writer.buffer[: writer.end], bounds, places, tables)
+        shipment = PackedJob(writer.buffer[: writer.end], bounds, places, tables)
         return with_values(
             job,
             [(shipment, number) for number in range(len(job))],
             shared_among(self.names, time.perf_counter() - began),
         )
 
-    def _plan(self, load: Load, request: Request) -> tuple[list[tuple[slice, int]], float]:
+    def _plan(self, load: Load, request: ReadRequest) -> tuple[list[tuple[slice, int]], float]:
         """Return a load's slices, each with a bound on its packed bytes, and the bytes to expect in all."""
         matrix, n_rows = self.reader.matrices[load.source], len(request.rows)
         if isinstance(matrix, DeviceCache):
@@ -129,7 +129,7 @@ class PackStage(PinningStage):
         self,
         load: Load,
         steps: list[tuple[slice, int]],
-        request: Request,
+        request: ReadRequest,
         writer: _Writer,
         resources: Resources,
     ) -> tuple[Rows, Array]:

@@ -12,7 +12,7 @@ from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.fused import Recipe
-from cellpipes._stages.readers import CellReader, Request, join_requests, slices
+from cellpipes._stages.readers import CellReader, ReadRequest, join_requests, slices
 from cellpipes._types import Allocate, Array
 from cellpipes._values import csr, transforms
 from cellpipes._values.batch import Batch
@@ -84,14 +84,14 @@ class ReadStage(PinningStage):
         self,
         source: str,
         results: list[tuple[str, RowPass]],
-        request: Request,
+        request: ReadRequest,
         resources: Resources,
         reading: list[float],
     ) -> Iterator[tuple[str, RowPass, CSRArrays | Array]]:
         """Yield the results that come from one matrix, and add the seconds of each read to `reading`."""
         matrix, (key, last) = self.reader.matrices[source], results[-1]
 
-        def read(wanted: Request, allocate: Allocate) -> Any:
+        def read(wanted: ReadRequest, allocate: Allocate) -> Any:
             began = time.perf_counter()
             found = self.reader.rows(source, wanted, allocate)
             reading.append(time.perf_counter() - began)
@@ -99,7 +99,9 @@ class ReadStage(PinningStage):
 
         # Only rows that are copied from a plain file gain from slices. Packed ones are small.
         is_copied = not (
-            matrix.layout.in_memory or matrix.layout.chunk_rows or isinstance(matrix, PackedMatrix)
+            matrix.read_profile.in_memory
+            or matrix.read_profile.chunk_rows
+            or isinstance(matrix, PackedMatrix)
         )
         length = self.reader.slice_length(source, request, _SLICE_BYTES) if is_copied else None
         if length and len(results) == 1 and last.densify in NUMPY_FLOATS:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cellpipes._cache.matrices import DeviceCache, PackedMatrix
 from cellpipes._catalog.catalog import Catalog, Column
-from cellpipes._engine.stage import Job, Stage, Step
+from cellpipes._engine.stage import BatchInfo, Job, Stage
 from cellpipes._matrix.chunk_reads import WasteWatch
 from cellpipes._matrix.matrix import DenseRows, Matrix, RowSpans
 from cellpipes._plan.seeds import derive_seed
@@ -18,7 +18,7 @@ from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.host_pass import SparseRows
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """What to read for one batch."""
 
     rows: Rows
@@ -26,19 +26,19 @@ class Request(NamedTuple):
     # The rows of the matrices that a shuffle window has decoded.
     cached: Mapping[str, RowSpans | DenseRows]
 
-    def part(self, some: slice) -> "Request":
+    def part(self, some: slice) -> "ReadRequest":
         cached = {
             key: found._replace(starts=found.starts[some], ends=found.ends[some])
             if isinstance(found, RowSpans)
             else found._replace(slots=found.slots[some])
             for key, found in self.cached.items()
         }
-        return Request(self.rows[some], self.positions[some], cached)
+        return ReadRequest(self.rows[some], self.positions[some], cached)
 
 
-def join_requests(job: Job) -> tuple[Request, list[int]]:
+def join_requests(job: Job) -> tuple[ReadRequest, list[int]]:
     """Return one request for all of a job's batches, and the bounds of each within it."""
-    requests: list[Request] = [item.value for item in job]
+    requests: list[ReadRequest] = [item.value for item in job]
     bounds = [0, *itertools.accumulate(len(request.rows) for request in requests)]
     if len(requests) == 1:
         return requests[0], bounds
@@ -53,7 +53,7 @@ def join_requests(job: Job) -> tuple[Request, list[int]]:
     rows = np.concatenate([request.rows for request in requests])
     is_whole_source = requests[0].positions is requests[0].rows
     positions = rows if is_whole_source else np.concatenate([request.positions for request in requests])
-    return Request(rows, positions, cached), bounds
+    return ReadRequest(rows, positions, cached), bounds
 
 
 class Reader(Stage):
@@ -87,7 +87,7 @@ class CellReader(Reader):
         for matrix in self.matrices.values():
             self._waste.add(matrix, rows)
 
-    def labels(self, request: Request) -> dict[str, Array]:
+    def labels(self, request: ReadRequest) -> dict[str, Array]:
         """Return the masks, the columns and the index, as batches hold them."""
         found: dict[str, Array] = {key: values.take(request.rows) for key, values in self._by_row.items()}
         found |= {key: values.take(request.positions) for key, values in self._by_position.items()}
@@ -97,7 +97,7 @@ class CellReader(Reader):
             for key, values in found.items()
         }
 
-    def rows(self, key: str, request: Request, allocate: Allocate) -> SparseRows | Array:
+    def rows(self, key: str, request: ReadRequest, allocate: Allocate) -> SparseRows | Array:
         matrix, found = self.matrices[key], request.cached.get(key)
         if isinstance(found, DenseRows):
             room = allocate((len(found.slots), matrix.shape[1]), matrix.dtype)
@@ -106,13 +106,13 @@ class CellReader(Reader):
             return matrix.read_packed(request.rows, allocate)
         return matrix.read(request.rows, allocate) if found is None else found
 
-    def slice_length(self, key: str, request: Request, slice_bytes: int) -> int | None:
+    def slice_length(self, key: str, request: ReadRequest, slice_bytes: int) -> int | None:
         """Return how many rows to take at a time, if the request has several times `slice_bytes`."""
-        layout = self.matrices[key].layout
-        is_large = len(request.rows) * layout.row_bytes > 2 * slice_bytes
+        read_profile = self.matrices[key].read_profile
+        is_large = len(request.rows) * read_profile.row_bytes > 2 * slice_bytes
         # Slices of chunked rows that no window holds would each decode the same chunks.
-        can_slice = not layout.chunk_rows or key in request.cached
-        return max(1, int(slice_bytes / layout.row_bytes)) if is_large and can_slice else None
+        can_slice = not read_profile.chunk_rows or key in request.cached
+        return max(1, int(slice_bytes / read_profile.row_bytes)) if is_large and can_slice else None
 
 
 def slices(part: slice, length: int) -> Iterator[slice]:
@@ -133,11 +133,11 @@ class DatasetReader(Reader):
     def __repr__(self) -> str:
         return f"{'indexed' if self.collate is None else 'itemwise'}({type(self.dataset).__name__})"
 
-    def __call__(self, batch: Request, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: ReadRequest, step: BatchInfo, resources: Resources) -> Any:
         with user_code(derive_seed("dataset", *step.key)):
             return self.read(batch)
 
-    def read(self, request: Request) -> Any:
+    def read(self, request: ReadRequest) -> Any:
         dataset, many = self.dataset, getattr(self.dataset, "__getitems__", None)
         if self.collate is not None:
             numbers = request.rows.tolist()

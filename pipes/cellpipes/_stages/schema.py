@@ -126,7 +126,7 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
             matrix.shape[1],
             matrix.is_sparse,
             batch_dtype(matrix.dtype).name,
-            matrix.layout.row_bytes,
+            matrix.read_profile.row_bytes,
             functools.partial(_look_up, catalog, "var", key),
             functools.partial(_look_up, catalog, "measured", key),
         )

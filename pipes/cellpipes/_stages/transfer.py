@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from cellpipes._engine.stage import Job, Stage, Step, shared_among, with_values
+from cellpipes._engine.stage import BatchInfo, Job, Stage, shared_among, with_values
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage, require_cuda
-from cellpipes._stages.pack import Shipment
+from cellpipes._stages.pack import PackedJob
 from cellpipes._values.batch import Batch
 from cellpipes._values.device_pass import DevicePass
 from cellpipes._values.device_rows import DeviceRows
@@ -51,13 +51,13 @@ class SendStage(PinningStage):
         device = self.device
         if device.type == "cuda" and resources.device_index is not None:
             device = torch.device("cuda", resources.device_index)
-        shipment: Shipment = job[0].value[0]
+        shipment: PackedJob = job[0].value[0]
         host = output_tensor(shipment.buffer, resources)
         upload = Upload(device, lambda: self._arrange(shipment, host.to(device, non_blocking=resources.pins)))
         values = [(upload, item.value[1]) for item in job]
         return with_values(job, values, shared_among(self.names, time.perf_counter() - began))
 
-    def _arrange(self, shipment: Shipment, buffer: torch.Tensor) -> _Arrival:
+    def _arrange(self, shipment: PackedJob, buffer: torch.Tensor) -> _Arrival:
         """Make every batch's views here, on a thread, so that the training thread need not."""
         bounds = shipment.bounds
         lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
@@ -97,9 +97,9 @@ class DecodeStage(Stage):
     names: tuple[str, ...]
 
     name = "decode"
-    leaves_host = True
+    moves_to_device = True
 
-    def __call__(self, batch: tuple[Upload[_Arrival], int], step: Step, resources: Resources) -> Batch:
+    def __call__(self, batch: tuple[Upload[_Arrival], int], step: BatchInfo, resources: Resources) -> Batch:
         upload, number = batch
         arrival = upload.receive(_tensors_of)
         rows, made = arrival.rows[number], Batch.fromkeys(self.stored_keys)

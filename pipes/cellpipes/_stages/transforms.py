@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cellpipes._engine.stage import Step
+from cellpipes._engine.stage import BatchInfo
 from cellpipes._plan.seeds import digest
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
@@ -156,7 +156,7 @@ class TokenizeStage(DescribedStage, PinningStage):
         # A token and its mask take 9 bytes.
         return schema.with_keys(f"{self.key}_tokens", f"{self.key}_mask", row_bytes=9 * self.length)
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
         matrix = matrix_at(batch, self.key, self.name)
         if self.scale is not None:
             require_width(matrix.shape[1], len(self.scale.values), repr(self))

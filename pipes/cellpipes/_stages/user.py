@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._engine.stage import Step
+from cellpipes._engine.stage import BatchInfo
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
@@ -34,7 +34,7 @@ class MapStage(DescribedStage):
     def schema_after(self, schema: Schema) -> Schema:
         return replace(schema, is_complete=False)
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
         seed = derive_seed("map", self.ordinal, *step.key)
         generator = (np.random.default_rng(seed),) if self.takes_generator else ()
         with user_code(seed):
@@ -49,7 +49,7 @@ class AttachStage(DescribedStage):
     by_index: bool
 
     name = "attach"
-    stays_in_trainer = True
+    main_process_only = True
 
     @property
     def calls_user_code(self) -> bool:
@@ -61,7 +61,7 @@ class AttachStage(DescribedStage):
     def schema_after(self, schema: Schema) -> Schema:
         return schema.with_keys(self.key)
 
-    def __call__(self, batch: Any, step: Step, resources: Resources) -> Any:
+    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
         require_mapping(batch, self.name)
         rows = value_at(batch, "index", self.name) if self.by_index or step.rows is None else step.rows
         objects = getattr(self.objects, "iloc", self.objects)

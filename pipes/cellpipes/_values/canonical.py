@@ -5,7 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from cellpipes._kernels.gather import IRREGULAR, OUT_OF_RANGE, gather, lay_end_to_end, sort_and_sum, survey
+from cellpipes._kernels.gather import (
+    NOT_CANONICAL,
+    OUT_OF_RANGE,
+    check_columns,
+    gather,
+    lay_end_to_end,
+    sort_and_sum,
+)
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._matrix.rows import index_dtype, refuse_columns
 from cellpipes._runtime.resources import Resources
@@ -38,14 +45,14 @@ def canonical(
     indptr = np.empty(len(starts) + 1, np.int64)
     compact = lay_end_to_end(starts, ends, indptr)
     if owned and compact and indices.dtype == index_dtype(width):
-        flags = survey(starts, ends, indices, width)
+        flags = check_columns(starts, ends, indices, width)
     else:
         shape, allocate = (int(indptr[-1]),), output_allocator(resources)
         indices, data = allocate(shape, index_dtype(width)), allocate(shape, data.dtype)
         flags = gather(starts, ends, spans.indices, spans.data, width, indptr, indices, data)
     if flags & OUT_OF_RANGE:
         refuse_columns(spans, width, name)
-    if flags & IRREGULAR:
+    if flags & NOT_CANONICAL:
         is_narrow = data.dtype.kind in "iu" and data.itemsize < 8
         sums = _sum_repeats(
             indptr, indices, data[: indptr[-1]].astype(np.int64) if is_narrow else data, width

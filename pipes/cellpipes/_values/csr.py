@@ -9,7 +9,7 @@ import scipy.sparse
 import torch
 
 from cellpipes._matrix.matrix import RowSpans
-from cellpipes._runtime.resources import PLAIN, Resources
+from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._types import Array
 from cellpipes._values import pinning
 from cellpipes._values.canonical import CSRArrays, canonical
@@ -73,7 +73,7 @@ class CSR:
             self.indptr = torch.searchsorted(rows, torch.arange(self.shape[0] + 1, device=rows.device))
             self.indices = columns
         else:
-            arrays = canonical(scipy_spans(matrix), self.shape[1], _NAME, PLAIN, may_widen=True)
+            arrays = canonical(scipy_spans(matrix), self.shape[1], _NAME, DEFAULT_RESOURCES, may_widen=True)
             self.indptr, self.indices, self.data = map(as_tensor, arrays)
 
     @property
@@ -95,7 +95,7 @@ class CSR:
 
     def to_dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Give a dense tensor on the same device."""
-        return densify(self, dtype, PLAIN)
+        return densify(self, dtype, DEFAULT_RESOURCES)
 
     def to_scipy(self) -> Any:
         """Give a copy as a `scipy.sparse.csr_matrix`."""

@@ -12,7 +12,7 @@ import torch
 from cellpipes._kernels import packing
 from cellpipes._kernels.fused import SELECT
 from cellpipes._matrix.matrix import RowSpans
-from cellpipes._runtime.resources import PLAIN
+from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._values import transforms_torch
 from cellpipes._values.csr import CSR, assemble
 from cellpipes._values.device_rows import DeviceRows, unpack, write_table
@@ -109,7 +109,7 @@ def _sample_rows(plan: DevicePass, device: torch.device) -> DeviceRows:
     spans = RowSpans(indptr[:-1], indptr[1:], np.concatenate(chosen).astype(np.int32), values, owned=False)
     buffer = np.zeros(packing.most_bytes(len(chosen), len(values), plan.width, values.itemsize), np.uint8)
     offsets, table = np.zeros(len(chosen) + 1, np.int64), np.empty((len(chosen) + 1, 2), np.int64)
-    sizes = pack(spans, plan.width, "A sample", PLAIN, offsets, buffer)
+    sizes = pack(spans, plan.width, "A sample", DEFAULT_RESOURCES, offsets, buffer)
     write_table(offsets[:-1], sizes, table)
     packed, pairs = (torch.from_numpy(array.ravel()).to(device) for array in (buffer, table))
     return DeviceRows(packed, pairs, 0, len(chosen), len(values))

@@ -18,9 +18,9 @@ from cellpipes.lightning import DataModule
 from cellpipes.scvi import _stand_ins
 from cellpipes.scvi._inputs import (
     POSITION,
-    Layout,
     Missing,
     Modality,
+    ModelInputs,
     absent_labels,
     categories_of,
     digest,
@@ -54,7 +54,7 @@ class Model:
 
     scvi_model: Any
     cells: Cells | None
-    _layout: Layout
+    _inputs: ModelInputs
 
     def _build(
         self,
@@ -83,9 +83,9 @@ class Model:
             if key is not None
         }
         categories = {key: categories_of(cells, key) for key in coded}
-        self._layout = Layout(modalities, batch_key, labels_key, categorical, continuous, categories)
+        self._inputs = ModelInputs(modalities, batch_key, labels_key, categorical, continuous, categories)
         self._check_presence(cells, self._keys_in(cells))
-        sample = _stand_ins.sample(cells, self._layout, sample_size, _seed())
+        sample = _stand_ins.sample(cells, self._inputs, sample_size, _seed())
         arguments: dict[str, Any] = {} if labels_key is None else {"labels_key": labels_key}
         if self._setup == "setup_mudata":
             arguments["modalities"] = {f"{role}_layer": role for role in modalities}
@@ -116,7 +116,7 @@ class Model:
 
     def __repr__(self) -> str:
         matrices = ", ".join(
-            f"{role}: {len(m.features)} features" for role, m in self._layout.modalities.items()
+            f"{role}: {len(m.features)} features" for role, m in self._inputs.modalities.items()
         )
         state = "trained" if self.scvi_model.is_trained else "untrained"
         return f"{type(self).__name__}({matrices}; {len(self.cells or ())} cells; {state})"
@@ -170,7 +170,7 @@ class Model:
         def pipe(part: Cells, cut: Callable[[Cells], Batches]) -> Batches:
             keys = self._keys_in(part)
             self._check_presence(part, keys)
-            return self._layout.pipe(part, cut, keys)
+            return self._inputs.pipe(part, cut, keys)
 
         fewest = min(_FEWEST_IN_A_BATCH, (size + 1) // 2)
         data: Any = DataModule(
@@ -216,7 +216,7 @@ class Model:
                 f"{problem} Its weights for them are untrained. Train on such cells too, leave them out "
                 "with .subset(), or map them to known labels with .assign()."
             )
-        return self._layout.pipe(cells, lambda part: part.batch(batch_size), self._keys_in(cells), missing)
+        return self._inputs.pipe(cells, lambda part: part.batch(batch_size), self._keys_in(cells), missing)
 
     def get_latent_representation(
         self, cells: Cells | None = None, *, batch_size: int = 256, missing: Missing = "error", **options: Any
@@ -271,10 +271,10 @@ class Model:
             )
         model = cls.__new__(cls)
         model.cells = None if cells is None else require_cells(cells)
-        model._layout = _stand_ins.layout_of(registry, attributes.get(_SAVED, {}))
+        model._inputs = _stand_ins.inputs_of(registry, attributes.get(_SAVED, {}))
         weights = saved["model_state_dict"].get("mod_weights")
         n_rows = len(weights) if weights is not None and weights.ndim == 2 else None
-        placeholder = _stand_ins.placeholder(model._layout, registry, n_rows)
+        placeholder = _stand_ins.placeholder(model._inputs, registry, n_rows)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They would speak of the placeholder.
             model.scvi_model = cls._native.load(os.fspath(path), adata=placeholder, **options)
@@ -304,7 +304,7 @@ class Model:
         return cells.assign(**{POSITION: np.arange(len(cells))})
 
     def _keys_in(self, cells: Cells) -> dict[str, str]:
-        return self._layout.keys_in(cells, self._may_lack_modalities)
+        return self._inputs.keys_in(cells, self._may_lack_modalities)
 
     def _check_presence(self, cells: Cells, keys: Mapping[str, str]) -> None:
         """Refuse to learn from the zeros of cells that lack a modality."""

@@ -77,7 +77,7 @@ class Modality:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelInputs:
     modalities: Mapping[str, Modality]
     batch_key: str | None
     labels_key: str | None

@@ -156,8 +156,8 @@ class TOTALVI(Model):
 
     def _check_presence(self, cells: Cells, keys: Mapping[str, str]) -> None:
         super()._check_presence(cells, keys)
-        present, column = cells.present[keys["protein"]], self._layout.batch_key
-        batches = np.zeros(len(cells)) if column is None else self._layout.columns(cells)[column]
+        present, column = cells.present[keys["protein"]], self._inputs.batch_key
+        batches = np.zeros(len(cells)) if column is None else self._inputs.columns(cells)[column]
         if lacking := int(np.isin(batches[~present], batches[present]).sum()):
             raise ValueError(
                 f"{lacking} cells lack {keys['protein']!r} while others of their batch have it, so TOTALVI "

@@ -50,7 +50,7 @@ class _Place(NamedTuple):
     packed: bool
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     """A pickled value that has not been sent yet."""
 
     payload: bytes
@@ -64,7 +64,7 @@ class Channel:
 
     def __init__(self, link: socket.socket, pool: SharedPool, *, most_borrowed: int | None = None) -> None:
         self.link = link
-        self.origins: dict[type, int] | None = {}
+        self.parent_class_ids: dict[type, int] | None = {}
         self.spilled = False
         # Called whenever the socket's timeout passes with no progress. It raises to give up.
         self.on_silence: Callable[[], None] = lambda: None
@@ -76,7 +76,7 @@ class Channel:
         self._borrowed: dict[int, list[weakref.ref[Array]]] = {}
         self._mapped: dict[int, Array] = {}
 
-    def write(self, value: object) -> Letter:
+    def write(self, value: object) -> Message:
         """Pickle `value`. A failure leaves the channel as it was."""
         arrays: list[Array] = []
 
@@ -87,7 +87,7 @@ class Channel:
             arrays.append(raw)
             return False
 
-        payload = pickling.dumps(value, self.origins, in_band)
+        payload = pickling.dumps(value, self.parent_class_ids, in_band)
         homes = [self._pool.locate(raw) for raw in arrays]
         loose = [raw for raw, home in zip(arrays, homes, strict=True) if home is None]
         spans, size = pickling.lay_out(loose)
@@ -97,22 +97,22 @@ class Channel:
             copies = iter([block[span] for span in spans])
             arrays = [raw if home else next(copies) for raw, home in zip(arrays, homes, strict=True)]
 
-        letter = Letter(payload, [], {}, [])
+        message = Message(payload, [], {}, [])
         for raw, home in zip(arrays, homes, strict=True):
             found = home or self._pool.locate(raw)
             if found is None:
-                letter.places.append(bytearray(raw.data))
+                message.places.append(bytearray(raw.data))
                 continue
-            letter.places.append(_Place(found[0].number, found[1], raw.size, packed=home is None))
-            letter.segments[found[0].number] = found[0]
-            letter.arrays.append(raw)
-        return letter
+            message.places.append(_Place(found[0].number, found[1], raw.size, packed=home is None))
+            message.segments[found[0].number] = found[0]
+            message.arrays.append(raw)
+        return message
 
-    def send(self, letter: Letter) -> None:
+    def send(self, message: Message) -> None:
         self._sent += 1
-        if letter.arrays:
-            self._lent[self._sent] = letter.arrays
-        new = [segment for number, segment in letter.segments.items() if number not in self._known_to_peer]
+        if message.arrays:
+            self._lent[self._sent] = message.arrays
+        new = [segment for number, segment in message.segments.items() if number not in self._known_to_peer]
         gone = [number for number, held in self._known_to_peer.items() if held() is None]
         returned = [number for number, leases in self._borrowed.items() if all(x() is None for x in leases)]
         for number in gone:
@@ -123,7 +123,7 @@ class Channel:
         self.spilled |= any(segment.spilled for segment in new)
 
         announced = [(segment.number, segment.size, segment.spilled) for segment in new]
-        body = pickle.dumps((self._sent, letter.payload, letter.places, announced, gone, returned), 5)
+        body = pickle.dumps((self._sent, message.payload, message.places, announced, gone, returned), 5)
         left = memoryview(len(body).to_bytes(_LENGTH_BYTES, "little") + body)
         descriptors = [segment.descriptor for segment in new]
         while left:
@@ -159,7 +159,7 @@ class Channel:
 
     def _borrow(self, number: int, places: list[_Place | bytearray]) -> list[Any]:
         # Batches that the user keeps must not fill shared memory.
-        hoarding = self._most_borrowed is not None and len(self._borrowed) >= self._most_borrowed
+        over_limit = self._most_borrowed is not None and len(self._borrowed) >= self._most_borrowed
         buffers: list[Any] = []
         for place in places:
             if isinstance(place, bytearray):
@@ -167,7 +167,7 @@ class Channel:
                 continue
             leases = self._borrowed.setdefault(number, [])
             raw = self._mapped[place.segment][place.offset : place.offset + place.size]
-            if hoarding or (place.packed and place.size < SMALL_BYTES):
+            if over_limit or (place.packed and place.size < SMALL_BYTES):
                 buffers.append(raw.copy())
             else:
                 buffers.append(lease(raw))

@@ -12,7 +12,7 @@ class WorkerTracebackError(Exception):
     """The traceback of an error in a worker, shown as that error's cause."""
 
 
-class Failure(NamedTuple):
+class WorkerError(NamedTuple):
     """An error on its way out of a worker."""
 
     # Pickles of it, the most complete first.
@@ -57,7 +57,7 @@ def _assemble(
     return error
 
 
-def describe(error: Exception, origins: dict[type, int] | None) -> Failure:
+def describe(error: Exception, parent_class_ids: dict[type, int] | None) -> WorkerError:
     message, forms = "", []
     with contextlib.suppress(Exception):
         message = str(error)
@@ -69,6 +69,6 @@ def describe(error: Exception, origins: dict[type, int] | None) -> Failure:
         _Uninitialised(type(error), (message,), notes),
     ):
         with contextlib.suppress(Exception):
-            forms.append(pickling.dumps(form, origins))
+            forms.append(pickling.dumps(form, parent_class_ids))
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failure(forms, message, summary, "".join(traceback.format_exception(error)))
+    return WorkerError(forms, message, summary, "".join(traceback.format_exception(error)))

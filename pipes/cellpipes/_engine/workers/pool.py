@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._engine.stage import Pending, Program
+from cellpipes._engine.stage import Future, JobContext
 from cellpipes._engine.workers.channel import Channel, SharedPool
-from cellpipes._engine.workers.errors import Failure
+from cellpipes._engine.workers.errors import WorkerError
 from cellpipes._engine.workers.process import serve
-from cellpipes._runtime.shared_pickle import Frozen
-from cellpipes._runtime.threads import Threads
+from cellpipes._runtime.shared_pickle import SharedPickle
+from cellpipes._runtime.threads import ThreadPool
 from cellpipes._types import Array
 
 _CHECK_SECONDS = 0.25
@@ -53,9 +53,9 @@ class _Worker:
 
     def __init__(self, number: int, process: Any, channel: Channel, timeout: float | None) -> None:
         self.number, self.process, self.channel = number, process, channel
-        self.courier = Threads(1, delays_fork=False)
-        self.given = 0
-        self.is_busy = self.is_dismissed = False
+        self.io_thread = ThreadPool(1, delays_fork=False)
+        self.jobs_sent = 0
+        self.is_busy = self.is_closed = False
         self._timeout = timeout
         self._deadline: float | None = None
         self._ready = False
@@ -71,9 +71,9 @@ class _Worker:
                 self._allow(_START_SECONDS)  # A spawned worker must first import torch.
                 self._open(self.channel.receive())
                 self._ready = True
-            letter = self.channel.write((function, arguments))
+            message = self.channel.write((function, arguments))
             self._allow(0.0)
-            self.channel.send(letter)
+            self.channel.send(message)
             answer = self.channel.receive()
         except (EOFError, ConnectionError):
             self._fault = self._death()
@@ -95,7 +95,7 @@ class _Worker:
 
     def _open(self, answer: Callable[[], Any]) -> Any:
         value = answer()
-        if isinstance(value, Failure):
+        if isinstance(value, WorkerError):
             raise value.rebuild(self.number)
         return value
 
@@ -111,7 +111,7 @@ class _Worker:
             )
 
     def _death(self) -> RuntimeError:
-        if self.is_dismissed:
+        if self.is_closed:
             return RuntimeError("The loader was closed while it was in use.")
         self.process.join(5 * _EXIT_SECONDS)
         code = self.process.exitcode
@@ -130,12 +130,12 @@ def _stop(workers: list[_Worker], owner: int) -> None:
     if os.getpid() != owner:
         return
     for worker in workers:
-        worker.is_dismissed = True
+        worker.is_closed = True
         with contextlib.suppress(OSError):
             worker.channel.link.shutdown(socket.SHUT_RDWR)
     deadline = time.monotonic() + _EXIT_SECONDS
     for worker in workers:
-        worker.courier.close()
+        worker.io_thread.close()
         worker.process.join(max(0.0, deadline - time.monotonic()))
         if worker.process.is_alive():
             worker.process.kill()
@@ -147,10 +147,12 @@ def _stop(workers: list[_Worker], owner: int) -> None:
     workers.clear()
 
 
-class Workers:
+class WorkerPool:
     """A crew of processes. They stop when it is closed or dropped, and at exit."""
 
-    def __init__(self, program: Program, count: int, start_method: str | None, timeout: float | None) -> None:
+    def __init__(
+        self, job_context: JobContext, count: int, start_method: str | None, timeout: float | None
+    ) -> None:
         self.count = count
         self.depth = 2 * count
         self._pool = SharedPool()
@@ -159,25 +161,25 @@ class Workers:
         method = start_method or multiprocessing.get_start_method(allow_none=True)
         method = method or multiprocessing.get_all_start_methods()[0]
         context: Any = multiprocessing.get_context(method)
-        parcel = program if method == "fork" else _freeze(program, method)
-        self._program_spilled = isinstance(parcel, Frozen) and parcel.segment.spilled
+        payload = job_context if method == "fork" else _pickle_for_spawn(job_context, method)
+        self._context_spilled = isinstance(payload, SharedPickle) and payload.segment.spilled
         started = []
         try:
             for _ in range(count):
-                started.append(self._start(context, parcel))
+                started.append(self._start(context, payload))
         finally:  # The threads start after the last fork.
             self._workers += [_Worker(number, *pair, timeout) for number, pair in enumerate(started)]
             if len(started) < count:
                 self.close()
 
-    def _start(self, context: Any, parcel: Program | Frozen) -> tuple[Any, Channel]:
+    def _start(self, context: Any, payload: JobContext | SharedPickle) -> tuple[Any, Channel]:
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
             _parent_ends.add(ours)
             ours.settimeout(_CHECK_SECONDS)
             theirs.settimeout(None)
-            process = context.Process(target=serve, args=(theirs, parcel), daemon=True)
+            process = context.Process(target=serve, args=(theirs, payload), daemon=True)
             process.start()
             on_failure.pop_all()
         return process, Channel(ours, self._pool, most_borrowed=_MOST_BORROWED)
@@ -185,26 +187,26 @@ class Workers:
     @property
     def spilled(self) -> bool:
         """Tell whether shared memory has been too small."""
-        return self._program_spilled or any(worker.channel.spilled for worker in self._workers)
+        return self._context_spilled or any(worker.channel.spilled for worker in self._workers)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return self._pool.allocate_pooled(shape, dtype)
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Pending:
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
         idlest = min(
-            self._workers, key=lambda worker: (worker.courier.backlog() + worker.is_busy, worker.given)
+            self._workers, key=lambda worker: (worker.io_thread.backlog() + worker.is_busy, worker.jobs_sent)
         )
         return self.submit_to(idlest.number, function, *arguments)
 
-    def submit_to(self, number: int, function: Callable[..., Any], *arguments: Any) -> Pending:
+    def submit_to(self, number: int, function: Callable[..., Any], *arguments: Any) -> Future:
         worker = self._workers[number]
-        worker.given += 1
-        return worker.courier.submit(worker.call, function, arguments)
+        worker.jobs_sent += 1
+        return worker.io_thread.submit(worker.call, function, arguments)
 
 
-def _freeze(program: Program, method: str) -> Frozen:
+def _pickle_for_spawn(job_context: JobContext, method: str) -> SharedPickle:
     try:
-        return Frozen(program)
+        return SharedPickle(job_context)
     except Exception as error:
         error.add_note(
             f"With start_method={method!r}, the dataset and the functions of a pipe are pickled for the "

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from cellpipes._engine.stage import Program
-from cellpipes._engine.workers.channel import Channel, Letter, SharedPool
+from cellpipes._engine.stage import JobContext
+from cellpipes._engine.workers.channel import Channel, Message, SharedPool
 from cellpipes._engine.workers.errors import describe
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import cpu_by_default
-from cellpipes._runtime.shared_pickle import Thawing
+from cellpipes._runtime.shared_pickle import ReceivedPickle
 
 _GRACE_SECONDS = 0.5
 
@@ -32,10 +32,10 @@ def _exit_on_hangup(link: socket.socket) -> None:
     os._exit(0)
 
 
-def _answer(channel: Channel, program: Program, job: Any) -> Letter:
+def _answer(channel: Channel, job_context: JobContext, job: Any) -> Message:
     try:
         function, arguments = job()
-        result = function(program, *arguments)
+        result = function(job_context, *arguments)
         try:
             return channel.write(result)
         except OSError:
@@ -46,11 +46,11 @@ def _answer(channel: Channel, program: Program, job: Any) -> Letter:
                 "Leave that value out, add it with .attach(), or use workers=0."
             ) from error
     except Exception as error:
-        return channel.write(describe(error, channel.origins))
+        return channel.write(describe(error, channel.parent_class_ids))
 
 
-def serve(link: socket.socket, parcel: Program | Thawing) -> None:
-    """Run in the worker. `parcel` is inherited after a fork, and frozen otherwise."""
+def serve(link: socket.socket, payload: JobContext | ReceivedPickle) -> None:
+    """Run in the worker. `payload` is inherited after a fork, and frozen otherwise."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The training process decides what Ctrl-C means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
@@ -61,15 +61,17 @@ def serve(link: socket.socket, parcel: Program | Thawing) -> None:
     channel = Channel(link, shared)
     with contextlib.suppress(EOFError, ConnectionError), cpu_by_default():
         try:
-            program, channel.origins = parcel.thaw() if isinstance(parcel, Thawing) else (parcel, None)
+            job_context, channel.parent_class_ids = (
+                payload.load() if isinstance(payload, ReceivedPickle) else (payload, None)
+            )
         except Exception as error:
-            channel.send(channel.write(describe(error, channel.origins)))
+            channel.send(channel.write(describe(error, channel.parent_class_ids)))
             return
         # Users' code may keep what it sees, so only our own stages build batches in shared memory.
-        pool = BufferPool() if any(stage.calls_user_code for stage in program.stages) else shared
-        program = program._replace(resources=Resources(pool.allocate))
+        pool = BufferPool() if any(stage.calls_user_code for stage in job_context.stages) else shared
+        job_context = job_context._replace(resources=Resources(pool.allocate))
         channel.send(channel.write(None))
         while True:
-            letter = _answer(channel, program, channel.receive())
-            channel.send(letter)
-            del letter
+            message = _answer(channel, job_context, channel.receive())
+            channel.send(message)
+            del message

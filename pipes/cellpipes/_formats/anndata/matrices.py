@@ -17,10 +17,10 @@ from zarr.storage import LocalStore, ZipStore
 from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import hdf5_header, warn_if_unfinished
 from cellpipes._formats.hdf5.file import HDF5Container
-from cellpipes._formats.hdf5.open_for_writing import is_handle_of, pin_local_file
+from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
 from cellpipes._formats.missing_chunks import Gaps, SparsePart
 from cellpipes._formats.stored_matrices import element_matrix
-from cellpipes._formats.zarr.backends import LocalTree, ZipTree, find_metadata
+from cellpipes._formats.zarr.backends import FolderBackend, ZipBackend, find_metadata
 from cellpipes._formats.zarr.chunks import zarr_header
 from cellpipes._formats.zarr.store import ZarrContainer, watched
 from cellpipes._io.descriptors import release_files
@@ -115,7 +115,7 @@ def _hdf5_home(node: Any) -> Container | None:
     path = os.path.abspath(node.file.filename)
     if node.name is None or not is_handle_of(node.file.id, path):
         return None
-    return HDF5Container(pin_local_file(path))
+    return HDF5Container(snapshot_local_file(path))
 
 
 def _zarr_home(node: Any) -> Container | None:
@@ -123,11 +123,11 @@ def _zarr_home(node: Any) -> Container | None:
     if isinstance(store, LocalStore):
         folder = Location(store.root)
         marker = find_metadata(folder / node.path)
-        return ZarrContainer(LocalTree(folder.name), marker) if marker else None
+        return ZarrContainer(FolderBackend(folder.name), marker) if marker else None
     if isinstance(store, ZipStore) and store.read_only and store.path is not None:
         file = Location(store.path).file()
-        tree = ZipTree.open(file, find_top=False)
-        return ZarrContainer(tree, file) if tree else None
+        backend = ZipBackend.open(file, find_top=False)
+        return ZarrContainer(backend, file) if backend else None
     return None
 
 

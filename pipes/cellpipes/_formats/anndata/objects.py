@@ -7,23 +7,23 @@ import pandas as pd
 from anndata import AnnData
 
 from cellpipes._formats.anndata.matrices import as_matrix
-from cellpipes._formats.dataset import PLAIN, Element, Item, Modality, frame_element
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality, frame_element
 from cellpipes._formats.tables import FrameTable, LazyTable, Table
 from cellpipes._matrix.views import take_columns, take_rows
 from cellpipes._types import Array
 
 
-def from_anndata(adata: AnnData, name: str) -> Item:
-    return Item(name, {PLAIN: ObjectModality(adata, name)})
+def from_anndata(adata: AnnData, name: str) -> Dataset:
+    return Dataset(name, {NO_MODALITY: ObjectModality(adata, name)})
 
 
-def from_mudata(mdata: Any, name: str) -> Item:
+def from_mudata(mdata: Any, name: str) -> Dataset:
     modalities: dict[str, Modality] = {}
     for key, adata in mdata.mod.items():
         if hasattr(adata, "mod"):
             raise ValueError(f"{name}:mod/{key} is itself a MuData. Open that one instead.")
         modalities[key] = ObjectModality(adata, f"{name}:mod/{key}")
-    return Item(name, modalities, SharedPart(mdata, name), int(mdata.axis))
+    return Dataset(name, modalities, GlobalPart(mdata, name), int(mdata.axis))
 
 
 def _table(frame: Any, name: str) -> Table:
@@ -79,7 +79,7 @@ class ObjectModality(Modality):
         return Element(matrix, var)
 
 
-class SharedPart(Modality):
+class GlobalPart(Modality):
     """The global obs and obsm of a MuData."""
 
     def __init__(self, mdata: Any, name: str) -> None:

@@ -8,20 +8,20 @@ from cellpipes._formats import nodes
 from cellpipes._formats.anndata.matrices import as_matrix
 from cellpipes._formats.anndata.stored_tables import open_table
 from cellpipes._formats.container import Container
-from cellpipes._formats.dataset import PLAIN, Element, Item, Modality, frame_element
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality, frame_element
 from cellpipes._formats.roots import open_matrix, root_of
 
 MAPPINGS = ("layers", "obsm")
 
 
-def read_anndata(container: Container, root: Any) -> Item | None:
+def read_anndata(container: Container, root: Any) -> Dataset | None:
     """Give the item, or None if the file is no AnnData."""
     if "obs" not in root:
         return None
-    return Item(container.name, {PLAIN: StoredModality(container, "")})
+    return Dataset(container.name, {NO_MODALITY: StoredModality(container, "")})
 
 
-def read_mudata(container: Container, root: Any) -> Item | None:
+def read_mudata(container: Container, root: Any) -> Dataset | None:
     """Give the item, or None if the file is no MuData."""
     group = nodes.child(root, "mod")
     if not nodes.is_group(group):
@@ -33,8 +33,8 @@ def read_mudata(container: Container, root: Any) -> Item | None:
     modalities: dict[str, Modality] = {
         name: StoredModality(container, f"mod/{there.get(name, name)}/") for name in names
     }
-    shared = StoredModality(container, "") if "obs" in root else None
-    return Item(container.name, modalities, shared, nodes.integer_attribute(root, "axis"))
+    global_part = StoredModality(container, "") if "obs" in root else None
+    return Dataset(container.name, modalities, global_part, nodes.integer_attribute(root, "axis"))
 
 
 class StoredModality(Modality):

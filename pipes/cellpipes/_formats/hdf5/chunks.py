@@ -28,7 +28,7 @@ _MOST_CHUNKS = 1 << 26
 _SMALLEST_PIECE = 2048
 
 
-def _steps(dataset: Any) -> tuple[codecs.Step, ...]:
+def _codecs(dataset: Any) -> tuple[codecs.Codec, ...]:
     options = dataset.id.get_create_plist()
     steps = []
     for number in range(options.get_nfilters()):
@@ -37,13 +37,13 @@ def _steps(dataset: Any) -> tuple[codecs.Step, ...]:
         if code not in _FILTERS and name in codecs.DECODERS:
             name = f"filter {code}"
         if name == "blosc" and len(values) > 6:
-            name = codecs.blosc_step(_BLOSC_COMPRESSORS.get(values[6], str(values[6])))
-        steps.append(codecs.Step(name, values[0] if name == "shuffle" and values else 1))
+            name = codecs.blosc_codec(_BLOSC_COMPRESSORS.get(values[6], str(values[6])))
+        steps.append(codecs.Codec(name, values[0] if name == "shuffle" and values else 1))
     return tuple(steps)
 
 
 def hdf5_header(dataset: Any, name: str) -> Header:
-    names = ["gzip" if step.name == "zlib" else step.name for step in _steps(dataset)]
+    names = ["gzip" if step.name == "zlib" else step.name for step in _codecs(dataset)]
     compression = "+".join(name for name in names if name not in ("shuffle", "fletcher32")) or None
     chunks = dataset.chunks or tuple(max(1, size) for size in dataset.shape)
     options = dataset.id.get_create_plist()
@@ -112,7 +112,7 @@ def _positions_count_the_user_block() -> bool:
 
 def direct_array(dataset: Any, header: Header, file: File) -> StoredArray | None:
     """Give a reader that needs no h5py, or None if there is none that agrees with h5py."""
-    options, steps = dataset.id.get_create_plist(), _steps(dataset)
+    options, steps = dataset.id.get_create_plist(), _codecs(dataset)
     if (
         options.get_layout() not in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
         or options.get_external_count()
@@ -173,7 +173,7 @@ def _is_found_by_hdf5(dataset: Any, file: File, chunk: Numbers) -> bool:
 
 
 def _unfiltered_edges(
-    dataset: Any, header: Header, file: File, listed: Numbers, steps: tuple[codecs.Step, ...]
+    dataset: Any, header: Header, file: File, listed: Numbers, steps: tuple[codecs.Codec, ...]
 ) -> Numbers:
     """Return the rows of `listed` that HDF5's option not to filter partial chunks has left as they were.
 

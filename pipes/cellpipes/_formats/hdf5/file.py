@@ -11,7 +11,7 @@ import hdf5plugin  # noqa: F401  (registers Blosc, zstd and other filters with h
 
 from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header, warn_if_unfinished
-from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, is_handle_of, pin_local_file
+from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, is_handle_of, snapshot_local_file
 from cellpipes._formats.missing_chunks import SparsePart
 from cellpipes._io.files import File, LocalFile
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
@@ -101,7 +101,7 @@ class HDF5Container(Container):
         if isinstance(self._file, LocalFile) and not is_handle_of(home.id, self.name):
             self._file.check()
             linked = HDF5Container(
-                pin_local_file(os.path.abspath(home.filename))
+                snapshot_local_file(os.path.abspath(home.filename))
             )  # Through an external link.
             return linked._open_own_array(node, name)
         return self._open_own_array(node, name)
@@ -136,7 +136,7 @@ class HDF5Container(Container):
             found = next(filter(os.path.isfile, places), None)
             if found is None:
                 raise FileNotFoundError(f"{name} keeps its values in {path}, which is missing.")
-            files.append(pin_local_file(found))
+            files.append(snapshot_local_file(found))
             if files[-1].size < lengths.get(path, 0):
                 raise ValueError(f"{name} keeps its values in {found}, which is truncated. Copy it again.")
             if path in members:

@@ -25,7 +25,7 @@ def is_handle_of(identifier: Any, path: str) -> bool:
     return os.path.samestat(os.fstat(identifier.get_vfd_handle()), os.stat(path))
 
 
-def pin_local_file(path: str) -> LocalFile:
+def snapshot_local_file(path: str) -> LocalFile:
     """Pin a file, after putting on disk what h5py has yet to write: reads go around h5py."""
     has_writer = False
     for identifier in h5py.h5f.get_obj_ids(

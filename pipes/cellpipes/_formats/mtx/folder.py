@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import Item
+from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.mtx.matrix import describe_mtx, read_mtx
 from cellpipes._formats.mtx.name_lists import read_barcodes, read_features, read_peaks
 from cellpipes._formats.tables import FrameTable, Table
@@ -21,7 +21,7 @@ FEATURE_FILES = ("features.tsv", "genes.tsv", "peaks.bed")
 FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
 
 
-def read_mtx_folder(location: Location) -> Item | None:
+def read_mtx_folder(location: Location) -> Dataset | None:
     """Give the item for a folder or for its matrix file, or None if `location` is neither."""
     if location.is_dir():
         folder, files = location, {file.basename: file for file in location.children()}

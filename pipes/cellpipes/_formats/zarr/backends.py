@@ -15,7 +15,7 @@ from cellpipes._io import network
 from cellpipes._io.descriptors import Stamp
 from cellpipes._io.files import File, LocalFile
 from cellpipes._io.location import Location
-from cellpipes._io.network import Request
+from cellpipes._io.network import ByteRange
 from cellpipes._io.remote import fetch_merged
 from cellpipes._matrix.checks import check_fits
 from cellpipes._types import Bytes
@@ -23,20 +23,20 @@ from cellpipes._types import Bytes
 METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 
-class Tree(ABC):
+class ZarrBackend(ABC):
     """Picklable, and holds no descriptor. A request's name is a key within the tree."""
 
     name: str
 
     @abstractmethod
-    def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
+    def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         """Give the bytes asked for, or None where there is no such object."""
 
     @abstractmethod
     def list_dir(self, prefix: str) -> list[str]: ...
 
     @abstractmethod
-    def pin(self, prefix: str) -> "Tree":
+    def snapshot(self, prefix: str) -> "ZarrBackend":
         """Give the part under `prefix` as it is now: reading it raises once it has changed."""
 
     def check(self) -> None:  # noqa: B027
@@ -54,7 +54,7 @@ class Tree(ABC):
         """Return text that differs once what was pinned is written again, if anything would show that."""
 
 
-def _bounds(request: Request, size: int, name: str) -> tuple[int, int]:
+def _bounds(request: ByteRange, size: int, name: str) -> tuple[int, int]:
     """Give the start and length of a request for an object of `size` bytes."""
     start = max(0, size + request.start) if request.start < 0 else request.start
     stop = size if request.stop is None else request.stop
@@ -65,15 +65,15 @@ def _bounds(request: Request, size: int, name: str) -> tuple[int, int]:
     return start, stop - start
 
 
-class LocalTree(Tree):
+class FolderBackend(ZarrBackend):
     """Knows every file from the start, since a chunk that vanished would otherwise read as zeros."""
 
     def __init__(self, path: str) -> None:
         self.name = path
         self._stamps: dict[str, Stamp] | None = None
 
-    def pin(self, prefix: str) -> Tree:
-        part = LocalTree(os.path.join(self.name, prefix).rstrip("/"))
+    def snapshot(self, prefix: str) -> ZarrBackend:
+        part = FolderBackend(os.path.join(self.name, prefix).rstrip("/"))
         part._stamps = {}
         folders = [""]
         while folders:
@@ -106,7 +106,7 @@ class LocalTree(Tree):
         folder = os.path.join(self.name, prefix)
         return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
 
-    def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
+    def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         pieces: list[Bytes | None] = []
         for key, group in groupby(requests, lambda request: request.name):
             path = f"{self.name}/{key}"
@@ -123,7 +123,7 @@ class LocalTree(Tree):
         return pieces
 
 
-class RemoteTree(Tree):
+class RemoteBackend(ZarrBackend):
     """Tells a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
 
     def __init__(self, location: Location, marker: File | None = None) -> None:
@@ -133,9 +133,9 @@ class RemoteTree(Tree):
         self._location = location
         self._marker = marker
 
-    def pin(self, prefix: str) -> Tree:
+    def snapshot(self, prefix: str) -> ZarrBackend:
         part = self._location / prefix if prefix else self._location
-        return RemoteTree(part, find_metadata(part))
+        return RemoteBackend(part, find_metadata(part))
 
     def check(self) -> None:
         if self._marker:
@@ -147,7 +147,7 @@ class RemoteTree(Tree):
     def list_dir(self, prefix: str) -> list[str]:
         return network.list_names((self._location / prefix).name)
 
-    def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
+    def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         pieces = fetch_merged(
             [request._replace(name=(self._location / request.name).name) for request in requests]
         )
@@ -168,7 +168,7 @@ def find_metadata(folder: Location) -> File | None:
     return None
 
 
-class ZipTree(Tree):
+class ZipBackend(ZarrBackend):
     """Of entries with one name, the last counts."""
 
     def __init__(self, file: File, entries: dict[str, zipfile.ZipInfo]) -> None:
@@ -178,7 +178,7 @@ class ZipTree(Tree):
         self._starts: dict[str, int] = {}
 
     @classmethod
-    def open(cls, file: File, *, find_top: bool = True) -> "ZipTree | None":
+    def open(cls, file: File, *, find_top: bool = True) -> "ZipBackend | None":
         """Give the zarr store in a zip file, at its top or in a folder, or None if it holds none."""
         try:
             with file.open() as stream, zipfile.ZipFile(stream) as archive:
@@ -186,12 +186,12 @@ class ZipTree(Tree):
         except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
             raise ValueError(f"{file.name} is a zip file, but is truncated or corrupt: {error}") from error
         tops = [name.rpartition("/")[0] for name in entries if name.rpartition("/")[2] in METADATA]
-        return cls(file, entries).pin(min(tops, key=len) if find_top else "") if tops else None
+        return cls(file, entries).snapshot(min(tops, key=len) if find_top else "") if tops else None
 
-    def pin(self, prefix: str) -> "ZipTree":
+    def snapshot(self, prefix: str) -> "ZipBackend":
         prefix = f"{prefix}/" if prefix else ""
         inside = {key[len(prefix) :]: info for key, info in self._entries.items() if key.startswith(prefix)}
-        return ZipTree(self._file, inside)
+        return ZipBackend(self._file, inside)
 
     def check(self) -> None:
         self._file.check()
@@ -206,13 +206,13 @@ class ZipTree(Tree):
         return list(self._entries)
 
     def list_dir(self, prefix: str) -> list[str]:
-        return sorted({key.partition("/")[0] for key in self.pin(prefix)._entries})
+        return sorted({key.partition("/")[0] for key in self.snapshot(prefix)._entries})
 
-    def read(self, requests: Sequence[Request]) -> list[Bytes | None]:
+    def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         present = [request for request in requests if request.name in self._entries]
         self._find_starts({request.name for request in present})
         # A compressed entry is read whole, once.
-        wanted = {r: Request(r.name) if self._entries[r.name].compress_type else r for r in present}
+        wanted = {r: ByteRange(r.name) if self._entries[r.name].compress_type else r for r in present}
         spans = {
             request: _bounds(
                 request, self._entries[request.name].compress_size, f"{self.name}:{request.name}"
@@ -224,7 +224,7 @@ class ZipTree(Tree):
             zip(spans, self._file.read_many(starts, [length for _, length in spans.values()]), strict=True)
         )
         for request in found:
-            if request == Request(request.name):
+            if request == ByteRange(request.name):
                 found[request] = self._unpack(request.name, found[request])
         for request, whole in wanted.items():
             if request != whole:

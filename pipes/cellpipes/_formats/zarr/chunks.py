@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellpipes._formats.zarr.backends import Tree
-from cellpipes._io.network import Request
+from cellpipes._formats.zarr.backends import ZarrBackend
+from cellpipes._io.network import ByteRange
 from cellpipes._matrix import codecs
 from cellpipes._matrix.arrays import Header, StoredArray
 from cellpipes._matrix.checks import check_fits
@@ -20,7 +20,7 @@ _KEPT_INDEX_BYTES = 16 << 20
 class _Sharding(NamedTuple):
     # Chunks in a shard, along each axis.
     grid: tuple[int, ...]
-    index_steps: tuple[codecs.Step, ...]
+    index_steps: tuple[codecs.Codec, ...]
     index_at_end: bool
 
 
@@ -41,14 +41,14 @@ def _settings(array: Any) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
     return listed, None
 
 
-def _steps(listed: Sequence[dict[str, Any]]) -> tuple[codecs.Step, ...] | None:
+def _codecs(listed: Sequence[dict[str, Any]]) -> tuple[codecs.Codec, ...] | None:
     """Give the steps that follow the plain bytes of the values, if they can all be decoded."""
     steps = []
     for codec in listed[1:]:
         name, options = codec["name"].removeprefix("numcodecs."), codec.get("configuration", {})
         if options.get("location", "end") not in ("end", None):
             return None
-        steps.append(codecs.Step(name, options.get("elementsize", 4) if name == "shuffle" else 1))
+        steps.append(codecs.Codec(name, options.get("elementsize", 4) if name == "shuffle" else 1))
     return tuple(steps) if listed[0]["name"] == "bytes" and codecs.can_decode(tuple(steps)) else None
 
 
@@ -76,11 +76,15 @@ def zarr_header(array: Any, name: str) -> Header:
 
 class _Chunks:
     def __init__(
-        self, header: Header, tree: Tree, key: Callable[[tuple[int, ...]], str], sharding: _Sharding | None
+        self,
+        header: Header,
+        backend: ZarrBackend,
+        key: Callable[[tuple[int, ...]], str],
+        sharding: _Sharding | None,
     ) -> None:
-        self.stored_bytes = tree.stored_bytes()
+        self.stored_bytes = backend.stored_bytes()
         self._header = header
-        self._tree = tree
+        self._backend = backend
         self._key = key
         self._sharding = sharding
         self._indexes: dict[str, Numbers | None] = {}
@@ -91,9 +95,9 @@ class _Chunks:
             if self._sharding:
                 chunks = self._from_shards(places, self._sharding)
             else:
-                chunks = self._tree.read([Request(self._key(tuple(place))) for place in places.tolist()])
+                chunks = self._backend.read([ByteRange(self._key(tuple(place))) for place in places.tolist()])
         finally:
-            self._tree.check()
+            self._backend.check()
         return chunks, np.zeros(len(numbers), np.int64)
 
     def _from_shards(self, places: Numbers, sharding: _Sharding) -> list[Bytes | None]:
@@ -107,9 +111,9 @@ class _Chunks:
             if (start, length) != (-1, -1):
                 if start < 0 or not 0 < length <= 2 * self._header.chunk_bytes + (1 << 16):
                     raise ValueError(f"The index of shard {keys[i]} of {self._header.name} is corrupt.")
-                requests[i] = Request(keys[i], start, start + length)
+                requests[i] = ByteRange(keys[i], start, start + length)
         order = sorted(requests, key=requests.__getitem__)
-        found = dict(zip(order, self._tree.read([requests[i] for i in order]), strict=True))
+        found = dict(zip(order, self._backend.read([requests[i] for i in order]), strict=True))
         if any(chunk is None for chunk in found.values()):
             raise FileNotFoundError(f"A shard of {self._header.name} was deleted while it was being read.")
         return [found.get(i) for i in range(len(keys))]
@@ -121,9 +125,9 @@ class _Chunks:
         size = 16 * math.prod(sharding.grid)
         stored = size + 4 * len(sharding.index_steps)
         requests = [
-            Request(key, -stored) if sharding.index_at_end else Request(key, 0, stored) for key in new
+            ByteRange(key, -stored) if sharding.index_at_end else ByteRange(key, 0, stored) for key in new
         ]
-        for key, raw in zip(new, self._tree.read(requests), strict=True):
+        for key, raw in zip(new, self._backend.read(requests), strict=True):
             try:
                 index = None if raw is None else codecs.decode(raw, sharding.index_steps, size).copy()
             except ValueError as error:
@@ -136,17 +140,17 @@ class _Chunks:
         return indexes
 
 
-def direct_array(array: Any, header: Header, tree: Tree) -> StoredArray | None:
+def direct_array(array: Any, header: Header, backend: ZarrBackend) -> StoredArray | None:
     """Give a reader that needs no zarr, or None if the array uses something that only zarr knows."""
     listed, shard = _settings(array)
     for codec in listed:
         compressor = codec.get("configuration", {}).get("cname")
-        if compressor is not None and codecs.blosc_step(compressor) not in codecs.DECODERS:
+        if compressor is not None and codecs.blosc_codec(compressor) not in codecs.DECODERS:
             raise ValueError(
                 f"{header.name} is compressed by Blosc with {compressor}, which zarr cannot decode. "
                 "Write it again with lz4 or zstd."
             )
-    steps = _steps(listed)
+    steps = _codecs(listed)
     grid = array.metadata.to_dict().get("chunk_grid", {"name": "regular"})
     if steps is None or grid["name"] != "regular" or getattr(array.metadata, "storage_transformers", ()):
         return None
@@ -154,10 +158,10 @@ def direct_array(array: Any, header: Header, tree: Tree) -> StoredArray | None:
         raise ValueError(f"{header.name} claims the absurd shape {header.shape}, so it is probably corrupt.")
     sharding = None
     if shard:
-        index_steps = _steps(shard["index_codecs"])
-        if index_steps not in ((), (codecs.Step("crc32c"),)) or _is_big_endian(shard["index_codecs"]):
+        index_steps = _codecs(shard["index_codecs"])
+        if index_steps not in ((), (codecs.Codec("crc32c"),)) or _is_big_endian(shard["index_codecs"]):
             return None
         inner = tuple(outer // chunk for outer, chunk in zip(array.shards, array.chunks, strict=True))
         check_fits(16 * math.prod(inner), "the index of a shard", header.name)
         sharding = _Sharding(inner, index_steps or (), shard.get("index_location", "end") == "end")
-    return ChunkedArray(header, _Chunks(header, tree, array.metadata.encode_chunk_key, sharding), steps)
+    return ChunkedArray(header, _Chunks(header, backend, array.metadata.encode_chunk_key, sharding), steps)

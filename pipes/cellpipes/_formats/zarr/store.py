@@ -13,45 +13,45 @@ from zarr.storage import LocalStore, StorePath, WrapperStore
 
 from cellpipes._formats.container import Container
 from cellpipes._formats.missing_chunks import Gaps, SparsePart
-from cellpipes._formats.zarr.backends import LocalTree, RemoteTree, Tree
+from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, ZarrBackend
 from cellpipes._formats.zarr.chunks import direct_array, zarr_header
 from cellpipes._io.descriptors import release_files
 from cellpipes._io.files import File
-from cellpipes._io.network import Request
+from cellpipes._io.network import ByteRange
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 from cellpipes._matrix.checks import reading
 
 
-class TreeStore(Store):
-    """Shows a `Tree` to the zarr package, so that its reads too are retried, checked and fork-safe."""
+class BackendStore(Store):
+    """Shows a `ZarrBackend` to the zarr package, so that its reads too are retried, checked and fork-safe."""
 
     supports_writes = False
     supports_partial_writes = False
     supports_deletes = False
     supports_listing = True
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, backend: ZarrBackend) -> None:
         super().__init__(read_only=True)
-        self.tree = tree
+        self.backend = backend
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TreeStore) and other.tree is self.tree
+        return isinstance(other, BackendStore) and other.backend is self.backend
 
     def __str__(self) -> str:
-        return self.tree.name
+        return self.backend.name
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         if byte_range is None:
-            request = Request(key)
+            request = ByteRange(key)
         elif isinstance(byte_range, RangeByteRequest):
-            request = Request(key, byte_range.start, byte_range.end)
+            request = ByteRange(key, byte_range.start, byte_range.end)
         elif isinstance(byte_range, OffsetByteRequest):
-            request = Request(key, byte_range.offset)
+            request = ByteRange(key, byte_range.offset)
         else:
-            request = Request(key, -byte_range.suffix)
-        (found,) = await asyncio.to_thread(self.tree.read, [request])
+            request = ByteRange(key, -byte_range.suffix)
+        (found,) = await asyncio.to_thread(self.backend.read, [request])
         return None if found is None else prototype.buffer.from_bytes(found.tobytes())
 
     async def get_partial_values(
@@ -72,7 +72,7 @@ class TreeStore(Store):
         self._check_writable()
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        for name in await asyncio.to_thread(self.tree.list_dir, prefix.strip("/")):
+        for name in await asyncio.to_thread(self.backend.list_dir, prefix.strip("/")):
             yield name
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
@@ -109,11 +109,11 @@ def watched(array: Any, gaps: Gaps) -> Any:
 
 
 @contextmanager
-def _pinned_array(tree: Tree, zarr_format: Any) -> Iterator[Any]:
+def _snapshot_array(backend: ZarrBackend, zarr_format: Any) -> Iterator[Any]:
     try:
-        yield zarr.open_array(TreeStore(tree), mode="r", zarr_format=zarr_format)
+        yield zarr.open_array(BackendStore(backend), mode="r", zarr_format=zarr_format)
     finally:
-        tree.check()
+        backend.check()
 
 
 class ZarrContainer(Container):
@@ -121,18 +121,22 @@ class ZarrContainer(Container):
 
     format = "zarr"
 
-    def __init__(self, tree: Tree, marker: File) -> None:
-        self.name = tree.name
-        self._tree = tree
+    def __init__(self, backend: ZarrBackend, marker: File) -> None:
+        self.name = backend.name
+        self._backend = backend
         self._marker = marker
 
     @contextmanager
     def root(self) -> Iterator[Any]:
         self._marker.check()
-        tree = self._tree
-        store = LocalStore(tree.name, read_only=True) if isinstance(tree, LocalTree) else TreeStore(tree)
+        backend = self._backend
+        store = (
+            LocalStore(backend.name, read_only=True)
+            if isinstance(backend, FolderBackend)
+            else BackendStore(backend)
+        )
         # Consolidated metadata goes stale when an element is rewritten, but a web server may list nothing.
-        consolidated = None if isinstance(tree, RemoteTree) else False
+        consolidated = None if isinstance(backend, RemoteBackend) else False
         try:
             with reading(self.name):
                 try:
@@ -147,10 +151,10 @@ class ZarrContainer(Container):
             release_files()
 
     def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
-        tree = self._tree.pin(node.path)
+        backend = self._backend.snapshot(node.path)
         zarr_format = node.metadata.zarr_format
-        if isinstance(tree, RemoteTree) or node.store_path.store.read_only is False:
-            with _pinned_array(tree, zarr_format) as fresh:  # Its metadata may be a stale copy.
+        if isinstance(backend, RemoteBackend) or node.store_path.store.read_only is False:
+            with _snapshot_array(backend, zarr_format) as fresh:  # Its metadata may be a stale copy.
                 if (fresh.shape, fresh.dtype) != (node.shape, node.dtype):
                     raise ValueError(
                         f"{name} has the shape {fresh.shape} and type {fresh.dtype}, but was listed with "
@@ -158,13 +162,13 @@ class ZarrContainer(Container):
                     )
                 node = fresh
         header = zarr_header(node, name)
-        array = direct_array(node, header, tree) or LibraryArray(
-            header, partial(_pinned_array, tree, zarr_format)
+        array = direct_array(node, header, backend) or LibraryArray(
+            header, partial(_snapshot_array, backend, zarr_format)
         )
-        array.version = tree.version()
+        array.version = backend.version()
         if gaps := part and Gaps.of(node, name, part):
-            if isinstance(tree, RemoteTree):
-                tree.on_missing = gaps.check_missing
+            if isinstance(backend, RemoteBackend):
+                backend.on_missing = gaps.check_missing
             else:
-                gaps.check_listing(tree.known_keys() or [])
+                gaps.check_listing(backend.known_keys() or [])
         return array
