@@ -88,7 +88,7 @@ def test_a_remote_matrix_is_cheap_to_open_and_planned_as_chunks(tmp_path, web):
     values = counts((2000, 1000))
     path = write_hdf5(tmp_path / "x", values, "dense", chunks=None)
     matrix = open_matrix(web.url(path) + "?signature=abc")
-    assert matrix.layout.chunk_rows > 0
+    assert matrix.read_profile.chunk_rows > 0
     assert_matrix_reads(matrix, values, [*range(100, 140, 2), *range(1500, 1540)])
     assert web.bytes_sent < path.stat().st_size / 8
 

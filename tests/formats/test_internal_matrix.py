@@ -109,7 +109,7 @@ def test_conversion_in_blocks_and_bands(tmp_path, monkeypatch, encoding, block, 
     monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "1000")
     with converting_on_disk(tmp_path):
         matrix = load()
-        assert (matrix.encoding, matrix.layout.in_memory) == (encoding, False)
+        assert (matrix.encoding, matrix.read_profile.in_memory) == (encoding, False)
         assert_matrix_reads(matrix, VALUES)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["m.mtx", "my file"]
 

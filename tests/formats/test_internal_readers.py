@@ -44,7 +44,7 @@ def test_known_filters_are_read_without_h5py(tmp_path, layout, user_block):
     options = {"userblock_size": user_block, "libver": "latest" if user_block == 4096 else None}
     matrix = open_matrix(write_hdf5(tmp_path / "x", VALUES, file_options=options, **HDF5[layout]))
     assert isinstance(matrix._data, LibraryArray) == (layout == "bzip2")
-    assert (matrix.layout.chunk_rows == 0) == (layout in ("contiguous", "chunked"))
+    assert (matrix.read_profile.chunk_rows == 0) == (layout in ("contiguous", "chunked"))
     assert_matrix_reads(matrix, VALUES)
 
 
@@ -84,7 +84,7 @@ def test_describe_mtx(tmp_path):
 @pytest.mark.parametrize("chunks", [(4, 1500), (4, 600), (3, 2000)])
 def test_wide_dense_chunks_are_read_by_row(tmp_path, chunks):
     path = write_hdf5(tmp_path / "x", counts((10, 1500)), "dense", chunks=chunks, maxshape=(None, None))
-    assert open_matrix(path).layout.chunk_rows == 0
+    assert open_matrix(path).read_profile.chunk_rows == 0
 
 
 @pytest.mark.parametrize(("width", "compression"), [(20, None), (20, "gzip"), (50, None)])
@@ -131,7 +131,7 @@ def test_csr_is_not_copied():
 def test_known_codecs_are_read_without_zarr(tmp_path, layout):
     matrix = open_matrix(write_zarr(tmp_path / "x", VALUES[:9], "dense", **ZARR[layout]))
     assert isinstance(matrix._array, LibraryArray) == (layout in ("v2-fortran", "v2-lzma", "v3-transposed"))
-    assert matrix.layout.chunk_rows == 7
+    assert matrix.read_profile.chunk_rows == 7
 
 
 def test_each_chunk_is_fetched_once_in_a_read(tmp_path, monkeypatch):

@@ -1,10 +1,12 @@
 """Where data is: a local path or a URL."""
 
 import errno
+import gzip
 import io
 import os
 import re
-from typing import BinaryIO
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import quote, unquote
 
 from cellpipes._io import network
@@ -12,6 +14,8 @@ from cellpipes._io.files import File, LocalFile
 from cellpipes._io.remote import RemoteFile
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+# What a remote stream reads at once: enough that the round trip costs less than the transfer.
+_STREAM_BYTES = 4 << 20
 
 
 class Location:
@@ -81,14 +85,20 @@ class Location:
         return [self / name for name in sorted(names)]
 
     def file(self) -> File:
-        """Pin the present version of the file."""
+        """Return a handle on the present version of the file."""
         return RemoteFile(self.name) if self.is_remote else LocalFile(self.name)
 
-    def open(self) -> BinaryIO:
+    def open(self) -> io.BufferedReader:
         """Open the file for reading."""
         if self.is_remote:
-            return io.BufferedReader(self.file().open(), 4 << 20)  # type: ignore[type-var]
+            return io.BufferedReader(self.file().open(), _STREAM_BYTES)  # type: ignore[type-var]
         return open(self.name, "rb")
+
+    @contextmanager
+    def open_decompressed(self) -> Iterator[io.BufferedIOBase]:
+        """Open a plain or gzipped file. Its content decides, since browsers unzip files and keep the name."""
+        with self.open() as stream:
+            yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
 
     def not_found(self) -> FileNotFoundError:
         return FileNotFoundError(errno.ENOENT, "No such file or folder", self.name)

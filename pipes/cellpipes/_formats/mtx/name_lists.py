@@ -1,12 +1,12 @@
 """The lists of barcodes and features beside a Matrix Market file, as Cell Ranger, pandas and R save them."""
 
-import codecs
 import csv
-import gzip
 import io
 import re
 from collections.abc import Callable
 from typing import TypeAlias
+
+from bs4 import UnicodeDammit
 
 from cellpipes._errors import reading
 from cellpipes._formats.tenx import has_cell_ranger_type
@@ -17,6 +17,8 @@ TextRows: TypeAlias = list[list[str]]
 Expected: TypeAlias = Callable[[], int]
 
 HEADINGS = {"0", "barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
+# Tried in turn, after any byte order mark. Detectors that go by statistics misread a lone Greek letter.
+_ENCODINGS = ["utf-8", "cp1252"]
 # A row number or a quoted field, and then the separator that pandas or R uses unless told otherwise.
 _FIRST_FIELD = re.compile(r'(\d+|"[^"]*")([,; ])')
 
@@ -59,12 +61,13 @@ def read_peaks(location: Location, expected: Expected) -> TextRows:
 def _read_rows(location: Location, other_separators: str = "") -> TextRows:
     """Read tab-separated text, gzipped or not, however an editor or a spreadsheet saved it."""
     with reading(location.name):
-        with location.open() as file:
-            raw = file.read()
-        text = _decode(gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw).rstrip("\x1a")
+        with location.open_decompressed() as file:
+            decoded = UnicodeDammit(file.read(), user_encodings=_ENCODINGS)
+        text = (decoded.unicode_markup or "").rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
         lines = [line for line in io.StringIO(text, None) if not line.isspace()]
         separator = "\t" if "\t" in text else _separator(lines, other_separators)
         rows = [[field.strip() for field in row] for row in csv.reader(lines, delimiter=separator)]
+    # A row number, an id, a name and a type make four fields.
     if separator == " " and '"' not in text and max(map(len, rows)) > 4:
         raise ValueError(
             f"{location.name} has spaces between its fields and no quotes, so it is unclear where a field "
@@ -73,17 +76,11 @@ def _read_rows(location: Location, other_separators: str = "") -> TextRows:
     return [row for row in rows if any(row)]
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
-
-
 def _separator(lines: list[str], others: str) -> str:
-    """Return the separator of text with no tab. A lone name may hold a comma or a space, and stays whole."""
+    """Return the separator of text with no tab.
+
+    `csv.Sniffer` would split barcodes such as "10,20" and "day 1 A", which must stay whole.
+    """
     if fitting := [mark for mark in others if all(mark in line for line in lines)]:
         return fitting[0]
     body = lines[1:] or lines
@@ -138,6 +135,7 @@ def _column(rows: TextRows, number: int) -> list[str]:
 
 def _holds_types(rows: TextRows, number: int) -> bool:
     """Tell whether most of a column is Cell Ranger's feature types: one gene could be named like one."""
+    # About 100 rows, from all over the list.
     sample = _column(rows[:: len(rows) // 100 + 1], number)
     return 2 * sum(has_cell_ranger_type([kind]) for kind in sample) > len(sample)
 
