@@ -1,11 +1,20 @@
-"""Ranged requests on fsspec's HTTP session. Its own `cat_file` trusts whatever part the server sends."""
+"""Range requests on fsspec's HTTP session, with each answer checked.
+
+fsspec's own calls would give wrong values. `cat_file` returns whatever the server sends: a shorter range, the
+whole file if it ignores ranges, or bytes of a file that has been replaced. `info` and `exists` take an outage
+for a missing file, which in a zarr store means a chunk of zeros.
+"""
 
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cellpipes._errors import FileChangedError, changed
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+    from fsspec.implementations.http import HTTPFileSystem
 
 # The largest object that is downloaded whole from a server that ignores ranges.
 WHOLE_LIMIT = 256 << 20
@@ -14,6 +23,10 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 class RefusedError(OSError):
     """An answer that asking again would not change."""
+
+
+class _ReplacedError(FileChangedError, RefusedError):
+    """The answer is from another version of the file."""
 
 
 class Version(NamedTuple):
@@ -27,9 +40,9 @@ class Version(NamedTuple):
 
 
 @asynccontextmanager
-async def _get(filesystem: Any, url: str, wanted: str | None) -> AsyncIterator[Any]:
+async def _get(filesystem: "HTTPFileSystem", url: str, wanted: str | None) -> AsyncIterator["ClientResponse"]:
+    """Send a request, and raise for a failure an error whose type says whether to try again."""
     options = dict(filesystem.kwargs)
-    options.pop("use_listings_cache", None)
     headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
     if wanted:
         headers["Range"] = f"bytes={wanted}"
@@ -50,11 +63,11 @@ async def _get(filesystem: Any, url: str, wanted: str | None) -> AsyncIterator[A
         yield reply
 
 
-def _tag(reply: Any) -> str:
+def _tag(reply: "ClientResponse") -> str:
     return str(reply.headers.get("ETag") or reply.headers.get("Last-Modified") or "")
 
 
-def _part(reply: Any) -> tuple[int, int, int]:
+def _part(reply: "ClientResponse") -> tuple[int, int, int]:
     """Give the start and stop of a partial answer, and the object's size."""
     found = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
     if not found:
@@ -62,7 +75,7 @@ def _part(reply: Any) -> tuple[int, int, int]:
     return int(found[1]), int(found[2]) + 1, int(found[3])
 
 
-async def _whole(reply: Any, url: str) -> bytes:
+async def _whole(reply: "ClientResponse", url: str) -> bytes:
     body = bytearray()
     async for piece in reply.content.iter_any():
         body += piece
@@ -74,7 +87,8 @@ async def _whole(reply: Any, url: str) -> bytes:
     return bytes(body)
 
 
-async def is_page(filesystem: Any, url: str) -> bool:
+async def is_page(filesystem: "HTTPFileSystem", url: str) -> bool:
+    """Return whether the URL leads to HTML, as a folder's listing does."""
     try:
         async with _get(filesystem, url, None) as reply:
             return bool(reply.content_type == "text/html")
@@ -82,7 +96,8 @@ async def is_page(filesystem: Any, url: str) -> bool:
         return False
 
 
-async def describe(filesystem: Any, url: str) -> Version | None:
+async def describe(filesystem: "HTTPFileSystem", url: str) -> Version | None:
+    """Return the file's version, or None for a folder's listing."""
     # Not HEAD, which a signed URL does not allow.
     async with _get(filesystem, url, "0-0") as reply:
         if reply.content_type == "text/html" and reply.url.path.endswith("/"):
@@ -97,11 +112,10 @@ async def describe(filesystem: Any, url: str) -> Version | None:
         return Version(size, _tag(reply), serves_ranges=False, modified=modified)
 
 
-class _ReplacedError(FileChangedError, RefusedError):
-    pass
-
-
-async def fetch(filesystem: Any, url: str, start: int, stop: int | None, version: Version | None) -> bytes:
+async def fetch(
+    filesystem: "HTTPFileSystem", url: str, start: int, stop: int | None, version: Version | None
+) -> bytes:
+    """Return just the bytes `start:stop`, which must be of `version` if that is given."""
     if stop is not None:
         wanted = f"{start}-{stop - 1}"
     else:

@@ -1,39 +1,29 @@
-"""Requests to object stores and web servers, through fsspec: concurrent, timed, and retried a few times."""
+"""Requests to object stores and web servers, on fsspec's event loop: concurrent, timed and retried.
+
+fsspec retries nothing over HTTP, and its drivers for object stores each retry other errors.
+"""
 
 import asyncio
-import importlib
-import os
-import sys
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from cellpipes._io import http
+from cellpipes._io.filesystems import filesystem_for
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 
-# Seconds to wait before each further attempt.
+# Seconds to wait before each further attempt: little for a dropped connection, more for a busy server.
 PAUSES = (0.05, 0.2, 0.8, 3.0)
 # Seconds that one attempt may take. Requests are a few MB at most, except for whole zarr chunks.
 TIMEOUT = 120.0
+# Requests of one call that are open at once: enough to hide their round trips.
 _IN_FLIGHT = 16
-_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")
-
-# By process: connections do not survive a fork. The parent's stay here, as closing them would disturb it.
-_filesystems: dict[tuple[int, str, str], Any] = {}
-_locks: dict[int, threading.Lock] = {}
-
-
-def _forget_the_parents_loop() -> None:
-    """Its thread does not survive a fork, so a child would wait for ever. Newer fsspec does this too."""
-    module = sys.modules.get("fsspec.asyn")
-    if module is not None and not hasattr(module, "reset_after_fork") and hasattr(module, "reset_lock"):
-        module.reset_lock()
-
-
-os.register_at_fork(after_in_child=_forget_the_parents_loop)
+_NO_SUCH_OBJECT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 class ByteRange(NamedTuple):
@@ -48,69 +38,58 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-def _filesystem(url: str) -> Any:
-    protocol = url.partition("://")[0]
-    try:
-        fsspec = importlib.import_module("fsspec")
-        # So that credentials which are set after a failed attempt take effect.
-        variables = [(name, os.environ[name]) for name in list(os.environ) if name.startswith(_SETTINGS)]
-        key = os.getpid(), protocol, repr((fsspec.config.conf, variables))
-        with _locks.setdefault(os.getpid(), threading.Lock()):
-            if key not in _filesystems:
-                _filesystems[key] = fsspec.filesystem(
-                    protocol, skip_instance_cache=True, use_listings_cache=False
-                )
-            return _filesystems[key]
-    except ImportError as error:
-        raise ImportError(
-            f"Reading {url} needs fsspec and its driver for {protocol}://. Install the `remote` extra: "
-            f"run `pip install '.[remote]'` in the cellpipes folder. ({error})"
-        ) from error
-    except ValueError as error:
-        raise ValueError(f"Cannot read {url}: {error}") from error
-
-
-async def _call(filesystem: Any, method: str, *arguments: Any, **options: Any) -> Any:
+async def _call(filesystem: "AbstractFileSystem", method: str, url: str, **options: object) -> Any:
     if filesystem.async_impl:
-        return await getattr(filesystem, f"_{method}")(*arguments, **options)
-    return await asyncio.to_thread(getattr(filesystem, method), *arguments, **options)
+        return await getattr(filesystem, f"_{method}")(url, **options)
+    return await asyncio.to_thread(getattr(filesystem, method), url, **options)
 
 
-async def _persist(url: str, attempt: Callable[[], Awaitable[T]], slots: asyncio.Semaphore) -> T | None:
-    """Give what `attempt` gives, or None if there is no such object."""
-    pauses = iter(PAUSES)
-    while True:
+def _may_pass(error: BaseException) -> bool:
+    """Return whether another attempt could succeed. Each driver has its own class for bad credentials."""
+    is_final = isinstance(error, (*_NO_SUCH_OBJECT, PermissionError, http.RefusedError))
+    return isinstance(error, Exception) and not is_final and "Credentials" not in type(error).__name__
+
+
+def _run(requests: Sequence[tuple[str, Callable[[], Awaitable[T]]]]) -> list[T | None]:
+    """Return the result of each pair of a URL and its request, or None where there is no such object."""
+    import tenacity
+    from fsspec.asyn import get_loop
+
+    slots = asyncio.Semaphore(_IN_FLIGHT)
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+        reraise=True,
+    )
+    async def send(request: Callable[[], Awaitable[T]]) -> T:
+        async with slots, asyncio.timeout(TIMEOUT):
+            return await request()
+
+    async def send_or_explain(url: str, request: Callable[[], Awaitable[T]]) -> T | None:
         try:
-            async with slots:
-                return await asyncio.wait_for(attempt(), TIMEOUT)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            return await send(request)
+        except _NO_SUCH_OBJECT:
             return None
         except Exception as error:
-            if (
-                isinstance(error, PermissionError | http.RefusedError)
-                or "Credentials" in type(error).__name__
-            ):
-                error.add_note(f"While reading {url}.")
-                raise
-            pause = next(pauses, None)
-            if pause is None:
+            if _may_pass(error):
                 raise ConnectionError(
                     f"Could not read {url} in {len(PAUSES) + 1} attempts: {error!r}"
                 ) from error
-        await asyncio.sleep(pause)
+            error.add_note(f"While reading {url}.")
+            raise
 
-
-def _run(attempts: Sequence[tuple[str, Callable[[], Awaitable[T]]]]) -> list[T | None]:
-    async def run_all() -> list[T | None]:
-        slots = asyncio.Semaphore(_IN_FLIGHT)
-        tasks = [asyncio.ensure_future(_persist(url, attempt, slots)) for url, attempt in attempts]
+    async def send_all() -> list[T | None]:
+        tasks = [asyncio.ensure_future(send_or_explain(*each)) for each in requests]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    running = asyncio.run_coroutine_threadsafe(run_all(), importlib.import_module("fsspec.asyn").get_loop())
+    # Unlike `fsspec.asyn.sync`, this cancels the requests on Ctrl-C.
+    running = asyncio.run_coroutine_threadsafe(send_all(), get_loop())
     try:
         return running.result()
     finally:
@@ -119,7 +98,7 @@ def _run(attempts: Sequence[tuple[str, Callable[[], Awaitable[T]]]]) -> list[T |
 
 def describe(url: str) -> http.Version | None:
     """Give the size and version of an object, or None if there is none, as for a folder."""
-    filesystem = _filesystem(url)
+    filesystem = filesystem_for(url)
 
     async def attempt() -> http.Version | None:
         if is_http(url):
@@ -137,7 +116,7 @@ def describe(url: str) -> http.Version | None:
 
 def list_names(url: str) -> list[str]:
     """Give the names in a folder; none if it is a file, is missing, or is on a server that lists nothing."""
-    filesystem = _filesystem(url)
+    filesystem = filesystem_for(url)
 
     async def attempt() -> list[str]:
         if is_http(url) and not await http.is_page(filesystem, url + "/"):
@@ -155,7 +134,7 @@ def list_names(url: str) -> list[str]:
 def fetch(requests: Sequence[ByteRange], version: http.Version | None = None) -> list[bytes | None]:
     """Fetch ranges from one store, with None for a missing object. A web server must still have `version`."""
 
-    async def attempt(filesystem: Any, url: str, start: int, stop: int | None) -> bytes:
+    async def attempt(filesystem: "AbstractFileSystem", url: str, start: int, stop: int | None) -> bytes:
         if is_http(url):
             body = await http.fetch(filesystem, url, start, stop, version)
         elif start == 0 and stop is None:
@@ -168,5 +147,5 @@ def fetch(requests: Sequence[ByteRange], version: http.Version | None = None) ->
 
     if not requests:
         return []
-    filesystem = _filesystem(requests[0].name)
+    filesystem = filesystem_for(requests[0].name)
     return _run([(request.name, partial(attempt, filesystem, *request)) for request in requests])

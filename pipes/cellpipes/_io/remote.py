@@ -23,7 +23,7 @@ _REQUEST = 4 << 20
 def fetch_merged(requests: Sequence[ByteRange], version: Version | None = None) -> list[Bytes | None]:
     """Fetch ranges, with one request for those that lie close together in an object."""
     merged: list[ByteRange] = []
-    homes = [0] * len(requests)
+    merged_into = [0] * len(requests)
     for i in sorted(range(len(requests)), key=lambda i: requests[i][:2]):
         name, start, stop = requests[i]
         last = merged[-1] if merged and merged[-1].name == name else None
@@ -31,16 +31,17 @@ def fetch_merged(requests: Sequence[ByteRange], version: Version | None = None) 
             merged[-1] = ByteRange(name, last.start, max(stop, last.stop))
         else:
             merged.append(requests[i])
-        homes[i] = len(merged) - 1
+        merged_into[i] = len(merged) - 1
     bodies = network.fetch(merged, version)
     pieces: list[Bytes | None] = []
-    for (_, start, stop), home in zip(requests, homes, strict=True):
-        body, first = bodies[home], merged[home].start
+    for (_, start, stop), number in zip(requests, merged_into, strict=True):
+        body, first = bodies[number], merged[number].start
         part = slice(None) if stop is None else slice(start - first, stop - first)
         pieces.append(None if body is None else np.frombuffer(body, np.uint8)[part])
     return pieces
 
 
+# Two, since a batch may read two modalities' files in turn.
 @lru_cache(maxsize=2)
 def _download(url: str, version: Version) -> Bytes | None:
     return fetch_merged([ByteRange(url, 0, version.size)], version)[0]
