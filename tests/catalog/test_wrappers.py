@@ -103,7 +103,9 @@ def test_a_column_out_of_range_is_blamed_on_its_part(column):
         (stack([good, bad], [2, 2]), [2]),
     ]
     for matrix, rows in cases:
-        with pytest.raises(ValueError, match=r"^bad.h5ad:X holds a column index out of range"):
+        with pytest.raises(
+            ValueError, match=r"^bad.h5ad:X holds the column index -?\d+, which is out of range"
+        ):
             matrix.read(np.array(rows))
 
 

@@ -20,13 +20,14 @@ from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.memory import MemoryCSR, SparseArrays
+from cellpipes._matrix.rows import index_dtype
 from cellpipes._matrix.stored import StoredCSR
 from cellpipes._matrix.uncompressed import PlainArray
 from cellpipes._types import Array, Rows
 
 # The most bytes that one converted matrix may take in memory, unless CELLPIPES_CONVERT_LIMIT says otherwise.
 CONVERT_LIMIT = 4 << 30
-# Entries that are read at once, and that are sorted at once on disk.
+# Entries that are read at once, and that are sorted at once on disk. Either takes under 100 MB.
 BLOCK = 1 << 20
 BAND = 1 << 22
 # How the names of temporary files and folders begin.
@@ -56,7 +57,7 @@ class Entries:
 
     @property
     def index_dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.int32 if self.shape[1] < 2**31 else np.int64)
+        return index_dtype(self.shape[1])
 
     @property
     def converted_bytes(self) -> int:
@@ -105,7 +106,7 @@ def to_rows(entries: Entries) -> Matrix:
 def column_blocks(
     indptr: Array, read_indices: Callable[[int, int], Array], read_data: Callable[[int, int], Array]
 ) -> Iterator[Block]:
-    """Give the entries of a CSC matrix, from functions that slice its arrays."""
+    """Yield the entries of a CSC matrix, from functions that slice its arrays."""
     count = int(indptr[-1])
     for start in range(0, count, BLOCK):
         stop = min(start + BLOCK, count)

@@ -11,6 +11,7 @@ from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, LibraryArray
 from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
 from cellpipes._matrix.memory import MemoryCSR, check_sparse_arrays
+from cellpipes._matrix.rows import index_dtype
 from cellpipes._matrix.stored import StoredDense
 from cellpipes._types import Allocate, Rows
 
@@ -61,7 +62,7 @@ class DaskSparse(Matrix):
         with checks.reading(self.name):
             part = self._array[top:bottom]
             if getattr(part, "format", None) == "csc":
-                check_csc(part, self.name)
+                _check_csc(part, self.name)
             part = scipy.sparse.csr_array(part)
         self._sizes[top:bottom] = np.diff(part.indptr)
         return MemoryCSR(part, self.name)
@@ -76,7 +77,7 @@ class DaskSparse(Matrix):
                 found[at] = indices[start:end].copy(), data[start:end].copy()
         sizes = self._sizes[rows]
         out_ends, total = sizes.cumsum(), (int(sizes.sum()),)
-        out_indices = allocate(total, np.dtype(np.int32 if self.shape[1] < 2**31 else np.int64))
+        out_indices = allocate(total, index_dtype(self.shape[1]))
         out_data = allocate(total, self.dtype)
         for at, (indices, data) in found.items():
             span = slice(out_ends[at] - sizes[at], out_ends[at])
@@ -89,7 +90,7 @@ class DaskSparse(Matrix):
         return self._sizes[rows]
 
 
-def check_csc(matrix: Any, name: str) -> None:
+def _check_csc(matrix: scipy.sparse.csc_array, name: str) -> None:
     """Check what scipy's conversion to CSR relies on, and would write out of bounds without."""
     check_sparse_arrays(matrix, matrix.shape[1], name)
     used = matrix.indices[: matrix.indptr[-1]]

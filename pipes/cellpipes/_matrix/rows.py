@@ -1,6 +1,6 @@
 """Sparse and dense rows as matrices return them: their index type, their errors, and conversions."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -8,7 +8,8 @@ from cellpipes._matrix.matrix import RowSpans
 from cellpipes._types import Array
 
 
-def index_dtype(width: int) -> np.dtype[Any]:
+def index_dtype(width: int) -> np.dtype[np.signedinteger]:
+    """Return the narrower of the two index types that holds numbers up to `width`."""
     return np.dtype(np.int32 if width < 1 << 31 else np.int64)
 
 
@@ -24,7 +25,13 @@ def refuse_columns(spans: RowSpans, width: int, name: str) -> NoReturn:
 
 def nonzero_spans(rows: Array) -> RowSpans:
     """Return dense rows as sparse ones. Negative zeros are kept, so that nothing is lost."""
-    stored = rows.view(f"u{rows.itemsize}") != 0
-    indptr = np.concatenate([[0], np.count_nonzero(stored, axis=1).cumsum()])
-    columns = np.broadcast_to(np.arange(rows.shape[1], dtype=np.int32), rows.shape)[stored]
-    return RowSpans(indptr[:-1], indptr[1:], columns, rows[stored], owned=True)
+    (n_rows, width), values = rows.shape, rows.reshape(-1)
+    is_stored = values.view(f"u{rows.itemsize}") != 0
+    indptr = np.arange(n_rows + 1) * width
+    if is_stored.all():  # As scaled values and embeddings are. This is several times as fast.
+        columns, values = np.tile(np.arange(width, dtype=index_dtype(width)), n_rows), values.copy()
+    else:
+        places = np.flatnonzero(is_stored)
+        indptr = places.searchsorted(indptr)
+        columns, values = (places % width).astype(index_dtype(width)), values[places]
+    return RowSpans(indptr[:-1], indptr[1:], columns, values, owned=True)

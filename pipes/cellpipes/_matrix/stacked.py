@@ -1,4 +1,4 @@
-"""One matrix from the matrices of a list's items."""
+"""Matrices one below another, as one."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -7,13 +7,14 @@ import numpy as np
 
 from cellpipes._kernels.remap import columns_fit, copy_spans
 from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, rearranged
-from cellpipes._matrix.views import ColumnMapped, column_error, span_buffers
+from cellpipes._matrix.rows import nonzero_spans, refuse_columns
+from cellpipes._matrix.views import ColumnMapped, span_buffers
 from cellpipes._types import Allocate, Array, Rows
 
 # With more parts than this, the calls that each part costs outweigh a batch: read many batches at a time.
-MANY_PARTS = 8
+_MANY_PARTS = 8
 # A part's own sort keys stay below 2 to this power.
-ORDER_BITS = 40
+_ORDER_BITS = 40
 
 
 def stack(parts: Sequence[Matrix | None], lengths: Sequence[int]) -> Matrix:
@@ -32,24 +33,24 @@ class Stacked(Matrix):
         self.shape = (int(self._offsets[-1]), real[0].shape[1])
         self.dtype = np.result_type(*{part.dtype for part in real})
         self.is_sparse = any(part.is_sparse for part in real)
-        self.read_profile = self._layout(real)
+        self.read_profile = self._profile(real)
         self._in_stored_order = all(_is_in_stored_order(part) for part in real)
 
-    def _layout(self, real: list[Matrix]) -> ReadProfile:
+    def _profile(self, real: list[Matrix]) -> ReadProfile:
         n_rows = max(self.shape[0], 1)
         if self.is_sparse:
             row_bytes = sum(part.read_profile.row_bytes * part.shape[0] for part in real) / n_rows
         else:
             row_bytes = self.shape[1] * self.dtype.itemsize
         chunk_rows = sum(part.read_profile.chunk_rows * part.shape[0] for part in real) / n_rows
-        if chunk_rows > 0 or len(real) > MANY_PARTS:
+        if chunk_rows > 0 or len(real) > _MANY_PARTS:
             chunk_rows = max(chunk_rows, 1)
         return ReadProfile(
             float(row_bytes), float(chunk_rows), all(part.read_profile.in_memory for part in real)
         )
 
     def _split(self, rows: Rows) -> Iterator[tuple[Matrix, Rows, Rows]]:
-        """Give each part that has some of `rows`, their positions in `rows`, and its numbers for them."""
+        """Yield each part that has some of `rows`, their positions in `rows`, and its numbers for them."""
         if not len(rows):
             return
         owners = np.searchsorted(self._offsets, rows, side="right") - 1
@@ -68,7 +69,7 @@ class Stacked(Matrix):
                 found = part.read(local, allocate)
                 # Checked here, since only here is it known which file to blame.
                 if isinstance(found, RowSpans) and not columns_fit(*found[:3], self.shape[1]):
-                    raise column_error(part)
+                    refuse_columns(found, self.shape[1], part.name)
                 return found
         if self.is_sparse:
             return self._read_sparse(groups, len(rows), allocate)
@@ -101,7 +102,7 @@ class Stacked(Matrix):
                 _check_room(part, found, size - at)
                 at = copy_spans(*found[:4], self.shape[1], bounds[1:], indices, data, at)
                 if at < 0:
-                    raise column_error(part)
+                    refuse_columns(found, self.shape[1], part.name)
             starts[positions], ends[positions] = bounds[:-1], bounds[1:]
         return RowSpans(starts, ends, indices[:at], data[:at], owned=True)
 
@@ -116,7 +117,7 @@ class Stacked(Matrix):
     def read_order(self, rows: Rows) -> Rows:
         if self._in_stored_order:
             return rows
-        keys = (np.searchsorted(self._offsets, rows, side="right").astype(np.int64) - 1) << ORDER_BITS
+        keys = (np.searchsorted(self._offsets, rows, side="right").astype(np.int64) - 1) << _ORDER_BITS
         for part, positions, local in self._split(rows):
             keys[positions] += part.read_order(local)
         return keys
@@ -144,12 +145,7 @@ def _is_in_stored_order(matrix: Matrix) -> bool:
 
 def _to_spans(matrix: Matrix, rows: Rows) -> RowSpans:
     found = matrix.read(rows)
-    if isinstance(found, RowSpans):
-        return found
-    stored = found != 0
-    bounds = np.concatenate([[0], np.cumsum(stored.sum(axis=1), dtype=np.int64)])
-    flat = np.flatnonzero(stored)
-    return RowSpans(bounds[:-1], bounds[1:], flat % max(matrix.shape[1], 1), found.ravel()[flat], owned=True)
+    return found if isinstance(found, RowSpans) else nonzero_spans(found)
 
 
 def _check_room(part: Matrix, found: RowSpans, room: int) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from cellpipes._kernels.remap import fan_out_spans, remap_spans
 from cellpipes._matrix.matrix import Matrix, Provenance, RowSpans, rearranged
+from cellpipes._matrix.rows import index_dtype, refuse_columns
 from cellpipes._types import Allocate, Array, Rows
 
 
@@ -36,19 +37,12 @@ def is_identity(positions: Array, length: int) -> bool:
 
 def compact(positions: Array) -> Array:
     """Halve the memory of row numbers where they allow it."""
-    return positions.astype(np.int32 if positions.max(initial=0) < 2**31 else np.int64, copy=False)
-
-
-def column_error(matrix: Matrix) -> ValueError:
-    return ValueError(
-        f"{matrix.name} holds a column index out of range: it has {matrix.shape[1]} columns. "
-        "The data is damaged; write or download it again."
-    )
+    return positions.astype(index_dtype(positions.max(initial=0)), copy=False)
 
 
 def span_buffers(size: int, width: int, dtype: np.dtype[Any], allocate: Allocate) -> tuple[Array, Array]:
     """Allocate the column numbers and the values of sparse rows."""
-    return allocate((size,), np.dtype(np.int32 if width <= 2**31 else np.int64)), allocate((size,), dtype)
+    return allocate((size,), index_dtype(width)), allocate((size,), dtype)
 
 
 class RowMapped(Matrix):
@@ -134,10 +128,10 @@ class ColumnMapped(Matrix):
         return RowSpans(bounds[:-1], bounds[1:], indices[:end], data[:end], owned=True)
 
     def write(self, found: RowSpans, ends: Rows, indices: Array, data: Array, at: int) -> int:
-        """Write rows that were read from `base` to the arrays from `at` on, and give where they end."""
+        """Write rows that were read from `base` to the arrays from `at` on, and return where they end."""
         end = remap_spans(*found[:4], self._targets, ends, indices, data, at)
         if end < 0:
-            raise column_error(self.base)
+            refuse_columns(found, self.base.shape[1], self.base.name)
         return end
 
     def row_sizes(self, rows: Rows) -> Rows:
@@ -164,6 +158,7 @@ class ColumnRepeated(ColumnMapped):
         self.copies = int(np.bincount(columns).max())
         order = np.argsort(columns, kind="stable")
         same = np.diff(columns[order]) == 0
+        # For each column, the next one with the same source, or -1.
         self._twins = np.full(len(columns), -1, np.int32)
         self._twins[order[:-1][same]] = order[1:][same]
 
@@ -173,5 +168,5 @@ class ColumnRepeated(ColumnMapped):
     def write(self, found: RowSpans, ends: Rows, indices: Array, data: Array, at: int) -> int:
         end = fan_out_spans(*found[:4], self._targets, self._twins, ends, indices, data, at)
         if end < 0:
-            raise column_error(self.base)
+            refuse_columns(found, self.base.shape[1], self.base.name)
         return end
