@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -14,12 +14,12 @@ from cellpipes._kernels import packing
 from cellpipes._matrix.chunk_reads import divide
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._runtime.buffers import BufferPool
-from cellpipes._runtime.progress import progress_bar
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.threads import Task, ThreadPool
 from cellpipes._types import Array, Rows
 from cellpipes._values.packed import pack
 
+# Parts that are packed to estimate the size of all. At about 8 MB each, they take a fraction of a second.
 _SAMPLED_PARTS = 8
 # A build that is over sooner shows no bar.
 _QUIET_SECONDS = 0.5
@@ -52,11 +52,13 @@ class Build:
 
     def write(self, sink: Callable[[memoryview], object], n_threads: int, verb: str = "caching") -> Directory:
         """Pass the packed bytes to `sink`, and return where each row is among them."""
+        from cellpipes._runtime.progress import progress_bar  # It imports tqdm.
+
         directory, at = Directory.empty(self.n_rows), 0
         options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS}
         with (
             progress_bar(total=self.n_rows, desc=f"{verb} {self.key}", **options) as bar,
-            closing(self._pack_all(self._divide(), n_threads)) as parts,  # type: ignore[type-var]
+            closing(self._pack_all(self._divide(), n_threads)) as parts,
         ):
             for slots, offsets, sizes, checksums, buffer in parts:
                 sink(buffer.data)
@@ -97,7 +99,7 @@ class Build:
         packing.checksum_rows(offsets, buffer.view(np.uint32), checksums)
         return _Part(slots, offsets, sizes, checksums, buffer[: offsets[-1]])
 
-    def _pack_all(self, parts: list[Rows], n_threads: int) -> Iterator[_Part]:
+    def _pack_all(self, parts: list[Rows], n_threads: int) -> Generator[_Part, None, None]:
         threads, resources = ThreadPool(n_threads), Resources(BufferPool().allocate)
         pending: deque[Task] = deque()
         try:

@@ -61,24 +61,31 @@ class Entry:
                     return None
         except FileNotFoundError:
             return None
-        position = end - int(directory.n_bytes.sum(dtype=np.int64))
-        return FileCache(self._matrix, self._rows, directory, LocalFile(str(self.path), stamp), position)
+        return self._cache(directory, stamp, end)
 
-    def write(self, build: Build, n_threads: int) -> None:
+    def write(self, build: Build, n_threads: int) -> FileCache:
+        """Build the file, and return the cache."""
         partial = self.path.with_suffix(f".{secrets.token_hex(4)}.partial")
         try:
             with partial.open("xb") as file:
                 _write_header(file, self.versions)
                 directory = build.write(file.write, n_threads)
-                seal = self._seal(directory, file.tell())
-                file.writelines([*(column.data for column in directory), seal])
+                end = file.tell()
+                file.writelines([*(column.data for column in directory), self._seal(directory, end)])
                 file.flush()
                 os.fsync(file.fileno())
             # Where files cannot be locked, another process may have finished first, and be reading its file.
-            if self.open() is None:
-                partial.replace(self.path)
+            if theirs := self.open():
+                return theirs
+            partial.replace(self.path)
+            return self._cache(directory, Stamp.of(self.path.stat()), end)
         finally:
             partial.unlink(missing_ok=True)
+
+    def _cache(self, directory: Directory, stamp: Stamp, end: int) -> FileCache:
+        """Return the cache whose packed rows stop at the byte `end` of the file."""
+        position = end - int(directory.n_bytes.sum(dtype=np.int64))
+        return FileCache(self._matrix, self._rows, directory, LocalFile(str(self.path), stamp), position)
 
     def _seal(self, directory: Directory, end: int) -> bytes:
         digest = hashlib.sha256(f"{self._key} {end}".encode())

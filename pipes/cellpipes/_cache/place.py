@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 from cellpipes._cache import folder as files
@@ -20,8 +19,9 @@ from cellpipes._runtime.machine import usable_cpus
 from cellpipes._runtime.sizes import format_bytes
 from cellpipes._types import Rows
 
+# Bounds the host memory that an upload takes.
 _UPLOAD_BYTES = 64 << 20
-_LESS = "keep less, with .select() or .subset() before .cache()"
+_KEEP_LESS = "keep less, with .select() or .subset() before .cache()"
 
 
 def cache_matrices(
@@ -29,19 +29,20 @@ def cache_matrices(
 ) -> dict[str, PackedMatrix]:
     """Pack `rows`, which are sorted and distinct, or None for all. A device's come by way of the host."""
     builds = [Build(key, matrix, rows) for key, matrix in matrices.items()]
-    if device is not None and device.type == "cuda":
-        _require_device_room(_estimate(builds, _free_on(device)) if folder is None else 0, device)
-    caches = _in_memory(builds) if folder is None else _in_folder(builds, folder)
+    caches = _in_memory(builds, device) if folder is None else _in_folder(builds, folder)
     return caches if device is None else _on_device(caches, rows, device)
 
 
 def _estimate(builds: list[Build], room: int) -> int:
+    """Return the bytes that the builds will take, or an upper bound that is within `room`."""
     share = room // max(len(builds), 1)
     return sum(build.estimate_bytes(share, usable_cpus()) for build in builds)
 
 
 def free_memory() -> int:
     """Return the bytes that this process can still take, within its container's limit if it has one."""
+    import psutil
+
     free = int(psutil.virtual_memory().available)
     with contextlib.suppress(OSError, ValueError, KeyError):
         group = Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip().lstrip("/")
@@ -55,13 +56,18 @@ def free_memory() -> int:
     return free
 
 
-def _in_memory(builds: list[Build]) -> dict[str, PackedMatrix]:
-    free = free_memory()
-    needed = _estimate(builds, free)
+def _in_memory(builds: list[Build], bound_for: torch.device | None) -> dict[str, PackedMatrix]:
+    """Build in host memory, unless the rows will not fit there or on the device that they are bound for."""
+    free = room = free_memory()
+    if bound_for is not None and bound_for.type == "cuda":
+        room = min(free, _free_on(bound_for))
+    needed = _estimate(builds, room)
+    if bound_for is not None and bound_for.type == "cuda" and needed > _free_on(bound_for):
+        raise _no_device_room(needed, bound_for)
     if needed > free:
         raise MemoryError(
             f"These cells need about {format_bytes(needed)} in a cache, and {format_bytes(free)} of memory "
-            f'is free. Cache them on disk, with .cache("folder"), or {_LESS}.'
+            f'is free. Cache them on disk, with .cache("folder"), or {_KEEP_LESS}.'
         )
     caches: dict[str, PackedMatrix] = {}
     for build in builds:
@@ -75,45 +81,48 @@ def _in_memory(builds: list[Build]) -> dict[str, PackedMatrix]:
 def _in_folder(builds: list[Build], folder: Path) -> dict[str, PackedMatrix]:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"A cache needs a folder, and {folder} is a file.")
-    found: dict[str, PackedMatrix | None] = {}
-    entries = {}
+    caches: dict[str, PackedMatrix] = {}
+    missing: dict[Build, files.Entry] = {}
     for build in builds:
         provenance, whole = build.matrix.provenance(), None
         if provenance is None:
             provenance = [("", build.digest_values(usable_cpus()))]
         elif build.rows is not None:
             whole = files.Entry(folder, build.matrix, None, provenance).open()
-        entries[build.key] = files.Entry(folder, build.matrix, build.rows, provenance)
-        found[build.key] = whole or entries[build.key].open()
-    if missing := [build for build in builds if found[build.key] is None]:
-        _build_files(missing, entries, folder)
-    caches = {key: cache or entries[key].open() for key, cache in found.items()}
-    if None in caches.values():
-        raise OSError(f"A cache file in {folder} was removed or changed as soon as it was written.")
-    return caches  # type: ignore[return-value]
+        entry = files.Entry(folder, build.matrix, build.rows, provenance)
+        if cache := whole or entry.open():
+            caches[build.key] = cache
+        else:
+            missing[build] = entry
+    if missing:
+        caches |= _build_files(missing, folder)
+    return {build.key: caches[build.key] for build in builds}
 
 
-def _build_files(builds: list[Build], entries: dict[str, files.Entry], folder: Path) -> None:
+def _build_files(entries: dict[Build, files.Entry], folder: Path) -> dict[str, PackedMatrix]:
     with files.sole_builder(folder) as is_alone:
         # Another rank may have built them meanwhile, and two keys may name one matrix.
-        by_path = {entries[build.key].path: build for build in builds if not entries[build.key].open()}
-        builds = list(by_path.values())
+        found = {build: entry.open() for build, entry in entries.items()}
+        builds = list({entries[build].path: build for build, cache in found.items() if not cache}.values())
         if is_alone:
-            files.clear_out(folder, [entries[build.key] for build in builds])
+            files.clear_out(folder, [entries[build] for build in builds])
         try:
             free = shutil.disk_usage(folder).free
             if _estimate(builds, free) > free:
                 raise OSError(errno.ENOSPC, f"Only {format_bytes(free)} is free on the disk")
-            for build in builds:
-                # The machine's other ranks are waiting, so their cores are free.
-                entries[build.key].write(build, usable_cpus(shared=not is_alone))
+            # The machine's other ranks are waiting, so their cores are free.
+            n_threads = usable_cpus(shared=not is_alone)
+            return {
+                build.key: found[build] or entry.open() or entry.write(build, n_threads)
+                for build, entry in entries.items()
+            }
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise OSError(
                 error.errno,
                 f"{error.strerror}, and these cells need about {format_bytes(_estimate(builds, 0))} in "
-                f"{folder}. Make room, choose another folder, use memory with .cache(), or {_LESS}.",
+                f"{folder}. Make room, choose another folder, use memory with .cache(), or {_KEEP_LESS}.",
             ) from None
 
 
@@ -126,13 +135,8 @@ def _no_device_room(needed: int, device: torch.device) -> MemoryError:
     return MemoryError(
         f"These cells need about {format_bytes(needed)} in a cache, and {device} has "
         f"{format_bytes(_free_on(device))} free. Cache them in host memory with .cache(), or on disk with "
-        f'.cache("folder"), and add .to("{device}") to the pipe. Or {_LESS}.'
+        f'.cache("folder"), and add .to("{device}") to the pipe. Or {_KEEP_LESS}.'
     )
-
-
-def _require_device_room(needed: int, device: torch.device) -> None:
-    if needed > _free_on(device):
-        raise _no_device_room(needed, device)
 
 
 def _on_device(
