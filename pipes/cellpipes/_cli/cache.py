@@ -1,21 +1,11 @@
-"""Build a cache folder ahead of a job, for `.cache(FOLDER)` to find."""
+"""`cellpipes cache`: build a cache folder ahead of a job, for `.cache(FOLDER)` to find."""
 
 import argparse
 import os
 
 import cellpipes
 from cellpipes._cli import output
-from cellpipes._cli.arguments import add_matrix_option, parse_sources
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="files to stack, or NAME=PATH to pair them")
-    parser.add_argument("folder", metavar="FOLDER", help="the cache folder, which is made if it is missing")
-    add_matrix_option(parser)
-    parser.add_argument(
-        "--join", choices=("inner", "outer"), help="keep the features that all files have, or that any has"
-    )
-    parser.add_argument("--var-names", metavar="COLUMN", help="name and match features by this var column")
+from cellpipes._cli.arguments import parse_sources
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """From the command line to a command, and from its errors to one message."""
 
 import argparse
+import importlib
 import os
 import re
 import signal
@@ -8,14 +9,11 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from types import FrameType
+from typing import NoReturn
 
-import cellpipes
-from cellpipes._cli import cache, inspect, repack
-from cellpipes._cli.bench import command as bench
-from cellpipes._cli.demo import command as demo
+from cellpipes._cli.parser import COMMANDS, make_parser
 
-_COMMANDS = {"demo": demo, "inspect": inspect, "cache": cache, "repack": repack, "bench": bench}
 # The library's errors name its keywords. By the option that stands for each: the keyword, and the flag.
 _FLAGS = {
     "join": (r'join="(\w+)"', r"--join \1"),
@@ -25,15 +23,15 @@ _FLAGS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and give its exit status."""
-    parser = _parser()
+    """Run a command, and return its exit status."""
+    parser = make_parser()
     options = parser.parse_args(argv)
     if options.command is None:
         parser.print_help(sys.stderr)
         return 2
     try:
         with _as_a_command():
-            _COMMANDS[options.command].run(options)
+            importlib.import_module(f"{__package__}.{COMMANDS[options.command].module}").run(options)
             sys.stdout.flush()
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
@@ -49,30 +47,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    # Abbreviations would break when a later flag begins the same way.
-    parser = argparse.ArgumentParser("cellpipes", description=cellpipes.__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"cellpipes {cellpipes.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        module.add_options(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
-    return parser
-
-
 @contextmanager
 def _as_a_command() -> Iterator[None]:
     """Show warnings as plain lines, and clean up when a scheduler ends the job or the terminal closes."""
     owner = os.getpid()
 
-    def stop(number: int, frame: Any) -> NoReturn:
+    def stop(number: int, frame: FrameType | None) -> NoReturn:
         if os.getpid() != owner:  # A forked child has nothing of its own to clean up.
             os._exit(128 + number)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The shell and the system may each send one.
         raise SystemExit(128 + number)
 
-    def show(message: Warning | str, *where: Any, **more: Any) -> None:
+    def show(message: Warning | str, *where: object, **more: object) -> None:
         print(f"warning: {message}", file=sys.stderr)
 
     before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}

@@ -1,4 +1,4 @@
-"""Show what is in a file, and print a pipeline that loads it."""
+"""`cellpipes inspect`: show what is in a file, and print a pipeline that loads it."""
 
 import argparse
 import json
@@ -15,11 +15,6 @@ from cellpipes._inspect.report import Report, inspect
 _WIDEST_DENSE = 2_000_000
 _KINDS = ("X", "layers", "raw", "obsm")
 _WIDTH = 100
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a path or URL")
-    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(options: argparse.Namespace) -> None:

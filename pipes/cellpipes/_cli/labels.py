@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 # From the most telling name to the least.
 _HINTS = (r"cell.?type", r"annot|label|class", r"leiden|louvain|cluster|ident", r"tissue|condition")
+# A column with more is likelier to hold ids than labels.
 _MOST_CLASSES = 500
 
 

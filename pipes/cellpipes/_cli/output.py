@@ -1,11 +1,9 @@
-"""Progress bars, tables and code, as the commands print them."""
+"""Tables, sizes and code, as the commands print them."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from cellpipes._runtime.progress import progress_bar as progress_bar
-
+# Longer calls get a line for each argument.
 _LINE = 100
 
 
@@ -24,8 +22,8 @@ def size(n_bytes: float) -> str:
     return f"{n_bytes / scale:,.1f} {unit}"
 
 
-def pipeline_code(data: Any, options: Mapping[str, Any], stages: str, workers: int = 0) -> str:
-    """Write a script that opens `data` with the options that are not empty, and prints a batch's shapes."""
+def pipeline_code(data: object, options: Mapping[str, object], stages: str, workers: int = 0) -> str:
+    """Return a script that opens `data` with the options that are not empty, and prints a batch's shapes."""
     arguments = [literal(data), *(f"{name}={literal(value)}" for name, value in options.items() if value)]
     opening = f"cells = cellpipes.open({', '.join(arguments)})"
     if len(opening) > _LINE:
@@ -39,6 +37,6 @@ def pipeline_code(data: Any, options: Mapping[str, Any], stages: str, workers: i
     )
 
 
-def literal(value: Any) -> str:
+def literal(value: object) -> str:
     # Strings, lists and dicts are spelled alike in JSON and Python, and JSON has the usual double quotes.
     return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Measure speed, memory and shuffle quality on your data and machine, and recommend a setting."""
+"""`cellpipes bench`: measure speed, memory and shuffle quality, and recommend a setting."""
 
 import argparse
 from collections.abc import Sequence
@@ -11,12 +11,16 @@ from numpy.typing import NDArray
 
 import cellpipes
 from cellpipes._cli import output
-from cellpipes._cli.arguments import add_matrix_option, at_least, parse_sources
+from cellpipes._cli.arguments import parse_sources
 from cellpipes._cli.bench import trials
+from cellpipes._runtime.progress import progress_bar
 
+# A uniform shuffle, and the blocks that usually suit a plain and a compressed file.
 _BLOCKS = (1, 32, 256)
 _WORKERS = 2
+# With no label, the file counts as sorted into this many classes, as an atlas is into cell types.
 _STRETCHES = 64
+# The share of a uniform shuffle's entropy that a recommended setting must reach.
 _GOOD_MIXING = 0.97
 # Short trials vary by about this much, so a setting must win by more to displace a simpler one.
 _MARGIN = 1.15
@@ -36,18 +40,6 @@ class Result:
     setting: Setting
     trial: trials.Trial
     mixing: float
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="files to stack, or NAME=PATH to pair them")
-    parser.add_argument(
-        "--label", metavar="COLUMN", help="the obs column to judge shuffling by (default: place in the file)"
-    )
-    add_matrix_option(parser)
-    parser.add_argument("--batch-size", type=at_least(2), default=256, metavar="N", help="default: 256")
-    parser.add_argument(
-        "--seconds", type=at_least(0.01), default=2.0, help="measuring time for each setting (default: 2)"
-    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -73,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
         return chosen.batch(size).densify() if dense else chosen.batch(size)
 
     settings, results = _settings(cells), []
-    with output.progress_bar(total=len(settings), desc="measuring", unit=" settings") as bar:
+    with progress_bar(total=len(settings), desc="measuring", unit=" settings") as bar:
         # Compile the kernels now, outside the measurements.
         list(pipe_of(cells.subset(np.arange(min(len(cells), size))).shuffle(0)))
         idle = trials.memory_of([psutil.Process()])
@@ -102,7 +94,7 @@ def run(options: argparse.Namespace) -> None:
     print(f"\nRecommended:\n\n{output.pipeline_code(data, opening, stages, best.setting.workers)}")
 
 
-def _classes(data: Any, label: str) -> NDArray[np.intp]:
+def _classes(data: object, label: str) -> NDArray[np.intp]:
     """Read this one column, where `.obs` would read all of an atlas's."""
     cells = cellpipes.open(data, matrices=[], obs=[label])
     codes = np.unique(cells.fetch(np.arange(len(cells)))[label].numpy(), return_inverse=True)[1]
@@ -112,7 +104,7 @@ def _classes(data: Any, label: str) -> NDArray[np.intp]:
 
 
 def _settings(cells: cellpipes.Cells) -> list[Setting]:
-    """List the default first."""
+    """Return the settings to try, with the default first."""
 
     def setting(block: int | Literal["auto"], workers: int = 0) -> Setting:
         with cells.shuffle(0, block=block).batch().loader() as loader:

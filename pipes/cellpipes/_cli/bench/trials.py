@@ -1,4 +1,4 @@
-"""Measuring one setting in a process of its own, which can be weighed, and ended when its time is up."""
+"""Measuring one setting in a process of its own, whose memory can be read and which can be ended in time."""
 
 import contextlib
 import multiprocessing
@@ -19,9 +19,11 @@ import cellpipes
 # A trial may take this many times its measuring time, and some seconds to start.
 _PATIENCE = 2
 START_SECONDS = 4.0
-_WEIGHING_SECONDS = 0.1
+# Between readings of the memory in use.
+_POLL_SECONDS = 0.1
 # Measuring starts at this batch, clear of the wait at a window's edge.
 _LEAD = 2
+# Mixing is judged on this many batches.
 _KEPT_BATCHES = 500
 
 
@@ -58,7 +60,7 @@ def run_trial(pipe: cellpipes.Batches, workers: int, period: int, seconds: float
             with contextlib.suppress(psutil.Error):
                 family = [child, *child.children(recursive=True)]
             peak = max(peak, memory_of([psutil.Process(), *family]))
-            if receiver.poll(_WEIGHING_SECONDS):
+            if receiver.poll(_POLL_SECONDS):
                 break
         answer = receiver.recv()
     except EOFError:

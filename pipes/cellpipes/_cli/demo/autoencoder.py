@@ -3,13 +3,15 @@
 import itertools
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from cellpipes._cli.demo.prepare import Recipe
 
+# Small enough to train in seconds on a CPU.
 _HIDDEN, _LATENT = 64, 16
 _DROPOUT = 0.2
 _LEARNING_RATE = 2e-3
@@ -62,7 +64,7 @@ class History(NamedTuple):
     cells_per_second: float
 
 
-def train(model: Autoencoder, loader: Iterable[Any], steps: int, bar: Any) -> History:
+def train(model: Autoencoder, loader: Iterable[Mapping[str, Tensor]], steps: int, bar: tqdm) -> History:
     optimizer = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
     losses: list[float] = []
     cells, began = 0, 0.0
@@ -84,7 +86,7 @@ def train(model: Autoencoder, loader: Iterable[Any], steps: int, bar: Any) -> Hi
 
 
 @torch.no_grad()
-def embed(model: Autoencoder, batches: Iterable[Any]) -> tuple[list[Tensor], list[Tensor]]:
+def embed(model: Autoencoder, batches: Iterable[Mapping[str, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
     """Give the codes and the row numbers of each batch."""
     model.eval()
     pairs = [(model(batch)[0].cpu(), batch["index"].cpu()) for batch in batches]

@@ -1,4 +1,4 @@
-"""Train a small autoencoder through the pipeline, and draw the embedding."""
+"""`cellpipes demo`: train a small autoencoder through the pipeline, and draw the embedding."""
 
 import argparse
 import os
@@ -11,33 +11,19 @@ import pandas as pd
 import torch
 
 import cellpipes
-from cellpipes._cli import output
-from cellpipes._cli.arguments import add_matrix_option, at_least, parse_sources
+from cellpipes._cli.arguments import parse_sources
 from cellpipes._cli.demo import autoencoder
 from cellpipes._cli.demo.layout import lay_out
 from cellpipes._cli.demo.prepare import prepare, some_of, survey
 from cellpipes._cli.labels import best_label
+from cellpipes._runtime.progress import progress_bar
 
 _BATCH = 128
+# More cells would only crowd the picture, and slow its layout.
 _DRAWN_CELLS = 4000
+# Bounds the cache's memory, however many steps are asked for.
 _CACHED_CELLS = 200_000
 _PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files",
-        nargs="*",
-        metavar="FILE",
-        help="files to stack, or NAME=PATH to pair (default: simulated data)",
-    )
-    parser.add_argument("--label", metavar="COLUMN", help="the obs column to colour by (default: a guess)")
-    add_matrix_option(parser)
-    parser.add_argument("--steps", type=at_least(2), default=200, help="training steps (default: 200)")
-    parser.add_argument("--workers", type=at_least(0), default=2, help="worker processes (default: 2)")
-    parser.add_argument(
-        "--output", default="embedding.png", metavar="PATH", help="the picture (default: embedding.png)"
-    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -62,7 +48,7 @@ def _check_picture(text: str) -> Path:
 
 
 def _simulate(folder: str) -> str:
-    from cellpipes.simulate import multiome  # Here, to spare the other commands the import of mudata.
+    from cellpipes.simulate import multiome  # It imports mudata, which a run on files does not need.
 
     print("No file was given, so this runs on a simulated multiome h5mu in a temporary folder.")
     path = os.path.join(folder, "simulated.h5mu")
@@ -93,7 +79,7 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
     pipe = prepare(used.shuffle(seed=0).batch(_BATCH), recipes).densify(*recipes)
     with (
         pipe.loader(workers=options.workers) as loader,
-        output.progress_bar(total=options.steps, desc="training", unit=" steps") as bar,
+        progress_bar(total=options.steps, desc="training", unit=" steps") as bar,
     ):
         history = autoencoder.train(model, loader, options.steps, bar)
     print(f"Trained for {options.steps} steps on {device.type}, with {options.workers} workers.")
@@ -102,9 +88,7 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
 
     batches = prepare(shown.batch(256), recipes).densify(*recipes)
     latent = shown.collect(*autoencoder.embed(model, batches))
-    from cellpipes._cli.demo.picture import (
-        draw,  # Here, to spare the other commands the import of matplotlib.
-    )
+    from cellpipes._cli.demo.picture import draw  # Here, so that training does not wait for matplotlib.
 
     count = f"{len(shown):,}" + (f" of {len(cells):,}" if len(shown) < len(cells) else "")
     draw(lay_out(latent), labels, f"{title}: {count} cells", picture)

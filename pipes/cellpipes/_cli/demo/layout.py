@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
+# In each round, a point is pulled by this many neighbours and pushed by this many random points.
 _NEIGHBOURS = 10
-_STRANGERS = 10
+_RANDOM_POINTS = 10
 _ROUNDS = 300
 
 
@@ -25,7 +26,7 @@ def lay_out(latent: NDArray[np.float32]) -> NDArray[np.float32]:
     for rate in np.linspace(0.25, 0, _ROUNDS, endpoint=False, dtype=np.float32):
         near = points[tails] - points[:, None]
         pull = near / (1 + np.abs(near) ** 2)
-        far = points[:, None] - points[rng.integers(n, size=(n, _STRANGERS))]
+        far = points[:, None] - points[rng.integers(n, size=(n, _RANDOM_POINTS))]
         squared = np.abs(far) ** 2
         forces = pull.sum(axis=1) + 3 * (far / ((0.1 + squared) * (1 + squared))).sum(axis=1)
         np.subtract.at(forces, tails.ravel(), pull.ravel())

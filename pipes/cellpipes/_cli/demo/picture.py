@@ -13,6 +13,7 @@ from matplotlib.patheffects import withStroke
 from numpy.typing import NDArray
 
 _GREY = "#c8c8c8"
+# The palette has no more colours that can be told apart.
 _MOST_CLASSES = 36
 _LEGEND_ROWS = 25
 # Past this many classes, colours alone are hard to tell apart, so they are numbered too.
@@ -43,8 +44,8 @@ def draw(points: NDArray[np.float32], labels: pd.Series | None, title: str, path
         figure.savefig(path, dpi=130, bbox_inches="tight")
 
 
-def _palette() -> list[Any]:
-    """Strong colours first, and no grey, which stands for the rest."""
+def _palette() -> list[NDArray[np.float64]]:
+    """Return strong colours first, and no grey, which stands for the rest."""
     paired, more = (matplotlib.colormaps[name](np.arange(20)) for name in ("tab20", "tab20b"))
     return [c for c in (*paired[::2], *paired[1::2], *more[::2], *more[1::2]) if np.ptp(c[:3]) > 0]
 

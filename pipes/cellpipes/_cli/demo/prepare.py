@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import scipy.sparse
+import torch
 from numpy.typing import NDArray
 
 import cellpipes
 
+# Enough to rank features by variance.
 _SURVEYED_CELLS = 1024
+# The usual number of highly variable genes.
 _FEATURES = 2000
+# Neighbouring cells that are taken together, and mostly share a chunk.
 _RUN = 16
 # No logarithm of a count comes near this.
 _LARGEST_LOGARITHM = 30
@@ -55,12 +58,12 @@ def survey(cells: cellpipes.Cells) -> dict[str, Recipe]:
     return recipes
 
 
-def _as_scipy(values: Any) -> Any:
+def _as_scipy(values: cellpipes.CSR | torch.Tensor) -> scipy.sparse.csr_array:
     matrix = values.to_scipy() if isinstance(values, cellpipes.CSR) else values.float().cpu().numpy()
     return scipy.sparse.csr_array(matrix).astype(np.float64)
 
 
-def _recipe(matrix: Any) -> Recipe:
+def _recipe(matrix: scipy.sparse.csr_array) -> Recipe:
     is_finite = np.isfinite(matrix.data).all()
     values = matrix.data = np.nan_to_num(matrix.data, nan=0, posinf=0, neginf=0)
     is_positive, largest = values.min(initial=0) >= 0, values.max(initial=0)
