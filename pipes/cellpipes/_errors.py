@@ -10,14 +10,14 @@ class ConflictError(ValueError):
 
 
 def listing(names: Iterable[object], limit: int = 60) -> str:
-    """Quote names, but not thousands."""
+    """Return the first `limit` names, quoted."""
     quoted = [repr(str(name) if isinstance(name, str) else name) for name in names]
     more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + more or "none"
 
 
 def choices(wanted: object, names: Iterable[str]) -> str:
-    """List the valid names, after the one that `wanted` may be a slip for."""
+    """Return the valid names, after the one that `wanted` may be a misspelling of."""
     names = list(names)
     close = get_close_matches(str(wanted), names, n=1)
     return (f"Did you mean {close[0]!r}? " if close else "") + f"Choices: {listing(names)}."
@@ -25,12 +25,14 @@ def choices(wanted: object, names: Iterable[str]) -> str:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Add to an error a note that says where, unless it says so already."""
+    """Add a note to an error that says what was being read, unless it says so already."""
     try:
         yield
     except Exception as error:
-        if name not in str(error) and not getattr(error, "__notes__", None):
-            error.add_note(f"While reading {name}. If the file is damaged, write or download it again.")
+        notes = getattr(error, "__notes__", ())
+        if not any(name in text for text in (str(error), *notes)):
+            advice = "" if notes else " If the file is damaged, write or download it again."
+            error.add_note(f"While reading {name}.{advice}")
         raise
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._api import queries
-from cellpipes._catalog.catalog import Column
-from cellpipes._catalog.encoding import encode_column
+from cellpipes._catalog.encoding import Column, encode_column
 from cellpipes._feeds.selection import Selection, as_positions
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array, holds_tensors, is_mask, mask_array

@@ -10,8 +10,7 @@ import torch
 
 from cellpipes._cache.matrices import DeviceCache
 from cellpipes._cache.place import cache_matrices
-from cellpipes._catalog.catalog import Catalog
-from cellpipes._catalog.derived import DerivedCatalog, Narrowing
+from cellpipes._catalog.catalog import Catalog, Narrowing
 from cellpipes._feeds.selection import Selection
 from cellpipes._io.location import Location
 from cellpipes._matrix.matrix import Matrix
@@ -57,7 +56,7 @@ def select(
     kept = Narrowing(
         selected_var(schema.var, sources, names), selected_measured(schema.measured, sources), digest(sources)
     )
-    return replace(selection, source=DerivedCatalog(catalog, {key: narrow}, {key: kept}))
+    return replace(selection, source=catalog.with_matrices({key: narrow}, {key: kept}))
 
 
 def cache(
@@ -66,7 +65,7 @@ def cache(
     catalog, folder, target = _catalog_of(selection), _as_folder(path), _as_device(device)
     matrices = cache_matrices(catalog.matrices, _distinct_rows(selection), folder, target)
     where = f"on {target}" if target else f"in {folder or 'memory'}"
-    return replace(selection, source=DerivedCatalog(catalog, matrices, {}), cached_where=where)
+    return replace(selection, source=catalog.with_matrices(matrices, {}), cached_where=where)
 
 
 def _as_folder(path: object) -> Path | None:

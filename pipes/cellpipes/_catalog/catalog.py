@@ -1,71 +1,141 @@
 """What `open` knows about the cells, as the layers above see it."""
 
-from abc import ABC, abstractmethod
+import copy
+import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from cellpipes._catalog.encoding import Column, encode_column
+from cellpipes._catalog.features import Features, name_bytes
+from cellpipes._catalog.lazy_mapping import LazyMapping
+from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
+from cellpipes._catalog.options import ObsOptions
+from cellpipes._catalog.pairing import Pairing
+from cellpipes._errors import choices
 from cellpipes._matrix.matrix import Matrix
-from cellpipes._types import Array
+
+# Hexadecimal digits. Checkpoints store digests of this length.
+DIGEST_LENGTH = 16
 
 
-@dataclass(frozen=True)
-class Column:
-    """An obs column as numbers, one for each cell."""
+class Narrowing(NamedTuple):
+    """The features that `select` has kept of a matrix."""
 
-    # Codes (-1 for missing) or integers of any width, which batches widen to int64; bool; or floats.
-    values: Array
-    # The label of each code, or None for a numeric column.
-    categories: pd.Index | None = None
+    var: pd.DataFrame
+    measured: NDArray[np.bool_]
+    # Identifies this choice in a checkpoint.
+    digest: str
 
 
-class Catalog(ABC):
-    """The cells of one `open` call. Row `i` of every matrix, mask and column is cell `i`.
+class Catalog:
+    """The cells of one `open` call: its datasets, stacked. Row `i` of every matrix and column is cell `i`.
 
-    It is picklable, and holds no open file.
+    It keeps only the datasets' tables and chosen matrices. It is picklable, and holds no open file.
     """
 
-    n_cells: int
-    # By batch key. A cell that lacks the matrix has a row of zeros.
-    matrices: Mapping[str, Matrix]
-    # By the matrices' keys. Empty if batches carry no presence masks.
-    present: Mapping[str, NDArray[np.bool_]]
-    # By the matrices' keys, indexed by feature name. It may load on demand.
-    var: Mapping[str, pd.DataFrame]
-    # By the matrices' keys: list items by features.
-    measured: Mapping[str, NDArray[np.bool_]]
-    # By batch key: what `obs=` and `source=` asked for.
-    columns: Mapping[str, Column]
+    def __init__(
+        self,
+        options: ObsOptions,
+        pairings: list[Pairing],
+        elements: dict[str, str],
+        matrices: dict[str, Matrix],
+        features: dict[str, Features],
+        present: dict[str, NDArray[np.bool_]],
+    ) -> None:
+        self._options, self._pairings, self._elements, self._features = options, pairings, elements, features
+        self._fingerprint: dict[str, str] | None = None
+        self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
+        self.n_cells = sum(pairing.n_cells for pairing in pairings)
+        # By batch key. A cell that lacks the matrix has a row of zeros.
+        self.matrices: Mapping[str, Matrix] = matrices
+        # By the matrices' keys. Empty if batches carry no presence masks.
+        self.present: Mapping[str, NDArray[np.bool_]] = present
+        # By the matrices' keys: a table indexed by feature name, and a mask of datasets by features.
+        self.var: LazyMapping[pd.DataFrame] = LazyMapping({key: own.var for key, own in features.items()})
+        self.measured = LazyMapping({key: own.measured for key, own in features.items()})
+        known = self.obs_names() if options.categories else []
+        for name in options.categories:
+            if name not in known:
+                raise KeyError(f"categories= names {name!r}, which is not a column. {choices(name, known)}")
+        # By batch key: what `obs=` and `source=` asked for.
+        self.columns = {key: self._encode(key) for key in options.column_keys}
 
-    @abstractmethod
+    def with_matrices(self, matrices: Mapping[str, Matrix], narrowed: Mapping[str, Narrowing]) -> "Catalog":
+        """Return the same cells with some matrices replaced. Those in `narrowed` have fewer features."""
+        other = copy.copy(self)
+        other.matrices = {**self.matrices, **matrices}
+        other.var = self.var.updated({key: kept.var for key, kept in narrowed.items()})
+        other.measured = self.measured.updated({key: kept.measured for key, kept in narrowed.items()})
+        other._narrowings = (*self._narrowings, *narrowed.items())
+        return other
+
     def barcodes(self) -> pd.Index:
-        """Give each cell's name."""
+        return pd.Index(np.concatenate([pairing.barcodes() for pairing in self._pairings]))
 
-    @abstractmethod
+    def _stored_names(self) -> list[str]:
+        return list(dict.fromkeys(name for pairing in self._pairings for name in column_names(pairing)))
+
     def obs_names(self) -> list[str]:
-        """List every name that `obs_series` knows, without reading a column."""
+        """Return every name that `obs_series` knows, without reading a column."""
+        return list(dict.fromkeys([*self._stored_names(), *self._options.column_keys]))
 
-    @abstractmethod
     def obs_series(self, name: str) -> pd.Series:
-        """Read one column by batch key, bare name or `modality:name`, with a default index.
+        """Read one column by batch key, bare name or `modality:name`, at its stored precision."""
+        if name == self._options.source:
+            return self._source().rename(name)
+        column = self._options.obs.get(name, name)
+        series = stack_column(self._pairings, column)
+        if series is None:
+            where = self._pairings[0].name + (" or the other items" if len(self._pairings) > 1 else "")
+            names = self._stored_names() if name in self._options.obs else self.obs_names()
+            raise KeyError(f"There is no obs column {column!r} in {where}. {choices(column, names)}")
+        return series.rename(name)
 
-        Values keep their precision. An unknown name raises KeyError with the choices.
-        """
+    def _source(self) -> pd.Series:
+        names = pd.Index([pairing.name for pairing in self._pairings])
+        if not names.is_unique:
+            names = pd.Index([f"{name} (item {i})" for i, name in enumerate(names)])
+        datasets = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
+        codes = np.repeat(datasets, [pairing.n_cells for pairing in self._pairings])
+        return pd.Series(pd.Categorical.from_codes(codes, names))
 
-    @abstractmethod
-    def obs_column(self, name: str) -> Column:
-        """Encode `obs_series(name)` as a batch would hold it."""
+    def _encode(self, name: str) -> Column:
+        options = self._options
+        categories = options.categories.get(name, options.categories.get(options.obs.get(name, name)))
+        return encode_column(self.obs_series(name), name, categories=categories, unknown=options.unknown)
 
-    @abstractmethod
     def obs(self) -> pd.DataFrame:
         """Read all columns, indexed by barcode, less those about which modalities or files conflict."""
+        stored = stack_all_columns(self._pairings, self._stored_names())
+        columns = stored | {key: stored[name] for key, name in self._options.obs.items()}
+        if self._options.source is not None:
+            columns[self._options.source] = self._source()
+        return pd.DataFrame({name: series.array for name, series in columns.items()}, index=self.barcodes())
 
-    @abstractmethod
     def fingerprint(self) -> dict[str, str]:
         """Describe the barcodes and each matrix's element and features in a few short strings.
 
         Checkpoints store it, so it depends on no path, storage format or library version.
         """
+        if self._fingerprint is None:
+            self._fingerprint = self._digests()
+        described = dict(self._fingerprint)
+        for key, kept in self._narrowings:
+            described[f"matrix {key}"] += f"; {len(kept.var)} selected, {kept.digest}"
+        return described
+
+    def _digests(self) -> dict[str, str]:
+        digest = hashlib.sha256()
+        for pairing in self._pairings:
+            digest.update(name_bytes(pairing.barcodes()))
+        described = {"barcodes": f"{self.n_cells} cells, {digest.hexdigest()[:DIGEST_LENGTH]}"}
+        for key, features in self._features.items():
+            names = features.names()
+            mark = "unnamed" if names is None else hashlib.sha256(name_bytes(names)).hexdigest()
+            text = f"{self._elements[key]}, {features.width} features, {mark[:DIGEST_LENGTH]}"
+            described[f"matrix {key}"] = text
+        return described

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cellpipes._catalog.catalog import Column
 from cellpipes._errors import listing
 from cellpipes._types import Array
 
@@ -19,6 +19,16 @@ NULLABLE_OF_CONTENT = {
     "mixed-integer-float": "Float64",
     "integer-na": "Int64",
 }
+
+
+@dataclass(frozen=True)
+class Column:
+    """An obs column as numbers, one for each cell."""
+
+    # Codes (-1 for missing) or integers of any width, which batches widen to int64; bool; or floats.
+    values: Array
+    # The label of each code, or None for a numeric column.
+    categories: pd.Index | None = None
 
 
 def encode_column(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._catalog.catalog import Catalog
-from cellpipes._catalog.collection import Collection
 from cellpipes._catalog.features import join_features
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.options import Names, by_key, check_keys, obs_options, var_column_of_each
@@ -76,7 +75,7 @@ def open_catalog(
         if masks:
             present[key] = np.concatenate([_mask(*each) for each in zip(places, lengths, strict=True)])
     elements = {key: str(address) for key, address in addresses.items()}
-    return Collection(options, pairings, elements, stacks, features, present)
+    return Catalog(options, pairings, elements, stacks, features, present)
 
 
 def resolve_matrices(matrices: Names | None, datasets: Sequence[Dataset]) -> dict[str, Address]:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cellpipes._catalog.catalog import Catalog, Column
+from cellpipes._catalog.catalog import Catalog
+from cellpipes._catalog.encoding import Column
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import digest, position_dtype
 from cellpipes._stages.readers import CellReader, DatasetReader, Reader

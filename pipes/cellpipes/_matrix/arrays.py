@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._matrix.checks import check_fits, reading
+from cellpipes._errors import reading
+from cellpipes._matrix.checks import check_fits
 from cellpipes._types import Array, Rows
 
 

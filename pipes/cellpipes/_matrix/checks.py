@@ -1,7 +1,5 @@
 """What a matrix must satisfy before any of it reaches a kernel."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,17 +8,6 @@ from cellpipes._runtime.sizes import PHYSICAL_MEMORY
 from cellpipes._types import Array
 
 _MOST_ROWS_OR_COLUMNS = 2**32
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Make an error name what was being read, if it does not yet."""
-    try:
-        yield
-    except Exception as error:
-        if not any(name in text for text in (str(error), *getattr(error, "__notes__", ()))):
-            error.add_note(f"While reading {name}.")
-        raise
 
 
 def value_dtype(stored: Any, name: str) -> np.dtype[Any]:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -35,7 +36,8 @@ SCRATCH_PREFIX = ".cellpipes-"
 # Position 0 would mean an unwritten chunk.
 _PADDING = 64
 
-_scratch_folder: ContextVar[str | None] = ContextVar("scratch_folder", default=None)
+# Within `converting_on_disk`: its folder and its limit.
+_scratch: ContextVar[tuple[str | None, int]] = ContextVar("scratch", default=(None, sys.maxsize))
 
 # Rows, columns and values.
 Block: TypeAlias = tuple[Array, Array, Array]
@@ -65,28 +67,31 @@ class Entries:
 
 
 @contextmanager
-def converting_on_disk(folder: str | os.PathLike[str]) -> Iterator[None]:
-    """Convert oversize matrices into temporary files in `folder`. They can be read until the block ends."""
+def converting_on_disk(folder: str | os.PathLike[str], limit: int = sys.maxsize) -> Iterator[None]:
+    """Convert oversize matrices into temporary files in `folder`. They can be read until the block ends.
+
+    `limit`, in bytes, lowers the size from which a matrix is oversize.
+    """
     with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=os.path.abspath(folder)) as scratch:
-        token = _scratch_folder.set(scratch)
+        token = _scratch.set((scratch, limit))
         try:
             yield
         finally:
-            _scratch_folder.reset(token)
+            _scratch.reset(token)
             release_files()
 
 
 def convert_limit() -> int:
     text = os.environ.get("CELLPIPES_CONVERT_LIMIT", "").strip()
     try:
-        return int(float(text)) if text else CONVERT_LIMIT
+        return min(int(float(text)) if text else CONVERT_LIMIT, _scratch.get()[1])
     except (ValueError, OverflowError):
         raise ValueError(f"CELLPIPES_CONVERT_LIMIT must be a number of bytes, not {text!r}.") from None
 
 
 def to_rows(entries: Entries) -> Matrix:
     """Convert to CSR, keeping repeats and explicit zeros."""
-    size, limit, folder = entries.converted_bytes, convert_limit(), _scratch_folder.get()
+    size, limit, folder = entries.converted_bytes, convert_limit(), _scratch.get()[0]
     matrix: Matrix
     if size <= limit:
         matrix = in_memory(entries)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from cellpipes._errors import reading
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, LibraryArray
 from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
@@ -59,7 +60,7 @@ class DaskSparse(Matrix):
 
     def _compute(self, block: int) -> MemoryCSR:
         top, bottom = self._edges[block : block + 2].tolist()
-        with checks.reading(self.name):
+        with reading(self.name):
             part = self._array[top:bottom]
             if getattr(part, "format", None) == "csc":
                 _check_csc(part, self.name)

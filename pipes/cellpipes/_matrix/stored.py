@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cellpipes._errors import reading
 from cellpipes._io.files import LocalFile
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import StoredArray
@@ -13,7 +14,7 @@ from cellpipes._types import Allocate, Array, Rows
 def _read_as(array: StoredArray, starts: Rows, ends: Rows, out: Array) -> None:
     """Read into `out`, whose type may differ from the stored one."""
     stored = out if out.dtype == array.header.dtype else np.empty(out.shape, array.header.dtype)
-    with checks.reading(array.header.name):
+    with reading(array.header.name):
         array.read_into(starts, ends, stored)
     if stored is not out:
         if out.dtype.kind != "f":

@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 
 from cellpipes._matrix.matrix import Matrix, RowSpans
-from cellpipes._matrix.rows import index_dtype
+from cellpipes._matrix.rows import index_dtype, nonzero_spans
 from cellpipes._repack.tables import tag
 from cellpipes._runtime.resources import DEFAULT_RESOURCES
-from cellpipes._types import Array, Rows
+from cellpipes._types import Rows
 from cellpipes._values.canonical import canonical
 
 # Values that are in memory at once.
@@ -37,7 +37,9 @@ def write_csr(parent: h5py.Group, name: str, matrix: Matrix, advance: Advance) -
     ]
     indptr = np.zeros(matrix.shape[0] + 1, np.int64)
     for rows in _slabs(matrix, sizes):
-        offsets, *parts = _sparse_rows(matrix, rows)
+        found = matrix.read(rows)
+        spans = found if isinstance(found, RowSpans) else nonzero_spans(found)
+        offsets, *parts = canonical(spans, matrix.shape[1], matrix.name, DEFAULT_RESOURCES)
         start = indptr[rows[0]]
         indptr[rows + 1] = start + offsets[1:]
         for dataset, values in zip(datasets, parts, strict=True):
@@ -64,12 +66,3 @@ def _slabs(matrix: Matrix, sizes: Rows) -> Iterator[Rows]:
     edges = np.unique([0, *ends.searchsorted(np.arange(size, ends[-1], size), side="right"), len(ends)])
     for start, stop in pairwise(edges):
         yield np.arange(start, stop)
-
-
-def _sparse_rows(matrix: Matrix, rows: Rows) -> tuple[Array, Array, Array]:
-    found = matrix.read(rows)
-    if isinstance(found, RowSpans):
-        return canonical(found, matrix.shape[1], matrix.name, DEFAULT_RESOURCES)
-    stored = found != 0
-    offsets = np.concatenate([[0], np.cumsum(stored.sum(axis=1))])
-    return offsets, stored.nonzero()[1].astype(index_dtype(matrix.shape[1])), found[stored]

@@ -1,8 +1,6 @@
 """Writing any sources as one uncompressed CSR h5ad or h5mu."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +13,7 @@ from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset
-from cellpipes._matrix.convert import convert_limit, converting_on_disk
+from cellpipes._matrix.convert import converting_on_disk
 from cellpipes._repack import choose, layouts, mudata
 from cellpipes._repack.anndata import Writer
 from cellpipes._repack.destination import check_destination, new_hdf5, staged
@@ -63,8 +61,7 @@ def repack(
 
     with (
         staged(path, overwrite=overwrite) as draft,
-        converting_on_disk(draft.parent),
-        _conversion_limit(_CONVERTED_BYTES // len(datasets)),
+        converting_on_disk(draft.parent, _CONVERTED_BYTES // len(datasets)),
     ):
         with new_hdf5(draft, mudata.HEADER_BYTES if is_mudata else 0) as file:
             pairings = [pair(dataset) for dataset in datasets]
@@ -111,20 +108,6 @@ def _is_mudata(path: Path, keys: list[str]) -> bool:
     if suffix == ".h5mu" and keys == [NO_MODALITY]:
         raise ValueError(f"An h5mu needs named modalities. Write {path.stem}.h5ad, or give rna=PATH.")
     return suffix != ".h5ad" and keys != [NO_MODALITY]
-
-
-@contextmanager
-def _conversion_limit(most: int) -> Iterator[None]:
-    """Have conversions go through the disk sooner than those of `open`, which has only memory."""
-    name = "CELLPIPES_CONVERT_LIMIT"
-    before = os.environ.get(name)
-    os.environ[name] = str(min(convert_limit(), most))
-    try:
-        yield
-    finally:
-        del os.environ[name]
-        if before is not None:
-            os.environ[name] = before
 
 
 def _n_rows(key: str | None, pairings: list[Pairing]) -> int:

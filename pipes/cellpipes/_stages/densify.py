@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import scipy.sparse
 import torch
 
 from cellpipes._engine.stage import BatchInfo
+from cellpipes._imports import scipy
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.keys import value_at

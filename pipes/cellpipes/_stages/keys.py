@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import scipy.sparse
 import torch
 
+from cellpipes._imports import scipy
 from cellpipes._values.csr import CSR
 from cellpipes._values.tensors import tensor_if_array
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._cache.matrices import DeviceCache, PackedMatrix
-from cellpipes._catalog.catalog import Catalog, Column
+from cellpipes._catalog.catalog import Catalog
+from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import BatchInfo, Job, Stage
 from cellpipes._matrix.chunk_reads import WasteWatch
 from cellpipes._matrix.matrix import DenseRows, Matrix, RowSpans

@@ -1,8 +1,7 @@
 """What is known about a pipe's batches before any is read."""
 
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cellpipes._catalog.catalog import Catalog
+from cellpipes._catalog.lazy_mapping import LazyMapping
 from cellpipes._engine.feed import Feed
 from cellpipes._engine.stage import Stage
 from cellpipes._plan.epoch import Plan
@@ -28,33 +28,30 @@ class MatrixSchema:
     measured: Callable[[], NDArray[np.bool_]]
 
 
-class _OnDemand(Mapping[str, Any]):
+class _PerMatrix(LazyMapping[Any]):
+    """`.var` or `.measured` as users see it: values are copies, and mistakes get a hint."""
+
     def __init__(self, name: str, loaders: dict[str, Callable[[], Any]]) -> None:
-        self._name, self._loaders = name, loaders
+        super().__init__(loaders)
+        self._name = name
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self._loaders:
+        if key not in self:
             raise KeyError(
-                f"There is no matrix {key!r}; the matrices are {list(self._loaders)}. "
+                f"There is no matrix {key!r}; the matrices are {list(self)}. "
                 f".{self._name} has an entry for each."
             )
-        return self._loaders[key]().copy()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._loaders)
-
-    def __len__(self) -> int:
-        return len(self._loaders)
+        return super().__getitem__(key).copy()
 
     def __repr__(self) -> str:
-        return f"<mapping with the keys {list(self._loaders)}>"
+        return f"<mapping with the keys {list(self)}>"
 
     if not TYPE_CHECKING:  # Type checkers should still see this slip.
 
         def __getattr__(self, name: str) -> Any:
             if name.startswith("_"):
                 return object.__getattribute__(self, name)
-            keys = list(self._loaders)
+            keys = list(self)
             raise AttributeError(
                 f".{self._name} has an entry for each matrix, here {keys}. "
                 f"Choose one first, as in .{self._name}[{next(iter(keys), 'X')!r}].{name}."
@@ -74,11 +71,11 @@ class Schema:
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
-        return _OnDemand("var", {key: matrix.var for key, matrix in self.matrices.items()})
+        return _PerMatrix("var", {key: matrix.var for key, matrix in self.matrices.items()})
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        return _OnDemand("measured", {key: matrix.measured for key, matrix in self.matrices.items()})
+        return _PerMatrix("measured", {key: matrix.measured for key, matrix in self.matrices.items()})
 
     def require_matrix(self, key: str, stage: str) -> None:
         _require_one_key(key, stage)
@@ -116,10 +113,6 @@ def _require_one_key(key: object, stage: str) -> None:
         )
 
 
-def _look_up(catalog: Catalog, table: str, key: str) -> Any:
-    return getattr(catalog, table)[key]
-
-
 def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
     matrices = {
         key: MatrixSchema(
@@ -127,8 +120,8 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
             matrix.is_sparse,
             batch_dtype(matrix.dtype).name,
             matrix.read_profile.row_bytes,
-            functools.partial(_look_up, catalog, "var", key),
-            functools.partial(_look_up, catalog, "measured", key),
+            catalog.var.loader(key),
+            catalog.measured.loader(key),
         )
         for key, matrix in catalog.matrices.items()
     }

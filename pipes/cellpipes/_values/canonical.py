@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
+from cellpipes._imports import scipy
 from cellpipes._kernels.gather import (
     NOT_CANONICAL,
     OUT_OF_RANGE,

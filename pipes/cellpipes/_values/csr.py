@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-import scipy.sparse
 import torch
 
+from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._types import Array

@@ -14,6 +14,7 @@ import scipy.sparse
 import zarr
 from zarr.storage import LocalStore, ZipStore
 
+from cellpipes._errors import reading
 from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import hdf5_header, warn_if_unfinished
 from cellpipes._formats.hdf5.file import HDF5Container
@@ -101,7 +102,7 @@ def _from_node(node: Any, name: str) -> Matrix:
             f"{name} is in an HDF5 file that has been closed. Open the file again, or pass its path."
         )
     try:
-        with checks.reading(name):
+        with reading(name):
             container = _hdf5_home(node) if isinstance(node, h5py.HLObject) else _zarr_home(node)
             if container is None:
                 return element_matrix(node, name, "SRC", _held_array)

@@ -9,13 +9,13 @@ from typing import Any, BinaryIO
 import h5py
 import hdf5plugin  # noqa: F401  (registers Blosc, zstd and other filters with h5py)
 
+from cellpipes._errors import reading
 from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header, warn_if_unfinished
 from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, is_handle_of, snapshot_local_file
 from cellpipes._formats.missing_chunks import SparsePart
 from cellpipes._io.files import File, LocalFile
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
-from cellpipes._matrix.checks import reading
 
 
 def is_hdf5(stream: BinaryIO, size: int) -> bool:

@@ -11,6 +11,7 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 from zarr.storage import LocalStore, StorePath, WrapperStore
 
+from cellpipes._errors import reading
 from cellpipes._formats.container import Container
 from cellpipes._formats.missing_chunks import Gaps, SparsePart
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, ZarrBackend
@@ -19,7 +20,6 @@ from cellpipes._io.descriptors import release_files
 from cellpipes._io.files import File
 from cellpipes._io.network import ByteRange
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
-from cellpipes._matrix.checks import reading
 
 
 class BackendStore(Store):
