@@ -1,0 +1,156 @@
+"""Loaders that follow a Trainer's epochs, steps and checkpoints."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import IterDataPipe, SequentialSampler
+
+from cellpipes import Loader
+
+
+def overfits(trainer: Trainer) -> bool:
+    return bool(trainer.overfit_batches)  # type: ignore[attr-defined]
+
+
+class _EpochHook(SequentialSampler):
+    """Stands where Lightning looks for a sampler. Under `overfit_batches` it accepts no other class."""
+
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        super().__init__(())
+        self.set_epoch = set_epoch
+
+
+class RepeatingLoader(Loader):
+    """A loader that gives its first epoch every time, for `overfit_batches`."""
+
+    @property
+    def sampler(self) -> Any:
+        return SequentialSampler(())
+
+    def __iter__(self) -> Iterator[Any]:
+        self.set_epoch(0)
+        return super().__iter__()
+
+
+class TrainingLoader(Loader):
+    """A loader that keeps step with a Trainer.
+
+    A resumed Trainer may skip an epoch number or split an epoch in two, so the epochs are counted here.
+    """
+
+    def __init__(self, pipe: IterDataPipe[Any], trainer: Trainer, **options: Any) -> None:
+        super().__init__(pipe, **options)
+        self._trainer = trainer
+        self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+        self._own_epoch: int | None = None
+        self._trainer_epoch: int | None = None
+        self._resuming = self._is_recounted = False
+        # The number of steps taken when a resumed run began a new epoch, until the next iteration.
+        self._resumed_at: int | None = None
+        # The states around the latest step, and the number of steps before that one.
+        self._before = self._after = self._snapshot()
+        self._step: int | None = None
+
+    @property
+    def sampler(self) -> Any:
+        return _EpochHook(self._on_epoch_start)
+
+    def __iter__(self) -> Iterator[Any]:
+        # As a generator this waits for the first batch, by when the Trainer has restored its counters.
+        if not self._enter_epoch():
+            return
+        for batch in super().__iter__():
+            if self._step != self._progress.total.processed:
+                self._before, self._step = self._after, self._progress.total.processed
+            self._after = self._snapshot()
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        # A step that has not finished, as in a checkpoint on an exception, is run again.
+        is_in_step = self._step == self._progress.total.processed
+        is_unfinished = self._progress.current.processed > 0 and (
+            is_in_step or not self._progress.is_last_batch
+        )
+        return {**(self._before if is_in_step else self._after), "unfinished": is_unfinished}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if "format_version" in state_dict:  # From a run that gave the Trainer a plain Loader.
+            state_dict = {"epoch": state_dict["epoch"], "loader": state_dict, "unfinished": True}
+        try:
+            if state_dict["loader"] is not None:
+                super().load_state_dict(state_dict["loader"])
+        except (TypeError, ValueError) as error:
+            if state_dict["unfinished"]:
+                raise
+            # Between epochs no cell is at stake, and people do change the batch size or the data there.
+            warnings.warn(
+                f"Training continues with a pipe that is not the checkpoint's. {error}", stacklevel=2
+            )
+            state_dict = {**state_dict, "loader": None}
+        self._before = self._after = dict(state_dict)
+        self._own_epoch, self._step, self._resuming = state_dict["epoch"], None, True
+
+    def _snapshot(self) -> dict[str, Any]:
+        try:
+            position = super().state_dict()
+        except TypeError:  # A sampler or a third-party stage decides the batches.
+            position = None
+        return {"epoch": self._own_epoch, "loader": position}
+
+    def _on_epoch_start(self, epoch: int) -> None:
+        """Lightning calls this after it has restored its counters, and before it acts on them."""
+        if self._resuming and self._after["unfinished"] and self._after["loader"] is not None:
+            with contextlib.suppress(ValueError):  # If no cut is possible, iteration explains it.
+                self._recount(self.datapipe.steps_left())
+        elif not overfits(self._trainer):
+            self.set_epoch(epoch)
+
+    def _recount(self, steps_left: int | None) -> None:
+        """On other devices an epoch has other steps, so move Lightning's count to end with its last cell."""
+        limit, current = self._trainer.limit_train_batches, self._progress.current
+        if steps_left is None or current.ready == 0 or (isinstance(limit, int) and limit < len(self)):
+            return
+        shift = min(len(self) - steps_left, self._trainer.num_training_batches - 1) - current.processed
+        for counter in ("ready", "started", "processed", "completed"):
+            setattr(current, counter, getattr(current, counter) + shift)
+        self._progress.is_last_batch, self._is_recounted = False, True
+
+    def _enter_epoch(self) -> bool:
+        """Set the epoch and the position, and return whether any batch is due."""
+        is_due, is_continued = True, False
+        resumed_at, self._resumed_at = self._resumed_at, None
+        # Without a length the Trainer reads ahead, before it has reset its count of steps.
+        is_in_epoch = self._progress.current.ready > 0 and math.isfinite(self._trainer.num_training_batches)
+        is_in_epoch, self._is_recounted = is_in_epoch or self._is_recounted, False
+        if self._own_epoch is None:
+            self._own_epoch = self._trainer.current_epoch
+        elif not self._resuming:
+            # Early releases of Lightning 2.5 drop what they read ahead on resuming, and iterate again.
+            was_trained_on = resumed_at != self._progress.total.processed
+            self._own_epoch += was_trained_on and self._trainer_epoch != self._trainer.current_epoch
+        elif is_in_epoch and not self._after["unfinished"]:
+            is_due = False  # The Trainer has gone back into an epoch that was over.
+        elif is_in_epoch and self._after["loader"] is not None:
+            super().load_state_dict(self._after["loader"])  # The Trainer's set_epoch may have dropped it.
+            is_continued = True
+        else:
+            self._own_epoch += 1
+            self._resumed_at = self._progress.total.processed
+            if self._after["unfinished"] and self._after["loader"] is None:
+                warnings.warn(
+                    "The checkpoint is from the middle of an epoch, but a sampler or a datapipe from outside "
+                    "cellpipes decides the batches, so the rest of that epoch comes from a new order. "
+                    "Save at the ends of epochs to see each cell once.",
+                    stacklevel=2,
+                )
+        self._trainer_epoch, self._resuming = self._trainer.current_epoch, False
+        if not overfits(self._trainer):
+            self.set_epoch(self._own_epoch)
+        elif not is_continued:
+            self.set_epoch(1)  # Drops a loaded position, which would otherwise be kept in epoch 0.
+            self.set_epoch(0)
+        return is_due
