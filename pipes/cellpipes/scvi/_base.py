@@ -4,42 +4,21 @@ import contextlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import scvi
 import torch
 from scvi.model._utils import get_max_epochs_heuristic
+from scvi.model.base import BaseModelClass
 
 from cellpipes import Batches, Cells
 from cellpipes.lightning import DataModule
-from cellpipes.scvi import _stand_ins
-from cellpipes.scvi._inputs import (
-    POSITION,
-    Missing,
-    Modality,
-    ModelInputs,
-    absent_labels,
-    categories_of,
-    digest,
-    require_cells,
-)
-
-# scvi-tools saves and restores a model's attributes whose names end with an underscore.
-_SAVED = "cellpipes_"
-_FEWEST_IN_A_BATCH = 3  # Batch normalisation needs several cells.
-_SPLITTER_OPTIONS = (
-    "datamodule",
-    "datasplitter_kwargs",
-    "external_indexing",
-    "load_sparse_tensor",
-    "shuffle_set_split",
-    "validation_size",
-)
-
-Names = str | Sequence[str] | None
+from cellpipes.scvi import _building, _stand_ins, _training
+from cellpipes.scvi._building import SAVED, Names
+from cellpipes.scvi._columns import absent_labels, barcode_digest, find_untrained
+from cellpipes.scvi._inputs import POSITION, Missing, ModelInputs, require_cells
 
 
 class Model:
@@ -48,11 +27,12 @@ class Model:
     It is no subclass, since scvi-tools' own methods would quietly work on the sample alone.
     """
 
-    _native: ClassVar[Any]
+    # scvi-tools' class, and the name of its method that registers data.
+    _native: ClassVar[type[BaseModelClass]]
     _setup: ClassVar[str]
     _may_lack_modalities: ClassVar[bool] = False
 
-    scvi_model: Any
+    scvi_model: BaseModelClass
     cells: Cells | None
     _inputs: ModelInputs
 
@@ -68,51 +48,18 @@ class Model:
         options: Mapping[str, Any],
     ) -> None:
         self.cells = require_cells(cells)
-        if unsupported := {"size_factor_key", "panel_key", "layer"} & set(options):
-            raise TypeError(
-                f"cellpipes.scvi does not take {min(unsupported)}. Its models read the matrices that "
-                "cellpipes.open(..., matrices=...) names, with batch, label and covariate columns."
-            )
-        categorical, continuous = _as_list(categorical), _as_list(continuous)
-        coded = [key for key in (batch_key, labels_key, *categorical) if key is not None]
-        if both := set(coded) & set(continuous):
-            raise ValueError(f"The column {min(both)!r} cannot be both categorical and continuous.")
-        modalities = {
-            role: Modality.choose(cells, role, key, features)
-            for role, (key, features) in matrices.items()
-            if key is not None
-        }
-        categories = {key: categories_of(cells, key) for key in coded}
-        self._inputs = ModelInputs(modalities, batch_key, labels_key, categorical, continuous, categories)
-        self._check_presence(cells, self._keys_in(cells))
-        sample = _stand_ins.sample(cells, self._inputs, sample_size, _seed())
-        arguments: dict[str, Any] = {} if labels_key is None else {"labels_key": labels_key}
-        if self._setup == "setup_mudata":
-            arguments["modalities"] = {f"{role}_layer": role for role in modalities}
-        getattr(self._native, self._setup)(
-            sample,
-            batch_key=batch_key,
-            categorical_covariate_keys=categorical or None,
-            continuous_covariate_keys=continuous or None,
-            **arguments,
+        self._inputs = inputs = _building.choose_inputs(
+            cells, matrices, batch_key, labels_key, categorical, continuous, options
         )
-        self.scvi_model = self._native(sample, **options)
-        found = {
-            role: {"key": m.key, "source": m.source, "columns": m.columns} for role, m in modalities.items()
-        }
-        # Labels select weights only through a dispersion of their own.
-        weighted = [
-            batch_key,
-            *categorical,
-            labels_key if options.get("dispersion") == "gene-label" else None,
-        ]
-        untrained = {key: absent_labels(cells, key, categories[key].tolist()) for key in weighted if key}
-        setattr(self.scvi_model, _SAVED, {"modalities": found, "untrained": untrained})
+        self._check_presence(cells, self._keys_in(cells))
+        sample = _stand_ins.sample(cells, inputs, sample_size, _training.shared_seed())
+        self.scvi_model = _building.build(self._native, self._setup, sample, inputs, options)
+        setattr(self.scvi_model, SAVED, _building.notes_to_save(cells, inputs, options))
         if self._weighs_each_cell:
             module = self.scvi_model.module
             module.n_obs = len(cells)
             module.mod_weights = torch.nn.Parameter(torch.ones(len(cells), module.mod_weights.shape[1]))
-            getattr(self.scvi_model, _SAVED)["barcodes"] = digest(cells.obs.index)
+            getattr(self.scvi_model, SAVED)["barcodes"] = barcode_digest(cells)
 
     def __repr__(self) -> str:
         matrices = ", ".join(
@@ -153,18 +100,13 @@ class Model:
         **options
             Passed to the scvi-tools model's `train`: `batch_size`, `early_stopping`, `plan_kwargs` and so on.
         """
-        if refused := [name for name in _SPLITTER_OPTIONS if name in options]:
-            raise TypeError(f"{refused[0]} is for scvi-tools' own loader. Use validation= or train_size=.")
-        if validation is not None and train_size is not None:
-            raise ValueError("Give validation or train_size, not both.")
-        if train_size is not None and not 0 < train_size <= 1:
-            raise ValueError(f"train_size must be above 0 and at most 1, not {train_size}.")
+        _training.check_options(validation, train_size, options)
         training = cells = self._resolve(None)
-        if validation is not None:
+        if validation is None:
+            training, validation = _training.split(cells, train_size)
+        else:
             validation = self._resolve(validation)
-        elif (count := int(np.ceil((train_size or 0.9) * len(cells)))) < len(cells):
-            training, validation = cells.split([count, len(cells) - count], seed=_seed())
-        defaults = {name: p.default for name, p in inspect.signature(self._native.train).parameters.items()}
+        defaults = _training.defaults_of(self._native)
         size = options.get("batch_size", defaults["batch_size"]) or scvi.settings.batch_size
 
         def pipe(part: Cells, cut: Callable[[Cells], Batches]) -> Batches:
@@ -172,26 +114,21 @@ class Model:
             self._check_presence(part, keys)
             return self._inputs.pipe(part, cut, keys)
 
-        fewest = min(_FEWEST_IN_A_BATCH, (size + 1) // 2)
+        fewest = _training.fewest_in_a_batch(size)
         data: Any = DataModule(
             pipe(training, lambda part: order(part).batch(size, min_size=fewest)),
             None if validation is None else pipe(validation, lambda part: part.batch(size)),
             workers=workers,
         )
         untrained = {key: absent_labels(cells, key, labels) for key, labels in self._untrained.items()}
-        if validation is not None and (problem := _find_untrained(validation, untrained)):
+        if validation is not None and (problem := find_untrained(validation, untrained)):
             warnings.warn(
                 f"{problem} So the validation metrics, and early stopping, rest on untrained weights. "
                 "Split with stratify= in place of by=.",
                 stacklevel=2,
             )
         data.n_train, data.n_val = len(training), 0 if validation is None else len(validation)
-        if validation is None:
-            options = {
-                name: False for name in ("early_stopping", "reduce_lr_on_plateau") if name in defaults
-            } | options
-        else:
-            options.setdefault("check_val_every_n_epoch", 1)
+        options = _training.validation_options(validation is not None, defaults) | options
         if max_epochs is None:
             max_epochs = defaults["max_epochs"] or get_max_epochs_heuristic(len(cells))
         with self._replacing("_data_splitter_cls", data):
@@ -201,7 +138,7 @@ class Model:
     def batches(
         self, cells: Cells | None = None, *, batch_size: int = 256, missing: Missing = "error"
     ) -> Batches:
-        """Give batches in cell order, for the `dataloader` argument of scvi-tools' methods.
+        """Return batches in cell order, for the `dataloader` argument of scvi-tools' methods.
 
         Parameters
         ----------
@@ -211,7 +148,7 @@ class Model:
             `"zero"` fills features that the cells lack with zeros, and warns with their share.
         """
         cells = self._resolve(cells)
-        if problem := _find_untrained(cells, self._untrained):
+        if problem := find_untrained(cells, self._untrained):
             raise ValueError(
                 f"{problem} Its weights for them are untrained. Train on such cells too, leave them out "
                 "with .subset(), or map them to known labels with .assign()."
@@ -221,7 +158,7 @@ class Model:
     def get_latent_representation(
         self, cells: Cells | None = None, *, batch_size: int = 256, missing: Missing = "error", **options: Any
     ) -> Any:
-        """Give the latent representation as an array in the order of `cells.obs`.
+        """Return the latent representation as an array in the order of `cells.obs`.
 
         The arguments are those of `batches`, and scvi-tools' `give_mean`, `return_dist` and `modality`.
         """
@@ -237,7 +174,7 @@ class Model:
     def get_elbo(
         self, cells: Cells | None = None, *, batch_size: int = 256, missing: Missing = "error"
     ) -> float:
-        """Give the mean evidence lower bound of a cell, where higher is better. See `batches`."""
+        """Return the mean evidence lower bound of a cell, where higher is better. See `batches`."""
         batches = self.batches(cells, batch_size=batch_size, missing=missing)
         return float(self.scvi_model.get_elbo(dataloader=batches))
 
@@ -256,28 +193,9 @@ class Model:
         **options
             Passed to scvi-tools' `load`: `accelerator`, `device` and `prefix`.
         """
-        file = Path(path) / f"{options.get('prefix') or ''}model.pt"
-        saved = torch.load(file, map_location="cpu", weights_only=False)
-        attributes = saved["attr_dict"]
-        registry = attributes["registry_"]
-        if (name := registry.get("model_name")) != cls._native.__name__:
-            raise ValueError(f"{file} holds a {name} model, not {cls._native.__name__}.")
-        if registry.get("setup_method_name", "setup_anndata") != cls._setup or any(
-            registry["setup_args"].get(key) for key in ("size_factor_key", "panel_key")
-        ):
-            raise ValueError(
-                f"{file} was not set up by {cls._setup}, or uses size_factor_key or panel_key. "
-                "Load it with scvi-tools itself."
-            )
         model = cls.__new__(cls)
+        model.scvi_model, model._inputs = _building.load(cls._native, cls._setup, path, options)
         model.cells = None if cells is None else require_cells(cells)
-        model._inputs = _stand_ins.inputs_of(registry, attributes.get(_SAVED, {}))
-        weights = saved["model_state_dict"].get("mod_weights")
-        n_rows = len(weights) if weights is not None and weights.ndim == 2 else None
-        placeholder = _stand_ins.placeholder(model._inputs, registry, n_rows)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They would speak of the placeholder.
-            model.scvi_model = cls._native.load(os.fspath(path), adata=placeholder, **options)
         return model
 
     @property
@@ -285,9 +203,9 @@ class Model:
         return getattr(self.scvi_model.module, "modality_weights", None) == "cell"
 
     @property
-    def _untrained(self) -> dict[str, list[Any]]:
+    def _untrained(self) -> dict[str, list[object]]:
         """By column, the labels that the model has weights for, but has had no cells of."""
-        untrained: dict[str, list[Any]] = getattr(self.scvi_model, _SAVED, {}).get("untrained", {})
+        untrained: dict[str, list[object]] = getattr(self.scvi_model, SAVED, {}).get("untrained", {})
         return untrained
 
     def _resolve(self, cells: Cells | None) -> Cells:
@@ -296,7 +214,7 @@ class Model:
         cells = require_cells(self.cells if cells is None else cells)
         if not self._weighs_each_cell:
             return cells
-        if digest(cells.obs.index) != getattr(self.scvi_model, _SAVED, {}).get("barcodes"):
+        if barcode_digest(cells) != getattr(self.scvi_model, SAVED, {}).get("barcodes"):
             raise ValueError(
                 'With modality_weights="cell" a model serves only the cells that cellpipes built it on, in '
                 'the same order. Validate with train_size=, or use modality_weights="universal".'
@@ -318,27 +236,10 @@ class Model:
         return options
 
     @contextlib.contextmanager
-    def _replacing(self, factory: str, product: Any) -> Iterator[None]:
+    def _replacing(self, factory: str, product: object) -> Iterator[None]:
         """Make one of the model's factories give `product`, where scvi-tools has no argument for it."""
         setattr(self.scvi_model, factory, lambda *_, **__: product)
         try:
             yield
         finally:
             delattr(self.scvi_model, factory)
-
-
-def _find_untrained(cells: Cells, untrained: Mapping[str, list[Any]]) -> str | None:
-    for key, labels in untrained.items():
-        absent = absent_labels(cells, key, labels) if labels else []
-        if found := [label for label in labels if label not in absent]:
-            return f"The model does not know the {key!r} labels {found[:10]}: none of its own cells has them."
-    return None
-
-
-def _as_list(names: Names) -> list[str]:
-    return [] if names is None else [names] if isinstance(names, str) else list(names)
-
-
-def _seed() -> int:
-    """Give a seed that all ranks share."""
-    return int(scvi.settings.seed or 0)

@@ -1,9 +1,8 @@
 """What a model reads, and the pipe that gives it that from any cells."""
 
 import functools
-import hashlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from cellpipes import Batches, Cells
+from cellpipes.scvi._columns import codes_of, digest, numbers_of
 
 Missing = Literal["error", "zero"]
 
@@ -21,11 +21,7 @@ TENSOR_KEYS = {"rna": "X", "atac": "atac", "protein": "proteins"}
 POSITION = "_scvi_position"
 
 
-def digest(names: Iterable[Any]) -> str:
-    return hashlib.sha256("\n".join(map(str, names)).encode()).hexdigest()
-
-
-def require_cells(cells: Any) -> Cells:
+def require_cells(cells: object) -> Cells:
     """Refuse anything but cells with matrices, in their own order."""
     if not isinstance(cells, Cells) or not cells.var:
         raise TypeError(f"Expected the Cells that cellpipes.open() gives, not {type(cells).__name__}.")
@@ -70,7 +66,7 @@ class Modality:
         return cls(key, chosen, digest(names), np.arange(len(names))[given])
 
     def selection_in(self, names: pd.Index) -> Any:
-        """Give what `select` needs to get the features from a matrix, or None if it has just these."""
+        """Return what `select` needs to get the features from a matrix, or None if it has just these."""
         if names.astype(str).equals(self.features.astype(str)):
             return None
         return self.columns if self.columns is not None and digest(names) == self.source else self.features
@@ -86,12 +82,12 @@ class ModelInputs:
     categories: Mapping[str, pd.Index]
 
     def columns(self, cells: Cells) -> dict[str, NDArray[Any]]:
-        """Give the model's codes and numbers for these cells, matched by label."""
-        columns = {key: _codes(cells, key, labels) for key, labels in self.categories.items()}
-        return columns | {key: _numbers(cells, key) for key in self.continuous_keys}
+        """Return the model's codes and numbers for these cells, matched by label."""
+        columns = {key: codes_of(cells, key, labels) for key, labels in self.categories.items()}
+        return columns | {key: numbers_of(cells, key) for key in self.continuous_keys}
 
     def keys_in(self, cells: Cells, may_lack: bool) -> dict[str, str]:
-        """Give the matrix of `cells` for each modality that they have."""
+        """Return the matrix of `cells` for each modality that they have."""
         if len(self.modalities) == len(cells.var) == 1:
             return dict(zip(self.modalities, cells.var, strict=True))
         keys = {role: found.key for role, found in self.modalities.items() if found.key in cells.var}
@@ -108,7 +104,7 @@ class ModelInputs:
     def select(
         self, pipe: Batches, keys: Mapping[str, str], missing: Missing
     ) -> tuple[Batches, dict[str, str]]:
-        """Give a pipe with the model's features, and each modality's key in it."""
+        """Return a pipe with the model's features, and each modality's key in it."""
         selected = dict(keys)
         for role, key in keys.items():
             if (features := self.modalities[role].selection_in(pipe.var[key].index)) is not None:
@@ -123,7 +119,7 @@ class ModelInputs:
         keys: Mapping[str, str],
         missing: Missing = "error",
     ) -> Batches:
-        """Give batches as scvi-tools' modules take them. `cut` orders and batches the cells."""
+        """Return batches as scvi-tools' modules take them. `cut` orders and batches the cells."""
         columns = {_batch_key(key): values for key, values in self.columns(cells).items()}
         pipe, selected = self.select(cut(cells.assign(**columns)), keys, missing)
         pipe = pipe.densify(*dict.fromkeys(selected.values())).pin()
@@ -150,49 +146,5 @@ class ModelInputs:
         return tensors
 
 
-def categories_of(cells: Cells, key: str) -> pd.Index:
-    """Give a column's labels, with those that only other parts of a split have where they are known."""
-    column = _column(cells, key)
-    labels = cells.categories.get(key)
-    return pd.Index(np.asarray(column.astype("category").cat.categories if labels is None else labels))
-
-
-def absent_labels(cells: Cells, key: str, labels: Iterable[Any]) -> list[Any]:
-    """Return those of `labels` that none of the cells has."""
-    found = set(_column(cells, key).unique())
-    return [label for label in labels if label not in found]
-
-
 def _batch_key(column: str) -> str:
     return f"_scvi_obs_{column}"
-
-
-def _column(cells: Cells, key: str) -> pd.Series:
-    if key in cells.obs:
-        return cells.obs[key]
-    raise KeyError(f"These cells have no obs column {key!r}. They have {list(cells.obs.columns)}.")
-
-
-def _codes(cells: Cells, key: str, labels: pd.Index) -> NDArray[np.int64]:
-    found = _column(cells, key).astype("category").cat.remove_unused_categories().cat
-    if lacking := int((found.codes < 0).sum()):
-        raise ValueError(f"{lacking} cells have no {key!r}. Fill it with .assign(), or .subset() the others.")
-    codes = labels.get_indexer(found.categories)
-    if (codes < 0).any():
-        raise ValueError(
-            f"The model does not know the {key!r} labels {found.categories[codes < 0][:10].tolist()}. "
-            f"It knows {len(labels)}, such as {labels[:10].tolist()}. Map them to those with .assign()."
-        )
-    return np.asarray(codes[found.codes.to_numpy()], np.int64)
-
-
-def _numbers(cells: Cells, key: str) -> NDArray[np.float32]:
-    column = _column(cells, key)
-    if not pd.api.types.is_numeric_dtype(column):
-        raise TypeError(f"The continuous covariate {key!r} holds {column.dtype}, not numbers.")
-    values = np.asarray(column.to_numpy(np.float32, na_value=np.nan))
-    if lacking := int((~np.isfinite(values)).sum()):
-        raise ValueError(
-            f"{lacking} cells have no finite {key!r}. Fill it with .assign(), or .subset() the others."
-        )
-    return values

@@ -7,9 +7,11 @@ import numpy as np
 import scvi
 
 from cellpipes import Cells
-from cellpipes.scvi._base import Model, Names
+from cellpipes.scvi._base import Model
+from cellpipes.scvi._building import Names
 from cellpipes.scvi._inputs import require_cells
 
+# Enough cells for the means and variances that scvi-tools takes as priors.
 _SAMPLE_SIZE = 2048
 
 

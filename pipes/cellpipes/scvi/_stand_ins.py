@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
+import torch
 from anndata import AnnData
 from mudata import MuData
 from numpy.typing import NDArray
+from scipy.sparse import csr_matrix, vstack
 
 from cellpipes import CSR, Cells
 from cellpipes.scvi._inputs import TENSOR_KEYS, Modality, ModelInputs
 
-_FEWEST_PER_BATCH = 32
+_FEWEST_PER_BATCH = 32  # scvi-tools estimates priors for each batch.
 _FEWEST_PER_LABEL = 3  # scvi-tools warns of fewer.
 
 
-def sample(cells: Cells, inputs: ModelInputs, size: int, seed: int) -> Any:
+def sample(cells: Cells, inputs: ModelInputs, size: int, seed: int) -> AnnData | MuData:
     """Read about `size` random cells, equally many from each batch, and a few with each other label."""
     columns = inputs.columns(cells)
     batches = np.zeros(len(cells), np.int64) if inputs.batch_key is None else columns[inputs.batch_key]
@@ -30,24 +31,24 @@ def sample(cells: Cells, inputs: ModelInputs, size: int, seed: int) -> Any:
     if "protein" in inputs.modalities:
         _add_rare_proteins(cells, inputs, batches, chosen)
     obs = {key: values[chosen] for key, values in columns.items()}
-    matrices: dict[str, list[Any]] = {role: [] for role in inputs.modalities}
+    matrices: dict[str, list[csr_matrix]] = {role: [] for role in inputs.modalities}
     for part in _read(cells.subset(chosen), inputs):
         for role, parts in matrices.items():
             parts.append(part[role])
-    stacked = {role: scipy.sparse.vstack(parts, format="csr") for role, parts in matrices.items()}
+    stacked = {role: vstack(parts, format="csr") for role, parts in matrices.items()}
     return _container(inputs, stacked, obs, {})
 
 
-def _read(cells: Cells, inputs: ModelInputs) -> Iterator[dict[str, Any]]:
+def _read(cells: Cells, inputs: ModelInputs) -> Iterator[dict[str, csr_matrix]]:
     keys = {role: modality.key for role, modality in inputs.modalities.items()}
     pipe, keys = inputs.select(cells.batch(256), keys, "error")
     for batch in pipe:
         yield {role: _as_scipy(batch[key]) for role, key in keys.items()}
 
 
-def _as_scipy(matrix: Any) -> Any:
+def _as_scipy(matrix: CSR | torch.Tensor) -> csr_matrix:
     values = matrix.to_scipy() if isinstance(matrix, CSR) else matrix.numpy()
-    return scipy.sparse.csr_matrix(values, dtype=np.float32, copy=True)
+    return csr_matrix(values, dtype=np.float32, copy=True)
 
 
 def _add_rare_proteins(
@@ -73,7 +74,7 @@ def _add_rare_proteins(
 
 
 def inputs_of(registry: Mapping[str, Any], saved: Mapping[str, Any]) -> ModelInputs:
-    """Read a saved model's layout from its registry, and from what we saved beside that."""
+    """Read a saved model's inputs from its registry, and from what we saved beside that."""
     arguments = registry["setup_args"]
     states = {name: field["state_registry"] for name, field in registry["field_registries"].items()}
     modalities = {}
@@ -96,7 +97,7 @@ def inputs_of(registry: Mapping[str, Any], saved: Mapping[str, Any]) -> ModelInp
     )
 
 
-def placeholder(inputs: ModelInputs, registry: Mapping[str, Any], n_rows: int | None) -> Any:
+def placeholder(inputs: ModelInputs, registry: Mapping[str, Any], n_rows: int | None) -> AnnData | MuData:
     """Make up data with a saved model's features, labels and protein mask, for its weights to load onto."""
     if n_rows is None:
         n_rows = _FEWEST_PER_LABEL * max(map(len, inputs.categories.values()), default=1)
@@ -106,19 +107,22 @@ def placeholder(inputs: ModelInputs, registry: Mapping[str, Any], n_rows: int | 
     matrices = {}
     for role, modality in inputs.modalities.items():
         shape = (n_rows, len(modality.features))
-        matrices[role] = scipy.sparse.csr_matrix((np.ones(n_rows, np.float32), (rows, 0 * rows)), shape)
+        matrices[role] = csr_matrix((np.ones(n_rows, np.float32), (rows, 0 * rows)), shape)
         if role == "protein":
             counts = np.tile(np.arange(1, shape[1] + 1, dtype=np.float32), (n_rows, 1))
             masks = registry["field_registries"]["proteins"]["state_registry"].get("protein_batch_mask", {})
             for code, mask in masks.items():
                 counts[obs.get(inputs.batch_key or "", 0 * rows) == int(code)] *= mask
-            matrices[role] = scipy.sparse.csr_matrix(counts)
+            matrices[role] = csr_matrix(counts)
     return _container(inputs, matrices, obs, registry["setup_args"])
 
 
 def _container(
-    inputs: ModelInputs, matrices: Mapping[str, Any], columns: Mapping[str, Any], arguments: Mapping[str, Any]
-) -> Any:
+    inputs: ModelInputs,
+    matrices: Mapping[str, csr_matrix],
+    columns: Mapping[str, NDArray[Any]],
+    arguments: Mapping[str, Any],
+) -> AnnData | MuData:
     """Put each matrix and column wherever the `arguments` of a model's setup may look for it."""
     n_rows = next(iter(matrices.values())).shape[0]
     obs = pd.DataFrame(dict(columns), index=pd.RangeIndex(n_rows).astype(str))
