@@ -19,6 +19,7 @@ _MARKER_SPREAD = 1.5
 _DONOR_SPREAD = 0.25
 _DEPTH_SPREAD = 0.25
 
+# The share of the features that a cell type raises or lowers.
 _MARKER_SHARE = 0.2
 
 
@@ -144,7 +145,7 @@ def _modality(obs: pd.DataFrame, features: list[str], non_zeros: float, rng: np.
 
 
 def _reads_that_hit(non_zeros: float, profile: NDArray[np.float64]) -> float:
-    """The number of reads at which a cell is expected to have this many non-zero features."""
+    """Return the number of reads at which a cell is expected to have this many non-zero features."""
     shares = profile / profile.sum()
 
     def excess(reads: float) -> float:

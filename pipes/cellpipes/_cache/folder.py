@@ -100,7 +100,7 @@ def _write_header(file: BinaryIO, versions: dict[str, str]) -> None:
 
 
 def _is_stale(path: Path, versions: dict[str, str]) -> bool:
-    """Tell whether we wrote this file, from an earlier version of one of these arrays or of the packing."""
+    """Return whether we wrote this file, from an earlier version of one of these arrays or of the packing."""
     try:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:

@@ -70,7 +70,7 @@ def _other_columns(report: Report) -> str:
 
 
 def _suggest(report: Report) -> tuple[str | None, str | None]:
-    """Give the command to run first, if one is needed, and the pipeline."""
+    """Return the command to run first, if one is needed, and the pipeline."""
     chosen = _choose_matrices(report)
     if not chosen or report.cells is None:
         return None, None
@@ -97,7 +97,7 @@ def _suggest(report: Report) -> tuple[str | None, str | None]:
 
 
 def _choose_matrices(report: Report) -> dict[str, str]:
-    """Give each modality's X, unless only a layer holds counts, which most models want."""
+    """Return each modality's X, unless only a layer holds counts, which most models want."""
     chosen = {}
     for key in report.modalities or [""]:
         prefix = key and f"{key}/"

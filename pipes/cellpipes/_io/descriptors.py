@@ -41,7 +41,7 @@ _lock = threading.RLock()
 
 
 def borrow(path: str, stamp: Stamp) -> int:
-    """Give a descriptor of that version of the file, to be handed to `give_back`."""
+    """Return a descriptor of that version of the file, to be passed to `give_back`."""
     global _idle_count
     with _lock:
         if spare := _idle.pop((path, stamp), None):
@@ -68,6 +68,7 @@ def give_back(path: str, stamp: Stamp, descriptor: int) -> None:
     with _lock:
         _idle.setdefault((path, stamp), []).append(descriptor)
         _idle_count += 1
+        # Keep a quarter of the process's limit, and at most 256. A few need no call to ask for the limit.
         if _idle_count > 8:
             allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
             _close_down_to(min(allowed // 4, 256) if allowed > 0 else 256)

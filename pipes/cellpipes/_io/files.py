@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cellpipes._io import descriptors
 from cellpipes._io.descriptors import Stamp
@@ -33,11 +34,11 @@ class File(ABC):
 
     @abstractmethod
     def open(self) -> BinaryIO:
-        """Give a seekable stream, for a library to parse."""
+        """Return a seekable stream, for a library to parse."""
 
-    def read_many(self, starts: Any, lengths: Any) -> list[Bytes]:
-        """Read several ranges into one new buffer, and give a view of each."""
-        ranges = np.empty((len(starts), 3), np.int64)
+    def read_many(self, starts: ArrayLike, lengths: ArrayLike) -> list[Bytes]:
+        """Read several ranges into one new buffer, and return a view of each."""
+        ranges = np.empty((np.size(starts), 3), np.int64)
         ranges[:, 0], ranges[:, 2] = starts, lengths
         self.check_inside(ranges[:, 0], ranges[:, 2])
         ranges[:, 1] = ranges[:, 2].cumsum() - ranges[:, 2]
@@ -76,7 +77,7 @@ class LocalFile(File):
         descriptors.give_back(self.name, self.stamp, descriptor)
 
     def advice(self, descriptor: int) -> int:
-        """Tell when reads should be announced, which depends on whether the file system reports misses."""
+        """Return when reads should be announced, which depends on whether the file system reports misses."""
         if self._advice is None:
             self._advice = _find_advice(descriptor)
         return self._advice
@@ -88,13 +89,13 @@ class LocalFile(File):
                 kernels.read_ranges(descriptor, ranges, out, _NO_FILL, self.advice(descriptor))
                 == kernels.FAILED
             ):
-                self._read_patiently(descriptor, ranges, out)
+                self._read_in_python(descriptor, ranges, out)
         finally:
             self.give_back(descriptor)
         # Afterwards, so that a change during the read is seen too.
         self.check()
 
-    def _read_patiently(self, descriptor: int, ranges: Numbers, out: Bytes) -> None:
+    def _read_in_python(self, descriptor: int, ranges: Numbers, out: Bytes) -> None:
         """Read through Python, which resumes after a signal and turns a failure into its exception."""
         for source, target, length in ranges.tolist():
             done = 0
@@ -122,6 +123,7 @@ def _find_advice(descriptor: int) -> int:
 class FileStream(io.RawIOBase):
     """A stream over a `File` whose reads are slow. It keeps recent blocks, since parsers jump about."""
 
+    # A block costs little more than a request's round trip. Those that are kept take 16 MB.
     _BLOCK = 128 << 10
     _KEPT = 128
 

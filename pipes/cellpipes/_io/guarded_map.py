@@ -6,7 +6,6 @@ copies from it, as it would for a debugger, and reports a page that it cannot re
 
 import ctypes
 import os
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class GuardedMap:
         self._map: Mapping | None = None
         self._is_usable = file.size <= _LARGEST_MAPPED_FILE
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["GuardedMap"], tuple[LocalFile]]:
         return GuardedMap, (self._file,)
 
     def copy(self, starts: Rows, lengths: Rows, out: Array) -> bool:

@@ -68,7 +68,7 @@ def _tag(reply: "ClientResponse") -> str:
 
 
 def _part(reply: "ClientResponse") -> tuple[int, int, int]:
-    """Give the start and stop of a partial answer, and the object's size."""
+    """Return the start and stop of a partial answer, and the object's size."""
     found = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
     if not found:
         raise ConnectionError("a partial answer did not say which part it holds")

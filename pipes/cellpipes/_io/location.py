@@ -91,7 +91,7 @@ class Location:
     def open(self) -> io.BufferedReader:
         """Open the file for reading."""
         if self.is_remote:
-            return io.BufferedReader(self.file().open(), _STREAM_BYTES)  # type: ignore[type-var]
+            return io.BufferedReader(self.file().open(), _STREAM_BYTES)  # type: ignore[arg-type]
         return open(self.name, "rb")
 
     @contextmanager

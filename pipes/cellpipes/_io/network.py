@@ -97,7 +97,7 @@ def _run(requests: Sequence[tuple[str, Callable[[], Awaitable[T]]]]) -> list[T |
 
 
 def describe(url: str) -> http.Version | None:
-    """Give the size and version of an object, or None if there is none, as for a folder."""
+    """Return the size and version of an object, or None if there is none, as for a folder."""
     filesystem = filesystem_for(url)
 
     async def attempt() -> http.Version | None:
@@ -115,7 +115,7 @@ def describe(url: str) -> http.Version | None:
 
 
 def list_names(url: str) -> list[str]:
-    """Give the names in a folder; none if it is a file, is missing, or is on a server that lists nothing."""
+    """Return the names in a folder; none if it is a file, is missing, or its server lists nothing."""
     filesystem = filesystem_for(url)
 
     async def attempt() -> list[str]:

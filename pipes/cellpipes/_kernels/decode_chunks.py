@@ -47,6 +47,7 @@ def fletcher32(source: Bytes) -> int:
     """Compute HDF5's checksum, over big-endian 16-bit words."""
     low = high = 0
     words = (len(source) + 1) // 2
+    # So many words at a time that the sums cannot overflow.
     for first in range(0, words, 1 << 16):
         for i in range(first, min(first + (1 << 16), words)):
             low += as_int(source[2 * i]) << 8
@@ -61,7 +62,7 @@ def fletcher32(source: Bytes) -> int:
 
 @kernel
 def lzf_decompress(source: Bytes, out: Bytes) -> int:
-    """Expand an LZF stream, and give the bytes written, or -1 if it is corrupt."""
+    """Expand an LZF stream, and return the bytes written, or -1 if it is corrupt."""
     read = written = 0
     while read < len(source):
         control = as_int(source[read])

@@ -94,7 +94,7 @@ def decode_runs(
     pieces: Numbers,
     target: Bytes,
 ) -> NDArray[np.bool_]:
-    """Decode `chunks` into `target`, a matrix of bytes, and tell which ones are done.
+    """Decode `chunks` into `target`, a matrix of bytes, and return which ones are done.
 
     A chunk is a row of (address, stored size, first byte of its columns, first piece, end of its pieces), and
     is left alone if its address is 0. A piece is a row of (unused, row in the chunk, row in `target`, rows).

@@ -46,7 +46,7 @@ if CAN_ADVISE:
 
 @kernel
 def locate(starts: Numbers, ends: Numbers, chunks: Numbers, geometry: Numbers) -> Numbers:
-    """Give the ranges that hold rows `starts[i]:ends[i]` of an uncompressed array, merged where they touch.
+    """Return the ranges that hold rows `starts[i]:ends[i]` of an uncompressed array, merged where they touch.
 
     `chunks` holds each chunk's position, or 0 if it is unwritten. `geometry` is the rows of a chunk, the
     bytes of one of them, and the bytes of a row of the array.
@@ -91,7 +91,7 @@ def advise(descriptor: int, ranges: Numbers) -> None:
 
 @kernel
 def any_uncached(descriptor: int, ranges: Numbers) -> bool:
-    """Tell whether the first byte of any range is missing from the system's cache."""
+    """Return whether the first byte of any range is missing from the system's cache."""
     vector = np.ones(3, np.uintp)  # An iovec, then the place that it points to.
     for i in range(len(ranges)):
         vector[0] = vector.ctypes.data + np.uintp(16)
@@ -107,7 +107,7 @@ def any_uncached(descriptor: int, ranges: Numbers) -> bool:
 def read_ranges(descriptor: int, ranges: Numbers, out: Bytes, fill: Bytes, advice: int) -> int:
     """Read `ranges` into `out`, repeating `fill` over unwritten ones.
 
-    An error, an interruption or the file's end gives FAILED, and the caller finds out which it was.
+    An error, an interruption or the file's end returns FAILED, and the caller finds out which it was.
     """
     outcome = WARM
     if advice == ALWAYS:

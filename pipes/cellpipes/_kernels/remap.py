@@ -1,6 +1,6 @@
 """Copy sparse rows end to end, renumbering their columns.
 
-Each kernel compares a column number with the width before using it, and gives -1 if one is out of range.
+Each kernel compares a column number with the width before using it, and returns -1 if one is out of range.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from cellpipes._types import Array
 
 @kernel
 def columns_fit(starts: Array, ends: Array, indices: Array, width: int) -> bool:
-    """Say whether all column numbers in the spans are from 0 to `width - 1`."""
+    """Return whether all column numbers in the spans are from 0 to `width - 1`."""
     bad: Any = False
     for row in range(len(starts)):
         columns = indices[starts[row] : ends[row]]
@@ -36,7 +36,7 @@ def copy_spans(
     out_data: Array,
     at: int,
 ) -> int:
-    """Copy the spans to the output from `at` on, converting their types, and give where they end."""
+    """Copy the spans to the output from `at` on, converting their types, and return where they end."""
     bad: Any = False
     for row in range(len(starts)):
         columns, values = indices[starts[row] : ends[row]], data[starts[row] : ends[row]]
@@ -115,7 +115,7 @@ def fan_out_spans(
 
 @kernel
 def claim_slots(keys: NDArray[np.int64], cursors: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Give each entry the next free slot of its key, advancing `cursors`. The keys are in range."""
+    """Return for each entry the next free slot of its key, advancing `cursors`. The keys are in range."""
     slots = np.empty(len(keys), np.int64)
     for i in range(len(keys)):
         slots[i] = cursors[keys[i]]

@@ -25,7 +25,7 @@ class Header:
     chunks: tuple[int, ...]
     compression: str | None = None
     # What an unwritten chunk holds.
-    fill: Any = 0
+    fill: float | np.generic = 0
 
     def __post_init__(self) -> None:
         if len(self.chunks) != len(self.shape) or min(self.chunks, default=1) < 1:
@@ -83,7 +83,7 @@ class StoredArray(ABC):
 def split_runs(starts: Rows, ends: Rows, height: int) -> Rows:
     """Cut runs where bands of `height` rows meet, joining those that follow each other.
 
-    Gives rows of (band, first row within it, row in the output, number of rows), sorted by band.
+    Returns rows of (band, first row within it, row in the output, number of rows), sorted by band.
     """
     filled = ends > starts
     starts, ends = starts[filled], ends[filled]

@@ -7,11 +7,12 @@ import numpy as np
 from cellpipes._runtime.sizes import PHYSICAL_MEMORY
 from cellpipes._types import Array
 
+# Conversions keep row numbers in 32 bits, and no real matrix comes near that.
 _MOST_ROWS_OR_COLUMNS = 2**32
 
 
-def value_dtype(stored: Any, name: str) -> np.dtype[Any]:
-    """Give the type in which values of the type `stored` are read."""
+def value_dtype(stored: np.dtype[Any], name: str) -> np.dtype[Any]:
+    """Return the type in which values of the type `stored` are read."""
     kind = getattr(stored, "kind", "O")
     if kind not in "biuf":
         raise TypeError(
@@ -23,7 +24,7 @@ def value_dtype(stored: Any, name: str) -> np.dtype[Any]:
 
 
 def stored_index_dtype(stored: np.dtype[Any], name: str) -> np.dtype[Any]:
-    """Give the type in which positions are read. Some R writers store them as floats."""
+    """Return the type in which positions are read. Some R writers store them as floats."""
     if stored.kind not in "iuf":
         raise TypeError(f"{name} holds values of type {stored}, but must hold integers.")
     return np.dtype(np.int64) if stored.kind == "f" else np.dtype(f"{stored.kind}{stored.itemsize}")
@@ -36,7 +37,7 @@ def check_whole(positions: Array, name: str) -> None:
         raise ValueError(f"{name} holds numbers that are not whole, where they must be.")
 
 
-def matrix_shape(shape: Any, name: str, *, allow_vector: bool = False) -> tuple[int, int]:
+def matrix_shape(shape: object, name: str, *, allow_vector: bool = False) -> tuple[int, int]:
     """Check a declared shape. A vector, where allowed, is one column."""
     sizes = np.asarray(shape if shape is not None else ())
     if allow_vector and sizes.shape == (1,):

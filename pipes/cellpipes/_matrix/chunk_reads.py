@@ -8,7 +8,9 @@ import numpy as np
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._types import Rows
 
+# Large enough that the calls for a part cost little, and small enough to hold one for each thread.
 _PART_BYTES = 8 << 20
+# A chunk at a part's edge is decoded twice.
 _LEAST_CHUNKS_IN_PART = 8
 # Blocks of the default shuffle decode under twice what they deliver.
 _WASTEFUL_RATIO = 5

@@ -20,7 +20,7 @@ class ChunkSource(Protocol):
     stored_bytes: int | None
 
     def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
-        """Give the chunks as stored, None for an unwritten one, and the mask of steps that each skipped."""
+        """Return the chunks as stored, None for an unwritten one, and a mask of the codecs each skipped."""
 
 
 class ChunkedArray(StoredArray):

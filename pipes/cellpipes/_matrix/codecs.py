@@ -100,22 +100,22 @@ COMPRESSORS = frozenset({"zlib", "gzip", "lzf", "blosc", "zstd"})
 
 
 def blosc_codec(compressor: str) -> str:
-    """Return the step's name for Blosc around `compressor`, which is in `DECODERS` if numcodecs has it."""
+    """Return the codec's name for Blosc around `compressor`, which is in `DECODERS` if numcodecs has it."""
     return "blosc" if compressor in blosc.list_compressors() else f"blosc-{compressor}"
 
 
-def can_decode(steps: tuple[Codec, ...]) -> bool:
-    """Tell whether `decode` handles `steps`. Two compressors would hide the size between them."""
-    known = all(step.name in DECODERS and step.itemsize > 0 for step in steps)
-    return known and sum(step.name in COMPRESSORS for step in steps) <= 1
+def can_decode(codecs: tuple[Codec, ...]) -> bool:
+    """Return whether `decode` handles `codecs`. Two compressors would hide the size between them."""
+    known = all(codec.name in DECODERS and codec.itemsize > 0 for codec in codecs)
+    return known and sum(codec.name in COMPRESSORS for codec in codecs) <= 1
 
 
-def decode(source: Bytes, steps: tuple[Codec, ...], size: int, skipped: int = 0) -> Bytes:
-    """Undo `steps`, which are in the writer's order, except those whose bit is set in `skipped`."""
-    for number in reversed(range(len(steps))):
+def decode(source: Bytes, codecs: tuple[Codec, ...], size: int, skipped: int = 0) -> Bytes:
+    """Undo `codecs`, which are in the writer's order, except those whose bit is set in `skipped`."""
+    for number in reversed(range(len(codecs))):
         if not skipped >> number & 1:
-            name, itemsize = steps[number]
-            # Each earlier step may have added a checksum.
+            name, itemsize = codecs[number]
+            # Each earlier codec may have added a checksum.
             source = DECODERS[name](source, size + 4 * number, itemsize)
     if len(source) != size:
         raise ValueError(f"it holds {len(source):,} bytes in place of {size:,}")

@@ -28,7 +28,7 @@ from cellpipes._types import Array, Rows
 
 # The most bytes that one converted matrix may take in memory, unless CELLPIPES_CONVERT_LIMIT says otherwise.
 CONVERT_LIMIT = 4 << 30
-# Entries that are read at once, and that are sorted at once on disk. Either takes under 100 MB.
+# Entries that are read at once, and that are sorted at once on disk. They bound the scratch memory.
 BLOCK = 1 << 20
 BAND = 1 << 22
 # How the names of temporary files and folders begin.
@@ -140,6 +140,7 @@ def _count(entries: Entries, blocks: Iterable[Block]) -> Rows:
 
 
 def in_memory(entries: Entries) -> Matrix:
+    """Count the entries of each row, then read them again and put each in its place."""
     indptr = _count(entries, _checked(entries))
     checks.check_fits(entries.converted_bytes // 2, "half of it", entries.name)
     indices, data = np.empty(indptr[-1], entries.index_dtype), np.empty(indptr[-1], entries.dtype)

@@ -14,7 +14,7 @@ from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
 from cellpipes._matrix.memory import MemoryCSR, check_sparse_arrays
 from cellpipes._matrix.rows import index_dtype
 from cellpipes._matrix.stored import StoredDense
-from cellpipes._types import Allocate, Rows
+from cellpipes._types import Allocate, Array, Rows
 
 
 def dask_matrix(array: Any, name: str) -> Matrix:
@@ -33,7 +33,7 @@ class _Computing:
     def __init__(self, array: Any) -> None:
         self._array = array
 
-    def __getitem__(self, rows: slice) -> Any:
+    def __getitem__(self, rows: slice) -> "Array | scipy.sparse.sparray":
         return self._array[rows].compute(scheduler="synchronous")
 
 

@@ -1,13 +1,16 @@
 """Matrices that are in memory. They are read where they lie, and never changed."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cellpipes._matrix import checks
 from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
 from cellpipes._types import Allocate, Array, Rows
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array, csr_array
 
 
 @dataclass
@@ -20,7 +23,7 @@ class SparseArrays:
     data: Array
 
 
-def check_sparse_arrays(source: Any, lines: int, name: str) -> None:
+def check_sparse_arrays(source: "SparseArrays | csr_array | csc_array", lines: int, name: str) -> None:
     checks.check_lengths(source.indptr.shape, source.indices.shape, source.data.shape, lines, name)
     for part in ("indptr", "indices"):
         if getattr(source, part).dtype.kind not in "iu":
@@ -34,7 +37,7 @@ class MemoryCSR(Matrix):
     is_sparse = True
     encoding = "csr"
 
-    def __init__(self, source: Any, name: str) -> None:
+    def __init__(self, source: "SparseArrays | csr_array", name: str) -> None:
         self.name = name
         self.shape = checks.matrix_shape(source.shape, name)
         self.dtype = checks.value_dtype(source.data.dtype, name)

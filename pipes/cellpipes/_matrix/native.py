@@ -1,6 +1,6 @@
 """Finding the C decompressors inside the `deflate` and `numcodecs` packages, for a kernel to call.
 
-Their wheels export them, but promise nothing. Where one is missing, chunks go through `codecs` one by one.
+Their wheels export them, but promise nothing. Where one is missing, chunks go through `codecs.py` singly.
 """
 
 import ctypes
@@ -34,10 +34,10 @@ class NativeDecoder(NamedTuple):
 
 
 @cache
-def native_decoder(steps: tuple[Codec, ...]) -> NativeDecoder | None:
-    """Give the decoder for a compressor, a byte shuffle, or a shuffle and then a compressor."""
-    shuffled = steps[0].itemsize if steps and steps[0].name == "shuffle" else 0
-    rest = steps[1:] if shuffled else steps
+def native_decoder(codecs: tuple[Codec, ...]) -> NativeDecoder | None:
+    """Return the decoder for a compressor, a byte shuffle, or a shuffle and then a compressor."""
+    shuffled = codecs[0].itemsize if codecs and codecs[0].name == "shuffle" else 0
+    rest = codecs[1:] if shuffled else codecs
     compressor = rest[0].name if rest else None
     if len(rest) > 1 or compressor not in _COMPRESSORS:
         return None

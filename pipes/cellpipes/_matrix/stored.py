@@ -32,6 +32,7 @@ def read_indptr(indptr: StoredArray, values: int, name: str) -> Rows:
     header = indptr.header
     checks.stored_index_dtype(header.dtype, header.name)
     size = header.shape[0] * 8
+    # No real indptr of over 256 MB compresses ten thousandfold.
     if indptr.stored_bytes is not None and size > max(256 << 20, 10_000 * indptr.stored_bytes):
         raise ValueError(
             f"{name} claims an absurd size, so it is probably corrupt: its indptr has {header.shape[0]:,} "

@@ -15,6 +15,7 @@ _REMOTE_UNIT = 256 << 10
 # A file up to this size is brought into the system's cache whole, a step at each read that misses it.
 _SMALL_FILE = min(PHYSICAL_MEMORY // 4, 4 << 30)
 _READ_AHEAD_STEP = 16 << 20
+# Runs that are probed, with a system call each, to learn whether a read would miss the cache.
 _SAMPLED_RUNS = 16
 
 

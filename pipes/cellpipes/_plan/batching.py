@@ -8,6 +8,7 @@ import numpy as np
 
 from cellpipes._types import Array
 
+# Bounds the scratch arrays of a sort to about 100 MB.
 _SORTED_AT_ONCE = 1 << 22
 
 
@@ -32,7 +33,7 @@ class Cut(NamedTuple):
 
 
 def count_steps(cells: int, batching: Batching, world_size: int) -> int:
-    """Give each rank's steps over ungrouped cells, or raise if no cut meets the options."""
+    """Return each rank's steps over ungrouped cells, or raise if no cut meets the options."""
     if batching.drop_last:
         return cells // (batching.size * world_size)
     steps = -(-cells // (batching.size * world_size))
@@ -46,7 +47,7 @@ def count_steps(cells: int, batching: Batching, world_size: int) -> int:
 
 
 def count_group_batches(group_sizes: Array, batching: Batching, world_size: int) -> Array:
-    """Give each group's batches. Unless some are to be dropped, their sum is a multiple of `world_size`."""
+    """Return each group's batches. Unless some are to be dropped, their sum is a multiple of `world_size`."""
     if batching.drop_last:
         return np.asarray(group_sizes // batching.size)
     counts, most = -(-group_sizes // batching.size), group_sizes // batching.min_size
@@ -57,24 +58,24 @@ def count_group_batches(group_sizes: Array, batching: Batching, world_size: int)
             "or leave the group out with .subset()."
         )
     lacking = -int(counts.sum()) % world_size
-    roomy = [(-group_sizes[group] / counts[group], group) for group in np.flatnonzero(counts < most)]
-    heapq.heapify(roomy)
+    divisible = [(-group_sizes[group] / counts[group], group) for group in np.flatnonzero(counts < most)]
+    heapq.heapify(divisible)
     for _ in range(lacking):
-        if not roomy:
+        if not divisible:
             raise ValueError(
                 f"{group_sizes.sum()} cells cannot be cut into batches of {batching.min_size} to "
                 f"{batching.size} cells of one group with the same number of steps on {world_size} ranks. "
                 "Change size, min_size or the number of ranks."
             )
-        _, group = heapq.heappop(roomy)
+        _, group = heapq.heappop(divisible)
         counts[group] += 1
         if counts[group] < most[group]:
-            heapq.heappush(roomy, (-group_sizes[group] / counts[group], group))
+            heapq.heappush(divisible, (-group_sizes[group] / counts[group], group))
     return np.asarray(counts)
 
 
 def cut(sequence: Array, batching: Batching, world_size: int, random: np.random.RandomState | None) -> Cut:
-    """Give each rank one stretch of `sequence`, so that it reads its own part of the data.
+    """Cut one stretch of `sequence` for each rank, so that it reads its own part of the data.
 
     `random` interleaves the groups' batches.
     """
@@ -87,7 +88,7 @@ def cut(sequence: Array, batching: Batching, world_size: int, random: np.random.
 
 
 def _batch_sizes(cells: int, count: int, batching: Batching, together: int = 1) -> Array:
-    """Give `count` full batches, with as few of the last as possible evened out, `together` at a time."""
+    """Return `count` full batches, with as few of the last as possible evened out, `together` at a time."""
     sizes = np.full(count, batching.size, np.int64)
     shortfall = count * batching.size - cells
     if shortfall > 0:
@@ -110,11 +111,11 @@ def _cut_groups(
     sizes, starts = np.concatenate(all_sizes), np.concatenate(all_starts)
 
     # A group's batches keep their order, so that blocks that span two of them are read once.
-    turns = np.repeat(np.arange(len(counts)), counts)
+    batch_groups = np.repeat(np.arange(len(counts)), counts)
     if random is not None:
-        random.shuffle(turns)
-    batches = np.empty(len(turns), np.int64)
-    batches[np.argsort(turns, kind="stable")] = np.arange(len(turns))
+        random.shuffle(batch_groups)
+    batches = np.empty(len(batch_groups), np.int64)
+    batches[np.argsort(batch_groups, kind="stable")] = np.arange(len(batch_groups))
     steps = len(batches) // world_size
     by_rank = batches[: steps * world_size].reshape(world_size, steps)
     return Cut(sequence, starts[by_rank], sizes[by_rank])

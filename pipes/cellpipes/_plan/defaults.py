@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 
-_CACHEABLE_BYTES = 8 << 30  # Up to this size, a plain file is expected to stay in the page cache.
+# Up to this size, a plain file is expected to stay in the page cache.
+_CACHEABLE_BYTES = 8 << 30
+# Past it, rows come from the disk, and a run of this many shares the cost of a seek.
 _PLAIN_FILE_BLOCK = 32
+# Decoded bytes of a window. A loader holds two: one that it serves, and one that it reads.
 _USUAL_WINDOW_BYTES = 256 << 20
 _LARGEST_WINDOW_BYTES = 512 << 20
-_FEWEST_BLOCKS, _MOST_BLOCKS = 256, 1024  # In a window.
+# Blocks in a window. A batch of 256 mixes well if each of its cells can come from another block.
+_FEWEST_BLOCKS, _MOST_BLOCKS = 256, 1024
+# Small data gets shorter blocks, so that it has at least this many to shuffle.
 _BLOCKS_IN_SMALL_DATA = 1024
+# With blocks of one row, a window mixes nothing, and only lets rows be read in sorted order.
 _UNMIXED_WINDOW = 16384
 
 
@@ -26,7 +32,7 @@ class ReadCost:
 
 
 def choose_block(cost: ReadCost, window: int | None = None) -> int:
-    """Give the shortest run of rows that reads fast."""
+    """Return the shortest run of rows that reads fast."""
     if cost.chunk_rows > 0:
         # A run also decodes parts of the chunks at its ends, so it should span a few.
         wanted = max(16, int(3 * cost.chunk_rows))
@@ -40,7 +46,7 @@ def choose_block(cost: ReadCost, window: int | None = None) -> int:
 
 
 def choose_window(cost: ReadCost, block: int) -> int:
-    """Give the number of cells to read, and for blocks to mix, at a time."""
+    """Return the number of cells to read, and for blocks to mix, at a time."""
     usual = cost.cells_in(_USUAL_WINDOW_BYTES)
     if block == 1:
         return max(1, min(usual, _UNMIXED_WINDOW))
@@ -48,5 +54,5 @@ def choose_window(cost: ReadCost, block: int) -> int:
 
 
 def choose_stored_window(cost: ReadCost) -> int:
-    """Give the number of cells to read at a time in stored order, where a few chunks' worth is enough."""
+    """Return the number of cells to read at a time in stored order, where a few chunks' worth is enough."""
     return max(1, min(max(4096, int(4 * cost.chunk_rows)), cost.cells_in(_USUAL_WINDOW_BYTES)))

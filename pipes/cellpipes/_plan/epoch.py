@@ -35,7 +35,7 @@ class Plan:
     batching: Batching
 
     def steps(self, epoch: int, world_size: int) -> int:
-        """Give each rank's steps in a whole epoch."""
+        """Return each rank's steps in a whole epoch."""
         groups = self.batching.groups
         if groups is None:
             return count_steps(self.order.length(self.count), self.batching, world_size)
@@ -44,19 +44,19 @@ class Plan:
         return int(count_group_batches(sizes, self.batching, world_size).sum()) // world_size
 
     def epoch(self, epoch: int, world_size: int, done_segments: tuple[EpochSegment, ...] = ()) -> "EpochPlan":
-        """Plan the cells that the `done_segments` legs of the epoch have left."""
+        """Plan the cells that the epoch's `done_segments` have left."""
         sequence = self.order.sequence(self.count, epoch)
-        for number, leg in enumerate(done_segments):
-            sequence = EpochPlan(self, sequence, epoch, number, leg.world_size).left_after(leg.steps)
+        for number, segment in enumerate(done_segments):
+            sequence = EpochPlan(self, sequence, epoch, number, segment.world_size).left_after(segment.steps)
         return EpochPlan(self, sequence, epoch, len(done_segments), world_size)
 
 
 class EpochPlan:
     """The batches of every rank over `sequence`."""
 
-    def __init__(self, plan: Plan, sequence: Array, epoch: int, leg_number: int, world_size: int) -> None:
+    def __init__(self, plan: Plan, sequence: Array, epoch: int, segment_number: int, world_size: int) -> None:
         self._plan = plan
-        self._key = (plan.order.seed, epoch, leg_number)
+        self._key = (plan.order.seed, epoch, segment_number)
         interleaving = None if plan.order.kind == "stored" else stream("interleave", *self._key)
         self._cut: Cut = cut(sequence, plan.batching, world_size, interleaving)
         self.steps: int = self._cut.sizes.shape[1]
@@ -65,7 +65,7 @@ class EpochPlan:
         self._edges = np.arange(n_windows + 1) * self.steps // n_windows
 
     def windows(self, rank: int, first_step: int = 0) -> Iterator[Window]:
-        """Give the positions in this rank's batches from `first_step` on."""
+        """Yield the positions in this rank's batches from `first_step` on."""
         if first_step >= self.steps:
             return
         for number in range(self._window_of(first_step), len(self._edges) - 1):
@@ -78,7 +78,7 @@ class EpochPlan:
             )
 
     def left_after(self, steps: int) -> Array:
-        """Give the sequence without the cells of every rank's first `steps` batches."""
+        """Return the sequence without the cells of every rank's first `steps` batches."""
         sequence, starts, sizes = self._cut
         whole = self.steps if steps >= self.steps else int(self._edges[self._window_of(steps)])
         change = np.zeros(len(sequence) + 1, np.int8)
@@ -94,7 +94,7 @@ class EpochPlan:
         return int(np.searchsorted(self._edges, step, side="right")) - 1
 
     def _slots(self, rank: int, number: int) -> Array:
-        """Give the places in the sequence of one window's cells, in the order that they are served."""
+        """Return the places in the sequence of one window's cells, in the order that they are served."""
         steps = slice(self._edges[number], self._edges[number + 1])
         starts, sizes = self._cut.starts[rank, steps], self._cut.sizes[rank, steps]
         if not self._plan.order.mixes and self._plan.batching.groups is None:

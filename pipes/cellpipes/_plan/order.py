@@ -12,6 +12,7 @@ from cellpipes._types import Array
 PLAN_VERSION = 1
 
 _GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2**64 / the golden ratio
+# Bounds scratch memory. Weighted draws are shuffled in parts of this size, so it is part of the order.
 _DRAWS_AT_ONCE = 1 << 20
 
 
@@ -36,11 +37,11 @@ class Order:
         return self.block > 1
 
     def length(self, count: int) -> int:
-        """Give the number of cells in an epoch over `count` positions."""
+        """Return the number of cells in an epoch over `count` positions."""
         return self.draws if self.kind == "sample" else count
 
     def sequence(self, count: int, epoch: int) -> Array:
-        """Give the epoch's positions, before they are shared among ranks and mixed within windows."""
+        """Return the epoch's positions, before they are shared among ranks and mixed within windows."""
         if self.kind == "stored":
             return np.arange(count, dtype=position_dtype(count))
         if self.kind == "shuffle" and not self.mixes:

@@ -10,17 +10,18 @@ from cellpipes._types import Array
 
 # Below this, numpy takes under a millisecond, which is not worth loading a kernel for.
 _FEWEST_FOR_KERNEL = 1 << 15
+# 128 KB of random bits, which stay in the CPU's cache.
 _DRAWS_AT_ONCE = 1 << 15
 
 
 def derive_seed(*key: int | str) -> int:
-    """Give 64 bits that depend on every part of `key`, so that no two uses share a stream."""
+    """Return 64 bits that depend on every part of `key`, so that no two uses share a stream."""
     text = "/".join(str(part) for part in key)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def stream(*key: int | str) -> np.random.RandomState:
-    """Give the random stream named by `key`.
+    """Return the random stream named by `key`.
 
     numpy freezes the algorithms of `RandomState` but not those of `Generator`, and a checkpoint must
     mean the same order after an upgrade.
@@ -29,7 +30,7 @@ def stream(*key: int | str) -> np.random.RandomState:
 
 
 def permutation(count: int, *key: int | str) -> Array:
-    """Return `range(count)` as `stream(*key).shuffle` leaves it. A GPU's loop would wait for that one."""
+    """Return `range(count)` as `stream(*key).shuffle` leaves it. A kernel does that sooner."""
     values = np.arange(count, dtype=position_dtype(count))
     if not _FEWEST_FOR_KERNEL <= count <= 1 << 32:
         stream(*key).shuffle(values)
@@ -43,7 +44,7 @@ def permutation(count: int, *key: int | str) -> Array:
 
 
 def digest(values: Array) -> str:
-    """Give a short name to an array of numbers, whatever their width."""
+    """Return a short digest of an array of numbers, whatever their width."""
     wide = "<f8" if values.dtype.kind == "f" else "<i8"
     summary = hashlib.blake2b(digest_size=8)
     for start in range(0, len(values), 1 << 20):
@@ -52,7 +53,7 @@ def digest(values: Array) -> str:
 
 
 def position_dtype(count: int) -> np.dtype[Any]:
-    """Give a type for positions below `count`, with room for a block's overhang."""
+    """Return a type for positions below `count`, with room for a block's overhang."""
     return np.dtype(np.int32 if count < 1 << 30 else np.int64)
 
 

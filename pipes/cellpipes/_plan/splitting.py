@@ -5,12 +5,13 @@ import numpy as np
 from cellpipes._plan.seeds import stream
 from cellpipes._types import Array
 
-_GROUPS_TO_PLACE = 4096  # Over all attempts at a split by group.
+# A split by group keeps the best of several attempts. Few groups need more, and each is placed in Python.
+_GROUPS_TO_PLACE = 4096  # Over all attempts.
 _MOST_ATTEMPTS = 16
 
 
 def split(count: int, fractions: Array, groups: Array | None, strata: Array | None, seed: int) -> list[Array]:
-    """Give each part's ascending positions. Groups stay whole, and each stratum is shared out alike."""
+    """Return each part's ascending positions. Groups stay whole, and each stratum is shared out alike."""
     random = stream("split", seed)
     if strata is None:
         strata = np.zeros(count, np.int8)
@@ -57,7 +58,7 @@ def _split_groups(fractions: Array, groups: Array, strata: Array, random: np.ran
 
 
 def _place_groups(fractions: Array, shares: Array, order: Array) -> tuple[float, Array]:
-    """Give each group to the part that most lacks its strata. Return the misfit and each group's part."""
+    """Put each group in the part that most lacks its strata. Return the misfit and each group's part."""
     lacking = np.repeat(fractions[:, None], shares.shape[1], axis=1)
     wanted = fractions > 0
     empty = wanted.copy()

@@ -92,7 +92,7 @@ def memory_of(processes: list[psutil.Process]) -> int:
 
 
 def steady_speed(arrivals: list[tuple[float, int]], period: int) -> float | None:
-    """Give cells per second over whole periods, from each batch's time and the cells delivered by then."""
+    """Return cells per second over whole periods, from each batch's time and the cells delivered by then."""
     times, cells = (np.array(column) for column in zip(*arrivals, strict=True))
     first = min(_LEAD, len(times) - 1)
     periods = (cells[-1] - cells[first]) // period

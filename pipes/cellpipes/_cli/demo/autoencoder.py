@@ -45,7 +45,7 @@ class Autoencoder(nn.Module):
         self.up = nn.Sequential(nn.Linear(_LATENT, _HIDDEN), nn.GELU())
 
     def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Give each cell's code, and the mean squared error."""
+        """Return each cell's code, and the mean squared error."""
         everyone = torch.ones_like(batch["index"])
         masks = torch.stack([batch.get(f"{key}_present", everyone).float() for key in self.parts])
         inputs = [(part, part.standardize(batch[key])) for key, part in self.parts.items()]
@@ -87,7 +87,7 @@ def train(model: Autoencoder, loader: Iterable[Mapping[str, Tensor]], steps: int
 
 @torch.no_grad()
 def embed(model: Autoencoder, batches: Iterable[Mapping[str, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
-    """Give the codes and the row numbers of each batch."""
+    """Return the codes and the row numbers of each batch."""
     model.eval()
     pairs = [(model(batch)[0].cpu(), batch["index"].cpu()) for batch in batches]
     return [code for code, _ in pairs], [index for _, index in pairs]

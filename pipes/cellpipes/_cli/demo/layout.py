@@ -14,7 +14,7 @@ _ROUNDS = 300
 
 
 def lay_out(latent: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Give x and y for each row, starting from the first two principal components."""
+    """Return x and y for each row, starting from the first two principal components."""
     n = len(latent)
     rng = np.random.default_rng(0)
     centred = latent - latent.mean(axis=0)

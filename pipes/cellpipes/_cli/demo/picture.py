@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
+from matplotlib.typing import ColorType
 from numpy.typing import NDArray
 
 _GREY = "#c8c8c8"
@@ -44,7 +45,7 @@ def draw(points: NDArray[np.float32], labels: pd.Series | None, title: str, path
         figure.savefig(path, dpi=130, bbox_inches="tight")
 
 
-def _palette() -> list[NDArray[np.float64]]:
+def _palette() -> list[ColorType]:
     """Return strong colours first, and no grey, which stands for the rest."""
     paired, more = (matplotlib.colormaps[name](np.arange(20)) for name in ("tab20", "tab20b"))
     return [c for c in (*paired[::2], *paired[1::2], *more[::2], *more[1::2]) if np.ptp(c[:3]) > 0]

@@ -46,7 +46,7 @@ def some_of(cells: cellpipes.Cells, most: int) -> cellpipes.Cells:
 
 
 def survey(cells: cellpipes.Cells) -> dict[str, Recipe]:
-    """Give a recipe for each matrix that has any values."""
+    """Return a recipe for each matrix that has any values."""
     recipes = {}
     for key, present in cells.present.items():
         sample = some_of(cells if present.all() else cells.subset(present), _SURVEYED_CELLS)

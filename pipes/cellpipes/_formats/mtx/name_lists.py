@@ -104,12 +104,12 @@ def _split_heading(rows: TextRows, expected: Expected) -> tuple[list[str], TextR
 
 
 def _starts_unnamed(heading: list[str], rows: TextRows) -> bool:
-    """Tell whether the heading marks the first column as row labels: pandas leaves a blank, and R a gap."""
+    """Return whether the heading marks the first column as row labels: pandas leaves a blank, and R a gap."""
     return bool(heading and rows) and (not heading[0] or len(heading) + 1 == len(rows[0]))
 
 
 def _has_row_labels(heading: list[str], rows: TextRows) -> bool:
-    """Tell whether a column stands before the features' ids, which may themselves be numbers."""
+    """Return whether a column stands before the features' ids, which may themselves be numbers."""
     if _holds_types(rows, 3) and not _holds_types(rows, 2):
         return True
     if not _starts_with_numbers(rows):
@@ -134,7 +134,7 @@ def _column(rows: TextRows, number: int) -> list[str]:
 
 
 def _holds_types(rows: TextRows, number: int) -> bool:
-    """Tell whether most of a column is Cell Ranger's feature types: one gene could be named like one."""
+    """Return whether most of a column is Cell Ranger's feature types: one gene could be named like one."""
     # About 100 rows, from all over the list.
     sample = _column(rows[:: len(rows) // 100 + 1], number)
     return 2 * sum(has_cell_ranger_type([kind]) for kind in sample) > len(sample)
@@ -145,7 +145,7 @@ def _starts_with_numbers(rows: TextRows) -> bool:
 
 
 def _counts_up(rows: TextRows) -> bool:
-    """Tell whether the first column is 0, 1, 2 ... or 1, 2, 3 ..."""
+    """Return whether the first column is 0, 1, 2 ... or 1, 2, 3 ..."""
     return any(all(row[0] == str(n) for n, row in enumerate(rows, start)) for start in (0, 1))
 
 
@@ -154,5 +154,5 @@ def _are_numbers(fields: list[str]) -> bool:
 
 
 def _are_names(fields: list[str]) -> bool:
-    """Tell whether the fields are mostly distinct, unlike a type or a sample."""
+    """Return whether the fields are mostly distinct, unlike a type or a sample."""
     return 2 * len(set(fields) - {""}) > len(fields)
