@@ -13,7 +13,7 @@ def test_a_large_batch_is_read_in_slices_and_split_over_threads(
 ):
     monkeypatch.setattr(read, "_SLICE_BYTES", slice_bytes)
     if few_batches_fit:
-        monkeypatch.setattr(engine, "_LOOKAHEAD_BYTES", 1)
+        monkeypatch.setattr(engine, "_PREFETCH_BYTES", 1)
     adata.write_h5ad(tmp_path / "cells.h5ad")
     with (
         cellpipes.open(tmp_path / "cells.h5ad")

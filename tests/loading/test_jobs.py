@@ -18,7 +18,7 @@ def jobs(monkeypatch):
     seen, run = [], ReadStage.run
 
     def recorded(stage, job, resources):
-        seen.append([(item.step.key[1], item.step.key[4]) for item in job])
+        seen.append([(item.info.key[1], item.info.key[4]) for item in job])
         return run(stage, job, resources)
 
     monkeypatch.setattr(ReadStage, "run", recorded)
@@ -66,7 +66,9 @@ def test_the_next_epoch_is_begun_early_and_read_only_once(files, wide, jobs, nam
     with pipe.loader(threads=1) as loader:
         batches = iter(loader)
         first = order(next(batches) for _ in range(15))
-        loader.datapipe._outlets[0].engine._threads.submit(int).result()  # Wait for what has been started.
+        loader.datapipe._engine_nodes[0].engine._threads.submit(
+            int
+        ).result()  # Wait for what has been started.
         assert any(epoch == 1 for job in jobs for epoch, _ in job)
         second = right_epoch(loader, wide)
         read = [step for job in jobs for step in job]

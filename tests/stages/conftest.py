@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cellpipes._api import derive
-from cellpipes._stages import compile as compiling
+from cellpipes._stages import device_route
 from cellpipes._values import accelerator, csr, device_pass
 
 
@@ -66,7 +66,7 @@ def packed_device(request, monkeypatch):
     """A device to which rows go packed. The CPU stands in for a GPU, with either way of decoding them."""
     device_pass._choose_decoder.cache_clear()
     if request.param != "cuda":
-        monkeypatch.setattr(compiling, "takes_packed_rows", lambda device: True)
+        monkeypatch.setattr(device_route, "takes_packed_rows", lambda device: True)
         monkeypatch.setattr(derive, "_as_device", lambda device: device and torch.device(device))
     if request.param == "Triton's interpreter":
         pytest.importorskip("triton")

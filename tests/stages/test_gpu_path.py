@@ -14,7 +14,6 @@ import torch
 
 import cellpipes
 from cellpipes._stages import pack, transfer
-from cellpipes._stages.compile import compile_pipe
 from cellpipes._values import device_pass, streams
 from tests.cache.samples import ALL_TYPES, any_values, assert_same_bits
 
@@ -78,8 +77,8 @@ def test_read_ahead_is_budgeted_by_what_the_host_holds():
     wide = scipy.sparse.random(4096, 1_000_000, 1e-5, "csr", "f4", random_state=np.random.default_rng(0))
     for pipe in (cells(wide).batch(4096), cells(wide).batch(4096).map(dict)):
         with pipe.pin().to("cuda").densify().loader() as loader:
-            engine = loader.datapipe._outlets[0].engine
-        assert compile_pipe(engine.origin, engine.stages, False).job_bytes < 4096 * 1_000_000 * 4 / 1000
+            engine = loader.datapipe._engine_nodes[0].engine
+        assert engine.compiled.job_bytes < 4096 * 1_000_000 * 4 / 1000
 
 
 def test_a_device_cache_is_shared_narrowed_and_fetched_from(packed_device):

@@ -1,28 +1,32 @@
 """`Batches`: a datapipe with our stages as methods."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import IterDataPipe
+from torch.utils.data import DFIterDataPipe, IterDataPipe
 
-from cellpipes._api import describe
+from cellpipes._api.describe import describe_batches
 from cellpipes._api.feature_arguments import find_features, find_scale
-from cellpipes._api.hints import with_hints
+from cellpipes._api.hints import MISUSE_HINTS, with_hints
 from cellpipes._api.loader import Loader
+from cellpipes._datapipes import external
 from cellpipes._datapipes.dataset import PipeDataset
-from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
+from cellpipes._datapipes.known_batches import schema_of
+from cellpipes._datapipes.nodes import SourceNode, StageNode, feed_of, flatten
+from cellpipes._datapipes.torchdata import HAS_DATALOADER2
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
 from cellpipes._stages import transforms
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
-from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
+from cellpipes._stages.tokenize import TokenizeStage
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._values import pinning
 from cellpipes._values.operations import PerFeature
@@ -32,22 +36,6 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 H = TypeVar("H", bound=pinning.Handler)
-
-
-def _feed_of(pipe: object) -> DescribedFeed | None:
-    root, _ = flatten(pipe)
-    feed = root.feed.value if isinstance(root, SourceNode) else None
-    return feed if isinstance(feed, DescribedFeed) else None
-
-
-def _schema_of(pipe: object) -> Schema:
-    if not isinstance(pipe, IterDataPipe):
-        raise TypeError(
-            f"Expected an IterDataPipe, not {type(pipe).__name__}. Call .batch(size) on cells, and wrap any "
-            "other iterable in torch.utils.data.datapipes.iter.IterableWrapper."
-        )
-    feed = _feed_of(pipe)
-    return schemas_along(feed.schema if feed else Schema(), flatten(pipe)[1])[-1]
 
 
 class Batches(StageNode):
@@ -60,24 +48,23 @@ class Batches(StageNode):
     """
 
     def __init__(self, pipe: IterDataPipe[Any]) -> None:
-        _schema_of(pipe)
+        schema_of(pipe)
         super().__init__(pipe)
 
     def __repr__(self) -> str:
-        root, stages = flatten(self)
-        return describe.describe(_feed_of(self) or root, stages, _schema_of(self))
+        return describe_batches(self)
 
     __str__ = __repr__
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
         """Each matrix's features at this stage, indexed by name."""
-        return _schema_of(self).var
+        return schema_of(self).var
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
         """For each matrix, list items by features: False where an item lacks the feature and gives zeros."""
-        return _schema_of(self).measured
+        return schema_of(self).measured
 
     @with_hints
     def normalize(self, key: str, target_sum: float = 1e4, *, out: str | None = None) -> "Batches":
@@ -116,7 +103,7 @@ class Batches(StageNode):
         `missing="zero"` fills names that the matrix lacks with zeros, and warns with their share.
         """
         target = self._target(key, out, "select")
-        sources, names, width = find_features(key, _schema_of(self).matrices.get(key), features, missing)
+        sources, names, width = find_features(key, schema_of(self).matrices.get(key), features, missing)
         return self._then(transforms.SelectStage(key, target, sources, names, width))
 
     def tokenize(self, key: str, length: int, *, scale: Any = None, pad: int = -1) -> "Batches":
@@ -129,16 +116,14 @@ class Batches(StageNode):
         scale
             A positive divisor for each feature's values. A Series is aligned by feature name.
         """
-        schema = _schema_of(self)
+        schema = schema_of(self)
         schema.require_matrix(key, "tokenize")
         for new_key in (f"{key}_tokens", f"{key}_mask"):
             schema.require_free(new_key, "tokenize")
         if operator.index(length) < 1:
             raise ValueError(f"length must be 1 or more, not {length}.")
         divisors = None if scale is None else PerFeature(find_scale(key, schema.matrices.get(key), scale))
-        return self._then(
-            transforms.TokenizeStage(key, operator.index(length), divisors, operator.index(pad))
-        )
+        return self._then(TokenizeStage(key, operator.index(length), divisors, operator.index(pad)))
 
     def map(self, fn: Callable[..., Any], *, rng: bool = False) -> "Batches":  # type: ignore[override]
         """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
@@ -148,17 +133,17 @@ class Batches(StageNode):
         """
         if not callable(fn):
             raise TypeError(f".map() takes a function, not {type(fn).__name__}.")
-        return self._then(MapStage(fn, rng, sum(isinstance(stage, MapStage) for stage in flatten(self)[1])))
+        return self._then(MapStage(fn, rng, self._count_maps()))
 
     def attach(self, key: str, objects: Any) -> "Batches":
         """Add the list `[objects[i] for i in batch["index"]]`, in the training process and with no copy.
 
         `objects` has an entry for each row of the whole source, even if the pipe is over a subset.
         """
-        schema, feed = _schema_of(self), _feed_of(self)
+        schema, feed = schema_of(self), feed_of(self)
         schema.require_free(key, "attach")
         is_list = hasattr(objects, "__len__") and not isinstance(objects, Mapping)
-        if feed is not None and is_list and len(objects) != feed.n_rows:
+        if is_list and feed.n_rows not in (None, len(objects)):
             raise ValueError(
                 f".attach() got {len(objects)} objects, but the source has {feed.n_rows} rows. "
                 "It needs one for each, since subsets and splits keep their cells' row numbers."
@@ -206,31 +191,92 @@ class Batches(StageNode):
         """
         return PipeDataset(self, Sharding.of(rank, world_size, group, mesh, mesh_dims))
 
-    def _then(self, stage: Stage) -> "Batches":
-        pipe = object.__new__(Batches)
+    def _then(self, stage: Stage, kind: type["Batches"] | None = None) -> "Batches":
+        pipe = object.__new__(kind or Batches)
         StageNode.__init__(pipe, self, stage)
         return pipe
 
+    def _count_maps(self) -> int:
+        nodes = (node for node in external.walk(self) if isinstance(node, StageNode))
+        return sum(isinstance(node._stage.value, MapStage) for node in nodes)
+
     def _target(self, key: str, out: str | None, stage: str) -> str:
-        schema = _schema_of(self)
+        schema = schema_of(self)
         schema.require_matrix(key, stage)
         if out is None or out == key:
             return key
         schema.require_free(out, stage)
         return out
 
-    if not TYPE_CHECKING:  # Type checkers should still see these slips.
+    def _chain(self, name: str) -> Callable[..., Any]:
+        """Return the method that torch or torchdata has registered, with its datapipes made `Batches`."""
+        function = super().__getattr__(name)
+
+        @functools.wraps(function, assigned=("__doc__",))
+        def chained(*arguments: Any, **options: Any) -> Any:
+            return _as_batches(function(*arguments, **options))
+
+        return chained
+
+    if not TYPE_CHECKING:  # Type checkers should still see these mistakes.
 
         def __getattr__(self, name: str) -> Any:
             if name in vars(Batches):
                 return object.__getattribute__(self, name)  # Raises the property's own error again.
-            if name not in describe.MISUSE_HINTS or (name != "pin_memory" and _feed_of(self) is None):
+            # After a third-party source or stage, `.shuffle()` and `.batch()` are torch's, and make sense.
+            if name in MISUSE_HINTS and (name == "pin_memory" or isinstance(flatten(self)[0], SourceNode)):
+
+                def refuse(*arguments: Any, **options: Any) -> NoReturn:
+                    raise TypeError(f".{name}() {MISUSE_HINTS[name].format(name=name)}")
+
+                return refuse
+            if name in ("header", "cycle", "repeat", "prefetch") and not HAS_DATALOADER2:
+                raise AttributeError(f".{name}() is one of torchdata's datapipes, which ended with its 0.9.")
+            return self._chain(name)
+
+
+class ChainedBatches(Batches):
+    """What a third-party stage returns. It has our stages, and all that the stage's own datapipe has."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._upstream) if self._stage.value is None else super().__iter__()
+
+    def __bool__(self) -> bool:
+        return bool(self._upstream) if self._stage.value is None else True
+
+    def map(
+        self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None, *, rng: bool = False
+    ) -> Batches:
+        """Do as `Batches.map`, or as torch's `map` where that takes more: columns, and None as a result."""
+        if input_col is None and output_col is None and callable(fn):
+            return self._then(MapStage(fn, rng, self._count_maps(), allows_none=True), ChainedBatches)
+        if rng:
+            raise TypeError(".map(fn, rng=True) takes a function of the whole batch, and no columns.")
+        return cast(Batches, self._chain("map")(fn, input_col, output_col))
+
+    def set_seed(self, seed: int) -> "ChainedBatches":
+        """Seed the third-party stage, if it is random."""
+        super().set_seed(seed)
+        if self._stage.value is None and external.is_random(self._upstream):
+            self._upstream.set_seed(seed)
+        return self
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in IterDataPipe.functions:
+                return self._chain(name)
+            # With `apply_sharding`, loaders would take this node for a second sharding filter.
+            if name.startswith("_") or name == "apply_sharding" or not hasattr(self._upstream, name):
                 return super().__getattr__(name)
+            return getattr(self._upstream, name)
 
-            def refuse(*arguments: Any, **options: Any) -> NoReturn:
-                raise TypeError(f".{name}() {describe.MISUSE_HINTS[name].format(name=name)}")
 
-            return refuse
+def _as_batches(made: object) -> object:
+    if isinstance(made, list):  # From `fork`, `demux` and their like.
+        return [_as_batches(each) for each in made]
+    is_plain = isinstance(made, IterDataPipe) and not isinstance(made, Batches | DFIterDataPipe)
+    return ChainedBatches(cast("IterDataPipe[Any]", made)) if is_plain else made
 
 
 class Densify(Batches):
@@ -240,7 +286,7 @@ class Densify(Batches):
     """
 
     def __init__(self, pipe: IterDataPipe[Any], *keys: str, dtype: torch.dtype = torch.float32) -> None:
-        schema = _schema_of(pipe)
+        schema = schema_of(pipe)
         if not isinstance(dtype, torch.dtype) or dtype.itemsize > 8:
             raise TypeError(f"dtype must be a torch type such as torch.float32, not {dtype!r}.")
         for key in keys:
@@ -271,7 +317,7 @@ class PinMemory(Batches):
         for kind, handler in (handlers or {}).items():
             if not isinstance(kind, type) or not callable(handler):
                 raise TypeError(f"handlers maps types to functions, not {kind!r} to {handler!r}.")
-        StageNode.__init__(self, pipe, PinStage(dict(handlers or {}), _schema_of(pipe).is_complete))
+        StageNode.__init__(self, pipe, PinStage(dict(handlers or {}), schema_of(pipe).is_complete))
 
     @staticmethod
     def register(kind: type) -> Callable[[H], H]:

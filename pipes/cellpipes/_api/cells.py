@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -12,16 +11,18 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from cellpipes._api import cell_arguments, derive, mistakes
+from cellpipes._api import cell_arguments, derive, mistakes, queries
 from cellpipes._api.batches import Batches
 from cellpipes._api.collect import collect
+from cellpipes._api.describe import describe_cells
 from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.hints import with_hints
 from cellpipes._datapipes.nodes import SourceNode
 from cellpipes._datapipes.opaque import Opaque
-from cellpipes._engine.feed import Feed
-from cellpipes._feeds import feeds
-from cellpipes._feeds.selection import Selection
+from cellpipes._feeds.fetch import fetch
+from cellpipes._feeds.planned import PlannedFeed
+from cellpipes._feeds.sampler import SamplerFeed
+from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._plan import defaults, splitting
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
@@ -47,8 +48,7 @@ class Cells:
         return len(self._selection)
 
     def __repr__(self) -> str:
-        lines = [feeds.describe_source(self._selection), *feeds.describe_order(self._order or Order())]
-        return "\n  ".join(["Cells", *lines, *feeds.schema_of(self._selection).describe(len(self))])
+        return describe_cells(self._selection, self._order or Order())
 
     @functools.cached_property
     def obs(self) -> pd.DataFrame:
@@ -62,12 +62,12 @@ class Cells:
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
         """Each matrix's features, indexed by name."""
-        return feeds.schema_of(self._selection).var
+        return self._selection.schema.var
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
         """For each matrix, list items by features: whether that item has that feature."""
-        return feeds.schema_of(self._selection).measured
+        return self._selection.schema.measured
 
     @property
     def categories(self) -> Mapping[str, pd.Index]:
@@ -111,8 +111,8 @@ class Cells:
         """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
         self._require_unordered("subset")
         self._warn_of_edits()
-        caller = sys._getframe(1)
-        positions = cell_arguments.choose(self._selection, which, {**caller.f_globals, **caller.f_locals})
+        variables = queries.callers_variables(which) if isinstance(which, str) else {}
+        positions = cell_arguments.choose(self._selection, which, variables)
         return Cells(self._selection.take(positions))
 
     @with_hints
@@ -151,7 +151,7 @@ class Cells:
         the matrix lacks with zeros, and warns with their share.
         """
         self._warn_of_edits()
-        schema = feeds.schema_of(derive.with_matrices(self._selection, "select"))
+        schema = derive.with_matrices(self._selection, "select").schema
         schema.require_matrix(key, "select")
         sources, names, _ = find_features(key, schema.matrices[key], features, missing)
         return Cells(derive.select(self._selection, key, schema.matrices[key], sources, names), self._order)
@@ -282,7 +282,7 @@ class Cells:
         order = self._order or Order(window=window, automatic=frozenset({"window"}))
         plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))
         mistakes.warn_of_lost_cells(plan)
-        return _pipe_from(feeds.PlannedFeed(self._selection, plan))
+        return _pipe_from(PlannedFeed(self._selection, plan))
 
     def batch_from(self, sampler: Iterable[Any]) -> Batches:
         """Make a batch of each list of positions that `sampler` gives: a `BatchSampler`, datapipe or list.
@@ -296,13 +296,13 @@ class Cells:
         if not isinstance(sampler, Iterable):
             raise TypeError(f"batch_from takes an iterable of position lists, not {type(sampler).__name__}.")
         self._warn_of_edits()
-        return _pipe_from(feeds.SamplerFeed(self._selection, sampler, resolve_seed(None)))
+        return _pipe_from(SamplerFeed(self._selection, sampler, resolve_seed(None)))
 
     def fetch(self, positions: Any) -> Any:
         """Read one batch now, with these cells in this order. It is safe inside `.map`, on workers too."""
         chosen = cell_arguments.locate(self._selection, positions)
         with cpu_by_default():
-            return feeds.fetch(self._selection, chosen)
+            return fetch(self._selection, chosen)
 
     def collect(self, outputs: Any, index: Any) -> Any:
         """Put per-batch outputs in the order of `obs`, as one numpy array.
@@ -347,5 +347,5 @@ def _drawn(seed: Seed) -> set[str]:
     return {"seed", "unseeded"} if seed is None else {"seed"} if isinstance(seed, torch.Generator) else set()
 
 
-def _pipe_from(feed: Feed) -> Batches:
+def _pipe_from(feed: SelectionFeed) -> Batches:
     return Batches(SourceNode(Opaque(feed, changes=not feed.is_constant)))

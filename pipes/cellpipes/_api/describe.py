@@ -1,47 +1,38 @@
-"""What a pipe says about itself: its repr, and the fix for a slip."""
+"""The reprs of `Cells` and `Batches`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterDataPipe
 
 from cellpipes._datapipes import external
+from cellpipes._datapipes.known_batches import schema_of
+from cellpipes._datapipes.nodes import StageNode, feed_of, flatten
 from cellpipes._engine.stage import Stage
+from cellpipes._feeds.sampler import SamplerFeed
+from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._plan.order import Order
 from cellpipes._runtime.sizes import format_bytes
-from cellpipes._stages.compile import compile_pipe, count_worker_stages, find_device_route
+from cellpipes._stages.compile import compile_pipe, count_worker_stages
+from cellpipes._stages.device_route import find_device_route
 from cellpipes._stages.fused import FusedStage
 from cellpipes._stages.pack import PackStage
 from cellpipes._stages.read import ReadStage
 from cellpipes._stages.readers import CellReader
-from cellpipes._stages.schema import DescribedFeed, Schema
 from cellpipes._stages.transfer import DecodeStage, SendStage
 from cellpipes._values.operations import Operation
 from cellpipes._values.row_pass import plan_pass
 
-_ON_CELLS = "works on cells, before .batch(): write cells.{name}(...).batch(256)."
-MISUSE_HINTS = {
-    **dict.fromkeys(("shuffle", "sample", "subset", "assign", "cache"), _ON_CELLS),
-    "split": "works on cells, before .batch(): write train, test = cells.split(...), and batch each.",
-    **dict.fromkeys(("batch", "batch_from"), "is called once, and this pipe is already batched."),
-    **dict.fromkeys(("fetch", "collect"), "belongs to the cells: write cells.{name}(...)."),
-    "sharding_filter": "is not needed and would lose cells: .loader() shards among workers and ranks.",
-    "pin_memory": "is torchdata's stage, which breaks custom types: write .pin().",
-}
+
+def describe_cells(selection: Selection, order: Order) -> str:
+    lines = [_source(selection), *_order(order), *selection.schema.describe(len(selection))]
+    return "\n  ".join(["Cells", *lines])
 
 
-def describe(source: object, stages: Sequence[Stage], schema: Schema) -> str:
-    feed = source if isinstance(source, DescribedFeed) else None
-    lines = feed.describe() if feed else [type(source).__name__]
-    shared_out = feed is not None or external.is_sharded(source)
-    is_routed = (
-        feed is not None and isinstance(feed.reader, CellReader) and find_device_route(feed.reader, stages)
-    )
-    boundary = 0 if is_routed else count_worker_stages(stages)
-    lines += map(repr, stages[:boundary])
-    if shared_out:
-        lines.append("-- workers, if any, run the above; the training process runs the rest --")
-    lines += map(repr, stages[boundary:])
-    size = feed.batch_size if feed else None
+def describe_batches(pipe: IterDataPipe[Any]) -> str:
+    feed, stages, schema = feed_of(pipe), flatten(pipe)[1], schema_of(pipe)
+    lines, size = _steps(pipe), feed.batch_size
     if schema.matrices:
         amount = "" if size is None else f", about {format_bytes(size * schema.row_bytes())}"
         caveat = "" if schema.is_complete else " (and whatever your functions change)"
@@ -54,6 +45,54 @@ def describe(source: object, stages: Sequence[Stage], schema: Schema) -> str:
     ]:
         lines += ["fused, with one pass over each row for each [...]:", *(f"  {line}" for line in fused)]
     return "\n  ".join(["Batches", *lines])
+
+
+def _steps(pipe: IterDataPipe[Any]) -> list[str]:
+    """Return a line for the source and for each stage, and one that shows where the workers' part ends."""
+    feed, (root, stages) = feed_of(pipe), flatten(pipe)
+    if isinstance(feed, SelectionFeed):
+        lines = [_source(feed.selection), *_batching(feed)]
+    elif upstream := [node for node in external.walk(root) if isinstance(node, StageNode)]:
+        return [*_steps(upstream[0]), type(root).__name__, *map(repr, stages)]
+    else:
+        lines = [type(root).__name__]
+    is_routed = isinstance(feed.reader, CellReader) and find_device_route(feed.reader, stages)
+    boundary = 0 if is_routed else count_worker_stages(stages)
+    divider = ["-- workers, if any, run the above; the training process runs the rest --"]
+    return [
+        *lines,
+        *map(repr, stages[:boundary]),
+        *divider * external.is_sharded(root),
+        *map(repr, stages[boundary:]),
+    ]
+
+
+def _source(selection: Selection) -> str:
+    name = "open" if selection.catalog else repr(selection.reader)
+    part = "" if selection.rows is None else f" of {selection.n_rows:,}"
+    place = f", cached {selection.cached_where}" if selection.cached_where else ""
+    return f"{name}: {len(selection):,}{part} {'cells' if selection.catalog else 'items'}{place}"
+
+
+def _order(order: Order) -> list[str]:
+    if order.kind == "shuffle":
+        return [f"shuffle(seed={order.seed}, block={order.block}, window={order.window})"]
+    if order.kind == "sample":
+        weighted = "" if order.cumulative_weights is None else ", weighted"
+        return [f"sample({order.draws}, seed={order.seed}{weighted})"]
+    return []
+
+
+def _batching(feed: SelectionFeed) -> list[str]:
+    if isinstance(feed, SamplerFeed):
+        return [f"batch_from({type(feed.sampler).__name__})"]
+    assert feed.plan is not None
+    batching = feed.plan.batching
+    options = [str(batching.size)]
+    options += ["drop_last=True"] * batching.drop_last
+    options += [f"min_size={batching.min_size}"] * (batching.min_size > 1)
+    options += [f"by={len(batching.group_names)} groups"] * (batching.groups is not None)
+    return [*_order(feed.plan.order), f"batch({', '.join(options)})"]
 
 
 def _fused(stage: Stage) -> Iterator[str]:

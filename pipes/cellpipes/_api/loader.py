@@ -9,8 +9,8 @@ from torch.utils.data import IterDataPipe
 from cellpipes._api.hints import with_hints
 from cellpipes._api.reading_service import ReadingService
 from cellpipes._datapipes import dataloader_view
-from cellpipes._datapipes.dataloader2 import UncopiedDataLoader2
 from cellpipes._datapipes.session import Session
+from cellpipes._datapipes.torchdata import LoaderBase
 from cellpipes._engine.checkpoint import as_epoch
 from cellpipes._engine.stats import Stats
 from cellpipes._runtime.seeding import resolve_seed
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class Loader(UncopiedDataLoader2):
+class Loader(LoaderBase):
     """A torchdata `DataLoader2` with a length, epochs, ranks and exact resume.
 
     Parameters
@@ -142,9 +142,4 @@ class Loader(UncopiedDataLoader2):
 
     def shutdown(self) -> None:
         """Stop the workers and threads for good. Leaving a `with` block or dropping the loader does this."""
-        session = vars(self).get("datapipe")
-        # DataLoader2 also calls this when a batch fails, after which the loader must stay usable.
-        if session is not None and session.has_failed:
-            session.has_failed = False
-        else:
-            super().shutdown()
+        super().shutdown()

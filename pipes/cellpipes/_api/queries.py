@@ -20,6 +20,16 @@ _NOT_PYTHON = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|@(\w+)|([&|])""")
 _EQUALITIES = (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
 
 
+def callers_variables(query: str) -> dict[str, Any]:
+    """Return the values of the query's `@name`s, as pandas finds them where `Cells.subset` was called."""
+    found = {}
+    for match in _NOT_PYTHON.finditer(query):
+        if name := match[2]:
+            with contextlib.suppress(NameError):  # `evaluate` reports it.
+                found[name] = pd.DataFrame().eval(f"@{name}", engine="python", level=2)
+    return found
+
+
 def evaluate(selection: Selection, query: str, variables: Mapping[str, Any]) -> Array:
     """Return a query's mask, reading only the columns that it names. `variables` serve its `@name`."""
     words = {match[1] or match[2] for match in _WORD.finditer(query)} - {None}

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import IterDataPipe
 
 from cellpipes._api.hints import with_hints
-from cellpipes._datapipes.dataloader2 import DemandDrivenService
 from cellpipes._datapipes.session import Session
+from cellpipes._datapipes.torchdata import ServiceBase
 from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.ranks import Sharding
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class ReadingService(DemandDrivenService):
+class ReadingService(ServiceBase):
     """A `MultiProcessingReadingService` that gives one order for any number of workers, and never hangs.
 
     `Loader` makes one for you, and describes the parameters. It also serves a stock `DataLoader2`.

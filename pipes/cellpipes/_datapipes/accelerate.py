@@ -12,9 +12,11 @@ from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrapper as Wrapper
 
 from cellpipes._datapipes import external
+from cellpipes._datapipes.external_feeds import PipeFeed
+from cellpipes._datapipes.known_batches import DescribedNode
 from cellpipes._engine import ranks
-from cellpipes._engine.feed import EpochSpec, Feed
-from cellpipes._stages.schema import plan_of
+from cellpipes._engine.feed import EpochSpec
+from cellpipes._stages.schema import DescribedFeed
 
 REMEDY = "Iterate pipe.loader() instead, which shards by itself and needs no prepare()."
 _OR_SHARD = f"{REMEDY} Or set dispatch_batches=False, with a batch size of 1."
@@ -89,8 +91,19 @@ def find_prepared_loader(pipe: IterDataPipe[Any], *, is_pulling: bool) -> Prepar
     )
 
 
-def arrange(prepared: PreparedLoader, feed: Feed, spec: EpochSpec) -> tuple[Feed, EpochSpec, int]:
+def arrange(
+    prepared: PreparedLoader, feed: DescribedFeed, spec: EpochSpec
+) -> tuple[DescribedFeed, EpochSpec, int]:
     """Return what to read so that each cell comes once, and how many times to offer each batch."""
+    if isinstance(feed, PipeFeed):
+        sharders = filter(external.is_sharder, external.walk(feed.pipe))
+        has_filter = any(not isinstance(sharder, DescribedNode) for sharder in sharders)
+        if has_filter and prepared.mode == "dispatch" and prepared.world_size > 1:
+            raise ValueError(
+                "accelerate reads on rank 0 alone, so .sharding_filter() would lose the other ranks' "
+                f"items. {REMEDY}"
+            )
+        return feed, spec, 1
     if prepared.is_resuming and "unseeded" in feed.automatic():
         warnings.warn(
             "accelerate skips the batches of an earlier run, but this run drew its own seed. If the two "
@@ -109,13 +122,13 @@ def arrange(prepared: PreparedLoader, feed: Feed, spec: EpochSpec) -> tuple[Feed
         return feed, spec, 1
     feed = _with_one_seed(feed, prepared)
     if prepared.world_size > 1 and prepared.is_direct and prepared.batch_size == 1 and not prepared.drop_last:
-        if plan_of(feed) is None:
+        if feed.plan is None:
             warnings.warn(
                 "accelerate shares the sampler's batches among the ranks. Unless every rank's sampler lists "
                 f"the same ones, in a multiple of {prepared.world_size}, cells are repeated or lost.",
                 stacklevel=1,
             )
-        elif spec.worker_shard[1] > 1 or feed.steps(spec.epoch, 1) % prepared.world_size:
+        elif spec.worker_shard[1] > 1 or feed.steps(EpochSpec(spec.epoch)) % prepared.world_size:
             # Of each `world_size` batches accelerate keeps this rank's, and it would pad the last with
             # repeats. So cut the epoch for the ranks, and put this rank's batch in every place.
             return (
@@ -126,7 +139,7 @@ def arrange(prepared: PreparedLoader, feed: Feed, spec: EpochSpec) -> tuple[Feed
     return feed, spec, 1
 
 
-def _with_one_seed(feed: Feed, prepared: PreparedLoader) -> Feed:
+def _with_one_seed(feed: DescribedFeed, prepared: PreparedLoader) -> DescribedFeed:
     if "seed" not in feed.automatic():
         return feed
     if get_worker_info() is None:
@@ -140,9 +153,9 @@ def _with_one_seed(feed: Feed, prepared: PreparedLoader) -> Feed:
     return feed
 
 
-def _check_dispatch(prepared: PreparedLoader, feed: Feed, spec: EpochSpec) -> None:
+def _check_dispatch(prepared: PreparedLoader, feed: DescribedFeed, spec: EpochSpec) -> None:
     """accelerate joins a step's batches and cuts them into equal parts, with no regard for what is left."""
-    plan = plan_of(feed)
+    plan = feed.plan
     if plan is None or plan.batching.groups is not None:
         raise ValueError(
             "accelerate joins batches on rank 0 and cuts them anew, which would mix those of "
@@ -156,7 +169,7 @@ def _check_dispatch(prepared: PreparedLoader, feed: Feed, spec: EpochSpec) -> No
             f"that are left over from these batches. {_OR_SHARD}"
         )
     # With a batch size, the collate function decides whether accelerate counts cells or batches.
-    counts = (cells,) if prepared.batch_size is None else (cells, feed.steps(spec.epoch, 1))
+    counts = (cells,) if prepared.batch_size is None else (cells, feed.steps(EpochSpec(spec.epoch)))
     if not prepared.drop_last and any(count % prepared.world_size for count in counts):
         warnings.warn(
             f"This epoch does not divide evenly among {prepared.world_size} ranks, so accelerate may fill "

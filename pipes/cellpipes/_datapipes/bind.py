@@ -1,71 +1,76 @@
-"""Preparing a graph of datapipes for a loader: each part that we can run gets an engine."""
+"""Prepare a graph of datapipes for a loader: each part that we can run gets an engine."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import IterDataPipe
+from torch.utils.data.datapipes.iter import ShardingFilter
 
 from cellpipes._datapipes import external
-from cellpipes._datapipes.dataloader2 import is_dispatcher
-from cellpipes._datapipes.external_feeds import ShardedPipeFeed
-from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
+from cellpipes._datapipes.external_feeds import PipeFeed, ShardedPipeFeed
+from cellpipes._datapipes.known_batches import DescribedNode
+from cellpipes._datapipes.nodes import SourceNode, feed_of, flatten
 from cellpipes._datapipes.outer_loader import NEXT_PASS
+from cellpipes._datapipes.torchdata import is_dispatcher
 from cellpipes._engine.engine import Engine, ExecutionOptions
-from cellpipes._engine.feed import EpochSpec, Feed
-from cellpipes._engine.prefetch import Items
+from cellpipes._engine.feed import EpochSpec
+from cellpipes._engine.prefetch import InFlights
+from cellpipes._engine.stage import InFlight, Stage
 from cellpipes._engine.stats import StatsRecorder
 from cellpipes._stages.compile import compile_pipe
+from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
 
 
-class EngineNode(IterDataPipe[Any]):
-    """Stands in the graph for the nodes that an engine runs."""
+class EngineNode(DescribedNode):
+    """Stands in a loader's graph for the nodes that one engine runs."""
 
-    def __init__(self, engine: Engine, recorder: StatsRecorder) -> None:
-        self.engine = engine
-        # What iterating gives next, and what `len` counts.
+    def __init__(
+        self, feed: DescribedFeed, stages: Sequence[Stage], options: ExecutionOptions, recorder: StatsRecorder
+    ) -> None:
+        has_workers = options.workers > 0 and feed.can_use_workers
+        self.engine = Engine(feed, functools.partial(compile_pipe, feed, stages, has_workers), options)
+        self.stages = stages
+        # What iterating yields next, and what `len` counts.
         self.spec = self.spec_for_len = EpochSpec(0)
         self.gave_last = False
-        self._recorder = recorder
-        self._items: Items | None = None
+        self._input_schema, self._recorder = feed.schema, recorder
+        self._running: InFlights | None = None
         # As an attribute, a datapipe that runs in this process stays part of the graph.
-        self._source = None if isinstance(engine.origin, Feed | ShardedPipeFeed) else engine.origin
+        self._source = feed.pipe if type(feed) is PipeFeed else None
 
     def __iter__(self) -> Iterator[Any]:
         return self.batches()
+
+    def __len__(self) -> int:
+        return self.engine.feed.steps(self.spec_for_len)
 
     def batches(self) -> Iterator[Any]:
         """Do as `iter`, without the checks that torch wraps around each step of a datapipe."""
         self.abandon()
         spec, self.spec = self.spec, self.spec._replace(epoch=self.spec.epoch + NEXT_PASS)
-        if isinstance(self.engine.origin, ShardedPipeFeed):
-            self.engine.origin.prepare(spec)
-        self._items = self.engine.run(spec, expect_more=True)
+        self._running = self.engine.run(spec, expect_more=True)
         self._recorder.expect(self.engine.compiled.names)
-        return map(self._deliver, self._items)
-
-    def __len__(self) -> int:
-        origin, spec = self.engine.origin, self.spec_for_len
-        if isinstance(origin, Feed):
-            return origin.steps(spec.epoch, spec.world_size)
-        if isinstance(origin, ShardedPipeFeed):
-            return origin.length(spec, max(1, self.engine.options.workers))
-        return len(origin)  # type: ignore[arg-type]
-
-    def _deliver(self, item: Any) -> Any:
-        self._recorder.add_work(item)
-        self.gave_last = item.step.is_last
-        return item.value
+        return map(self._deliver, self._running)
 
     def abandon(self) -> None:
         """Drop the batches that are under way."""
-        items, self._items = self._items, None
-        if items is not None and not items.gi_running:  # type: ignore[attr-defined]
-            items.close()
+        running, self._running = self._running, None
+        if running is not None and not running.gi_running:  # type: ignore[attr-defined]
+            running.close()
+
+    def _deliver(self, batch: InFlight) -> Any:
+        self._recorder.add_work(batch)
+        self.gave_last = batch.info.is_last
+        return batch.value
+
+    def _schema(self) -> Schema:
+        return schemas_along(self._input_schema, self.stages)[-1]
 
 
 def bind(pipe: IterDataPipe[Any], options: ExecutionOptions, recorder: StatsRecorder) -> IterDataPipe[Any]:
-    """Give a copy of the graph in which outlets replace our chains and other people's sharded branches."""
+    """Return a copy of the graph in which engines replace our nodes and third-party sharded branches."""
     graph = external.copy_graph(pipe)
     for node in external.walk(graph):
         if external.is_sharder(node) and any(map(external.is_sharder, list(external.walk(node))[1:])):
@@ -74,44 +79,42 @@ def bind(pipe: IterDataPipe[Any], options: ExecutionOptions, recorder: StatsReco
                 "a cellpipes source shards itself."
             )
     readers = _count_readers(graph)
-    bound: dict[int, tuple[Any, Any]] = {}
+    # By id: a node, which is held so that its id is not reused, and its replacement.
+    bound: dict[int, tuple[IterDataPipe[Any], IterDataPipe[Any]]] = {}
 
-    def replace(node: Any) -> Any:
+    def replace(node: IterDataPipe[Any]) -> IterDataPipe[Any]:
         if id(node) not in bound:
             bound[id(node)] = (node, convert(node))
         return bound[id(node)][1]
 
-    def convert(node: Any) -> Any:
+    def convert(node: IterDataPipe[Any]) -> IterDataPipe[Any]:
         root, stages = flatten(node)
         if isinstance(root, SourceNode):
-            return EngineNode(Engine(root.feed.value, stages, options, compile_pipe), recorder)
+            return EngineNode(feed_of(root), stages, options, recorder)
         if _suits_workers(root) and _stands_alone(root, readers):
-            return EngineNode(Engine(ShardedPipeFeed(root), stages, options, compile_pipe), recorder)
+            return EngineNode(ShardedPipeFeed(root, options.workers), stages, options, recorder)
         if root is not node:
-            return EngineNode(Engine(replace(root), stages, options, compile_pipe), recorder)
+            return EngineNode(feed_of(replace(root)), stages, options, recorder) if stages else replace(root)
         if not is_dispatcher(node):
             external.replace_sources(node, replace)
             return node
-        return replace(node.source_datapipe).sharding_filter()
+        return ShardingFilter(replace(node.source_datapipe))
 
-    result: IterDataPipe[Any] = replace(graph)
-    return result
+    return replace(graph)
 
 
-def _count_readers(pipe: Any) -> Counter[int]:
+def _count_readers(pipe: IterDataPipe[Any]) -> Counter[int]:
     return Counter(id(source) for node in external.walk(pipe) for source in external.sources(node))
 
 
-def _stands_alone(branch: Any, readers: Counter[int]) -> bool:
+def _stands_alone(branch: IterDataPipe[Any], readers: Counter[int]) -> bool:
     """Tell whether nothing else reads from `branch`, as the other half of a `fork` or `demux` would."""
     inside = _count_readers(branch)
     return readers[id(branch)] <= 1 and all(readers[node] == count for node, count in inside.items())
 
 
-def _suits_workers(pipe: Any) -> bool:
+def _suits_workers(pipe: IterDataPipe[Any]) -> bool:
     return external.is_sharded(pipe) and all(
-        external.is_replicable(node)
-        and not isinstance(node, StageNode | SourceNode | EngineNode)
-        and not is_dispatcher(node)
+        external.is_replicable(node) and not isinstance(node, DescribedNode) and not is_dispatcher(node)
         for node in external.walk(pipe)
     )

@@ -4,23 +4,19 @@ from collections.abc import Iterator, Mapping
 from multiprocessing import context
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from cellpipes._datapipes import accelerate
 from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
 from cellpipes._datapipes.opaque import Opaque
-from cellpipes._datapipes.outer_loader import run_alone, stages_here
+from cellpipes._datapipes.outer_loader import own_worker_shard, run_alone
 from cellpipes._datapipes.shared_epoch import SharedEpoch
 from cellpipes._engine import ranks
 from cellpipes._engine.checkpoint import Position, as_epoch, check_state, identity_of, write_state
-from cellpipes._engine.feed import EpochSpec, Feed
+from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import InFlight
 from cellpipes._plan.epoch import EpochSegment
-
-
-def _worker_shard() -> tuple[int, int]:
-    worker = get_worker_info()
-    return (0, 1) if worker is None else (worker.id, worker.num_workers)
+from cellpipes._stages.schema import DescribedFeed
 
 
 class PipeDataset(IterableDataset[Any]):
@@ -31,7 +27,7 @@ class PipeDataset(IterableDataset[Any]):
 
     def __init__(self, pipe: StageNode, sharding: ranks.Sharding) -> None:
         root, stages = flatten(pipe)
-        if not isinstance(root, SourceNode) or not root.feed.value.is_resumable:
+        if not isinstance(root, SourceNode) or root.feed.value.plan is None:
             raise TypeError(
                 "This pipe has no position to save, because a sampler or a datapipe from outside cellpipes "
                 "decides its batches. Use .batch() and cellpipes' own stages, or pass the pipe itself."
@@ -54,7 +50,7 @@ class PipeDataset(IterableDataset[Any]):
         return vars(self) | known
 
     def __len__(self) -> int:
-        return self._own_feed().steps(self._run.upcoming(), self._ranks().world_size)
+        return self._own_feed().steps(EpochSpec(self._run.upcoming(), world_size=self._ranks().world_size))
 
     def __iter__(self) -> Iterator[Any]:
         own, feed = self._ranks(), self._own_feed()
@@ -71,8 +67,8 @@ class PipeDataset(IterableDataset[Any]):
         loaded, self._is_loaded = self._position if self._is_loaded else None, False
         epoch = self._run.begin(None if loaded is None else loaded.epoch)
         self._position = loaded or Position(epoch)
-        spec = self._position.spec(own.rank, own.world_size, 0)._replace(worker_shard=_worker_shard())
-        return self._values(run_alone(feed, stages_here(feed, self._stages.value), spec), spec)
+        spec = self._position.spec(own.rank, own.world_size, 0)._replace(worker_shard=own_worker_shard())
+        return self._values(run_alone(feed, self._stages.value, spec), spec)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, for the workers too. A loaded position in that epoch is kept."""
@@ -90,18 +86,18 @@ class PipeDataset(IterableDataset[Any]):
         self._position, self._run.settings = check_state(state_dict, self._feed.value, self._identity())
         self._is_loaded = True
 
-    def _values(self, items: Iterator[InFlight], spec: EpochSpec) -> Iterator[Any]:
-        for item in items:
-            self._position = Position(spec.epoch, (EpochSegment(spec.world_size, item.step.key[4] + 1),))
-            yield item.value
+    def _values(self, batches: Iterator[InFlight], spec: EpochSpec) -> Iterator[Any]:
+        for batch in batches:
+            self._position = Position(spec.epoch, (EpochSegment(spec.world_size, batch.info.key.step + 1),))
+            yield batch.value
 
     def _ranks(self) -> ranks.Ranks:
         return self._sharding.ranks()
 
-    def _own_feed(self) -> Feed:
+    def _own_feed(self) -> DescribedFeed:
         return self._feed.value.with_settings(self._run.settings)
 
     def _identity(self) -> dict[str, Any]:
         # A worker's position covers its own steps alone, so it cannot be shared out anew.
-        layout = {"ranks": self._ranks().world_size, "worker": "{} of {}".format(*_worker_shard())}
+        layout = {"ranks": self._ranks().world_size, "worker": "{} of {}".format(*own_worker_shard())}
         return identity_of(self._feed.value, self._stages.value) | layout

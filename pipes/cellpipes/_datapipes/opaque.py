@@ -1,9 +1,8 @@
-"""Hide a datapipe's data from the graph walks and copies of third-party loaders."""
+"""Hide a datapipe's data and functions from the graph walks and copies of third-party loaders."""
 
+import contextvars
 import pickle
-import sys
-import uuid
-import weakref
+from collections.abc import Callable
 from multiprocessing import context
 from typing import Any, Generic, TypeVar
 
@@ -12,41 +11,52 @@ import cloudpickle
 from cellpipes._runtime.shared_pickle import ReceivedPickle, SharedPickle
 
 T = TypeVar("T")
-_by_token: "weakref.WeakValueDictionary[str, Opaque[Any]]" = weakref.WeakValueDictionary()
+
+# While `copy_sharing_data` runs: the values that its pickle refers to by their place in this list.
+_shared_by_copy: contextvars.ContextVar[list["Opaque[Any]"]] = contextvars.ContextVar("shared_by_copy")
 
 
 class Opaque(Generic[T]):
-    """Holds a datapipe's data or functions, out of reach of the graph walks and copies of other loaders."""
+    """Holds a value that copies share. It pickles lambdas too, and reaches spawned workers in shared memory.
 
-    def __init__(self, value: T, *, changes: bool = True) -> None:
+    Without `changes`, all spawned workers of all epochs map the same copy.
+    """
+
+    def __init__(self, value: T, changes: bool = True) -> None:
         self.value = value
         self._changes = changes
-        self._shared: SharedPickle | None = None
-        self._token = uuid.uuid4().hex
-        _by_token[self._token] = self
+        self._for_spawning: SharedPickle | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Opaque[T]":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # DataLoader2 copies graphs by pickling and at once unpickling them; only the caller tells us so.
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == "clone" and caller.f_globals["__name__"].startswith("torchdata."):
-            return _find, (self._token,)
+        if (shared := _shared_by_copy.get(None)) is not None:
+            shared.append(self)
+            return _find_shared, (len(shared) - 1,)
         if context.get_spawning_popen() is None:
             return _load, (cloudpickle.dumps(self.value), self._changes)
-        if self._shared is None or self._changes:
-            self._shared = SharedPickle(self.value)
-        return _load_shared, (self._shared, self._changes)
+        if self._for_spawning is None or self._changes:
+            self._for_spawning = SharedPickle(self.value)
+        return _load_spawned, (self._for_spawning, self._changes)
 
 
-def _find(token: str) -> Opaque[Any]:
-    return _by_token[token]
+def copy_sharing_data(pickle_and_unpickle: Callable[[T], T], graph: T) -> T:
+    """Return a copy that holds the same `Opaque` values as `graph`."""
+    token = _shared_by_copy.set([])
+    try:
+        return pickle_and_unpickle(graph)
+    finally:
+        _shared_by_copy.reset(token)
+
+
+def _find_shared(place: int) -> Opaque[Any]:
+    return _shared_by_copy.get()[place]
 
 
 def _load(payload: bytes, changes: bool) -> Opaque[Any]:
-    return Opaque(pickle.loads(payload), changes=changes)
+    return Opaque(pickle.loads(payload), changes)
 
 
-def _load_shared(arrived: ReceivedPickle, changes: bool) -> Opaque[Any]:
-    return Opaque(arrived.load()[0], changes=changes)
+def _load_spawned(received: ReceivedPickle, changes: bool) -> Opaque[Any]:
+    return Opaque(received.load()[0], changes)

@@ -1,8 +1,7 @@
-"""How our datapipes run with no `Loader`: directly, or in other people's loaders."""
+"""Run our datapipes with no `Loader`: directly, or in an outer loader of torch, torchdata or accelerate."""
 
 import copy
 import functools
-import operator
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -11,20 +10,21 @@ from typing import Any
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from cellpipes._datapipes import accelerate, external
+from cellpipes._datapipes import accelerate
+from cellpipes._datapipes.external_feeds import PipeFeed
 from cellpipes._engine.engine import Engine, ExecutionOptions
-from cellpipes._engine.feed import EpochSpec, Feed
+from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import InFlight, Stage
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.compile import compile_pipe
-from cellpipes._stages.schema import is_shuffled
+from cellpipes._stages.schema import DescribedFeed
 
 # Added to the epoch for each further pass within it, as under `.cycle()`.
 NEXT_PASS = 1 << 32
 
 
 class OuterLoaderState:
-    """One pipe's count of epochs, and what its hosts have told it."""
+    """One pipe's count of epochs, and what outer loaders have told it."""
 
     def __init__(self) -> None:
         self.seed = self._seedings = self._passes = 0
@@ -57,41 +57,30 @@ class OuterLoaderState:
             self._has_run_in_worker = True
             if self._first_epoch is not None:  # torch seeds a pipe twice each time that it starts workers.
                 self._seedings = (self._seedings + 1) // 2
-        # Hosts seed every worker's copy once an epoch, whether or not that copy then gets to iterate.
+        # DataLoader and DataLoader2 call set_seed() once per epoch on every worker's copy, even one that is
+        # never iterated, so counting those calls gives the epoch.
         count = self._seedings - 1 + self._passes * NEXT_PASS if self._seedings else self._passes
         self._passes += 1
         return (self._first_epoch or 0) + count
 
-    def values(
+    def batches(
         self,
         pipe: IterDataPipe[Any],
-        origin: Any,
+        feed: DescribedFeed,
         stages: Sequence[Stage],
         spec: EpochSpec,
-        sharded_by: Collection[int] = (),
+        sharded_by: Collection[int],
     ) -> Iterator[Any]:
         """Yield an epoch. accelerate is asked at the first batch, since it may call `iter` long before."""
         prepared, copies = self._find_accelerate(pipe), 1
         if prepared is not None:
             spec = self._spec_for(prepared, spec)
-        if not isinstance(origin, Feed):
-            if (
-                prepared
-                and prepared.mode == "dispatch"
-                and prepared.world_size > 1
-                and external.is_sharded(origin)
-            ):
-                raise ValueError(
-                    "accelerate reads on rank 0 alone, so .sharding_filter() would lose the other ranks' "
-                    f"items. {accelerate.REMEDY}"
-                )
-        elif prepared is not None:
-            origin, spec, copies = accelerate.arrange(prepared, origin, spec)
-        else:
-            origin = self._feed_for_torch(origin, spec, sharded_by)
-        for item in run_alone(origin, stages, spec):
+            feed, spec, copies = accelerate.arrange(prepared, feed, spec)
+        elif not isinstance(feed, PipeFeed):
+            feed = self._feed_for_torch(feed, spec, sharded_by)
+        for batch in run_alone(feed, stages, spec):
             for _ in range(copies):
-                yield item.value
+                yield batch.value
 
     def _find_accelerate(self, pipe: IterDataPipe[Any]) -> accelerate.PreparedLoader | None:
         """Return the prepared loader that is iterating the pipe, if one is."""
@@ -117,9 +106,11 @@ class OuterLoaderState:
             spec = spec._replace(
                 epoch=prepared.epoch + passes * (1 if worker else NEXT_PASS * (not prepared.is_direct))
             )
-        return spec._replace(worker_shard=(worker.id, worker.num_workers) if worker else (0, 1))
+        return spec._replace(worker_shard=own_worker_shard())
 
-    def _feed_for_torch(self, feed: Feed, spec: EpochSpec, sharded_by: Collection[int]) -> Feed:
+    def _feed_for_torch(
+        self, feed: DescribedFeed, spec: EpochSpec, sharded_by: Collection[int]
+    ) -> DescribedFeed:
         worker = get_worker_info()
         workers = worker.num_workers if worker else 1
         if (
@@ -137,7 +128,7 @@ class OuterLoaderState:
             return feed
         may_be_resumed = sharded_by and "torchdata.stateful_dataloader" in sys.modules
         is_unrepeatable = self._first_epoch is None or "unseeded" in feed.automatic()
-        if may_be_resumed and is_unrepeatable and is_shuffled(feed) and spec.worker_shard[0] == 0:
+        if may_be_resumed and is_unrepeatable and feed.is_shuffled and spec.worker_shard[0] == 0:
             warnings.warn(
                 "If this pipe is in a StatefulDataLoader, that cannot save its epoch or seed, because torch "
                 "hides a datapipe's methods. A resumed run would repeat and skip cells. Pass it "
@@ -148,29 +139,29 @@ class OuterLoaderState:
         return feed.with_settings({"seed": self.seed}) if spec.worker_shard[1] > workers else feed
 
 
-def stages_here(origin: object, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
-    """Return the stages as they must run in this process, which may be a worker of torch's."""
-    if get_worker_info() is None:
-        return stages
-    if isinstance(origin, Feed):
-        origin.reader.in_torch_worker()
-    return functools.reduce(operator.add, (stage.in_torch_worker() for stage in stages), ())
+def own_worker_shard() -> tuple[int, int]:
+    """Return this process's number among the workers of torch's DataLoader, and their count."""
+    worker = get_worker_info()
+    return (0, 1) if worker is None else (worker.id, worker.num_workers)
 
 
 def run_alone(
-    origin: Any,
+    feed: DescribedFeed,
     stages: Sequence[Stage],
     spec: EpochSpec,
     is_finalizing: Callable[[], bool] = sys.is_finalizing,
 ) -> Iterator[InFlight]:
-    """Run one epoch with no loader. `is_finalizing` is bound early, since it must outlast the modules."""
-    engine = Engine(
-        origin, stages, ExecutionOptions(threads=1 if spec.worker_shard[1] > 1 else None), compile_pipe
-    )
-    items = engine.run(spec)
+    """Run one epoch with no `Loader`. `is_finalizing` is bound early, since it must outlast the modules."""
+    if get_worker_info() is not None:
+        if feed.reader is not None:
+            feed.reader.in_torch_worker()
+        stages = [replacement for stage in stages for replacement in stage.in_torch_worker()]
+    options = ExecutionOptions(threads=1 if spec.worker_shard[1] > 1 else None)
+    engine = Engine(feed, functools.partial(compile_pipe, feed, stages, False), options)
+    batches = engine.run(spec)
     try:
-        yield from iterate_on_cpu(items)
+        yield from iterate_on_cpu(batches)
     finally:
         if not is_finalizing():
-            items.close()
+            batches.close()
             engine.stop()

@@ -1,6 +1,5 @@
 """One loader's graph over its whole life: epochs, ranks, checkpoints and the end."""
 
-import contextlib
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,18 +7,18 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from cellpipes._datapipes import bind, external
-from cellpipes._datapipes.external_feeds import ShardedPipeFeed
+from cellpipes._datapipes import external
+from cellpipes._datapipes.bind import EngineNode, bind
+from cellpipes._datapipes.external_feeds import PipeFeed, ShardedPipeFeed
 from cellpipes._engine import ranks
 from cellpipes._engine.checkpoint import Position, check_state, identity_of, write_state
 from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.epochs import EpochCounter
 from cellpipes._engine.feed import EpochSpec, Feed
 from cellpipes._engine.stats import StatsRecorder
-from cellpipes._plan.epoch import EpochSegment
+from cellpipes._plan.epoch import EpochSegment, Plan
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.seeding import cpu_by_default
-from cellpipes._stages.schema import is_shuffled, plan_of
 
 
 class Session(IterDataPipe[Any]):
@@ -35,32 +34,38 @@ class Session(IterDataPipe[Any]):
         self._is_seeded = False
         self._next_seed: int | None = None
         self._iteration = 0
-        self._graph = bind.bind(pipe, options, self.recorder)
-        self._engine_nodes = [
-            node for node in external.walk(self._graph) if isinstance(node, bind.EngineNode)
-        ]
+        self._graph = bind(pipe, options, self.recorder)
+        self._engine_nodes = [node for node in external.walk(self._graph) if isinstance(node, EngineNode)]
 
     @property
     def needs_seed(self) -> bool:
-        """Tell whether any part of the graph is not one of our feeds, which bring their own seeds."""
-        return self._feed_of(self._graph) is None
+        """Whether a third-party source or random stage is there. Our feeds bring their own seeds."""
+        sources = (node for node in external.walk(self._graph) if not external.sources(node))
+        return self._has_random_stage or any(
+            not isinstance(node, EngineNode) or isinstance(node.engine.feed, PipeFeed) for node in sources
+        )
 
     @property
     def is_shuffled(self) -> bool:
-        """Tell whether the epochs may differ in order."""
-        return any(map(is_shuffled, self._feeds())) or any(map(external.is_random, self._external_nodes()))
+        """Whether the epochs may differ in order."""
+        return self._has_random_stage or any(feed.is_shuffled for feed in self._feeds())
 
     @property
     def has_drawn_seed(self) -> bool:
-        """Tell whether the order rests on a draw from torch's global generator."""
-        return not self._is_seeded and (
-            any("unseeded" in feed.automatic() for feed in self._feeds())
-            or any(map(external.is_random, self._external_nodes()))
-        )
+        """Whether the order rests on a draw from torch's global generator."""
+        return not self._is_seeded and (self._has_random_stage or self._has_unseeded_feed)
+
+    @property
+    def _has_random_stage(self) -> bool:
+        return any(map(external.is_random, self._all_nodes()))
+
+    @property
+    def _has_unseeded_feed(self) -> bool:
+        return any("unseeded" in feed.automatic() for feed in self._feeds())
 
     def steps_left(self) -> int | None:
         """Return this rank's remaining steps, if the epoch was begun on another number of ranks."""
-        own, plan = self._ranks(), plan_of(self._feed_of(self._graph))
+        own, plan = self._ranks(), self._plan()
         spec = self.epochs.position.spec(own.rank, own.world_size, 0)
         if plan is None or not spec.done_segments:
             return None
@@ -78,8 +83,8 @@ class Session(IterDataPipe[Any]):
     def __len__(self) -> int:
         own = self._ranks()
         external.shard(self._graph, own.rank, own.world_size)
-        for engine_node in self._engine_nodes:
-            engine_node.spec_for_len = EpochSpec(self.epochs.current, own.rank, own.world_size)
+        for node in self._engine_nodes:
+            node.spec_for_len = EpochSpec(self.epochs.current, own.rank, own.world_size)
         try:
             return len(self._graph)
         except NotImplementedError as error:  # `list(loader)` asks too, and forgives only a TypeError.
@@ -94,17 +99,17 @@ class Session(IterDataPipe[Any]):
         self.epochs.on_iter()
         if not own.communicates and not self.epochs.position.segments:
             for feed in self._feeds():
-                with contextlib.suppress(TypeError):
-                    feed.steps(self.epochs.position.epoch, own.world_size)  # Raises if no cut is possible.
-        for engine_node in self._engine_nodes:
-            engine_node.engine.start_workers()
+                if feed.plan is not None:
+                    feed.plan.steps(self.epochs.position.epoch, own.world_size)  # Raises if no cut fits.
+        for node in self._engine_nodes:
+            node.engine.start_workers()
         return self._batches(self._iteration, own)
 
     def stop(self) -> None:
         """End the running epoch, and free all threads, workers, buffers and files."""
         self._abandon()
-        for engine_node in self._engine_nodes:
-            engine_node.engine.stop()
+        for node in self._engine_nodes:
+            node.engine.stop()
 
     def state_dict(self) -> dict[str, Any]:
         feed = self._resumable_feed()
@@ -134,7 +139,7 @@ class Session(IterDataPipe[Any]):
                     self._adopt([{"sampler_seed": shared}] * len(self._engine_nodes))
                 spec = self._set_epoch_spec(start, own)
                 external.seed(self._graph, (spec.seed, spec.epoch), own.rank)
-                last = self._graph if isinstance(self._graph, bind.EngineNode) else None
+                last = self._graph if isinstance(self._graph, EngineNode) else None
                 values = iter(() if start.finished else self._graph if last is None else last.batches())
         except BaseException as error:
             self._fail(error)
@@ -183,56 +188,52 @@ class Session(IterDataPipe[Any]):
 
     def _abandon(self) -> None:
         self._iteration += 1
-        for engine_node in self._engine_nodes:
-            engine_node.abandon()
+        for node in self._engine_nodes:
+            node.abandon()
 
     def _ranks(self) -> ranks.Ranks:
         return self._sharding.ranks()
 
     def _set_epoch_spec(self, position: Position, own: ranks.Ranks) -> EpochSpec:
-        spec = position.spec(own.rank, own.world_size, self.seed or 0)
+        seed = self.seed or 0
+        if not (self._is_seeded or self.needs_seed):  # So a `map` after `header` follows `shuffle`'s seed.
+            seed = next((own["seed"] for own in self._settings() if "seed" in own), seed)
+        spec = position.spec(own.rank, own.world_size, seed)
         external.shard(self._graph, own.rank, own.world_size)
-        for engine_node in self._engine_nodes:
-            engine_node.spec = spec
+        for node in self._engine_nodes:
+            node.spec = spec
         return spec
 
-    @staticmethod
-    def _feed_of(node: object) -> Feed | None:
-        origin = node.engine.origin if isinstance(node, bind.EngineNode) else None
-        return origin if isinstance(origin, Feed) else None
+    def _plan(self) -> Plan | None:
+        """Return what fixes the loader's batches, unless a sampler or a third-party datapipe has a say."""
+        return self._graph.engine.feed.plan if isinstance(self._graph, EngineNode) else None
 
     def _feeds(self) -> list[Feed]:
-        return list(filter(None, map(self._feed_of, self._engine_nodes)))
+        return [node.engine.feed for node in self._engine_nodes]
 
-    def _external_nodes(self) -> list[Any]:
-        streams = [
-            o.engine.origin.pipe for o in self._engine_nodes if isinstance(o.engine.origin, ShardedPipeFeed)
-        ]
-        return [node for pipe in (self._graph, *streams) for node in external.walk(pipe)]
+    def _all_nodes(self) -> list[external.Pipe]:
+        """Return the graph's nodes, and those of the branches that workers iterate."""
+        branches = [feed.pipe for feed in self._feeds() if isinstance(feed, ShardedPipeFeed)]
+        return [node for pipe in (self._graph, *branches) for node in external.walk(pipe)]
 
     def _resumable_feed(self) -> Feed:
-        feed = self._feed_of(self._graph)
-        if feed is None or not feed.is_resumable:
+        if self._plan() is None:
             raise TypeError(
                 "This loader cannot save or load a position, because a sampler or a datapipe from outside "
                 "cellpipes decides its batches. Use .batch() and cellpipes' own stages, or call set_epoch() "
                 "to resume at an epoch's start."
             )
-        return feed
+        return self._feeds()[0]
 
-    def _identity(self, engine_node: bind.EngineNode) -> dict[str, Any]:
-        return identity_of(self._feed_of(engine_node), engine_node.engine.stages)
+    def _identity(self, node: EngineNode) -> dict[str, Any]:
+        return identity_of(node.engine.feed, node.stages)
 
     def _adopt(self, settings: list[dict[str, int]]) -> None:
-        for engine_node, chosen in zip(self._engine_nodes, settings, strict=True):
-            if feed := self._feed_of(engine_node):
-                engine_node.engine.origin = feed.with_settings(chosen)
+        for node, chosen in zip(self._engine_nodes, settings, strict=True):
+            node.engine.feed = node.engine.feed.with_settings(chosen)
 
     def _settings(self) -> list[dict[str, int]]:
-        return [
-            feed.settings() if (feed := self._feed_of(engine_node)) else {}
-            for engine_node in self._engine_nodes
-        ]
+        return [feed.settings() for feed in self._feeds()]
 
     def _agree(self, position: Position, peers: tuple[int, ...]) -> None:
         """Take the first rank's draws, and check that all else is the same on every rank."""
@@ -243,25 +244,21 @@ class Session(IterDataPipe[Any]):
             "epoch": position.epoch,
             "steps taken": [*map(list, position.segments)],
         }
-        for number, (engine_node, chosen) in enumerate(
-            zip(self._engine_nodes, self._settings(), strict=True)
-        ):
+        for number, (node, chosen) in enumerate(zip(self._engine_nodes, self._settings(), strict=True)):
             prefix = f"source {number}: " if number else ""
-            description |= {
-                prefix + key: value for key, value in {**self._identity(engine_node), **chosen}.items()
-            }
+            description |= {prefix + key: value for key, value in {**self._identity(node), **chosen}.items()}
         ranks.require_agreement(description, peers)
 
     def _require_seed(self, own: ranks.Ranks) -> None:
         if self._is_seeded:
             return
-        nodes = self._external_nodes()
+        nodes = self._all_nodes()
         if not own.has_replicas:  # Only the shuffles that come before the sharding must agree.
             nodes = [
                 node for sharder in filter(external.is_sharder, nodes) for node in external.walk(sharder)
             ]
         if (
-            any("unseeded" in feed.automatic() for feed in self._feeds())
+            self._has_unseeded_feed
             or any(map(external.is_random, nodes))
             or (own.has_replicas and self.needs_seed)
         ):

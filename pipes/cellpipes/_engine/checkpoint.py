@@ -39,10 +39,10 @@ def as_epoch(epoch: int) -> int:
     return operator.index(epoch)
 
 
-def identity_of(feed: Feed | None, stages: Sequence[Stage]) -> dict[str, Any]:
+def identity_of(feed: Feed, stages: Sequence[Stage]) -> dict[str, Any]:
     """Return what ranks and checkpoints must agree on, apart from the settings."""
     options = [identity for stage in stages if (identity := stage.identity())]
-    return condense({**(feed.identity() if feed else {}), "transforms": abridge(" ".join(options))})
+    return condense({**feed.identity(), "transforms": abridge(" ".join(options))})
 
 
 def condense(identity: dict[str, Any]) -> dict[str, Any]:

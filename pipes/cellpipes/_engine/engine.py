@@ -1,39 +1,28 @@
-"""Running one compiled chain of stages, on threads and perhaps workers."""
+"""Run one feed and its compiled stages, on threads and perhaps workers."""
 
 import functools
-import itertools
 import os
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from cellpipes._datapipes import external_feeds
 from cellpipes._engine.feed import EpochSpec, Executor, Feed
-from cellpipes._engine.prefetch import Items, Jobs, Prefetcher, as_jobs, one_by_one
-from cellpipes._engine.stage import (
-    BatchInfo,
-    Compiled,
-    Future,
-    InFlight,
-    Job,
-    JobContext,
-    Stage,
-    run_job,
-    run_stages,
-)
+from cellpipes._engine.prefetch import InFlights, Jobs, Prefetcher, as_jobs, map_inline
+from cellpipes._engine.stage import Future, Job, JobContext, Stage, device_index_of, run_batch, run_job
 from cellpipes._engine.workers.pool import WorkerPool
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.machine import usable_cpus
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._runtime.threads import ThreadPool
+from cellpipes._types import Allocate
 
-_LOOKAHEAD_BYTES = 1 << 30
+# Jobs that are under way hold at most this much, unless one alone is larger.
+_PREFETCH_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
 class ExecutionOptions:
-    """Who does the work."""
+    """The options of `Loader` that change where batches are made, and never what they hold."""
 
     workers: int = 0
     threads: int | None = None
@@ -41,187 +30,155 @@ class ExecutionOptions:
     timeout: float | None = None
 
 
+class Run(NamedTuple):
+    """Consecutive stages that run in one place. "inline" is the iterating thread, when a batch is due."""
+
+    place: Literal["workers", "threads", "inline", "device"]
+    stages: tuple[Stage, ...]
+
+
+class Compiled(NamedTuple):
+    """A pipe as an engine runs it. Only the first run may be on workers."""
+
+    runs: list[Run]
+    # The keys of `stats().stage_seconds`.
+    names: list[str]
+    batches_per_job: int = 1
+    # The most host memory that a job takes. If that is not known, two jobs run at a time.
+    job_bytes: int | None = None
+
+
+@dataclass
 class _ThreadExecutor:
-    def __init__(self, threads: ThreadPool, job_context: JobContext, buffers: BufferPool, depth: int) -> None:
-        self.depth = depth
-        self.allocate = buffers.allocate
-        self._threads, self._job_context = threads, job_context
+    threads: ThreadPool
+    context: JobContext
+    allocate: Allocate
+    depth: int
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
-        return self._threads.submit(function, self._job_context, *arguments)
+        return self.threads.submit(function, self.context, *arguments)
 
 
-class _HeadStart(NamedTuple):
-    """The first reads of the epoch that is expected next, and all that they depend on."""
+class _EarlyReads(NamedTuple):
+    """The first reads of the epoch that is expected next."""
 
+    # All that they depend on: the feed, the epoch and the accelerator.
     key: tuple[Feed, EpochSpec, int | None]
     reads: Prefetcher
 
 
 class Engine:
-    """Owns a chain's threads, workers and buffers. They start with its first epoch and last until `stop`.
+    """Owns a pipe's threads, workers and buffers. They start with its first epoch and last until `stop`.
 
-    `origin` is one of our feeds, a datapipe that workers share out, or any other iterable. `compile_pipe`
-    takes the feed, if it is one, the stages, and whether there are workers.
+    `compile_pipe` is called at each start, since pin handlers may have been registered in between.
     """
 
-    def __init__(
-        self,
-        origin: Feed | external_feeds.ShardedPipeFeed | Iterable[Any],
-        stages: Sequence[Stage],
-        options: ExecutionOptions,
-        compile_pipe: Callable[[Feed | None, Sequence[Stage], bool], Compiled],
-    ) -> None:
-        self.origin = origin
-        self.stages = tuple(stages)
-        self.options = options
-        self._compile_pipe = compile_pipe
+    def __init__(self, feed: Feed, compile_pipe: Callable[[], Compiled], options: ExecutionOptions) -> None:
+        self.feed = feed
+        self._compile_pipe, self._options = compile_pipe, options
         self._compiled: Compiled | None = None
         self._threads: ThreadPool | None = None
         self._workers: WorkerPool | None = None
-        self._head_start: _HeadStart | None = None
+        self._early: _EarlyReads | None = None
         self._buffers = BufferPool()
         self._owner = os.getpid()
-        self._warned = False
 
     @property
     def compiled(self) -> Compiled:
         if self._compiled is None:
-            feed = self.origin if isinstance(self.origin, Feed) else None
-            has_workers = self.options.workers > 0 and isinstance(
-                self.origin, Feed | external_feeds.ShardedPipeFeed
-            )
-            self._compiled = self._compile_pipe(feed, self.stages, has_workers)
+            self._compiled = self._compile_pipe()
         return self._compiled
 
     def start_workers(self) -> None:
         if self._owner != os.getpid():  # After a fork, the threads and workers are the parent's.
             self.stop()
-        if self.compiled.in_workers is not None and self._workers is None:
-            source = self.origin.reader if isinstance(self.origin, Feed) else self.origin
-            job_context, options = (
-                JobContext(self.compiled.in_workers, DEFAULT_RESOURCES, source),
-                self.options,
-            )
-            self._workers = WorkerPool(job_context, options.workers, options.start_method, options.timeout)
+        (place, stages), options = self.compiled.runs[0], self._options
+        if place == "workers" and self._workers is None:
+            context = JobContext(stages, DEFAULT_RESOURCES, self.feed.job_data)
+            self._workers = WorkerPool(context, options.workers, options.start_method, options.timeout)
 
     def stop(self) -> None:
-        self._take_head_start(None)
-        for executor in (self._workers, self._threads):
-            if executor is not None:
-                executor.close()
+        self._take_early_reads(None)
+        for pool in (self._workers, self._threads):
+            if pool is not None:
+                pool.close()
         self._threads = self._workers = self._compiled = None
         self._buffers = BufferPool()
         self._owner = os.getpid()
-        if isinstance(self.origin, Feed):
-            self.origin.release()
+        self.feed.release()
 
-    def run(self, spec: EpochSpec, *, expect_more: bool = False) -> Items:
-        """Give one epoch's batches. With `expect_more`, the next epoch's reads start as these run out."""
+    def run(self, spec: EpochSpec, *, expect_more: bool = False) -> InFlights:
+        """Return one epoch's batches. With `expect_more`, the next epoch's reads start as these run out."""
         self.start_workers()
-        if self._threads is None:
-            self._threads = ThreadPool(self.options.threads or usable_cpus())
-        threads, workers, origin, compiled = self._threads, self._workers, self.origin, self.compiled
-        runs = list(compiled.runs)
-        devices = [
-            index for run in runs for stage in run.stages if (index := stage.device_index()) is not None
-        ]
-        resources = Resources(self._buffers.allocate, threads.split, devices[0] if devices else None)
-        size = compiled.job_bytes
-        depth = 2 if size is None else min(max(_LOOKAHEAD_BYTES // max(size, 1), 1), threads.count + 1)
+        threads = self._threads = self._threads or ThreadPool(self._options.threads or usable_cpus())
+        runs, size = list(self.compiled.runs), self.compiled.job_bytes
+        device = device_index_of(stage for run in runs if run.place != "workers" for stage in run.stages)
+        resources = Resources(self._buffers.allocate, threads.split, device)
+        depth = 2 if size is None else min(max(_PREFETCH_BYTES // max(size, 1), 1), threads.count + 1)
         # With a job for every thread, splitting each as well would only add hand-overs.
-        on_threads = resources._replace(split=DEFAULT_RESOURCES.split) if depth > threads.count else resources
+        per_job = resources._replace(split=DEFAULT_RESOURCES.split) if depth > threads.count else resources
 
-        def executor_for(stages: tuple[Stage, ...]) -> Executor:
-            job_context = JobContext(stages, on_threads, origin.reader if isinstance(origin, Feed) else None)
-            return _ThreadExecutor(threads, job_context, self._buffers, depth)
+        def on_threads(stages: tuple[Stage, ...]) -> Executor:
+            context = JobContext(stages, per_job, self.feed.job_data)
+            return _ThreadExecutor(threads, context, self._buffers.allocate, depth)
 
-        jobs: Jobs
-        if isinstance(origin, Feed) and (workers is not None or runs[0].place == "threads"):
-            executor = workers or executor_for(runs.pop(0).stages)
-            jobs = self._read(origin, spec, executor, resources.device_index, expect_more)
-        elif isinstance(origin, Feed):
-            jobs = _without_pauses(origin.schedule(spec, executor_for(()), 1))
-        elif isinstance(origin, external_feeds.ShardedPipeFeed) and workers is not None:
-            jobs = as_jobs(external_feeds.pull_from_workers(workers, spec))
+        if runs[0].place in ("workers", "threads"):
+            first = runs.pop(0)
+            # Users' code may depend on what happens between epochs, or have effects, so it never runs early.
+            early = expect_more and not any(stage.calls_user_code for stage in first.stages)
+            jobs = self._read(spec, self._workers or on_threads(first.stages), device, early)
         else:
-            jobs = as_jobs(_numbered(origin, spec))
-        if workers is not None:
-            jobs = self._warning_if_spilled(jobs)
+            jobs = _scheduled(self.feed, spec, on_threads(()))
+        if self._workers is not None:
+            jobs = self._workers.warning_if_spilled(jobs)
 
-        for place, stages in runs:
-            work = functools.partial(run_stages, JobContext(stages, resources))
-            if place == "threads":
+        for run in runs:
+            work = functools.partial(run_batch, JobContext(run.stages, resources))
+            if run.place == "threads":
                 jobs = Prefetcher(
-                    jobs, functools.partial(executor_for(stages).submit, run_job), depth
+                    jobs, functools.partial(on_threads(run.stages).submit, run_job), depth
                 ).results()
-            elif place == "device" and (launch := stages[0].launcher()) is not None:
-                jobs = Prefetcher(
-                    as_jobs(one_by_one(jobs)), functools.partial(_launch, launch, work), 1
-                ).results()
-            elif stages is runs[-1].stages:
-                return one_by_one(jobs, work)
+            elif run.place == "device" and (launch := run.stages[0].launcher()) is not None:
+                start = functools.partial(_launch, launch, work)
+                jobs = Prefetcher(as_jobs(map_inline(jobs)), start, 1).results()
+            elif run is runs[-1]:
+                return map_inline(jobs, work)
             else:
-                jobs = as_jobs(one_by_one(jobs, work))
-        return one_by_one(jobs)
+                jobs = as_jobs(map_inline(jobs, work))
+        return map_inline(jobs)
 
-    def _read(
-        self, feed: Feed, spec: EpochSpec, executor: Executor, device: int | None, expect_more: bool
-    ) -> Jobs:
-        compiled = self.compiled
+    def _read(self, spec: EpochSpec, executor: Executor, device: int | None, read_early: bool) -> Jobs:
+        """Return the feed's jobs as the first run leaves them."""
+        feed, batches_per_job = self.feed, self.compiled.batches_per_job
+        if feed.drives_workers:
+            return _scheduled(feed, spec, executor)
         following = EpochSpec(spec.epoch + 1, spec.rank, spec.world_size, seed=spec.seed)
 
         def begin(which: EpochSpec) -> Prefetcher:
-            schedule = feed.schedule(which, executor, compiled.batches_per_job)
+            schedule = feed.schedule(which, executor, batches_per_job)
             return Prefetcher(schedule, functools.partial(executor.submit, run_job), executor.depth)
 
-        def use_room(room: int) -> None:
-            if self._head_start is None and feed.is_unchanging():
-                self._head_start = _HeadStart((feed, following, device), begin(following))
-            if self._head_start is not None:
-                self._head_start.reads.fill(room, wait=False)
+        def begin_following(room: int) -> None:
+            if self._early is None and feed.can_read_early():
+                self._early = _EarlyReads((feed, following, device), begin(following))
+            if self._early is not None:
+                self._early.reads.fill(room, wait=False)
 
-        # Users' code may depend on what happens between epochs, or have effects, so it never runs early.
-        may_start_early = expect_more and not any(
-            stage.calls_user_code for stage in compiled.in_workers or ()
-        )
-        reads = self._take_head_start((feed, spec, device)) or begin(spec)
-        return reads.results(use_room if may_start_early else None)
+        reads = self._take_early_reads((feed, spec, device)) or begin(spec)
+        return reads.results(begin_following if read_early else None)
 
-    def _take_head_start(self, key: object) -> Prefetcher | None:
+    def _take_early_reads(self, key: object) -> Prefetcher | None:
         """Return the reads that were started early if they are the ones wanted, and otherwise drop them."""
-        early, self._head_start = self._head_start, None
+        early, self._early = self._early, None
         if early is not None and early.key != key:
             early.reads.close()
         return early.reads if early is not None and early.key == key else None
 
-    def _warning_if_spilled(self, jobs: Jobs) -> Jobs:
-        try:
-            for job in jobs:
-                if not self._warned and self._workers is not None and self._workers.spilled:
-                    self._warned = True
-                    warnings.warn(
-                        "Shared memory (/dev/shm) is full, so batches leave the workers through temporary "
-                        "files, which is slower. Enlarge it (docker run --shm-size=2g), or use workers=0.",
-                        stacklevel=1,
-                    )
-                ready = [job]
-                del job
-                yield ready.pop()
-        finally:
-            jobs.close()
+
+def _scheduled(feed: Feed, spec: EpochSpec, executor: Executor) -> Jobs:
+    """Yield the feed's jobs when they are due, a batch in each."""
+    yield from filter(None, feed.schedule(spec, executor, 1))
 
 
-def _launch(
-    launch: Callable[[Callable[[], InFlight]], Future], work: Callable[[InFlight], InFlight], job: Job
-) -> Future:
+def _launch(launch: Callable[[Callable[[], Any]], Future], work: Callable[..., Any], job: Job) -> Future:
     return launch(functools.partial(work, job.pop()))
-
-
-def _without_pauses(schedule: Iterable[Job | None]) -> Jobs:
-    yield from filter(None, schedule)
-
-
-def _numbered(values: Iterable[Any], spec: EpochSpec) -> Items:
-    for number, value in zip(itertools.count(*spec.worker_shard), values):
-        yield InFlight(value, BatchInfo((spec.seed, spec.epoch, 0, spec.rank, number)))

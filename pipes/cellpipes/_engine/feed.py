@@ -1,27 +1,26 @@
-"""The start of a pipe, as an engine sees it."""
+"""The start of a pipe, which tells an engine what each batch is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, Protocol, TypeAlias
-
-import numpy as np
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from cellpipes._engine.stage import Future, Job, Stage
-from cellpipes._plan.epoch import EpochSegment
-from cellpipes._types import Array
+from cellpipes._plan.epoch import EpochSegment, Plan
+from cellpipes._types import Allocate
 
 
 class EpochSpec(NamedTuple):
-    """Which batches one iteration is to give."""
+    """Which batches one iteration is to yield."""
 
     epoch: int
     rank: int = 0
     world_size: int = 1
+    # The steps of this epoch that were taken on other world sizes.
     done_segments: tuple[EpochSegment, ...] = ()
     first_step: int = 0
-    # Under another loader's workers: this one's number, and how many take steps in turn.
+    # In a worker of torch's or torchdata's loader: its number, and how many take steps in turn.
     worker_shard: tuple[int, int] = (0, 1)
-    # For sources that have no seed of their own.
+    # For feeds that have no seed of their own.
     seed: int = 0
 
 
@@ -30,53 +29,68 @@ Schedule: TypeAlias = Generator[Job | None, None, None]
 
 
 class Executor(Protocol):
-    """Threads or workers. `submit` calls `function(program, *arguments)` on one of them."""
+    """Threads or workers."""
 
+    # How many jobs to keep under way.
     depth: int
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future: ...
+    @property
+    def allocate(self) -> Allocate:
+        """For arrays that all of its threads or workers can read and write."""
+        ...
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Give an array that the whole crew can read and write."""
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
+        """Call `function(job_context, *arguments)` on one of them."""
         ...
 
 
 class Feed(ABC):
-    """The start of a pipe. It decides in the training process what each batch is; `reader` fetches it."""
+    """Decides in the training process what each batch is. Threads or workers then run `reader` on that."""
 
-    reader: Stage
-    is_resumable: bool
-    # What this feed holds never changes, so one copy in shared memory serves every spawned process.
-    is_constant: bool
+    # Turns a request into a batch. None if `schedule` yields the batches themselves.
+    reader: Stage | None = None
+    # What fixes the batches before any is read, unless a sampler or a third-party datapipe decides them.
+    plan: Plan | None = None
+    # Its epochs may differ in order.
+    is_shuffled = False
+    # Its data never changes, so one copy in shared memory serves every spawned process.
+    is_constant = False
+    can_use_workers = True
+    # `schedule` has the workers run their stages, and yields what they return.
+    drives_workers = False
 
     @abstractmethod
-    def steps(self, epoch: int, world_size: int) -> int:
-        """Give each rank's steps in an epoch. Raise TypeError if that is not known."""
+    def steps(self, spec: EpochSpec) -> int:
+        """Return a rank's steps in the whole epoch. Raise TypeError if that is not known."""
 
     @abstractmethod
-    def schedule(self, spec: EpochSpec, executor: Executor, most_batches: int) -> Schedule:
-        """Yield jobs of up to `most_batches` requests, which `reader` turns into batches."""
+    def schedule(self, spec: EpochSpec, executor: Executor, batches_per_job: int) -> Schedule:
+        """Yield the epoch's jobs, each of up to `batches_per_job` requests."""
 
-    @abstractmethod
+    @property
+    def job_data(self) -> object:
+        """What the calls that `schedule` submits need. Each worker gets a copy."""
+        return self.reader
+
     def identity(self) -> dict[str, Any]:
-        """Describe the data and options, on which ranks and checkpoints must agree."""
+        """Return the data and options on which ranks and checkpoints must agree."""
+        return {}
 
-    @abstractmethod
-    def release(self) -> None:
+    def release(self) -> None:  # noqa: B027
         """Close idle files."""
 
-    def is_unchanging(self) -> bool:
-        """Tell whether a batch is sure to be the same if it is read before its epoch begins."""
+    def can_read_early(self) -> bool:
+        """Return whether a batch is sure to be the same if it is read before its epoch begins."""
         return False
 
     def settings(self) -> dict[str, int]:
-        """Give the values that the user may have left to us."""
+        """Return the values that the user may have left to us, such as the seed and the window."""
         return {}
 
     def automatic(self) -> frozenset[str]:
-        """Name the settings that were left to us, and "unseeded" if the seed is torch's global draw."""
+        """Return the settings that were left to us, and "unseeded" if the seed is torch's global draw."""
         return frozenset()
 
-    def with_settings(self, settings: dict[str, int]) -> "Feed":
-        """Give this feed with its automatic settings replaced."""
+    def with_settings(self, settings: dict[str, int]) -> Self:
+        """Return this feed with its automatic settings replaced."""
         return self

@@ -1,4 +1,8 @@
-"""Starting jobs before their batches are asked for."""
+"""Start jobs before their batches are asked for.
+
+The generators here keep no reference to what they have yielded, so that a batch's buffer is free as soon as
+the training loop drops it.
+"""
 
 from collections import deque
 from collections.abc import Callable, Generator
@@ -7,16 +11,16 @@ from typing import TypeAlias
 from cellpipes._engine.feed import Schedule
 from cellpipes._engine.stage import Future, InFlight, Job
 
-Items: TypeAlias = Generator[InFlight, None, None]
+InFlights: TypeAlias = Generator[InFlight, None, None]
 Jobs: TypeAlias = Generator[Job, None, None]
 
 
 class Prefetcher:
-    """Keeps `depth` jobs under way, and yields their results in order. An error waits for its turn."""
+    """Keeps `depth` jobs under way, and yields their results in order. An error waits for its batch."""
 
     def __init__(self, jobs: Schedule, start: Callable[[Job], Future], depth: int) -> None:
         self._jobs, self._start, self._depth = jobs, start, depth
-        # A job of several batches is kept beside its task, in case it must be run again.
+        # A job of several batches is kept beside its future, in case it must be run again.
         self._pending: deque[tuple[Future, Job]] = deque()
         self._failure: Exception | None = None
         self._is_exhausted = self._would_wait = False
@@ -39,31 +43,31 @@ class Prefetcher:
         try:
             self.fill(self._depth)
             while self._pending:
-                task, job = self._pending.popleft()
-                ready = [task.result()]
+                future, job = self._pending.popleft()
+                ready = [future.result()]
                 if not ready[0]:
                     # One of its batches failed. Those before it are due first, and the error names its step.
-                    self._pending.extendleft((self._start([item]), []) for item in reversed(job))
+                    self._pending.extendleft((self._start([batch]), []) for batch in reversed(job))
                     continue
-                del task, job
+                del future, job
                 self.fill(self._depth)
                 if use_room and self._is_exhausted and self._failure is None:
                     use_room(self._depth - len(self._pending))
-                yield ready.pop()  # Keeps no reference, so the buffer is free as soon as the user is done.
+                yield ready.pop()
             if self._failure is not None:
                 raise self._failure
         finally:
             self.close()
 
     def close(self) -> None:
-        for task, _ in self._pending:
-            task.cancel()
+        for future, _ in self._pending:
+            future.cancel()
         self._pending.clear()
         self._failure = None
         self._jobs.close()
 
 
-def one_by_one(jobs: Jobs, work: Callable[[InFlight], InFlight] | None = None) -> Items:
+def map_inline(jobs: Jobs, work: Callable[[InFlight], InFlight] | None = None) -> InFlights:
     """Yield each batch of each job. The iterating thread does `work` on it, when it is asked for."""
     try:
         for job in jobs:
@@ -74,11 +78,12 @@ def one_by_one(jobs: Jobs, work: Callable[[InFlight], InFlight] | None = None) -
         jobs.close()
 
 
-def as_jobs(items: Items) -> Jobs:
+def as_jobs(batches: InFlights) -> Jobs:
+    """Yield each batch as a job of its own."""
     try:
-        for item in items:
-            job = [item]
-            del item
+        for batch in batches:
+            job = [batch]
+            del batch
             yield job
     finally:
-        items.close()
+        batches.close()

@@ -1,29 +1,43 @@
-"""What a pipe is made of, as the loader sees it."""
+"""A stage, and the batches and jobs that pass through it."""
 
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cellpipes._runtime.resources import Resources
-from cellpipes._types import Array
+from cellpipes._types import Rows
+
+# Pairs of a stage's name in `stats()` and the seconds that it has spent.
+Timings: TypeAlias = tuple[tuple[str, float], ...]
+
+
+class BatchKey(NamedTuple):
+    """All of a batch's randomness follows from these numbers, in this order."""
+
+    seed: int = 0
+    epoch: int = 0
+    # How many times the world size has changed within the epoch.
+    segment: int = 0
+    rank: int = 0
+    step: int = 0
 
 
 class BatchInfo(NamedTuple):
     """One batch's place in the run."""
 
-    # Seed, epoch, leg, rank and step: all of the batch's randomness follows from these.
-    key: tuple[int, int, int, int, int]
-    rows: Array | None = None
+    key: BatchKey
+    # None where a third-party datapipe decides the batch.
+    rows: Rows | None = None
     is_last: bool = False
 
 
 class InFlight(NamedTuple):
-    """A batch on its way through the stages, with the seconds that each has spent on it."""
+    """A batch on its way through the stages. Before the first, `value` is the request to read it."""
 
     value: Any
-    step: BatchInfo
-    seconds: tuple[tuple[str, float], ...] = ()
+    info: BatchInfo
+    timings: Timings = ()
 
 
 # Consecutive batches that are made together, so that small ones share Python's cost.
@@ -37,10 +51,10 @@ class Future(Protocol):
 
 
 class Stage:
-    """A function from batch to batch, with what the loader must know in order to place it."""
+    """A function from batch to batch, with what `compile_pipe` must know in order to place it."""
 
     name: str
-    # If it does the work of several stages: their names, which share its time in `stats()`.
+    # For a stage that does the work of several: their names, which share its time in `stats()`.
     names: tuple[str, ...]
     # It never runs in a worker, and so nor does anything after it.
     main_process_only = False
@@ -49,17 +63,17 @@ class Stage:
     # Its results lie on a device, whose work is queued from the iterating thread.
     moves_to_device = False
 
-    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         """Process one batch. Not needed by a stage with its own `run`, or one that is always fused."""
         raise NotImplementedError
 
     def run(self, job: Job, resources: Resources) -> Job:
         """Process all of a job's batches, and add the time spent."""
         done, names = [], getattr(self, "names", None) or (self.name,)
-        for value, step, seconds in job:
+        for value, info, timings in job:
             began = time.perf_counter()
-            value = self(value, step, resources)
-            done.append(InFlight(value, step, seconds + shared_among(names, time.perf_counter() - began)))
+            value = self(value, info, resources)
+            done.append(InFlight(value, info, timings + shared_among(names, time.perf_counter() - began)))
         return done
 
     @property
@@ -70,76 +84,66 @@ class Stage:
         return f"{self.name}()"
 
     def identity(self) -> str | None:
-        """Describe the options that a checkpoint must match, in words that never change."""
+        """Return the options that a checkpoint must match, in words that never change."""
         return None
 
     def in_torch_worker(self) -> tuple["Stage", ...]:
-        """Give what runs in its place in a worker of torch's DataLoader."""
+        """Return what runs in its place in a worker of torch's DataLoader."""
         return (self,)
 
     def device_index(self) -> int | None:
-        """Give the iterating thread's accelerator, if the stage needs it on other threads."""
+        """Return the iterating thread's accelerator, if the stage needs it on other threads."""
         return None
 
     def launcher(self) -> Callable[[Callable[[], InFlight]], Future] | None:
-        """Give a way to start this stage's work one batch early, if it has its own."""
+        """Return a way to start this stage's work one batch early, if it has its own."""
         return None
 
 
-class Run(NamedTuple):
-    """Consecutive stages that run in one place within the training process."""
-
-    place: Literal["threads", "inline", "device"]
-    stages: tuple[Stage, ...]
-
-
-class Compiled(NamedTuple):
-    """A pipe as an engine runs it. The first stage is the feed's reader, or stands for it."""
-
-    # None if no workers are needed.
-    in_workers: tuple[Stage, ...] | None
-    runs: list[Run]
-    # The keys of `stats().stage_seconds`.
-    names: list[str]
-    batches_per_job: int = 1
-    # The most host memory that a job takes. If that is not known, two jobs run at a time.
-    job_bytes: int | None = None
-
-
 class JobContext(NamedTuple):
-    """What a crew holds for as long as it lives."""
+    """What an executor passes to each of its jobs."""
 
     stages: tuple[Stage, ...]
     resources: Resources
-    # What its other jobs need: a feed's reader, or a datapipe to pull from.
-    source: Any = None
+    # `Feed.job_data`, for the calls that a feed submits itself.
+    feed_data: Any = None
 
 
-def shared_among(names: Sequence[str], seconds: float) -> tuple[tuple[str, float], ...]:
-    """Divide time equally, since the stages of one pass cannot be timed apart."""
-    return tuple(zip(names, itertools.repeat(seconds / len(names))))
+class RunSinglyError(Exception):
+    """A stage cannot make this job's batches together."""
 
 
-def with_values(job: Job, values: Iterable[Any], spent: tuple[tuple[str, float], ...]) -> Job:
-    """Return the job with new values. Its first batch carries the time that was spent on all."""
-    done = [InFlight(value, item.step, item.seconds) for item, value in zip(job, values, strict=True)]
-    done[0] = done[0]._replace(seconds=done[0].seconds + spent)
-    return done
-
-
-def run_job(job_context: JobContext, job: Job) -> Job:
+def run_job(context: JobContext, job: Job) -> Job:
     """Run the stages. If a job of several batches fails, return none, so that they are tried one by one."""
-    for stage in job_context.stages:
+    for stage in context.stages:
         try:
-            job = stage.run(job, job_context.resources) if job else job
+            job = stage.run(job, context.resources)
         except Exception as error:
             if len(job) > 1:
                 return []
-            key = job[0].step.key
-            error.add_note(f"In the stage {stage!r}, at step {key[4]} of epoch {key[1]}.")
+            key = job[0].info.key
+            error.add_note(f"In the stage {stage!r}, at step {key.step} of epoch {key.epoch}.")
             raise
     return job
 
 
-def run_stages(job_context: JobContext, item: InFlight) -> InFlight:
-    return run_job(job_context, [item])[0]
+def run_batch(context: JobContext, batch: InFlight) -> InFlight:
+    return run_job(context, [batch])[0]
+
+
+def device_index_of(stages: Iterable[Stage]) -> int | None:
+    """Return the first accelerator that the stages need. Call it on the iterating thread."""
+    indices = [stage.device_index() for stage in stages]  # All are asked, since each checks its device.
+    return next((index for index in indices if index is not None), None)
+
+
+def shared_among(names: Sequence[str], seconds: float) -> Timings:
+    """Divide time equally, since the stages of one pass cannot be timed apart."""
+    return tuple(zip(names, itertools.repeat(seconds / len(names))))
+
+
+def replace_values(job: Job, values: Iterable[Any], spent: Timings) -> Job:
+    """Return the job with new values. Its first batch carries the time that was spent on all."""
+    done = [InFlight(value, batch.info, batch.timings) for batch, value in zip(job, values, strict=True)]
+    done[0] = done[0]._replace(timings=done[0].timings + spent)
+    return done

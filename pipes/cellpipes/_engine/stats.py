@@ -61,9 +61,9 @@ class StatsRecorder:
         """List these stages, even those that take no time because another does their work."""
         self._stages = dict.fromkeys(names, 0.0) | self._stages
 
-    def add_work(self, item: InFlight) -> None:
-        self._cells += 0 if item.step.rows is None else len(item.step.rows)
-        for name, seconds in item.seconds:
+    def add_work(self, batch: InFlight) -> None:
+        self._cells += 0 if batch.info.rows is None else len(batch.info.rows)
+        for name, seconds in batch.timings:
             self._stages[name] = self._stages.get(name, 0.0) + seconds
 
     def add_wait(self, since: float, batches: int) -> None:

@@ -10,9 +10,13 @@ import pandas as pd
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
+from cellpipes._engine.stage import Stage
+from cellpipes._io.descriptors import release_files
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import digest, position_dtype
+from cellpipes._stages.compile import compile_reader
 from cellpipes._stages.readers import CellReader, DatasetReader, Reader
+from cellpipes._stages.schema import DescribedFeed, Schema, schema_of_catalog
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 
@@ -42,6 +46,15 @@ class Selection:
         if not isinstance(self.source, Catalog):
             return self.source
         return CellReader(self.source, {key: column for key, (_, column) in self.assigned.items()})
+
+    @property
+    def schema(self) -> Schema:
+        return schema_of_catalog(self.catalog, self.assigned) if self.catalog else Schema()
+
+    @functools.cached_property
+    def fetch_stages(self) -> Sequence[Stage]:
+        """The stages that read a batch and do nothing else to it."""
+        return compile_reader(self.reader)
 
     def rows_at(self, positions: Rows) -> Rows:
         return positions if self.rows is None else self.rows[positions].astype(np.int64)
@@ -167,3 +180,19 @@ def as_positions(values: Any, count: int) -> Rows:
         wrong = array[(array < 0) | (array >= count)][0]
         raise IndexError(f"Position {wrong} is out of range for {count} cells.")
     return array.astype(np.int64)
+
+
+class SelectionFeed(DescribedFeed):
+    """A feed over some rows of a catalog or a dataset."""
+
+    reader: Reader
+
+    def __init__(self, selection: Selection, batch_size: int | None) -> None:
+        self.selection = selection
+        self.reader = selection.reader
+        self.schema = selection.schema
+        self.batch_size = batch_size
+        self.n_rows = selection.n_rows
+
+    def release(self) -> None:
+        release_files()

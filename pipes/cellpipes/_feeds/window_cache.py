@@ -54,18 +54,18 @@ class _CachedRows:
         return RowSpans(self.offsets[slots], self.ends[slots], self.indices, self.values, owned=False)
 
 
-def _fill_dense(job_context: JobContext, key: str, rows: Rows, out: Array) -> tuple[None, float]:
+def _fill_dense(context: JobContext, key: str, rows: Rows, out: Array) -> tuple[None, float]:
     began = time.perf_counter()
-    out[:] = job_context.source.matrices[key].read(rows, job_context.resources.allocate)
+    out[:] = context.feed_data.matrices[key].read(rows, context.resources.allocate)
     return None, time.perf_counter() - began
 
 
 def _fill_sparse(
-    job_context: JobContext, key: str, rows: Rows, offsets: Rows, indices: Array, data: Array
+    context: JobContext, key: str, rows: Rows, offsets: Rows, indices: Array, data: Array
 ) -> tuple[Rows, float]:
     began = time.perf_counter()
-    matrix = job_context.source.matrices[key]
-    spans = matrix.read(rows, job_context.resources.allocate)
+    matrix = context.feed_data.matrices[key]
+    spans = matrix.read(rows, context.resources.allocate)
     sizes = spans.ends - spans.starts
     if (sizes > np.diff(offsets)).any():
         raise RuntimeError(f"{matrix.name} changed while it was being read.")
@@ -77,8 +77,8 @@ def _fill_sparse(
     return sizes, time.perf_counter() - began
 
 
-def _read_ahead(job_context: JobContext, key: str, rows: Rows) -> None:
-    job_context.source.matrices[key].will_need(rows)
+def _read_ahead(context: JobContext, key: str, rows: Rows) -> None:
+    context.feed_data.matrices[key].will_need(rows)
 
 
 class WindowCache:

@@ -1,4 +1,8 @@
-"""A small thread pool. Unlike the standard one it is safe to fork beside, and never delays an exit."""
+"""A thread pool that is safe beside fork, and at exit.
+
+`ThreadPoolExecutor` is as fast, but a fork can catch its threads inside numba's or HDF5's locks. It also
+waits for its threads at exit, even for one whose worker is stuck, and refuses work once the main thread ends.
+"""
 
 import contextlib
 import functools
@@ -8,67 +12,44 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeAlias, TypeVar
 
-_PATIENCE_SECONDS = 5.0
+T = TypeVar("T")
+
+# How long closing waits for running tasks, and a fork for each thread. Tasks take milliseconds.
+_CLOSE_SECONDS, _FORK_SECONDS = 5.0, 30.0
 _SIGNAL_SECONDS = 0.25
 
 
-class Task:
-    """A call that runs at most once, on whichever thread claims it."""
+class Task(Future[Any]):
+    """A future whose `result` is taken once, and which Ctrl-C always interrupts."""
 
-    __slots__ = ("_call", "_claim", "_error", "_unfinished", "_value")
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._call: tuple[Callable[..., Any], tuple[Any, ...]] | None = (function, arguments)
-        self._claim = threading.Lock()
-        self._unfinished = threading.Lock()
-        self._unfinished.acquire()
-        self._value: Any = None
-        self._error: BaseException | None = None
-
-    def run(self) -> None:
-        if not self._claim.acquire(blocking=False) or self._call is None:
-            return
+    def result(self, timeout: float | None = None) -> Any:
         try:
-            self._value = self._call[0](*self._call[1])
-        except BaseException as error:
-            self._error = error
-        self._call = None
-        self._unfinished.release()
-        del self  # Through the traceback, an error that nobody asks for would keep its own task alive.
-
-    def cancel(self) -> bool:
-        """Keep the call from running, and tell whether that came in time."""
-        if not self._claim.acquire(blocking=False):
-            return False
-        self._call, self._error = None, RuntimeError("The loader was closed while it was in use.")
-        self._unfinished.release()
-        return True
-
-    def result(self) -> Any:
-        """Wait, and hand over the value or raise the error. Call it once."""
-        # A Ctrl-C that reaches another thread, or comes just before the wait, does not interrupt it.
-        while not self._unfinished.acquire(timeout=_SIGNAL_SECONDS):
-            pass
-        value, error, self._value, self._error = self._value, self._error, None, None
-        if error is None:
-            return value
-        try:
-            raise error
+            while not self.done():
+                # A signal that reaches another thread, or comes just before a wait, does not interrupt it.
+                with contextlib.suppress(TimeoutError, CancelledError):
+                    self.exception(_SIGNAL_SECONDS)
+            if self.cancelled():
+                raise RuntimeError("The loader was closed while it was in use.")
+            if self._exception is not None:  # The base class would pass over an error that is falsy.
+                raise self._exception
+            return self._result
         finally:
-            del error  # A cycle through the traceback would keep the batches' buffers.
+            self._result = self._exception = None  # Or a traceback's cycle would keep the batches' buffers.
 
 
-# Each pool thread holds its lock while it works. A fork takes them all, or the child could inherit a
-# lock of numba's or HDF5's that nobody will release.
+_Calls: TypeAlias = "queue.SimpleQueue[tuple[Task, Callable[[], Any]] | None]"
+
+# Each pool thread holds its lock while it works, and a fork takes them all.
 _at_work: dict[int, threading.Lock] = {}
 _held_for_fork: list[threading.Lock] = []
 
 
 def _pause_for_fork() -> None:
     for thread, lock in list(_at_work.items()):
-        if thread != threading.get_ident() and lock.acquire(timeout=6 * _PATIENCE_SECONDS):
+        if thread != threading.get_ident() and lock.acquire(timeout=_FORK_SECONDS):
             _held_for_fork.append(lock)
 
 
@@ -90,26 +71,35 @@ def _watch_forks() -> None:
     )
 
 
-def _serve(tasks: "queue.SimpleQueue[Task | None]", delays_fork: bool) -> None:
+def _run(task: Task, call: Callable[[], Any]) -> None:
+    try:
+        if task.set_running_or_notify_cancel():
+            task.set_result(call())
+    except BaseException as error:
+        task.set_exception(error)
+        del task  # Through the traceback, an error that nobody asks for would keep its own task alive.
+
+
+def _serve(calls: _Calls, delays_fork: bool) -> None:
     working = threading.Lock()
     if delays_fork:
         _at_work[threading.get_ident()] = working
-    while (task := tasks.get()) is not None:
+    while (queued := calls.get()) is not None:
         with working:
-            task.run()
-        del task
+            _run(*queued)
+        del queued
     _at_work.pop(threading.get_ident(), None)
 
 
-def _stop(tasks: "queue.SimpleQueue[Task | None]", threads: list[threading.Thread], owner: int) -> None:
+def _stop(calls: _Calls, threads: list[threading.Thread], owner: int) -> None:
     if os.getpid() != owner:
         return
     with contextlib.suppress(queue.Empty):
-        while (task := tasks.get_nowait()) is not None:
-            task.cancel()
+        while (queued := calls.get_nowait()) is not None:
+            queued[0].cancel()
     for _ in threads:
-        tasks.put(None)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+        calls.put(None)
+    deadline = time.monotonic() + _CLOSE_SECONDS
     for thread in threads:
         if thread is not threading.current_thread():
             thread.join(max(0.0, deadline - time.monotonic()))
@@ -121,27 +111,27 @@ class ThreadPool:
     def __init__(self, count: int, *, delays_fork: bool = True) -> None:
         _watch_forks()
         self.count = count
-        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._calls: _Calls = queue.SimpleQueue()
         threads = [
-            threading.Thread(target=_serve, args=(self._tasks, delays_fork), name="cellpipes", daemon=True)
+            threading.Thread(target=_serve, args=(self._calls, delays_fork), name="cellpipes", daemon=True)
             for _ in range(count)
         ]
         for thread in threads:
             thread.start()
-        self.close = weakref.finalize(self, _stop, self._tasks, threads, os.getpid())
+        self.close = weakref.finalize(self, _stop, self._calls, threads, os.getpid())
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Task:
-        task = Task(function, *arguments)
-        self._tasks.put(task)
+        task = Task()
+        self._calls.put((task, functools.partial(function, *arguments)))
         if not self.close.alive:
             task.cancel()
         return task
 
     def backlog(self) -> int:
-        """Count the tasks that no thread has taken yet."""
-        return self._tasks.qsize()
+        """Return the number of tasks that no thread has taken yet."""
+        return self._calls.qsize()
 
-    def split(self, work: Callable[[slice], int], length: int, parts: int) -> list[int]:
+    def split(self, work: Callable[[slice], T], length: int, parts: int) -> list[T]:
         """Call `work` on up to `parts` slices of `range(length)`, with the help of any idle threads."""
         parts = max(1, min(parts, length, 2 * self.count))
         left = [slice(length * part // parts, length * (part + 1) // parts) for part in range(parts)]
@@ -158,6 +148,6 @@ class ThreadPool:
         helpers = [self.submit(take_parts) for _ in range(min(parts, self.count) - 1)]
         take_parts()
         for helper in helpers:
-            if not helper.cancel() and (self.close.alive or len(results) < parts):
+            if not helper.cancel():
                 helper.result()
         return results

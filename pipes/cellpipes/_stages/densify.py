@@ -43,7 +43,7 @@ class DensifyStage(DescribedStage, PinningStage):
                 )
         return schema
 
-    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         resources = self.with_pinning(resources)
 
         def densify_sparse(value: Any) -> Any:

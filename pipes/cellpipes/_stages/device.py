@@ -83,7 +83,7 @@ class PinStage(DescribedStage):
             )
         return ()
 
-    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         if self.calls_user_code or _starts_pinning(resources):
             return pinning.pin(batch, self.handlers)
         return batch
@@ -118,7 +118,7 @@ class MoveStage(DescribedStage):
         )
         return lambda work: _Copy(device, work)
 
-    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         # Only CUDA's copies are waited for below; one towards the CPU could be read before it had finished.
         return move(batch, self.device, non_blocking=self.device.type == "cuda")
 

@@ -55,7 +55,7 @@ class FusedStage(PinningStage):
     def __repr__(self) -> str:
         return "+".join(map(repr, self.stages))
 
-    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         resources = self.with_pinning(resources)
         made = {
             key: transforms.apply(matrix_at(batch, source, first_stage), operations, resources)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._cache.matrices import DeviceCache, PackedMatrix
-from cellpipes._engine.stage import Job, shared_among, with_values
+from cellpipes._engine.stage import Job, replace_values, shared_among
 from cellpipes._kernels.packing import ALIGNMENT, most_bytes
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
@@ -96,7 +96,7 @@ class PackStage(PinningStage):
             tables.append((end // 16, table[bounds, 1].tolist()))
             end += table_bytes
         shipment = PackedJob(writer.buffer[: writer.end], bounds, places, tables)
-        return with_values(
+        return replace_values(
             job,
             [(shipment, number) for number in range(len(job))],
             shared_among(self.names, time.perf_counter() - began),

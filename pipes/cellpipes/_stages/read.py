@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cellpipes._cache.matrices import PackedMatrix
-from cellpipes._engine.stage import Job, Stage, shared_among, with_values
+from cellpipes._engine.stage import Job, RunSinglyError, Stage, replace_values, shared_among
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
@@ -67,7 +67,7 @@ class ReadStage(PinningStage):
         for source, results in self._passes.items():
             for key, row_pass, result in self._make(source, results, request, resources, reading):
                 if len(job) > 1 and isinstance(result, CSRArrays) and result.data.dtype != row_pass.dtype:
-                    return []  # Sums of repeats have widened the type, which only their own batch may show.
+                    raise RunSinglyError("Sums of repeats widen the type, of their own batch alone.")
                 made = [csr.from_result(result, row_pass, resources, part) for part in parts]
                 columns[key] = (
                     [transforms.apply(each, row_pass.rest, resources) for each in made]
@@ -78,7 +78,7 @@ class ReadStage(PinningStage):
         # Idle threads may have shared the reading, so its seconds can add up to more than have passed.
         transforming = max(time.perf_counter() - began - sum(reading), 0.0)
         spent = ((self.names[0], sum(reading)), *shared_among(self.names[1:] or self.names, transforming))
-        return with_values(job, batches, spent)
+        return replace_values(job, batches, spent)
 
     def _make(
         self,
@@ -109,13 +109,12 @@ class ReadStage(PinningStage):
                 (len(request.rows), last.widths[-1]), NUMPY_FLOATS[last.densify]
             )
 
-            def fill_part(part: slice) -> int:
+            def fill_part(part: slice) -> None:
                 for some in slices(part, length):
                     rows = read(request.part(some), resources.allocate)
                     fill_dense(
                         last, rows, out[some], out.nbytes > CACHED_OUTPUT_BYTES, matrix.name, resources
                     )
-                return 0
 
             resources.split(fill_part, len(out), len(out) // length)
             yield key, last, out

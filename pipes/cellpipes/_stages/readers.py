@@ -39,7 +39,7 @@ class ReadRequest(NamedTuple):
 
 def join_requests(job: Job) -> tuple[ReadRequest, list[int]]:
     """Return one request for all of a job's batches, and the bounds of each within it."""
-    requests: list[ReadRequest] = [item.value for item in job]
+    requests: list[ReadRequest] = [batch.value for batch in job]
     bounds = [0, *itertools.accumulate(len(request.rows) for request in requests)]
     if len(requests) == 1:
         return requests[0], bounds
@@ -58,8 +58,13 @@ def join_requests(job: Job) -> tuple[ReadRequest, list[int]]:
 
 
 class Reader(Stage):
+    """The stage that turns a `ReadRequest` into a batch."""
+
     name = "read"
     matrices: Mapping[str, Matrix]
+
+    def watch_waste(self, rows: Rows) -> None:
+        """Count a read of these rows towards the warning that recommends a cache."""
 
 
 class CellReader(Reader):
@@ -84,7 +89,6 @@ class CellReader(Reader):
         return (self,)
 
     def watch_waste(self, rows: Rows) -> None:
-        """Count a read of these rows towards the warning that recommends a cache."""
         for matrix in self.matrices.values():
             self._waste.add(matrix, rows)
 
@@ -134,8 +138,8 @@ class DatasetReader(Reader):
     def __repr__(self) -> str:
         return f"{'indexed' if self.collate is None else 'itemwise'}({type(self.dataset).__name__})"
 
-    def __call__(self, batch: ReadRequest, step: BatchInfo, resources: Resources) -> Any:
-        with user_code(derive_seed("dataset", *step.key)):
+    def __call__(self, batch: ReadRequest, info: BatchInfo, resources: Resources) -> Any:
+        with user_code(derive_seed("dataset", *info.key)):
             return self.read(batch)
 
     def read(self, request: ReadRequest) -> Any:

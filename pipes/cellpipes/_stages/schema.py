@@ -13,7 +13,6 @@ from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.lazy_mapping import LazyMapping
 from cellpipes._engine.feed import Feed
 from cellpipes._engine.stage import Stage
-from cellpipes._plan.epoch import Plan
 from cellpipes._values.tensors import batch_dtype
 
 
@@ -143,25 +142,9 @@ def schemas_along(schema: Schema, stages: Sequence[Stage]) -> list[Schema]:
 
 
 class DescribedFeed(Feed):
+    """A feed with what is known of its batches."""
+
     schema: Schema
-    batch_size: int | None
-    n_rows: int
-    # Its epochs may differ in order.
-    is_shuffled: bool = True
-
-    @property
-    def plan(self) -> Plan | None:
-        """What fixes the batches, unless a sampler does."""
-        return None
-
-    @abstractmethod
-    def describe(self) -> list[str]:
-        """Give a line for the source and for each choice that was made on it."""
-
-
-def plan_of(feed: object) -> Plan | None:
-    return feed.plan if isinstance(feed, DescribedFeed) else None
-
-
-def is_shuffled(feed: object) -> bool:
-    return isinstance(feed, DescribedFeed) and feed.is_shuffled
+    batch_size: int | None = None
+    # The rows of its source, unless that is a third-party datapipe.
+    n_rows: int | None = None

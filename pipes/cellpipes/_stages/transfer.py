@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from cellpipes._engine.stage import BatchInfo, Job, Stage, shared_among, with_values
+from cellpipes._engine.stage import BatchInfo, Job, Stage, replace_values, shared_among
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage, require_cuda
 from cellpipes._stages.pack import PackedJob
@@ -55,7 +55,7 @@ class SendStage(PinningStage):
         host = output_tensor(shipment.buffer, resources)
         upload = Upload(device, lambda: self._arrange(shipment, host.to(device, non_blocking=resources.pins)))
         values = [(upload, item.value[1]) for item in job]
-        return with_values(job, values, shared_among(self.names, time.perf_counter() - began))
+        return replace_values(job, values, shared_among(self.names, time.perf_counter() - began))
 
     def _arrange(self, shipment: PackedJob, buffer: torch.Tensor) -> _Arrival:
         """Make every batch's views here, on a thread, so that the training thread need not."""
@@ -99,7 +99,7 @@ class DecodeStage(Stage):
     name = "decode"
     moves_to_device = True
 
-    def __call__(self, batch: tuple[Upload[_Arrival], int], step: BatchInfo, resources: Resources) -> Batch:
+    def __call__(self, batch: tuple[Upload[_Arrival], int], info: BatchInfo, resources: Resources) -> Batch:
         upload, number = batch
         arrival = upload.receive(_tensors_of)
         rows, made = arrival.rows[number], Batch.fromkeys(self.stored_keys)

@@ -3,29 +3,20 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cellpipes._engine.stage import BatchInfo
 from cellpipes._plan.seeds import digest
-from cellpipes._runtime.resources import Resources
-from cellpipes._stages.device import PinningStage
-from cellpipes._stages.keys import matrix_at
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema
 from cellpipes._types import Array
-from cellpipes._values import transforms
-from cellpipes._values.containers import with_items
 from cellpipes._values.operations import (
     Binarize,
     Log1p,
     Normalize,
     Operation,
-    PerFeature,
     Select,
-    require_width,
 )
 
 
@@ -133,34 +124,3 @@ class SelectStage(MatrixStage):
     @functools.cached_property
     def operation(self) -> Operation:
         return Select(self.sources, self.width, repr(self))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class TokenizeStage(DescribedStage, PinningStage):
-    key: str
-    length: int
-    scale: PerFeature | None
-    pad: int
-
-    name = "tokenize"
-
-    def __repr__(self) -> str:
-        return f"tokenize({self.key!r}, {self.length})"
-
-    def identity(self) -> str:
-        return (
-            f"tokenize:{self.key}:{self.length}:{self.pad}:{digest(self.scale.values) if self.scale else ''}"
-        )
-
-    def schema_after(self, schema: Schema) -> Schema:
-        # A token and its mask take 9 bytes.
-        return schema.with_keys(f"{self.key}_tokens", f"{self.key}_mask", row_bytes=9 * self.length)
-
-    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
-        matrix = matrix_at(batch, self.key, self.name)
-        if self.scale is not None:
-            require_width(matrix.shape[1], len(self.scale.values), repr(self))
-        tokens, mask = transforms.tokenize(
-            matrix, self.length, self.scale, self.pad, self.with_pinning(resources)
-        )
-        return with_items(batch, {f"{self.key}_tokens": tokens, f"{self.key}_mask": mask})

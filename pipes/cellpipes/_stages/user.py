@@ -21,6 +21,7 @@ class MapStage(DescribedStage):
     takes_generator: bool
     # Its place among the pipe's maps, so that each has its own random numbers.
     ordinal: int
+    allows_none: bool = False
 
     name = "map"
 
@@ -34,11 +35,12 @@ class MapStage(DescribedStage):
     def schema_after(self, schema: Schema) -> Schema:
         return replace(schema, is_complete=False)
 
-    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
-        seed = derive_seed("map", self.ordinal, *step.key)
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
+        seed = derive_seed("map", self.ordinal, *info.key)
         generator = (np.random.default_rng(seed),) if self.takes_generator else ()
         with user_code(seed):
-            return require_result(self.function(batch, *generator), self.function, "map function")
+            result = self.function(batch, *generator)
+        return result if self.allows_none else require_result(result, self.function, "map function")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,9 +63,9 @@ class AttachStage(DescribedStage):
     def schema_after(self, schema: Schema) -> Schema:
         return schema.with_keys(self.key)
 
-    def __call__(self, batch: Any, step: BatchInfo, resources: Resources) -> Any:
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         require_mapping(batch, self.name)
-        rows = value_at(batch, "index", self.name) if self.by_index or step.rows is None else step.rows
+        rows = value_at(batch, "index", self.name) if self.by_index or info.rows is None else info.rows
         objects = getattr(self.objects, "iloc", self.objects)
         numbers = rows.tolist() if hasattr(rows, "tolist") else rows
         return with_items(batch, {self.key: Attached(objects[number] for number in numbers)})

@@ -47,11 +47,10 @@ def run_pass(
         fill_dense(row_pass, rows, out, past_cache, name, resources)
         return out
 
-    def fill_part(part: slice) -> int:
+    def fill_part(part: slice) -> None:
         # Both kinds of rows begin with two arrays that have an entry for each row.
         some: Any = type(rows)(rows[0][part], rows[1][part], *rows[2:])
         fill_dense(row_pass, some, out[part], past_cache, name, resources)
-        return 0
 
     resources.split(fill_part, len(out), out.nbytes // _BYTES_PER_PART)
     return out

@@ -5,24 +5,21 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from cellpipes._kernels.ranking import MOST_DIGIT_BITS, rank_features
 from cellpipes._matrix.matrix import RowSpans
-from cellpipes._matrix.rows import nonzero_spans, refuse_columns
 from cellpipes._runtime.resources import Resources
 from cellpipes._values import csr, transforms_torch
 from cellpipes._values.csr import CSR
 from cellpipes._values.host_pass import changes_values_only, new_values, run_pass
-from cellpipes._values.operations import Densify, Operation, PerFeature
+from cellpipes._values.operations import Densify, Operation
 from cellpipes._values.row_pass import plan_pass
-from cellpipes._values.tensors import cast_dense, output_allocator, output_tensor
+from cellpipes._values.tensors import cast_dense, output_tensor
 
 AnyMatrix: TypeAlias = CSR | torch.Tensor
 
 _NAME = "A matrix in the batch"
-_NO_SCALE = np.empty(0)
 
 
-def _suits_kernels(matrix: AnyMatrix) -> bool:
+def suits_kernels(matrix: AnyMatrix) -> bool:
     values = csr.entries(matrix)[1] if isinstance(matrix, CSR) else matrix
     is_half = values.dtype in (torch.float16, torch.bfloat16)
     return csr.runs_on_host(values) and not is_half and not values.is_complex()
@@ -31,7 +28,7 @@ def _suits_kernels(matrix: AnyMatrix) -> bool:
 def apply(matrix: AnyMatrix, operations: tuple[Operation, ...], resources: Resources) -> AnyMatrix:
     """Run the operations: on the CPU in as few passes as they allow, and elsewhere one by one."""
     while operations:
-        if _suits_kernels(matrix):
+        if suits_kernels(matrix):
             rows = csr.host_spans(matrix) if isinstance(matrix, CSR) else matrix.contiguous().numpy()
             is_dense = isinstance(rows, np.ndarray)
             dtype = rows.dtype if isinstance(rows, np.ndarray) else rows.data.dtype
@@ -52,19 +49,3 @@ def apply(matrix: AnyMatrix, operations: tuple[Operation, ...], resources: Resou
         else:
             matrix = transforms_torch.apply(first, matrix)
     return matrix
-
-
-def tokenize(
-    matrix: AnyMatrix, length: int, scale: PerFeature | None, pad: int, resources: Resources
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if not _suits_kernels(matrix):
-        return transforms_torch.tokenize(matrix, length, scale.on(matrix.device) if scale else None, pad)
-    spans = csr.host_spans(matrix) if isinstance(matrix, CSR) else nonzero_spans(matrix.contiguous().numpy())
-    longest, shape = int((spans.ends - spans.starts).max(initial=0)), (len(matrix), length)
-    keys, order = np.empty(longest, np.uint64), np.empty(longest, np.uint32)
-    work = np.empty(longest + (2 << MOST_DIGIT_BITS), np.uint32)
-    tokens, mask = (output_allocator(resources)(shape, np.dtype(kind)) for kind in (np.int64, bool))
-    divisors = scale.values if scale else _NO_SCALE
-    if rank_features(*spans[:4], matrix.shape[1], divisors, pad, keys, order, work, tokens, mask):
-        refuse_columns(spans, matrix.shape[1], _NAME)
-    return output_tensor(tokens, resources), output_tensor(mask, resources)

@@ -54,39 +54,3 @@ def _select_sparse(matrix: CSR, numbers: torch.Tensor, width: int) -> CSR:
     places, order = torch.sort(places)
     indptr = torch.searchsorted(places, torch.arange(n_rows + 1, device=places.device) * width)
     return PaddedCSR(indptr, (places % width).to(numbers.dtype), values[order], (n_rows, width))
-
-
-def tokenize(
-    matrix: CSR | torch.Tensor, length: int, scale: torch.Tensor | None, pad: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if isinstance(matrix, CSR):
-        tokens = _rank_sparse(matrix, length, scale)
-    else:
-        counted, scores = _scores(matrix, scale)
-        order = torch.argsort(scores, dim=1, descending=True, stable=True)[:, :length]
-        tokens = torch.where(counted.gather(1, order), order, -1)
-        tokens = torch.nn.functional.pad(tokens, (0, length - tokens.shape[1]), value=-1)
-    mask = tokens >= 0
-    return tokens.masked_fill(~mask, pad).contiguous(), mask.contiguous()
-
-
-def _scores(values: torch.Tensor, scale: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return which values count, and scores that put all the others last."""
-    values = values.detach().to(widest_float(values.device))
-    counted = (values != 0) & ~values.isnan()
-    scores = (values if scale is None else values / scale).clamp(min=torch.finfo(values.dtype).min)
-    return counted, torch.where(counted, scores, -torch.inf)
-
-
-def _rank_sparse(matrix: CSR, length: int, scale: torch.Tensor | None) -> torch.Tensor:
-    rows, (indices, values) = row_numbers(matrix), entries(matrix)
-    columns = indices.long()
-    counted, scores = _scores(values, None if scale is None else scale[columns])
-    # Columns ascend within a row, so two stable sorts order by row, then score, then column.
-    order = torch.argsort(scores, descending=True, stable=True)
-    order = order[torch.argsort(rows[order], stable=True)]
-    places = torch.arange(len(rows), device=rows.device) - matrix.indptr[rows]
-    # What does not fit goes to a spare row or column, which spares the host a count of what does.
-    places = torch.where(counted[order], places, length).clamp_(max=length)
-    tokens = rows.new_full((len(matrix) + 1, length + 1), -1)
-    return tokens.index_put_((rows, places), columns[order])[:-1, :-1]

@@ -7,19 +7,19 @@ import os
 import signal
 import socket
 import time
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from cellpipes._engine.prefetch import Jobs
 from cellpipes._engine.stage import Future, JobContext
 from cellpipes._engine.workers.channel import Channel, SharedPool
 from cellpipes._engine.workers.errors import WorkerError
 from cellpipes._engine.workers.process import serve
 from cellpipes._runtime.shared_pickle import SharedPickle
 from cellpipes._runtime.threads import ThreadPool
-from cellpipes._types import Array
+from cellpipes._types import Allocate
 
 _CHECK_SECONDS = 0.25
 _EXIT_SECONDS = 1.0
@@ -153,9 +153,10 @@ class WorkerPool:
     def __init__(
         self, job_context: JobContext, count: int, start_method: str | None, timeout: float | None
     ) -> None:
-        self.count = count
         self.depth = 2 * count
         self._pool = SharedPool()
+        self.allocate: Allocate = self._pool.allocate_pooled
+        self._has_warned = False
         self._workers: list[_Worker] = []
         self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
         method = start_method or multiprocessing.get_start_method(allow_none=True)
@@ -184,13 +185,24 @@ class WorkerPool:
             on_failure.pop_all()
         return process, Channel(ours, self._pool, most_borrowed=_MOST_BORROWED)
 
-    @property
-    def spilled(self) -> bool:
-        """Tell whether shared memory has been too small."""
-        return self._context_spilled or any(worker.channel.spilled for worker in self._workers)
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return self._pool.allocate_pooled(shape, dtype)
+    def warning_if_spilled(self, jobs: Jobs) -> Jobs:
+        """Pass the jobs on, and warn once if shared memory has been too small for them."""
+        try:
+            for job in jobs:
+                if not self._has_warned and (
+                    self._context_spilled or any(worker.channel.spilled for worker in self._workers)
+                ):
+                    self._has_warned = True
+                    warnings.warn(
+                        "Shared memory (/dev/shm) is full, so batches leave the workers through temporary "
+                        "files, which is slower. Enlarge it (docker run --shm-size=2g), or use workers=0.",
+                        stacklevel=1,
+                    )
+                ready = [job]
+                del job
+                yield ready.pop()
+        finally:
+            jobs.close()
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
         idlest = min(

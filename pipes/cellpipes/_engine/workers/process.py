@@ -32,10 +32,10 @@ def _exit_on_hangup(link: socket.socket) -> None:
     os._exit(0)
 
 
-def _answer(channel: Channel, job_context: JobContext, job: Any) -> Message:
+def _answer(channel: Channel, context: JobContext, job: Any) -> Message:
     try:
         function, arguments = job()
-        result = function(job_context, *arguments)
+        result = function(context, *arguments)
         try:
             return channel.write(result)
         except OSError:
@@ -61,17 +61,17 @@ def serve(link: socket.socket, payload: JobContext | ReceivedPickle) -> None:
     channel = Channel(link, shared)
     with contextlib.suppress(EOFError, ConnectionError), cpu_by_default():
         try:
-            job_context, channel.parent_class_ids = (
+            context, channel.parent_class_ids = (
                 payload.load() if isinstance(payload, ReceivedPickle) else (payload, None)
             )
         except Exception as error:
             channel.send(channel.write(describe(error, channel.parent_class_ids)))
             return
         # Users' code may keep what it sees, so only our own stages build batches in shared memory.
-        pool = BufferPool() if any(stage.calls_user_code for stage in job_context.stages) else shared
-        job_context = job_context._replace(resources=Resources(pool.allocate))
+        pool = BufferPool() if any(stage.calls_user_code for stage in context.stages) else shared
+        context = context._replace(resources=Resources(pool.allocate))
         channel.send(channel.write(None))
         while True:
-            message = _answer(channel, job_context, channel.receive())
+            message = _answer(channel, context, channel.receive())
             channel.send(message)
             del message

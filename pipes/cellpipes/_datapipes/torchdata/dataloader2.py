@@ -4,11 +4,11 @@ import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch.utils.data.datapipes.iter as torch_datapipes
 from torch.utils.data import IterDataPipe
 
+from cellpipes._datapipes.opaque import copy_sharing_data
 from cellpipes._runtime.seeding import cpu_by_default
 
 if not hasattr(torch_datapipes, "RoutedDecoder"):
@@ -21,13 +21,16 @@ with warnings.catch_warnings(), cpu_by_default():
     from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService, dataloader2
     from torchdata.dataloader2.random import SeedGenerator
 
+# DataLoader2 keeps two pickled copies of a graph, which must not copy our data or need dill for lambdas.
+dataloader2.clone = functools.partial(copy_sharing_data, dataloader2.clone)
+
 
 def is_dispatcher(pipe: object) -> bool:
     """Tell whether `pipe` marks its source as one that must not be replicated."""
     return isinstance(pipe, torchdata.datapipes.iter.ShardingRoundRobinDispatcher)
 
 
-class DemandDrivenService(MultiProcessingReadingService):  # type: ignore[misc]
+class ServiceBase(MultiProcessingReadingService):  # type: ignore[misc]
     """The stock service, for subclasses that work only on demand and so have nothing to pause."""
 
     def __init__(self, workers: int, start_method: str | None) -> None:
@@ -48,13 +51,16 @@ class DemandDrivenService(MultiProcessingReadingService):  # type: ignore[misc]
         pass
 
 
-class UncopiedDataLoader2(DataLoader2):  # type: ignore[misc]
+class LoaderBase(DataLoader2):  # type: ignore[misc]
     """DataLoader2, less its two pickled copies of the graph and its draws from the global generators."""
 
-    def __init__(self, pipe: IterDataPipe[Any], service: DemandDrivenService) -> None:
+    def __init__(self, pipe: IterDataPipe[Any], service: ServiceBase) -> None:
         # An unseeded SeedGenerator forks the RNG state, which starts CUDA on every GPU before workers fork.
-        with mock.patch.object(dataloader2, "SeedGenerator", functools.partial(SeedGenerator, 0)):
+        dataloader2.SeedGenerator = functools.partial(SeedGenerator, 0)
+        try:
             super().__init__(None, reading_service=service)
+        finally:
+            dataloader2.SeedGenerator = SeedGenerator
         self._seed = 0
         self.reading_service = service
         self.datapipe = service.initialize(pipe)
@@ -69,3 +75,11 @@ class UncopiedDataLoader2(DataLoader2):  # type: ignore[misc]
 
     def __bool__(self) -> bool:
         return True  # The stock iterator tests its loader, which would otherwise call `len`.
+
+    def shutdown(self) -> None:
+        session = vars(self).get("datapipe")
+        # The stock iterator also calls this when a batch fails, after which the loader must stay usable.
+        if session is not None and session.has_failed:
+            session.has_failed = False
+        else:
+            super().shutdown()

@@ -1,0 +1,139 @@
+"""The feed that `.batch` puts at the start of a pipe."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from cellpipes._cache.matrices import PackedMatrix
+from cellpipes._engine.feed import EpochSpec, Executor, Schedule
+from cellpipes._engine.stage import BatchInfo, BatchKey, InFlight, Job
+from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._feeds.window_cache import WindowCache
+from cellpipes._plan.epoch import Plan, Window
+from cellpipes._plan.seeds import digest
+from cellpipes._stages.readers import ReadRequest
+from cellpipes._types import Rows
+
+
+class PlannedFeed(SelectionFeed):
+    """Batches that follow from the seed, the epoch and the ranks."""
+
+    plan: Plan
+
+    def __init__(self, selection: Selection, plan: Plan) -> None:
+        super().__init__(selection, min(plan.batching.size, plan.order.length(plan.count)))
+        self.is_constant = selection.catalog is not None
+        self.is_shuffled = plan.order.kind != "stored"
+        self.plan = plan
+
+    def steps(self, spec: EpochSpec) -> int:
+        return self.plan.steps(spec.epoch, spec.world_size)
+
+    def identity(self) -> dict[str, Any]:
+        return dict(self._identity)
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        order, batching = self.plan.order, self.plan.batching
+        return {
+            **self.selection.identity(),
+            "order": order.kind,
+            "draws": order.draws,
+            "weights": None if order.cumulative_weights is None else digest(order.cumulative_weights),
+            "size": batching.size,
+            "drop_last": batching.drop_last,
+            "min_size": batching.min_size,
+            "by": None if batching.groups is None else digest(batching.groups),
+        }
+
+    def can_read_early(self) -> bool:
+        return self._can_read_early
+
+    @functools.cached_property
+    def _can_read_early(self) -> bool:
+        # Data in memory belongs to the user, who may change it between epochs.
+        matrices = self.reader.matrices.values()
+        return self.is_constant and all(
+            isinstance(each, PackedMatrix) or each.provenance() for each in matrices
+        )
+
+    def settings(self) -> dict[str, int]:
+        order = self.plan.order
+        return {"seed": order.seed, "block": order.block, "window": order.window}
+
+    def automatic(self) -> frozenset[str]:
+        return self.plan.order.automatic
+
+    def with_settings(self, settings: dict[str, int]) -> Self:
+        own = self.settings()
+        changes: dict[str, Any] = {
+            key: settings[key]
+            for key in own
+            if key in self.automatic() and settings.get(key, own[key]) != own[key]
+        }
+        if not changes:
+            return self
+        return type(self)(self.selection, replace(self.plan, order=replace(self.plan.order, **changes)))
+
+    def schedule(self, spec: EpochSpec, executor: Executor, batches_per_job: int) -> Schedule:
+        epoch = self.plan.epoch(spec.epoch, spec.world_size, spec.done_segments)
+        key, last = (self.plan.order.seed, spec.epoch, len(spec.done_segments), spec.rank), epoch.steps - 1
+        windows = self._open(epoch.windows(spec.rank, spec.first_step), spec, executor)
+        # A short epoch still needs enough jobs to keep the whole crew busy.
+        longest = min(max(epoch.steps // (spec.worker_shard[1] * 2 * executor.depth), 1), batches_per_job)
+        current = upcoming = next(windows, None)
+        job: Job = []
+        try:
+            while (current := upcoming) is not None:
+                steps, cache = current
+                length = longest
+                if cache.holds_rows:
+                    # Jobs that are under way keep their window's buffers, so they must span only part of one.
+                    length = min(max(len(steps) // (2 * (executor.depth + 1)), 1), longest)
+                    cache.start(1.0)
+                    yield None
+                spent = cache.finish()
+                seconds = (("decode", spent),) if spent else ()
+                # Allocate the next window once the jobs of the one before this are done, and its buffers are
+                # free. Spread its decoding over the first 80% of the batches that remain.
+                switch = min((executor.depth + 1) * length, len(steps) - 1)
+                start = 0
+                for place, (number, positions, rows) in enumerate(steps):
+                    if place == switch:
+                        upcoming = next(windows, None)
+                    if place >= switch and upcoming is not None and cache.holds_rows:
+                        upcoming[1].start(1.25 * (place - switch) / (len(steps) - switch))
+                    cached = cache.take(slice(start, start + len(rows))) if cache.holds_rows else {}
+                    job.append(
+                        InFlight(
+                            ReadRequest(rows, positions, cached),
+                            BatchInfo(BatchKey(*key, number), rows, number == last),
+                            seconds,
+                        )
+                    )
+                    start, seconds = start + len(rows), ()
+                    # A job's rows must all lie in one window's buffers.
+                    if len(job) == length or (place == len(steps) - 1 and (cached or upcoming is None)):
+                        yield job
+                        job = []
+        finally:
+            for window in filter(None, (current, upcoming)):
+                window[1].cancel()
+
+    def _open(
+        self, windows: Iterator[Window], spec: EpochSpec, executor: Executor
+    ) -> Iterator[tuple[list[tuple[int, Rows, Rows]], WindowCache]]:
+        own, among = spec.worker_shard
+        for window in windows:
+            steps = [
+                (number, positions, self.selection.rows_at(positions))
+                for number, positions in enumerate(window.batches, window.first_step)
+                if number % among == own
+            ]
+            if steps:
+                rows = np.concatenate([rows for _, _, rows in steps])
+                self.reader.watch_waste(rows)
+                yield steps, WindowCache(self.reader.matrices, rows, executor)
