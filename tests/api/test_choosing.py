@@ -223,3 +223,14 @@ def test_collect_takes_a_dict_of_lists(cells):
     index = [batch["index"] for batch in cells.shuffle(seed=0).batch(256)]
     found = cells.collect({"twice": [2 * rows for rows in index]}, index)
     assert found["twice"].tolist() == list(range(0, 1200, 2))
+
+
+GLOBAL_LIMIT = 3
+
+
+@pytest.mark.parametrize("kind", [list, tuple, set, np.array, pd.Index, pd.Series])
+def test_a_query_sees_the_callers_local_and_global_variables(kind):
+    cells = cellpipes.indexed(np.arange(6)).assign(n=np.arange(6))
+    wanted, options = kind([1, 2, 4]), {"least": 2}  # noqa: F841
+    found = cells.subset("n in @wanted and @options['least'] <= n < @GLOBAL_LIMIT")
+    assert found.obs["n"].tolist() == [2]

@@ -63,7 +63,7 @@ class Batches(StageNode):
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        """For each matrix, list items by features: False where an item lacks the feature and gives zeros."""
+        """For each matrix, a table of stacked datasets by features: False where zeros stand in."""
         return schema_of(self).measured
 
     @with_hints
@@ -165,7 +165,7 @@ class Batches(StageNode):
         return self._then(MoveStage(torch.device(device)))
 
     def loader(self, workers: int = 0, **options: Any) -> Loader:
-        """Give `Loader(self, workers=workers, **options)`."""
+        """Return `Loader(self, workers=workers, **options)`."""
         return Loader(self, workers=workers, **options)
 
     def as_dataset(
@@ -238,8 +238,8 @@ class Batches(StageNode):
 class ChainedBatches(Batches):
     """What a third-party stage returns. It has our stages, and all that the stage's own datapipe has."""
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._upstream) if self._stage.value is None else super().__iter__()
+    def _iterate(self) -> Iterator[Any]:
+        return iter(self._upstream) if self._stage.value is None else super()._iterate()
 
     def __bool__(self) -> bool:
         return bool(self._upstream) if self._stage.value is None else True
@@ -321,7 +321,7 @@ class PinMemory(Batches):
 
     @staticmethod
     def register(kind: type) -> Callable[[H], H]:
-        """Give a decorator that makes a function the handler of `kind` in all pipes."""
+        """Return a decorator that makes a function the handler of `kind` in all pipes."""
         if not isinstance(kind, type):
             raise TypeError(f"Write @PinMemory.register(MyType); {kind!r} is not a type.")
 

@@ -26,7 +26,7 @@ def positive(value: Any, name: str) -> int:
 
 
 def per_cell(selection: Selection, values: Any, name: str) -> pd.Series:
-    """Give one value for each position. A Series is aligned by barcode."""
+    """Return one value for each position. A Series is aligned by barcode."""
     if isinstance(values, pd.Series):
         return _align(selection, values, name).reset_index(drop=True)
     if holds_tensors(values) or isinstance(values, np.ndarray):
@@ -41,7 +41,7 @@ def per_cell(selection: Selection, values: Any, name: str) -> pd.Series:
 
 
 def assigned_column(selection: Selection, values: Any, name: str) -> tuple[pd.Series, Column]:
-    """Give a new column as obs and as batches hold it."""
+    """Return a new column as obs and as batches hold it."""
     series = per_cell(selection, values, name)
     column = encode_column(series, name)
     if column.categories is not None and isinstance(values, pd.Series) and not series.isna().all():
@@ -77,7 +77,7 @@ def _align(selection: Selection, values: pd.Series, name: str) -> pd.Series:
 
 
 def choose(selection: Selection, which: Any, variables: Mapping[str, Any]) -> Rows:
-    """Give the positions that `subset` is asked for. `variables` serve a query's `@name`."""
+    """Return the positions that `subset` is asked for. `variables` serve a query's `@name`."""
     if isinstance(which, slice):
         return np.arange(*which.indices(len(selection)), dtype=np.int64)
     if isinstance(which, str):
@@ -113,7 +113,7 @@ def as_fractions(fractions: float | Sequence[float], count: int) -> Array:
 def cumulative_weights(
     selection: Selection, weights: Any, balance: str | Sequence[str] | None
 ) -> Array | None:
-    """Give the running sum of each position's chance. With both, weights apply within each class."""
+    """Return the running sum of each position's chance. With both, weights apply within each class."""
     if weights is None and balance is None:
         return None
     if weights is None:

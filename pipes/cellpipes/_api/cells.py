@@ -66,7 +66,7 @@ class Cells:
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        """For each matrix, list items by features: whether that item has that feature."""
+        """For each matrix, a table of stacked datasets by features: whether that dataset has that feature."""
         return self._selection.schema.measured
 
     @property
@@ -194,7 +194,7 @@ class Cells:
         block: int | Literal["auto"] = "auto",
         window: int | Literal["auto"] = "auto",
     ) -> "Cells":
-        """Give a new order each epoch.
+        """Visit the cells in a new order each epoch.
 
         Parameters
         ----------
@@ -329,7 +329,7 @@ class Cells:
             )
         raise ValueError(f"Choose cells before their order: write .{method}(...).{self._order.kind}(...).")
 
-    if not TYPE_CHECKING:  # Type checkers should still see these slips.
+    if not TYPE_CHECKING:  # Type checkers should still see these mistakes.
 
         def __getattr__(self, name: str) -> Any:
             if not name.startswith("_") and name in vars(Batches):

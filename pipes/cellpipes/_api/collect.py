@@ -1,4 +1,4 @@
-"""Putting per-batch outputs back in cell order."""
+"""Put per-batch outputs back in cell order."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -21,7 +21,7 @@ def _flat(values: Any, what: str) -> Array:
 
 
 def _look_up(known: pd.Index, names: pd.Index, owner: str) -> Array:
-    """Give each name's place in `known`, or -1. A repeated name is an error only if it is asked for."""
+    """Return each name's place in `known`, or -1. A repeated name is an error only if it is asked for."""
     repeats = known.duplicated(keep=False)
     if (ambiguous := names[names.isin(known[repeats])]).size:
         raise ValueError(
@@ -35,7 +35,7 @@ def _look_up(known: pd.Index, names: pd.Index, owner: str) -> Array:
 def find_features(
     key: str, matrix: MatrixSchema | None, features: Any, missing: str
 ) -> tuple[Array, pd.Index | None, int | None]:
-    """Give the features' column numbers (-1 if absent), their names if named, and the width expected."""
+    """Return the features' column numbers (-1 if absent), their names if named, and the width expected."""
     if missing not in ("error", "zero"):
         raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
     width = None if matrix is None else matrix.width
@@ -89,7 +89,7 @@ def _report_absent(key: str, absent: pd.Index, asked: int, known: pd.Index, miss
 
 
 def find_scale(key: str, matrix: MatrixSchema | None, scale: Any) -> Array:
-    """Give a positive number for each feature. A Series is aligned by feature name."""
+    """Return a positive number for each feature. A Series is aligned by feature name."""
     if isinstance(scale, dict):
         scale = pd.Series(scale)
     if isinstance(scale, pd.Series) and matrix is not None and not isinstance(scale.index, pd.RangeIndex):

@@ -93,7 +93,7 @@ class Loader(LoaderBase):
         return super().__iter__()
 
     def __len__(self) -> int:
-        """Give this rank's steps in a whole epoch."""
+        """Return this rank's steps in a whole epoch."""
         return len(self.datapipe)
 
     def __repr__(self) -> str:
@@ -119,11 +119,11 @@ class Loader(LoaderBase):
         self.datapipe.epochs.set(as_epoch(epoch))
 
     def seed(self, seed: int | torch.Generator) -> None:
-        """Seed other people's random stages, and ours where they were given no seed, from the next epoch."""
+        """Seed third-party random stages, and ours where they were given no seed, from the next epoch."""
         self.datapipe.reseed(resolve_seed(seed))
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the position after the last batch delivered, as small, plain JSON that all ranks share."""
+        """Return the position after the last batch delivered, as small, plain JSON that all ranks share."""
         return self.datapipe.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -137,7 +137,7 @@ class Loader(LoaderBase):
         self.datapipe.load_state_dict(state_dict)
 
     def stats(self) -> Stats:
-        """Give cells per second, time per stage and the share of time spent waiting, for the latest epoch."""
+        """Return the latest epoch's cells per second, time per stage and share of time spent waiting."""
         return self.datapipe.recorder.stats()
 
     def shutdown(self) -> None:

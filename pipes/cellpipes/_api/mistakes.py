@@ -1,4 +1,4 @@
-"""Calls on `Cells` that would run, and give other batches than were meant."""
+"""Calls on `Cells` that would run, and return other batches than were meant."""
 
 import warnings
 from collections.abc import Collection

@@ -62,7 +62,7 @@ class ReadingService(ServiceBase):
         return self._session
 
     def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> None:
-        """Take DataLoader2's seed for other people's random stages, once: each epoch's derives from it."""
+        """Take DataLoader2's seed for third-party random stages, once: each epoch's derives from it."""
         if self._session is not None and self._session.seed is None:
             self._session.seed = seed_generator.generate_shared_seed()
 

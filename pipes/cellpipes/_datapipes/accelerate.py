@@ -39,7 +39,7 @@ class PreparedLoader(NamedTuple):
 
 
 def spans_processes() -> bool:
-    """Tell whether accelerate has been set up here, on several processes."""
+    """Return whether accelerate has been set up here, on several processes."""
     module = sys.modules.get("accelerate.state")
     return module is not None and module.PartialState._shared_state.get("num_processes", 1) > 1
 
@@ -50,7 +50,7 @@ def _is_shard(dataset: object) -> bool:
 
 
 def is_rebuilt(dataset: object) -> bool:
-    """Tell whether a loader's dataset was taken from another loader, as accelerate takes it."""
+    """Return whether a loader's dataset was taken from another loader, as accelerate takes it."""
     return _is_shard(dataset) or (isinstance(dataset, Wrapper) and isinstance(dataset._datapipe, Wrapper))
 
 

@@ -108,7 +108,7 @@ def _count_readers(pipe: IterDataPipe[Any]) -> Counter[int]:
 
 
 def _stands_alone(branch: IterDataPipe[Any], readers: Counter[int]) -> bool:
-    """Tell whether nothing else reads from `branch`, as the other half of a `fork` or `demux` would."""
+    """Return whether nothing else reads from `branch`, as the other half of a `fork` or `demux` would."""
     inside = _count_readers(branch)
     return readers[id(branch)] <= 1 and all(readers[node] == count for node, count in inside.items())
 

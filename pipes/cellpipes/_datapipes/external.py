@@ -41,7 +41,7 @@ def replace_sources(pipe: Pipe, replace: Callable[[Any], Any]) -> None:
 
 
 def sources(pipe: Pipe) -> list[Pipe]:
-    """Give the datapipes that `pipe` reads from, and leave it as it is."""
+    """Return the datapipes that `pipe` reads from, and leave it as it is."""
     found = []
     for held in list(vars(pipe).values()):
         if _is_pipe(held):
@@ -94,7 +94,7 @@ def is_replicable(pipe: Pipe) -> bool:
 
 
 def is_sharded(pipe: Pipe) -> bool:
-    """Tell whether every item that reaches `pipe` has passed a filter that shards among workers."""
+    """Return whether every item that reaches `pipe` has passed a filter that shards among workers."""
     if is_sharder(pipe) and vars(pipe).get("sharding_group_filter") != SHARDING_PRIORITIES.DISTRIBUTED:
         return True
     upstream = sources(pipe)

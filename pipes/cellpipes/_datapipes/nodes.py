@@ -66,6 +66,9 @@ class StageNode(DescribedNode):
         return {**state, "_outer": self._outer.for_spawning(self)}
 
     def __iter__(self) -> Iterator[Any]:
+        return self._iterate()  # Apart, since torch wraps each subclass's `__iter__` in its checks.
+
+    def _iterate(self) -> Iterator[Any]:
         (root, stages), outer = flatten(self), self._outer
         if not isinstance(root, SourceNode):
             spec = EpochSpec(outer.take_epoch(), worker_shard=own_worker_shard(), seed=outer.seed)

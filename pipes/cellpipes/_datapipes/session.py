@@ -27,7 +27,7 @@ class Session(IterDataPipe[Any]):
     def __init__(self, pipe: IterDataPipe[Any], options: ExecutionOptions, sharding: ranks.Sharding) -> None:
         self.epochs = EpochCounter()
         self.recorder = StatsRecorder()
-        # For other people's random stages. It is drawn if they need it and none is given.
+        # For third-party random stages. It is drawn if they need it and none is given.
         self.seed: int | None = None
         self.has_failed = False
         self._sharding = sharding

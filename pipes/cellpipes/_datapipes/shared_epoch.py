@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+# Shared memory is sized before the workers are known. These are far above what a loader needs.
 _MOST_WORKERS = 256
 _SETTINGS_BYTES = 1024
 

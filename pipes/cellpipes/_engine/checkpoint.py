@@ -25,7 +25,7 @@ class Position:
     finished: bool = False
 
     def spec(self, rank: int, world_size: int, seed: int) -> EpochSpec:
-        """Continue the last leg on the same number of ranks, or else begin a new one."""
+        """Continue the last segment on the same number of ranks, or else begin a new one."""
         if self.segments and self.segments[-1].world_size == world_size:
             return EpochSpec(
                 self.epoch, rank, world_size, self.segments[:-1], self.segments[-1].steps, seed=seed
@@ -70,7 +70,7 @@ def write_state(position: Position, settings: dict[str, int], identity: dict[str
 
 
 def read_state(state: Mapping[str, Any]) -> tuple[Position, dict[str, int], dict[str, Any]]:
-    """Give the position, settings and identity in a state, or say why it cannot be read."""
+    """Return the position, settings and identity in a state, or say why it cannot be read."""
     if not isinstance(state, Mapping) or "format_version" not in state:
         raise ValueError(
             "This is not a state from a cellpipes Loader's state_dict(): it has no format_version."

@@ -1,5 +1,6 @@
 """Run one feed and its compiled stages, on threads and perhaps workers."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -177,7 +178,8 @@ class Engine:
 
 def _scheduled(feed: Feed, spec: EpochSpec, executor: Executor) -> Jobs:
     """Yield the feed's jobs when they are due, a batch in each."""
-    yield from filter(None, feed.schedule(spec, executor, 1))
+    with contextlib.closing(feed.schedule(spec, executor, 1)) as schedule:
+        yield from filter(None, schedule)
 
 
 def _launch(launch: Callable[[Callable[[], Any]], Future], work: Callable[..., Any], job: Job) -> Future:

@@ -14,7 +14,7 @@ class Stats:
     Attributes
     ----------
     cells, batches : int
-        What was delivered. Other people's datapipes count no cells.
+        What was delivered. Third-party datapipes count no cells.
     seconds : float
         From the request for the first batch to the last request.
     wait_seconds : float

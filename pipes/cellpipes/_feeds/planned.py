@@ -82,7 +82,7 @@ class PlannedFeed(SelectionFeed):
         epoch = self.plan.epoch(spec.epoch, spec.world_size, spec.done_segments)
         key, last = (self.plan.order.seed, spec.epoch, len(spec.done_segments), spec.rank), epoch.steps - 1
         windows = self._open(epoch.windows(spec.rank, spec.first_step), spec, executor)
-        # A short epoch still needs enough jobs to keep the whole crew busy.
+        # A short epoch still needs enough jobs to keep every thread or worker busy.
         longest = min(max(epoch.steps // (spec.worker_shard[1] * 2 * executor.depth), 1), batches_per_job)
         current = upcoming = next(windows, None)
         job: Job = []

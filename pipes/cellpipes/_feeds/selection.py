@@ -60,7 +60,7 @@ class Selection:
         return positions if self.rows is None else self.rows[positions].astype(np.int64)
 
     def pick(self, by_row: Any) -> Any:
-        """Give the selection's part of an array, index or table that covers the source."""
+        """Return the selection's part of an array, index or table that covers the source."""
         return by_row if self.rows is None else by_row.take(self.rows)
 
     def take(self, positions: Rows) -> "Selection":
@@ -86,7 +86,7 @@ class Selection:
         return frame
 
     def series(self, name: str) -> pd.Series:
-        """Give any column by position, reading it if need be."""
+        """Return any column by position, reading it if need be."""
         if name in self.assigned:
             return self.assigned[name][0]
         if self.catalog is None:

@@ -1,7 +1,7 @@
 """The shuffle window: a read cache for storage that is decoded in chunks.
 
-The plan alone fixes each batch's rows. A window's rows are read once, in stored order and by the whole
-crew, into buffers that the crew shares.
+The plan alone fixes each batch's rows. A window's rows are read once, in stored order and by all threads
+or workers, into buffers that they share.
 """
 
 import time
@@ -106,7 +106,7 @@ class WindowCache:
             self._started.append(self._executor.submit(*self._cached[key].job(key, part)))
 
     def finish(self) -> float:
-        """Wait until all is read, and give the seconds that the crew spent."""
+        """Wait until all is read, and return the seconds that the executor spent."""
         self.start(1.0)
         spent = 0.0
         for (key, part), task in zip(self._jobs, self._started, strict=True):

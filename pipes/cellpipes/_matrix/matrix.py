@@ -83,10 +83,10 @@ class Matrix(ABC):
 
     @abstractmethod
     def row_sizes(self, rows: Rows) -> Rows:
-        """Give an upper bound on the values that `read` returns for each row, with no values read."""
+        """Return an upper bound on the values that `read` returns for each row, with no values read."""
 
     def read_order(self, rows: Rows) -> Rows:
-        """Give each row a sort key under which rows that are stored together come together."""
+        """Return each row a sort key under which rows that are stored together come together."""
         return rows
 
     def provenance(self) -> Provenance | None:

@@ -1,4 +1,4 @@
-"""Reusing large buffers, since fresh pages cost more than the work of filling them."""
+"""Reuse large buffers, since fresh pages cost more than the work of filling them."""
 
 import math
 import threading
@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 
 
 def lease(block: Array) -> Array:
-    """Give an array over `block` that lives exactly as long as any view or tensor made from it.
+    """Return an array over `block` that lives exactly as long as any view or tensor made from it.
 
     numpy points a view at the first array in its chain that does not rest on another array. The
     memoryview makes that the lease, and not the block.
@@ -25,7 +25,7 @@ def lease(block: Array) -> Array:
 
 
 def private_block(n_bytes: int) -> Array:
-    """Give aligned bytes of this process's own memory."""
+    """Return aligned bytes of this process's own memory."""
     block = np.empty(n_bytes + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + n_bytes]

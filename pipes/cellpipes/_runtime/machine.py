@@ -46,6 +46,7 @@ def _ranks_by_world() -> int:
     return min(world_size, max(torch.cuda.device_count(), _count("LOCAL_RANK") + 1))
 
 
+# With more, the threads mostly wait for the GIL.
 _MOST_THREADS = 16
 
 

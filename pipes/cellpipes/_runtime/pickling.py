@@ -22,7 +22,7 @@ def bytes_of(buffer: pickle.PickleBuffer) -> Array:
 
 
 def lay_out(parts: list[Array]) -> tuple[list[slice], int]:
-    """Give each run of bytes an aligned place in one block, and the block's size."""
+    """Return each run of bytes an aligned place in one block, and the block's size."""
     spans, size = [], 0
     for part in parts:
         spans.append(slice(size, size + part.size))

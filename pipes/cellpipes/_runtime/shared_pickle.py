@@ -1,4 +1,4 @@
-"""Getting users' objects to other processes: lambdas included, and with one copy of their arrays."""
+"""Send users' objects to spawned processes: lambdas included, and with one copy of their arrays."""
 
 import io
 import os
@@ -53,7 +53,7 @@ class SharedPickle:
 
 
 class ReceivedPickle:
-    """A frozen value on arrival, which is unpickled when the process is ready to report errors."""
+    """A `SharedPickle` on arrival, which is unpickled when the process is ready to report errors."""
 
     def __init__(self, descriptor: Any, size: int, spans: list[slice]) -> None:
         number = descriptor.detach()
@@ -63,7 +63,7 @@ class ReceivedPickle:
         os.close(number)
 
     def load(self) -> tuple[Any, dict[type, int]]:
-        """Give the value, and the sender's `id` of each class in it."""
+        """Return the value, and the sender's `id` of each class in it."""
         payload, *buffers = (self._memory[span] for span in self._spans)
         unpickler = pickle.Unpickler(io.BytesIO(payload.tobytes()), buffers=buffers)
         return unpickler.load(), dict(unpickler.load())

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # How long closing waits for running tasks, and a fork for each thread. Tasks take milliseconds.
 _CLOSE_SECONDS, _FORK_SECONDS = 5.0, 30.0
+# The longest that Ctrl-C can go unnoticed.
 _SIGNAL_SECONDS = 0.25
 
 

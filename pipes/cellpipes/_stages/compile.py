@@ -31,6 +31,7 @@ _HOST_JOB_BYTES = 20_000_000
 _WORKER_JOB_BYTES = 4_200_000
 # On the way to a device, the training thread competes for the GIL with many others. In decoded bytes.
 _DEVICE_JOB_BYTES = 80 << 20
+# A job's batches share one buffer and come together, so tiny ones are not gathered without limit.
 _MOST_BATCHES_IN_HOST_JOB, _MOST_BATCHES_IN_DEVICE_JOB = 16, 32
 _MOST_ROWS_IN_DEVICE_CACHE_JOB = 1 << 16
 

@@ -23,7 +23,7 @@ def _pinning_index() -> int | None:
 
 
 def _starts_pinning(resources: Resources) -> bool:
-    """Tell whether there is an accelerator to pin for, and make it this thread's."""
+    """Return whether there is an accelerator to pin for, and make it this thread's."""
     if resources.device_index is not None:
         accelerator.use_index(resources.device_index)
     return resources.device_index is not None

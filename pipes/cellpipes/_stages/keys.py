@@ -1,4 +1,4 @@
-"""Finding a stage's input in a batch of any make."""
+"""Find a stage's input in a batch of any make."""
 
 from collections.abc import Mapping
 from typing import Any

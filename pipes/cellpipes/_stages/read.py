@@ -1,4 +1,4 @@
-"""Reading batches on the host, with the transforms that follow done in the same pass."""
+"""Read batches on the host, with the transforms that follow done in the same pass."""
 
 import itertools
 import time

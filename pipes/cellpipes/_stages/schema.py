@@ -45,7 +45,7 @@ class _PerMatrix(LazyMapping[Any]):
     def __repr__(self) -> str:
         return f"<mapping with the keys {list(self)}>"
 
-    if not TYPE_CHECKING:  # Type checkers should still see this slip.
+    if not TYPE_CHECKING:  # Type checkers should still see this mistake.
 
         def __getattr__(self, name: str) -> Any:
             if name.startswith("_"):
@@ -134,7 +134,7 @@ class DescribedStage(Stage, ABC):
 
 
 def schemas_along(schema: Schema, stages: Sequence[Stage]) -> list[Schema]:
-    """Give `schema`, and the schema after each stage."""
+    """Return `schema`, and the schema after each stage."""
     schemas = [schema]
     for stage in stages:
         schemas.append(stage.schema_after(schemas[-1]) if isinstance(stage, DescribedStage) else Schema())

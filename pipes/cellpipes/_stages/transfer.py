@@ -1,4 +1,4 @@
-"""Making batches on a device, from one copy for a whole job.
+"""Make batches on a device, from one copy for a whole job.
 
 `SendStage` copies what `PackStage` has written, and `DecodeStage` launches the kernels of each batch when the
 loop asks for it. Between these stages, a batch is its job's data and its number within that.

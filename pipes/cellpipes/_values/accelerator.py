@@ -4,7 +4,7 @@ import torch
 
 
 def can_pin() -> bool:
-    """Tell whether there is an accelerator that uses pinned memory."""
+    """Return whether there is an accelerator that uses pinned memory."""
     if not torch.accelerator.is_available():
         return False
     found = torch.accelerator.current_accelerator()

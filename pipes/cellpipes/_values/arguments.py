@@ -1,4 +1,4 @@
-"""Reading the lists, tensors and masks that users give as arguments."""
+"""Convert the lists, tensors and masks that users give as arguments."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from cellpipes._types import Array
 
 
 def holds_tensors(values: Any) -> bool:
-    """Tell whether this is a tensor or a list of them, which pandas would take for labels."""
+    """Return whether this is a tensor or a list of them, which pandas would take for labels."""
     first = values[0] if isinstance(values, list | tuple) and values else values
     return isinstance(first, torch.Tensor)
 
@@ -25,7 +25,7 @@ def as_array(values: Any) -> Array:
 
 
 def is_mask(values: Any) -> bool:
-    """Tell whether this is a Series of bools. After a join or a reindex, pandas holds them as objects."""
+    """Return whether this is a Series of bools. After a join or a reindex, pandas holds them as objects."""
     return isinstance(values, pd.Series) and (
         pd.api.types.is_bool_dtype(values)
         or (values.dtype == object and pd.api.types.infer_dtype(values) == "boolean")

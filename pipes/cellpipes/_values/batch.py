@@ -22,15 +22,15 @@ class Batch(dict[str, Any]):
         raise KeyError(f"The batch has no {key!r}; its keys are {list(self)}. {hint}")
 
     def copy(self) -> "Batch":
-        """Give a shallow copy that is still a `Batch`."""
+        """Return a shallow copy that is still a `Batch`."""
         return type(self)(self)
 
     def pin_memory(self) -> "Batch":
-        """Give a batch in which all that can be pinned is pinned."""
+        """Return a batch in which all that can be pinned is pinned."""
         return cast(Batch, convert_contents(self, pinning.pin))
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "Batch":
-        """Give a batch with its tensors and matrices on `device`. Attached objects stay where they are.
+        """Return a batch with its tensors and matrices on `device`. Attached objects stay where they are.
 
         By default the host does not wait for copies from pinned memory to a CUDA GPU, since trainers such as
         Lightning call this with no options. Pass False if you will write to the pinned tensors afterwards.

@@ -1,4 +1,4 @@
-"""Converting what containers hold, keeping their types."""
+"""Convert what containers hold, keeping their types."""
 
 import copy
 import dataclasses
@@ -27,7 +27,7 @@ def convert_contents(value: Any, convert: Convert) -> Any:
 
 
 def with_items(mapping: Mapping[Any, Any], changes: dict[Any, Any]) -> Any:
-    """Give a mapping of the same type and attributes with these items set."""
+    """Return a mapping of the same type and attributes with these items set."""
     if not isinstance(mapping, MutableMapping):
         return type(mapping)({**mapping, **changes})  # type: ignore[call-arg]
     result = copy.copy(mapping)

@@ -94,17 +94,17 @@ class CSR:
         return assemble, (self.indptr, self.indices, self.data, self.shape)
 
     def to_dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Give a dense tensor on the same device."""
+        """Return a dense tensor on the same device."""
         return densify(self, dtype, DEFAULT_RESOURCES)
 
     def to_scipy(self) -> Any:
-        """Give a copy as a `scipy.sparse.csr_matrix`."""
+        """Return a copy as a `scipy.sparse.csr_matrix`."""
         arrays = (_numbers(self.data), self.indices.cpu().numpy(), self.indptr.cpu().numpy())
         # scipy prunes in place, and a matrix that `out=` made shares its indices with the input.
         return scipy.sparse.csr_matrix(arrays, shape=self.shape, copy=True)
 
     def to_torch(self) -> torch.Tensor:
-        """Give a tensor of layout `torch.sparse_csr` on the same device."""
+        """Return a tensor of layout `torch.sparse_csr` on the same device."""
         indptr = self.indptr.to(self.indices.dtype) if len(self.data) < 1 << 31 else self.indptr
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
@@ -118,15 +118,15 @@ class CSR:
             )
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "CSR":
-        """Give the matrix on `device`. By default the host does not wait for a copy from pinned memory."""
+        """Return the matrix on `device`. By default the host does not wait for a copy from pinned memory."""
         target = torch.device(device)
         return _convert_parts(self, lambda part: move_tensor(part, target, non_blocking))
 
     def pin_memory(self) -> "CSR":
-        """Give the matrix in pinned memory, or as it is if there is no accelerator."""
+        """Return the matrix in pinned memory, or as it is if there is no accelerator."""
         return _convert_parts(self, pinning.pin_tensor)
 
-    if not TYPE_CHECKING:  # Type checkers should still see these slips.
+    if not TYPE_CHECKING:  # Type checkers should still see these mistakes.
 
         @classmethod
         def __torch_function__(
@@ -259,7 +259,7 @@ def row_numbers(matrix: CSR) -> torch.Tensor:
 
 
 def runs_on_host(values: torch.Tensor) -> bool:
-    """Tell whether the numba kernels apply, or torch operations are needed."""
+    """Return whether the numba kernels apply, or torch operations are needed."""
     return values.device.type == "cpu" and not values.requires_grad
 
 

@@ -1,4 +1,4 @@
-"""Running a `RowPass` on the CPU. Results do not depend on the number of threads."""
+"""Run a `RowPass` on the CPU. Results do not depend on the number of threads."""
 
 from dataclasses import replace
 from typing import Any, TypeAlias

@@ -1,4 +1,4 @@
-"""Moving a value of any type to a device."""
+"""Move a value of any type to a device."""
 
 import functools
 import inspect

@@ -33,7 +33,7 @@ def pin_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Give the dense tensors behind a sparse one, and none for a layout that hides them."""
+    """Return the dense tensors behind a sparse one, and none for a layout that hides them."""
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):

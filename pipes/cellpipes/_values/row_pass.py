@@ -1,4 +1,4 @@
-"""Turning a run of operations into the program of one pass over each row, for the CPU and GPU kernels."""
+"""Turn a run of operations into the program of one pass over each row, for the CPU and GPU kernels."""
 
 import functools
 from dataclasses import dataclass, field

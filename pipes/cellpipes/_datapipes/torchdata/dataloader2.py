@@ -26,7 +26,7 @@ dataloader2.clone = functools.partial(copy_sharing_data, dataloader2.clone)
 
 
 def is_dispatcher(pipe: object) -> bool:
-    """Tell whether `pipe` marks its source as one that must not be replicated."""
+    """Return whether `pipe` marks its source as one that must not be replicated."""
     return isinstance(pipe, torchdata.datapipes.iter.ShardingRoundRobinDispatcher)
 
 

@@ -14,8 +14,10 @@ from cellpipes._runtime.buffers import SMALL_BYTES, BufferPool, lease
 from cellpipes._runtime.shared_memory import Mapping, Segment
 from cellpipes._types import Array
 
+# Smaller arrays cost less inside the pickle than as buffers of their own.
 _IN_STREAM_BYTES = 4096
 _LENGTH_BYTES = 8
+# Linux passes at most 253 in one message.
 _MOST_DESCRIPTORS = 250
 
 

@@ -1,4 +1,4 @@
-"""Carrying an error out of a worker, with its type, message, notes and traceback."""
+"""Carry an error out of a worker, with its type, message, notes and traceback."""
 
 import contextlib
 import pickle

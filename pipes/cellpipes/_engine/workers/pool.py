@@ -1,4 +1,4 @@
-"""Worker processes, as the training process sees them. No wait on them is without a way out."""
+"""Start, feed and stop worker processes. Every wait checks the worker's life and its timeout."""
 
 import contextlib
 import copy
@@ -21,9 +21,11 @@ from cellpipes._runtime.shared_pickle import SharedPickle
 from cellpipes._runtime.threads import ThreadPool
 from cellpipes._types import Allocate
 
-_CHECK_SECONDS = 0.25
-_EXIT_SECONDS = 1.0
+# How often a wait checks its worker, and how long a worker may take to exit before it is killed.
+_CHECK_SECONDS, _EXIT_SECONDS = 0.25, 1.0
+# Added to the first job's timeout, since a spawned worker must first import torch.
 _START_SECONDS = 120.0
+# Once the training loop keeps this many of a worker's results, further ones are copied out of shared memory.
 _MOST_BORROWED = 16
 
 # A forked child closes these, or a worker would not see its parent hang up.
@@ -68,7 +70,7 @@ class _Worker:
         self.is_busy = True
         try:
             if not self._ready:
-                self._allow(_START_SECONDS)  # A spawned worker must first import torch.
+                self._allow(_START_SECONDS)
                 self._open(self.channel.receive())
                 self._ready = True
             message = self.channel.write((function, arguments))
@@ -148,7 +150,7 @@ def _stop(workers: list[_Worker], owner: int) -> None:
 
 
 class WorkerPool:
-    """A crew of processes. They stop when it is closed or dropped, and at exit."""
+    """An executor of processes. They stop when it is closed or dropped, and at exit."""
 
     def __init__(
         self, job_context: JobContext, count: int, start_method: str | None, timeout: float | None

@@ -20,6 +20,7 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import cpu_by_default
 from cellpipes._runtime.shared_pickle import ReceivedPickle
 
+# Below the time after which the training process kills a worker.
 _GRACE_SECONDS = 0.5
 
 
@@ -50,7 +51,7 @@ def _answer(channel: Channel, context: JobContext, job: Any) -> Message:
 
 
 def serve(link: socket.socket, payload: JobContext | ReceivedPickle) -> None:
-    """Run in the worker. `payload` is inherited after a fork, and frozen otherwise."""
+    """Run in the worker. `payload` is inherited after a fork, and pickled otherwise."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The training process decides what Ctrl-C means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
