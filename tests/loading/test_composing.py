@@ -124,7 +124,7 @@ def test_what_worked_on_the_bare_third_party_datapipe_still_does(pipe):
     assert [batch["n"] for batch in kept.map(len, "index", "n")] == [10] * 10 + [3]
     assert list(kept.map(lambda batch: None).map(lambda nothing: nothing)) == [None] * 11
     assert [len(group) for group in kept.batch(4)] == [4, 4, 3]
-    first, second = (order(numbers(30).batch(1).filter(len).shuffle().set_seed(5)) for _ in range(2))
+    first, second = (order(numbers(30).batch(1).filter(np.iterable).shuffle().set_seed(5)) for _ in range(2))
     assert first == second != sorted(first)
 
 
