@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from cellpipes._errors import reading
-from cellpipes._formats.missing_chunks import SparsePart
 from cellpipes._formats.stored_matrices import Description, describe_element, element_matrix
+from cellpipes._formats.zarr.missing_chunks import SparsePart
 from cellpipes._io.descriptors import release_files
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import Matrix

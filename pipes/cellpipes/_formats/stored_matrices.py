@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cellpipes._formats.missing_chunks import SparsePart
+from cellpipes._formats.zarr.missing_chunks import SparsePart
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import Matrix

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._formats import nodes
-from cellpipes._formats.anndata.stored_tables import GroupTable
 from cellpipes._formats.container import Container
 from cellpipes._formats.dataset import Dataset, Element, Modality, check_shape
 from cellpipes._formats.roots import open_matrix
+from cellpipes._formats.stored_tables import GroupTable
 from cellpipes._formats.tables import Table, TableRows
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.views import take_columns

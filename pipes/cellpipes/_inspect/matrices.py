@@ -7,13 +7,13 @@ import numpy as np
 
 from cellpipes._formats import nodes
 from cellpipes._formats.anndata.stored import StoredModality
-from cellpipes._formats.anndata.stored_tables import open_table
 from cellpipes._formats.dataset import Modality
 from cellpipes._formats.detect import open_container
 from cellpipes._formats.mtx.folder import MATRIX_FILE
 from cellpipes._formats.mtx.matrix import describe_mtx
 from cellpipes._formats.roots import root_of
 from cellpipes._formats.stored_matrices import Description
+from cellpipes._formats.stored_tables import open_table
 from cellpipes._formats.tenx import TenxModality
 from cellpipes._io.location import Location
 from cellpipes._matrix.convert import Entries, convert_limit

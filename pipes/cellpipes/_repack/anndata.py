@@ -16,8 +16,8 @@ from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, choices
 from cellpipes._formats.anndata.matrices import as_matrix
 from cellpipes._formats.anndata.stored import StoredModality
-from cellpipes._formats.anndata.stored_tables import open_table
 from cellpipes._formats.dataset import NO_MODALITY, Element, Modality
+from cellpipes._formats.stored_tables import open_table
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import take_rows

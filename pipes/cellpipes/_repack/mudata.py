@@ -10,8 +10,8 @@ import pandas as pd
 
 from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._formats.anndata.stored import StoredModality
-from cellpipes._formats.anndata.stored_tables import open_table
 from cellpipes._formats.dataset import Dataset
+from cellpipes._formats.stored_tables import open_table
 from cellpipes._repack.anndata import Writer
 from cellpipes._repack.tables import mapping, tag, write_array
 from cellpipes._types import Array

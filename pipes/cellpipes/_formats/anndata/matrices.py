@@ -19,10 +19,10 @@ from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import hdf5_header, warn_if_unfinished
 from cellpipes._formats.hdf5.file import HDF5Container
 from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
-from cellpipes._formats.missing_chunks import Gaps, SparsePart
 from cellpipes._formats.stored_matrices import element_matrix
 from cellpipes._formats.zarr.backends import FolderBackend, ZipBackend, find_metadata
 from cellpipes._formats.zarr.chunks import zarr_header
+from cellpipes._formats.zarr.missing_chunks import Gaps, SparsePart
 from cellpipes._formats.zarr.store import ZarrContainer, watched
 from cellpipes._io.descriptors import release_files
 from cellpipes._io.location import Location

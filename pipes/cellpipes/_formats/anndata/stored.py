@@ -6,10 +6,10 @@ from typing import Any
 from cellpipes._errors import reading
 from cellpipes._formats import nodes
 from cellpipes._formats.anndata.matrices import as_matrix
-from cellpipes._formats.anndata.stored_tables import open_table
 from cellpipes._formats.container import Container
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality, frame_element
 from cellpipes._formats.roots import open_matrix, root_of
+from cellpipes._formats.stored_tables import open_table
 
 MAPPINGS = ("layers", "obsm")
 

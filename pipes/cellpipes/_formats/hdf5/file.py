@@ -13,7 +13,7 @@ from cellpipes._errors import reading
 from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header, warn_if_unfinished
 from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, is_handle_of, snapshot_local_file
-from cellpipes._formats.missing_chunks import SparsePart
+from cellpipes._formats.zarr.missing_chunks import SparsePart
 from cellpipes._io.files import File, LocalFile
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 

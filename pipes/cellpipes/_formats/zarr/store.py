@@ -13,9 +13,9 @@ from zarr.storage import LocalStore, StorePath, WrapperStore
 
 from cellpipes._errors import reading
 from cellpipes._formats.container import Container
-from cellpipes._formats.missing_chunks import Gaps, SparsePart
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, ZarrBackend
 from cellpipes._formats.zarr.chunks import direct_array, zarr_header
+from cellpipes._formats.zarr.missing_chunks import Gaps, SparsePart
 from cellpipes._io.descriptors import release_files
 from cellpipes._io.files import File
 from cellpipes._io.network import ByteRange
