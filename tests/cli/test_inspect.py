@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cellpipes
-from cellpipes._inspect import columns
+from cellpipes import _inspect as columns
 from tests.cli.files import PUBLIC_FILES, cells, paired, save, save_mtx
 
 

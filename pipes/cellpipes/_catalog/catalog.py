@@ -131,7 +131,8 @@ class Catalog:
     def _digests(self) -> dict[str, str]:
         digest = hashlib.sha256()
         for pairing in self._pairings:
-            digest.update(name_bytes(pairing.barcodes()))
+            for barcodes in pairing.barcode_slices():
+                digest.update(name_bytes(barcodes))
         described = {"barcodes": f"{self.n_cells} cells, {digest.hexdigest()[:DIGEST_LENGTH]}"}
         for key, features in self._features.items():
             names = features.names()

@@ -1,9 +1,8 @@
 """From an obs column to the numbers that a batch holds."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,7 +31,7 @@ class Column:
 
 
 def encode_column(
-    series: pd.Series, name: str, *, categories: Iterable[Any] | None = None, unknown: str = "error"
+    series: pd.Series, name: str, *, categories: Iterable[Hashable] | None = None, unknown: str = "error"
 ) -> Column:
     """Encode labels as codes, and numbers as integers, bools or floats.
 
@@ -72,7 +71,7 @@ def is_numeric(values: pd.Series | pd.Index) -> bool:
 
 
 def unbox(series: pd.Series) -> pd.Series:
-    """Give Python numbers in an object column a numeric type."""
+    """Return the column with a numeric type, if it is sparse or holds Python numbers as objects."""
     if isinstance(series.dtype, pd.SparseDtype):
         return series.sparse.to_dense()
     if series.dtype == object and (dtype := NULLABLE_OF_CONTENT.get(pd.api.types.infer_dtype(series))):
@@ -110,7 +109,7 @@ def _numbers(series: pd.Series, name: str) -> Array:
 
 
 def exceeds_float64(series: pd.Series) -> bool:
-    """Tell whether the column has integers that a float64 may round."""
+    """Return whether the column has integers that a float64 may round."""
     if series.dtype.kind not in "iu" or not series.count():
         return False
     return max(int(series.max()), -int(series.min())) > LAST_EXACT_FLOAT64
@@ -136,7 +135,7 @@ def _narrow(integers: Array) -> Array:
     return integers.astype(np.min_scalar_type(-1 - reach))
 
 
-def _checked_labels(categories: Iterable[Any], name: str) -> pd.Index:
+def _checked_labels(categories: Iterable[Hashable], name: str) -> pd.Index:
     if isinstance(categories, Mapping):
         raise TypeError(
             f"The categories of {name!r} must be a list of labels, in the order of their codes. For a dict "

@@ -1,4 +1,4 @@
-"""Matching the features of a list's items by name."""
+"""Match the features of a list's datasets by name."""
 
 import hashlib
 import warnings
@@ -18,7 +18,7 @@ from cellpipes._types import Array
 
 
 def name_bytes(names: Array) -> bytes:
-    """Spell a list of names for hashing. Two lists spell the same as their concatenation."""
+    """Return names as bytes to hash. A list's bytes are those of its slices, joined."""
     return "\0".join([*names.tolist(), ""]).encode(errors="surrogatepass")
 
 
@@ -48,7 +48,7 @@ class Features:
     """The columns of one matrix of the catalog."""
 
     width: int
-    # For each item, the number of its list of names; -1 if it lacks the matrix.
+    # For each dataset, the number of its list of names; -1 if it lacks the matrix.
     list_of: list[int]
     # For each distinct list: the first table that has it. Empty if the features have no names.
     tables: list[NamedBy]
@@ -56,7 +56,7 @@ class Features:
     targets: list[Array]
 
     def _firsts(self) -> list[tuple[NamedBy, Array]]:
-        """Give each table with those of its rows that are the first to describe a feature, in order."""
+        """Return each table with those of its rows that are the first to describe a feature, in order."""
         firsts, described = [], 0
         for table, targets in zip(self.tables, self.targets, strict=True):
             if len(rows := np.flatnonzero(targets >= described)):
@@ -89,7 +89,7 @@ class Features:
 def join_features(
     elements: Sequence[Element | None], columns: Sequence[str | None], join: str | None
 ) -> tuple[Features, list[Matrix | None]]:
-    """Give the joined features, and each item's matrix over them. `columns` name each item's features."""
+    """Return the joined features, and each dataset's matrix over them. `columns` name the features."""
     real = [(i, element) for i, element in enumerate(elements) if element is not None]
     named = {i: NamedBy(element.var, columns[i]) for i, element in real if element.var is not None}
     list_of = [-1 if element is None else 0 for element in elements]
@@ -144,7 +144,7 @@ def _check_unnamed(elements: list[Element]) -> None:
 def _place(
     coded: list[Array], vocabulary: pd.Index, sources: list[str], join: str | None
 ) -> tuple[list[Array], int]:
-    """Give each name of each list its column, in order of first appearance, and the number of columns."""
+    """Return the column of each name of each list, in order of first appearance, and the width."""
     lists_with = np.zeros(len(vocabulary), np.int64)
     for codes in coded:
         lists_with[codes] += 1  # Once for a name that repeats.

@@ -1,31 +1,25 @@
-"""Telling what the user gave: a file of some format, an object, a dict or a list."""
+"""From what the user gave to datasets: one source, a dict of modalities, or a list of these."""
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TypeGuard
 
-from anndata import AnnData
+import pandas as pd
 
-from cellpipes._catalog.lone import take_modality
-from cellpipes._errors import listing, reading
-from cellpipes._formats import nodes
-from cellpipes._formats.anndata.objects import from_anndata, from_mudata
-from cellpipes._formats.anndata.stored import read_anndata, read_mudata
+from cellpipes._catalog.obs_columns import read_column
+from cellpipes._catalog.pairing import Pairing, pair_tables
+from cellpipes._errors import listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
-from cellpipes._formats.detect import open_container
-from cellpipes._formats.mtx.folder import read_mtx_folder
-from cellpipes._formats.roots import root_of
-from cellpipes._formats.tenx import read_tenx
-from cellpipes._io.location import Location
-
-# Tried in order on the root of an HDF5 file or zarr store. Each gives None for a file that is not its own.
-CONTAINER_READERS = (read_mudata, read_anndata, read_tenx)
-FORMATS = "h5ad, h5mu, AnnData or MuData zarr, Cell Ranger h5, and 10x mtx folders"
+from cellpipes._formats.detect import read_source
+from cellpipes._formats.tables import ALL_ROWS, Table
+from cellpipes._types import Array
 
 
-def read_datasets(data: Any) -> list[Dataset]:
-    """Read the structure of everything in `data`, and no matrix. Either all items are plain, or none is."""
+def read_datasets(data: object) -> list[Dataset]:
+    """Read the structure of everything in `data`. Either all of the datasets have modalities, or none has."""
     if not _is_list(data):
         return [read_dataset(data)]
     datasets = [read_dataset(each, f" {i}") for i, each in enumerate(data)]
@@ -50,17 +44,13 @@ def read_datasets(data: Any) -> list[Dataset]:
     ]
 
 
-def read_dataset(data: Any, number: str = "") -> Dataset:
+def read_dataset(data: object, number: str = "") -> Dataset:
     """Read the structure of one path, URL, object or dict. `number` tells objects apart in messages."""
-    if isinstance(data, str | os.PathLike):
-        dataset = _read_location(Location(data))
-    elif _is_mudata(data):
-        dataset = from_mudata(data, f"MuData{number}")
-    elif isinstance(data, AnnData):
-        dataset = from_anndata(data, f"AnnData{number}")
-    elif isinstance(data, Mapping) and not nodes.is_group(data):
+    dataset = read_source(data, number)
+    # An h5py.File is a mapping too, but not one of modalities.
+    if dataset is None and isinstance(data, Mapping) and not hasattr(data, "attrs"):
         dataset = _read_dict(data, number)
-    else:
+    if dataset is None:
         raise TypeError(
             f"Cannot open a {type(data).__name__}. Give a path or URL, an AnnData, a MuData, a dict of "
             "modalities, or one flat list of these. Wrap a bare matrix in anndata.AnnData(matrix)."
@@ -70,12 +60,7 @@ def read_dataset(data: Any, number: str = "") -> Dataset:
     return dataset
 
 
-def _is_mudata(data: Any) -> bool:
-    # By its members, which spares everyone who opens files the import of mudata.
-    return hasattr(type(data), "update_obs") and hasattr(data, "mod")
-
-
-def _is_list(data: Any) -> bool:
+def _is_list(data: object) -> TypeGuard[Iterable[object]]:
     if isinstance(data, set | frozenset):
         raise TypeError("A set has no fixed order, so its cells would have none. Give sorted(...) instead.")
     if isinstance(data, str | bytes | os.PathLike | Mapping) or len(getattr(data, "shape", ())) > 1:
@@ -83,43 +68,7 @@ def _is_list(data: Any) -> bool:
     return isinstance(data, Iterable) and not hasattr(data, "read")
 
 
-def _read_location(location: Location) -> Dataset:
-    container = open_container(location)
-    if container is None:
-        if dataset := read_mtx_folder(location):
-            return dataset
-        hint = _what_it_is(location)
-        raise ValueError(f"{location.name} is not in a known format. {hint}These are read: {FORMATS}.")
-    with reading(container.name), root_of(container) as root:
-        for reader in CONTAINER_READERS:
-            if dataset := reader(container, root):
-                return dataset
-        raise ValueError(
-            f"{container.name} has no obs, mod or Cell Ranger matrix: it holds {listing(root, 10)}. "
-            f"These are read: {FORMATS}."
-        )
-
-
-def _what_it_is(location: Location) -> str:
-    """Say what to do about the things that downloads most often leave in place of the data."""
-    if location.is_dir():
-        return "To stack the files of a folder, give a list of them. "
-    if not location.is_file():  # Opening a named pipe would wait for a writer.
-        return ""
-    with location.open() as file:
-        start = file.read(512)
-    if not start:
-        return "It is empty. "
-    if start.startswith((b"\x1f\x8b", b"PK\x03\x04")) or start[257:262] == b"ustar":
-        return "It is compressed as a whole, or an archive: unpack it first. "
-    if start.startswith(b"version https://git-lfs"):
-        return "It is a Git LFS pointer: run `git lfs pull`. "
-    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        return "It is a web page: check the link that it came from. "
-    return ""
-
-
-def _read_dict(data: Mapping[Any, Any], number: str) -> Dataset:
+def _read_dict(data: Mapping[object, object], number: str) -> Dataset:
     modalities: dict[str, Modality] = {}
     names = []
     for key, value in data.items():
@@ -138,8 +87,50 @@ def _read_dict(data: Mapping[Any, Any], number: str) -> Dataset:
                 f"{dataset.name} has no modality {key!r}. Use one of its own as the key: "
                 f"{listing(dataset.modalities)}."
             )
-        modalities[key] = take_modality(
+        modalities[key] = _take_modality(
             dataset, key if key in dataset.modalities else next(iter(dataset.modalities))
         )
         names.append(dataset.name)
     return Dataset(" + ".join(names) or "The dict", modalities)
+
+
+def _take_modality(dataset: Dataset, key: str) -> Modality:
+    """Return one modality of a dataset that is not used further, with the global columns that it lacks."""
+    modality = dataset.modalities[key]
+    if dataset.global_part is not None:
+        copies = {
+            f"{name}:{column}" for name, own in dataset.modalities.items() for column in own.obs.columns
+        }
+        known = copies.union(modality.obs.columns)
+        if extra := [column for column in dataset.global_part.obs.columns if column not in known]:
+            modality.obs = WithGlobalColumns(modality.obs, dataset.global_part.obs, extra)
+    return modality
+
+
+class WithGlobalColumns(Table):
+    """A modality's obs, then `extra` columns of the global obs, matched by barcode when first read."""
+
+    def __init__(self, own: Table, global_part: Table, extra: list[str]) -> None:
+        self._own, self._global = own, global_part
+        self.name, self.n_rows, self.index_name = own.name, own.n_rows, own.index_name
+        self.columns = [*own.columns, *extra]
+
+    def names(self, rows: slice = ALL_ROWS) -> Array:
+        return self._own.names(rows)
+
+    def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
+        if name in self._own.columns:
+            return self._own.column(name, rows)
+        values: pd.Series = read_column(self._pairing, name)
+        return values.iloc[rows].reset_index(drop=True)
+
+    def chunk_rows(self) -> int:
+        return self._own.chunk_rows()
+
+    def opened(self) -> AbstractContextManager[object]:
+        return self._own.opened()
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        """Pair the two tables, with the cells in the modality's order."""
+        return pair_tables(self.name, {NO_MODALITY: self._own}, self._global).cells_of(NO_MODALITY)

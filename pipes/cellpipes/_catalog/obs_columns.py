@@ -1,4 +1,4 @@
-"""Finding an obs column in an item's tables, and joining it over modalities and items."""
+"""Find an obs column in a dataset's tables, and join it over modalities and datasets."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -14,8 +14,8 @@ from cellpipes._types import Array
 
 
 def column_names(pairing: Pairing) -> list[str]:
-    """List every name that `read_column` finds: global, bare, then with the modality."""
-    tables = {key: placed.table for key, placed in pairing.modalities.items()}
+    """Return every name that `read_column` finds: global, bare, then with the modality."""
+    tables = {key: aligned.table for key, aligned in pairing.modalities.items()}
     names = [] if pairing.global_part is None else list(pairing.global_part.table.columns)
     names += [column for table in tables.values() for column in table.columns]
     names += [
@@ -25,13 +25,13 @@ def column_names(pairing: Pairing) -> list[str]:
 
 
 def read_column(pairing: Pairing, name: str) -> pd.Series | None:
-    """Give the column's value for each of the item's cells, or None if the item lacks it."""
+    """Return the column's value for each of the dataset's cells, or None if the dataset lacks it."""
     # The modality's own column comes before a global one of that spelling, which is a copy and may be stale.
-    for key, placed in pairing.modalities.items():
+    for key, aligned in pairing.modalities.items():
         column = name.removeprefix(f"{key}:")
-        if key != NO_MODALITY and column != name and column in placed.table.columns:
-            return _merge([placed], column, pairing)
-    holders = [placed for placed in pairing.modalities.values() if name in placed.table.columns]
+        if key != NO_MODALITY and column != name and column in aligned.table.columns:
+            return _merge([aligned], column, pairing)
+    holders = [aligned for aligned in pairing.modalities.values() if name in aligned.table.columns]
     global_part = pairing.global_part
     if global_part is None or name not in global_part.table.columns:
         return _merge(holders, name, pairing) if holders else None
@@ -48,7 +48,7 @@ def read_column(pairing: Pairing, name: str) -> pd.Series | None:
 
 
 def _merge(holders: list[AlignedTable], name: str, pairing: Pairing) -> pd.Series:
-    """Give each cell the value that its tables agree on."""
+    """Return for each cell the value that its tables agree on."""
     pieces = [table.column(name) for table, _ in holders]
     if len(holders) == 1:
         rows = holders[0].rows
@@ -65,7 +65,9 @@ def _merge(holders: list[AlignedTable], name: str, pairing: Pairing) -> pd.Serie
             cell = differing[0]
             earlier = holders[np.searchsorted(starts, chosen[cell], side="right") - 1].table
             spelled = [
-                f"{key}:{name}" for key, placed in pairing.modalities.items() if name in placed.table.columns
+                f"{key}:{name}"
+                for key, aligned in pairing.modalities.items()
+                if name in aligned.table.columns
             ]
             raise ConflictError(
                 f"The modalities disagree about {name!r}: the cell {pairing.barcodes()[cell]!r} has "
@@ -84,7 +86,7 @@ def _take(series: pd.Series, rows: Array) -> pd.Series:
 
 
 def stack_column(pairings: Sequence[Pairing], name: str) -> pd.Series | None:
-    """Read a column from every item. It is missing for the cells of those that lack it."""
+    """Read a column from every dataset. It is missing for the cells of those that lack it."""
     return _stack([read_column(pairing, name) for pairing in pairings], pairings, name)
 
 

@@ -1,7 +1,7 @@
 """From the arguments of `open` to a catalog."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,14 @@ from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.options import Names, by_key, check_keys, obs_options, var_column_of_each
 from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
 from cellpipes._errors import choices, listing
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import take_rows
 from cellpipes._types import Array
 
 
 class Address(NamedTuple):
-    """Where a matrix is in each item. The modality is None for a MuData's global obsm."""
+    """Where a matrix is in each dataset. The modality is None for a MuData's global obsm."""
 
     modality: str | None
     path: str
@@ -28,14 +28,14 @@ class Address(NamedTuple):
 
 
 def open_catalog(
-    data: Any,
+    data: object,
     *,
     matrices: Names | None = None,
     obs: Names | None = (),
     join: str | None = None,
     var_names: str | Sequence[str | None] | None = None,
     source: str | None = None,
-    categories: Mapping[str, Iterable[Any]] | None = None,
+    categories: Mapping[str, Iterable[Hashable]] | None = None,
     unknown: str = "error",
 ) -> Catalog:
     """Open `data`, with the options of `cellpipes.open`."""
@@ -79,7 +79,7 @@ def open_catalog(
 
 
 def resolve_matrices(matrices: Names | None, datasets: Sequence[Dataset]) -> dict[str, Address]:
-    """Give the modality and element of each batch key."""
+    """Return the modality and element of each batch key."""
     modalities = list(dict.fromkeys(key for dataset in datasets for key in dataset.modalities))
     if matrices is None:
         measured = [key for key in modalities if _has_features(key, datasets)]
@@ -90,7 +90,7 @@ def resolve_matrices(matrices: Names | None, datasets: Sequence[Dataset]) -> dic
 
 
 def _has_features(key: str, datasets: Sequence[Dataset]) -> bool:
-    """Tell whether a modality has a matrix over features in any item. Some hold only labels."""
+    """Return whether a modality has a matrix over features in any dataset. Some hold only labels."""
     return any(
         own.has("X") or any(not path.startswith("obsm/") for path in own.elements())
         for dataset in datasets
@@ -122,7 +122,7 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
 
 def _open_element(dataset: Dataset, address: Address) -> Element | None:
     modality = dataset.global_part if address.modality is None else dataset.modalities.get(address.modality)
-    return None if modality is None else modality.element(address.path)
+    return None if modality is None else open_element(modality, address.path)
 
 
 def _place(pairing: Pairing, address: Address) -> AlignedTable | None:
@@ -145,7 +145,7 @@ def _mask(place: AlignedTable | None, n_cells: int) -> Array:
 def _naming_columns(
     found: dict[str, list[Element | None]], asked: list[str | None]
 ) -> dict[str, list[str | None]]:
-    """Apply `var_names` to each matrix that has such a column in any item: peaks have no gene ids."""
+    """Apply `var_names` to each matrix that has such a column in any dataset: peaks have no gene ids."""
     wanted = {
         key: [
             (element.var, column)

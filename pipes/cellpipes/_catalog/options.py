@@ -1,8 +1,7 @@
 """The options of `open`, checked and in one form."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
@@ -18,7 +17,7 @@ class ObsOptions:
     # Batch key to column.
     obs: dict[str, str]
     source: str | None
-    categories: dict[str, Any]
+    categories: dict[str, Iterable[Hashable]]
     unknown: str
 
     @property
@@ -26,7 +25,7 @@ class ObsOptions:
         return [*self.obs, *([] if self.source is None else [self.source])]
 
 
-def obs_options(obs: Names | None, source: str | None, categories: Any, unknown: str) -> ObsOptions:
+def obs_options(obs: Names | None, source: str | None, categories: object, unknown: str) -> ObsOptions:
     check_unknown(unknown)
     if source is not None and not isinstance(source, str):
         raise TypeError(f'source= names the column to add, as in source="file", and cannot be {source!r}.')
@@ -91,16 +90,16 @@ def check_keys(options: ObsOptions, matrices: Iterable[str], *, masks: bool) -> 
         taken[key] = what
 
 
-def var_column_of_each(var_names: Any, n_items: int) -> list[str | None]:
-    """Give for each item the var column that names its features, or None for the index."""
+def var_column_of_each(var_names: object, n_datasets: int) -> list[str | None]:
+    """Return for each dataset the var column that names its features, or None for the index."""
     if var_names is None or isinstance(var_names, str):
-        return [var_names] * n_items
+        return [var_names] * n_datasets
     columns = (
         list(var_names) if isinstance(var_names, Iterable) and not isinstance(var_names, Mapping) else []
     )
-    if len(columns) != n_items or not all(column is None or isinstance(column, str) for column in columns):
+    if len(columns) != n_datasets or not all(column is None or isinstance(column, str) for column in columns):
         raise ValueError(
-            f"var_names= takes the name of a var column, or one for each of the {n_items} items with None "
+            f"var_names= takes the name of a var column, or one for each of the {n_datasets} items with None "
             "for the index. To choose features, use .select."
         )
     return columns

@@ -1,9 +1,9 @@
-"""Which row of each modality is which cell of an item."""
+"""Which row of each modality is which cell of a dataset."""
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._formats.dataset import Dataset
-from cellpipes._formats.tables import Table
+from cellpipes._formats.tables import SLICE_ROWS, Table, opened_together, row_slices
 from cellpipes._matrix.views import compact, is_identity
 from cellpipes._types import Array
 
@@ -25,7 +25,7 @@ class AlignedTable(NamedTuple):
 
 @dataclass(frozen=True)
 class Pairing:
-    """The cells of one item. It keeps row numbers, and no barcodes."""
+    """The cells of one dataset. It keeps row numbers, and no barcodes."""
 
     name: str
     n_cells: int
@@ -34,13 +34,9 @@ class Pairing:
     # A repeated barcode that makes it unclear which row of the global obs is which cell.
     unclear_barcode: str | None = None
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Keep the item's files open within a block."""
-        with ExitStack() as files:
-            for table, _ in self.modalities.values():
-                files.enter_context(table.opened())
-            yield
+    def opened(self) -> AbstractContextManager[object]:
+        """Keep the dataset's files open within a block."""
+        return opened_together(table for table, _ in self.modalities.values())
 
     def barcodes(self) -> Array:
         for table, rows in self.modalities.values():
@@ -51,6 +47,27 @@ class Pairing:
             assert rows is not None
             barcodes[rows >= 0] = table.names()[rows[rows >= 0]]
         return barcodes
+
+    def barcode_slices(self) -> Iterator[Array]:
+        """Yield `barcodes()` in pieces. They are all read at once only if no table lists them in order."""
+        for table, rows in filter(None, (*self.modalities.values(), self.global_part)):
+            if rows is None:
+                with table.opened():
+                    yield from map(table.names, row_slices(table))
+                return
+        yield from np.split(self.barcodes(), range(SLICE_ROWS, self.n_cells, SLICE_ROWS))
+
+    def cells_of(self, modality: str) -> "Pairing":
+        """Return one modality's cells, in its own order, with their rows in the global obs."""
+        table, rows = self.modalities[modality]
+        global_part = self.global_part
+        if global_part is not None and rows is not None:
+            cells = np.argsort(rows)[self.n_cells - table.n_rows :]
+            global_part = global_part._replace(
+                rows=cells if global_part.rows is None else global_part.rows[cells]
+            )
+        own = {modality: AlignedTable(table, None)}
+        return replace(self, n_cells=table.n_rows, modalities=own, global_part=global_part)
 
 
 def pair(dataset: Dataset) -> Pairing:
@@ -64,14 +81,15 @@ def pair(dataset: Dataset) -> Pairing:
 def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, axis: int = 0) -> Pairing:
     """Pair the obs of each modality, and the global one if there is one."""
     everything = [*([] if global_part is None else [global_part]), *tables.values()]
-    lists, list_of = _distinct_lists(everything)
+    with opened_together(everything):
+        lists, list_of = _distinct_lists(everything)
     # The lists of the modalities, each under the name of the first that has it.
     owners = {list_of[id(table)]: key for key, table in reversed(tables.items())}
     owners = dict(sorted(owners.items()))
     if len(lists) <= 1:
-        placed = {key: AlignedTable(table, None) for key, table in tables.items()}
+        aligned = {key: AlignedTable(table, None) for key, table in tables.items()}
         return Pairing(
-            name, everything[0].n_rows, placed, AlignedTable(global_part, None) if global_part else None
+            name, everything[0].n_rows, aligned, AlignedTable(global_part, None) if global_part else None
         )
     if axis == 1 and global_part is not None:
         own = [lists[list_of[id(table)]] for table in tables.values()]
@@ -109,15 +127,33 @@ def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, 
     for i in owners:
         is_cell[coded[i]] = True
     maps = [_rows(part, is_cell) for part in coded]
-    placed = {key: AlignedTable(table, maps[list_of[id(table)]]) for key, table in tables.items()}
+    aligned = {key: AlignedTable(table, maps[list_of[id(table)]]) for key, table in tables.items()}
     listed = AlignedTable(global_part, maps[0]) if global_part else None
-    return Pairing(name, int(is_cell.sum()), placed, listed, unclear)
+    return Pairing(name, int(is_cell.sum()), aligned, listed, unclear)
+
+
+def _match_by_slice(tables: list[Table]) -> bool:
+    """Return whether long tables list the same barcodes, holding only a slice of each in memory.
+
+    Short ones are left to `_distinct_lists`, which would have to read them again if they differed.
+    """
+    first, *others = tables
+    if not others:
+        return True
+    if first.n_rows <= SLICE_ROWS or any(table.n_rows != first.n_rows for table in others):
+        return False
+    # The first hundred rows show most differences in order, before a whole slice is read in vain.
+    for rows in (slice(100), *row_slices(*tables)):
+        names = first.names(rows)
+        if not all(np.array_equal(names, table.names(rows)) for table in others):
+            return False
+    return True
 
 
 def _distinct_lists(tables: list[Table]) -> tuple[list[Array], dict[int, int]]:
-    """Read the barcodes, and give the lists that differ with the number of each table's list, by its id."""
-    if len({id(table) for table in tables}) == 1:
-        return [], {id(tables[0]): 0}
+    """Return the lists of barcodes that differ, and the number of each table's list by the table's id."""
+    if _match_by_slice(list({id(table): table for table in tables}.values())):
+        return [], dict.fromkeys(map(id, tables), 0)
     lists: list[Array] = []
     list_of: dict[int, int] = {}
     for table in tables:
@@ -132,13 +168,13 @@ def _distinct_lists(tables: list[Table]) -> tuple[list[Array], dict[int, int]]:
 
 def _one_after_another(name: str, tables: dict[str, Table], global_part: Table) -> Pairing:
     """Lay out a MuData whose modalities hold different cells, even where their barcodes happen to match."""
-    placed, start = {}, 0
+    aligned, start = {}, 0
     for key, table in tables.items():
         rows = np.full(global_part.n_rows, -1)
         rows[start : start + table.n_rows] = np.arange(table.n_rows)
-        placed[key] = AlignedTable(table, compact(rows))
+        aligned[key] = AlignedTable(table, compact(rows))
         start += table.n_rows
-    return Pairing(name, global_part.n_rows, placed, AlignedTable(global_part, None))
+    return Pairing(name, global_part.n_rows, aligned, AlignedTable(global_part, None))
 
 
 def _unclear_barcode(

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from cellpipes._cli import output
 from cellpipes._cli.labels import best_label
-from cellpipes._inspect.report import Report, inspect
+from cellpipes._inspect import Report, inspect
 
 # Past this many features a dense batch of 256 would take over 2 GB.
 _WIDEST_DENSE = 2_000_000

@@ -1,1 +1,1 @@
-"""One file or folder for each file format."""
+"""One file or folder for each format. It implements `dataset.py` and `tables.py`; `detect.py` lists it."""

@@ -1,60 +1,76 @@
 """What HDF5 files and zarr stores have in common."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 
 from cellpipes._errors import reading
-from cellpipes._formats.stored_matrices import Description, describe_element, element_matrix
-from cellpipes._formats.zarr.missing_chunks import SparsePart
+from cellpipes._formats.dataset import Description
+from cellpipes._formats.nodes import ArrayNode, Group, Node
+from cellpipes._formats.stored_matrices import SparsePart, describe_element, element_matrix
 from cellpipes._io.descriptors import release_files
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import Matrix
 
 
+class _OpenRoots(threading.local):
+    def __init__(self) -> None:
+        self.by_container: dict[Container, Group] = {}
+
+
+_open_roots = _OpenRoots()
+
+
 class Container(ABC):
-    """A tree of groups and arrays, as it was when first opened. It is picklable and holds no descriptor."""
+    """Nested groups and arrays, as they were when first opened. It is picklable and holds no descriptor."""
 
     name: str
     # "hdf5" or "zarr".
     format: str
 
     @abstractmethod
-    def root(self) -> AbstractContextManager[Any]:
-        """Open the top h5py.Group or zarr.Group, for metadata. Raises if the file has changed."""
+    def _open_root(self) -> AbstractContextManager[Group]: ...
 
     @abstractmethod
-    def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
-        """Choose the reader for an array of this container. That of a `part` minds missing chunks."""
+    def open_array(self, node: ArrayNode, name: str, part: SparsePart | None = None) -> StoredArray:
+        """Return the reader for one of the arrays. That of a sparse matrix's `part` minds missing chunks."""
 
     @contextmanager
-    def element(self, path: str, root: Any = None) -> Iterator[Any]:
-        """Open the group or array at `path`."""
-        path = path.strip("/")
-        with self.root() if root is None else nullcontext(root) as top:
-            if path and path not in top:
-                parent = path.rpartition("/")[0]
-                near = top.get(parent, top) if parent else top
-                choices = sorted(near.keys()) if hasattr(near, "keys") else []
-                raise KeyError(f"{self.name} has no element {path!r}. In {near.name!r} there is: {choices}.")
-            yield top[path] if path else top
+    def root(self) -> Iterator[Group]:
+        """Open the top group, or share the one that an enclosing block has open."""
+        roots = _open_roots.by_container
+        if self in roots:
+            yield roots[self]
+            return
+        with self._open_root() as root:
+            roots[self] = root
+            try:
+                yield root
+            finally:
+                del roots[self]
 
-    def matrix(self, element_path: str, *, tenx: bool = False, root: Any = None) -> Matrix:
+    def matrix(self, path: str, *, tenx: bool = False) -> Matrix:
         """Open a dense array or a CSR or CSC group; with `tenx`, a Cell Ranger group, by cell."""
-        with self._opening(element_path, root) as (node, name):
+        with self._node(path) as (node, name):
             return element_matrix(node, name, self.name, self.open_array, tenx=tenx)
 
-    def describe(self, element_path: str, tenx: bool = False, *, root: Any = None) -> Description:
-        """Tell what `matrix` would open, with a sample of its values."""
-        with self._opening(element_path, root) as (node, name):
+    def describe(self, path: str, *, tenx: bool = False) -> Description:
+        """Describe what `matrix` would open, without converting it."""
+        with self._node(path) as (node, name):
             return describe_element(node, name, self.open_array, tenx=tenx)
 
     @contextmanager
-    def _opening(self, path: str, root: Any) -> Iterator[tuple[Any, str]]:
-        name = f"{self.name}:{path.strip('/')}"
+    def _node(self, path: str) -> Iterator[tuple[Node, str]]:
+        name = f"{self.name}:{path}"
         try:
-            with reading(name), self.element(path, root) as node:
-                yield node, name
+            with self.root() as root, reading(name):
+                if path not in root:
+                    parent = path.rpartition("/")[0]
+                    near = root[parent] if parent and parent in root else root
+                    raise KeyError(
+                        f"{self.name} has no element {path!r}. In {near.name!r} there is: {sorted(near)}."
+                    )
+                yield root[path], name
         finally:
             release_files()

@@ -1,21 +1,24 @@
-"""What every format offers: an item is modalities, each with a table of cells and some matrices."""
+"""What a format implements: a dataset has modalities, each with a table of cells and some matrices.
+
+Opening a dataset reads only its structure. A matrix is opened when a caller asks for it by name.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._errors import listing
-from cellpipes._formats.anndata.matrices import as_matrix
-from cellpipes._formats.tables import FrameTable, Table
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._formats.tables import Table, opened_together
+from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._types import Array
 
-# The key of a plain AnnData in `Item.modalities`.
+# The one key in `Dataset.modalities` of an AnnData.
 NO_MODALITY = ""
+# Enough to tell counts from other values, and quick to read from any matrix.
+_SAMPLED_ROWS = 64
 _OTHER_PARTS = {
     "obs": "holds columns, which obs= reads.",
     "obsp": "holds graphs of cells by cells. To load a graph's rows all the same, store it in obsm.",
@@ -31,8 +34,24 @@ class Element(NamedTuple):
     var: Table | None
 
 
+@dataclass(frozen=True)
+class Description:
+    """What `cellpipes inspect` shows of a matrix."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    # "csr", "csc", "dense", "mtx" or "table".
+    encoding: str
+    compression: str | None
+    stored_values: int
+    # A few thousand stored values, as a vector.
+    sample: Array
+    # True for some columns of a stored matrix. `stored_values` and `sample` are then of the whole.
+    is_part: bool = False
+
+
 class Modality(ABC):
-    """An AnnData, or the like in another format."""
+    """An AnnData, or the like in another format. It needs `name`, `obs`, `elements` and `open`."""
 
     # The file and the group, for error messages.
     name: str
@@ -40,29 +59,75 @@ class Modality(ABC):
 
     @abstractmethod
     def elements(self) -> list[str]:
-        """List the matrices, as "X", "layers/counts", "raw/X" or "obsm/protein", without reading them."""
+        """Return the matrices' paths: "X", "layers/NAME", "raw/X" or "obsm/NAME"."""
 
     @abstractmethod
-    def _open(self, path: str) -> Element:
-        """Open one of `elements()`."""
+    def open(self, path: str) -> Element:
+        """Open one of `elements()`. Callers go through `open_element`, which checks path and shape."""
 
     def has(self, path: str) -> bool:
         return path in self.elements()
 
-    def opened(self) -> AbstractContextManager[object]:
-        """Keep the file open within a block, so that many small reads cost less."""
-        return nullcontext()
+    def describe(self, path: str) -> Description:
+        """Describe one of `elements()`. Override this where opening a matrix converts it."""
+        matrix = self.open(path).matrix
+        rows = matrix.read(np.arange(min(matrix.shape[0], _SAMPLED_ROWS)))
+        if isinstance(rows, RowSpans):
+            spans = zip(rows.starts, rows.ends, strict=True)
+            sample = np.concatenate([rows.data[:0], *(rows.data[start:end] for start, end in spans)])
+        else:
+            sample = rows.ravel()
+        return Description(
+            matrix.shape, matrix.dtype, matrix.encoding, matrix.compression, matrix.stored_values, sample
+        )
 
-    def element(self, path: str) -> Element:
-        """Open a matrix, and check its shape against obs and var."""
-        if not self.has(path):
-            check_is_matrix_path(path, self.name)
-            there = self.elements()
-            fix = f"Choose with matrices= from: {listing(there)}." if there else "It holds no matrix at all."
-            raise KeyError(f"{self.name} has no {path}. {fix}")
-        element = self._open(path)
-        check_shape(element, self.obs)
-        return element
+    def var(self) -> Table | None:
+        """Return the features of X and the layers, if they are known."""
+        return self.open("X").var if self.has("X") else None
+
+    def other_parts(self) -> list[str]:
+        """Return what is stored here and is not read, such as "uns", for `repack` to report as left out."""
+        return []
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One file, object or dict: what a list stacks."""
+
+    name: str
+    modalities: dict[str, Modality]
+    # A MuData's global obs, var and obsm.
+    global_part: Modality | None = None
+    # As in MuData: 0 if the modalities share cells, 1 if they share features, -1 if both.
+    axis: int = 0
+    # The file format, as `cellpipes inspect` names it.
+    format: str = ""
+
+    @property
+    def is_plain(self) -> bool:
+        return NO_MODALITY in self.modalities
+
+    def opened(self) -> AbstractContextManager[object]:
+        """Keep the dataset's files open within a block, so that many small reads cost less."""
+        return opened_together(modality.obs for modality in self.modalities.values())
+
+    def global_matrices(self) -> list[str]:
+        """Return a MuData's own obsm, less the masks that it keeps there under the modalities' names."""
+        paths = [] if self.global_part is None else self.global_part.elements()
+        masks = {f"obsm/{key}" for key in self.modalities}
+        return [path for path in paths if path.startswith("obsm/") and path not in masks]
+
+
+def open_element(modality: Modality, path: str) -> Element:
+    """Open a matrix that a user has named, and check its shape against obs and var."""
+    if not modality.has(path):
+        check_is_matrix_path(path, modality.name)
+        there = modality.elements()
+        fix = f"Choose with matrices= from: {listing(there)}." if there else "It holds no matrix at all."
+        raise KeyError(f"{modality.name} has no {path}. {fix}")
+    element = modality.open(path)
+    check_shape(element, modality.obs)
+    return element
 
 
 def check_is_matrix_path(path: str, name: str) -> None:
@@ -85,47 +150,3 @@ def check_shape(element: Element, obs: Table) -> None:
             f"{matrix.name} has shape {matrix.shape}, but {obs.name} lists {obs.n_rows} cells"
             f"{features}.{turned}"
         )
-
-
-@dataclass(frozen=True)
-class Dataset:
-    """One file, object or dict: what a list stacks."""
-
-    name: str
-    modalities: dict[str, Modality]
-    # A MuData's global obs and obsm.
-    global_part: Modality | None = None
-    # As in MuData: 0 if the modalities share cells, 1 if they share features, -1 if both.
-    axis: int = 0
-
-    @property
-    def is_plain(self) -> bool:
-        return NO_MODALITY in self.modalities
-
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Keep the item's files open within a block."""
-        with ExitStack() as files:
-            for modality in self.modalities.values():
-                files.enter_context(modality.opened())
-            yield
-
-
-def frame_element(frame: pd.DataFrame, name: str) -> Element:
-    """Turn a DataFrame in obsm into a matrix whose features are its columns."""
-    kinds = [getattr(dtype, "numpy_dtype", dtype) for dtype in frame.dtypes]
-    if others := [column for column, kind in zip(frame, kinds, strict=True) if kind.kind not in "biuf"]:
-        raise TypeError(f"{name} is not a matrix: these columns are not numbers: {listing(others)}.")
-    dtype = np.result_type(*set(kinds)) if kinds else np.dtype(np.float32)
-    if frame.isna().any(axis=None):
-        values = frame.to_numpy(np.result_type(dtype, np.float32), na_value=np.nan)
-    else:
-        values = frame.to_numpy(dtype)
-    var = FrameTable(pd.DataFrame(index=frame.columns), f"{name} columns")
-    return Element(as_matrix(np.ascontiguousarray(values), name), var)
-
-
-def global_matrices(dataset: Dataset) -> list[str]:
-    """List a MuData's own obsm, less the masks that it keeps there under the modalities' names."""
-    paths = [] if dataset.global_part is None else dataset.global_part.elements()
-    return [path for path in paths if path.startswith("obsm/") and path[5:] not in dataset.modalities]

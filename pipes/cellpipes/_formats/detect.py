@@ -1,21 +1,79 @@
-"""Telling from its content what kind of container is at a location."""
+"""The list of formats, and finding by its content which one a source is in."""
 
+import os
+from contextlib import nullcontext
+from typing import BinaryIO, NamedTuple
+
+from cellpipes._errors import listing
 from cellpipes._formats.container import Container
-from cellpipes._formats.hdf5.file import HDF5Container, is_hdf5
-from cellpipes._formats.hdf5.open_for_writing import snapshot_local_file
-from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, ZipBackend, find_metadata
-from cellpipes._formats.zarr.store import ZarrContainer
+from cellpipes._formats.dataset import Dataset
+from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, snapshot_local_file
+from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, find_metadata
+from cellpipes._formats.zarr.zipped import ZipBackend
+from cellpipes._imports import LazyModule, is_instance
 from cellpipes._io.location import Location
 
 
+class Format(NamedTuple):
+    """A module with `read(source, name) -> Dataset | None`, which returns None for what is not its own."""
+
+    # It is imported only when a source of the right class gets this far down the list.
+    module: str
+    # The class of `source`: `CONTAINER`, `LOCATION`, or that of a user's object.
+    takes: str
+    # For the error that lists the file formats.
+    title: str = ""
+
+
+# A path or URL comes as a container if it is an HDF5 file or a zarr store, and as a location otherwise.
+CONTAINER = "cellpipes._formats.container.Container"
+LOCATION = "cellpipes._io.location.Location"
+
+# Tried in order.
+FORMATS = [
+    Format("cellpipes._formats.anndata.stored", CONTAINER, "h5ad, h5mu, AnnData or MuData zarr"),
+    Format("cellpipes._formats.tenx", CONTAINER, "Cell Ranger h5"),
+    Format("cellpipes._formats.mtx.folder", LOCATION, "10x mtx folders"),
+    Format("cellpipes._formats.anndata.objects", "mudata.MuData"),
+    Format("cellpipes._formats.anndata.objects", "anndata.AnnData"),
+]
+
+_hdf5 = LazyModule("cellpipes._formats.hdf5.file")
+_zarr = LazyModule("cellpipes._formats.zarr.store")
+
+
+def read_source(source: object, suffix: str = "") -> Dataset | None:
+    """Return the dataset at a path or URL, or in an object; None for an object that no format takes.
+
+    An object is named after its class in messages, followed by `suffix`.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return _try_formats(source, None, suffix)
+    location = Location(source)
+    container = open_container(location)
+    with container.root() if container else nullcontext() as root:
+        if dataset := _try_formats(container or location, location.name):
+            return dataset
+        if root is None:
+            problem = f"is not in a known format. {_advice(location)}"
+        else:
+            problem = f"has no obs, mod or Cell Ranger matrix: it holds {listing(root, 10)}. "
+    *titles, last = (each.title for each in FORMATS if each.title)
+    raise ValueError(f"{location.name} {problem}These are read: {', '.join(titles)}, and {last}.")
+
+
+def _try_formats(source: object, name: str | None, suffix: str = "") -> Dataset | None:
+    for module, takes, _ in FORMATS:
+        if is_instance(source, takes):
+            dataset: Dataset | None = LazyModule(module).read(source, name or takes.split(".")[-1] + suffix)
+            if dataset is not None:
+                return dataset
+    return None
+
+
 def open_container(location: Location) -> Container | None:
-    """Open an HDF5 file, or a zarr store in a folder or a zip file. Gives None for anything else."""
-    location = Location(location)
-    container = _in_file(location) if _is_file(location) else _in_folder(location)
-    if container is not None:
-        with container.root():  # So that a truncated file fails now.
-            pass
-    return container
+    """Return the HDF5 file, or the zarr store in a folder or a zip file; None for anything else."""
+    return _in_file(location) if _is_file(location) else _in_folder(location)
 
 
 def _is_file(location: Location) -> bool:
@@ -33,18 +91,47 @@ def _in_file(location: Location) -> Container | None:
         start = stream.read(4)
         if start == b"PK\x03\x04":
             backend = ZipBackend.open(file)
-            return ZarrContainer(backend, file) if backend else None
-        if is_hdf5(stream, file.size):
-            return HDF5Container(file)
+            return _zarr.ZarrContainer(backend, file) if backend else None
+        if _is_hdf5(stream, file.size):
+            container: Container = _hdf5.HDF5Container(file)
+            return container
     # A web server may answer for a folder with a page that lists it.
     return _in_folder(location) if location.is_remote and start.startswith(b"<") else None
 
 
+def _is_hdf5(stream: BinaryIO, size: int) -> bool:
+    """Look for the signature, which follows a user block of 0, 512, 1024, ... bytes."""
+    position = 0
+    while position < min(size, 1 << 24):
+        stream.seek(position)
+        if stream.read(len(SIGNATURE)) == SIGNATURE:
+            return True
+        position = 2 * position or 512
+    return False
+
+
 def _in_folder(location: Location) -> Container | None:
-    if marker := find_metadata(location):
-        return ZarrContainer(
-            RemoteBackend(location) if location.is_remote else FolderBackend(location.name), marker
-        )
-    if not location.exists():
+    marker = find_metadata(location)
+    if marker is None and not location.exists():
         raise location.not_found()
-    return None
+    backend = RemoteBackend(location) if location.is_remote else FolderBackend(location.name)
+    return _zarr.ZarrContainer(backend, marker) if marker else None
+
+
+def _advice(location: Location) -> str:
+    """Return what to do about the things that downloads most often leave in place of the data."""
+    if location.is_dir():
+        return "To stack the files of a folder, give a list of them. "
+    if not location.is_file():  # Opening a named pipe would wait for a writer.
+        return ""
+    with location.open() as file:
+        start = file.read(512)
+    if not start:
+        return "It is empty. "
+    if start.startswith((b"\x1f\x8b", b"PK\x03\x04")) or start[257:262] == b"ustar":
+        return "It is compressed as a whole, or an archive: unpack it first. "
+    if start.startswith(b"version https://git-lfs"):
+        return "It is a Git LFS pointer: run `git lfs pull`. "
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "It is a web page: check the link that it came from. "
+    return ""

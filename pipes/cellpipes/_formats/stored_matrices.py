@@ -3,69 +3,62 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from cellpipes._formats.zarr.missing_chunks import SparsePart
+from cellpipes._formats import nodes
+from cellpipes._formats.dataset import Description
+from cellpipes._formats.nodes import ArrayNode, Group, Node, is_group
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.stored import StoredCSR, StoredDense, read_indptr
-from cellpipes._types import Array
-
-# Gives the reader of an h5py.Dataset or a zarr.Array, under a name, and told if it is of a sparse matrix.
-OpenArray: TypeAlias = Callable[[Any, str, SparsePart | None], StoredArray]
-
-_PARTS = ("indptr", "indices", "data")
-_SAMPLE = 4096
+from cellpipes._types import Rows
 
 
 @dataclass(frozen=True)
-class Description:
-    """What a matrix is, found with nothing converted."""
+class SparsePart:
+    """One of a sparse matrix's three arrays, with what is known of its values."""
 
-    shape: tuple[int, int]
-    dtype: np.dtype[Any]
-    encoding: str
-    compression: str | None
-    stored_values: int
-    # A few thousand stored values, as a vector.
-    sample: Array
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, np.ndarray | list) and len(np.ravel(value)) == 1:  # As R writes a string.
-        value = np.ravel(value)[0]
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    role: Literal["indptr", "indices", "data"]
+    # The number of positions that `indices` chooses from, and of stored values.
+    width: int
+    count: int
+    # None while it is itself being read.
+    indptr: Rows | None = None
 
 
-def _is_array(node: Any) -> bool:
-    return hasattr(node, "dtype")
+# As `Container.open_array`.
+OpenArray: TypeAlias = Callable[[ArrayNode, str, SparsePart | None], StoredArray]
+
+_PARTS = ("indptr", "indices", "data")
+# Values that a description reads.
+_SAMPLE = 4096
 
 
-def _check_dense(node: Any, name: str) -> tuple[int, int]:
-    if _text(node.attrs.get("encoding-type")) == "null":
+def _check_dense(node: ArrayNode, name: str) -> tuple[int, int]:
+    if nodes.is_null(node):
         raise ValueError(f"{name} is not a matrix: it was saved as None.")
     shape = checks.matrix_shape(getattr(node, "shape", None), name, allow_vector=True)
     checks.value_dtype(node.dtype, name)
     return shape
 
 
-def _check_sparse(group: Any, name: str, tenx: bool) -> tuple[str, tuple[int, int], list[Any]]:
-    """Give the encoding, the shape as cells by features, and the three arrays."""
-    attrs = group.attrs
+def _check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, int], list[ArrayNode]]:
+    """Return the encoding, the shape as cells by features, and the three arrays."""
     if tenx:
         declared = group.get("shape")
         if getattr(declared, "shape", None) != (2,):
             raise ValueError(f"{name} is not a Cell Ranger matrix: it needs a `shape` of two numbers.")
-        encoding, shape = "csr", checks.matrix_shape(declared[:], name)[::-1]
+        encoding, shape = "csr", checks.matrix_shape(nodes.read_array(declared, name), name)[::-1]
     else:
-        tag = _text(attrs.get("h5sparse_format", attrs.get("encoding-type", "group with no encoding-type")))
-        encoding = tag.removesuffix("_matrix")
+        tag = nodes.text_attribute(group, "h5sparse_format") or nodes.text_attribute(group, "encoding-type")
+        encoding = (tag or "group with no encoding-type").removesuffix("_matrix")
         if encoding not in ("csr", "csc"):
-            raise ValueError(f"{name} is a {tag}, not a dense, CSR or CSC matrix.")
-        shape = checks.matrix_shape(attrs.get("shape", attrs.get("h5sparse_shape")), name)
+            raise ValueError(f"{name} is a {tag or encoding}, not a dense, CSR or CSC matrix.")
+        declared = nodes.attribute(group, "shape" if "shape" in group.attrs else "h5sparse_shape")
+        shape = checks.matrix_shape(declared, name)
     parts = [group.get(part) for part in _PARTS]
     for part, node in zip(_PARTS, parts, strict=True):
         if getattr(node, "shape", None) is None:
@@ -78,9 +71,11 @@ def _check_sparse(group: Any, name: str, tenx: bool) -> tuple[str, tuple[int, in
     return encoding, shape, parts
 
 
-def element_matrix(node: Any, name: str, origin: str, open_array: OpenArray, *, tenx: bool = False) -> Matrix:
+def element_matrix(
+    node: Node, name: str, origin: str, open_array: OpenArray, *, tenx: bool = False
+) -> Matrix:
     """Open a dense array or a sparse group of the file `origin`."""
-    if _is_array(node):
+    if not is_group(node):
         _check_dense(node, name)
         return StoredDense(open_array(node, name, None))
     encoding, shape, parts = _check_sparse(node, name, tenx)
@@ -98,8 +93,8 @@ def element_matrix(node: Any, name: str, origin: str, open_array: OpenArray, *, 
     )
 
 
-def describe_element(node: Any, name: str, open_array: OpenArray, *, tenx: bool = False) -> Description:
-    if _is_array(node):
+def describe_element(node: Node, name: str, open_array: OpenArray, *, tenx: bool = False) -> Description:
+    if not is_group(node):
         encoding, shape = "dense", _check_dense(node, name)
         values, count = open_array(node, name, None), shape[0] * shape[1]
         step = max(1, _SAMPLE // max(1, shape[1]))

@@ -2,42 +2,31 @@
 
 from abc import abstractmethod
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from cellpipes._errors import reading
 from cellpipes._formats import nodes
+from cellpipes._formats.columns import (
+    Values,
+    categorical,
+    enum_names,
+    factor_levels,
+    from_enum,
+    length_of,
+    read_column,
+)
 from cellpipes._formats.container import Container
-from cellpipes._formats.roots import attribute, root_of
-from cellpipes._formats.tables import Table, as_names
+from cellpipes._formats.nodes import ArrayNode, Group, Node
+from cellpipes._formats.tables import ALL_ROWS, Table, as_names
 from cellpipes._types import Array
 
 
-def open_table(container: Container, path: str) -> Table:
-    """Open an AnnData table of any age."""
-    name = f"{container.name}:{path}"
-    with root_of(container) as root, reading(name):
-        node = root[path]
-        if not nodes.is_group(node):
-            if not node.dtype.names:
-                raise ValueError(f"{name} is not a table.")
-            return RecordTable(container, path, node)
-        if (numbered := nodes.numbered_members(node, name)) is not None:
-            has_index = "df:index" in node.attrs
-            label, member = (
-                numbered.pop(nodes.integer_attribute(node, "df:index")) if has_index else ("", None)
-            )
-            return GroupTable(container, path, member, dict(numbered), label or None)
-        index = nodes.text_attribute(node, "_index") or ("index" if "index" in node else "_index")
-        if index not in node:
-            raise ValueError(f"{name} has lost its index, {index!r}. The file is damaged.")
-        columns = nodes.text_list_attribute(node, "column-order")
-        if columns is None:
-            columns = sorted(set(node) - {index, "__categories"})
-        members = {column: column for column in columns if column}
-        return GroupTable(container, path, index, members, None if index == "_index" else index)
+def _chunk_rows(node: Node) -> int:
+    values = node.get("values") if nodes.is_group(node) else node
+    # A categorical has no `values`: each read of it decodes all of its labels.
+    return length_of(node) if values is None else int((getattr(values, "chunks", None) or (1,))[0])
 
 
 class StoredTable(Table):
@@ -49,23 +38,23 @@ class StoredTable(Table):
         nodes.check_fits_memory(n_rows, 8, self.name)
 
     @abstractmethod
-    def _read(self, root: Any, column: str | None, name: str) -> Any:
+    def _read(self, root: Group, column: str | None, name: str, rows: slice) -> Values:
         """Read a column, or the index for None."""
 
     def opened(self) -> AbstractContextManager[object]:
-        return root_of(self._container)
+        return self._container.root()
 
-    def names(self) -> Array:
-        with root_of(self._container) as root, reading(self.name):
-            return as_names(self._read(root, None, self.name))
+    def names(self, rows: slice = ALL_ROWS) -> Array:
+        with self._container.root() as root, reading(self.name):
+            return as_names(self._read(root, None, self.name, rows))
 
-    def column(self, name: str) -> pd.Series:
+    def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
         where = f"{self.name}/{name}"
-        with root_of(self._container) as root, reading(where):
-            return pd.Series(self._read(root, name, where), name=name, copy=False)
+        with self._container.root() as root, reading(where):
+            return pd.Series(self._read(root, name, where, rows), name=name, copy=False)
 
-    def _check_length(self, node: Any, name: str) -> None:
-        if (length := nodes.length_of(node)) != self.n_rows:
+    def _check_length(self, node: Node, name: str) -> None:
+        if (length := length_of(node)) != self.n_rows:
             raise ValueError(
                 f"{name} has length {length}, but the table has {self.n_rows} rows. "
                 "The file is damaged, or has changed since it was opened."
@@ -84,51 +73,63 @@ class GroupTable(StoredTable):
         index_name: str | None = None,
     ) -> None:
         self._index, self._members, self.index_name = index, members, index_name
-        with root_of(container) as root:
+        with container.root() as root:
             if index is None:
                 n_rows = nodes.integer_attribute(root[path], "df:shape")
             else:
-                n_rows = nodes.length_of(root[f"{path}/{index}"])
+                n_rows = length_of(root[f"{path}/{index}"])
         super().__init__(container, path, n_rows, list(members))
 
-    def _read(self, root: Any, column: str | None, name: str) -> Any:
+    def chunk_rows(self) -> int:
+        if self._index is None:
+            return 1
+        with self._container.root() as root, reading(self.name):
+            return _chunk_rows(root[f"{self._path}/{self._index}"])
+
+    def _read(self, root: Group, column: str | None, name: str, rows: slice) -> Values:
         member = self._index if column is None else self._members[column]
         if member is None:
-            return range(self.n_rows)
+            return np.arange(*rows.indices(self.n_rows))
         node = root[f"{self._path}/{member}"]
         self._check_length(node, name)
         if column is None:
             nodes.check_names_are_stored(node, name)
-        values = nodes.read_column(node, name)
         if not nodes.is_group(node) and "categories" in node.attrs:  # As anndata 0.7 wrote them.
             labels = nodes.child(root[self._path], f"__categories/{member}")
             if labels is None:
-                labels = root[self._path][attribute(node, "categories")]
+                labels = root[self._path][nodes.attribute(node, "categories")]
             ordered = bool(nodes.integer_attribute(labels, "ordered"))
-            return nodes.categorical(values, labels, name, ordered=ordered)
-        if (levels := nodes.factor_levels(root[self._path], member)) is not None:
+            return categorical(read_column(node, name, rows), labels, name, ordered=ordered)
+        if (levels := factor_levels(root[self._path], member)) is not None:
             # SeuratDisk's first versions kept R's numbering. That shows only where the last level is used.
-            is_from_one = values.max(initial=0) == nodes.length_of(levels) and not (values == 0).any()
-            return nodes.categorical(np.where(values > 0, values - is_from_one, values), levels, name)
-        return values
+            values = read_column(node, name)
+            is_from_one = values.max(initial=0) == length_of(levels) and not (values == 0).any()
+            return categorical(np.where(values > 0, values - is_from_one, values)[rows], levels, name)
+        return read_column(node, name, rows)
 
 
 class RecordTable(StoredTable):
     """A compound array with its categories in uns, as anndata wrote up to 0.6."""
 
-    def __init__(self, container: Container, path: str, node: Any) -> None:
-        self.index_name, *columns = node.dtype.names
-        super().__init__(container, path, nodes.length_of(node), columns)
+    def __init__(self, container: Container, path: str, node: ArrayNode) -> None:
+        self.index_name, *columns = node.dtype.names or ()
+        super().__init__(container, path, length_of(node), columns)
 
-    def _read(self, root: Any, column: str | None, name: str) -> Any:
+    def chunk_rows(self) -> int:
+        with self._container.root() as root, reading(self.name):
+            return _chunk_rows(root[self._path])
+
+    def _read(self, root: Group, column: str | None, name: str, rows: slice) -> Values:
         node = root[self._path]
         self._check_length(node, name)
-        values = nodes.read_array(node, name, column or self.index_name)
-        if column is not None and (names := nodes.enum_names(node.dtype[column])):
-            return nodes.from_enum(values, names)
-        if column is not None and values.dtype.kind in "iu":
+        if column is None:
+            return nodes.read_array(node, name, rows, self.index_name)
+        values = nodes.read_array(node, name, field=column)
+        if names := enum_names(node.dtype[column]):
+            return from_enum(values[rows], names)
+        if values.dtype.kind in "iu":
             labels = nodes.child(root, f"uns/{column}_categories")
             # obs and var shared these names, so labels that are too few belong to the other table.
-            if labels is not None and values.max(initial=0) < nodes.length_of(labels):
-                return nodes.categorical(values, labels, name)
-        return values
+            if labels is not None and values.max(initial=0) < length_of(labels):
+                return categorical(values[rows], labels, name)
+        return values[rows]

@@ -1,18 +1,26 @@
-"""obs and var tables, read a column at a time."""
+"""What a format implements for obs and var: a table that is read a column, or a slice of one, at a time."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from cellpipes._errors import ConflictError
 from cellpipes._types import Array
 
+ALL_ROWS = slice(None)
+# As Python strings, this many barcodes take about 10 MB, and the fixed cost of a read is lost among them.
+SLICE_ROWS = 1 << 16
+
 
 class Table(ABC):
-    """A picklable table. One in a file keeps no values, and holds the file open only while it reads."""
+    """A picklable table. One in a file keeps no values, and holds the file open only while it reads.
+
+    `rows` is a slice with no step, which may reach past the end.
+    """
 
     # The file and the element, for error messages.
     name: str
@@ -21,12 +29,16 @@ class Table(ABC):
     index_name: str | None = None
 
     @abstractmethod
-    def names(self) -> Array:
-        """Read the barcodes or feature names, as an object array of strings."""
+    def names(self, rows: slice = ALL_ROWS) -> Array:
+        """Read barcodes or feature names, as an object array of strings."""
 
     @abstractmethod
-    def column(self, name: str) -> pd.Series:
-        """Read one of `columns`, with a default index."""
+    def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
+        """Read one of `columns`, with a default index. A categorical has all of its categories."""
+
+    def chunk_rows(self) -> int:
+        """Return how many names are decoded together, however few of them a read asks for."""
+        return 1
 
     def opened(self) -> AbstractContextManager[object]:
         """Keep the file open within a block."""
@@ -39,8 +51,24 @@ class Table(ABC):
             return pd.DataFrame({name: self.column(name).array for name in self.columns}, index=index)
 
 
-def as_names(values: Any) -> Array:
-    """Make an object array of strings from names of any type."""
+def row_slices(*tables: Table) -> Iterator[slice]:
+    """Cut tables of one length into slices whose names take little memory, in whole chunks of the largest."""
+    n_rows = tables[0].n_rows
+    chunk = max(table.chunk_rows() for table in tables) if n_rows > SLICE_ROWS else 1
+    step = -(-SLICE_ROWS // chunk) * chunk
+    return (slice(start, start + step) for start in range(0, n_rows, step))
+
+
+@contextmanager
+def opened_together(tables: Iterable[Table]) -> Iterator[None]:
+    with ExitStack() as files:
+        for table in tables:
+            files.enter_context(table.opened())
+        yield
+
+
+def as_names(values: ArrayLike) -> Array:
+    """Return names of any type as an object array of strings."""
     names = np.asarray(values, dtype=object)
     if pd.api.types.infer_dtype(names, skipna=False) == "string":
         return names
@@ -57,34 +85,13 @@ class FrameTable(Table):
         self._labels = [str(column) for column in frame.columns]
         self.columns = list(dict.fromkeys(self._labels))
 
-    def names(self) -> Array:
-        return as_names(self._frame.index)
+    def names(self, rows: slice = ALL_ROWS) -> Array:
+        return as_names(self._frame.index[rows])
 
-    def column(self, name: str) -> pd.Series:
+    def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
         if self._labels.count(name) > 1:
             raise ConflictError(f"{self.name} has several columns named {name!r}. Rename all but one.")
-        return self._frame.iloc[:, self._labels.index(name)].reset_index(drop=True)
-
-
-class LazyTable(Table):
-    """The obs or var of an AnnData from `read_lazy`."""
-
-    def __init__(self, dataset: Any, name: str) -> None:
-        self._dataset = dataset
-        self.name, self.n_rows = name, dataset.shape[0]
-        self._index = getattr(dataset, "true_index_dim", None)
-        self.columns = [str(column) for column in dataset.columns if column != self._index]
-
-    def names(self) -> Array:
-        # Without `load_annotation_index`, `.index` holds row numbers.
-        return as_names(getattr(self._dataset, "true_index", self._dataset.index))
-
-    def column(self, name: str) -> pd.Series:
-        return self._dataset[[name]].to_memory()[name].reset_index(drop=True)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Its columns refer to open files.
-        return FrameTable, (self.frame(), self.name)
+        return self._frame.iloc[rows, self._labels.index(name)].reset_index(drop=True)
 
 
 class TableRows(Table):
@@ -94,12 +101,14 @@ class TableRows(Table):
         self._table, self._rows = table, rows
         self.name, self.n_rows, self.columns = table.name, len(rows), table.columns
 
-    def names(self) -> Array:
-        return self._table.names()[self._rows]
+    def names(self, rows: slice = ALL_ROWS) -> Array:
+        return self._table.names()[self._rows[rows]]
 
-    def column(self, name: str) -> pd.Series:
-        column = self._table.column(name).iloc[self._rows].reset_index(drop=True)
-        return column.cat.remove_unused_categories() if column.dtype == "category" else column
+    def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
+        column = self._table.column(name).iloc[self._rows]
+        if column.dtype == "category":
+            column = column.cat.remove_unused_categories()
+        return column.iloc[rows].reset_index(drop=True)
 
     def opened(self) -> AbstractContextManager[object]:
         return self._table.opened()

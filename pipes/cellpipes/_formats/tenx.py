@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from cellpipes._formats import nodes
 from cellpipes._formats.container import Container
-from cellpipes._formats.dataset import Dataset, Element, Modality, check_shape
-from cellpipes._formats.roots import open_matrix
+from cellpipes._formats.dataset import Dataset, Description, Element, Modality, check_shape
 from cellpipes._formats.stored_tables import GroupTable
 from cellpipes._formats.tables import Table, TableRows
 from cellpipes._matrix.matrix import Matrix
@@ -28,27 +26,32 @@ VAR_COLUMNS = {"id": "gene_ids", "feature_type": "feature_types"}
 OBS_COLUMNS = ("filtered_barcodes",)
 
 
+@dataclass
 class TenxModality(Modality):
-    """The `features` of a matrix that holds every type, or all of them for None."""
+    """The columns `features` of a matrix that holds every feature type, or all of it for None."""
 
-    def __init__(
-        self, name: str, obs: Table, var: Table, matrix: Callable[[], Matrix], features: Array | None = None
-    ) -> None:
-        self.name, self.obs = name, obs
-        self._var, self._matrix, self._features = var, matrix, features
+    name: str
+    obs: Table
+    all_features: Table
+    open_whole: Callable[[], Matrix]
+    describe_whole: Callable[[], Description]
+    features: Array | None = None
 
     def elements(self) -> list[str]:
         return ["X"]
 
-    def opened(self) -> AbstractContextManager[object]:
-        return self.obs.opened()
-
-    def _open(self, path: str) -> Element:
-        whole = Element(self._matrix(), self._var)
-        if self._features is None:
+    def open(self, path: str) -> Element:
+        whole = Element(self.open_whole(), self.all_features)
+        if self.features is None:
             return whole
         check_shape(whole, self.obs)
-        return Element(take_columns(whole.matrix, self._features), TableRows(self._var, self._features))
+        return Element(take_columns(whole.matrix, self.features), TableRows(self.all_features, self.features))
+
+    def describe(self, path: str) -> Description:
+        whole = self.describe_whole()
+        if self.features is None:
+            return whole
+        return replace(whole, shape=(whole.shape[0], len(self.features)), is_part=True)
 
 
 def _letters(kind: str) -> str:
@@ -57,7 +60,7 @@ def _letters(kind: str) -> str:
 
 
 def has_cell_ranger_type(kinds: Iterable[str]) -> bool:
-    """Tell whether any of these is a feature type of Cell Ranger's, unlike a biotype or a gene's name."""
+    """Return whether any of these is a feature type of Cell Ranger's, unlike a biotype or a gene's name."""
     return any(
         _letters(kind) in MODALITY_OF_TYPE or kind.endswith(OTHER_TYPES) or _letters(kind).endswith("capture")
         for kind in set(kinds)
@@ -74,41 +77,60 @@ def _modality_names(kinds: list[str], counts: Array) -> list[str]:
     return [names[_letters(kind)] for kind in kinds]
 
 
-def split_by_type(name: str, obs: Table, var: Table, open_whole: Callable[[], Matrix]) -> Dataset:
-    """Make a modality of each feature type. They share one matrix, which is opened on first use."""
+def split_by_type(whole: TenxModality) -> dict[str, Modality]:
+    """Return a modality for each feature type. They share one matrix, which is opened on first use."""
+    var = whole.all_features
     types = var.column("feature_types") if "feature_types" in var.columns else pd.Series([], dtype=object)
     codes, found = pd.factorize(types)
     names = _modality_names([str(kind) for kind in found], np.bincount(codes[codes >= 0]))
-    matrix = cache(open_whole)
+    whole = replace(whole, open_whole=cache(whole.open_whole))
     if len(set(names)) == 1:
-        return Dataset(name, {names[0]: TenxModality(name, obs, var, matrix)})
+        return {names[0]: whole}
     modalities: dict[str, Modality] = {}
     for key in dict.fromkeys(names):
         features = np.flatnonzero(np.isin(codes, [i for i, other in enumerate(names) if other == key]))
-        modalities[key] = TenxModality(f"{name}:{key}", obs, var, matrix, features.astype(np.int32))
-    return Dataset(name, modalities)
+        modalities[key] = replace(whole, name=f"{whole.name}:{key}", features=features.astype(np.int32))
+    return modalities
 
 
-def read_tenx(container: Container, root: Any) -> Dataset | None:
-    """Give the item, or None if the file is not from Cell Ranger."""
-    if nodes.is_group(nodes.child(root, "matrix")) and "matrix/features" in root:
-        features = root["matrix/features"]
-        members = [key for key in features if key not in ("name", "_all_tag_keys")]
-        members.sort(key=lambda key: (key != "id", key != "feature_type"))
-        columns = {VAR_COLUMNS.get(key, key): key for key in members if not nodes.is_group(features[key])}
-        if "gene_id" in columns:  # Its features are probes, several to a gene.
-            columns |= {"gene_ids": "gene_id", "probe_ids": "id"}
-        var = GroupTable(container, "matrix/features", "name", columns)
-        obs = GroupTable(container, "matrix", "barcodes", {k: k for k in OBS_COLUMNS if k in root["matrix"]})
-        return split_by_type(container.name, obs, var, partial(open_matrix, container, "matrix", tenx=True))
+def read(container: Container, name: str) -> Dataset | None:
+    """Return the dataset, or None if the file is not from Cell Ranger."""
+    with container.root() as root:
+        if nodes.is_group(nodes.child(root, "matrix")) and "matrix/features" in root:
+            modalities = _by_feature_type(container, root)
+        else:
+            modalities = _by_genome(container, root)
+    return Dataset(name, modalities, format="Cell Ranger h5") if modalities else None
+
+
+def _by_feature_type(container: Container, root: nodes.Group) -> dict[str, Modality]:
+    """Read the layout of Cell Ranger 3 and later."""
+    features = root["matrix/features"]
+    members = [key for key in features if key not in ("name", "_all_tag_keys")]
+    members.sort(key=lambda key: (key != "id", key != "feature_type"))
+    columns = {VAR_COLUMNS.get(key, key): key for key in members if not nodes.is_group(features[key])}
+    if "gene_id" in columns:  # Its features are probes, several to a gene.
+        columns |= {"gene_ids": "gene_id", "probe_ids": "id"}
+    var = GroupTable(container, "matrix/features", "name", columns)
+    obs = GroupTable(container, "matrix", "barcodes", {k: k for k in OBS_COLUMNS if k in root["matrix"]})
+    return split_by_type(_in_group(container, "matrix", container.name, obs, var))
+
+
+def _by_genome(container: Container, root: nodes.Group) -> dict[str, Modality]:
+    """Read the layout of Cell Ranger 2, which has a group for each genome."""
     genomes = [key for key in root if nodes.is_group(root[key]) and {"barcodes", "genes"} <= set(root[key])]
-    modalities: dict[str, Modality] = {
-        genome if len(genomes) > 1 else "rna": TenxModality(
+    return {
+        genome if len(genomes) > 1 else "rna": _in_group(
+            container,
+            genome,
             f"{container.name}:{genome}",
             GroupTable(container, genome, "barcodes", {}),
             GroupTable(container, genome, "gene_names", {"gene_ids": "genes"}),
-            partial(open_matrix, container, genome, tenx=True),
         )
         for genome in genomes
     }
-    return Dataset(container.name, modalities) if modalities else None
+
+
+def _in_group(container: Container, path: str, name: str, obs: Table, var: Table) -> TenxModality:
+    open_whole = partial(container.matrix, path, tenx=True)
+    return TenxModality(name, obs, var, open_whole, partial(container.describe, path, tenx=True))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import deflate
 import numpy as np
-from numcodecs import blosc, zstd
 
+from cellpipes._imports import LazyModule
 from cellpipes._kernels import decode_chunks as kernels
 from cellpipes._types import Bytes
 
@@ -14,6 +14,8 @@ try:
     from google_crc32c import value as crc32c
 except ImportError:  # Early releases of zarr 3.1 depend on the other package.
     from crc32c import crc32c  # type: ignore[import-not-found,no-redef]
+
+blosc, zstd = LazyModule("numcodecs.blosc"), LazyModule("numcodecs.zstd")
 
 
 class Codec(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from cellpipes._errors import reading
+from cellpipes._imports import load_hdf5_filters
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, LibraryArray
 from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
@@ -34,6 +35,7 @@ class _Computing:
         self._array = array
 
     def __getitem__(self, rows: slice) -> "Array | scipy.sparse.sparray":
+        load_hdf5_filters()  # An array from `read_lazy` does not show how its file is compressed.
         return self._array[rows].compute(scheduler="synchronous")
 
 

@@ -1,24 +1,22 @@
-"""Writing one modality of several sources as one AnnData."""
+"""Write one modality of several sources as one AnnData."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import h5py
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_matrix
+from tqdm import tqdm
 
 from cellpipes._catalog.features import Features, join_features
 from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, choices
-from cellpipes._formats.anndata.matrices import as_matrix
-from cellpipes._formats.anndata.stored import StoredModality
-from cellpipes._formats.dataset import NO_MODALITY, Element, Modality
-from cellpipes._formats.stored_tables import open_table
+from cellpipes._formats.dataset import NO_MODALITY, Element, Modality, open_element
+from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.memory import MemoryCSR
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import take_rows
 from cellpipes._repack.matrices import write_csr, write_dense
@@ -30,14 +28,14 @@ NamedColumns = Iterable[tuple[str, pd.Series]]
 
 @dataclass
 class Writer:
-    """The options of one repack, and what it has to say afterwards."""
+    """The options of one repack, and the record of what it wrote and left out."""
 
     join: str | None
     var_names: str | None
     # Whether the user named the matrices, so that none may be passed over.
     strict: bool
-    # A tqdm bar that counts rows.
-    bar: Any
+    # It counts rows.
+    bar: tqdm
     written: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -52,7 +50,7 @@ class Writer:
         barcodes: pd.Index,
         columns: NamedColumns,
     ) -> pd.Index:
-        """Write the parts' cells one after another, and give the features' names."""
+        """Write the parts' cells one after another, and return the features' names."""
         tag(group, "anndata")
         for name in ("layers", "obsm", "obsp", "uns", "varm", "varp"):
             mapping(group, name)
@@ -105,7 +103,7 @@ class Writer:
         """Write these rows of each part. Embeddings stay dense, and tables stay tables."""
         self.bar.set_description(str(origin))
         try:
-            elements = [part.element(origin.path) for part in parts]
+            elements = [open_element(part, origin.path) for part in parts]
             features, moved = join_features(elements, [None] * len(parts), self.join)
         except (TypeError, ValueError) as error:
             if self.strict:
@@ -137,9 +135,9 @@ class Writer:
         parts: Sequence[Modality],
         var: pd.DataFrame | None,
     ) -> pd.DataFrame:
-        """Write a matrix whose features must be those of `var`, if that is given, and give its own."""
+        """Write a matrix whose features must be those of `var`, if that is given, and return its own."""
         self.bar.set_description(str(origin))
-        features, moved = self._joined([part.element(origin.path) for part in parts])
+        features, moved = self._joined([open_element(part, origin.path) for part in parts])
         own = features.var()
         if var is not None and not own.index.equals(var.index):
             raise ValueError(
@@ -170,7 +168,6 @@ def _stacked(parts: Sequence[Matrix | None]) -> Matrix:
 
 def _without_values(part: Modality) -> Element:
     """Stand in for X where none is written, so that the features can be joined all the same."""
-    if not isinstance(part, StoredModality):
-        return part.element("X")
-    var = open_table(part.container, f"{part.prefix}var")
-    return Element(as_matrix(csr_matrix((part.obs.n_rows, var.n_rows)), part.name), var)
+    if (var := part.var()) is None:
+        raise ValueError(f"{part.name} has no var, so its features are unknown.")
+    return Element(MemoryCSR(scipy.sparse.csr_array((part.obs.n_rows, var.n_rows)), part.name), var)

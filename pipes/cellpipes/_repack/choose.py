@@ -1,21 +1,14 @@
 """Which matrices a repacked file gets, and what of the sources it leaves out."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.open import Address, resolve_matrices
-from cellpipes._formats import nodes
-from cellpipes._formats.anndata.stored import StoredModality
-from cellpipes._formats.dataset import Dataset, Modality, global_matrices
-from cellpipes._formats.roots import root_of
-
-# Members of an AnnData or MuData that are written anew or accounted for as matrices.
-_HANDLED = {"X", "layers", "obs", "var", "obsm", "raw", "raw.X", "raw.var", "mod", "obsmap", "varmap"}
+from cellpipes._formats.dataset import Dataset, Modality, open_element
 
 
 def holder(dataset: Dataset, modality: str | None) -> Modality | None:
-    """Give the item's modality of this name; None names a MuData's global tables."""
+    """Return the dataset's modality of this name; None names a MuData's global tables."""
     return dataset.global_part if modality is None else dataset.modalities.get(modality)
 
 
@@ -26,12 +19,12 @@ def stored_matrices(datasets: Sequence[Dataset]) -> list[Address]:
             found += [
                 Address(key, path) for key, own in dataset.modalities.items() for path in own.elements()
             ]
-            found += [Address(None, path) for path in global_matrices(dataset)]
+            found += [Address(None, path) for path in dataset.global_matrices()]
     return list(dict.fromkeys(found))
 
 
 def in_every_source(address: Address, datasets: Sequence[Dataset]) -> bool:
-    """Tell whether no cell would get zeros that nobody measured. One that lacks the modality gets no row."""
+    """Return whether every source with the modality has the matrix, so that no zeros are made up."""
     holders = [holder(dataset, address.modality) for dataset in datasets]
     if address.modality is None and None in holders:
         return False
@@ -39,7 +32,7 @@ def in_every_source(address: Address, datasets: Sequence[Dataset]) -> bool:
 
 
 def named_matrices(names: Sequence[str], datasets: Sequence[Dataset]) -> dict[Address, Address]:
-    """Give the origin of each matrix to write, from names such as `layers/counts` and `X=layers/counts`."""
+    """Return the origin of each matrix to write, from names such as `layers/counts` and `X=layers/counts`."""
     chosen: dict[Address, Address] = {}
     for name in names:
         left, moves, right = name.partition("=")
@@ -49,7 +42,7 @@ def named_matrices(names: Sequence[str], datasets: Sequence[Dataset]) -> dict[Ad
         for dataset in datasets:
             own = holder(dataset, origin.modality)
             if own is not None and not own.has(origin.path):
-                own.element(origin.path)  # It raises, with the choices.
+                open_element(own, origin.path)  # It raises, with the choices.
         target = _target(left, origin, datasets) if moves else origin
         if chosen.setdefault(target, origin) != origin:
             raise ValueError(f"Both {chosen[target]} and {origin} would be written as {target}.")
@@ -72,7 +65,7 @@ def _target(name: str, origin: Address, datasets: Sequence[Dataset]) -> Address:
 
 
 def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
-    """List what a file with modalities loses when `NAME=PATH` takes just one of them."""
+    """Return what a file with modalities loses when `NAME=PATH` takes just one of them."""
     found = []
     for named in (source for source in sources if not isinstance(source, str)):
         for path in dict.fromkeys(named.values()):
@@ -84,25 +77,11 @@ def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
     return found
 
 
-def other_members(dataset: Dataset) -> list[str]:
-    """List what is neither a matrix of cells nor obs or var: uns, obsp, varm and so on."""
-    found = []
-    for key, own in {"": dataset.global_part, **dataset.modalities}.items():
-        if not isinstance(own, StoredModality):
-            continue
-        with root_of(own.container) as root:
-            group = root[own.prefix[:-1]] if own.prefix else root
-            names = [name for name in sorted(group) if name not in _HANDLED]
-            if nodes.is_group(nodes.child(group, "raw")):
-                names.append("raw/varm")
-            masks = set(dataset.modalities) if own is dataset.global_part else set()
-            found += [
-                f"{key}/{name}" if key else name
-                for name in names
-                if _holds_anything(nodes.child(group, name), masks if name == "varm" else set())
-            ]
-    return found
-
-
-def _holds_anything(node: Any, ignored: set[str]) -> bool:
-    return not nodes.is_null(node) and (not nodes.is_group(node) or bool(set(node) - ignored))
+def other_parts(dataset: Dataset) -> list[str]:
+    """Return what is neither a matrix of cells nor obs or var: uns, obsp, varm and so on."""
+    return [
+        f"{key}/{name}" if key else name
+        for key, own in {"": dataset.global_part, **dataset.modalities}.items()
+        if own is not None
+        for name in own.other_parts()
+    ]

@@ -1,4 +1,4 @@
-"""Making a file appear whole or not at all, and never in the place of a source."""
+"""Make a file appear whole or not at all, and never in the place of a source."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ from cellpipes._repack.scratch import DRAFT, scratch_folder
 
 
 def check_destination(destination: str, sources: Iterable[str], *, overwrite: bool) -> Path:
-    """Give the absolute path, if a file may be written there."""
+    """Return the absolute path, if a file may be written there."""
     location = Location(destination)
     if location.is_remote:
         raise ValueError(f"{destination} is not a local path. Write the file here, and then upload it.")
@@ -43,7 +43,7 @@ def _exists(path: Path) -> FileExistsError:
 
 @contextmanager
 def staged(path: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Give a path to write to, in a scratch folder, and move the file into place if the block succeeds."""
+    """Yield a path to write to, in a scratch folder, and move the file into place if the block succeeds."""
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(f"The folder {path.parent} is not writable.")
     with scratch_folder(path.parent) as folder:

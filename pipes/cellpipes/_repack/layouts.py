@@ -1,4 +1,4 @@
-"""Laying stacked sources out as an AnnData or as a MuData."""
+"""Lay stacked sources out as an AnnData or as a MuData."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,7 +39,7 @@ def write_anndata(
     tables = [part.obs for part in parts]
     barcodes = _index([t.names() for t in tables], [""] * len(parts), {t.index_name for t in tables})
     # A MuData's global columns come along, where the modality has none of that name.
-    alone = [mudata.cells_of(key, pairing) for pairing in pairings]
+    alone = [pairing.cells_of(key) for pairing in pairings]
     names = dict.fromkeys(name for table in tables for name in table.columns)
     global_part = [name for each in alone if each.global_part for name in each.global_part.table.columns]
     names |= dict.fromkeys([name for name in global_part if name.removeprefix(f"{key}:") not in names])
@@ -66,7 +66,7 @@ def _apart(datasets: list[Dataset], pairings: list[Pairing]) -> tuple[list[Datas
         n_rows = sum(own.obs.n_rows for own in dataset.modalities.values())
         if dataset.axis == 1 and n_rows == pairing.n_cells:
             sources += [
-                (replace(dataset, modalities={key: own}), mudata.cells_of(key, pairing))
+                (replace(dataset, modalities={key: own}), pairing.cells_of(key))
                 for key, own in dataset.modalities.items()
             ]
         else:

@@ -1,4 +1,4 @@
-"""Copying a matrix into an HDF5 file, a slab of rows at a time."""
+"""Copy a matrix into an HDF5 file, a slab of rows at a time."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -17,11 +17,12 @@ from cellpipes._values.canonical import canonical
 SLAB = 1 << 22
 # A slab grows up to this to span a stored chunk, which would otherwise be decoded again and again.
 _LARGEST_SLAB = 1 << 25
+# Values in a chunk of the output, which needs chunks only because its length is not known in advance.
 _CHUNK = 1 << 16
 # The most values that 32-bit offsets can address.
 NARROW_OFFSETS = np.iinfo(np.int32).max
 
-# It is told how many rows have just been written.
+# Called with the number of rows that have just been written.
 Advance = Callable[[int], object]
 
 

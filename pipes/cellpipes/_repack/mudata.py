@@ -1,17 +1,14 @@
 """What a MuData has beside its modalities: the global tables, and the maps from them to each modality."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pandas as pd
 
-from cellpipes._catalog.pairing import AlignedTable, Pairing
-from cellpipes._formats.anndata.stored import StoredModality
+from cellpipes._catalog.pairing import Pairing
 from cellpipes._formats.dataset import Dataset
-from cellpipes._formats.stored_tables import open_table
 from cellpipes._repack.anndata import Writer
 from cellpipes._repack.tables import mapping, tag, write_array
 from cellpipes._types import Array
@@ -26,7 +23,7 @@ def write_header(path: Path, version: str) -> None:
 
 
 def rows_in(modality: str, pairings: Sequence[Pairing]) -> Array:
-    """Give each cell's row in the stacked modality, or -1."""
+    """Return each cell's row in the stacked modality, or -1."""
     found, start = [], 0
     for pairing in pairings:
         if modality not in pairing.modalities:
@@ -39,25 +36,8 @@ def rows_in(modality: str, pairings: Sequence[Pairing]) -> Array:
     return np.concatenate(found)
 
 
-def cells_of(modality: str, pairing: Pairing) -> Pairing:
-    """Keep one modality's cells, in its own order, with their rows in the global obs."""
-    table = pairing.modalities[modality].table
-    cells = np.argsort(rows_in(modality, [pairing]))[pairing.n_cells - table.n_rows :]
-    global_part = pairing.global_part
-    if global_part is not None:
-        global_part = AlignedTable(
-            global_part.table, cells if global_part.rows is None else global_part.rows[cells]
-        )
-    return replace(
-        pairing,
-        n_cells=table.n_rows,
-        modalities={modality: AlignedTable(table, None)},
-        global_part=global_part,
-    )
-
-
 def global_columns(writer: Writer, pairings: Sequence[Pairing]) -> Iterator[tuple[str, pd.Series]]:
-    """Give the global columns. A source that has one only in its modalities gives it from there."""
+    """Return the global columns. A source that has one only in its modalities supplies it from there."""
     return writer.columns(
         pairings, (n for each in pairings if each.global_part for n in each.global_part.table.columns)
     )
@@ -99,14 +79,12 @@ def _global_var(writer: Writer, datasets: Sequence[Dataset], names: pd.Index) ->
     """Describe each feature as the first source that has it does."""
     frames = []
     for dataset in datasets:
-        if isinstance(dataset.global_part, StoredModality):
-            with dataset.global_part.container.root() as root:
-                is_stored = "var" in root
-            if is_stored and (table := open_table(dataset.global_part.container, "var")).columns:
-                frame = table.frame()
-                if frame.index.equals(names):
-                    return frame
-                frames.append(frame)
+        table = dataset.global_part.var() if dataset.global_part else None
+        if table is not None and table.columns:
+            frame = table.frame()
+            if frame.index.equals(names):
+                return frame
+            frames.append(frame)
     if not frames:
         return pd.DataFrame(index=names)
     if writer.var_names is not None or not all(frame.index.is_unique for frame in frames):

@@ -1,12 +1,12 @@
-"""Writing any sources as one uncompressed CSR h5ad or h5mu."""
+"""Write any sources as one uncompressed CSR h5ad or h5mu."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.open import Address
@@ -34,14 +34,14 @@ class Summary:
 def repack(
     sources: Sequence[str | Mapping[str, str]],
     destination: str,
-    bar: Any,
+    bar: tqdm,
     *,
     matrices: Sequence[str] = (),
     join: str | None = None,
     var_names: str | None = None,
     overwrite: bool = False,
 ) -> Summary:
-    """Stack `sources`, each a path or a dict of modalities, into a new file. `bar` is a tqdm bar."""
+    """Stack `sources`, each a path or a dict of modalities, into a new file."""
     paths = [path for each in sources for path in ([each] if isinstance(each, str) else each.values())]
     path = check_destination(destination, paths, overwrite=overwrite)
     datasets = read_datasets(list(sources))
@@ -80,7 +80,7 @@ def repack(
 
 
 def _choose(writer: Writer, datasets: list[Dataset], names: Sequence[str]) -> dict[Address, Address]:
-    """Give the origin of each matrix to write, and note what is left out."""
+    """Return the origin of each matrix to write, and note what is left out."""
     stored = choose.stored_matrices(datasets)
     if names:
         chosen = choose.named_matrices(names, datasets)
@@ -88,7 +88,7 @@ def _choose(writer: Writer, datasets: list[Dataset], names: Sequence[str]) -> di
         chosen = {address: address for address in stored if choose.in_every_source(address, datasets)}
     reason = "" if names else " (not in every source)"
     writer.left_out += [f"{address}{reason}" for address in stored if address not in chosen.values()]
-    writer.left_out += dict.fromkeys(name for dataset in datasets for name in choose.other_members(dataset))
+    writer.left_out += dict.fromkeys(name for dataset in datasets for name in choose.other_parts(dataset))
     if not any(target.modality is not None for target in chosen):
         problem = "no matrix in common" if len(datasets) > 1 else "no matrix of a modality to write"
         raise ValueError(f"There is {problem}. The sources hold: {listing(map(str, stored))}.")

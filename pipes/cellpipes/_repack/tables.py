@@ -1,11 +1,10 @@
-"""Writing obs and var in the encodings that every anndata since 0.8 reads.
+"""Write obs and var in the encodings that every anndata since 0.8 reads.
 
 anndata's own writer for tables follows the installed pandas and anndata, and its newest encodings are
 unknown to older readers.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import h5py
 import numpy as np
@@ -16,7 +15,7 @@ from cellpipes._formats.tables import as_names
 from cellpipes._types import Array
 
 
-def tag(node: Any, encoding: str, version: str = "0.1.0") -> Any:
+def tag(node: h5py.HLObject, encoding: str, version: str = "0.1.0") -> h5py.HLObject:
     node.attrs.update({"encoding-type": encoding, "encoding-version": version})
     return node
 
@@ -36,7 +35,7 @@ def write_array(parent: h5py.Group, name: str, values: Array) -> None:
 def write_table(
     parent: h5py.Group, name: str, index: pd.Index, columns: Iterable[tuple[str, pd.Series]]
 ) -> list[str]:
-    """Write one column at a time, and give the names of those that HDF5 has no place for."""
+    """Write one column at a time, and return the names of those that HDF5 has no place for."""
     group = tag(parent.create_group(name), "dataframe", "0.2.0")
     written, refused = [], []
     for column, values in columns:
@@ -53,7 +52,7 @@ def write_table(
 
 
 def _is_free(group: h5py.Group, name: str) -> bool:
-    """A slash makes a subgroup, as it does for anndata, which works unless another column is in the way."""
+    """Return whether the name can be written. A slash makes a subgroup, unless a column is in the way."""
     parts = name.split("/")
     if name == "_index" or {"", "."} & set(parts):
         return False

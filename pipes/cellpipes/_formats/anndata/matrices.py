@@ -18,12 +18,14 @@ from cellpipes._errors import reading
 from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import hdf5_header, warn_if_unfinished
 from cellpipes._formats.hdf5.file import HDF5Container
+from cellpipes._formats.hdf5.filters import load_filters_of
 from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
-from cellpipes._formats.stored_matrices import element_matrix
-from cellpipes._formats.zarr.backends import FolderBackend, ZipBackend, find_metadata
+from cellpipes._formats.stored_matrices import SparsePart, element_matrix
+from cellpipes._formats.zarr.backends import FolderBackend, find_metadata
 from cellpipes._formats.zarr.chunks import zarr_header
-from cellpipes._formats.zarr.missing_chunks import Gaps, SparsePart
+from cellpipes._formats.zarr.missing_chunks import Gaps
 from cellpipes._formats.zarr.store import ZarrContainer, watched
+from cellpipes._formats.zarr.zipped import ZipBackend
 from cellpipes._io.descriptors import release_files
 from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert
@@ -33,7 +35,7 @@ from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays
 
 
-def as_matrix(value: Any, name: str) -> Matrix:
+def as_matrix(value: object, name: str) -> Matrix:
     """Wrap an array, a sparse matrix, or a backed or lazy one of either. The value is never changed."""
     if isinstance(value, np.ndarray):
         return MemoryDense(value, name)
@@ -53,7 +55,7 @@ def as_matrix(value: Any, name: str) -> Matrix:
     )
 
 
-def _from_frame(frame: Any, name: str) -> Matrix:
+def _from_frame(frame: pd.DataFrame, name: str) -> Matrix:
     for column, dtype in frame.dtypes.items():
         checks.value_dtype(
             getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)), f"{name}[{column!r}]"
@@ -64,7 +66,7 @@ def _from_frame(frame: Any, name: str) -> Matrix:
     )
 
 
-def _from_scipy(value: Any, name: str) -> Matrix:
+def _from_scipy(value: scipy.sparse.sparray, name: str) -> Matrix:
     if value.ndim == 1:
         value = value.tocoo().reshape(-1, 1)
     shape = checks.matrix_shape(value.shape, name)
@@ -90,7 +92,7 @@ def _from_scipy(value: Any, name: str) -> Matrix:
     return matrix
 
 
-def _coordinate_blocks(entries: Any) -> Iterator[convert.Block]:
+def _coordinate_blocks(entries: scipy.sparse.coo_array) -> Iterator[convert.Block]:
     for start in range(0, entries.nnz, convert.BLOCK):
         part = slice(start, start + convert.BLOCK)
         yield entries.row[part], entries.col[part], entries.data[part]
@@ -112,14 +114,14 @@ def _from_node(node: Any, name: str) -> Matrix:
         release_files()
 
 
-def _hdf5_home(node: Any) -> Container | None:
+def _hdf5_home(node: h5py.HLObject) -> Container | None:
     path = os.path.abspath(node.file.filename)
     if node.name is None or not is_handle_of(node.file.id, path):
         return None
     return HDF5Container(snapshot_local_file(path))
 
 
-def _zarr_home(node: Any) -> Container | None:
+def _zarr_home(node: "zarr.Array[Any] | zarr.Group") -> Container | None:
     store = node.store_path.store
     if isinstance(store, LocalStore):
         folder = Location(store.root)
@@ -135,6 +137,7 @@ def _zarr_home(node: Any) -> Container | None:
 def _held_array(node: Any, name: str, part: SparsePart | None) -> StoredArray:
     """Read through the user's own handle, where no file can be found behind it."""
     if isinstance(node, h5py.Dataset):
+        load_filters_of(node)
         if part is not None:
             warn_if_unfinished(node, name)
         return LibraryArray(hdf5_header(node, name), partial(nullcontext, node))

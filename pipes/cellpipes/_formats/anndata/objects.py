@@ -1,42 +1,49 @@
 """AnnData and MuData objects: in memory, backed, lazy or views."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from cellpipes._formats.anndata.frames import LazyTable, frame_element
 from cellpipes._formats.anndata.matrices import as_matrix
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality, frame_element
-from cellpipes._formats.tables import FrameTable, LazyTable, Table
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality
+from cellpipes._formats.tables import FrameTable, Table
+from cellpipes._imports import load_hdf5_filters
 from cellpipes._matrix.views import take_columns, take_rows
 from cellpipes._types import Array
 
+if TYPE_CHECKING:
+    from anndata.experimental.backed import Dataset2D
+    from mudata import MuData
 
-def from_anndata(adata: AnnData, name: str) -> Dataset:
-    return Dataset(name, {NO_MODALITY: ObjectModality(adata, name)})
 
-
-def from_mudata(mdata: Any, name: str) -> Dataset:
+def read(data: "AnnData | MuData", name: str) -> Dataset:
+    if not hasattr(data, "mod"):
+        return Dataset(name, {NO_MODALITY: ObjectModality(data, name)})
     modalities: dict[str, Modality] = {}
-    for key, adata in mdata.mod.items():
+    for key, adata in data.mod.items():
         if hasattr(adata, "mod"):
             raise ValueError(f"{name}:mod/{key} is itself a MuData. Open that one instead.")
         modalities[key] = ObjectModality(adata, f"{name}:mod/{key}")
-    return Dataset(name, modalities, GlobalPart(mdata, name), int(mdata.axis))
+    return Dataset(name, modalities, GlobalPart(data, name), int(data.axis))
 
 
-def _table(frame: Any, name: str) -> Table:
+def _table(frame: "pd.DataFrame | Dataset2D", name: str) -> Table:
     return FrameTable(frame, name) if isinstance(frame, pd.DataFrame) else LazyTable(frame, name)
 
 
 def _obsm_element(value: Any, name: str) -> Element:
-    if isinstance(value, pd.DataFrame) or hasattr(value, "columns"):
-        return frame_element(value if isinstance(value, pd.DataFrame) else value.to_memory(), name)
+    if isinstance(value, pd.DataFrame):
+        return frame_element(value, name)
+    if hasattr(value, "columns"):  # A lazy frame, whose columns do not show how they are compressed.
+        load_hdf5_filters()
+        return frame_element(value.to_memory(), name)
     return Element(as_matrix(value[:, None] if len(value.shape) == 1 else value, name), None)
 
 
-def _positions(index: Any, length: int) -> Array:
+def _positions(index: slice | Array, length: int) -> Array:
     """Resolve a view's slice, mask or positions."""
     if isinstance(index, slice):
         return np.arange(*index.indices(length))
@@ -61,7 +68,7 @@ class ObjectModality(Modality):
             *(f"obsm/{key}" for key in whole.obsm),
         ]
 
-    def _open(self, path: str) -> Element:
+    def open(self, path: str) -> Element:
         kind, _, key = path.partition("/")
         adata, whole, name = self._adata, self._whole, f"{self.name}:{path}"
         var: Table | None
@@ -82,12 +89,12 @@ class ObjectModality(Modality):
 class GlobalPart(Modality):
     """The global obs and obsm of a MuData."""
 
-    def __init__(self, mdata: Any, name: str) -> None:
+    def __init__(self, mdata: "MuData", name: str) -> None:
         self._mdata = mdata
         self.name, self.obs = name, _table(mdata.obs, f"{name}:obs")
 
     def elements(self) -> list[str]:
         return [f"obsm/{key}" for key in self._mdata.obsm]
 
-    def _open(self, path: str) -> Element:
+    def open(self, path: str) -> Element:
         return _obsm_element(self._mdata.obsm[path.removeprefix("obsm/")], f"{self.name}:{path}")

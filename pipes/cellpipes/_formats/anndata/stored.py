@@ -1,99 +1,142 @@
 """AnnData and MuData in HDF5 or zarr."""
 
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Collection
+
+import numpy as np
 
 from cellpipes._errors import reading
 from cellpipes._formats import nodes
-from cellpipes._formats.anndata.matrices import as_matrix
+from cellpipes._formats.anndata.frames import frame_element
+from cellpipes._formats.anndata.groups import is_table, members_of, numbered_members, open_table
 from cellpipes._formats.container import Container
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality, frame_element
-from cellpipes._formats.roots import open_matrix, root_of
-from cellpipes._formats.stored_tables import open_table
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Element, Modality
+from cellpipes._formats.tables import Table
+from cellpipes._matrix.memory import MemoryDense
 
 MAPPINGS = ("layers", "obsm")
+# The members of an AnnData or MuData that are read, or that follow from those.
+_KNOWN = {"X", "layers", "obs", "var", "obsm", "raw", "raw.X", "raw.var", "mod", "obsmap", "varmap"}
 
 
-def read_anndata(container: Container, root: Any) -> Dataset | None:
-    """Give the item, or None if the file is no AnnData."""
-    if "obs" not in root:
-        return None
-    return Dataset(container.name, {NO_MODALITY: StoredModality(container, "")})
-
-
-def read_mudata(container: Container, root: Any) -> Dataset | None:
-    """Give the item, or None if the file is no MuData."""
-    group = nodes.child(root, "mod")
-    if not nodes.is_group(group):
-        return None
-    there = nodes.members_of(group, container.name)
-    order = nodes.text_list_attribute(group, "mod-order") or []
-    # A store that cannot be listed, as over HTTP, still has the modalities that it names.
-    names = dict.fromkeys([*(name for name in order if name in there or name in group), *there])
-    modalities: dict[str, Modality] = {
-        name: StoredModality(container, f"mod/{there.get(name, name)}/") for name in names
-    }
-    global_part = StoredModality(container, "") if "obs" in root else None
-    return Dataset(container.name, modalities, global_part, nodes.integer_attribute(root, "axis"))
+def read(container: Container, name: str) -> Dataset | None:
+    """Return the MuData or AnnData in the container, or None if it holds neither."""
+    is_zarr = container.format == "zarr"
+    with container.root() as root:
+        group = nodes.child(root, "mod")
+        if not nodes.is_group(group):
+            if "obs" not in root:
+                return None
+            only = StoredModality(container, "")
+            return Dataset(name, {NO_MODALITY: only}, format="AnnData zarr" if is_zarr else "h5ad")
+        there = members_of(group, name)
+        order = nodes.text_list_attribute(group, "mod-order") or []
+        # A store that cannot be listed, as over HTTP, still has the modalities that it names.
+        keys = dict.fromkeys([*(key for key in order if key in there or key in group), *there])
+        modalities: dict[str, Modality] = {
+            key: StoredModality(container, f"mod/{there.get(key, key)}/") for key in keys
+        }
+        global_part = StoredModality(container, "", keys) if "obs" in root else None
+        axis = nodes.integer_attribute(root, "axis")
+        return Dataset(name, modalities, global_part, axis, "MuData zarr" if is_zarr else "h5mu")
 
 
 class StoredModality(Modality):
-    """The AnnData in the group at `prefix`, which is empty or ends in a slash."""
+    """The AnnData in the group at `prefix`, which is empty or ends in a slash.
 
-    def __init__(self, container: Container, prefix: str) -> None:
-        self.container, self.prefix = container, prefix
+    For a MuData's global part, `masks` names the modalities, each of which has a mask in varm.
+    """
+
+    def __init__(self, container: Container, prefix: str, masks: Collection[str] = ()) -> None:
+        self._container, self._prefix, self._masks = container, prefix, masks
         self.name = f"{container.name}:{prefix[:-1]}" if prefix else container.name
-        with root_of(container) as root:
+        with container.root() as root:
             if prefix and f"{prefix}mod" in root:
                 raise ValueError(
                     f"{self.name} is itself a MuData. Save it as a file of its own, and open that."
                 )
         self.obs = open_table(container, f"{prefix}obs")
 
-    def opened(self) -> AbstractContextManager[object]:
-        return root_of(self.container)
-
     def elements(self) -> list[str]:
-        with root_of(self.container) as root, reading(self.name):
+        with self._container.root() as root, reading(self.name):
             paths = ["X", "raw/X"]
             for kind in MAPPINGS:
-                keys = nodes.members_of(nodes.child(root, self.prefix + kind), self.name)
+                keys = members_of(nodes.child(root, self._prefix + kind), self.name)
                 paths += [f"{kind}/{key}" for key in keys]
             return [path for path in paths if self.has(path)]
 
     def has(self, path: str) -> bool:
-        return self.locate(path) is not None
+        return self._locate(path) is not None
 
-    def locate(self, path: str) -> str | None:
-        """Give the path in the file of an element, or None if there is no such element."""
+    def _locate(self, path: str) -> str | None:
+        """Return the path in the file of an element, or None if there is no such element."""
         kind, _, key = path.partition("/")
-        with root_of(self.container) as root, reading(f"{self.container.name}:{self.prefix}{path}"):
-            if path == "raw/X" and f"{self.prefix}raw.X" in root:
-                return f"{self.prefix}raw.X"
+        with self._container.root() as root, reading(f"{self._container.name}:{self._prefix}{path}"):
+            if path == "raw/X" and f"{self._prefix}raw.X" in root:
+                return f"{self._prefix}raw.X"
             if path not in ("X", "raw/X") and not (kind in MAPPINGS and key):
                 return None
-            node = nodes.child(root, self.prefix + kind)
+            node = nodes.child(root, self._prefix + kind)
             if nodes.is_null(node):
                 return None
             if key and not nodes.is_group(node):
-                return self.prefix + path if key in (node.dtype.names or ()) else None
-            if key and (numbered := nodes.numbered_members(node, self.name)) is not None:
+                return self._prefix + path if key in (node.dtype.names or ()) else None
+            if key and (numbered := numbered_members(node, self.name)) is not None:
                 member = dict(numbered).get(key)
-                return member and f"{self.prefix}{kind}/{member}"
-            return None if key and nodes.is_null(nodes.child(node, key)) else self.prefix + path
+                return member and f"{self._prefix}{kind}/{member}"
+            return None if key and nodes.is_null(nodes.child(node, key)) else self._prefix + path
 
-    def _open(self, path: str) -> Element:
+    def open(self, path: str) -> Element:
         kind, _, key = path.partition("/")
-        stored, name = self.locate(path), f"{self.container.name}:{self.prefix}{path}"
+        stored, name = self._locate(path), f"{self._container.name}:{self._prefix}{path}"
         assert stored is not None
-        with root_of(self.container) as root, reading(name):
+        with self._container.root() as root, reading(name):
             if kind != "obsm":
-                var = stored.removesuffix("X") + "var" if kind == "raw" else f"{self.prefix}var"
-                return Element(open_matrix(self.container, stored), open_table(self.container, var))
-            if not nodes.is_group(parent := root[self.prefix + kind]):
-                return Element(as_matrix(nodes.read_array(parent, name, key), name), None)
-            node = root[stored]
-            is_frame = "_index" in node.attrs or nodes.text_attribute(node, "encoding-type") == "dataframe"
-            if is_frame or (not nodes.is_group(node) and node.dtype.names):
-                return frame_element(open_table(self.container, stored).frame(), name)
-            return Element(open_matrix(self.container, stored), None)
+                var = stored.removesuffix("X") + "var" if kind == "raw" else f"{self._prefix}var"
+                return Element(self._container.matrix(stored), open_table(self._container, var))
+            if not nodes.is_group(parent := root[self._prefix + kind]):
+                return Element(MemoryDense(nodes.read_array(parent, name, field=key), name), None)
+            if is_table(root[stored]):
+                return frame_element(open_table(self._container, stored).frame(), name)
+            return Element(self._container.matrix(stored), None)
+
+    def describe(self, path: str) -> Description:
+        stored = self._locate(path)
+        assert stored is not None
+        with self._container.root() as root:
+            if "/" in stored and not nodes.is_group(root[stored.rpartition("/")[0]]):
+                return super().describe(path)  # A field of a compound array, in a small file of anndata 0.6.
+            if is_table(root[stored]):
+                return _describe_table(open_table(self._container, stored))
+            return self._container.describe(stored)
+
+    def var(self) -> Table | None:
+        with self._container.root() as root:
+            path = f"{self._prefix}var"
+            return open_table(self._container, path) if path in root else None
+
+    def other_parts(self) -> list[str]:
+        with self._container.root() as root:
+            group = root[self._prefix[:-1]] if self._prefix else root
+            names = [name for name in sorted(group) if name not in _KNOWN]
+            if nodes.is_group(nodes.child(group, "raw")):
+                names.append("raw/varm")
+            return [
+                name
+                for name in names
+                if _holds_anything(nodes.child(group, name), self._masks if name == "varm" else ())
+            ]
+
+
+def _holds_anything(node: nodes.Node | None, ignored: Collection[str]) -> bool:
+    return not nodes.is_null(node) and (not nodes.is_group(node) or any(key not in ignored for key in node))
+
+
+def _describe_table(table: Table) -> Description:
+    sample = np.empty(0)
+    if table.columns:
+        first = table.column(table.columns[0]).dropna()
+        if first.dtype.kind not in "biuf":
+            raise TypeError("it is a table that does not hold numbers alone.")
+        sample = np.asarray(first)
+    shape = (table.n_rows, len(table.columns))
+    return Description(shape, sample.dtype, "table", None, shape[0] * shape[1], sample)

@@ -1,4 +1,4 @@
-"""Finding the bytes of an HDF5 dataset in its file."""
+"""Find the bytes of an HDF5 dataset in its file."""
 
 import array
 import io
@@ -6,7 +6,6 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import h5py
 import numpy as np
@@ -23,12 +22,13 @@ _FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blos
 _BLOSC_COMPRESSORS = dict(enumerate(("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")))
 # The filter mask of a chunk that skipped every step.
 _NO_FILTER = -1
+# The table of this many chunks takes 1.5 GiB.
 _MOST_CHUNKS = 1 << 26
 # Chunks that cut a row into pieces smaller than this are read whole, as a read per piece would cost more.
 _SMALLEST_PIECE = 2048
 
 
-def _codecs(dataset: Any) -> tuple[codecs.Codec, ...]:
+def _codecs(dataset: h5py.Dataset) -> tuple[codecs.Codec, ...]:
     options = dataset.id.get_create_plist()
     steps = []
     for number in range(options.get_nfilters()):
@@ -42,7 +42,7 @@ def _codecs(dataset: Any) -> tuple[codecs.Codec, ...]:
     return tuple(steps)
 
 
-def hdf5_header(dataset: Any, name: str) -> Header:
+def hdf5_header(dataset: h5py.Dataset, name: str) -> Header:
     names = ["gzip" if step.name == "zlib" else step.name for step in _codecs(dataset)]
     compression = "+".join(name for name in names if name not in ("shuffle", "fletcher32")) or None
     chunks = dataset.chunks or tuple(max(1, size) for size in dataset.shape)
@@ -56,7 +56,7 @@ def hdf5_header(dataset: Any, name: str) -> Header:
     )
 
 
-def warn_if_unfinished(vector: Any, name: str) -> None:
+def warn_if_unfinished(vector: h5py.Dataset, name: str) -> None:
     """Warn if one of a sparse matrix's arrays has a gap. Unlike zarr, HDF5 stores all that it is given."""
     if vector.chunks:
         has_gap = vector.id.get_num_chunks() * vector.chunks[0] < vector.size
@@ -81,13 +81,12 @@ class _Chunks:
     def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
         positions = self._positions[numbers]
         chunks = self._file.read_many(positions, self._sizes[numbers])
-        return [c if at else None for c, at in zip(chunks, positions.tolist(), strict=True)], self._masks[
-            numbers
-        ]
+        written = [chunk if at else None for chunk, at in zip(chunks, positions.tolist(), strict=True)]
+        return written, self._masks[numbers]
 
 
-def _list_chunks(dataset: Any, header: Header) -> Numbers:
-    """Give a row of (position, size, filter mask, first index along each axis) for each written chunk."""
+def _list_chunks(dataset: h5py.Dataset, header: Header) -> Numbers:
+    """Return a row of (position, size, filter mask, first index along each axis) for each written chunk."""
     found = array.array("Q")
     if dataset.chunks:
         dataset.id.chunk_iter(lambda c: found.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
@@ -110,8 +109,8 @@ def _positions_count_the_user_block() -> bool:
     return stream.getvalue().startswith(mark, positions[0])
 
 
-def direct_array(dataset: Any, header: Header, file: File) -> StoredArray | None:
-    """Give a reader that needs no h5py, or None if there is none that agrees with h5py."""
+def direct_array(dataset: h5py.Dataset, header: Header, file: File) -> StoredArray | None:
+    """Return a reader that needs no h5py, or None if there is none that agrees with h5py."""
     options, steps = dataset.id.get_create_plist(), _codecs(dataset)
     if (
         options.get_layout() not in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
@@ -149,8 +148,8 @@ def direct_array(dataset: Any, header: Header, file: File) -> StoredArray | None
     return reader if not len(listed) or _agrees(dataset, header, file, listed[0], reader) else None
 
 
-def _corners_are_true(dataset: Any, header: Header, file: File, listed: Numbers) -> bool:
-    """Tell whether the chunks belong where they are listed.
+def _corners_are_true(dataset: h5py.Dataset, header: Header, file: File, listed: Numbers) -> bool:
+    """Return whether the chunks belong where they are listed.
 
     Where only the last axis is unlimited, HDF5 can list all chunks along the first row. The last of them is
     then listed at a place that has none.
@@ -162,8 +161,8 @@ def _corners_are_true(dataset: Any, header: Header, file: File, listed: Numbers)
     return all(_is_found_by_hdf5(dataset, file, chunk) for chunk in sampled)
 
 
-def _is_found_by_hdf5(dataset: Any, file: File, chunk: Numbers) -> bool:
-    """Tell whether looking up a listed chunk's corner, as a read does, leads to the same bytes."""
+def _is_found_by_hdf5(dataset: h5py.Dataset, file: File, chunk: Numbers) -> bool:
+    """Return whether looking up a listed chunk's corner, as a read does, leads to the same bytes."""
     position, size, _, *corner = chunk.tolist()
     try:
         _, found = dataset.id.read_direct_chunk(tuple(corner))
@@ -173,7 +172,7 @@ def _is_found_by_hdf5(dataset: Any, file: File, chunk: Numbers) -> bool:
 
 
 def _unfiltered_edges(
-    dataset: Any, header: Header, file: File, listed: Numbers, steps: tuple[codecs.Codec, ...]
+    dataset: h5py.Dataset, header: Header, file: File, listed: Numbers, steps: tuple[codecs.Codec, ...]
 ) -> Numbers:
     """Return the rows of `listed` that HDF5's option not to filter partial chunks has left as they were.
 
@@ -198,12 +197,12 @@ def _unfiltered_edges(
 
 
 def _holds(chunk: Bytes, header: Header, values: Array) -> bool:
-    """Tell whether a whole chunk starts with `values` along each axis."""
+    """Return whether a whole chunk starts with `values` along each axis."""
     inside = chunk.view(header.dtype).reshape(header.chunks)[tuple(map(slice, values.shape))]
     return inside.tobytes() == values.tobytes()
 
 
-def _agrees(dataset: Any, header: Header, file: File, chunk: Numbers, reader: StoredArray) -> bool:
+def _agrees(dataset: h5py.Dataset, header: Header, file: File, chunk: Numbers, reader: StoredArray) -> bool:
     """Compare the first written chunk with what h5py reads, as stored and as values."""
     if dataset.chunks and chunk[1] <= 4 << 20 and not _is_found_by_hdf5(dataset, file, chunk):
         return False

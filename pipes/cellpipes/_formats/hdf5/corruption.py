@@ -1,22 +1,35 @@
-"""A guard against the HDF5 library's endless loop on a damaged heap of strings.
+"""Refuse the damage that makes the HDF5 library hang or crash while it reads strings.
 
 Variable-length strings, such as barcodes and most attributes, are stored in global heap collections. The
-library walks one by its objects' sizes, and never returns from a size of zero, as a zeroed stretch of a file
-gives. It holds the GIL meanwhile, so not even Ctrl-C helps. Strings are therefore read through a stream that
-walks each collection first.
+library walks one by its objects' sizes, and never returns from a size of zero, which a zeroed stretch of a
+file has. It holds the GIL meanwhile, so not even Ctrl-C helps. Strings are therefore read through a second
+handle, whose stream walks each collection first. The first handle stays, since one that reads through a
+stream cannot follow links to other files.
 """
 
+from __future__ import annotations
+
 import io
-from typing import Any, BinaryIO
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
+from cellpipes._imports import h5py
+from cellpipes._io.files import File
 from cellpipes._kernels.jit import kernel
 from cellpipes._types import Array
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 SIGNATURE = b"GCOL\x01\0\0\0"
 # A collection and each of its objects start with two 8-byte words, of which the second is the size.
 HEADER_BYTES = 16
+# Real collections are far smaller. This bounds what a damaged size makes the guard read.
 MOST_BYTES_CHECKED = 1 << 28
 # What a dataset stores for each string.
 REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("object", "<u4")])
@@ -43,7 +56,7 @@ class HeapGuard(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self._stream.seek(offset, whence)
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: Buffer) -> int:
         start = self._stream.tell()
         count: int = self._stream.readinto(buffer)  # type: ignore[attr-defined]
         head = bytes(memoryview(buffer)[: min(count, HEADER_BYTES)])
@@ -56,14 +69,85 @@ class HeapGuard(io.RawIOBase):
                 raise OSError(f"{self._name} is corrupt: the heap of strings at byte {start:,} is damaged.")
         return count
 
-    def check_lengths(self, dataset: Any) -> None:
+    def check_lengths(self, dataset: h5py.Dataset, rows: slice) -> None:
         """Refuse strings longer than the file: the library would first fill gigabytes of memory for each."""
         start, size = dataset.id.get_offset(), dataset.id.get_storage_size()
         if start is None or dataset.dtype != object or not size or size != dataset.size * REFERENCE.itemsize:
             return
         file_size = self._stream.seek(0, io.SEEK_END)
-        self._stream.seek(start)
-        stored = self._stream.read(min(size, file_size))
+        span = range(dataset.size)[rows if dataset.ndim == 1 else slice(None)]
+        self._stream.seek(start + span.start * REFERENCE.itemsize)
+        stored = self._stream.read(min(len(span) * REFERENCE.itemsize, file_size))
         references = np.frombuffer(stored, REFERENCE, len(stored) // REFERENCE.itemsize)
         if int(references["length"].max(initial=0)) > file_size:
             raise OSError(f"{self._name} is corrupt: {dataset.name} claims a string longer than the file.")
+
+
+class _GuardedFiles(threading.local):
+    def __init__(self) -> None:
+        # The second handle and its stream, by HDF5's number for the open file.
+        self.by_number: dict[object, tuple[h5py.File, HeapGuard]] = {}
+
+
+_guarded_files = _GuardedFiles()
+
+
+@contextmanager
+def guarding(root: h5py.File, file: File) -> Iterator[None]:
+    """Within the block, `guarded` and `read_attribute` protect reads from the nodes of `root`."""
+    files, number = _guarded_files.by_number, root.id.fileno
+    if number in files:
+        yield
+        return
+    with file.open() as stream, h5py.File(guard := HeapGuard(stream, file.name), "r") as handle:
+        files[number] = handle, guard
+        try:
+            yield
+        finally:
+            del files[number]
+
+
+def guarded(node: h5py.HLObject, rows: slice) -> h5py.HLObject:
+    """Return the same node, from which the strings in `rows` are safe to read."""
+    if node.id.fileno not in _guarded_files.by_number:
+        return node
+    handle, guard = _guarded_files.by_number[node.id.fileno]
+    if isinstance(node, h5py.Dataset):
+        _check_type(node.id.get_type(), node.name)
+        guard.check_lengths(node, rows)
+    return handle[node.name]
+
+
+def read_attribute(node: h5py.HLObject, name: str) -> object:
+    """Return the value of an attribute that exists, or None if it is empty."""
+    _check_type(node.attrs.get_id(name).get_type(), f"The attribute {name!r} of {node.name}")
+    if second := _guarded_files.by_number.get(node.id.fileno):
+        node = second[0][node.name]
+    value = node.attrs[name]
+    return None if isinstance(value, h5py.Empty) else value
+
+
+def _check_type(stored: h5py.h5t.TypeID, what: str) -> None:
+    # One wrong bit turns a string type into a sequence of no known kind, which crashes the library.
+    # `detect_class` would take the strings inside a compound for sequences too.
+    kind = stored.get_class()
+    if kind == h5py.h5t.COMPOUND:
+        for number in range(stored.get_nmembers()):
+            _check_type(stored.get_member_type(number), what)
+    elif kind == h5py.h5t.ARRAY:
+        _check_type(stored.get_super(), what)
+    elif kind == h5py.h5t.VLEN:
+        raise ValueError(f"{what} holds sequences in place of text or numbers.")
+
+
+def check_names_are_stored(dataset: h5py.Dataset, name: str) -> None:
+    """Refuse a header that claims over a million names, in a file that has room for under 1% of them."""
+    if dataset.size <= 10**6 or dataset.is_virtual:
+        return
+    # By chunks, since numbered names can compress to next to nothing.
+    chunks = dataset.chunks
+    room = dataset.id.get_num_chunks() * math.prod(chunks) if chunks else dataset.id.get_storage_size()
+    if room * 100 < dataset.size:
+        raise ValueError(
+            f"{name} claims {dataset.size:,} names but stores next to none. Its header is damaged."
+        )

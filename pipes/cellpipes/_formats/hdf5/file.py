@@ -4,32 +4,21 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, BinaryIO
 
 import h5py
-import hdf5plugin  # noqa: F401  (registers Blosc, zstd and other filters with h5py)
 
 from cellpipes._errors import reading
 from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header, warn_if_unfinished
-from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, is_handle_of, snapshot_local_file
-from cellpipes._formats.zarr.missing_chunks import SparsePart
+from cellpipes._formats.hdf5.corruption import guarding
+from cellpipes._formats.hdf5.filters import load_filters_of
+from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
+from cellpipes._formats.stored_matrices import SparsePart
 from cellpipes._io.files import File, LocalFile
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 
 
-def is_hdf5(stream: BinaryIO, size: int) -> bool:
-    """Look for the signature, which follows a user block of 0, 512, 1024, ... bytes."""
-    position = 0
-    while position < min(size, 1 << 24):
-        stream.seek(position)
-        if stream.read(len(SIGNATURE)) == SIGNATURE:
-            return True
-        position = 2 * position or 512
-    return False
-
-
-def _open_local(path: str) -> Any:
+def _open_local(path: str) -> h5py.File:
     # HDF5 refuses locking options that differ from those of a handle that this process already has.
     for locking in (False, None, True):
         try:
@@ -40,7 +29,7 @@ def _open_local(path: str) -> Any:
     return h5py.File(path, "r", locking="best-effort")
 
 
-def _virtual_members(dataset: Any) -> dict[str, list[str]]:
+def _virtual_members(dataset: h5py.Dataset) -> dict[str, list[str]]:
     """Return the datasets that a virtual one is made of, by file."""
     members: dict[str, list[str]] = {}
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
@@ -50,7 +39,7 @@ def _virtual_members(dataset: Any) -> dict[str, list[str]]:
     return members
 
 
-def _external_lengths(dataset: Any) -> dict[str, int]:
+def _external_lengths(dataset: h5py.Dataset) -> dict[str, int]:
     """Return the length that each raw file of a dataset with external storage must have."""
     lengths: dict[str, int] = {}
     left = dataset.nbytes
@@ -69,7 +58,13 @@ class HDF5Container(Container):
         self._file = file
 
     @contextmanager
-    def root(self) -> Iterator[Any]:
+    def _open_root(self) -> Iterator[h5py.File]:
+        with self._open_file() as root, guarding(root, self._file):
+            yield root
+
+    @contextmanager
+    def _open_file(self) -> Iterator[h5py.File]:
+        """Open the file with no guard for its strings, which is enough to read numbers."""
         file = self._file
         file.check()
         with ExitStack() as stack, reading(self.name):
@@ -94,19 +89,19 @@ class HDF5Container(Container):
             finally:
                 file.check()
 
-    def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
+    def open_array(self, node: h5py.Dataset, name: str, part: SparsePart | None = None) -> StoredArray:
         if part is not None:
             warn_if_unfinished(node, name)
         home = node.file
         if isinstance(self._file, LocalFile) and not is_handle_of(home.id, self.name):
             self._file.check()
-            linked = HDF5Container(
-                snapshot_local_file(os.path.abspath(home.filename))
-            )  # Through an external link.
+            # The dataset is in another file, behind an external link.
+            linked = HDF5Container(snapshot_local_file(os.path.abspath(home.filename)))
             return linked._open_own_array(node, name)
         return self._open_own_array(node, name)
 
-    def _open_own_array(self, node: Any, name: str) -> StoredArray:
+    def _open_own_array(self, node: h5py.Dataset, name: str) -> StoredArray:
+        load_filters_of(node)
         header = hdf5_header(node, name)
         if direct := direct_array(node, header, self._file):
             direct.version = self._file.version
@@ -117,8 +112,8 @@ class HDF5Container(Container):
         array.version = None if node.is_virtual or node.external else self._file.version
         return array
 
-    def _other_files(self, dataset: Any, name: str) -> list[LocalFile]:
-        """Pin the files that hold a dataset's values. HDF5 reads what they lack as zeros, without a word."""
+    def _other_files(self, dataset: h5py.Dataset, name: str) -> list[LocalFile]:
+        """Snapshot the files that hold a dataset's values: HDF5 silently reads what they lack as zeros."""
         members, lengths = _virtual_members(dataset), _external_lengths(dataset)
         if lost := [member for member in members.pop(".", ()) if member not in dataset.file]:
             raise ValueError(f"{name} keeps its values in {lost[0]}, which is missing from its file.")
@@ -140,14 +135,16 @@ class HDF5Container(Container):
             if files[-1].size < lengths.get(path, 0):
                 raise ValueError(f"{name} keeps its values in {found}, which is truncated. Copy it again.")
             if path in members:
-                with HDF5Container(files[-1]).root() as root:
+                with HDF5Container(files[-1])._open_file() as root:
                     if lost := [member for member in members[path] if member not in root]:
                         raise ValueError(f"{name} keeps its values in {found}:{lost[0]}, which is missing.")
         return files
 
     @contextmanager
-    def _checked_element(self, path: str, other_files: list[LocalFile]) -> Iterator[Any]:
-        with self.element(path) as dataset:
+    def _checked_element(self, path: str, other_files: list[LocalFile]) -> Iterator[h5py.Dataset]:
+        with self._open_file() as root:
+            dataset = root[path]
+            load_filters_of(dataset)  # A spawned worker starts with none.
             yield dataset
         for file in other_files:
             file.check()

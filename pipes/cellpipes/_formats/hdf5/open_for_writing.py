@@ -1,44 +1,47 @@
 """HDF5 files that this process has open for writing, as a backed AnnData may."""
 
+from __future__ import annotations
+
 import os
+import sys
 import zlib
 from contextlib import suppress
-from typing import Any
-
-import h5py
 
 from cellpipes._errors import FileChangedError
+from cellpipes._imports import h5py
 from cellpipes._io.descriptors import Stamp
 from cellpipes._io.files import LocalFile
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # The part of a superblock that holds its "open for writing" flag and its checksum.
 _FLAG_BYTES = 48
+# The pieces that `_FileWithWriter` compares.
 _SAMPLES = 256
 _SAMPLE_BYTES = 64 << 10
 
 
-def is_handle_of(identifier: Any, path: str) -> bool:
-    """Tell whether an open HDF5 file is the one now at `path`."""
+def is_handle_of(identifier: h5py.h5f.FileID, path: str) -> bool:
+    """Return whether an open HDF5 file is the one now at `path`."""
     if identifier.get_access_plist().get_driver() != h5py.h5fd.SEC2 or not os.path.exists(path):
         return False
     return os.path.samestat(os.fstat(identifier.get_vfd_handle()), os.stat(path))
 
 
 def snapshot_local_file(path: str) -> LocalFile:
-    """Pin a file, after putting on disk what h5py has yet to write: reads go around h5py."""
-    has_writer = False
-    for identifier in h5py.h5f.get_obj_ids(
-        types=h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
-    ):
+    """Return the file as it is now, after flushing what h5py has yet to write: reads go around h5py."""
+    if "h5py" not in sys.modules:
+        return LocalFile(path)
+    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
+    for identifier in h5py.h5f.get_obj_ids(types=kinds):
         with suppress(OSError, ValueError, RuntimeError):  # Closed meanwhile.
             # A dataset keeps its file open after the h5py.File is gone.
             file = h5py.h5i.get_file_id(identifier)
             if file.get_intent() & h5py.h5f.ACC_RDWR and is_handle_of(file, path):
                 h5py.h5f.flush(file)
-                has_writer = True
                 break
-    return _FileWithWriter(path) if has_writer else LocalFile(path)
+    else:
+        return LocalFile(path)
+    return _FileWithWriter(path)
 
 
 class _FileWithWriter(LocalFile):

@@ -10,8 +10,8 @@ from cellpipes._errors import listing
 from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.mtx.matrix import describe_mtx, read_mtx
 from cellpipes._formats.mtx.name_lists import read_barcodes, read_features, read_peaks
-from cellpipes._formats.tables import FrameTable, Table
-from cellpipes._formats.tenx import split_by_type
+from cellpipes._formats.tables import ALL_ROWS, FrameTable, Table
+from cellpipes._formats.tenx import TenxModality, split_by_type
 from cellpipes._io.location import Location
 from cellpipes._types import Array
 
@@ -21,8 +21,8 @@ FEATURE_FILES = ("features.tsv", "genes.tsv", "peaks.bed")
 FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
 
 
-def read_mtx_folder(location: Location) -> Dataset | None:
-    """Give the item for a folder or for its matrix file, or None if `location` is neither."""
+def read(location: Location, name: str) -> Dataset | None:
+    """Return the dataset for a folder or for its matrix file, or None if `location` is neither."""
     if location.is_dir():
         folder, files = location, {file.basename: file for file in location.children()}
         by_prefix = {m["prefix"]: m[0] for m in map(MATRIX_FILE.fullmatch, sorted(files, reverse=True)) if m}
@@ -41,11 +41,12 @@ def read_mtx_folder(location: Location) -> Dataset | None:
         return None
     barcodes = _beside(folder, prefix, ("barcodes.tsv",))
     features = _beside(folder, prefix, FEATURE_FILES)
-    shape = cache(lambda: describe_mtx(matrix, transpose=True).shape)
-    obs = NamesTable(read_barcodes(barcodes, lambda: shape()[0]), barcodes.name)
-    read = read_peaks if features.basename.removesuffix(".gz").endswith(".bed") else read_features
-    var = _features_table(read(features, lambda: shape()[1]), features)
-    return split_by_type(location.name, obs, var, partial(read_mtx, matrix, transpose=True))
+    describe = cache(partial(describe_mtx, matrix, transpose=True))
+    obs = NamesTable(read_barcodes(barcodes, lambda: describe().shape[0]), barcodes.name)
+    read_names = read_peaks if features.basename.removesuffix(".gz").endswith(".bed") else read_features
+    var = _features_table(read_names(features, lambda: describe().shape[1]), features)
+    whole = TenxModality(name, obs, var, partial(read_mtx, matrix, transpose=True), describe)
+    return Dataset(name, split_by_type(whole), format="10x mtx")
 
 
 def _beside(folder: Location, prefix: str, names: tuple[str, ...]) -> Location:
@@ -78,9 +79,13 @@ class NamesTable(Table):
     def __init__(self, names: list[str], name: str) -> None:
         self.name, self.n_rows, self.columns = name, len(names), []
         self._text = "\t".join(barcode.replace("\t", " ") for barcode in names)
+        # Where each barcode starts in the text, and where one more would.
+        self._starts = np.cumsum(np.fromiter(map(len, ["", *names]), np.int64) + 1) - 1
 
-    def names(self) -> Array:
-        return np.array(self._text.split("\t") if self.n_rows else [], dtype=object)
+    def names(self, rows: slice = ALL_ROWS) -> Array:
+        start, stop, _ = rows.indices(self.n_rows)
+        text = self._text[self._starts[start] : self._starts[stop] - 1]
+        return np.array(text.split("\t") if start < stop else [], dtype=object)
 
-    def column(self, name: str) -> pd.Series:
+    def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
         raise KeyError(f"{self.name} has no column {name!r}.")

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._errors import reading
+from cellpipes._formats.dataset import Description
 from cellpipes._formats.mtx.entries import DTYPES, parse_dense, parse_sparse
-from cellpipes._formats.stored_matrices import Description
 from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.matrix import Matrix

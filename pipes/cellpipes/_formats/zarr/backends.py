@@ -1,14 +1,10 @@
-"""The named objects of a zarr store: a local folder, a remote one, or the entries of a zip file."""
+"""The named objects of a zarr store: what every backend offers, and local and remote folders."""
 
 import hashlib
 import os
-import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import groupby
-
-import numpy as np
 
 from cellpipes._errors import changed
 from cellpipes._io import network
@@ -17,45 +13,44 @@ from cellpipes._io.files import File, LocalFile
 from cellpipes._io.location import Location
 from cellpipes._io.network import ByteRange
 from cellpipes._io.remote import fetch_merged
-from cellpipes._matrix.checks import check_fits
 from cellpipes._types import Bytes
 
 METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 
 class ZarrBackend(ABC):
-    """Picklable, and holds no descriptor. A request's name is a key within the tree."""
+    """Picklable, and holds no descriptor. A request's name is a key within the store."""
 
     name: str
 
     @abstractmethod
     def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
-        """Give the bytes asked for, or None where there is no such object."""
+        """Return the bytes asked for, or None where there is no such object."""
 
     @abstractmethod
     def list_dir(self, prefix: str) -> list[str]: ...
 
     @abstractmethod
     def snapshot(self, prefix: str) -> "ZarrBackend":
-        """Give the part under `prefix` as it is now: reading it raises once it has changed."""
+        """Return the part under `prefix` as it is now: reading it raises once it has changed."""
 
     def check(self) -> None:  # noqa: B027
-        """Raise if what was pinned has changed."""
+        """Raise if this snapshot's objects have changed."""
 
     def stored_bytes(self) -> int | None:
         return None
 
     def known_keys(self) -> list[str] | None:
-        """Return every key of what was pinned, if that takes no request."""
+        """Return every key of this snapshot, if that takes no request."""
         return None
 
     @abstractmethod
     def version(self) -> str | None:
-        """Return text that differs once what was pinned is written again, if anything would show that."""
+        """Return text that differs once this snapshot's objects are written again, if anything shows it."""
 
 
-def _bounds(request: ByteRange, size: int, name: str) -> tuple[int, int]:
-    """Give the start and length of a request for an object of `size` bytes."""
+def bounds(request: ByteRange, size: int, name: str) -> tuple[int, int]:
+    """Return the start and length of a request for an object of `size` bytes."""
     start = max(0, size + request.start) if request.start < 0 else request.start
     stop = size if request.stop is None else request.stop
     if not start <= stop <= size:
@@ -117,18 +112,16 @@ class FolderBackend(ZarrBackend):
                 raise changed(self.name, f"{key} was added")
             else:
                 file = LocalFile(path, stamp)
-                pieces.extend(
-                    file.read_many(*zip(*(_bounds(r, file.size, path) for r in group), strict=True))
-                )
+                pieces.extend(file.read_many(*zip(*(bounds(r, file.size, path) for r in group), strict=True)))
         return pieces
 
 
 class RemoteBackend(ZarrBackend):
-    """Tells a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
+    """Detects a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
 
     def __init__(self, location: Location, marker: File | None = None) -> None:
         self.name = location.name
-        # Told of each key that a read does not find.
+        # Called with each key that a read does not find.
         self.on_missing: Callable[[str], None] | None = None
         self._location = location
         self._marker = marker
@@ -159,109 +152,10 @@ class RemoteBackend(ZarrBackend):
 
 
 def find_metadata(folder: Location) -> File | None:
-    """Give the file that makes `folder` a zarr group or array."""
+    """Return the file that makes `folder` a zarr group or array."""
     for key in METADATA:
         try:
             return (folder / key).file()
         except (FileNotFoundError, NotADirectoryError):
             continue
     return None
-
-
-class ZipBackend(ZarrBackend):
-    """Of entries with one name, the last counts."""
-
-    def __init__(self, file: File, entries: dict[str, zipfile.ZipInfo]) -> None:
-        self.name = file.name
-        self._file = file
-        self._entries = entries
-        self._starts: dict[str, int] = {}
-
-    @classmethod
-    def open(cls, file: File, *, find_top: bool = True) -> "ZipBackend | None":
-        """Give the zarr store in a zip file, at its top or in a folder, or None if it holds none."""
-        try:
-            with file.open() as stream, zipfile.ZipFile(stream) as archive:
-                entries = {info.filename: info for info in archive.infolist() if not info.is_dir()}
-        except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-            raise ValueError(f"{file.name} is a zip file, but is truncated or corrupt: {error}") from error
-        tops = [name.rpartition("/")[0] for name in entries if name.rpartition("/")[2] in METADATA]
-        return cls(file, entries).snapshot(min(tops, key=len) if find_top else "") if tops else None
-
-    def snapshot(self, prefix: str) -> "ZipBackend":
-        prefix = f"{prefix}/" if prefix else ""
-        inside = {key[len(prefix) :]: info for key, info in self._entries.items() if key.startswith(prefix)}
-        return ZipBackend(self._file, inside)
-
-    def check(self) -> None:
-        self._file.check()
-
-    def version(self) -> str | None:
-        return self._file.version
-
-    def stored_bytes(self) -> int | None:
-        return sum(info.compress_size for info in self._entries.values())
-
-    def known_keys(self) -> list[str] | None:
-        return list(self._entries)
-
-    def list_dir(self, prefix: str) -> list[str]:
-        return sorted({key.partition("/")[0] for key in self.snapshot(prefix)._entries})
-
-    def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
-        present = [request for request in requests if request.name in self._entries]
-        self._find_starts({request.name for request in present})
-        # A compressed entry is read whole, once.
-        wanted = {r: ByteRange(r.name) if self._entries[r.name].compress_type else r for r in present}
-        spans = {
-            request: _bounds(
-                request, self._entries[request.name].compress_size, f"{self.name}:{request.name}"
-            )
-            for request in wanted.values()
-        }
-        starts = [self._starts[request.name] + start for request, (start, _) in spans.items()]
-        found = dict(
-            zip(spans, self._file.read_many(starts, [length for _, length in spans.values()]), strict=True)
-        )
-        for request in found:
-            if request == ByteRange(request.name):
-                found[request] = self._unpack(request.name, found[request])
-        for request, whole in wanted.items():
-            if request != whole:
-                start, length = _bounds(request, len(found[whole]), f"{self.name}:{request.name}")
-                found[request] = found[whole][start : start + length]
-        return [found.get(request) for request in requests]
-
-    def _find_starts(self, keys: set[str]) -> None:
-        """Read entries' own headers, whose lengths the zip's directory does not tell."""
-        new = [key for key in keys if key not in self._starts]
-        if not new:
-            return
-        places = [self._entries[key].header_offset for key in new]
-        for key, place, header in zip(
-            new, places, self._file.read_many(places, [30] * len(new)), strict=True
-        ):
-            if header[:4].tobytes() != b"PK\x03\x04":
-                raise ValueError(f"{self.name} is corrupt: the entry {key} is not where its directory says.")
-            self._starts[key] = place + 30 + int(header[26:].view("<u2").sum())
-
-    def _unpack(self, key: str, stored: Bytes) -> Bytes:
-        info = self._entries[key]
-        check_fits(info.file_size, f"its entry {key}", self.name)
-        try:
-            if info.compress_type == zipfile.ZIP_DEFLATED:
-                stored = np.frombuffer(
-                    zlib.decompressobj(-15).decompress(stored.data, info.file_size + 1), np.uint8
-                )
-            elif info.compress_type:
-                with self._file.open() as stream, zipfile.ZipFile(stream) as archive:
-                    stored = np.frombuffer(archive.read(info), np.uint8)
-        except (zlib.error, zipfile.BadZipFile) as error:
-            raise ValueError(
-                f"{self.name} is corrupt: the entry {info.filename} cannot be unpacked: {error}"
-            ) from error
-        if zlib.crc32(stored.data) != info.CRC:
-            raise ValueError(
-                f"{self.name} is corrupt: the checksum of the entry {info.filename} does not match."
-            )
-        return stored

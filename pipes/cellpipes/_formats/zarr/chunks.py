@@ -1,10 +1,11 @@
-"""Finding the chunks of a zarr array in its store."""
+"""Find the chunks of a zarr array in its store."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import zarr
 
 from cellpipes._formats.zarr.backends import ZarrBackend
 from cellpipes._io.network import ByteRange
@@ -14,6 +15,7 @@ from cellpipes._matrix.checks import check_fits
 from cellpipes._matrix.chunked import ChunkedArray
 from cellpipes._types import Bytes, Numbers
 
+# Shard indexes are cached up to this size, which is that of a million chunks.
 _KEPT_INDEX_BYTES = 16 << 20
 
 
@@ -24,8 +26,8 @@ class _Sharding(NamedTuple):
     index_at_end: bool
 
 
-def _settings(array: Any) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
-    """Give the codecs of a chunk as zarr 3 lists them, and the settings of its shard if it has one."""
+def _settings(array: "zarr.Array[Any]") -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+    """Return the codecs of a chunk as zarr 3 lists them, and the settings of its shard if it has one."""
     metadata = array.metadata
     if metadata.zarr_format == 2:
         used = [*(metadata.filters or ()), *([metadata.compressor] if metadata.compressor else ())]
@@ -35,14 +37,14 @@ def _settings(array: Any) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
             {"name": "bytes"},
             *({"name": c.codec_id, "configuration": c.get_config()} for c in used),
         ], None
-    listed = [codec.to_dict() for codec in metadata.codecs]
+    listed: list[dict[str, Any]] = [codec.to_dict() for codec in metadata.codecs]
     if [codec["name"] for codec in listed] == ["sharding_indexed"]:
         return list(listed[0]["configuration"]["codecs"]), listed[0]["configuration"]
     return listed, None
 
 
 def _codecs(listed: Sequence[dict[str, Any]]) -> tuple[codecs.Codec, ...] | None:
-    """Give the steps that follow the plain bytes of the values, if they can all be decoded."""
+    """Return the steps that follow the plain bytes of the values, if they can all be decoded."""
     steps = []
     for codec in listed[1:]:
         name, options = codec["name"].removeprefix("numcodecs."), codec.get("configuration", {})
@@ -56,7 +58,7 @@ def _is_big_endian(listed: Sequence[dict[str, Any]]) -> bool:
     return any(codec.get("configuration", {}).get("endian") == "big" for codec in listed)
 
 
-def zarr_header(array: Any, name: str) -> Header:
+def zarr_header(array: "zarr.Array[Any]", name: str) -> Header:
     listed, _ = _settings(array)
     names = [codec["name"].removeprefix("numcodecs.") for codec in listed]
     plain = ("bytes", "transpose", "shuffle", "crc32c", "fletcher32")
@@ -140,8 +142,8 @@ class _Chunks:
         return indexes
 
 
-def direct_array(array: Any, header: Header, backend: ZarrBackend) -> StoredArray | None:
-    """Give a reader that needs no zarr, or None if the array uses something that only zarr knows."""
+def direct_array(array: "zarr.Array[Any]", header: Header, backend: ZarrBackend) -> StoredArray | None:
+    """Return a reader that needs no zarr, or None if the array uses something that only zarr knows."""
     listed, shard = _settings(array)
     for codec in listed:
         compressor = codec.get("configuration", {}).get("cname")
@@ -151,7 +153,7 @@ def direct_array(array: Any, header: Header, backend: ZarrBackend) -> StoredArra
                 "Write it again with lz4 or zstd."
             )
     steps = _codecs(listed)
-    grid = array.metadata.to_dict().get("chunk_grid", {"name": "regular"})
+    grid: Any = array.metadata.to_dict().get("chunk_grid", {"name": "regular"})
     if steps is None or grid["name"] != "regular" or getattr(array.metadata, "storage_transformers", ()):
         return None
     if math.prod(header.grid) >= 2**62:
@@ -161,7 +163,7 @@ def direct_array(array: Any, header: Header, backend: ZarrBackend) -> StoredArra
         index_steps = _codecs(shard["index_codecs"])
         if index_steps not in ((), (codecs.Codec("crc32c"),)) or _is_big_endian(shard["index_codecs"]):
             return None
-        inner = tuple(outer // chunk for outer, chunk in zip(array.shards, array.chunks, strict=True))
+        inner = tuple(outer // chunk for outer, chunk in zip(array.shards or (), array.chunks, strict=True))
         check_fits(16 * math.prod(inner), "the index of a shard", header.name)
         sharding = _Sharding(inner, index_steps or (), shard.get("index_location", "end") == "end")
     return ChunkedArray(header, _Chunks(header, backend, array.metadata.encode_chunk_key, sharding), steps)

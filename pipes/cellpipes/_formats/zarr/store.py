@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
@@ -13,9 +13,10 @@ from zarr.storage import LocalStore, StorePath, WrapperStore
 
 from cellpipes._errors import reading
 from cellpipes._formats.container import Container
+from cellpipes._formats.stored_matrices import SparsePart
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, ZarrBackend
 from cellpipes._formats.zarr.chunks import direct_array, zarr_header
-from cellpipes._formats.zarr.missing_chunks import Gaps, SparsePart
+from cellpipes._formats.zarr.missing_chunks import Gaps
 from cellpipes._io.descriptors import release_files
 from cellpipes._io.files import File
 from cellpipes._io.network import ByteRange
@@ -65,7 +66,7 @@ class BackendStore(Store):
     async def set(self, key: str, value: Buffer) -> None:
         self._check_writable()
 
-    async def set_partial_values(self, key_start_values: Iterable[Any]) -> None:
+    async def set_partial_values(self, key_start_values: Iterable[object]) -> None:
         self._check_writable()  # zarr requires this method up to 3.1.2.
 
     async def delete(self, key: str) -> None:
@@ -101,15 +102,15 @@ class _WatchedStore(WrapperStore[Store]):
         return found
 
 
-def watched(array: Any, gaps: Gaps) -> Any:
-    """Return the same zarr array, with each file that a read does not find judged by `gaps`."""
+def watched(array: "zarr.Array[Any]", gaps: Gaps) -> "zarr.Array[Any]":
+    """Return the same zarr array, with each file that a read does not find reported to `gaps`."""
     store = _WatchedStore(array.store)
     store.gaps, store.prefix = gaps, f"{array.path}/"
     return zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path)))
 
 
 @contextmanager
-def _snapshot_array(backend: ZarrBackend, zarr_format: Any) -> Iterator[Any]:
+def _snapshot_array(backend: ZarrBackend, zarr_format: Literal[2, 3]) -> Iterator["zarr.Array[Any]"]:
     try:
         yield zarr.open_array(BackendStore(backend), mode="r", zarr_format=zarr_format)
     finally:
@@ -127,7 +128,7 @@ class ZarrContainer(Container):
         self._marker = marker
 
     @contextmanager
-    def root(self) -> Iterator[Any]:
+    def _open_root(self) -> Iterator[Any]:
         self._marker.check()
         backend = self._backend
         store = (

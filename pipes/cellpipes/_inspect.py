@@ -8,15 +8,40 @@ import numpy as np
 
 from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.pairing import pair
-from cellpipes._formats.anndata.stored import StoredModality
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality, global_matrices
-from cellpipes._formats.detect import open_container
-from cellpipes._inspect.columns import ColumnReport, describe_column
-from cellpipes._inspect.matrices import MatrixReport, describe
-from cellpipes._io.location import Location
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Modality
+from cellpipes._formats.tables import Table
+from cellpipes._matrix.convert import Entries, convert_limit
+from cellpipes._types import Array
 
+# Of a longer column, only this many values are read.
+HEAD = 50_000
+_EXAMPLES = 3
 # What one odd or damaged element raises, which is no reason to say nothing of the others.
 _UNREADABLE = (ValueError, TypeError, KeyError, OSError)
+
+
+@dataclass(frozen=True)
+class MatrixReport:
+    shape: tuple[int, int]
+    dtype: str
+    # "csr", "csc", "dense", "mtx" or "table".
+    layout: str
+    compression: str | None
+    # None where several modalities are parts of one stored matrix.
+    stored_values: int | None
+    # Of a sample: "counts", "binary", "non-negative", "signed" or "empty".
+    values: str
+    # Whether it is not stored by cell, and is too large to convert in memory.
+    needs_repack: bool
+
+
+@dataclass(frozen=True)
+class ColumnReport:
+    # "labels", "text", or the type of its numbers.
+    kind: str
+    # For labels: the stored categories, or the distinct strings among those read.
+    classes: int | None = None
+    examples: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,9 +67,8 @@ class Report:
 
 
 def inspect(path: str) -> Report:
-    location = Location(path)
     dataset = read_dataset(path)
-    report = Report(path, _format_of(dataset, location))
+    report = Report(path, dataset.format)
     with dataset.opened():
         if dataset.is_plain:
             report.cells = dataset.modalities[NO_MODALITY].obs.n_rows
@@ -53,22 +77,13 @@ def inspect(path: str) -> Report:
         if dataset.global_part is not None:
             _add_columns(report, dataset.global_part, "")
         for key, modality in dataset.modalities.items():
-            _add_matrices(report, modality, modality.elements(), key and f"{key}/", location)
+            _add_matrices(report, modality, modality.elements(), key and f"{key}/")
             _add_columns(report, modality, key and f"{key}:")
             if not modality.has("X"):
                 report.notes.append(f"{key or 'The file'} has no X.")
         if dataset.global_part is not None:
-            _add_matrices(report, dataset.global_part, global_matrices(dataset), "", location)
+            _add_matrices(report, dataset.global_part, dataset.global_matrices(), "")
     return report
-
-
-def _format_of(dataset: Dataset, location: Location) -> str:
-    first = next(iter(dataset.modalities.values()))
-    if not isinstance(first, StoredModality):
-        return "10x mtx" if open_container(location) is None else "Cell Ranger h5"
-    if first.container.format == "zarr":
-        return "AnnData zarr" if dataset.is_plain else "MuData zarr"
-    return "h5ad" if dataset.is_plain else "h5mu"
 
 
 def _add_overlaps(report: Report, dataset: Dataset) -> None:
@@ -95,10 +110,10 @@ def _add_overlaps(report: Report, dataset: Dataset) -> None:
     ]
 
 
-def _add_matrices(report: Report, modality: Modality, paths: list[str], prefix: str, at: Location) -> None:
+def _add_matrices(report: Report, modality: Modality, paths: list[str], prefix: str) -> None:
     for path in paths:
         try:
-            found = describe(modality, path, at)
+            found = _matrix_report(modality.describe(path))
         except _UNREADABLE as error:
             report.notes.append(f"{prefix}{path} cannot be loaded: {error}")
             continue
@@ -111,9 +126,46 @@ def _add_matrices(report: Report, modality: Modality, paths: list[str], prefix: 
             )
 
 
+def _matrix_report(found: Description) -> MatrixReport:
+    entries = Entries("", "", found.shape, found.dtype, found.stored_values, list, found.encoding, None)
+    return MatrixReport(
+        shape=(int(found.shape[0]), int(found.shape[1])),
+        dtype=found.dtype.name,
+        layout=found.encoding,
+        compression=found.compression,
+        stored_values=None if found.is_part else int(found.stored_values),
+        values=_kind_of(found.sample),
+        needs_repack=found.encoding in ("csc", "mtx") and bool(entries.converted_bytes > convert_limit()),
+    )
+
+
+def _kind_of(sample: Array) -> str:
+    values = sample[np.isfinite(sample)].astype(np.float64)
+    if not values.any():
+        return "empty"
+    if values.min() < 0:
+        return "signed"
+    if (values % 1).any():
+        return "non-negative"
+    return "binary" if values.max() == 1 else "counts"
+
+
 def _add_columns(report: Report, modality: Modality, prefix: str) -> None:
     for name in modality.obs.columns:
         try:
-            report.obs[prefix + name] = describe_column(modality, name)
+            report.obs[prefix + name] = _column_report(modality.obs, name)
         except _UNREADABLE as error:
             report.notes.append(f"The column {prefix}{name} cannot be loaded: {error}")
+
+
+def _column_report(table: Table, name: str) -> ColumnReport:
+    values = table.column(name, slice(HEAD))
+    if values.dtype == "category":
+        labels = values.cat.categories
+    elif values.dtype.kind in "biufcmM":
+        return ColumnReport(str(values.dtype).lower())
+    else:
+        labels = values.dropna().unique()
+        if len(labels) > max(len(values) // 2, _EXAMPLES):  # Names of cells, and not of classes.
+            return ColumnReport("text")
+    return ColumnReport("labels", len(labels), tuple(str(label) for label in labels[:_EXAMPLES]))

@@ -1,1 +1,0 @@
-"""Describe a file without reading its matrices."""
