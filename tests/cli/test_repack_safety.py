@@ -98,7 +98,7 @@ def test_a_hangup_is_ignored_under_nohup(run, monkeypatch):
 PAUSING = """
 import sys
 from cellpipes._cli import main
-from cellpipes._files import anndata_writing
+from cellpipes._repack import anndata
 anndata.write_csr = lambda *_: (print(flush=True), input())
 main(sys.argv[1:])
 """
