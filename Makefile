@@ -4,6 +4,8 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+# Each file stays in one process, which builds its fixtures once. A process takes up to 3 GB, hence the limit.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-all lint gpu bench
 
@@ -11,10 +13,10 @@ demo: $(VENV)/.package
 	$(BIN)/cellpipes demo
 
 test: $(VENV)/.development
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/.development
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

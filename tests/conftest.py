@@ -1,13 +1,41 @@
+# ruff: noqa: E402
+import fcntl
+import functools
+import gc
 import os
 from pathlib import Path
 
+# Idle OpenMP and OpenBLAS threads sleep, and do not spin on cores that other tests need. Both libraries read
+# these as they load.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # The shortest: 2**4 cycles.
+gc.disable()  # Until the test modules are imported, which is then a third faster.
+
 import pytest
 import torch
+from numba.core.caching import IndexDataCacheFile
 
 import cellpipes._mudata  # noqa: F401  # Lets tests import mudata beside the newest anndata.
+from tests.forkserver import ForkServer
 
 if not torch.cuda.device_count():  # Unlike `is_available`, this does not start CUDA before tests fork.
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and then runs kernels on CPU tensors.
+
+
+def one_process_at_a_time(method):
+    """numba locks no cache file, so two processes can save different signatures under one name."""
+
+    @functools.wraps(method)
+    def locked(cache, *arguments):
+        with open(os.path.join(cache._cache_path, "lock"), "w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            return method(cache, *arguments)
+
+    return locked
+
+
+IndexDataCacheFile.save = one_process_at_a_time(IndexDataCacheFile.save)
+IndexDataCacheFile.load = one_process_at_a_time(IndexDataCacheFile.load)
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +45,30 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public test files are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _faster_python_startup():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs `-c CODE` or `-m MODULE` in a process of its own, without the wait for imports."""
+    server = ForkServer()
+    yield server
+    server.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would spend half a second on what the imports made.
+    gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
 
 
 def pytest_runtest_setup(item):

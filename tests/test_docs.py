@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import cellpipes.simulate
+from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,6 +22,8 @@ TRAINS_WITH_AN_EXTRA = {"lightning", "scvi"}
         if BLOCK.search(page.read_text())
     ],
 )
+@ignore_scvi_warnings
+@pytest.mark.filterwarnings("ignore:Checkpoint directory .* is not empty", "ignore:.* are filled with zeros")
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = cellpipes.simulate.multiome(600)

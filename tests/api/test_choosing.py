@@ -41,6 +41,7 @@ def test_choices_are_relative_and_the_index_is_not(cells, adata):
 @pytest.mark.parametrize(
     "query", ["ill", "`cell type` == 'T' and depth > @least", "donor in ['d1', 'ill']", "index == 'cell7'"]
 )
+@pytest.mark.filterwarnings("ignore:In the query .* no cell's 'donor' is 'ill'")
 def test_queries_equal_pandas_and_add_nothing_to_batches(cells, adata, query):
     least = 5  # noqa: F841
     chosen = cells.subset(query)

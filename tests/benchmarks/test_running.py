@@ -1,10 +1,8 @@
 """The benchmarks run against the real package. No test here looks at a timing."""
 
 import json
-import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,20 +12,14 @@ from benchmarks.cases import CASES
 from benchmarks.contenders import cellpipes as ours
 from benchmarks.gpu_ways import WAYS
 from benchmarks.runner import Runner
+from tests.loading.processes import run
 
-ROOT = Path(__file__).parents[2]
 WORKS = dict.fromkeys(
     each.work
     for case in CASES
     for each in case.contenders
     if each.module == "cellpipes" and ".annbatch." not in each.work.dataset
 )
-
-
-def python(*arguments):
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
@@ -52,11 +44,12 @@ with Remote(lambda: b"y" * 100_000_000) as remote:
     remote.call("__len__")
     print(memory_in_use() - before)
 """
-    assert int(python("-c", script)) == pytest.approx(100e6, rel=0.1)
+    output, _ = run([sys.executable, "-c", script])  # A fork would share its pages with the fork server.
+    assert int(output) == pytest.approx(100e6, rel=0.1)
 
 
 @pytest.mark.slow
-def test_a_race_reports_each_contender_and_a_failure_stops_no_other(datasets, tiny):
+def test_a_race_reports_each_contender_and_a_failure_stops_no_other(python, datasets, tiny):
     script = f"""
 import json
 from pathlib import Path
@@ -70,7 +63,7 @@ per_cell = Contender("per cell", "per_cell", work, ({{"densify": "cell"}}, {{"de
 contenders = (ours(work, "broken", window="wide"), ours(work), per_cell)
 print(json.dumps(race(Case("", "", contenders), Datasets(Path({str(datasets.folder)!r})), {tiny!r})))
 """
-    entries = json.loads(python("-c", script))
+    entries = json.loads(python.output("-c", script))
     assert list(entries["broken"]) == ["error"]
     assert len(entries["cellpipes"]["speeds"]) == len(entries["per cell"]["speeds"]) == 2
     assert (

@@ -161,7 +161,8 @@ def test_a_cache_keeps_neither_its_source_nor_an_earlier_cache_alive():
 
 
 def test_no_cells_and_no_values(place):
-    assert list(cellpipes.open(counts()).subset([]).cache(place).batch()) == []
+    with pytest.warns(UserWarning, match="There are no cells"):
+        assert list(cellpipes.open(counts()).subset([]).cache(place).batch()) == []
     zeros = anndata.AnnData(scipy.sparse.csr_matrix((3, 4), dtype=np.float32))
     np.testing.assert_array_equal(dense(cellpipes.open(zeros).cache(place)), np.zeros((3, 4)))
 

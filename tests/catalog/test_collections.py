@@ -1,8 +1,6 @@
 import hashlib
 import json
 import pickle
-import subprocess
-import sys
 
 import anndata as ad
 import numpy as np
@@ -189,7 +187,7 @@ print(json.dumps({key: np.concatenate([batch[key] for batch in batches]).tolist(
 
 
 @pytest.mark.slow
-def test_a_thousand_files_under_256_descriptors(tmp_path):
+def test_a_thousand_files_under_256_descriptors(python, tmp_path):
     parts = [
         make("ab", "xyz", kind=pd.Categorical(["B", "T"])),
         make("ab", "zyx", seed=1, kind=pd.Categorical(["NK", "T"])),
@@ -197,9 +195,8 @@ def test_a_thousand_files_under_256_descriptors(tmp_path):
     contents = [save(part, tmp_path / "0000.h5ad").read_bytes() for part in parts]
     for i in range(1000):
         (tmp_path / f"{i:04}.h5ad").write_bytes(contents[i % 2])
-    run = subprocess.run([sys.executable, "-c", THOUSAND, tmp_path], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    found = {key: np.array(values) for key, values in json.loads(run.stdout).items()}
+    output = python.output("-c", THOUSAND, tmp_path)
+    found = {key: np.array(values) for key, values in json.loads(output).items()}
     rows = found["index"]
     assert sorted(rows) == list(range(2000))
     np.testing.assert_array_equal(

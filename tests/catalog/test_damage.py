@@ -1,7 +1,4 @@
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -29,11 +26,9 @@ def write_original(folder, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["h5mu", "gzip", "zarr", "tenx", "mtx", "mtx.gz"])
-def test_random_damage_gives_no_crash_and_no_hang(tmp_path, kind):
-    command = [sys.executable, "-m", "tests.catalog.damage", write_original(tmp_path, kind), str(TRIALS)]
-    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
-    assert run.returncode == 0, run.stdout[-200:] + run.stderr
-    outcomes = Counter(line.split(" ", 1)[1] for line in run.stdout.splitlines())
+def test_random_damage_gives_no_crash_and_no_hang(python, tmp_path, kind):
+    output = python.output("-m", "tests.catalog.damage", write_original(tmp_path, kind), TRIALS)
+    outcomes = Counter(line.split(" ", 1)[1] for line in output.splitlines())
     assert set(outcomes) <= {"read", "refused"}
     assert outcomes.total() == TRIALS
     assert outcomes["refused"] > 0
@@ -48,13 +43,12 @@ def test_random_damage_gives_no_crash_and_no_hang(tmp_path, kind):
     ],
     ids=["endless loop", "segmentation fault"],
 )
-def test_damage_that_the_hdf5_library_does_not_survive(tmp_path, mark, damage, message):
+def test_damage_that_the_hdf5_library_does_not_survive(python, tmp_path, mark, damage, message):
     path = save(make(), tmp_path / "a.h5ad")
     content = bytearray(path.read_bytes())
     at = content.index(mark) + len(mark)
     content[at : at + len(damage)] = damage
     path.write_bytes(content)
-    command = [sys.executable, "-c", "import cellpipes, sys; cellpipes.open(sys.argv[1])", path]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    run = python.run("-c", "import cellpipes, sys; cellpipes.open(sys.argv[1])", path)
     assert run.returncode == 1
     assert message in run.stderr

@@ -80,7 +80,8 @@ def test_numbers_across_files(columns, kind, values):
 
 
 def test_obs_keeps_precision_beside_missing_values():
-    assert stacked([2**60 + 1, 0], None).obs["c"].iloc[0] == 2**60 + 1
+    with pytest.warns(UserWarning, match="batches hold it as float64"):
+        assert stacked([2**60 + 1, 0], None).obs["c"].iloc[0] == 2**60 + 1
 
 
 def test_obs_has_the_batch_keys_beside_the_stored_columns():

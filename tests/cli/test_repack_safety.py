@@ -1,5 +1,4 @@
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -148,6 +147,7 @@ def test_a_rerun_removes_nothing_that_cellpipes_did_not_write(run):
     assert sorted(os.listdir("kept")) == ["draft", "lock"]
 
 
+@pytest.mark.filterwarnings("always:.* holds an unfinished file")  # The command prints it.
 def test_what_another_machine_left_is_named_and_kept(attempt, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "node7")
@@ -166,15 +166,15 @@ def test_a_file_that_appears_meanwhile_is_kept(refusal, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", [0.5, 0.9999])
-def test_running_out_of_room_is_an_error_and_no_crash(run, share):
+def test_running_out_of_room_is_an_error_and_no_crash(python, run, share):
     run("repack", save(cells(1000, 100, kind=list("ab") * 500), "in.h5ad"), "whole.h5ad")
     limit = int(share * os.path.getsize("whole.h5ad"))
-    done = subprocess.run(
-        [sys.executable, "-m", "cellpipes", "repack", "in.h5ad", "out.h5ad"],
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
-    )
+    script = f"""
+import resource, runpy
+resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+runpy.run_module("cellpipes", run_name="__main__")
+"""
+    done = python.run("-c", script, "repack", "in.h5ad", "out.h5ad")
     assert done.returncode == 1, done.stderr
     assert "File too large" in done.stderr
     assert "Traceback" not in done.stderr

@@ -1,7 +1,5 @@
 import os
 import shutil
-import subprocess
-import sys
 
 import h5py
 import numpy as np
@@ -74,6 +72,7 @@ def test_elements_that_are_not_matrices(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [2**30, 2**40])
+@pytest.mark.filterwarnings("ignore:.*indptr (was never written|is missing chunk)")
 def test_absurd_sizes(tmp_path, rows):
     with h5py.File(tmp_path / "hdf5", "w") as file:
         for root, create in ((file, "create_dataset"), (zarr.open_group(tmp_path / "zarr"), "create_array")):
@@ -214,6 +213,5 @@ print(refused)
 
 
 @pytest.mark.slow
-def test_random_damage_neither_crashes_nor_hangs(tmp_path, request):
-    command = [sys.executable, "-c", DAMAGE, tmp_path]
-    assert int(subprocess.check_output(command, cwd=request.config.rootpath, timeout=200)) > 200
+def test_random_damage_neither_crashes_nor_hangs(python, tmp_path):
+    assert int(python.output("-c", DAMAGE, tmp_path)) > 200

@@ -58,6 +58,7 @@ def test_filter_masks(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
+@pytest.mark.filterwarnings("ignore:A part of .* was never written")
 def test_offsets_past_two_to_the_31(tmp_path, options):
     indptr = np.array([0, 2, 2**31 - 2, 2**31 + 3, 2**32 + 1, 2**32 + 4])
     with h5py.File(tmp_path / "x", "w") as file:

@@ -1,5 +1,4 @@
 import os
-import warnings
 
 import pytest
 
@@ -9,7 +8,6 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
     """Lightning and scvi-tools write logs to the working folder, and seeds to the environment."""
     monkeypatch.chdir(tmp_path)
     before = dict(os.environ)
-    warnings.filterwarnings("ignore", ".*LeafSpec")
     yield
     os.environ.clear()
     os.environ.update(before)

@@ -2,9 +2,7 @@
 
 import json
 import operator
-import sys
 import warnings
-from pathlib import Path
 
 import accelerate
 import torch
@@ -149,7 +147,3 @@ def fetch_alone(loader):
         return [order(loader)]
     iter(loader.base_dataloader)  # torch's ranks share a seed here.
     return []
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

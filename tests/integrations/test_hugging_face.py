@@ -15,9 +15,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def ranks(python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("accelerate")
-    run_ranks(2, "tests.integrations.hugging_face_ranks", folder)
+    run_ranks(python, 2, "tests.integrations.hugging_face_ranks", folder)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 

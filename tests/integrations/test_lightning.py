@@ -146,6 +146,7 @@ def test_a_hook_that_returns_none_is_named(tmp_path, hook, kind):
         )
 
 
+@pytest.mark.filterwarnings("ignore:You have overridden `on_after_batch_transfer`")
 def test_the_models_own_transfer_hooks_still_run(tmp_path):
     class Shifting(StatsRecorder):
         def on_after_batch_transfer(self, batch, dataloader_idx):
@@ -227,6 +228,7 @@ def test_overfitting_repeats_the_same_batches(tmp_path, reload):
     assert model.evaluated == np.ravel(epochs_of(val, 1)[0][:2]).tolist() * 3
 
 
+@pytest.mark.filterwarnings("ignore:You requested to overfit")
 def test_overfitting_takes_a_plain_loader_only_if_it_does_not_shuffle(tmp_path):
     model = TrainingRecorder()
     trainer(tmp_path, overfit_batches=1, max_epochs=2).fit(model, cells().batch(2).loader())

@@ -1,42 +1,24 @@
 import json
-import os
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.integrations.two_ranks import ONE_DEVICE_STEPS
+from tests.loading.processes import free_port
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def ranks(python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    shared = {
+    environment = {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "WORLD_SIZE": "2",
     }
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.integrations.two_ranks", folder],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, **shared, "LOCAL_RANK": str(rank)},
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [process.wait(280) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    python.output("-m", "tests.integrations.two_ranks", folder, env=environment)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 

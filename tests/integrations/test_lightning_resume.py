@@ -72,6 +72,7 @@ def test_every_checkpoint_resumes_the_unbroken_run(tmp_path, validates, options)
         assert resumed.weight == unbroken.weight
 
 
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_a_run_stopped_by_max_steps_continues_twice(tmp_path):
     unbroken, steps, path = StatsRecorder(), [], None
     torch.manual_seed(0)
@@ -102,6 +103,7 @@ def test_a_checkpoint_saved_after_fit(tmp_path):
 
 
 @pytest.mark.parametrize("taken", [5, 7, 9])
+@pytest.mark.filterwarnings("ignore:.*The last model of the previous", "ignore:.*there is no last checkpoint")
 def test_a_step_that_failed_is_run_again(tmp_path, taken):
     class Failing(StatsRecorder):
         def training_step(self, batch, number):

@@ -12,7 +12,9 @@ import torch
 import cellpipes
 from cellpipes import simulate
 from cellpipes.scvi import MULTIVI, SCVI, TOTALVI
+from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
+pytestmark = ignore_scvi_warnings
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}
 N_CELLS = 200
 
@@ -240,6 +242,7 @@ def test_multivi_with_proteins(data, proteins, absent):
     assert_close(MULTIVI.load("model", cells).get_latent_representation(), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Some proteins have all 0 counts")
 def test_totalvi_masks_just_the_proteins_that_a_batch_lacks(rna, proteins):
     is_first = (rna.obs["donor"] == "donor_0").to_numpy()
     proteins.X[is_first, 0] = 0
@@ -261,6 +264,7 @@ def test_totalvi_masks_just_the_proteins_that_a_batch_lacks(rna, proteins):
     assert_close(loaded.get_latent_representation(), native.get_latent_representation())
 
 
+@pytest.mark.filterwarnings("ignore:Some proteins have all 0 counts")
 def test_totalvi_takes_a_batch_without_proteins_but_not_part_of_one(rna, proteins):
     cells = cellpipes.open({"rna": rna, "protein": proteins[rna.obs["donor"] == "donor_0"]})
     model = TOTALVI(cells, batch_key="donor")
@@ -285,11 +289,13 @@ def test_totalvi_on_one_matrix_whose_names_repeat(rna, proteins):
         model.batches(cellpipes.open(both[:, ::-1]))
 
 
+@pytest.mark.filterwarnings("ignore:Some proteins have all 0 counts")
 def test_totalvi_validates_on_a_batch_that_it_does_not_train_on(rna, proteins):
     proteins.X[:, 0] = 0
     train, held_out = cellpipes.open({"rna": rna, "protein": proteins}).split(0.5, by="donor")
     model = TOTALVI(train, batch_key="donor")
-    model.train(1, validation=held_out, **QUIET)
+    with pytest.warns(UserWarning, match="rest on untrained weights"):
+        model.train(1, validation=held_out, **QUIET)
     assert np.isfinite(model.history["elbo_validation"].to_numpy(float)).all()
 
 

@@ -8,8 +8,9 @@ import scvi
 
 import cellpipes
 from cellpipes.scvi import MULTIVI, SCVI, TOTALVI
+from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, ignore_scvi_warnings]
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}
 
 
@@ -71,6 +72,7 @@ def test_multivi_on_bone_marrow_where_cells_lack_a_modality(shared_data):
     assert_learns_and_matches(MULTIVI(cells, batch_key="batch", sample_size=64), paired)
 
 
+@pytest.mark.filterwarnings("ignore:Transforming to str index")
 def test_totalvi_with_proteins_in_obsm(shared_data):
     path = shared_data / "citeseq_pbmc10k_dense_lzf_protein_in_obsm.h5ad"
     data = anndata.read_h5ad(path)
@@ -89,6 +91,9 @@ def test_totalvi_with_proteins_in_obsm(shared_data):
     assert_learns_and_matches(model, whole)
 
 
+@pytest.mark.filterwarnings(
+    "ignore:Variable names are not unique", "ignore:Cannot join columns with the same name"
+)
 def test_totalvi_on_a_10x_file_with_repeated_names(shared_data):
     path = shared_data / "tenx_citeseq_rna_adt.h5"
     data = scanpy.read_10x_h5(path, gex_only=False)

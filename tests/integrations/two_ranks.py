@@ -1,4 +1,4 @@
-"""One of the two processes of test_lightning_ddp.py. It writes what it saw as JSON."""
+"""The two processes of test_lightning_ddp.py. Each writes what it saw as JSON."""
 
 import json
 import os
@@ -27,8 +27,8 @@ def fit(folder, checkpoint=None, kind=StatsRecorder, **options):
     return {"steps": model.steps, "epochs": list(model.epochs.values()), "evaluated": model.evaluated}
 
 
-def main(folder):
-    rank = int(os.environ["LOCAL_RANK"])
+def main(rank, folder):
+    os.environ["LOCAL_RANK"] = str(rank)
     torch.manual_seed(rank)  # The ranks draw different seeds.
     ddp = {"strategy": "ddp", "devices": 2}
     savers = [
@@ -55,4 +55,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), nprocs=2, start_method="fork")

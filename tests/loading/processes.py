@@ -21,7 +21,7 @@ needs_proc = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="need
 
 
 def children():
-    """Give the living or unreaped descendants, less multiprocessing's own, which last as long as we do."""
+    """Give the living or unreaped descendants, less the servers that last as long as we do."""
     found = set()
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -114,11 +114,32 @@ def run(command):
     return output, errors
 
 
-def run_ranks(world_size, name, *arguments):
-    """Run a script on several ranks, which meet over loopback."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = ["env", "GLOO_SOCKET_IFNAME=lo", "HF_HUB_OFFLINE=1"]
-    return run([*environment, *torchrun, *address, "-m", name, *map(str, arguments)])
+        return probe.getsockname()[1]
+
+
+FORKED_RANKS = """
+import importlib, pathlib, sys
+from torch.distributed.launcher import LaunchConfig, elastic_launch
+size, port, name, folder, *arguments = sys.argv[1:]
+meeting = {"rdzv_backend": "static", "rdzv_endpoint": f"127.0.0.1:{port}", "rdzv_configs": {"rank": 0}}
+config = LaunchConfig(1, 1, int(size), run_id="test", max_restarts=0, start_method="fork", **meeting)
+elastic_launch(config, importlib.import_module(name).main)(pathlib.Path(folder), *arguments)
+"""
+
+
+def run_ranks(python, world_size, name, folder, *arguments, fresh=False):
+    """Run a module's `main(folder, *arguments)` on ranks that meet over loopback.
+
+    torchrun's launcher forks the ranks once it has imported the module. With `fresh`, torchrun runs the
+    module in new interpreters, whose hash seeds differ.
+    """
+    if fresh:
+        address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+        command = "-m", "torch.distributed.run", f"--nproc-per-node={world_size}", *address, "-m"
+    else:
+        command = "-c", FORKED_RANKS, world_size, free_port()
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    with contextlib.chdir(ROOT):
+        python.output(*command, name, folder, *arguments, env=environment)

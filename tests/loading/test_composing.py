@@ -75,6 +75,7 @@ def test_mistakes_still_show_when_the_pipe_is_built(pipe):
         pipe.cycle(2).header(3).log1p("rna")
 
 
+@pytest.mark.filterwarnings("ignore:Local function is not supported by pickle")
 def test_a_function_that_sees_the_batch_may_change_it(pipe, small):
     def add_a_copy(batch):
         batch["copy"] = batch["X"]

@@ -83,6 +83,7 @@ def test_a_dispatched_source_runs_once(workers):
 
 
 @pytest.mark.parametrize("count", [0, 2, 50])
+@pytest.mark.filterwarnings("ignore:This epoch has no steps")
 def test_a_sharded_source_has_one_order_for_any_workers_and_a_new_one_each_epoch(count):
     pipe = IterableWrapper(range(count)).shuffle().sharding_filter()
     first, second = run(pipe, 2)

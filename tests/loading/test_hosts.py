@@ -10,8 +10,6 @@ import cellpipes
 from tests.loading.data import assert_right, counts, epochs, order, right_epoch, slow
 from tests.loading.processes import needs_proc, nothing_left
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
 SERVICES = {
     "none": lambda: None,
     "in process": InProcessReadingService,

@@ -118,7 +118,9 @@ def test_more_workers_than_batches(small):
 
 
 def test_an_empty_subset_gives_empty_epochs(source, workers):
-    with cellpipes.open(source).subset([]).shuffle(0).batch(8).densify().loader(workers) as loader:
+    with pytest.warns(UserWarning, match="There are no cells"):
+        pipe = cellpipes.open(source).subset([]).shuffle(0).batch(8).densify()
+    with pipe.loader(workers) as loader:
         assert len(loader) == 0
         assert list(loader) == list(loader) == []
         loader.load_state_dict(loader.state_dict())

@@ -11,9 +11,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
+def seen(python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("meshes")
-    run_ranks(4, "tests.loading.scripts.meshes", folder)
+    run_ranks(python, 4, "tests.loading.scripts.meshes", folder)
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
     return {name: [report[name] for report in reports] for name in reports[0]}
 

@@ -65,16 +65,16 @@ def test_the_workers_end_with_the_program(files, ending, method):
         assert errors == ""
 
 
-def test_a_killed_run_restarts_to_the_same_weights(files, tmp_path):
+def test_a_killed_run_restarts_to_the_same_weights(python, files, tmp_path):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     unbroken.mkdir(), broken.mkdir()
-    run(script("training", files["gzip"], unbroken, 0))
+    training = "-m", "tests.loading.scripts.training", files["gzip"]
+    python.output(*training, unbroken, 0)
     # The first checkpoint falls on an epoch's last batch, and the second within an epoch.
     for workers, step in [(0, 14), (2, 6)]:
-        with started(script("training", files["gzip"], broken, workers, step)) as process:
-            assert process.stdout.readline() == "kill me\n", process.stderr.read()
-            process.kill()
-    run(script("training", files["gzip"], broken, 1))
+        killed = python.run(*training, broken, workers, step)
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+    python.output(*training, broken, 1)
     (steps, expected), (steps_left, found) = (torch.load(path / "final.pt") for path in (unbroken, broken))
     assert (steps, steps_left) == (36, 20)
     assert torch.equal(found, expected)

@@ -10,17 +10,21 @@ from tests.loading.processes import needs_proc, run_ranks
 pytestmark = [pytest.mark.slow, needs_proc, pytest.mark.timeout(900)]
 
 
-def launch(world_size, backend, folder, files):
+def launch(python, world_size, backend, folder, files, **options):
     folder.mkdir()
-    run_ranks(world_size, "tests.loading.scripts.ranks", folder, backend, files["plain"], files["gzip"])
+    arguments = folder, backend, files["plain"], files["gzip"]
+    run_ranks(python, world_size, "tests.loading.scripts.ranks", *arguments, **options)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world_size)]
 
 
 @pytest.fixture(scope="module")
-def launches(files, tmp_path_factory):
+def launches(python, files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     # A backend that is named otherwise, as NCCL is, makes the ranks talk through their store.
-    return {2: launch(2, "gloo", folder / "two", files), 3: launch(3, "cpu:gloo", folder / "three", files)}
+    return {
+        2: launch(python, 2, "gloo", folder / "two", files, fresh=True),
+        3: launch(python, 3, "cpu:gloo", folder / "three", files),
+    }
 
 
 @pytest.fixture(params=[2, 3])

@@ -11,8 +11,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tests.loading.data import epochs, flat, numbers, order, rows_of, slow
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
 FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
 LASTING = {**FORKED, "persistent_workers": True}
 SPAWNED = {**LASTING, "multiprocessing_context": "spawn"}

@@ -1,6 +1,7 @@
 """Runs under torchrun, and writes what this rank saw in each scenario to FOLDER/RANK.json."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -89,6 +90,7 @@ def resume(folder):
 
 
 def main(folder, backend, plain, compressed):
+    torch.manual_seed(int(os.environ["RANK"]))  # Forked ranks would draw the same seeds.
     built_early = numbers(40).shuffle().batch(4).loader()
     dist.init_process_group(backend)
     rank, world_size = dist.get_rank(), dist.get_world_size()

@@ -1,7 +1,8 @@
-"""Trains on PATH for three epochs, from FOLDER's checkpoint if it has one, and waits to be killed at STEP."""
+"""Trains on PATH for three epochs, from FOLDER's checkpoint if it has one, and is killed at STEP."""
 
+import os
+import signal
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -36,8 +37,7 @@ def train(path, folder, workers, last_step=None):
                 if step % 4 == 0:
                     torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
                 if step == last_step:
-                    print("kill me", flush=True)
-                    time.sleep(1000)
+                    os.kill(os.getpid(), signal.SIGKILL)
     torch.save((step, model.weight.detach()), folder / "final.pt")
 
 
