@@ -28,6 +28,7 @@ from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.tokenize import TokenizeStage
 from cellpipes._stages.user import AttachStage, MapStage
+from cellpipes._statistics.features import feature_statistics
 from cellpipes._values import pinning
 from cellpipes._values.operations import PerFeature
 
@@ -163,6 +164,19 @@ class Batches(StageNode):
         if isinstance(device, torch.dtype):
             raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
         return self._then(MoveStage(torch.device(device)))
+
+    def statistics(self, key: str, *, by: str | Sequence[str] | None = None) -> pd.DataFrame:
+        """Return each feature's `mean`, `var`, `n_cells` (non-zero) and `total`, as the stages leave it.
+
+        Each cell counts once, whatever the order and the batches, unless a third-party stage chooses among
+        those. Cells that lack the matrix, and features that a file did not measure, are left out.
+
+        Parameters
+        ----------
+        by
+            One or more obs columns. The table is then indexed by group and feature.
+        """
+        return feature_statistics(self, key, by)
 
     def loader(self, workers: int = 0, **options: Any) -> Loader:
         """Return `Loader(self, workers=workers, **options)`."""

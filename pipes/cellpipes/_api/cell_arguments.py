@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cellpipes._api import queries
+from cellpipes._api import derive, queries
 from cellpipes._catalog.encoding import Column, encode_column
 from cellpipes._feeds.selection import Selection, as_positions
+from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array, holds_tensors, is_mask, mask_array
 
@@ -23,6 +24,12 @@ def positive(value: Any, name: str) -> int:
     if value < 1:
         raise ValueError(f"{name} must be 1 or more, not {value}.")
     return operator.index(value)
+
+
+def matrix_of(selection: Selection, key: str, method: str) -> MatrixSchema:
+    schema = derive.with_matrices(selection, method).schema
+    schema.require_matrix(key, method)
+    return schema.matrices[key]
 
 
 def per_cell(selection: Selection, values: Any, name: str) -> pd.Series:

@@ -16,6 +16,7 @@ from cellpipes._api.batches import Batches
 from cellpipes._api.collect import collect
 from cellpipes._api.describe import describe_cells
 from cellpipes._api.feature_arguments import find_features
+from cellpipes._api.feature_groups import find_group
 from cellpipes._api.hints import with_hints
 from cellpipes._datapipes.nodes import SourceNode
 from cellpipes._datapipes.opaque import Opaque
@@ -28,6 +29,8 @@ from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
+from cellpipes._statistics.totals import cell_qc
+from cellpipes._statistics.variable import variable_features
 
 Seed = int | torch.Generator | None
 Columns = str | Sequence[str]
@@ -151,10 +154,41 @@ class Cells:
         the matrix lacks with zeros, and warns with their share.
         """
         self._warn_of_edits()
-        schema = derive.with_matrices(self._selection, "select").schema
-        schema.require_matrix(key, "select")
-        sources, names, _ = find_features(key, schema.matrices[key], features, missing)
-        return Cells(derive.select(self._selection, key, schema.matrices[key], sources, names), self._order)
+        matrix = cell_arguments.matrix_of(self._selection, key, "select")
+        sources, names, _ = find_features(key, matrix, features, missing)
+        return Cells(derive.select(self._selection, key, matrix, sources, names), self._order)
+
+    def qc(self, key: str, **groups: Any) -> pd.DataFrame:
+        """Return scanpy's `n_genes_by_counts` and `total_counts` by barcode, or NaN for a cell without `key`.
+
+        Each group adds `total_counts_<group>` and `pct_counts_<group>`. It is a prefix of feature names, as
+        in `mt="MT-"`, a tuple of prefixes, or features as `select` takes them.
+        """
+        matrix = cell_arguments.matrix_of(self._selection, key, "qc")
+        columns = {name: find_group(key, matrix, name, group) for name, group in groups.items()}
+        return cell_qc(self._selection, key, columns)
+
+    def highly_variable(
+        self,
+        key: str,
+        n: int = 2000,
+        *,
+        flavor: Literal["seurat_v3", "seurat", "cell_ranger"] = "seurat_v3",
+        batch: Columns | None = None,
+    ) -> pd.Index:
+        """Return the `n` most variable features in stored order, as `scanpy.pp.highly_variable_genes` picks.
+
+        Parameters
+        ----------
+        flavor
+            Each takes raw counts. "seurat" and "cell_ranger" normalize them to 10,000 and log them first.
+        batch
+            A column. Features are scored within each of its groups, so that batch effects do not count.
+        """
+        self._warn_of_edits()
+        cell_arguments.matrix_of(self._selection, key, "highly_variable")
+        table = variable_features(self._selection, key, cell_arguments.positive(n, "n"), flavor, batch)
+        return table.index[table["highly_variable"].to_numpy()]
 
     def cache(
         self, path: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None

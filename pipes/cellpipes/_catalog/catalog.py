@@ -73,6 +73,20 @@ class Catalog:
         other._narrowings = (*self._narrowings, *narrowed.items())
         return other
 
+    def with_only(self, key: str) -> "Catalog":
+        """Return the same cells with no matrix but `key`, and with none if that is a column."""
+        other = copy.copy(self)
+        other.matrices = {name: matrix for name, matrix in self.matrices.items() if name == key}
+        return other
+
+    def has_cells_of(self, other: "Catalog") -> bool:
+        """Return whether both come from one `open` call."""
+        return self._pairings is other._pairings
+
+    @property
+    def dataset_sizes(self) -> list[int]:
+        return [pairing.n_cells for pairing in self._pairings]
+
     def barcodes(self) -> pd.Index:
         return pd.Index(np.concatenate([pairing.barcodes() for pairing in self._pairings]))
 

@@ -62,6 +62,8 @@ class Stage:
     grows_batch = False
     # Its results lie on a device, whose work is queued from the iterating thread.
     moves_to_device = False
+    # It keeps state from batch to batch, so the iterating thread gives it each batch once, in order.
+    needs_order = False
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         """Process one batch. Not needed by a stage with its own `run`, or one that is always fused."""

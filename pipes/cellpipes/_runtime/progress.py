@@ -16,6 +16,11 @@ class _Bar(tqdm):  # type: ignore[misc]
 _Bar.set_lock(threading.RLock())
 
 
+def is_watched() -> bool:
+    """Return whether stderr goes to a terminal or a notebook, and not to a log."""
+    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel.")
+
+
 def progress_bar(**options: Any) -> Any:
     """Make a bar on stderr that is gone when it closes. A log file gets few updates."""
     return _Bar(mininterval=0.1 if sys.stderr.isatty() else 10, leave=False, file=sys.stderr, **options)

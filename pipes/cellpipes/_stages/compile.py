@@ -165,7 +165,7 @@ def _divide(stages: Sequence[Stage], *, use_threads: bool) -> list[Run]:
         place: Literal["threads", "inline", "device"] = "inline"
         if isinstance(stage, MoveStage):
             place = "device"
-        elif use_threads and not stage.calls_user_code:
+        elif use_threads and not (stage.calls_user_code or stage.needs_order):
             place = "threads"
         earlier = runs.pop().stages if runs and runs[-1].place == place != "device" else ()
         runs.append(Run(place, (*earlier, stage)))

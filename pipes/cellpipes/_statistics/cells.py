@@ -1,0 +1,115 @@
+"""What is known of a batch's cells beside their values: what they measured, and their groups."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._engine.stage import BatchInfo
+from cellpipes._statistics.passes import Pass
+from cellpipes._types import Array, Rows
+from cellpipes._values.arguments import as_array
+
+
+def source_rows(over: Pass, batch: Any, info: BatchInfo, count: int) -> Rows:
+    """Return the rows of the source that a batch's `count` cells are."""
+    catalogs = [selection.catalog for selection in over.selections]
+    first = catalogs[0]
+    if len(catalogs) > 1 and not all(first and other and first.has_cells_of(other) for other in catalogs):
+        raise ValueError(
+            "The pipe mixes several sources, so a batch's index does not tell its cells' groups or what they "
+            "measured. Open the files in one call, as a list."
+        )
+    rows = info.rows
+    # A map may have dropped or reordered cells, so where there is an index, it decides.
+    if first is not None and isinstance(batch, Mapping) and "index" in batch:
+        rows = as_array(batch["index"])
+    if rows is None or rows.shape != (count,):
+        raise ValueError(
+            f"The batch has {count} cells in {over.key!r}, but no 'index' for each, which tells their groups "
+            "and what they measured. Let the pipe's functions keep 'index' in step with the matrix."
+        )
+    return rows
+
+
+class Coverage:
+    """Which features each cell measured. Cells of files with the same features share a panel."""
+
+    def __init__(self, over: Pass) -> None:
+        key, matrix = over.source_key, over.schema.matrices.get(over.key)
+        catalogs = [each.catalog for each in over.selections if each.catalog and key in each.catalog.matrices]
+        self._present = next(
+            (own.present[key] for own in catalogs if not own.present.get(key, np.True_).all()), None
+        )
+        # Panels by features. It has no columns if the features are not known.
+        self.panels: Array = np.ones((1, 0), bool)
+        self._panel_of_dataset = self._ends = np.zeros(0, np.int64)
+        if matrix is not None and catalogs and not (measured := matrix.measured()).all():
+            codes = pd.factorize(np.array([np.packbits(row).tobytes() for row in measured], object))[0]
+            self.panels = measured[np.unique(codes, return_index=True)[1]]
+            self._panel_of_dataset = np.where(measured.any(axis=1), codes, -1)
+            self._ends = np.cumsum(catalogs[0].dataset_sizes)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every cell has the matrix, with every feature."""
+        return self._present is None and not self.panels.size
+
+    def panels_of(self, rows: Rows) -> Array:
+        """Return each row's panel, or -1 if it lacks the matrix."""
+        panels = np.zeros(len(rows), np.int64)
+        if self.panels.size:
+            panels = self._panel_of_dataset[np.searchsorted(self._ends, rows, side="right")]
+        return panels if self._present is None else np.where(self._present[rows], panels, -1)
+
+
+class Groups:
+    """The labels, or their combinations, that cells have in some obs columns. Missing is a label too."""
+
+    def __init__(self, over: Pass, by: str | Sequence[str]) -> None:
+        if not over.selections:
+            raise TypeError("Groups are obs columns, and this pipe does not start from cellpipes' cells.")
+        self._selections = over.selections
+        names = [by] if isinstance(by, str) else by
+        codes, tables = [], []
+        for selection in over.selections:
+            own, labels = selection.groups(by)
+            example = np.zeros(len(labels), np.int64)
+            example[own] = np.arange(len(own))
+            codes.append(own)
+            tables.append(pd.DataFrame({name: selection.series(name).array[example] for name in names}))
+        # One row for each group.
+        self.labels, self._by_position = tables[0], codes
+        if len(tables) > 1:
+            table = pd.concat(tables, ignore_index=True)
+            merged = table.groupby(list(table), dropna=False, observed=True).ngroup().to_numpy()
+            starts = np.cumsum([0, *map(len, tables)])
+            self._by_position = [merged[start:][own] for start, own in zip(starts, codes, strict=False)]
+            self.labels = table.iloc[np.unique(merged, return_index=True)[1]]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def at_positions(self, positions: slice) -> Array:
+        return self._by_position[0][positions]
+
+    def of_rows(self, rows: Rows) -> Array:
+        groups: Array = self._by_row[rows]
+        if (groups < 0).any():
+            raise ValueError(f"The batch's 'index' holds {rows[groups < 0][0]}, which is none of the cells.")
+        return groups
+
+    @functools.cached_property
+    def _by_row(self) -> Array:
+        by_row = np.full(max(selection.n_rows for selection in self._selections), -1, np.int32)
+        places = [slice(None) if each.rows is None else each.rows for each in self._selections]
+        for rows, codes in zip(places, self._by_position, strict=True):
+            by_row[rows] = codes
+        if any((by_row[rows] != codes).any() for rows, codes in zip(places, self._by_position, strict=True)):
+            raise ValueError(
+                f"Copies of one cell have different labels in {list(self.labels)}, and after a .map() or a "
+                "third-party stage they cannot be told apart. Take the statistics of each group's subset."
+            )
+        return by_row

@@ -1,0 +1,47 @@
+"""`Batches.statistics`: a table of features, or of groups and features."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch.utils.data import IterDataPipe
+
+from cellpipes._datapipes.known_batches import schema_of
+from cellpipes._errors import listing
+from cellpipes._statistics.cells import Groups
+from cellpipes._statistics.moments import find_moments
+from cellpipes._statistics.passes import pass_over
+
+
+def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None) -> pd.DataFrame:
+    schema_of(pipe).require_matrix(key, "statistics")
+    over = pass_over(pipe, key)
+    groups = None if by is None else Groups(over, by)
+    moments = find_moments(over, groups, "statistics")
+    matrix, width = over.schema.matrices.get(key), moments.mean.shape[1]
+    names = matrix.var().index if matrix is not None and matrix.width == width else pd.RangeIndex(width)
+    if not moments.is_finite:
+        spoiled = names[np.isnan(moments.total).any(axis=0)]
+        warnings.warn(
+            f"{key!r} has NaN or infinite values in {listing(spoiled, 3)}, so their mean, var and total are "
+            "NaN. Leave those cells out with .subset(), or replace the values in a .map().",
+            stacklevel=3,
+        )
+    columns = {"mean": moments.mean, "var": moments.var, "n_cells": moments.n_nonzero, "total": moments.total}
+    index = names if groups is None else _by_group_and_feature(groups.labels, names)
+    # With thousands of groups the table takes gigabytes, so it is not copied.
+    return pd.DataFrame({name: values.reshape(-1) for name, values in columns.items()}, index, copy=False)
+
+
+def _by_group_and_feature(labels: pd.DataFrame, features: pd.Index) -> pd.MultiIndex:
+    outer = pd.MultiIndex.from_frame(labels)
+    codes, distinct = features.factorize()
+    codes = codes.astype(np.min_scalar_type(-1 - len(distinct)))
+    return pd.MultiIndex(
+        levels=[*outer.levels, distinct],
+        codes=[*(np.repeat(own, len(features)) for own in outer.codes), np.tile(codes, len(labels))],
+        names=[*outer.names, features.name or "feature"],
+        verify_integrity=False,
+    )

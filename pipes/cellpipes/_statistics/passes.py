@@ -1,0 +1,153 @@
+"""One pass over a pipe, with stages that reduce its batches put at its end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any, Protocol
+
+import numpy as np
+from torch.utils.data import IterDataPipe
+
+from cellpipes._datapipes import external
+from cellpipes._datapipes.bind import EngineNode, bind
+from cellpipes._datapipes.known_batches import schema_of
+from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
+from cellpipes._datapipes.outer_loader import run_alone
+from cellpipes._engine.engine import ExecutionOptions
+from cellpipes._engine.feed import EpochSpec
+from cellpipes._engine.stage import BatchInfo, Stage
+from cellpipes._engine.stats import StatsRecorder
+from cellpipes._feeds.planned import PlannedFeed
+from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._plan.batching import Batching
+from cellpipes._plan.defaults import choose_stored_window
+from cellpipes._plan.epoch import Plan
+from cellpipes._plan.order import Order
+from cellpipes._runtime.seeding import iterate_on_cpu
+from cellpipes._stages.schema import Schema, schemas_along
+from cellpipes._stages.transforms import MatrixStage
+from cellpipes._statistics.pruning import can_prune, prune
+
+# A batch of this size holds milliseconds of work, beside which Python's share is small.
+_BATCH_BYTES = 16 << 20
+# For users' code, where a sampler does not tell its batch size. It is the default of `Cells.batch`.
+_USUAL_BATCH_SIZE = 256
+# A pass that is over sooner shows no bar.
+_QUIET_SECONDS = 1.0
+
+
+class Reduced(Protocol):
+    """What the last stage makes of a batch. Its length is the batch's number of cells."""
+
+    def __len__(self) -> int: ...
+
+
+class Pass(ABC):
+    """A pipe's batches, for the sake of `key`. Every rank reads them all, and none waits for another."""
+
+    key: str
+    # Of the batches that the reducing stages get.
+    schema: Schema
+    # The cells at the start of the pipe, and the key that the matrix has there.
+    selections: list[Selection]
+    source_key: str
+    n_cells: int | None = None
+
+    def run(self, stages: Sequence[Stage], label: str) -> Iterator[Any]:
+        """Yield what `stages` make of each batch, in order, with a progress bar."""
+        from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
+
+        options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS, "disable": not is_watched()}
+        with (
+            progress_bar(total=self.n_cells, desc=f"{label} {self.key}", **options) as bar,
+            closing(self._reduce(stages)) as results,
+        ):
+            for result in results:
+                bar.update(len(result))
+                yield result
+
+    def positions(self, info: BatchInfo) -> slice | None:
+        """Return the batch's places in the only selection, if no user's code can have changed its cells."""
+        return None
+
+    @abstractmethod
+    def _reduce(self, stages: Sequence[Stage]) -> Generator[Reduced, None, None]: ...
+
+
+class CellPass(Pass):
+    """Each cell once, in stored order. Users' code gets batches as `batching` describes them."""
+
+    def __init__(
+        self, selection: Selection, stages: Sequence[Stage], key: str, batching: Batching | None = None
+    ) -> None:
+        self.key, self.source_key, self.n_cells = key, _source_key(stages[::-1], key), len(selection)
+        groups, names = (batching.groups, batching.group_names) if batching else (None, ())
+        rows = selection.rows
+        # The given position of each cell of the pass, unless they were given in stored order.
+        self.order = (
+            np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None
+        )
+        if self.order is not None:
+            selection, groups = selection.take(self.order), None if groups is None else groups[self.order]
+        self._is_pruned = can_prune(selection, stages)
+        if self._is_pruned:
+            selection, stages = prune(selection, stages, key)
+        schemas = schemas_along(selection.schema, stages)
+        if self._is_pruned:
+            batching = Batching(max(int(_BATCH_BYTES / max(each.row_bytes() for each in schemas)), 1))
+        else:
+            batching = Batching(batching.size if batching else _USUAL_BATCH_SIZE, False, 1, groups, names)
+        self.schema, self.selections, self._stages = schemas[-1], [selection], stages
+        order = Order(window=choose_stored_window(selection.read_cost()))
+        self._feed = PlannedFeed(selection, Plan(len(selection), order, batching))
+
+    def positions(self, info: BatchInfo) -> slice | None:
+        size = self._feed.plan.batching.size
+        return slice(info.key.step * size, (info.key.step + 1) * size) if self._is_pruned else None
+
+    def _reduce(self, stages: Sequence[Stage]) -> Generator[Reduced, None, None]:
+        for batch in run_alone(self._feed, (*self._stages, *stages), EpochSpec(0)):
+            yield batch.value
+
+
+class PipePass(Pass):
+    """The first epoch of a pipe with third-party stages. These may choose among batches, so all is kept."""
+
+    def __init__(self, pipe: IterDataPipe[Any], key: str) -> None:
+        nodes = list(external.walk(pipe))
+        feeds = [node.feed.value for node in nodes if isinstance(node, SourceNode)]
+        stages = [node._stage.value for node in nodes if isinstance(node, StageNode)]
+        self.key, self.source_key, self.schema = key, _source_key(stages, key), schema_of(pipe)
+        self.selections = [feed.selection for feed in feeds if isinstance(feed, SelectionFeed)]
+        self._pipe = pipe
+
+    def _reduce(self, stages: Sequence[Stage]) -> Generator[Reduced, None, None]:
+        pipe = self._pipe
+        for stage in stages:
+            pipe = StageNode(pipe, stage)
+        # A copy, so that the user's pipe keeps its epoch and its shard.
+        graph = bind(pipe, ExecutionOptions(), StatsRecorder())
+        external.shard(graph, 0, 1)
+        external.seed(graph, (0, 0), 0)
+        try:
+            yield from iterate_on_cpu(iter(graph))
+        finally:
+            for node in external.walk(graph):
+                if isinstance(node, EngineNode):
+                    node.abandon()
+                    node.engine.stop()
+
+
+def pass_over(pipe: IterDataPipe[Any], key: str) -> Pass:
+    root, stages = flatten(pipe)
+    if not isinstance(root, SourceNode) or not isinstance(feed := root.feed.value, SelectionFeed):
+        return PipePass(pipe, key)
+    batching = feed.plan.batching if feed.plan else Batching(feed.batch_size or _USUAL_BATCH_SIZE)
+    return CellPass(feed.selection, stages, key, batching)
+
+
+def _source_key(last_to_first: Sequence[Stage | None], key: str) -> str:
+    for stage in last_to_first:
+        if isinstance(stage, MatrixStage) and stage.out == key:
+            key = stage.key
+    return key

@@ -1,0 +1,65 @@
+"""How variable each feature is for its mean, within one batch of cells, by scanpy's three flavors."""
+
+import contextlib
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._types import Array
+
+# The constants of Seurat and Cell Ranger, as scanpy has them.
+_SPAN, _DEGREE, _N_BINS = 0.3, 2, 20
+_PERCENTILES = np.arange(10, 105, 5)
+_MEAN_FOR_ZERO = 1e-12
+# The median absolute deviation of a standard normal distribution.
+_NORMAL_MAD = 0.6744897501960817
+# With fewer features, a neighborhood holds too few to fit a parabola, and loess can crash the process.
+_FEWEST_FOR_LOESS = 20
+
+
+def expected_deviation(mean: Array, var: Array) -> tuple[Array, bool]:
+    """Return the standard deviation that the trend gives each mean, and whether loess could fit that trend.
+
+    A feature that does not vary gets 1.
+    """
+    varies = (var > 0) & (mean > 0)
+    fitted, is_local = np.zeros(len(mean)), True
+    if varies.any():
+        fitted[varies], is_local = _trend(np.log10(mean[varies]), np.log10(var[varies]))
+    return np.sqrt(10**fitted), is_local
+
+
+def _trend(x: Array, y: Array) -> tuple[Array, bool]:
+    from skmisc.loess import loess
+
+    n_distinct = len(np.unique(x))
+    if len(x) >= _FEWEST_FOR_LOESS and n_distinct > _DEGREE:
+        # In a batch of few cells so many features share a mean that a neighborhood has no width.
+        with contextlib.suppress(ValueError):
+            model = loess(x, y, span=_SPAN, degree=_DEGREE)
+            model.fit()
+            if np.isfinite(fitted := np.array(model.outputs.fitted_values)).all():
+                return fitted, True
+    powers = np.vander(x - x.mean(), min(_DEGREE + 1, n_distinct))
+    return powers @ np.linalg.lstsq(powers, y)[0], False
+
+
+def seurat_scores(mean: Array, var: Array) -> Array:
+    """Return each log dispersion as a z-score among the features of like mean."""
+    mean = np.where(mean == 0, _MEAN_FOR_ZERO, mean)
+    with np.errstate(invalid="ignore"):  # Values that are not counts may have a negative mean.
+        dispersion = pd.Series(np.log(np.where(var > 0, var / mean, np.nan)))
+    bins = dispersion.groupby(pd.cut(np.log1p(np.maximum(mean, 0)), _N_BINS, labels=False))
+    center, spread = bins.transform("mean"), bins.transform("std")
+    is_alone = spread.isna()  # Such a feature scores 1.
+    return np.asarray((dispersion - center.mask(is_alone, 0)) / spread.mask(is_alone, center))
+
+
+def cell_ranger_scores(mean: Array, var: Array) -> Array:
+    """Return each dispersion's distance from the median of features of like mean, in robust deviations."""
+    mean = np.where(mean == 0, _MEAN_FOR_ZERO, mean)
+    dispersion = pd.Series(var / mean)
+    # Edges coincide where a tenth of the features are never expressed. Their bins then become one.
+    bins = np.searchsorted(np.percentile(mean, _PERCENTILES), mean)
+    distance = dispersion - dispersion.groupby(bins).transform("median")
+    return np.asarray(distance / (distance.abs().groupby(bins).transform("median") / _NORMAL_MAD))

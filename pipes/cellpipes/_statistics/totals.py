@@ -1,0 +1,108 @@
+"""Sums over each cell: `Cells.qc`, and the median that `normalize` aims for."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch.utils.data import IterDataPipe
+
+from cellpipes._engine.stage import BatchInfo, Stage
+from cellpipes._feeds.selection import Selection
+from cellpipes._kernels.sums import sum_rows
+from cellpipes._runtime.resources import Resources
+from cellpipes._stages.keys import value_at
+from cellpipes._statistics.cells import Coverage
+from cellpipes._statistics.passes import CellPass, Pass, pass_over
+from cellpipes._statistics.rows import host_rows
+from cellpipes._types import Array
+from cellpipes._values.arguments import as_array
+
+_N_GENES, _TOTAL, _FIRST_GROUP = range(3)
+
+
+class _SumStage(Stage):
+    """Makes a table of each cell's non-zeros, its total, and its total over each mask in `members`."""
+
+    def __init__(self, over: Pass, members: Array, name: str) -> None:
+        self._over, self._members, self._in_any, self.name = over, members, members.any(axis=0), name
+
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Array:
+        rows = host_rows(
+            batch, self._over.key, self.name, resources, is_checked=self._over.schema.is_complete
+        )
+        table = np.zeros((len(rows), _FIRST_GROUP + len(self._members)))
+        sum_rows(*rows.arguments, self._members, self._in_any, table)
+        return table
+
+
+class _ColumnStage(Stage):
+    name = "normalize"
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Array:
+        return as_array(value_at(batch, self._key, self.name)).astype(np.float64).reshape(-1)
+
+
+def cell_qc(selection: Selection, key: str, groups: Mapping[str, Array]) -> pd.DataFrame:
+    """Return scanpy's figures for each cell. `groups` holds each group's column numbers."""
+    members = np.zeros((len(groups), selection.schema.matrices[key].width), bool)
+    for mask, features in zip(members, groups.values(), strict=True):
+        mask[features] = True
+    over = CellPass(selection, (), key)
+    table, start = np.empty((len(selection), _FIRST_GROUP + len(groups))), 0
+    for part in over.run([_SumStage(over, members, "qc")], "qc"):
+        places = slice(start, start := start + len(part))
+        table[places if over.order is None else over.order[places]] = part
+    _blank_unmeasured(table, selection, Coverage(over), dict(zip(groups, members, strict=True)))
+
+    n_genes, total = table[:, _N_GENES], table[:, _TOTAL]
+    columns = {
+        "n_genes_by_counts": n_genes if np.isnan(n_genes).any() else n_genes.astype(np.int64),
+        "total_counts": total,
+    }
+    for place, name in enumerate(groups, _FIRST_GROUP):
+        columns[f"total_counts_{name}"] = table[:, place]
+        with np.errstate(divide="ignore", invalid="ignore"):  # An empty cell's share is NaN.
+            columns[f"pct_counts_{name}"] = 100 * table[:, place] / total
+    return pd.DataFrame(columns, selection.barcodes(), copy=False)
+
+
+def _blank_unmeasured(
+    table: Array, selection: Selection, coverage: Coverage, members: Mapping[str, Array]
+) -> None:
+    """Put NaN where a cell lacks the matrix, or its file lacks all of a group's features."""
+    if coverage.is_complete:
+        return
+    panels = coverage.panels_of(selection.rows_at(np.arange(len(selection))))
+    table[panels < 0] = np.nan
+    if not coverage.panels.size:
+        return
+    for place, (name, mask) in enumerate(members.items(), _FIRST_GROUP):
+        lacks = ~coverage.panels[:, mask].any(axis=1)[panels] & (panels >= 0)
+        if lacks.any():
+            table[lacks, place] = np.nan
+            warnings.warn(
+                f"{lacks.sum()} of the {len(lacks)} cells come from files that have no feature of the group "
+                f"{name!r}. Their pct_counts_{name} is NaN, which fails every comparison.",
+                stacklevel=4,
+            )
+
+
+def median_total(pipe: IterDataPipe[Any], key: str, totals: str | None) -> float:
+    """Return the median of the matrix's row sums, or of the batches' `totals`, without empty cells."""
+    if totals is None:
+        over = pass_over(pipe, key)
+        tables = over.run([_SumStage(over, np.zeros((0, 0), bool), "normalize")], "median of")
+        parts = (table[:, _TOTAL] for table in tables)
+    else:
+        parts = pass_over(pipe, totals).run([_ColumnStage(totals)], "median of")
+    found = np.concatenate([np.empty(0), *(part[(part > 0) & np.isfinite(part)] for part in parts)])
+    if not len(found):
+        raise ValueError(
+            f"No cell has a positive total in {totals or key!r}, so there is no median. Pass a target_sum."
+        )
+    return float(np.median(found, overwrite_input=True))

@@ -1,0 +1,45 @@
+"""Small simulated counts, and what numpy makes of them."""
+
+import warnings
+
+import anndata
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+
+def counts(n_cells=240, n_genes=400, seed=0):
+    """Overdispersed counts, with genes named "MT-0" to "MT-4", "RPS5", "RPL6" and then "g7" onwards."""
+    random = np.random.default_rng(seed)
+    rates = random.lognormal(0, 1.3, n_genes) * random.lognormal(0, 0.3, (n_cells, 1))
+    shapes = random.uniform(0.3, 6, n_genes)
+    values = random.poisson(rates * random.gamma(shapes, 1 / shapes, rates.shape)).astype(np.float32)
+    names = [*(f"MT-{i}" for i in range(5)), "RPS5", "RPL6", *(f"g{i}" for i in range(7, n_genes))]
+    obs = pd.DataFrame(
+        {"donor": pd.Categorical(random.choice(["b", "a", "c"], n_cells)), "day": np.arange(n_cells) % 2},
+        index=[f"cell{i}" for i in range(n_cells)],
+    )
+    return anndata.AnnData(scipy.sparse.csr_matrix(values), obs, pd.DataFrame(index=names[:n_genes]))
+
+
+def dense(matrix):
+    return np.asarray(matrix.toarray() if scipy.sparse.issparse(matrix) else matrix, np.float64)
+
+
+def with_gaps(parts, names):
+    """The parts' values, stacked over these features, with NaN for those that a part lacks."""
+    return np.vstack(
+        [pd.DataFrame(dense(part.X), columns=part.var_names).reindex(columns=names) for part in parts]
+    )
+
+
+def assert_statistics(table, values, rtol=1e-12):
+    """Compare with numpy's figures for `values`, in which NaN stands for a value that was not measured."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        mean, var = np.nanmean(values, axis=0), np.nanvar(values, axis=0, ddof=1)
+    assert list(table) == ["mean", "var", "n_cells", "total"]
+    np.testing.assert_allclose(table["mean"], mean, rtol)
+    np.testing.assert_allclose(table["var"], var, rtol)
+    np.testing.assert_allclose(table["total"], np.nansum(values, axis=0), rtol)
+    np.testing.assert_array_equal(table["n_cells"], np.count_nonzero(np.nan_to_num(values), axis=0))
+    assert table["n_cells"].dtype == np.int64

@@ -1,0 +1,123 @@
+import warnings
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import scanpy
+import scipy.sparse
+
+import cellpipes
+from cellpipes._statistics.variable import FLAVORS, variable_features
+from tests.statistics.samples import counts, dense, with_gaps
+
+
+def by_scanpy(data, n, flavor, batch=None):
+    data = anndata.AnnData(scipy.sparse.csr_matrix(data.X, dtype=np.float64), data.obs, data.var[[]])
+    if flavor != "seurat_v3":
+        scanpy.pp.normalize_total(data, target_sum=1e4)
+        scanpy.pp.log1p(data)
+    scanpy.pp.highly_variable_genes(data, n_top_genes=n, flavor=flavor, batch_key=batch)
+    return data.var.rename(columns={"variances_norm": "score", "dispersions_norm": "score"})
+
+
+def chosen(table):
+    return table.index[table["highly_variable"]]
+
+
+@pytest.mark.parametrize("batch", [None, "donor"])
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_as_scanpy(data, flavor, batch):
+    values = dense(data.X).astype(np.float32)
+    # An outlier to cap, a gene that no cell has, and one that a batch lacks.
+    values[3, 20], values[:, 21], values[data.obs["donor"] == "a", 22] = 5000, 0, 0
+    data.X = scipy.sparse.csr_matrix(values)
+    cells, expected = cellpipes.open(data), by_scanpy(data, 60, flavor, batch)
+    with warnings.catch_warnings(action="error"):
+        found = cells.highly_variable("X", 60, flavor=flavor, batch=batch)
+    pd.testing.assert_index_equal(found, chosen(expected))
+    table = variable_features(cells._selection, "X", 60, flavor, batch)
+    np.testing.assert_allclose(table["score"], expected["score"], rtol=1e-4, atol=1e-4)
+    if flavor == "seurat_v3":
+        np.testing.assert_allclose(table[["mean", "var"]], expected[["means", "variances"]], rtol=1e-10)
+
+
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_cells_that_lack_the_modality_are_left_out(paired, flavor):
+    found = cellpipes.open(paired).highly_variable("rna", 60, flavor=flavor, batch="donor")
+    assert found.equals(chosen(by_scanpy(paired["rna"], 60, flavor, "donor")))
+
+
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_each_file_of_an_outer_join_scores_what_it_measured(parts, flavor):
+    cells = cellpipes.open(parts, join="outer", source="file")
+    table = variable_features(cells._selection, "X", 60, flavor, "file")
+    scores = pd.concat([by_scanpy(part, 60, flavor)["score"] for part in parts], axis=1)
+    # loess is sensitive to the order of features that share a mean.
+    np.testing.assert_allclose(table["score"], scores.mean(axis=1)[table.index], rtol=1e-4, atol=1e-4)
+    if flavor == "seurat_v3":
+        whole = variable_features(cells._selection, "X", 60, flavor, None)
+        np.testing.assert_allclose(whole["var"], np.nanvar(with_gaps(parts, whole.index), axis=0, ddof=1))
+
+
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_values_that_are_not_counts(data, flavor):
+    data.X.data[-1] = 0.5
+    with pytest.warns(UserWarning, match="takes raw counts") as seen:
+        assert len(cellpipes.open(data).highly_variable("X", 10, flavor=flavor)) == 10
+    assert seen[0].filename == __file__
+    data.X.data[-1] = np.nan
+    with pytest.raises(ValueError, match="has NaN"):
+        cellpipes.open(data).highly_variable("X", 10, flavor=flavor)
+
+
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_more_than_there_are_gives_all_that_vary(data, flavor):
+    # So many are never expressed that some of Cell Ranger's bins coincide.
+    data.X = scipy.sparse.csr_matrix(dense(data.X).astype(np.float32) * (np.arange(400) < 300))
+    with pytest.warns(UserWarning, match="Only 300 of the 400 features vary") as seen:
+        assert cellpipes.open(data).highly_variable("X", flavor=flavor).equals(data.var_names[:300])
+    assert seen[0].filename == __file__
+
+
+def test_a_repeated_name_gives_way_to_the_next_feature(data):
+    ranked = by_scanpy(data, 21, "seurat_v3").sort_values("score", ascending=False).index
+    data.var_names = data.var_names.where(data.var_names != ranked[-1], ranked[0])
+    cells = cellpipes.open(data)
+    with pytest.warns(UserWarning, match=f"share the names '{ranked[0]}'"):
+        found = cells.highly_variable("X", 20)
+    assert set(cells.select("X", found).var["X"].index) == set(ranked[1:21])
+
+
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_tiny_and_degenerate_batches(data, flavor):
+    plain = cellpipes.open(data).subset(slice(1, None)).highly_variable("X", 30, flavor=flavor)
+    alone = cellpipes.open(data).assign(well=np.minimum(np.arange(240), 1))
+    assert alone.highly_variable("X", 30, flavor=flavor, batch="well").equals(plain)
+    with pytest.raises(ValueError, match="varies among these 240 cells, within any batch"):
+        alone.assign(well=np.arange(240)).highly_variable("X", flavor=flavor, batch="well")
+    for n_cells, n_genes in [(2, 400), (3, 25), (50, 2), (50, 5)]:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            assert len(cellpipes.open(counts(n_cells, n_genes)).highly_variable("X", 2, flavor=flavor)) == 2
+
+
+def test_a_parabola_stands_in_where_loess_cannot_fit():
+    data = counts(100, 10)
+    with pytest.warns(UserWarning, match="too few cells or features in the batches '0', '1' for loess"):
+        cellpipes.open(data).highly_variable("X", 3, batch="day")
+    with pytest.warns(UserWarning, match="one parabola"):
+        table = variable_features(cellpipes.open(data)._selection, "X", 3, "seurat_v3", None)
+    x, y = np.log10(dense(data.X).mean(axis=0)), np.log10(dense(data.X).var(axis=0, ddof=1))
+    np.testing.assert_allclose(table["score"], 10 ** (y - np.polyval(np.polyfit(x, y, 2), x)))
+
+
+def test_mistakes(data):
+    cells = cellpipes.open(data)
+    with pytest.raises(ValueError, match="Did you mean 'cell_ranger'"):
+        cells.highly_variable("X", flavor="cellranger")
+    with pytest.raises(ValueError, match="n must be 1 or more"):
+        cells.highly_variable("X", 0)
+    with pytest.raises(KeyError, match="no obs column 'batch'"):
+        cells.highly_variable("X", batch="batch")
+    with pytest.raises(TypeError, match=r"needs cells from cellpipes\.open"):
+        cellpipes.indexed(np.arange(3)).highly_variable("X")
