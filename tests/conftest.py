@@ -3,6 +3,8 @@ import fcntl
 import functools
 import gc
 import os
+import random
+from collections import defaultdict
 from pathlib import Path
 
 # Idle OpenMP and OpenBLAS threads sleep, and do not spin on cores that other tests need. Both libraries read
@@ -60,6 +62,25 @@ def python():
     server = ForkServer()
     yield server
     server.close()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample-sweeps", action="store_true", help="run a fixed fifth of each sweep's cases")
+
+
+@pytest.hookimpl(trylast=True)  # So that the sample is of what `-m` and `-k` have left.
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sample-sweeps"):
+        return
+    sweeps = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("cuda"):
+            sweeps[item.function].append(item)
+    left_out = set()
+    for cases in sweeps.values():
+        left_out.update(random.Random(0).sample(cases, len(cases) * 4 // 5))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -43,6 +43,7 @@ def test_random_damage_gives_no_crash_and_no_hang(python, tmp_path, kind):
     ],
     ids=["endless loop", "segmentation fault"],
 )
+@pytest.mark.newest
 def test_damage_that_the_hdf5_library_does_not_survive(python, tmp_path, mark, damage, message):
     path = save(make(), tmp_path / "a.h5ad")
     content = bytearray(path.read_bytes())

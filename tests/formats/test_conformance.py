@@ -29,6 +29,7 @@ def test_any_rows(stored):
         assert_reads(stored, VALUES, rows)
 
 
+@pytest.mark.sweep
 def test_strided_read_only_rows(stored):
     rows = np.arange(61)[::-3]
     rows.flags.writeable = False
@@ -39,6 +40,7 @@ def test_pickled(stored):
     assert_reads(pickle.loads(pickle.dumps(stored)), VALUES)
 
 
+@pytest.mark.sweep
 def test_threads(stored):
     batches = np.random.default_rng(1).integers(0, 61, (6, 8))
     with ThreadPoolExecutor(3) as pool:
@@ -46,6 +48,7 @@ def test_threads(stored):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.sweep
 def test_read_then_fork(stored):
     assert_reads(stored, VALUES, [1, 2])
     child = multiprocessing.get_context("fork").Process(target=assert_reads, args=(stored, VALUES))
@@ -59,6 +62,7 @@ def test_read_then_fork(stored):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("encoding", ["csr", "csc", "dense"])
+@pytest.mark.sweep
 def test_value_types(tmp_path, encoding, dtype):
     values = counts((9, 12), dtype)
     expected = np.dtype({"f2": "f4", "u2": "i4", "u4": "i8", "u8": "i8"}.get(dtype, dtype.lstrip(">")))
@@ -74,6 +78,7 @@ def test_value_types(tmp_path, encoding, dtype):
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "u2", "i4", "u4", "i8", "u8", ">i4", "f8"])
 @pytest.mark.parametrize("encoding", ["csr", "csc"])
+@pytest.mark.sweep
 def test_index_types(tmp_path, encoding, dtype):
     values = counts((9, 12))
     reference = sp.coo_array(values).asformat(encoding)

@@ -44,6 +44,7 @@ def check_any_rows(matrix):
     assert_matrix_reads(matrix, VALUES, strided)
 
 
+@pytest.mark.sweep
 def test_any_rows(stored):
     check_any_rows(matrix_of(stored))
 

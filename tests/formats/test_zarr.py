@@ -30,6 +30,7 @@ def test_missing_chunks_hold_the_fill_value(tmp_path, shards):
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8"])
 @pytest.mark.parametrize(("name", "shuffle"), [("lz4", 0), ("lz4", 1), ("lz4hc", 1), ("lz4", 2), ("zstd", 1)])
+@pytest.mark.sweep
 def test_parts_of_blosc_chunks_with_many_blocks(tmp_path, name, shuffle, dtype):
     rng = np.random.default_rng(0)
     values = counts((3000, 101), dtype)

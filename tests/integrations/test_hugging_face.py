@@ -11,7 +11,7 @@ from tests.loading.data import epochs, flat, numbers, order
 from tests.loading.processes import run_ranks
 
 accelerate = pytest.importorskip("accelerate")
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.newest, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from tests.integrations.two_ranks import ONE_DEVICE_STEPS
 from tests.loading.processes import free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.newest]
 
 
 @pytest.fixture(scope="module")

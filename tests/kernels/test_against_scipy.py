@@ -57,6 +57,7 @@ def assert_canonical_equals(spans, expected):
     ("index_type", "value_type"),
     [(INTEGERS[place % len(INTEGERS)], value_type) for place, value_type in enumerate(VALUES)],
 )
+@pytest.mark.sweep
 def test_every_index_and_value_type(index_type, value_type):
     rng = np.random.default_rng(0)
     for trial in range(30):

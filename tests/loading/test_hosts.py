@@ -10,6 +10,8 @@ import cellpipes
 from tests.loading.data import assert_right, counts, epochs, order, right_epoch, slow
 from tests.loading.processes import needs_proc, nothing_left
 
+pytestmark = pytest.mark.newest
+
 SERVICES = {
     "none": lambda: None,
     "in process": InProcessReadingService,

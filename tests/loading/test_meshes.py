@@ -7,7 +7,7 @@ import pytest
 from tests.loading.data import epochs, flat, numbers
 from tests.loading.processes import run_ranks
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.newest, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")

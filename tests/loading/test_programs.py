@@ -14,7 +14,7 @@ from tests.loading.processes import PATIENCE, has_ended, needs_proc, run, script
 pytestmark = [pytest.mark.slow, needs_proc, pytest.mark.timeout(900)]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.newest)])
 def test_lambdas_local_classes_and_data_in_memory_reach_the_workers(files, method):
     output, errors = run(script("starting", method, files["gzip"]))
     assert output == "done\n"
@@ -22,10 +22,12 @@ def test_lambdas_local_classes_and_data_in_memory_reach_the_workers(files, metho
     assert "deprecat" not in errors.lower()
 
 
+@pytest.mark.newest
 def test_loaders_that_outlive_the_modules_end_in_silence(files):
     assert run(script("outliving", files["gzip"])) == ("", "")
 
 
+@pytest.mark.newest
 def test_importing_and_iterating_print_nothing():
     code = "import cellpipes; list(cellpipes.itemwise(range(4)).batch(2).loader(workers=1))"
     assert run([sys.executable, "-c", code]) == ("", "")
@@ -44,7 +46,13 @@ def test_a_script_with_no_main_guard_is_told_so(tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "method"),
-    [("break", "fork"), ("ctrl-c", "fork"), ("kill", "fork"), ("break", "spawn"), ("kill", "forkserver")],
+    [
+        ("break", "fork"),
+        pytest.param("ctrl-c", "fork", marks=pytest.mark.newest),
+        ("kill", "fork"),
+        ("break", "spawn"),
+        ("kill", "forkserver"),
+    ],
 )
 def test_the_workers_end_with_the_program(files, ending, method):
     with started(script("ending", "exit" if ending == "break" else "wait", method, files["gzip"])) as process:

@@ -125,6 +125,7 @@ def test_too_few_cells_left_for_the_new_ranks_is_an_error_with_a_way_out():
 
 
 @pytest.mark.parametrize("seed", [*range(12), *map(slow, range(12, 60))])
+@pytest.mark.sweep
 def test_any_chain_of_resumes_gives_each_cell_once(seed):
     rng = np.random.default_rng(seed)
     n_cells, size, block = int(rng.integers(150, 400)), int(rng.integers(4, 12)), int(rng.choice([1, 3, 16]))

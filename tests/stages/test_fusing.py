@@ -32,6 +32,7 @@ def order_of(data, size=3):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sweep
 def test_random_pipes_equal_numpy_fused_or_not_and_cached_or_not(seed, tmp_path):
     rng, data, stages, expected = random_case(seed)
     data.write_h5ad(tmp_path / "cells.h5ad", compression=rng.choice([None, "gzip"]))
@@ -50,6 +51,7 @@ def test_random_pipes_equal_numpy_fused_or_not_and_cached_or_not(seed, tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sweep
 def test_random_pipes_equal_numpy_on_a_device(seed, packed_device, tmp_path):
     rng, data, stages, expected = random_case(1000 + seed)
     data.write_h5ad(tmp_path / "cells.h5ad", compression=rng.choice([None, "gzip"]))
@@ -64,6 +66,7 @@ def test_random_pipes_equal_numpy_on_a_device(seed, packed_device, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sweep
 def test_random_pipes_equal_numpy_in_torch_operations(seed, device):
     _, data, stages, expected = random_case(2000 + seed)
     pipe = add_stages(batched(opened(data), 9).to(device).map(dict), stages)

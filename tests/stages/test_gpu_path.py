@@ -32,6 +32,7 @@ def prepared(pipe):
 
 @pytest.mark.parametrize("dtype", ALL_TYPES)
 @pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.sweep
 def test_every_type_arrives_with_its_own_bits(packed_device, dtype, dense):
     matrix = any_values(dtype, n_rows=4)
     if dtype == "uint64":
