@@ -1,9 +1,14 @@
 """The base classes of `Loader` and `ReadingService`: torchdata's, or from its 0.10 on, plain ones."""
 
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-HAS_DATALOADER2 = bool(find_spec("torchdata") and find_spec("torchdata.dataloader2"))
+# `find_spec("torchdata.dataloader2")` would import torchdata before `dataloader2` has prepared torch for it.
+_TORCHDATA = find_spec("torchdata")
+HAS_DATALOADER2 = bool(
+    _TORCHDATA and PathFinder.find_spec("dataloader2", _TORCHDATA.submodule_search_locations)
+)
 
 if HAS_DATALOADER2 and not TYPE_CHECKING:
     from cellpipes._datapipes.torchdata.dataloader2 import LoaderBase, ServiceBase, is_dispatcher
