@@ -32,7 +32,7 @@ def write(path, **modalities):
 
 
 def in_zarr(folder):
-    root = zarr.open_group(folder / "a.zarr", mode="w")
+    root = zarr.open_group(folder / "a.zarr", mode="w", zarr_format=2)
     root["X"] = np.ones((N, 1), np.float32)
     for table, names in (("obs", NAMES), ("var", ["g"])):
         root.create_array(f"{table}/_index", shape=(len(names),), dtype=str, chunks=(33_000,))[:] = names

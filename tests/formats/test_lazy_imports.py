@@ -42,7 +42,8 @@ def in_fork(name, make):
 
 assert loaded() == [], loaded()
 check(cellpipes.open("gzip.h5ad"))
-assert loaded() == ["h5py"], loaded()
+# numba imports scipy.linalg to run a kernel, and in scipy 1.13 that imports scipy.sparse.
+assert set(loaded()) - {"scipy.sparse"} == {"h5py"}, loaded()
 for name in ("blosc", "bzip2", "column", "virtual"):
     in_fork(name, lambda: cellpipes.open(f"{name}.h5ad"))
 in_fork("as a spawned worker gets it", lambda: pickle.load(open("bzip2.pickle", "rb")))
