@@ -22,6 +22,7 @@ lint: $(VENV)/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # The benchmark goes first, since with no GPU it stops with an error where the tests would only skip.
 gpu: $(VENV)/.development
