@@ -1,11 +1,13 @@
 """The one way in which CPU kernels are compiled."""
 
+import hashlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.caching import IndexDataCacheFile
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -14,11 +16,28 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 LOOP_OPTIONS = {**_OPTIONS, "_nrt": False}
 
 
+class _CacheFiles(IndexDataCacheFile):  # type: ignore[misc]
+    """Names each file of machine code after its signature.
+
+    numba takes the next free number, with no lock. Two workers or ranks that compile at once can take the
+    same one, and a later run then reads integers with the code for floats.
+    """
+
+    def save(self, key: tuple[object, ...], data: object) -> None:
+        digest = hashlib.sha256(repr(key).encode()).digest()
+        name = self._data_name(int.from_bytes(digest[:8]))
+        self._save_data(name, data)
+        self._save_index({**self._load_index(), key: name})
+
+
 def _cached(function: F, options: dict[str, Any]) -> F:
     try:
-        return cast(F, numba.njit(function, cache=True, **options))
+        dispatcher = numba.njit(function, cache=True, **options)
     except RuntimeError:  # A read-only installation with no writable cache folder.
         return cast(F, numba.njit(function, **options))
+    if not numba.config.DISABLE_JIT:
+        dispatcher._cache._cache_file.__class__ = _CacheFiles
+    return cast(F, dispatcher)
 
 
 def kernel(function: F) -> F:
