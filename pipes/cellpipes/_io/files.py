@@ -3,7 +3,7 @@
 import io
 import os
 from abc import ABC, abstractmethod
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,9 @@ from cellpipes._io import descriptors
 from cellpipes._io.descriptors import Stamp
 from cellpipes._kernels import read_ranges as kernels
 from cellpipes._types import Bytes, Numbers
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _NO_FILL = np.zeros(1, np.uint8)
 
@@ -145,8 +148,8 @@ class FileStream(io.RawIOBase):
         self._position = position
         return position
 
-    def readinto(self, buffer: Any) -> int:
-        out = np.frombuffer(buffer, np.uint8)[: max(0, self._file.size - self._position)]
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        out = np.frombuffer(memoryview(buffer), np.uint8)[: max(0, self._file.size - self._position)]
         if len(out) > self._BLOCK:
             self._file.read_into(np.array([[self._position, 0, len(out)]]), out)
         else:

@@ -95,7 +95,7 @@ class DataModule(LightningDataModule):
         self._to_load: dict[str, Any] | None = None
         self._at_close: dict[str, Any] = {}
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "val" and type(self).val_dataloader is DataModule.val_dataloader:
             # Lightning takes a method that differs from its own as a promise of validation data.
