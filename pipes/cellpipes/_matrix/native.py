@@ -1,6 +1,9 @@
 """Finding the C decompressors inside the `deflate` and `numcodecs` packages, for a kernel to call.
 
 Their wheels export them, but promise nothing. Where one is missing, chunks go through `codecs.py` singly.
+
+Measured on shuffled epochs with two threads, on a machine with other load: this is 15 to 55% faster for
+Blosc, 10 to 50% for zstd in small chunks, and up to 15% for gzip and LZF. Large zstd chunks gain nothing.
 """
 
 import ctypes
