@@ -45,7 +45,8 @@ class TrainingLoader(Loader):
     def __init__(self, pipe: IterDataPipe[Any], trainer: Trainer, **options: Any) -> None:
         super().__init__(pipe, **options)
         self._trainer = trainer
-        self._progress = trainer.fit_loop.epoch_loop.batch_progress
+        # Lightning's annotations omit the count of processed steps.
+        self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         self._own_epoch: int | None = None
         self._trainer_epoch: int | None = None
         self._resuming = self._is_recounted = False
