@@ -1,10 +1,11 @@
-"""Small simulated counts, and what numpy makes of them."""
+"""Small simulated counts, and what numpy and scanpy make of them."""
 
 import warnings
 
 import anndata
 import numpy as np
 import pandas as pd
+import scanpy
 import scipy.sparse
 
 
@@ -43,3 +44,24 @@ def assert_statistics(table, values, rtol=1e-12):
     np.testing.assert_allclose(table["total"], np.nansum(values, axis=0), rtol)
     np.testing.assert_array_equal(table["n_cells"], np.count_nonzero(np.nan_to_num(values), axis=0))
     assert table["n_cells"].dtype == np.int64
+
+
+def assert_as_scanpy(table, data, **masks):
+    data = anndata.AnnData(dense(data.X), data.obs[[]], pd.DataFrame(masks, data.var_names))
+    expected = scanpy.pp.calculate_qc_metrics(data, qc_vars=list(masks), percent_top=None, log1p=False)[0]
+    pd.testing.assert_frame_equal(
+        table, expected, check_dtype=False, check_names=False, check_index_type=False, rtol=1e-12
+    )
+
+
+def by_scanpy(data, n, flavor, batch=None):
+    data = anndata.AnnData(scipy.sparse.csr_matrix(data.X, dtype=np.float64), data.obs.copy(), data.var[[]])
+    if flavor != "seurat_v3":
+        scanpy.pp.normalize_total(data, target_sum=1e4)
+        scanpy.pp.log1p(data)
+    scanpy.pp.highly_variable_genes(data, n_top_genes=n, flavor=flavor, batch_key=batch)
+    return data.var.rename(columns={"variances_norm": "score", "dispersions_norm": "score"})
+
+
+def chosen(table):
+    return table.index[table["highly_variable"]]

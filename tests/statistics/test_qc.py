@@ -6,13 +6,7 @@ import scanpy
 import scipy.sparse
 
 import cellpipes
-from tests.statistics.samples import counts, dense
-
-
-def assert_as_scanpy(table, data, **masks):
-    data = anndata.AnnData(data.X.astype(np.float64), data.obs[[]], pd.DataFrame(masks, data.var_names))
-    expected = scanpy.pp.calculate_qc_metrics(data, qc_vars=list(masks), percent_top=None, log1p=False)[0]
-    pd.testing.assert_frame_equal(table, expected, check_dtype=False, check_names=False, rtol=1e-12)
+from tests.statistics.samples import assert_as_scanpy, counts, dense
 
 
 def test_groups_are_prefixes_names_positions_or_masks(data):

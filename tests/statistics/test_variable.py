@@ -1,6 +1,5 @@
 import warnings
 
-import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,20 +8,7 @@ import scipy.sparse
 
 import cellpipes
 from cellpipes._statistics.variable import FLAVORS, variable_features
-from tests.statistics.samples import counts, dense, with_gaps
-
-
-def by_scanpy(data, n, flavor, batch=None):
-    data = anndata.AnnData(scipy.sparse.csr_matrix(data.X, dtype=np.float64), data.obs, data.var[[]])
-    if flavor != "seurat_v3":
-        scanpy.pp.normalize_total(data, target_sum=1e4)
-        scanpy.pp.log1p(data)
-    scanpy.pp.highly_variable_genes(data, n_top_genes=n, flavor=flavor, batch_key=batch)
-    return data.var.rename(columns={"variances_norm": "score", "dispersions_norm": "score"})
-
-
-def chosen(table):
-    return table.index[table["highly_variable"]]
+from tests.statistics.samples import by_scanpy, chosen, counts, dense, with_gaps
 
 
 @pytest.mark.parametrize("batch", [None, "donor"])
@@ -53,7 +39,6 @@ def test_each_file_of_an_outer_join_scores_what_it_measured(parts, flavor):
     cells = cellpipes.open(parts, join="outer", source="file")
     table = variable_features(cells._selection, "X", 60, flavor, "file")
     scores = pd.concat([by_scanpy(part, 60, flavor)["score"] for part in parts], axis=1)
-    # loess is sensitive to the order of features that share a mean.
     np.testing.assert_allclose(table["score"], scores.mean(axis=1)[table.index], rtol=1e-4, atol=1e-4)
     if flavor == "seurat_v3":
         whole = variable_features(cells._selection, "X", 60, flavor, None)
@@ -101,11 +86,23 @@ def test_tiny_and_degenerate_batches(data, flavor):
             assert len(cellpipes.open(counts(n_cells, n_genes)).highly_variable("X", 2, flavor=flavor)) == 2
 
 
+def test_a_wider_span_serves_where_scanpys_fails():
+    data = counts(20)
+    data.X = scipy.sparse.csr_matrix(
+        np.hstack([dense(data.X)[:, :250], np.eye(20)[:, np.arange(150) % 20]]), dtype="f4"
+    )
+    with pytest.raises(ValueError, match=r"singularities|condition number|neighborhood|svddc"):
+        scanpy.pp.highly_variable_genes(data, n_top_genes=30, flavor="seurat_v3")
+    scanpy.pp.highly_variable_genes(data, n_top_genes=30, flavor="seurat_v3", span=0.5)
+    with pytest.warns(UserWarning, match="smoother trend"):
+        assert cellpipes.open(data).highly_variable("X", 30).equals(chosen(data.var))
+
+
 def test_a_parabola_stands_in_where_loess_cannot_fit():
     data = counts(100, 10)
-    with pytest.warns(UserWarning, match="too few cells or features in the batches '0', '1' for loess"):
+    with pytest.warns(UserWarning, match="too few cells or features in the batches '0', '1' for the usual"):
         cellpipes.open(data).highly_variable("X", 3, batch="day")
-    with pytest.warns(UserWarning, match="one parabola"):
+    with pytest.warns(UserWarning, match="smoother trend"):
         table = variable_features(cellpipes.open(data)._selection, "X", 3, "seurat_v3", None)
     x, y = np.log10(dense(data.X).mean(axis=0)), np.log10(dense(data.X).var(axis=0, ddof=1))
     np.testing.assert_allclose(table["score"], 10 ** (y - np.polyval(np.polyfit(x, y, 2), x)))

@@ -29,7 +29,7 @@ from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
-from cellpipes._statistics.totals import cell_qc
+from cellpipes._statistics.qc import cell_qc
 from cellpipes._statistics.variable import variable_features
 
 Seed = int | torch.Generator | None

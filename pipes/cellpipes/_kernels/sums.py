@@ -29,25 +29,6 @@ def _sum_and_count(values: Array) -> tuple[float, int]:
 sum_and_count = inner_loop(_sum_and_count, fastmath={"reassoc"})
 
 
-@loop
-def sum_rows(
-    indptr: Array, indices: Array, data: Array, is_dense: bool, members: Array, in_any: Array, out: Array
-) -> None:
-    """Add to `out[i]` the row's non-zeros, its total, and its total over each mask in `members`."""
-    for i in range(indptr.size - 1):
-        values = data[indptr[i] : indptr[i + 1]]
-        out[i, 1], out[i, 0] = sum_and_count(values)
-        if members.shape[0] == 0:
-            continue
-        columns = indices[:] if is_dense else indices[indptr[i] : indptr[i + 1]]
-        for k in range(values.size):
-            column = np.uint64(columns[k])
-            if in_any[column]:
-                for group in range(members.shape[0]):
-                    if members[group, column]:
-                        out[i, 2 + group] += values[k]
-
-
 @inner_loop
 def count_below(columns: Array, bound: int) -> int:
     """Do as `np.searchsorted`, which takes numba several times as long to compile."""
@@ -59,6 +40,42 @@ def count_below(columns: Array, bound: int) -> int:
         else:
             high = middle
     return low
+
+
+@inner_loop
+def part_of_row(
+    indptr: Array, indices: Array, data: Array, is_dense: bool, i: int, start: int, stop: int
+) -> tuple[Array, Array]:
+    """Return the columns and the values of row `i`, from the column `start` up to `stop`."""
+    columns = indices[:] if is_dense else indices[indptr[i] : indptr[i + 1]]
+    low, high = count_below(columns, start), count_below(columns, stop)
+    return columns[low:high], data[indptr[i] + low : indptr[i] + high]
+
+
+@loop
+def sum_rows(
+    indptr: Array,
+    indices: Array,
+    data: Array,
+    is_dense: bool,
+    members: Array,
+    start: int,
+    stop: int,
+    out: Array,
+) -> None:
+    """Put in `out[i]` the row's non-zeros, its total, and its total over each mask in `members`.
+
+    The masks are False outside the columns from `start` to `stop`.
+    """
+    for i in range(indptr.size - 1):
+        out[i, 1], out[i, 0] = sum_and_count(data[indptr[i] : indptr[i + 1]])
+        columns, values = part_of_row(indptr, indices, data, is_dense, i, start, stop)
+        for group in range(members.shape[0]):
+            mask, total = members[group], 0.0
+            for k in range(values.size):
+                if mask[np.uint64(columns[k])]:
+                    total += values[k]
+            out[i, 2 + group] = total
 
 
 @loop
@@ -80,9 +97,7 @@ def add_moments(
     """
     is_capped = caps.size > 0
     for i in order:
-        columns = indices[:] if is_dense else indices[indptr[i] : indptr[i + 1]]
-        low, high = count_below(columns, start), count_below(columns, stop)
-        columns, values = columns[low:high], data[indptr[i] + low : indptr[i] + high]
+        columns, values = part_of_row(indptr, indices, data, is_dense, i, start, stop)
         group = groups[i]
         own = moments[group]
         for k in range(values.size):
@@ -92,13 +107,14 @@ def add_moments(
             if is_capped and value > caps[group, column]:
                 value = caps[group, column]
             count, offsets = own[column, COUNT], own[column, OFFSETS]
-            first = own[column, FIRST] if count else value
+            if count == 0:
+                own[column, COUNT], own[column, FIRST] = 1, value
+                continue
             # The update of Youngs and Cramer, which only ever adds squares, so nothing cancels.
-            gap = count * (value - first) - offsets
-            own[column, COUNT] = count + 1
-            own[column, FIRST] = first
-            own[column, OFFSETS] = offsets + (value - first)
-            own[column, SQUARES] += gap * gap / max(count * (count + 1), 1.0)
+            offset, squares = value - own[column, FIRST], own[column, SQUARES]
+            gap = count * offset - offsets
+            own[column, COUNT], own[column, OFFSETS] = count + 1, offsets + offset
+            own[column, SQUARES] = squares + gap * gap / (count * (count + 1))
 
 
 @loop

@@ -40,9 +40,8 @@ class Coverage:
     def __init__(self, over: Pass) -> None:
         key, matrix = over.source_key, over.schema.matrices.get(over.key)
         catalogs = [each.catalog for each in over.selections if each.catalog and key in each.catalog.matrices]
-        self._present = next(
-            (own.present[key] for own in catalogs if not own.present.get(key, np.True_).all()), None
-        )
+        masks = [catalog.present[key] for catalog in catalogs if key in catalog.present]
+        self._present = next((mask for mask in masks if not mask.all()), None)
         # Panels by features. It has no columns if the features are not known.
         self.panels: Array = np.ones((1, 0), bool)
         self._panel_of_dataset = self._ends = np.zeros(0, np.int64)
@@ -56,6 +55,10 @@ class Coverage:
     def is_complete(self) -> bool:
         """Whether every cell has the matrix, with every feature."""
         return self._present is None and not self.panels.size
+
+    @property
+    def has_absent_cells(self) -> bool:
+        return self._present is not None or bool((self._panel_of_dataset < 0).any())
 
     def panels_of(self, rows: Rows) -> Array:
         """Return each row's panel, or -1 if it lacks the matrix."""

@@ -13,33 +13,34 @@ _PERCENTILES = np.arange(10, 105, 5)
 _MEAN_FOR_ZERO = 1e-12
 # The median absolute deviation of a standard normal distribution.
 _NORMAL_MAD = 0.6744897501960817
-# With fewer features, a neighborhood holds too few to fit a parabola, and loess can crash the process.
+# Among few cells so many features share a mean that a neighborhood has no width, and loess raises.
+_WIDER_SPANS = (0.5, 0.75, 1.0)
+# With fewer features, a neighborhood holds too few for a parabola. With under four, loess kills the process.
 _FEWEST_FOR_LOESS = 20
 
 
 def expected_deviation(mean: Array, var: Array) -> tuple[Array, bool]:
-    """Return the standard deviation that the trend gives each mean, and whether loess could fit that trend.
+    """Return the standard deviation that the trend gives each mean, and whether that is the usual fit.
 
     A feature that does not vary gets 1.
     """
     varies = (var > 0) & (mean > 0)
-    fitted, is_local = np.zeros(len(mean)), True
+    fitted, is_usual = np.zeros(len(mean)), True
     if varies.any():
-        fitted[varies], is_local = _trend(np.log10(mean[varies]), np.log10(var[varies]))
-    return np.sqrt(10**fitted), is_local
+        fitted[varies], is_usual = _trend(np.log10(mean[varies]), np.log10(var[varies]))
+    return np.sqrt(10**fitted), is_usual
 
 
 def _trend(x: Array, y: Array) -> tuple[Array, bool]:
     from skmisc.loess import loess
 
     n_distinct = len(np.unique(x))
-    if len(x) >= _FEWEST_FOR_LOESS and n_distinct > _DEGREE:
-        # In a batch of few cells so many features share a mean that a neighborhood has no width.
+    for span in (_SPAN, *_WIDER_SPANS) if len(x) >= _FEWEST_FOR_LOESS and n_distinct > _DEGREE else ():
         with contextlib.suppress(ValueError):
-            model = loess(x, y, span=_SPAN, degree=_DEGREE)
+            model = loess(x, y, span=span, degree=_DEGREE)
             model.fit()
             if np.isfinite(fitted := np.array(model.outputs.fitted_values)).all():
-                return fitted, True
+                return fitted, span == _SPAN
     powers = np.vander(x - x.mean(), min(_DEGREE + 1, n_distinct))
     return powers @ np.linalg.lstsq(powers, y)[0], False
 

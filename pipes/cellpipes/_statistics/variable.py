@@ -56,8 +56,11 @@ def variable_features(
     over = CellPass(selection, (), key)
     groups = None if batch is None else Groups(over, batch)
     check = _CountCheck(key)
-    # "seurat" undoes the logarithm before it scores.
-    stages = (check, NormalizeStage(key, key, _TARGET_SUM), Log1pStage(key, key))[: FLAVORS.index(flavor) + 1]
+    stages: tuple[Stage, ...] = (check,)
+    if flavor != "seurat_v3":
+        stages += (NormalizeStage(key, key, _TARGET_SUM),)
+    if flavor == "cell_ranger":  # "seurat" would undo the logarithm before it scores.
+        stages += (Log1pStage(key, key),)
     moments = find_moments(over, groups, _NAME, before=stages)
     _require_scorable(moments, key)
     if not check.are_counts:
@@ -95,12 +98,12 @@ def _standardized_variances(over: CellPass, groups: Groups | None, moments: Mome
     cells = np.array([moments.n_measured(group) for group in range(len(moments.mean))])
     fits = [scores.expected_deviation(*each) for each in zip(moments.mean, moments.var, strict=True)]
     deviation = np.array([fit for fit, _ in fits])
-    if rough := [group for group, (_, is_local) in enumerate(fits) if not is_local]:
+    if rough := [group for group, (_, is_usual) in enumerate(fits) if not is_usual]:
         labels = [] if groups is None else groups.labels.iloc[rough].astype(str).agg(", ".join, axis=1)
         where = f" in the batches {listing(labels, 5)}" * (groups is not None)
         warnings.warn(
-            f"There are too few cells or features{where} for loess to fit the trend of variance with mean, "
-            "so one parabola stands in for it.",
+            f"There are too few cells or features{where} for the usual loess fit of variance to mean, "
+            "so a smoother trend is fitted.",
             stacklevel=_CALLER,
         )
     capped = find_moments(over, groups, _NAME, caps=moments.mean + deviation * np.sqrt(cells))

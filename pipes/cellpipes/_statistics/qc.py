@@ -1,4 +1,4 @@
-"""Sums over each cell: `Cells.qc`, and the median that `normalize` aims for."""
+"""`Cells.qc`: sums over each cell."""
 
 import warnings
 from collections.abc import Mapping
@@ -6,45 +6,35 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._feeds.selection import Selection
 from cellpipes._kernels.sums import sum_rows
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.keys import value_at
 from cellpipes._statistics.cells import Coverage
-from cellpipes._statistics.passes import CellPass, Pass, pass_over
+from cellpipes._statistics.passes import CellPass, Pass
 from cellpipes._statistics.rows import host_rows
 from cellpipes._types import Array
-from cellpipes._values.arguments import as_array
 
-_N_GENES, _TOTAL, _FIRST_GROUP = range(3)
+_N_GENES, TOTAL, _FIRST_GROUP = range(3)
 
 
-class _SumStage(Stage):
+class SumStage(Stage):
     """Makes a table of each cell's non-zeros, its total, and its total over each mask in `members`."""
 
     def __init__(self, over: Pass, members: Array, name: str) -> None:
-        self._over, self._members, self._in_any, self.name = over, members, members.any(axis=0), name
+        self._over, self._members, self.name = over, members, name
+        # Mitochondrial genes lie side by side, so most of a row need not be looked up.
+        columns = np.flatnonzero(members.any(axis=0)).tolist()
+        self._bounds = (columns[0], columns[-1] + 1) if columns else (0, 0)
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Array:
         rows = host_rows(
             batch, self._over.key, self.name, resources, is_checked=self._over.schema.is_complete
         )
-        table = np.zeros((len(rows), _FIRST_GROUP + len(self._members)))
-        sum_rows(*rows.arguments, self._members, self._in_any, table)
+        table = np.empty((len(rows), _FIRST_GROUP + len(self._members)))
+        sum_rows(*rows.arguments, self._members, *self._bounds, table)
         return table
-
-
-class _ColumnStage(Stage):
-    name = "normalize"
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-
-    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Array:
-        return as_array(value_at(batch, self._key, self.name)).astype(np.float64).reshape(-1)
 
 
 def cell_qc(selection: Selection, key: str, groups: Mapping[str, Array]) -> pd.DataFrame:
@@ -54,12 +44,12 @@ def cell_qc(selection: Selection, key: str, groups: Mapping[str, Array]) -> pd.D
         mask[features] = True
     over = CellPass(selection, (), key)
     table, start = np.empty((len(selection), _FIRST_GROUP + len(groups))), 0
-    for part in over.run([_SumStage(over, members, "qc")], "qc"):
+    for part in over.run([SumStage(over, members, "qc")], "qc"):
         places = slice(start, start := start + len(part))
         table[places if over.order is None else over.order[places]] = part
     _blank_unmeasured(table, selection, Coverage(over), dict(zip(groups, members, strict=True)))
 
-    n_genes, total = table[:, _N_GENES], table[:, _TOTAL]
+    n_genes, total = table[:, _N_GENES], table[:, TOTAL]
     columns = {
         "n_genes_by_counts": n_genes if np.isnan(n_genes).any() else n_genes.astype(np.int64),
         "total_counts": total,
@@ -90,19 +80,3 @@ def _blank_unmeasured(
                 f"{name!r}. Their pct_counts_{name} is NaN, which fails every comparison.",
                 stacklevel=4,
             )
-
-
-def median_total(pipe: IterDataPipe[Any], key: str, totals: str | None) -> float:
-    """Return the median of the matrix's row sums, or of the batches' `totals`, without empty cells."""
-    if totals is None:
-        over = pass_over(pipe, key)
-        tables = over.run([_SumStage(over, np.zeros((0, 0), bool), "normalize")], "median of")
-        parts = (table[:, _TOTAL] for table in tables)
-    else:
-        parts = pass_over(pipe, totals).run([_ColumnStage(totals)], "median of")
-    found = np.concatenate([np.empty(0), *(part[(part > 0) & np.isfinite(part)] for part in parts)])
-    if not len(found):
-        raise ValueError(
-            f"No cell has a positive total in {totals or key!r}, so there is no median. Pass a target_sum."
-        )
-    return float(np.median(found, overwrite_input=True))
