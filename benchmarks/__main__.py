@@ -20,7 +20,7 @@ from benchmarks.processes import RemoteError, in_fresh_process
 from benchmarks.race import race
 from benchmarks.report import RESULTS
 from benchmarks.scale import FULL, QUICK, Scale
-from benchmarks.studies import caching, latency, memory, planning, stages
+from benchmarks.studies import caching, latency, memory, planning, stages, summaries
 from benchmarks.targets import Results
 from benchmarks.work import Case
 
@@ -28,6 +28,8 @@ STUDIES = {
     "python-cost": stages.python_cost,
     "each-stage": stages.each_stage,
     "cache-building": caching.building,
+    "statistics-speed": summaries.speed,
+    "statistics-memory": summaries.memory,
     "first-batch": latency.first_batch,
     "waiting": latency.waiting,
     "memory-epochs": memory.over_epochs,

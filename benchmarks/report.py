@@ -41,6 +41,8 @@ def _all_results(results: Results, page: Path) -> list[str]:
     sections += ["## Where a peer wins", tables.peer_wins(results)]
     if costs := tables.costs_table(results):
         sections += ["## Building a cache, and a tiny batch", costs]
+    if statistics := tables.statistics_table(results):
+        sections += ["## QC, statistics and variable genes", statistics]
     if results["conversion"]:
         sections += ["## Converting to the peers' stores", tables.conversion_table(results)]
     return [*sections, "## Targets and studies", tables.targets_table(results)]

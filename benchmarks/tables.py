@@ -133,6 +133,31 @@ def costs_table(results: Results) -> str:
     return markdown(["Measure", "Found"], rows) if rows else ""
 
 
+def statistics_table(results: Results) -> str:
+    """Return the speed and memory of the calls that summarise a matrix, or nothing if they were not run."""
+    seconds, peaks = (results["studies"].get(f"statistics-{part}", {}) for part in ("speed", "memory"))
+    calls = [
+        ("`qc`", "qc", "scanpy_qc"),
+        ("`statistics`", "statistics", "scanpy_qc"),
+        ("`statistics` of 1,000 groups", "pseudobulk", "scanpy_pseudobulk"),
+        ("`highly_variable`", "highly_variable", "scanpy_highly_variable"),
+    ]
+    rows = [
+        [
+            text,
+            *(
+                rounded(results["scale"]["cells"] / seconds[way]) if way in seconds else ""
+                for way in (call, scanpy, f"scipy_{call}")
+            ),
+            *(f"{peaks[key] / 1e6:,.0f} MB" if key in peaks else "" for key in (call, f"{call}_tenfold")),
+        ]
+        for text, call, scanpy in calls
+        if call in seconds or call in peaks
+    ]
+    header = ["Call", "Cells/s, from the h5ad", "scanpy, in memory", "scipy, in memory", "Memory"]
+    return markdown([*header, "At ten times the cells"], rows) if rows else ""
+
+
 def _measured(results: Results, case: str) -> dict[str, Any]:
     """Return the case's entries by label, without those that failed."""
     return {label: entry for label, entry in results["races"].get(case, {}).items() if "speed" in entry}

@@ -98,6 +98,24 @@ def _quotient(text: str, study: str, above: str, below: str, bound: float) -> Ta
     return Target(text, compute, bound, at_most=True)
 
 
+def _summary(call: str, other: str, text: str, bound: float) -> Target:
+    def compute(results: Results) -> float:
+        seconds = results["studies"]["statistics-speed"]
+        return seconds[other] / seconds[call]
+
+    return Target(f"RNA h5ad → `{call}`: against {text} in memory", compute, bound)
+
+
+def _summary_growth(call: str) -> Target:
+    def compute(results: Results) -> float:
+        peaks = results["studies"]["statistics-memory"]
+        return (peaks[f"{call}_tenfold"] - peaks[call]) / (9 * results["scale"]["cells"])
+
+    return Target(
+        f"Ten times the cells: memory of `{call}` for each added cell", compute, 200, "{:.0f} B", True
+    )
+
+
 def _stage(name: str) -> Target:
     text = f"One stage against scipy or numpy, in CPU time: {name}"
     return Target(text, lambda results: results["studies"]["each-stage"][name], 1)
@@ -133,6 +151,9 @@ TARGETS = [
         3,
     ),
     *map(_stage, _STAGES),
+    *(_summary(call, "scanpy_qc", "scanpy's `calculate_qc_metrics`", 1.5) for call in ("qc", "statistics")),
+    *(_summary(call, f"scipy_{call}", "scipy", 1) for call in ("qc", "statistics")),
+    *map(_summary_growth, ("qc", "statistics", "highly_variable")),
     _ratio("rna-memory", 2.8, SCVI, SCIPY, text="against the faster of scvi-tools and scipy"),
     _ratio("rna-memory", 2, SCIPY),
     _ratio("multiome-memory", 2.7, SCIPY),

@@ -54,7 +54,10 @@ def test_a_failed_peer_gives_no_verdict():
 def test_targets_name_contenders_that_exist():
     races = {case.name: {each.label: entry(1) for each in case.contenders} for case in CASES}
     stages = ("normalize", "log1p", "binarize", "select", "densify", "tokenize")
+    calls = ("qc", "statistics", "highly_variable")
     studies = {
+        "statistics-speed": [*calls, "scanpy_qc", "scipy_qc", "scipy_statistics"],
+        "statistics-memory": [call + size for call in calls for size in ("", "_tenfold")],
         "python-cost": ["seconds", "scipy_seconds"],
         "each-stage": [f"{name}, {form}" for name in stages for form in ("sparse", "dense")],
         "cache-building": ["bytes_per_value", "build_seconds", "epoch_seconds"],
@@ -133,3 +136,13 @@ def test_a_run_reaches_the_readme_and_both_pages(tmp_path):
     for text, figure in zip(texts, ("| 777 |", "| 7.77", "| 777 |"), strict=True):
         assert figure in text
         assert "This was a trial" in text
+
+
+def test_the_statistics_table_turns_seconds_into_speeds():
+    studies = {
+        "statistics-speed": {"qc": 0.1, "scanpy_qc": 2},
+        "statistics-memory": {"qc": 7e6, "qc_tenfold": 8e6},
+    }
+    assert rows_of(tables.statistics_table(results_of({}) | {"studies": studies})) == [
+        "`qc` | 100 | 5 |  | 7 MB | 8 MB"
+    ]
