@@ -72,7 +72,7 @@ def _blank_unmeasured(
     if not coverage.panels.size:
         return
     for place, (name, mask) in enumerate(members.items(), _FIRST_GROUP):
-        lacks = ~coverage.panels[:, mask].any(axis=1)[panels] & (panels >= 0)
+        lacks = np.isin(panels, np.flatnonzero(~coverage.panels[:, mask].any(axis=1)))
         if lacks.any():
             table[lacks, place] = np.nan
             warnings.warn(

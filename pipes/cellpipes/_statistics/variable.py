@@ -77,7 +77,8 @@ def variable_features(
         order = _order_by_votes(by_batch, moments, n)
     table = pd.DataFrame(_pooled(moments) | {"score": _mean_over_batches(by_batch)})
     table.index = selection.schema.matrices[key].var().index
-    return table.assign(highly_variable=_choose(order[(moments.var > 0).any(axis=0)[order]], table.index, n))
+    varies = np.asarray((moments.var > 0).any(axis=0))
+    return table.assign(highly_variable=_choose(order[varies[order]], table.index, n))
 
 
 def _require_scorable(moments: Moments, key: str) -> None:
@@ -125,9 +126,10 @@ def _dispersions(moments: Moments, flavor: str, *, is_batched: bool) -> Array:
 def _order_by_rank(by_batch: Array, n: int) -> Array:
     """Order by the median rank in the batches that have a feature in their top `n`, then by their number."""
     ranks = np.argsort(np.argsort(-by_batch, axis=1, kind="stable"), axis=1)
-    ranks = np.ma.masked_where((ranks >= n) | ~(by_batch > 0), ranks.astype(np.float64))
-    median = np.ma.median(ranks, axis=0).filled(np.inf)
-    return np.lexsort((-_mean_over_batches(by_batch), -ranks.count(axis=0), median))
+    is_top = (ranks < n) & (by_batch > 0)
+    votes, median = is_top.sum(axis=0), np.full(by_batch.shape[1], np.inf)
+    median[votes > 0] = np.nanmedian(np.where(is_top, ranks, np.nan)[:, votes > 0], axis=0)
+    return np.lexsort((-_mean_over_batches(by_batch), -votes, median))
 
 
 def _order_by_votes(by_batch: Array, moments: Moments, n: int) -> Array:
