@@ -8,15 +8,26 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from tests.stages.random_pipes import add_stages, assert_batches, random_data, random_stages
+from tests.stages.random_pipes import (
+    PLAIN,
+    WITH_TABLES,
+    add_stages,
+    assert_batches,
+    random_data,
+    random_stages,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*filled with zeros", "ignore:Some cells have zero counts")
 
 
+def seeds(first, plain, with_tables):
+    return [*range(first, first + plain), *range(first + 500, first + 500 + with_tables)]
+
+
 def random_case(seed):
-    rng = np.random.default_rng(seed)
-    data = random_data(rng)
-    return rng, data, *random_stages(rng, data)
+    rng, is_plain = np.random.default_rng(seed), seed % 1000 < 500
+    data = random_data(rng) if is_plain else random_data(rng, ["float32"])
+    return rng, data, *random_stages(rng, data, PLAIN if is_plain else WITH_TABLES)
 
 
 def batched(cells, size=3):
@@ -31,7 +42,7 @@ def order_of(data, size=3):
     return [batch.tolist() for batch in batched(cellpipes.indexed(np.arange(data.n_obs)), size)]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(0, 60, 30))
 @pytest.mark.sweep
 def test_random_pipes_equal_numpy_fused_or_not_and_cached_or_not(seed, tmp_path):
     rng, data, stages, expected = random_case(seed)
@@ -50,10 +61,10 @@ def test_random_pipes_equal_numpy_fused_or_not_and_cached_or_not(seed, tmp_path)
             assert_batches(loader, data, expected, order)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(1000, 24, 12))
 @pytest.mark.sweep
 def test_random_pipes_equal_numpy_on_a_device(seed, packed_device, tmp_path):
-    rng, data, stages, expected = random_case(1000 + seed)
+    rng, data, stages, expected = random_case(seed)
     data.write_h5ad(tmp_path / "cells.h5ad", compression=rng.choice([None, "gzip"]))
     stored, order, split = opened(tmp_path / "cells.h5ad"), order_of(data, 5), rng.integers(len(stages) + 1)
     cells = [stored, stored.cache(), stored.cache(tmp_path / "cache"), stored.cache(device=packed_device)][
@@ -65,10 +76,10 @@ def test_random_pipes_equal_numpy_on_a_device(seed, packed_device, tmp_path):
         assert_batches(loader, data, expected, order, packed_device)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(2000, 20, 12))
 @pytest.mark.sweep
 def test_random_pipes_equal_numpy_in_torch_operations(seed, device):
-    _, data, stages, expected = random_case(2000 + seed)
+    _, data, stages, expected = random_case(seed)
     pipe = add_stages(batched(opened(data), 9).to(device).map(dict), stages)
     assert_batches(pipe, data, expected, order_of(data, 9), device)
 

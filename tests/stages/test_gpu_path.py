@@ -105,13 +105,13 @@ def test_uint64_that_no_device_type_holds_is_refused_by_a_cache(packed_device):
 
 @pytest.mark.parametrize("fault", ["wrong values", "no compiler"])
 def test_a_kernel_that_fails_its_check_gives_way_to_torch(packed_device, monkeypatch, fault):
-    def broken_kernel(plan, row_pass, device):
+    def broken_kernel(row_pass, stored, device):
         if fault == "no compiler":
             raise RuntimeError("Failed to find C compiler")
-        return lambda rows: plan.decode_with_torch(rows) * 1.001
+        return lambda rows: device_pass.unpack(rows, row_pass.width, stored).to_dense() * 1.001
 
     monkeypatch.setattr(device_pass, "runs_triton", lambda device: True)
-    monkeypatch.setattr(device_pass, "_dense_kernel", broken_kernel)
+    monkeypatch.setattr(device_pass, "dense_kernel", broken_kernel)
     with pytest.warns(UserWarning, match="other values" if fault == "wrong values" else "C compiler") as seen:
         batches = list(cells().batch(100).to(packed_device).densify())
     assert len([each for each in seen if "Triton" in str(each.message)]) == 1
@@ -181,25 +181,34 @@ import numpy as np, torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from cellpipes._kernels import gpu
-from cellpipes._values.device_pass import dense_constants
-from cellpipes._values.operations import Binarize, Densify, Log1p, Normalize, Select
-from cellpipes._values.row_pass import plan_pass
+from cellpipes._values.device_kernels import dense_constants
+from cellpipes._values.operations import *
+from cellpipes._values.plan_pass import plan_pass
 
 def source(kernel, types, constants):
     names = kernel.arg_names
-    signature = dict(zip(names, [*types, *["constexpr"] * len(constants)], strict=True))
-    return ASTSource(kernel, signature, dict(zip(names[len(types):], constants)))
+    kinds = [*(kind or "constexpr" for kind in types), *["constexpr"] * len(constants)]
+    values = {name: None for name, kind in zip(names, types) if kind is None}
+    values |= dict(zip(names[len(types):], constants))
+    return ASTSource(kernel, dict(zip(names, kinds, strict=True)), values)
 
 def dense(out, stored, *operations):
     row_pass = plan_pass(operations, 9, np.dtype(stored), False)
-    types = ["*u8", "*i64", "i32", out, "*i32", "*fp64", "i32", "i32"]
+    given, weights, measured = ("*fp64", out, "*u8") if row_pass.reads_tables else [None] * 3
+    types = ["*u8", "*i64", "i32", out, given, "*i32", "*fp64", weights, measured, "i32", "i32"]
     return source(gpu.decode_dense, types, dense_constants(row_pass, np.dtype(stored)))
 
+ones, per_cell = PerFeature(np.ones(9)), object()
+with_tables = (
+    Normalize(1e4, per_cell), Multiply(ones, ""), DivideByGeometricMean(per_cell, None, ""),
+    Standardize(ones, ones, 10.0, PerFeature(np.ones((2, 9), bool)), per_cell, ""),
+)
 prepare = Normalize(1e4), Log1p(), Select(np.arange(3), 9, "select")
 sources = [
     dense("*fp32", "float32", Densify(torch.float32)),
     dense("*bf16", "float32", *prepare, Densify(torch.bfloat16)),
     dense("*fp16", "int64", Binarize(), *prepare, Normalize(1.0), Densify(torch.float16)),
+    dense("*fp32", "float32", *with_tables, prepare[2]),
     source(gpu.decode_sparse, ["*u8", "*i64", "i32", "*i64", "*i32", "*fp32"], [triton.language.float32]),
 ]
 built = [
@@ -216,7 +225,7 @@ def test_the_kernels_compile_for_three_generations_of_cards(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == [[card, b"\x7fELF".hex()] for card in (75, 80, 90) for _ in range(4)]
+    assert json.loads(done.stdout) == [[card, b"\x7fELF".hex()] for card in (75, 80, 90) for _ in range(5)]
 
 
 def on_gpu(place):

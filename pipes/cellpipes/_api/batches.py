@@ -16,6 +16,7 @@ from cellpipes._api.describe import describe_batches
 from cellpipes._api.feature_arguments import find_features, find_scale
 from cellpipes._api.hints import MISUSE_HINTS, with_hints
 from cellpipes._api.loader import Loader
+from cellpipes._api.statistics_arguments import check_totals, find_statistics
 from cellpipes._datapipes import external
 from cellpipes._datapipes.dataset import PipeDataset
 from cellpipes._datapipes.known_batches import schema_of
@@ -24,8 +25,12 @@ from cellpipes._datapipes.torchdata import HAS_DATALOADER2
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
 from cellpipes._stages import transforms
+from cellpipes._stages.clr import CellClrStage, FeatureClrStage
+from cellpipes._stages.coverage import Coverage
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
+from cellpipes._stages.scale import ScaleStage
+from cellpipes._stages.tfidf import TfidfStage
 from cellpipes._stages.tokenize import TokenizeStage
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._statistics.features import feature_statistics
@@ -68,10 +73,19 @@ class Batches(StageNode):
         return schema_of(self).measured
 
     @with_hints
-    def normalize(self, key: str, target_sum: float = 1e4, *, out: str | None = None) -> "Batches":
+    def normalize(
+        self, key: str, target_sum: float = 1e4, *, totals: str | None = None, out: str | None = None
+    ) -> "Batches":
         """Scale each cell to `target_sum` over the features that it has here, as `scanpy.pp.normalize_total`.
 
         Like the other transforms, it writes to `out` if that is given, and then keeps `key` as it was.
+
+        Parameters
+        ----------
+        totals
+            The batch key of each cell's total, to use in place of its sum: after a `select`, the total over
+            all features. A total of zero leaves the cell as it is. A negative or missing total raises,
+            unless the cell lacks the matrix. If a `.map` may have made it, the cell's non-zeros become NaN.
         """
         if isinstance(target_sum, str):
             raise TypeError(
@@ -82,9 +96,10 @@ class Batches(StageNode):
             raise ValueError(
                 f"target_sum must be a positive number, the same for all batches, not {target_sum}."
             )
-        return self._then(
-            transforms.NormalizeStage(key, self._target(key, out, "normalize"), float(target_sum))
-        )
+        target = self._target(key, out, "normalize")
+        if totals is not None:
+            check_totals(self, key, totals)
+        return self._then(transforms.NormalizeStage(key, target, float(target_sum), totals))
 
     @with_hints
     def log1p(self, key: str, *, out: str | None = None) -> "Batches":
@@ -95,6 +110,54 @@ class Batches(StageNode):
     def binarize(self, key: str, *, out: str | None = None) -> "Batches":
         """Set every non-zero value to 1, as `muon.atac.pp.binarize`."""
         return self._then(transforms.BinarizeStage(key, self._target(key, out, "binarize")))
+
+    @with_hints
+    def scale(
+        self, key: str, statistics: pd.DataFrame, *, max_value: float | None = None, out: str | None = None
+    ) -> "Batches":
+        """Give each feature a mean of 0 and a variance of 1, as `scanpy.pp.scale`. The result is dense.
+
+        A cell that lacks the matrix stays zero, and so does a feature that the cell's file did not measure.
+
+        Parameters
+        ----------
+        statistics
+            Each feature's `mean` and `var` at this stage, matched by name.
+        max_value
+            Results are clipped to this, on both sides.
+        """
+        target, schema = self._target(key, out, "scale"), schema_of(self)
+        means, variances = find_statistics(key, schema.matrices.get(key), statistics, ("mean", "var"))
+        return self._then(ScaleStage(key, target, means, variances, max_value, Coverage.of(schema, key)))
+
+    @with_hints
+    def tfidf(
+        self,
+        key: str,
+        statistics: pd.DataFrame,
+        *,
+        method: Literal["muon", "signac"] = "muon",
+        out: str | None = None,
+    ) -> "Batches":
+        """Weigh counts by TF-IDF, as `muon.atac.pp.tfidf` or Signac's `RunTFIDF` does by default.
+
+        `statistics` has each feature's `mean` count, matched by name. Where that is 0, the result is too.
+        """
+        target = self._target(key, out, "tfidf")
+        [means] = find_statistics(key, schema_of(self).matrices.get(key), statistics, ("mean",))
+        return self._then(TfidfStage(key, target, means, method))
+
+    @with_hints
+    def clr(self, key: str, statistics: pd.DataFrame | None = None, *, out: str | None = None) -> "Batches":
+        """Take the centred log ratio, as `muon.prot.pp.clr`: within each cell, over its measured features.
+
+        With `statistics`, which has each feature's `mean` of the logged counts, take it for each feature.
+        """
+        target, schema = self._target(key, out, "clr"), schema_of(self)
+        if statistics is None:
+            return self._then(CellClrStage(key, target, Coverage.of(schema, key)))
+        [means] = find_statistics(key, schema.matrices.get(key), statistics, ("mean",))
+        return self._then(FeatureClrStage(key, target, means))
 
     def select(
         self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error", out: str | None = None

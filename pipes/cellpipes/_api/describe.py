@@ -1,5 +1,6 @@
 """The reprs of `Cells` and `Batches`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from cellpipes._stages.read import ReadStage
 from cellpipes._stages.readers import CellReader
 from cellpipes._stages.transfer import DecodeStage, SendStage
 from cellpipes._values.operations import Operation
-from cellpipes._values.row_pass import plan_pass
+from cellpipes._values.plan_pass import plan_pass
 
 
 def describe_cells(selection: Selection, order: Order) -> str:
@@ -131,7 +132,7 @@ def _passes(
 
 
 def _words(operations: Sequence[Operation]) -> list[str]:
-    return [type(operation).__name__.lower() for operation in operations]
+    return [re.sub(r"\B(?=[A-Z])", " ", type(operation).__name__).lower() for operation in operations]
 
 
 def _bracketed(passes: list[list[str]]) -> str:

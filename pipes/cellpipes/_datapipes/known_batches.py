@@ -42,6 +42,11 @@ def schema_of(pipe: object) -> Schema:
     if not all(_describe_the_same(first, other) for other in others):
         return Schema()
     is_complete = name in _PASS_ON and all(schema.is_complete for schema in (first, *others))
+    for key, matrix in first.matrices.items():
+        if any(other.matrices[key].origin != matrix.origin for other in others):
+            # The cells come from several sources, so their index no longer tells their dataset.
+            origin = matrix.origin._replace(all_present=False, dataset_starts=None)
+            first = first.with_matrix(key, replace(matrix, origin=origin))
     return replace(first, is_complete=is_complete)
 
 

@@ -11,6 +11,9 @@ from numba.extending import overload
 from cellpipes._kernels.jit import LOOP_OPTIONS, inner_loop
 from cellpipes._types import Array
 
+# A float64 holds the product of this many counts of up to 65,000.
+_FACTORS_IN_PRODUCT = 64
+
 
 def _total(values: Array) -> float:
     total = 0.0
@@ -36,6 +39,59 @@ def scale(values: Array, factor: float) -> None:
 
 
 @inner_loop
+def scale_nonzeros(values: Array, factor: float) -> None:
+    if factor < np.inf:
+        scale(values, factor)
+        return
+    for k in range(values.size):
+        if values[k] != 0:
+            values[k] *= factor
+
+
+@inner_loop
+def multiply(values: Array, weights: Array) -> None:
+    for k in range(values.size):
+        values[k] *= weights[k]
+
+
+@inner_loop
+def multiply_sparse(columns: Array, values: Array, weights: Array) -> None:
+    for k in range(values.size):
+        values[k] *= weights[np.uint32(columns[k])]
+
+
+@inner_loop
+def standardize(values: Array, means: Array, factors: Array, limit: float, kept: Array) -> None:
+    high, zero = values.dtype.type(limit), values.dtype.type(0)
+    for k in range(values.size):
+        value = (values[k] - means[k]) * factors[k]
+        # Unlike min and max, these comparisons pass NaN on.
+        value = high if value > high else value
+        value = -high if value < -high else value
+        values[k] = value if kept[k] else zero
+
+
+def _total_of_logs(values: Array) -> float:
+    """Return the sum of `log(1 + x)`. Logarithms of products spare nearly all the calls, and a copy."""
+    total = 0.0
+    for start in range(0, values.size, _FACTORS_IN_PRODUCT):
+        block = values[start : start + _FACTORS_IN_PRODUCT]
+        product, has_negative = 1.0, False
+        for k in range(block.size):
+            product *= 1.0 + block[k]
+            has_negative |= block[k] < 0
+        if product < np.inf and not has_negative:
+            total += math.log(product)
+        else:
+            for k in range(block.size):
+                total += math.log1p(np.float64(block[k]))
+    return total
+
+
+total_of_logs = inner_loop(_total_of_logs, fastmath={"reassoc"})
+
+
+@inner_loop
 def binarize(values: Array) -> None:
     for k in range(values.size):
         values[k] = values[k] != 0
@@ -47,7 +103,7 @@ def log1p(values: Array) -> None:
 
 
 @overload(log1p, jit_options={**LOOP_OPTIONS, "fastmath": {"contract"}}, strict=False)  # type: ignore[untyped-decorator]
-def _log1p_for(values: Any) -> Callable[[Array], None]:
+def _log1p_for(values: types.Array) -> Callable[[Array], None]:
     """The C library's function takes one value at a time, and is several times slower than numpy's."""
     if not isinstance(values.dtype, types.Float):
         return lambda values: None  # A pass that takes logarithms works in floats.

@@ -38,7 +38,7 @@ def check_columns(starts: Array, ends: Array, indices: Array, width: int) -> int
 
 @loop
 def lay_end_to_end(starts: Array, ends: Array, indptr: Array) -> bool:
-    """Fill `indptr` for a compact copy of the rows, and tell whether they already lie so."""
+    """Fill `indptr` for a compact copy of the rows, and return whether they already lie so."""
     in_place = True
     indptr[0] = 0
     for i in range(starts.size):
@@ -89,7 +89,7 @@ def gather(
 
 @inner_loop
 def _lowest_bit(word: np.uint64) -> int:
-    """Give the position of the lowest set bit, from the exponent of that bit as a float."""
+    """Return the position of the lowest set bit, from the exponent of that bit as a float."""
     bit = word & (~word + np.uint64(1))
     return int(np.float64(bit).view(np.int64) >> 52) - 1023
 

@@ -7,10 +7,12 @@ starts, and the number of values before it. `packing.py` describes a row's bytes
 import triton
 import triton.language as tl
 
-from cellpipes._kernels import fused
+from cellpipes._kernels import instructions
 
-SUM, SUM_DENSE = tl.constexpr(fused.SUM), tl.constexpr(fused.SUM_DENSE)
-SCALE, LOG1P, BINARIZE = tl.constexpr(fused.SCALE), tl.constexpr(fused.LOG1P), tl.constexpr(fused.BINARIZE)
+SUM_DENSE, SCALE = tl.constexpr(instructions.SUM_DENSE), tl.constexpr(instructions.SCALE)
+LOG1P, BINARIZE = tl.constexpr(instructions.LOG1P), tl.constexpr(instructions.BINARIZE)
+MULTIPLY, SCALE_NONZEROS = tl.constexpr(instructions.MULTIPLY), tl.constexpr(instructions.SCALE_NONZEROS)
+GIVEN_TOTAL, LOG_MEAN = tl.constexpr(instructions.GIVEN_TOTAL), tl.constexpr(instructions.LOG_MEAN)
 MOST_INSTRUCTIONS = tl.constexpr(16)
 BLOCK = tl.constexpr(1024)
 ZEROING_BLOCK = tl.constexpr(2048)
@@ -91,14 +93,33 @@ def _cast(values: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
     return result
 
 
+@triton.jit
+def _standardize(
+    values: tl.tensor,
+    columns: tl.tensor,
+    live: tl.tensor,
+    means: tl.tensor,
+    kept: tl.tensor,
+    width: tl.tensor,
+    limit: tl.tensor,
+) -> tl.tensor:
+    """Do as STANDARDIZE. The factors follow the `width` means."""
+    values = (values - tl.load(means + columns, live, 0)) * tl.load(means + width + columns, live, 0)
+    values = tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))
+    return tl.where(tl.load(kept + columns, live, 0) != 0, values, 0)
+
+
 @triton.jit(do_not_specialize=["first", "width", "out_width"])
 def decode_dense(
     packed: tl.tensor,
     table: tl.tensor,
     first: tl.tensor,
     out: tl.tensor,
+    given: tl.tensor,
     numbers: tl.tensor,
     targets: tl.tensor,
+    weights: tl.tensor,
+    measured: tl.tensor,
     width: tl.tensor,
     out_width: tl.tensor,
     STORED: tl.constexpr,
@@ -106,11 +127,18 @@ def decode_dense(
     CODES: tl.constexpr,
     LENGTH: tl.constexpr,
     FIRST_SELECT: tl.constexpr,
+    SLOTS: tl.constexpr,
+    N_GIVEN: tl.constexpr,
+    STANDARDIZES: tl.constexpr,
 ) -> None:
     """Decode, transform and scatter. A row is walked once for each sum, and once more to be written.
 
-    The instructions' codes are the octal digits of `CODES`, since Triton 3.2 takes no constant tuples.
+    The instructions' codes and slots are the hexadecimal digits of `CODES` and `SLOTS`, since Triton 3.2
+    takes no constant tuples. A last STANDARDIZE is left out of `LENGTH`, and sets `STANDARDIZES`.
+
     Row `step` of `numbers` has each stored column's number before that instruction, or -1 if it is dropped.
+    `weights` has the table of a STANDARDIZE, and then one for each MULTIPLY, by stored column. `given` has
+    `N_GIVEN` numbers for each row. These two and `measured` are None if no instruction reads them.
     """
     slot = tl.program_id(0).to(tl.int64)
     size, gap_bits, words, gaps, escaped = _find_row(packed, table, first + slot, STORED)
@@ -118,42 +146,69 @@ def decode_dense(
     steps = tl.arange(0, MOST_INSTRUCTIONS)
     factors = tl.zeros([MOST_INSTRUCTIONS], WORK)
     background = tl.zeros([ZEROING_BLOCK], WORK)
+    if STANDARDIZES:
+        kept = measured + tl.load(given + slot * N_GIVEN + N_GIVEN - 1).to(tl.int64) * out_width
+        limit = tl.load(targets + LENGTH).to(WORK)
     for step in tl.static_range(LENGTH + 1):
         if step == LENGTH:
             filling = _cast(background, out.dtype.element_ty)
             filled = size * 0
             while filled < out_width:
                 places = filled + tl.arange(0, ZEROING_BLOCK)
+                if STANDARDIZES:
+                    filling = _standardize(
+                        background, places, places < out_width, weights, kept, out_width, limit
+                    )
                 tl.store(row + places, filling, places < out_width)
                 filled += ZEROING_BLOCK
             tl.debug_barrier()  # Another thread may now write a value where this one wrote a zero.
-        if step == LENGTH or (CODES >> (3 * step)) & 7 <= SUM_DENSE:
+        if (CODES >> (4 * step)) & 15 == GIVEN_TOTAL:
+            total = tl.load(given + slot * N_GIVEN + ((SLOTS >> (4 * step)) & 15))
+            factor = tl.where(total != 0, tl.load(targets + step) / total, 1.0).to(WORK)
+            factor = tl.where((total >= 0) & (total < float("inf")), factor, float("nan"))
+            factors = tl.where(steps > step, factor, factors)
+        # Past the last instruction the digit is zero, which is SUM's code.
+        if ((CODES >> (4 * step)) & 15 <= SUM_DENSE) or ((CODES >> (4 * step)) & 15 == LOG_MEAN):
             totals = tl.zeros([BLOCK], tl.float64)
             at, column, n_long, n_escaped = size * 0, size * 0, size * 0, size * 0
             while at < size:
-                columns, values, live, column, n_long, n_escaped = _decode(
+                stored, values, live, column, n_long, n_escaped = _decode(
                     size, gap_bits, words, gaps, escaped, at, column, n_long, n_escaped, WORK
                 )
+                columns = stored
                 if step > FIRST_SELECT:
-                    columns = tl.load(numbers + step * width.to(tl.int64) + columns, live, -1)
+                    columns = tl.load(numbers + step * width.to(tl.int64) + stored, live, -1)
                     live = columns >= 0
                 for earlier in tl.static_range(step):
-                    if (CODES >> (3 * earlier)) & 7 == SCALE:
+                    if (CODES >> (4 * earlier)) & 15 == SCALE:
                         values *= tl.sum(tl.where(steps == earlier, factors, 0), 0)
-                    if (CODES >> (3 * earlier)) & 7 == LOG1P:
+                    if (CODES >> (4 * earlier)) & 15 == SCALE_NONZEROS:
+                        values *= tl.where(values != 0, tl.sum(tl.where(steps == earlier, factors, 0), 0), 1)
+                    if (CODES >> (4 * earlier)) & 15 == LOG1P:
                         values = _log1p(values)
-                    if (CODES >> (3 * earlier)) & 7 == BINARIZE:
+                    if (CODES >> (4 * earlier)) & 15 == BINARIZE:
                         values = (values != 0).to(WORK)
+                    if (CODES >> (4 * earlier)) & 15 == MULTIPLY:
+                        before = ((SLOTS >> (4 * earlier)) & 15) * width.to(tl.int64)
+                        values *= tl.load(weights + 2 * STANDARDIZES * out_width + before + stored, live, 0)
                 if step == LENGTH:
+                    if STANDARDIZES:
+                        values = _standardize(values, columns, live, weights, kept, out_width, limit)
                     tl.store(row + columns, _cast(values, out.dtype.element_ty), live)
                 else:
+                    if (CODES >> (4 * step)) & 15 == LOG_MEAN:
+                        values = _log1p(values)
                     totals += tl.where(live, values, 0).to(tl.float64)
                 at += BLOCK
             if step < LENGTH:
-                total = tl.sum(totals, 0)
-                factor = tl.where(total != 0, tl.load(targets + step) / total, 1.0).to(WORK)
+                total, target = tl.sum(totals, 0), tl.load(targets + step)
+                if (CODES >> (4 * step)) & 15 == LOG_MEAN:
+                    count = target - tl.load(given + slot * N_GIVEN + ((SLOTS >> (4 * step)) & 15))
+                    factor = tl.exp(-total / tl.maximum(count, 1.0)).to(WORK)
+                else:
+                    factor = tl.where(total != 0, target / total, 1.0).to(WORK)
                 factors = tl.where(steps > step, factor, factors)
-                if (CODES >> (3 * step)) & 7 == SUM_DENSE:
+                if (CODES >> (4 * step)) & 15 == SUM_DENSE:
                     background = tl.where(factor != factor, factor, background)
 
 

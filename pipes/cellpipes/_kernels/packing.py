@@ -11,8 +11,6 @@ A row starts at a multiple of 8 bytes. Its number of values is kept outside it. 
 Kernels take the same bytes three times: as uint16 `words`, as uint32 `gaps`, and as `escaped` values.
 """
 
-from typing import Any
-
 import numpy as np
 
 from cellpipes._kernels.gather import check_row, copy, find_kept
@@ -37,17 +35,17 @@ def most_bytes(n_rows: int, n_values: int, width: int, itemsize: int) -> int:
 
 
 @inner_loop
-def _escapes_start(start: int, size: int, n_long: int) -> int:
-    return (start + 4 + 4 * ((size + 1) // 2) + 4 * n_long + 7) // 8 * 8
+def _escapes_start(start: int, size: int, n_long: int | np.int64) -> int:
+    return (start + 4 + 4 * ((size + 1) // 2) + 4 * int(n_long) + 7) // 8 * 8
 
 
 @inner_loop
 def _has_escape(words: Array, gap_bits: int) -> bool:
     least = np.uint16(1 << gap_bits)
-    found: Any = False
+    found = False
     for k in range(words.size):
         found |= words[k] < least
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 @inner_loop
@@ -120,7 +118,7 @@ def pack_rows(
 
 
 @inner_loop
-def _parts(start: int, size: int, words: Array, gaps: Array) -> tuple[Any, Any, Array, Array]:
+def _parts(start: int, size: int, words: Array, gaps: Array) -> tuple[np.int64, np.int64, Array, Array]:
     """Return a row's gap bits, its number of long gaps, its words, and those gaps."""
     header, own = np.int64(gaps[start // 4]), words[start // 2 + 2 : start // 2 + 2 + size]
     return header & 15, header >> 4, own, gaps[start // 4 + 1 + (size + 1) // 2 :]
@@ -170,7 +168,7 @@ def unpack_values(start: int, words: Array, gaps: Array, escaped: Array, values:
     shift, taken = np.uint16(gap_bits), _escapes_start(start, size, n_long) // escaped.itemsize
     for first in range(0, size, _BLOCK):
         block, unpacked = own[first : first + _BLOCK], values[first : first + _BLOCK]
-        has_escape: Any = False
+        has_escape = False
         for k in range(block.size):
             count = np.uint16(block[k] >> shift)
             unpacked[k] = np.int32(count)

@@ -1,7 +1,5 @@
 """Ranking each row's features by score, with a radix sort. numba's own sort is several times slower."""
 
-from typing import Any
-
 import numpy as np
 
 from cellpipes._kernels.gather import OUT_OF_RANGE, check_row
@@ -28,7 +26,7 @@ def _make_keys(columns: Array, values: Array, scale: Array, keys: Array) -> None
 
 
 @inner_loop
-def _sort_by_digits(keys: Array, low: Any, shift: int, bits: int, order: Array, work: Array) -> None:
+def _sort_by_digits(keys: Array, low: np.uint64, shift: int, bits: int, order: Array, work: Array) -> None:
     """Sort `order` stably by the two digits of `keys - low` from bit `shift` on."""
     size, mask = order.size, np.uint64((1 << bits) - 1)
     first, second = work[: 1 << bits], work[1 << bits : 2 << bits]

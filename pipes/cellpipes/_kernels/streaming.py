@@ -1,25 +1,33 @@
 """Prefetches, and stores that bypass the cache, for which numba has no syntax."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
 from cellpipes._kernels.jit import inner_loop
+from cellpipes._types import Array
+
+# An intrinsic's signature, and the function that generates its code.
+Definition: TypeAlias = tuple[Signature, Callable[..., ir.Value]]
 
 LINE_BYTES = 64
 # After this much of a row, the processor's own prefetcher has noticed and taken over.
 _PREFETCHED_BYTES = 2048
 
 
-def _drain_line(typing_context: Any, target: Any, source: Any) -> Any:
+def _drain_line(typing_context: Context, target: types.Integer, source: types.Integer) -> Definition:
     """Move the line at address `source` to the aligned address `target`, and leave zeros behind."""
 
-    def generate(context: Any, builder: Any, signature: Any, addresses: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, addresses: Sequence[ir.Value]
+    ) -> ir.Value:
         line = ir.VectorType(ir.IntType(64), LINE_BYTES // 8)
         to, origin = (builder.inttoptr(address, line.as_pointer()) for address in addresses)
         store = builder.store(builder.load(origin, align=1), to, align=LINE_BYTES)
@@ -30,20 +38,24 @@ def _drain_line(typing_context: Any, target: Any, source: Any) -> Any:
     return types.void(types.int64, types.int64), generate
 
 
-def _finish_stores(typing_context: Any) -> Any:
+def _finish_stores(typing_context: Context) -> Definition:
     """Make drained lines visible to other cores."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         builder.fence("seq_cst")
         return context.get_dummy_value()
 
     return types.void(), generate
 
 
-def _prefetch_line(typing_context: Any, address: Any) -> Any:
+def _prefetch_line(typing_context: Context, address: types.Integer) -> Definition:
     """Start loading the line at `address`. Any address is safe."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         pointer, number = builder.inttoptr(arguments[0], cgutils.voidptr_t), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
@@ -59,7 +71,7 @@ finish_stores = intrinsic(_finish_stores)
 
 
 @inner_loop
-def drain_row(scratch: NDArray[Any], row: NDArray[Any]) -> None:
+def drain_row(scratch: Array, row: Array) -> None:
     """Move `scratch` to `row` without reading `row` into the cache, and zero `scratch`."""
     target, source = np.int64(row.ctypes.data), np.int64(scratch.ctypes.data)
     head = min(row.size, int(-target % LINE_BYTES) // row.itemsize)
@@ -76,7 +88,7 @@ def drain_row(scratch: NDArray[Any], row: NDArray[Any]) -> None:
 
 
 @inner_loop
-def prefetch(array: NDArray[Any], start: int, n_bytes: int) -> None:
+def prefetch(array: Array, start: int, n_bytes: int) -> None:
     """Start loading a row that begins at the byte `start`, while the row before it is worked on."""
     for offset in range(0, min(n_bytes + LINE_BYTES, _PREFETCHED_BYTES), LINE_BYTES):
         prefetch_line(np.int64(array.ctypes.data) + start + offset)

@@ -15,7 +15,7 @@ from cellpipes._stages.readers import CellReader
 from cellpipes._stages.transforms import MatrixStage
 from cellpipes._values.device_pass import DevicePass, plan_device_pass
 from cellpipes._values.operations import Densify
-from cellpipes._values.row_pass import plan_pass
+from cellpipes._values.plan_pass import plan_pass
 
 
 def untouched_recipes(reader: CellReader) -> dict[str, Recipe]:
@@ -64,7 +64,7 @@ def plan_loads(
     for key, (source, operations, _) in recipes_after(stages, untouched_recipes(reader)).items():
         matrix = reader.matrices[source]
         load, plan = (
-            Load(source, None),
+            Load(source),
             plan_device_pass(operations, matrix.shape[1], matrix.dtype, not matrix.is_sparse),
         )
         early = tuple(itertools.takewhile(lambda operation: not isinstance(operation, Densify), operations))

@@ -1,4 +1,4 @@
-"""A run of `select`, `normalize`, `log1p`, `binarize` and `densify` stages as one stage."""
+"""A run of row stages, such as `select`, `normalize` and `densify`, as one stage."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from cellpipes._stages.keys import matrix_at
 from cellpipes._stages.transforms import MatrixStage
 from cellpipes._values import transforms
 from cellpipes._values.containers import with_items
-from cellpipes._values.operations import Densify, Operation
+from cellpipes._values.operations import Densify, Operation, cell_numbers
 
 
 class Recipe(NamedTuple):
@@ -23,8 +23,8 @@ class Recipe(NamedTuple):
     # The stage to name if the source is missing.
     first_stage: str
 
-    def then(self, operation: Operation) -> "Recipe":
-        return self._replace(operations=(*self.operations, operation))
+    def then(self, *operations: Operation) -> "Recipe":
+        return self._replace(operations=self.operations + operations)
 
 
 def recipes_after(stages: Sequence[Stage], recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
@@ -36,7 +36,7 @@ def recipes_after(stages: Sequence[Stage], recipes: Mapping[str, Recipe]) -> dic
     for stage in stages:
         if isinstance(stage, MatrixStage):
             recipes[stage.out] = recipes.get(stage.key, Recipe(stage.key, (), stage.name)).then(
-                stage.operation
+                *stage.operations
             )
         elif isinstance(stage, DensifyStage):
             for key in recipes:
@@ -57,8 +57,9 @@ class FusedStage(PinningStage):
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         resources = self.with_pinning(resources)
-        made = {
-            key: transforms.apply(matrix_at(batch, source, first_stage), operations, resources)
-            for key, (source, operations, first_stage) in self.recipes.items()
-        }
+        made = {}
+        for key, (source, operations, first_stage) in self.recipes.items():
+            matrix = matrix_at(batch, source, first_stage)
+            numbers = cell_numbers(operations, batch, len(matrix), matrix.device)
+            made[key] = transforms.apply(matrix, operations, resources, numbers)
         return with_items(batch, made)

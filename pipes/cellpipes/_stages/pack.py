@@ -1,7 +1,7 @@
 """The first stage on the way to a device: a job's labels and packed rows, written once into one buffer."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ from cellpipes._kernels.packing import ALIGNMENT, most_bytes
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
+from cellpipes._stages.per_cell import numbers_from_labels
 from cellpipes._stages.readers import CellReader, ReadRequest, join_requests, slices
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.device_rows import write_table
 from cellpipes._values.host_pass import run_pass
-from cellpipes._values.packed import pack
+from cellpipes._values.packed import PackedRows, pack
 from cellpipes._values.row_pass import RowPass
 from cellpipes._values.tensors import output_allocator
 
@@ -33,7 +34,17 @@ class Load(NamedTuple):
     """Rows that cross packed: a stored matrix's, or what a pass on the host makes of them."""
 
     source: str
-    host_pass: RowPass | None
+    host_pass: RowPass | None = None
+
+
+class _Plan(NamedTuple):
+    """How to write a load, and the bytes to expect."""
+
+    expected_bytes: float
+    # For rows that a cache has packed already: their places in it.
+    slots: Rows | None = None
+    # For other rows: the slices in which to read them, each with a bound on its packed bytes.
+    steps: Sequence[tuple[slice, int]] = ()
 
 
 class PackedJob(NamedTuple):
@@ -85,12 +96,12 @@ class PackStage(PinningStage):
         table_bytes = 16 * (bounds[-1] + 1)
         head = end + table_bytes * len(self.loads)
         plans = [self._plan(load, request) for load in self.loads]
-        writer = _Writer(head + sum(expected for _, expected in plans), output_allocator(resources))
+        writer = _Writer(head + sum(plan.expected_bytes for plan in plans), output_allocator(resources))
         writer.end, tables = head, []
         for key, values in labels.items():
             writer.buffer[places[key][0] : places[key][1]] = values.view(_BYTE)
-        for load, (steps, _) in zip(self.loads, plans, strict=True):
-            starts, sizes = self._write(load, steps, request, writer, resources._replace(pins=False))
+        for load, plan in zip(self.loads, plans, strict=True):
+            starts, sizes = self._write(load, plan, request, labels, writer, resources._replace(pins=False))
             table = writer.buffer[end : end + table_bytes].view(np.int64).reshape(-1, 2)
             write_table(starts, sizes, table)
             tables.append((end // 16, table[bounds, 1].tolist()))
@@ -102,13 +113,14 @@ class PackStage(PinningStage):
             shared_among(self.names, time.perf_counter() - began),
         )
 
-    def _plan(self, load: Load, request: ReadRequest) -> tuple[list[tuple[slice, int]], float]:
-        """Return a load's slices, each with a bound on its packed bytes, and the bytes to expect in all."""
+    def _plan(self, load: Load, request: ReadRequest) -> _Plan:
         matrix, n_rows = self.reader.matrices[load.source], len(request.rows)
-        if isinstance(matrix, DeviceCache):
-            return [], 0
         if isinstance(matrix, PackedMatrix) and load.host_pass is None:
-            return [], int(matrix.directory.n_bytes[matrix.slots(request.rows)].sum(dtype=np.int64))
+            slots = matrix.slots(request.rows)
+            is_resident = isinstance(matrix, DeviceCache)
+            return _Plan(
+                0 if is_resident else int(matrix.directory.n_bytes[slots].sum(dtype=np.int64)), slots
+            )
         window = request.cached.get(load.source)
         sizes = (
             window.ends - window.starts if isinstance(window, RowSpans) else matrix.row_sizes(request.rows)
@@ -122,21 +134,21 @@ class PackStage(PinningStage):
             for some in slices(slice(0, n_rows), length)
         ]
         if len(steps) < 2:
-            return steps, sum(most for _, most in steps)
-        return steps, steps[0][1] + _EXPECTED_BYTES_PER_VALUE * int(sizes.sum())
+            return _Plan(sum(most for _, most in steps), steps=steps)
+        return _Plan(steps[0][1] + _EXPECTED_BYTES_PER_VALUE * int(sizes.sum()), steps=steps)
 
     def _write(
         self,
         load: Load,
-        steps: list[tuple[slice, int]],
+        plan: _Plan,
         request: ReadRequest,
+        labels: Mapping[str, Array],
         writer: _Writer,
         resources: Resources,
     ) -> tuple[Rows, Array]:
         """Append a load's rows, unless the device has them. Return where each starts, and its values."""
-        matrix = self.reader.matrices[load.source]
-        if isinstance(matrix, PackedMatrix) and load.host_pass is None:
-            slots = matrix.slots(request.rows)
+        matrix, (_, slots, steps) = self.reader.matrices[load.source], plan
+        if isinstance(matrix, PackedMatrix) and slots is not None:
             if isinstance(matrix, DeviceCache):
                 return matrix.directory.starts.take(slots), matrix.directory.sizes.take(slots)
             offsets = matrix.offsets(slots, writer.end)
@@ -146,14 +158,16 @@ class PackStage(PinningStage):
             return offsets[:-1], matrix.directory.sizes.take(slots)
         offsets, sizes = np.full(len(request.rows) + 1, writer.end), np.empty(len(request.rows), np.int64)
         for number, (some, most) in enumerate(steps):
-            rows: Any = self.reader.rows(load.source, request.part(some), resources.allocate)
+            rows = self.reader.rows(load.source, request.part(some), resources.allocate)
             width = matrix.shape[1]
             if load.host_pass is not None:
-                made = run_pass(load.host_pass, rows, matrix.name, resources)
+                numbers = numbers_from_labels(load.host_pass.per_cell, labels, some)
+                made = run_pass(load.host_pass, rows, matrix.name, resources, numbers)
                 assert isinstance(made, CSRArrays)
-                if made.data.dtype != load.host_pass.dtype:
+                if isinstance(rows, RowSpans) and made.data.dtype != load.host_pass.dtype:
                     canonical(rows, width, matrix.name, resources)  # Raises: sums of repeats do not fit.
                 rows, width = made.spans(), load.host_pass.widths[-1]
+            assert not isinstance(rows, PackedRows)  # With no pass to run, those were copied above.
             writer.make_room(most, sum(most for _, most in steps[number:]))
             own = offsets[some.start : some.stop + 1]
             sizes[some] = pack(rows, width, matrix.name, resources, own, writer.buffer)

@@ -4,7 +4,8 @@ import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+import numpy as np
 
 from cellpipes._cache.matrices import PackedMatrix
 from cellpipes._engine.stage import Job, RunSinglyError, Stage, replace_values, shared_among
@@ -12,13 +13,16 @@ from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.fused import Recipe
+from cellpipes._stages.per_cell import numbers_from_labels
 from cellpipes._stages.readers import CellReader, ReadRequest, join_requests, slices
 from cellpipes._types import Allocate, Array
 from cellpipes._values import csr, transforms
 from cellpipes._values.batch import Batch
 from cellpipes._values.canonical import CSRArrays
-from cellpipes._values.host_pass import CACHED_OUTPUT_BYTES, fill_dense, run_pass
-from cellpipes._values.row_pass import RowPass, plan_pass
+from cellpipes._values.host_pass import CACHED_OUTPUT_BYTES, SparseRows, fill_dense, run_pass
+from cellpipes._values.operations import CellNumbers, PerCell, per_cell_sources
+from cellpipes._values.plan_pass import plan_pass
+from cellpipes._values.row_pass import RowPass
 from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor
 
 # This much of a file is still in the CPU cache when it is transformed.
@@ -37,6 +41,7 @@ class ReadStage(PinningStage):
     names: tuple[str, ...]
     # By source: the key and the pass of each result. One that may keep the rows that were read comes last.
     _passes: dict[str, list[tuple[str, RowPass]]] = field(init=False)
+    _per_cell: list[PerCell] = field(init=False)
 
     def __post_init__(self) -> None:
         passes: dict[str, list[tuple[str, RowPass]]] = {}
@@ -47,6 +52,8 @@ class ReadStage(PinningStage):
         for results in passes.values():
             results.sort(key=lambda result: _keeps_rows(result[1]))
         object.__setattr__(self, "_passes", passes)
+        every = [operation for recipe in self.recipes.values() for operation in recipe.operations]
+        object.__setattr__(self, "_per_cell", per_cell_sources(every))
 
     def __repr__(self) -> str:
         return "+".join(map(repr, self.stages))
@@ -59,21 +66,23 @@ class ReadStage(PinningStage):
         began, resources = time.perf_counter(), self.with_pinning(resources)
         request, bounds = join_requests(job)
         parts = [slice(*edges) for edges in itertools.pairwise(bounds)]
-        columns: dict[str, list[Any]] = {key: [] for key in self.reader.matrices}
-        for key, values in self.reader.labels(request).items():
+        columns: dict[str, list[transforms.AnyMatrix]] = {key: [] for key in self.reader.matrices}
+        labels = self.reader.labels(request)
+        numbers = numbers_from_labels(self._per_cell, labels)
+        for key, values in labels.items():
             columns[key] = [output_tensor(values[part], resources) for part in parts]
         columns |= {key: [] for key in self.recipes}
         reading: list[float] = []
         for source, results in self._passes.items():
-            for key, row_pass, result in self._make(source, results, request, resources, reading):
+            for key, row_pass, result in self._make(source, results, request, numbers, resources, reading):
                 if len(job) > 1 and isinstance(result, CSRArrays) and result.data.dtype != row_pass.dtype:
                     raise RunSinglyError("Sums of repeats widen the type, of their own batch alone.")
-                made = [csr.from_result(result, row_pass, resources, part) for part in parts]
-                columns[key] = (
-                    [transforms.apply(each, row_pass.rest, resources) for each in made]
-                    if row_pass.rest
-                    else made
-                )
+                for part in parts:
+                    made = csr.from_result(result, row_pass, resources, part)
+                    if row_pass.rest:
+                        own = {each: values[part] for each, values in numbers.items()}
+                        made = transforms.apply(made, row_pass.rest, resources, own)
+                    columns[key].append(made)
         batches = [Batch(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         # Idle threads may have shared the reading, so its seconds can add up to more than have passed.
         transforming = max(time.perf_counter() - began - sum(reading), 0.0)
@@ -85,13 +94,14 @@ class ReadStage(PinningStage):
         source: str,
         results: list[tuple[str, RowPass]],
         request: ReadRequest,
+        numbers: CellNumbers,
         resources: Resources,
         reading: list[float],
     ) -> Iterator[tuple[str, RowPass, CSRArrays | Array]]:
         """Yield the results that come from one matrix, and add the seconds of each read to `reading`."""
         matrix, (key, last) = self.reader.matrices[source], results[-1]
 
-        def read(wanted: ReadRequest, allocate: Allocate) -> Any:
+        def read(wanted: ReadRequest, allocate: Allocate) -> SparseRows | Array:
             began = time.perf_counter()
             found = self.reader.rows(source, wanted, allocate)
             reading.append(time.perf_counter() - began)
@@ -108,12 +118,14 @@ class ReadStage(PinningStage):
             out = output_allocator(resources)(
                 (len(request.rows), last.widths[-1]), NUMPY_FLOATS[last.densify]
             )
+            past_cache = out.nbytes > CACHED_OUTPUT_BYTES
 
             def fill_part(part: slice) -> None:
                 for some in slices(part, length):
                     rows = read(request.part(some), resources.allocate)
+                    assert not isinstance(rows, np.ndarray)  # Dense rows need no densify.
                     fill_dense(
-                        last, rows, out[some], out.nbytes > CACHED_OUTPUT_BYTES, matrix.name, resources
+                        last, rows, out[some], past_cache, matrix.name, resources, last.tables(numbers, some)
                     )
 
             resources.split(fill_part, len(out), len(out) // length)
@@ -124,8 +136,14 @@ class ReadStage(PinningStage):
         for key, row_pass in results:
             is_last = key == results[-1][0]
             shared = rows._replace(owned=False) if isinstance(rows, RowSpans) and not is_last else rows
-            result = run_pass(row_pass, shared, matrix.name, resources)
-            yield key, row_pass, result.copy() if result is rows and not is_last else result
+            result = run_pass(row_pass, shared, matrix.name, resources, numbers)
+            yield (
+                key,
+                row_pass,
+                result.copy()
+                if isinstance(result, np.ndarray) and result is rows and not is_last
+                else result,
+            )
 
 
 def _keeps_rows(row_pass: RowPass) -> bool:

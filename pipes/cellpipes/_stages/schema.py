@@ -1,9 +1,10 @@
 """What is known about a pipe's batches before any is read."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,16 @@ from cellpipes._engine.stage import Stage
 from cellpipes._values.tensors import batch_dtype
 
 
+class RowOrigin(NamedTuple):
+    """How a batch shows which cells have a matrix, and which row of its `measured` is each cell's."""
+
+    # The batch key of the presence mask, if there is one.
+    present_key: str | None = None
+    all_present: bool = True
+    # The `batch["index"]` at which each stacked dataset but the first starts. None if that is unknown.
+    dataset_starts: tuple[int, ...] | None = ()
+
+
 @dataclass(frozen=True)
 class MatrixSchema:
     width: int
@@ -25,6 +36,7 @@ class MatrixSchema:
     # Functions, since most pipes never look at their feature tables.
     var: Callable[[], pd.DataFrame]
     measured: Callable[[], NDArray[np.bool_]]
+    origin: RowOrigin
 
 
 class _PerMatrix(LazyMapping[Any]):
@@ -113,6 +125,7 @@ def _require_one_key(key: object, stage: str) -> None:
 
 
 def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
+    starts = tuple(itertools.accumulate(catalog.dataset_sizes[:-1]))
     matrices = {
         key: MatrixSchema(
             matrix.shape[1],
@@ -121,6 +134,9 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
             matrix.read_profile.row_bytes,
             catalog.var.loader(key),
             catalog.measured.loader(key),
+            RowOrigin(f"{key}_present", bool(catalog.present[key].all()), starts)
+            if key in catalog.present
+            else RowOrigin(dataset_starts=starts),
         )
         for key, matrix in catalog.matrices.items()
     }

@@ -105,5 +105,5 @@ class DecodeStage(Stage):
         rows, made = arrival.rows[number], Batch.fromkeys(self.stored_keys)
         made.update(arrival.labels[number])
         for key, (load, device_pass) in self.outputs.items():
-            made[key] = device_pass.run(rows[load])
+            made[key] = device_pass.run(rows[load], arrival.labels[number])
         return made  # type: ignore[return-value]

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cellpipes._plan.seeds import digest
+from cellpipes._stages.per_cell import FromKey
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema
 from cellpipes._types import Array
 from cellpipes._values.operations import (
@@ -28,7 +29,8 @@ class MatrixStage(DescribedStage):
     out: str
 
     @property
-    def operation(self) -> Operation:
+    def operations(self) -> tuple[Operation, ...]:
+        """What it does to the matrix. Passes are cached by these, so they must be equal at each call."""
         raise NotImplementedError
 
     def options(self) -> list[str]:
@@ -50,29 +52,38 @@ class MatrixStage(DescribedStage):
         return schema.with_matrix(self.out, self.matrix_after(schema.matrices[self.key]))
 
 
+def statistics_digest(*columns: Array) -> str:
+    """Return a digest for checkpoints. It ignores the last bits, in which two machines' sums may differ."""
+    return digest(np.nan_to_num(np.concatenate(columns).astype(np.float32), nan=np.inf))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class NormalizeStage(MatrixStage):
     target_sum: float
+    # The batch key of each cell's total, or None for the sum of its row.
+    totals: str | None = None
 
     name = "normalize"
 
     def options(self) -> list[str]:
-        return [f"target_sum={self.target_sum:g}"]
+        return [f"target_sum={self.target_sum:g}", *[f"totals={self.totals!r}"] * (self.totals is not None)]
 
     def identity(self) -> str:
-        return f"{super().identity()}:{self.target_sum!r}"
+        return f"{super().identity()}:{self.target_sum!r}" + (
+            "" if self.totals is None else f":{self.totals}"
+        )
 
     @property
-    def operation(self) -> Operation:
-        return Normalize(self.target_sum)
+    def operations(self) -> tuple[Operation, ...]:
+        return (Normalize(self.target_sum, None if self.totals is None else FromKey(self.totals, self.name)),)
 
 
 class Log1pStage(MatrixStage):
     name = "log1p"
 
     @property
-    def operation(self) -> Operation:
-        return Log1p()
+    def operations(self) -> tuple[Operation, ...]:
+        return (Log1p(),)
 
 
 class BinarizeStage(MatrixStage):
@@ -82,8 +93,8 @@ class BinarizeStage(MatrixStage):
         return matrix
 
     @property
-    def operation(self) -> Operation:
-        return Binarize()
+    def operations(self) -> tuple[Operation, ...]:
+        return (Binarize(),)
 
 
 def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Index | None) -> pd.DataFrame:
@@ -122,5 +133,5 @@ class SelectStage(MatrixStage):
         )
 
     @functools.cached_property
-    def operation(self) -> Operation:
-        return Select(self.sources, self.width, repr(self))
+    def operations(self) -> tuple[Operation, ...]:
+        return (Select(self.sources, self.width, repr(self)),)

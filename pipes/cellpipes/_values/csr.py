@@ -16,7 +16,8 @@ from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.host_pass import run_pass
 from cellpipes._values.moving import move_tensor
 from cellpipes._values.operations import Densify
-from cellpipes._values.row_pass import RowPass, plan_pass
+from cellpipes._values.plan_pass import plan_pass
+from cellpipes._values.row_pass import RowPass
 from cellpipes._values.tensors import as_tensor, output_tensor
 
 _NAME = "A sparse matrix in the batch"

@@ -2,31 +2,33 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
 from cellpipes._kernels import packing
-from cellpipes._kernels.fused import SELECT
+from cellpipes._kernels.instructions import STANDARDIZE
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._values import transforms_torch
-from cellpipes._values.csr import CSR, assemble
+from cellpipes._values.csr import CSR
+from cellpipes._values.device_kernels import Decode, dense_kernel, sparse_kernel
 from cellpipes._values.device_rows import DeviceRows, unpack, write_table
-from cellpipes._values.operations import Densify, Operation, new_numbers
+from cellpipes._values.operations import Densify, Operation, cell_numbers, widest_float
 from cellpipes._values.packed import pack
-from cellpipes._values.row_pass import RowPass, plan_pass
+from cellpipes._values.plan_pass import plan_pass
+from cellpipes._values.row_pass import RowPass
 from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
-
-Decode: TypeAlias = Callable[[DeviceRows], CSR | torch.Tensor]
 
 # The kernel's results for each type, and how far they may lie from torch's. Others must be equal.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Rows for the check: empty, short enough for long gaps, and longer than the kernel's block.
 _CHECKED_SIZES = (0, 3, 40, 2500)
+# Their given numbers. Every instruction that takes one accepts these.
+_CHECKED_NUMBERS = (1, 0, 1, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,21 +43,18 @@ class DevicePass:
     # What torch operations do after that.
     rest: tuple[Operation, ...]
 
-    def run(self, rows: DeviceRows) -> CSR | torch.Tensor:
+    def run(self, rows: DeviceRows, labels: Mapping[str, torch.Tensor]) -> CSR | torch.Tensor:
         device = rows.packed.device
         if device.type == "cuda" and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):  # Triton launches on the current GPU, wherever its tensors are.
-                return self.run(rows)
+                return self.run(rows, labels)
+        if self.rest or (self.row_pass and self.row_pass.per_cell):
+            rows = rows._replace(per_cell=cell_numbers(self.fused + self.rest, labels, rows.n_rows, device))
         matrix = _choose_decoder(self, device)(rows)
-        for operation in self.rest:
-            matrix = transforms_torch.apply(operation, matrix)
-        return matrix
+        return transforms_torch.apply(self.rest, matrix, rows.per_cell) if self.rest else matrix
 
     def decode_with_torch(self, rows: DeviceRows) -> CSR | torch.Tensor:
-        matrix: CSR | torch.Tensor = unpack(rows, self.width, self.stored)
-        for operation in self.fused:
-            matrix = transforms_torch.apply(operation, matrix)
-        return matrix
+        return transforms_torch.apply(self.fused, unpack(rows, self.width, self.stored), rows.per_cell)
 
 
 @functools.lru_cache(maxsize=128)
@@ -84,8 +83,12 @@ def _choose_decoder(plan: DevicePass, device: torch.device) -> Decode:
     sample = _sample_rows(plan, device)
     expected = plan.decode_with_torch(sample)
     try:
-        decode = _dense_kernel(plan, plan.row_pass, device) if plan.row_pass else _sparse_kernel(plan, device)
-        if _agree(decode(sample), expected):
+        decode = (
+            dense_kernel(plan.row_pass, plan.stored, device)
+            if plan.row_pass
+            else sparse_kernel(plan.width, plan.stored, device)
+        )
+        if _agree(decode(sample), expected, plan.row_pass):
             return decode
         cause = "gave other values than torch on a few rows. Please report this"
     except Exception as error:  # Triton, its compiler and the driver raise errors of many types.
@@ -112,10 +115,12 @@ def _sample_rows(plan: DevicePass, device: torch.device) -> DeviceRows:
     sizes = pack(spans, plan.width, "A sample", DEFAULT_RESOURCES, offsets, buffer)
     write_table(offsets[:-1], sizes, table)
     packed, pairs = (torch.from_numpy(array.ravel()).to(device) for array in (buffer, table))
-    return DeviceRows(packed, pairs, 0, len(chosen), len(values))
+    given = torch.tensor(_CHECKED_NUMBERS, dtype=widest_float(device), device=device)
+    per_cell = dict.fromkeys(plan.row_pass.per_cell if plan.row_pass else (), given)
+    return DeviceRows(packed, pairs, 0, len(chosen), len(values), per_cell)
 
 
-def _agree(found: CSR | torch.Tensor, expected: CSR | torch.Tensor) -> bool:
+def _agree(found: CSR | torch.Tensor, expected: CSR | torch.Tensor, row_pass: RowPass | None) -> bool:
     if isinstance(found, CSR) and isinstance(expected, CSR):
         return all(
             torch.equal(getattr(found, part), getattr(expected, part))
@@ -124,76 +129,10 @@ def _agree(found: CSR | torch.Tensor, expected: CSR | torch.Tensor) -> bool:
     assert isinstance(found, torch.Tensor)
     assert isinstance(expected, torch.Tensor)
     tolerance = _TOLERANCES.get(expected.dtype, 0.0)
-    return torch.allclose(
-        found.double(), expected.double(), rtol=tolerance, atol=tolerance / 1000, equal_nan=True
-    )
-
-
-def _triton_type(dtype: np.dtype[Any]) -> Any:
-    import triton.language  # Here, since it may be missing and takes long to import.
-
-    return getattr(triton.language, "uint8" if dtype.kind == "b" else dtype.name)
-
-
-def dense_constants(row_pass: RowPass, stored: np.dtype[Any]) -> tuple[Any, ...]:
-    """Return the constant arguments of `decode_dense`."""
-    from cellpipes._kernels import gpu
-
-    codes = [each.code for each in row_pass.instructions]
-    if len(codes) > gpu.MOST_INSTRUCTIONS.value:
-        raise ValueError(
-            f"it takes up to {gpu.MOST_INSTRUCTIONS.value} steps, and this pipe has {len(codes)}"
-        )
-    digits = sum(code * 8**step for step, code in enumerate(codes))
-    first_select = codes.index(SELECT) if SELECT in codes else len(codes)
-    return _triton_type(stored), _triton_type(row_pass.dtype), digits, len(codes), first_select
-
-
-def _numbers_by_step(row_pass: RowPass) -> list[Any]:
-    """Return each stored column's number before each instruction, and at the end."""
-    steps, widths = [np.arange(row_pass.width, dtype=np.int32)], iter(row_pass.widths)
-    for _, _, sources in row_pass.instructions:
-        before = steps[-1]
-        steps.append(
-            before
-            if sources is None
-            else np.where(before >= 0, new_numbers(sources, next(widths))[before], -1)
-        )
-    return steps
-
-
-def _dense_kernel(plan: DevicePass, row_pass: RowPass, device: torch.device) -> Decode:
-    from cellpipes._kernels.gpu import WARPS, decode_dense
-
-    dtype, out_width = row_pass.densify, row_pass.widths[-1]
-    numbers = np.stack(_numbers_by_step(row_pass)) if len(row_pass.widths) > 1 else np.zeros(1, np.int32)
-    targets = np.array([*(each.target_sum for each in row_pass.instructions), 0.0])
-    tables = [torch.from_numpy(array).to(device) for array in (numbers, targets)]
-    fixed = (*tables, plan.width, out_width, *dense_constants(row_pass, plan.stored))
-
-    def decode(rows: DeviceRows) -> torch.Tensor:
-        out = torch.empty((rows.n_rows, out_width), dtype=dtype, device=device)
-        if rows.n_rows and out_width:
-            decode_dense[(rows.n_rows,)](rows.packed, rows.table, rows.first, out, *fixed, num_warps=WARPS)
-        return out
-
-    return decode
-
-
-def _sparse_kernel(plan: DevicePass, device: torch.device) -> Decode:
-    from cellpipes._kernels.gpu import WARPS, decode_sparse
-
-    stored, dtype = _triton_type(plan.stored), TORCH_TYPES[batch_dtype(plan.stored)]
-
-    def decode(rows: DeviceRows) -> CSR | torch.Tensor:
-        if not rows.n_values:
-            return plan.decode_with_torch(rows)  # Triton takes no empty tensors.
-        indptr = torch.empty(rows.n_rows + 1, dtype=torch.int64, device=device)
-        indices = torch.empty(rows.n_values, dtype=torch.int32, device=device)
-        data = torch.empty(rows.n_values, dtype=dtype, device=device)
-        decode_sparse[(rows.n_rows,)](
-            rows.packed, rows.table, rows.first, indptr, indices, data, stored, num_warps=WARPS
-        )
-        return assemble(indptr, indices, data, (rows.n_rows, plan.width))
-
-    return decode
+    ours, theirs = (matrix.double().numpy(force=True) for matrix in (found, expected))
+    slack = np.array(tolerance / 1000)
+    last = row_pass.instructions[-1] if row_pass and row_pass.instructions else None
+    if last and last.code == STANDARDIZE and last.weights is not None:
+        # A value near its mean keeps the rounding error that it had before the mean was subtracted.
+        slack = slack + tolerance * np.abs(last.weights.prod(axis=0))
+    return bool(np.isclose(ours, theirs, rtol=tolerance, atol=slack, equal_nan=True).all())

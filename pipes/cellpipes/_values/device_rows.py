@@ -9,6 +9,7 @@ from cellpipes._matrix.rows import index_dtype
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._types import Array, Rows
 from cellpipes._values.csr import CSR, assemble
+from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers
 from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
 
 
@@ -21,6 +22,7 @@ class DeviceRows(NamedTuple):
     first: int
     n_rows: int
     n_values: int
+    per_cell: CellNumbers = NO_CELL_NUMBERS
 
 
 def write_table(starts: Rows, sizes: Array, table: Rows) -> None:

@@ -1,4 +1,4 @@
-"""Turn a run of operations into the program of one pass over each row, for the CPU and GPU kernels."""
+"""One pass over each row: its instructions, and the arrays in which the CPU kernels take them."""
 
 import functools
 from dataclasses import dataclass, field
@@ -7,19 +7,36 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cellpipes._kernels.fused import BINARIZE, LOG1P, SCALE, SELECT, SUM, SUM_DENSE, Program
+from cellpipes._kernels import instructions as codes
+from cellpipes._kernels.instructions import Program, Tables
 from cellpipes._types import Array
-from cellpipes._values.operations import Binarize, Densify, Normalize, Operation, Select, new_numbers
-from cellpipes._values.tensors import NUMPY_FLOATS
+from cellpipes._values.operations import CellNumbers, Operation, PerCell, new_numbers
 
-_WORDS = {SUM: "sum", SUM_DENSE: "sum", SCALE: "scale", LOG1P: "log1p", BINARIZE: "binarize"}
+_WORDS = {
+    codes.SUM: "sum",
+    codes.SUM_DENSE: "sum",
+    codes.SCALE: "scale",
+    codes.LOG1P: "log1p",
+    codes.BINARIZE: "binarize",
+    codes.MULTIPLY: "multiply",
+    codes.SCALE_NONZEROS: "scale",
+    codes.GIVEN_TOTAL: "given total",
+    codes.LOG_MEAN: "log mean",
+    codes.STANDARDIZE: "standardize",
+}
 
 
 class Instruction(NamedTuple):
+    """`_kernels/instructions.py` says what each code does."""
+
     code: int
-    target_sum: float = 0.0
+    target: float = 0.0
     # For SELECT: each new column's old number, or -1 for zeros.
     sources: Array | None = None
+    # Both have rows with an entry for each column.
+    weights: Array | None = None
+    measured: Array | None = None
+    per_cell: PerCell | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,80 +61,63 @@ class RowPass:
     @functools.cached_property
     def takes_any_order(self) -> bool:
         """True if repeated columns, which show only as the row is written, cannot have spoilt a sum."""
-        codes = [each.code for each in self.instructions]
-        first_curve = next((at for at, code in enumerate(codes) if code in (LOG1P, BINARIZE)), len(codes))
-        return self.densify is not None and not {SUM, SUM_DENSE} & set(codes[first_curve:])
+        own = [each.code for each in self.instructions]
+        curves = (at for at, code in enumerate(own) if code in (codes.LOG1P, codes.BINARIZE, codes.LOG_MEAN))
+        sums = {codes.SUM, codes.SUM_DENSE, codes.LOG_MEAN}
+        return self.densify is not None and not sums & set(own[next(curves, len(own)) :])
+
+    @functools.cached_property
+    def per_cell(self) -> list[PerCell]:
+        """Where the numbers that are given for each row come from, by slot."""
+        return [each.per_cell for each in self.instructions if each.per_cell is not None]
+
+    @functools.cached_property
+    def reads_tables(self) -> bool:
+        return any(each.code > codes.SELECT for each in self.instructions)
 
     @functools.cached_property
     def program(self) -> Program | None:
         """The instructions as the CPU kernels take them."""
         if not self.instructions:
             return None
-        rows, tables, widths, at = [], [np.empty(0, np.int32)], iter(self.widths), 0
-        for code, _, sources in self.instructions:
-            start = at
-            if sources is not None:
-                tables.append(sources if self.reads_dense else new_numbers(sources, next(widths)))
-                at += len(tables[-1])
-            rows.append((code, start, at))
-        numbers = np.concatenate(tables).astype(np.int32)
-        targets = np.array([each.target_sum for each in self.instructions])
+        rows, selects, widths = [], [np.empty(0, np.int32)], iter(self.widths)
+        n_numbers = n_weights = slot = 0
+        for each in self.instructions:
+            start = stop = 0
+            if each.sources is not None:
+                selects.append(each.sources if self.reads_dense else new_numbers(each.sources, next(widths)))
+                start, stop = n_numbers, n_numbers + len(selects[-1])
+                n_numbers = stop
+            elif each.weights is not None:
+                start, stop = n_weights, n_weights + each.weights.shape[1]
+                n_weights += each.weights.size
+            rows.append((each.code, start, stop, slot))
+            slot += each.per_cell is not None
+        numbers = np.concatenate(selects).astype(np.int32)
+        targets = np.array([each.target for each in self.instructions], np.float64)
         return np.array(rows, np.int64), targets, numbers, (numbers >= 0).view(np.uint8)
+
+    @functools.cached_property
+    def _feature_tables(self) -> tuple[Array, Array]:
+        weights = [each.weights.ravel() for each in self.instructions if each.weights is not None]
+        measured = self.instructions[-1].measured
+        return (
+            np.concatenate([np.empty(0), *weights]).astype(self.dtype),
+            np.empty((0, 0), np.uint8) if measured is None else np.ascontiguousarray(measured, np.uint8),
+        )
+
+    def tables(self, numbers: CellNumbers, rows: slice = slice(None)) -> Tables | None:
+        """Return what the CPU kernels need beside the program, for these of the cells."""
+        if not self.reads_tables:
+            return None
+        columns = [numbers[source].numpy(force=True)[rows] for source in self.per_cell]
+        return np.stack(columns, axis=1) if columns else np.empty((0, 0)), *self._feature_tables
 
     def describe(self) -> list[str]:
         words = [
-            _WORDS[code] if sources is None else f"select {len(sources):,}"
-            for code, _, sources in self.instructions
+            _WORDS[each.code] if each.sources is None else f"select {len(each.sources):,}"
+            for each in self.instructions
         ]
-        return words + ["densify"] * (self.densify is not None)
-
-
-@functools.lru_cache(maxsize=128)
-def plan_pass(operations: tuple[Operation, ...], width: int, dtype: np.dtype[Any], is_dense: bool) -> RowPass:
-    """Put as many leading operations into one pass as give the values that they would give one by one."""
-    instructions: list[Instruction] = []
-    densify, now_width, taken = None, width, 0
-    for operation in operations:
-        dense_now = is_dense or densify is not None
-        # After such a sum, the zeros of a row may be NaN, which the kernels keep track of only so far.
-        zeros_unknown = any(each.code == SUM_DENSE for each in instructions)
-        if isinstance(operation, Densify):
-            wanted = NUMPY_FLOATS.get(operation.dtype)
-            if not (dense_now and operation.only_sparse):
-                # Casting to floats before the other operations gives the same values as casting after.
-                if wanted is not None and (dtype.kind != "f" or dtype == wanted):
-                    dtype = wanted
-                elif dense_now:
-                    break
-                else:
-                    densify, taken = operation.dtype, taken + 1
-                    break
-                densify = None if is_dense else operation.dtype
-        elif isinstance(operation, Select):
-            if zeros_unknown and operation.fills_zeros:
-                break
-            operation.check(now_width)
-            _add_select(instructions, operation.sources.values)
-            now_width = len(operation)
-        elif isinstance(operation, Binarize):
-            if zeros_unknown and not is_dense:
-                break
-            instructions.append(Instruction(BINARIZE))
-        else:
-            dtype = dtype if dtype.kind == "f" else np.dtype(np.float32)
-            if isinstance(operation, Normalize):
-                instructions.append(Instruction(SUM_DENSE if dense_now else SUM, operation.target_sum))
-            instructions.append(Instruction(SCALE if isinstance(operation, Normalize) else LOG1P))
-        taken += 1
-    return RowPass(width, is_dense, dtype, tuple(instructions), densify, operations[taken:])
-
-
-def _add_select(instructions: list[Instruction], sources: Array) -> None:
-    """Select as early as the sums allow, so that nothing is computed for values that are dropped."""
-    at = len(instructions)
-    while at and instructions[at - 1].code in (SCALE, LOG1P, BINARIZE):
-        at -= 1
-    if at and (earlier := instructions[at - 1].sources) is not None:
-        instructions[at - 1] = Instruction(SELECT, sources=np.where(sources >= 0, earlier[sources], -1))
-    else:
-        instructions.insert(at, Instruction(SELECT, sources=sources))
+        if self.densify is not None:
+            words.insert(len(words) - ("standardize" in words), "densify")
+        return words

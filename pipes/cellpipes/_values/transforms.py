@@ -1,5 +1,6 @@
 """Transforms of a batch's sparse and dense matrices, wherever they lie. None changes its input."""
 
+import itertools
 from typing import TypeAlias
 
 import numpy as np
@@ -10,8 +11,8 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._values import csr, transforms_torch
 from cellpipes._values.csr import CSR
 from cellpipes._values.host_pass import changes_values_only, new_values, run_pass
-from cellpipes._values.operations import Densify, Operation
-from cellpipes._values.row_pass import plan_pass
+from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers, Densify, Operation
+from cellpipes._values.plan_pass import plan_pass
 from cellpipes._values.tensors import cast_dense, output_tensor
 
 AnyMatrix: TypeAlias = CSR | torch.Tensor
@@ -25,7 +26,12 @@ def suits_kernels(matrix: AnyMatrix) -> bool:
     return csr.runs_on_host(values) and not is_half and not values.is_complex()
 
 
-def apply(matrix: AnyMatrix, operations: tuple[Operation, ...], resources: Resources) -> AnyMatrix:
+def apply(
+    matrix: AnyMatrix,
+    operations: tuple[Operation, ...],
+    resources: Resources,
+    numbers: CellNumbers = NO_CELL_NUMBERS,
+) -> AnyMatrix:
     """Run the operations: on the CPU in as few passes as they allow, and elsewhere one by one."""
     while operations:
         if suits_kernels(matrix):
@@ -37,15 +43,17 @@ def apply(matrix: AnyMatrix, operations: tuple[Operation, ...], resources: Resou
                 if isinstance(matrix, CSR) and isinstance(rows, RowSpans) and changes_values_only(row_pass):
                     values = new_values(row_pass, np.append(0, rows.ends), rows.data, resources)
                     matrix = csr.with_values(matrix, output_tensor(values, resources))
-                elif (result := run_pass(row_pass, rows, _NAME, resources)) is not rows:
+                elif (result := run_pass(row_pass, rows, _NAME, resources, numbers)) is not rows:
                     matrix = csr.from_result(result, row_pass, resources)
                 operations = row_pass.rest
                 continue
-        first, operations = operations[0], operations[1:]
-        if isinstance(first, Densify) and isinstance(matrix, CSR):
+        if not isinstance(first := operations[0], Densify):
+            run = tuple(itertools.takewhile(lambda operation: not isinstance(operation, Densify), operations))
+            matrix, operations = transforms_torch.apply(run, matrix, numbers), operations[len(run) :]
+            continue
+        if isinstance(matrix, CSR):
             matrix = csr.densify(matrix, first.dtype, resources)
-        elif isinstance(first, Densify) and isinstance(matrix, torch.Tensor) and not first.only_sparse:
+        elif not first.only_sparse:
             matrix = cast_dense(matrix, _NAME, first.dtype, resources)
-        else:
-            matrix = transforms_torch.apply(first, matrix)
+        operations = operations[1:]
     return matrix

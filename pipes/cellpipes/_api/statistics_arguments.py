@@ -1,0 +1,122 @@
+"""Check the statistics of features and the totals of cells that users pass to stages."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._datapipes.known_batches import schema_of
+from cellpipes._datapipes.nodes import StageNode, feed_of
+from cellpipes._feeds.selection import SelectionFeed
+from cellpipes._stages.schema import MatrixSchema
+from cellpipes._types import Array
+
+
+def find_statistics(
+    key: str, matrix: MatrixSchema | None, statistics: object, columns: Sequence[str]
+) -> Array:
+    """Return a row for each of these columns, with an entry for each feature: NaN where any is unknown.
+
+    Features are matched by name, or by position if the pipe does not know its own.
+    """
+    table = _checked_table(statistics, columns)
+    values = np.array(table.to_numpy(np.float64, na_value=np.nan))
+    names, is_measured = table.index, np.ones(len(table), bool)
+    if matrix is not None:
+        names, is_measured = matrix.var().index, np.asarray(matrix.measured().any(axis=0))
+        if not names.equals(table.index):
+            # The place -1 picks the added row.
+            values = np.vstack([values, [np.nan] * len(columns)])[
+                _match(key, names, is_measured, table.index)
+            ]
+    if (is_infinite := np.isinf(values).any(axis=1)).any():
+        raise ValueError(f"statistics has an infinite value for {names[is_infinite][0]!r}.")
+    is_unknown = np.isnan(values).any(axis=1)
+    if (lost := names[is_unknown & is_measured]).size:
+        problem = (
+            f"statistics has NaN for {len(lost)} of the {len(names)} features of {key!r}, such as {lost[0]!r}"
+        )
+        if is_unknown.all():
+            raise ValueError(f"{problem}. Take it from cells that have this matrix.")
+        warnings.warn(f"{problem}. They become zeros.", stacklevel=4)
+    values[is_unknown] = np.nan
+    return np.ascontiguousarray(values.T)
+
+
+def _checked_table(statistics: object, columns: Sequence[str]) -> pd.DataFrame:
+    if not isinstance(statistics, pd.DataFrame):
+        raise TypeError(
+            "statistics must be a DataFrame by feature, as pipe.statistics(key) returns, "
+            f"not a {type(statistics).__name__}."
+        )
+    if statistics.index.nlevels > 1:
+        raise ValueError(
+            "statistics has a row for each group and feature. Take it without by=, or choose one group, as "
+            "in statistics.loc[group]."
+        )
+    for name in columns:
+        if list(statistics.columns).count(name) != 1:
+            raise KeyError(f"statistics needs one column {name!r}, and has {list(statistics.columns)[:10]}.")
+        if statistics[name].dtype.kind not in "fiu":
+            raise TypeError(f"The column {name!r} of statistics holds {statistics[name].dtype}, not numbers.")
+    return statistics[list(columns)]
+
+
+def _match(key: str, names: pd.Index, is_measured: Array, listed: pd.Index) -> Array:
+    """Return each name's place in `listed`. A feature that no file measured may have none, which is -1."""
+    repeats = listed.duplicated(keep=False)
+    if (unclear := names[(names.duplicated(keep=False) | names.isin(listed[repeats])) & is_measured]).size:
+        raise ValueError(
+            f"The feature name {unclear[0]!r} occurs more than once in {key!r} or in statistics, so they "
+            "cannot be matched. Open the data with var_names= set to a column of unique ids."
+        )
+    places: Array = np.append(np.flatnonzero(~repeats), -1)[listed[~repeats].get_indexer(names)]
+    if (absent := names[(places < 0) & is_measured]).size:
+        raise KeyError(
+            f"statistics lacks {len(absent)} of the {len(names)} features of {key!r}, such as {absent[0]!r}. "
+            f"Its own are named like {listed[:3].tolist()}. To keep those, first write "
+            f".select({key!r}, statistics.index, missing='zero')."
+        )
+    return places
+
+
+def check_totals(pipe: StageNode, key: str, totals: object) -> None:
+    """Refuse a column that cannot be each cell's total. Only batches show what users' code makes of it."""
+    if not isinstance(totals, str):
+        raise TypeError(
+            f"totals names a batch key, and cannot be a {type(totals).__name__}. "
+            'Write cells.assign(total=values), and then pass totals="total".'
+        )
+    schema, feed = schema_of(pipe), feed_of(pipe)
+    if not schema.is_complete:
+        return
+    if totals not in schema.other_keys:
+        raise KeyError(
+            f".normalize() found no column {totals!r} in the batch, which has {list(schema.other_keys)}. "
+            f"Ask for it with cellpipes.open(data, obs=[{totals!r}]), or add it with .assign()."
+        )
+    if not isinstance(feed, SelectionFeed) or (catalog := feed.selection.catalog) is None:
+        return
+    selection = feed.selection
+    if totals in selection.assigned:
+        column = selection.assigned[totals][1]
+        values = column.values
+    elif totals in catalog.columns:
+        column = catalog.columns[totals]
+        values = selection.pick(column.values)
+    else:
+        return
+    if column.categories is not None or values.dtype == bool:
+        raise TypeError(
+            f"totals={totals!r} holds labels, not numbers. Convert it, and add it with .assign()."
+        )
+    is_bad = ~((values >= 0) & np.isfinite(values))
+    if (present_key := schema.matrices[key].origin.present_key) is not None:
+        is_bad &= selection.pick(catalog.present[present_key.removesuffix("_present")])
+    if is_bad.any():
+        first = is_bad.argmax()
+        raise ValueError(
+            f"totals={totals!r} is negative, infinite or missing for {is_bad.sum()} of the cells, such as "
+            f"{selection.barcodes()[first]!r} ({values[first]:g}). Fill these in, or .subset() them away."
+        )

@@ -1,0 +1,106 @@
+"""One pass over each row whose columns need no reading: a dense row, or a sparse row's values alone."""
+
+import numpy as np
+
+from cellpipes._kernels.gather import copy
+from cellpipes._kernels.instructions import (
+    LOG_MEAN,
+    SELECT,
+    SUM_DENSE,
+    Program,
+    Tables,
+    compute,
+    compute_with_tables,
+    factor_to_target,
+)
+from cellpipes._kernels.jit import inner_loop, loop
+from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch_line
+from cellpipes._types import Array
+
+# Long rows go through their last instructions in blocks of this many values, which stay in the fastest cache.
+_BLOCK = 1024
+
+
+@loop
+def transform_values(
+    indptr: Array,
+    data: Array,
+    program: Program,
+    tables: Tables | None,
+    spare: Array,
+    past_cache: bool,
+    out: Array,
+) -> None:
+    """Run a program that has no SELECT on the rows of a flat array, whether they are sparse or dense.
+
+    With `tables` they must be dense. `spare` needs room for the longest row.
+    """
+    instructions, targets, _, _ = program
+    first_step = int(instructions[0, 0] <= SUM_DENSE)
+    sums_again = False
+    for step in range(first_step, len(instructions)):
+        sums_again |= (instructions[step, 0] <= SUM_DENSE) | (instructions[step, 0] == LOG_MEAN)
+    for i in range(indptr.size - 1):
+        start, end = indptr[i], indptr[i + 1]
+        first_factor = factor_to_target(data[start:end], targets[0]) if first_step else 1.0
+        while start < end:
+            # Blocks end at multiples of their size, so that they fill whole lines of the output.
+            stop = end if sums_again else min((start // _BLOCK + 1) * _BLOCK, end)
+            block = spare[: stop - start] if past_cache else out[start:stop]
+            copy(data[start:stop], block)
+            factor = first_factor
+            for step in range(first_step, len(instructions)):
+                if instructions[step, 0] < SELECT:
+                    factor = compute(instructions[step, 0], targets[step], block, factor)
+                elif tables is not None:
+                    factor = compute_with_tables(program, step, tables, i, start - indptr[i], block, factor)
+            if past_cache:
+                drain_row(block, out[start:stop])
+            start = stop
+    finish_stores()
+
+
+@inner_loop
+def _take(sources: Array, values: Array, following: Array, out: Array) -> None:
+    """Take columns, and start loading the same ones of the row that follows."""
+    for k in range(sources.size):
+        source = np.uint32(max(sources[k], 0))
+        prefetch_line(np.int64(following.ctypes.data) + np.int64(source) * following.itemsize)
+        out[k] = values[source]
+        if sources[k] < 0:
+            out[k] = 0
+
+
+@loop
+def transform_dense_rows(
+    rows: Array, program: Program, tables: Tables | None, spare: Array, out: Array
+) -> None:
+    """Run a program that has a SELECT on dense rows. `spare` has two rows, as wide as any but the last."""
+    instructions, targets, numbers, _ = program
+    selects = 0
+    for step in range(len(instructions)):
+        selects += instructions[step, 0] == SELECT
+    for i in range(len(rows)):
+        # The last select writes into the output, and the ones before it take turns with the spare rows.
+        left, factor, is_loaded = selects, 1.0, False
+        values = spare[left % 2]
+        for step in range(len(instructions)):
+            code, start, stop = instructions[step, 0], instructions[step, 1], instructions[step, 2]
+            if code == SELECT:
+                left -= 1
+                taken = spare[left % 2][: stop - start] if left else out[i]
+                if is_loaded:
+                    _take(numbers[start:stop], values, values, taken)
+                else:
+                    _take(numbers[start:stop], rows[i], rows[min(i + 1, len(rows) - 1)], taken)
+                values, is_loaded = taken, True
+            elif code <= SUM_DENSE and not is_loaded:
+                factor = factor_to_target(rows[i], targets[step])
+            else:
+                if not is_loaded:
+                    values, is_loaded = values[: rows.shape[1]], True
+                    copy(rows[i], values)
+                if code < SELECT:
+                    factor = compute(code, targets[step], values, factor)
+                elif tables is not None:
+                    factor = compute_with_tables(program, step, tables, i, 0, values, factor)

@@ -1,0 +1,86 @@
+"""The numbers for each cell that operations take from a batch's other keys."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from cellpipes._stages.keys import value_at
+from cellpipes._types import Array
+from cellpipes._values.operations import CellNumbers, PerCell, PerFeature, widest_float
+from cellpipes._values.tensors import tensor_if_array
+
+_HOST = torch.device("cpu")
+
+
+def numbers_from_labels(
+    sources: Sequence[PerCell], labels: Mapping[str, Array], rows: slice = slice(None)
+) -> CellNumbers:
+    """Return the numbers for these rows of what `CellReader.labels` has read."""
+    if not sources:
+        return {}
+    own = {key: values[rows] for key, values in labels.items()}
+    return {source: source(own, len(own["index"]), _HOST) for source in sources}
+
+
+def _column(
+    batch: Mapping[str, object], key: str, stage: str, n_rows: int, device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    value = value_at(batch, key, stage)
+    try:
+        column = torch.as_tensor(tensor_if_array(value), dtype=dtype, device=device)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f".{stage}() needs numbers in the batch's {key!r}, which has something else."
+        ) from error
+    if column.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f".{stage}() needs a number for each of the {n_rows} cells, but the batch's {key!r} has the "
+            f"shape {tuple(column.shape)}. A .map() that drops cells must drop them from every key."
+        )
+    return column.reshape(n_rows)
+
+
+@dataclass(frozen=True)
+class FromKey:
+    """The numbers that a batch holds under `key`."""
+
+    key: str
+    stage: str
+
+    def __call__(self, batch: Mapping[str, object], n_rows: int, device: torch.device) -> torch.Tensor:
+        return _column(batch, self.key, self.stage, n_rows, device, widest_float(device))
+
+
+@dataclass(frozen=True)
+class ByDataset:
+    """The entry of `numbers` for the dataset that a cell comes from, or zero if the cell is not present."""
+
+    numbers: PerFeature
+    # The index at which each dataset but the first starts, or None if they all have the first number.
+    starts: PerFeature | None
+    stage: str
+    present_key: str | None = None
+    # If not, a batch without the mask has no absent cell.
+    needs_mask: bool = False
+
+    def __call__(self, batch: Mapping[str, object], n_rows: int, device: torch.device) -> torch.Tensor:
+        numbers = self.numbers.on(device, widest_float(device))
+        if self.starts is None:
+            numbers = numbers[:1].expand(n_rows)
+        else:
+            index = self._read(batch, "index", n_rows, device, torch.int64).contiguous()
+            numbers = numbers[torch.searchsorted(self.starts.on(device), index, right=True)]
+        if self.present_key is not None and (self.needs_mask or self.present_key in batch):
+            return numbers * self._read(batch, self.present_key, n_rows, device, torch.bool)
+        return numbers
+
+    def _read(
+        self, batch: Mapping[str, object], key: str, n_rows: int, device: torch.device, dtype: torch.dtype
+    ) -> torch.Tensor:
+        if key not in batch:
+            raise KeyError(
+                f".{self.stage}() needs the batch's {key!r} to tell which values were measured. Keep that "
+                f"key in your .map(), or put .{self.stage}() before it."
+            )
+        return _column(batch, key, self.stage, n_rows, device, dtype)
