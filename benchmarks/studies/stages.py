@@ -8,6 +8,7 @@ from typing import Any
 
 import anndata
 import numpy as np
+import pandas as pd
 import scipy.sparse
 from torch.utils.data.datapipes.iter import IterableWrapper
 
@@ -40,11 +41,73 @@ def _with_data(rows: Any, data: Any) -> Any:
     return scipy.sparse.csr_matrix((data, rows.indices.copy(), rows.indptr.copy()), shape=rows.shape)
 
 
-def _normalize(rows: Any) -> Any:
-    factors = 1e4 / np.asarray(rows.sum(axis=1))
+def _by_cell(rows: Any, factors: Any) -> Any:
     if isinstance(rows, np.ndarray):
-        return rows * factors[:, None]
+        return rows * factors.reshape(-1, 1)
     return _with_data(rows, rows.data * np.repeat(factors, np.diff(rows.indptr)))
+
+
+def _normalize(rows: Any) -> Any:
+    return _by_cell(rows, 1e4 / np.asarray(rows.sum(axis=1)))
+
+
+def _values(rows: Any) -> Any:
+    return rows if isinstance(rows, np.ndarray) else rows.data
+
+
+def _log1p_in_place(rows: Any) -> Any:
+    np.log1p(_values(rows), out=_values(rows))
+    return rows
+
+
+def _weigh_in_place(rows: Any, weights: Any) -> Any:
+    values = _values(rows)
+    values *= weights if isinstance(rows, np.ndarray) else weights[rows.indices]
+    return rows
+
+
+def _scale(rows: Any, mean: Any, sd: Any) -> Any:
+    values = (rows if isinstance(rows, np.ndarray) else rows.toarray()) - mean
+    values /= sd
+    return values.clip(-10, 10, out=values)
+
+
+def _clr(rows: Any) -> Any:
+    logs = np.log1p(rows) if isinstance(rows, np.ndarray) else _with_data(rows, np.log1p(rows.data))
+    return _log1p_in_place(_by_cell(rows, np.exp(-np.asarray(logs.sum(axis=1)) / rows.shape[1])))
+
+
+def _stages_with_tables(sparse: Any, totals: Any) -> dict[str, tuple[Callable[..., Any], ...]]:
+    """Return each stage with its plain way for sparse and for dense rows. Tables are made beforehand."""
+    dense = sparse.toarray()
+    table = pd.DataFrame({"mean": dense.mean(axis=0), "var": dense.var(axis=0, ddof=1)})
+    logged = pd.DataFrame({"mean": np.log1p(dense).mean(axis=0)})
+    mean, sd = table["mean"].to_numpy(), np.sqrt(table["var"].replace(0, 1).to_numpy())
+    idf = 1 / np.where(mean, mean, np.inf)
+    log_idf, centres = np.log1p(idf), np.exp(-logged["mean"].to_numpy())
+    ways = {
+        "normalize with totals": (
+            lambda pipe: pipe.normalize("X", totals="total"),
+            lambda x: _by_cell(x, 1e4 / totals),
+        ),
+        "scale": (lambda pipe: pipe.scale("X", table, max_value=10), lambda x: _scale(x, mean, sd)),
+        "tfidf": (
+            lambda pipe: pipe.tfidf("X", table),
+            lambda x: _weigh_in_place(_log1p_in_place(_normalize(x)), log_idf),
+        ),
+        "tfidf as Signac": (
+            lambda pipe: pipe.tfidf("X", table, method="signac"),
+            lambda x: _log1p_in_place(_weigh_in_place(_normalize(x), idf)),
+        ),
+        "clr by cell": (lambda pipe: pipe.clr("X"), _clr),
+        "clr by feature": (
+            lambda pipe: pipe.clr("X", logged),
+            lambda x: _log1p_in_place(
+                x * centres if isinstance(x, np.ndarray) else _with_data(x, x.data * centres[x.indices])
+            ),
+        ),
+    }
+    return {name: (add_stage, plain, plain) for name, (add_stage, plain) in ways.items()}
 
 
 def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
@@ -52,6 +115,7 @@ def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
     keep_freed_memory()
     sparse = data.in_memory("rna.h5ad").X[:256]
     genes = recipes.chosen_genes(sparse.shape[1])
+    totals = np.asarray(sparse.sum(axis=1)).ravel()
     stages = {
         "normalize": (lambda pipe: pipe.normalize("X"), _normalize, _normalize),
         "log1p": (lambda pipe: pipe.log1p("X"), lambda x: _with_data(x, np.log1p(x.data)), np.log1p),
@@ -71,6 +135,7 @@ def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
             lambda x: recipes.tokenize(x, np.arange(x.shape[0])),
             None,
         ),
+        **_stages_with_tables(sparse, totals),
     }
     figures = {}
     for name, (add_stage, *plain_ways) in stages.items():
@@ -78,7 +143,9 @@ def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
             ("sparse", "dense"), (sparse, sparse.toarray()), plain_ways, strict=True
         ):
             if plain is not None:
-                batches = [{"X": cellpipes.CSR(rows) if form == "sparse" else rows}] * _BATCHES
+                batches = [
+                    {"X": cellpipes.CSR(rows) if form == "sparse" else rows, "total": totals}
+                ] * _BATCHES
                 with add_stage(cellpipes.Batches(IterableWrapper(batches, deepcopy=False))).loader(
                     threads=1
                 ) as loader:
