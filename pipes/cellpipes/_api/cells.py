@@ -18,6 +18,9 @@ from cellpipes._api.describe import describe_cells
 from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.feature_groups import find_group
 from cellpipes._api.hints import with_hints
+from cellpipes._api.tables.join import Keys, joined_columns
+from cellpipes._api.tables.reading import TableSource
+from cellpipes._api.tables.results import Results, to_anndata
 from cellpipes._datapipes.nodes import SourceNode
 from cellpipes._datapipes.opaque import Opaque
 from cellpipes._feeds.fetch import fetch
@@ -31,6 +34,9 @@ from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
 from cellpipes._statistics.qc import cell_qc
 from cellpipes._statistics.variable import variable_features
+
+if TYPE_CHECKING:
+    from anndata import AnnData
 
 Seed = int | torch.Generator | None
 Columns = str | Sequence[str]
@@ -91,7 +97,7 @@ class Cells:
             for key in catalog.matrices
         }
 
-    def assign(self, **columns: Any) -> "Cells":
+    def assign(self, /, **columns: Any) -> "Cells":
         """Add columns to obs and to the batches.
 
         Each is a value for every cell, a Series that is aligned by barcode, or a function of `obs`.
@@ -109,6 +115,19 @@ class Cells:
             assigned = {**selection.assigned, name: cell_arguments.assigned_column(selection, given, name)}
             selection = replace(selection, assigned=assigned)
         return Cells(selection, self._order)
+
+    def join(self, table: TableSource, *, on: Keys = None) -> "Cells":
+        """Add a table's columns, as `assign` does. Repeated keys or no match raise; a partial match warns.
+
+        Parameters
+        ----------
+        table
+            A DataFrame, a Series, or the path or URL of a CSV, TSV or parquet file.
+        on
+            The obs columns to match by, with `"barcode"` for the index, which is the default. A dict gives
+            the table's name for each.
+        """
+        return self.assign(**joined_columns(self._selection, table, on))
 
     def subset(self, which: Any) -> "Cells":
         """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
@@ -338,7 +357,7 @@ class Cells:
         with cpu_by_default():
             return fetch(self._selection, chosen)
 
-    def collect(self, outputs: Any, index: Any) -> Any:
+    def collect(self, outputs: Any, index: Any, *, fill: object = ...) -> Any:
         """Put per-batch outputs in the order of `obs`, as one numpy array.
 
         Parameters
@@ -346,9 +365,23 @@ class Cells:
         outputs
             A tensor or array for each batch. Dicts of them give a dict of arrays.
         index
-            Each batch's `batch["index"]`. Gaps and repeats raise.
+            Each batch's `batch["index"]`. Repeats raise, and so do gaps unless there is a `fill`.
+        fill
+            The value of cells that have no output, or a dict with one for each key. The type widens if it
+            cannot hold that value.
         """
-        return collect(self._selection.rows_at(np.arange(len(self))), outputs, index)
+        return collect(self._selection.rows_at(np.arange(len(self))), outputs, index, fill)
+
+    def to_anndata(
+        self, *, obs: Results | pd.DataFrame | pd.Series | None = None, obsm: Results | None = None
+    ) -> "AnnData":
+        """Return an AnnData of these cells' obs and the given results, with no matrix.
+
+        `obs` and `obsm` map names to arrays or tensors in the order of the cells, as `collect` gives them,
+        or to pandas objects, which are aligned by barcode.
+        """
+        self._warn_of_edits()
+        return to_anndata(self._selection, obs, obsm)
 
     def _warn_of_edits(self, adopted: Collection[str] = (), *, is_wrapped: bool = False) -> None:
         if "obs" in vars(self):

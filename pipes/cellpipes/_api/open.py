@@ -21,7 +21,7 @@ def open(
     obs: Mapping[str, str] | Sequence[str] | str = (),
     join: Literal["inner", "outer"] | None = None,
     var_names: str | Sequence[str | None] | None = None,
-    source: str | None = None,
+    source: str | Mapping[str, Sequence[str]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     unknown: Literal["error", "missing"] = "error",
 ) -> Cells:
@@ -42,7 +42,8 @@ def open(
     var_names
         The var column to match features by, or one for each list item, instead of their names.
     source
-        The name of a new column that tells which list item each cell came from.
+        The name of a new column that tells which list item each cell came from, by its path.
+        `{name: labels}` gives each item a label of your own.
     categories
         Column to labels, to fix the codes.
     unknown

@@ -109,9 +109,18 @@ class Catalog:
             raise KeyError(f"There is no obs column {column!r} in {where}. {choices(column, names)}")
         return series.rename(name)
 
+    @property
+    def path_column(self) -> str | None:
+        """The name of the `source=` column, if its labels are the items' paths."""
+        return self._options.source if self._options.source_labels is None else None
+
     def _source(self) -> pd.Series:
         names = pd.Index([pairing.name for pairing in self._pairings])
-        if not names.is_unique:
+        if (labels := self._options.source_labels) is not None:
+            if not len(labels) == len(set(labels)) == len(names):
+                raise ValueError(f"source= needs {len(names)} different labels, one for each item: {labels}.")
+            names = pd.Index(labels)
+        elif not names.is_unique:
             names = pd.Index([f"{name} (item {i})" for i, name in enumerate(names)])
         datasets = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
         codes = np.repeat(datasets, [pairing.n_cells for pairing in self._pairings])

@@ -8,7 +8,7 @@ import numpy as np
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.features import join_features
 from cellpipes._catalog.inputs import read_datasets
-from cellpipes._catalog.options import Names, by_key, check_keys, obs_options, var_column_of_each
+from cellpipes._catalog.options import Names, Source, by_key, check_keys, obs_options, var_column_of_each
 from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
 from cellpipes._errors import choices, listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
@@ -34,7 +34,7 @@ def open_catalog(
     obs: Names | None = (),
     join: str | None = None,
     var_names: str | Sequence[str | None] | None = None,
-    source: str | None = None,
+    source: Source | None = None,
     categories: Mapping[str, Iterable[Hashable]] | None = None,
     unknown: str = "error",
 ) -> Catalog:

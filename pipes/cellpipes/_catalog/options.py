@@ -8,6 +8,7 @@ import pandas as pd
 from cellpipes._catalog.encoding import check_unknown
 
 Names = str | Iterable[str] | Mapping[str, str]
+Source = str | Mapping[str, Iterable[Hashable]]
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,20 @@ class ObsOptions:
     source: str | None
     categories: dict[str, Iterable[Hashable]]
     unknown: str
+    # The user's label for each list item. By default they are labelled with their paths.
+    source_labels: list[Hashable] | None = None
 
     @property
     def column_keys(self) -> list[str]:
         return [*self.obs, *([] if self.source is None else [self.source])]
 
 
-def obs_options(obs: Names | None, source: str | None, categories: object, unknown: str) -> ObsOptions:
+def obs_options(obs: Names | None, source: Source | None, categories: object, unknown: str) -> ObsOptions:
     check_unknown(unknown)
+    source_labels: list[Hashable] | None = None
+    if isinstance(source, Mapping) and len(source) == 1:
+        ((source, given),) = source.items()
+        source_labels = [given] if isinstance(given, str) else list(given)
     if source is not None and not isinstance(source, str):
         raise TypeError(f'source= names the column to add, as in source="file", and cannot be {source!r}.')
     if categories is not None and not isinstance(categories, Mapping):
@@ -43,7 +50,7 @@ def obs_options(obs: Names | None, source: str | None, categories: object, unkno
         else list(value)
         for name, value in (categories or {}).items()
     }
-    return ObsOptions(by_key(() if obs is None else obs, "obs"), source, labels, unknown)
+    return ObsOptions(by_key(() if obs is None else obs, "obs"), source, labels, unknown, source_labels)
 
 
 def by_key(names: Names, option: str) -> dict[str, str]:

@@ -6,19 +6,16 @@ import re
 from collections.abc import Callable
 from typing import TypeAlias
 
-from bs4 import UnicodeDammit
-
 from cellpipes._errors import reading
 from cellpipes._formats.tenx import has_cell_ranger_type
 from cellpipes._io.location import Location
+from cellpipes._io.text import read_text
 
 TextRows: TypeAlias = list[list[str]]
 # Returns how many names the matrix has a place for. It reads the matrix, so it is called only in doubt.
 Expected: TypeAlias = Callable[[], int]
 
 HEADINGS = {"0", "barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
-# Tried in turn, after any byte order mark. Detectors that go by statistics misread a lone Greek letter.
-_ENCODINGS = ["utf-8", "cp1252"]
 # A row number or a quoted field, and then the separator that pandas or R uses unless told otherwise.
 _FIRST_FIELD = re.compile(r'(\d+|"[^"]*")([,; ])')
 
@@ -61,9 +58,7 @@ def read_peaks(location: Location, expected: Expected) -> TextRows:
 def _read_rows(location: Location, other_separators: str = "") -> TextRows:
     """Read tab-separated text, gzipped or not, however an editor or a spreadsheet saved it."""
     with reading(location.name):
-        with location.open_decompressed() as file:
-            decoded = UnicodeDammit(file.read(), user_encodings=_ENCODINGS)
-        text = (decoded.unicode_markup or "").rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
+        text = read_text(location)
         lines = [line for line in io.StringIO(text, None) if not line.isspace()]
         separator = "\t" if "\t" in text else _separator(lines, other_separators)
         rows = [[field.strip() for field in row] for row in csv.reader(lines, delimiter=separator)]

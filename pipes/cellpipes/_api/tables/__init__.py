@@ -1,0 +1,1 @@
+"""Tables in and results out: `Cells.join` and `Cells.to_anndata`."""

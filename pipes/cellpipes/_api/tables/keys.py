@@ -1,0 +1,77 @@
+"""Compare a key column of the cells with one of a table, whatever their types and spellings."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cellpipes._api.tables.file_names import find_files
+from cellpipes._catalog.encoding import is_numeric, unbox
+from cellpipes._types import Array
+
+
+class Codes(NamedTuple):
+    """A number for the key of each cell and of each table row, equal where the keys are. -1 is no key."""
+
+    cells: Array
+    rows: Array
+
+    def combined(self, other: "Codes") -> "Codes":
+        """Return the codes of the pairs of keys."""
+        first, second = np.concatenate(self), np.concatenate(other)
+        codes = pd.factorize(first * (second.max(initial=0) + 1) + second)[0]
+        codes[(first < 0) | (second < 0)] = -1
+        return Codes(*np.split(codes, [len(self.cells)]))
+
+    def row_of_each_cell(self) -> Array:
+        """Return the table row that has each cell's key, or -1."""
+        row_of_code = np.full(np.concatenate(self).max(initial=0) + 2, -1)
+        row_of_code[self.rows] = np.arange(len(self.rows))
+        row_of_code[-1] = -1
+        return row_of_code[self.cells]
+
+    def n_distinct(self) -> tuple[int, int]:
+        return len(pd.unique(self.cells)), len(pd.unique(self.rows))
+
+
+def compare(own: pd.Series, given: pd.Series, *, are_files: bool = False, ignore: str = "") -> Codes:
+    """Code the cells' keys and the table's, as text, less the suffix `ignore`."""
+    (own_codes, own_labels), (given_codes, given_labels) = (pd.factorize(unbox(key)) for key in (own, given))
+    own_labels, given_labels = pd.Index(np.asarray(own_labels)), pd.Index(np.asarray(given_labels))
+    own_texts, given_texts = _as_text(own_labels), _as_text(given_labels)
+    if are_files:
+        files = own.cat.categories  # Also those of no cell here, so that a subset reads a name alike.
+        found = find_files(given_texts, files)
+        given_texts = given_texts.where(found < 0, files[found])
+    elif own_labels.dtype == bool:
+        given_texts = given_texts.str.capitalize()
+    elif is_numeric(own_labels):
+        given_texts = pd.Index([_respell_number(text) for text in given_texts], dtype=object)
+    texts = own_texts.append(given_texts)
+    shared = pd.factorize(texts.str.removesuffix(ignore) if ignore else texts)[0]
+    own_shared, given_shared = (np.append(part, -1) for part in np.split(shared, [len(own_texts)]))
+    return Codes(own_shared[own_codes], given_shared[given_codes])
+
+
+def _as_text(labels: pd.Index) -> pd.Index:
+    """Spell labels so that 1, 1.0 and "1" are one key, as are 0.1 in float32 and in float64."""
+    if labels.dtype.kind == "f":
+        return pd.Index([_respell_number(text) for text in labels.to_numpy().astype(str)], dtype=object)
+    return pd.Index([str(label).strip() for label in labels.tolist()], dtype=object)
+
+
+def _respell_number(text: str) -> str:
+    try:
+        number = int(text) if text.lstrip("-").isdecimal() else float(text.replace(",", "."))
+    except ValueError:
+        return text
+    return str(int(number) if number % 1 == 0 else number)
+
+
+def other_suffix(*barcodes: pd.Series) -> str | None:
+    """Return a barcode that ends in -2, -3 and so on, as those of an aggregated run do, if there is one."""
+    for values in barcodes:
+        texts = values.dropna().astype(str)
+        if len(found := texts[texts.str.contains(r"-(?!1\s*$)\d+\s*$")]):
+            return str(found.iloc[0])
+    return None

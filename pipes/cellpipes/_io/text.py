@@ -1,0 +1,15 @@
+"""Turn a text file's bytes into text."""
+
+from cellpipes._io.location import Location
+
+# Tried in turn, after any byte order mark. Detectors that go by statistics misread a lone Greek letter.
+_ENCODINGS = ["utf-8", "cp1252"]
+
+
+def read_text(location: Location) -> str:
+    """Return the text of a plain or gzipped file, however an editor or a spreadsheet encoded it."""
+    from bs4 import UnicodeDammit  # Here, so that `import cellpipes` does not wait for it.
+
+    with location.open_decompressed() as file:
+        decoded = UnicodeDammit(file.read(), user_encodings=_ENCODINGS)
+    return (decoded.unicode_markup or "").rstrip("\x1a")  # DOS ends a file with Ctrl-Z.

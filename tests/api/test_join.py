@@ -1,0 +1,282 @@
+"""`Cells.join`: keys, types and files as people save them."""
+
+import gzip
+import sys
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import cellpipes
+
+pytestmark = pytest.mark.filterwarnings("ignore:Observation names are not unique")
+
+BARCODES = ["AAC-1", "CCG-1", "GGT-1"]
+CLEAN = "barcode,type,score,n\nGGT-1,T,2.5,30\nAAC-1,naïve B,0.5,10\nCCG-1,None,1.5,20\n"
+ROWS = CLEAN.partition("\n")[2]
+EXPECTED = {"type": ["naïve B", "None", "T"], "score": [0.5, 1.5, 2.5], "n": [10, 20, 30]}
+
+
+def data(barcodes=BARCODES, **obs):
+    return anndata.AnnData(np.ones((len(barcodes), 2), np.float32), obs=pd.DataFrame(obs, index=barcodes))
+
+
+def cells_of(barcodes=BARCODES, **obs):
+    return cellpipes.open(data(barcodes, **obs))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="labels.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+SAME_TABLE = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "Excel UTF-8": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "Excel Unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "Windows code page": CLEAN.encode("cp1252"),
+    "gzipped": gzip.compress(CLEAN.encode()),
+    "unnamed index": CLEAN.removeprefix("barcode"),
+    "short header": CLEAN.removeprefix("barcode,").replace(",", "\t"),
+    "usual name": CLEAN.replace("barcode", "Cell ID"),
+    "any name": CLEAN.replace("barcode", "droplet"),
+    "row numbers": '"","barcode","type","score","n"\n'
+    + "".join(f'"{number}",{row}\n' for number, row in enumerate(ROWS.splitlines(), 1)),
+    "empty rows": "\n,,,\n" + CLEAN.replace("\n", "\n,,,\n \n"),
+    "empty column": CLEAN.replace("\n", ",\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "no suffix": CLEAN.replace("-1", ""),
+    "more cells": CLEAN + "TTA-1,T,3.5,40\n",
+}
+
+
+@pytest.mark.parametrize("content", SAME_TABLE.values(), ids=SAME_TABLE)
+def test_a_table_is_read_however_it_was_saved(saved, content):
+    cells = cells_of().join(saved(content))
+    assert cells.obs.to_dict("list") == EXPECTED
+    batch = cells.fetch([2, 0])
+    assert cells.categories["type"][batch["type"].numpy()].tolist() == ["T", "naïve B"]
+    assert (batch["n"].dtype, batch["score"].dtype) == (torch.int64, torch.float32)
+
+
+def test_one_column_from_r_has_a_header_with_no_separator(saved):
+    path = saved('"type"\n"GGT-1"\t"T"\n"CCG-1"\t"T, naive"\n"AAC-1"\t"B"\n')
+    assert cells_of().join(path).obs.to_dict("list") == {"type": ["B", "T, naive", "T"]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (ROWS, "'GGT-1', so it is not a header"),
+        ("My labels,,,\n" + CLEAN, "must be the first line"),
+        ("My labels\nbarcode,type\nAAC-1,B\n", "looks like a header"),
+        ("My labels\n,type\nAAC-1,B\n", "looks like a header"),
+        (CLEAN + "barcode,type,score,n\n", "looks like a header"),
+        (CLEAN.replace("None", "T, naive"), "needs quotes"),
+        (CLEAN.replace("None", '"T'), "Check its quotes"),
+        (CLEAN.replace("0\n", "0,\n"), "an empty field more"),
+        (CLEAN.replace("score", "n"), "Two columns .* 'n'"),
+        (CLEAN + "AAC-1,T,1,1\n", "'AAC-1' repeats in"),
+        (CLEAN.replace("-1", "_x"), "No cell matches.*'AAC-1'.*'GGT_x'"),
+        ("barcode;n\nAAC-1;1.234\nCCG-1;987\nGGT-1;5\n", "'1.234'.*decimals or thousands"),
+        ("barcode,type\n", "no rows"),
+        ("", "is not text with commas"),
+    ],
+)
+def test_an_unclear_file_is_refused_with_the_cause(saved, content, message):
+    with pytest.raises(ValueError, match=message):
+        cells_of().join(saved(content))
+
+
+def column_file(saved, fields):
+    return saved("barcode\tv\n" + "".join(f"{b}\t{f}\n" for b, f in zip(BARCODES, fields, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        (["01", "1", "10"], ["01", "1", "10"]),
+        (["1E5", "2E3", "3E1"], ["1E5", "2E3", "3E1"]),
+        (["T", "F", ""], ["T", "F", None]),
+        (["TRUE", "FALSE", "NA"], [True, False, None]),
+        (["1", "NA", "9007199254740993"], [1, None, 9007199254740993]),
+        (["1e-05", "", "-Inf"], [1e-5, None, -np.inf]),
+        (["", "", ""], [None, None, None]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*(rounds its largest|looks like numbers.*1E5)")
+def test_values_keep_their_meaning(saved, fields, expected):
+    column = cells_of().join(column_file(saved, fields)).obs["v"]
+    assert [None if pd.isna(value) else value for value in column] == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (["NA", "EU", "AS"], "'NA' in 1 rows, which is kept as a label"),
+        (["None", "1", "2"], "kept as labels because of 'None'"),
+        (["1.1", "1.10", "2"], "because of '1.1', '1.10'"),
+        (["1,234", "2,345", "12"], "because of '1,234'"),
+    ],
+)
+def test_doubtful_values_stay_labels_with_a_warning(saved, fields, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert cells_of().join(column_file(saved, fields)).obs["v"].tolist() == fields
+    assert caught[0].filename == __file__
+
+
+def test_parquet(tmp_path):
+    pytest.importorskip("pyarrow")
+    pd.DataFrame(EXPECTED, index=BARCODES)[::-1].to_parquet(tmp_path / "labels.parquet")
+    assert cells_of().join(tmp_path / "labels.parquet").obs.to_dict("list") == EXPECTED
+
+
+def test_parquet_without_pyarrow_gives_the_install_command(monkeypatch):
+    cells = cells_of()
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "pyarrow", None)
+        with pytest.raises(ImportError, match=r"pip install '\.\[parquet\]'"):
+            cells.join("labels.parquet")
+
+
+def test_frames_and_series_are_matched_and_left_unchanged():
+    table = pd.DataFrame(EXPECTED, index=BARCODES)[::-1]
+    before = table.copy()
+    for given in (
+        table,
+        table.reset_index(),
+        table.rename_axis("cell"),
+        table.reset_index(names="Unnamed: 0"),
+    ):
+        assert cells_of(type=["old"] * 3).join(given).obs.to_dict("list") == EXPECTED
+    assert cells_of(["CCG", "AAC"]).join(table["n"]).obs["n"].tolist() == [20, 10]
+    assert cells_of().subset([1, 1, 0]).join(table).obs["n"].tolist() == [20, 20, 10]
+    assert table.equals(before)
+    with pytest.raises(ValueError, match="already have the key 'X'"):
+        cells_of().join(table.rename(columns={"n": "X"}))
+    with pytest.raises(ValueError, match="no barcodes"):
+        cells_of(["0", "1", "2"]).join(pd.DataFrame({"cluster": [2, 0, 1]}))
+
+
+def test_two_columns_of_barcodes_are_not_chosen_between():
+    table = pd.DataFrame({"sender": BARCODES, "receiver": BARCODES[::-1], "n": [1, 2, 3]})
+    with pytest.raises(ValueError, match="Both 'sender' and 'receiver'"):
+        cells_of().join(table)
+    assert cells_of().join(table, on={"barcode": "receiver"}).obs["n"].tolist() == [3, 2, 1]
+
+
+def test_a_partial_match_warns_and_leaves_gaps():
+    table = pd.DataFrame({"type": ["T", "B"], "n": [7, 8], "ok": [True, False]}, index=["GGT-1", "AAC-1"])
+    with pytest.warns(UserWarning, match=r"2 of 3 cells \(66.6%\).*'CCG-1'") as caught:
+        batch = cells_of().join(table).fetch([0, 1, 2])
+    assert caught[0].filename == __file__
+    assert batch["type"].tolist() == [0, -1, 1]
+    np.testing.assert_array_equal(batch["n"], [8, np.nan, 7])
+    np.testing.assert_array_equal(batch["ok"], [0, np.nan, 1])
+
+
+def test_the_parts_of_a_split_get_the_same_codes(saved):
+    parts = [cells_of().subset([row]).join(saved(CLEAN)) for row in range(3)]
+    assert [part.fetch([0])["type"].item() for part in parts] == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("own", "given"),
+    [(["AAC-1", "AAC-2"], ["AAC"]), (["AAC"], ["AAC-1", "AAC-2"]), (["AAC-1", "CCG-2"], ["AAC", "CCG"])],
+)
+def test_suffixes_of_an_aggregated_run_are_not_guessed(own, given):
+    with pytest.raises(ValueError, match=r"No cell matches.*other suffixes"):
+        cells_of(own).subset([0]).join(pd.Series(1, given, name="n"))
+
+
+def test_a_barcode_with_and_without_the_suffix_is_two_cells():
+    with pytest.warns(UserWarning, match="both with it and without it"):
+        cells = cells_of(["AAC", "AAC-1"]).join(pd.Series(1, ["AAC"], name="n"))
+    assert cells.obs["n"].isna().tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("own", "given"),
+    [
+        ([1, 2, 1], ["2", "01"]),
+        (["1", "2", "1"], [2, 1]),
+        (pd.Categorical([1, 2, 1]), [2.0, 1.0]),
+        (["01", "1", "01"], ["1", "01"]),
+        (np.float32([0.1, 0.2, 0.1]), [0.2, 0.1]),
+        ([True, False, True], ["FALSE", "TRUE"]),
+    ],
+)
+def test_a_sample_sheet_matches_keys_of_another_type(own, given):
+    cells, sheet = cells_of(donor=own), pd.DataFrame({"Donor": given, "age": [60, 30]})
+    assert cells.join(sheet, on="donor").obs["age"].tolist() == [30, 60, 30]
+
+
+def test_a_title_above_a_sample_sheet_is_not_taken_for_its_header(saved):
+    with pytest.raises(ValueError, match=r"'Donor', 'age' .* looks like a header"):
+        cells_of(donor=["a"] * 3).join(saved("Cohort\nDonor,age\na,30\n"), on="donor")
+
+
+def test_a_missing_key_matches_nothing():
+    sheet = pd.DataFrame({"donor": ["a", None], "age": [30, 60]})
+    with pytest.warns(UserWarning, match="2 of 3"):
+        cells = cells_of(donor=["a", None, "a"]).join(sheet, on="donor")
+    assert cells.obs["age"].isna().tolist() == [False, True, False]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("atlas")
+    paths = [folder / "run1" / "a.v2.h5ad", folder / "run2" / "b.h5ad", folder / "run3" / "b.h5ad"]
+    for path, barcodes in zip(paths, (["AAC-1", "CCG-1"], ["AAC", "GGT"], ["AAC-1"]), strict=True):
+        path.parent.mkdir()
+        data(barcodes).write_h5ad(path)
+    return paths
+
+
+def atlas_table(first, second):
+    return pd.DataFrame(
+        {"file": [second, second, first, first], "barcode": ["GGT", "AAC", "CCG", "AAC"], "n": [4, 3, 2, 1]}
+    )
+
+
+def test_an_atlas_joins_on_any_spelling_of_its_files(files):
+    cells = cellpipes.open(files[:2], source="file")
+    for names in (
+        files[:2],
+        ("a.v2.h5ad", "b.h5ad"),
+        ("a.v2", "b"),
+        ("./run1/a.v2.h5ad", "run2\\b.h5ad"),
+        ("run1", "run2"),
+    ):
+        joined = cells.join(atlas_table(*names), on=["file", "barcode"])
+        assert joined.obs["n"].tolist() == [1, 2, 3, 4]
+        assert joined.categories["file"].tolist() == [str(path) for path in files[:2]]
+
+
+def test_an_atlas_refuses_what_is_unclear(files):
+    cells = cellpipes.open(files, source="file")
+    with pytest.raises(ValueError, match=r"'b' could be any of .*run2.*run3"):
+        cells.subset([0, 2]).join(atlas_table("a.v2", "b"), on=["file", "barcode"])
+    with pytest.raises(ValueError, match="No cell matches"):
+        cells.join(atlas_table("other/a.v2.h5ad", "other/b.h5ad"), on=["file", "barcode"])
+    with pytest.raises(ValueError, match=r"'AAC-1' repeats among the cells.*source="):
+        cells.join(pd.Series(1, ["AAC-1"], name="n"))
+    assert cells.join(pd.Series(range(5), cells.obs.index, name="n")).obs["n"].tolist() == list(range(5))
+
+
+def test_items_take_labels_of_the_users_choice(files):
+    cells = cellpipes.open(files[:2], source={"sample": ["y", "x"]})
+    joined = cells.join(atlas_table("y", "x"), on={"sample": "file", "barcode": "barcode"})
+    assert joined.obs["n"].tolist() == [1, 2, 3, 4]
+    assert joined.fetch([0, 3])["sample"].tolist() == [0, 1]
+    with pytest.raises(ValueError, match="needs 3 different labels"):
+        cellpipes.open(files, source={"sample": ["y", "x"]})
