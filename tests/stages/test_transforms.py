@@ -185,7 +185,7 @@ def test_half_floats_are_normalized_without_overflow():
         (lambda pipe: pipe.select("X", [40]), IndexError, "out of range"),
         (lambda pipe: pipe.select("X", {"gene1"}), TypeError, "ordered list"),
         (lambda pipe: pipe.normalize("rna"), KeyError, "no matrix 'rna'"),
-        (lambda pipe: pipe.normalize("X", None), ValueError, "target_sum"),
+        (lambda pipe: pipe.normalize("X", 0), ValueError, "target_sum"),
         (lambda pipe: pipe.log1p("X", out="index"), ValueError, "overwrite"),
         (lambda pipe: pipe.tokenize("X", 4, scale=np.zeros(40)), ValueError, "positive"),
         (lambda pipe: pipe.tokenize("X", 4, scale=[1]), ValueError, "40 features"),

@@ -93,6 +93,10 @@ def test_features_that_a_file_did_not_measure_are_left_out(parts):
     assert_statistics(as_scipy.statistics("X"), values + 1)
     assert_statistics(cells.batch().statistics("X", by="day").loc[1], values[cells.obs["day"] == 1])
     assert_statistics(cells.batch().statistics("X", by="file").iloc[400:], values[150:])
+    scaled = cells.batch().scale("X", cells.batch().statistics("X")).statistics("X")
+    np.testing.assert_allclose(scaled[["mean", "var"]], [[0, 1]] * 400, atol=1e-5)
+    with pytest.warns(UserWarning, match="those count as zeros"):
+        cells.batch().densify().map(lambda batch: {"X": batch["X"][:, :9]}).statistics("X")
     with pytest.warns(UserWarning, match="filled with zeros"):
         pipe = cells.batch().select("X", ["g399", "absent", "g7"], missing="zero")
     assert_statistics(pipe.statistics("X"), with_gaps(parts, ["g399", "absent", "g7"]))
@@ -102,6 +106,8 @@ def test_cells_that_lack_the_modality_are_left_out(paired):
     pipe, values = cellpipes.open(paired).batch(50), dense(paired["rna"].X)
     assert_statistics(pipe.statistics("rna"), values)
     assert_statistics(pipe.statistics("protein"), dense(paired["protein"].X))
+    scaled = pipe.scale("rna", pipe.statistics("rna"), out="scaled").statistics("scaled")
+    np.testing.assert_allclose(scaled[["mean", "var"]], [[0, 1]] * 400, atol=1e-5)
     assert_statistics(pipe.binarize("rna", out="seen").statistics("seen"), 1.0 * (values > 0))
     assert_statistics(pipe.densify().map(plus_one("rna")).filter(bool).statistics("rna"), values + 1)
 
@@ -185,3 +191,9 @@ def test_sums_hold_over_a_hundred_million_simulated_cells():
     offsets = values - 1e9
     np.testing.assert_allclose(moments[0, 0, sums.MEAN], 1e9 + offsets.mean(), rtol=1e-15)
     np.testing.assert_allclose(moments[0, 0, sums.VARIANCE], offsets.var() * 1e8 / (1e8 - 1), rtol=1e-10)
+
+
+def test_a_stacked_file_that_lacks_the_modality_is_left_out(data):
+    cells = cellpipes.open([{"atac": counts(50, seed=5)}, {"atac": data, "rna": data}])
+    assert_statistics(cells.batch().statistics("rna"), dense(data.X))
+    assert cells.qc("rna")["total_counts"].isna().tolist() == [True] * 50 + [False] * 240

@@ -78,12 +78,15 @@ def test_from_raw_counts_to_batches_with_repeated_barcodes(tmp_path):
     limit = qc["pct_counts_mt"].median()
     cells = cells.assign(total=qc["total_counts"]).subset(qc["pct_counts_mt"] < limit)
     cells = cells.select("X", cells.highly_variable("X", 50)).cache()
-    (batch,) = cells.batch(256).densify()
+    (batch,) = cells.shuffle(seed=0).batch(256).normalize("X", totals="total").log1p("X").densify()
+    order = batch["index"].argsort()
 
     whole = anndata.concat(parts, index_unique="-")
     totals = dense(whole.X).sum(axis=1)
     is_kept = 100 * dense(whole.X)[:, :5].sum(axis=1) / totals < limit
     whole = whole[is_kept].copy()
     scanpy.pp.highly_variable_genes(whole, n_top_genes=50, flavor="seurat_v3", subset=True)
-    np.testing.assert_array_equal(batch["total"], totals[is_kept])
-    np.testing.assert_array_equal(batch["X"], dense(whole.X))
+    np.testing.assert_array_equal(batch["index"][order], np.flatnonzero(is_kept))
+    np.testing.assert_allclose(
+        batch["X"][order], np.log1p(1e4 * dense(whole.X) / totals[is_kept, None]), 1e-5
+    )

@@ -34,6 +34,7 @@ from cellpipes._stages.tfidf import TfidfStage
 from cellpipes._stages.tokenize import TokenizeStage
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._statistics.features import feature_statistics
+from cellpipes._statistics.median import median_total
 from cellpipes._values import pinning
 from cellpipes._values.operations import PerFeature
 
@@ -74,7 +75,7 @@ class Batches(StageNode):
 
     @with_hints
     def normalize(
-        self, key: str, target_sum: float = 1e4, *, totals: str | None = None, out: str | None = None
+        self, key: str, target_sum: float | None = 1e4, *, totals: str | None = None, out: str | None = None
     ) -> "Batches":
         """Scale each cell to `target_sum` over the features that it has here, as `scanpy.pp.normalize_total`.
 
@@ -82,6 +83,8 @@ class Batches(StageNode):
 
         Parameters
         ----------
+        target_sum
+            None is the median total of the cells that are not empty, which takes a pass over them now.
         totals
             The batch key of each cell's total, to use in place of its sum: after a `select`, the total over
             all features. A total of zero leaves the cell as it is. A negative or missing total raises,
@@ -92,13 +95,15 @@ class Batches(StageNode):
                 f".normalize() takes one key, and then a number, not {target_sum!r}. "
                 "For several matrices, call it once for each."
             )
-        if target_sum is None or not 0 < target_sum < math.inf:
+        if target_sum is not None and not 0 < target_sum < math.inf:
             raise ValueError(
                 f"target_sum must be a positive number, the same for all batches, not {target_sum}."
             )
         target = self._target(key, out, "normalize")
         if totals is not None:
             check_totals(self, key, totals)
+        if target_sum is None:
+            target_sum = median_total(self, key, totals)
         return self._then(transforms.NormalizeStage(key, target, float(target_sum), totals))
 
     @with_hints

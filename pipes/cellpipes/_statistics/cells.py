@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._engine.stage import BatchInfo
+from cellpipes._stages.coverage import Coverage
 from cellpipes._statistics.passes import Pass
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
@@ -34,38 +35,36 @@ def source_rows(over: Pass, batch: Any, info: BatchInfo, count: int) -> Rows:
     return rows
 
 
-class Coverage:
-    """Which features each cell measured. Cells of files with the same features share a panel."""
+class CellCoverage:
+    """Which features each cell measured. Cells of files with the same features share a pattern."""
 
     def __init__(self, over: Pass) -> None:
-        key, matrix = over.source_key, over.schema.matrices.get(over.key)
-        catalogs = [each.catalog for each in over.selections if each.catalog and key in each.catalog.matrices]
-        masks = [catalog.present[key] for catalog in catalogs if key in catalog.present]
+        known = Coverage.of(over.schema, over.key)
+        source_key = (known.origin.present_key or over.key).removesuffix("_present")
+        catalogs = [each.catalog for each in over.selections if each.catalog]
+        masks = [catalog.present[source_key] for catalog in catalogs if source_key in catalog.present]
         self._present = next((mask for mask in masks if not mask.all()), None)
-        # Panels by features. It has no columns if the features are not known.
-        self.panels: Array = np.ones((1, 0), bool)
-        self._panel_of_dataset = self._ends = np.zeros(0, np.int64)
-        if matrix is not None and catalogs and not (measured := matrix.measured()).all():
-            codes = pd.factorize(np.array([np.packbits(row).tobytes() for row in measured], object))[0]
-            self.panels = measured[np.unique(codes, return_index=True)[1]]
-            self._panel_of_dataset = np.where(measured.any(axis=1), codes, -1)
-            self._ends = np.cumsum(catalogs[0].dataset_sizes)
+        # Patterns by features. It has no columns if all features are measured, or none is known.
+        self.patterns: Array = np.ones((1, 0), bool)
+        self._of_dataset, self._starts = np.zeros(1, np.int64), np.zeros(0, np.int64)
+        if known.patterns is not None and not known.patterns.all():
+            self.patterns = known.patterns
+            self._of_dataset = np.where(known.patterns[known.pattern_of].any(axis=1), known.pattern_of, -1)
+            self._starts = np.array(known.origin.dataset_starts or (), np.int64)
 
     @property
     def is_complete(self) -> bool:
         """Whether every cell has the matrix, with every feature."""
-        return self._present is None and not self.panels.size
+        return self._present is None and not self.patterns.size
 
     @property
     def has_absent_cells(self) -> bool:
-        return self._present is not None or bool((self._panel_of_dataset < 0).any())
+        return self._present is not None or bool((self._of_dataset < 0).any())
 
-    def panels_of(self, rows: Rows) -> Array:
-        """Return each row's panel, or -1 if it lacks the matrix."""
-        panels = np.zeros(len(rows), np.int64)
-        if self.panels.size:
-            panels = self._panel_of_dataset[np.searchsorted(self._ends, rows, side="right")]
-        return panels if self._present is None else np.where(self._present[rows], panels, -1)
+    def patterns_of(self, rows: Rows) -> Array:
+        """Return each row's pattern, or -1 if it lacks the matrix."""
+        patterns = self._of_dataset[np.searchsorted(self._starts, rows, side="right")]
+        return patterns if self._present is None else np.where(self._present[rows], patterns, -1)
 
 
 class Groups:

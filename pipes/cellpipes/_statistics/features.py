@@ -12,7 +12,7 @@ from cellpipes._datapipes.known_batches import schema_of
 from cellpipes._errors import listing
 from cellpipes._statistics.cells import Groups
 from cellpipes._statistics.moments import find_moments
-from cellpipes._statistics.passes import pass_over
+from cellpipes._statistics.passes import Pass, pass_over
 
 
 def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None) -> pd.DataFrame:
@@ -21,7 +21,11 @@ def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str
     groups = None if by is None else Groups(over, by)
     moments = find_moments(over, groups, "statistics")
     matrix, width = over.schema.matrices.get(key), moments.mean.shape[1]
-    names = matrix.var().index if matrix is not None and matrix.width == width else pd.RangeIndex(width)
+    if matrix is not None and matrix.width == width:
+        names = matrix.var().index
+    else:
+        names = pd.RangeIndex(width)
+        _warn_of_unmeasured(over)
     if not moments.is_finite:
         spoiled = names[np.isnan(moments.total).any(axis=0)]
         warnings.warn(
@@ -33,6 +37,17 @@ def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str
     index = names if groups is None else _by_group_and_feature(groups.labels, names)
     # With thousands of groups the table takes gigabytes, so it is not copied.
     return pd.DataFrame({name: values.reshape(-1) for name, values in columns.items()}, index, copy=False)
+
+
+def _warn_of_unmeasured(over: Pass) -> None:
+    sources = [selection.schema.matrices.get(over.key) for selection in over.selections]
+    tables = [matrix.measured() for matrix in (over.schema.matrices.get(over.key), *sources) if matrix]
+    if any((table.any(axis=1) != table.all(axis=1)).any() for table in tables):
+        warnings.warn(
+            f"Some files lack features of {over.key!r}, but a .map() or a third-party stage hides which "
+            "feature is which, so those count as zeros. Choose features with .select() instead.",
+            stacklevel=4,
+        )
 
 
 def _by_group_and_feature(labels: pd.DataFrame, features: pd.Index) -> pd.MultiIndex:

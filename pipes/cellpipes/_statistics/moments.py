@@ -13,7 +13,7 @@ import numpy as np
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._kernels import sums
 from cellpipes._runtime.resources import Resources
-from cellpipes._statistics.cells import Coverage, Groups, source_rows
+from cellpipes._statistics.cells import CellCoverage, Groups, source_rows
 from cellpipes._statistics.passes import Pass
 from cellpipes._statistics.rows import HostRows, host_rows
 from cellpipes._types import Array
@@ -29,50 +29,50 @@ class Moments(NamedTuple):
     var: Array
     n_nonzero: Array
     total: Array
-    # Groups by panels: their numbers of cells. And panels by features: whether they measured them.
+    # Groups by patterns: their numbers of cells. And patterns by features: whether they measured them.
     cells: Array
-    panels: Array
+    patterns: Array
     is_finite: bool
 
     def n_measured(self, group: int) -> Array:
         """Return the number of the group's cells that measured each feature."""
-        return _n_measured(self.cells[group], self.panels)
+        return _n_measured(self.cells[group], self.patterns)
 
 
-def _n_measured(cells: Array, panels: Array) -> Array:
-    return np.asarray(cells[cells > 0].astype(np.float64) @ panels[cells > 0])
+def _n_measured(cells: Array, patterns: Array) -> Array:
+    return np.asarray(cells[cells > 0].astype(np.float64) @ patterns[cells > 0])
 
 
 @dataclass(frozen=True)
 class _LabeledRows:
     rows: HostRows
     groups: Array
-    panels: Array
+    patterns: Array
     # The rows that have the matrix, group by group, so that a group's moments stay in the CPU cache.
     order: Array
 
 
 class _LabelStage(Stage):
-    """Brings a batch to the host, and finds its cells' groups and panels."""
+    """Brings a batch to the host, and finds its cells' groups and patterns."""
 
-    def __init__(self, over: Pass, coverage: Coverage, groups: Groups | None, name: str) -> None:
+    def __init__(self, over: Pass, coverage: CellCoverage, groups: Groups | None, name: str) -> None:
         self._over, self._coverage, self._groups, self.name = over, coverage, groups, name
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> _LabeledRows:
         over, coverage = self._over, self._coverage
         rows = host_rows(batch, over.key, self.name, resources, is_checked=over.schema.is_complete)
-        groups = panels = np.zeros(len(rows), np.int64)
+        groups = patterns = np.zeros(len(rows), np.int64)
         if self._groups is not None and (positions := over.positions(info)) is not None:
             groups = self._groups.at_positions(positions).astype(np.int64)
         elif self._groups is not None:
             groups = self._groups.of_rows(source_rows(over, batch, info, len(rows))).astype(np.int64)
         if not coverage.is_complete:
-            panels = coverage.panels_of(source_rows(over, batch, info, len(rows)))
-            # Our sparse stages leave zeros as they are, but `scale` and users' code need not.
-            if coverage.panels.shape[1] == rows.width and (rows.is_dense or not over.schema.is_complete):
-                rows = rows.masked(coverage.panels, panels)
+            patterns = coverage.patterns_of(source_rows(over, batch, info, len(rows)))
+            # Our sparse stages leave zeros as they are, but dense ones and users' code need not.
+            if coverage.patterns.shape[1] == rows.width and (rows.is_dense or not over.schema.is_complete):
+                rows = rows.masked(coverage.patterns, patterns)
         order = np.argsort(groups, kind="stable")
-        return _LabeledRows(rows, groups, panels, order[panels[order] >= 0])
+        return _LabeledRows(rows, groups, patterns, order[patterns[order] >= 0])
 
 
 class _AddStage(Stage):
@@ -80,8 +80,8 @@ class _AddStage(Stage):
 
     needs_order = True
 
-    def __init__(self, n_groups: int, n_panels: int, caps: Array | None, name: str) -> None:
-        self.cells = np.zeros((n_groups, n_panels), np.int64)
+    def __init__(self, n_groups: int, n_patterns: int, caps: Array | None, name: str) -> None:
+        self.cells = np.zeros((n_groups, n_patterns), np.int64)
         self.moments: Array | None = None
         self._caps, self.name = np.empty((0, 0)) if caps is None else caps, name
 
@@ -100,7 +100,7 @@ class _AddStage(Stage):
 
         least = max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * len(rows))
         resources.split(add, rows.width, len(rows.data) // least)
-        np.add.at(self.cells, (batch.groups[order], batch.panels[order]), 1)
+        np.add.at(self.cells, (batch.groups[order], batch.patterns[order]), 1)
         return range(len(rows))
 
 
@@ -108,20 +108,20 @@ def find_moments(
     over: Pass, groups: Groups | None, name: str, *, before: tuple[Stage, ...] = (), caps: Array | None = None
 ) -> Moments:
     """Run the pass, for the method `name`. `before` are further stages, and `caps` limit the values."""
-    coverage = Coverage(over)
-    adding = _AddStage(1 if groups is None else len(groups), len(coverage.panels), caps, name)
+    coverage = CellCoverage(over)
+    adding = _AddStage(1 if groups is None else len(groups), len(coverage.patterns), caps, name)
     for _ in over.run((*before, _LabelStage(over, coverage, groups, name), adding), name):
         pass
     table, cells, matrix = adding.moments, adding.cells, over.schema.matrices.get(over.key)
     if table is None:
         table = np.zeros((len(cells), 0 if matrix is None else matrix.width, 4))
-    panels = coverage.panels
-    if panels.shape[1] != table.shape[1]:
-        panels = np.ones((len(panels), table.shape[1]), bool)
+    patterns = coverage.patterns
+    if patterns.shape[1] != table.shape[1]:
+        patterns = np.ones((len(patterns), table.shape[1]), bool)
     integers = table.view(np.int64)
     spoiled = sum(
-        sums.finish_moments(table[group], integers[group], _n_measured(cells[group], panels))
+        sums.finish_moments(table[group], integers[group], _n_measured(cells[group], patterns))
         for group in range(len(table))
     )
     mean, var, total = (table[..., place] for place in (sums.MEAN, sums.VARIANCE, sums.TOTAL))
-    return Moments(mean, var, integers[..., sums.COUNT], total, cells, panels, not spoiled)
+    return Moments(mean, var, integers[..., sums.COUNT], total, cells, patterns, not spoiled)

@@ -25,7 +25,6 @@ from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.schema import Schema, schemas_along
-from cellpipes._stages.transforms import MatrixStage
 from cellpipes._statistics.pruning import can_prune, prune
 
 # A batch of this size holds milliseconds of work, beside which Python's share is small.
@@ -48,9 +47,8 @@ class Pass(ABC):
     key: str
     # Of the batches that the reducing stages get.
     schema: Schema
-    # The cells at the start of the pipe, and the key that the matrix has there.
+    # The cells at the start of the pipe.
     selections: list[Selection]
-    source_key: str
     n_cells: int | None = None
 
     def run(self, stages: Sequence[Stage], label: str) -> Iterator[Any]:
@@ -80,7 +78,7 @@ class CellPass(Pass):
     def __init__(
         self, selection: Selection, stages: Sequence[Stage], key: str, batching: Batching | None = None
     ) -> None:
-        self.key, self.source_key, self.n_cells = key, _source_key(stages[::-1], key), len(selection)
+        self.key, self.n_cells = key, len(selection)
         groups, names = (batching.groups, batching.group_names) if batching else (None, ())
         rows = selection.rows
         # The given position of each cell of the pass, unless they were given in stored order.
@@ -114,10 +112,8 @@ class PipePass(Pass):
     """The first epoch of a pipe with third-party stages. These may choose among batches, so all is kept."""
 
     def __init__(self, pipe: IterDataPipe[Any], key: str) -> None:
-        nodes = list(external.walk(pipe))
-        feeds = [node.feed.value for node in nodes if isinstance(node, SourceNode)]
-        stages = [node._stage.value for node in nodes if isinstance(node, StageNode)]
-        self.key, self.source_key, self.schema = key, _source_key(stages, key), schema_of(pipe)
+        feeds = [node.feed.value for node in external.walk(pipe) if isinstance(node, SourceNode)]
+        self.key, self.schema = key, schema_of(pipe)
         self.selections = [feed.selection for feed in feeds if isinstance(feed, SelectionFeed)]
         self._pipe = pipe
 
@@ -144,10 +140,3 @@ def pass_over(pipe: IterDataPipe[Any], key: str) -> Pass:
         return PipePass(pipe, key)
     batching = feed.plan.batching if feed.plan else Batching(feed.batch_size or _USUAL_BATCH_SIZE)
     return CellPass(feed.selection, stages, key, batching)
-
-
-def _source_key(last_to_first: Sequence[Stage | None], key: str) -> str:
-    for stage in last_to_first:
-        if isinstance(stage, MatrixStage) and stage.out == key:
-            key = stage.key
-    return key

@@ -11,7 +11,7 @@ from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._feeds.selection import Selection
 from cellpipes._kernels.sums import sum_rows
 from cellpipes._runtime.resources import Resources
-from cellpipes._statistics.cells import Coverage
+from cellpipes._statistics.cells import CellCoverage
 from cellpipes._statistics.passes import CellPass, Pass
 from cellpipes._statistics.rows import host_rows
 from cellpipes._types import Array
@@ -47,7 +47,7 @@ def cell_qc(selection: Selection, key: str, groups: Mapping[str, Array]) -> pd.D
     for part in over.run([SumStage(over, members, "qc")], "qc"):
         places = slice(start, start := start + len(part))
         table[places if over.order is None else over.order[places]] = part
-    _blank_unmeasured(table, selection, Coverage(over), dict(zip(groups, members, strict=True)))
+    _blank_unmeasured(table, selection, CellCoverage(over), dict(zip(groups, members, strict=True)))
 
     n_genes, total = table[:, _N_GENES], table[:, TOTAL]
     columns = {
@@ -62,17 +62,17 @@ def cell_qc(selection: Selection, key: str, groups: Mapping[str, Array]) -> pd.D
 
 
 def _blank_unmeasured(
-    table: Array, selection: Selection, coverage: Coverage, members: Mapping[str, Array]
+    table: Array, selection: Selection, coverage: CellCoverage, members: Mapping[str, Array]
 ) -> None:
     """Put NaN where a cell lacks the matrix, or its file lacks all of a group's features."""
     if coverage.is_complete:
         return
-    panels = coverage.panels_of(selection.rows_at(np.arange(len(selection))))
-    table[panels < 0] = np.nan
-    if not coverage.panels.size:
+    patterns = coverage.patterns_of(selection.rows_at(np.arange(len(selection))))
+    table[patterns < 0] = np.nan
+    if not coverage.patterns.size:
         return
     for place, (name, mask) in enumerate(members.items(), _FIRST_GROUP):
-        lacks = np.isin(panels, np.flatnonzero(~coverage.panels[:, mask].any(axis=1)))
+        lacks = np.isin(patterns, np.flatnonzero(~coverage.patterns[:, mask].any(axis=1)))
         if lacks.any():
             table[lacks, place] = np.nan
             warnings.warn(
