@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -47,18 +49,22 @@ def test_split_covers_the_range_once_even_when_every_thread_splits(threads, leng
         assert sorted(task.result()) == list(range(length))
 
 
-def test_a_signal_that_reaches_another_thread_interrupts_a_wait(threads):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_a_signal_that_reaches_another_thread_interrupts_a_wait(threads, error):
     gate = threading.Event()
+
+    def handle(*_):
+        raise error
 
     def interrupt():
         time.sleep(0.1)
         signal.pthread_kill(threading.get_ident(), signal.SIGINT)
         return gate.wait(20)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    previous = signal.signal(signal.SIGINT, handle)
     waited = []
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(error):
             threads.submit(lambda: waited.append(interrupt())).result()
         assert not waited
     finally:
@@ -80,6 +86,28 @@ def test_a_fork_lets_a_running_task_finish_with_the_locks_of_other_fork_hooks(th
     if (child := os.fork()) == 0:
         os._exit(0 if done else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+FORK_AFTER_A_LATE_IMPORT = """
+import os, sys, threading, time
+from cellpipes._runtime.threads import ThreadPool
+
+assert "h5py" not in sys.modules
+ThreadPool(1).close()
+import h5py
+
+pool, began, done = ThreadPool(1), threading.Event(), []
+pool.submit(lambda: (began.set(), time.sleep(0.2), done.append(h5py.h5p.create(h5py.h5p.FILE_ACCESS))))
+began.wait()
+if (child := os.fork()) == 0:
+    os._exit(0 if done else 1)
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.slow
+def test_a_fork_lets_a_task_finish_in_h5py_that_was_imported_after_the_first_pool():
+    subprocess.run([sys.executable, "-c", FORK_AFTER_A_LATE_IMPORT], check=True)
 
 
 def test_ranks_on_one_machine_share_its_cpus(monkeypatch):

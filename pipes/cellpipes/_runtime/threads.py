@@ -8,11 +8,12 @@ import contextlib
 import functools
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -30,8 +31,9 @@ class Task(Future[Any]):
         try:
             while not self.done():
                 # A signal that reaches another thread, or comes just before a wait, does not interrupt it.
-                with contextlib.suppress(TimeoutError, CancelledError):
-                    self.exception(_SIGNAL_SECONDS)
+                # `Future`'s own timeout could not be told from a TimeoutError of the user's SIGALRM handler.
+                with self._condition:
+                    self._condition.wait_for(self.done, _SIGNAL_SECONDS)
             if self.cancelled():
                 raise RuntimeError("The loader was closed while it was in use.")
             if self._exception is not None:  # The base class would pass over an error that is falsy.
@@ -50,7 +52,8 @@ _held_for_fork: list[threading.Lock] = []
 
 def _pause_for_fork() -> None:
     for thread, lock in list(_at_work.items()):
-        if thread != threading.get_ident() and lock.acquire(timeout=_FORK_SECONDS):
+        may_run = thread != threading.get_ident() and lock not in _held_for_fork
+        if may_run and lock.acquire(timeout=_FORK_SECONDS):
             _held_for_fork.append(lock)
 
 
@@ -65,8 +68,11 @@ def _forget_threads() -> None:
 
 
 @functools.cache
-def _watch_forks() -> None:
-    """Register late, and so run first: other modules' hooks take locks that our threads need to finish."""
+def _watch_forks(*, after_h5py: bool) -> None:
+    """Register late, and so run first: other modules' hooks take locks that our threads need to finish.
+
+    h5py has such a hook and is imported on first use, so the first pool after that import registers again.
+    """
     os.register_at_fork(
         before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_forget_threads
     )
@@ -110,7 +116,7 @@ class ThreadPool:
     """Runs tasks in the order given. It stops when closed or dropped, and at exit."""
 
     def __init__(self, count: int, *, delays_fork: bool = True) -> None:
-        _watch_forks()
+        _watch_forks(after_h5py="h5py" in sys.modules)
         self.count = count
         self._calls: _Calls = queue.SimpleQueue()
         threads = [
