@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterDataPipe
+from torch.utils.data.datapipes.iter import IterableWrapper
+from torch.utils.data.graph_settings import apply_sharding
 
 import cellpipes
 from tests.loading.data import assert_right, counts, epochs, flat, numbers, order, right_epoch
@@ -116,6 +118,21 @@ def test_random_numbers_after_a_third_party_stage_follow_the_shuffles_seed(worke
 
     assert draws(0, workers) == draws(0) != draws(1)
     assert len(set(draws(0))) == 6
+
+
+def test_a_plain_map_after_a_third_party_stage_draws_from_the_global_generator():
+    kept = numbers(3).batch(1).filter(np.iterable)
+    torch.manual_seed(1)
+    found = [value for _ in range(2) for value in kept.map(lambda _: torch.rand(1))]
+    torch.manual_seed(1)
+    assert found == [torch.rand(1) for _ in range(6)]
+
+
+def test_a_chained_sharding_filter_is_sharded_once_by_hand_or_by_torch():
+    by_hand, by_torch = (cellpipes.Batches(IterableWrapper(range(6))).sharding_filter() for _ in range(2))
+    by_hand.apply_sharding(2, 1)
+    apply_sharding(by_torch, 2, 1)
+    assert list(by_hand) == list(by_torch) == [1, 3, 5]
 
 
 def test_what_worked_on_the_bare_third_party_datapipe_still_does(pipe):

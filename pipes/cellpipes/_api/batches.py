@@ -329,9 +329,9 @@ class ChainedBatches(Batches):
     def map(
         self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None, *, rng: bool = False
     ) -> Batches:
-        """Do as `Batches.map`, or as torch's `map` where that takes more: columns, and None as a result."""
+        """Do as torch's `map`, which takes columns and seeds nothing. With `rng`, do as `Batches.map`."""
         if input_col is None and output_col is None and callable(fn):
-            return self._then(MapStage(fn, rng, self._count_maps(), allows_none=True), ChainedBatches)
+            return self._then(MapStage(fn, rng, self._count_maps(), follows_torch=not rng), ChainedBatches)
         if rng:
             raise TypeError(".map(fn, rng=True) takes a function of the whole batch, and no columns.")
         return cast(Batches, self._chain("map")(fn, input_col, output_col))
@@ -348,9 +348,10 @@ class ChainedBatches(Batches):
         def __getattr__(self, name: str) -> Any:
             if name in IterDataPipe.functions:
                 return self._chain(name)
-            # With `apply_sharding`, loaders would take this node for a second sharding filter.
-            if name.startswith("_") or name == "apply_sharding" or not hasattr(self._upstream, name):
+            if name.startswith("_") or not hasattr(self._upstream, name):
                 return super().__getattr__(name)
+            if name == "apply_sharding":  # With a bound method, torch would shard the filter twice.
+                return functools.partial(self._upstream.apply_sharding)
             return getattr(self._upstream, name)
 
 
