@@ -233,5 +233,5 @@ GLOBAL_LIMIT = 3
 def test_a_query_sees_the_callers_local_and_global_variables(kind):
     cells = cellpipes.indexed(np.arange(6)).assign(n=np.arange(6))
     wanted, options = kind([1, 2, 4]), {"least": 2}  # noqa: F841
-    found = cells.subset("n in @wanted and @options['least'] <= n < @GLOBAL_LIMIT")
+    found = cells.subset("n in @ wanted and @options['least'] <= n < @GLOBAL_LIMIT")
     assert found.obs["n"].tolist() == [2]

@@ -16,7 +16,7 @@ from cellpipes._types import Array
 
 _WORD = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|(?<![@.\w])([^\W\d]\w*)""")
 # What pandas adds to Python's syntax, outside strings.
-_NOT_PYTHON = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|@(\w+)|([&|])""")
+_NOT_PYTHON = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|@\s*(\w+)|([&|])""")
 _EQUALITIES = (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
 
 

@@ -94,7 +94,7 @@ class StageNode(DescribedNode):
         self._outer.set_seed(seed)
 
     def is_replicable(self) -> bool:
-        """Tell torchdata whether this stage may run in its workers."""
+        """Return whether torchdata may run this stage in its workers."""
         return self._stage.value is None or not self._stage.value.main_process_only
 
     def _schema(self) -> Schema:

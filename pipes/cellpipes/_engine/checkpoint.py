@@ -62,7 +62,7 @@ def write_state(position: Position, settings: dict[str, int], identity: dict[str
         "format_version": FORMAT_VERSION,
         "plan_version": PLAN_VERSION,
         "epoch": position.epoch,
-        "legs": [list(leg) for leg in position.segments],
+        "legs": [list(segment) for segment in position.segments],
         "finished": position.finished,
         "settings": settings,
         "identity": identity,
