@@ -211,7 +211,7 @@ class SizedRotating(Rotating):
         lambda: cells().batch_from(SizedRotating()),
         lambda: cells().shuffle(0).batch(4).header(STEPS),
     ],
-    ids=["unsized sampler", "sampler", "foreign stage"],
+    ids=["unsized sampler", "sampler", "third-party stage"],
 )
 def test_a_pipe_with_no_position_trains_and_resumes_between_epochs(tmp_path, make):
     unbroken = StatsRecorder()

@@ -47,7 +47,7 @@ def proteins(rna):
 
 
 def record_inputs(model):
-    """Give lists that fill with the tensors of each training and validation step."""
+    """Return lists that fill with the tensors of each training and validation step."""
     seen = {True: [], False: []}
     module = model.scvi_model.module
     module.register_forward_pre_hook(lambda module, inputs: seen[module.training].append(inputs[0]))

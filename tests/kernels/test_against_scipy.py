@@ -16,7 +16,7 @@ VALUES = ["bool", *INTEGERS, "float32", "float64"]
 
 
 def messy_rows(rng, width, index_type="int32", value_type="float32", rows=12, most=40, repeats=True):
-    """Give spans over unsorted, repeated and empty rows, and scipy's matrix of the same rows."""
+    """Return spans over unsorted, repeated and empty rows, and scipy's matrix of the same rows."""
     sizes = rng.integers(0, most, rows) * (rng.random(rows) > 0.25)
     if not repeats:
         sizes = np.minimum(sizes, width)

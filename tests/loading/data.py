@@ -11,7 +11,7 @@ import cellpipes
 
 
 def slow(*values):
-    """Give a case that only the full test run includes."""
+    """Return a case that only the full test run includes."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 

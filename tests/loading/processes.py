@@ -21,7 +21,7 @@ needs_proc = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="need
 
 
 def children():
-    """Give the living or unreaped descendants, less the servers that last as long as we do."""
+    """Return the living or unreaped descendants, less the servers that last as long as we do."""
     found = set()
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -41,7 +41,7 @@ def descriptors():
 
 
 def shared_maps():
-    """Give the maps of nameless files, in /dev/shm or spilled from it."""
+    """Return the maps of nameless files, in /dev/shm or spilled from it."""
     lines = Path("/proc/self/maps").read_text().splitlines()
     return {line for line in lines if " rw-s " in line and "(deleted)" in line and "/sem." not in line}
 

@@ -1,4 +1,4 @@
-"""Other people's datapipes under our loader, before and after ours."""
+"""Third-party datapipes under our loader, before and after ours."""
 
 import os
 
@@ -65,7 +65,7 @@ def test_two_branches_of_one_pipe_are_independent(pipe, small, workers):
     assert all(torch.allclose(a["X"].log1p(), b["X"]) for a, b in zip(left, right, strict=True))
 
 
-def test_what_follows_a_foreign_stage_runs_in_the_training_process(workers):
+def test_what_follows_a_third_party_stage_runs_in_the_training_process(workers):
     pipe = cellpipes.Batches(numbers(8).batch(2).map(with_pid).header(3)).map(with_pid)
     found = run(pipe, workers=workers)
     assert [rows.tolist() for (rows, _), _ in found] == [[0, 1], [2, 3], [4, 5]]
@@ -139,7 +139,7 @@ def test_a_custom_sharder_gets_one_seed_in_all_workers(workers):
     assert sorted(first) == sorted(second) == list(range(100))
 
 
-def test_torchs_seed_governs_foreign_shuffles_and_explicit_ranks_need_one():
+def test_torchs_seed_governs_third_party_shuffles_and_explicit_ranks_need_one():
     pipe = IterableWrapper(range(50)).shuffle().sharding_filter()
     orders = []
     for seed in (0, 0, 1):

@@ -89,7 +89,7 @@ def test_inference_mode_and_a_default_device_do_not_disturb_the_agreement(report
 
 
 def test_a_foreign_shuffle_shares_its_seed(reports):
-    assert_shared_out([[report["foreign"]] for report in reports], 60)
+    assert_shared_out([[report["third_party"]] for report in reports], 60)
 
 
 def test_torchs_dataloader_shards_among_ranks_and_workers(reports):

@@ -14,7 +14,9 @@ from tests.loading.data import epochs, flat, numbers, order, rows_of, slow
 FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
 LASTING = {**FORKED, "persistent_workers": True}
 SPAWNED = {**LASTING, "multiprocessing_context": "spawn"}
-CREWS = pytest.mark.parametrize("crew", [{}, FORKED, slow(LASTING)], ids=["none", "forked", "lasting"])
+WORKER_SETUPS = pytest.mark.parametrize(
+    "setup", [{}, FORKED, slow(LASTING)], ids=["none", "forked", "lasting"]
+)
 
 
 @pytest.fixture
@@ -38,33 +40,33 @@ def record(loader, before_epoch=lambda epoch: None):
     return seen, states
 
 
-@CREWS
-def test_a_dataset_resumes_in_any_epoch_with_its_drawn_seed(stateful, crew):
+@WORKER_SETUPS
+def test_a_dataset_resumes_in_any_epoch_with_its_drawn_seed(stateful, setup):
     pipe = pipe_of(None)
-    seen, states = record(stateful(pipe.as_dataset(), **crew))
+    seen, states = record(stateful(pipe.as_dataset(), **setup))
     assert seen == flat(epochs(pipe, 3))
-    for taken in (10, 14) if crew else range(1, 15):
-        loader = stateful(pipe_of(None).as_dataset(), **crew)
+    for taken in (10, 14) if setup else range(1, 15):
+        loader = stateful(pipe_of(None).as_dataset(), **setup)
         loader.load_state_dict(pickle.loads(states[taken - 1]))
         rest = order(loader) + order(loader)
         assert rest == seen[taken : (taken + 13) // 7 * 7]
 
 
-@CREWS
-def test_a_state_from_between_epochs_starts_the_next(stateful, crew):
-    first, second = (stateful(pipe_of().as_dataset(), **crew) for _ in range(2))
+@WORKER_SETUPS
+def test_a_state_from_between_epochs_starts_the_next(stateful, setup):
+    first, second = (stateful(pipe_of().as_dataset(), **setup) for _ in range(2))
     order(first), order(first)
     second.load_state_dict(first.state_dict())
     assert order(second) == epochs(pipe_of(), 3)[2]
 
 
-@CREWS
-def test_a_bare_pipe_resumes_if_it_is_told_its_epoch(stateful, crew):
+@WORKER_SETUPS
+def test_a_bare_pipe_resumes_if_it_is_told_its_epoch(stateful, setup):
     pipe, again = pipe_of(), pipe_of()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*StatefulDataLoader")
-        seen, states = record(stateful(pipe, **crew), pipe.set_epoch)
-        loader = stateful(again, **crew)
+        seen, states = record(stateful(pipe, **setup), pipe.set_epoch)
+        loader = stateful(again, **setup)
         loader.load_state_dict(pickle.loads(states[9]))
         again.set_epoch(1)
         assert order(loader) == seen[10:14]
@@ -91,21 +93,21 @@ def test_a_state_of_other_options_or_ranks_is_refused():
         pipe_of().as_dataset(rank=0, world_size=2).load_state_dict(dataset.state_dict())
 
 
-@pytest.mark.parametrize("crew", [{}, FORKED, slow(LASTING)], ids=["none", "forked", "lasting"])
-def test_a_pipe_counts_on_from_its_set_epoch(crew):
+@pytest.mark.parametrize("setup", [{}, FORKED, slow(LASTING)], ids=["none", "forked", "lasting"])
+def test_a_pipe_counts_on_from_its_set_epoch(setup):
     pipe, expected = pipe_of(), epochs(pipe_of(), 6)
     pipe.set_epoch(4)
-    loader = DataLoader(pipe, batch_size=None, **crew)
+    loader = DataLoader(pipe, batch_size=None, **setup)
     assert [order(loader), order(loader)] == expected[4:]
     pipe.set_epoch(2)
     assert [order(pipe), order(pipe)] == expected[2:4]
 
 
-@pytest.mark.parametrize("crew", [{}, LASTING, slow(SPAWNED)], ids=["none", "lasting", "spawned"])
-def test_a_dataset_has_a_loaders_batches_and_its_set_epoch_reaches_the_workers(crew):
+@pytest.mark.parametrize("setup", [{}, LASTING, slow(SPAWNED)], ids=["none", "lasting", "spawned"])
+def test_a_dataset_has_a_loaders_batches_and_its_set_epoch_reaches_the_workers(setup):
     expected = epochs(pipe_of(), 6, rank=1, world_size=2)
     dataset = copy.deepcopy(pipe_of().as_dataset(rank=1, world_size=2))
-    loader = DataLoader(dataset, batch_size=None, **crew)
+    loader = DataLoader(dataset, batch_size=None, **setup)
     assert len(loader) == 4
     next(iter(loader))
     assert order(loader) == expected[1]
@@ -144,11 +146,11 @@ def start_late(worker):
 
 
 @pytest.mark.parametrize("chosen", [None, 5])
-@pytest.mark.parametrize("crew", [FORKED, LASTING], ids=["forked", "lasting"])
-def test_a_worker_that_starts_after_its_epoch_was_left_stays_in_step(crew, chosen):
+@pytest.mark.parametrize("setup", [FORKED, LASTING], ids=["forked", "lasting"])
+def test_a_worker_that_starts_after_its_epoch_was_left_stays_in_step(setup, chosen):
     dataset = pipe_of().as_dataset()
     same_seeds = torch.Generator()
-    loader = DataLoader(dataset, batch_size=None, worker_init_fn=start_late, generator=same_seeds, **crew)
+    loader = DataLoader(dataset, batch_size=None, worker_init_fn=start_late, generator=same_seeds, **setup)
     same_seeds.manual_seed(0)
     next(iter(loader))
     if chosen is not None:

@@ -1,4 +1,4 @@
-"""The same, right batches from any crew, which stay right for as long as they are kept."""
+"""The same, right batches from any workers, which stay right for as long as they are kept."""
 
 import dataclasses
 import errno

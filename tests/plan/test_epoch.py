@@ -81,16 +81,18 @@ def test_resuming_gives_the_same_batches_and_other_ranks_finish_the_epoch():
     rng = np.random.default_rng(2)
     finished = 0
     for _ in range(400):
-        plan, legs, seen = random_plan(rng), (), []
+        plan, segments, seen = random_plan(rng), (), []
         try:
             whole = sorted(flat(batches_of(plan, 1)))
             for world_size in rng.integers(1, 4, 3).tolist():
-                ranks = batches_of(plan, 1, world_size, legs)
+                ranks = batches_of(plan, 1, world_size, segments)
                 stop = int(rng.integers(0, len(ranks[0]) + 1))
-                assert batches_of(plan, 1, world_size, legs, stop) == [batches[stop:] for batches in ranks]
+                assert batches_of(plan, 1, world_size, segments, stop) == [
+                    batches[stop:] for batches in ranks
+                ]
                 assert sorted(seen + flat(ranks)) == whole
                 seen += flat(ranks, stop)
-                legs += (EpochSegment(world_size, stop),)
+                segments += (EpochSegment(world_size, stop),)
         except ValueError:  # Too few cells are left for these ranks.
             continue
         finished += 1

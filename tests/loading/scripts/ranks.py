@@ -104,7 +104,7 @@ def main(folder, backend, plain, compressed):
     report["resume"] = resume(folder)
     with torch.inference_mode(), torch.device("meta"):
         report["evaluation"] = epochs(numbers(11).shuffle().batch(2), 1)[0]
-    report["foreign"] = list(
+    report["third_party"] = list(
         cellpipes.Loader(IterableWrapper(range(60)).shuffle().sharding_filter(), workers=2)
     )
     hosted = DataLoader(numbers(60).shuffle().batch(5), batch_size=None, num_workers=2)

@@ -49,10 +49,12 @@ def check_ours(method, data, path):
     for_both = pipe.zip(compressed)
     with (
         cellpipes.Loader(for_both) as alone,
-        cellpipes.Loader(for_both, workers=1, start_method=method) as crew,
+        cellpipes.Loader(for_both, workers=1, start_method=method) as with_workers,
     ):
         for _ in range(2):
-            (found, dense), (expected, expected_dense) = (zip(*list(x), strict=True) for x in (crew, alone))
+            (found, dense), (expected, expected_dense) = (
+                zip(*list(x), strict=True) for x in (with_workers, alone)
+            )
             assert right_epoch(found, data) == order(expected)
             assert right_epoch(dense, data) == order(expected_dense)
             assert [batch["noise"] for batch in found] == [batch["noise"] for batch in expected]
