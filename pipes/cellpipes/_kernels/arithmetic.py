@@ -11,6 +11,8 @@ from numba.extending import overload
 from cellpipes._kernels.jit import LOOP_OPTIONS, inner_loop
 from cellpipes._types import Array
 
+# A float32 holds factors up to this, and down to its inverse, with all its digits.
+LARGEST_FACTOR = 1e30
 # A float64 holds the product of this many counts of up to 65,000.
 _FACTORS_IN_PRODUCT = 64
 
@@ -27,10 +29,18 @@ total = inner_loop(_total, fastmath={"reassoc"})
 
 
 @inner_loop
+def copy_scaled(source: Array, target: Array, factor: float) -> None:
+    """Copy and multiply in the target's type, which must hold the factor."""
+    rounded = target.dtype.type(factor)
+    for k in range(source.size):
+        target[k] = target.dtype.type(source[k]) * rounded
+
+
+@inner_loop
 def scale(values: Array, factor: float) -> None:
     # Multiplying in the values' own type is twice as fast, if that type holds the factor well.
     rounded = np.float32(factor)
-    if values.itemsize == 4 and 1e-30 < abs(rounded) < 1e30:
+    if values.itemsize == 4 and 1 / LARGEST_FACTOR < abs(rounded) < LARGEST_FACTOR:
         for k in range(values.size):
             values[k] = values[k] * rounded
     else:

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from cellpipes._kernels.arithmetic import LARGEST_FACTOR, copy_scaled
 from cellpipes._kernels.gather import copy
 from cellpipes._kernels.instructions import (
+    GIVEN_TOTAL,
     LOG_MEAN,
     SELECT,
     SUM_DENSE,
@@ -33,28 +35,35 @@ def transform_values(
 ) -> None:
     """Run a program that has no SELECT on the rows of a flat array, whether they are sparse or dense.
 
-    With `tables` they must be dense. `spare` needs room for the longest row.
+    For a program with weights they must be dense. `spare` needs room for the longest row.
     """
     instructions, targets, _, _ = program
-    first_step = int(instructions[0, 0] <= SUM_DENSE)
+    # A program that starts by finding a factor and applying it does that as it loads the values.
+    opens_with_factor = instructions[0, 0] <= SUM_DENSE or instructions[0, 0] == GIVEN_TOTAL
     sums_again = False
-    for step in range(first_step, len(instructions)):
+    for step in range(int(opens_with_factor), len(instructions)):
         sums_again |= (instructions[step, 0] <= SUM_DENSE) | (instructions[step, 0] == LOG_MEAN)
     for i in range(indptr.size - 1):
-        start, end = indptr[i], indptr[i + 1]
-        first_factor = factor_to_target(data[start:end], targets[0]) if first_step else 1.0
+        start, end, first_factor = indptr[i], indptr[i + 1], 1.0
+        if instructions[0, 0] <= SUM_DENSE:
+            first_factor = factor_to_target(data[start:end], targets[0])
+        elif tables is not None and opens_with_factor:
+            first_factor = compute_with_tables(program, 0, tables, i, 0, spare, 1.0)
+        scales_on_load = opens_with_factor and 1 / LARGEST_FACTOR < first_factor < LARGEST_FACTOR
+        first_step = int(opens_with_factor) + int(scales_on_load)
+        is_done_on_load = first_step == len(instructions)
+        drains = past_cache and not is_done_on_load
         while start < end:
             # Blocks end at multiples of their size, so that they fill whole lines of the output.
-            stop = end if sums_again else min((start // _BLOCK + 1) * _BLOCK, end)
-            block = spare[: stop - start] if past_cache else out[start:stop]
-            copy(data[start:stop], block)
-            factor = first_factor
+            stop = end if sums_again or is_done_on_load else min((start // _BLOCK + 1) * _BLOCK, end)
+            block, factor = spare[: stop - start] if drains else out[start:stop], first_factor
+            copy_scaled(data[start:stop], block, factor if scales_on_load else 1.0)
             for step in range(first_step, len(instructions)):
                 if instructions[step, 0] < SELECT:
                     factor = compute(instructions[step, 0], targets[step], block, factor)
                 elif tables is not None:
                     factor = compute_with_tables(program, step, tables, i, start - indptr[i], block, factor)
-            if past_cache:
+            if drains:
                 drain_row(block, out[start:stop])
             start = stop
     finish_stores()

@@ -108,8 +108,10 @@ def _to_sparse(
 
 def changes_values_only(row_pass: RowPass) -> bool:
     keeps_columns = row_pass.program is not None and len(row_pass.widths) == 1 and row_pass.densify is None
-    # Tables are read by column, and only `transform_sparse_rows` checks a sparse row's columns.
-    return keeps_columns and (row_pass.reads_dense or not row_pass.reads_tables)
+    # Weights are read by column, and only `transform_sparse_rows` checks a sparse row's columns.
+    return keeps_columns and (
+        row_pass.reads_dense or all(each.weights is None for each in row_pass.instructions)
+    )
 
 
 def new_values(

@@ -41,7 +41,9 @@ def apply(
             row_pass = plan_pass(operations, matrix.shape[1], dtype, is_dense)
             if len(row_pass.rest) < len(operations):
                 if isinstance(matrix, CSR) and isinstance(rows, RowSpans) and changes_values_only(row_pass):
-                    values = new_values(row_pass, np.append(0, rows.ends), rows.data, resources)
+                    values = new_values(
+                        row_pass, np.append(0, rows.ends), rows.data, resources, row_pass.tables(numbers)
+                    )
                     matrix = csr.with_values(matrix, output_tensor(values, resources))
                 elif (result := run_pass(row_pass, rows, _NAME, resources, numbers)) is not rows:
                     matrix = csr.from_result(result, row_pass, resources)
