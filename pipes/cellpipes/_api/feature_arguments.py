@@ -1,7 +1,6 @@
 """From the features and scales that users name to column numbers."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ from cellpipes._types import Array
 from cellpipes._values.arguments import as_array, is_mask, mask_array
 
 
-def _flat(values: Any, what: str) -> Array:
+def _flat(values: object, what: str) -> Array:
     array = as_array(values)
     if array.ndim != 1:
         raise TypeError(
@@ -33,7 +32,7 @@ def _look_up(known: pd.Index, names: pd.Index, owner: str) -> Array:
 
 
 def find_features(
-    key: str, matrix: MatrixSchema | None, features: Any, missing: str
+    key: str, matrix: MatrixSchema | None, features: object, missing: str
 ) -> tuple[Array, pd.Index | None, int | None]:
     """Return the features' column numbers (-1 if absent), their names if named, and the width expected."""
     if missing not in ("error", "zero"):
@@ -88,7 +87,7 @@ def _report_absent(key: str, absent: pd.Index, asked: int, known: pd.Index, miss
     warnings.warn(f"{lack}. They are filled with zeros.", stacklevel=4)
 
 
-def find_scale(key: str, matrix: MatrixSchema | None, scale: Any) -> Array:
+def find_scale(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
     """Return a positive number for each feature. A Series is aligned by feature name."""
     if isinstance(scale, dict):
         scale = pd.Series(scale)

@@ -10,7 +10,7 @@ from cellpipes._values.csr import CSR
 from cellpipes._values.tensors import tensor_if_array
 
 
-def require_mapping(batch: Any, stage: str) -> None:
+def require_mapping(batch: object, stage: str) -> None:
     if not isinstance(batch, Mapping):
         raise TypeError(
             f".{stage}() needs batches with keys, but got a {type(batch).__name__}. Map it to a dict."

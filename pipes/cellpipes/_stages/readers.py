@@ -138,7 +138,7 @@ class DatasetReader(Reader):
     def __repr__(self) -> str:
         return f"{'indexed' if self.collate is None else 'itemwise'}({type(self.dataset).__name__})"
 
-    def __call__(self, batch: ReadRequest, info: BatchInfo, resources: Resources) -> Any:
+    def __call__(self, batch: ReadRequest, info: BatchInfo, resources: Resources) -> object:
         with user_code(derive_seed("dataset", *info.key)):
             return self.read(batch)
 

@@ -1,6 +1,6 @@
 """Convert the lists, tensors and masks that users give as arguments."""
 
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -9,22 +9,22 @@ import torch
 from cellpipes._types import Array
 
 
-def holds_tensors(values: Any) -> bool:
+def holds_tensors(values: object) -> bool:
     """Return whether this is a tensor or a list of them, which pandas would take for labels."""
     first = values[0] if isinstance(values, list | tuple) and values else values
     return isinstance(first, torch.Tensor)
 
 
-def as_array(values: Any) -> Array:
+def as_array(values: object) -> Array:
     """Convert a tensor on any device, or any other sequence."""
     if isinstance(values, torch.Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    if holds_tensors(values):
+    if isinstance(values, list | tuple) and holds_tensors(values):
         return np.array([as_array(value) for value in values])
     return np.asarray(values)
 
 
-def is_mask(values: Any) -> bool:
+def is_mask(values: object) -> TypeGuard[pd.Series]:
     """Return whether this is a Series of bools. After a join or a reindex, pandas holds them as objects."""
     return isinstance(values, pd.Series) and (
         pd.api.types.is_bool_dtype(values)

@@ -91,7 +91,7 @@ class CSR:
     def __repr__(self) -> str:
         return f"CSR(shape={self.shape}, values={len(self.data)}, dtype={self.dtype}, device={self.device})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return assemble, (self.indptr, self.indices, self.data, self.shape)
 
     def to_dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -164,7 +164,7 @@ class PaddedCSR(CSR):
         self._cut()
         return self.indices if name == "indices" else self.data
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in ("indices", "data"):
             self._cut()
         super().__setattr__(name, value)
@@ -217,7 +217,7 @@ def from_result(
     return assemble(*parts, (len(indptr) - 1, row_pass.widths[-1]))
 
 
-def _convert_parts(matrix: CSR, convert: Callable[[Any], Any]) -> CSR:
+def _convert_parts(matrix: CSR, convert: Callable[[torch.Tensor], torch.Tensor]) -> CSR:
     old = (matrix.indptr, *entries(matrix))
     indptr, indices, data = map(convert, old)
     if indptr is old[0] and indices is old[1] and data is old[2]:
