@@ -1,11 +1,11 @@
-"""Libraries that are imported on first use, so that `import cellpipes` does not pay for every format."""
+"""Libraries that are imported on first use, so that `import cellpipes` and spawned workers start sooner."""
 
 import sys
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["LazyModule", "h5py", "is_instance", "load_hdf5_filters", "scipy"]
+__all__ = ["LazyModule", "h5py", "is_instance", "load_hdf5_filters", "pd", "scipy"]
 
 
 class LazyModule(ModuleType):
@@ -31,6 +31,7 @@ def load_hdf5_filters() -> None:
 
 if TYPE_CHECKING:
     import h5py
+    import pandas as pd
     import scipy
 else:
-    h5py, scipy = LazyModule("h5py"), LazyModule("scipy")
+    h5py, pd, scipy = LazyModule("h5py"), LazyModule("pandas"), LazyModule("scipy")

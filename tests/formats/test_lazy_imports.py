@@ -21,7 +21,7 @@ import os, pickle, sys, traceback
 import cellpipes, numpy as np
 
 def loaded():
-    names = "anndata dask h5py hdf5plugin mudata numcodecs scipy.sparse zarr"
+    names = "anndata dask h5py hdf5plugin mudata numcodecs pandas scipy.sparse zarr"
     return [name for name in names.split() if name in sys.modules]
 
 def check(cells):
@@ -43,7 +43,7 @@ def in_fork(name, make):
 assert loaded() == [], loaded()
 check(cellpipes.open("gzip.h5ad"))
 # numba imports scipy.linalg to run a kernel, and in scipy 1.13 that imports scipy.sparse.
-assert set(loaded()) - {"scipy.sparse"} == {"h5py"}, loaded()
+assert set(loaded()) - {"scipy.sparse"} == {"h5py", "pandas"}, loaded()
 for name in ("blosc", "bzip2", "column", "virtual"):
     in_fork(name, lambda: cellpipes.open(f"{name}.h5ad"))
 in_fork("as a spawned worker gets it", lambda: pickle.load(open("bzip2.pickle", "rb")))

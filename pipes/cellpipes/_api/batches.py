@@ -1,5 +1,7 @@
 """`Batches`: a datapipe with our stages as methods."""
 
+from __future__ import annotations
+
 import functools
 import math
 import operator
@@ -7,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import DFIterDataPipe, IterDataPipe
@@ -24,6 +25,7 @@ from cellpipes._datapipes.nodes import SourceNode, StageNode, feed_of, flatten
 from cellpipes._datapipes.torchdata import HAS_DATALOADER2
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
+from cellpipes._imports import pd
 from cellpipes._stages import transforms
 from cellpipes._stages.clr import CellClrStage, FeatureClrStage
 from cellpipes._stages.coverage import Coverage
@@ -76,7 +78,7 @@ class Batches(StageNode):
     @with_hints
     def normalize(
         self, key: str, target_sum: float | None = 1e4, *, totals: str | None = None, out: str | None = None
-    ) -> "Batches":
+    ) -> Batches:
         """Scale each cell to `target_sum` over the features that it has here, as `scanpy.pp.normalize_total`.
 
         Like the other transforms, it writes to `out` if that is given, and then keeps `key` as it was.
@@ -107,19 +109,19 @@ class Batches(StageNode):
         return self._then(transforms.NormalizeStage(key, target, float(target_sum), totals))
 
     @with_hints
-    def log1p(self, key: str, *, out: str | None = None) -> "Batches":
+    def log1p(self, key: str, *, out: str | None = None) -> Batches:
         """Take `log(1 + x)`, as `scanpy.pp.log1p`."""
         return self._then(transforms.Log1pStage(key, self._target(key, out, "log1p")))
 
     @with_hints
-    def binarize(self, key: str, *, out: str | None = None) -> "Batches":
+    def binarize(self, key: str, *, out: str | None = None) -> Batches:
         """Set every non-zero value to 1, as `muon.atac.pp.binarize`."""
         return self._then(transforms.BinarizeStage(key, self._target(key, out, "binarize")))
 
     @with_hints
     def scale(
         self, key: str, statistics: pd.DataFrame, *, max_value: float | None = None, out: str | None = None
-    ) -> "Batches":
+    ) -> Batches:
         """Give each feature a mean of 0 and a variance of 1, as `scanpy.pp.scale`. The result is dense.
 
         A cell that lacks the matrix stays zero, and so does a feature that the cell's file did not measure.
@@ -143,7 +145,7 @@ class Batches(StageNode):
         *,
         method: Literal["muon", "signac"] = "muon",
         out: str | None = None,
-    ) -> "Batches":
+    ) -> Batches:
         """Weigh counts by TF-IDF, as `muon.atac.pp.tfidf` or Signac's `RunTFIDF` does by default.
 
         `statistics` has each feature's `mean` count, matched by name. Where that is 0, the result is too.
@@ -153,7 +155,7 @@ class Batches(StageNode):
         return self._then(TfidfStage(key, target, means, method))
 
     @with_hints
-    def clr(self, key: str, statistics: pd.DataFrame | None = None, *, out: str | None = None) -> "Batches":
+    def clr(self, key: str, statistics: pd.DataFrame | None = None, *, out: str | None = None) -> Batches:
         """Take the centred log ratio, as `muon.prot.pp.clr`: within each cell, over its measured features.
 
         With `statistics`, which has each feature's `mean` of the logged counts, take it for each feature.
@@ -166,7 +168,7 @@ class Batches(StageNode):
 
     def select(
         self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error", out: str | None = None
-    ) -> "Batches":
+    ) -> Batches:
         """Keep these features in this order: names, positions or a mask.
 
         `missing="zero"` fills names that the matrix lacks with zeros, and warns with their share.
@@ -175,7 +177,7 @@ class Batches(StageNode):
         sources, names, width = find_features(key, schema_of(self).matrices.get(key), features, missing)
         return self._then(transforms.SelectStage(key, target, sources, names, width))
 
-    def tokenize(self, key: str, length: int, *, scale: Any = None, pad: int = -1) -> "Batches":
+    def tokenize(self, key: str, length: int, *, scale: Any = None, pad: int = -1) -> Batches:
         """Add `key_tokens` and `key_mask`: each cell's non-zero features by falling value, ties by number.
 
         Parameters
@@ -194,7 +196,7 @@ class Batches(StageNode):
         divisors = None if scale is None else PerFeature(find_scale(key, schema.matrices.get(key), scale))
         return self._then(TokenizeStage(key, operator.index(length), divisors, operator.index(pad)))
 
-    def map(self, fn: Callable[..., Any], *, rng: bool = False) -> "Batches":  # type: ignore[override]
+    def map(self, fn: Callable[..., Any], *, rng: bool = False) -> Batches:  # type: ignore[override]
         """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
 
         That numpy generator, and the global CPU generators during the call, follow from the seed, the epoch
@@ -204,7 +206,7 @@ class Batches(StageNode):
             raise TypeError(f".map() takes a function, not {type(fn).__name__}.")
         return self._then(MapStage(fn, rng, self._count_maps()))
 
-    def attach(self, key: str, objects: Any) -> "Batches":
+    def attach(self, key: str, objects: Any) -> Batches:
         """Add the list `[objects[i] for i in batch["index"]]`, in the training process and with no copy.
 
         `objects` has an entry for each row of the whole source, even if the pipe is over a subset.
@@ -219,15 +221,15 @@ class Batches(StageNode):
             )
         return self._then(AttachStage(key, objects, schema.has_index))
 
-    def densify(self, *keys: str, dtype: torch.dtype = torch.float32) -> "Batches":
+    def densify(self, *keys: str, dtype: torch.dtype = torch.float32) -> Batches:
         """Turn these matrices, by default all, into dense tensors of `dtype` on the device where they are."""
         return Densify(self, *keys, dtype=dtype)
 
-    def pin(self, handlers: Mapping[type, pinning.Handler] | None = None) -> "Batches":
+    def pin(self, handlers: Mapping[type, pinning.Handler] | None = None) -> Batches:
         """Pin what can be pinned, and pass the rest. See `PinMemory`."""
         return PinMemory(self, handlers)
 
-    def to(self, device: torch.device | str | int) -> "Batches":
+    def to(self, device: torch.device | str | int) -> Batches:
         """Move each batch to `device`. A copy to a CUDA GPU overlaps with the training step before it."""
         if isinstance(device, torch.dtype):
             raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
@@ -255,8 +257,8 @@ class Batches(StageNode):
         *,
         rank: int | None = None,
         world_size: int | None = None,
-        group: "ProcessGroup | None" = None,
-        mesh: "DeviceMesh | None" = None,
+        group: ProcessGroup | None = None,
+        mesh: DeviceMesh | None = None,
         mesh_dims: str | Sequence[str] | None = None,
     ) -> PipeDataset:
         """Return an `IterableDataset` of these batches, for torchdata's `StatefulDataLoader` and its like.
@@ -273,7 +275,7 @@ class Batches(StageNode):
         """
         return PipeDataset(self, Sharding.of(rank, world_size, group, mesh, mesh_dims))
 
-    def _then(self, stage: Stage, kind: type["Batches"] | None = None) -> "Batches":
+    def _then(self, stage: Stage, kind: type[Batches] | None = None) -> Batches:
         pipe = object.__new__(kind or Batches)
         StageNode.__init__(pipe, self, stage)
         return pipe
@@ -336,7 +338,7 @@ class ChainedBatches(Batches):
             raise TypeError(".map(fn, rng=True) takes a function of the whole batch, and no columns.")
         return cast(Batches, self._chain("map")(fn, input_col, output_col))
 
-    def set_seed(self, seed: int) -> "ChainedBatches":
+    def set_seed(self, seed: int) -> ChainedBatches:
         """Seed the third-party stage, if it is random."""
         super().set_seed(seed)
         if self._stage.value is None and external.is_random(self._upstream):

@@ -1,15 +1,17 @@
 """From what users pass to `Cells` to checked arrays with an entry for each position."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._api import derive, queries
 from cellpipes._catalog.encoding import Column, encode_column
 from cellpipes._feeds.selection import Selection, as_positions
+from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array, holds_tensors, is_mask, mask_array

@@ -1,5 +1,7 @@
 """`Cells`: choosing rows, with no matrix read."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -7,7 +9,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 
@@ -27,6 +28,7 @@ from cellpipes._feeds.fetch import fetch
 from cellpipes._feeds.planned import PlannedFeed
 from cellpipes._feeds.sampler import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._imports import pd
 from cellpipes._plan import defaults, splitting
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
@@ -97,7 +99,7 @@ class Cells:
             for key in catalog.matrices
         }
 
-    def assign(self, /, **columns: Any) -> "Cells":
+    def assign(self, /, **columns: Any) -> Cells:
         """Add columns to obs and to the batches.
 
         Each is a value for every cell, a Series that is aligned by barcode, or a function of `obs`.
@@ -116,7 +118,7 @@ class Cells:
             selection = replace(selection, assigned=assigned)
         return Cells(selection, self._order)
 
-    def join(self, table: TableSource, *, on: Keys = None) -> "Cells":
+    def join(self, table: TableSource, *, on: Keys = None) -> Cells:
         """Add a table's columns, as `assign` does. Repeated keys or no match raise; a partial match warns.
 
         Parameters
@@ -129,7 +131,7 @@ class Cells:
         """
         return self.assign(**joined_columns(self._selection, table, on))
 
-    def subset(self, which: Any) -> "Cells":
+    def subset(self, which: Any) -> Cells:
         """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
         self._require_unordered("subset")
         self._warn_of_edits()
@@ -145,7 +147,7 @@ class Cells:
         by: Columns | None = None,
         stratify: Columns | None = None,
         seed: Seed = 0,
-    ) -> tuple["Cells", ...]:
+    ) -> tuple[Cells, ...]:
         """Divide into disjoint parts that cover all cells.
 
         Parameters
@@ -166,7 +168,7 @@ class Cells:
         parts = splitting.split(len(self), shares, groups, strata, resolve_seed(seed))
         return tuple(Cells(self._selection.take(part)) for part in parts)
 
-    def select(self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error") -> "Cells":
+    def select(self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error") -> Cells:
         """Narrow a matrix at the source, to these features in this order: names, positions or a mask.
 
         Later stages see only them, so `normalize` sums over them alone. `missing="zero"` fills names that
@@ -211,7 +213,7 @@ class Cells:
 
     def cache(
         self, path: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
-    ) -> "Cells":
+    ) -> Cells:
         """Read these cells' matrices once, and keep them packed. The batches stay the same.
 
         Parameters
@@ -246,7 +248,7 @@ class Cells:
         *,
         block: int | Literal["auto"] = "auto",
         window: int | Literal["auto"] = "auto",
-    ) -> "Cells":
+    ) -> Cells:
         """Visit the cells in a new order each epoch.
 
         Parameters
@@ -284,7 +286,7 @@ class Cells:
     @with_hints
     def sample(
         self, n: int | None = None, *, weights: Any = None, balance: Columns | None = None, seed: Seed = None
-    ) -> "Cells":
+    ) -> Cells:
         """Draw `n` cells an epoch with replacement, over all ranks; by default as many as there are.
 
         Parameters
@@ -374,7 +376,7 @@ class Cells:
 
     def to_anndata(
         self, *, obs: Results | pd.DataFrame | pd.Series | None = None, obsm: Results | None = None
-    ) -> "AnnData":
+    ) -> AnnData:
         """Return an AnnData of these cells' obs and the given results, with no matrix.
 
         `obs` and `obsm` map names to arrays or tensors in the order of the cells, as `collect` gives them,

@@ -1,17 +1,19 @@
 """`Cells.select` and `Cells.cache`: the same cells, over other matrices."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
 
 from cellpipes._cache.matrices import DeviceCache
 from cellpipes._cache.place import cache_matrices
 from cellpipes._catalog.catalog import Catalog, Narrowing
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._io.location import Location
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.views import ColumnMapped

@@ -1,10 +1,12 @@
 """From the features and scales that users name to column numbers."""
 
+from __future__ import annotations
+
 import warnings
 
 import numpy as np
-import pandas as pd
 
+from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array
 from cellpipes._values.arguments import as_array, is_mask, mask_array

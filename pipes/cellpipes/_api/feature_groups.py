@@ -1,12 +1,14 @@
 """From the groups that users give `Cells.qc` to column numbers."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._api.feature_arguments import find_features
 from cellpipes._errors import listing
+from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array
 

@@ -1,11 +1,13 @@
 """Calls on `Cells` that would run, and return other batches than were meant."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Collection
 
 import numpy as np
-import pandas as pd
 
+from cellpipes._imports import pd
 from cellpipes._plan.batching import count_members
 from cellpipes._plan.epoch import Plan
 

@@ -1,15 +1,17 @@
 """The three sources of `Cells`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, Literal
 
-import pandas as pd
 from torch.utils.data import default_collate
 
 from cellpipes._api.cells import Cells
 from cellpipes._api.hints import with_hints
 from cellpipes._catalog.open import open_catalog
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._stages.readers import DatasetReader
 
 

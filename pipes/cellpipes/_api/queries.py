@@ -1,5 +1,7 @@
 """Pandas queries on obs."""
 
+from __future__ import annotations
+
 import ast
 import contextlib
 import difflib
@@ -9,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 _WORD = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|(?<![@.\w])([^\W\d]\w*)""")

@@ -1,14 +1,16 @@
 """Check the statistics of features and the totals of cells that users pass to stages."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._datapipes.known_batches import schema_of
 from cellpipes._datapipes.nodes import StageNode, feed_of
 from cellpipes._feeds.selection import SelectionFeed
+from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array
 

@@ -1,12 +1,13 @@
 """What `open` knows about the cells, as the layers above see it."""
 
+from __future__ import annotations
+
 import copy
 import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from cellpipes._catalog.encoding import Column, encode_column
@@ -16,6 +17,7 @@ from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stac
 from cellpipes._catalog.options import ObsOptions
 from cellpipes._catalog.pairing import Pairing
 from cellpipes._errors import choices
+from cellpipes._imports import pd
 from cellpipes._matrix.matrix import Matrix
 
 # Hexadecimal digits. Checkpoints store digests of this length.
@@ -64,7 +66,7 @@ class Catalog:
         # By batch key: what `obs=` and `source=` asked for.
         self.columns = {key: self._encode(key) for key in options.column_keys}
 
-    def with_matrices(self, matrices: Mapping[str, Matrix], narrowed: Mapping[str, Narrowing]) -> "Catalog":
+    def with_matrices(self, matrices: Mapping[str, Matrix], narrowed: Mapping[str, Narrowing]) -> Catalog:
         """Return the same cells with some matrices replaced. Those in `narrowed` have fewer features."""
         other = copy.copy(self)
         other.matrices = {**self.matrices, **matrices}
@@ -73,13 +75,13 @@ class Catalog:
         other._narrowings = (*self._narrowings, *narrowed.items())
         return other
 
-    def with_only(self, key: str) -> "Catalog":
+    def with_only(self, key: str) -> Catalog:
         """Return the same cells with no matrix but `key`, and with none if that is a column."""
         other = copy.copy(self)
         other.matrices = {name: matrix for name, matrix in self.matrices.items() if name == key}
         return other
 
-    def has_cells_of(self, other: "Catalog") -> bool:
+    def has_cells_of(self, other: Catalog) -> bool:
         """Return whether both come from one `open` call."""
         return self._pairings is other._pairings
 

@@ -1,13 +1,15 @@
 """From an obs column to the numbers that a batch holds."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._errors import listing
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 LAST_EXACT_FLOAT64 = 2**53

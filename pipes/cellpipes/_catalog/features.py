@@ -1,5 +1,7 @@
 """Match the features of a list's datasets by name."""
 
+from __future__ import annotations
+
 import hashlib
 import warnings
 from collections.abc import Sequence
@@ -7,11 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import Element
 from cellpipes._formats.tables import Table, as_names
+from cellpipes._imports import pd
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.views import move_columns
 from cellpipes._types import Array

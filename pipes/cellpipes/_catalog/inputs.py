@@ -1,5 +1,7 @@
 """From what the user gave to datasets: one source, a dict of modalities, or a list of these."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -7,14 +9,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TypeGuard
 
-import pandas as pd
-
 from cellpipes._catalog.obs_columns import read_column
 from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.detect import read_source
 from cellpipes._formats.tables import ALL_ROWS, Table
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 

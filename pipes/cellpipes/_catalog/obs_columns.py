@@ -1,15 +1,17 @@
 """Find an obs column in a dataset's tables, and join it over modalities and datasets."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._catalog.encoding import as_labels, exceeds_float64, is_numeric, unbox
 from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, listing
 from cellpipes._formats.dataset import NO_MODALITY
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 

@@ -1,11 +1,12 @@
 """The options of `open`, checked and in one form."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
-import pandas as pd
-
 from cellpipes._catalog.encoding import check_unknown
+from cellpipes._imports import pd
 
 Names = str | Iterable[str] | Mapping[str, str]
 Source = str | Mapping[str, Iterable[Hashable]]

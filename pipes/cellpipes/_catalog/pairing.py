@@ -1,5 +1,7 @@
 """Which row of each modality is which cell of a dataset."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -8,10 +10,10 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.tables import SLICE_ROWS, Table, opened_together, row_slices
+from cellpipes._imports import pd
 from cellpipes._matrix.views import compact, is_identity
 from cellpipes._types import Array
 
@@ -57,7 +59,7 @@ class Pairing:
                 return
         yield from np.split(self.barcodes(), range(SLICE_ROWS, self.n_cells, SLICE_ROWS))
 
-    def cells_of(self, modality: str) -> "Pairing":
+    def cells_of(self, modality: str) -> Pairing:
         """Return one modality's cells, in its own order, with their rows in the global obs."""
         table, rows = self.modalities[modality]
         global_part = self.global_part

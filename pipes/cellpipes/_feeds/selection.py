@@ -1,16 +1,18 @@
 """Some rows of a source, with the columns that were assigned to them."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import Stage
+from cellpipes._imports import pd
 from cellpipes._io.descriptors import release_files
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import digest, position_dtype
@@ -63,7 +65,7 @@ class Selection:
         """Return the selection's part of an array, index or table that covers the source."""
         return by_row if self.rows is None else by_row.take(self.rows)
 
-    def take(self, positions: Rows) -> "Selection":
+    def take(self, positions: Rows) -> Selection:
         assigned = {
             key: (
                 series.take(positions).reset_index(drop=True),

@@ -1,15 +1,16 @@
 """Table columns in HDF5 and zarr, in the encodings of anndata and of R's writers."""
 
+from __future__ import annotations
+
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._errors import ConflictError
 from cellpipes._formats import nodes
 from cellpipes._formats.nodes import Group, Node, is_group
 from cellpipes._formats.tables import ALL_ROWS
-from cellpipes._imports import LazyModule, is_instance
+from cellpipes._imports import LazyModule, is_instance, pd
 from cellpipes._types import Array
 
 # A numpy array, or a categorical or nullable array of pandas.

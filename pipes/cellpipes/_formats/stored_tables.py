@@ -1,10 +1,11 @@
 """The tables of HDF5 and zarr files."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from contextlib import AbstractContextManager
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._errors import reading
 from cellpipes._formats import nodes
@@ -20,6 +21,7 @@ from cellpipes._formats.columns import (
 from cellpipes._formats.container import Container
 from cellpipes._formats.nodes import ArrayNode, Group, Node
 from cellpipes._formats.tables import ALL_ROWS, Table, as_names
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 

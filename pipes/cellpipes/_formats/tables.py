@@ -1,14 +1,16 @@
 """What a format implements for obs and var: a table that is read a column, or a slice of one, at a time."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
 from cellpipes._errors import ConflictError
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 ALL_ROWS = slice(None)

@@ -1,11 +1,13 @@
 """Which of a matrix's zeros were measured, and which stand in for an absent cell or feature."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
+from cellpipes._imports import pd
 from cellpipes._stages.per_cell import ByDataset
 from cellpipes._stages.schema import RowOrigin, Schema
 from cellpipes._types import Array
@@ -21,7 +23,7 @@ class Coverage:
     origin: RowOrigin
 
     @classmethod
-    def of(cls, schema: Schema, key: str) -> "Coverage":
+    def of(cls, schema: Schema, key: str) -> Coverage:
         if (matrix := schema.matrices.get(key)) is None:
             return cls(None, np.zeros(1, np.int64), RowOrigin(f"{key}_present"))
         measured, origin = matrix.measured(), matrix.origin

@@ -1,5 +1,7 @@
 """What is known about a pipe's batches before any is read."""
 
+from __future__ import annotations
+
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -7,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.lazy_mapping import LazyMapping
 from cellpipes._engine.feed import Feed
 from cellpipes._engine.stage import Stage
+from cellpipes._imports import pd
 from cellpipes._values.tensors import batch_dtype
 
 
@@ -98,10 +100,10 @@ class Schema:
         if self.is_complete and (key in self.matrices or key in self.other_keys):
             raise ValueError(f".{stage}() would overwrite the batch's {key!r}. Choose another key.")
 
-    def with_matrix(self, key: str, matrix: MatrixSchema) -> "Schema":
+    def with_matrix(self, key: str, matrix: MatrixSchema) -> Schema:
         return replace(self, matrices={**self.matrices, key: matrix})
 
-    def with_keys(self, *keys: str, row_bytes: int = 0) -> "Schema":
+    def with_keys(self, *keys: str, row_bytes: int = 0) -> Schema:
         return replace(self, other_keys=(*self.other_keys, *keys), other_bytes=self.other_bytes + row_bytes)
 
     def row_bytes(self) -> float:

@@ -1,13 +1,15 @@
 """The stages that transform one matrix of a batch."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
+from cellpipes._imports import pd
 from cellpipes._plan.seeds import digest
 from cellpipes._stages.per_cell import FromKey
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema

@@ -1,13 +1,15 @@
 """What is known of a batch's cells beside their values: what they measured, and their groups."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._engine.stage import BatchInfo
+from cellpipes._imports import pd
 from cellpipes._stages.coverage import Coverage
 from cellpipes._statistics.passes import Pass
 from cellpipes._types import Array, Rows

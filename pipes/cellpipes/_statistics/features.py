@@ -1,15 +1,17 @@
 """`Batches.statistics`: a table of features, or of groups and features."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from torch.utils.data import IterDataPipe
 
 from cellpipes._datapipes.known_batches import schema_of
 from cellpipes._errors import listing
+from cellpipes._imports import pd
 from cellpipes._statistics.cells import Groups
 from cellpipes._statistics.moments import find_moments
 from cellpipes._statistics.passes import Pass, pass_over

@@ -1,14 +1,16 @@
 """`Cells.qc`: sums over each cell."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._kernels.sums import sum_rows
 from cellpipes._runtime.resources import Resources
 from cellpipes._statistics.cells import CellCoverage

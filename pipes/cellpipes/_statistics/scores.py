@@ -1,10 +1,12 @@
 """How variable each feature is for its mean, within one batch of cells, by scanpy's three flavors."""
 
+from __future__ import annotations
+
 import contextlib
 
 import numpy as np
-import pandas as pd
 
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 # The constants of Seurat and Cell Ranger, as scanpy has them.

@@ -1,15 +1,17 @@
 """`Cells.highly_variable`: score the features in each batch of cells, and choose among them."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._errors import choices, listing
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.transforms import Log1pStage, NormalizeStage
 from cellpipes._statistics import scores

@@ -1,11 +1,13 @@
 """Convert the lists, tensors and masks that users give as arguments."""
 
+from __future__ import annotations
+
 from typing import TypeGuard
 
 import numpy as np
-import pandas as pd
 import torch
 
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 

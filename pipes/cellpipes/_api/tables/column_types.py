@@ -1,12 +1,14 @@
 """Decide whether a text file's column holds numbers, bools or labels, so that no label is lost."""
 
+from __future__ import annotations
+
 import re
 import warnings
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._errors import listing
+from cellpipes._imports import pd
 
 # How R, pandas and Excel write a missing number. "None" is not among them: it is a usual dose or treatment.
 _MISSING = ["NA", "NaN", "nan", "<NA>", "N/A", "n/a", "#N/A", "NULL", "null"]

@@ -1,13 +1,15 @@
 """Match the names that a table has for files to the labels of a `source=` column, which are whole paths."""
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._errors import listing
+from cellpipes._imports import pd
 from cellpipes._io.location import Location
 from cellpipes._types import Array
 

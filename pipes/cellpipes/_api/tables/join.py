@@ -1,12 +1,13 @@
 """`Cells.join`: a table's columns, with a value for each cell."""
 
+from __future__ import annotations
+
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._api.tables.column_types import typed
 from cellpipes._api.tables.matching import BARCODE, BARCODE_TITLE, Match, match, own_key
@@ -14,6 +15,7 @@ from cellpipes._api.tables.reading import ROW_LABELS, LabelTable, TableSource, r
 from cellpipes._catalog.encoding import as_labels, is_numeric, unbox
 from cellpipes._errors import listing
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 Keys: TypeAlias = str | Sequence[str] | Mapping[str, str] | None

@@ -1,12 +1,14 @@
 """Compare a key column of the cells with one of a table, whatever their types and spellings."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._api.tables.file_names import find_files
 from cellpipes._catalog.encoding import is_numeric, unbox
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 
@@ -16,7 +18,7 @@ class Codes(NamedTuple):
     cells: Array
     rows: Array
 
-    def combined(self, other: "Codes") -> "Codes":
+    def combined(self, other: Codes) -> Codes:
         """Return the codes of the pairs of keys."""
         first, second = np.concatenate(self), np.concatenate(other)
         codes = pd.factorize(first * (second.max(initial=0) + 1) + second)[0]

@@ -1,17 +1,19 @@
 """Find a table's key columns, and its row for each cell."""
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._api.tables.keys import Codes, compare, other_suffix
 from cellpipes._api.tables.reading import ROW_LABELS, LabelTable
 from cellpipes._errors import choices
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._types import Array
 
 BARCODE = "barcode"

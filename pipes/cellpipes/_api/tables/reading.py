@@ -1,5 +1,7 @@
 """From what `join` is given to a table of plain columns."""
 
+from __future__ import annotations
+
 import csv
 import io
 import itertools
@@ -8,13 +10,12 @@ import re
 from importlib.util import find_spec
 from typing import NamedTuple, TypeAlias
 
-import pandas as pd
-
 from cellpipes._errors import listing, reading
+from cellpipes._imports import pd
 from cellpipes._io.location import Location
 from cellpipes._io.text import read_text
 
-TableSource: TypeAlias = pd.DataFrame | pd.Series | str | os.PathLike[str]
+TableSource: TypeAlias = "pd.DataFrame | pd.Series | str | os.PathLike[str]"
 
 # The name of the column of row labels, which pandas and R save with none.
 ROW_LABELS = ""

@@ -1,16 +1,17 @@
 """`Cells.to_anndata`: obs and results as an AnnData that scanpy can use and anndata can write."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-import pandas as pd
 
 from cellpipes._api.cell_arguments import per_cell
 from cellpipes._catalog.encoding import unbox
 from cellpipes._feeds.selection import Selection
-from cellpipes._imports import scipy
+from cellpipes._imports import pd, scipy
 from cellpipes._values.arguments import as_array
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _STACK_LEVEL = 4
 
 def to_anndata(
     selection: Selection, obs: Results | pd.DataFrame | pd.Series | None, obsm: Results | None
-) -> "AnnData":
+) -> AnnData:
     from anndata import AnnData
 
     if isinstance(obs, pd.Series) and obs.name is not None:
