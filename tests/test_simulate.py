@@ -96,3 +96,16 @@ def test_bad_arguments_are_named(options, error):
 def test_the_docstring_example_runs():
     failed, attempted = doctest.testmod(simulate)
     assert failed == 0 < attempted
+
+
+def test_mitochondrial_genes_and_poor_cells_leave_the_rest_as_it_was(data):
+    other = simulate.multiome(1200, n_mito_genes=3, low_quality=0.1)
+    is_poor = other.obs["low_quality"].to_numpy()
+    assert is_poor.sum() == 120
+    assert other["rna"].var_names[2000:].tolist() == ["MT-0", "MT-1", "MT-2"]
+    for key, own in data.mod.items():
+        changed = other[key].X[:, : own.n_vars]
+        assert (changed[~is_poor] != own.X[~is_poor]).nnz == 0
+        assert changed[is_poor].sum() / own.X[is_poor].sum() == pytest.approx(0.1, abs=0.02)
+    share = other["rna"].X[:, 2000:].toarray().sum(axis=1) / other["rna"].X.toarray().sum(axis=1)
+    assert np.median(share[~is_poor]) < 0.05 < 0.25 < np.median(share[is_poor])

@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import NDArray
 from scipy.optimize import brentq
-from scipy.sparse import csr_matrix
+from scipy.sparse import csr_matrix, hstack
 
 from cellpipes._mudata import MuData
 
@@ -21,6 +21,10 @@ _DEPTH_SPREAD = 0.25
 
 # The share of the features that a cell type raises or lowers.
 _MARKER_SHARE = 0.2
+# A sound cell's mitochondrial counts for each of its other counts.
+_MITOCHONDRIAL_RATIO = 0.04
+# The share of its other counts that a cell of low quality keeps. About 30% of its RNA is then mitochondrial.
+_KEPT_SHARE = 0.1
 
 
 def multiome(
@@ -32,6 +36,8 @@ def multiome(
     n_donors: int = 6,
     genes_per_cell: float | None = None,
     peaks_per_cell: float | None = None,
+    n_mito_genes: int = 0,
+    low_quality: float = 0.0,
     seed: int = 0,
 ) -> MuData:
     """Simulate paired RNA and ATAC counts.
@@ -48,6 +54,11 @@ def multiome(
         The number of cell types, which are equally common, and of donors, who are assigned at random.
     genes_per_cell, peaks_per_cell
         About how many non-zeros a cell has: a tenth of the features by default, and at most half.
+    n_mito_genes
+        The number of mitochondrial genes, ``MT-0`` and so on, to add after the `n_genes` others.
+    low_quality
+        The share of cells that lose nine tenths of all counts but the mitochondrial ones, as broken cells
+        do. If it is above 0, the column ``low_quality`` marks them.
     seed
         The same arguments give the same data. One modality's arguments do not affect the other.
 
@@ -71,6 +82,10 @@ def multiome(
             raise ValueError(f"{name} must be at least 1, not {size}")
     genes_per_cell = _non_zeros("genes_per_cell", genes_per_cell, n_genes)
     peaks_per_cell = _non_zeros("peaks_per_cell", peaks_per_cell, n_peaks)
+    if not isinstance(n_mito_genes, int | np.integer) or n_mito_genes < 0:
+        raise ValueError(f"n_mito_genes must be an integer of at least 0, not {n_mito_genes!r}")
+    if not 0 <= low_quality <= 1:
+        raise ValueError(f"low_quality must be a share between 0 and 1, not {low_quality}")
 
     obs_rng, rna_rng, atac_rng = np.random.default_rng(seed).spawn(3)
     obs = pd.DataFrame(
@@ -80,10 +95,12 @@ def multiome(
         },
         index=[f"cell_{i}" for i in range(n_cells)],
     )
+    if low_quality:
+        obs["low_quality"] = obs_rng.permutation(n_cells) < round(low_quality * n_cells)
     genes = [f"gene_{i}" for i in range(n_genes)]
     peaks = [f"chr1:{1000 * i + 1}-{1000 * i + 500}" for i in range(n_peaks)]
     modalities = {
-        "rna": _modality(obs, genes, genes_per_cell, rna_rng),
+        "rna": _modality(obs, genes, genes_per_cell, rna_rng, n_mito_genes),
         "atac": _modality(obs, peaks, peaks_per_cell, atac_rng),
     }
     with warnings.catch_warnings():
@@ -108,9 +125,24 @@ def _labels(prefix: str, codes: NDArray[np.int64], n: int) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, [f"{prefix}_{i}" for i in range(n)])
 
 
-def _modality(obs: pd.DataFrame, features: list[str], non_zeros: float, rng: np.random.Generator) -> AnnData:
+def _modality(
+    obs: pd.DataFrame, features: list[str], non_zeros: float, rng: np.random.Generator, n_mito: int = 0
+) -> AnnData:
+    matrix = _counts(obs, len(features), non_zeros, rng)
+    totals = np.asarray(matrix.sum(axis=1))
+    if "low_quality" in obs:
+        is_thinned = np.repeat(obs["low_quality"].to_numpy(), np.diff(matrix.indptr))
+        matrix.data[is_thinned] = rng.binomial(matrix.data[is_thinned].astype(np.int64), _KEPT_SHARE)
+        matrix.eliminate_zeros()
+    if n_mito:
+        mito = rng.poisson(totals * _MITOCHONDRIAL_RATIO / n_mito, (len(obs), n_mito))
+        matrix = hstack([matrix, csr_matrix(mito, dtype=np.float32)], format="csr")
+    names = [*features, *(f"MT-{i}" for i in range(n_mito))]
+    return AnnData(matrix, obs=obs.copy(), var=pd.DataFrame(index=names))
+
+
+def _counts(obs: pd.DataFrame, n_features: int, non_zeros: float, rng: np.random.Generator) -> csr_matrix:
     types, donors = obs["cell_type"].cat, obs["donor"].cat
-    n_features = len(features)
     popularity = rng.lognormal(0, _POPULARITY_SPREAD, n_features)
     donor_effects = rng.lognormal(0, _DONOR_SPREAD, (len(donors.categories), n_features))
 
@@ -140,8 +172,7 @@ def _modality(obs: pd.DataFrame, features: list[str], non_zeros: float, rng: np.
     indices.resize(indptr[-1], refcheck=False)
     values.resize(indptr[-1], refcheck=False)
 
-    matrix = csr_matrix((values, indices, np.array(indptr)), shape=(len(obs), n_features))
-    return AnnData(matrix, obs=obs.copy(), var=pd.DataFrame(index=features))
+    return csr_matrix((values, indices, np.array(indptr)), shape=(len(obs), n_features))
 
 
 def _reads_that_hit(non_zeros: float, profile: NDArray[np.float64]) -> float:
