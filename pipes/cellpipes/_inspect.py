@@ -134,12 +134,13 @@ def _matrix_report(found: Description) -> MatrixReport:
         layout=found.encoding,
         compression=found.compression,
         stored_values=None if found.is_part else int(found.stored_values),
-        values=_kind_of(found.sample),
+        values=kind_of_values(found.sample),
         needs_repack=found.encoding in ("csc", "mtx") and bool(entries.converted_bytes > convert_limit()),
     )
 
 
-def _kind_of(sample: Array) -> str:
+def kind_of_values(sample: Array) -> str:
+    """Return "counts", "binary", "non-negative", "signed" or "empty", by the finite values."""
     values = sample[np.isfinite(sample)].astype(np.float64)
     if not values.any():
         return "empty"

@@ -5,6 +5,7 @@ import matplotlib.image
 import numpy as np
 import pandas as pd
 import pytest
+import scanpy
 import torch
 from scipy.spatial import KDTree
 
@@ -58,6 +59,18 @@ def test_it_trains_on_a_mosaic_with_scaled_and_missing_values(run):
     assert_loss_falls(out)
     assert re.search("rna.v2: 150 cells.*used as it is", out)
     assert re.search("atac: 150 cells.*normalize and log1p", out)
+
+
+def test_it_chooses_scanpys_variable_genes_of_counts_and_the_widest_of_other_values():
+    rna = multiome(200, n_genes=2500, n_peaks=10, genes_per_cell=1000)["rna"]
+    chosen = survey(cellpipes.open(rna))["X"].features
+    scanpy.pp.highly_variable_genes(rna, n_top_genes=2000, flavor="seurat_v3")
+    assert len(chosen) == 2000
+    assert rna.var["highly_variable"].iloc[chosen].mean() > 0.99
+
+    rna.X = np.random.default_rng(0).normal(size=rna.shape) * np.where(np.arange(2500) < 500, 0.1, 1)
+    rna.X[0] = np.nan
+    assert survey(cellpipes.open(rna))["X"].features.tolist() == list(range(500, 2500))
 
 
 def test_absent_modalities_touch_neither_code_nor_loss():

@@ -1,10 +1,12 @@
-"""The sources that a command line names."""
+"""The sources and pictures that a command line names."""
 
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 _NAMED = re.compile(r"(?P<name>[^/=:]+)=(?P<path>.+)", re.DOTALL)
+_PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
 def parse_sources(words: Sequence[str]) -> list[str] | list[dict[str, str]]:
@@ -24,3 +26,13 @@ def parse_sources(words: Sequence[str]) -> list[str] | list[dict[str, str]]:
         counts = ", ".join(f"{len(paths)} for {name}" for name, paths in named.items())
         raise ValueError(f"Each modality needs one file for each sample, but there are {counts}.")
     return [dict(zip(named, sample, strict=True)) for sample in zip(*named.values(), strict=True)]
+
+
+def picture_path(text: str, flag: str) -> Path:
+    """Return where to save a picture. It is checked before the work that the picture shows."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in _PICTURES or path.is_dir():
+        raise ValueError(f"{flag} must name a file that ends in one of {', '.join(_PICTURES)}, not {text}.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise OSError(f"Cannot write {text}: {path.parent.absolute()} is not a writable folder.")
+    return path

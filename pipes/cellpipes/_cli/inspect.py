@@ -4,10 +4,12 @@ import argparse
 import json
 import re
 import shlex
+import sys
 import textwrap
 from dataclasses import asdict
 
-from cellpipes._cli import output
+from cellpipes._cli import output, qc
+from cellpipes._cli.arguments import picture_path
 from cellpipes._cli.labels import best_label
 from cellpipes._inspect import Report, inspect
 
@@ -18,12 +20,30 @@ _WIDTH = 100
 
 
 def run(options: argparse.Namespace) -> None:
+    picture = None if options.plot is None else picture_path(options.plot, "--plot")
     report = inspect(options.file)
     command, code = _suggest(report)
+    wants_qc = options.qc or picture is not None
+    results = (
+        qc.measure(report, _choose_matrices(report).values(), for_plots=bool(picture)) if wants_qc else []
+    )
     if options.json:
-        print(json.dumps(asdict(report) | {"repack": command, "pipeline": code}, indent=2))
-        return
+        figures = {"qc": {result.name: qc.as_json(result) for result in results}} if wants_qc else {}
+        print(json.dumps(asdict(report) | {"repack": command, "pipeline": code} | figures, indent=2))
+    else:
+        _print(report, results, command, code)
+    if picture is not None:
+        if not results:
+            raise ValueError(f"{options.plot} was not saved, because no matrix could be read.")
+        from cellpipes._cli.qc_plots import draw  # It imports matplotlib.
+
+        draw(results, picture)
+        print(f"Saved {options.plot}.", file=sys.stderr)
+
+
+def _print(report: Report, results: list[qc.MatrixQC], command: str | None, code: str | None) -> None:
     sections = [_heading(report), _matrices(report), _labels(report), _other_columns(report)]
+    sections += map(qc.as_text, results)
     sections.append("\n".join(f"Note: {note}" for note in report.notes))
     if command:
         sections.append(f"This file is too large to convert in memory. Convert it once:\n\n{command}")

@@ -31,6 +31,8 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 def _inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a path or URL")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--qc", action="store_true", help="read the counts, and print figures on the cells")
+    parser.add_argument("--plot", metavar="PATH", help="save the plots of --qc as a png, pdf, svg or jpg")
 
 
 def _cache(parser: argparse.ArgumentParser) -> None:

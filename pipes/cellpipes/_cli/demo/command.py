@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 
 import cellpipes
-from cellpipes._cli.arguments import parse_sources
+from cellpipes._cli.arguments import parse_sources, picture_path
 from cellpipes._cli.demo import autoencoder
 from cellpipes._cli.demo.layout import lay_out
 from cellpipes._cli.demo.prepare import prepare, some_of, survey
@@ -23,11 +23,10 @@ _BATCH = 128
 _DRAWN_CELLS = 4000
 # Bounds the cache's memory, however many steps are asked for.
 _CACHED_CELLS = 200_000
-_PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
 def run(options: argparse.Namespace) -> None:
-    picture = _check_picture(options.output)
+    picture = picture_path(options.output, "--output")
     with ExitStack() as stack:
         # So small a model gains little from threads, and on busy cores they spin waiting for each other.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -36,15 +35,6 @@ def run(options: argparse.Namespace) -> None:
         cells = cellpipes.open(parse_sources(files), matrices=options.matrix, join="inner")
         names = [Path(file).name for file in options.files[:2]] + ["..."] * (len(files) > 2)
         _train_and_draw(cells, options, picture, ", ".join(names) or "Simulated multiome")
-
-
-def _check_picture(text: str) -> Path:
-    path = Path(text).expanduser()
-    if path.suffix.lower() not in _PICTURES or path.is_dir():
-        raise ValueError(f"--output must name a file that ends in one of {', '.join(_PICTURES)}, not {text}.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise OSError(f"Cannot write {text}: {path.parent.absolute()} is not a writable folder.")
-    return path
 
 
 def _simulate(folder: str) -> str:

@@ -1,14 +1,16 @@
 """How the demo prepares each matrix, decided from a sample of the cells."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse
-import torch
+import pandas as pd
 from numpy.typing import NDArray
 
 import cellpipes
+from cellpipes._inspect import kind_of_values
+from cellpipes._values.arguments import as_array
 
 # Enough to rank features by variance.
 _SURVEYED_CELLS = 1024
@@ -47,40 +49,49 @@ def some_of(cells: cellpipes.Cells, most: int) -> cellpipes.Cells:
 
 def survey(cells: cellpipes.Cells) -> dict[str, Recipe]:
     """Return a recipe for each matrix that has any values."""
-    recipes = {}
-    for key, present in cells.present.items():
-        sample = some_of(cells if present.all() else cells.subset(present), _SURVEYED_CELLS)
-        parts = [_as_scipy(batch[key]) for batch in sample.batch(256)]
-        if parts and parts[0].shape[1]:
-            recipes[key] = _recipe(scipy.sparse.vstack(parts, format="csr"))
+    recipes = {
+        key: _recipe(some_of(cells if present.all() else cells.subset(present), _SURVEYED_CELLS), key)
+        for key, present in cells.present.items()
+        if present.any() and len(cells.var[key])
+    }
     if not recipes:
         raise ValueError("There is nothing to train on: the matrices have no features.")
     return recipes
 
 
-def _as_scipy(values: cellpipes.CSR | torch.Tensor) -> scipy.sparse.csr_array:
-    matrix = values.to_scipy() if isinstance(values, cellpipes.CSR) else values.float().cpu().numpy()
-    return scipy.sparse.csr_array(matrix).astype(np.float64)
+def _recipe(cells: cellpipes.Cells, key: str) -> Recipe:
+    matrix = cells.fetch(np.arange(len(cells)))[key]
+    values = as_array(matrix.data if isinstance(matrix, cellpipes.CSR) else matrix)
+    kind, is_finite = kind_of_values(values), np.isfinite(values)
+    are_counts = kind == "counts" and is_finite.all()
+    is_large = kind != "signed" and values[is_finite].max(initial=0) > _LARGEST_LOGARITHM
+    takes_log = bool(are_counts or is_large)
 
-
-def _recipe(matrix: scipy.sparse.csr_array) -> Recipe:
-    is_finite = np.isfinite(matrix.data).all()
-    values = matrix.data = np.nan_to_num(matrix.data, nan=0, posinf=0, neginf=0)
-    is_positive, largest = values.min(initial=0) >= 0, values.max(initial=0)
-    are_counts = is_finite and is_positive and largest > 1 and not (values % 1).any()
-    takes_log = bool(are_counts or (is_positive and largest > _LARGEST_LOGARITHM))
-    total = None
+    pipe, total = cells.batch(256), None
     if are_counts:
-        totals = matrix.sum(axis=1)
-        total = float(np.median(totals[totals > 0]))
-        values *= np.repeat(total / np.maximum(totals, 1), np.diff(matrix.indptr))
+        totals = cells.qc(key)["total_counts"]
+        total = float(totals[totals > 0].median())
+        pipe = pipe.normalize(key, total)
     if takes_log:
-        np.log1p(values, out=values)
-    mean = matrix.sum(axis=0) / matrix.shape[0]
-    variance = np.maximum(matrix.power(2).sum(axis=0) / matrix.shape[0] - mean**2, 0)
-    features = np.sort(np.argsort(-variance, kind="stable")[:_FEATURES])
-    spread = float(np.sqrt(variance[features].mean())) or 1.0
-    return Recipe(total, takes_log, features, mean[features].astype(np.float32), spread)
+        pipe = pipe.log1p(key)
+    if not is_finite.all():
+        pipe = pipe.densify(key).map(lambda batch: {**batch, key: batch[key].nan_to_num(0, 0, 0)})
+    statistics = pipe.statistics(key).fillna(0)
+    features = _choose_features(cells, key, statistics["var"], are_counts=bool(are_counts))
+    chosen = statistics.iloc[features]
+    spread = float(np.sqrt(chosen["var"].mean())) or 1.0
+    return Recipe(total, takes_log, features, chosen["mean"].to_numpy(np.float32), spread)
+
+
+def _choose_features(
+    cells: cellpipes.Cells, key: str, variance: pd.Series, *, are_counts: bool
+) -> NDArray[np.intp]:
+    """Return the highly variable features of counts, and of other values those with the most variance."""
+    if are_counts and (variance[~variance.index.duplicated(keep=False)] > 0).sum() > _FEATURES:
+        # Its advice on repeated names and small samples is for an analysis, not for a demo.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return np.flatnonzero(variance.index.isin(cells.highly_variable(key, _FEATURES)))
+    return np.sort(np.argsort(-variance.to_numpy(), kind="stable")[:_FEATURES])
 
 
 def prepare(pipe: cellpipes.Batches, recipes: Mapping[str, Recipe]) -> cellpipes.Batches:
