@@ -11,24 +11,65 @@ NOTEBOOKS = sorted((Path(__file__).resolve().parents[1] / "notebooks").glob("*.i
 
 pytestmark = pytest.mark.slow
 
+# On import, umap and pynndescent compile every kernel that has a signature, which takes over a minute in a
+# new environment. Without their signatures, only the few that run are compiled. umap.utils needs its own.
+LAZY_UMAP = """
+from unittest import mock
+
+import numba
+
+njit = numba.njit
+
+
+def lazy_njit(*given, **options):
+    if given and hasattr(given[0], "__code__"):
+        return njit(*given, **options)
+    return lambda function: njit(*given * (function.__module__ == "umap.utils"), **options)(function)
+
+
+with mock.patch("numba.njit", lazy_njit):
+    import umap
+"""
+
 # These run in the notebook's own namespace, on simulated and on real data.
 CHECKS = {
     "1_multiome_model": """
-assert np.isfinite(history).all()
-assert (np.array(history[-1]) < history[0]).all(), "the training and validation losses must fall"
-assert sorted(torch.cat(index).tolist()) == list(range(len(cells)))
-
-some = cells.subset(slice(None, None, 7))
-with torch.no_grad():
-    alone = torch.cat([model.embed(batch) for batch in prepare(some)])
-np.testing.assert_allclose(embedding[::7], alone.cpu(), atol=1e-3)
-
+import mudata
+import muon
 from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
-types = cells.obs[LABEL].astype(str).to_numpy()
-accuracy = cross_val_score(KNeighborsClassifier(), embedding, types, cv=2).mean()
-commonest = cells.obs[LABEL].value_counts(normalize=True).max()
+whole = mudata.read_h5mu(DATA).mod if SIMULATED else {key: sc.read_h5ad(path) for key, path in DATA.items()}
+rna, atac = whole["rna"], whole["atac"]
+if not SIMULATED:
+    rna.X, atac.X = rna.layers["counts"], atac.layers["counts"]
+rna.var["mt"] = rna.var_names.str.startswith(MITO_PREFIX)
+expected, _ = sc.pp.calculate_qc_metrics(rna, qc_vars=["mt"], percent_top=None)
+np.testing.assert_allclose(qc, expected.loc[qc.index, qc.columns], rtol=1e-5)
+kept = expected.query("pct_counts_mt < @MAX_MITO_PERCENT and n_genes_by_counts >= @MIN_GENES").index
+assert adata.obs_names.tolist() == kept.tolist() and adata.X is None
+if SIMULATED:
+    assert not adata.obs["low_quality"].any() and len(adata) == (~rna.obs["low_quality"]).sum() < len(rna)
+
+variable = sc.pp.highly_variable_genes(
+    rna[train.obs.index].copy(), n_top_genes=N_GENES, flavor="seurat_v3", inplace=False
+)["highly_variable"]
+# Genes with equal scores may fall on either side of the cut.
+assert len(genes) == N_GENES and variable[genes].mean() > 0.99
+weighted = atac[train.obs.index].copy()
+muon.atac.pp.tfidf(weighted)
+np.testing.assert_allclose(next(iter(prepare(train)))["atac"].cpu(), weighted.X[:128].toarray(), rtol=1e-4)
+
+assert np.isfinite(history).all()
+assert (np.array(history[-1]) < history[0]).all(), "the training and validation losses must fall"
+with torch.no_grad():
+    alone = torch.cat([model.embed(batch) for batch in prepare(cells.subset(slice(None, None, 7)))])
+np.testing.assert_allclose(adata.obsm["X_model"][::7], alone.cpu(), atol=1e-3)
+
+points, types = adata.obsm["X_umap"], adata.obs[LABEL].astype(str).to_numpy()
+assert points.shape == (len(kept), 2) and np.isfinite(points).all()
+accuracy = cross_val_score(KNeighborsClassifier(), points, types, cv=2).mean()
+commonest = adata.obs[LABEL].value_counts(normalize=True).max()
 # Simulated types lie far apart. Real ones overlap, so they need only beat a guess by far.
 assert accuracy > (0.95 if SIMULATED else 2 * commonest), (accuracy, commonest)
 """,
@@ -76,6 +117,8 @@ def run(tmp_path, monkeypatch):
         if data is not None:
             [cell] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
             cell.source += f"\n{data}"
+        if any("sc.tl.umap" in cell.source for cell in notebook.cells):
+            notebook.cells.insert(0, nbformat.v4.new_code_cell(LAZY_UMAP))
         notebook.cells.append(nbformat.v4.new_code_cell(f"SIMULATED = {data is None}{CHECKS[path.stem]}"))
         nbclient.execute(notebook, cwd=str(tmp_path), timeout=250)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -93,4 +136,5 @@ def test_a_notebook_has_the_right_results_on_simulated_data(run, path):
 def test_a_notebook_has_the_right_results_on_a_given_path(run, path, shared_data):
     rna, atac = (str(shared_data / f"multiome_bmmc_{name}_csc.h5ad") for name in ("rna", "atac"))
     paired = f"DATA = { {'rna': rna, 'atac': atac} }"
+    paired += "\nCOUNTS = {key: f'{key}/layers/counts' for key in DATA}"
     run(path, f"PATHS, DONOR = {[rna, rna]}, 'batch'" if "atlas" in path.stem else paired)
