@@ -68,6 +68,12 @@ def test_a_table_is_read_however_it_was_saved(saved, content):
     assert (batch["n"].dtype, batch["score"].dtype) == (torch.int64, torch.float32)
 
 
+@pytest.mark.parametrize(("separator", "title"), [("\t", "size, µm"), (";", "size, µm"), (",", "a;b")])
+def test_a_title_may_hold_another_separator(saved, separator, title):
+    path = saved(CLEAN.replace(",", separator).replace("score", title))
+    assert cells_of().join(path).obs[title].tolist() == EXPECTED["score"]
+
+
 def test_one_column_from_r_has_a_header_with_no_separator(saved):
     path = saved('"type"\n"GGT-1"\t"T"\n"CCG-1"\t"T, naive"\n"AAC-1"\t"B"\n')
     assert cells_of().join(path).obs.to_dict("list") == {"type": ["B", "T, naive", "T"]}

@@ -22,7 +22,8 @@ ROW_LABELS = ""
 # What pandas and readr call that column when they read it back.
 _NAMES_FOR_NO_NAME = {"Unnamed: 0", "...1"}
 _PARQUET_FILE = re.compile(r".*\.(parquet|parq|pq)(\.gz|\.gzip)?", re.IGNORECASE)
-_LINE_OF_FIELDS = re.compile(r"^.*[,;\t].*", re.MULTILINE)
+# The first separator outside quotes counts: later titles may hold another, as "size, µm" does in a TSV file.
+_LINE_OF_FIELDS = re.compile(r'^(?:"[^"\n]*"|[^,;\t\n])*+(?P<separator>[,;\t]).*', re.MULTILINE)
 
 
 class LabelTable(NamedTuple):
@@ -72,8 +73,8 @@ def _read_fields(location: Location) -> tuple[pd.DataFrame, str]:
             f"{location.name} is not text with commas, semicolons or tabs between its fields. Save it as "
             "CSV, TSV or .parquet, with the keys and at least one more column."
         )
+    separator = line["separator"]
     try:
-        separator = csv.Sniffer().sniff(line[0], ",;\t").delimiter
         rows = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
         stripped = (tuple(map(str.strip, row)) for row in rows)
         columns = itertools.zip_longest(*filter(any, stripped))
