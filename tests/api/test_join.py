@@ -286,3 +286,17 @@ def test_items_take_labels_of_the_users_choice(files):
     assert joined.fetch([0, 3])["sample"].tolist() == [0, 1]
     with pytest.raises(ValueError, match="needs 3 different labels"):
         cellpipes.open(files, source={"sample": ["y", "x"]})
+
+
+@pytest.mark.parametrize("source", ["file", {"file": ["a", "b"]}])
+def test_files_with_equal_barcodes_are_not_mixed_up(tmp_path, source):
+    for name in "ab":
+        data().write_h5ad(tmp_path / f"{name}.h5ad")
+    cells = cellpipes.open([tmp_path / "a.h5ad", tmp_path / "b.h5ad"], source=source)
+    table = pd.DataFrame({"file": list("bbbaaa"), "n": range(6)}, BARCODES * 2)
+    with pytest.raises(ValueError, match="files in another order"):
+        cells.join(table)
+    assert cells.join(table, on=["file", "barcode"]).obs["n"].tolist() == [3, 4, 5, 0, 1, 2]
+    assert cells.join(table.assign(file=list("aaabbb"))).obs["n"].tolist() == list(range(6))
+    with pytest.raises(ValueError, match="rename_axis"):
+        cells.join(pd.concat({"b": table[:3], "a": table[3:]})["n"], on=["file", "barcode"])

@@ -112,6 +112,11 @@ class Catalog:
         return series.rename(name)
 
     @property
+    def source_column(self) -> str | None:
+        """The name of the `source=` column."""
+        return self._options.source
+
+    @property
     def path_column(self) -> str | None:
         """The name of the `source=` column, if its labels are the items' paths."""
         return self._options.source if self._options.source_labels is None else None

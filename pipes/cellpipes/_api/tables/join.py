@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from cellpipes._api.tables.column_types import typed
-from cellpipes._api.tables.matching import BARCODE, BARCODE_TITLE, Match, match, own_key
+from cellpipes._api.tables.matching import BARCODE, BARCODE_TITLE, Match, match, own_key, require_same_files
 from cellpipes._api.tables.reading import ROW_LABELS, LabelTable, TableSource, read_table
 from cellpipes._catalog.encoding import as_labels, is_numeric, unbox
 from cellpipes._errors import listing
@@ -28,6 +28,7 @@ def joined_columns(
     keys, table = _as_keys(on), read_table(source)
     if on is None and _has_own_index(selection, source):
         # As with a result of `qc`. Barcodes may then repeat.
+        require_same_files(selection, table)
         rows, used = np.arange(len(selection)), list(table.frame.columns[: -_width(source)])
     else:
         found = match(selection, table, keys)

@@ -77,6 +77,19 @@ def match(selection: Selection, table: LabelTable, on: Mapping[str, str | None])
     return best
 
 
+def require_same_files(selection: Selection, table: LabelTable) -> None:
+    """Refuse to take rows by position if they name other files. All Visium slides have the same barcodes."""
+    key = selection.catalog.source_column if selection.catalog else None
+    if key is None or key not in table.frame.columns:
+        return
+    codes = compare(own_key(selection, key), table.frame[key], are_files=_holds_files(selection, key))
+    if ((codes.rows != codes.cells) & np.isin(codes.rows, codes.cells)).any():
+        raise ValueError(
+            f"The table has these cells' barcodes, but its column {key!r} has their files in another order. "
+            f"Join with on={[key, BARCODE]}."
+        )
+
+
 def own_key(selection: Selection, key: str) -> pd.Series:
     return pd.Series(selection.barcodes()) if key == BARCODE else selection.series(key)
 

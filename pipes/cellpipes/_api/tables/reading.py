@@ -117,6 +117,10 @@ def _index_as_columns(frame: pd.DataFrame, name: str) -> pd.DataFrame:
         if index.name is None and _NAMES_FOR_NO_NAME.intersection(names):
             return _with_names(frame.reset_index(drop=True), names, name)
         levels = [ROW_LABELS if index.name is None or index.name in names else str(index.name)]
+    elif list(index.names).count(None) > 1:
+        raise ValueError(
+            f'The index of {name} has levels with no name. Name them, as in .rename_axis(["file", "barcode"]).'
+        )
     else:
         levels = [ROW_LABELS if level is None else str(level) for level in index.names]
     return _with_names(frame.reset_index(allow_duplicates=True), [*levels, *names], name)
