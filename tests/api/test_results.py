@@ -104,3 +104,13 @@ def test_awkward_columns_and_repeated_barcodes_are_written(tmp_path):
     np.testing.assert_array_equal(read.obsm["z"], np.eye(3))
     for name, (_, expected) in columns.items():
         assert [None if pd.isna(value) else value for value in read.obs[name]] == expected, name
+
+
+def test_names_with_slashes_stay_distinct_and_readable(tmp_path):
+    cells = cellpipes.open(anndata.AnnData(np.ones((2, 2), np.float32)))
+    with pytest.warns(UserWarning, match="h5ad cannot hold"):
+        adata = cells.to_anndata(obs={"a/b_c": [1, 2], "a_b/c": [3, 4]}, obsm={"rna/z": np.eye(2)})
+    adata.write_h5ad(tmp_path / "out.h5ad")
+    read = anndata.read_h5ad(tmp_path / "out.h5ad")
+    assert read.obs.to_dict("list") == {"a_b_c": [1, 2], "a_b_c_": [3, 4]}
+    np.testing.assert_array_equal(read.obsm["rna_z"], np.eye(2))

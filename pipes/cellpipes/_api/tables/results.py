@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from anndata import AnnData
 
 Results: TypeAlias = Mapping[str, object]
-# From `_writable_name` through `to_anndata` and `Cells.to_anndata` to the user's line.
+# From `_writable_names` through `to_anndata` and `Cells.to_anndata` to the user's line.
 _STACK_LEVEL = 4
 
 
@@ -38,12 +38,11 @@ def to_anndata(
     for name, values in () if obs is None else obs.items():
         columns[name] = per_cell(selection, values, f"obs[{name!r}]")
     index = pd.Index(stored.index.astype(str), dtype=object)
-    frame = {}
-    for name, column in columns.items():
-        frame[_writable_name(name, columns)] = _writable(column)
+    frame = dict(zip(_writable_names(columns), map(_writable, columns.values()), strict=True))
     adata = AnnData(obs=pd.DataFrame(frame, index=index))
-    for name, values in (obsm or {}).items():
-        adata.obsm[name] = _rows(selection, values, f"obsm[{name!r}]", adata.obs_names)
+    obsm = obsm or {}
+    for key, (name, values) in zip(_writable_names(obsm), obsm.items(), strict=True):
+        adata.obsm[key] = _rows(selection, values, f"obsm[{name!r}]", adata.obs_names)
     return adata
 
 
@@ -58,8 +57,8 @@ def _rows(selection: Selection, values: object, name: str, index: pd.Index) -> o
                 "Subset the cells, or fill it in with .reindex(cells.obs.index)."
             )
         frame = frame.take(rows)
-        columns = {_writable_name(title, frame): _writable(column) for title, column in frame.items()}
-        return pd.DataFrame(columns, index=index)
+        columns = [_writable(column) for _, column in frame.items()]
+        return pd.DataFrame(dict(zip(_writable_names(frame.columns), columns, strict=True)), index=index)
     array = scipy.sparse.csr_matrix(values) if scipy.sparse.issparse(values) else as_array(values)
     if array.shape[:1] != (len(selection),):
         raise ValueError(
@@ -71,18 +70,18 @@ def _rows(selection: Selection, values: object, name: str, index: pd.Index) -> o
     return array.astype(np.float32 if array.dtype == np.float16 else array.dtype)
 
 
-def _writable_name(name: object, taken: Results | pd.DataFrame) -> str:
-    """Return a column's name without what h5ad reserves: HDF5 reads a slash as a group."""
-    text = str(name)
-    if "/" not in text and text != "_index":
-        return text
-    new = "index" if text == "_index" else text.replace("/", "_")
-    while new in taken:
-        new += "_"
-    warnings.warn(
-        f"h5ad cannot hold the column name {text!r}, so it is now {new!r}.", stacklevel=_STACK_LEVEL
-    )
-    return new
+def _writable_names(names: Collection[object]) -> list[str]:
+    """Return the names without what h5ad reserves, and still distinct: HDF5 reads a slash as a group."""
+    texts = [str(name) for name in names]
+    for place, text in enumerate(texts):
+        if "/" not in text and text != "_index":
+            continue
+        new = "index" if text == "_index" else text.replace("/", "_")
+        while new in texts:
+            new += "_"
+        texts[place] = new
+        warnings.warn(f"h5ad cannot hold the name {text!r}, so it is now {new!r}.", stacklevel=_STACK_LEVEL)
+    return texts
 
 
 def _writable(column: pd.Series) -> object:
