@@ -277,7 +277,11 @@ def test_clr_takes_values_whose_product_would_overflow():
         (lambda pipe: pipe.scale("X", STATISTICS[["mean"]]), KeyError, "column 'var'"),
         (lambda pipe: pipe.scale("X", STATISTICS.astype(str)), TypeError, "not numbers"),
         (lambda pipe: pipe.scale("X", STATISTICS[1:]), KeyError, "lacks 1 of the 6.*'g0'"),
-        (lambda pipe: pipe.scale("X", STATISTICS.reset_index()), KeyError, r"named like \[0, 1, 2\]"),
+        (
+            lambda pipe: pipe.scale("X", STATISTICS.reset_index()),
+            KeyError,
+            r"named like \[0, 1, 2\].*index_col=0",
+        ),
         (lambda pipe: pipe.scale("X", pd.concat([STATISTICS] * 2)), ValueError, "more than once"),
         (lambda pipe: pipe.scale("X", STATISTICS.assign(var=np.nan)), ValueError, "NaN for 6 of the 6"),
         (lambda pipe: pipe.scale("X", STATISTICS.assign(var=np.inf)), ValueError, "infinite"),
@@ -327,3 +331,11 @@ def test_repr_shows_one_pass_that_selects_first():
     assert "normalize('X', target_sum=10000, totals='total')" in repr(scaled)
     assert "Y: [read X, sum, scale, log1p, multiply]" in repr(pipe.tfidf("X", STATISTICS, out="Y"))
     assert "X: [read, log mean, scale, log1p]" in repr(pipe.clr("X"))
+
+
+def test_saved_statistics_serve_features_that_are_named_by_numbers(tmp_path):
+    data = counts()
+    data.var_names = ["7157", "672", "1956", "1", "0", "2"]
+    statistics_of(COUNTS, data.var_names)[::-1].to_csv(tmp_path / "genes.csv")
+    pipe = cellpipes.open(data).batch().scale("X", pd.read_csv(tmp_path / "genes.csv", index_col=0))
+    assert_close(gathered(pipe), by_library(sc.pp.scale, COUNTS))

@@ -67,6 +67,8 @@ def _checked_table(statistics: object, columns: Sequence[str]) -> pd.DataFrame:
 
 def _match(key: str, names: pd.Index, is_measured: Array, listed: pd.Index) -> Array:
     """Return each name's place in `listed`. A feature that no file measured may have none, which is -1."""
+    if not isinstance(listed, pd.RangeIndex):  # pandas reads Entrez ids from a CSV file as numbers.
+        names, listed = names.astype(str), listed.astype(str)
     repeats = listed.duplicated(keep=False)
     if (unclear := names[(names.duplicated(keep=False) | names.isin(listed[repeats])) & is_measured]).size:
         raise ValueError(
@@ -75,10 +77,14 @@ def _match(key: str, names: pd.Index, is_measured: Array, listed: pd.Index) -> A
         )
     places: Array = np.append(np.flatnonzero(~repeats), -1)[listed[~repeats].get_indexer(names)]
     if (absent := names[(places < 0) & is_measured]).size:
+        advice = (
+            f"To keep those, first write .select({key!r}, statistics.index, missing='zero')."
+            if (places >= 0).any()
+            else "Its index must hold the names: read a saved table with index_col=0."
+        )
         raise KeyError(
             f"statistics lacks {len(absent)} of the {len(names)} features of {key!r}, such as {absent[0]!r}. "
-            f"Its own are named like {listed[:3].tolist()}. To keep those, first write "
-            f".select({key!r}, statistics.index, missing='zero')."
+            f"Its own are named like {listed[:3].tolist()}. {advice}"
         )
     return places
 
