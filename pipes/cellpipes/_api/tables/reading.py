@@ -119,7 +119,7 @@ def _index_as_columns(frame: pd.DataFrame, name: str) -> pd.DataFrame:
         levels = [ROW_LABELS if index.name is None or index.name in names else str(index.name)]
     elif list(index.names).count(None) > 1:
         raise ValueError(
-            f'The index of {name} has levels with no name. Name them, as in .rename_axis(["file", "barcode"]).'
+            f'The index of {name} has unnamed levels. Name them, as in .rename_axis(["file", "barcode"]).'
         )
     else:
         levels = [ROW_LABELS if level is None else str(level) for level in index.names]
