@@ -197,3 +197,20 @@ def test_a_stacked_file_that_lacks_the_modality_is_left_out(data):
     cells = cellpipes.open([{"atac": counts(50, seed=5)}, {"atac": data, "rna": data}])
     assert_statistics(cells.batch().statistics("rna"), dense(data.X))
     assert cells.qc("rna")["total_counts"].isna().tolist() == [True] * 50 + [False] * 240
+
+
+def test_a_matrix_that_a_map_adds_warns_of_absent_cells(paired):
+    def copy(batch):
+        return {**batch, "copy": batch["rna"]}
+
+    cells = cellpipes.open(paired)
+    with pytest.warns(UserWarning, match="all cells count"):
+        cells.batch().map(copy).statistics("copy")
+    complete = cells.subset(np.all(list(cells.present.values()), axis=0)).batch()
+    np.testing.assert_array_equal(complete.map(copy).statistics("copy"), complete.statistics("rna"))
+
+
+def test_sources_with_features_in_another_order_warn(data):
+    first, second = (cellpipes.open(each.copy()).batch() for each in (data, data[:, ::-1]))
+    with pytest.warns(UserWarning, match="added up by position"):
+        first.concat(second).statistics("X")

@@ -11,10 +11,12 @@ from torch.utils.data import IterDataPipe
 
 from cellpipes._datapipes.known_batches import schema_of
 from cellpipes._errors import listing
+from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._statistics.cells import Groups
 from cellpipes._statistics.moments import find_moments
 from cellpipes._statistics.passes import Pass, pass_over
+from cellpipes._types import Array
 
 
 def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None) -> pd.DataFrame:
@@ -28,6 +30,8 @@ def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str
     else:
         names = pd.RangeIndex(width)
         _warn_of_unmeasured(over)
+    if matrix is None:
+        _warn_of_unknown_matrix(over)
     if not moments.is_finite:
         spoiled = names[np.isnan(moments.total).any(axis=0)]
         warnings.warn(
@@ -50,6 +54,28 @@ def _warn_of_unmeasured(over: Pass) -> None:
             "feature is which, so those count as zeros. Choose features with .select() instead.",
             stacklevel=4,
         )
+
+
+def _warn_of_unknown_matrix(over: Pass) -> None:
+    """Warn where the sources suggest that adding up this matrix's columns is wrong."""
+    sources = [each.schema.matrices[over.key] for each in over.selections if over.key in each.schema.matrices]
+    if any(not matrix.var().index.equals(sources[0].var().index) for matrix in sources[1:]):
+        warnings.warn(
+            f"The pipe's sources differ in the features of {over.key!r} or in their order, and columns are "
+            "added up by position. To match them by name, open the files in one call, as a list.",
+            stacklevel=4,
+        )
+    masks = [mask for each in over.selections for mask in _presence(each)]
+    if not sources and not all(mask.all() for mask in masks):
+        warnings.warn(
+            f"Some cells lack a modality, but a .map() or a third-party stage made {over.key!r}, so all "
+            "cells count. Keep the matrix under its own key, or .subset() the cells that have it.",
+            stacklevel=4,
+        )
+
+
+def _presence(selection: Selection) -> list[Array]:
+    return [selection.pick(mask) for mask in selection.catalog.present.values()] if selection.catalog else []
 
 
 def _by_group_and_feature(labels: pd.DataFrame, features: pd.Index) -> pd.MultiIndex:
