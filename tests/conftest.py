@@ -1,6 +1,4 @@
 # ruff: noqa: E402
-import fcntl
-import functools
 import gc
 import os
 import random
@@ -15,29 +13,12 @@ gc.disable()  # Until the test modules are imported, which is then a third faste
 
 import pytest
 import torch
-from numba.core.caching import IndexDataCacheFile
 
 import cellpipes._mudata  # noqa: F401  # Lets tests import mudata beside the newest anndata.
 from tests.forkserver import ForkServer
 
 if not torch.cuda.device_count():  # Unlike `is_available`, this does not start CUDA before tests fork.
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and then runs kernels on CPU tensors.
-
-
-def one_process_at_a_time(method):
-    """numba locks no cache file, so two processes can save different signatures under one name."""
-
-    @functools.wraps(method)
-    def locked(cache, *arguments):
-        with open(os.path.join(cache._cache_path, "lock"), "w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-            return method(cache, *arguments)
-
-    return locked
-
-
-IndexDataCacheFile.save = one_process_at_a_time(IndexDataCacheFile.save)
-IndexDataCacheFile.load = one_process_at_a_time(IndexDataCacheFile.load)
 
 
 @pytest.fixture(scope="session")

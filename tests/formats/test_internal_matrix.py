@@ -86,6 +86,8 @@ def test_nothing_stored(tmp_path, encoding, shape):
 @pytest.mark.parametrize("options", [{}, {"chunks": (4, 6)}, {"chunks": (4, 2), "compression": "gzip"}])
 @pytest.mark.parametrize("fill", [{}, {"fillvalue": 2.5, "fill_time": "never"}], ids=str)
 def test_unwritten_chunks_overwrite_a_used_buffer(tmp_path, options, fill):
+    if "fill_time" in fill:
+        pytest.importorskip("h5py", minversion="3.12")
     with h5py.File(tmp_path / "x", "w") as file:
         expected = add_tables(file, (20, 6)).create_dataset("X", (20, 6), "f4", **options, **fill)[:]
     assert_matrix_reads(open_matrix(tmp_path / "x"), expected)

@@ -236,7 +236,7 @@ def test_a_function_cannot_be_pickled_for_spawning(small):
 
 
 def test_the_second_worker_cannot_start(small, monkeypatch):
-    forks = [os.fork]
+    forks, others = [os.fork], children()
 
     def fork_once():
         if not forks:
@@ -250,7 +250,7 @@ def test_the_second_worker_cannot_start(small, monkeypatch):
         with pytest.raises(MemoryError) as held, nothing_left():
             iter(loader)
         assert "no room" in str(held.value)
-        assert not children()
+        assert not children() - others
 
 
 def test_ctrl_c_while_waiting_for_a_batch(small, workers):

@@ -7,7 +7,6 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 
 import cellpipes
 from tests.loading.data import counts, epochs, flat, numbers, order, right_epoch, rows_of
@@ -19,10 +18,11 @@ def pipe(small):
 
 
 def test_it_is_a_dataloader2_on_the_multiprocessing_service(pipe):
+    stock = pytest.importorskip("torchdata.dataloader2")
     with pipe.loader(workers=2) as loader:
-        assert isinstance(loader, DataLoader2)
+        assert isinstance(loader, stock.DataLoader2)
         assert isinstance(loader.reading_service, cellpipes.ReadingService)
-        assert isinstance(loader.reading_service, MultiProcessingReadingService)
+        assert isinstance(loader.reading_service, stock.MultiProcessingReadingService)
         assert loader.batch_sampler is None
         assert "workers=2" in repr(loader)
         assert "the training process runs the rest" in repr(loader)

@@ -7,7 +7,7 @@ import pytest
 from tests.loading.data import flat
 from tests.loading.processes import needs_proc, run_ranks
 
-pytestmark = [pytest.mark.slow, pytest.mark.newest, needs_proc, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, needs_proc, pytest.mark.timeout(900)]
 
 
 def launch(python, world_size, backend, folder, files, **options):

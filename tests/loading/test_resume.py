@@ -267,6 +267,7 @@ def test_something_else_is_not_taken_for_a_state(state):
 
 
 def test_a_graph_whose_position_is_unknown_refuses_a_state():
+    pytest.importorskip("torchdata.datapipes")
     pipe = numbers(20).batch(4)
     for other in (pipe.header(3), cellpipes.Batches(pipe.cycle(2)).pin(), numbers(20).batch_from([[0]])):
         with pytest.raises(TypeError, match="cannot save or load"):
