@@ -19,7 +19,7 @@ from cellpipes._kernels.instructions import (
 )
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.packing import find_kept_in_packed, unpack_columns, unpack_values
-from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch
+from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch, scratch_start
 from cellpipes._types import Array
 
 
@@ -113,6 +113,7 @@ def transform_sparse_rows(
     With `indptr`, `columns` and `values` take the result. Otherwise they need room for one row, as does
     `found`. `any_order` lets unsorted rows go to `dense`. If `zeros` is not empty, each row is built there
     and then written past the cache, which is faster for an output that is larger than the cache.
+    It holds a row and a cache line.
     """
     at, flags, n_found, selects = 0, 0, -1, False
     if program is not None:
@@ -149,7 +150,7 @@ def transform_sparse_rows(
             at += size
             indptr[i + 1] = at
         if dense is not None:
-            row = zeros if zeros.size else dense[i]
+            row = zeros[scratch_start(dense[i], zeros) :][: dense.shape[1]] if zeros.size else dense[i]
             if background != 0 or not zeros.size:
                 _fill(row, background)
             if program is None and gaps is None:
@@ -161,7 +162,7 @@ def transform_sparse_rows(
             if tables is not None and program is not None and program[0][-1, 0] == STANDARDIZE:
                 compute_with_tables(program, len(program[0]) - 1, tables, i, 0, row, 1.0)
             if zeros.size:
-                drain_row(zeros, dense[i])
+                drain_row(row, dense[i])
             if repeats:
                 flags = NOT_CANONICAL
                 break

@@ -16,7 +16,7 @@ from cellpipes._kernels.instructions import (
     factor_to_target,
 )
 from cellpipes._kernels.jit import inner_loop, loop
-from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch_line
+from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch_line, scratch_start
 from cellpipes._types import Array
 
 # Long rows go through their last instructions in blocks of this many values, which stay in the fastest cache.
@@ -35,7 +35,7 @@ def transform_values(
 ) -> None:
     """Run a program that has no SELECT on the rows of a flat array, whether they are sparse or dense.
 
-    For a program with weights they must be dense. `spare` needs room for the longest row.
+    For a program with weights they must be dense. `spare` holds the longest row and a cache line.
     """
     instructions, targets, _, _ = program
     # A program that starts by finding a factor and applying it does that as it loads the values.
@@ -51,19 +51,19 @@ def transform_values(
             first_factor = compute_with_tables(program, 0, tables, i, 0, spare, 1.0)
         scales_on_load = opens_with_factor and 1 / LARGEST_FACTOR < first_factor < LARGEST_FACTOR
         first_step = int(opens_with_factor) + int(scales_on_load)
-        is_done_on_load = first_step == len(instructions)
-        drains = past_cache and not is_done_on_load
         while start < end:
             # Blocks end at multiples of their size, so that they fill whole lines of the output.
-            stop = end if sums_again or is_done_on_load else min((start // _BLOCK + 1) * _BLOCK, end)
-            block, factor = spare[: stop - start] if drains else out[start:stop], first_factor
+            stop = end if sums_again else min((start // _BLOCK + 1) * _BLOCK, end)
+            block, factor = out[start:stop], first_factor
+            if past_cache:
+                block = spare[scratch_start(block, spare) :][: stop - start]
             copy_scaled(data[start:stop], block, factor if scales_on_load else 1.0)
             for step in range(first_step, len(instructions)):
                 if instructions[step, 0] < SELECT:
                     factor = compute(instructions[step, 0], targets[step], block, factor)
                 elif tables is not None:
                     factor = compute_with_tables(program, step, tables, i, start - indptr[i], block, factor)
-            if drains:
+            if past_cache:
                 drain_row(block, out[start:stop])
             start = stop
     finish_stores()

@@ -71,6 +71,15 @@ finish_stores = intrinsic(_finish_stores)
 
 
 @inner_loop
+def scratch_start(row: Array, room: Array) -> int:
+    """Return the place in `room` that lies in its cache line as the start of `row` does.
+
+    From a scratch row that starts there, `drain_row` reads and zeroes whole lines, and straddles none.
+    """
+    return int(np.int64(row.ctypes.data) - np.int64(room.ctypes.data)) % LINE_BYTES // row.itemsize
+
+
+@inner_loop
 def drain_row(scratch: Array, row: Array) -> None:
     """Move `scratch` to `row` without reading `row` into the cache, and zero `scratch`."""
     target, source = np.int64(row.ctypes.data), np.int64(scratch.ctypes.data)

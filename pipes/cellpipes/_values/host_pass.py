@@ -9,6 +9,7 @@ import torch
 from cellpipes._kernels.fused import transform_sparse_rows
 from cellpipes._kernels.fused_dense import transform_dense_rows, transform_values
 from cellpipes._kernels.instructions import LOG1P, Tables
+from cellpipes._kernels.streaming import LINE_BYTES
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._matrix.rows import index_dtype
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
@@ -79,7 +80,7 @@ def fill_dense(
     sizes = _sizes(rows)
     longest = int(sizes.max(initial=0))
     columns, values = np.empty(longest, index_dtype(row_pass.width)), np.empty(longest, row_pass.dtype)
-    zeros = np.zeros(out.shape[1] if past_cache else 0, out.dtype)
+    zeros = np.zeros(out.shape[1] + LINE_BYTES if past_cache else 0, out.dtype)
     if _run_kernel(
         row_pass, tables, rows, sizes, row_pass.takes_any_order, columns, values, None, out, zeros
     ):
@@ -122,7 +123,7 @@ def new_values(
     out = output_allocator(resources)(data.shape, row_pass.dtype)
     if [each.code for each in row_pass.instructions] == [LOG1P]:
         return np.log1p(data, out=out, dtype=out.dtype)  # Alone, numpy's is faster.
-    spare = np.empty(int(np.diff(indptr).max(initial=0)), row_pass.dtype)
+    spare = np.empty(int(np.diff(indptr).max(initial=0)) + LINE_BYTES, row_pass.dtype)
     transform_values(indptr, data, row_pass.program, tables, spare, out.nbytes > CACHED_OUTPUT_BYTES, out)
     out[indptr[-1] :] = 0  # Room that the rows do not use.
     return out
