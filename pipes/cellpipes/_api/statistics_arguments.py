@@ -25,6 +25,12 @@ def find_statistics(
     table = _checked_table(statistics, columns)
     values = np.array(table.to_numpy(np.float64, na_value=np.nan))
     names, is_measured = table.index, np.ones(len(table), bool)
+    if matrix is None and not isinstance(names, pd.RangeIndex):
+        warnings.warn(
+            f"This pipe does not know the features of {key!r}, so statistics is matched by position, not by "
+            "name. Add the stage earlier, or, if the order is right, pass statistics.reset_index(drop=True).",
+            stacklevel=4,
+        )
     if matrix is not None:
         names, is_measured = matrix.var().index, np.asarray(matrix.measured().any(axis=0))
         if not names.equals(table.index):
