@@ -202,7 +202,7 @@ def test_repeated_names_and_unknown_features_match_by_position():
     assert_close(gathered(scaled), expected * (np.arange(12) > 0)[:, None])
     for add in (other.scale, other.tfidf, other.clr):
         with pytest.raises(ValueError, match="built for 5 features, but the batch has 6"):
-            list(add("X", table[1:]))
+            list(add("X", table[1:].reset_index(drop=True)))
 
 
 def test_stages_after_scale_see_its_dense_values(packed_device):

@@ -54,7 +54,10 @@ class _PerMatrix(LazyMapping[Any]):
                 f"There is no matrix {key!r}; the matrices are {list(self)}. "
                 f".{self._name} has an entry for each."
             )
-        return super().__getitem__(key).copy()
+        value = super().__getitem__(key)
+        # The mask of a matrix as wide as a genome is a read-only view of one value. A copy takes gigabytes.
+        is_huge_view = isinstance(value, np.ndarray) and value.size > 1 << 28 and not value.flags.writeable
+        return value if is_huge_view else value.copy()
 
     def __repr__(self) -> str:
         return f"<mapping with the keys {list(self)}>"
