@@ -221,7 +221,8 @@ def test_totals_over_all_genes_normalize_a_cache_of_a_few(shared_data, packed_de
     data = sc.read_10x_h5(shared_data / "tenx_v3_descending_indices.h5")[:20].copy()
     data.obs["total"], genes = data.X.sum(axis=1).A1, data.var_names[np.argsort(-data.X.sum(axis=0).A1)[:9]]
     narrow = cellpipes.open(data, obs=["total"]).select("X", genes)
-    expected = sc.pp.normalize_total(data, target_sum=100, copy=True)[:, genes].X.toarray()
+    sc.pp.normalize_total(normalized := data.copy(), target_sum=100)
+    expected = normalized[:, genes].X.toarray()
     for cells, workers in [(narrow, 1), (narrow.cache(), 0), (narrow.cache(device=packed_device), 0)]:
         pipe = cells.batch(8).normalize("X", 100, totals="total")
         with pipe.to(packed_device).loader(workers) as loader:

@@ -60,7 +60,22 @@ def by_scanpy(data, n, flavor, batch=None):
         scanpy.pp.normalize_total(data, target_sum=1e4)
         scanpy.pp.log1p(data)
     scanpy.pp.highly_variable_genes(data, n_top_genes=n, flavor=flavor, batch_key=batch)
-    return data.var.rename(columns={"variances_norm": "score", "dispersions_norm": "score"})
+    table = data.var.rename(columns={"variances_norm": "score", "dispersions_norm": "score"})
+    return _merged(table, data, n, batch) if flavor == "seurat_v3" and batch else table
+
+
+def _merged(batched, data, n, batch):
+    """Merge scanpy's calls on each batch, as its batched call does.
+
+    The newest scanpy rounds that call's moments otherwise, which the loess magnifies to 0.5% of a score.
+    """
+    groups = data.obs.groupby(batch, observed=True).indices.values()
+    parts = [by_scanpy(data[rows], n, "seurat_v3") for rows in groups]
+    ranks = pd.concat([part["highly_variable_rank"] for part in parts], axis=1)
+    order = pd.DataFrame({"rank": ranks.median(axis=1), "lacking": ranks.isna().sum(axis=1)})
+    is_chosen = batched.index.isin(order.sort_values(["rank", "lacking"]).index[:n])
+    assert batched["highly_variable"][is_chosen].mean() >= 0.95
+    return batched.assign(highly_variable=is_chosen, score=np.mean([part["score"] for part in parts], axis=0))
 
 
 def chosen(table):
