@@ -119,21 +119,27 @@ def free_port():
         return probe.getsockname()[1]
 
 
+# torchrun's own launcher forks beside its store's thread, and a rank can then inherit the resolver's lock.
 FORKED_RANKS = """
-import importlib, pathlib, sys
-from torch.distributed.launcher import LaunchConfig, elastic_launch
+import importlib, os, pathlib, sys, torch.multiprocessing
 size, port, name, folder, *arguments = sys.argv[1:]
-meeting = {"rdzv_backend": "static", "rdzv_endpoint": f"127.0.0.1:{port}", "rdzv_configs": {"rank": 0}}
-config = LaunchConfig(1, 1, int(size), run_id="test", max_restarts=0, start_method="fork", **meeting)
-elastic_launch(config, importlib.import_module(name).main)(pathlib.Path(folder), *arguments)
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+os.environ.update(GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")
+main = importlib.import_module(name).main
+
+def as_rank(rank):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    main(pathlib.Path(folder), *arguments)
+
+torch.multiprocessing.start_processes(as_rank, nprocs=int(size), start_method="fork")
 """
 
 
 def run_ranks(python, world_size, name, folder, *arguments, fresh=False):
     """Run a module's `main(folder, *arguments)` on ranks that meet over loopback.
 
-    torchrun's launcher forks the ranks once it has imported the module. With `fresh`, torchrun runs the
-    module in new interpreters, whose hash seeds differ.
+    The ranks are forked once the module is imported, with torchrun's variables. With `fresh`, torchrun runs
+    the module in new interpreters, whose hash seeds differ.
     """
     if fresh:
         address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
