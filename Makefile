@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constr
 # Each file stays in one process, which builds its fixtures once. A process takes up to 3 GB, hence the limit.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all lint gpu bench
+.PHONY: demo test test-slow test-all lint gpu bench
 
 demo: $(VENV)/.package
 	$(BIN)/cellpipes demo
@@ -15,8 +15,10 @@ demo: $(VENV)/.package
 test: $(VENV)/.development
 	$(PYTEST) -m "not slow"
 
-test-all: $(VENV)/.development
-	$(PYTEST)
+test-slow: $(VENV)/.development
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

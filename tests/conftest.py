@@ -45,23 +45,16 @@ def python():
     server.close()
 
 
-def pytest_addoption(parser):
-    parser.addoption("--sample-sweeps", action="store_true", help="run a fixed fifth of each sweep's cases")
-
-
-@pytest.hookimpl(trylast=True)  # So that the sample is of what `-m` and `-k` have left.
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--sample-sweeps"):
-        return
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(items):
+    """Leave a fixed fifth of each sweep's cases to the quick tests, and run the others with the slow ones."""
     sweeps = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sweep") and not item.get_closest_marker("cuda"):
+        if item.get_closest_marker("sweep") and not any(map(item.get_closest_marker, ("cuda", "slow"))):
             sweeps[item.function].append(item)
-    left_out = set()
     for cases in sweeps.values():
-        left_out.update(random.Random(0).sample(cases, len(cases) * 4 // 5))
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+        for item in random.Random(0).sample(cases, len(cases) * 4 // 5):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():
