@@ -43,7 +43,7 @@ class Task(Future[Any]):
             self._result = self._exception = None  # Or a traceback's cycle would keep the batches' buffers.
 
 
-_Calls: TypeAlias = "queue.SimpleQueue[tuple[Task, Callable[[], Any]] | None]"
+_Calls: TypeAlias = "queue.SimpleQueue[tuple[Task, list[Callable[[], Any]]] | None]"
 
 # Each pool thread holds its lock while it works, and a fork takes them all.
 _at_work: dict[int, threading.Lock] = {}
@@ -78,10 +78,11 @@ def _watch_forks(*, after_h5py: bool) -> None:
     )
 
 
-def _run(task: Task, call: Callable[[], Any]) -> None:
+def _run(task: Task, call: list[Callable[[], Any]]) -> None:
+    """Run the call, which is taken from its list, so that its buffers are free before the waiter wakes."""
     try:
         if task.set_running_or_notify_cancel():
-            task.set_result(call())
+            task.set_result(call.pop()())
     except BaseException as error:
         task.set_exception(error)
         del task  # Through the traceback, an error that nobody asks for would keep its own task alive.
@@ -129,7 +130,7 @@ class ThreadPool:
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Task:
         task = Task()
-        self._calls.put((task, functools.partial(function, *arguments)))
+        self._calls.put((task, [functools.partial(function, *arguments)]))
         if not self.close.alive:
             task.cancel()
         return task
