@@ -81,6 +81,14 @@ _COPIES = {
     "window": "the shuffle window of a gzip h5ad",
 }
 
+_STAGES_WITH_TABLES = (
+    "normalize with totals",
+    "scale",
+    "tfidf",
+    "tfidf as Signac",
+    "clr by cell",
+    "clr by feature",
+)
 _STAGES = [
     *(
         f"{name}, {form}"
@@ -151,6 +159,7 @@ TARGETS = [
         3,
     ),
     *map(_stage, _STAGES),
+    *(_stage(f"{name}, {form}") for name in _STAGES_WITH_TABLES for form in ("sparse", "dense")),
     *(_summary(call, "scanpy_qc", "scanpy's `calculate_qc_metrics`", 1.5) for call in ("qc", "statistics")),
     *(_summary(call, f"scipy_{call}", "scipy", 1) for call in ("qc", "statistics")),
     *map(_summary_growth, ("qc", "statistics", "highly_variable")),
