@@ -54,6 +54,7 @@ def test_a_failed_peer_gives_no_verdict():
 def test_targets_name_contenders_that_exist():
     races = {case.name: {each.label: entry(1) for each in case.contenders} for case in CASES}
     stages = ("normalize", "log1p", "binarize", "select", "densify", "tokenize")
+    stages += ("normalize with totals", "scale", "tfidf", "tfidf as Signac", "clr by cell", "clr by feature")
     calls = ("qc", "statistics", "highly_variable")
     studies = {
         "statistics-speed": [*calls, "scanpy_qc", "scipy_qc", "scipy_statistics"],
