@@ -2,6 +2,7 @@
 
 from importlib.metadata import version as _version
 
+from cellpipes import formats
 from cellpipes._api.batches import Batches, Densify, PinMemory
 from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader
@@ -20,6 +21,7 @@ __all__ = [
     "Loader",
     "PinMemory",
     "ReadingService",
+    "formats",
     "indexed",
     "itemwise",
     "open",

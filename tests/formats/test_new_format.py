@@ -1,4 +1,4 @@
-"""A format is one module and one entry in the list. This module is such a format, for .npz files."""
+"""A third party's format, written against `cellpipes.formats` alone: a folder of .npy arrays."""
 
 import json
 
@@ -7,65 +7,127 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+import torch
 
 import cellpipes
+from cellpipes import formats
 from cellpipes._cli import main
 from cellpipes._formats import detect
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality
-from cellpipes._formats.tables import FrameTable
-from cellpipes._matrix.memory import MemoryCSR
 
-VALUES = np.array([[0, 2], [3, 0], [0, 0]], np.float32)
-
-
-class Npz(Modality):
-    def __init__(self, name):
-        self.name, self._values = name, sp.load_npz(name)
-        self.obs = FrameTable(pd.DataFrame({"kind": list("BTB")}, index=list("abc")), name)
-
-    def elements(self):
-        return ["X"]
-
-    def open(self, path):
-        return Element(MemoryCSR(self._values, self.name), FrameTable(pd.DataFrame(index=list("xy")), "var"))
+VALUES = np.random.default_rng(0).poisson(0.7, (50, 6)).astype(np.float32)
+OBS = pd.DataFrame({"kind": list("BT") * 25}, index=[f"c{i}" for i in range(50)])
+VAR = pd.DataFrame(index=list("uvwxyz"))
 
 
-def read(location, name):
-    return Dataset(name, {NO_MODALITY: Npz(name)}, format="npz") if name.endswith(".npz") else None
+class Npy(formats.Matrix):
+    def __init__(self, path, is_sparse, chunk_rows):
+        self.path, self.is_sparse, self.chunk_rows = path, is_sparse, chunk_rows
+        self.shape, self.dtype = VALUES.shape, VALUES.dtype
+
+    def read(self, rows):
+        assert len(rows)
+        assert (np.diff(rows) > 0).all()
+        values = np.load(self.path)[rows]
+        return sp.csr_array(values) if self.is_sparse else values
 
 
-@pytest.fixture
-def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(detect, "FORMATS", [*detect.FORMATS, detect.Format(__name__, detect.LOCATION, "npz")])
-    sp.save_npz(tmp_path / "a.npz", sp.csr_array(VALUES))
-    return str(tmp_path / "a.npz")
+@pytest.fixture(autouse=True)
+def _nothing_registered(monkeypatch):
+    monkeypatch.setattr(detect, "_registered", {})
 
 
-def test_it_is_loaded(path):
-    (batch,) = cellpipes.open([path, path], obs="kind").batch(6).densify()
-    np.testing.assert_array_equal(batch["X"], np.vstack([VALUES, VALUES]))
-    assert batch["kind"].tolist() == [0, 1, 0] * 2
+@pytest.fixture(params=[(True, 0), (True, 8), (False, 8)], ids=["sparse", "chunked", "dense"])
+def path(request, tmp_path):
+    def read(source):
+        if not isinstance(source, formats.Location) or not source.name.endswith(".npy"):
+            return None
+        matrices = {
+            "X": Npy(source.name, *request.param),
+            "layers/never": lambda: 1 / 0,
+            "obsm/two": VALUES[:, :2],
+        }
+        return formats.Modality(
+            OBS, VAR, matrices if "all" in source.name.rpartition("/")[2] else {"X": matrices["X"]}
+        )
+
+    formats.register("npy", read)
+    np.save(tmp_path / "a.npy", VALUES)
+    np.save(tmp_path / "all.npy", VALUES)
+    return str(tmp_path / "a.npy")
+
+
+def test_it_is_stacked_and_drawn_from(path):
+    cells = cellpipes.open([path, path], obs="kind")
+    for batch in cells.sample(200, seed=0).batch(32).densify():
+        np.testing.assert_array_equal(batch["X"], VALUES[batch["index"] % 50])
+        assert torch.equal(batch["kind"], batch["index"] % 2)
+
+
+def test_only_the_matrices_asked_for_are_opened(path):
+    (batch,) = cellpipes.open(path.replace("a.npy", "all.npy"), matrices={"two": "obsm/two"}).batch(50)
+    np.testing.assert_array_equal(batch["two"], VALUES[:, :2])
+
+
+def test_it_is_cached_and_summed(path):
+    cells = cellpipes.open(path)
+    np.testing.assert_array_equal(cells.qc("X")["total_counts"], VALUES.sum(1))
+    (batch,) = cells.cache().batch(50).densify()
+    np.testing.assert_array_equal(batch["X"], VALUES)
 
 
 def test_it_is_inspected(path, capsys):
     assert main(["inspect", path, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["format"], report["cells"], report["obs"]["kind"]["classes"]) == ("npz", 3, 2)
-    assert [report["matrices"]["X"][key] for key in ("layout", "stored_values", "values")] == [
-        "csr",
-        2,
-        "counts",
-    ]
+    assert (report["format"], report["cells"], report["obs"]["kind"]["classes"]) == ("npy", 50, 2)
+    assert report["matrices"]["X"]["values"] == "counts"
 
 
 def test_it_is_repacked(path, tmp_path):
     assert main(["repack", path, str(tmp_path / "a.h5ad")]) == 0
     written = ad.read_h5ad(tmp_path / "a.h5ad")
-    np.testing.assert_array_equal(written.X.toarray(), VALUES)
-    assert (list(written.obs_names), list(written.var_names)) == (list("abc"), list("xy"))
+    np.testing.assert_array_equal(sp.csr_array(written.X).toarray(), VALUES)
+    assert (list(written.obs_names), list(written.var_names)) == (list(OBS.index), list(VAR.index))
 
 
 def test_it_is_listed_for_an_unknown_file(path, tmp_path):
     (tmp_path / "a.txt").write_text("text")
-    with pytest.raises(ValueError, match="10x mtx folders, and npz"):
+    with pytest.raises(ValueError, match=", and npy"):
         cellpipes.open(tmp_path / "a.txt")
+
+
+class Source:
+    def __init__(self, found):
+        self.found = found
+
+
+def open_object(found):
+    formats.register("objects", lambda source: source.found if isinstance(source, Source) else None)
+    return cellpipes.open(Source(found))
+
+
+def test_modalities_of_an_object_are_paired_by_barcode():
+    rna, atac = (formats.Modality(OBS[::step], VAR, {"X": VALUES[::step]}) for step in (1, -1))
+    (batch,) = open_object({"rna": rna, "atac": atac}).batch(50)
+    np.testing.assert_array_equal(batch["atac"], VALUES)
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "message"),
+    [
+        (sp.csr_array(VALUES[:49]), ValueError, r"returned the shape \(49, 6\) for \(50, 6\)"),
+        (VALUES, TypeError, "returned a ndarray, but is_sparse is True"),
+        (sp.csr_array(VALUES.astype(np.float64)), TypeError, "float64 values, but its dtype is float32"),
+    ],
+)
+def test_a_wrong_answer_is_refused(answer, error, message):
+    class Wrong(Npy):
+        def read(self, rows):
+            return answer
+
+    with pytest.raises(error, match=message):
+        list(open_object(formats.Modality(OBS, VAR, {"X": Wrong("", True, 0)})).batch(50))
+
+
+def test_a_reader_that_returns_something_else_is_named():
+    with pytest.raises(TypeError, match="format 'objects' returned a list"):
+        open_object([])

@@ -1,13 +1,17 @@
 """The list of formats, and finding by its content which one a source is in."""
 
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import BinaryIO, NamedTuple
+from functools import partial
+from importlib import import_module
+from typing import Any, BinaryIO, NamedTuple
 
 from cellpipes._errors import listing
 from cellpipes._formats.container import Container
 from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, snapshot_local_file
+from cellpipes._formats.protocol.adapt import Reader, read_with
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, find_metadata
 from cellpipes._formats.zarr.zipped import ZipBackend
 from cellpipes._imports import LazyModule, is_instance
@@ -15,31 +19,56 @@ from cellpipes._io.location import Location
 
 
 class Format(NamedTuple):
-    """A module with `read(source, name) -> Dataset | None`, which returns None for what is not its own."""
-
-    # It is imported only when a source of the right class gets this far down the list.
-    module: str
-    # The class of `source`: `CONTAINER`, `LOCATION`, or that of a user's object.
+    # Takes a source and its name, and returns None for what is not in this format.
+    read: Callable[[Any, str], Dataset | None]
+    # The class of the source: `CONTAINER`, `LOCATION`, or that of a user's object.
     takes: str
     # For the error that lists the file formats.
     title: str = ""
 
 
-# A path or URL comes as a container if it is an HDF5 file or a zarr store, and as a location otherwise.
+def _module(name: str) -> Callable[..., Any]:
+    """Return the `read` of a module in this package, which is imported only once a source gets that far."""
+    return lambda *arguments: import_module(f"{__package__}.{name}").read(*arguments)
+
+
+def _by_protocol(module: str, name: str) -> Callable[[Any, str], Dataset | None]:
+    return partial(read_with, _module(module), name)
+
+
+# A path or URL comes first as a container, if it is an HDF5 file or a zarr store, and then as a location.
 CONTAINER = "cellpipes._formats.container.Container"
 LOCATION = "cellpipes._io.location.Location"
 
 # Tried in order.
 FORMATS = [
-    Format("cellpipes._formats.anndata.stored", CONTAINER, "h5ad, h5mu, AnnData or MuData zarr"),
-    Format("cellpipes._formats.tenx", CONTAINER, "Cell Ranger h5"),
-    Format("cellpipes._formats.mtx.folder", LOCATION, "10x mtx folders"),
-    Format("cellpipes._formats.anndata.objects", "mudata.MuData"),
-    Format("cellpipes._formats.anndata.objects", "anndata.AnnData"),
+    Format(_module("anndata.stored"), CONTAINER, "h5ad, h5mu, AnnData or MuData zarr"),
+    Format(_module("tenx"), CONTAINER, "Cell Ranger h5"),
+    Format(_module("mtx.folder"), LOCATION, "10x mtx folders"),
+    Format(_module("anndata.objects"), "mudata.MuData"),
+    Format(_module("anndata.objects"), "anndata.AnnData"),
 ]
+# Third parties' readers by name, tried before ours.
+_registered: dict[str, Reader] = {}
 
 _hdf5 = LazyModule("cellpipes._formats.hdf5.file")
 _zarr = LazyModule("cellpipes._formats.zarr.store")
+
+
+def register(name: str, read: Reader) -> None:
+    """Let `cellpipes.open` read another format. A name that is registered again is replaced.
+
+    Parameters
+    ----------
+    name
+        The format's name, for messages and `cellpipes inspect`.
+    read
+        Takes a `Location`, for a path or URL, or else the object that the user gave. It returns a `Modality`,
+        a dict of them by name, or None for what is not in this format. It runs before the built-in formats.
+    """
+    if not isinstance(name, str) or not callable(read):
+        raise TypeError(f"register takes a name and a function, not {name!r} and {read!r}.")
+    _registered[name] = read
 
 
 def read_source(source: object, suffix: str = "") -> Dataset | None:
@@ -47,27 +76,32 @@ def read_source(source: object, suffix: str = "") -> Dataset | None:
 
     An object is named after its class in messages, followed by `suffix`.
     """
-    if not isinstance(source, str | os.PathLike):
-        return _try_formats(source, None, suffix)
+    if not isinstance(source, str | os.PathLike | Location):
+        return _try_registered(source, type(source).__name__ + suffix) or _try_formats(source, None, suffix)
     location = Location(source)
+    if dataset := _try_registered(location, location.name):
+        return dataset
     container = open_container(location)
     with container.root() if container else nullcontext() as root:
-        if dataset := _try_formats(container or location, location.name):
+        if dataset := _try_formats(container, location.name) or _try_formats(location, location.name):
             return dataset
         if root is None:
             problem = f"is not in a known format. {_advice(location)}"
         else:
             problem = f"has no obs, mod or Cell Ranger matrix: it holds {listing(root, 10)}. "
-    *titles, last = (each.title for each in FORMATS if each.title)
+    *titles, last = [*(each.title for each in FORMATS if each.title), *_registered]
     raise ValueError(f"{location.name} {problem}These are read: {', '.join(titles)}, and {last}.")
 
 
+def _try_registered(source: object, name: str) -> Dataset | None:
+    found = (read_with(read, format_name, source, name) for format_name, read in _registered.items())
+    return next(filter(None, found), None)
+
+
 def _try_formats(source: object, name: str | None, suffix: str = "") -> Dataset | None:
-    for module, takes, _ in FORMATS:
-        if is_instance(source, takes):
-            dataset: Dataset | None = LazyModule(module).read(source, name or takes.split(".")[-1] + suffix)
-            if dataset is not None:
-                return dataset
+    for read, takes, _ in FORMATS:
+        if is_instance(source, takes) and (dataset := read(source, name or takes.split(".")[-1] + suffix)):
+            return dataset
     return None
 
 

@@ -1,0 +1,7 @@
+"""The public protocol of `cellpipes.formats`. A format that follows it imports from this module alone."""
+
+from cellpipes._formats.protocol.contract import Matrix, Modality
+from cellpipes._formats.tables import Table
+from cellpipes._io.location import Location
+
+__all__ = ["Location", "Matrix", "Modality", "Table"]

@@ -1,0 +1,66 @@
+"""From what a format of the public protocol gives to a `Dataset`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from cellpipes._formats import dataset
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element
+from cellpipes._formats.protocol.checked import CheckedMatrix
+from cellpipes._formats.protocol.contract import Matrix, Modality
+from cellpipes._formats.tables import FrameTable, Table
+from cellpipes._imports import LazyModule, pd
+
+Reader: TypeAlias = Callable[[Any], Modality | Mapping[str, Modality] | None]
+
+_in_memory = LazyModule("cellpipes._formats.anndata.matrices")
+
+
+def read_with(read: Reader, format_name: str, source: object, name: str) -> Dataset | None:
+    """Return the dataset that `read` finds in `source`, or None if it is in another format."""
+    found = read(source)
+    if found is None:
+        return None
+    if isinstance(found, Modality):
+        return Dataset(name, {NO_MODALITY: _Adapted(found, name)}, format=format_name)
+    if not isinstance(found, Mapping) or not all(isinstance(each, Modality) for each in found.values()):
+        raise TypeError(
+            f"The reader of the format {format_name!r} returned a {type(found).__name__} for {name}. "
+            "It must return a cellpipes.formats.Modality, a dict of them by name, or None."
+        )
+    modalities: dict[str, dataset.Modality] = {
+        key: _Adapted(each, f"{name}:{key}") for key, each in found.items()
+    }
+    return Dataset(name, modalities, format=format_name)
+
+
+class _Adapted(dataset.Modality):
+    def __init__(self, modality: Modality, name: str) -> None:
+        self.name = name
+        self.obs = _as_table(modality.obs, f"{name}:obs")
+        self._var = _as_table(modality.var, f"{name}:var")
+        self._matrices = dict(modality.matrices)
+
+    def elements(self) -> list[str]:
+        return list(self._matrices)
+
+    def var(self) -> Table:
+        return self._var
+
+    def open(self, path: str) -> Element:
+        value, name = self._matrices[path], f"{self.name}:{path}"
+        value = value() if callable(value) else value
+        matrix = (
+            CheckedMatrix(value, name) if isinstance(value, Matrix) else _in_memory.as_matrix(value, name)
+        )
+        return Element(matrix, None if path.startswith("obsm/") else self._var)
+
+
+def _as_table(table: Table | pd.DataFrame, name: str) -> Table:
+    if isinstance(table, Table):
+        table.name = getattr(table, "name", name)
+        return table
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"{name} must be a DataFrame or a Table, not a {type(table).__name__}.")
+    return FrameTable(table, name)

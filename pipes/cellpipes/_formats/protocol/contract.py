@@ -1,0 +1,78 @@
+"""What a format gives: modalities, each of two tables and some matrices."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from cellpipes._formats.tables import Table
+from cellpipes._types import Array, Rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from scipy.sparse import sparray
+
+MatrixLike: TypeAlias = "Matrix | Array | sparray"
+
+
+class Matrix(ABC):
+    """A stored matrix of cells by features, which gives rows on request.
+
+    Several threads read it at once, and workers get it by fork or by pickle. It should therefore keep
+    paths, and no open file.
+
+    Attributes
+    ----------
+    shape, dtype
+        Required. The type is bool, an integer or a float.
+    is_sparse
+        Whether `read` returns scipy sparse matrices, or else numpy arrays.
+    chunk_rows
+        How many rows are decoded together, however few are asked for; 0 if single rows are cheap. Above 0,
+        a loader shuffles runs of rows, and reads many batches at a time.
+    stored_values
+        About how many values are stored. It sizes the shuffle window. If None, the first rows are read.
+    compression
+        The codec's name, for `cellpipes inspect`.
+    version
+        Text that differs once the values do, such as `Location.version`. It lets a later run reuse a cache
+        folder without reading the values.
+    """
+
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    is_sparse: bool = True
+    chunk_rows: float = 0
+    stored_values: int | None = None
+    compression: str | None = None
+    version: str | None = None
+
+    @abstractmethod
+    def read(self, rows: Rows) -> Array | sparray:
+        """Return `rows`, which are at least one, ascending and distinct. The result is never changed."""
+
+    def row_sizes(self, rows: Rows) -> Rows | None:
+        """Return at least the number of stored values in each of `rows`, or None if only a read shows it."""
+        return None
+
+
+@dataclass(frozen=True)
+class Modality:
+    """Cells by features, as in an AnnData.
+
+    Attributes
+    ----------
+    obs, var
+        A DataFrame indexed by barcode or feature name, or a `Table`, which is read only as needed.
+    matrices
+        `"X"`, `"layers/NAME"` or `"obsm/NAME"` to a `Matrix`, a numpy array or a scipy sparse matrix, or to
+        a function with no arguments that returns one. A function runs only if its matrix is asked for.
+    """
+
+    obs: Table | pd.DataFrame
+    var: Table | pd.DataFrame
+    matrices: Mapping[str, MatrixLike | Callable[[], MatrixLike]]
