@@ -12,7 +12,7 @@ import numpy as np
 
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import Element
-from cellpipes._formats.tables import Table, as_names
+from cellpipes._formats.tables import Table, as_names, read_names
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.views import move_columns
@@ -32,12 +32,12 @@ class NamedBy(NamedTuple):
 
     def names(self) -> Array:
         if self.column is None:
-            return self.table.names()
+            return read_names(self.table)
         values = self.table.column(self.column)
         names = as_names(values)
         # Features without an id are not one and the same feature.
         missing = values.isna().to_numpy() | (names == "")
-        return np.where(missing, self.table.names(), names) if missing.any() else names
+        return np.where(missing, read_names(self.table), names) if missing.any() else names
 
     def frame(self) -> pd.DataFrame:
         with self.table.opened():

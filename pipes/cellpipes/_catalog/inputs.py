@@ -14,7 +14,7 @@ from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.detect import read_source
-from cellpipes._formats.tables import ALL_ROWS, Table
+from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
 from cellpipes._types import Array
 
@@ -117,7 +117,7 @@ class WithGlobalColumns(Table):
         self.columns = [*own.columns, *extra]
 
     def names(self, rows: slice = ALL_ROWS) -> Array:
-        return self._own.names(rows)
+        return read_names(self._own, rows)
 
     def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
         if name in self._own.columns:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._formats.dataset import Dataset
-from cellpipes._formats.tables import SLICE_ROWS, Table, opened_together, row_slices
+from cellpipes._formats.tables import SLICE_ROWS, Table, opened_together, read_names, row_slices
 from cellpipes._imports import pd
 from cellpipes._matrix.views import compact, is_identity
 from cellpipes._types import Array
@@ -43,11 +43,11 @@ class Pairing:
     def barcodes(self) -> Array:
         for table, rows in self.modalities.values():
             if rows is None:
-                return table.names()
+                return read_names(table)
         barcodes = np.empty(self.n_cells, object)
         for table, rows in self.modalities.values():
             assert rows is not None
-            barcodes[rows >= 0] = table.names()[rows[rows >= 0]]
+            barcodes[rows >= 0] = read_names(table)[rows[rows >= 0]]
         return barcodes
 
     def barcode_slices(self) -> Iterator[Array]:
@@ -55,7 +55,7 @@ class Pairing:
         for table, rows in filter(None, (*self.modalities.values(), self.global_part)):
             if rows is None:
                 with table.opened():
-                    yield from map(table.names, row_slices(table))
+                    yield from (read_names(table, part) for part in row_slices(table))
                 return
         yield from np.split(self.barcodes(), range(SLICE_ROWS, self.n_cells, SLICE_ROWS))
 
@@ -146,8 +146,8 @@ def _match_by_slice(tables: list[Table]) -> bool:
         return False
     # The first hundred rows show most differences in order, before a whole slice is read in vain.
     for rows in (slice(100), *row_slices(*tables)):
-        names = first.names(rows)
-        if not all(np.array_equal(names, table.names(rows)) for table in others):
+        names = read_names(first, rows)
+        if not all(np.array_equal(names, read_names(table, rows)) for table in others):
             return False
     return True
 
@@ -160,7 +160,7 @@ def _distinct_lists(tables: list[Table]) -> tuple[list[Array], dict[int, int]]:
     list_of: dict[int, int] = {}
     for table in tables:
         if id(table) not in list_of:
-            names = table.names()
+            names = read_names(table)
             number = next((i for i, seen in enumerate(lists) if np.array_equal(seen, names)), len(lists))
             if number == len(lists):
                 lists.append(names)

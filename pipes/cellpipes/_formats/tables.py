@@ -21,7 +21,8 @@ SLICE_ROWS = 1 << 16
 class Table(ABC):
     """A picklable table. One in a file keeps no values, and holds the file open only while it reads.
 
-    `rows` is a slice with no step, which may reach past the end.
+    `rows` is a slice with no step, which may be empty or reach past the end. A long table is read in many
+    slices, so the cost of a read should follow its rows.
     """
 
     # The file and the element, for error messages.
@@ -31,15 +32,18 @@ class Table(ABC):
     index_name: str | None = None
 
     @abstractmethod
-    def names(self, rows: slice = ALL_ROWS) -> Array:
-        """Read barcodes or feature names, as an object array of strings."""
+    def names(self, rows: slice = ALL_ROWS) -> ArrayLike:
+        """Read barcodes or feature names, as a list of strings or an array of numpy, pandas or Arrow."""
 
     @abstractmethod
     def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
-        """Read one of `columns`, with a default index. A categorical has all of its categories."""
+        """Read one of `columns`, with a default index.
+
+        Its type is the same whichever the rows, and a categorical has all of its categories.
+        """
 
     def chunk_rows(self) -> int:
-        """Return how many names are decoded together, however few of them a read asks for."""
+        """Return how many rows are decoded together, however few of them a read asks for."""
         return 1
 
     def opened(self) -> AbstractContextManager[object]:
@@ -49,7 +53,7 @@ class Table(ABC):
     def frame(self) -> pd.DataFrame:
         """Read everything."""
         with self.opened():
-            index = pd.Index(self.names(), name=self.index_name)
+            index = pd.Index(read_names(self), name=self.index_name)
             return pd.DataFrame({name: self.column(name).array for name in self.columns}, index=index)
 
 
@@ -75,6 +79,11 @@ def as_names(values: ArrayLike) -> Array:
     if pd.api.types.infer_dtype(names, skipna=False) == "string":
         return names
     return np.array([str(name) for name in names], dtype=object)
+
+
+def read_names(table: Table, rows: slice = ALL_ROWS) -> Array:
+    """Read a table's names as an object array of strings, whatever its format holds them in."""
+    return as_names(table.names(rows))
 
 
 class FrameTable(Table):
@@ -104,7 +113,7 @@ class TableRows(Table):
         self.name, self.n_rows, self.columns = table.name, len(rows), table.columns
 
     def names(self, rows: slice = ALL_ROWS) -> Array:
-        return self._table.names()[self._rows[rows]]
+        return read_names(self._table)[self._rows[rows]]
 
     def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
         column = self._table.column(name).iloc[self._rows]

@@ -11,6 +11,7 @@ import pandas as pd
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import Pairing
 from cellpipes._formats.dataset import Dataset
+from cellpipes._formats.tables import read_names
 from cellpipes._repack import mudata
 from cellpipes._repack.anndata import Writer
 from cellpipes._repack.tables import mapping
@@ -37,7 +38,7 @@ def write_anndata(
     (key,) = keys
     parts = [dataset.modalities[key] for dataset in datasets]
     tables = [part.obs for part in parts]
-    barcodes = _index([t.names() for t in tables], [""] * len(parts), {t.index_name for t in tables})
+    barcodes = _index([read_names(t) for t in tables], [""] * len(parts), {t.index_name for t in tables})
     # A MuData's global columns come along, where the modality has none of that name.
     alone = [pairing.cells_of(key) for pairing in pairings]
     names = dict.fromkeys(name for table in tables for name in table.columns)
@@ -96,7 +97,9 @@ def write_mudata(
     for key in keys:
         parts = [dataset.modalities[key] for dataset in datasets if key in dataset.modalities]
         ends = [end for dataset, end in zip(datasets, suffixes, strict=True) if key in dataset.modalities]
-        index = _index([part.obs.names() for part in parts], ends, {part.obs.index_name for part in parts})
+        index = _index(
+            [read_names(part.obs) for part in parts], ends, {part.obs.index_name for part in parts}
+        )
         group = file.create_group(f"mod/{key}")
         features[key] = writer.anndata(group, parts, _within(chosen, key), index, writer.own_columns(parts))
 
