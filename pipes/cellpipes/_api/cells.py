@@ -81,6 +81,12 @@ class Cells:
         return self._selection.schema.measured
 
     @property
+    def measured_row(self) -> Mapping[str, NDArray[np.int64]]:
+        """For each matrix, the row of `measured` that holds for each of these cells."""
+        catalog, rows = self._selection.catalog, self._selection.rows_at(np.arange(len(self)))
+        return {key: own.runs.at(rows) for key, own in catalog.measured_rows.items()} if catalog else {}
+
+    @property
     def categories(self) -> Mapping[str, pd.Index]:
         """For each coded column in the batches, the label of each code."""
         catalog = self._selection.catalog

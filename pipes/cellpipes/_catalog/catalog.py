@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cellpipes._catalog.encoding import Column, encode_column
 from cellpipes._catalog.features import Features, name_bytes
 from cellpipes._catalog.lazy_mapping import LazyMapping
+from cellpipes._catalog.measured import Measured
 from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
 from cellpipes._catalog.options import ObsOptions
 from cellpipes._catalog.pairing import Pairing
@@ -46,6 +47,7 @@ class Catalog:
         elements: dict[str, str],
         matrices: dict[str, Matrix],
         features: dict[str, Features],
+        measured: dict[str, Measured],
         present: dict[str, NDArray[np.bool_]],
     ) -> None:
         self._options, self._pairings, self._elements, self._features = options, pairings, elements, features
@@ -58,7 +60,9 @@ class Catalog:
         self.present: Mapping[str, NDArray[np.bool_]] = present
         # By the matrices' keys: a table indexed by feature name, and a mask of datasets by features.
         self.var: LazyMapping[pd.DataFrame] = LazyMapping({key: own.var for key, own in features.items()})
-        self.measured = LazyMapping({key: own.measured for key, own in features.items()})
+        self.measured = LazyMapping({key: own.table for key, own in measured.items()})
+        # By the matrices' keys: what tells each cell's row of that mask.
+        self.measured_rows: Mapping[str, Measured] = measured
         known = self.obs_names() if options.categories else []
         for name in options.categories:
             if name not in known:
@@ -84,10 +88,6 @@ class Catalog:
     def has_cells_of(self, other: Catalog) -> bool:
         """Return whether both come from one `open` call."""
         return self._pairings is other._pairings
-
-    @property
-    def dataset_sizes(self) -> list[int]:
-        return [pairing.n_cells for pairing in self._pairings]
 
     def barcodes(self) -> pd.Index:
         return pd.Index(np.concatenate([pairing.barcodes() for pairing in self._pairings]))

@@ -1,13 +1,15 @@
 """From the arguments of `open` to a catalog."""
 
+import hashlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._catalog.catalog import Catalog
+from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog
 from cellpipes._catalog.features import join_features
 from cellpipes._catalog.inputs import read_datasets
+from cellpipes._catalog.measured import Item, Measured
 from cellpipes._catalog.options import Names, Source, by_key, check_keys, obs_options, var_column_of_each
 from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
 from cellpipes._errors import choices, listing
@@ -61,7 +63,7 @@ def open_catalog(
             found[key].append(opened[address])
 
     lengths = [pairing.n_cells for pairing in pairings]
-    stacks, features, present = {}, {}, {}
+    stacks, features, measured, present = {}, {}, {}, {}
     for key, columns in _naming_columns(found, var_columns).items():
         features[key], parts = join_features(found[key], columns, join)
         places = [
@@ -72,10 +74,21 @@ def open_catalog(
             part and place and take_rows(part, place.rows) for part, place in zip(parts, places, strict=True)
         ]
         stacks[key] = stack(parts, lengths)
+        items = [
+            Item(length, element and element.measured, place and place.rows)
+            for length, element, place in zip(lengths, found[key], places, strict=True)
+        ]
+        measured[key] = Measured(features[key], items)
         if masks:
             present[key] = np.concatenate([_mask(*each) for each in zip(places, lengths, strict=True)])
-    elements = {key: str(address) for key, address in addresses.items()}
-    return Catalog(options, pairings, elements, stacks, features, present)
+    elements = {key: f"{address}{_revisions(found[key])}" for key, address in addresses.items()}
+    return Catalog(options, pairings, elements, stacks, features, measured, present)
+
+
+def _revisions(elements: Sequence[Element | None]) -> str:
+    """Return what a checkpoint holds of the matrices' revisions. Most formats have none."""
+    known = " ".join(element.revision for element in elements if element and element.revision)
+    return known and f" at revision {hashlib.sha256(known.encode()).hexdigest()[:DIGEST_LENGTH]}"
 
 
 def resolve_matrices(matrices: Names | None, datasets: Sequence[Dataset]) -> dict[str, Address]:
@@ -85,8 +98,15 @@ def resolve_matrices(matrices: Names | None, datasets: Sequence[Dataset]) -> dic
         measured = [key for key in modalities if _has_features(key, datasets)]
         return {key or "X": Address(key, "X") for key in measured or modalities}
     return {
-        key: _resolve(key, path, modalities, datasets) for key, path in by_key(matrices, "matrices").items()
+        key: _with_usual_path(_resolve(key, path, modalities, datasets))
+        for key, path in by_key(matrices, "matrices").items()
     }
+
+
+def _with_usual_path(address: Address) -> Address:
+    """Take X/NAME, as SOMA spells a layer, for layers/NAME."""
+    is_layer = address.path.startswith("X/")
+    return address._replace(path=f"layers/{address.path.removeprefix('X/')}") if is_layer else address
 
 
 def _has_features(key: str, datasets: Sequence[Dataset]) -> bool:

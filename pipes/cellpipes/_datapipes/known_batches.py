@@ -45,7 +45,7 @@ def schema_of(pipe: object) -> Schema:
     for key, matrix in first.matrices.items():
         if any(other.matrices[key].origin != matrix.origin for other in others):
             # The cells come from several sources, so their index no longer tells their dataset.
-            origin = matrix.origin._replace(all_present=False, dataset_starts=None)
+            origin = matrix.origin._replace(all_present=False, rows=None)
             first = first.with_matrix(key, replace(matrix, origin=origin))
     return replace(first, is_complete=is_complete)
 

@@ -4,9 +4,10 @@ Opening a dataset reads only its structure. A matrix is opened when a caller ask
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,12 +27,18 @@ _OTHER_PARTS = {
     **dict.fromkeys(("var", "varm", "varp"), "has a row for each feature, not for each cell."),
 }
 
+# Returns a mask of datasets by features and each cell's row of it, or None if all cells measured all.
+ReadMeasured: TypeAlias = Callable[[], tuple[Array, Array] | None]
+
 
 class Element(NamedTuple):
     """A matrix, and the table of its columns: None if they have no names, as in an obsm array."""
 
     matrix: Matrix
     var: Table | None
+    measured: ReadMeasured | None = None
+    # Text that a checkpoint must match, where the format can tell one state of the values from another.
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -141,7 +148,7 @@ def check_is_matrix_path(path: str, name: str) -> None:
 
 
 def check_shape(element: Element, obs: Table) -> None:
-    matrix, var = element
+    matrix, var = element.matrix, element.var
     expected = (obs.n_rows, matrix.shape[1] if var is None else var.n_rows)
     if matrix.shape != expected:
         turned = " It seems to be transposed." if matrix.shape == expected[::-1] else ""

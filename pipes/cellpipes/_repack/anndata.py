@@ -9,6 +9,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from cellpipes._catalog.features import Features, join_features
+from cellpipes._catalog.measured import Item, Measured
 from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import AlignedTable, Pairing
@@ -137,21 +138,23 @@ class Writer:
     ) -> pd.DataFrame:
         """Write a matrix whose features must be those of `var`, if that is given, and return its own."""
         self.bar.set_description(str(origin))
-        features, moved = self._joined([open_element(part, origin.path) for part in parts])
+        elements = [open_element(part, origin.path) for part in parts]
+        features, moved = self._joined(elements)
         own = features.var()
         if var is not None and not own.index.equals(var.index):
             raise ValueError(
                 f"{origin} cannot be written as {path}: X and the layers share one var, and it has other "
                 "features. Leave one of them out."
             )
-        if self.join == "outer" and not features.measured().all() and var is None:
+        items = [Item(element.matrix.shape[0], element.measured) for element in elements]
+        if var is None and not Measured(features, items).table().all():
             self.notes.append(f"In {origin}, features that a source lacks are zeros, like measured ones.")
         write_csr(group, path, _stacked(moved), self.bar.update)
         self._record(origin, path)
         return own
 
     def _joined(self, elements: list[Element]) -> tuple[Features, list[Matrix | None]]:
-        known = [[] if var is None else var.columns for _, var in elements]
+        known = [[] if each.var is None else each.var.columns for each in elements]
         # A source without the column is matched by its index, which may hold the same ids.
         columns = [self.var_names if self.var_names in own else None for own in known]
         self._matched_by_column |= any(columns)

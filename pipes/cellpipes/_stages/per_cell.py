@@ -57,7 +57,7 @@ class ByDataset:
     """The entry of `numbers` for the dataset that a cell comes from, or zero if the cell is not present."""
 
     numbers: PerFeature
-    # The index at which each dataset but the first starts, or None if they all have the first number.
+    # The index at which each run of a dataset's cells but the first starts, or None if all have one number.
     starts: PerFeature | None
     stage: str
     present_key: str | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.lazy_mapping import LazyMapping
+from cellpipes._catalog.measured import Measured
 from cellpipes._engine.feed import Feed
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
@@ -25,8 +25,8 @@ class RowOrigin(NamedTuple):
     # The batch key of the presence mask, if there is one.
     present_key: str | None = None
     all_present: bool = True
-    # The `batch["index"]` at which each stacked dataset but the first starts. None if that is unknown.
-    dataset_starts: tuple[int, ...] | None = ()
+    # Gives that row for a `batch["index"]`. None if that is unknown.
+    rows: Measured | None = None
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,6 @@ def _require_one_key(key: object, stage: str) -> None:
 
 
 def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
-    starts = tuple(itertools.accumulate(catalog.dataset_sizes[:-1]))
     matrices = {
         key: MatrixSchema(
             matrix.shape[1],
@@ -139,9 +138,9 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
             matrix.read_profile.row_bytes,
             catalog.var.loader(key),
             catalog.measured.loader(key),
-            RowOrigin(f"{key}_present", bool(catalog.present[key].all()), starts)
+            RowOrigin(f"{key}_present", bool(catalog.present[key].all()), catalog.measured_rows[key])
             if key in catalog.present
-            else RowOrigin(dataset_starts=starts),
+            else RowOrigin(rows=catalog.measured_rows[key]),
         )
         for key, matrix in catalog.matrices.items()
     }

@@ -10,7 +10,7 @@ import numpy as np
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._imports import pd
-from cellpipes._stages.coverage import Coverage
+from cellpipes._stages.coverage import ONE_RUN, Coverage
 from cellpipes._statistics.passes import Pass
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
@@ -48,11 +48,11 @@ class CellCoverage:
         self._present = next((mask for mask in masks if not mask.all()), None)
         # Patterns by features. It has no columns if all features are measured, or none is known.
         self.patterns: Array = np.ones((1, 0), bool)
-        self._of_dataset, self._starts = np.zeros(1, np.int64), np.zeros(0, np.int64)
+        self._runs = ONE_RUN
         if known.patterns is not None and not known.patterns.all():
             self.patterns = known.patterns
-            self._of_dataset = np.where(known.patterns[known.pattern_of].any(axis=1), known.pattern_of, -1)
-            self._starts = np.array(known.origin.dataset_starts or (), np.int64)
+            rows = known.runs.rows
+            self._runs = known.runs._replace(rows=np.where(known.patterns.any(axis=1)[rows], rows, -1))
 
     @property
     def is_complete(self) -> bool:
@@ -61,11 +61,11 @@ class CellCoverage:
 
     @property
     def has_absent_cells(self) -> bool:
-        return self._present is not None or bool((self._of_dataset < 0).any())
+        return self._present is not None or bool((self._runs.rows < 0).any())
 
     def patterns_of(self, rows: Rows) -> Array:
         """Return each row's pattern, or -1 if it lacks the matrix."""
-        patterns = self._of_dataset[np.searchsorted(self._starts, rows, side="right")]
+        patterns = self._runs.at(rows)
         return patterns if self._present is None else np.where(self._present[rows], patterns, -1)
 
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from cellpipes._formats import dataset
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, ReadMeasured
 from cellpipes._formats.protocol.checked import CheckedMatrix
 from cellpipes._formats.protocol.contract import Matrix, Modality
 from cellpipes._formats.tables import FrameTable, Table
 from cellpipes._imports import LazyModule, pd
+from cellpipes._types import Array
 
 Reader: TypeAlias = Callable[[Any], Modality | Mapping[str, Modality] | None]
 
@@ -41,6 +45,8 @@ class _Adapted(dataset.Modality):
         self.obs = _as_table(modality.obs, f"{name}:obs")
         self._var = _as_table(modality.var, f"{name}:var")
         self._matrices = dict(modality.matrices)
+        shape = (self.obs.n_rows, self._var.n_rows)
+        self._measured = modality.measured and partial(_read_measured, modality.measured, shape, name)
 
     def elements(self) -> list[str]:
         return list(self._matrices)
@@ -54,7 +60,23 @@ class _Adapted(dataset.Modality):
         matrix = (
             CheckedMatrix(value, name) if isinstance(value, Matrix) else _in_memory.as_matrix(value, name)
         )
-        return Element(matrix, None if path.startswith("obsm/") else self._var)
+        revision = value.revision if isinstance(value, Matrix) else None
+        if path.startswith("obsm/"):
+            return Element(matrix, None, None, revision)
+        return Element(matrix, self._var, self._measured, revision)
+
+
+def _read_measured(read: ReadMeasured, shape: tuple[int, int], name: str) -> tuple[Array, Array] | None:
+    if (found := read()) is None:
+        return None
+    table, rows = np.asarray(found[0], bool), np.asarray(found[1])
+    fits = table.shape[1:] == shape[1:] and rows.shape == shape[:1] and rows.dtype.kind in "iu"
+    if not fits or (len(rows) and not 0 <= rows.min() <= rows.max() < len(table)):
+        raise ValueError(
+            f"`measured` of {name} must return a mask of datasets by its {shape[1]} features, and a row "
+            f"number of that mask for each of its {shape[0]} cells. It gave {table.shape} and {rows.shape}."
+        )
+    return (table, rows) if len(rows) else None
 
 
 def _as_table(table: Table | pd.DataFrame, name: str) -> Table:

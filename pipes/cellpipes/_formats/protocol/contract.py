@@ -41,6 +41,8 @@ class Matrix(ABC):
     version
         Text that differs once the values do, such as `Location.version`. It lets a later run reuse a cache
         folder without reading the values.
+    revision
+        The same, but equal in every copy of the data. A checkpoint is refused where it differs.
     """
 
     shape: tuple[int, int]
@@ -50,6 +52,7 @@ class Matrix(ABC):
     stored_values: int | None = None
     compression: str | None = None
     version: str | None = None
+    revision: str | None = None
 
     @abstractmethod
     def read(self, rows: Rows) -> Array | sparray:
@@ -71,8 +74,12 @@ class Modality:
     matrices
         `"X"`, `"layers/NAME"` or `"obsm/NAME"` to a `Matrix`, a numpy array or a scipy sparse matrix, or to
         a function with no arguments that returns one. A function runs only if its matrix is asked for.
+    measured
+        For data merged from datasets that measured different features: a picklable function that returns a
+        bool array of datasets by features, and each cell's row of it. It may return None for no such array.
     """
 
     obs: Table | pd.DataFrame
     var: Table | pd.DataFrame
     matrices: Mapping[str, MatrixLike | Callable[[], MatrixLike]]
+    measured: Callable[[], tuple[Array, Array] | None] | None = None
