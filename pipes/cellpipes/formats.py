@@ -1,6 +1,7 @@
 """Formats that need arguments, and the protocol by which a third party adds one."""
 
 from cellpipes._formats.detect import register
+from cellpipes._formats.mtx.arguments import MatrixMarket
 from cellpipes._formats.protocol import Location, Matrix, Modality, Table
 
-__all__ = ["Location", "Matrix", "Modality", "Table", "register"]
+__all__ = ["Location", "Matrix", "MatrixMarket", "Modality", "Table", "register"]

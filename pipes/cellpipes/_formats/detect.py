@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, BinaryIO, NamedTuple
 
 from cellpipes._errors import listing
+from cellpipes._formats.advice import advice_on_file, refuse_h5seurat
 from cellpipes._formats.container import Container
 from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, snapshot_local_file
@@ -44,7 +45,8 @@ LOCATION = "cellpipes._io.location.Location"
 FORMATS = [
     Format(_module("anndata.stored"), CONTAINER, "h5ad, h5mu, AnnData or MuData zarr"),
     Format(_module("tenx"), CONTAINER, "Cell Ranger h5"),
-    Format(_module("mtx.folder"), LOCATION, "10x mtx folders"),
+    Format(_module("mtx.folder"), LOCATION, "Matrix Market folders"),
+    Format(_module("mtx.folder"), "cellpipes._formats.mtx.arguments.MatrixMarket"),
     Format(_module("anndata.objects"), "mudata.MuData"),
     Format(_module("anndata.objects"), "anndata.AnnData"),
 ]
@@ -86,8 +88,9 @@ def read_source(source: object, suffix: str = "") -> Dataset | None:
         if dataset := _try_formats(container, location.name) or _try_formats(location, location.name):
             return dataset
         if root is None:
-            problem = f"is not in a known format. {_advice(location)}"
+            problem = f"is not in a known format. {advice_on_file(location)}"
         else:
+            refuse_h5seurat(root, location.name)
             problem = f"has no obs, mod or Cell Ranger matrix: it holds {listing(root, 10)}. "
     *titles, last = [*(each.title for each in FORMATS if each.title), *_registered]
     raise ValueError(f"{location.name} {problem}These are read: {', '.join(titles)}, and {last}.")
@@ -150,22 +153,3 @@ def _in_folder(location: Location) -> Container | None:
         raise location.not_found()
     backend = RemoteBackend(location) if location.is_remote else FolderBackend(location.name)
     return _zarr.ZarrContainer(backend, marker) if marker else None
-
-
-def _advice(location: Location) -> str:
-    """Return what to do about the things that downloads most often leave in place of the data."""
-    if location.is_dir():
-        return "To stack the files of a folder, give a list of them. "
-    if not location.is_file():  # Opening a named pipe would wait for a writer.
-        return ""
-    with location.open() as file:
-        start = file.read(512)
-    if not start:
-        return "It is empty. "
-    if start.startswith((b"\x1f\x8b", b"PK\x03\x04")) or start[257:262] == b"ustar":
-        return "It is compressed as a whole, or an archive: unpack it first. "
-    if start.startswith(b"version https://git-lfs"):
-        return "It is a Git LFS pointer: run `git lfs pull`. "
-    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        return "It is a web page: check the link that it came from. "
-    return ""

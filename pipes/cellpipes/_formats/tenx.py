@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,29 +27,38 @@ VAR_COLUMNS = {"id": "gene_ids", "feature_type": "feature_types"}
 OBS_COLUMNS = ("filtered_barcodes",)
 
 
+class WholeMatrix(NamedTuple):
+    """A stored matrix with every feature type. It is opened on first use."""
+
+    open: Callable[[], Matrix]
+    describe: Callable[[], Description]
+
+
 @dataclass
 class TenxModality(Modality):
-    """The columns `features` of a matrix that holds every feature type, or all of it for None."""
+    """The columns `features` of some matrices, or all of them for None."""
 
     name: str
     obs: Table
     all_features: Table
-    open_whole: Callable[[], Matrix]
-    describe_whole: Callable[[], Description]
+    matrices: dict[str, WholeMatrix]
     features: Array | None = None
 
     def elements(self) -> list[str]:
-        return ["X"]
+        return list(self.matrices)
+
+    def var(self) -> Table:
+        return self.all_features if self.features is None else TableRows(self.all_features, self.features)
 
     def open(self, path: str) -> Element:
-        whole = Element(self.open_whole(), self.all_features)
+        whole = Element(self.matrices[path].open(), self.all_features)
         if self.features is None:
             return whole
         check_shape(whole, self.obs)
-        return Element(take_columns(whole.matrix, self.features), TableRows(self.all_features, self.features))
+        return Element(take_columns(whole.matrix, self.features), self.var())
 
     def describe(self, path: str) -> Description:
-        whole = self.describe_whole()
+        whole = self.matrices[path].describe()
         if self.features is None:
             return whole
         return replace(whole, shape=(whole.shape[0], len(self.features)), is_part=True)
@@ -78,12 +88,11 @@ def _modality_names(kinds: list[str], counts: Array) -> list[str]:
 
 
 def split_by_type(whole: TenxModality) -> dict[str, Modality]:
-    """Return a modality for each feature type. They share one matrix, which is opened on first use."""
+    """Return a modality for each feature type. They share their matrices."""
     var = whole.all_features
     types = var.column("feature_types") if "feature_types" in var.columns else pd.Series([], dtype=object)
     codes, found = pd.factorize(types)
     names = _modality_names([str(kind) for kind in found], np.bincount(codes[codes >= 0]))
-    whole = replace(whole, open_whole=cache(whole.open_whole))
     if len(set(names)) == 1:
         return {names[0]: whole}
     modalities: dict[str, Modality] = {}
@@ -132,5 +141,6 @@ def _by_genome(container: Container, root: nodes.Group) -> dict[str, Modality]:
 
 
 def _in_group(container: Container, path: str, name: str, obs: Table, var: Table) -> TenxModality:
-    open_whole = partial(container.matrix, path, tenx=True)
-    return TenxModality(name, obs, var, open_whole, partial(container.describe, path, tenx=True))
+    open_whole = cache(partial(container.matrix, path, tenx=True))
+    whole = WholeMatrix(open_whole, partial(container.describe, path, tenx=True))
+    return TenxModality(name, obs, var, {"X": whole})

@@ -1,91 +1,69 @@
-"""Cell Ranger's Matrix Market folders."""
-
-import re
-from functools import cache, partial
-
-import numpy as np
-import pandas as pd
+"""Matrix Market folders, as Cell Ranger, STARsolo, kallisto, alevin-fry, Parse and GEO leave them."""
 
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import Dataset
-from cellpipes._formats.mtx.matrix import describe_mtx, read_mtx
-from cellpipes._formats.mtx.name_lists import read_barcodes, read_features, read_peaks
-from cellpipes._formats.tables import ALL_ROWS, FrameTable, Table
-from cellpipes._formats.tenx import TenxModality, split_by_type
+from cellpipes._formats.dataset import Dataset, Modality
+from cellpipes._formats.mtx.arguments import MatrixMarket
+from cellpipes._formats.mtx.file_names import Companions, matrix_name, without_gzipped_twins
+from cellpipes._formats.mtx.sample import Lists, read_sample
+from cellpipes._formats.tenx import split_by_type
 from cellpipes._io.location import Location
-from cellpipes._types import Array
 
-# The prefix is a sample's name, as on downloads from GEO.
-MATRIX_FILE = re.compile(r"(?!\._)(?P<prefix>.*?)(matrix)?\.mtx(\.gz)?", re.IGNORECASE)
-FEATURE_FILES = ("features.tsv", "genes.tsv", "peaks.bed")
-FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
+_FORMAT = "10x mtx"
 
 
-def read(location: Location, name: str) -> Dataset | None:
-    """Return the dataset for a folder or for its matrix file, or None if `location` is neither."""
-    if location.is_dir():
-        folder, files = location, {file.basename: file for file in location.children()}
-        by_prefix = {m["prefix"]: m[0] for m in map(MATRIX_FILE.fullmatch, sorted(files, reverse=True)) if m}
-        if not by_prefix:
-            return None
-        if len(by_prefix) > 1:
-            raise ValueError(
-                f"{location.name} holds several matrices: {listing(sorted(by_prefix.values()), 10)}. "
-                "Open one of these files, or a list of them."
-            )
-        ((prefix, basename),) = by_prefix.items()
-        matrix = files[basename]
-    elif match := MATRIX_FILE.fullmatch(location.basename):
-        folder, prefix, matrix = location.parent, match["prefix"], location
-    else:
-        return None
-    barcodes = _beside(folder, prefix, ("barcodes.tsv",))
-    features = _beside(folder, prefix, FEATURE_FILES)
-    describe = cache(partial(describe_mtx, matrix, transpose=True))
-    obs = NamesTable(read_barcodes(barcodes, lambda: describe().shape[0]), barcodes.name)
-    read_names = read_peaks if features.basename.removesuffix(".gz").endswith(".bed") else read_features
-    var = _features_table(read_names(features, lambda: describe().shape[1]), features)
-    whole = TenxModality(name, obs, var, partial(read_mtx, matrix, transpose=True), describe)
-    return Dataset(name, split_by_type(whole), format="10x mtx")
+def read(source: Location | MatrixMarket, name: str) -> Dataset | None:
+    """Return the dataset for a folder or for one matrix file, or None if `source` is neither."""
+    if isinstance(source, MatrixMarket):
+        return _read_as_told(source)
+    if not source.is_dir():
+        return _dataset(name, {"X": source}, _find_lists(source)) if matrix_name(source.basename) else None
+    layers = _find_layers(source)
+    if not layers:  # alevin-fry's own loaders take the folder above the matrix.
+        return read(source / "alevin", name) if (source / "alevin").is_dir() else None
+    lists = {layer: _find_lists(file) for layer, file in layers.items()}
+    if len(set(lists.values())) > 1:  # kallisto's spliced and unspliced matrices each list their own cells.
+        modalities: dict[str, Modality] = {
+            layer or "rna": read_sample(file.name, {"X": file}, lists[layer])
+            for layer, file in layers.items()
+        }
+        return Dataset(name, modalities, format=_FORMAT)
+    main = layers.get("") or layers.get("spliced") or (len(layers) == 1 and next(iter(layers.values())))
+    files = {"X": main} if main else {}
+    files |= {f"layers/{layer}": file for layer, file in layers.items() if layer}
+    return _dataset(name, files, next(iter(lists.values())))
 
 
-def _beside(folder: Location, prefix: str, names: tuple[str, ...]) -> Location:
-    prefixes = [prefix, f"{prefix}_", f"{prefix}."] if prefix[-1:].isalnum() else [prefix]
-    for name in (start + name + end for start in prefixes for name in names for end in ("", ".gz")):
-        if (file := folder / name).is_file():
-            return file
-    wanted = " or ".join(prefix + name for name in names)
-    raise FileNotFoundError(f"{folder.name} has a matrix, but no {wanted} (plain or .gz) to go with it.")
+def _dataset(name: str, files: dict[str, Location], lists: Lists, rows: str | None = None) -> Dataset:
+    return Dataset(name, split_by_type(read_sample(name, files, lists, rows)), format=_FORMAT)
 
 
-def _features_table(rows: list[list[str]], location: Location) -> Table:
-    width = max((max(i for i, field in enumerate(row) if field) + 1 for row in rows), default=1)
-    for number, row in enumerate(rows, 1):
-        # Without its type, a feature would silently join the wrong modality.
-        if width >= 3 and not "".join(row[2:3]):
-            raise ValueError(f"{location.name}: feature {number}, {row[0]!r}, has no type in column 3.")
-    fields = {
-        field: [row[i] if i < len(row) else "" for row in rows]
-        for i, field in enumerate(FEATURE_FIELDS[:width])
-    }
-    ids = fields["gene_ids"]
-    names = [name or id_ for name, id_ in zip(fields.pop("name", ids), ids, strict=True)]
-    return FrameTable(pd.DataFrame(fields, index=pd.Index(names, dtype=object)), location.name)
+def _read_as_told(told: MatrixMarket) -> Dataset:
+    matrix = Location(told.matrix)
+    if not matrix.is_file():
+        if matrix.is_dir():
+            raise IsADirectoryError(f"MatrixMarket takes the matrix's file, but {matrix.name} is a folder.")
+        raise matrix.not_found()
+    beside = Companions(matrix)
+    lists = Lists(
+        beside.find("barcodes") if told.barcodes is None else Location(told.barcodes),
+        beside.find("features") if told.features is None else Location(told.features),
+    )
+    return _dataset(matrix.name, {"X": matrix}, lists, told.rows)
 
 
-class NamesTable(Table):
-    """Barcodes alone, in one string: a Python string for each would take several times the memory."""
+def _find_lists(matrix: Location) -> Lists:
+    beside = Companions(matrix)
+    return Lists(beside.find("barcodes"), beside.find("features"))
 
-    def __init__(self, names: list[str], name: str) -> None:
-        self.name, self.n_rows, self.columns = name, len(names), []
-        self._text = "\t".join(barcode.replace("\t", " ") for barcode in names)
-        # Where each barcode starts in the text, and where one more would.
-        self._starts = np.cumsum(np.fromiter(map(len, ["", *names]), np.int64) + 1) - 1
 
-    def names(self, rows: slice = ALL_ROWS) -> Array:
-        start, stop, _ = rows.indices(self.n_rows)
-        text = self._text[self._starts[start] : self._starts[stop] - 1]
-        return np.array(text.split("\t") if start < stop else [], dtype=object)
-
-    def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
-        raise KeyError(f"{self.name} has no column {name!r}.")
+def _find_layers(folder: Location) -> dict[str, Location]:
+    """Return the matrices of the folder's one sample by layer, with "" for the main one."""
+    basenames = without_gzipped_twins([file.basename for file in folder.children()])
+    names = {basename: name for basename in basenames if (name := matrix_name(basename))}
+    layers = {name.layer: folder / basename for basename, name in names.items()}
+    if len(layers) < len(names) or len({name.sample for name in names.values()}) > 1:
+        raise ValueError(
+            f"{folder.name} holds several matrices: {listing(names, 10)}. Open one of these files, or stack "
+            f"them with a list or a glob, such as {folder.name.rstrip('/') + '/*.mtx*'!r}."
+        )
+    return layers

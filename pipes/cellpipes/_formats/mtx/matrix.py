@@ -119,6 +119,17 @@ def _entries(location: Location, transpose: bool) -> convert.Entries:
         )
 
 
+def stored_shape(location: Location) -> tuple[int, int]:
+    """Return the rows and columns that the file declares."""
+    with _opened(location) as (_, banner):
+        return banner.shape
+
+
+def is_by_cell_ranger(location: Location) -> bool:
+    with location.open_decompressed() as stream:
+        return b"%metadata_json" in stream.read(512)
+
+
 def read_mtx(location: Location, *, transpose: bool) -> Matrix:
     """Convert a Matrix Market file, gzipped or not. Cell Ranger's are features by cells: transpose them."""
     entries = _entries(Location(location), transpose)

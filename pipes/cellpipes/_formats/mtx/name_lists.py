@@ -1,9 +1,11 @@
-"""The lists of barcodes and features beside a Matrix Market file, as Cell Ranger, pandas and R save them."""
+"""The lists of barcodes and features beside a Matrix Market file, as Cell Ranger, pandas and R save them.
+
+`expected` is how many names the matrix has a place for.
+"""
 
 import csv
 import io
 import re
-from collections.abc import Callable
 from typing import TypeAlias
 
 from cellpipes._errors import reading
@@ -12,15 +14,13 @@ from cellpipes._io.location import Location
 from cellpipes._io.text import read_text
 
 TextRows: TypeAlias = list[list[str]]
-# Returns how many names the matrix has a place for. It reads the matrix, so it is called only in doubt.
-Expected: TypeAlias = Callable[[], int]
 
 HEADINGS = {"0", "barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
 # A row number or a quoted field, and then the separator that pandas or R uses unless told otherwise.
 _FIRST_FIELD = re.compile(r'(\d+|"[^"]*")([,; ])')
 
 
-def read_barcodes(location: Location, expected: Expected) -> list[str]:
+def read_barcodes(location: Location, expected: int) -> list[str]:
     heading, rows = _split_heading(_read_rows(location), expected)
     is_numbered = _starts_with_numbers(rows) and (
         _starts_unnamed(heading, rows)
@@ -29,7 +29,7 @@ def read_barcodes(location: Location, expected: Expected) -> list[str]:
     return _column(rows, int(is_numbered))
 
 
-def read_features(location: Location, expected: Expected) -> TextRows:
+def read_features(location: Location, expected: int) -> TextRows:
     """Return rows of id, name, type and so on, as far as the file has them."""
     heading, rows = _split_heading(_read_rows(location, ",;"), expected)
     if _has_row_labels(heading, rows):
@@ -43,7 +43,7 @@ def read_features(location: Location, expected: Expected) -> TextRows:
     return [[row[0], *row] for row in rows] if _holds_types(rows, 1) else rows
 
 
-def read_peaks(location: Location, expected: Expected) -> TextRows:
+def read_peaks(location: Location, expected: int) -> TextRows:
     """Return the intervals of a BED file as `read_features` would."""
     rows = [row for row in _read_rows(location, ",;") if not row[0].startswith("#")]
     rows = [row for row in _split_heading(rows, expected)[1] if len(row) >= 3]
@@ -85,7 +85,7 @@ def _separator(lines: list[str], others: str) -> str:
     return str(marks[0]) if len(set(marks)) == 1 and len(set(firsts)) == len(body) else "\t"
 
 
-def _split_heading(rows: TextRows, expected: Expected) -> tuple[list[str], TextRows]:
+def _split_heading(rows: TextRows, expected: int) -> tuple[list[str], TextRows]:
     """Take off the line of column names that R and pandas write, if the matrix has no place for it."""
     if not rows:
         return [], rows
@@ -95,7 +95,7 @@ def _split_heading(rows: TextRows, expected: Expected) -> tuple[list[str], TextR
         or _starts_unnamed(first, rest)
         or (not first[0].isdecimal() and _starts_with_numbers(rest))
     )
-    return (first, rest) if is_likely and len(rows) > expected() else ([], rows)
+    return (first, rest) if is_likely and len(rows) > expected else ([], rows)
 
 
 def _starts_unnamed(heading: list[str], rows: TextRows) -> bool:
