@@ -5,18 +5,31 @@ or workers, into buffers that they share.
 """
 
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellpipes._engine.feed import Executor
 from cellpipes._engine.stage import Future, JobContext
 from cellpipes._kernels.gather import OUT_OF_RANGE, gather
-from cellpipes._matrix.chunk_reads import divide
+from cellpipes._matrix.chunk_reads import divide, in_steps
 from cellpipes._matrix.matrix import DenseRows, Matrix, RowSpans
 from cellpipes._matrix.rows import index_dtype, refuse_columns
 from cellpipes._types import Array, Rows
+
+# The share of a buffer that is kept for rows beyond the guess of their part's size.
+_SPARE_SHARE = 1 / 16
+
+
+class _Filled(NamedTuple):
+    """What a job has read."""
+
+    seconds: float
+    # The values in each sparse row. Rows lie end to end in the part's room, as far as they fit.
+    sizes: Rows | None = None
+    # The columns and values of the remaining rows, in pieces.
+    overflow: Sequence[tuple[Array, Array]] = ()
 
 
 class _CachedRows:
@@ -29,52 +42,94 @@ class _CachedRows:
         self.rows = distinct[order]
         self.slots = np.argsort(order)[inverse]
         self.parts = divide(matrix, keys[order])
+        self._executor, self._group_edges = executor, matrix.read_profile.group_edges
         width = matrix.shape[1]
         self.indices: Array | None = None
         if matrix.is_sparse:
-            self.offsets = np.concatenate([[0], np.cumsum(matrix.row_sizes(self.rows))])
-            self.ends = np.empty(len(distinct), np.int64)
+            self._rooms = np.concatenate([[0], np.cumsum(matrix.row_sizes(self.rows))])
+            self._used = int(self._rooms[-1])
+            self._starts, self._ends = np.empty((2, len(distinct)), np.int64)
+            size = self._used + int(self._used * _SPARE_SHARE * matrix.read_profile.guesses_sizes)
             narrowest = np.dtype(np.uint16) if width <= 1 << 16 else index_dtype(width)
-            self.indices = executor.allocate((int(self.offsets[-1]),), narrowest)
-            self.values = executor.allocate((int(self.offsets[-1]),), matrix.dtype)
+            self.indices = executor.allocate((size,), narrowest)
+            self.values = executor.allocate((size,), matrix.dtype)
         else:
             self.values = executor.allocate((len(distinct), width), matrix.dtype)
 
-    def job(self, key: str, part: slice) -> tuple[Any, ...]:
+    def submit(self, key: str, part: slice) -> Future:
+        rows = self.rows[part]
+        job: tuple[Any, ...] = _fill_dense, key, rows, self.values[part]
+        if self.indices is not None:
+            room = slice(self._rooms[part.start], self._rooms[part.stop])
+            job = _fill_sparse, key, rows, self.indices[room], self.values[room]
+        if self._group_edges is None:
+            return self._executor.submit(*job)
+        # The process that has read the start of a row group can go on from there.
+        return self._executor.submit_to(int(self._group_edges.searchsorted(rows[0], side="right")), *job)
+
+    def settle(self, results: Sequence[_Filled]) -> None:
+        """Note where the rows of each part are, and move those that overflowed to the spare room."""
         if self.indices is None:
-            return _fill_dense, key, self.rows[part], self.values[part]
-        offsets = self.offsets[part.start : part.stop + 1]
-        room = slice(offsets[0], offsets[-1])
-        return _fill_sparse, key, self.rows[part], offsets - offsets[0], self.indices[room], self.values[room]
+            return
+        needed = self._used + sum(len(data) for filled in results for _, data in filled.overflow)
+        if needed > len(self.values):
+            self.indices, self.values = self._grown(self.indices, needed), self._grown(self.values, needed)
+        for part, (_, sizes, overflow) in zip(self.parts, results, strict=True):
+            assert sizes is not None
+            ends = self._rooms[part.start] + sizes.cumsum()
+            is_outside = ends > self._rooms[part.stop]
+            ends[is_outside] = self._used + sizes[is_outside].cumsum()
+            self._starts[part], self._ends[part] = ends - sizes, ends
+            for indices, data in overflow:
+                spare = slice(self._used, self._used + len(data))
+                self.indices[spare], self.values[spare], self._used = indices, data, spare.stop
+
+    def _grown(self, buffer: Array, size: int) -> Array:
+        grown = self._executor.allocate((size,), buffer.dtype)
+        grown[: self._used] = buffer[: self._used]
+        return grown
 
     def take(self, cells: slice) -> RowSpans | DenseRows:
         slots = self.slots[cells]
         if self.indices is None:
             return DenseRows(self.values, slots)
-        return RowSpans(self.offsets[slots], self.ends[slots], self.indices, self.values, owned=False)
+        return RowSpans(self._starts[slots], self._ends[slots], self.indices, self.values, owned=False)
 
 
-def _fill_dense(context: JobContext, key: str, rows: Rows, out: Array) -> tuple[None, float]:
-    began = time.perf_counter()
-    out[:] = context.feed_data.matrices[key].read(rows, context.resources.allocate)
-    return None, time.perf_counter() - began
-
-
-def _fill_sparse(
-    context: JobContext, key: str, rows: Rows, offsets: Rows, indices: Array, data: Array
-) -> tuple[Rows, float]:
+def _fill_dense(context: JobContext, key: str, rows: Rows, out: Array) -> _Filled:
     began = time.perf_counter()
     matrix = context.feed_data.matrices[key]
-    spans = matrix.read(rows, context.resources.allocate)
-    sizes = spans.ends - spans.starts
-    if (sizes > np.diff(offsets)).any():
-        raise RuntimeError(f"{matrix.name} changed while it was being read.")
+    for step in in_steps(matrix, len(rows)):
+        out[step] = matrix.read(rows[step], context.resources.allocate)
+    return _Filled(time.perf_counter() - began)
+
+
+def _fill_sparse(context: JobContext, key: str, rows: Rows, indices: Array, data: Array) -> _Filled:
+    began = time.perf_counter()
+    matrix = context.feed_data.matrices[key]
+    sizes, overflow = np.empty(len(rows), np.int64), []
+    for step in in_steps(matrix, len(rows)):
+        spans = matrix.read(rows[step], context.resources.allocate)
+        sizes[step] = spans.ends - spans.starts
+        offsets = sizes[: step.start].sum() + np.concatenate([[0], sizes[step].cumsum()])
+        n_inside = int(offsets[1:].searchsorted(len(data), side="right"))
+        _copy(matrix, spans, slice(n_inside), offsets, indices, data)
+        if n_inside < len(spans.starts):
+            if not matrix.read_profile.guesses_sizes:
+                raise RuntimeError(f"{matrix.name} changed while it was being read.")
+            offsets = offsets[n_inside:] - offsets[n_inside]
+            overflow.append((np.empty(offsets[-1], indices.dtype), np.empty(offsets[-1], data.dtype)))
+            _copy(matrix, spans, slice(n_inside, None), offsets, *overflow[-1])
+    return _Filled(time.perf_counter() - began, sizes, overflow)
+
+
+def _copy(matrix: Matrix, spans: RowSpans, some: slice, offsets: Rows, indices: Array, data: Array) -> None:
+    width = matrix.shape[1]
     flags = gather(
-        spans.starts, spans.ends, spans.indices, spans.data, matrix.shape[1], offsets, indices, data
+        spans.starts[some], spans.ends[some], spans.indices, spans.data, width, offsets, indices, data
     )
     if flags & OUT_OF_RANGE:
-        refuse_columns(spans, matrix.shape[1], matrix.name)
-    return sizes, time.perf_counter() - began
+        refuse_columns(spans, width, matrix.name)
 
 
 def _read_ahead(context: JobContext, key: str, rows: Rows) -> None:
@@ -85,7 +140,6 @@ class WindowCache:
     """The rows of one window's batches, laid end to end, for the matrices that need a cache."""
 
     def __init__(self, matrices: Mapping[str, Matrix], rows: Rows, executor: Executor) -> None:
-        self._executor = executor
         self._cached: dict[str, _CachedRows] = {}
         self._hints: list[Future] = []
         for key, matrix in matrices.items():
@@ -103,17 +157,16 @@ class WindowCache:
     def start(self, share: float) -> None:
         """Have this share of the reading under way."""
         for key, part in self._jobs[len(self._started) : int(share * len(self._jobs)) + 1]:
-            self._started.append(self._executor.submit(*self._cached[key].job(key, part)))
+            self._started.append(self._cached[key].submit(key, part))
 
     def finish(self) -> float:
         """Wait until all is read, and return the seconds that the executor spent."""
         self.start(1.0)
-        spent = 0.0
-        for (key, part), task in zip(self._jobs, self._started, strict=True):
-            sizes, seconds = task.result()
-            spent += seconds
-            if sizes is not None:
-                self._cached[key].ends[part] = self._cached[key].offsets[part] + sizes
+        spent, tasks = 0.0, iter(self._started)
+        for cached in self._cached.values():
+            results: list[_Filled] = [next(tasks).result() for _ in cached.parts]
+            cached.settle(results)
+            spent += sum(filled.seconds for filled in results)
         return spent
 
     def take(self, cells: slice) -> dict[str, RowSpans | DenseRows]:

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from cellpipes._types import Rows
 _PART_BYTES = 8 << 20
 # A chunk at a part's edge is decoded twice.
 _LEAST_CHUNKS_IN_PART = 8
+# A row group is read in steps of this size, as it may take gigabytes.
+_STEP_BYTES = 32 << 20
 # Blocks of the default shuffle decode under twice what they deliver.
 _WASTEFUL_RATIO = 5
 # Waste is mentioned from half the matrix on, but always from the larger size and never below the smaller.
@@ -21,6 +24,11 @@ _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES = 1 << 20, 64 << 20
 def divide(matrix: Matrix, keys: Rows) -> list[slice]:
     """Cut rows, given by their sorted `read_order`, at the widest gaps, so that few parts share a chunk."""
     read_profile = matrix.read_profile
+    if read_profile.group_edges is not None:
+        # Whole groups, and a large one by itself.
+        together = max(int(_PART_BYTES / max(read_profile.chunk_rows * read_profile.row_bytes, 1.0)), 1)
+        starts = np.unique(keys.searchsorted(read_profile.group_edges))[:-1:together].tolist()
+        return [slice(start, stop) for start, stop in itertools.pairwise([*starts, len(keys)])]
     length = max(
         int(_PART_BYTES / max(read_profile.row_bytes, 1.0)),
         int(_LEAST_CHUNKS_IN_PART * read_profile.chunk_rows),
@@ -33,24 +41,44 @@ def divide(matrix: Matrix, keys: Rows) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise([*edges, len(keys)])]
 
 
+def in_steps(matrix: Matrix, n_rows: int) -> list[slice]:
+    """Cut one of the parts of `divide` into reads that take little memory, to be made one after another."""
+    read_profile = matrix.read_profile
+    if read_profile.group_edges is None:
+        return [slice(0, n_rows)]
+    n_steps = min(max(round(n_rows * read_profile.row_bytes / _STEP_BYTES), 1), max(n_rows, 1))
+    return [slice(n_rows * step // n_steps, n_rows * (step + 1) // n_steps) for step in range(n_steps)]
+
+
+def stack_group_edges(parts: Sequence[Matrix | None], offsets: Rows) -> Rows | None:
+    """Return the row groups of stacked matrices. Those that have none are cut as finely as the others."""
+    known = [None if part is None else part.read_profile.group_edges for part in parts]
+    sizes = [np.diff(edges) for edges in known if edges is not None]
+    if not sizes:
+        return None
+    usual = int(np.concatenate(sizes).mean())
+    starts = [
+        np.arange(start, stop, usual) if edges is None else start + edges[:-1]
+        for edges, (start, stop) in zip(known, itertools.pairwise(offsets), strict=True)
+    ]
+    return np.concatenate([*starts, offsets[-1:]])
+
+
 class WasteWatch:
     """Warns, once, when reads have decoded many times the bytes that they delivered."""
 
     def __init__(self) -> None:
         self._decoded = self._delivered = 0.0
         self._has_warned = False
+        # By matrix: the row up to which each row group has been read, or -1.
+        self._reached: dict[str, Rows] = {}
 
     def add(self, matrix: Matrix, rows: Rows) -> None:
         """Count one read of these rows together."""
         read_profile = matrix.read_profile
         if self._has_warned or read_profile.chunk_rows <= 1 or not len(rows):
             return
-        # A row brings in a chunk of its own, unless the row before it has brought in part of that.
-        gaps = np.diff(np.sort(matrix.read_order(rows)))
-        decoded = min(
-            read_profile.chunk_rows + np.minimum(gaps, read_profile.chunk_rows).sum(), matrix.shape[0]
-        )
-        self._decoded += decoded * read_profile.row_bytes
+        self._decoded += self._rows_decoded(matrix, np.sort(matrix.read_order(rows))) * read_profile.row_bytes
         self._delivered += len(rows) * read_profile.row_bytes
         enough = np.clip(matrix.shape[0] * read_profile.row_bytes / 2, _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES)
         if self._decoded >= max(enough, _WASTEFUL_RATIO * self._delivered):
@@ -62,3 +90,19 @@ class WasteWatch:
                 "them, before any .shuffle() or .sample().",
                 stacklevel=1,
             )
+
+    def _rows_decoded(self, matrix: Matrix, keys: Rows) -> float:
+        chunk_rows, edges = matrix.read_profile.chunk_rows, matrix.read_profile.group_edges
+        if edges is None:
+            # A row brings in a chunk of its own, unless the row before it has brought in part of that.
+            return float(min(chunk_rows + np.minimum(np.diff(keys), chunk_rows).sum(), matrix.shape[0]))
+        bounds = keys.searchsorted(edges)
+        groups = np.flatnonzero(np.diff(bounds))
+        firsts, ends = keys[bounds[groups]], keys[bounds[groups + 1] - 1] + 1
+        reached = self._reached.setdefault(f"{matrix.name} {len(edges)}", np.full(len(edges), -1))
+        # A group goes on from where it was left, or else starts again. The first way into it is not counted,
+        # since a shuffle that then reads on wastes nothing more.
+        before = reached[groups]
+        starts = np.select([before < 0, before <= firsts], [firsts, before], edges[groups])
+        reached[groups] = ends
+        return float((ends - starts).sum())

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -53,6 +53,11 @@ class ReadProfile:
     # Above 0, a loader reads a window of many batches at a time, in sorted runs.
     chunk_rows: float = 0.0
     in_memory: bool = False
+    # True if only a read shows how many values a row has, so that `row_sizes` may give too few.
+    guesses_sizes: bool = False
+    # For rows in groups that are each decoded from their start: every group's first row, then the number of
+    # rows. No group is empty, and `read_order` is the rows' own.
+    group_edges: Rows | None = field(default=None, compare=False, repr=False)
 
 
 class Matrix(ABC):
@@ -83,7 +88,10 @@ class Matrix(ABC):
 
     @abstractmethod
     def row_sizes(self, rows: Rows) -> Rows:
-        """Return an upper bound on the values that `read` returns for each row, with no values read."""
+        """Return an upper bound on the values that `read` returns for each row, with no values read.
+
+        It is only an estimate where `read_profile.guesses_sizes`.
+        """
 
     def read_order(self, rows: Rows) -> Rows:
         """Return each row a sort key under which rows that are stored together come together."""

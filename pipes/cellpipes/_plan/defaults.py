@@ -1,6 +1,11 @@
 """What `block="auto"` and `window="auto"` choose. They look at the data, never at the machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cellpipes._plan.row_groups import MOST_LANES
+from cellpipes._types import Rows
 
 # Up to this size, a plain file is expected to stay in the page cache.
 _CACHEABLE_BYTES = 8 << 30
@@ -15,6 +20,14 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 256, 1024
 _BLOCKS_IN_SMALL_DATA = 1024
 # With blocks of one row, a window mixes nothing, and only lets rows be read in sorted order.
 _UNMIXED_WINDOW = 16384
+# The most that a window of whole row groups takes. It holds 128 groups of 1,000 cells with 1,500 values each.
+_GROUPED_WINDOW_BYTES = 3 << 29
+# With room for fewer whole row groups than this, a window takes a part of each of many.
+_FEWEST_WHOLE_GROUPS = 64
+# Fewer row groups than this mix badly if each is read from front to back, so all are read for every window.
+_FEWEST_GROUPS = 12
+# Row groups that are read at a time in stored order. Each keeps one thread busy.
+_STORED_GROUPS = 16
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,12 @@ class ReadCost:
     # Rows in a unit that is decoded whole, or 0 if single rows are cheap.
     chunk_rows: float = 0.0
     on_disk: bool = False
+    # The edges of the row groups that hold the cells, counted in these cells in stored order.
+    group_edges: Rows | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def n_groups(self) -> int:
+        return 0 if self.group_edges is None else len(self.group_edges) - 1
 
     def cells_in(self, n_bytes: int) -> int:
         return int(n_bytes / max(self.row_bytes, 1.0))
@@ -33,6 +52,8 @@ class ReadCost:
 
 def choose_block(cost: ReadCost, window: int | None = None) -> int:
     """Return the shortest run of rows that reads fast."""
+    if (edges := followed_groups(cost)) is not None:
+        return _choose_group_block(cost, edges, window)
     if cost.chunk_rows > 0:
         # A run also decodes parts of the chunks at its ends, so it should span a few.
         wanted = max(16, int(3 * cost.chunk_rows))
@@ -45,14 +66,40 @@ def choose_block(cost: ReadCost, window: int | None = None) -> int:
     return 1 << (block.bit_length() - 1)
 
 
+def followed_groups(cost: ReadCost) -> Rows | None:
+    """Return the edges of the row groups, if the blocks of a shuffle are to follow them."""
+    return cost.group_edges if cost.n_groups >= _FEWEST_GROUPS else None
+
+
+def _choose_group_block(cost: ReadCost, edges: Rows, window: int | None) -> int:
+    # The size of the group that the middle cell is in, were they sorted: files end in short groups.
+    sizes = np.sort(np.diff(edges))
+    group = int(sizes[sizes.cumsum().searchsorted(cost.cells / 2)])
+    room = window or cost.cells_in(_GROUPED_WINDOW_BYTES)
+    # Data that fits in one window is decoded once whatever the block, and short ones mix each rank's share.
+    if cost.cells > room >= _FEWEST_WHOLE_GROUPS * group and group > 1:
+        return group
+    room = window or max(cost.cells_in(_USUAL_WINDOW_BYTES), cost.cells if cost.cells <= room else 0)
+    return max(min(group, room // MOST_LANES, cost.cells // _BLOCKS_IN_SMALL_DATA), min(2, room))
+
+
 def choose_window(cost: ReadCost, block: int) -> int:
     """Return the number of cells to read, and for blocks to mix, at a time."""
     usual = cost.cells_in(_USUAL_WINDOW_BYTES)
     if block == 1:
         return max(1, min(usual, _UNMIXED_WINDOW))
+    if cost.n_groups:
+        room = cost.cells_in(_GROUPED_WINDOW_BYTES)
+        if cost.cells <= room or followed_groups(cost) is None:
+            # A window holds whole batches, so one of just the cells' number would leave a few for a second.
+            return max(room, block)
+        return block * max(min(max(usual // block, MOST_LANES), _MOST_BLOCKS, room // block), 1)
     return block * min(max(usual // block, _FEWEST_BLOCKS), _MOST_BLOCKS)
 
 
 def choose_stored_window(cost: ReadCost) -> int:
     """Return the number of cells to read at a time in stored order, where a few chunks' worth is enough."""
+    if cost.n_groups:
+        wanted = max(4096, _STORED_GROUPS * cost.cells // cost.n_groups)
+        return max(1, min(wanted, cost.cells_in(_LARGEST_WINDOW_BYTES)))
     return max(1, min(max(4096, int(4 * cost.chunk_rows)), cost.cells_in(_USUAL_WINDOW_BYTES)))

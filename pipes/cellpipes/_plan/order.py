@@ -5,13 +5,13 @@ from typing import Literal
 
 import numpy as np
 
-from cellpipes._plan.seeds import permutation, position_dtype, stream
+from cellpipes._plan.row_groups import shuffle_row_groups
+from cellpipes._plan.seeds import golden_points, permutation, position_dtype, stream
 from cellpipes._types import Array
 
 # Checkpoints name this version. A change to any order needs a new one, and the old one kept.
 PLAN_VERSION = 1
 
-_GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2**64 / the golden ratio
 # Bounds scratch memory. Weighted draws are shuffled in parts of this size, so it is part of the order.
 _DRAWS_AT_ONCE = 1 << 20
 
@@ -31,6 +31,8 @@ class Order:
     cumulative_weights: Array | None = field(default=None, repr=False)
     # The positions by ascending row, where that is not their own order: blocks are runs of this.
     by_row: Array | None = field(default=None, repr=False)
+    # The edges of the storage's row groups among those positions, if blocks are to lie within them.
+    group_edges: Array | None = field(default=None, repr=False)
 
     @property
     def mixes(self) -> bool:
@@ -49,7 +51,10 @@ class Order:
         random = stream(self.kind, self.seed, epoch)
         if self.kind == "sample":
             return _draw(count, self.draws, self.cumulative_weights, random)
-        sequence = _shuffle_blocks(count, min(self.block, max(count, 1)), self.window, random)
+        if self.group_edges is None:
+            sequence = _shuffle_blocks(count, min(self.block, max(count, 1)), self.window, random)
+        else:
+            sequence = shuffle_row_groups(self.group_edges, self.block, self.window, random)
         return sequence if self.by_row is None else self.by_row[sequence]
 
 
@@ -70,8 +75,7 @@ def _shuffle_blocks(count: int, block: int, window: int, random: np.random.Rando
     round_number = np.arange(n_blocks) - np.searchsorted(stratum, np.arange(n_strata))[stratum]
 
     # Turns in golden-ratio order spread even a short run, such as one rank's share of a small file.
-    offset = random.randint(0, 1 << 64, dtype=np.uint64)
-    turn = np.argsort(np.arange(n_strata, dtype=np.uint64) * np.uint64(_GOLDEN_STEP) + offset)
+    turn = np.argsort(golden_points(n_strata, random))
     blocks = shuffled[np.argsort(round_number * n_strata + turn[stratum])]
 
     dtype = position_dtype(count)

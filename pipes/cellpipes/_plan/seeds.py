@@ -12,6 +12,7 @@ from cellpipes._types import Array
 _FEWEST_FOR_KERNEL = 1 << 15
 # 128 KB of random bits, which stay in the CPU's cache.
 _DRAWS_AT_ONCE = 1 << 15
+_GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2**64 / the golden ratio
 
 
 def derive_seed(*key: int | str) -> int:
@@ -41,6 +42,12 @@ def permutation(count: int, *key: int | str) -> Array:
         draws = bits.random_raw(_DRAWS_AT_ONCE // 2).astype("<u8", copy=False).view("<u4")
         last = continue_shuffle(values, last, draws)
     return values
+
+
+def golden_points(count: int, random: np.random.RandomState) -> Array:
+    """Return points below 2**64 from a random start. Any run of them is spread evenly."""
+    start = random.randint(0, 1 << 64, dtype=np.uint64)
+    return np.arange(count, dtype=np.uint64) * np.uint64(_GOLDEN_STEP) + start
 
 
 def digest(values: Array) -> str:

@@ -23,17 +23,32 @@ class CheckedMatrix(Matrix):
         self.encoding = "csr" if self.is_sparse else "dense"
         self.stored_values = self._count_values()
         value_bytes = self.dtype.itemsize + (4 if self.is_sparse else 0)
+        edges = self._find_group_edges()
         self.read_profile = ReadProfile(
-            value_bytes * self.stored_values / max(1, self.shape[0]), float(source.chunk_rows)
+            value_bytes * self.stored_values / max(1, self.shape[0]),
+            float(source.chunk_rows) if edges is None else self.shape[0] / (len(edges) - 1),
+            guesses_sizes=self.is_sparse,
+            group_edges=edges,
         )
+
+    def _find_group_edges(self) -> Rows | None:
+        if self._source.row_groups is None:
+            return None
+        sizes = np.asarray(self._source.row_groups, np.int64)
+        if sizes.ndim != 1 or (sizes < 0).any() or sizes.sum() != self.shape[0]:
+            raise ValueError(
+                f"The row_groups of {self.name} must be sizes that add up to its {self.shape[0]} rows."
+            )
+        return np.unique([0, *sizes.cumsum()]) if self.shape[0] else None
 
     def _count_values(self) -> int:
         if not self.is_sparse or not self.shape[0]:
             return self.shape[0] * self.shape[1]
         if self._source.stored_values is not None:
             return int(self._source.stored_values)
-        sizes = self.row_sizes(np.arange(min(self.shape[0], _SAMPLED_ROWS)))
-        return round(float(sizes.mean()) * self.shape[0])
+        rows = np.arange(min(self.shape[0], _SAMPLED_ROWS))
+        sizes = self._source.row_sizes(rows)
+        return round(np.mean(np.diff(self._read(rows).indptr) if sizes is None else sizes) * self.shape[0])
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
         distinct, slots = np.unique(rows, return_inverse=True)
@@ -69,7 +84,9 @@ class CheckedMatrix(Matrix):
             return np.full(len(rows), self.shape[1], np.int64)
         distinct, slots = np.unique(rows, return_inverse=True)
         sizes = self._source.row_sizes(distinct)
-        return np.asarray(np.diff(self._read(distinct).indptr) if sizes is None else sizes, np.int64)[slots]
+        if sizes is None:
+            return np.full(len(rows), -(-self.stored_values // self.shape[0]), np.int64)
+        return np.asarray(sizes).astype(np.int64).clip(0)[slots]
 
     def provenance(self) -> Provenance | None:
         return None if self._source.version is None else [(self.name, self._source.version)]

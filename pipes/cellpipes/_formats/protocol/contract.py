@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -34,6 +34,10 @@ class Matrix(ABC):
     chunk_rows
         How many rows are decoded together, however few are asked for; 0 if single rows are cheap. Above 0,
         a loader shuffles runs of rows, and reads many batches at a time.
+    row_groups
+        In place of `chunk_rows`: the number of rows in each group, for storage that decodes a group from
+        its start. A shuffle then takes whole groups, or reads large ones from front to back, in steps that
+        all come to one process.
     stored_values
         About how many values are stored. It sizes the shuffle window. If None, the first rows are read.
     compression
@@ -49,6 +53,7 @@ class Matrix(ABC):
     dtype: np.dtype[Any]
     is_sparse: bool = True
     chunk_rows: float = 0
+    row_groups: Sequence[int] | Rows | None = None
     stored_values: int | None = None
     compression: str | None = None
     version: str | None = None
@@ -59,7 +64,7 @@ class Matrix(ABC):
         """Return `rows`, which are at least one, ascending and distinct. The result is never changed."""
 
     def row_sizes(self, rows: Rows) -> Rows | None:
-        """Return at least the number of stored values in each of `rows`, or None if only a read shows it."""
+        """Return about how many values each of `rows` stores, or None for the mean. It sizes buffers."""
         return None
 
 
