@@ -286,6 +286,7 @@ class Cells:
             by_row=np.argsort(rows, kind="stable")
             if rows is not None and (np.diff(rows) < 0).any()
             else None,
+            group_edges=defaults.followed_groups(cost) if run > 1 else None,
         )
         return Cells(self._selection, order)
 

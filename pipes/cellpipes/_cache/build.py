@@ -11,8 +11,8 @@ import numpy as np
 from cellpipes._cache.matrices import Directory
 from cellpipes._io.descriptors import release_files
 from cellpipes._kernels import packing
-from cellpipes._matrix.chunk_reads import divide
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.chunk_reads import divide, in_steps
+from cellpipes._matrix.matrix import Matrix, RowSpans
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.threads import Task, ThreadPool
@@ -41,9 +41,9 @@ class Build:
         self.n_rows = matrix.shape[0] if rows is None else len(rows)
 
     def estimate_bytes(self, room: int, n_threads: int) -> int:
-        """Return the size that the rows will take. It is only an upper bound if that is within `room`."""
+        """Return the size that the rows will take. It is only a generous one if that is within `room`."""
         parts = self._divide()
-        bounds = [self._most_bytes(slots) for slots in parts]
+        bounds = [self._most_bytes(self.matrix.row_sizes(self._rows_at(slots))) for slots in parts]
         if sum(bounds) <= room:
             return sum(bounds)
         sampled = np.unique(np.linspace(0, len(parts) - 1, _SAMPLED_PARTS).astype(int)).tolist()
@@ -85,15 +85,22 @@ class Build:
         order = np.argsort(keys, kind="stable")
         return [order[part] for part in divide(self.matrix, keys[order])] if self.n_rows else []
 
-    def _most_bytes(self, slots: Rows) -> int:
+    def _most_bytes(self, sizes: Rows) -> int:
         matrix = self.matrix
-        n_values = int(matrix.row_sizes(self._rows_at(slots)).sum())
-        return packing.most_bytes(len(slots), n_values, matrix.shape[1], matrix.dtype.itemsize)
+        return packing.most_bytes(len(sizes), int(sizes.sum()), matrix.shape[1], matrix.dtype.itemsize)
+
+    def _pack_in_steps(self, slots: Rows, resources: Resources) -> list[_Part]:
+        steps = in_steps(self.matrix, len(slots))
+        parts = (self._pack(slots[step], resources) for step in steps)
+        # A copy frees the room that the rows did not need.
+        return [part if len(steps) == 1 else part._replace(buffer=part.buffer.copy()) for part in parts]
 
     def _pack(self, slots: Rows, resources: Resources) -> _Part:
         matrix = self.matrix
-        found = matrix.read(self._rows_at(slots), resources.allocate)
-        buffer = resources.allocate((self._most_bytes(slots),), np.dtype(np.uint8))
+        rows = self._rows_at(slots)
+        found = matrix.read(rows, resources.allocate)
+        room = found.ends - found.starts if isinstance(found, RowSpans) else matrix.row_sizes(rows)
+        buffer = resources.allocate((self._most_bytes(room),), np.dtype(np.uint8))
         offsets, checksums = np.zeros(len(slots) + 1, np.int64), np.empty(len(slots), np.uint32)
         sizes = pack(found, matrix.shape[1], matrix.name, resources, offsets, buffer)
         packing.checksum_rows(offsets, buffer.view(np.uint32), checksums)
@@ -104,11 +111,11 @@ class Build:
         pending: deque[Task] = deque()
         try:
             for slots in parts:
-                pending.append(threads.submit(self._pack, slots, resources))
+                pending.append(threads.submit(self._pack_in_steps, slots, resources))
                 if len(pending) > n_threads:
-                    yield pending.popleft().result()
+                    yield from pending.popleft().result()
             while pending:
-                yield pending.popleft().result()
+                yield from pending.popleft().result()
         finally:
             threads.close()
             release_files()

@@ -59,6 +59,9 @@ class _ThreadExecutor:
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
         return self.threads.submit(function, self.context, *arguments)
 
+    def submit_to(self, number: int, function: Callable[..., Any], *arguments: Any) -> Future:
+        return self.submit(function, *arguments)
+
 
 class _EarlyReads(NamedTuple):
     """The first reads of the epoch that is expected next."""

@@ -43,6 +43,10 @@ class Executor(Protocol):
         """Call `function(job_context, *arguments)` on one of them."""
         ...
 
+    def submit_to(self, number: int, function: Callable[..., Any], *arguments: Any) -> Future:
+        """Do the same in one process for all calls with this `number`, which may be any."""
+        ...
+
 
 class Feed(ABC):
     """Decides in the training process what each batch is. Threads or workers then run `reader` on that."""

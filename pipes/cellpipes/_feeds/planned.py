@@ -41,6 +41,7 @@ class PlannedFeed(SelectionFeed):
         return {
             **self.selection.identity(),
             "order": order.kind,
+            **({} if order.group_edges is None else {"row groups": digest(order.group_edges)}),
             "draws": order.draws,
             "weights": None if order.cumulative_weights is None else digest(order.cumulative_weights),
             "size": batching.size,

@@ -14,6 +14,7 @@ from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
 from cellpipes._io.descriptors import release_files
+from cellpipes._matrix.matrix import ReadProfile
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import digest, position_dtype
 from cellpipes._stages.compile import compile_reader
@@ -133,13 +134,18 @@ class Selection:
         profiles = [matrix.read_profile for matrix in self.reader.matrices.values()]
         # Where matrices differ, the one with the most bytes to decode matters most.
         chunked = [read_profile for read_profile in profiles if read_profile.chunk_rows > 0]
+        heaviest = max(chunked, key=lambda read_profile: read_profile.row_bytes, default=ReadProfile(0.0))
+        edges = heaviest.group_edges
+        if edges is not None and self.rows is not None:
+            edges = np.unique(np.sort(self.rows).searchsorted(edges.astype(self.rows.dtype)))
         return ReadCost(
             len(self),
             sum(read_profile.row_bytes for read_profile in profiles),
-            max(chunked, key=lambda read_profile: read_profile.row_bytes).chunk_rows if chunked else 0.0,
+            heaviest.chunk_rows,
             # A cache's rows are small and whole, so even a large one is read fast enough row by row.
             on_disk=self.cached_where is None
             and not all(read_profile.in_memory for read_profile in profiles),
+            group_edges=edges,
         )
 
     def identity(self) -> dict[str, Any]:

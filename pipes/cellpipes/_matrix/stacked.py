@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from cellpipes._kernels.remap import columns_fit, copy_spans
+from cellpipes._matrix.chunk_reads import stack_group_edges
 from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, rearranged
 from cellpipes._matrix.rows import nonzero_spans, refuse_columns
 from cellpipes._matrix.views import ColumnMapped, span_buffers
@@ -33,8 +34,8 @@ class Stacked(Matrix):
         self.shape = (int(self._offsets[-1]), real[0].shape[1])
         self.dtype = np.result_type(*{part.dtype for part in real})
         self.is_sparse = any(part.is_sparse for part in real)
-        self.read_profile = self._profile(real)
         self._in_stored_order = all(_is_in_stored_order(part) for part in real)
+        self.read_profile = self._profile(real)
 
     def _profile(self, real: list[Matrix]) -> ReadProfile:
         n_rows = max(self.shape[0], 1)
@@ -46,7 +47,11 @@ class Stacked(Matrix):
         if chunk_rows > 0 or len(real) > _MANY_PARTS:
             chunk_rows = max(chunk_rows, 1)
         return ReadProfile(
-            float(row_bytes), float(chunk_rows), all(part.read_profile.in_memory for part in real)
+            float(row_bytes),
+            float(chunk_rows),
+            all(part.read_profile.in_memory for part in real),
+            any(part.read_profile.guesses_sizes for part in real),
+            stack_group_edges(self.parts, self._offsets) if self._in_stored_order else None,
         )
 
     def _split(self, rows: Rows) -> Iterator[tuple[Matrix, Rows, Rows]]:
@@ -85,20 +90,21 @@ class Stacked(Matrix):
         self, groups: list[tuple[Matrix, Rows, Rows]], n_rows: int, allocate: Allocate
     ) -> RowSpans:
         # Parts are copied one at a time, so that each read finds the memory of the last one free and cached.
-        dense = {i: _to_spans(part, local) for i, (part, _, local) in enumerate(groups) if not part.is_sparse}
-        size = sum(len(found.data) for found in dense.values())
-        size += sum(int(part.row_sizes(local).sum()) for part, _, local in groups if part.is_sparse)
+        # Those whose size only a read shows are read first.
+        early = {i: _to_spans(part, local) for i, (part, _, local) in enumerate(groups) if _hides_sizes(part)}
+        size = sum(int((found.ends - found.starts).sum()) for found in early.values())
+        size += sum(int(part.row_sizes(local).sum()) for part, _, local in groups if not _hides_sizes(part))
         indices, data = span_buffers(size, self.shape[1], self.dtype, allocate)
         starts, ends = np.zeros(n_rows, np.int64), np.zeros(n_rows, np.int64)
         at = 0
         for i, (part, positions, local) in enumerate(groups):
             bounds = np.full(len(local) + 1, at, np.int64)
-            if part.is_sparse and isinstance(part, ColumnMapped):
+            if i not in early and isinstance(part, ColumnMapped):
                 found = _to_spans(part.base, local)
                 _check_room(part, found, (size - at) // part.copies)
                 at = part.write(found, bounds[1:], indices, data, at)
             else:
-                found = _to_spans(part, local) if part.is_sparse else dense[i]
+                found = early.pop(i) if i in early else _to_spans(part, local)
                 _check_room(part, found, size - at)
                 at = copy_spans(*found[:4], self.shape[1], bounds[1:], indices, data, at)
                 if at < 0:
@@ -141,6 +147,10 @@ def _is_in_stored_order(matrix: Matrix) -> bool:
     if isinstance(matrix, ColumnMapped):
         return _is_in_stored_order(matrix.base)
     return type(matrix).read_order is Matrix.read_order
+
+
+def _hides_sizes(matrix: Matrix) -> bool:
+    return not matrix.is_sparse or matrix.read_profile.guesses_sizes
 
 
 def _to_spans(matrix: Matrix, rows: Rows) -> RowSpans:

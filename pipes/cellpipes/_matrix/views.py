@@ -54,7 +54,8 @@ class RowMapped(Matrix):
         self.shape = (len(rows), base.shape[1])
         # A sparse row that is absent takes no room.
         share = np.count_nonzero(rows >= 0) / max(len(rows), 1) if base.is_sparse else 1
-        self.read_profile = replace(base.read_profile, row_bytes=float(base.read_profile.row_bytes * share))
+        row_bytes = float(base.read_profile.row_bytes * share)
+        self.read_profile = replace(base.read_profile, row_bytes=row_bytes, group_edges=None)
 
     def _locate(self, rows: Rows) -> tuple[Array, Rows]:
         stored = self._rows[rows]

@@ -213,7 +213,7 @@ class WorkerPool:
         return self.submit_to(idlest.number, function, *arguments)
 
     def submit_to(self, number: int, function: Callable[..., Any], *arguments: Any) -> Future:
-        worker = self._workers[number]
+        worker = self._workers[number % len(self._workers)]
         worker.jobs_sent += 1
         return worker.io_thread.submit(worker.call, function, arguments)
 
