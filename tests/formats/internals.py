@@ -1,10 +1,13 @@
 """What reaches behind the public API: the `Matrix` of some `Cells`, and the pauses between retries."""
 
+import asyncio
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
 from cellpipes._formats.detect import open_container
-from cellpipes._io import network
+from cellpipes._io import retries
 from cellpipes._io.location import Location
 
 
@@ -48,4 +51,13 @@ def assert_matrix_reads(matrix, values, rows=None):
 
 @pytest.fixture
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(network, "PAUSES", (0.001,) * len(network.PAUSES))
+    """The seconds of each pause between attempts. They count against the limit, but take no time."""
+    pauses = []
+
+    async def pause(seconds):
+        pauses.append(seconds)
+        await asyncio.sleep(0)
+
+    monkeypatch.setattr(retries, "pause", pause)
+    monkeypatch.setattr(retries, "_servers", defaultdict(retries._Server))
+    return pauses

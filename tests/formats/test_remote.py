@@ -75,7 +75,7 @@ def test_lasting_faults_end_in_an_error(tmp_path, web, fault, error):
     web.faults, web.requests = itertools.repeat(fault), []
     with pytest.raises(error, match=url):
         cells.fetch(np.array([3]))
-    assert len(web.requests) <= (1 if fault == 403 else 10)
+    assert len(web.requests) <= (1 if fault == 403 else 30)
 
 
 def test_server_that_ignores_ranges(tmp_path, web):

@@ -12,6 +12,7 @@ from cellpipes._api.hints import with_hints
 from cellpipes._catalog.open import open_catalog
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
+from cellpipes._io.options import using_storage_options
 from cellpipes._stages.readers import DatasetReader
 
 
@@ -26,6 +27,7 @@ def open(
     source: str | Mapping[str, Sequence[str]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     unknown: Literal["error", "missing"] = "error",
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Cells:
     """Open single-cell data where it is, reading only what is named.
 
@@ -33,7 +35,8 @@ def open(
     ----------
     data
         A path or URL (h5ad, h5mu, zarr, 10x), an AnnData or a MuData; a list of these, to stack cells; or
-        a dict such as `{"rna": a, "atac": b}`, to pair modalities by barcode.
+        a dict such as `{"rna": a, "atac": b}`, to pair modalities by barcode. A glob such as
+        `"atlas/*.h5ad"` stands for the list of its matches, in natural order.
     matrices
         Batch key to element, such as `"layers/counts"`, `"raw/X"`, `"obsm/protein"` or
         `"rna/layers/counts"`. By default `X`, or each modality's `X` under the modality's name.
@@ -50,6 +53,9 @@ def open(
         Column to labels, to fix the codes.
     unknown
         Whether a label outside `categories` raises, or gets the code -1.
+    storage_options
+        For the fsspec filesystem of each URL, such as `{"anon": True}`; or for each protocol, as in
+        `{"s3": {...}, "https": {...}}`. A `UPath`'s own take precedence.
 
     Examples
     --------
@@ -58,20 +64,21 @@ def open(
     >>> next(iter(cells.shuffle(seed=0).batch(256).densify()))["rna"].shape
     torch.Size([256, 2000])
     """
-    if isinstance(obs, pd.DataFrame):
-        bare = open_catalog(data, matrices=matrices, join=join, var_names=var_names)
-        Selection(bare, bare.n_cells).require_own_columns(obs)
-        obs = list(obs.columns)
-    catalog = open_catalog(
-        data,
-        matrices=matrices,
-        obs=obs,
-        join=join,
-        var_names=var_names,
-        source=source,
-        categories=categories,
-        unknown=unknown,
-    )
+    with using_storage_options(storage_options):
+        if isinstance(obs, pd.DataFrame):
+            bare = open_catalog(data, matrices=matrices, join=join, var_names=var_names)
+            Selection(bare, bare.n_cells).require_own_columns(obs)
+            obs = list(obs.columns)
+        catalog = open_catalog(
+            data,
+            matrices=matrices,
+            obs=obs,
+            join=join,
+            var_names=var_names,
+            source=source,
+            categories=categories,
+            unknown=unknown,
+        )
     return Cells(Selection(catalog, catalog.n_cells))
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -16,14 +15,16 @@ from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.detect import read_source
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
+from cellpipes._io.location import Location, is_location
 from cellpipes._types import Array
 
 
 def read_datasets(data: object) -> list[Dataset]:
     """Read the structure of everything in `data`. Either all of the datasets have modalities, or none has."""
-    if not _is_list(data):
+    if not _is_list(data) and not is_location(data):
         return [read_dataset(data)]
-    datasets = [read_dataset(each, f" {i}") for i, each in enumerate(data)]
+    items = [found for each in (data if _is_list(data) else [data]) for found in _expand(each)]
+    datasets = [_read_item(each, f" {i}") for i, each in enumerate(items)]
     if not datasets:
         raise ValueError("The list to open is empty. If it comes from a glob, check the pattern.")
     names = list(
@@ -47,6 +48,21 @@ def read_datasets(data: object) -> list[Dataset]:
 
 def read_dataset(data: object, number: str = "") -> Dataset:
     """Read the structure of one path, URL, object or dict. `number` tells objects apart in messages."""
+    first, *others = _expand(data)
+    if others:
+        raise ValueError(
+            f"{data} matches {len(others) + 1:,} files, where one is needed: {first}, {others[0]}... "
+            "Name one. To stack paired samples, give a list with a dict for each."
+        )
+    return _read_item(first, number)
+
+
+def _expand(data: object) -> Sequence[object]:
+    """Return the locations that a path, a URL or a pattern stands for, and anything else as it is."""
+    return Location(data).expand() if is_location(data) else [data]
+
+
+def _read_item(data: object, number: str) -> Dataset:
     dataset = read_source(data, number)
     # An h5py.File is a mapping too, but not one of modalities.
     if dataset is None and isinstance(data, Mapping) and not hasattr(data, "attrs"):
@@ -64,7 +80,7 @@ def read_dataset(data: object, number: str = "") -> Dataset:
 def _is_list(data: object) -> TypeGuard[Iterable[object]]:
     if isinstance(data, set | frozenset):
         raise TypeError("A set has no fixed order, so its cells would have none. Give sorted(...) instead.")
-    if isinstance(data, str | bytes | os.PathLike | Mapping) or len(getattr(data, "shape", ())) > 1:
+    if is_location(data) or isinstance(data, bytes | Mapping) or len(getattr(data, "shape", ())) > 1:
         return False
     return isinstance(data, Iterable) and not hasattr(data, "read")
 

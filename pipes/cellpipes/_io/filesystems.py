@@ -1,4 +1,4 @@
-"""fsspec's filesystems, one for each process and protocol.
+"""fsspec's filesystems, one for each process, protocol and set of options.
 
 fsspec's own cache makes one for each thread, each with its own connections, and goes on using one whose
 credentials have since been set or changed.
@@ -7,39 +7,67 @@ credentials have since been set or changed.
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from cellpipes._io import urls, web
+from cellpipes._io.failures import without_secrets
+from cellpipes._io.options import StorageOptions
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-# How the names of the providers' environment variables begin.
-_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")
+# How the names of the providers' environment variables begin, and how those of proxies end.
+_PROVIDERS = ("AWS_", "AZURE_", "GOOGLE_", "HF_", "STORAGE_")
+_PROXIES = ("_proxy", "_PROXY")
 
 # By process: connections do not survive a fork. The parent's stay here, as closing them would disturb it.
 _filesystems: dict[tuple[int, str, str], "AbstractFileSystem"] = {}
 _locks: dict[int, threading.Lock] = {}
+# No longer handed out. Other threads may still have requests under way on them.
+_retired: list["AbstractFileSystem"] = []
 
 
-def filesystem_for(url: str) -> "AbstractFileSystem":
-    protocol = url.partition("://")[0]
+def filesystem_for(url: str, options: StorageOptions) -> "AbstractFileSystem":
+    protocol = urls.protocol_of(url)
     try:
         import fsspec
 
-        variables = [(name, os.environ[name]) for name in list(os.environ) if name.startswith(_SETTINGS)]
-        key = os.getpid(), protocol, repr((fsspec.config.conf, variables))
+        names = [name for name in list(os.environ) if name.startswith(_PROVIDERS) or name.endswith(_PROXIES)]
+        settings = repr((dict(options), fsspec.config.conf, [(name, os.environ[name]) for name in names]))
+        key = os.getpid(), protocol, settings
         with _locks.setdefault(os.getpid(), threading.Lock()):
             if key not in _filesystems:
-                _filesystems[key] = fsspec.filesystem(
-                    protocol, skip_instance_cache=True, use_listings_cache=False
-                )
+                _filesystems[key] = _make(protocol, dict(options))
             return _filesystems[key]
     except ImportError as error:
         raise ImportError(
             f"Reading {url} needs fsspec and its driver for {protocol}://. Install the `remote` extra: "
             f"run `pip install '.[remote]'` in the cellpipes folder. ({error})"
         ) from error
-    except ValueError as error:
-        raise ValueError(f"Cannot read {url}: {error}") from error
+    except Exception as error:  # Drivers check their options and credentials, each with errors of its own.
+        failure = without_secrets(error, options)
+    raise ValueError(f"Cannot read {url}: {failure}") from failure
+
+
+def _make(protocol: str, options: dict[str, Any]) -> "AbstractFileSystem":
+    import fsspec
+
+    if protocol in ("gs", "gcs"):  # Or gcsfs would ignore `https_proxy`.
+        configured = fsspec.config.conf.get("gs", {}) | fsspec.config.conf.get("gcs", {}) | options
+        options["session_kwargs"] = {"trust_env": True} | (configured.get("session_kwargs") or {})
+    filesystem = fsspec.filesystem(
+        protocol, **options | {"skip_instance_cache": True, "use_listings_cache": False}
+    )
+    if protocol in ("http", "https"):
+        web.prepare(filesystem)
+    return filesystem
+
+
+def retire(filesystem: "AbstractFileSystem") -> None:
+    """Have a new one made next time. This one remembers that it has no access, even once the user logs in."""
+    for key, each in list(_filesystems.items()):
+        if each is filesystem and _filesystems.pop(key, None):
+            _retired.append(filesystem)
 
 
 def _forget_the_parents_loop() -> None:

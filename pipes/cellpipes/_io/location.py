@@ -4,36 +4,73 @@ import errno
 import gzip
 import io
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 from urllib.parse import quote, unquote
 
-from cellpipes._io import network
+from cellpipes._io import globs, urls
 from cellpipes._io.files import File, LocalFile
+from cellpipes._io.network import Client
+from cellpipes._io.options import NO_OPTIONS, StorageOptions, for_protocol, options_in_force
 from cellpipes._io.remote import RemoteFile
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # What a remote stream reads at once: enough that the round trip costs less than the transfer.
 _STREAM_BYTES = 4 << 20
 
 
-class Location:
-    """A local path, made absolute, or an fsspec URL. It need not exist."""
+@runtime_checkable
+class _ProtocolPath(Protocol):
+    """A path whose `str` is its URL, such as a `UPath`. A remote one is no `os.PathLike`."""
 
-    def __init__(self, path_or_url: "str | os.PathLike[str] | Location") -> None:
-        if isinstance(path_or_url, Location):
-            text = path_or_url.name
-        elif _URL.match(str(path_or_url)):  # A cloud path object, whose `fspath` would download it.
-            text = str(path_or_url)
-        else:
-            text = os.fsdecode(path_or_url)
-        if text.startswith("file://"):
-            text = text.removeprefix("file://")
+    @property
+    def protocol(self) -> str: ...
+
+    def joinpath(self, *parts: str) -> object: ...
+
+
+PathOrURL: TypeAlias = "str | os.PathLike[str] | _ProtocolPath | Location"
+
+
+def is_location(value: object) -> TypeGuard[PathOrURL]:
+    return isinstance(value, str | os.PathLike | Location | _ProtocolPath)
+
+
+class Location:
+    """A local path, made absolute, or an fsspec URL. It need not exist, and it can be pickled.
+
+    Parameters
+    ----------
+    path_or_url
+        Text, a path, or a path with a protocol such as a `UPath`, whose own options take precedence.
+    storage_options
+        For the URL's fsspec filesystem. By default, those of the `cellpipes.open` call that is running.
+
+    Attributes
+    ----------
+    name
+        The absolute path, or the URL as it was given.
+    is_remote
+        Whether it is a URL.
+    storage_options
+        A mapping to pass on as `**storage_options`, whose `repr` hides secrets. It is empty for a local path.
+        Locations that are derived from this one have the same.
+    """
+
+    def __init__(self, path_or_url: PathOrURL, storage_options: Mapping[str, Any] | None = None) -> None:
+        # The `fspath` of a cloud path object would download it.
+        is_path = isinstance(path_or_url, os.PathLike) and not urls.is_url(str(path_or_url))
+        text = os.fsdecode(path_or_url) if is_path else str(path_or_url)  # type: ignore[arg-type]
+        if text.startswith(("file://", "local://")):
+            text = text.partition("://")[2]
             text = text if os.path.exists(text) else unquote(text)
-        self.is_remote: bool = _URL.match(text) is not None
+        self.is_remote: bool = urls.is_url(text)
+        self.storage_options: StorageOptions = NO_OPTIONS
         if self.is_remote:
             self.name: str = text if "?" in text else text.rstrip("/")
+            given = options_in_force() if storage_options is None else StorageOptions(storage_options)
+            own = getattr(path_or_url, "storage_options", NO_OPTIONS)
+            self.storage_options = StorageOptions({**for_protocol(given, urls.protocol_of(text)), **own})
         else:
             text = os.path.expanduser(text)
             # After a symbolic link, ".." is not the folder that the text suggests.
@@ -52,41 +89,61 @@ class Location:
         return hash(self.name)
 
     def __truediv__(self, child: str) -> "Location":
-        path, query = self._split()
-        return Location(f"{path.rstrip('/')}/{quote(child) if network.is_http(path) else child}{query}")
+        path, query = urls.split_query(self.name)
+        return self._at(f"{path.rstrip('/')}/{quote(child) if urls.is_http(path) else child}{query}")
 
-    def _split(self) -> tuple[str, str]:
-        path, mark, query = self.name.partition("?") if network.is_http(self.name) else (self.name, "", "")
-        return path, mark + query
+    def _at(self, name: str) -> "Location":
+        return Location(name, self.storage_options)
 
     @property
     def basename(self) -> str:
-        last = self._split()[0].rpartition("/")[2]
-        return unquote(last) if network.is_http(self.name) else last
+        return urls.plain_name(self.name, urls.split_query(self.name)[0].rpartition("/")[2])
 
     @property
     def parent(self) -> "Location":
-        path, query = self._split()
+        path, query = urls.split_query(self.name)
         folder = os.path.dirname(path)
-        return self if self.is_remote and "://" not in folder else Location(folder + query)
+        return self if self.is_remote and "://" not in folder else self._at(folder + query)
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
     def is_file(self) -> bool:
-        return network.describe(self.name) is not None if self.is_remote else os.path.isfile(self.name)
+        if self.is_remote:
+            return Client(self.storage_options).describe(self.name) is not None
+        return os.path.isfile(self.name)
 
     def is_dir(self) -> bool:
-        return bool(network.list_names(self.name)) if self.is_remote else os.path.isdir(self.name)
+        return bool(self._entries()) if self.is_remote else os.path.isdir(self.name)
 
     def children(self) -> "list[Location]":
         """List a folder, in order of name."""
-        names = network.list_names(self.name) if self.is_remote else os.listdir(self.name)
-        return [self / name for name in sorted(names)]
+        return [self / name for name in sorted(self._entries() if self.is_remote else os.listdir(self.name))]
+
+    def _entries(self) -> dict[str, bool]:
+        """Return whether each name in this folder is itself a folder. Anything but a folder has none."""
+        if self.is_remote:
+            return Client(self.storage_options).list_folder(self.name)
+        try:
+            with os.scandir(self.name) as entries:
+                return {entry.name: entry.is_dir() for entry in entries}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+
+    def glob(self, pattern: str) -> "list[Location]":
+        """Return what matches a pattern such as "data/*.parquet" under this folder, in natural order."""
+        return globs.find(self, [part for part in pattern.split("/") if part])
+
+    def expand(self) -> "list[Location]":
+        """Return what this location's own wildcards match, in natural order, or raise if that is nothing.
+
+        A location that has no wildcard, or that exists under this very name, stands for itself.
+        """
+        return globs.expand(self)
 
     def file(self) -> File:
         """Return a handle on the present version of the file."""
-        return RemoteFile(self.name) if self.is_remote else LocalFile(self.name)
+        return RemoteFile(self.name, self.storage_options) if self.is_remote else LocalFile(self.name)
 
     def open(self) -> io.BufferedReader:
         """Open the file for reading."""
@@ -101,4 +158,5 @@ class Location:
             yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
 
     def not_found(self) -> FileNotFoundError:
+        """Return the error that says that nothing is here."""
         return FileNotFoundError(errno.ENOENT, "No such file or folder", self.name)

@@ -1,29 +1,27 @@
-"""Requests to object stores and web servers, on fsspec's event loop: concurrent, timed and retried.
-
-fsspec retries nothing over HTTP, and its drivers for object stores each retry other errors.
-"""
+"""Requests to object stores and web servers, on fsspec's event loop: concurrent, timed and retried."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import wait
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-from urllib.parse import unquote
 
-from cellpipes._io import http
-from cellpipes._io.filesystems import filesystem_for
+from cellpipes._io import failures, http, hub, urls
+from cellpipes._io.filesystems import filesystem_for, retire
+from cellpipes._io.options import StorageOptions
+from cellpipes._io.retries import persist
+from cellpipes._io.web import Page
+from cellpipes._runtime.threads import raise_if_closed, run_detached
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 
-# Seconds to wait before each further attempt: little for a dropped connection, more for a busy server.
-PAUSES = (0.05, 0.2, 0.8, 3.0)
-# Seconds that one attempt may take. Requests are a few MB at most, except for whole zarr chunks.
-TIMEOUT = 120.0
 # Requests of one call that are open at once: enough to hide their round trips.
-_IN_FLIGHT = 16
-_NO_SUCH_OBJECT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+IN_FLIGHT = 16
+# The longest that Ctrl-C, or the closing of a loader, can go unnoticed.
+_POLL_SECONDS = 0.1
 
 
 class ByteRange(NamedTuple):
@@ -34,118 +32,129 @@ class ByteRange(NamedTuple):
     stop: int | None = None
 
 
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
+def is_web(url: str) -> bool:
+    """Return whether a URL is read by our own HTTP requests, whose answers each show the file's version."""
+    return urls.is_http(url) or hub.is_hub(url)
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, whose threads would keep Python from exiting while a server is down."""
+    return await asyncio.wrap_future(run_detached(function))
 
 
 async def _call(filesystem: "AbstractFileSystem", method: str, url: str, **options: object) -> Any:
     if filesystem.async_impl:
         return await getattr(filesystem, f"_{method}")(url, **options)
-    return await asyncio.to_thread(getattr(filesystem, method), url, **options)
+    return await in_thread(partial(getattr(filesystem, method), url, **options))
 
 
-def _may_pass(error: BaseException) -> bool:
-    """Return whether another attempt could succeed. Each driver has its own class for bad credentials."""
-    is_final = isinstance(error, (*_NO_SUCH_OBJECT, PermissionError, http.RefusedError))
-    return isinstance(error, Exception) and not is_final and "Credentials" not in type(error).__name__
+class Client:
+    """Makes the requests for one opened file or zarr array. It can be pickled, and shared by threads."""
+
+    def __init__(self, options: StorageOptions) -> None:
+        self._options = options
+        # Kept here, and not for the process, so that opening a URL again finds where it leads now.
+        self._redirects: dict[str, str] = {}
+        self._has_worked = False
+
+    def describe(self, url: str) -> http.Version | None:
+        """Return the size and version of an object, or None if there is none, as for a folder."""
+
+        async def request(filesystem: "AbstractFileSystem") -> http.Version | None:
+            if is_web(url):
+                return await http.describe(await self._page(filesystem, url))
+            info = await _call(filesystem, "info", url)
+            if info["type"] == "directory":
+                return None
+            marks = (info.get(key) for key in ("ETag", "generation", "etag", "mtime", "created"))
+            tag = str(next((mark for mark in marks if mark), ""))
+            modified = str(info.get("LastModified") or info.get("last_modified") or info.get("mtime") or "")
+            return http.Version(int(info["size"]), tag, modified=modified)
+
+        return self._run([(url, request)])[0]
+
+    def list_folder(self, url: str) -> dict[str, bool]:
+        """Return the names in a folder, and whether each is a folder; none if there is no such listing."""
+
+        async def request(filesystem: "AbstractFileSystem") -> dict[str, bool]:
+            if urls.is_http(url):
+                return await http.list_folder(await self._page(filesystem, url))
+            if hub.is_hub(url):
+                return await in_thread(partial(hub.list_folder, filesystem, url))
+            folder = filesystem._strip_protocol(url).rstrip("/") + "/"
+            entries = {
+                entry["name"].removeprefix(folder).strip("/"): entry["type"] == "directory"
+                for entry in await _call(filesystem, "ls", url, detail=True)
+                if entry["name"].startswith(folder)
+            }
+            return {
+                name: entries[name] for name in entries if name not in ("", ".", "..") and "/" not in name
+            }
+
+        return self._run([(url, request)])[0] or {}
+
+    def fetch(self, ranges: Sequence[ByteRange], version: http.Version | None = None) -> list[bytes | None]:
+        """Fetch ranges from one store, with None for a missing object. A web server must have `version`."""
+
+        async def request(url: str, start: int, stop: int | None, filesystem: "AbstractFileSystem") -> bytes:
+            if is_web(url):
+                body = await http.fetch(await self._page(filesystem, url), start, stop, version)
+            elif start == 0 and stop is None:
+                body = await _call(filesystem, "cat_file", url)
+            else:
+                body = await _call(filesystem, "cat_file", url, start=start, end=stop)
+            if stop is not None and len(body) != stop - start:  # A broken connection has raised by now.
+                raise failures.RefusedError(f"{url} is truncated: it ends before byte {stop:,}.")
+            return body
+
+        self._has_worked = True  # Only what has been found is fetched.
+        return self._run([(each.name, partial(request, *each)) for each in ranges]) if ranges else []
+
+    async def _page(self, filesystem: "AbstractFileSystem", url: str) -> Page:
+        if hub.is_hub(url):
+            return Page(*await in_thread(partial(hub.on_the_web, filesystem, url)), url, self._redirects)
+        return Page(filesystem, url, url, self._redirects)
+
+    def _run(
+        self, requests: Sequence[tuple[str, Callable[["AbstractFileSystem"], Awaitable[T]]]]
+    ) -> list[T | None]:
+        """Return the result of each pair of a URL and its request, or None where there is no such object."""
+        filesystem = filesystem_for(requests[0][0], self._options)
+        slots = asyncio.Semaphore(IN_FLIGHT)
+
+        async def send(url: str, request: Callable[["AbstractFileSystem"], Awaitable[T]]) -> T | None:
+            try:
+                async with slots:
+                    return await persist(url, partial(request, filesystem), has_worked=self._has_worked)
+            except failures.NO_SUCH_OBJECT:
+                return None
+            except Exception as error:
+                if failures.lacks_credentials(error):
+                    retire(filesystem)
+                explained = failures.explain(error, url, self._options)
+            raise explained  # Out here, it does not keep an error that holds a secret as its context.
+
+        results = _gather([partial(send, *each) for each in requests])
+        self._has_worked = True
+        return results
 
 
-def _run(requests: Sequence[tuple[str, Callable[[], Awaitable[T]]]]) -> list[T | None]:
-    """Return the result of each pair of a URL and its request, or None where there is no such object."""
-    import tenacity
+def _gather(calls: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Run calls at once on fsspec's loop. Unlike its `sync`, this cancels them when the caller is stopped."""
     from fsspec.asyn import get_loop
 
-    slots = asyncio.Semaphore(_IN_FLIGHT)
-
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(_may_pass),
-        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
-        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
-        reraise=True,
-    )
-    async def send(request: Callable[[], Awaitable[T]]) -> T:
-        async with slots, asyncio.timeout(TIMEOUT):
-            return await request()
-
-    async def send_or_explain(url: str, request: Callable[[], Awaitable[T]]) -> T | None:
-        try:
-            return await send(request)
-        except _NO_SUCH_OBJECT:
-            return None
-        except Exception as error:
-            if _may_pass(error):
-                raise ConnectionError(
-                    f"Could not read {url} in {len(PAUSES) + 1} attempts: {error!r}"
-                ) from error
-            error.add_note(f"While reading {url}.")
-            raise
-
-    async def send_all() -> list[T | None]:
-        tasks = [asyncio.ensure_future(send_or_explain(*each)) for each in requests]
+    async def run_all() -> list[T]:
+        tasks = [asyncio.ensure_future(call()) for call in calls]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    # Unlike `fsspec.asyn.sync`, this cancels the requests on Ctrl-C.
-    running = asyncio.run_coroutine_threadsafe(send_all(), get_loop())
+    running = asyncio.run_coroutine_threadsafe(run_all(), get_loop())
     try:
+        while wait([running], _POLL_SECONDS).not_done:
+            raise_if_closed()
         return running.result()
     finally:
         running.cancel()
-
-
-def describe(url: str) -> http.Version | None:
-    """Return the size and version of an object, or None if there is none, as for a folder."""
-    filesystem = filesystem_for(url)
-
-    async def attempt() -> http.Version | None:
-        if is_http(url):
-            return await http.describe(filesystem, url)
-        info = await _call(filesystem, "info", url)
-        if info["type"] == "directory":
-            return None
-        marks = (info.get(key) for key in ("ETag", "generation", "etag", "mtime", "created"))
-        tag = str(next((mark for mark in marks if mark), ""))
-        modified = str(info.get("LastModified") or info.get("last_modified") or info.get("mtime") or "")
-        return http.Version(int(info["size"]), tag, modified=modified)
-
-    return _run([(url, attempt)])[0]
-
-
-def list_names(url: str) -> list[str]:
-    """Return the names in a folder; none if it is a file, is missing, or its server lists nothing."""
-    filesystem = filesystem_for(url)
-
-    async def attempt() -> list[str]:
-        if is_http(url) and not await http.is_page(filesystem, url + "/"):
-            return []
-        folder = filesystem._strip_protocol(url).rstrip("/") + "/"
-        paths = await _call(filesystem, "ls", url + "/" if is_http(url) else url, detail=False)
-        names = {path.removeprefix(folder).strip("/") for path in paths if path.startswith(folder)}
-        if is_http(url):
-            names = {unquote(name) for name in names if not name.startswith(("?", "#"))}
-        return sorted(name for name in names if name not in ("", ".", "..") and "/" not in name)
-
-    return _run([(url, attempt)])[0] or []
-
-
-def fetch(requests: Sequence[ByteRange], version: http.Version | None = None) -> list[bytes | None]:
-    """Fetch ranges from one store, with None for a missing object. A web server must still have `version`."""
-
-    async def attempt(filesystem: "AbstractFileSystem", url: str, start: int, stop: int | None) -> bytes:
-        if is_http(url):
-            body = await http.fetch(filesystem, url, start, stop, version)
-        elif start == 0 and stop is None:
-            body = await _call(filesystem, "cat_file", url)
-        else:
-            body = await _call(filesystem, "cat_file", url, start=start, end=stop)
-        if stop is not None and len(body) != stop - start:
-            raise ConnectionError(f"asked for {stop - start:,} bytes and got {len(body):,}")
-        return body
-
-    if not requests:
-        return []
-    filesystem = filesystem_for(requests[0].name)
-    return _run([(request.name, partial(attempt, filesystem, *request)) for request in requests])

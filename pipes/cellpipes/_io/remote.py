@@ -8,10 +8,10 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from cellpipes._errors import changed
-from cellpipes._io import network
 from cellpipes._io.files import File, FileStream
 from cellpipes._io.http import Version
-from cellpipes._io.network import ByteRange
+from cellpipes._io.network import ByteRange, Client, is_web
+from cellpipes._io.options import StorageOptions
 from cellpipes._types import Bytes, Numbers
 
 # A gap this small is cheaper to download than to skip with another request.
@@ -20,7 +20,9 @@ _GAP = 64 << 10
 _REQUEST = 4 << 20
 
 
-def fetch_merged(requests: Sequence[ByteRange], version: Version | None = None) -> list[Bytes | None]:
+def fetch_merged(
+    client: Client, requests: Sequence[ByteRange], version: Version | None = None
+) -> list[Bytes | None]:
     """Fetch ranges, with one request for those that lie close together in an object."""
     merged: list[ByteRange] = []
     merged_into = [0] * len(requests)
@@ -32,7 +34,7 @@ def fetch_merged(requests: Sequence[ByteRange], version: Version | None = None) 
         else:
             merged.append(requests[i])
         merged_into[i] = len(merged) - 1
-    bodies = network.fetch(merged, version)
+    bodies = client.fetch(merged, version)
     pieces: list[Bytes | None] = []
     for (_, start, stop), number in zip(requests, merged_into, strict=True):
         body, first = bodies[number], merged[number].start
@@ -43,13 +45,14 @@ def fetch_merged(requests: Sequence[ByteRange], version: Version | None = None) 
 
 # Two, since a batch may read two modalities' files in turn.
 @lru_cache(maxsize=2)
-def _download(url: str, version: Version) -> Bytes | None:
-    return fetch_merged([ByteRange(url, 0, version.size)], version)[0]
+def _download(client: Client, url: str, version: Version) -> Bytes | None:
+    return fetch_merged(client, [ByteRange(url, 0, version.size)], version)[0]
 
 
 class RemoteFile(File):
-    def __init__(self, url: str) -> None:
-        version = network.describe(url)
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        self._client = Client(options)
+        version = self._client.describe(url)
         if version is None:
             raise FileNotFoundError(errno.ENOENT, "No such file", url)
         self.name = url
@@ -58,7 +61,7 @@ class RemoteFile(File):
         self._version = version
 
     def check(self) -> None:
-        now = network.describe(self.name)
+        now = self._client.describe(self.name)
         if now is None or now[:2] != self._version[:2]:
             raise changed(self.name, "it was deleted" if now is None else "it was replaced")
 
@@ -80,13 +83,14 @@ class RemoteFile(File):
         if not requests:
             return []
         if not self._version.serves_ranges:
-            whole = _download(self.name, self._version)
+            whole = _download(self._client, self.name, self._version)
             return [None if whole is None else whole[start:stop] for _, start, stop in requests]
         try:
-            pieces = fetch_merged(requests, self._version)
-        except ConnectionError:
-            self.check()
+            pieces = fetch_merged(self._client, requests, self._version)
+        except OSError as error:
+            if not isinstance(error, ConnectionError | PermissionError) and not is_web(self.name):
+                self.check()  # A store refuses a range beyond the end of a file that has shrunk.
             raise
-        if not network.is_http(self.name):  # There, each answer has shown its version.
+        if not is_web(self.name):  # There, each answer has shown its version.
             self.check()
         return pieces

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _CLOSE_SECONDS, _FORK_SECONDS = 5.0, 30.0
 # The longest that Ctrl-C can go unnoticed.
 _SIGNAL_SECONDS = 0.25
+_CLOSED = "The loader was closed while it was in use."
 
 
 class Task(Future[Any]):
@@ -35,7 +36,7 @@ class Task(Future[Any]):
                 with self._condition:
                     self._condition.wait_for(self.done, _SIGNAL_SECONDS)
             if self.cancelled():
-                raise RuntimeError("The loader was closed while it was in use.")
+                raise RuntimeError(_CLOSED)
             if self._exception is not None:  # The base class would pass over an error that is falsy.
                 raise self._exception
             return self._result
@@ -88,7 +89,29 @@ def _run(task: Task, call: list[Callable[[], Any]]) -> None:
         del task  # Through the traceback, an error that nobody asks for would keep its own task alive.
 
 
-def _serve(calls: _Calls, delays_fork: bool) -> None:
+class _OwnPool(threading.local):
+    # Set once this thread's pool is closed. None on other threads.
+    closed: threading.Event | None = None
+
+
+_own_pool = _OwnPool()
+
+
+def raise_if_closed() -> None:
+    """End a task whose pool has been closed. One that may wait for long calls this now and then."""
+    if _own_pool.closed is not None and _own_pool.closed.is_set():
+        raise RuntimeError(_CLOSED)
+
+
+def run_detached(function: Callable[[], Any]) -> Task:
+    """Run a call on a thread of its own, which nothing waits for at exit."""
+    task = Task()
+    threading.Thread(target=_run, args=(task, [function]), daemon=True).start()
+    return task
+
+
+def _serve(calls: _Calls, closed: threading.Event, delays_fork: bool) -> None:
+    _own_pool.closed = closed
     working = threading.Lock()
     if delays_fork:
         _at_work[threading.get_ident()] = working
@@ -99,9 +122,10 @@ def _serve(calls: _Calls, delays_fork: bool) -> None:
     _at_work.pop(threading.get_ident(), None)
 
 
-def _stop(calls: _Calls, threads: list[threading.Thread], owner: int) -> None:
+def _stop(calls: _Calls, closed: threading.Event, threads: list[threading.Thread], owner: int) -> None:
     if os.getpid() != owner:
         return
+    closed.set()
     with contextlib.suppress(queue.Empty):
         while (queued := calls.get_nowait()) is not None:
             queued[0].cancel()
@@ -120,13 +144,16 @@ class ThreadPool:
         _watch_forks(after_h5py="h5py" in sys.modules)
         self.count = count
         self._calls: _Calls = queue.SimpleQueue()
+        closed = threading.Event()
         threads = [
-            threading.Thread(target=_serve, args=(self._calls, delays_fork), name="cellpipes", daemon=True)
+            threading.Thread(
+                target=_serve, args=(self._calls, closed, delays_fork), name="cellpipes", daemon=True
+            )
             for _ in range(count)
         ]
         for thread in threads:
             thread.start()
-        self.close = weakref.finalize(self, _stop, self._calls, threads, os.getpid())
+        self.close = weakref.finalize(self, _stop, self._calls, closed, threads, os.getpid())
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Task:
         task = Task()

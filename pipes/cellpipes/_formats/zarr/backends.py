@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from cellpipes._errors import changed
-from cellpipes._io import network
 from cellpipes._io.descriptors import Stamp
+from cellpipes._io.failures import RefusedError
 from cellpipes._io.files import File, LocalFile
 from cellpipes._io.location import Location
-from cellpipes._io.network import ByteRange
+from cellpipes._io.network import ByteRange, Client
 from cellpipes._io.remote import fetch_merged
 from cellpipes._types import Bytes
 
@@ -125,6 +125,7 @@ class RemoteBackend(ZarrBackend):
         self.on_missing: Callable[[str], None] | None = None
         self._location = location
         self._marker = marker
+        self._client = Client(location.storage_options)
 
     def snapshot(self, prefix: str) -> ZarrBackend:
         part = self._location / prefix if prefix else self._location
@@ -138,11 +139,12 @@ class RemoteBackend(ZarrBackend):
         return self._marker.version if self._marker else None
 
     def list_dir(self, prefix: str) -> list[str]:
-        return network.list_names((self._location / prefix).name)
+        return sorted(self._client.list_folder((self._location / prefix).name))
 
     def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         pieces = fetch_merged(
-            [request._replace(name=(self._location / request.name).name) for request in requests]
+            self._client,
+            [request._replace(name=(self._location / request.name).name) for request in requests],
         )
         for request, piece in zip(requests, pieces, strict=True):
             if piece is None and self.on_missing:
@@ -158,4 +160,8 @@ def find_metadata(folder: Location) -> File | None:
             return (folder / key).file()
         except (FileNotFoundError, NotADirectoryError):
             continue
+        except (PermissionError, RefusedError):
+            # A server may say this of any name that it lacks, or that a link was not signed for.
+            if not folder.is_remote:
+                raise
     return None

@@ -19,7 +19,7 @@ from cellpipes._formats.zarr.chunks import direct_array, zarr_header
 from cellpipes._formats.zarr.missing_chunks import Gaps
 from cellpipes._io.descriptors import release_files
 from cellpipes._io.files import File
-from cellpipes._io.network import ByteRange
+from cellpipes._io.network import ByteRange, in_thread
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 
 
@@ -52,7 +52,7 @@ class BackendStore(Store):
             request = ByteRange(key, byte_range.offset)
         else:
             request = ByteRange(key, -byte_range.suffix)
-        (found,) = await asyncio.to_thread(self.backend.read, [request])
+        (found,) = await in_thread(partial(self.backend.read, [request]))
         return None if found is None else prototype.buffer.from_bytes(found.tobytes())
 
     async def get_partial_values(
@@ -73,7 +73,7 @@ class BackendStore(Store):
         self._check_writable()
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        for name in await asyncio.to_thread(self.backend.list_dir, prefix.strip("/")):
+        for name in await in_thread(partial(self.backend.list_dir, prefix.strip("/"))):
             yield name
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
