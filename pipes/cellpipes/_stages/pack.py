@@ -14,7 +14,7 @@ from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.per_cell import numbers_from_labels
-from cellpipes._stages.readers import CellReader, ReadRequest, join_requests, slices
+from cellpipes._stages.readers import CellReader, ReadRequest, slices
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.device_rows import write_table
@@ -51,15 +51,18 @@ class PackedJob(NamedTuple):
     """`buffer` holds the labels, then a table for each load, then the loads' rows."""
 
     buffer: Array
-    bounds: list[int]
-    # The first and last byte of each, and its type.
-    labels: dict[str, tuple[int, int, np.dtype[Any]]]
-    # For each load: its table's first pair, and the values before each of the `bounds`.
-    tables: list[tuple[int, list[int]]]
+    # The first and last byte of each, its type, and the batches' bounds in it.
+    labels: dict[str, tuple[int, int, np.dtype[Any], list[int]]]
+    # For each load: its table's first pair, the batches' bounds, and the values before each of those.
+    tables: list[tuple[int, list[int], list[int]]]
 
 
 def aligned(n_bytes: float) -> int:
     return -(-int(n_bytes) // (2 * ALIGNMENT)) * 2 * ALIGNMENT  # A table's pairs have 16 bytes.
+
+
+def _table_bytes(request: ReadRequest) -> int:
+    return 16 * (len(request.rows) + 1)
 
 
 class _Writer:
@@ -89,24 +92,26 @@ class PackStage(PinningStage):
 
     def run(self, job: Job, resources: Resources) -> Job:
         began, resources = time.perf_counter(), self.with_pinning(resources)
-        request, bounds = join_requests(job)
-        labels, places, end = self.reader.labels(request), {}, 0
+        read = self.reader.prepare(job)
+        labels, places, end = read.labels, {}, 0
         for key, values in labels.items():
-            places[key], end = (end, end + values.nbytes, values.dtype), aligned(end + values.nbytes)
-        table_bytes = 16 * (bounds[-1] + 1)
-        head = end + table_bytes * len(self.loads)
-        plans = [self._plan(load, request) for load in self.loads]
+            places[key] = (end, end + values.nbytes, values.dtype, read.bounds_of(len(values)))
+            end = aligned(end + values.nbytes)
+        requests = [read.requests[load.source] for load in self.loads]
+        head = end + sum(map(_table_bytes, requests))
+        plans = list(map(self._plan, self.loads, requests))
         writer = _Writer(head + sum(plan.expected_bytes for plan in plans), output_allocator(resources))
         writer.end, tables = head, []
         for key, values in labels.items():
             writer.buffer[places[key][0] : places[key][1]] = values.view(_BYTE)
-        for load, plan in zip(self.loads, plans, strict=True):
+        for load, plan, request in zip(self.loads, plans, requests, strict=True):
             starts, sizes = self._write(load, plan, request, labels, writer, resources._replace(pins=False))
-            table = writer.buffer[end : end + table_bytes].view(np.int64).reshape(-1, 2)
-            write_table(starts, sizes, table)
-            tables.append((end // 16, table[bounds, 1].tolist()))
-            end += table_bytes
-        shipment = PackedJob(writer.buffer[: writer.end], bounds, places, tables)
+            table = writer.buffer[end : end + _table_bytes(request)].view(np.int64).reshape(-1, 2)
+            write_table(starts, sizes if request.padding is None else sizes * ~request.padding, table)
+            bounds = read.bounds_of(len(request.rows))
+            tables.append((end // 16, bounds, table[bounds, 1].tolist()))
+            end += table.nbytes
+        shipment = PackedJob(writer.buffer[: writer.end], places, tables)
         return replace_values(
             job,
             [(shipment, number) for number in range(len(job))],
@@ -157,12 +162,13 @@ class PackStage(PinningStage):
             writer.end = int(offsets[-1])
             return offsets[:-1], matrix.directory.sizes.take(slots)
         offsets, sizes = np.full(len(request.rows) + 1, writer.end), np.empty(len(request.rows), np.int64)
+        numbers = numbers_from_labels(load.host_pass.per_cell if load.host_pass else (), labels, len(sizes))
         for number, (some, most) in enumerate(steps):
             rows = self.reader.rows(load.source, request.part(some), resources.allocate)
             width = matrix.shape[1]
             if load.host_pass is not None:
-                numbers = numbers_from_labels(load.host_pass.per_cell, labels, some)
-                made = run_pass(load.host_pass, rows, matrix.name, resources, numbers)
+                own_numbers = {source: values[some] for source, values in numbers.items()}
+                made = run_pass(load.host_pass, rows, matrix.name, resources, own_numbers)
                 assert isinstance(made, CSRArrays)
                 if isinstance(rows, RowSpans) and made.data.dtype != load.host_pass.dtype:
                     canonical(rows, width, matrix.name, resources)  # Raises: sums of repeats do not fit.

@@ -13,14 +13,9 @@ from cellpipes._values.tensors import tensor_if_array
 _HOST = torch.device("cpu")
 
 
-def numbers_from_labels(
-    sources: Sequence[PerCell], labels: Mapping[str, Array], rows: slice = slice(None)
-) -> CellNumbers:
-    """Return the numbers for these rows of what `CellReader.labels` has read."""
-    if not sources:
-        return {}
-    own = {key: values[rows] for key, values in labels.items()}
-    return {source: source(own, len(own["index"]), _HOST) for source in sources}
+def numbers_from_labels(sources: Sequence[PerCell], labels: Mapping[str, Array], n_rows: int) -> CellNumbers:
+    """Return the numbers for a matrix of `n_rows`, from what `CellReader.labels` has read."""
+    return {source: source(labels, n_rows, _HOST) for source in sources}
 
 
 def _column(

@@ -14,7 +14,7 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.fused import Recipe
 from cellpipes._stages.per_cell import numbers_from_labels
-from cellpipes._stages.readers import CellReader, ReadRequest, join_requests, slices
+from cellpipes._stages.readers import CellReader, ReadRequest, slices
 from cellpipes._types import Allocate, Array
 from cellpipes._values import csr, transforms
 from cellpipes._values.batch import Batch
@@ -41,19 +41,20 @@ class ReadStage(PinningStage):
     names: tuple[str, ...]
     # By source: the key and the pass of each result. One that may keep the rows that were read comes last.
     _passes: dict[str, list[tuple[str, RowPass]]] = field(init=False)
-    _per_cell: list[PerCell] = field(init=False)
+    _per_cell: dict[str, list[PerCell]] = field(init=False)
 
     def __post_init__(self) -> None:
         passes: dict[str, list[tuple[str, RowPass]]] = {}
+        per_cell: dict[str, list[PerCell]] = {}
         for key, (source, operations, _) in self.recipes.items():
+            per_cell.setdefault(source, []).extend(per_cell_sources(operations))
             matrix = self.reader.matrices[source]
             row_pass = plan_pass(operations, matrix.shape[1], matrix.dtype, not matrix.is_sparse)
             passes.setdefault(source, []).append((key, row_pass))
         for results in passes.values():
             results.sort(key=lambda result: _keeps_rows(result[1]))
         object.__setattr__(self, "_passes", passes)
-        every = [operation for recipe in self.recipes.values() for operation in recipe.operations]
-        object.__setattr__(self, "_per_cell", per_cell_sources(every))
+        object.__setattr__(self, "_per_cell", per_cell)
 
     def __repr__(self) -> str:
         return "+".join(map(repr, self.stages))
@@ -64,16 +65,17 @@ class ReadStage(PinningStage):
 
     def run(self, job: Job, resources: Resources) -> Job:
         began, resources = time.perf_counter(), self.with_pinning(resources)
-        request, bounds = join_requests(job)
-        parts = [slice(*edges) for edges in itertools.pairwise(bounds)]
+        read = self.reader.prepare(job)
         columns: dict[str, list[transforms.AnyMatrix]] = {key: [] for key in self.reader.matrices}
-        labels = self.reader.labels(request)
-        numbers = numbers_from_labels(self._per_cell, labels)
-        for key, values in labels.items():
-            columns[key] = [output_tensor(values[part], resources) for part in parts]
+        for key, values in read.labels.items():
+            edges = itertools.pairwise(read.bounds_of(len(values)))
+            columns[key] = [output_tensor(values[start:stop], resources) for start, stop in edges]
         columns |= {key: [] for key in self.recipes}
         reading: list[float] = []
         for source, results in self._passes.items():
+            request = read.requests[source]
+            parts = [slice(*edges) for edges in itertools.pairwise(read.bounds_of(len(request.rows)))]
+            numbers = numbers_from_labels(self._per_cell[source], read.labels, len(request.rows))
             for key, row_pass, result in self._make(source, results, request, numbers, resources, reading):
                 if len(job) > 1 and isinstance(result, CSRArrays) and result.data.dtype != row_pass.dtype:
                     raise RunSinglyError("Sums of repeats widen the type, of their own batch alone.")

@@ -26,6 +26,10 @@ class ReadRequest(NamedTuple):
     positions: Rows
     # The rows of the matrices that a shuffle window has decoded.
     cached: Mapping[str, RowSpans | DenseRows]
+    # In a batch of sets: the rows that only fill up a short one.
+    repeat: Array | None = None
+    # Among neighbours: the rows that hold the place of a missing one, and are to come out empty.
+    padding: Array | None = None
 
     def part(self, some: slice) -> "ReadRequest":
         cached = {
@@ -34,7 +38,23 @@ class ReadRequest(NamedTuple):
             else found._replace(slots=found.slots[some])
             for key, found in self.cached.items()
         }
-        return ReadRequest(self.rows[some], self.positions[some], cached)
+        masks = (None if mask is None else mask[some] for mask in (self.repeat, self.padding))
+        return ReadRequest(self.rows[some], self.positions[some], cached, *masks)
+
+
+class JobRead(NamedTuple):
+    """What to read for all of a job's batches."""
+
+    # The first cell of each batch, and the number of all.
+    bounds: list[int]
+    labels: dict[str, Array]
+    # By the matrices' keys.
+    requests: dict[str, ReadRequest]
+
+    def bounds_of(self, n_rows: int) -> list[int]:
+        """Return the batches' bounds among this many rows. Neighbours have several for each cell."""
+        n_cells = self.bounds[-1]
+        return self.bounds if n_rows == n_cells else [bound * (n_rows // n_cells) for bound in self.bounds]
 
 
 def join_requests(job: Job) -> tuple[ReadRequest, list[int]]:
@@ -54,7 +74,8 @@ def join_requests(job: Job) -> tuple[ReadRequest, list[int]]:
     rows = np.concatenate([request.rows for request in requests])
     is_whole_source = requests[0].positions is requests[0].rows
     positions = rows if is_whole_source else np.concatenate([request.positions for request in requests])
-    return ReadRequest(rows, positions, cached), bounds
+    repeats = [request.repeat for request in requests if request.repeat is not None]
+    return ReadRequest(rows, positions, cached, np.concatenate(repeats) if repeats else None), bounds
 
 
 class Reader(Stage):
@@ -65,6 +86,10 @@ class Reader(Stage):
 
     def watch_waste(self, rows: Rows) -> None:
         """Count a read of these rows towards the warning that recommends a cache."""
+
+    def inputs(self) -> list[Matrix]:
+        """Return all that the batches are read from."""
+        return list(self.matrices.values())
 
 
 class CellReader(Reader):
@@ -92,11 +117,22 @@ class CellReader(Reader):
         for matrix in self.matrices.values():
             self._waste.add(matrix, rows)
 
+    def rows_per_cell(self, key: str) -> int:
+        """Return how many rows a matrix has for each cell of a batch."""
+        return 1
+
+    def prepare(self, job: Job) -> JobRead:
+        """Read the job's labels, and tell the rows of each matrix."""
+        request, bounds = join_requests(job)
+        return JobRead(bounds, self.labels(request), dict.fromkeys(self.matrices, request))
+
     def labels(self, request: ReadRequest) -> dict[str, Array]:
         """Return the masks, the columns and the index, as batches hold them."""
         found: dict[str, Array] = {key: values.take(request.rows) for key, values in self._by_row.items()}
         found |= {key: values.take(request.positions) for key, values in self._by_position.items()}
         found["index"] = request.rows.copy()
+        if request.repeat is not None:
+            found["repeat"] = request.repeat.copy()
         return {
             key: values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values
             for key, values in found.items()

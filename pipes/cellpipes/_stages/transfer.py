@@ -59,22 +59,23 @@ class SendStage(PinningStage):
 
     def _arrange(self, shipment: PackedJob, buffer: torch.Tensor) -> _Arrival:
         """Make every batch's views here, on a thread, so that the training thread need not."""
-        bounds = shipment.bounds
-        lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
         # Copies of their own, or a user who keeps each batch's index would keep all the rows too.
         labels = [
             buffer[start:stop].view(TORCH_TYPES[dtype]).clone()
-            for start, stop, dtype in shipment.labels.values()
+            for start, stop, dtype, _ in shipment.labels.values()
         ]
         # Unlike plain views these count their changes apart, so changing one batch upsets no other's graph.
-        columns = [column.unsafe_split_with_sizes(lengths) for column in labels]
+        columns = [
+            column.unsafe_split_with_sizes(_lengths(bounds))
+            for column, (*_, bounds) in zip(labels, shipment.labels.values(), strict=True)
+        ]
         table, loads = buffer.view(torch.int64), []
-        for (first, before), held in zip(shipment.tables, self.resident, strict=True):
+        for (first, bounds, before), held in zip(shipment.tables, self.resident, strict=True):
             packed = buffer if held is None else held
             loads.append(
                 [
                     DeviceRows(packed, table, first + bounds[i], length, before[i + 1] - before[i])
-                    for i, length in enumerate(lengths)
+                    for i, length in enumerate(_lengths(bounds))
                 ]
             )
         return _Arrival(
@@ -82,6 +83,10 @@ class SendStage(PinningStage):
             [dict(zip(shipment.labels, own, strict=True)) for own in zip(*columns, strict=True)],
             list(zip(*loads, strict=True)),
         )
+
+
+def _lengths(bounds: list[int]) -> list[int]:
+    return [stop - start for start, stop in itertools.pairwise(bounds)]
 
 
 def _tensors_of(arrival: _Arrival) -> list[torch.Tensor]:
