@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -90,9 +91,9 @@ def _report_absent(key: str, absent: pd.Index, asked: int, known: pd.Index, miss
 
 
 def find_scale(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
-    """Return a positive number for each feature. A Series is aligned by feature name."""
-    if isinstance(scale, dict):
-        scale = pd.Series(scale)
+    """Return a positive number for each feature. A mapping or a Series is aligned by feature name."""
+    if isinstance(scale, Mapping):
+        scale = pd.Series(dict(scale))
     if isinstance(scale, pd.Series) and matrix is not None and not isinstance(scale.index, pd.RangeIndex):
         known = matrix.var().index
         if not scale.index.equals(known):
@@ -102,11 +103,20 @@ def find_scale(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
                     f"scale lacks {(places < 0).sum()} features of {key!r}, such as {known[places < 0][0]!r}."
                 )
             scale = scale.iloc[places]
+    values = scale_by_position(key, matrix, scale)
+    require_positive_scale(values)
+    return values
+
+
+def scale_by_position(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
     values = _flat(scale, "scale").astype(np.float64)
     if matrix is not None and len(values) != matrix.width:
         raise ValueError(f"scale has {len(values)} entries, but {key!r} has {matrix.width} features.")
+    return values
+
+
+def require_positive_scale(values: Array) -> None:
     if not (np.isfinite(values) & (values > 0)).all():
         raise ValueError(
             "scale must be positive and finite. Give features that were never seen a scale of 1."
         )
-    return values

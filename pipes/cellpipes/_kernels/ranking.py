@@ -1,28 +1,30 @@
-"""Ranking each row's features by score, with a radix sort. numba's own sort is several times slower."""
+"""Ranking a row's scores, with a radix sort. numba's own sort is several times slower."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._kernels.gather import OUT_OF_RANGE, check_row
-from cellpipes._kernels.jit import inner_loop, loop
+from cellpipes._kernels.jit import inner_loop
 from cellpipes._types import Array
 
 # Two tables of counts for digits of this many bits fit the fastest cache.
-MOST_DIGIT_BITS = 11
+_MOST_DIGIT_BITS = 11
 _FEWEST_DIGIT_BITS = 4
 _SIGN = np.uint64(1 << 63)
 
 
-@inner_loop
-def _make_keys(columns: Array, values: Array, scale: Array, keys: Array) -> None:
-    """Write integers that ascend as the float64 scores fall. Zeros and NaN get the key 0."""
-    scores = keys.view(np.float64)
-    for k in range(columns.size):
-        scores[k] = scale[np.uint32(columns[k])] if scale.size else 1.0
-    for k in range(columns.size):
-        value = np.float64(values[k])
-        bits = np.float64(value / scores[k] + 0.0).view(np.uint64)  # Adding zero turns -0.0 into 0.0.
-        key = bits if bits & _SIGN else ~bits ^ _SIGN
-        keys[k] = key if (value > 0) | (value < 0) else np.uint64(0)
+class SortSpace(NamedTuple):
+    """The input, the output and the working memory of `rank`."""
+
+    scores: Array
+    order: Array
+    work: Array
+
+
+def sort_space(longest: int) -> SortSpace:
+    """Return room for rows of up to `longest` scores."""
+    work = np.empty(longest + (2 << _MOST_DIGIT_BITS), np.uint32)
+    return SortSpace(np.empty(longest), np.empty(longest, np.uint32), work)
 
 
 @inner_loop
@@ -73,58 +75,26 @@ def _finish_by_insertion(keys: Array, order: Array) -> bool:
 
 
 @inner_loop
-def _sort(keys: Array, order: Array, work: Array) -> int:
-    """Put the places of the keys that are not 0 in `order`, by key and then place. Return their number."""
-    size, low, high = 0, ~np.uint64(0), np.uint64(0)
-    for k in range(keys.size):
-        low, high = min(low, keys[k] - np.uint64(1)), max(high, keys[k])  # The key 0 wraps around.
-    for k in range(keys.size):
-        order[np.uint32(size)] = k
-        size += keys[k] != 0
+def rank(space: SortSpace, size: int) -> None:
+    """Put the places of the first `size` scores in `order`, by falling score and then by place.
+
+    No score may be NaN. They are overwritten with integers that ascend as they fall.
+    """
+    keys, order = space.scores[:size].view(np.uint64), space.order[:size]
+    low, high = ~np.uint64(0), np.uint64(0)
+    for k in range(size):
+        stored = keys[k] if keys[k] != _SIGN else np.uint64(0)  # -0.0 ties with 0.0.
+        key = stored if stored & _SIGN else ~stored ^ _SIGN
+        keys[k], low, high = key, min(low, key), max(high, key)
+    for k in range(size):
+        order[k] = k
     bits, span = _FEWEST_DIGIT_BITS, 0
-    while bits < MOST_DIGIT_BITS and 2 << bits < size:
+    while bits < _MOST_DIGIT_BITS and 2 << bits < size:
         bits += 1
     while span < 64 and (high - low) >> np.uint64(span):
         span += 1
     # The top two digits tell nearly all scores apart. Only if they do not are all digits sorted.
-    _sort_by_digits(keys, low, max(0, span - 2 * bits), bits, order[:size], work)
-    if not _finish_by_insertion(keys, order[:size]):
+    _sort_by_digits(keys, low, max(0, span - 2 * bits), bits, order, space.work)
+    if not _finish_by_insertion(keys, order):
         for shift in range(0, span, 2 * bits):
-            _sort_by_digits(keys, low, shift, bits, order[:size], work)
-    return size
-
-
-@loop
-def rank_features(
-    starts: Array,
-    ends: Array,
-    indices: Array,
-    data: Array,
-    width: int,
-    scale: Array,
-    pad: int,
-    keys: Array,
-    order: Array,
-    work: Array,
-    tokens: Array,
-    mask: Array,
-) -> int:
-    """Write each row's non-zero columns by falling `value / scale[column]`, ties as stored. Return flags.
-
-    An empty `scale` stands for ones. `keys` (uint64) and `order` (uint32) need room for the longest row,
-    and `work` (uint32) for that and two tables of counts.
-    """
-    for i in range(starts.size):
-        columns, values = indices[starts[i] : ends[i]], data[starts[i] : ends[i]]
-        if check_row(columns, width) & OUT_OF_RANGE:
-            return OUT_OF_RANGE
-        _make_keys(columns, values, scale, keys[: columns.size])
-        count = min(_sort(keys[: columns.size], order, work), tokens.shape[1])
-        own_tokens, own_mask, padding = tokens[i], mask[i], tokens[i][count:]
-        for k in range(count):
-            own_tokens[k] = columns[order[k]]
-        for k in range(padding.size):
-            padding[k] = pad
-        for k in range(own_mask.size):
-            own_mask[k] = k < count
-    return 0
+            _sort_by_digits(keys, low, shift, bits, order, space.work)

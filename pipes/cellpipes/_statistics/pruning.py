@@ -7,6 +7,7 @@ from cellpipes._engine.stage import Stage
 from cellpipes._feeds.selection import Selection
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
+from cellpipes._stages.mask_tokens import MaskTokensStage
 from cellpipes._stages.schema import MatrixSchema, schemas_along
 from cellpipes._stages.tokenize import TokenizeStage
 from cellpipes._stages.transforms import MatrixStage
@@ -15,7 +16,7 @@ from cellpipes._stages.user import AttachStage
 
 def can_prune(selection: Selection, stages: Sequence[Stage]) -> bool:
     """Return whether each stage is known to treat each cell alone, and what it reads."""
-    known = MatrixStage | DensifyStage | MoveStage | PinStage | TokenizeStage | AttachStage
+    known = MatrixStage | DensifyStage | MoveStage | PinStage | TokenizeStage | MaskTokensStage | AttachStage
     has_handlers = any(isinstance(stage, PinStage) and stage.calls_user_code for stage in stages)
     return selection.catalog is not None and not has_handlers and all(isinstance(s, known) for s in stages)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from cellpipes._matrix.matrix import RowSpans
+from cellpipes._matrix.rows import nonzero_spans
 from cellpipes._runtime.resources import Resources
 from cellpipes._values import csr, transforms_torch
 from cellpipes._values.csr import CSR
@@ -24,6 +25,11 @@ def suits_kernels(matrix: AnyMatrix) -> bool:
     values = csr.entries(matrix)[1] if isinstance(matrix, CSR) else matrix
     is_half = values.dtype in (torch.float16, torch.bfloat16)
     return csr.runs_on_host(values) and not is_half and not values.is_complex()
+
+
+def spans_of(matrix: AnyMatrix) -> RowSpans:
+    """Return a matrix that suits the kernels as sparse rows."""
+    return csr.host_spans(matrix) if isinstance(matrix, CSR) else nonzero_spans(matrix.contiguous().numpy())
 
 
 def apply(
