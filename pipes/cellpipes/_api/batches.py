@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
@@ -14,10 +13,11 @@ from numpy.typing import NDArray
 from torch.utils.data import DFIterDataPipe, IterDataPipe
 
 from cellpipes._api.describe import describe_batches
-from cellpipes._api.feature_arguments import find_features, find_scale
+from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.hints import MISUSE_HINTS, with_hints
 from cellpipes._api.loader import Loader
 from cellpipes._api.statistics_arguments import check_totals, find_statistics
+from cellpipes._api.token_arguments import bin_stage, mask_stage, stages_of, tokenize_stage
 from cellpipes._datapipes import external
 from cellpipes._datapipes.dataset import PipeDataset
 from cellpipes._datapipes.known_batches import schema_of
@@ -33,12 +33,10 @@ from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.scale import ScaleStage
 from cellpipes._stages.tfidf import TfidfStage
-from cellpipes._stages.tokenize import TokenizeStage
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._statistics.features import feature_statistics
 from cellpipes._statistics.median import median_total
 from cellpipes._values import pinning
-from cellpipes._values.operations import PerFeature
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -177,24 +175,88 @@ class Batches(StageNode):
         sources, names, width = find_features(key, schema_of(self).matrices.get(key), features, missing)
         return self._then(transforms.SelectStage(key, target, sources, names, width))
 
-    def tokenize(self, key: str, length: int, *, scale: Any = None, pad: int = -1) -> Batches:
-        """Add `key_tokens` and `key_mask`: each cell's non-zero features by falling value, ties by number.
+    def bin(self, key: str, bins: int = 51, *, out: str | None = None) -> Batches:
+        """Replace each cell's non-zero values by their quantile bins, from 1 to `bins - 1`, as scGPT does.
+
+        A value that equals several of the bins' edges gets one of those bins at random.
+        """
+        return self._then(bin_stage(self, key, self._target(key, out, "bin"), bins))
+
+    def tokenize(
+        self,
+        key: str,
+        length: int,
+        *,
+        scale: Any = None,
+        pad: int = -1,
+        vocabulary: Mapping[str, int] | pd.Series | None = None,
+        cls: int | None = None,
+        eos: int | None = None,
+        order: Literal["rank", "feature"] = "rank",
+        values: bool = False,
+        pad_value: float = 0,
+        trim: bool = False,
+    ) -> Batches:
+        """Add `key_tokens`, each cell's non-zero features as a sequence, and `key_mask`, its attention mask.
 
         Parameters
         ----------
         length, pad
             Each cell gets `length` tokens. Where it has fewer, the token is `pad` and the mask False.
         scale
-            A positive divisor for each feature's values. A Series is aligned by feature name.
+            A positive divisor for each feature's values, for ranking. A mapping or a Series goes by name.
+        vocabulary
+            Each feature's token, by name. Other features are dropped, with a warning, and features that
+            share a token are summed. By default a token is the feature's number.
+        cls, eos
+            Tokens to put before and after the features, within `length`.
+        order
+            "rank" is by falling value, ties in column order. "feature" is column order, with a random sample
+            of a cell that is too long.
+        values, pad_value
+            Add `key_values`: each token's value, and `pad_value` for special tokens and padding.
+        trim
+            Cut each batch to its longest cell. On a GPU, the host must wait to learn that length.
         """
-        schema = schema_of(self)
-        schema.require_matrix(key, "tokenize")
-        for new_key in (f"{key}_tokens", f"{key}_mask"):
-            schema.require_free(new_key, "tokenize")
-        if operator.index(length) < 1:
-            raise ValueError(f"length must be 1 or more, not {length}.")
-        divisors = None if scale is None else PerFeature(find_scale(key, schema.matrices.get(key), scale))
-        return self._then(TokenizeStage(key, operator.index(length), divisors, operator.index(pad)))
+        stage = tokenize_stage(
+            self,
+            key,
+            length,
+            scale=scale,
+            pad=pad,
+            vocabulary=vocabulary,
+            cls=cls,
+            eos=eos,
+            order=order,
+            values=values,
+            pad_value=pad_value,
+            trim=trim,
+        )
+        return self._then(stage)
+
+    def mask_tokens(
+        self,
+        key: str,
+        share: float = 0.15,
+        *,
+        token: float,
+        values: bool = False,
+        keep: float = 0,
+        randomize: float = 0,
+    ) -> Batches:
+        """Replace each of the features in `key_tokens` by `token`, with the probability `share`.
+
+        It adds `key_labels`, with what was there, and -100 elsewhere. It comes after `tokenize(key, ...)`.
+
+        Parameters
+        ----------
+        values
+            Mask `key_values` and leave the tokens, as scGPT does.
+        keep, randomize
+            The shares of the chosen tokens that stay as they are, and that become a random feature's token.
+            BERT has 0.1 for each.
+        """
+        return self._then(mask_stage(self, key, share, token, values, keep, randomize))
 
     def map(self, fn: Callable[..., Any], *, rng: bool = False) -> Batches:  # type: ignore[override]
         """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
@@ -281,8 +343,7 @@ class Batches(StageNode):
         return pipe
 
     def _count_maps(self) -> int:
-        nodes = (node for node in external.walk(self) if isinstance(node, StageNode))
-        return sum(isinstance(node._stage.value, MapStage) for node in nodes)
+        return len(stages_of(self, MapStage))
 
     def _target(self, key: str, out: str | None, stage: str) -> str:
         schema = schema_of(self)
