@@ -2,6 +2,6 @@
 
 from cellpipes._formats.detect import register
 from cellpipes._formats.mtx.arguments import MatrixMarket
-from cellpipes._formats.protocol import Location, Matrix, Modality, Table
+from cellpipes._formats.protocol import HDF5File, HDF5Matrix, Location, Matrix, Modality, Table
 
-__all__ = ["Location", "Matrix", "MatrixMarket", "Modality", "Table", "register"]
+__all__ = ["HDF5File", "HDF5Matrix", "Location", "Matrix", "MatrixMarket", "Modality", "Table", "register"]

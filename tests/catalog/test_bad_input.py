@@ -87,9 +87,9 @@ def test_missing_foreign_and_truncated_files(path, tmp_path):
     path.write_text("a,b\n")
     with pytest.raises(ValueError, match=r"a\.h5ad is not in a known format"):
         cellpipes.open(path)
-    with h5py.File(path, "w") as loom:
-        loom.update({"matrix": np.ones((2, 2)), "col_attrs/id": [1, 2]})
-    with pytest.raises(ValueError, match=r"a\.h5ad has no obs.*'col_attrs', 'matrix'"):
+    with h5py.File(path, "w") as other:
+        other.update({"matrix": np.ones((2, 2)), "cells/id": [1, 2]})
+    with pytest.raises(ValueError, match=r"a\.h5ad has no obs.*'cells', 'matrix'"):
         cellpipes.open(path)
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from cellpipes._errors import listing
 from cellpipes._formats.advice import advice_on_file, refuse_h5seurat
 from cellpipes._formats.container import Container
 from cellpipes._formats.dataset import Dataset
-from cellpipes._formats.hdf5.open_for_writing import SIGNATURE, snapshot_local_file
+from cellpipes._formats.hdf5.open_for_writing import is_hdf5, snapshot_local_file
 from cellpipes._formats.protocol.adapt import Reader, read_with
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, find_metadata
 from cellpipes._formats.zarr.zipped import ZipBackend
@@ -45,6 +45,7 @@ LOCATION = "cellpipes._io.location.Location"
 FORMATS = [
     Format(_module("anndata.stored"), CONTAINER, "h5ad, h5mu, AnnData or MuData zarr"),
     Format(_module("tenx"), CONTAINER, "Cell Ranger h5"),
+    Format(_by_protocol("loom.file", "loom"), LOCATION, "loom"),
     Format(_module("mtx.folder"), LOCATION, "Matrix Market folders"),
     Format(_module("mtx.folder"), "cellpipes._formats.mtx.arguments.MatrixMarket"),
     Format(_module("anndata.objects"), "mudata.MuData"),
@@ -129,22 +130,11 @@ def _in_file(location: Location) -> Container | None:
         if start == b"PK\x03\x04":
             backend = ZipBackend.open(file)
             return _zarr.ZarrContainer(backend, file) if backend else None
-        if _is_hdf5(stream, file.size):
+        if is_hdf5(stream, file.size):
             container: Container = _hdf5.HDF5Container(file)
             return container
     # A web server may answer for a folder with a page that lists it.
     return _in_folder(location) if location.is_remote and start.startswith(b"<") else None
-
-
-def _is_hdf5(stream: BinaryIO, size: int) -> bool:
-    """Look for the signature, which follows a user block of 0, 512, 1024, ... bytes."""
-    position = 0
-    while position < min(size, 1 << 24):
-        stream.seek(position)
-        if stream.read(len(SIGNATURE)) == SIGNATURE:
-            return True
-        position = 2 * position or 512
-    return False
 
 
 def _in_folder(location: Location) -> Container | None:

@@ -36,14 +36,27 @@ class ChunkedArray(StoredArray):
         self._shape = header.chunks[0], header.chunk_bytes // header.chunks[0]
 
     def read_into(self, starts: Rows, ends: Rows, out: Array) -> None:
-        header, across = self.header, self._across
+        self._read_across(starts, ends, range(self._across), out)
+
+    def read_rectangle(self, rows: range, columns: range) -> Array:
+        """Read some columns of a matrix's rows, and decode no chunk that lacks them."""
+        width = self.header.chunks[1]
+        across = range(columns.start // width, -(-columns.stop // width))
+        left = across.start * width
+        out = np.empty((len(rows), columns.stop - left), self.header.dtype)
+        self._read_across(np.array([rows.start]), np.array([rows.stop]), across, out)
+        return out[:, columns.start - left :]
+
+    def _read_across(self, starts: Rows, ends: Rows, across: range, out: Array) -> None:
+        """Read from these columns of chunks. `out` may end within the last."""
+        header = self.header
         pieces = split_runs(starts, ends, header.chunks[0])
         edges = np.concatenate([[0], np.flatnonzero(np.diff(pieces[:, 0])) + 1, [len(pieces)]])
-        numbers = (pieces[edges[:-1], :1] * across + np.arange(across)).ravel()
+        numbers = (pieces[edges[:-1], :1] * self._across + np.arange(across.start, across.stop)).ravel()
         # As `decode_runs` takes them.
         table = np.zeros((len(numbers), 5), np.int64)
-        table[:, 2] = numbers % across * self._shape[1]
-        table[:, 3], table[:, 4] = edges[:-1].repeat(across), edges[1:].repeat(across)
+        table[:, 2] = (numbers % self._across - across.start) * self._shape[1]
+        table[:, 3], table[:, 4] = edges[:-1].repeat(len(across)), edges[1:].repeat(len(across))
         target = out.reshape(len(out), -1).view(np.uint8)
         group = max(1, _GROUP_BYTES // header.chunk_bytes)
         for first in range(0, len(numbers), group):

@@ -6,6 +6,7 @@ import os
 import sys
 import zlib
 from contextlib import suppress
+from typing import BinaryIO
 
 from cellpipes._errors import FileChangedError
 from cellpipes._imports import h5py
@@ -18,6 +19,17 @@ _FLAG_BYTES = 48
 # The pieces that `_FileWithWriter` compares.
 _SAMPLES = 256
 _SAMPLE_BYTES = 64 << 10
+
+
+def is_hdf5(stream: BinaryIO, size: int) -> bool:
+    """Look for the signature, which follows a user block of 0, 512, 1024, ... bytes."""
+    position = 0
+    while position < min(size, 1 << 24):
+        stream.seek(position)
+        if stream.read(len(SIGNATURE)) == SIGNATURE:
+            return True
+        position = 2 * position or 512
+    return False
 
 
 def is_handle_of(identifier: h5py.h5f.FileID, path: str) -> bool:

@@ -45,6 +45,7 @@ class _Adapted(dataset.Modality):
         self.obs = _as_table(modality.obs, f"{name}:obs")
         self._var = _as_table(modality.var, f"{name}:var")
         self._matrices = dict(modality.matrices)
+        self._unread = list(modality.unread)
         shape = (self.obs.n_rows, self._var.n_rows)
         self._measured = modality.measured and partial(_read_measured, modality.measured, shape, name)
 
@@ -53,6 +54,9 @@ class _Adapted(dataset.Modality):
 
     def var(self) -> Table:
         return self._var
+
+    def other_parts(self) -> list[str]:
+        return self._unread
 
     def open(self, path: str) -> Element:
         value, name = self._matrices[path], f"{self.name}:{path}"

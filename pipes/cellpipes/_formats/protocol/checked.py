@@ -20,7 +20,7 @@ class CheckedMatrix(Matrix):
         self.shape = checks.matrix_shape(source.shape, name)
         self.dtype = checks.value_dtype(np.dtype(source.dtype), name)
         self.is_sparse, self.compression = source.is_sparse, source.compression
-        self.encoding = "csr" if self.is_sparse else "dense"
+        self.encoding = source.layout or ("csr" if self.is_sparse else "dense")
         self.stored_values = self._count_values()
         value_bytes = self.dtype.itemsize + (4 if self.is_sparse else 0)
         edges = self._find_group_edges()

@@ -40,8 +40,8 @@ class Matrix(ABC):
         all come to one process.
     stored_values
         About how many values are stored. It sizes the shuffle window. If None, the first rows are read.
-    compression
-        The codec's name, for `cellpipes inspect`.
+    compression, layout
+        The codec's name, and a word for how the values are stored, for `cellpipes inspect`.
     version
         Text that differs once the values do, such as `Location.version`. It lets a later run reuse a cache
         folder without reading the values.
@@ -56,6 +56,7 @@ class Matrix(ABC):
     row_groups: Sequence[int] | Rows | None = None
     stored_values: int | None = None
     compression: str | None = None
+    layout: str | None = None
     version: str | None = None
     revision: str | None = None
 
@@ -82,9 +83,12 @@ class Modality:
     measured
         For data merged from datasets that measured different features: a picklable function that returns a
         bool array of datasets by features, and each cell's row of it. It may return None for no such array.
+    unread
+        The names of what else is stored, such as graphs, for `cellpipes repack` to report as left out.
     """
 
     obs: Table | pd.DataFrame
     var: Table | pd.DataFrame
     matrices: Mapping[str, MatrixLike | Callable[[], MatrixLike]]
     measured: Callable[[], tuple[Array, Array] | None] | None = None
+    unread: Sequence[str] = ()

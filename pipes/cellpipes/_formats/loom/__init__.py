@@ -1,0 +1,1 @@
+"""loom files, versions 2 and 3."""

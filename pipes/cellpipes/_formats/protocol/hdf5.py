@@ -1,0 +1,77 @@
+"""HDF5 for formats of the public protocol, with the checks and the fast reads that h5ad files get."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, cast
+
+from cellpipes._errors import reading
+from cellpipes._formats import nodes
+from cellpipes._formats.container import Container
+from cellpipes._formats.hdf5.open_for_writing import is_hdf5, snapshot_local_file
+from cellpipes._formats.tables import ALL_ROWS
+from cellpipes._imports import LazyModule
+from cellpipes._io.location import Location
+from cellpipes._matrix.chunked import ChunkedArray
+from cellpipes._types import Array
+
+if TYPE_CHECKING:
+    import h5py
+
+_hdf5 = LazyModule("cellpipes._formats.hdf5.file")
+
+
+class HDF5File:
+    """A local or remote HDF5 file. It is picklable, and raises if the file changes."""
+
+    def __init__(self, container: Container) -> None:
+        self._container = container
+
+    @classmethod
+    def at(cls, location: Location) -> HDF5File | None:
+        """Return the file at `location`, or None if that is not an HDF5 file."""
+        if not location.is_file():
+            return None
+        file = location.file() if location.is_remote else snapshot_local_file(location.name)
+        with file.open() as stream:
+            return cls(_hdf5.HDF5Container(file)) if is_hdf5(stream, file.size) else None
+
+    def root(self) -> AbstractContextManager[h5py.File]:
+        """Open the file with h5py, to look at its structure. Reads within the block share the handle."""
+        return cast("AbstractContextManager[h5py.File]", self._container.root())
+
+    def read(self, path: str, rows: slice = ALL_ROWS) -> Array:
+        """Read rows of a dataset, with text as `str`."""
+        name = f"{self._container.name}:{path}"
+        with self.root() as root, reading(name):
+            return nodes.read_array(root[path], name, rows)
+
+    def matrix(self, path: str) -> HDF5Matrix:
+        """Open a dataset of numbers with two dimensions."""
+        return HDF5Matrix(self._container, path)
+
+
+class HDF5Matrix:
+    """A dataset that several threads can read at once, where h5py would let one at a time."""
+
+    def __init__(self, container: Container, path: str) -> None:
+        self._container, self._path, name = container, path, f"{container.name}:{path}"
+        with container.root() as root, reading(name):
+            node = root[path]
+            if len(getattr(node, "shape", None) or ()) != 2 or node.dtype.kind not in "biuf":
+                raise ValueError(f"{name} is not a matrix of numbers.")
+            self.chunks: tuple[int, int] | None = node.chunks
+            self._array = container.open_array(node, name)
+        header = self._array.header
+        self.shape, self.dtype, self.compression = header.shape, header.dtype, header.compression
+        self.version = self._array.version
+
+    def read(self, rows: range, columns: range) -> Array:
+        """Read a rectangle that is not empty, and lies within the dataset."""
+        if self.chunks and isinstance(self._array, ChunkedArray):
+            return self._array.read_rectangle(rows, columns)
+        with self._container.root() as root:
+            values: Array = nodes.readable(root[self._path])[
+                rows.start : rows.stop, columns.start : columns.stop
+            ]
+            return values
