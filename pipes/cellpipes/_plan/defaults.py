@@ -92,7 +92,7 @@ def choose_window(cost: ReadCost, block: int) -> int:
         room = cost.cells_in(_GROUPED_WINDOW_BYTES)
         if cost.cells <= room or followed_groups(cost) is None:
             # A window holds whole batches, so one of just the cells' number would leave a few for a second.
-            return max(room, block)
+            return max(min(room, 2 * cost.cells), block)
         return block * max(min(max(usual // block, MOST_LANES), _MOST_BLOCKS, room // block), 1)
     return block * min(max(usual // block, _FEWEST_BLOCKS), _MOST_BLOCKS)
 

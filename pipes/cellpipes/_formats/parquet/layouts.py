@@ -1,0 +1,128 @@
+"""The atlases whose layouts are known, and opening files in any layout."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+
+from cellpipes._formats.parquet.files import ParquetFile, map_files
+from cellpipes._formats.parquet.lists import Lists, entry_type
+from cellpipes._formats.parquet.matrix import ListMatrix, Part
+from cellpipes._formats.parquet.obs import ParquetTable
+from cellpipes._formats.parquet.source import Parquet
+from cellpipes._formats.parquet.vocabulary import Vocabulary, describe_features, with_names
+from cellpipes._formats.protocol import Location, Modality
+
+_GENES = "gene_metadata.parquet"
+
+
+class _Layout(NamedTuple):
+    title: str
+    features: str
+    values: str
+    barcode: str
+    marker: int | None
+    # Columns of the table of genes. Orion's symbols repeat, so its genes are named by their IDs.
+    token: str
+    gene_name: str
+
+
+_LAYOUTS = (
+    _Layout("Tahoe-100M", "genes", "expressions", "BARCODE_SUB_LIB_ID", 1, "token_id", "gene_symbol"),
+    _Layout("Orion", "gene_token_id", "gene_expression", "cell_barcode", None, "gene_token_id", "ensembl_id"),
+)
+
+
+def open_known(source: Location, locations: Sequence[Location]) -> Modality | None:
+    """Open files by their first one's columns. Return None for a folder whose tables are not of cells."""
+    first = ParquetFile(locations[0])
+    names = first.schema.names
+    for layout in _LAYOUTS:
+        if layout.features in names and layout.values in names:
+            vocabulary = _find_genes(locations[0], layout)
+            lists = Lists(layout.features, layout.values, vocabulary, layout.marker, are_counts=True)
+            return _open(first, locations[1:], lists, layout.barcode if layout.barcode in names else None)
+    lists_there = [each.name for each in first.schema if entry_type(each.type) is not None]
+    if len(lists_there) >= 2:
+        raise ValueError(
+            f"{first.name} is parquet, but not in the layout of Tahoe-100M or Orion. Its lists are "
+            f"{lists_there}: open cellpipes.formats.Parquet(files, features=..., values=..., var=...)."
+        )
+    if source != locations[0]:
+        return None
+    raise ValueError(
+        f"{first.name} is a parquet table with no list of features and list of values for each cell. "
+        f"Its columns are {names}. To add them to cells that are open, use .join()."
+    )
+
+
+def open_described(source: Parquet, locations: Sequence[Location]) -> Modality:
+    first, var, name = ParquetFile(locations[0]), source.var, "var"
+    if source.features == source.values:
+        raise ValueError(f"features= and values= must be two columns, but both are {source.values!r}.")
+    if isinstance(var, str | os.PathLike | Location) or hasattr(var, "joinpath"):
+        file = ParquetFile(Location(var))  # type: ignore[arg-type]
+        var, name = file.read_all().to_pandas(), file.name
+    if not isinstance(var, pd.DataFrame):
+        var = pd.DataFrame(index=pd.Index([str(each) for each in var], dtype=object))
+    kind = (
+        entry_type(first.schema.field(source.features).type)
+        if source.features in first.schema.names
+        else None
+    )
+    if kind == pa.large_string() and source.token is None and source.features not in var.columns:
+        var = with_names(var)
+        vocabulary = Vocabulary(var, var.index, name)
+    else:
+        vocabulary = describe_features(var, source.features, source.token, name)
+    # pandas notes the name of an index that it stored, and describes a plain range in a dict.
+    stored = (first.schema.pandas_metadata or {}).get("index_columns", [])
+    index = stored[0] if len(stored) == 1 and stored[0] in first.schema.names else None
+    lists = Lists(source.features, source.values, vocabulary, source.marker)
+    return _open(first, locations[1:], lists, source.barcode or index)
+
+
+def _open(first: ParquetFile, others: Sequence[Location], lists: Lists, barcode: str | None) -> Modality:
+    def open_other(location: Location) -> Part:
+        file = ParquetFile(location)
+        if file.schema.equals(first.schema):
+            file.schema = first.schema  # Thousands of copies would all go to each spawned worker.
+        return Part.of(file, lists)
+
+    parts = [Part.of(first, lists)]
+    parts += map_files(open_other, others, is_remote=any(each.is_remote for each in others))
+    obs = ParquetTable([part.file for part in parts], barcode)
+    return Modality(obs, lists.vocabulary.var, {"X": ListMatrix(parts, lists)})
+
+
+def _find_genes(cells: Location, layout: _Layout) -> Vocabulary:
+    folder = cells.parent
+    places = [folder / "metadata" / _GENES, folder / _GENES, folder.parent / "metadata" / _GENES]
+    for location in places[::-1] if folder.basename == "data" else places:
+        if location.is_file():
+            return _read_genes(location, location.file().version or object(), layout)
+    marker = "" if layout.marker is None else f", marker={layout.marker}"
+    usual = places[2 if folder.basename == "data" else 0]
+    raise FileNotFoundError(
+        f"{cells} is in the layout of {layout.title}, whose tokens need the atlas's metadata/{_GENES}. "
+        f"Put it at {usual}, or open cellpipes.formats.Parquet(files, "
+        f"features={layout.features!r}, values={layout.values!r}, var=its path, token={layout.token!r}, "
+        f"barcode={layout.barcode!r}{marker})."
+    )
+
+
+@lru_cache(maxsize=2)
+def _read_genes(location: Location, version: object, layout: _Layout) -> Vocabulary:
+    """Read one version of the table of genes. A list of an atlas's files asks for it thousands of times."""
+    table = ParquetFile(location).read_all().to_pandas(ignore_metadata=True)
+    table = table.loc[:, ~table.columns.str.startswith("__index_")]
+    for column in (layout.token, layout.gene_name):
+        if column not in table:
+            raise ValueError(
+                f"{location} lacks the column {column!r} that it has in {layout.title}: it has "
+                f"{list(table)}. For another layout, open cellpipes.formats.Parquet(...)."
+            )
+    return Vocabulary(with_names(table, layout.gene_name), pd.Index(table[layout.token]), location.name)
