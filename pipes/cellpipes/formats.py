@@ -2,6 +2,18 @@
 
 from cellpipes._formats.detect import register
 from cellpipes._formats.mtx.arguments import MatrixMarket
-from cellpipes._formats.protocol import HDF5File, HDF5Matrix, Location, Matrix, Modality, Table
+from cellpipes._formats.parquet.source import Parquet
+from cellpipes._formats.protocol import File, HDF5File, HDF5Matrix, Location, Matrix, Modality, Table
 
-__all__ = ["HDF5File", "HDF5Matrix", "Location", "Matrix", "MatrixMarket", "Modality", "Table", "register"]
+__all__ = [
+    "File",
+    "HDF5File",
+    "HDF5Matrix",
+    "Location",
+    "Matrix",
+    "MatrixMarket",
+    "Modality",
+    "Parquet",
+    "Table",
+    "register",
+]

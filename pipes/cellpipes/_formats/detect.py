@@ -48,6 +48,8 @@ FORMATS = [
     Format(_by_protocol("loom.file", "loom"), LOCATION, "loom"),
     Format(_module("mtx.folder"), LOCATION, "Matrix Market folders"),
     Format(_module("mtx.folder"), "cellpipes._formats.mtx.arguments.MatrixMarket"),
+    Format(_by_protocol("parquet.source", "parquet"), LOCATION, "Tahoe-100M and Orion parquet"),
+    Format(_by_protocol("parquet.source", "parquet"), "cellpipes._formats.parquet.source.Parquet"),
     Format(_module("anndata.objects"), "mudata.MuData"),
     Format(_module("anndata.objects"), "anndata.AnnData"),
 ]
