@@ -1,4 +1,5 @@
 import doctest
+import inspect
 import warnings
 
 import anndata
@@ -94,7 +95,7 @@ def test_bad_arguments_are_named(options, error):
 
 
 def test_the_docstring_example_runs():
-    failed, attempted = doctest.testmod(simulate)
+    failed, attempted = doctest.testmod(inspect.getmodule(simulate.multiome))
     assert failed == 0 < attempted
 
 

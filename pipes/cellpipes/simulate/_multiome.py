@@ -1,4 +1,4 @@
-"""Simulated single-cell data, for examples, tests and benchmarks."""
+"""Paired RNA and ATAC counts, in memory."""
 
 import warnings
 
@@ -6,21 +6,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from numpy.typing import NDArray
-from scipy.optimize import brentq
 from scipy.sparse import csr_matrix, hstack
 
 from cellpipes._mudata import MuData
+from cellpipes.simulate import _profiles as profiles
 
-__all__ = ["multiome"]
-
-# Standard deviations, on the scale of natural logarithms.
-_POPULARITY_SPREAD = 1.5
-_MARKER_SPREAD = 1.5
+# A standard deviation, on the scale of natural logarithms.
 _DONOR_SPREAD = 0.25
-_DEPTH_SPREAD = 0.25
-
-# The share of the features that a cell type raises or lowers.
-_MARKER_SHARE = 0.2
 # A sound cell's mitochondrial counts for each of its other counts.
 _MITOCHONDRIAL_RATIO = 0.04
 # The share of its other counts that a cell of low quality keeps. About 30% of its RNA is then mitochondrial.
@@ -75,13 +67,9 @@ def multiome(
     (100, 50)
     """
     sizes = {"n_cells": n_cells, "n_genes": n_genes, "n_peaks": n_peaks}
-    for name, size in (sizes | {"n_types": n_types, "n_donors": n_donors}).items():
-        if not isinstance(size, int | np.integer):
-            raise TypeError(f"{name} must be an integer, not {size!r}")
-        if size < 1:
-            raise ValueError(f"{name} must be at least 1, not {size}")
-    genes_per_cell = _non_zeros("genes_per_cell", genes_per_cell, n_genes)
-    peaks_per_cell = _non_zeros("peaks_per_cell", peaks_per_cell, n_peaks)
+    profiles.check_sizes(sizes | {"n_types": n_types, "n_donors": n_donors})
+    genes_per_cell = profiles.checked_non_zeros("genes_per_cell", genes_per_cell, n_genes)
+    peaks_per_cell = profiles.checked_non_zeros("peaks_per_cell", peaks_per_cell, n_peaks)
     if not isinstance(n_mito_genes, int | np.integer) or n_mito_genes < 0:
         raise ValueError(f"n_mito_genes must be an integer of at least 0, not {n_mito_genes!r}")
     if not 0 <= low_quality <= 1:
@@ -113,14 +101,6 @@ def multiome(
     return data
 
 
-def _non_zeros(name: str, asked: float | None, n_features: int) -> float:
-    if asked is None:
-        return n_features / 10
-    if not 0 < asked <= n_features / 2:
-        raise ValueError(f"{name} must be above 0 and at most half of the {n_features} features, not {asked}")
-    return asked
-
-
 def _labels(prefix: str, codes: NDArray[np.int64], n: int) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, [f"{prefix}_{i}" for i in range(n)])
 
@@ -143,16 +123,15 @@ def _modality(
 
 def _counts(obs: pd.DataFrame, n_features: int, non_zeros: float, rng: np.random.Generator) -> csr_matrix:
     types, donors = obs["cell_type"].cat, obs["donor"].cat
-    popularity = rng.lognormal(0, _POPULARITY_SPREAD, n_features)
+    popularity = rng.lognormal(0, profiles.POPULARITY_SPREAD, n_features)
     donor_effects = rng.lognormal(0, _DONOR_SPREAD, (len(donors.categories), n_features))
 
     groups = []
     for cell_type in np.unique(types.codes):
-        is_marker = rng.random(n_features) < _MARKER_SHARE
-        profile = popularity * np.exp(is_marker * rng.normal(0, _MARKER_SPREAD, n_features))
+        profile = profiles.with_markers(popularity, rng)
         donor_of_cell = donors.codes.to_numpy()[types.codes == cell_type]
-        depth = rng.lognormal(-(_DEPTH_SPREAD**2) / 2, _DEPTH_SPREAD, len(donor_of_cell))
-        reads = rng.poisson(depth * _reads_that_hit(non_zeros, profile))
+        depth = profiles.draw_depths(len(donor_of_cell), rng)
+        reads = rng.poisson(depth * profiles.reads_that_hit(non_zeros, profile))
         groups.append((profile, donor_of_cell, reads))
 
     # Room for the most non-zeros possible: pages that are never written cost no memory.
@@ -173,14 +152,3 @@ def _counts(obs: pd.DataFrame, n_features: int, non_zeros: float, rng: np.random
     values.resize(indptr[-1], refcheck=False)
 
     return csr_matrix((values, indices, np.array(indptr)), shape=(len(obs), n_features))
-
-
-def _reads_that_hit(non_zeros: float, profile: NDArray[np.float64]) -> float:
-    """Return the number of reads at which a cell is expected to have this many non-zero features."""
-    shares = profile / profile.sum()
-
-    def excess(reads: float) -> float:
-        return float(-np.expm1(-reads * shares).sum() - non_zeros)
-
-    # At the upper end even the rarest feature is more likely to be hit than not.
-    return float(brentq(excess, 0, 1 / shares.min(), rtol=1e-4))

@@ -1,0 +1,6 @@
+"""Simulated single-cell data, for examples, tests and benchmarks."""
+
+from cellpipes.simulate._multiome import multiome
+from cellpipes.simulate._tahoe import tahoe
+
+__all__ = ["multiome", "tahoe"]
