@@ -1,9 +1,8 @@
 """One version of one file, read by byte ranges."""
 
-import io
 import os
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,9 +11,6 @@ from cellpipes._io import descriptors
 from cellpipes._io.descriptors import Stamp
 from cellpipes._kernels import read_ranges as kernels
 from cellpipes._types import Bytes, Numbers
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 _NO_FILL = np.zeros(1, np.uint8)
 
@@ -121,56 +117,3 @@ def _find_advice(descriptor: int) -> int:
     except (OSError, NotImplementedError):
         return kernels.ALWAYS
     return kernels.ON_MISS
-
-
-class FileStream(io.RawIOBase):
-    """A stream over a `File` whose reads are slow. It keeps recent blocks, since parsers jump about."""
-
-    # A block costs little more than a request's round trip. Those that are kept take 16 MB.
-    _BLOCK = 128 << 10
-    _KEPT = 128
-
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._position = 0
-        self._blocks: dict[int, Bytes] = {}
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError(f"Cannot seek before the start of {self._file.name}.")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        out = np.frombuffer(memoryview(buffer), np.uint8)[: max(0, self._file.size - self._position)]
-        if len(out) > self._BLOCK:
-            self._file.read_into(np.array([[self._position, 0, len(out)]]), out)
-        else:
-            done = 0
-            while done < len(out):
-                number, inside = divmod(self._position + done, self._BLOCK)
-                piece = self._block(number)[inside : inside + len(out) - done]
-                out[done : done + len(piece)] = piece
-                done += len(piece)
-        self._position += len(out)
-        return len(out)
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self._file.size - self._position)) or b""
-
-    def _block(self, number: int) -> Bytes:
-        block = self._blocks.pop(number, None)
-        if block is None:
-            start = number * self._BLOCK
-            (block,) = self._file.read_many([start], [min(self._BLOCK, self._file.size - start)])
-        self._blocks[number] = block
-        if len(self._blocks) > self._KEPT:
-            del self._blocks[next(iter(self._blocks))]
-        return block

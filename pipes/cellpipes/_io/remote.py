@@ -8,10 +8,11 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from cellpipes._errors import changed
-from cellpipes._io.files import File, FileStream
+from cellpipes._io.files import File
 from cellpipes._io.http import Version
 from cellpipes._io.network import ByteRange, Client, is_web
 from cellpipes._io.options import StorageOptions
+from cellpipes._io.stream import FileStream
 from cellpipes._types import Bytes, Numbers
 
 # A gap this small is cheaper to download than to skip with another request.

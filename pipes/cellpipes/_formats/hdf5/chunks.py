@@ -23,12 +23,12 @@ _BLOSC_COMPRESSORS = dict(enumerate(("blosclz", "lz4", "lz4hc", "snappy", "zlib"
 # The filter mask of a chunk that skipped every step.
 _NO_FILTER = -1
 # The table of this many chunks takes 1.5 GiB.
-_MOST_CHUNKS = 1 << 26
+MOST_CHUNKS = 1 << 26
 # Chunks that cut a row into pieces smaller than this are read whole, as a read per piece would cost more.
 _SMALLEST_PIECE = 2048
 
 
-def _codecs(dataset: h5py.Dataset) -> tuple[codecs.Codec, ...]:
+def codecs_of(dataset: h5py.Dataset) -> tuple[codecs.Codec, ...]:
     options = dataset.id.get_create_plist()
     steps = []
     for number in range(options.get_nfilters()):
@@ -43,7 +43,7 @@ def _codecs(dataset: h5py.Dataset) -> tuple[codecs.Codec, ...]:
 
 
 def hdf5_header(dataset: h5py.Dataset, name: str) -> Header:
-    names = ["gzip" if step.name == "zlib" else step.name for step in _codecs(dataset)]
+    names = ["gzip" if step.name == "zlib" else step.name for step in codecs_of(dataset)]
     compression = "+".join(name for name in names if name not in ("shuffle", "fletcher32")) or None
     chunks = dataset.chunks or tuple(max(1, size) for size in dataset.shape)
     options = dataset.id.get_create_plist()
@@ -56,6 +56,13 @@ def hdf5_header(dataset: h5py.Dataset, name: str) -> Header:
     )
 
 
+def unfinished(name: str) -> str:
+    return (
+        f"A part of {name} was never written, and is read as its fill value. If the program that made "
+        "the file was interrupted, write the file again."
+    )
+
+
 def warn_if_unfinished(vector: h5py.Dataset, name: str) -> None:
     """Warn if one of a sparse matrix's arrays has a gap. Unlike zarr, HDF5 stores all that it is given."""
     if vector.chunks:
@@ -63,11 +70,7 @@ def warn_if_unfinished(vector: h5py.Dataset, name: str) -> None:
     else:
         has_gap = vector.size and not vector.is_virtual and not vector.id.get_storage_size()
     if has_gap:
-        warnings.warn(
-            f"A part of {name} was never written, and is read as its fill value. If the program that made "
-            "the file was interrupted, write the file again.",
-            stacklevel=2,
-        )
+        warnings.warn(unfinished(name), stacklevel=2)
 
 
 class _Chunks:
@@ -109,21 +112,31 @@ def _positions_count_the_user_block() -> bool:
     return stream.getvalue().startswith(mark, positions[0])
 
 
+def can_read_around_h5py(dataset: h5py.Dataset, header: Header, steps: tuple[codecs.Codec, ...]) -> bool:
+    options = dataset.id.get_create_plist()
+    return bool(
+        options.get_layout() in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
+        and not options.get_external_count()
+        and codecs.can_decode(steps)
+        and hasattr(dataset.id, "chunk_iter")
+        and dataset.id.get_type() == h5py.h5t.py_create(header.dtype, logical=True)
+    )
+
+
+def is_read_in_pieces(header: Header, steps: tuple[codecs.Codec, ...]) -> bool:
+    """Return whether rows are best copied out of their chunks, rather than the chunks read whole."""
+    return not steps and header.chunk_bytes // header.chunks[0] >= min(header.row_bytes, _SMALLEST_PIECE)
+
+
 def direct_array(dataset: h5py.Dataset, header: Header, file: File) -> StoredArray | None:
     """Return a reader that needs no h5py, or None if there is none that agrees with h5py."""
-    options, steps = dataset.id.get_create_plist(), _codecs(dataset)
-    if (
-        options.get_layout() not in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
-        or options.get_external_count()
-        or not codecs.can_decode(steps)
-        or not hasattr(dataset.id, "chunk_iter")
-        or dataset.id.get_type() != h5py.h5t.py_create(header.dtype, logical=True)
-    ):
+    steps = codecs_of(dataset)
+    if not can_read_around_h5py(dataset, header, steps):
         return None
     count = math.prod(header.grid)
-    if count > _MOST_CHUNKS and dataset.id.get_storage_size() >= count:
+    if count > MOST_CHUNKS and dataset.id.get_storage_size() >= count:
         return None  # The chunks are there, but a table of them would take gigabytes.
-    if count > _MOST_CHUNKS or header.shape[0] * header.row_bytes >= 2**62:
+    if count > MOST_CHUNKS or header.shape[0] * header.row_bytes >= 2**62:
         raise ValueError(f"{header.name} claims the absurd shape {header.shape}, so it is probably corrupt.")
     listed = _list_chunks(dataset, header)
     file.check_inside(listed[:, 0], listed[:, 1])
@@ -139,13 +152,12 @@ def direct_array(dataset: h5py.Dataset, header: Header, file: File) -> StoredArr
 
     positions, sizes, masks = (np.zeros(count, np.int64) for _ in range(3))
     positions[numbers], sizes[numbers], masks[numbers] = listed[:, :3].T
-    width = header.chunk_bytes // header.chunks[0]
     reader: StoredArray
-    if not steps and width >= min(header.row_bytes, _SMALLEST_PIECE):
+    if is_read_in_pieces(header, steps):
         reader = PlainArray(header, file, positions)
     else:
         reader = ChunkedArray(header, _Chunks(file, positions, sizes, masks), steps)
-    return reader if not len(listed) or _agrees(dataset, header, file, listed[0], reader) else None
+    return reader if not len(listed) or agrees(dataset, header, file, listed[0], reader) else None
 
 
 def _corners_are_true(dataset: h5py.Dataset, header: Header, file: File, listed: Numbers) -> bool:
@@ -202,9 +214,14 @@ def _holds(chunk: Bytes, header: Header, values: Array) -> bool:
     return inside.tobytes() == values.tobytes()
 
 
-def _agrees(dataset: h5py.Dataset, header: Header, file: File, chunk: Numbers, reader: StoredArray) -> bool:
+def is_in_place(dataset: h5py.Dataset, file: File, chunk: Numbers) -> bool:
+    """Return whether HDF5 finds the same bytes for a listed chunk. A large one costs too much to compare."""
+    return bool(chunk[1] > 4 << 20) or _is_found_by_hdf5(dataset, file, chunk)
+
+
+def agrees(dataset: h5py.Dataset, header: Header, file: File, chunk: Numbers, reader: StoredArray) -> bool:
     """Compare the first written chunk with what h5py reads, as stored and as values."""
-    if dataset.chunks and chunk[1] <= 4 << 20 and not _is_found_by_hdf5(dataset, file, chunk):
+    if dataset.chunks and not is_in_place(dataset, file, chunk):
         return False
     rows = min(header.chunks[0], max(1, (64 << 10) // header.row_bytes))
     first = int(chunk[3])

@@ -71,8 +71,9 @@ class HeapGuard(io.RawIOBase):
 
     def check_lengths(self, dataset: h5py.Dataset, rows: slice) -> None:
         """Refuse strings longer than the file: the library would first fill gigabytes of memory for each."""
-        start, size = dataset.id.get_offset(), dataset.id.get_storage_size()
-        if start is None or dataset.dtype != object or not size or size != dataset.size * REFERENCE.itemsize:
+        start = dataset.id.get_offset()
+        size = 0 if start is None else dataset.id.get_storage_size()  # Of chunks, it reads their whole index.
+        if dataset.dtype != object or not size or size != dataset.size * REFERENCE.itemsize:
             return
         file_size = self._stream.seek(0, io.SEEK_END)
         span = range(dataset.size)[rows if dataset.ndim == 1 else slice(None)]

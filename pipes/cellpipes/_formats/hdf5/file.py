@@ -12,6 +12,7 @@ from cellpipes._formats.container import Container
 from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header, warn_if_unfinished
 from cellpipes._formats.hdf5.corruption import guarding
 from cellpipes._formats.hdf5.filters import load_filters_of
+from cellpipes._formats.hdf5.index.reader import indexed_array
 from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
 from cellpipes._formats.stored_matrices import SparsePart
 from cellpipes._io.files import File, LocalFile
@@ -90,20 +91,23 @@ class HDF5Container(Container):
                 file.check()
 
     def open_array(self, node: h5py.Dataset, name: str, part: SparsePart | None = None) -> StoredArray:
-        if part is not None:
-            warn_if_unfinished(node, name)
         home = node.file
         if isinstance(self._file, LocalFile) and not is_handle_of(home.id, self.name):
             self._file.check()
             # The dataset is in another file, behind an external link.
             linked = HDF5Container(snapshot_local_file(os.path.abspath(home.filename)))
-            return linked._open_own_array(node, name)
-        return self._open_own_array(node, name)
+            return linked._open_own_array(node, name, part)
+        return self._open_own_array(node, name, part)
 
-    def _open_own_array(self, node: h5py.Dataset, name: str) -> StoredArray:
+    def _open_own_array(self, node: h5py.Dataset, name: str, part: SparsePart | None) -> StoredArray:
         load_filters_of(node)
         header = hdf5_header(node, name)
-        if direct := direct_array(node, header, self._file):
+        direct = None if isinstance(self._file, LocalFile) else indexed_array(node, header, self._file, part)
+        if direct is None:
+            if part is not None:
+                warn_if_unfinished(node, name)
+            direct = direct_array(node, header, self._file)
+        if direct is not None:
             direct.version = self._file.version
             return direct
         other_files = self._other_files(node, name)

@@ -1,0 +1,1 @@
+"""The chunk index of a remote dataset, read as it is needed. The layouts are in HDF5's specification."""
