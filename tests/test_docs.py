@@ -11,7 +11,7 @@ from tests.integrations.scvi_warnings import ignore_scvi_warnings
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-TRAINS_WITH_AN_EXTRA = {"lightning", "scvi"}
+TRAINS_WITH_AN_EXTRA = {"lightning", "scvi", "transformers"}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,156 @@
+"""The trainer."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import transformers
+from torch.utils.data import IterDataPipe
+from transformers.trainer_utils import EvalLoopOutput, get_last_checkpoint
+
+from cellpipes._api.batches import Batches
+from cellpipes._api.cells import Cells
+from cellpipes._api.loader import Loader
+from cellpipes._feeds.selection import SelectionFeed
+from cellpipes.transformers._gathering import cells_order, gather_uneven, take
+from cellpipes.transformers._inputs import ModelInputs, refuse_negative_padding
+from cellpipes.transformers._loaders import EvaluationBatches, ModelBatches, TrainingBatches
+from cellpipes.transformers._resuming import load_position, save_position
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """A `transformers.Trainer` whose datasets may be pipes, or loaders of them.
+
+    The pipe sets the batch size, shards among the ranks, and resumes from a checkpoint with its next batch.
+    Any other dataset is treated as usual.
+
+    Parameters
+    ----------
+    inputs
+        Model argument to batch key, such as `{"labels": "cell_type"}`. By default the tokens of `tokenize`
+        are `input_ids` and `attention_mask`, the labels of `mask_tokens` are `labels`, and other keys go to
+        the arguments of their own names.
+    """
+
+    def __init__(self, *arguments: Any, inputs: Mapping[str, str] | None = None, **options: Any) -> None:
+        for name in ("train_dataset", "eval_dataset"):
+            if _is_ours(options.get(name)) and options.get("data_collator") is not None:
+                raise TypeError("A pipe's batches are not collated. To change them, end it with .map(fn).")
+        super().__init__(*arguments, **options)
+        self._named_inputs = dict(inputs or {})
+        self._checkpoint: str | None = None
+        self._training: TrainingBatches | None = None
+        self._evaluating: EvaluationBatches | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        given = resume_from_checkpoint
+        self._checkpoint = get_last_checkpoint(self.args.output_dir) if given is True else given or None
+        try:
+            return super().train(given, *arguments, **options)
+        finally:
+            if self._training is not None and self._training.loader is not self.train_dataset:
+                self._training.loader.shutdown()
+            self._checkpoint = self._training = None
+
+    def get_train_dataloader(self) -> Any:
+        if not _is_ours(self.train_dataset):
+            return super().get_train_dataloader()
+        loader, steps_done = self._loader(self.train_dataset), 0
+        if self._checkpoint is not None and not self.args.ignore_data_skip:
+            steps_done = load_position(loader, self._checkpoint, self.args.gradient_accumulation_steps)
+        batches = TrainingBatches(loader, self._model_inputs(), steps_done)
+        if self.is_in_train and self._training is None:  # A callback may ask for another, to look at.
+            self._training = batches
+        return batches
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[given] if isinstance(given, str) else given
+        return (
+            self._for_evaluation(dataset) if _is_ours(dataset) else super().get_eval_dataloader(eval_dataset)
+        )
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if _is_ours(test_dataset):
+            return self._for_evaluation(test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def num_examples(self, dataloader: Any) -> int:
+        known = dataloader.n_cells if isinstance(dataloader, ModelBatches) else None
+        return int(super().num_examples(dataloader)) if known is None else known
+
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
+        total: int = super().get_total_train_batch_size(args)
+        size = None if self._training is None else self._training.feed.batch_size
+        return total // self._train_batch_size * size if size else total
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> EvalLoopOutput:
+        if not isinstance(dataloader, EvaluationBatches):
+            return super().evaluation_loop(dataloader, *arguments, **options)
+        with ExitStack() as restore:
+            for owner, name, value in (
+                (self, "_evaluating", dataloader),
+                (self, "gather_function", partial(gather_uneven, self.accelerator)),
+                # Trainer repeats each loss this many times. `prediction_step` gives one for each cell.
+                (self.args, "per_device_eval_batch_size", 1),
+                # With this, it multiplies the loss by the number of ranks, even if the model takes a mean.
+                (self.args, "average_tokens_across_devices", False),
+            ):
+                restore.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            if dataloader.is_own:
+                restore.callback(dataloader.loader.shutdown)
+            output = super().evaluation_loop(dataloader, *arguments, **options)
+        feed = dataloader.feed
+        if output.predictions is None or not dataloader.indices or not isinstance(feed, SelectionFeed):
+            return output
+        if (order := cells_order(self.accelerator, dataloader.indices, feed.selection)) is None:
+            return output
+        return output._replace(
+            predictions=take(output.predictions, order), label_ids=take(output.label_ids, order)
+        )
+
+    def prediction_step(self, *arguments: Any, **options: Any) -> tuple[Any, Any, Any]:
+        loss, logits, labels = super().prediction_step(*arguments, **options)
+        if self._evaluating is not None and loss is not None:
+            loss = loss.expand(self._evaluating.batch_cells)
+        return loss, logits, labels
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Trainer calls this for each checkpoint that can be resumed from, before it marks it complete."""
+        super()._save_rng_state(output_dir)
+        if self._training is not None and self.args.should_save:
+            save_position(self._training.loader, output_dir)
+
+    def _for_evaluation(self, dataset: IterDataPipe[Any] | Loader) -> EvaluationBatches:
+        loader = self._loader(dataset)
+        return EvaluationBatches(loader, self._model_inputs(), is_own=loader is not dataset)
+
+    def _model_inputs(self) -> ModelInputs:
+        self._set_signature_columns_if_needed()
+        return ModelInputs(
+            self._named_inputs, self._signature_columns if self.args.remove_unused_columns else None
+        )
+
+    def _loader(self, dataset: IterDataPipe[Any] | Loader) -> Loader:
+        if isinstance(dataset, Loader):
+            return dataset
+        if super().get_total_train_batch_size(self.args) != (
+            self._train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
+        ):
+            raise ValueError(
+                "Some of these ranks share a model, and so need the same batches. In place of the pipe, give "
+                "pipe.loader(mesh=..., mesh_dims=...) with the data-parallel dimensions."
+            )
+        if "input_ids" in (self._model_inputs().accepted or ()):
+            refuse_negative_padding(dataset)
+        pipe = Batches(dataset) if self.args.device.type == "cpu" else Batches(dataset).to(self.args.device)
+        start_method = getattr(self.args, "dataloader_multiprocessing_context", None)
+        return pipe.loader(self.args.dataloader_num_workers, start_method=start_method)
+
+
+def _is_ours(dataset: object) -> bool:
+    if isinstance(dataset, Cells):
+        raise TypeError("Trainer takes batches, not cells. Pass cells.shuffle(seed=0).batch(size).")
+    return isinstance(dataset, Batches | Loader)

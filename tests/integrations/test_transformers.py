@@ -1,0 +1,154 @@
+"""`cellpipes.transformers.Trainer` with a tiny BERT, on one rank and on two."""
+
+import json
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+import cellpipes
+import cellpipes.simulate
+from cellpipes._imports import LazyModule
+from tests.loading.data import flat
+from tests.loading.processes import run_ranks
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.newest,
+    pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers"),
+]
+bert = LazyModule("tests.integrations.bert")  # Or every run of the quick tests would wait for its imports.
+
+
+@pytest.fixture(params=["simulated", "real"])
+def counts(request):
+    if request.param == "simulated":
+        return cellpipes.open(cellpipes.simulate.multiome(400), matrices={"X": "rna"})
+    path = request.getfixturevalue("shared_data") / "multiome_bmmc_rna_csc.h5ad"
+    return cellpipes.open(path)
+
+
+def test_the_loss_falls_on_held_out_cells(counts, tmp_path):
+    cells = counts.select("X", np.argsort(-counts.batch(256).statistics("X")["total"].to_numpy())[:200])
+    training, held_out = cells.split([0.8, 0.2], seed=0)
+    trainer = bert.Trainer(
+        bert.transformers.BertForMaskedLM(bert.config(200)),
+        bert.arguments(tmp_path, max_steps=80, learning_rate=5e-3, eval_strategy="steps", eval_steps=40),
+        train_dataset=bert.tokens(training.shuffle(0), 32).mask_tokens("X", token=bert.MASK),
+        eval_dataset={"held_out": bert.tokens(held_out, 32).mask_tokens("X", token=bert.MASK)},
+    )
+    before = trainer.evaluate()["eval_held_out_loss"]
+    assert trainer.evaluate()["eval_held_out_loss"] == before == pytest.approx(np.log(203), rel=0.05)
+    trainer.train()
+    assert trainer.evaluate()["eval_held_out_loss"] < 0.85 * before
+
+
+@pytest.mark.parametrize(
+    ("options", "step", "batches"),
+    [
+        ({"save_steps": 16}, 16, 16),
+        ({"save_steps": 13}, 13, 13),
+        ({"gradient_accumulation_steps": 3, "save_steps": 7}, 7, 19),
+        ({"dataloader_num_workers": 1, "save_steps": 16}, 16, 16),
+    ],
+    ids=["in the second epoch", "between epochs", "accumulating", "with a worker"],
+)
+def test_it_resumes_with_the_next_batch_and_reads_no_other(tmp_path, options, step, batches):
+    whole, _ = bert.train(tmp_path, **options)
+    resumed, read = bert.train(tmp_path, str(tmp_path / f"checkpoint-{step}"), **options)
+    assert resumed.steps == whole.steps[batches:] != []
+    assert all(map(torch.equal, whole.parameters(), resumed.parameters()))
+    if "dataloader_num_workers" not in options:
+        assert sorted(read) == sorted(rows for rows, _ in resumed.steps)
+
+
+def test_a_checkpoint_that_trainer_would_misplace_is_refused(tmp_path):
+    bert.train(tmp_path, max_steps=9)
+    with pytest.raises(ValueError, match=r"after batch 9 of epoch 0.*batch 4 of epoch 1.*ignore_data_skip"):
+        bert.train(tmp_path, True, gradient_accumulation_steps=2)
+
+
+def test_a_checkpoint_without_a_position_is_skipped_to_with_a_warning(tmp_path):
+    whole, _ = bert.train(tmp_path, seed=0)
+    (tmp_path / "checkpoint-18" / "cellpipes_loader.json").unlink()
+    with pytest.warns(UserWarning, match="reads the batches that it skips"):
+        resumed, _ = bert.train(tmp_path, str(tmp_path / "checkpoint-18"), seed=0)
+    assert resumed.steps == whole.steps[18:]
+
+
+def by_the_model_alone(model):
+    (batch,) = bert.tokens(bert.labelled(), 199)
+    with torch.no_grad():
+        return model.eval()(batch["X_tokens"], batch["X_mask"], labels=batch["odd"])
+
+
+def test_predictions_come_in_the_cells_order_and_each_cell_weighs_the_same(tmp_path):
+    model, output = bert.classify(tmp_path, bert.labelled().shuffle(0))
+    expected = by_the_model_alone(model)
+    np.testing.assert_allclose(output.predictions, expected.logits, atol=1e-4)
+    np.testing.assert_array_equal(output.label_ids, bert.labelled().obs["odd"])
+    assert output.metrics["test_loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
+
+
+def test_metrics_by_batch_are_told_the_last(tmp_path):
+    told = []
+    model = bert.transformers.BertForSequenceClassification(bert.config(bert.DATA.n_vars))
+    bert.Trainer(
+        model,
+        bert.arguments(tmp_path, batch_eval_metrics=True),
+        compute_metrics=lambda _, compute_result: told.append(compute_result) or {},
+        inputs={"labels": "odd"},
+    ).evaluate(bert.tokens(bert.labelled(), 80))
+    assert told == [False, False, True]
+
+
+def test_mistakes_are_named(tmp_path):
+    cells, model = cellpipes.open(bert.DATA), bert.transformers.BertForMaskedLM(bert.config(bert.DATA.n_vars))
+    for error, message, options in [
+        (TypeError, "not cells", {"train_dataset": cells}),
+        (TypeError, "not collated", {"train_dataset": bert.tokens(cells), "data_collator": list}),
+        (ValueError, "pads with -1", {"train_dataset": cells.batch(8).tokenize("X", 4)}),
+        (ValueError, "The model takes 'input_ids'", {"train_dataset": cells.batch(8)}),
+        (
+            KeyError,
+            "inputs= names 'kind'",
+            {"train_dataset": bert.tokens(cells), "inputs": {"labels": "kind"}},
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            bert.Trainer(model, bert.arguments(tmp_path), **options).train()
+
+
+@pytest.fixture(scope="module")
+def two_ranks(python, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainer")
+    run_ranks(python, 2, "tests.integrations.bert", folder)
+    return folder, [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_on_two_ranks_each_cell_comes_once(two_ranks):
+    first, second = ([rows for rows, _ in rank["whole"]] for rank in two_ranks[1])
+    assert len(first) == len(second) == 14
+    for epoch in (slice(7), slice(7, 14)):
+        assert sorted(flat(first[epoch] + second[epoch])) == list(range(203))
+    assert first[:7] != first[7:]
+
+
+def test_two_ranks_resume_in_the_second_epoch(two_ranks):
+    for rank in two_ranks[1]:
+        assert rank["resumed"] == rank["whole"][9:]
+        assert sorted(rank["read"]) == sorted(rows for rows, _ in rank["resumed"])
+        assert rank["same weights"]
+
+
+def test_two_ranks_predict_as_one_does(two_ranks, tmp_path):
+    expected = by_the_model_alone(bert.classify(tmp_path, bert.labelled())[0])
+    for rank in two_ranks[1]:
+        np.testing.assert_allclose(rank["predictions"], expected.logits, atol=1e-4)
+        assert rank["loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
+
+
+def test_a_checkpoint_of_two_ranks_is_refused_on_one(two_ranks, tmp_path):
+    with pytest.raises(ValueError, match="same number of ranks"):
+        bert.train(tmp_path, str(two_ranks[0] / "checkpoint-9"))
