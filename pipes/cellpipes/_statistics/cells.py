@@ -52,7 +52,8 @@ class CellCoverage:
         if known.patterns is not None and not known.patterns.all():
             self.patterns = known.patterns
             rows = known.runs.rows
-            self._runs = known.runs._replace(rows=np.where(known.patterns.any(axis=1)[rows], rows, -1))
+            measured_any = np.asarray(known.patterns.any(axis=1))
+            self._runs = known.runs._replace(rows=np.where(measured_any[rows], rows, -1))
 
     @property
     def is_complete(self) -> bool:
