@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from cellpipes._kernels.draws import draw, one_of
-from cellpipes._kernels.jit import loop
+from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._types import Array
 
 # The label that torch's losses ignore.
@@ -17,6 +19,16 @@ class Limits(NamedTuple):
     # Below this it gets the mask token or a random one, and below `masked` the mask token.
     changed: int
     masked: int
+
+
+@inner_loop
+def _randomize(labels: Array, random_tokens: Array, limits: Limits, seed: int, row: int, out: Array) -> None:
+    for k in range(labels.size):
+        if labels[k] == NO_LABEL:
+            continue
+        drawn = draw(seed, row, k)
+        if (drawn >= limits.masked) & (drawn < limits.changed):
+            out[k] = random_tokens[np.uint64(one_of(random_tokens.size, drawn))]
 
 
 @loop
@@ -43,7 +55,4 @@ def mask_rows(
             own_labels[k] = value if is_gene & (drawn < limits.chosen) else NO_LABEL
             own_out[k] = fill if is_gene & (drawn < limits.masked) else value
         if limits.changed > limits.masked:  # Apart, so that the loop above is vectorised.
-            for k in range(own_tokens.size):
-                drawn = draw(seed, i, k)
-                if (own_labels[k] != NO_LABEL) & (drawn >= limits.masked) & (drawn < limits.changed):
-                    own_out[k] = random_tokens[one_of(random_tokens.size, drawn)]
+            _randomize(own_labels, random_tokens, limits, seed, i, own_out)

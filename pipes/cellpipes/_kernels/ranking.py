@@ -23,34 +23,38 @@ class SortSpace(NamedTuple):
 
 def sort_space(longest: int) -> SortSpace:
     """Return room for rows of up to `longest` scores."""
-    work = np.empty(longest + (2 << _MOST_DIGIT_BITS), np.uint32)
+    work = np.empty(2 * longest + (2 << _MOST_DIGIT_BITS), np.uint32)
     return SortSpace(np.empty(longest), np.empty(longest, np.uint32), work)
 
 
 @inner_loop
 def _sort_by_digits(keys: Array, low: np.uint64, shift: int, bits: int, order: Array, work: Array) -> None:
     """Sort `order` stably by the two digits of `keys - low` from bit `shift` on."""
-    size, mask = order.size, np.uint64((1 << bits) - 1)
+    size, mask, high = order.size, np.uint32((1 << bits) - 1), np.uint32(bits)
     first, second = work[: 1 << bits], work[1 << bits : 2 << bits]
-    middle = work[2 << bits : (2 << bits) + size]
+    middle, digits = work[2 << bits : (2 << bits) + size], work[(2 << bits) + size :]
     for digit in range(2 << bits):
         work[digit] = 0
+    for k in range(size):  # Once, and vectorised. They also take less of the cache than the keys.
+        digits[k] = (keys[k] - low) >> np.uint64(shift) & np.uint64((1 << 2 * bits) - 1)
     for k in range(size):
-        digits = (keys[order[k]] - low) >> np.uint64(shift)
-        first[digits & mask] += np.uint32(1)
-        second[digits >> np.uint64(bits) & mask] += np.uint32(1)
+        both = digits[k]
+        first[both & mask] += np.uint32(1)
+        second[both >> high] += np.uint32(1)
     below_first = below_second = np.uint32(0)
     for digit in range(1 << bits):
         first[digit], below_first = below_first, np.uint32(below_first + first[digit])
         second[digit], below_second = below_second, np.uint32(below_second + second[digit])
     for k in range(size):
-        digit = (keys[order[k]] - low) >> np.uint64(shift) & mask
-        middle[first[digit]] = order[k]
-        first[digit] += np.uint32(1)
+        entry = order[k]
+        low_digit = digits[entry] & mask
+        to = first[low_digit]
+        middle[to], first[low_digit] = entry, to + np.uint32(1)
     for k in range(size):
-        digit = (keys[middle[k]] - low) >> np.uint64(shift) >> np.uint64(bits) & mask
-        order[second[digit]] = middle[k]
-        second[digit] += np.uint32(1)
+        entry = middle[k]
+        high_digit = digits[entry] >> high
+        to = second[high_digit]
+        order[to], second[high_digit] = entry, to + np.uint32(1)
 
 
 @inner_loop

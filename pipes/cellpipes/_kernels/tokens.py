@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._kernels.draws import DRAW_BITS, draw
-from cellpipes._kernels.gather import OUT_OF_RANGE, check_row, sort_and_sum
+from cellpipes._kernels.gather import NOT_CANONICAL, OUT_OF_RANGE, check_row, copy, sort_and_sum
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.ranking import SortSpace, rank
 from cellpipes._types import Array
@@ -45,6 +45,14 @@ class Row(NamedTuple):
 @inner_loop
 def _keep(columns: Array, values: Array, slots: Array, row: Row) -> int:
     """Copy the entries that have a slot and are neither zero nor NaN. Return how many they are."""
+    if not slots.size:  # Then most rows lose nothing, and a plain copy is vectorised.
+        is_whole = True
+        for k in range(columns.size):
+            is_whole &= abs(np.float64(values[k])) > 0
+        if is_whole:
+            copy(columns, row.slots)
+            copy(values, row.values)
+            return columns.size
     size = np.uint64(0)
     for k in range(columns.size):
         slot = np.int64(slots[np.uint64(columns[k])]) if slots.size else np.int64(columns[k])
@@ -153,7 +161,7 @@ def tokenize_rows(
         if check_row(columns, width) & OUT_OF_RANGE:
             return -1
         size = _keep(columns, data[starts[i] : ends[i]], tables.slots, row)
-        if row.sums.size:
+        if row.sums.size and check_row(row.slots[:size], row.sums.size) & NOT_CANONICAL:
             size = _sum_shared(row, size, tables.slots[:0])
         if layout.by_rank:
             _order_by_rank(row, size, tables.scale, space)
