@@ -4,18 +4,7 @@ import scipy.stats
 import torch
 
 import cellpipes
-from tests.stages.token_data import cells_of, counts, joined
-
-
-def assert_scgpt_bins(values, found, bins=51):
-    """Each bin must be one that scGPT's recipe can give."""
-    for row, own in zip(values, found, strict=True):
-        assert not own[row == 0].any()
-        if row.any():
-            row, own = row[row != 0], own[row != 0]
-            edges = np.quantile(row.astype(np.float64), np.linspace(0, 1, bins - 1))
-            below, up_to = (edges < row[:, None]).sum(axis=1), (edges <= row[:, None]).sum(axis=1)
-            assert ((np.minimum(below + 1, up_to) <= own) & (own <= up_to) & (own % 1 == 0)).all()
+from tests.stages.token_data import allowed_bins, cells_of, counts, joined
 
 
 @pytest.mark.parametrize("dense", [False, True])
@@ -31,7 +20,8 @@ def test_bins_follow_the_quantiles_of_each_cell(device, dense, kind, bins):
     assert isinstance(next(iter(pipe))["bins"], torch.Tensor if dense else cellpipes.CSR)
     kept, found = joined(pipe, "X", "bins")
     np.testing.assert_array_equal(kept, values)
-    assert_scgpt_bins(values, found, bins)
+    lowest, highest = np.stack([allowed_bins(row, bins) for row in values], axis=1)
+    assert ((lowest <= found) & (found <= highest) & (found % 1 == 0)).all()
 
 
 def test_equal_values_spread_evenly_over_their_bins(device):

@@ -38,3 +38,12 @@ def joined(pipe, *keys):
     dense = lambda value: value.to_dense() if isinstance(value, cellpipes.CSR) else value  # noqa: E731
     arrays = [torch.cat([dense(batch[key]).cpu() for batch in batches]).numpy() for key in keys]
     return arrays if len(keys) > 1 else arrays[0]
+
+
+def allowed_bins(row, bins=51):
+    """The lowest and the highest bin that scGPT's recipe can give each value of a cell."""
+    if not row.any():
+        return row, row
+    edges = np.quantile(row[row != 0].astype(np.float64), np.linspace(0, 1, bins - 1))
+    below, up_to = (edges < row[:, None]).sum(axis=1), (edges <= row[:, None]).sum(axis=1)
+    return np.minimum(below + 1, up_to) * (row != 0), up_to * (row != 0)
