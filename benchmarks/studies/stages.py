@@ -1,6 +1,5 @@
 """CPU time against the plain scipy or numpy for the same work: of each stage, and of a whole tiny batch."""
 
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,24 +16,15 @@ from benchmarks import recipes
 from benchmarks.datasets import Datasets
 from benchmarks.processes import keep_freed_memory
 from benchmarks.scale import Scale
+from benchmarks.studies.timing import drain, median_seconds
 
 _BATCHES = 20
 
 
 def _cpu_ratio(ours: Callable[[], object], plain: Callable[[], object], repeats: int) -> tuple[float, float]:
     """Return the median CPU seconds of each, over all threads, taken in turn after a pass to warm up."""
-    seconds: tuple[list[float], list[float]] = [], []
-    for _ in range(repeats + 1):
-        for action, taken in zip((ours, plain), seconds, strict=True):
-            start = time.process_time()
-            action()
-            taken.append(time.process_time() - start)
-    return statistics.median(seconds[0][1:]), statistics.median(seconds[1][1:])
-
-
-def _drain(batches: Any) -> None:
-    for _ in batches:
-        pass
+    seconds = median_seconds({"ours": ours, "plain": plain}, repeats, time.process_time)
+    return seconds["ours"], seconds["plain"]
 
 
 def _with_data(rows: Any, data: Any) -> Any:
@@ -150,8 +140,8 @@ def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
                     threads=1
                 ) as loader:
                     ours, theirs = _cpu_ratio(
-                        partial(_drain, loader),
-                        lambda p=plain, r=rows: _drain(map(p, [r] * _BATCHES)),
+                        partial(drain, loader),
+                        lambda p=plain, r=rows: drain(map(p, [r] * _BATCHES)),
                         scale.max_repeats,
                     )
                 figures[f"{name}, {form}"] = theirs / ours
@@ -172,8 +162,8 @@ def python_cost(data: Datasets, scale: Scale) -> dict[str, float]:
     batches = np.split(rng.permutation(64_000), 1000)
     with pipe.loader() as loader:
         ours, plain = _cpu_ratio(
-            partial(_drain, loader),
-            lambda: _drain(matrix[rows].toarray() for rows in batches),
+            partial(drain, loader),
+            lambda: drain(matrix[rows].toarray() for rows in batches),
             scale.max_repeats,
         )
     return {"seconds": ours / len(batches), "scipy_seconds": plain / len(batches)}

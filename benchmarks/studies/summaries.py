@@ -1,7 +1,5 @@
 """`qc`, `statistics` and `highly_variable` from a file, against scanpy and scipy on the matrix in memory."""
 
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ import cellpipes
 from benchmarks.datasets import Datasets
 from benchmarks.processes import Remote, keep_freed_memory, memory_in_use
 from benchmarks.scale import Scale
+from benchmarks.studies.timing import median_seconds
 from benchmarks.work import Work
 
 # As many as there are mitochondrial genes.
@@ -79,14 +78,7 @@ def ways(path: Path) -> dict[str, Callable[[], Any]]:
 def speed(data: Datasets, scale: Scale) -> dict[str, float]:
     """The median seconds of each, taken in turn after a round to warm up."""
     keep_freed_memory()
-    actions = ways(data.folder / "rna.h5ad")
-    seconds: dict[str, list[float]] = {name: [] for name in actions}
-    for _ in range(scale.max_repeats + 1):
-        for name, action in actions.items():
-            start = time.perf_counter()
-            action()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(taken[1:]) for name, taken in seconds.items()}
+    return median_seconds(ways(data.folder / "rna.h5ad"), scale.max_repeats)
 
 
 def memory(data: Datasets, scale: Scale) -> dict[str, float]:
