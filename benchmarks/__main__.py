@@ -20,13 +20,15 @@ from benchmarks.processes import RemoteError, in_fresh_process
 from benchmarks.race import race
 from benchmarks.report import RESULTS
 from benchmarks.scale import FULL, QUICK, Scale
-from benchmarks.studies import caching, latency, memory, planning, stages, summaries
+from benchmarks.studies import caching, latency, memory, planning, stages, summaries, tokens
 from benchmarks.targets import Results
 from benchmarks.work import Case
 
 STUDIES = {
     "python-cost": stages.python_cost,
     "each-stage": stages.each_stage,
+    "each-stage-tokens": tokens.each_stage,
+    "token-chains": tokens.chains,
     "cache-building": caching.building,
     "statistics-speed": summaries.speed,
     "statistics-memory": summaries.memory,

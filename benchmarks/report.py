@@ -43,6 +43,8 @@ def _all_results(results: Results, page: Path) -> list[str]:
         sections += ["## Building a cache, and a tiny batch", costs]
     if statistics := tables.statistics_table(results):
         sections += ["## QC, statistics and variable genes", statistics]
+    if tokens := tables.tokens_table(results):
+        sections += ["## Inputs of foundation models", tokens]
     if results["conversion"]:
         sections += ["## Converting to the peers' stores", tables.conversion_table(results)]
     return [*sections, "## Targets and studies", tables.targets_table(results)]

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks import cases
 from benchmarks.cases import CASES, LIMIT, OURS, OURS_FOLDER, OURS_MEMORY
 from benchmarks.generate import CONVERTED
-from benchmarks.targets import TARGETS, TIMES, Results
+from benchmarks.targets import TARGETS, TIMES, TOKEN_CHAINS, Results
 
 # The README's rows: the text, the case, and which of its cellpipes entries.
 _HEADLINES = [
@@ -156,6 +156,17 @@ def statistics_table(results: Results) -> str:
     ]
     header = ["Call", "Cells/s, from the h5ad", "scanpy, in memory", "scipy, in memory", "Memory"]
     return markdown([*header, "At ten times the cells"], rows) if rows else ""
+
+
+def tokens_table(results: Results) -> str:
+    """Return the speed of each model's chain of stages, or nothing if they were not run."""
+    speeds = results["studies"].get("token-chains", {})
+    rows = [
+        [text, rounded(speeds[name]), rounded(speeds[f"numpy_{name}"])]
+        for name, text in {"ranks": "2,048 rank tokens", **TOKEN_CHAINS}.items()
+        if name in speeds
+    ]
+    return markdown(["Batches", "Cells/s, from the h5ad", "numpy, in memory"], rows) if rows else ""
 
 
 def _measured(results: Results, case: str) -> dict[str, Any]:

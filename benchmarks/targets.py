@@ -1,7 +1,7 @@
 """The targets, each computed from the figures of one run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks import cases
@@ -129,6 +129,38 @@ def _stage(name: str) -> Target:
     return Target(text, lambda results: results["studies"]["each-stage"][name], 1)
 
 
+TOKEN_CHAINS = {
+    "geneformer_v1": "Geneformer's V1 input",
+    "geneformer_v2": "Geneformer's V2 input",
+    "geneformer_masked": "Geneformer's V2 input, masked",
+    "scgpt": "scGPT's input, binned and masked",
+}
+TOKEN_STAGES = (
+    *(
+        f"tokenize {how}"
+        for how in ("with a vocabulary", "with shared tokens", "in feature order, with values")
+    ),
+    *("bin, sparse", "bin, dense", "mask_tokens", "mask_tokens as BERT", "mask_tokens of values"),
+)
+
+
+def _gain(text: str, study: str, above: str, below: str, bound: float) -> Target:
+    return replace(_quotient(text, study, above, below, bound), at_most=False)
+
+
+TOKEN_TARGETS = [
+    *(
+        _gain(f"RNA h5ad → {text}: against numpy in memory", "token-chains", name, f"numpy_{name}", 2.5)
+        for name, text in TOKEN_CHAINS.items()
+    ),
+    _quotient("The time of scGPT's input against 2,048 rank tokens", "token-chains", "ranks", "scgpt", 2),
+    _quotient("The CPU time of `bin` against `tokenize`", "each-stage-tokens", "bin, sparse", "tokenize", 2),
+    *(
+        _gain(f"One stage against numpy, in CPU time: {name}", "each-stage-tokens", f"numpy {name}", name, 1)
+        for name in TOKEN_STAGES
+    ),
+]
+
 TARGETS = [
     _ratio(
         "prepared", 2.5, CELLSTREAM, subject=OURS_FOLDER, text="from gzip's cache folder, against cellstream"
@@ -143,6 +175,7 @@ TARGETS = [
     ),
     _ratio("cached-narrow", 1.2, SCIPY, text="against scipy on that narrow matrix in memory"),
     _ratio("tokens", 2.5, SCIPY, text="against a numpy loop of `argsort` in memory"),
+    *TOKEN_TARGETS,
     _ceiling("A cache's bytes for each non-zero", "cache-building", "bytes_per_value", 2.1, "{:.2f}"),
     _quotient(
         "Building it from gzip, in epochs of that file",

@@ -15,7 +15,7 @@ from benchmarks.cases import (
     SCIPY,
     SCVI,
 )
-from benchmarks.targets import TARGETS
+from benchmarks.targets import TARGETS, TOKEN_CHAINS, TOKEN_STAGES
 
 
 def entry(speed):
@@ -61,6 +61,8 @@ def test_targets_name_contenders_that_exist():
         "statistics-memory": [call + size for call in calls for size in ("", "_tenfold")],
         "python-cost": ["seconds", "scipy_seconds"],
         "each-stage": [f"{name}, {form}" for name in stages for form in ("sparse", "dense")],
+        "token-chains": ["ranks", *(way + name for name in TOKEN_CHAINS for way in ("", "numpy_"))],
+        "each-stage-tokens": ["tokenize", *(way + name for name in TOKEN_STAGES for way in ("", "numpy "))],
         "cache-building": ["bytes_per_value", "build_seconds", "epoch_seconds"],
         "first-batch": ["seconds"],
         "waiting": [f"{how}_{n}" for how in ("measured", "reported") for n in (0, 2)],

@@ -55,7 +55,7 @@ from benchmarks.scale import Scale
 from benchmarks.studies import tokens
 from benchmarks.targets import TOKEN_TARGETS
 data, scale = Datasets(Path({str(datasets.folder)!r})), Scale(max_repeats=1)
-studies = {{"token-chains": tokens.chains(data, scale), "token-stages": tokens.each_stage(data, scale)}}
+studies = {{"token-chains": tokens.chains(data, scale), "each-stage-tokens": tokens.each_stage(data, scale)}}
 print([target.text for target in TOKEN_TARGETS if target.value({{"studies": studies}}) is None])
 """
     assert python.output("-c", script).strip() == "[]"
