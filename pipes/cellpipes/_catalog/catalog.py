@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from cellpipes._catalog.encoding import Column, encode_column
 from cellpipes._catalog.features import Features, name_bytes
+from cellpipes._catalog.graphs import DatasetGraphs
 from cellpipes._catalog.lazy_mapping import LazyMapping
 from cellpipes._catalog.measured import Measured
 from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
@@ -37,7 +38,7 @@ class Narrowing(NamedTuple):
 class Catalog:
     """The cells of one `open` call: its datasets, stacked. Row `i` of every matrix and column is cell `i`.
 
-    It keeps only the datasets' tables and chosen matrices. It is picklable, and holds no open file.
+    It keeps only the datasets' tables, graphs and chosen matrices. It is picklable, and holds no open file.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Catalog:
         features: dict[str, Features],
         measured: dict[str, Measured],
         present: dict[str, NDArray[np.bool_]],
+        graphs: list[DatasetGraphs],
     ) -> None:
         self._options, self._pairings, self._elements, self._features = options, pairings, elements, features
         self._fingerprint: dict[str, str] | None = None
@@ -58,6 +60,7 @@ class Catalog:
         self.matrices: Mapping[str, Matrix] = matrices
         # By the matrices' keys. Empty if batches carry no presence masks.
         self.present: Mapping[str, NDArray[np.bool_]] = present
+        self.graphs = graphs
         # By the matrices' keys: a table indexed by feature name, and a mask of datasets by features.
         self.var: LazyMapping[pd.DataFrame] = LazyMapping({key: own.var for key, own in features.items()})
         self.measured = LazyMapping({key: own.table for key, own in measured.items()})

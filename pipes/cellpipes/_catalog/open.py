@@ -8,6 +8,7 @@ import numpy as np
 
 from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog
 from cellpipes._catalog.features import join_features
+from cellpipes._catalog.graphs import DatasetGraphs
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.measured import Item, Measured
 from cellpipes._catalog.options import Names, Source, by_key, check_keys, obs_options, var_column_of_each
@@ -82,7 +83,8 @@ def open_catalog(
         if masks:
             present[key] = np.concatenate([_mask(*each) for each in zip(places, lengths, strict=True)])
     elements = {key: f"{address}{_revisions(found[key])}" for key, address in addresses.items()}
-    return Catalog(options, pairings, elements, stacks, features, measured, present)
+    graphs = list(map(DatasetGraphs.of, datasets, pairings))
+    return Catalog(options, pairings, elements, stacks, features, measured, present, graphs)
 
 
 def _revisions(elements: Sequence[Element | None]) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from cellpipes._errors import listing
+from cellpipes._formats.graphs import Graphs
 from cellpipes._formats.tables import Table, opened_together
 from cellpipes._matrix.matrix import Matrix, RowSpans
 from cellpipes._types import Array
@@ -22,7 +23,7 @@ NO_MODALITY = ""
 _SAMPLED_ROWS = 64
 _OTHER_PARTS = {
     "obs": "holds columns, which obs= reads.",
-    "obsp": "holds graphs of cells by cells. To load a graph's rows all the same, store it in obsm.",
+    "obsp": "holds graphs, which .neighbors() reads. To load a graph's rows all the same, store it in obsm.",
     "uns": "is not arranged by cell. If this has a row for each cell, store it in obsm.",
     **dict.fromkeys(("var", "varm", "varp"), "has a row for each feature, not for each cell."),
 }
@@ -91,6 +92,10 @@ class Modality(ABC):
     def var(self) -> Table | None:
         """Return the features of X and the layers, if they are known."""
         return self.open("X").var if self.has("X") else None
+
+    def graphs(self) -> Graphs | None:
+        """Return obsp, if the format has it."""
+        return None
 
     def other_parts(self) -> list[str]:
         """Return what is stored here and is not read, such as "uns", for `repack` to report as left out."""

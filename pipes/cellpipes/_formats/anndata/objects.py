@@ -7,6 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from cellpipes._formats.anndata.frames import LazyTable, frame_element
+from cellpipes._formats.anndata.graphs import HeldGraphs
 from cellpipes._formats.anndata.matrices import as_matrix
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality
 from cellpipes._formats.tables import FrameTable, Table
@@ -85,6 +86,11 @@ class ObjectModality(Modality):
             matrix = take_rows(matrix, _positions(adata._oidx, matrix.shape[0]))
         return Element(matrix, var)
 
+    def graphs(self) -> HeldGraphs:
+        adata, graphs = self._adata, self._whole.obsp
+        rows = _positions(adata._oidx, self._whole.n_obs) if adata.is_view and graphs else None
+        return HeldGraphs(graphs, self.name, rows)
+
 
 class GlobalPart(Modality):
     """The global obs and obsm of a MuData."""
@@ -98,3 +104,6 @@ class GlobalPart(Modality):
 
     def open(self, path: str) -> Element:
         return _obsm_element(self._mdata.obsm[path.removeprefix("obsm/")], f"{self.name}:{path}")
+
+    def graphs(self) -> HeldGraphs:
+        return HeldGraphs(self._mdata.obsp, self.name)

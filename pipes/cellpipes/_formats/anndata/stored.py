@@ -7,6 +7,7 @@ import numpy as np
 from cellpipes._errors import reading
 from cellpipes._formats import nodes
 from cellpipes._formats.anndata.frames import frame_element
+from cellpipes._formats.anndata.graphs import StoredGraphs
 from cellpipes._formats.anndata.groups import is_table, members_of, numbered_members, open_table
 from cellpipes._formats.container import Container
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Element, Modality
@@ -113,6 +114,9 @@ class StoredModality(Modality):
         with self._container.root() as root:
             path = f"{self._prefix}var"
             return open_table(self._container, path) if path in root else None
+
+    def graphs(self) -> StoredGraphs:
+        return StoredGraphs(self._container, f"{self._prefix}obsp")
 
     def other_parts(self) -> list[str]:
         with self._container.root() as root:
