@@ -12,10 +12,10 @@ from cellpipes._engine.feed import EpochSpec, Executor, Schedule
 from cellpipes._engine.stage import BatchInfo, BatchKey, InFlight, Job
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._feeds.window_cache import WindowCache
-from cellpipes._plan.epoch import Plan, Window
+from cellpipes._plan.batching import Window
+from cellpipes._plan.epoch import Plan
 from cellpipes._plan.seeds import digest
 from cellpipes._stages.readers import ReadRequest
-from cellpipes._types import Rows
 
 
 class PlannedFeed(SelectionFeed):
@@ -24,10 +24,17 @@ class PlannedFeed(SelectionFeed):
     plan: Plan
 
     def __init__(self, selection: Selection, plan: Plan) -> None:
-        super().__init__(selection, min(plan.batching.size, plan.order.length(plan.count)))
+        size, has_sets = plan.batching.size, plan.batching.set_size > 0
+        super().__init__(selection, size if has_sets else min(size, plan.order.length(plan.count)))
+        if has_sets:
+            self.schema = self.schema.with_keys("repeat")
         self.is_constant = selection.catalog is not None
         self.is_shuffled = plan.order.kind != "stored"
         self.plan = plan
+
+    def over(self, selection: Selection) -> Self:
+        """Return the same batches of `selection`, which has the same cells."""
+        return type(self)(selection, self.plan)
 
     def steps(self, spec: EpochSpec) -> int:
         return self.plan.steps(spec.epoch, spec.world_size)
@@ -48,6 +55,7 @@ class PlannedFeed(SelectionFeed):
             "drop_last": batching.drop_last,
             "min_size": batching.min_size,
             "by": None if batching.groups is None else digest(batching.groups),
+            **({"set size": batching.set_size} if batching.set_size else {}),
         }
 
     def can_read_early(self) -> bool:
@@ -56,7 +64,7 @@ class PlannedFeed(SelectionFeed):
     @functools.cached_property
     def _can_read_early(self) -> bool:
         # Data in memory belongs to the user, who may change it between epochs.
-        matrices = self.reader.matrices.values()
+        matrices = self.reader.inputs()
         return self.is_constant and all(
             isinstance(each, PackedMatrix) or each.provenance() for each in matrices
         )
@@ -102,22 +110,22 @@ class PlannedFeed(SelectionFeed):
                 # free. Spread its decoding over the first 80% of the batches that remain.
                 switch = min((executor.depth + 1) * length, len(steps) - 1)
                 start = 0
-                for place, (number, positions, rows) in enumerate(steps):
+                for place, (number, request) in enumerate(steps):
                     if place == switch:
                         upcoming = next(windows, None)
                     if place >= switch and upcoming is not None and cache.holds_rows:
                         upcoming[1].start(1.25 * (place - switch) / (len(steps) - switch))
-                    cached = cache.take(slice(start, start + len(rows))) if cache.holds_rows else {}
+                    rows = request.rows
+                    if cache.holds_rows:
+                        request = request._replace(cached=cache.take(slice(start, start + len(rows))))
                     job.append(
-                        InFlight(
-                            ReadRequest(rows, positions, cached),
-                            BatchInfo(BatchKey(*key, number), rows, number == last),
-                            seconds,
-                        )
+                        InFlight(request, BatchInfo(BatchKey(*key, number), rows, number == last), seconds)
                     )
                     start, seconds = start + len(rows), ()
                     # A job's rows must all lie in one window's buffers.
-                    if len(job) == length or (place == len(steps) - 1 and (cached or upcoming is None)):
+                    if len(job) == length or (
+                        place == len(steps) - 1 and (request.cached or upcoming is None)
+                    ):
                         yield job
                         job = []
         finally:
@@ -126,15 +134,16 @@ class PlannedFeed(SelectionFeed):
 
     def _open(
         self, windows: Iterator[Window], spec: EpochSpec, executor: Executor
-    ) -> Iterator[tuple[list[tuple[int, Rows, Rows]], WindowCache]]:
+    ) -> Iterator[tuple[list[tuple[int, ReadRequest]], WindowCache]]:
         own, among = spec.worker_shard
-        for window in windows:
+        for first_step, batches, repeats in windows:
+            marked = zip(batches, repeats or [None] * len(batches), strict=True)
             steps = [
-                (number, positions, self.selection.rows_at(positions))
-                for number, positions in enumerate(window.batches, window.first_step)
+                (number, ReadRequest(self.selection.rows_at(positions), positions, {}, repeat))
+                for number, (positions, repeat) in enumerate(marked, first_step)
                 if number % among == own
             ]
             if steps:
-                rows = np.concatenate([rows for _, _, rows in steps])
+                rows = np.concatenate([request.rows for _, request in steps])
                 self.reader.watch_waste(rows)
-                yield steps, WindowCache(self.reader.matrices, rows, executor)
+                yield steps, WindowCache(self.reader.own_matrices, rows, executor)

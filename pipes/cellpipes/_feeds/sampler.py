@@ -23,6 +23,10 @@ class SamplerFeed(SelectionFeed):
         self.sampler, self._seed = sampler, seed
         self.is_shuffled = not isinstance(getattr(sampler, "sampler", sampler), Sequence | SequentialSampler)
 
+    def over(self, selection: Selection) -> Self:
+        """Return the same batches of `selection`, which has the same cells."""
+        return type(self)(selection, self.sampler, self._seed)
+
     def with_settings(self, settings: dict[str, int]) -> Self:
         seed = settings.get("sampler_seed", self._seed)
         return self if seed == self._seed else type(self)(self.selection, self.sampler, seed)

@@ -14,7 +14,7 @@ _SORTED_AT_ONCE = 1 << 22
 
 @dataclass(frozen=True, eq=False)
 class Batching:
-    """The options of `.batch`."""
+    """The options of `.batch` or `.batch_sets`."""
 
     size: int
     drop_last: bool = False
@@ -22,6 +22,17 @@ class Batching:
     # Each position's group, from 0, if batches must stay within one.
     groups: Array | None = field(default=None, repr=False)
     group_names: tuple[str, ...] = field(default=(), repr=False)
+    # Above 0, a batch is sets of this many cells, and it is those that stay within a group.
+    set_size: int = 0
+
+
+class Window(NamedTuple):
+    """Consecutive batches whose cells are read together."""
+
+    first_step: int
+    batches: list[Array]
+    # For batches of sets: a mask of the cells that only fill up a short one.
+    repeats: list[Array] | None = None
 
 
 class Cut(NamedTuple):
@@ -102,7 +113,7 @@ def _batch_sizes(cells: int, count: int, batching: Batching, together: int = 1) 
 def _cut_groups(
     sequence: Array, groups: Array, batching: Batching, world_size: int, random: np.random.RandomState | None
 ) -> Cut:
-    sequence, group_sizes = _sort_by_group(sequence, groups, len(batching.group_names))
+    sequence, group_sizes = sort_by_group(sequence, groups, len(batching.group_names))
     counts = count_group_batches(group_sizes, batching, world_size)
     all_sizes, all_starts = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     for cells, count, end in zip(group_sizes, counts, np.cumsum(group_sizes), strict=True):
@@ -130,7 +141,7 @@ def count_members(sequence: Array | None, groups: Array, n_groups: int) -> Array
     return sizes
 
 
-def _sort_by_group(sequence: Array, groups: Array, n_groups: int) -> tuple[Array, Array]:
+def sort_by_group(sequence: Array, groups: Array, n_groups: int) -> tuple[Array, Array]:
     """Sort stably, a part at a time: one argsort of an atlas would take gigabytes."""
     group_sizes = count_members(sequence, groups, n_groups)
     free = np.cumsum(group_sizes) - group_sizes

@@ -6,9 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._plan.batching import Batching, Cut, count_group_batches, count_members, count_steps, cut
+from cellpipes._plan.batching import (
+    Batching,
+    Cut,
+    Window,
+    count_group_batches,
+    count_members,
+    count_steps,
+    cut,
+)
 from cellpipes._plan.order import Order
 from cellpipes._plan.seeds import stream
+from cellpipes._plan.sets import SetEpoch, count_set_steps, count_sets
 from cellpipes._types import Array
 
 
@@ -17,13 +26,6 @@ class EpochSegment(NamedTuple):
 
     world_size: int
     steps: int
-
-
-class Window(NamedTuple):
-    """Consecutive batches whose cells are read together."""
-
-    first_step: int
-    batches: list[Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +43,23 @@ class Plan:
             return count_steps(self.order.length(self.count), self.batching, world_size)
         drawn = self.order.sequence(self.count, epoch) if self.order.kind == "sample" else None
         sizes = count_members(drawn, groups, len(self.batching.group_names))
+        if self.batching.set_size:
+            return count_set_steps(int(count_sets(sizes, self.batching).sum()), self.batching, world_size)
         return int(count_group_batches(sizes, self.batching, world_size).sum()) // world_size
 
-    def epoch(self, epoch: int, world_size: int, done_segments: tuple[EpochSegment, ...] = ()) -> "EpochPlan":
+    def epoch(
+        self, epoch: int, world_size: int, done_segments: tuple[EpochSegment, ...] = ()
+    ) -> "EpochPlan | SetEpoch":
         """Plan the cells that the epoch's `done_segments` have left."""
         sequence = self.order.sequence(self.count, epoch)
+        if self.batching.set_size:
+            random = None if self.order.kind == "stored" else stream("sets", self.order.seed, epoch)
+            sets = SetEpoch(sequence, self.batching, self.order.window, random)
+            for segment in done_segments:
+                sets.share(segment.world_size)
+                sets.skip(segment.steps)
+            sets.share(world_size)
+            return sets
         for number, segment in enumerate(done_segments):
             sequence = EpochPlan(self, sequence, epoch, number, segment.world_size).left_after(segment.steps)
         return EpochPlan(self, sequence, epoch, len(done_segments), world_size)

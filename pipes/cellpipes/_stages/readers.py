@@ -83,6 +83,8 @@ class Reader(Stage):
 
     name = "read"
     matrices: Mapping[str, Matrix]
+    # Those that have the rows of the request, and not of partners.
+    own_matrices: Mapping[str, Matrix]
 
     def watch_waste(self, rows: Rows) -> None:
         """Count a read of these rows towards the warning that recommends a cache."""
@@ -96,7 +98,7 @@ class CellReader(Reader):
     """Reads matrices, masks and columns. It holds no barcodes or tables, since workers get a copy of it."""
 
     def __init__(self, catalog: Catalog, assigned: Mapping[str, Column]) -> None:
-        self.matrices = dict(catalog.matrices)
+        self.matrices = self.own_matrices = dict(catalog.matrices)
         self._waste = WasteWatch()
         self._by_row = {f"{key}_present": mask for key, mask in catalog.present.items()}
         self._by_row |= {key: column.values for key, column in catalog.columns.items() if key not in assigned}
@@ -114,7 +116,7 @@ class CellReader(Reader):
         return (self,)
 
     def watch_waste(self, rows: Rows) -> None:
-        for matrix in self.matrices.values():
+        for matrix in self.own_matrices.values():
             self._waste.add(matrix, rows)
 
     def rows_per_cell(self, key: str) -> int:
@@ -124,7 +126,7 @@ class CellReader(Reader):
     def prepare(self, job: Job) -> JobRead:
         """Read the job's labels, and tell the rows of each matrix."""
         request, bounds = join_requests(job)
-        return JobRead(bounds, self.labels(request), dict.fromkeys(self.matrices, request))
+        return JobRead(bounds, self.labels(request), dict.fromkeys(self.own_matrices, request))
 
     def labels(self, request: ReadRequest) -> dict[str, Array]:
         """Return the masks, the columns and the index, as batches hold them."""
@@ -164,7 +166,7 @@ class DatasetReader(Reader):
     """Calls a user's dataset: once a batch, or once an item if there is a `collate`."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
-        self.matrices = {}
+        self.matrices = self.own_matrices = {}
         self.dataset, self.collate = dataset, collate
 
     @property

@@ -27,6 +27,9 @@ class RowOrigin(NamedTuple):
     all_present: bool = True
     # Gives that row for a `batch["index"]`. None if that is unknown.
     rows: Measured | None = None
+    # For partners: what their keys begin with, as in `batch[prefix + "index"]`, and how many a cell has.
+    prefix: str = ""
+    rows_per_cell: int = 1
 
 
 @dataclass(frozen=True)
@@ -111,12 +114,14 @@ class Schema:
 
     def row_bytes(self) -> float:
         other_bytes = 8 * len(self.other_keys) + self.other_bytes
-        return sum(matrix.row_bytes for matrix in self.matrices.values()) + other_bytes
+        return (
+            sum(each.row_bytes * each.origin.rows_per_cell for each in self.matrices.values()) + other_bytes
+        )
 
     def describe(self, rows: int | None) -> list[str]:
         lines = [
             f"{key}: {'sparse' if matrix.is_sparse else 'dense'} {matrix.dtype} "
-            f"({'n' if rows is None else rows}, {matrix.width})"
+            f"({'n' if rows is None else rows * matrix.origin.rows_per_cell}, {matrix.width})"
             for key, matrix in self.matrices.items()
         ]
         return lines + [f"also: {', '.join(self.other_keys)}"] * bool(self.other_keys)
