@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DFIterDataPipe, IterDataPipe
 
+from cellpipes._api import neighbors, pairs
 from cellpipes._api.describe import describe_batches
 from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.hints import MISUSE_HINTS, with_hints
@@ -41,6 +42,8 @@ from cellpipes._values import pinning
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
+
+    from cellpipes._api.cells import Cells
 
 H = TypeVar("H", bound=pinning.Handler)
 
@@ -72,6 +75,43 @@ class Batches(StageNode):
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
         """For each matrix, a table of stacked datasets by features: False where zeros stand in."""
         return schema_of(self).measured
+
+    def pair(
+        self,
+        partners: Cells,
+        *,
+        on: str | Sequence[str],
+        fallback: str | Sequence[str] | None = None,
+        fixed: bool = False,
+        prefix: str = "control",
+    ) -> Batches:
+        """Add to each cell a random one of `partners` that agrees in the `on` columns.
+
+        Its matrices, columns and index come as `control_X`, `control_index` and so on. Earlier stages do not
+        transform them. A cell that has no partner raises now.
+
+        Parameters
+        ----------
+        fallback
+            Other columns, by which the cells are matched that have no partner by `on`.
+        fixed
+            Keep each cell's partner in all epochs, and use all of a group's partners before any twice.
+        """
+        return Batches(pairs.pair(self, partners, on, fallback, fixed, prefix))
+
+    def neighbors(self, graph: Any, k: int, *, prefix: str = "neighbor") -> Batches:
+        """Draw `k` of each cell's neighbours, and add them as `k` rows of `neighbor_X` and so on.
+
+        Only these cells are drawn, none twice. Where there are fewer, `neighbor_mask` is False and the
+        row is empty.
+
+        Parameters
+        ----------
+        graph
+            A path such as "obsp/connectivities" or "rna/obsp/distances", or a scipy matrix over these cells
+            or over the whole source. A cell's neighbours are the non-zeros of its row.
+        """
+        return Batches(neighbors.neighbors(self, graph, k, prefix))
 
     @with_hints
     def normalize(

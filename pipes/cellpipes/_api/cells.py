@@ -19,6 +19,7 @@ from cellpipes._api.describe import describe_cells
 from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.feature_groups import find_group
 from cellpipes._api.hints import with_hints
+from cellpipes._api.sets import plan_sets
 from cellpipes._api.tables.join import Keys, joined_columns
 from cellpipes._api.tables.reading import TableSource
 from cellpipes._api.tables.results import Results, to_anndata
@@ -89,10 +90,7 @@ class Cells:
     @property
     def categories(self) -> Mapping[str, pd.Index]:
         """For each coded column in the batches, the label of each code."""
-        catalog = self._selection.catalog
-        columns = dict(catalog.columns) if catalog else {}
-        columns |= {key: column for key, (_, column) in self._selection.assigned.items()}
-        return {key: column.categories for key, column in columns.items() if column.categories is not None}
+        return self._selection.categories
 
     @property
     def present(self) -> Mapping[str, NDArray[np.bool_]]:
@@ -343,6 +341,23 @@ class Cells:
         window = defaults.choose_stored_window(self._selection.read_cost())
         order = self._order or Order(window=window, automatic=frozenset({"window"}))
         plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))
+        mistakes.warn_of_lost_cells(plan)
+        return _pipe_from(PlannedFeed(self._selection, plan))
+
+    @with_hints
+    def batch_sets(self, sets: int, size: int, *, by: Columns, drop_last: bool = False) -> Batches:
+        """Cut into batches of `sets` sets of exactly `size` cells, end to end, each from one group of `by`.
+
+        A shuffle makes new sets each epoch. Every cell comes at least once: a short set is filled by drawing
+        again from its group, and `batch["repeat"]` marks the fillers. Only the last step may have fewer sets.
+
+        Parameters
+        ----------
+        drop_last
+            Drop each group's short set and an incomplete last step instead.
+        """
+        self._warn_of_edits(is_wrapped=True)
+        plan = plan_sets(self._selection, self._order, sets, size, by, bool(drop_last))
         mistakes.warn_of_lost_cells(plan)
         return _pipe_from(PlannedFeed(self._selection, plan))
 

@@ -11,6 +11,7 @@ from cellpipes._datapipes import external
 from cellpipes._datapipes.known_batches import schema_of
 from cellpipes._datapipes.nodes import StageNode, feed_of, flatten
 from cellpipes._engine.stage import Stage
+from cellpipes._feeds.paired import partners_of
 from cellpipes._feeds.sampler import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._plan.order import Order
@@ -52,7 +53,11 @@ def _steps(pipe: IterDataPipe[Any]) -> list[str]:
     """Return a line for the source and for each stage, and one that shows where the workers' part ends."""
     feed, (root, stages) = feed_of(pipe), flatten(pipe)
     if isinstance(feed, SelectionFeed):
-        lines = [_source(feed.selection), *_batching(feed)]
+        lines = [
+            _source(feed.selection),
+            *_batching(feed),
+            *(each.description for each in partners_of(feed.selection)),
+        ]
     elif upstream := [node for node in external.walk(root) if isinstance(node, StageNode)]:
         return [*_steps(upstream[0]), type(root).__name__, *map(repr, stages)]
     else:
@@ -89,11 +94,12 @@ def _batching(feed: SelectionFeed) -> list[str]:
         return [f"batch_from({type(feed.sampler).__name__})"]
     assert feed.plan is not None
     batching = feed.plan.batching
-    options = [str(batching.size)]
+    name, size = ("batch_sets", batching.set_size) if batching.set_size else ("batch", batching.size)
+    options = [str(batching.size // size)] * bool(batching.set_size) + [str(size)]
     options += ["drop_last=True"] * batching.drop_last
     options += [f"min_size={batching.min_size}"] * (batching.min_size > 1)
     options += [f"by={len(batching.group_names)} groups"] * (batching.groups is not None)
-    return [*_order(feed.plan.order), f"batch({', '.join(options)})"]
+    return [*_order(feed.plan.order), f"{name}({', '.join(options)})"]
 
 
 def _fused(stage: Stage) -> Iterator[str]:

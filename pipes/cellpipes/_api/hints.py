@@ -53,7 +53,9 @@ _ON_CELLS = "works on cells, before .batch(): write cells.{name}(...).batch(256)
 MISUSE_HINTS = {
     **dict.fromkeys(("shuffle", "sample", "subset", "assign", "join", "cache"), _ON_CELLS),
     "split": "works on cells, before .batch(): write train, test = cells.split(...), and batch each.",
-    **dict.fromkeys(("batch", "batch_from"), "is called once, and this pipe is already batched."),
+    **dict.fromkeys(
+        ("batch", "batch_sets", "batch_from"), "is called once, and this pipe is already batched."
+    ),
     **dict.fromkeys(("fetch", "collect", "to_anndata"), "belongs to the cells: write cells.{name}(...)."),
     "sharding_filter": "is not needed and would lose cells: .loader() shards among workers and ranks.",
     "pin_memory": "is torchdata's stage, which breaks custom types: write .pin().",

@@ -63,12 +63,15 @@ def warn_of_lost_cells(plan: Plan) -> None:
     else:
         drawn = plan.order.sequence(plan.count, 0) if plan.order.kind == "sample" else None
         sizes = count_members(drawn, batching.groups, len(batching.group_names))
-        if not len(lost := np.flatnonzero((sizes > 0) & (sizes < batching.size))):
+        least = batching.set_size or batching.size
+        if not len(lost := np.flatnonzero((sizes > 0) & (sizes < least))):
+            if batching.set_size and not plan.steps(0, 1):
+                warnings.warn("drop_last=True drops all sets, which do not fill one batch.", stacklevel=4)
             return
         names = "; ".join(batching.group_names[group] for group in lost[:_MOST_NAMED])
         problem = (
             f"drop_last=True drops {len(lost)} of the {len(sizes)} groups whole, since they have fewer than "
-            f"{batching.size} cells an epoch: {names}{'; ...' * (len(lost) > _MOST_NAMED)}. To keep them, "
+            f"{least} cells an epoch: {names}{'; ...' * (len(lost) > _MOST_NAMED)}. To keep them, "
             "leave drop_last out or lower the size. To do without them, use .subset()."
         )
     warnings.warn(problem, stacklevel=4)

@@ -9,6 +9,7 @@ import numpy as np
 
 from cellpipes._datapipes.known_batches import schema_of
 from cellpipes._datapipes.nodes import StageNode, feed_of
+from cellpipes._feeds.paired import owner_of
 from cellpipes._feeds.selection import SelectionFeed
 from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
@@ -110,14 +111,22 @@ def check_totals(pipe: StageNode, key: str, totals: object) -> None:
             f".normalize() found no column {totals!r} in the batch, which has {list(schema.other_keys)}. "
             f"Ask for it with cellpipes.open(data, obs=[{totals!r}]), or add it with .assign()."
         )
-    if not isinstance(feed, SelectionFeed) or (catalog := feed.selection.catalog) is None:
+    if not isinstance(feed, SelectionFeed):
         return
-    selection = feed.selection
-    if totals in selection.assigned:
-        column = selection.assigned[totals][1]
+    owner, origin = owner_of(feed.selection, totals), schema.matrices[key].origin
+    selection, prefix = (feed.selection, "") if owner is None else (owner.cells, f"{owner.prefix}_")
+    name = totals.removeprefix(prefix)
+    if prefix != origin.prefix:
+        raise ValueError(
+            f"totals={totals!r} is not of the cells in {key!r}. Pass totals={origin.prefix + name!r}."
+        )
+    if (catalog := selection.catalog) is None:
+        return
+    if name in selection.assigned:
+        column = selection.assigned[name][1]
         values = column.values
-    elif totals in catalog.columns:
-        column = catalog.columns[totals]
+    elif name in catalog.columns:
+        column = catalog.columns[name]
         values = selection.pick(column.values)
     else:
         return
@@ -126,8 +135,10 @@ def check_totals(pipe: StageNode, key: str, totals: object) -> None:
             f"totals={totals!r} holds labels, not numbers. Convert it, and add it with .assign()."
         )
     is_bad = ~((values >= 0) & np.isfinite(values))
-    if (present_key := schema.matrices[key].origin.present_key) is not None:
-        is_bad &= selection.pick(catalog.present[present_key.removesuffix("_present")])
+    if (
+        source := (origin.present_key or "").removeprefix(prefix).removesuffix("_present")
+    ) in catalog.present:
+        is_bad &= selection.pick(catalog.present[source])
     if is_bad.any():
         first = is_bad.argmax()
         raise ValueError(

@@ -159,7 +159,7 @@ def _check_dispatch(prepared: PreparedLoader, feed: DescribedFeed, spec: EpochSp
     if plan is None or plan.batching.groups is not None:
         raise ValueError(
             "accelerate joins batches on rank 0 and cuts them anew, which would mix those of "
-            f".batch(by=...) or .batch_from(), and lose cells. {_OR_SHARD}"
+            f".batch(by=...), .batch_sets() or .batch_from(), and lose cells. {_OR_SHARD}"
         )
     size, cells = plan.batching.size, plan.order.length(plan.count)
     cells -= cells % size * plan.batching.drop_last

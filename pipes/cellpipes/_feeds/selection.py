@@ -54,6 +54,13 @@ class Selection:
     def schema(self) -> Schema:
         return schema_of_catalog(self.catalog, self.assigned) if self.catalog else Schema()
 
+    @property
+    def categories(self) -> dict[str, pd.Index]:
+        """For each coded column in the batches, the label of each code."""
+        columns = dict(self.catalog.columns) if self.catalog else {}
+        columns |= {key: column for key, (_, column) in self.assigned.items()}
+        return {key: column.categories for key, column in columns.items() if column.categories is not None}
+
     @functools.cached_property
     def fetch_stages(self) -> Sequence[Stage]:
         """The stages that read a batch and do nothing else to it."""

@@ -203,7 +203,8 @@ def _compile_for_device(
     if size is None or reader.device is not None:
         # With the rows on the device, a job is only its labels. Two at a time keep up, and spare the GIL.
         return Compiled(runs, names, _batches_in(_MOST_ROWS_IN_DEVICE_CACHE_JOB, size or 1))
-    batch_bytes = int(size * sum(matrix.read_profile.row_bytes for matrix in matrices))
+    counts = [size * reader.rows_per_cell(load.source) for load in loads]
+    batch_bytes = int(sum(n * each.read_profile.row_bytes for n, each in zip(counts, matrices, strict=True)))
     batches = _batches_in(_DEVICE_JOB_BYTES, batch_bytes)
     # Packed counts take a third of their decoded bytes, with room to spare.
     return Compiled(runs, names, batches, batches * batch_bytes // 2)

@@ -51,4 +51,6 @@ class Coverage:
         varies = (numbers != numbers[0]).any()
         starts = PerFeature(self.runs.starts) if varies else None
         present_key = origin.present_key if zero_if_absent else None
-        return ByDataset(PerFeature(numbers), starts, stage, present_key, not origin.all_present)
+        return ByDataset(
+            PerFeature(numbers), starts, stage, present_key, not origin.all_present, f"{origin.prefix}index"
+        )

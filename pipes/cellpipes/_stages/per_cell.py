@@ -58,13 +58,14 @@ class ByDataset:
     present_key: str | None = None
     # If not, a batch without the mask has no absent cell.
     needs_mask: bool = False
+    index_key: str = "index"
 
     def __call__(self, batch: Mapping[str, object], n_rows: int, device: torch.device) -> torch.Tensor:
         numbers = self.numbers.on(device, widest_float(device))
         if self.starts is None:
             numbers = numbers[:1].expand(n_rows)
         else:
-            index = self._read(batch, "index", n_rows, device, torch.int64).contiguous()
+            index = self._read(batch, self.index_key, n_rows, device, torch.int64).contiguous()
             numbers = numbers[torch.searchsorted(self.starts.on(device), index, right=True)]
         if self.present_key is not None and (self.needs_mask or self.present_key in batch):
             return numbers * self._read(batch, self.present_key, n_rows, device, torch.bool)

@@ -42,7 +42,9 @@ class CellCoverage:
 
     def __init__(self, over: Pass) -> None:
         known = Coverage.of(over.schema, over.key)
-        source_key = (known.origin.present_key or over.key).removesuffix("_present")
+        source_key = (
+            (known.origin.present_key or over.key).removesuffix("_present").removeprefix(known.origin.prefix)
+        )
         catalogs = [each.catalog for each in over.selections if each.catalog]
         masks = [catalog.present[source_key] for catalog in catalogs if source_key in catalog.present]
         self._present = next((mask for mask in masks if not mask.all()), None)

@@ -3,22 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import IterDataPipe
 
+from cellpipes._catalog.encoding import Column
 from cellpipes._datapipes import external
 from cellpipes._datapipes.bind import EngineNode, bind
 from cellpipes._datapipes.known_batches import schema_of
-from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
+from cellpipes._datapipes.nodes import SourceNode, StageNode, feed_of, flatten
 from cellpipes._datapipes.outer_loader import run_alone
 from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._engine.stats import StatsRecorder
+from cellpipes._feeds.paired import partners_of
 from cellpipes._feeds.planned import PlannedFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._imports import pd
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.defaults import choose_stored_window
 from cellpipes._plan.epoch import Plan
@@ -78,18 +82,19 @@ class CellPass(Pass):
     def __init__(
         self, selection: Selection, stages: Sequence[Stage], key: str, batching: Batching | None = None
     ) -> None:
+        self._is_pruned = can_prune(selection, stages)
+        if self._is_pruned:
+            selection, stages = prune(selection, stages, key)
         self.key, self.n_cells = key, len(selection)
         groups, names = (batching.groups, batching.group_names) if batching else (None, ())
-        rows = selection.rows
+        rows = None if partners_of(selection) else selection.rows  # Draws go by the given positions.
         # The given position of each cell of the pass, unless they were given in stored order.
         self.order = (
             np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None
         )
         if self.order is not None:
-            selection, groups = selection.take(self.order), None if groups is None else groups[self.order]
-        self._is_pruned = can_prune(selection, stages)
-        if self._is_pruned:
-            selection, stages = prune(selection, stages, key)
+            selection = selection.take(self.order)
+            groups = None if groups is None or self._is_pruned else groups[self.order]
         schemas = schemas_along(selection.schema, stages)
         if self._is_pruned:
             batching = Batching(max(int(_BATCH_BYTES / max(each.row_bytes() for each in schemas)), 1))
@@ -135,8 +140,23 @@ class PipePass(Pass):
 
 
 def pass_over(pipe: IterDataPipe[Any], key: str) -> Pass:
-    root, stages = flatten(pipe)
-    if not isinstance(root, SourceNode) or not isinstance(feed := root.feed.value, SelectionFeed):
+    feed, stages, matrix = feed_of(pipe), flatten(pipe)[1], schema_of(pipe).matrices.get(key)
+    if (
+        matrix
+        and matrix.origin.prefix
+        and not (isinstance(feed, SelectionFeed) and can_prune(feed.selection, stages))
+    ):
+        raise TypeError(
+            f"{key!r} holds drawn partners, and after a .map(), a random stage or a third-party one, they "
+            "cannot each be counted once. Take this before that stage, or from a pipe of the partners' own."
+        )
+    if not isinstance(feed, SelectionFeed):
         return PipePass(pipe, key)
+    selection = feed.selection
     batching = feed.plan.batching if feed.plan else Batching(feed.batch_size or _USUAL_BATCH_SIZE)
-    return CellPass(feed.selection, stages, key, batching)
+    if batching.set_size:  # Each set is a batch, with no fillers.
+        batching, never = replace(batching, size=batching.set_size), np.zeros(len(selection), bool)
+        selection = replace(
+            selection, assigned={**selection.assigned, "repeat": (pd.Series(never), Column(never))}
+        )
+    return CellPass(selection, stages, key, batching)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cellpipes._engine.stage import Stage
+from cellpipes._feeds.paired import with_only
 from cellpipes._feeds.selection import Selection
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
@@ -23,7 +24,6 @@ def can_prune(selection: Selection, stages: Sequence[Stage]) -> bool:
 
 def prune(selection: Selection, stages: Sequence[Stage], key: str) -> tuple[Selection, list[Stage]]:
     """Return the cells with only the matrix that `key` is made from, and the stages that change it."""
-    assert selection.catalog is not None
     kept: list[Stage] = []
     for stage, before in reversed(list(zip(stages, schemas_along(selection.schema, stages), strict=False))):
         if isinstance(stage, MatrixStage) and stage.out == key:
@@ -31,7 +31,7 @@ def prune(selection: Selection, stages: Sequence[Stage], key: str) -> tuple[Sele
             key = stage.key
         elif isinstance(stage, DensifyStage) and key in stage.keys and _casts(stage, before.matrices[key]):
             kept.insert(0, replace(stage, keys=(key,), everything=False))
-    return replace(selection, source=selection.catalog.with_only(key)), kept
+    return with_only(selection, key), kept
 
 
 def _casts(stage: DensifyStage, matrix: MatrixSchema) -> bool:
