@@ -74,7 +74,7 @@ class ObjectModality(Modality):
         adata, whole, name = self._adata, self._whole, f"{self.name}:{path}"
         var: Table | None
         if kind == "obsm":
-            matrix, var = _obsm_element(whole.obsm[key], name)
+            matrix, var = _obsm_element(whole.obsm[key], name)[:2]
         elif kind == "raw":
             matrix, var = as_matrix(whole.raw.X, name), _table(whole.raw.var, f"{self.name}:raw/var")
         else:
