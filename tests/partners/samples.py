@@ -27,8 +27,8 @@ def make_screen(n_cells=240, seed=0):
     return data
 
 
-def treated_and_controls(source, **options):
-    cells = cellpipes.open(source, obs=COLUMNS, **options)
+def treated_and_controls(data, **options):
+    cells = cellpipes.open(data, obs=COLUMNS, **options)
     return cells.subset("gene != 'control'"), cells.subset("gene == 'control'")
 
 

@@ -128,7 +128,7 @@ def test_fixed_pairs_last_and_share_the_partners_out_evenly(screen):
 
 
 def test_partners_from_another_file_are_matched_by_label(screen):
-    other = screen[screen.obs["gene"] == "control", ::-1].copy()
+    other = screen[screen.obs["gene"] == "control"].copy()[:, np.arange(30)[::-1]].copy()
     other.obs["line"] = other.obs["line"].cat.reorder_categories(["z", "y", "x"])
     other.obs["plate"] = other.obs["plate"].astype(float)
     pipe = treated_and_controls(screen)[0].batch(64)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cellpipes
-from tests.partners.samples import COLUMNS, dense, lists, rows_of
+from tests.partners.samples import COLUMNS, dense, joined, lists, rows_of
 
 GENES = ["gene7", "gene2", "gene25"]
 PREFIXES = ("", "control_", "neighbor_")
@@ -16,8 +16,8 @@ def parts(screen):
     return [screen[:120].copy(), screen[120:, :20].copy()]
 
 
-def with_partners(cells, controls):
-    pipe = cells.shuffle(0).batch_sets(3, 8, by="line")
+def with_partners(cells, controls, size=8):
+    pipe = cells.shuffle(0).batch_sets(2, size, by="line")
     return pipe.pair(controls, on="line").neighbors("obsp/graph", 3)
 
 
@@ -33,7 +33,7 @@ def transformed(pipe, statistics):
     return pipe
 
 
-def assert_transformed(batches, screen, statistics, steps=2):
+def assert_transformed(batches, screen, statistics):
     is_measured = np.ones(screen.shape, bool)
     is_measured[120:, 20:] = False
     values = screen.X.toarray() * is_measured
@@ -44,9 +44,9 @@ def assert_transformed(batches, screen, statistics, steps=2):
         "X_sparse": np.log1p(values / screen.obs[["total"]].to_numpy() * 1e4),
         "X_scaled": scaled[:, screen.var_names.get_indexer(GENES)],
     }
-    for _, batch in zip(range(steps), batches, strict=False):
-        assert len(batch["neighbor_index"]) == 3 * len(batch["repeat"]) == 72
-        assert not batch["neighbor_mask"].all()
+    assert not joined(batches, "neighbor_mask")[0].all()
+    for batch in batches:
+        assert len(batch["neighbor_index"]) == 3 * len(batch["repeat"])
         for prefix in PREFIXES:
             for key, matrix in expected.items():
                 found, rows = dense(batch[prefix + key]), rows_of(matrix, batch[f"{prefix}index"])
@@ -60,7 +60,7 @@ def test_stages_take_the_partners_keys(parts, screen, way):
     pipe = with_partners(cells, cells.subset("gene == 'control'"))
     pipe = transformed(pipe.map(dict) if way == "after a map" else pipe, statistics)
     assert pipe.var["neighbor_X_scaled"].index.tolist() == GENES
-    assert_transformed(pipe, screen, statistics, steps=9)
+    assert_transformed(list(pipe), screen, statistics)
 
 
 @pytest.mark.sweep
@@ -68,13 +68,13 @@ def test_stages_take_the_partners_keys(parts, screen, way):
 def test_partners_go_packed_to_a_device(parts, screen, packed_device, place):
     cells = open_parts(parts)
     statistics, controls = cells.batch().statistics("X"), cells.subset("gene == 'control'")
-    on_host = lists(with_partners(cells, controls), "control_index", "neighbor_index", "repeat")
+    on_host = lists(with_partners(cells, controls, 1), "control_index", "neighbor_index", "repeat")
     if place != "as stored":
         cells = cells.cache(device=packed_device if place == "cached on the device" else None)
-    pipe = transformed(with_partners(cells, controls), statistics).to(packed_device)
+    pipe = transformed(with_partners(cells, controls, 1), statistics).to(packed_device)
     assert "neighbor_X: [decode], on the device" in repr(pipe)
     batches = iter(pipe)
-    taken = [next(batches), next(batches)]
+    taken = [next(batches), next(batches)]  # Few and small, since Triton's interpreter is slow.
     assert_transformed(taken, screen, statistics)
     assert lists(taken, "control_index", "neighbor_index", "repeat") == on_host[:2]
 
