@@ -32,6 +32,7 @@ from cellpipes._stages.clr import CellClrStage, FeatureClrStage
 from cellpipes._stages.coverage import Coverage
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
+from cellpipes._stages.downsample import DownsampleStage
 from cellpipes._stages.scale import ScaleStage
 from cellpipes._stages.tfidf import TfidfStage
 from cellpipes._stages.user import AttachStage, MapStage
@@ -214,6 +215,16 @@ class Batches(StageNode):
         target = self._target(key, out, "select")
         sources, names, width = find_features(key, schema_of(self).matrices.get(key), features, missing)
         return self._then(transforms.SelectStage(key, target, sources, names, width))
+
+    def downsample(
+        self, key: str, share: float | None = None, *, depth: float | None = None, out: str | None = None
+    ) -> Batches:
+        """Thin raw counts at random: each read is kept with the probability `share`.
+
+        With `depth`, a cell keeps that many reads on average, or all if it has fewer.
+        """
+        target, ordinal = self._target(key, out, "downsample"), len(stages_of(self, DownsampleStage))
+        return self._then(DownsampleStage(key, target, share, depth, ordinal=ordinal))
 
     def bin(self, key: str, bins: int = 51, *, out: str | None = None) -> Batches:
         """Replace each cell's non-zero values by their quantile bins, from 1 to `bins - 1`, as scGPT does.
