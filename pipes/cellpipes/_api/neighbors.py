@@ -90,8 +90,8 @@ def _ready_to_read(graph: Matrix, rows: Array | None, cells: Selection) -> Matri
     folder = Path(files[0]).parent if files else None
     if folder is None and (size := len(cells) * graph.read_profile.row_bytes) > _SMALL_GRAPH_BYTES:
         warnings.warn(
-            f"{graph.name} takes {format_bytes(size)} and is read in chunks, so scattered rows are slow. "
-            'Call .cache("folder") on the cells, and the graph is kept there too.',
+            f"{graph.name} takes {format_bytes(size)} in compressed, remote or many files, so scattered rows "
+            'are slow. Call .cache("folder") on the cells, and the graph is kept there too.',
             stacklevel=4,
         )
         return graph

@@ -89,8 +89,8 @@ def ready_to_draw(cells: Selection, device: torch.device | None) -> Selection:
         return cells
     if device is None and (size := len(cells) * cells.read_cost().row_bytes) > _MOST_CACHED_BYTES:
         warnings.warn(
-            f"Partners are drawn from {format_bytes(size)} of cells in compressed or remote storage, where "
-            'scattered rows are slow to read. Call .cache("folder") or .cache() on those cells.',
+            f"Partners are drawn from {format_bytes(size)} of cells in compressed, remote or many files, "
+            'where scattered rows are slow to read. Call .cache("folder") or .cache() on those cells.',
             stacklevel=4,
         )
         return cells
