@@ -1,6 +1,7 @@
 """The feed that `.batch` puts at the start of a pipe."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
@@ -137,7 +138,7 @@ class PlannedFeed(SelectionFeed):
     ) -> Iterator[tuple[list[tuple[int, ReadRequest]], WindowCache]]:
         own, among = spec.worker_shard
         for first_step, batches, repeats in windows:
-            marked = zip(batches, repeats or [None] * len(batches), strict=True)
+            marked = itertools.zip_longest(batches, repeats or ())
             steps = [
                 (number, ReadRequest(self.selection.rows_at(positions), positions, {}, repeat))
                 for number, (positions, repeat) in enumerate(marked, first_step)

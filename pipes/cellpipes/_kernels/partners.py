@@ -26,7 +26,7 @@ def draw_columns(
     for row in range(len(out)):
         chosen, count = out[row], 0
         for entry in range(starts[row], ends[row]):
-            key = draw(seeds[row], 0, np.int64(indices[entry]))
+            key = draw(seeds[row], 0, int(np.int64(indices[entry])))
             place = count
             while place and keys[place - 1] > key:
                 place -= 1
@@ -44,8 +44,8 @@ def hash_edges(numbers: Array, starts: Array, ends: Array, indices: Array, data:
     """Return a sum of hashes of where the non-zeros are, in the rows that have these numbers."""
     total = np.uint64(0)
     for row in range(len(numbers)):
-        seed = draw(0, 0, numbers[row])
+        seed = int(draw(0, 0, numbers[row]))
         for entry in range(starts[row], ends[row]):
             if data[entry] != 0:
-                total += np.uint64(draw(seed, 0, np.int64(indices[entry])))
+                total += np.uint64(draw(seed, 0, int(np.int64(indices[entry]))))
     return total

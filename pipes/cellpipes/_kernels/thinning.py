@@ -17,7 +17,7 @@ def count_reads(starts: Array, ends: Array, data: Array, totals: Array, n_large:
     for row in range(len(starts)):
         total = large = 0
         for value in data[starts[row] : ends[row]]:
-            count = np.int64(value)
+            count = int(np.int64(value))
             n_wrong += (count != value) | (count < 0)
             total += count
             large += count > FEW_READS
@@ -43,12 +43,12 @@ def thin_rows(
     for row in range(len(starts)):
         limit = np.int64(shares[row] * 2.0**DRAW_BITS)
         for entry in range(starts[row], ends[row]):
-            count, column, kept = np.int64(data[entry]), np.int64(indices[entry]), 0
+            count, column, kept = int(np.int64(data[entry])), int(np.int64(indices[entry])), 0
             if count > FEW_READS:
                 kept, next_large = large[next_large], next_large + 1
             else:
                 for read in range(count):
-                    kept += draw(seed, row * FEW_READS + read, column) < limit
+                    kept += int(draw(seed, row * FEW_READS + read, column) < limit)
             out_indices[at], out_data[at] = column, kept
             at += kept > 0
         out_indptr[row + 1] = at

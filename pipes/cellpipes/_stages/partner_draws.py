@@ -70,7 +70,7 @@ class FromPool(Draw):
     def __call__(self, cells: Rows, keys: Sequence[BatchKey], bounds: list[int], prefix: str) -> Rows:
         pools, places = self._pool_of.take(cells), np.empty(bounds[-1], np.int64)
         draw_below(_seeds(keys, bounds, prefix), self._sizes.take(pools), places)
-        return self._members.take(self._starts.take(pools) + places).astype(np.int64)
+        return np.asarray(self._members.take(self._starts.take(pools) + places), np.int64)
 
     def identity(self) -> str:
         return f"pools {' '.join(map(digest, (self._pool_of, self._members, self._sizes)))}"
@@ -100,7 +100,7 @@ class FixedFromPool(FromPool):
             shuffled = self._shuffled = seed, self._members[sort_by_group(order, pools, len(self._sizes))[0]]
         pools = self._pool_of.take(cells)
         places = self._turns.take(cells) % self._sizes.take(pools)
-        return shuffled[1].take(self._starts.take(pools) + places).astype(np.int64)
+        return np.asarray(shuffled[1].take(self._starts.take(pools) + places), np.int64)
 
     def identity(self) -> str:
         return f"fixed {super().identity()}"
