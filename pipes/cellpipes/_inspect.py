@@ -10,6 +10,7 @@ from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.pairing import pair
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Modality
 from cellpipes._formats.tables import Table
+from cellpipes._io import urls
 from cellpipes._matrix.convert import Entries, convert_limit
 from cellpipes._types import Array
 
@@ -68,7 +69,7 @@ class Report:
 
 def inspect(path: str) -> Report:
     dataset = read_dataset(path)
-    report = Report(path, dataset.format)
+    report = Report(urls.shown(path), dataset.format)
     with dataset.opened():
         if dataset.is_plain:
             report.cells = dataset.modalities[NO_MODALITY].obs.n_rows

@@ -49,6 +49,11 @@ def assert_matrix_reads(matrix, values, rows=None):
     )
 
 
+def forget_servers():
+    """Forget which servers have answered or asked for a pause, as a new process does not know."""
+    retries._servers.clear()
+
+
 @pytest.fixture
 def short_pauses(monkeypatch):
     """The seconds of each pause between attempts. They count against the limit, but take no time."""

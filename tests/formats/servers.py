@@ -35,9 +35,27 @@ class _Files(SimpleHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def translate_path(self, path):
+        """A proxy is asked for whole URLs. This one serves them from its own folder."""
+        return super().translate_path(re.sub(r"^http://[^/]*", "", path))
+
+    def _answer(self, status, headers=(), body=b""):
+        self.send_response(status)
+        for name, value in {**dict(headers), "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_CONNECT(self):
+        self.server.requests.append((f"CONNECT {self.path}", None))
+        self._answer(403)
+
     def do_GET(self):
         path = Path(self.translate_path(self.path))
         self.server.requests.append((self.path, self.headers.get("Range")))
+        self.server.headers.append(self.headers)
+        if answer := self.server.intercept(self):
+            return self._answer(*answer)
         if not path.is_file():
             return super().do_GET() if self.server.lists_folders else self.send_error(404)
         fault = self.server.next_fault()
@@ -72,7 +90,10 @@ class _Files(SimpleHTTPRequestHandler):
 
 
 class WebServer(ThreadingHTTPServer):
-    """Serves a folder. Each entry of `faults` spoils one answer: "drop", "cut", "short" or a status."""
+    """Serves a folder. Each entry of `faults` spoils one answer: "drop", "cut", "short" or a status.
+
+    `intercept(request)` may give an answer of its own: a status, and then any headers and body.
+    """
 
     request_queue_size = 64
 
@@ -81,7 +102,8 @@ class WebServer(ThreadingHTTPServer):
         self.folder = Path(folder)
         self.serves_ranges = self.lists_folders = True
         self.faults = iter(())
-        self.requests = []
+        self.intercept = lambda request: None
+        self.requests, self.headers = [], []
         self.bytes_sent = 0
 
     def next_fault(self):
@@ -105,6 +127,21 @@ def web(tmp_path):
         yield server
 
 
+@pytest.fixture
+def other_web(tmp_path):
+    """A second one, to redirect to or to act as a proxy."""
+    with web_server(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def closed_port():
+    """A loopback port that refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
         with socket.create_connection(("127.0.0.1", self.server.target)) as target, suppress(OSError):
@@ -120,6 +157,7 @@ class _Relay(socketserver.BaseRequestHandler):
     def _forward(self, target):
         with suppress(OSError):
             while piece := self.request.recv(1 << 16):
+                self.server.heads += re.findall(rb"(?s)^(?:GET|HEAD) .*?\r\n\r\n", piece)
                 target.sendall(piece)
             target.shutdown(socket.SHUT_WR)
 
@@ -134,22 +172,25 @@ class DroppingProxy(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.target = target
         self.drops = 0
+        # The first line and the headers of each request.
+        self.heads = []
 
 
 class Bucket:
     def __init__(self, client, proxy):
         self.client = client
         self.proxy = proxy
+        self.endpoint = f"http://127.0.0.1:{proxy.server_address[1]}"
         client.create_bucket(Bucket="cells")
 
-    def upload(self, path, url=None):
+    def upload(self, path, url=None, **options):
         """Copy a file or a folder to `url`, or to a new place, and give its URL."""
         path = Path(path)
         key = url.removeprefix("s3://cells/") if url else f"{uuid4().hex}/{path.name}"
         for file in path.rglob("*") if path.is_dir() else [path]:
             if file.is_file():
                 self.client.put_object(
-                    Bucket="cells", Key=str(key / file.relative_to(path)), Body=file.read_bytes()
+                    Bucket="cells", Key=str(key / file.relative_to(path)), Body=file.read_bytes(), **options
                 )
         return f"s3://cells/{key}"
 

@@ -51,7 +51,7 @@ def read_dataset(data: object, number: str = "") -> Dataset:
     first, *others = _expand(data)
     if others:
         raise ValueError(
-            f"{data} matches {len(others) + 1:,} files, where one is needed: {first}, {others[0]}... "
+            f"A pattern matches {len(others) + 1:,} files, where one is needed: {first}, {others[0]}... "
             "Name one. To stack paired samples, give a list with a dict for each."
         )
     return _read_item(first, number)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from cellpipes._io.location import Location
+
 _NAMED = re.compile(r"(?P<name>[^/=:]+)=(?P<path>.+)", re.DOTALL)
 _PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
@@ -15,9 +17,9 @@ def parse_sources(words: Sequence[str]) -> list[str] | list[dict[str, str]]:
     matches = [None if os.path.exists(word) else _NAMED.fullmatch(word) for word in words]
     named: dict[str, list[str]] = {}
     for match in filter(None, matches):
-        named.setdefault(match["name"], []).append(match["path"])
+        named.setdefault(match["name"], []).extend(_expand(match["path"]))
     if not named:
-        return list(words)
+        return [path for word in words for path in _expand(word)]
     if None in matches:
         raise ValueError(
             f"{words[matches.index(None)]} has no modality name. Give all as NAME=PATH, or none."
@@ -26,6 +28,13 @@ def parse_sources(words: Sequence[str]) -> list[str] | list[dict[str, str]]:
         counts = ", ".join(f"{len(paths)} for {name}" for name, paths in named.items())
         raise ValueError(f"Each modality needs one file for each sample, but there are {counts}.")
     return [dict(zip(named, sample, strict=True)) for sample in zip(*named.values(), strict=True)]
+
+
+def _expand(word: str) -> list[str]:
+    """Return the matches of a pattern that the shell has left, as in a URL; or the word, as it was typed."""
+    location = Location(word)
+    found = location.expand()
+    return [word] if found == [location] else [each.address for each in found]
 
 
 def picture_path(text: str, flag: str) -> Path:

@@ -13,12 +13,17 @@ from types import FrameType
 from typing import NoReturn
 
 from cellpipes._cli.parser import COMMANDS, make_parser
+from cellpipes._io.options import using_storage_options
 
 # The library's errors name its keywords. By the option that stands for each: the keyword, and the flag.
 _FLAGS = {
     "join": (r'join="(\w+)"', r"--join \1"),
     "var_names": (r'var_names=(?:"(\w+)")?', lambda found: f"--var-names {found[1] or 'COLUMN'}"),
     "matrix": (r"matrices=(?!\{)", "--matrix"),
+    "storage_options": (
+        r'storage_options=(\{"\w+": [^}]+\})?',
+        lambda found: "--storage-options" + (f" '{found[1].replace('True', 'true')}'" if found[1] else ""),
+    ),
 }
 
 
@@ -30,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     try:
-        with _as_a_command():
+        with _as_a_command(), using_storage_options(options.storage_options):
             importlib.import_module(f"{__package__}.{COMMANDS[options.command].module}").run(options)
             sys.stdout.flush()
     except KeyboardInterrupt:

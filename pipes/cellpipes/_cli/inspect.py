@@ -12,6 +12,7 @@ from cellpipes._cli import output, qc
 from cellpipes._cli.arguments import picture_path
 from cellpipes._cli.labels import best_label
 from cellpipes._inspect import Report, inspect
+from cellpipes._io.options import masked, options_in_force
 
 # Past this many features a dense batch of 256 would take over 2 GB.
 _WIDEST_DENSE = 2_000_000
@@ -98,7 +99,9 @@ def _suggest(report: Report) -> tuple[str | None, str | None]:
     if any(report.matrices[name].needs_repack for name in chosen.values()):
         stem = re.split(r"[.?]", path.rstrip("/").rpartition("/")[2])[0] or "cells"
         path = f"{stem}_csr.{'h5mu' if report.modalities else 'h5ad'}"
-        command = shlex.join(["cellpipes", "repack", report.path, path])
+        shown = masked(options_in_force())
+        flags = ["--storage-options", json.dumps(shown)] if shown else []
+        command = shlex.join(["cellpipes", "repack", report.path, path, *flags])
 
     classes = {name: column.classes or 0 for name, column in report.obs.items()}
     label = best_label({name: n for name, n in classes.items() if name not in ("index", *chosen)})

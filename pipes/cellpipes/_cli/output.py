@@ -3,6 +3,9 @@
 import json
 from collections.abc import Mapping, Sequence
 
+from cellpipes._io.options import options_in_force
+from cellpipes._io.urls import hide_signatures
+
 # Longer calls get a line for each argument.
 _LINE = 100
 
@@ -24,7 +27,10 @@ def size(n_bytes: float) -> str:
 
 def pipeline_code(data: object, options: Mapping[str, object], stages: str, workers: int = 0) -> str:
     """Return a script that opens `data` with the options that are not empty, and prints a batch's shapes."""
-    arguments = [literal(data), *(f"{name}={literal(value)}" for name, value in options.items() if value)]
+    arguments = [hide_signatures(literal(data))]
+    arguments += [f"{name}={literal(value)}" for name, value in options.items() if value]
+    if storage_options := options_in_force():
+        arguments.append(f"storage_options={storage_options!r}")  # With its secrets hidden.
     opening = f"cells = cellpipes.open({', '.join(arguments)})"
     if len(opening) > _LINE:
         opening = "".join(["cells = cellpipes.open(\n", *(f"    {each},\n" for each in arguments), ")"])

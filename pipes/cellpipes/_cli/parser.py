@@ -1,8 +1,10 @@
 """Every command's options. Showing help imports no command, nor what a command needs."""
 
 import argparse
+import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import cellpipes
@@ -97,7 +99,14 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"cellpipes {cellpipes.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, (_, add_options, summary) in COMMANDS.items():
-        add_options(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_options(command)
+        command.add_argument(
+            "--storage-options",
+            type=_json_object,
+            metavar="JSON",
+            help="""fsspec's options for URLs, such as '{"anon": true}'""",
+        )
     return parser
 
 
@@ -115,6 +124,14 @@ def _add_feature_matching(parser: argparse.ArgumentParser) -> None:
         "--join", choices=("inner", "outer"), help="keep the features that all files have, or that any has"
     )
     parser.add_argument("--var-names", metavar="COLUMN", help="name and match features by this var column")
+
+
+def _json_object(text: str) -> dict[str, object]:
+    # For a ValueError, argparse would print the text, and any secret in it.
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError("""must be a JSON object, in quotes: '{"anon": true}'""")
 
 
 def _at_least(least: N) -> Callable[[str], N]:

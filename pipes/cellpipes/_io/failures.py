@@ -14,7 +14,6 @@ from cellpipes._io.options import StorageOptions, hide_secrets
 NO_SUCH_OBJECT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 # Wrong options, URLs and certificates.
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ImportError, NotImplementedError)
-_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s:]*:[^/@\s]*@")
 _ANONYMOUS = {
     "s3": '{"anon": True}',
     "s3a": '{"anon": True}',
@@ -85,10 +84,10 @@ def may_pass(error: BaseException) -> bool:
 
 
 def without_secrets(error: Exception, options: StorageOptions) -> Exception:
-    """Return the error, or a stand-in if it or one of its causes quotes an option or a proxy's password."""
+    """Return the error, or a stand-in if it or one of its causes quotes an option or a URL's secret."""
 
     def hide(text: str) -> str:
-        return _PASSWORD_IN_URL.sub("", hide_secrets(text, options))
+        return urls.hide_signatures(hide_secrets(text, options))
 
     chain = traceback.TracebackException.from_exception(error, limit=0)
     shown = "".join([repr(error), *chain.format()])
@@ -101,7 +100,7 @@ def without_secrets(error: Exception, options: StorageOptions) -> Exception:
 
 def explain(error: Exception, url: str, options: StorageOptions) -> Exception:
     """Return what to raise for a request that is not tried again."""
-    protocol, shown = urls.protocol_of(url), without_secrets(error, options)
+    url, protocol, shown = urls.shown(url), urls.protocol_of(url), without_secrets(error, options)
     anonymous = _ANONYMOUS.get(protocol)
     if_public = f" If the bucket is public, pass storage_options={anonymous}." if anonymous else ""
     explained: Exception

@@ -28,12 +28,12 @@ _retired: list["AbstractFileSystem"] = []
 
 
 def filesystem_for(url: str, options: StorageOptions) -> "AbstractFileSystem":
-    protocol = urls.protocol_of(url)
+    name, protocol = urls.shown(url), urls.protocol_of(url)
     try:
         import fsspec
 
-        names = [name for name in list(os.environ) if name.startswith(_PROVIDERS) or name.endswith(_PROXIES)]
-        settings = repr((dict(options), fsspec.config.conf, [(name, os.environ[name]) for name in names]))
+        names = [each for each in list(os.environ) if each.startswith(_PROVIDERS) or each.endswith(_PROXIES)]
+        settings = repr((dict(options), fsspec.config.conf, [(each, os.environ[each]) for each in names]))
         key = os.getpid(), protocol, settings
         with _locks.setdefault(os.getpid(), threading.Lock()):
             if key not in _filesystems:
@@ -41,12 +41,12 @@ def filesystem_for(url: str, options: StorageOptions) -> "AbstractFileSystem":
             return _filesystems[key]
     except ImportError as error:
         raise ImportError(
-            f"Reading {url} needs fsspec and its driver for {protocol}://. Install the `remote` extra: "
+            f"Reading {name} needs fsspec and its driver for {protocol}://. Install the `remote` extra: "
             f"run `pip install '.[remote]'` in the cellpipes folder. ({error})"
         ) from error
     except Exception as error:  # Drivers check their options and credentials, each with errors of its own.
         failure = without_secrets(error, options)
-    raise ValueError(f"Cannot read {url}: {failure}") from failure
+    raise ValueError(f"Cannot read {name}: {failure}") from failure
 
 
 def _make(protocol: str, options: dict[str, Any]) -> "AbstractFileSystem":

@@ -28,7 +28,7 @@ _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
 
 
 def expand(location: Location) -> list[Location]:
-    name, query = urls.split_query(location.name)
+    name, query = urls.split_query(location.address)
     top, path = urls.split_host(name) if location.is_remote else ("", name)
     wildcard = _WILDCARD.search(path)
     if wildcard is None:

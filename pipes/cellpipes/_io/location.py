@@ -48,8 +48,10 @@ class Location:
 
     Attributes
     ----------
-    name
+    address
         The absolute path, or the URL as it was given.
+    name
+        The same, with a URL's signature or password hidden. Use it in messages; `str` gives it too.
     is_remote
         Whether it is a URL.
     storage_options
@@ -58,6 +60,9 @@ class Location:
     """
 
     def __init__(self, path_or_url: PathOrURL, storage_options: Mapping[str, Any] | None = None) -> None:
+        own = getattr(path_or_url, "storage_options", NO_OPTIONS)
+        if isinstance(path_or_url, Location):
+            path_or_url = path_or_url.address
         # The `fspath` of a cloud path object would download it.
         is_path = isinstance(path_or_url, os.PathLike) and not urls.is_url(str(path_or_url))
         text = os.fsdecode(path_or_url) if is_path else str(path_or_url)  # type: ignore[arg-type]
@@ -67,14 +72,14 @@ class Location:
         self.is_remote: bool = urls.is_url(text)
         self.storage_options: StorageOptions = NO_OPTIONS
         if self.is_remote:
-            self.name: str = text if "?" in text else text.rstrip("/")
+            self.address: str = text if "?" in text else text.rstrip("/")
             given = options_in_force() if storage_options is None else StorageOptions(storage_options)
-            own = getattr(path_or_url, "storage_options", NO_OPTIONS)
             self.storage_options = StorageOptions({**for_protocol(given, urls.protocol_of(text)), **own})
         else:
             text = os.path.expanduser(text)
             # After a symbolic link, ".." is not the folder that the text suggests.
-            self.name = os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text)
+            self.address = os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text)
+        self.name: str = urls.shown(self.address)
 
     def __repr__(self) -> str:
         return f"Location({self.name!r})"
@@ -83,17 +88,17 @@ class Location:
         return self.name
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Location) and self.name == other.name
+        return isinstance(other, Location) and self.address == other.address
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        return hash(self.address)
 
     def __truediv__(self, child: str) -> "Location":
-        path, query = urls.split_query(self.name)
+        path, query = urls.split_query(self.address)
         return self._at(f"{path.rstrip('/')}/{quote(child) if urls.is_http(path) else child}{query}")
 
-    def _at(self, name: str) -> "Location":
-        return Location(name, self.storage_options)
+    def _at(self, address: str) -> "Location":
+        return Location(address, self.storage_options)
 
     @property
     def basename(self) -> str:
@@ -101,7 +106,7 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        path, query = urls.split_query(self.name)
+        path, query = urls.split_query(self.address)
         folder = os.path.dirname(path)
         return self if self.is_remote and "://" not in folder else self._at(folder + query)
 
@@ -110,7 +115,7 @@ class Location:
 
     def is_file(self) -> bool:
         if self.is_remote:
-            return Client(self.storage_options).describe(self.name) is not None
+            return Client(self.storage_options).describe(self.address) is not None
         return os.path.isfile(self.name)
 
     def is_dir(self) -> bool:
@@ -123,7 +128,7 @@ class Location:
     def _entries(self) -> dict[str, bool]:
         """Return whether each name in this folder is itself a folder. Anything but a folder has none."""
         if self.is_remote:
-            return Client(self.storage_options).list_folder(self.name)
+            return Client(self.storage_options).list_folder(self.address)
         try:
             with os.scandir(self.name) as entries:
                 return {entry.name: entry.is_dir() for entry in entries}
@@ -143,7 +148,7 @@ class Location:
 
     def file(self) -> File:
         """Return a handle on the present version of the file."""
-        return RemoteFile(self.name, self.storage_options) if self.is_remote else LocalFile(self.name)
+        return RemoteFile(self.address, self.storage_options) if self.is_remote else LocalFile(self.name)
 
     def open(self) -> io.BufferedReader:
         """Open the file for reading."""

@@ -104,7 +104,7 @@ class Client:
             else:
                 body = await _call(filesystem, "cat_file", url, start=start, end=stop)
             if stop is not None and len(body) != stop - start:  # A broken connection has raised by now.
-                raise failures.RefusedError(f"{url} is truncated: it ends before byte {stop:,}.")
+                raise failures.RefusedError(f"{urls.shown(url)} is truncated: it ends before byte {stop:,}.")
             return body
 
         self._has_worked = True  # Only what has been found is fetched.
@@ -113,7 +113,7 @@ class Client:
     async def _page(self, filesystem: "AbstractFileSystem", url: str) -> Page:
         if hub.is_hub(url):
             return Page(*await in_thread(partial(hub.on_the_web, filesystem, url)), url, self._redirects)
-        return Page(filesystem, url, url, self._redirects)
+        return Page(filesystem, url, urls.shown(url), self._redirects)
 
     def _run(
         self, requests: Sequence[tuple[str, Callable[["AbstractFileSystem"], Awaitable[T]]]]

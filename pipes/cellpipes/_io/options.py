@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-HIDDEN = "***"
+from cellpipes._io.urls import HIDDEN, SHORTEST_SECRET
+
 # Text under any other name is taken for a secret.
 _PUBLIC = {"endpoint", "endpoint_url", "profile", "project", "region_name", "requester_pays"}
-# Shorter text turns up in messages by chance.
-_SHORTEST_SECRET = 6
 
 
 class StorageOptions(Mapping[str, Any]):
@@ -89,7 +88,7 @@ def hide_secrets(text: str, options: Mapping[str, Any]) -> str:
 def _secrets(value: object) -> Iterator[str]:
     if isinstance(value, str):
         # By words, since a message may leave out "Bearer", or escape a line break.
-        yield from (word for word in value.split() if len(word) >= _SHORTEST_SECRET)
+        yield from (word for word in value.split() if len(word) >= SHORTEST_SECRET)
     elif isinstance(value, Mapping):
         yield from _secrets([inner for name, inner in value.items() if name not in _PUBLIC])
     elif isinstance(value, list | tuple):

@@ -8,6 +8,7 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from cellpipes._errors import changed
+from cellpipes._io import urls
 from cellpipes._io.files import File
 from cellpipes._io.http import Version
 from cellpipes._io.network import ByteRange, Client, is_web
@@ -52,17 +53,16 @@ def _download(client: Client, url: str, version: Version) -> Bytes | None:
 
 class RemoteFile(File):
     def __init__(self, url: str, options: StorageOptions) -> None:
-        self._client = Client(options)
+        self.name, self._url, self._client = urls.shown(url), url, Client(options)
         version = self._client.describe(url)
         if version is None:
-            raise FileNotFoundError(errno.ENOENT, "No such file", url)
-        self.name = url
+            raise FileNotFoundError(errno.ENOENT, "No such file", self.name)
         self.size = version.size
         self.version = f"{version.size} {version.tag} {version.modified}" if version.modified else None
         self._version = version
 
     def check(self) -> None:
-        now = self._client.describe(self.name)
+        now = self._client.describe(self._url)
         if now is None or now[:2] != self._version[:2]:
             raise changed(self.name, "it was deleted" if now is None else "it was replaced")
 
@@ -73,7 +73,7 @@ class RemoteFile(File):
         requests, targets = [], []
         for source, target, length in ranges.tolist():
             for done in range(0, length, _REQUEST):
-                requests.append(ByteRange(self.name, source + done, source + min(length, done + _REQUEST)))
+                requests.append(ByteRange(self._url, source + done, source + min(length, done + _REQUEST)))
                 targets.append(target + done)
         for piece, target in zip(self._fetch(requests), targets, strict=True):
             if piece is None:
@@ -84,7 +84,7 @@ class RemoteFile(File):
         if not requests:
             return []
         if not self._version.serves_ranges:
-            whole = _download(self._client, self.name, self._version)
+            whole = _download(self._client, self._url, self._version)
             return [None if whole is None else whole[start:stop] for _, start, stop in requests]
         try:
             pieces = fetch_merged(self._client, requests, self._version)

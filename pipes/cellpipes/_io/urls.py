@@ -1,5 +1,6 @@
 """The text of URLs."""
 
+import hashlib
 import re
 from urllib.parse import quote, unquote
 
@@ -7,6 +8,17 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 # Besides letters, digits and "-._~", all that RFC 3986 allows in a URL.
 _ALLOWED = "!#$%&'()*+,/:;=?@[]"
+
+HIDDEN = "***"
+# Shorter text is no key, and turns up in messages by chance.
+SHORTEST_SECRET = 6
+_PASSWORD = re.compile(r"(://[^/?@\s:]*:)[^/?\s]*@")
+# The parameters that grant access, as S3, CloudFront, Google, Azure, Zenodo, Figshare and Dropbox name them.
+_SECRET_PARAMETER = re.compile(
+    r"([?&][\w.-]*(?:sig|signature|token|key|secret|password|credential|auth|jwt|hmac|private_link)_*=)"
+    rf"(?!\*\*\*)([^&#\s'\"]{{{SHORTEST_SECRET},}})",
+    re.IGNORECASE,
+)
 
 
 def is_url(text: str) -> bool:
@@ -37,6 +49,23 @@ def split_host(url: str) -> tuple[str, str]:
 def plain_name(url: str, part: str) -> str:
     """Return the name that a part of the path of `url` spells."""
     return unquote(part) if is_http(url) else part
+
+
+def hide_signatures(text: str) -> str:
+    """Return text less the passwords and signatures of its URLs.
+
+    A signature leaves a short digest, so that URLs which differ in nothing else keep different names.
+    """
+
+    def stand_in(found: re.Match[str]) -> str:
+        return found[1] + HIDDEN + hashlib.sha256(found[2].encode(errors="replace")).hexdigest()[:12]
+
+    return _SECRET_PARAMETER.sub(stand_in, _PASSWORD.sub(rf"\1{HIDDEN}@", text))
+
+
+def shown(url: str) -> str:
+    """Return what to call a path or URL in messages, labels and stored files."""
+    return hide_signatures(url) if is_http(url) else url
 
 
 def escape_illegal(text: str) -> str:

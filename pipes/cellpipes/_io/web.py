@@ -30,7 +30,7 @@ class Page(NamedTuple):
 
     filesystem: "HTTPFileSystem"
     url: str
-    # What the user calls it, for messages.
+    # The user's URL less its secrets, for messages.
     name: str
     # Where URLs have led before. It is added to.
     redirects: dict[str, str]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.open import Address, resolve_matrices
 from cellpipes._formats.dataset import Dataset, Modality, open_element
+from cellpipes._io import urls
 
 
 def holder(dataset: Dataset, modality: str | None) -> Modality | None:
@@ -69,11 +70,11 @@ def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
     found = []
     for named in (source for source in sources if not isinstance(source, str)):
         for path in dict.fromkeys(named.values()):
-            dataset = read_dataset(path)
+            dataset, name = read_dataset(path), urls.shown(path)
             if len(dataset.modalities) > 1:
-                found += [f"{key} of {path}" for key in dataset.modalities if named.get(key) != path]
+                found += [f"{key} of {name}" for key in dataset.modalities if named.get(key) != path]
             if dataset.global_part is not None:
-                found.append(f"the global var and obsm of {path} (give it without NAME= to keep them)")
+                found.append(f"the global var and obsm of {name} (give it without NAME= to keep them)")
     return found
 
 

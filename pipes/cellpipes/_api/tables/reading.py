@@ -5,17 +5,16 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-import os
 import re
 from importlib.util import find_spec
 from typing import NamedTuple, TypeAlias
 
 from cellpipes._errors import listing, reading
 from cellpipes._imports import pd
-from cellpipes._io.location import Location
+from cellpipes._io.location import Location, PathOrURL, is_location
 from cellpipes._io.text import read_text
 
-TableSource: TypeAlias = "pd.DataFrame | pd.Series | str | os.PathLike[str]"
+TableSource: TypeAlias = "pd.DataFrame | pd.Series | PathOrURL"
 
 # The name of the column of row labels, which pandas and R save with none.
 ROW_LABELS = ""
@@ -43,7 +42,7 @@ def read_table(table: TableSource) -> LabelTable:
         table = table.to_frame()
     if isinstance(table, pd.DataFrame):
         return LabelTable(_index_as_columns(table, "the table"), "the table")
-    if not isinstance(table, str | os.PathLike):
+    if not is_location(table):
         raise TypeError(
             f"join takes a DataFrame, a Series, or a CSV, TSV or parquet file, not {type(table).__name__}."
         )

@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> None:
         torch.set_num_threads(1)
         files = options.files or [_simulate(stack.enter_context(tempfile.TemporaryDirectory()))]
         cells = cellpipes.open(parse_sources(files), matrices=options.matrix, join="inner")
-        names = [Path(file).name for file in options.files[:2]] + ["..."] * (len(files) > 2)
+        # A URL's query may hold a signature.
+        names = [Path(file.partition("?")[0]).name for file in options.files[:2]] + ["..."] * (len(files) > 2)
         _train_and_draw(cells, options, picture, ", ".join(names) or "Simulated multiome")
 
 

@@ -1,8 +1,9 @@
 """What a user says of a Matrix Market file where its name and shape leave doubt."""
 
-import os
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
+
+from cellpipes._io.location import PathOrURL, is_location
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,15 @@ class MatrixMarket:
         What the file's rows are. By default the lengths of the lists show it.
     """
 
-    matrix: str | os.PathLike[str]
+    matrix: PathOrURL
     _: KW_ONLY
-    barcodes: str | os.PathLike[str] | None = None
-    features: str | os.PathLike[str] | None = None
+    barcodes: "PathOrURL | None" = None
+    features: "PathOrURL | None" = None
     rows: Literal["cells", "features"] | None = None
 
     def __post_init__(self) -> None:
         if self.rows not in (None, "cells", "features"):
             raise ValueError(f'rows= must be "cells" or "features", not {self.rows!r}.')
         for name in ("barcodes", "features"):
-            if not isinstance(path := getattr(self, name), str | os.PathLike | None):
+            if (path := getattr(self, name)) is not None and not is_location(path):
                 raise TypeError(f"{name}= takes the path of a file, not a {type(path).__name__}.")

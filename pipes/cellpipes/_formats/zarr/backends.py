@@ -139,12 +139,12 @@ class RemoteBackend(ZarrBackend):
         return self._marker.version if self._marker else None
 
     def list_dir(self, prefix: str) -> list[str]:
-        return sorted(self._client.list_folder((self._location / prefix).name))
+        return sorted(self._client.list_folder((self._location / prefix).address))
 
     def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         pieces = fetch_merged(
             self._client,
-            [request._replace(name=(self._location / request.name).name) for request in requests],
+            [request._replace(name=(self._location / request.name).address) for request in requests],
         )
         for request, piece in zip(requests, pieces, strict=True):
             if piece is None and self.on_missing:

@@ -1,0 +1,97 @@
+"""`hf://`, against a loopback server that answers as the Hugging Face Hub does."""
+
+import json
+import os
+import re
+import socket
+import traceback
+from urllib.parse import quote, unquote
+
+import numpy as np
+import pytest
+
+import cellpipes
+from tests.formats.files import assert_reads, counts, write_hdf5, write_zarr
+
+hub_constants = pytest.importorskip("huggingface_hub.constants")
+
+VALUES = counts()
+TOKEN = "hf_dummy_token"
+REPOSITORY = "hf://datasets/lab/atlas"
+pytestmark = pytest.mark.usefixtures("short_pauses")
+
+
+@pytest.fixture(autouse=True)
+def default_hub(closed_port, monkeypatch):
+    """Lead the library's own default to a closed port, and let no other host be looked up."""
+
+    def loopback_only(host, *arguments, **options):
+        if host != "127.0.0.1":
+            raise ValueError(f"A test may not reach {host}.")
+        return look_up(host, *arguments, **options)
+
+    look_up, default = socket.getaddrinfo, f"http://127.0.0.1:{closed_port}"
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    # The template was made from the endpoint when the library was imported.
+    template = hub_constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(hub_constants.ENDPOINT, default)
+    monkeypatch.setattr(hub_constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(hub_constants, "ENDPOINT", default)
+    monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub_constants, "HF_HUB_DISABLE_TELEMETRY", True)
+
+
+@pytest.fixture
+def options(tmp_path, web, other_web):
+    """`web` is the Hub, with `tmp_path` as a private repository. It redirects to `other_web` for files."""
+
+    def answer(request):
+        path = unquote(request.path.partition("?")[0])
+        found = re.fullmatch(r"(?:/api)?/datasets/lab/atlas(?:/(tree|resolve|revision)/main/?(.*))?", path)
+        if not found or request.headers["Authorization"] != f"Bearer {TOKEN}":
+            return 401, {"X-Error-Code": "RepoNotFound"}
+        if found[1] in (None, "revision"):
+            return 200, {}, json.dumps({"id": "lab/atlas"}).encode()
+        target = tmp_path / found[2]
+        if found[1] == "resolve" and target.is_file():
+            return 302, {"Location": f"{other_web.url(target)}?signature={quote('a/b', safe='')}"}
+        if found[1] == "tree" and target.is_dir():
+            return 200, {}, json.dumps(list(map(entry, target.iterdir()))).encode()
+        return 404, {"X-Error-Code": "EntryNotFound"}
+
+    def entry(path):
+        kind, name = "file" if path.is_file() else "directory", str(path.relative_to(tmp_path))
+        return {"type": kind, "path": name, "oid": "0", "size": path.stat().st_size}
+
+    web.intercept = answer
+    return {"endpoint": f"http://127.0.0.1:{web.server_port}", "token": TOKEN}
+
+
+def test_a_glob_in_a_repository(tmp_path, web, other_web, options):
+    (tmp_path / "data").mkdir()
+    write_hdf5(tmp_path / "data/plate 10.h5ad", VALUES * 2)
+    assert_reads(cellpipes.open(f"{REPOSITORY}/data/*", storage_options=options), VALUES * 2)
+    write_zarr(tmp_path / "data/plate 9.zarr", VALUES)
+    cells = cellpipes.open(f"{REPOSITORY}@main/data/*", storage_options=options)
+    assert_reads(cells, np.vstack([VALUES, VALUES * 2]))
+    assert all(asked.endswith("?signature=a%2Fb") for asked, _ in other_web.requests)
+    assert {headers["Authorization"] for headers in other_web.headers} == {None}
+
+
+def test_reads_leave_the_hub_alone_and_fetch_only_their_rows(tmp_path, web, other_web, options):
+    values = counts((500, 1000))
+    write_hdf5(tmp_path / "a.h5ad", values, "dense", chunks=None)
+    cells = cellpipes.open(f"{REPOSITORY}/a.h5ad", storage_options=options)
+    web.requests, other_web.bytes_sent = [], 0
+    assert_reads(cells, values, [5, 200, 400])
+    assert (web.requests, other_web.bytes_sent) == ([], 3 * 4000)
+
+
+def test_what_is_missing_or_private(options):
+    with pytest.raises(FileNotFoundError, match=f"{REPOSITORY}/a.h5ad"):
+        cellpipes.open(f"{REPOSITORY}/a.h5ad", storage_options=options)
+    wrong = "hf_another_token"
+    with pytest.raises(PermissionError, match=f"{REPOSITORY}/a.h5ad.*HF_TOKEN") as caught:
+        cellpipes.open(f"{REPOSITORY}/a.h5ad", storage_options=options | {"token": wrong})
+    assert wrong not in "".join(traceback.format_exception(caught.value))

@@ -1,0 +1,258 @@
+"""Options for fsspec: they reach every request, and their secrets go nowhere else."""
+
+import json
+import os
+import pickle
+import traceback
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy
+import torch
+
+import cellpipes
+from cellpipes._cli import main
+from cellpipes.formats import Location, MatrixMarket, Parquet
+from tests.formats.files import assert_reads, counts, write_hdf5, write_zarr
+
+VALUES = counts()
+SECRET, SIGNATURE = "open-sesame", "signed%2Fby-me"
+OPTIONS = {"headers": {"Authorization": f"Bearer {SECRET}"}}
+pytestmark = pytest.mark.usefixtures("short_pauses")
+
+
+@pytest.fixture
+def guarded(web):
+    web.intercept = lambda request: None if SECRET in request.headers.get("Authorization", "") else (401,)
+    return web
+
+
+@pytest.fixture
+def no_keys(s3, monkeypatch):
+    """Leave botocore nowhere to look: the `s3` fixture has switched off files and the instance's metadata."""
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("BOTO_CONFIG", os.devnull)
+
+
+def test_options_reach_globs_lists_and_dicts(tmp_path, guarded):
+    urls = [guarded.url(write(tmp_path / write.__name__, VALUES)) for write in (write_hdf5, write_zarr)]
+    twice = np.vstack([VALUES, VALUES])
+    assert_reads(cellpipes.open(guarded.url(tmp_path) + "/write_*", storage_options=OPTIONS), twice)
+    assert_reads(cellpipes.open([{"rna": url} for url in urls], storage_options=OPTIONS), twice)
+    with pytest.raises(PermissionError, match=f"{urls[0]} answered 401.*storage_options="):
+        cellpipes.open(urls[0])
+
+
+def test_options_by_protocol(tmp_path, guarded):
+    path = write_hdf5(tmp_path / "x", VALUES)
+    cells = cellpipes.open([guarded.url(path), path], storage_options={"s3": {"anon": True}, "http": OPTIONS})
+    assert_reads(cells, np.vstack([VALUES, VALUES]))
+
+
+def test_a_upath_has_options_of_its_own(tmp_path, guarded):
+    upath = pytest.importorskip("upath")
+    url = guarded.url(write_hdf5(tmp_path / "x", VALUES)) + "?key=a%2Fb"
+    cells = cellpipes.open(upath.UPath(url, **OPTIONS), storage_options={"headers": {"Authorization": "no"}})
+    assert_reads(cells, VALUES)
+    assert {asked for asked, _ in guarded.requests} == {"/x?key=a%2Fb"}
+    (tmp_path / "t.csv").write_text("barcode,n\n" + "".join(f"{name},1\n" for name in cells.obs.index))
+    assert cells.join(upath.UPath(guarded.url(tmp_path / "t.csv"), **OPTIONS)).obs["n"].sum() == len(VALUES)
+
+
+def test_options_that_do_not_fit_fail_at_once(tmp_path, web, short_pauses):
+    url = web.url(write_hdf5(tmp_path / "x", VALUES))
+    with pytest.raises(TypeError, match="anon") as caught:
+        cellpipes.open(url, storage_options={"anon": True})
+    assert "suits http://" in caught.value.__notes__[-1]
+    assert not short_pauses
+    with pytest.raises(TypeError, match="takes a dict"):
+        cellpipes.open(url, storage_options="anon")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_options_reach_workers(tmp_path, guarded, start_method):
+    values = counts((200, 50))
+    urls = [
+        guarded.url(write_hdf5(tmp_path / "x", values, chunks=(8,))),
+        guarded.url(write_zarr(tmp_path / "z", values)),
+    ]
+    pipe = cellpipes.open(urls, storage_options=OPTIONS).shuffle(seed=0).batch(50).densify()
+    with pipe.loader(workers=1, start_method=start_method) as loader:
+        batches = list(loader)
+    rows = torch.cat([batch["index"] for batch in batches])
+    assert sorted(rows.tolist()) == list(range(400))
+    np.testing.assert_array_equal(torch.cat([batch["X"] for batch in batches]), values[rows % 200])
+
+
+def test_options_reach_the_objects_that_describe_a_format(tmp_path, guarded):
+    upath, _ = pytest.importorskip("upath"), pytest.importorskip("pyarrow")
+    top, genes = guarded.url(tmp_path), [f"gene{i}" for i in range(VALUES.shape[1])]
+    scipy.io.mmwrite(tmp_path / "m.mtx", scipy.sparse.coo_matrix(VALUES))
+    (tmp_path / "g.txt").write_text("\n".join(genes))
+    (tmp_path / "c.txt").write_text("\n".join(f"cell{i}" for i in range(len(VALUES))))
+    pd.DataFrame({"name": genes}).to_parquet(tmp_path / "var.parquet")
+    lists = {"f": [np.flatnonzero(row) for row in VALUES], "v": [row[row != 0] for row in VALUES]}
+    pd.DataFrame(lists).to_parquet(tmp_path / "part0.parquet")
+
+    for at, options in ((f"{top}/".__add__, OPTIONS), (upath.UPath(f"{top}/", **OPTIONS).joinpath, None)):
+        for source in (
+            MatrixMarket(at("m.mtx"), barcodes=at("c.txt"), features=at("g.txt")),
+            Parquet(at("part*.parquet"), features="f", values="v", var=at("var.parquet")),
+        ):
+            cells = cellpipes.open([source], storage_options=options)
+            assert_reads(pickle.loads(pickle.dumps(cells)), VALUES)
+
+
+@pytest.mark.parametrize("write", [write_hdf5, write_zarr])
+def test_secrets_are_not_shown_or_stored(tmp_path, guarded, write):
+    url = f"{guarded.url(write(tmp_path / 'x', VALUES))}?id=1&X-Amz-Signature={SIGNATURE}"
+    cells = cellpipes.open(url, storage_options=OPTIONS, source="file")
+    cached = cells.cache(tmp_path / "cache")
+    assert_reads(cached, VALUES)
+    pipe, location = cells.shuffle().batch(8), Location(url, OPTIONS)
+    with pipe.loader() as loader:
+        next(iter(loader))
+        shown = [cells, cached, pipe, loader, loader.state_dict(), list(cells.categories["file"])]
+    shown += [location, str(location / "a"), location.storage_options]
+    shown += [file.read_bytes() for file in (tmp_path / "cache").iterdir()]
+    for action in (
+        lambda: cellpipes.open(url, storage_options=OPTIONS, matrices="layers/absent"),
+        lambda: cellpipes.open(url.replace("/x?", "/y?"), storage_options=OPTIONS),
+        lambda: cellpipes.open(url.replace("/x?", "/y*?"), storage_options=OPTIONS),
+    ):
+        with pytest.raises((KeyError, FileNotFoundError), match=r"\?id=1&X-Amz-Signature=\*\*\*") as caught:
+            action()
+        shown += traceback.format_exception(caught.value)
+    assert SECRET not in repr(shown)
+    assert SIGNATURE not in repr(shown)
+    assert (Location(location).address, dict(location.parent.storage_options)) == (url, OPTIONS)
+
+
+def test_a_password_in_a_url_is_sent_and_not_shown(tmp_path, web):
+    url = web.url(write_hdf5(tmp_path / "x", VALUES))
+    cells = cellpipes.open(url.replace("//", f"//me:{SECRET}@"), source="file")
+    assert_reads(cells, VALUES)
+    assert {headers["Authorization"] for headers in web.headers} == {"Basic bWU6b3Blbi1zZXNhbWU="}
+    assert list(cells.categories["file"]) == [url.replace("//", "//me:***@")]
+
+
+def test_links_that_differ_only_in_a_secret_share_no_cache(tmp_path, web):
+    paths = [write_hdf5(tmp_path / f"first{n}", VALUES * n) for n in (1, 2)]
+    tags = {"ETag": "same", "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+    web.intercept = lambda request: (200, tags, (tmp_path / request.path.partition("=")[2]).read_bytes())
+    for n, path in enumerate(paths, 1):
+        assert_reads(
+            cellpipes.open(f"{web.url(tmp_path / 'get')}?key={path.name}").cache(tmp_path / "c"), VALUES * n
+        )
+
+
+def test_a_checkpoint_resumes_from_a_link_that_was_signed_again(tmp_path, web):
+    url = web.url(write_hdf5(tmp_path / "x", VALUES))
+    old, new = (
+        cellpipes.open(f"{url}?sig={SIGNATURE}{n}", source="file").shuffle(0).batch(8) for n in (1, 2)
+    )
+    with old.loader() as loader, new.loader() as resumed:
+        batches = iter(loader)
+        next(batches)
+        resumed.load_state_dict(loader.state_dict())
+        assert [batch["index"].tolist() for batch in resumed] == [
+            batch["index"].tolist() for batch in batches
+        ]
+
+
+def test_commands_print_no_signature(tmp_path, web, capsys):
+    url = f"{web.url(write_hdf5(tmp_path / 'x', VALUES))}?token={SIGNATURE}"
+    for words in (["inspect", url], ["inspect", url, "--json"], ["cache", f"rna={url}", str(tmp_path / "c")]):
+        assert main(words) == 0
+        printed = "".join(capsys.readouterr())
+        assert "/x?token=***" in printed
+        assert SIGNATURE not in printed
+
+
+def test_a_secret_that_a_driver_quotes_is_hidden(monkeypatch):
+    import fsspec
+
+    class Careless(fsspec.AbstractFileSystem):
+        def __init__(self, token, fails_early=False, **options):
+            super().__init__(**options)
+            self.token = token
+            if fails_early:
+                self.info("")
+
+        def info(self, path):
+            try:
+                raise KeyError(self.token)
+            except KeyError as error:
+                raise ValueError(f"bad token {self.token!r}") from error
+
+    fsspec.register_implementation("careless", Careless, clobber=True)
+    for fails_early in (False, True):
+        with pytest.raises(ValueError, match=r"bad token '\*\*\*'") as caught:
+            cellpipes.open("careless://a/x", storage_options={"token": SECRET, "fails_early": fails_early})
+        assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_commands_flag(tmp_path, guarded, capsys):
+    (tmp_path / "in").mkdir()
+    for number in (10, 9):
+        write_hdf5(tmp_path / f"in/{number}.h5ad", VALUES * number)
+    folder, flag = guarded.url(tmp_path / "in"), ["--storage-options", json.dumps(OPTIONS)]
+    assert main(["inspect", f"{folder}/9.h5ad", *flag]) == 0
+    assert main(["repack", f"{folder}/*.h5ad", str(tmp_path / "all.h5ad"), *flag]) == 0
+    assert main(["inspect", f"{folder}/9.h5ad"]) == 1
+    with pytest.raises(SystemExit):
+        main(["inspect", folder, "--storage-options", f"token={SECRET}"])
+    printed, errors = capsys.readouterr()
+    assert "storage_options={'headers': {'Authorization': '***'}}" in printed
+    assert "give them in --storage-options" in errors
+    assert SECRET not in printed + errors
+    assert_reads(cellpipes.open(tmp_path / "all.h5ad"), np.vstack([VALUES * 9, VALUES * 10]))
+
+
+def test_repack_does_not_replace_a_match_of_its_pattern(tmp_path, capsys):
+    paths = [write_hdf5(tmp_path / name, VALUES) for name in ("a.h5ad", "b.h5ad")]
+    assert main(["repack", f"{tmp_path}/*.h5ad", str(paths[1]), "--overwrite"]) == 1
+    assert "is a source" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_keys")
+def test_a_public_bucket(tmp_path, s3, capsys, short_pauses):
+    path = write_hdf5(tmp_path / "x", VALUES)
+    url, private = s3.upload(path, ACL="public-read"), s3.upload(path)
+    with pytest.raises(PermissionError, match=f'credentials for {url} .*storage_options={{"anon": True}}'):
+        cellpipes.open(url)
+    assert main(["inspect", url]) == 1
+    assert """--storage-options '{"anon": true}'""" in capsys.readouterr().err
+    s3.proxy.heads.clear()
+    assert_reads(cellpipes.open(url, storage_options={"anon": True}), VALUES)
+    assert s3.proxy.heads
+    assert not any(b"authorization" in head.lower() for head in s3.proxy.heads)
+    with pytest.raises(PermissionError, match=f"{private} is denied.*requester_pays"):
+        assert_reads(cellpipes.open(private, storage_options={"anon": True}), VALUES)
+    assert not short_pauses
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_keys")
+def test_a_bucket_whose_requester_pays(tmp_path, s3):
+    write_hdf5(tmp_path / "a", VALUES), write_zarr(tmp_path / "b", VALUES, chunks=(500,))
+    options = {"key": "dummy", "secret": SECRET, "endpoint_url": s3.endpoint, "requester_pays": True}
+    pattern = s3.upload(tmp_path) + "/*"
+    s3.proxy.heads.clear()
+    assert_reads(cellpipes.open(pattern, storage_options=options), np.vstack([VALUES, VALUES]))
+    assert s3.proxy.heads
+    assert all(b"x-amz-request-payer: requester" in head.lower() for head in s3.proxy.heads)
+
+
+@pytest.mark.slow
+def test_a_bucket_behind_a_proxy(tmp_path, s3, closed_port, monkeypatch):
+    url = s3.upload(write_hdf5(tmp_path / "x", VALUES))
+    monkeypatch.setenv("http_proxy", s3.endpoint)
+    monkeypatch.setenv("no_proxy", "")
+    assert_reads(
+        cellpipes.open(url, storage_options={"endpoint_url": f"http://127.0.0.1:{closed_port}"}), VALUES
+    )
