@@ -58,7 +58,7 @@ async def _whole(reply: "ClientResponse", url: str) -> bytes:
 
 async def list_folder(page: Page) -> dict[str, bool]:
     """Return the names that a folder's page links to within it, and whether each is a folder."""
-    from bs4 import BeautifulSoup, SoupStrainer
+    from bs4 import BeautifulSoup
 
     path, query = urls.split_query(page.url)
     try:
@@ -70,7 +70,7 @@ async def list_folder(page: Page) -> dict[str, bool]:
         return {}
     folder = urlsplit(urljoin(here, "."))
     entries: dict[str, bool] = {}
-    for link in BeautifulSoup(text, "html.parser", parse_only=SoupStrainer("a")).select("a[href]"):
+    for link in BeautifulSoup(text, "html.parser").select("a[href]"):
         target = urlsplit(urljoin(here, str(link["href"])))
         parent, _, name = unquote(target.path).rstrip("/").rpartition("/")
         if name and (target.netloc, f"{parent}/") == (folder.netloc, unquote(folder.path)):

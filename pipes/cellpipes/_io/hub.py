@@ -32,7 +32,7 @@ def list_folder(hub: "AbstractFileSystem", url: str) -> dict[str, bool]:
 def on_the_web(hub: "AbstractFileSystem", url: str) -> tuple["HTTPFileSystem", str]:
     """Return a filesystem that sends the user's token, and the address that a file is downloaded from."""
     from huggingface_hub import hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     _check_repository(hub, url)
     path = hub.resolve_path(url)

@@ -39,7 +39,8 @@ def is_web(url: str) -> bool:
 
 async def in_thread(function: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, whose threads would keep Python from exiting while a server is down."""
-    return await asyncio.wrap_future(run_detached(function))
+    result: T = await asyncio.wrap_future(run_detached(function))
+    return result
 
 
 async def _call(filesystem: "AbstractFileSystem", method: str, url: str, **options: object) -> Any:

@@ -41,7 +41,7 @@ pause = asyncio.sleep
 
 
 def _requested(state: "RetryCallState") -> float | None:
-    error = state.outcome and state.outcome.exception()
+    error = state.outcome.exception() if state.outcome else None
     return None if error is None else pause_requested_by(error)
 
 

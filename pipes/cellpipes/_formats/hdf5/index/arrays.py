@@ -31,7 +31,8 @@ class _Entries(NamedTuple):
         sizes, masks = np.full(len(rows), self.chunk_bytes), np.zeros(len(rows), np.int64)
         if self.size > _ADDRESS:
             sizes, masks = _integers(rows[:, _ADDRESS:-4]), _integers(rows[:, -4:])
-        return np.stack([first + np.arange(len(rows)), addresses, sizes, masks], axis=1)[addresses != NOWHERE]
+        listed: Numbers = np.stack([first + np.arange(len(rows)), addresses, sizes, masks], axis=1)
+        return listed.compress(addresses != NOWHERE, axis=0)
 
     def block(self, first: int, count: int, address: int, head: int = 0, signature: bytes = b"") -> Block:
         """Return the block, or by default the page, that lists `count` chunks after `head` bytes."""
@@ -112,7 +113,8 @@ class _Extensible(NamedTuple):
 
     def parse_index(self, block: Block, stored: Bytes) -> Contents:
         body, end = _checked(block, stored, b"EAIB\0")[_HEAD:], self.own_chunks * self.entries.size
-        addresses, children = np.frombuffer(body[end:], "<i8").tolist(), []
+        addresses = np.frombuffer(body[end:], "<i8").tolist()
+        children: list[Block] = []
         for group in self.own_groups:
             children += self._data_blocks(group, addresses[: group.blocks], np.empty(0, np.uint8))
             addresses = addresses[group.blocks :]

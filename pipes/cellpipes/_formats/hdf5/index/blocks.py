@@ -72,9 +72,8 @@ class ChunkIndex:
         self.find(numbers)
         positions = self.positions[numbers]
         chunks = self._tree.file.read_many(positions, self.sizes[numbers])
-        return [chunk if at else None for chunk, at in zip(chunks, positions, strict=True)], self.masks[
-            numbers
-        ]
+        written = [chunk if at else None for chunk, at in zip(chunks, positions, strict=True)]
+        return written, self.masks[numbers]
 
     def find(self, numbers: Numbers, *, ahead: bool = True) -> None:
         """Fill in the tables for these chunks, with one round of concurrent requests for each level."""
