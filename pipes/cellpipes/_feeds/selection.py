@@ -153,6 +153,7 @@ class Selection:
             on_disk=self.cached_where is None
             and not all(read_profile.in_memory for read_profile in profiles),
             group_edges=edges,
+            restart_rows=heaviest.restart_rows,
         )
 
     def identity(self) -> dict[str, Any]:

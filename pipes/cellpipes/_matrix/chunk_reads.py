@@ -93,7 +93,8 @@ class WasteWatch:
 
     def _rows_decoded(self, matrix: Matrix, keys: Rows) -> float:
         chunk_rows, edges = matrix.read_profile.chunk_rows, matrix.read_profile.group_edges
-        if edges is None:
+        if edges is None or matrix.read_profile.restart_rows:
+            chunk_rows = matrix.read_profile.restart_rows or chunk_rows
             # A row brings in a chunk of its own, unless the row before it has brought in part of that.
             return float(min(chunk_rows + np.minimum(np.diff(keys), chunk_rows).sum(), matrix.shape[0]))
         bounds = keys.searchsorted(edges)

@@ -58,6 +58,8 @@ class ReadProfile:
     # For rows in groups that are each decoded from their start: every group's first row, then the number of
     # rows. No group is empty, and `read_order` is the rows' own.
     group_edges: Rows | None = field(default=None, compare=False, repr=False)
+    # Rows that a read of part of a group decodes in vain; 0 if it goes on where the last one stopped.
+    restart_rows: float = 0.0
 
 
 class Matrix(ABC):

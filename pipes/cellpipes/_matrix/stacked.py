@@ -52,6 +52,7 @@ class Stacked(Matrix):
             all(part.read_profile.in_memory for part in real),
             any(part.read_profile.guesses_sizes for part in real),
             stack_group_edges(self.parts, self._offsets) if self._in_stored_order else None,
+            max(part.read_profile.restart_rows for part in real),
         )
 
     def _split(self, rows: Rows) -> Iterator[tuple[Matrix, Rows, Rows]]:

@@ -41,6 +41,8 @@ class ReadCost:
     on_disk: bool = False
     # The edges of the row groups that hold the cells, counted in these cells in stored order.
     group_edges: Rows | None = field(default=None, compare=False, repr=False)
+    # Rows that each read of part of a row group decodes in vain.
+    restart_rows: float = 0.0
 
     @property
     def n_groups(self) -> int:
@@ -79,6 +81,8 @@ def _choose_group_block(cost: ReadCost, edges: Rows, window: int | None) -> int:
     # Data that fits in one window is decoded once whatever the block, and short ones mix each rank's share.
     if cost.cells > room >= _FEWEST_WHOLE_GROUPS * group and group > 1:
         return group
+    if cost.cells > room and cost.restart_rows:  # Each block is paid for, so the largest window is worth it.
+        return max(min(group, room // MOST_LANES), min(2, room))
     room = window or max(cost.cells_in(_USUAL_WINDOW_BYTES), cost.cells if cost.cells <= room else 0)
     return max(min(group, room // MOST_LANES, cost.cells // _BLOCKS_IN_SMALL_DATA), min(2, room))
 

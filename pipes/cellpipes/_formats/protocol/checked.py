@@ -1,5 +1,7 @@
 """A format's `Matrix` as the loader reads it: any rows in any order, with every answer checked."""
 
+from typing import Any
+
 import numpy as np
 
 from cellpipes._errors import reading
@@ -29,6 +31,7 @@ class CheckedMatrix(Matrix):
             float(source.chunk_rows) if edges is None else self.shape[0] / (len(edges) - 1),
             guesses_sizes=self.is_sparse,
             group_edges=edges,
+            restart_rows=0.0 if edges is None else float(source.chunk_rows),
         )
 
     def _find_group_edges(self) -> Rows | None:
@@ -48,7 +51,8 @@ class CheckedMatrix(Matrix):
             return int(self._source.stored_values)
         rows = np.arange(min(self.shape[0], _SAMPLED_ROWS))
         sizes = self._source.row_sizes(rows)
-        return round(np.mean(np.diff(self._read(rows).indptr) if sizes is None else sizes) * self.shape[0])
+        mean = self._read(rows).nnz / len(rows) if sizes is None else np.mean(sizes)
+        return round(float(mean) * self.shape[0])
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
         distinct, slots = np.unique(rows, return_inverse=True)
@@ -64,7 +68,8 @@ class CheckedMatrix(Matrix):
         indices, data = np.ascontiguousarray(found.indices), np.ascontiguousarray(found.data, self.dtype)
         return RowSpans(indptr[slots], indptr[slots + 1], indices, data, owned=False)
 
-    def _read(self, rows: Rows) -> "Array | scipy.sparse.csr_array":
+    def _read(self, rows: Rows) -> Any:
+        """Return a CSR matrix if this one is sparse, and otherwise an array."""
         with reading(self.name):
             found = self._source.read(rows.astype(np.int64, copy=False))
         reader = f"{type(self._source).__name__}.read, for {self.name},"

@@ -37,13 +37,13 @@ class Matrix(ABC):
     row_groups
         In place of `chunk_rows`: the number of rows in each group, for storage that decodes a group from
         its start. A shuffle then takes whole groups, or reads large ones from front to back, in steps that
-        all come to one process.
+        all come to one process. Set both where no read can go on from the last: its steps are then longer.
     stored_values
         About how many values are stored. It sizes the shuffle window. If None, the first rows are read.
     compression, layout
         The codec's name, and a word for how the values are stored, for `cellpipes inspect`.
     version
-        Text that differs once the values do, such as `Location.version`. It lets a later run reuse a cache
+        Text that differs once the values do, such as `File.version`. It lets a later run reuse a cache
         folder without reading the values.
     revision
         The same, but equal in every copy of the data. A checkpoint is refused where it differs.
