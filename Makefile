@@ -43,7 +43,7 @@ $(VENV)/.package: pyproject.toml requirements/constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.development: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/python
-	$(INSTALL) --editable ".[remote,lightning,scvi]" --requirement requirements/development.txt
+	$(INSTALL) --editable ".[remote,lightning,scvi,soma]" --requirement requirements/development.txt
 	touch $@ $(VENV)/.package
 
 $(BIN)/uv: | $(BIN)/python

@@ -25,6 +25,8 @@ TRAINS_WITH_AN_EXTRA = {"lightning", "scvi", "transformers"}
 @ignore_scvi_warnings
 @pytest.mark.filterwarnings("ignore:Checkpoint directory .* is not empty", "ignore:.* are filled with zeros")
 def test_examples_run(page, tmp_path, monkeypatch):
+    if "import tiledbsoma" in page.read_text():
+        pytest.importorskip("tiledbsoma")  # It cannot be installed beside the newest pandas.
     monkeypatch.chdir(tmp_path)
     data = cellpipes.simulate.multiome(600)
     data["rna"].write_h5ad("rna.h5ad")

@@ -50,6 +50,9 @@ FORMATS = [
     Format(_module("mtx.folder"), "cellpipes._formats.mtx.arguments.MatrixMarket"),
     Format(_by_protocol("parquet.source", "parquet"), LOCATION, "Tahoe-100M and Orion parquet"),
     Format(_by_protocol("parquet.source", "parquet"), "cellpipes._formats.parquet.source.Parquet"),
+    Format(_by_protocol("soma.experiment", "soma"), LOCATION, "TileDB-SOMA experiments"),
+    Format(_by_protocol("soma.experiment", "soma"), "tiledbsoma.ExperimentAxisQuery"),
+    Format(_by_protocol("soma.experiment", "soma"), "somacore.SOMAObject"),
     Format(_module("anndata.objects"), "mudata.MuData"),
     Format(_module("anndata.objects"), "anndata.AnnData"),
 ]

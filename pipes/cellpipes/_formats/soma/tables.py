@@ -1,0 +1,94 @@
+"""obs and var, read a column at a time."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cellpipes._formats.protocol import Table
+from cellpipes._formats.soma import joinids
+from cellpipes._formats.soma.joinids import JoinIds
+from cellpipes._formats.soma.store import Store
+from cellpipes._imports import pd
+from cellpipes._types import Array
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+JOINID = "soma_joinid"
+# Where tiledbsoma.io notes the column that was an AnnData's index, if that had a name.
+_INDEX_NOTE = "soma_dataframe_original_index_name"
+# Where the ids cover less of their span, TileDB is asked for them one by one.
+_LEAST_SHARE_OF_SLICE = 1 / 16
+
+
+class SomaTable(Table):
+    """The rows with these ids, or all, in order of id. `unnamed_index` is "obs_id" or "var_id"."""
+
+    def __init__(self, store: Store, frame: Any, unnamed_index: str, ids: Array | None = None) -> None:
+        self._array = store.array(frame)
+        self._is_keyed_by_id = tuple(frame.index_column_names) == (JOINID,)
+        self._tile_rows = int(frame.schema_config_options().capacity)
+        self.ids = self._all_ids(frame) if ids is None else joinids.as_joinids(ids, frame.uri)
+        self.n_rows = len(self.ids)
+        stored, noted = frame.schema.names, json.loads(frame.metadata.get(_INDEX_NOTE, "null"))
+        self.index_name = noted if noted in stored else None
+        # The Census names its genes in feature_id, and its cells by number alone.
+        self._index = next(name for name in (noted, unnamed_index, "feature_id", JOINID) if name in stored)
+        is_only_index = self._index in (noted, unnamed_index)
+        self.columns = [name for name in stored if name != self._index or not is_only_index]
+
+    def _all_ids(self, frame: Any) -> JoinIds:
+        if self._is_keyed_by_id:
+            ((first, last),) = frame.non_empty_domain()
+            if frame.count == last - first + 1:
+                return range(first, last + 1)
+        return joinids.as_joinids(frame.read(column_names=[JOINID]).concat()[JOINID].to_numpy(), frame.uri)
+
+    def names(self, rows: slice = slice(None)) -> pa.ChunkedArray:
+        import pyarrow as pa
+
+        return self._read(self._index, rows).cast(pa.large_string()).fill_null("")
+
+    def column(self, name: str, rows: slice = slice(None)) -> pd.Series:
+        import pyarrow as pa
+
+        values = self._read(name, rows)
+        if values.null_count and pa.types.is_integer(values.type):  # As floats, they could lose digits.
+            missing = values.is_null().to_numpy()
+            return pd.Series(pd.arrays.IntegerArray(values.fill_null(0).to_numpy(), missing))
+        series = values.to_pandas()
+        return series.astype("boolean") if values.null_count and values.type == pa.bool_() else series
+
+    def chunk_rows(self) -> int:
+        return self._tile_rows
+
+    def _read(self, name: str, rows: slice) -> pa.ChunkedArray:
+        import pyarrow as pa
+
+        if name == JOINID:
+            return pa.chunked_array([joinids.take(self.ids, rows)])
+        ids, pieces, places = self.ids[rows], [], []
+        with self._array.opened() as frame:
+            if not len(ids):  # Only a read gives the categories.
+                none = pa.chunked_array([], frame.schema.field(name).type)
+                return self._read(name, slice(1))[:0] if self.n_rows else none
+            for table in frame.read(column_names=[JOINID, name], **self._covering(ids)):
+                found = joinids.positions(ids, table[JOINID].to_numpy())
+                pieces += table[name].filter(found >= 0).chunks
+                places.append(found[found >= 0])
+        place = np.concatenate(places)
+        order = None if (place[1:] > place[:-1]).all() else place.argsort()
+        if not np.array_equal(place if order is None else place[order], np.arange(len(ids))):
+            raise ValueError(f"{self._array.uri} does not have one row for each soma_joinid.")
+        values = pa.chunked_array(pieces)
+        return values if order is None else values.take(order)
+
+    def _covering(self, ids: JoinIds) -> dict[str, Any]:
+        """Return the arguments of a read that gives these rows, and perhaps others."""
+        if not self._is_keyed_by_id:
+            return {"value_filter": f"{JOINID} >= {ids[0]} and {JOINID} <= {ids[-1]}"}
+        is_thin = len(ids) < _LEAST_SHARE_OF_SLICE * joinids.span(ids)
+        return {"coords": [np.asarray(ids, np.int64) if is_thin else joinids.bounds(ids)]}

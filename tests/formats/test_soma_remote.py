@@ -1,0 +1,72 @@
+"""A Census in a bucket on loopback, and the extra's absence."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cellpipes
+
+# In a process of its own: TileDB may keep the GIL from the server's threads, and reads AWS's settings once.
+SCRIPT = """
+import sys
+import numpy as np, tiledbsoma as soma
+import cellpipes
+from tests.formats.experiments import DATA, MEASURED
+from tests.formats.sources import assert_epoch, state_after
+
+url, endpoint, local = sys.argv[1:]
+options = {"anon": True, "endpoint_url": endpoint, "client_kwargs": {"region_name": "us-east-1"}}
+config = {
+    "vfs.s3.no_sign_request": "true",
+    "vfs.s3.region": "us-east-1",
+    "vfs.s3.scheme": "http",
+    "vfs.s3.endpoint_override": endpoint.removeprefix("http://"),
+    "vfs.s3.use_virtual_addressing": "false",
+}
+with soma.open(url, context=soma.SOMATileDBContext(tiledb_config=config)) as experiment:
+    by_context = cellpipes.open(experiment)
+state = state_after(cellpipes.open(local).batch(100), 1)
+for cells in (cellpipes.open(url, storage_options=options), by_context):
+    assert_epoch(cells.batch(100), "RNA", DATA.X)
+    assert np.array_equal(cells.measured["RNA"][cells.measured_row["RNA"]], MEASURED)
+    cells.batch(100).loader().load_state_dict(state)
+assert_epoch(cells.batch(100), "RNA", DATA.X, workers=1, start_method="fork", timeout=60)
+"""
+
+
+@pytest.mark.slow
+def test_a_public_bucket_is_read_with_no_signature(s3, tmp_path, monkeypatch):
+    pytest.importorskip("tiledbsoma")
+    from werkzeug.serving import WSGIRequestHandler
+
+    from tests.formats.experiments import write_census
+
+    local = write_census(tmp_path / "census")
+    url = s3.upload(tmp_path / "census")
+    everything = f"arn:aws:s3:::{url.removeprefix('s3://')}/*"
+    allowed = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": [everything]}
+    s3.client.put_bucket_policy(Bucket="cells", Policy=json.dumps({"Statement": [allowed]}))
+    seen, serve = [], WSGIRequestHandler.run_wsgi
+    monkeypatch.setattr(WSGIRequestHandler, "run_wsgi", lambda self: seen.append(self.headers) or serve(self))
+    arguments = [f"{url}/census_data/homo_sapiens", s3.client.meta.endpoint_url, local]
+    environment = {**os.environ, "AWS_ENDPOINT_URL": s3.client.meta.endpoint_url}
+    try:
+        root = Path(__file__).parents[2]
+        subprocess.run(
+            [sys.executable, "-c", SCRIPT, *arguments], check=True, timeout=250, cwd=root, env=environment
+        )
+        assert any("aws-sdk-cpp" in headers["User-Agent"] for headers in seen)
+        assert not any("Authorization" in headers for headers in seen)
+    finally:
+        s3.client.delete_bucket_policy(Bucket="cells")
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    (tmp_path / "__group").mkdir()
+    monkeypatch.setitem(sys.modules, "tiledbsoma", None)
+    with pytest.raises(ImportError, match=r"TileDB-SOMA store.*pip install '\.\[soma\]'"):
+        cellpipes.open(tmp_path)
