@@ -181,6 +181,25 @@ def test_parts_that_do_not_fit(tmp_path, more, options, message):
         cellpipes.open(write_loom(tmp_path / "a", **more), **options)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:::loompy")
+def test_a_file_from_loompy_is_what_anndata_reads(tmp_path):
+    loompy = pytest.importorskip("loompy")
+    layers = {"": COUNTS.T, "spliced": COUNTS.T // 2, "unspliced": COUNTS.T - COUNTS.T // 2}
+    by_cell = {"CellID": BARCODES, "kind": ["naïve B", "T&NK", "a<b"] * 100, "umap": COUNTS[:, :2] / 3}
+    loompy.create(str(tmp_path / "a"), layers, {"Gene": GENES, "length": np.arange(70)}, by_cell)
+    data = ad.io.read_loom(tmp_path / "a")
+    expected = {"X": data.X, "obsm/umap": data.obsm["umap"]}
+    expected |= {f"layers/{name}": values for name, values in data.layers.items()}
+    cells = cellpipes.open(tmp_path / "a", matrices=list(expected))
+    (batch,) = cells.batch(300).densify()
+    for key, values in expected.items():
+        np.testing.assert_array_equal(batch[key], np.float32(dense(values)))
+    assert (list(cells.obs), list(cells.var["X"])) == (list(data.obs), list(data.var))
+    # loompy itself drops the characters beyond ASCII when it reads them back.
+    assert (list(cells.obs["kind"]), list(cells.var["X"].index)) == (by_cell["kind"], GENES)
+
+
 def test_a_file_from_kb_python(shared_data):
     with h5py.File(shared_data / "kallisto_genes.loom") as file:
         values, genes = file["matrix"][()].T, list(file["row_attrs/var_names"].asstr())
