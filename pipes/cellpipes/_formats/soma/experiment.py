@@ -49,7 +49,7 @@ def _read_location(location: Location) -> dict[str, Modality]:
         ) from error
     options = location.storage_options
     config = tiledb_config(location.name, options) if location.is_remote else {}
-    return _read_experiment(Store(time.time_ns() // 1_000_000, config, options), location.name)
+    return _read_experiment(Store(time.time_ns() // 1_000_000, config, options), location.address)
 
 
 def _store_of(opened: Any) -> Store:
