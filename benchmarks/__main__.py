@@ -20,7 +20,7 @@ from benchmarks.processes import RemoteError, in_fresh_process
 from benchmarks.race import race
 from benchmarks.report import RESULTS
 from benchmarks.scale import FULL, QUICK, Scale
-from benchmarks.studies import caching, latency, memory, planning, stages, summaries, tokens
+from benchmarks.studies import caching, latency, memory, planning, remote, stages, summaries, tokens
 from benchmarks.targets import Results
 from benchmarks.work import Case
 
@@ -37,6 +37,7 @@ STUDIES = {
     "memory-epochs": memory.over_epochs,
     "memory-workers": memory.over_workers,
     "planning": planning.planning,
+    "remote-h5ad": remote.remote_h5ad,
 }
 
 

@@ -45,6 +45,8 @@ def _all_results(results: Results, page: Path) -> list[str]:
         sections += ["## QC, statistics and variable genes", statistics]
     if tokens := tables.tokens_table(results):
         sections += ["## Inputs of foundation models", tokens]
+    if remote := tables.remote_table(results):
+        sections += ["## A remote h5ad, at 30 ms a request", remote]
     if results["conversion"]:
         sections += ["## Converting to the peers' stores", tables.conversion_table(results)]
     return [*sections, "## Targets and studies", tables.targets_table(results)]

@@ -169,6 +169,23 @@ def tokens_table(results: Results) -> str:
     return markdown(["Batches", "Cells/s, from the h5ad", "numpy, in memory"], rows) if rows else ""
 
 
+def remote_table(results: Results) -> str:
+    """Return the requests and time that each size of remote file took, or nothing if they were not run."""
+    figures = results["studies"].get("remote-h5ad", {})
+    rows = [
+        [
+            f"{figures[f'{size}_bytes'] / 1e6:,.0f} MB",
+            *(
+                f"{figures[f'{size}_{step}_requests']:,} requests, {figures[f'{size}_{step}_seconds']:.1f} s"
+                for step in ("open", "first", "epoch")
+            ),
+        ]
+        for size in ("small", "large")
+        if f"{size}_bytes" in figures
+    ]
+    return markdown(["File", "To open", "To the first batch", "To the epoch's end"], rows) if rows else ""
+
+
 def _measured(results: Results, case: str) -> dict[str, Any]:
     """Return the case's entries by label, without those that failed."""
     return {label: entry for label, entry in results["races"].get(case, {}).items() if "speed" in entry}

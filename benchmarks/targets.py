@@ -225,6 +225,16 @@ TARGETS = [
     ),
     _ratio("objects", 20, cases.DATALOADER, subject=cases.ATTACHED, text="`.attach` against DataLoader"),
     _ratio("objects", 3, cases.DATALOADER, subject=cases.RETURNED, text="returned, against DataLoader"),
+    *(
+        _quotient(
+            f"Opening a remote h5ad of ten times the size: {unit}",
+            "remote-h5ad",
+            f"large_open_{unit}",
+            f"small_open_{unit}",
+            1.5,
+        )
+        for unit in ("requests", "seconds")
+    ),
     _flat(0),
     _flat(2),
     *(

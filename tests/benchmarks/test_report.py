@@ -65,6 +65,7 @@ def test_targets_name_contenders_that_exist():
         "each-stage-tokens": ["tokenize", *(way + name for name in TOKEN_STAGES for way in ("", "numpy "))],
         "cache-building": ["bytes_per_value", "build_seconds", "epoch_seconds"],
         "first-batch": ["seconds"],
+        "remote-h5ad": [f"{size}_open_{n}" for size in ("small", "large") for n in ("requests", "seconds")],
         "waiting": [f"{how}_{n}" for how in ("measured", "reported") for n in (0, 2)],
         "memory-epochs": [f"{when}_{n}" for when in ("early", "late") for n in (0, 2)],
         "memory-workers": ["data_fork", "data_spawn", "window"],
