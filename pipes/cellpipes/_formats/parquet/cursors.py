@@ -31,9 +31,9 @@ class Cursor:
                 if (piece := next(self._pieces, None)) is None:
                     return
                 self._piece, self.start, self._stop = piece, self._stop, self._stop + piece.num_rows
-            own, rows = np.split(rows, [rows.searchsorted(self._stop)])
+            count = rows.searchsorted(self._stop)
+            own, rows = rows[:count] - self.start, rows[count:]
             is_run = own[-1] - own[0] == len(own) - 1
-            own = own - self.start
             yield self._piece.slice(own[0], len(own)) if is_run else self._piece.take(own)
 
 

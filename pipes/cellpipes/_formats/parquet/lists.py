@@ -84,7 +84,7 @@ class Lists:
         if self.marker is not None:
             rows = np.flatnonzero(sizes)
             firsts = (sizes.cumsum() - sizes)[rows]
-            is_marked = tokens.take(firsts).to_numpy(zero_copy_only=False) == self.marker
+            is_marked = tokens.to_numpy(zero_copy_only=False)[firsts] == self.marker
             is_kept[firsts[is_marked]] = False
             found = Decoded(sizes.copy(), columns[is_kept], values[is_kept])
             found.sizes[rows[is_marked]] -= 1
@@ -116,7 +116,12 @@ def _flat(piece: pa.RecordBatch, column: str) -> tuple[NDArray[np.int64], pa.Arr
             lists.is_null().index(True).as_py(),
             f"has null in place of a list in {column!r}. A cell with no values needs empty lists.",
         )
-    sizes, entries = lists.value_lengths().to_numpy().astype(np.int64), lists.flatten()
+    # pyarrow's own `value_lengths` and `flatten` take a tenth of the time of decoding.
+    if pa.types.is_fixed_size_list(lists.type):
+        offsets = (np.arange(len(lists) + 1) + lists.offset) * lists.type.list_size
+    else:
+        offsets = lists.offsets.to_numpy().astype(np.int64)
+    sizes, entries = offsets[1:] - offsets[:-1], lists.values.slice(offsets[0], offsets[-1] - offsets[0])
     if entries.null_count:
         at = entries.is_null().index(True).as_py()
         raise BadRow(_row_of(sizes, at), f"has a null within its list in {column!r}.")

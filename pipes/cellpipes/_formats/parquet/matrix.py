@@ -13,8 +13,9 @@ from cellpipes._formats.parquet.files import ParquetFile
 from cellpipes._formats.parquet.lists import BadRow, Decoded, Lists
 from cellpipes._formats.protocol import Matrix
 
-# Values that are decoded at a time. With pyarrow's own buffers, they stay in the CPU's cache.
-_PIECE_VALUES = 1 << 17
+# Values that are decoded at a time: enough that Python's share is small, and fewer in a group that is kept
+# open, since its buffers grow with them.
+_PIECE_VALUES, _KEPT_PIECE_VALUES = 1 << 19, 1 << 17
 # A row group with more values than this is kept open for the next read. Decoding them takes some 30 ms.
 _LARGE_GROUP_VALUES = 2 << 20
 
@@ -77,7 +78,8 @@ class ListMatrix(Matrix):
         cursor = cursors.resume(self, group, int(rows[0])) if is_large else None
         if cursor is None:
             names = [self._lists.features, self._lists.values]
-            n_rows = max(_PIECE_VALUES // max(int(self._mean_sizes[group]), 1), 1)
+            n_values = _KEPT_PIECE_VALUES if is_large else _PIECE_VALUES
+            n_rows = max(n_values // max(int(self._mean_sizes[group]), 1), 1)
             cursor = cursors.Cursor(file.pieces(names, own_group, n_rows, is_large=is_large))
         done = 0
         for piece in cursor.take(rows):
