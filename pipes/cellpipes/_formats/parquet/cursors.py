@@ -43,10 +43,16 @@ _kept: dict[tuple[int, int, int], tuple[Cursor, float, weakref.ref[object]]] = {
 os.register_at_fork(after_in_child=_kept.clear)
 
 
+def starts(owner: object, group: int) -> list[int]:
+    """Return the rows from which the kept cursors of a group can go on, in order."""
+    wanted = id(owner), group
+    return sorted(key[2] for key in _kept.copy() if key[:2] == wanted)
+
+
 def resume(owner: object, group: int, row: int) -> Cursor | None:
     """Return the kept cursor that is nearest before a row, if there is one."""
-    keys = [key for key in _kept.copy() if key[:2] == (id(owner), group) and key[2] <= row]
-    found = _kept.pop(max(keys), None) if keys else None
+    before = [start for start in starts(owner, group) if start <= row]
+    found = _kept.pop((id(owner), group, before[-1]), None) if before else None
     return None if found is None else found[0]
 
 

@@ -38,13 +38,13 @@ _LAYOUTS = (
 
 def open_known(source: Location, locations: Sequence[Location]) -> Modality | None:
     """Open files by their first one's columns. Return None for a folder whose tables are not of cells."""
-    first = ParquetFile(locations[0])
+    first, others = _first_with_rows(locations)
     names = first.schema.names
     for layout in _LAYOUTS:
         if layout.features in names and layout.values in names:
             vocabulary = _find_genes(locations[0], layout)
             lists = Lists(layout.features, layout.values, vocabulary, layout.marker, are_counts=True)
-            return _open(first, locations[1:], lists, layout.barcode if layout.barcode in names else None)
+            return _open(first, others, lists, layout.barcode if layout.barcode in names else None)
     lists_there = [each.name for each in first.schema if entry_type(each.type) is not None]
     if len(lists_there) >= 2:
         raise ValueError(
@@ -60,7 +60,7 @@ def open_known(source: Location, locations: Sequence[Location]) -> Modality | No
 
 
 def open_described(source: Parquet, locations: Sequence[Location]) -> Modality:
-    first, var, name = ParquetFile(locations[0]), source.var, "var"
+    (first, others), var, name = _first_with_rows(locations), source.var, "var"
     if source.features == source.values:
         raise ValueError(f"features= and values= must be two columns, but both are {source.values!r}.")
     if isinstance(var, str | os.PathLike | Location) or hasattr(var, "joinpath"):
@@ -82,18 +82,26 @@ def open_described(source: Parquet, locations: Sequence[Location]) -> Modality:
     stored = (first.schema.pandas_metadata or {}).get("index_columns", [])
     index = stored[0] if len(stored) == 1 and stored[0] in first.schema.names else None
     lists = Lists(source.features, source.values, vocabulary, source.marker)
-    return _open(first, locations[1:], lists, source.barcode or index)
+    return _open(first, others, lists, source.barcode or index)
+
+
+def _first_with_rows(locations: Sequence[Location]) -> tuple[ParquetFile, Sequence[Location]]:
+    """Return that file and those after it. pandas gives no types to the columns of one with no rows."""
+    for number, location in enumerate(locations):
+        if (file := ParquetFile(location)).group_rows.any():
+            return file, locations[number + 1 :]
+    return ParquetFile(locations[0]), []
 
 
 def _open(first: ParquetFile, others: Sequence[Location], lists: Lists, barcode: str | None) -> Modality:
-    def open_other(location: Location) -> Part:
+    def open_other(location: Location) -> Part | None:
         file = ParquetFile(location)
         if file.schema.equals(first.schema):
             file.schema = first.schema  # Thousands of copies would all go to each spawned worker.
-        return Part.of(file, lists)
+        return Part.of(file, lists) if file.group_rows.any() else None
 
     parts = [Part.of(first, lists)]
-    parts += map_files(open_other, others, is_remote=any(each.is_remote for each in others))
+    parts += filter(None, map_files(open_other, others, is_remote=any(each.is_remote for each in others)))
     obs = ParquetTable([part.file for part in parts], barcode)
     return Modality(obs, lists.vocabulary.var, {"X": ListMatrix(parts, lists)})
 

@@ -1,23 +1,44 @@
 """From a pair of list columns to sparse rows, with everything that a file could get wrong checked."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from cellpipes._formats.parquet.vocabulary import Vocabulary
+from cellpipes._kernels.lists import copy_lists
 
 _MARKER_ADVICE = "If each cell begins with a marker, open cellpipes.formats.Parquet(..., marker=its token)."
 
 
-class Decoded(NamedTuple):
-    """Rows, end to end."""
+class SparseRows:
+    """Rows, end to end, in arrays that grow."""
 
-    sizes: NDArray[np.int64]
-    columns: NDArray[np.int32]
-    values: NDArray[Any]
+    def __init__(self, expected_values: int, dtype: np.dtype[Any]) -> None:
+        self._sizes: list[NDArray[np.int64]] = [np.zeros(1, np.int64)]
+        self._columns, self._values = np.empty(expected_values, np.int32), np.empty(expected_values, dtype)
+        self._used, self.dtype = 0, dtype
+
+    def add(self, sizes: NDArray[np.int64]) -> tuple[NDArray[np.int32], NDArray[Any]]:
+        """Return the room for the columns and values of further rows."""
+        start, stop = self._used, self._used + int(sizes.sum())
+        if stop > len(self._columns):
+            self._columns, self._values = (
+                np.pad(each[:start], (0, stop * 3 // 2 - start), "empty")
+                for each in (self._columns, self._values)
+            )
+        self._sizes.append(sizes)
+        self._used = stop
+        return self._columns[start:stop], self._values[start:stop]
+
+    def to_csr(self, width: int) -> csr_array:
+        # scipy would widen the columns to the type of the offsets.
+        indptr = np.concatenate(self._sizes).cumsum(dtype=np.int32 if self._used < 1 << 31 else np.int64)
+        arrays = self._values[: self._used], self._columns[: self._used], indptr
+        return csr_array(arrays, shape=(len(indptr) - 1, width))
 
 
 class BadRow(Exception):
@@ -66,9 +87,9 @@ class Lists:
             )
         if not (pa.types.is_integer(values) or pa.types.is_floating(values) or pa.types.is_boolean(values)):
             raise TypeError(f"The column {self.values!r} of {name} holds {kinds[1]}, not lists of numbers.")
-        return np.dtype(values.to_pandas_dtype())
+        return np.dtype(np.float32 if pa.types.is_float16(values) else values.to_pandas_dtype())
 
-    def decode(self, piece: pa.RecordBatch) -> Decoded:
+    def decode(self, piece: pa.RecordBatch, out: SparseRows) -> None:
         (sizes, tokens), (value_sizes, numbers) = (
             _flat(piece, each) for each in (self.features, self.values)
         )
@@ -79,33 +100,39 @@ class Lists:
                 f"has lists out of step: {sizes[row]} entries in {self.features!r}, but {value_sizes[row]} "
                 f"in {self.values!r}.",
             )
-        columns, values = self.vocabulary.columns(tokens), numbers.to_numpy(zero_copy_only=False)
-        found, is_kept = Decoded(sizes, columns, values), np.ones(len(columns), bool)
+        ends = sizes.cumsum()
+        starts = ends - sizes
         if self.marker is not None:
             rows = np.flatnonzero(sizes)
-            firsts = (sizes.cumsum() - sizes)[rows]
-            is_marked = tokens.to_numpy(zero_copy_only=False)[firsts] == self.marker
-            is_kept[firsts[is_marked]] = False
-            found = Decoded(sizes.copy(), columns[is_kept], values[is_kept])
-            found.sizes[rows[is_marked]] -= 1
-
-        if found.columns.min(initial=0) < 0:
-            at = int(np.argmax((columns < 0) & is_kept))
+            starts[rows] += tokens.take(starts[rows]).to_numpy(zero_copy_only=False) == self.marker
+        numbered, first = self.vocabulary.number(tokens)
+        values = numbers.to_numpy(zero_copy_only=False).astype(out.dtype, copy=False)
+        columns, data = out.add(ends - starts)
+        width = len(self.vocabulary.var)
+        is_outside, is_negative = copy_lists(starts, ends, numbered, values, first, width, columns, data)
+        if is_outside:
+            is_bad = (numbered - first).view(np.uint64) >= width
+            row, at = _first_among(is_bad, starts, ends)
             problem = f"lists the feature {tokens[at].as_py()!r}, which is not in {self.vocabulary.name}."
-            raise self._bad_entry(sizes, at, f"{problem} Check that the table belongs to these files.")
-        if self.are_counts and found.values.min(initial=0) < 0:
-            at = int(np.argmax((values < 0) & is_kept))
-            raise self._bad_entry(sizes, at, f"has the count {values[at]} for token {tokens[at].as_py()!r}.")
-        return found
+            self._refuse(row, at == starts[row], f"{problem} Check that the table belongs to these files.")
+        if is_negative and self.are_counts:
+            row, at = _first_among(values < 0, starts, ends)
+            self._refuse(
+                row, at == starts[row], f"has the count {values[at]} for token {tokens[at].as_py()!r}."
+            )
 
-    def _bad_entry(self, sizes: NDArray[np.int64], at: int, problem: str) -> BadRow:
-        row = _row_of(sizes, at)
-        is_first = at == sizes[:row].sum()
-        return BadRow(row, f"{problem} {_MARKER_ADVICE}" if is_first and self.marker is None else problem)
+    def _refuse(self, row: int, is_first: bool, problem: str) -> NoReturn:
+        raise BadRow(row, f"{problem} {_MARKER_ADVICE}" if is_first and self.marker is None else problem)
 
 
-def _row_of(sizes: NDArray[np.int64], at: int) -> int:
-    return int(sizes.cumsum().searchsorted(at, side="right"))
+def _first_among(
+    is_bad: NDArray[np.bool_], starts: NDArray[np.int64], ends: NDArray[np.int64]
+) -> tuple[int, int]:
+    """Return the row and the place of the first bad entry that is no marker."""
+    places = np.flatnonzero(is_bad)
+    rows = ends.searchsorted(places, side="right")
+    first = np.argmax(places >= starts[rows])
+    return int(rows[first]), int(places[first])
 
 
 def _flat(piece: pa.RecordBatch, column: str) -> tuple[NDArray[np.int64], pa.Array]:
@@ -124,5 +151,7 @@ def _flat(piece: pa.RecordBatch, column: str) -> tuple[NDArray[np.int64], pa.Arr
     sizes, entries = offsets[1:] - offsets[:-1], lists.values.slice(offsets[0], offsets[-1] - offsets[0])
     if entries.null_count:
         at = entries.is_null().index(True).as_py()
-        raise BadRow(_row_of(sizes, at), f"has a null within its list in {column!r}.")
+        raise BadRow(
+            int(sizes.cumsum().searchsorted(at, side="right")), f"has a null within its list in {column!r}."
+        )
     return sizes, entries.dictionary_decode() if pa.types.is_dictionary(entries.type) else entries

@@ -1,7 +1,7 @@
 """The two list columns of some parquet files, as one sparse matrix."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from cellpipes._formats.parquet import cursors
 from cellpipes._formats.parquet.files import ParquetFile
-from cellpipes._formats.parquet.lists import BadRow, Decoded, Lists
+from cellpipes._formats.parquet.lists import BadRow, Lists, SparseRows
 from cellpipes._formats.protocol import Matrix
 
 # Values that are decoded at a time: enough that Python's share is small, and fewer in a group that is kept
@@ -59,19 +59,17 @@ class ListMatrix(Matrix):
 
     def read(self, rows: NDArray[np.int64]) -> csr_array:
         groups, firsts = np.unique(self._edges.searchsorted(rows, side="right") - 1, return_index=True)
-        pieces = [
-            piece
-            for group, own in zip(groups.tolist(), np.split(rows, firsts[1:]), strict=True)
-            for piece in self._read_group(group, own - self._edges[group])
-        ]
-        sizes, columns, values = zip(*pieces, strict=True)
-        indptr = np.concatenate([[0], *sizes]).cumsum()
-        # scipy would widen the columns to the type of the offsets.
-        indptr = indptr.astype(np.int32) if indptr[-1] < 1 << 31 else indptr
-        arrays = np.concatenate(values, dtype=self.dtype), np.concatenate(columns), indptr
-        return csr_array(arrays, shape=(len(rows), self.shape[1]))
+        # An eighth more than the guess, so that the arrays seldom grow.
+        out = SparseRows(int(self.row_sizes(rows).sum()) * 9 // 8, self.dtype)
+        for group, some in zip(groups.tolist(), np.split(rows, firsts[1:]), strict=True):
+            own = some - self._edges[group]
+            # A shuffle may end one part of a group and begin an earlier one. What lies between is skipped.
+            for part in np.split(own, own.searchsorted(cursors.starts(self, group))):
+                if len(part):
+                    self._read_group(group, part, out)
+        return out.to_csr(self.shape[1])
 
-    def _read_group(self, group: int, rows: NDArray[np.int64]) -> Iterator[Decoded]:
+    def _read_group(self, group: int, rows: NDArray[np.int64], out: SparseRows) -> None:
         number = int(self._first_groups.searchsorted(group, side="right")) - 1
         file, own_group = self._files[number], group - int(self._first_groups[number])
         is_large = bool(self._n_values[group] > _LARGE_GROUP_VALUES)
@@ -84,7 +82,7 @@ class ListMatrix(Matrix):
         done = 0
         for piece in cursor.take(rows):
             try:
-                yield self._lists.decode(piece)
+                self._lists.decode(piece, out)
             except BadRow as bad:
                 self._refuse(number, int(self._edges[group] + rows[done + bad.row]), bad.problem)
             done += piece.num_rows

@@ -49,7 +49,7 @@ class ParquetTable(Table):
             number = int(self._edges.searchsorted(row, side="right")) - 1
             where = f"Row {row - self._edges[number]} of {self._files[number].name}"
             raise ValueError(f"{where} has no {self._barcode!r}, which names the cells.")
-        return np.asarray(names, dtype=object)
+        return pd.arrays.ArrowStringArray(names)  # type: ignore[no-any-return]
 
     def column(self, name: str, rows: slice = slice(None)) -> pd.Series:
         values = self._read(name, rows)

@@ -25,30 +25,27 @@ class Vocabulary:
             repeated = tokens[tokens.duplicated()].tolist()[0]
             raise ValueError(f"{name} lists {repeated!r} for several features. Keep one row for each.")
         self.digest = hashlib.sha256(pd.util.hash_array(self._tokens.to_numpy()).tobytes()).hexdigest()
-        self._columns: NDArray[np.int32] | None = None
+        self._columns: NDArray[np.int64] | None = None
         # The first token, if the others count up from it.
         self._first: int | None = None
         if not self.is_text and len(tokens) and 0 <= tokens.min() <= tokens.max() < _LARGEST_ARRAY:
             # The last entry stands for every larger token.
-            self._columns = np.full(int(tokens.max()) + 2, -1, np.int32)
+            self._columns = np.full(int(tokens.max()) + 2, -1, np.int64)
             self._columns[self._tokens] = np.arange(len(tokens))
             self._first = int(self._tokens[0]) if (np.diff(self._tokens) == 1).all() else None
 
-    def columns(self, tokens: pa.Array) -> NDArray[np.int32]:
-        """Return the column of each token, or a negative number."""
+    def number(self, tokens: pa.Array) -> tuple[NDArray[np.int64], int]:
+        """Return a number for each token, and that of the first column. An unknown token's is no column's."""
         if self.is_text:
             coded = tokens.dictionary_encode()
             found = self._tokens.get_indexer(coded.dictionary.to_numpy(zero_copy_only=False))
-            return np.asarray(found, np.int32).take(coded.indices.to_numpy())
+            return np.asarray(found, np.int64).take(coded.indices.to_numpy()), 0
         numbers = tokens.to_numpy().astype(np.int64, copy=False)
-        largest = int(numbers.view(np.uint64).max(initial=0))  # As unsigned, a negative one is largest.
-        if self._columns is None or largest >= 1 << 63:
-            return np.asarray(self._tokens.get_indexer(numbers), np.int32)
-        if self._first is not None and largest < self._first + len(self.var):
-            columns = numbers.astype(np.int32)
-            columns -= self._first
-            return columns
-        return self._columns.take(numbers, mode="clip")
+        if self._first is not None:
+            return numbers, self._first
+        if self._columns is None or numbers.min(initial=0) < 0:
+            return np.asarray(self._tokens.get_indexer(numbers), np.int64), 0
+        return self._columns.take(numbers, mode="clip"), 0
 
 
 def describe_features(table: pd.DataFrame, features: str, token: str | None, name: str) -> Vocabulary:
