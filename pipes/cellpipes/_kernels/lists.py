@@ -29,7 +29,7 @@ def copy_lists(
         for k in range(own_tokens.size):
             column = own_tokens[k] - first
             own_columns[k] = column
-            is_outside |= np.uint64(column) >= np.uint64(width)
+            is_outside |= bool(np.uint64(column) >= np.uint64(width))
         for k in range(own_values.size):
             own_data[k] = own_values[k]
             is_negative |= own_values[k] < 0

@@ -58,7 +58,7 @@ def _shares(count: int, random: np.random.RandomState) -> Array:
 
 def _count_within(lengths: Rows) -> Rows:
     """Count from 0 within each of some runs."""
-    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    return np.asarray(np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths))
 
 
 def _expand(starts: Rows, lengths: Rows) -> Array:

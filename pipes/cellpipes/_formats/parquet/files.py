@@ -15,7 +15,8 @@ import pyarrow.parquet as pq
 
 from cellpipes._formats.protocol import File, Location
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 
 # Remote files that are asked at once. Their threads mostly wait.
 _CONCURRENT_FILES = 32
@@ -46,7 +47,7 @@ class _Stream(io.RawIOBase):
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
 
-    def read(self, size: int = -1) -> memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview:
         start, left = self._position, max(self._file.size - self._position, 0)
         size = left if size < 0 else min(size, left)
         self._position += size

@@ -55,7 +55,7 @@ class ListMatrix(Matrix):
             self.version = hashlib.sha256(repr((versions, meaning)).encode()).hexdigest()
 
     def row_sizes(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._mean_sizes[self._edges.searchsorted(rows, side="right") - 1]
+        return np.asarray(self._mean_sizes[self._edges.searchsorted(rows, side="right") - 1])
 
     def read(self, rows: NDArray[np.int64]) -> csr_array:
         groups, firsts = np.unique(self._edges.searchsorted(rows, side="right") - 1, return_index=True)

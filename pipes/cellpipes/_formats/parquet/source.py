@@ -101,7 +101,7 @@ def _listed_files(given: PathLike | Sequence[PathLike]) -> list[Location]:
         raise TypeError("A set of files has no fixed order, so its cells would have none. Give sorted(...).")
     is_one = isinstance(given, str) or not hasattr(given, "__iter__")
     items: list[PathLike] = [given] if is_one else list(given)  # type: ignore[arg-type, list-item]
-    files = []
+    files: list[Location] = []
     for location in (found for item in items for found in Location(item).expand()):
         # Going by the name saves thousands of remote files a request each. Their footers are checked later.
         is_file = location.basename.endswith(".parquet") and (location.is_remote or location.is_file())
