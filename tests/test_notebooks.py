@@ -1,6 +1,7 @@
 """Runs each notebook, and then one more cell that checks what the notebook computed."""
 
 import sys
+import tarfile
 from pathlib import Path
 
 import nbclient
@@ -104,6 +105,34 @@ assert len(resumed) == len(pipe) - 3
 rows = [row for batch in resumed for row in batch]
 assert len(set(rows)) == len(rows) == len(train) - 3 * 64
 """,
+    "4_published_atlases": """
+import pandas as pd
+
+stored = pd.read_parquet(TAHOE / "data")
+assert screen.obs.index.tolist() == stored["BARCODE_SUB_LIB_ID"].tolist()
+for row in (0, len(stored) // 2, len(stored) - 1):
+    expected, batch = np.zeros(len(screen.var["X"])), screen.fetch([row])
+    expected[stored["genes"][row][1:] - 3] = stored["expressions"][row][1:]
+    np.testing.assert_array_equal(batch["X"].to_dense()[0], expected)
+    assert screen.categories["label"][batch["label"].item()] == stored["cell_line_id"][row]
+
+with tiledbsoma.open(SOMA) as experiment:
+    whole = tiledbsoma.io.to_anndata(experiment, "RNA", X_layer_name=COUNTS.split("/")[-1], uns_keys=[])
+kept = whole[whole.obs.eval(FILTER)]
+assert census.obs.index.tolist() == kept.obs_names.tolist() and 0 < len(kept) < len(whole)
+batch = census.fetch(range(len(kept)))
+np.testing.assert_array_equal(batch["X"].to_dense(), kept.X.toarray())
+assert census.categories["label"][batch["label"].numpy()].tolist() == kept.obs[LABEL].tolist()
+
+assert len(runs) == 2
+for name, (train, test, model, losses, resumed, before, after) in runs.items():
+    steps = -(-len(train) // BATCH_SIZE)
+    assert len(losses) == EPOCHS * steps and steps < len(before) < 2 * steps
+    assert before + after == losses and torch.equal(resumed.weight, model.weight), name
+    assert np.mean(losses[-steps:]) < 0.5 * losses[0], (name, losses)
+    right = torch.cat([resumed(batch["X"]).argmax(1) == batch["label"] for batch in prepare(test)])
+    assert right.float().mean() > (0.95 if SIMULATED else 0.6), (name, right.float().mean())
+""",
 }
 
 
@@ -133,7 +162,13 @@ def test_a_notebook_has_the_right_results_on_simulated_data(run, path):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_has_the_right_results_on_a_given_path(run, path, shared_data):
+def test_a_notebook_has_the_right_results_on_a_given_path(run, path, shared_data, tmp_path):
+    if path.stem == "4_published_atlases":
+        with tarfile.open(shared_data / "soma_pbmc_small.tar.gz") as archive:
+            archive.extractall(tmp_path, filter="data")
+        names = "COUNTS, LABEL, FILTER = 'RNA/X/counts', 'RNA_snn_res.1', 'nFeature_RNA > 30'"
+        run(path, f"SOMA = {str(tmp_path / 'soma_pbmc_small')!r}\n{names}\nBATCH_SIZE, EPOCHS = 8, 6")
+        return
     rna, atac = (str(shared_data / f"multiome_bmmc_{name}_csc.h5ad") for name in ("rna", "atac"))
     paired = f"DATA = { {'rna': rna, 'atac': atac} }"
     paired += "\nCOUNTS = {key: f'{key}/layers/counts' for key in DATA}"
