@@ -3,20 +3,27 @@
 import anndata
 import mudata
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.sparse
 import scvi
-import torch
 
 import cellpipes
-from cellpipes import simulate
-from cellpipes.scvi import MULTIVI, SCVI, TOTALVI
+from cellpipes.scvi import MULTIVI, PEAKVI, SCVI, TOTALVI
+from tests.integrations.scvi_samples import (
+    N_CELLS,
+    QUIET,
+    as_if_trained,
+    assert_close,
+    loss_of,
+    multiome,
+    native_batch,
+    proteins_of,
+    record_inputs,
+    rows_of,
+)
 from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
 pytestmark = ignore_scvi_warnings
-QUIET = {"accelerator": "cpu", "enable_progress_bar": False}
-N_CELLS = 200
 
 
 @pytest.fixture(autouse=True)
@@ -26,13 +33,7 @@ def _seeded():
 
 @pytest.fixture
 def data():
-    data = simulate.multiome(
-        N_CELLS, n_genes=40, n_peaks=60, n_donors=2, genes_per_cell=20, peaks_per_cell=20
-    )
-    for obs in (data.obs, data["rna"].obs):
-        obs["age"] = np.linspace(0, 1, N_CELLS)
-        obs["site"] = np.tile([30, 10, 20, 10], N_CELLS // 4)
-    return data
+    return multiome()
 
 
 @pytest.fixture
@@ -42,24 +43,7 @@ def rna(data):
 
 @pytest.fixture
 def proteins(rna):
-    counts = np.random.default_rng(0).poisson(np.arange(1, 7) ** 2, (N_CELLS, 6)).astype(np.float32)
-    return anndata.AnnData(counts, rna.obs[[]], pd.DataFrame(index=[f"CD{i}" for i in range(6)]))
-
-
-def record_inputs(model):
-    """Return lists that fill with the tensors of each training and validation step."""
-    seen = {True: [], False: []}
-    module = model.scvi_model.module
-    module.register_forward_pre_hook(lambda module, inputs: seen[module.training].append(inputs[0]))
-    return seen[True], seen[False]
-
-
-def rows_of(steps):
-    return torch.cat([step["ind_x"] for step in steps]).ravel().tolist()
-
-
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+    return proteins_of(rna)
 
 
 def test_scvi_trains_saves_loads_and_embeds(rna):
@@ -184,6 +168,18 @@ def test_a_model_that_scvi_tools_saved(rna):
         TOTALVI.load("model")
 
 
+def test_a_model_with_the_notes_of_the_first_release(rna):
+    """Those notes have no more than where the features were found."""
+    cells = cellpipes.open(rna)
+    model = as_if_trained(SCVI(cells, rna_features=rna.var_names[::2], batch_key="donor"))
+    model.scvi_model.cellpipes_ = {"modalities": {"rna": {"key": "X", "source": "", "columns": None}}}
+    model.save("model")
+    expected = model.scvi_model.get_latent_representation(rna[:, ::2].copy())
+    assert_close(SCVI.load("model", cells).get_latent_representation(), expected)
+    query = as_if_trained(SCVI.load_query_data(cells.assign(donor=["new"] * N_CELLS), "model"))
+    assert_close(query.get_latent_representation(cells), expected)
+
+
 def test_library_priors_come_from_each_batchs_cells(rna):
     is_deep = (rna.obs["donor"] == "donor_1").to_numpy()
     rna.X = scipy.sparse.csr_matrix(rna.X.multiply(np.where(is_deep, 20, 1)[:, None]), dtype=np.float32)
@@ -191,6 +187,31 @@ def test_library_priors_come_from_each_batchs_cells(rna):
     sizes = np.log(np.asarray(rna.X.sum(axis=1)).ravel())
     means = model.scvi_model.module.library_log_means.ravel()
     np.testing.assert_allclose(means, [sizes[~is_deep].mean(), sizes[is_deep].mean()], atol=0.15)
+
+
+def test_peakvi_has_the_loss_and_the_answers_of_scvi_tools(data):
+    atac = data["atac"][:, 10:].copy()
+    keys = {"batch_key": "donor", "categorical_covariate_keys": ["site"]}
+    model = PEAKVI(cellpipes.open(data), atac_features=atac.var_names, **keys)
+    training, validation = record_inputs(model)
+    model.train(1, **QUIET)
+    assert sorted(rows_of(training + validation)) == list(range(N_CELLS))
+    model.save("model")
+
+    scvi.model.PEAKVI.setup_anndata(atac, **keys)
+    native = scvi.model.PEAKVI(atac)
+    native.module.load_state_dict(scvi.model.PEAKVI.load("model", atac.copy()).module.state_dict())
+    assert loss_of(model.scvi_model, training[0]) == loss_of(
+        native, native_batch(native, rows_of(training[:1]))
+    )
+    native.is_trained = True
+    native.save("native")
+    asked = {"transform_batch": "donor_1", "region_list": list(atac.var_names[3:9]), "normalize_cells": True}
+    for ours in (model, PEAKVI.load("model", model.cells), PEAKVI.load("native", model.cells)):
+        assert_close(ours.get_latent_representation(), native.get_latent_representation())
+        assert_close(ours.get_library_size_factors(), native.get_library_size_factors())
+        assert_close(ours.get_normalized_accessibility(), native.get_normalized_accessibility())
+        assert_close(ours.get_normalized_accessibility(**asked), native.get_normalized_accessibility(**asked))
 
 
 def test_multivi_takes_cells_that_lack_a_modality(data):

@@ -2,9 +2,9 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,11 +12,13 @@ import torch
 from numpy.typing import NDArray
 
 from cellpipes import Batches, Cells
-from cellpipes.scvi._columns import codes_of, digest, numbers_of
+from cellpipes.scvi._columns import codes_of, codes_or_unlabeled, digest, numbers_of
 
 Missing = Literal["error", "zero"]
+# A pipe that lacks only its device, which a Trainer chooses late. None leaves the batches where they are.
+PipeFor: TypeAlias = Callable[[torch.device | None], Batches]
 
-# scvi-tools' key for each modality, in a batch and in a model's registry.
+# scvi-tools' key for each modality, in a batch and in a model's registry. An only modality is "X".
 TENSOR_KEYS = {"rna": "X", "atac": "atac", "protein": "proteins"}
 POSITION = "_scvi_position"
 
@@ -80,13 +82,24 @@ class ModelInputs:
     categorical_keys: Sequence[str]
     continuous_keys: Sequence[str]
     categories: Mapping[str, pd.Index]
+    # Whether the last label of `labels_key` means that a cell has none, as in SCANVI.
+    has_unlabeled: bool = False
+    # What becomes of features that cells lack, unless a call says otherwise.
+    missing: Missing = "error"
 
     def columns(self, cells: Cells) -> dict[str, NDArray[Any]]:
         """Return the model's codes and numbers for these cells, matched by label."""
-        columns = {key: codes_of(cells, key, labels) for key, labels in self.categories.items()}
+        columns: dict[str, NDArray[Any]] = {}
+        for key, labels in self.categories.items():
+            encode = codes_or_unlabeled if self.has_unlabeled and key == self.labels_key else codes_of
+            columns[key] = encode(cells, key, labels)
         return columns | {key: numbers_of(cells, key) for key in self.continuous_keys}
 
-    def keys_in(self, cells: Cells, may_lack: bool) -> dict[str, str]:
+    def encode(self, cells: Cells) -> Cells:
+        """Return the cells with `columns` assigned, for `pipe`."""
+        return cells.assign(**{encoded_key(key): values for key, values in self.columns(cells).items()})
+
+    def keys_in(self, cells: Cells, may_lack: Collection[str]) -> dict[str, str]:
         """Return the matrix of `cells` for each modality that they have."""
         if len(self.modalities) == len(cells.var) == 1:
             return dict(zip(self.modalities, cells.var, strict=True))
@@ -96,38 +109,35 @@ class ModelInputs:
                 f"The model reads the matrices {absent}, but these cells have {list(cells.var)}. "
                 f"To name one, use cellpipes.open(..., matrices={{{absent[0]!r}: element}})."
             )
-            if not (may_lack and keys):
+            if not keys or self.modalities.keys() - {*keys, *may_lack}:
                 raise KeyError(problem)
             warnings.warn(f"{problem} They are taken as not measured.", stacklevel=4)
         return keys
 
     def select(
-        self, pipe: Batches, keys: Mapping[str, str], missing: Missing
+        self, pipe: Batches, keys: Mapping[str, str], missing: Missing | None = None
     ) -> tuple[Batches, dict[str, str]]:
         """Return a pipe with the model's features, and each modality's key in it."""
         selected = dict(keys)
         for role, key in keys.items():
             if (features := self.modalities[role].selection_in(pipe.var[key].index)) is not None:
                 selected[role] = f"_scvi_{role}"
-                pipe = pipe.select(key, features, missing=missing, out=selected[role])
+                pipe = pipe.select(key, features, missing=missing or self.missing, out=selected[role])
         return pipe, selected
 
-    def pipe(
-        self,
-        cells: Cells,
-        cut: Callable[[Cells], Batches],
-        keys: Mapping[str, str],
-        missing: Missing = "error",
-    ) -> Batches:
-        """Return batches as scvi-tools' modules take them. `cut` orders and batches the cells."""
-        columns = {_batch_key(key): values for key, values in self.columns(cells).items()}
-        pipe, selected = self.select(cut(cells.assign(**columns)), keys, missing)
-        pipe = pipe.densify(*dict.fromkeys(selected.values())).pin()
-        return pipe.map(functools.partial(self._tensors, selected))
+    def pipe(self, batches: Batches, keys: Mapping[str, str], missing: Missing | None = None) -> PipeFor:
+        """Turn batches of encoded cells into those that scvi-tools' modules take."""
+        batches, selected = self.select(batches, keys, missing)
+        return functools.partial(self._finish, batches.densify(*dict.fromkeys(selected.values())), selected)
+
+    def _finish(self, dense: Batches, keys: Mapping[str, str], device: torch.device | None) -> Batches:
+        # With `to` before `map`, sparse rows go to a GPU and are selected and densified there.
+        placed = dense.pin() if device is None else dense.to(device)
+        return placed.map(functools.partial(self._tensors, keys))
 
     def _tensors(self, keys: Mapping[str, str], batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         def stack(names: Sequence[str]) -> torch.Tensor:
-            return torch.stack([batch[_batch_key(name)] for name in names], dim=1)
+            return torch.stack([batch[encoded_key(name)] for name in names], dim=1)
 
         zeros = torch.zeros_like(batch["index"])[:, None]
         tensors = {
@@ -140,11 +150,12 @@ class ModelInputs:
         if self.continuous_keys:
             tensors["extra_continuous_covs"] = stack(self.continuous_keys)
         for role, modality in self.modalities.items():
-            tensors[TENSOR_KEYS[role]] = (
-                batch[keys[role]] if role in keys else torch.zeros(len(zeros), len(modality.features))
+            shape = (len(zeros), len(modality.features))
+            tensors["X" if len(self.modalities) == 1 else TENSOR_KEYS[role]] = (
+                batch[keys[role]] if role in keys else zeros.new_zeros(shape, dtype=torch.float32)
             )
         return tensors
 
 
-def _batch_key(column: str) -> str:
+def encoded_key(column: str) -> str:
     return f"_scvi_obs_{column}"

@@ -1,17 +1,20 @@
-"""The split and the options of a training run, as scvi-tools' own loader would have them."""
+"""Training, with the split and the options that scvi-tools' own loader would have."""
 
 import inspect
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import scvi
-from scvi.model.base import BaseModelClass
+from scvi.model._utils import get_max_epochs_heuristic
 
 from cellpipes import Cells
+from cellpipes.scvi._base import Model, shared_seed
+from cellpipes.scvi._columns import absent_labels, find_untrained
+from cellpipes.scvi._data_module import DataModule, Part
 
 _TRAIN_SIZE = 0.9  # scvi-tools' default.
-_FEWEST_IN_A_BATCH = 3  # Batch normalisation needs several cells.
 _SPLITTER_OPTIONS = (
     "datamodule",
     "datasplitter_kwargs",
@@ -22,7 +25,95 @@ _SPLITTER_OPTIONS = (
 )
 
 
-def check_options(validation: Cells | None, train_size: float | None, options: Mapping[str, object]) -> None:
+class TrainingMixin(Model):
+    def train(
+        self,
+        max_epochs: int | None = None,
+        *,
+        validation: Cells | None = None,
+        train_size: float | None = None,
+        order: Callable[[Cells], Cells] = Cells.shuffle,
+        workers: int = 0,
+        **options: Any,
+    ) -> None:
+        """Train with scvi-tools' own training plan, on batches from cellpipes.
+
+        Parameters
+        ----------
+        max_epochs
+            By default what scvi-tools would choose for this many cells.
+        validation
+            Cells to validate on. The model's own are then all used for training.
+        train_size
+            Otherwise, the share of the model's cells to train on, by default 0.9. The rest validate.
+        order
+            Gives the training cells their order, as `lambda cells: cells.sample(balance="donor")` does.
+        workers
+            As for `Loader`.
+        **options
+            Passed to the scvi-tools model's `train`: `batch_size`, `early_stopping`, `plan_kwargs` and so on.
+        """
+        _check_options(validation, train_size, options)
+        cells = self._resolve(None)
+        untrained = {
+            key: absent_labels(cells, key, labels) for key, labels in self._notes.get("untrained", {}).items()
+        }
+        training = self._encode_for_training(cells)
+        if validation is None:
+            training, validation = self._split(training, train_size)
+        else:
+            validation = self._resolve(validation)
+            if problem := find_untrained(validation, untrained):
+                warnings.warn(
+                    f"{problem} So the validation metrics, and early stopping, rest on untrained weights. "
+                    "Split with stratify= in place of by=.",
+                    stacklevel=2,
+                )
+            validation = self._encode_for_training(validation)
+        defaults = {name: p.default for name, p in inspect.signature(self._native.train).parameters.items()}
+        size = options.get("batch_size", defaults["batch_size"]) or scvi.settings.batch_size
+        data = self._data_module(
+            Part(training, self._inputs, self._keys_in(training), size, order),
+            None if validation is None else Part(validation, self._inputs, self._keys_in(validation), size),
+            workers,
+            options,
+        )
+        options = _validation_options(validation is not None, defaults) | options
+        if "frozen" in self._notes:
+            options = _without_weight_decay(options, defaults)
+        if max_epochs is None:
+            max_epochs = defaults["max_epochs"] or self._default_epochs(len(cells))
+        with self._replacing("_data_splitter_cls", data):
+            self.scvi_model.train(max_epochs=max_epochs, **self._training_options(len(cells), options))
+        self._notes["untrained"] = untrained
+
+    def _encode_for_training(self, cells: Cells) -> Cells:
+        self._check_presence(cells, self._keys_in(cells))
+        return self._inputs.encode(cells)
+
+    def _split(
+        self, cells: Cells, train_size: float | None, stratify: str | None = None
+    ) -> tuple[Cells, Cells | None]:
+        """Return the cells to train on, and those to validate on if any are left."""
+        count = math.ceil((train_size or _TRAIN_SIZE) * len(cells))
+        if count >= len(cells):
+            return cells, None
+        training, validation = cells.split([count, len(cells) - count], stratify=stratify, seed=shared_seed())
+        return training, validation
+
+    def _data_module(
+        self, training: Part, validation: Part | None, workers: int, options: Mapping[str, Any]
+    ) -> DataModule:
+        return DataModule(training, validation, workers)
+
+    def _default_epochs(self, n_cells: int) -> int:
+        return int(get_max_epochs_heuristic(n_cells))
+
+    def _training_options(self, n_cells: int, options: dict[str, Any]) -> dict[str, Any]:
+        return options
+
+
+def _check_options(validation: Cells | None, train_size: float | None, options: Mapping[str, object]) -> None:
     if refused := [name for name in _SPLITTER_OPTIONS if name in options]:
         raise TypeError(f"{refused[0]} is for scvi-tools' own loader. Use validation= or train_size=.")
     if validation is not None and train_size is not None:
@@ -31,31 +122,17 @@ def check_options(validation: Cells | None, train_size: float | None, options: M
         raise ValueError(f"train_size must be above 0 and at most 1, not {train_size}.")
 
 
-def split(cells: Cells, train_size: float | None) -> tuple[Cells, Cells | None]:
-    """Return the cells to train on, and those to validate on if any are left."""
-    count = math.ceil((train_size or _TRAIN_SIZE) * len(cells))
-    if count >= len(cells):
-        return cells, None
-    training, validation = cells.split([count, len(cells) - count], seed=shared_seed())
-    return training, validation
-
-
-def fewest_in_a_batch(size: int) -> int:
-    return min(_FEWEST_IN_A_BATCH, (size + 1) // 2)
-
-
-def defaults_of(native: type[BaseModelClass]) -> dict[str, Any]:
-    """Return the default of each argument of the class's `train`."""
-    return {name: each.default for name, each in inspect.signature(native.train).parameters.items()}
-
-
-def validation_options(has_validation: bool, defaults: Mapping[str, object]) -> dict[str, object]:
+def _validation_options(has_validation: bool, defaults: Mapping[str, object]) -> dict[str, object]:
     """Return options that validate in every epoch, or that turn off what needs validation cells."""
     if has_validation:
         return {"check_val_every_n_epoch": 1}
     return {name: False for name in ("early_stopping", "reduce_lr_on_plateau") if name in defaults}
 
 
-def shared_seed() -> int:
-    """Return a seed that all ranks share."""
-    return int(scvi.settings.seed or 0)
+def _without_weight_decay(options: dict[str, Any], defaults: Mapping[str, object]) -> dict[str, Any]:
+    """Turn decay off by default: scArches freezes by zeroing gradients, which does not stop it."""
+    if "weight_decay" in defaults:
+        return {"weight_decay": 0.0} | options
+    if options.get("plan_config") is not None:
+        return options
+    return options | {"plan_kwargs": {"weight_decay": 0.0} | (options.get("plan_kwargs") or {})}

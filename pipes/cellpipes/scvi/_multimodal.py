@@ -1,71 +1,19 @@
-"""The three models."""
+"""The models of several modalities."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Self
 
 import numpy as np
 import scvi
 
 from cellpipes import Cells
-from cellpipes.scvi._base import Model
-from cellpipes.scvi._building import Names
-from cellpipes.scvi._inputs import require_cells
-
-# Enough cells for the means and variances that scvi-tools takes as priors.
-_SAMPLE_SIZE = 2048
+from cellpipes.scvi._building import Names, choose_inputs
+from cellpipes.scvi._query import QueryMixin
+from cellpipes.scvi._sample import SAMPLE_SIZE
+from cellpipes.scvi._training import TrainingMixin
 
 
-class SCVI(Model):
-    """scvi-tools' SCVI, for RNA counts.
-
-    Parameters
-    ----------
-    cells
-        The cells to train on, with no order of their own.
-    rna
-        The key of the matrix of counts: by default the only matrix, or else `"rna"`.
-    rna_features
-        The genes to model, as for `Batches.select`; by default all.
-    batch_key, labels_key, categorical_covariate_keys, continuous_covariate_keys
-        Columns of `cells.obs`, as in scvi-tools.
-    sample_size
-        About how many cells are held in memory, for scvi-tools to estimate its priors from.
-    **options
-        Passed to `scvi.model.SCVI`, such as `n_latent`.
-
-    Attributes
-    ----------
-    scvi_model : scvi.model.SCVI
-        The model itself. Its `adata` is only a stand-in, so give its methods `dataloader=self.batches()`.
-    cells : Cells or None
-        The cells that it trains on, and that methods take by default.
-    """
-
-    _native = scvi.model.SCVI
-    _setup = "setup_anndata"
-
-    def __init__(
-        self,
-        cells: Cells,
-        *,
-        rna: str | None = None,
-        rna_features: Any = None,
-        batch_key: str | None = None,
-        labels_key: str | None = None,
-        categorical_covariate_keys: Names = None,
-        continuous_covariate_keys: Names = None,
-        sample_size: int = _SAMPLE_SIZE,
-        **options: Any,
-    ) -> None:
-        if rna is None:
-            rna = next(iter(cells.var)) if len(require_cells(cells).var) == 1 else "rna"
-        covariates = (categorical_covariate_keys, continuous_covariate_keys)
-        self._build(
-            cells, {"rna": (rna, rna_features)}, batch_key, labels_key, *covariates, sample_size, options
-        )
-
-
-class MULTIVI(Model):
+class MULTIVI(TrainingMixin, QueryMixin):
     """scvi-tools' MULTIVI, for RNA with ATAC, proteins or both. Cells may lack any modality.
 
     Parameters
@@ -80,7 +28,6 @@ class MULTIVI(Model):
 
     _native = scvi.model.MULTIVI
     _setup = "setup_mudata"
-    _may_lack_modalities = True
 
     def __init__(
         self,
@@ -95,7 +42,7 @@ class MULTIVI(Model):
         batch_key: str | None = None,
         categorical_covariate_keys: Names = None,
         continuous_covariate_keys: Names = None,
-        sample_size: int = _SAMPLE_SIZE,
+        sample_size: int = SAMPLE_SIZE,
         **options: Any,
     ) -> None:
         if [rna, atac, protein].count(None) > 1:
@@ -106,7 +53,12 @@ class MULTIVI(Model):
             "protein": (protein, protein_features),
         }
         covariates = (categorical_covariate_keys, continuous_covariate_keys)
-        self._build(cells, matrices, batch_key, None, *covariates, sample_size, options)
+        inputs = choose_inputs(cells, matrices, batch_key, None, *covariates, options)
+        self._build(cells, inputs, sample_size, options)
+
+    @property
+    def _may_lack(self) -> Collection[str]:
+        return self._inputs.modalities.keys()
 
     def _check_presence(self, cells: Cells, keys: Mapping[str, str]) -> None:
         if lacking := int((~np.any([cells.present[key] for key in keys.values()], axis=0)).sum()):
@@ -115,7 +67,7 @@ class MULTIVI(Model):
             )
 
 
-class TOTALVI(Model):
+class TOTALVI(TrainingMixin, QueryMixin):
     """scvi-tools' TOTALVI, for RNA with proteins. Whole batches may lack some proteins, or all.
 
     Parameters
@@ -142,22 +94,38 @@ class TOTALVI(Model):
         batch_key: str | None = None,
         categorical_covariate_keys: Names = None,
         continuous_covariate_keys: Names = None,
-        sample_size: int = _SAMPLE_SIZE,
+        sample_size: int = SAMPLE_SIZE,
         **options: Any,
     ) -> None:
         matrices = {"rna": (rna, rna_features), "protein": (protein, protein_features)}
         covariates = (categorical_covariate_keys, continuous_covariate_keys)
-        self._build(cells, matrices, batch_key, None, *covariates, sample_size, options)
-        # scvi-tools has no mask for a batch that only the validation cells have.
-        module, sizes = self.scvi_model.module, self.scvi_model.summary_stats
-        if masks := module.protein_batch_mask:
-            measured = np.ones(sizes.n_proteins, bool)
-            module.protein_batch_mask = {
-                str(code): masks.get(str(code), measured) for code in range(sizes.n_batch)
-            }
+        inputs = choose_inputs(cells, matrices, batch_key, None, *covariates, options)
+        self._build(cells, inputs, sample_size, options)
+        self._complete_masks({})
+
+    def _inherit(self, reference: Self) -> None:
+        self._complete_masks(reference.scvi_model.module.protein_batch_mask or {})
+
+    def _complete_masks(self, known: Mapping[str, object]) -> None:
+        """Give every batch a mask of its proteins. scvi-tools has none for those that the sample lacks."""
+        model, sizes = self.scvi_model, self.scvi_model.summary_stats
+        if not (known or model.module.protein_batch_mask):
+            return
+        measured = np.ones(sizes.n_proteins, bool)
+        sampled = np.unique(model.adata_manager.get_from_registry("batch"))
+        masks = {str(code): known.get(str(code), measured) for code in range(sizes.n_batch)}
+        masks |= model.module.protein_batch_mask or dict.fromkeys(map(str, sampled), measured)
+        model.module.protein_batch_mask = masks
+        model.registry_["field_registries"]["proteins"]["state_registry"]["protein_batch_mask"] = masks
+
+    @property
+    def _may_lack(self) -> Collection[str]:
+        return ["protein"] if self._inputs.missing == "zero" else []
 
     def _check_presence(self, cells: Cells, keys: Mapping[str, str]) -> None:
         super()._check_presence(cells, keys)
+        if "protein" not in keys:
+            return
         present, column = cells.present[keys["protein"]], self._inputs.batch_key
         batches = np.zeros(len(cells)) if column is None else self._inputs.columns(cells)[column]
         if lacking := int(np.isin(batches[~present], batches[present]).sum()):

@@ -1,0 +1,115 @@
+"""The batch of labelled cells that goes with each of SCANVI's batches, for its classification loss."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning.pytorch import Trainer
+from numpy.typing import NDArray
+
+from cellpipes import Cells, Loader
+from cellpipes.scvi._base import shared_seed
+from cellpipes.scvi._columns import column_of
+from cellpipes.scvi._data_module import FEWEST_IN_A_BATCH, DataModule, Part
+from cellpipes.scvi._inputs import encoded_key
+
+_Tensors = dict[str, torch.Tensor]
+
+# A few labelled cells are read many times an epoch, from all over a file. These take about 200 MB packed.
+_MOST_TO_CACHE = 50_000
+
+
+def label_codes(cells: Cells, key: str) -> NDArray[np.int64]:
+    """Return the codes of a column of encoded cells."""
+    return np.asarray(column_of(cells, encoded_key(key)), np.int64)
+
+
+class _LabelledBatches:
+    """A part's labelled cells, which start again whenever they run out. An epoch and a step fix the batch."""
+
+    def __init__(self, part: Part, labels_key: str, per_label: int | None) -> None:
+        codes = label_codes(part.cells, labels_key)
+        self.positions = np.flatnonzero(codes != len(part.inputs.categories[labels_key]) - 1)
+        self._codes, self._per_label, self._seed = codes[self.positions], per_label, shared_seed()
+        self._part = replace(part, order=part.order and self._shuffle)
+        self._loader: Loader | None = None
+        self._batches: Iterator[_Tensors] = iter(())
+        self._expected: tuple[int, int] | None = None
+
+    def batch_at(self, epoch: int, step: int, trainer: Trainer) -> _Tensors:
+        if self._per_label is not None and self._expected is not None and epoch != self._expected[0]:
+            self.close()
+        if self._loader is None:
+            self._loader = self._open(self._choose(epoch), trainer)
+        if (epoch, step) != self._expected or step % len(self._loader) == 0:
+            self._loader.set_epoch(epoch)
+            self._batches = itertools.islice(self._loader, step % len(self._loader), None)
+        self._expected = (epoch, step + 1)
+        return next(self._batches)
+
+    def close(self) -> None:
+        if self._loader is not None:
+            self._loader.shutdown()
+        self._loader, self._batches, self._expected = None, iter(()), None
+
+    def _shuffle(self, cells: Cells) -> Cells:
+        return cells.shuffle(self._seed)
+
+    def _choose(self, epoch: int) -> NDArray[np.int64]:
+        if self._per_label is None:
+            return self.positions
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self.positions))
+        place_in_label = pd.Series(order).groupby(self._codes[order]).cumcount().to_numpy()
+        return self.positions.take(np.sort(order[place_in_label < self._per_label]))
+
+    def _open(self, positions: NDArray[np.int64], trainer: Trainer) -> Loader:
+        # Too few cells to give each rank a batch are repeated.
+        fewest = FEWEST_IN_A_BATCH * trainer.world_size
+        cells = self._part.cells.subset(np.resize(positions, max(len(positions), fewest)))
+        is_repeated = 2 * len(cells) <= len(self._part.cells)
+        if is_repeated and len(cells) <= _MOST_TO_CACHE and cells._selection.cached_where is None:
+            cells = cells.cache()
+        pipe = replace(self._part, cells=cells).pipe()(trainer.strategy.root_device)
+        return Loader(pipe, rank=trainer.global_rank, world_size=trainer.world_size)
+
+
+class SemisupervisedDataModule(DataModule):
+    """Gives scvi-tools' pairs of a batch of any cells and a batch of labelled ones."""
+
+    def __init__(
+        self, training: Part, validation: Part | None, workers: int, labels_key: str, per_label: int | None
+    ) -> None:
+        super().__init__(training, validation, workers)
+        self._for_training = _LabelledBatches(training, labels_key, per_label)
+        self._for_validation = (
+            None if validation is None else _LabelledBatches(validation, labels_key, per_label)
+        )
+
+    def on_before_batch_transfer(self, batch: _Tensors, dataloader_idx: int) -> Any:
+        assert self.trainer is not None
+        trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
+        labelled: _LabelledBatches | None
+        if trainer.training:
+            labelled, epoch, progress = self._for_training, trainer.current_epoch, loop.batch_progress
+        else:  # Every epoch validates on the same cells.
+            labelled, epoch, progress = self._for_validation, 0, loop.val_loop.batch_progress
+        if labelled is None or not len(labelled.positions):
+            return batch
+        tensors = labelled.batch_at(epoch, progress.current.ready, trainer)
+        return batch, trainer.precision_plugin.convert_input(tensors)
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._close_labelled()
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        self._close_labelled()
+
+    def _close_labelled(self) -> None:
+        for labelled in filter(None, (self._for_training, self._for_validation)):
+            labelled.close()
