@@ -7,6 +7,7 @@ import scanpy
 import scvi
 
 import cellpipes
+from benchmarks.studies.scvi_tools import learning
 from cellpipes.scvi import MULTIVI, SCVI, TOTALVI
 from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
@@ -56,6 +57,20 @@ def test_scvis_held_out_elbo_is_close_to_its_own_loaders(shared_data):
     untrained, ours, theirs = map(np.mean, elbos.values())
     assert ours == pytest.approx(theirs, rel=0.01)
     assert abs(ours - theirs) < 0.05 * (theirs - untrained)
+
+
+@pytest.mark.parametrize(
+    ("compare", "modality"),
+    [(learning.scanvi, "rna"), (learning.peakvi, "atac"), (learning.query, "rna")],
+    ids=["SCANVI", "PEAKVI", "query"],
+)
+@pytest.mark.filterwarnings("ignore:Category .* has fewer than 3 cells")
+def test_other_models_gain_as_much_as_on_their_own_loaders(shared_data, compare, modality):
+    """A short run of the manual's comparison, with one seed. A query gains in ELBO alone."""
+    figures = compare(shared_data / f"multiome_bmmc_{modality}_csc.h5ad", seed=0, epochs=8)
+    figures.pop("A query onto SCANVI: accuracy, %", None)
+    for measure, (before, theirs, ours) in figures.items():
+        assert abs(ours - theirs) < 0.25 * (theirs - before), measure
 
 
 def test_multivi_on_bone_marrow_where_cells_lack_a_modality(shared_data):
