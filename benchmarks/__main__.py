@@ -20,7 +20,17 @@ from benchmarks.processes import RemoteError, in_fresh_process
 from benchmarks.race import race
 from benchmarks.report import RESULTS
 from benchmarks.scale import FULL, QUICK, Scale
-from benchmarks.studies import caching, latency, memory, planning, remote, stages, summaries, tokens
+from benchmarks.studies import (
+    caching,
+    latency,
+    memory,
+    planning,
+    remote,
+    scvi_tools,
+    stages,
+    summaries,
+    tokens,
+)
 from benchmarks.targets import Results
 from benchmarks.work import Case
 
@@ -38,6 +48,8 @@ STUDIES = {
     "memory-workers": memory.over_workers,
     "planning": planning.planning,
     "remote-h5ad": remote.remote_h5ad,
+    "scvi-quality": scvi_tools.quality,
+    "scvi-speed": scvi_tools.speed,
 }
 
 

@@ -10,11 +10,15 @@ from pathlib import Path
 
 from benchmarks import chart, tables
 from benchmarks.cases import CASES
+from benchmarks.studies.scvi_tools import table as scvi_table
 from benchmarks.targets import Results
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "data" / "results.json"
-PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "benchmarks.md"]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "benchmarks", "scvi")),
+]
 # Few enough for the chart to fit on a screen, and each peer takes part in at least one.
 CHARTED = ("prepared", "cached-sparse", "rna-h5ad", "rna-gzip")
 
@@ -52,7 +56,11 @@ def _all_results(results: Results, page: Path) -> list[str]:
     return [*sections, "## Targets and studies", tables.targets_table(results)]
 
 
-BLOCKS = {"headline": _headline, "comparison": _comparison, "results": _all_results}
+def _scvi(results: Results, page: Path) -> list[str]:
+    return scvi_table.sections(results)
+
+
+BLOCKS = {"headline": _headline, "comparison": _comparison, "results": _all_results, "scvi": _scvi}
 
 
 def write(results: Results, *pages: Path) -> None:

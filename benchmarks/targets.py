@@ -16,6 +16,7 @@ from benchmarks.cases import (
     SCIPY,
     SCVI,
 )
+from benchmarks.studies import scvi_tools
 
 Results = dict[str, Any]
 TIMES = "{:.2f}\N{MULTIPLICATION SIGN}"
@@ -161,6 +162,20 @@ TOKEN_TARGETS = [
     ),
 ]
 
+
+def _scvi_speed(model: str) -> Target:
+    def compute(results: Results) -> float:
+        speeds = results["studies"]["scvi-speed"]
+        return speeds[f"{model}, cellpipes"] / speeds[f"{model}, own"]
+
+    return Target(f"{model}: training from an h5ad, against scvi-tools' loader in memory", compute, 1)
+
+
+def _scvi_gain(measure: str) -> Target:
+    text = f"{measure}, gain from training, against that on scvi-tools' loader"
+    return Target(text, lambda results: results["studies"]["scvi-quality"][f"{measure}; gain"], 0.95)
+
+
 TARGETS = [
     _ratio(
         "prepared", 2.5, CELLSTREAM, subject=OURS_FOLDER, text="from gzip's cache folder, against cellstream"
@@ -235,6 +250,8 @@ TARGETS = [
         )
         for unit in ("requests", "seconds")
     ),
+    *map(_scvi_speed, scvi_tools.MODELS),
+    *map(_scvi_gain, scvi_tools.ELBOS),
     _flat(0),
     _flat(2),
     *(

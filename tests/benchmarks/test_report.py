@@ -15,6 +15,7 @@ from benchmarks.cases import (
     SCIPY,
     SCVI,
 )
+from benchmarks.studies import scvi_tools
 from benchmarks.targets import TARGETS, TOKEN_CHAINS, TOKEN_STAGES
 
 
@@ -66,6 +67,8 @@ def test_targets_name_contenders_that_exist():
         "cache-building": ["bytes_per_value", "build_seconds", "epoch_seconds"],
         "first-batch": ["seconds"],
         "remote-h5ad": [f"{size}_open_{n}" for size in ("small", "large") for n in ("requests", "seconds")],
+        "scvi-speed": [f"{name}, {side}" for name in scvi_tools.MODELS for side in ("own", "cellpipes")],
+        "scvi-quality": [f"{measure}; gain" for measure in scvi_tools.ELBOS],
         "waiting": [f"{how}_{n}" for how in ("measured", "reported") for n in (0, 2)],
         "memory-epochs": [f"{when}_{n}" for when in ("early", "late") for n in (0, 2)],
         "memory-workers": ["data_fork", "data_spawn", "window"],
@@ -131,13 +134,15 @@ def test_the_summary_spans_the_cases_lost_as_well_as_those_won():
     ]
 
 
-def test_a_run_reaches_the_readme_and_both_pages(tmp_path):
+def test_a_run_reaches_the_readme_and_each_page(tmp_path):
     pages = [Path(shutil.copy(page, tmp_path)) for page in report.PAGES]
     results = results_of({"prepared": {OURS: entry(777), CELLSTREAM: entry(100)}})
     results["scale"]["name"] = "quick"
+    results["studies"]["scvi-speed"] = {"SCVI, own": 200, "SCVI, cellpipes": 300}
     report.write(results, *pages)
     texts = [page.read_text(encoding="utf-8") for page in pages]
-    for text, figure in zip(texts, ("| 777 |", "| 7.77", "| 777 |"), strict=True):
+    figures = ("| 777 |", "| 7.77", "| 777 |", "| SCVI | 200 | 300 | 1.50")
+    for text, figure in zip(texts, figures, strict=True):
         assert figure in text
         assert "This was a trial" in text
 

@@ -9,6 +9,7 @@ from benchmarks.scale import FULL, Scale
 from benchmarks.work import Work
 
 MODELS = ("SCVI", "SCANVI", "PEAKVI", "A query onto SCANVI")
+ELBOS = (*(f"{name}: held-out ELBO" for name in MODELS[:3]), "A query onto SCANVI: ELBO")
 # Before training, on scvi-tools' loader, and on cellpipes.
 SIDES = ("before", "own", "cellpipes")
 PUBLIC_DATA = Path(__file__).resolve().parents[4] / "shared" / "data"
