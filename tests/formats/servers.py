@@ -156,7 +156,7 @@ class _Relay(socketserver.BaseRequestHandler):
 
     def _forward(self, target):
         with suppress(OSError):
-            while piece := self.request.recv(1 << 16):
+            while (piece := self.request.recv(1 << 16)) and not self.server.is_down():
                 self.server.heads += re.findall(rb"(?s)^(?:GET|HEAD) .*?\r\n\r\n", piece)
                 target.sendall(piece)
             target.shutdown(socket.SHUT_WR)
@@ -172,6 +172,7 @@ class DroppingProxy(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.target = target
         self.drops = 0
+        self.is_down = lambda: False
         # The first line and the headers of each request.
         self.heads = []
 

@@ -112,6 +112,22 @@ def test_dropped_connections_to_a_bucket(tmp_path, s3):
     assert s3.proxy.drops == 0
 
 
+@pytest.mark.slow
+def test_a_bucket_that_is_down_for_two_minutes(tmp_path, s3, short_pauses, monkeypatch):
+    # The driver's own attempts would really wait.
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    options = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+    cells = cellpipes.open(
+        s3.upload(write_hdf5(tmp_path / "x", VALUES, "dense", chunks=None)), storage_options=options
+    )
+    s3.proxy.is_down = lambda: sum(short_pauses) < 120
+    try:
+        assert_reads(cells, VALUES, [3])
+    finally:
+        s3.proxy.is_down = lambda: False
+    assert 120 <= sum(short_pauses) < 135
+
+
 def test_missing_fsspec(tmp_path, web, monkeypatch):
     url = web.url(write_hdf5(tmp_path / "x", VALUES))
     monkeypatch.setitem(sys.modules, "fsspec", None)
