@@ -8,8 +8,8 @@ import numpy as np
 
 from cellpipes._types import Array
 
-# Bounds the scratch arrays of a sort to about 100 MB.
-_SORTED_AT_ONCE = 1 << 22
+# Bounds the scratch arrays of a sort to about 25 MB.
+_SORTED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
