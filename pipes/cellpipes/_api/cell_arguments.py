@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cellpipes._api import derive, queries
+from cellpipes._catalog.codes import narrow, recode
 from cellpipes._catalog.encoding import Column, encode_column
 from cellpipes._feeds.selection import Selection, as_positions
 from cellpipes._imports import pd
@@ -62,27 +63,28 @@ def assigned_column(selection: Selection, values: Any, name: str) -> tuple[pd.Se
 
 
 def _align(selection: Selection, values: pd.Series, name: str) -> pd.Series:
-    barcodes = selection.barcodes()
-    if values.index.equals(barcodes):
+    if selection.has_barcodes(values.index):
         return values.copy()
     by_position = "To match by position, pass its .to_numpy()."
-    distinct = (
-        barcodes if selection.rows is None else barcodes[np.unique(selection.rows, return_index=True)[1]]
-    )
-    values = values[values.index.isin(barcodes)]
-    if values.empty and len(barcodes):
-        raise ValueError(
-            f"{name} is a Series with none of the barcodes, such as {barcodes[0]!r}. {by_position}"
-        )
-    for index in (values.index, distinct[distinct.isin(values.index)]):
-        if index.has_duplicates:
-            repeated = index[index.duplicated()][0]
+    codes, labels = pd.factorize(values.index.to_flat_index().astype(object), use_na_sentinel=False)
+    labels = pd.Index(labels, dtype=object, tupleize_cols=False)
+    slices = (narrow(labels.get_indexer(own)) for own in selection.barcode_slices())
+    found = np.concatenate([np.empty(0, np.int8), *slices])
+    if not len(matched := np.flatnonzero(found >= 0)) and len(selection):
+        example = selection.barcode_at(0)
+        raise ValueError(f"{name} is a Series with none of the barcodes, such as {example!r}. {by_position}")
+    # A subset may hold one cell many times, which is no repeat.
+    distinct = matched[np.unique(selection.rows_at(matched), return_index=True)[1]]
+    for used in (codes[np.isin(codes, found[distinct])], found[distinct]):
+        if len(repeats := used[pd.Index(used).duplicated()]):
             raise ValueError(
-                f"{name} cannot be aligned, because the barcode {repeated!r} repeats. {by_position}"
+                f"{name} cannot be aligned, because the barcode {labels[repeats[0]]!r} repeats. {by_position}"
             )
-    if values.dtype == bool and not barcodes.isin(values.index).all():
+    if values.dtype == bool and len(matched) < len(selection):
         values = values.astype("boolean")
-    return values.reindex(barcodes)
+    row_of_label = np.empty(len(labels), np.int64)
+    row_of_label[codes] = np.arange(len(codes))
+    return values.reset_index(drop=True).reindex(recode(found, row_of_label))
 
 
 def choose(selection: Selection, which: Any, variables: Mapping[str, Any]) -> Rows:

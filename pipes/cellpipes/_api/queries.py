@@ -106,7 +106,7 @@ def _check_labels(selection: Selection, column: pd.Series, values: list[Any], qu
         return
     labels = set(column.cat.categories if is_coded else column.dropna().unique())
     if not labels.issuperset(wanted) and selection.catalog and column.name not in selection.assigned:
-        labels |= set(selection.catalog.obs_series(str(column.name)).dropna().unique())
+        labels |= set(selection.catalog.obs_values(str(column.name), code_text=True).series.dropna().unique())
     if unknown := list(dict.fromkeys(value for value in wanted if value not in labels)):
         by_text = {str(label).lower(): label for label in sorted(labels, key=str)}
         close = difflib.get_close_matches(str(unknown[0]).lower(), by_text)

@@ -143,5 +143,5 @@ def check_totals(pipe: StageNode, key: str, totals: object) -> None:
         first = is_bad.argmax()
         raise ValueError(
             f"totals={totals!r} is negative, infinite or missing for {is_bad.sum()} of the cells, such as "
-            f"{selection.barcodes()[first]!r} ({values[first]:g}). Fill these in, or .subset() them away."
+            f"{selection.barcode_at(first)!r} ({values[first]:g}). Fill these in, or .subset() them away."
         )

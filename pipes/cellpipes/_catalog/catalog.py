@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +16,13 @@ from cellpipes._catalog.graphs import DatasetGraphs
 from cellpipes._catalog.lazy_mapping import LazyMapping
 from cellpipes._catalog.measured import Measured
 from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
+from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.options import ObsOptions
-from cellpipes._catalog.pairing import Pairing
+from cellpipes._catalog.pairing import Pairing, cells_by_dataset
 from cellpipes._errors import choices
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import Matrix
+from cellpipes._types import Array
 
 # Hexadecimal digits. Checkpoints store digests of this length.
 DIGEST_LENGTH = 16
@@ -39,6 +41,7 @@ class Catalog:
     """The cells of one `open` call: its datasets, stacked. Row `i` of every matrix and column is cell `i`.
 
     It keeps only the datasets' tables, graphs and chosen matrices. It is picklable, and holds no open file.
+    Where a method takes `cells`, they ascend and do not repeat, and None stands for all.
     """
 
     def __init__(
@@ -92,27 +95,32 @@ class Catalog:
         """Return whether both come from one `open` call."""
         return self._pairings is other._pairings
 
-    def barcodes(self) -> pd.Index:
-        return pd.Index(np.concatenate([pairing.barcodes() for pairing in self._pairings]))
+    def barcode_slices(self, cells: Array | None = None) -> Iterator[Array]:
+        for pairing, own in cells_by_dataset(self._pairings, cells):
+            yield from pairing.barcode_slices(own)
+
+    def barcodes(self, cells: Array | None = None) -> pd.Index:
+        """Return barcodes in pandas' type for strings. Where that is Arrow's, few are ever Python objects."""
+        return pd.Index([""])[:0].append([pd.Index(names) for names in self.barcode_slices(cells)])
 
     def _stored_names(self) -> list[str]:
         return list(dict.fromkeys(name for pairing in self._pairings for name in column_names(pairing)))
 
     def obs_names(self) -> list[str]:
-        """Return every name that `obs_series` knows, without reading a column."""
+        """Return every name that `obs_values` knows, without reading a column."""
         return list(dict.fromkeys([*self._stored_names(), *self._options.column_keys]))
 
-    def obs_series(self, name: str) -> pd.Series:
+    def obs_values(self, name: str, cells: Array | None = None, *, code_text: bool) -> ObsValues:
         """Read one column by batch key, bare name or `modality:name`, at its stored precision."""
         if name == self._options.source:
-            return self._source().rename(name)
+            return self._source(cells)
         column = self._options.obs.get(name, name)
-        series = stack_column(self._pairings, column)
-        if series is None:
+        values = stack_column(self._pairings, column, cells, code_text=code_text)
+        if values is None:
             where = self._pairings[0].name + (" or the other items" if len(self._pairings) > 1 else "")
             names = self._stored_names() if name in self._options.obs else self.obs_names()
             raise KeyError(f"There is no obs column {column!r} in {where}. {choices(column, names)}")
-        return series.rename(name)
+        return values
 
     @property
     def source_column(self) -> str | None:
@@ -124,7 +132,7 @@ class Catalog:
         """The name of the `source=` column, if its labels are the items' paths."""
         return self._options.source if self._options.source_labels is None else None
 
-    def _source(self) -> pd.Series:
+    def _source(self, cells: Array | None) -> ObsValues:
         names = pd.Index([pairing.name for pairing in self._pairings])
         if (labels := self._options.source_labels) is not None:
             if not len(labels) == len(set(labels)) == len(names):
@@ -134,20 +142,24 @@ class Catalog:
             names = pd.Index([f"{name} (item {i})" for i, name in enumerate(names)])
         datasets = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
         codes = np.repeat(datasets, [pairing.n_cells for pairing in self._pairings])
-        return pd.Series(pd.Categorical.from_codes(codes, names))
+        return ObsValues(
+            pd.Series(pd.Categorical.from_codes(codes if cells is None else codes[cells], names))
+        )
 
     def _encode(self, name: str) -> Column:
         options = self._options
         categories = options.categories.get(name, options.categories.get(options.obs.get(name, name)))
-        return encode_column(self.obs_series(name), name, categories=categories, unknown=options.unknown)
+        series = self.obs_values(name, code_text=True).series
+        return encode_column(series, name, categories=categories, unknown=options.unknown)
 
-    def obs(self) -> pd.DataFrame:
+    def obs(self, cells: Array | None = None) -> pd.DataFrame:
         """Read all columns, indexed by barcode, less those about which modalities or files conflict."""
-        stored = stack_all_columns(self._pairings, self._stored_names())
+        stored = stack_all_columns(self._pairings, self._stored_names(), cells)
         columns = stored | {key: stored[name] for key, name in self._options.obs.items()}
         if self._options.source is not None:
-            columns[self._options.source] = self._source()
-        return pd.DataFrame({name: series.array for name, series in columns.items()}, index=self.barcodes())
+            columns[self._options.source] = self._source(cells)
+        arrays = {name: values.series.array for name, values in columns.items()}
+        return pd.DataFrame(arrays, index=self.barcodes(cells))
 
     def fingerprint(self) -> dict[str, str]:
         """Describe the barcodes and each matrix's element and features in a few short strings.
@@ -163,9 +175,8 @@ class Catalog:
 
     def _digests(self) -> dict[str, str]:
         digest = hashlib.sha256()
-        for pairing in self._pairings:
-            for barcodes in pairing.barcode_slices():
-                digest.update(name_bytes(barcodes))
+        for barcodes in self.barcode_slices():
+            digest.update(name_bytes(barcodes))
         described = {"barcodes": f"{self.n_cells} cells, {digest.hexdigest()[:DIGEST_LENGTH]}"}
         for key, features in self._features.items():
             names = features.names()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cellpipes._catalog.codes import narrow, parts, recode, without_unused
 from cellpipes._errors import listing
 from cellpipes._imports import pd
 from cellpipes._types import Array
@@ -60,7 +61,7 @@ def encode_column(
             ".assign, or list its values in categories=."
         )
     labels = as_labels(series, name)
-    return Column(_narrow(labels.codes), labels.categories)
+    return Column(narrow(labels.codes), labels.categories)
 
 
 def check_unknown(unknown: str) -> None:
@@ -107,7 +108,7 @@ def _numbers(series: pd.Series, name: str) -> Array:
         return values.copy()
     if int(values.max(initial=0)) >= 2**63:
         raise OverflowError(f"The column {name!r} holds integers too large for int64. Use categories=.")
-    return _narrow(values)
+    return narrow(values)
 
 
 def exceeds_float64(series: pd.Series) -> bool:
@@ -119,22 +120,20 @@ def exceeds_float64(series: pd.Series) -> bool:
 
 def _floats(series: pd.Series) -> Array:
     """Return float32, or float64 where that would change a whole number such as an id, or overflow."""
-    wide: Array = series.to_numpy(np.float64, na_value=np.nan)
-    with np.errstate(over="ignore"):
-        narrow = wide.astype(np.float32)
-    is_finite = np.isfinite(wide)
-    values, rounded = wide[is_finite], narrow[is_finite]
-    if not np.array_equal(values, rounded):
-        are_integers = np.all((values == np.floor(values)) & (np.abs(values) <= LAST_EXACT_FLOAT64))
-        if are_integers or np.isinf(rounded).any():
-            return wide.copy()
-    return narrow
-
-
-def _narrow(integers: Array) -> Array:
-    """Copy integers to the smallest signed type that holds them."""
-    reach = max(int(integers.max(initial=0)), -1 - int(integers.min(initial=0)))
-    return integers.astype(np.min_scalar_type(-1 - reach))
+    floats = np.empty(len(series), np.float32)
+    is_exact, overflows, are_integers = True, False, True
+    for part in parts(len(series)):
+        wide: Array = series.iloc[part].to_numpy(np.float64, na_value=np.nan)
+        with np.errstate(over="ignore"):
+            floats[part] = wide
+        is_finite = np.isfinite(wide)
+        values, rounded = wide[is_finite], floats[part][is_finite]
+        is_exact &= np.array_equal(values, rounded)
+        overflows |= bool(np.isinf(rounded).any())
+        are_integers &= bool(np.all((values == np.floor(values)) & (np.abs(values) <= LAST_EXACT_FLOAT64)))
+    if overflows or (are_integers and not is_exact):
+        return np.array(series.to_numpy(np.float64, na_value=np.nan))
+    return floats
 
 
 def _checked_labels(categories: Iterable[Hashable], name: str) -> pd.Index:
@@ -154,7 +153,7 @@ def _checked_labels(categories: Iterable[Hashable], name: str) -> pd.Index:
 
 
 def _encode_as(series: pd.Series, name: str, labels: pd.Index, unknown: str) -> Column:
-    found = as_labels(series, name).remove_unused_categories()
+    found = without_unused(as_labels(series, name))
     codes = labels.get_indexer(found.categories)
     if found.categories.dtype.kind == labels.dtype.kind == "f":
         # A dose of 0.1 is one label, whether it was stored as float32, stored as float64 or typed.
@@ -171,4 +170,4 @@ def _encode_as(series: pd.Series, name: str, labels: pd.Index, unknown: str) -> 
             raise ValueError(f'{problem} Add them, or pass unknown="missing" to give them the code -1.')
         if len(unseen) == len(codes):
             warnings.warn(f"{problem} None matches, so every code is -1.", stacklevel=2)
-    return Column(_narrow(np.append(codes, -1))[found.codes], labels)
+    return Column(recode(found.codes, codes), labels)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeGuard
 
 from cellpipes._catalog.obs_columns import read_column
+from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
@@ -131,6 +132,8 @@ class WithGlobalColumns(Table):
         self._own, self._global = own, global_part
         self.name, self.n_rows, self.index_name = own.name, own.n_rows, own.index_name
         self.columns = [*own.columns, *extra]
+        # A column is read in many slices, and each would otherwise search the whole global table.
+        self._last_read: tuple[str, ObsValues] | None = None
 
     def names(self, rows: slice = ALL_ROWS) -> Array:
         return read_names(self._own, rows)
@@ -138,14 +141,23 @@ class WithGlobalColumns(Table):
     def column(self, name: str, rows: slice = ALL_ROWS) -> pd.Series:
         if name in self._own.columns:
             return self._own.column(name, rows)
-        values: pd.Series = read_column(self._pairing, name)
-        return values.iloc[rows].reset_index(drop=True)
+        last = self._last_read
+        if last is None or last[0] != name:
+            values = read_column(self._pairing, name, code_text=True)
+            assert values is not None
+            last = self._last_read = name, values
+        return last[1]._replace(series=last[1].series.iloc[rows].reset_index(drop=True)).as_stored()
 
     def chunk_rows(self) -> int:
         return self._own.chunk_rows()
 
-    def opened(self) -> AbstractContextManager[object]:
-        return self._own.opened()
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with self._own.opened():
+            try:
+                yield
+            finally:
+                self._last_read = None
 
     @cached_property
     def _pairing(self) -> Pairing:

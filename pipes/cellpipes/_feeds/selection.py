@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from cellpipes._catalog.catalog import Catalog
+from cellpipes._catalog.codes import number_pairs, without_unused
 from cellpipes._catalog.encoding import Column
+from cellpipes._catalog.obs_values import ObsValues
+from cellpipes._catalog.table_rows import ascending
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
 from cellpipes._io.descriptors import release_files
@@ -85,23 +88,60 @@ class Selection:
             self, rows=self.rows_at(positions).astype(position_dtype(self.n_rows)), assigned=assigned
         )
 
+    @property
+    def _ascending(self) -> tuple[Array | None, Array | None]:
+        """The rows as a catalog reads them, and each position's place among those if that is not its own."""
+        return (None, None) if self.rows is None else ascending(self.rows)
+
     def barcodes(self) -> pd.Index:
-        return self.pick(self.catalog.barcodes() if self.catalog else pd.RangeIndex(self.n_rows))
+        if self.catalog is None:
+            return self.pick(pd.RangeIndex(self.n_rows))
+        rows, places = self._ascending
+        barcodes = self.catalog.barcodes(rows)
+        return barcodes if places is None else barcodes.take(places)
+
+    def barcode_slices(self) -> Iterator[pd.Index]:
+        """Yield `barcodes()` in pieces, which are small if the rows ascend."""
+        rows, places = self._ascending
+        if self.catalog is None or places is not None:
+            yield self.barcodes()
+        else:
+            yield from (pd.Index(names, dtype=object) for names in self.catalog.barcode_slices(rows))
+
+    def barcode_at(self, position: int) -> object:
+        return replace(self, rows=self.rows_at(np.array([position]))).barcodes().tolist()[0]
+
+    def has_barcodes(self, index: pd.Index) -> bool:
+        """Return whether `index` equals `barcodes()`, without holding those."""
+        start = 0
+        return len(index) == len(self) and all(
+            index[start : (start := start + len(own))].equals(own) for own in self.barcode_slices()
+        )
 
     def obs(self) -> pd.DataFrame:
-        frame = self.pick(self.catalog.obs()) if self.catalog else pd.DataFrame(index=self.barcodes())
-        frame = frame.copy()
+        if self.catalog is None:
+            frame = pd.DataFrame(index=self.barcodes())
+        else:
+            rows, places = self._ascending
+            frame = self.catalog.obs(rows)
+            frame = (frame if places is None else frame.take(places)).copy()
         for key, (series, _) in self.assigned.items():
             frame[key] = series.array
         return frame
 
     def series(self, name: str) -> pd.Series:
         """Return any column by position, reading it if need be."""
+        return self.values(name).as_stored().rename(name)
+
+    def values(self, name: str) -> ObsValues:
+        """Do as `series`, with a stored column's strings as codes."""
         if name in self.assigned:
-            return self.assigned[name][0]
+            return ObsValues(self.assigned[name][0])
         if self.catalog is None:
             raise KeyError(f"There is no column {name!r}, only {list(self.assigned)}. Add it with .assign().")
-        return self.pick(self.catalog.obs_series(name)).reset_index(drop=True)
+        rows, places = self._ascending
+        values = self.catalog.obs_values(name, rows, code_text=True)
+        return values if places is None else values.take(places)
 
     def groups(self, names: str | Sequence[str]) -> tuple[Array, tuple[str, ...]]:
         """Number the labels, or their combinations, that occur. Missing values are a group of their own."""
@@ -112,14 +152,14 @@ class Selection:
                 "Groups are given by a column's name, not by a value for each cell. "
                 'Write cells.assign(group=values), and then pass "group".'
             )
-        columns = [self.series(name) for name in ([names] if isinstance(names, str) else names)]
+        columns = [self.values(name).series for name in ([names] if isinstance(names, str) else names)]
         if not columns:
             raise ValueError("Name at least one column to group by.")
         codes, labels = _factorize(columns[0])
         for column in columns[1:]:
             more_codes, more = _factorize(column)
-            codes, pairs = pd.factorize(codes.astype(np.int64) * len(more) + more_codes, sort=True)
-            labels = [f"{labels[pair // len(more)]}, {more[pair % len(more)]}" for pair in pairs]
+            codes, pairs = number_pairs(codes, more_codes, len(more))
+            labels = [f"{labels[pair // len(more)]}, {more[pair % len(more)]}" for pair in pairs.tolist()]
         return codes.astype(np.int16 if len(labels) < 1 << 15 else np.int32, copy=False), tuple(labels)
 
     def require_own_columns(self, table: pd.DataFrame) -> None:
@@ -129,7 +169,7 @@ class Selection:
                 own = self.series(name).astype(object)
             except KeyError:
                 own = None
-            in_order = isinstance(table.index, pd.RangeIndex) or table.index.equals(self.barcodes())
+            in_order = isinstance(table.index, pd.RangeIndex) or self.has_barcodes(table.index)
             if own is None or not (in_order and own.equals(given.astype(object).reset_index(drop=True))):
                 raise TypeError(
                     f"Expected names of obs columns, but got a DataFrame whose {name!r} is not the data's "
@@ -166,11 +206,8 @@ class Selection:
 
 
 def _factorize(column: pd.Series) -> tuple[Array, list[str]]:
-    categorical = column.astype("category").cat.remove_unused_categories()
-    codes, labels = (
-        categorical.cat.codes.to_numpy(),
-        [repr(label) for label in categorical.cat.categories.tolist()],
-    )
+    categorical = without_unused(column.astype("category").array)
+    codes, labels = categorical.codes, [repr(label) for label in categorical.categories.tolist()]
     if (codes < 0).any():
         return np.where(codes < 0, len(labels), codes), [*labels, "(missing)"]
     return codes, labels

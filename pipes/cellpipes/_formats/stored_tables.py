@@ -126,12 +126,13 @@ class RecordTable(StoredTable):
         self._check_length(node, name)
         if column is None:
             return nodes.read_array(node, name, rows, self.index_name)
+        if node.dtype[column].kind not in "iu":
+            return nodes.read_array(node, name, rows, column)
         values = nodes.read_array(node, name, field=column)
         if names := enum_names(node.dtype[column]):
             return from_enum(values[rows], names)
-        if values.dtype.kind in "iu":
-            labels = nodes.child(root, f"uns/{column}_categories")
-            # obs and var shared these names, so labels that are too few belong to the other table.
-            if labels is not None and values.max(initial=0) < length_of(labels):
-                return categorical(values[rows], labels, name)
+        labels = nodes.child(root, f"uns/{column}_categories")
+        # obs and var shared these names, so labels that are too few belong to the other table.
+        if labels is not None and values.max(initial=0) < length_of(labels):
+            return categorical(values[rows], labels, name)
         return values[rows]

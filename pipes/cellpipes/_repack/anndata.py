@@ -82,7 +82,8 @@ class Writer:
     def columns(self, pairings: Sequence[Pairing], names: Iterable[str]) -> Iterator[tuple[str, pd.Series]]:
         for name in dict.fromkeys(names):
             try:
-                yield name, stack_column(pairings, name)
+                if values := stack_column(pairings, name):
+                    yield name, values.series
             except ConflictError as error:
                 self.left_out.append(f"the column {name!r} ({str(error).rstrip('.')})")
 

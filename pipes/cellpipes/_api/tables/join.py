@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from cellpipes._api.tables.column_types import typed
-from cellpipes._api.tables.matching import BARCODE, BARCODE_TITLE, Match, match, own_key, require_same_files
+from cellpipes._api.tables.matching import BARCODE, BARCODE_TITLE, Match, match, require_same_files
 from cellpipes._api.tables.reading import ROW_LABELS, LabelTable, TableSource, read_table
 from cellpipes._catalog.encoding import as_labels, is_numeric, unbox
 from cellpipes._errors import listing
@@ -56,7 +56,7 @@ def _as_keys(on: Keys) -> dict[str, str | None]:
 
 
 def _has_own_index(selection: Selection, source: TableSource) -> bool:
-    return isinstance(source, pd.DataFrame | pd.Series) and source.index.equals(selection.barcodes())
+    return isinstance(source, pd.DataFrame | pd.Series) and selection.has_barcodes(source.index)
 
 
 def _width(source: TableSource) -> int:
@@ -87,7 +87,8 @@ def _check_header(selection: Selection, table: LabelTable, found: Match) -> None
         return
     key = BARCODE if BARCODE in found.columns else next(iter(found.columns))
     title = found.columns[key]
-    if key == BARCODE and selection.barcodes().isin([title, f"{title}-1", title.removesuffix("-1")]).any():
+    spellings = [title, f"{title}-1", title.removesuffix("-1")]
+    if key == BARCODE and any(own.isin(spellings).any() for own in selection.barcode_slices()):
         raise ValueError(
             f"The first line of {table.name} has the barcode {title!r}, so it is not a header. Add a line "
             "that names the columns."
@@ -118,8 +119,8 @@ def _check_repeats(selection: Selection, table: LabelTable, found: Match) -> Non
         )
     if BARCODE in found.columns:
         # A subset may hold one cell many times, which is no repeat.
-        is_first = ~pd.Index(selection.rows_at(np.arange(len(selection)))).duplicated()
-        matched = np.flatnonzero(is_first & (found.rows >= 0))
+        matched = np.flatnonzero(found.rows >= 0)
+        matched = matched[~pd.Index(selection.rows_at(matched)).duplicated()]
         if len(repeats := matched[pd.Index(found.rows[matched]).duplicated()]):
             raise ValueError(
                 f"The key {_cell_key(selection, found, repeats[0])} repeats among the cells, so it is "
@@ -148,7 +149,10 @@ def _check_coverage(selection: Selection, table: LabelTable, found: Match) -> No
 
 
 def _cell_key(selection: Selection, found: Match, position: int) -> str:
-    return _spell([own_key(selection, key) for key in found.columns], position)
+    cell = selection.take(np.array([position]))
+    return _spell(
+        [pd.Series(cell.barcodes()) if key == BARCODE else cell.series(key) for key in found.columns], 0
+    )
 
 
 def _row_key(table: LabelTable, found: Match, row: int) -> str:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from cellpipes._api.tables.file_names import find_files
+from cellpipes._catalog.codes import number_pairs, recode, without_unused
 from cellpipes._catalog.encoding import is_numeric, unbox
+from cellpipes._catalog.numbering import Numbering
+from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
+from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 
 
@@ -21,13 +26,15 @@ class Codes(NamedTuple):
     def combined(self, other: Codes) -> Codes:
         """Return the codes of the pairs of keys."""
         first, second = np.concatenate(self), np.concatenate(other)
-        codes = pd.factorize(first * (second.max(initial=0) + 1) + second)[0]
+        codes = number_pairs(first, second, int(second.max(initial=0)) + 1)[0]
         codes[(first < 0) | (second < 0)] = -1
         return Codes(*np.split(codes, [len(self.cells)]))
 
     def row_of_each_cell(self) -> Array:
         """Return the table row that has each cell's key, or -1."""
-        row_of_code = np.full(np.concatenate(self).max(initial=0) + 2, -1)
+        row_of_code = np.full(
+            max(int(codes.max(initial=0)) for codes in self) + 2, -1, position_dtype(len(self.rows))
+        )
         row_of_code[self.rows] = np.arange(len(self.rows))
         row_of_code[-1] = -1
         return row_of_code[self.cells]
@@ -36,10 +43,9 @@ class Codes(NamedTuple):
         return len(pd.unique(self.cells)), len(pd.unique(self.rows))
 
 
-def compare(own: pd.Series, given: pd.Series, *, are_files: bool = False, ignore: str = "") -> Codes:
-    """Code the cells' keys and the table's, as text, less the suffix `ignore`."""
-    (own_codes, own_labels), (given_codes, given_labels) = (pd.factorize(unbox(key)) for key in (own, given))
-    own_labels, given_labels = pd.Index(np.asarray(own_labels)), pd.Index(np.asarray(given_labels))
+def compare(own: pd.Series, given: pd.Series, *, are_files: bool = False) -> Codes:
+    """Code the cells' keys and the table's, as text."""
+    (own_codes, own_labels), (given_codes, given_labels) = _factorize(own), _factorize(given)
     own_texts, given_texts = _as_text(own_labels), _as_text(given_labels)
     if are_files:
         files = own.cat.categories  # Also those of no cell here, so that a subset reads a name alike.
@@ -49,10 +55,30 @@ def compare(own: pd.Series, given: pd.Series, *, are_files: bool = False, ignore
         given_texts = given_texts.str.capitalize()
     elif is_numeric(own_labels):
         given_texts = pd.Index([_respell_number(text) for text in given_texts], dtype=object)
-    texts = own_texts.append(given_texts)
-    shared = pd.factorize(texts.str.removesuffix(ignore) if ignore else texts)[0]
-    own_shared, given_shared = (np.append(part, -1) for part in np.split(shared, [len(own_texts)]))
-    return Codes(own_shared[own_codes], given_shared[given_codes])
+    shared = pd.factorize(own_texts.append(given_texts))[0]
+    return Codes(recode(own_codes, shared[: len(own_texts)]), recode(given_codes, shared[len(own_texts) :]))
+
+
+def compare_barcodes(selection: Selection, given: pd.Series, *, ignore: str = "") -> Codes:
+    """Do as `compare` for the cells' barcodes, less the suffix `ignore`. They are read in slices."""
+    if selection.catalog is None:
+        return compare(pd.Series(selection.barcodes()), given)
+    given_codes, given_labels = _factorize(given)
+    numbering = Numbering([len(selection), len(given_labels)])
+
+    def number(labels: pd.Index) -> Array:
+        return numbering.add(np.array([text.removesuffix(ignore) for text in _as_text(labels)], dtype=object))
+
+    rows = recode(given_codes, number(given_labels))
+    return Codes(np.concatenate([np.empty(0, np.int8), *map(number, selection.barcode_slices())]), rows)
+
+
+def _factorize(key: pd.Series) -> tuple[Array, pd.Index]:
+    if key.dtype == "category":
+        used = without_unused(key.array)
+        return used.codes, pd.Index(np.asarray(used.categories))
+    codes, labels = pd.factorize(unbox(key))
+    return codes, pd.Index(np.asarray(labels))
 
 
 def _as_text(labels: pd.Index) -> pd.Index:
@@ -70,7 +96,7 @@ def _respell_number(text: str) -> str:
     return str(int(number) if number % 1 == 0 else number)
 
 
-def other_suffix(*barcodes: pd.Series) -> str | None:
+def other_suffix(barcodes: Iterable[pd.Series]) -> str | None:
     """Return a barcode that ends in -2, -3 and so on, as those of an aggregated run do, if there is one."""
     for values in barcodes:
         texts = values.dropna().astype(str)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._api.tables.keys import Codes, compare, other_suffix
+from cellpipes._api.tables.keys import Codes, compare, compare_barcodes, other_suffix
 from cellpipes._api.tables.reading import ROW_LABELS, LabelTable
 from cellpipes._errors import choices
 from cellpipes._feeds.selection import Selection
@@ -43,7 +44,7 @@ def match(selection: Selection, table: LabelTable, on: Mapping[str, str | None])
     """Match by the keys of `on`, each in the table column that it names. None leaves that to be found."""
     columns = {key: _find_column(table, key, title) for key, title in on.items() if key != BARCODE or title}
     others = [
-        compare(own_key(selection, key), table.frame[column], are_files=_holds_files(selection, key))
+        compare(selection.values(key).series, table.frame[column], are_files=_holds_files(selection, key))
         for key, column in columns.items()
         if key != BARCODE
     ]
@@ -51,12 +52,10 @@ def match(selection: Selection, table: LabelTable, on: Mapping[str, str | None])
         codes = functools.reduce(Codes.combined, others)
         return Match(columns, codes, codes.row_of_each_cell())
 
-    barcodes = own_key(selection, BARCODE)
     tried: list[Match] = []
     for candidates in [[columns[BARCODE]]] if BARCODE in columns else _barcode_columns(table, columns):
         tried += [
-            _match_barcodes(selection, barcodes, table, {**columns, BARCODE: column}, others)
-            for column in candidates
+            _match_barcodes(selection, table, {**columns, BARCODE: column}, others) for column in candidates
         ]
         if any(each.n_matched for each in tried):
             break
@@ -82,16 +81,12 @@ def require_same_files(selection: Selection, table: LabelTable) -> None:
     key = selection.catalog.source_column if selection.catalog else None
     if key is None or key not in table.frame.columns:
         return
-    codes = compare(own_key(selection, key), table.frame[key], are_files=_holds_files(selection, key))
+    codes = compare(selection.values(key).series, table.frame[key], are_files=_holds_files(selection, key))
     if ((codes.rows != codes.cells) & np.isin(codes.rows, codes.cells)).any():
         raise ValueError(
             f"The table has these cells' barcodes, but its column {key!r} has their files in another order. "
             f"Join with on={[key, BARCODE]}."
         )
-
-
-def own_key(selection: Selection, key: str) -> pd.Series:
-    return pd.Series(selection.barcodes()) if key == BARCODE else selection.series(key)
 
 
 def _holds_files(selection: Selection, key: str) -> bool:
@@ -132,21 +127,21 @@ def _barcode_columns(table: LabelTable, taken: Mapping[str, str]) -> tuple[list[
 
 
 def _match_barcodes(
-    selection: Selection, own: pd.Series, table: LabelTable, columns: Mapping[str, str], others: list[Codes]
+    selection: Selection, table: LabelTable, columns: Mapping[str, str], others: list[Codes]
 ) -> Match:
     """Match barcodes as they are spelled, or without Cell Ranger's "-1" where that has one reading."""
     given = table.frame[columns[BARCODE]]
-    codes = functools.reduce(Codes.combined, others, compare(own, given))
+    codes = functools.reduce(Codes.combined, others, compare_barcodes(selection, given))
     exact = Match(columns, codes, codes.row_of_each_cell())
-    if exact.n_matched == len(own):
+    if exact.n_matched == len(selection):
         return exact
-    codes = functools.reduce(Codes.combined, others, compare(own, given, ignore="-1"))
+    codes = functools.reduce(Codes.combined, others, compare_barcodes(selection, given, ignore="-1"))
     loose = Match(columns, codes, codes.row_of_each_cell())
     if np.array_equal(loose.rows, exact.rows):
         return exact
     # The whole source counts: a subset may hold only the first sample of an aggregated run.
-    everyone = pd.Series(selection.catalog.barcodes()) if selection.catalog else own
-    if (example := other_suffix(everyone, given)) is not None:
+    everyone = map(pd.Series, (selection.catalog or selection).barcode_slices())
+    if (example := other_suffix(chain(everyone, [given]))) is not None:
         why = f"there are other suffixes too, as in {example!r}, and a barcode with none could be either"
     elif loose.codes.n_distinct() != exact.codes.n_distinct():
         why = "some barcodes occur both with it and without it"

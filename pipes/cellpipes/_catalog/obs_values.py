@@ -1,0 +1,132 @@
+"""The values of an obs column, and how those of several tables are put end to end."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cellpipes._catalog.codes import recode, without_unused
+from cellpipes._catalog.encoding import as_labels, exceeds_float64, is_numeric, unbox
+from cellpipes._errors import ConflictError, listing
+from cellpipes._imports import pd
+from cellpipes._types import Array
+
+
+class ObsValues(NamedTuple):
+    """A column with a default index. Its strings may be held as codes, at a byte or two each."""
+
+    series: pd.Series
+    # The stored type of such strings. `series` is then a categorical of those that occur, sorted.
+    text_dtype: np.dtype[np.object_] | pd.api.extensions.ExtensionDtype | None = None
+
+    def as_stored(self) -> pd.Series:
+        if self.text_dtype is None:
+            return self.series
+        labels = pd.Series([*self.series.cat.categories, np.nan], dtype=self.text_dtype)
+        return pd.Series(labels.array[self.series.array.codes], dtype=self.text_dtype, copy=False)
+
+    def take(self, rows: Array, *, nullable: bool = False) -> ObsValues:
+        """Pick rows, with a missing value for -1. Integers and bools are then `nullable`, to stay exact."""
+        taken = _take(self.series, rows, nullable or bool((rows < 0).any()))
+        taken = taken if self.text_dtype is None else without_unused(taken)
+        return self._replace(series=pd.Series(taken, copy=False))
+
+
+def _take(series: pd.Series, rows: Array, nullable: bool) -> Array | pd.api.extensions.ExtensionArray:
+    # numpy's indexing leaves the rows as narrow as they are, where pandas' `take` widens them.
+    if series.dtype == "category":
+        codes = np.append(series.array.codes, np.int8(-1))[rows]
+        return pd.Categorical.from_codes(codes, dtype=series.dtype)
+    if not (isinstance(series.dtype, np.dtype) and is_numeric(series)):
+        return series.array.take(rows, allow_fill=True)
+    values: Array = series.to_numpy()[rows] if len(series) else np.zeros(len(rows), series.dtype)
+    if series.dtype.kind == "f":
+        values[rows < 0] = np.nan
+    elif nullable:
+        masked = pd.arrays.BooleanArray if series.dtype.kind == "b" else pd.arrays.IntegerArray
+        return masked(values, rows < 0)
+    return values
+
+
+def holds_text(series: pd.Series) -> bool:
+    if series.dtype == object:
+        return pd.api.types.infer_dtype(series) in ("string", "empty")
+    return isinstance(series.dtype, pd.StringDtype) or series.dtype.kind == "U"  # The last is Arrow's.
+
+
+def concatenate(pieces: list[ObsValues], sources: list[str], name: str) -> ObsValues:
+    """Join columns whose types may differ. Categories keep their order, and then follow first appearance."""
+    if len(pieces) == 1:
+        return pieces[0]
+    pieces = [piece._replace(series=unbox(piece.series)) for piece in pieces]
+    # A column with no value has whatever type its writer chose, which says nothing.
+    has_values = [piece.series.notna().any() for piece in pieces]
+    telling = [piece for piece, has in zip(pieces, has_values, strict=True) if has] or pieces[:1]
+    if all(is_numeric(piece.series) for piece in telling):
+        return ObsValues(_concatenate_numbers([piece.series for piece in pieces], name))
+    if any(text is None and (own.dtype == "category" or is_numeric(own)) for own, text in telling):
+        return ObsValues(_concatenate_labels([piece.series for piece in pieces], sources, name))
+
+    filled = [
+        piece if has else telling[0].take(np.full(len(piece.series), -1, np.int8))
+        for piece, has in zip(pieces, has_values, strict=True)
+    ]
+    if any(piece.text_dtype is None for piece in filled):
+        return ObsValues(pd.concat([piece.as_stored() for piece in filled], ignore_index=True))
+    labels = _concatenate_labels([piece.series for piece in filled], sources, name).cat
+    types = {piece.text_dtype for piece in filled}
+    dtype = types.pop() if len(types) == 1 else np.dtype(object)
+    return ObsValues(labels.reorder_categories(labels.categories.sort_values()), dtype)
+
+
+def _concatenate_labels(pieces: list[pd.Series], sources: list[str], name: str) -> pd.Series:
+    parts = [as_labels(piece, name) for piece in pieces]
+    labels = [part.categories for part in parts]
+    if len({own.dtype for own in labels if own.dtype.kind == "f"}) > 1:
+        # Widened as they are spelled, so that float32's 0.1 is the same label as float64's.
+        labels = [
+            pd.Index(own.to_numpy().astype(str).astype(np.float64)) if own.dtype == np.float32 else own
+            for own in labels
+        ]
+    texts = [source for source, own in zip(sources, labels, strict=True) if len(own) and not is_numeric(own)]
+    if texts:
+        labels = [_as_text(own, source, texts[0], name) for own, source in zip(labels, sources, strict=True)]
+    union = pd.Index(list(dict.fromkeys(label for own in labels for label in own)), tupleize_cols=False)
+    codes = [
+        recode(part.codes, union.get_indexer(own.tolist())) for part, own in zip(parts, labels, strict=True)
+    ]
+    ordered = all(part.ordered and part.categories.equals(union) for part in parts)
+    return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), union, ordered=ordered), copy=False)
+
+
+def _concatenate_numbers(pieces: list[pd.Series], name: str) -> pd.Series:
+    types = {getattr(piece.dtype, "numpy_dtype", piece.dtype) for piece in pieces if is_numeric(piece)}
+    dtype = np.result_type(*types)
+    if dtype.kind == "f" and any(map(exceeds_float64, pieces)):
+        raise ConflictError(
+            f"The column {name!r} is stored as {listing(sorted(map(str, types)))}, and no one type holds all "
+            "its integers exactly. Store it in the same type everywhere."
+        )
+    values = np.concatenate(
+        [
+            piece.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else dtype.type(0))
+            if is_numeric(piece)
+            else np.full(len(piece), np.nan if dtype.kind == "f" else 0, dtype)
+            for piece in pieces
+        ]
+    )
+    if dtype.kind == "f" or all(isinstance(piece.dtype, np.dtype) and is_numeric(piece) for piece in pieces):
+        return pd.Series(values, copy=False)
+    return pd.Series(pd.array(values)).mask(np.concatenate([piece.isna().to_numpy() for piece in pieces]))
+
+
+def _as_text(labels: pd.Index, source: str, text_source: str, name: str) -> pd.Index:
+    """Spell whole numbers, so that donor 1 of one file is donor "1" of another."""
+    if not is_numeric(labels):
+        return labels
+    if labels.dtype.kind != "f":
+        return labels.astype(str)
+    if not all(float(label).is_integer() for label in labels):
+        raise ConflictError(f"The column {name!r} holds numbers in {source}, but text in {text_source}.")
+    return pd.Index([str(int(label)) for label in labels], dtype=object)
