@@ -17,7 +17,7 @@ class Numbering:
 
     def __init__(self, lengths: list[int]) -> None:
         self.count, self.dtype = 0, position_dtype(sum(lengths))
-        self._text, self._starts = bytearray(), np.zeros(1, np.int64)
+        self._text, self._starts = np.empty(0, np.uint8), np.zeros(1, np.int64)
         self._make_room(max(lengths))
 
     def _make_room(self, n_names: int) -> None:
@@ -31,15 +31,18 @@ class Numbering:
         """Return the number of each name. One that is new gets the next number."""
         if self.count + len(names) >= len(self._starts):
             self._make_room(self.count + len(names))
-        encoded = name_bytes(names)
-        ends = np.flatnonzero(np.frombuffer(encoded, np.uint8) == 0) + 1
+        encoded = np.frombuffer(name_bytes(names), np.uint8)
+        ends = np.flatnonzero(encoded == 0) + 1
         if len(ends) != len(names):  # Some hold the byte that marks their ends.
             ends = np.cumsum([len(name_bytes(name)) for name in names[:, None]])
         used = self._starts[self.count]
-        self._text[used:] = encoded
+        if (needed := used + len(encoded)) > len(self._text):
+            # In place, since a copy would double the peak. No view of the text outlives a statement.
+            self._text.resize(needed + needed // 16, refcheck=False)
+        self._text[used:needed] = encoded
         return self._number(used + ends)
 
     def _number(self, ends: Array) -> Array:
-        numbers, text = np.empty(len(ends), self.dtype), np.frombuffer(self._text, np.uint8)
-        self.count = number_strings(text, self._starts, self.count, self._slots, ends, numbers)
+        numbers = np.empty(len(ends), self.dtype)
+        self.count = number_strings(self._text, self._starts, self.count, self._slots, ends, numbers)
         return numbers
