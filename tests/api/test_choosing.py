@@ -1,3 +1,5 @@
+import hashlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -139,6 +141,22 @@ def test_splits_never_change_between_releases(cells):
     few = cells.subset(slice(12))
     assert rows_of(few.split([0.75, 0.25], seed=1)[1]) == [1, 3, 6]
     assert sorted(set(cells.split([0.75, 0.25], by="donor", seed=1)[1].obs["donor"])) == ["d10", "d11", "d8"]
+
+
+@pytest.mark.parametrize(
+    ("by", "stratify", "fractions", "released"),
+    [
+        ("clone", "guide", [0.8, 0.1, 0.1], "6c63cf0d6c48"),
+        ("clone", "half", [0.5, 0.5], "12bdeab82271"),
+        ("pair", "guide", [0.5, 0.5], "34102b75b001"),
+        (None, "guide", [0.8, 0.1, 0.1], "c9015d05aad5"),
+    ],
+)
+def test_stratified_splits_are_the_first_releases_ties_included(by, stratify, fractions, released):
+    n = np.arange(2000)
+    cells = cellpipes.indexed(n).assign(row=n, clone=n * n % 331, guide=n % 97, half=n // 1000, pair=n // 2)
+    parts = [part.obs["row"].tolist() for part in cells.split(fractions, by=by, stratify=stratify, seed=3)]
+    assert hashlib.sha256(repr(parts).encode()).hexdigest()[:12] == released
 
 
 def test_collect_restores_cell_order(cells):

@@ -73,10 +73,12 @@ def concatenate(pieces: list[ObsValues], sources: list[str], name: str) -> ObsVa
         for piece, has in zip(pieces, has_values, strict=True)
     ]
     if any(piece.text_dtype is None for piece in filled):
-        return ObsValues(pd.concat([piece.as_stored() for piece in filled], ignore_index=True))
+        joined = pd.concat([piece.as_stored() for piece in filled], ignore_index=True)
+        if joined.dtype == object:  # Missing values are spelled alike, as they are after coding.
+            joined = pd.Series(np.where(joined.isna(), np.nan, joined.to_numpy()), dtype=object, copy=False)
+        return ObsValues(joined)
     labels = _concatenate_labels([piece.series for piece in filled], sources, name).cat
-    types = {piece.text_dtype for piece in filled}
-    dtype = types.pop() if len(types) == 1 else np.dtype(object)
+    dtype = pd.concat([pd.Series([""], dtype=own) for own in {piece.text_dtype for piece in filled}]).dtype
     return ObsValues(labels.reorder_categories(labels.categories.sort_values()), dtype)
 
 
