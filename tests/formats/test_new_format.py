@@ -1,12 +1,14 @@
 """A third party's format, written against `cellpipes.formats` alone: a folder of .npy arrays."""
 
 import json
+import re
 
 import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+import scipy.stats
 import torch
 
 import cellpipes
@@ -131,3 +133,29 @@ def test_a_wrong_answer_is_refused(answer, error, message):
 def test_a_reader_that_returns_something_else_is_named():
     with pytest.raises(TypeError, match="format 'objects' returned a list"):
         open_object([])
+
+
+def test_groups_as_the_census_has_them_are_shuffled_in_long_blocks_that_still_mix():
+    n_cells = 60 * 2048  # More than one window.
+
+    class Tiled(formats.Matrix):
+        shape, dtype = (n_cells, 1), np.dtype(np.float32)
+        row_groups, chunk_rows, stored_values = [2048] * 60, 1000, n_cells * 2000
+
+        def read(self, rows):
+            return sp.csr_array((len(rows), 1), dtype=self.dtype)
+
+        def row_sizes(self, rows):
+            return np.zeros(len(rows), int)
+
+    obs = pd.DataFrame(index=range(n_cells))
+    formats.register("tiled", lambda matrix: formats.Modality(obs, VAR[:1], {"X": matrix}))
+    cells = cellpipes.open(Tiled()).shuffle(seed=0)
+    assert int(re.search(r"block=(\d+)", str(cells))[1]) > Tiled.chunk_rows / 2
+
+    def entropy(order):
+        counts = [np.bincount(rows * 50 // n_cells, minlength=50) for rows in order.reshape(-1, 256)]
+        return scipy.stats.entropy(counts, axis=1).mean()
+
+    order = np.concatenate([batch["index"] for batch in cells.batch(256)])
+    assert entropy(order) > 0.98 * entropy(np.random.default_rng(0).permutation(n_cells))

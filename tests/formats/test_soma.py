@@ -163,6 +163,25 @@ def test_stack(census, tmp_path):
     sources.check_stack_with_h5ad(census, "RNA", DATA, tmp_path)
 
 
+def test_stacked_queries_keep_their_datasets_genes(census):
+    with soma.open(census) as experiment:
+        filters = [soma.AxisQuery(value_filter=f"dataset_id == '{name}'") for name in "bc"]
+        cells = cellpipes.open([experiment.axis_query("RNA", obs_query=each) for each in filters])
+    rows = np.r_[210:300, :90]
+    assert_epoch(cells.shuffle(seed=0).batch(64), "RNA", COUNTS[rows])
+    np.testing.assert_array_equal(cells.measured["RNA"][cells.measured_row["RNA"]], MEASURED[rows])
+
+
+def test_a_long_obs_is_the_same_read_in_slices(plain, monkeypatch):
+    whole = cellpipes.open(plain).obs
+    monkeypatch.setattr("cellpipes._formats.tables.SLICE_ROWS", 8)
+    monkeypatch.setattr("cellpipes._formats.soma.tables.SomaTable.chunk_rows", lambda self: 100)
+    cells = cellpipes.open(plain)
+    pd.testing.assert_frame_equal(cells.obs, whole)
+    rows = [290, 0, 101]
+    assert cells.subset(rows).obs.astype(str).equals(whole.iloc[rows].astype(str))
+
+
 def test_cache_and_statistics(plain, tmp_path):
     sources.check_cache(plain, "RNA", DATA, tmp_path)
     sources.check_statistics(plain, "RNA", DATA)
