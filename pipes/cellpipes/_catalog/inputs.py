@@ -14,6 +14,7 @@ from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.detect import read_source
+from cellpipes._formats.long_lists import opening_list
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
@@ -25,7 +26,8 @@ def read_datasets(data: object) -> list[Dataset]:
     if not _is_list(data) and not is_location(data):
         return [read_dataset(data)]
     items = [found for each in (data if _is_list(data) else [data]) for found in _expand(each)]
-    datasets = [_read_item(each, f" {i}") for i, each in enumerate(items)]
+    with opening_list(len(items)):
+        datasets = [_read_item(each, f" {i}") for i, each in enumerate(items)]
     if not datasets:
         raise ValueError("The list to open is empty. If it comes from a glob, check the pattern.")
     names = list(

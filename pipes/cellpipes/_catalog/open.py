@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog
-from cellpipes._catalog.features import join_features
+from cellpipes._catalog.feature_matching import join_features
 from cellpipes._catalog.graphs import DatasetGraphs
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.measured import Item, Measured

@@ -12,10 +12,12 @@ from cellpipes._formats.advice import advice_on_file, refuse_h5seurat
 from cellpipes._formats.container import Container
 from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.hdf5.open_for_writing import is_hdf5, snapshot_local_file
+from cellpipes._formats.long_lists import is_long_list
 from cellpipes._formats.protocol.adapt import Reader, read_with
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, find_metadata
 from cellpipes._formats.zarr.zipped import ZipBackend
 from cellpipes._imports import LazyModule, is_instance
+from cellpipes._io.files import LocalFile
 from cellpipes._io.location import Location
 
 
@@ -59,6 +61,7 @@ FORMATS = [
 # Third parties' readers by name, tried before ours.
 _registered: dict[str, Reader] = {}
 
+_classic = LazyModule("cellpipes._formats.hdf5.classic.container")
 _hdf5 = LazyModule("cellpipes._formats.hdf5.file")
 _zarr = LazyModule("cellpipes._formats.zarr.store")
 
@@ -136,7 +139,9 @@ def _in_file(location: Location) -> Container | None:
             backend = ZipBackend.open(file)
             return _zarr.ZarrContainer(backend, file) if backend else None
         if is_hdf5(stream, file.size):
-            container: Container = _hdf5.HDF5Container(file)
+            # A file that this process is writing is of a subclass, and is left to h5py.
+            is_quick = is_long_list() and type(file) is LocalFile
+            container: Container = _classic.ClassicContainer(file) if is_quick else _hdf5.HDF5Container(file)
             return container
     # A web server may answer for a folder with a page that lists it.
     return _in_folder(location) if location.is_remote and start.startswith(b"<") else None

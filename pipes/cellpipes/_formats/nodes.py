@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 
 from cellpipes._formats.hdf5 import corruption
+from cellpipes._formats.hdf5.classic.nodes import ClassicArray, ClassicNode
 from cellpipes._formats.hdf5.filters import load_filters_of
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._imports import is_instance
@@ -72,6 +73,8 @@ def text_list_attribute(node: Node, name: str) -> list[str] | None:
     """Read strings. R writers store one string as a list, a list of one as a string, and none as a number."""
     if (value := attribute(node, name)) is None:
         return None
+    if type(value) is str:
+        return [value]
     return [decode(text) for text in np.ravel(value).tolist() if isinstance(text, str | bytes)]
 
 
@@ -108,6 +111,8 @@ def check_names_are_stored(node: Node, name: str) -> None:
 
 def readable(node: Node, rows: slice = ALL_ROWS) -> Any:
     """Return the node ready for reading `rows`: in HDF5, with its filters loaded and its strings guarded."""
+    if isinstance(node, ClassicNode):
+        node = node.in_h5py()
     if not is_instance(node, "h5py.HLObject"):
         return node
     load_filters_of(node)
@@ -119,10 +124,12 @@ def read_array(node: ArrayNode, name: str, rows: slice = ALL_ROWS, field: str | 
     dtype, shape = np.dtype(node.dtype), node.shape or (1,)
     count = len(range(shape[0])[rows]) * math.prod(shape[1:])
     check_fits_memory(count, dtype.itemsize + STRING_BYTES * (dtype.kind in "OSUT"), name)
-    source = readable(node, rows)
-    if field is not None and is_instance(node, "h5py.Dataset"):
-        source, field = source.fields(field), None
-    values = source[rows] if node.shape else np.atleast_1d(source[()])[rows]
+    values = node.read(rows) if isinstance(node, ClassicArray) else None
+    if values is None:
+        source = readable(node, rows)
+        if field is not None and is_instance(node, "h5py.Dataset"):
+            source, field = source.fields(field), None
+        values = source[rows] if node.shape else np.atleast_1d(source[()])[rows]
     values = values if field is None else values[field]
     if values.dtype.kind not in "OSUT":
         return np.ascontiguousarray(values, values.dtype.newbyteorder("="))

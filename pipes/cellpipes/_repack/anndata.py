@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from cellpipes._catalog.features import Features, join_features
+from cellpipes._catalog.feature_matching import join_features
+from cellpipes._catalog.features import Features
 from cellpipes._catalog.measured import Item, Measured
 from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address

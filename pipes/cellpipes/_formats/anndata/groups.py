@@ -1,6 +1,7 @@
 """How anndata keeps a mapping or a table in a group."""
 
 from cellpipes._errors import reading
+from cellpipes._formats.anndata.stored_names import AnnDataTable
 from cellpipes._formats.columns import read_column
 from cellpipes._formats.container import Container
 from cellpipes._formats.nodes import (
@@ -11,7 +12,7 @@ from cellpipes._formats.nodes import (
     text_attribute,
     text_list_attribute,
 )
-from cellpipes._formats.stored_tables import GroupTable, RecordTable
+from cellpipes._formats.stored_tables import RecordTable
 from cellpipes._formats.tables import Table
 
 # By encoding: the attribute or else the array that lists the keys, and how the members' names begin.
@@ -62,7 +63,7 @@ def open_table(container: Container, path: str) -> Table:
         if (numbered := numbered_members(node, name)) is not None:
             has_index = "df:index" in node.attrs
             label, member = numbered.pop(integer_attribute(node, "df:index")) if has_index else ("", None)
-            return GroupTable(container, path, member, dict(numbered), label or None)
+            return AnnDataTable(container, path, member, dict(numbered), label or None)
         index = text_attribute(node, "_index") or ("index" if "index" in node else "_index")
         if index not in node:
             raise ValueError(f"{name} has lost its index, {index!r}. The file is damaged.")
@@ -70,4 +71,4 @@ def open_table(container: Container, path: str) -> Table:
         if columns is None:
             columns = sorted(set(node) - {index, "__categories"})
         members = {column: column for column in columns if column}
-        return GroupTable(container, path, index, members, None if index == "_index" else index)
+        return AnnDataTable(container, path, index, members, None if index == "_index" else index)

@@ -73,7 +73,7 @@ def warn_if_unfinished(vector: h5py.Dataset, name: str) -> None:
         warnings.warn(unfinished(name), stacklevel=2)
 
 
-class _Chunks:
+class ListedChunks:
     """Each chunk's position (0 if unwritten), stored size and filter mask."""
 
     def __init__(self, file: File, positions: Numbers, sizes: Numbers, masks: Numbers) -> None:
@@ -156,7 +156,7 @@ def direct_array(dataset: h5py.Dataset, header: Header, file: File) -> StoredArr
     if is_read_in_pieces(header, steps):
         reader = PlainArray(header, file, positions)
     else:
-        reader = ChunkedArray(header, _Chunks(file, positions, sizes, masks), steps)
+        reader = ChunkedArray(header, ListedChunks(file, positions, sizes, masks), steps)
     return reader if not len(listed) or agrees(dataset, header, file, listed[0], reader) else None
 
 

@@ -1,0 +1,24 @@
+"""What differs for a file that is one of many: it must be quick to open, and keep little in memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+# Up to this many, opening takes a second at most, and each CSC matrix is worth converting at once.
+MOST_IN_SHORT_LIST = 32
+
+_is_long: ContextVar[bool] = ContextVar("is_long", default=False)
+
+
+@contextmanager
+def opening_list(n_items: int) -> Iterator[None]:
+    """Tell the files that are opened within the block how many there are."""
+    token = _is_long.set(n_items > MOST_IN_SHORT_LIST)
+    try:
+        yield
+    finally:
+        _is_long.reset(token)
+
+
+def is_long_list() -> bool:
+    return _is_long.get()

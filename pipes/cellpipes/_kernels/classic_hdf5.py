@@ -1,0 +1,125 @@
+"""The loops that read classic HDF5 files. They return an empty array for what they cannot account for."""
+
+import numpy as np
+from numba import types
+
+from cellpipes._kernels.jit import inner_loop, kernel
+from cellpipes._types import Array, Bytes, Numbers
+
+# "GCOL" and version 1: the first word of a collection in the global heap.
+_COLLECTION = int.from_bytes(b"GCOL\1", "little")
+# Real collections and lists of names are far smaller. This bounds what a damaged size can cost.
+MOST_BYTES = 1 << 26
+# HDF5 fills a few collections by turns, so this many earlier ones are kept.
+_KEPT = 4
+
+_long = types.int64
+_pread = types.ExternalFunction("pread", _long(types.int32, types.uintp, _long, _long))
+_memcpy = types.ExternalFunction("memcpy", types.uintp(_long, _long, _long))
+
+
+@kernel
+def _read_collection(descriptor: int, address: int) -> Numbers:
+    """Return the words of a collection, and two more that a copy may run into."""
+    words = np.zeros(2, np.int64)
+    _pread(descriptor, words.ctypes.data, 16, address)
+    size = words[1]
+    if words[0] != _COLLECTION or size % 8 or not 16 <= size <= MOST_BYTES:
+        return words[:0]
+    words = np.empty(size // 8 + 2, np.int64)
+    return words if _pread(descriptor, words.ctypes.data, size, address) == size else words[:0]
+
+
+@inner_loop
+def _find_objects(words: Numbers, places: Array) -> bool:
+    """Note by number the word at which each object's bytes start. Return whether the collection is sound.
+
+    The collection and each object begin with two words, of which the second is the size. An object's first
+    word begins with its number, and its bytes are padded to whole words. Object 0 is the free space.
+    """
+    at, end = 2, len(words) - 2
+    while at + 2 <= end:
+        # Unsigned, so that numba does not look for a negative index.
+        number, length = np.uint64(words[np.uint64(at)] & 0xFFFF), words[np.uint64(at + 1)]
+        if number == 0:
+            return bool(length == 8 * (end - at))
+        if not 0 <= length <= 8 * (end - at - 2) or number >= np.uint64(len(places)) or places[number]:
+            return False
+        places[number] = at + 2
+        at += (length + 23) >> 3
+    return end > 0
+
+
+@inner_loop
+def _copy_run(
+    words: Numbers, places: Array, references: Array, first: int, out: Bytes, at: int
+) -> tuple[int, int]:
+    """Copy strings until one is in another collection. Return the next reference, and its place or -1."""
+    source, target = np.int64(words.ctypes.data), np.int64(out.ctypes.data)
+    run = references[first:]
+    for i in range(len(run)):
+        length, number = np.int64(run[i, 0]), run[i, 3]
+        if run[i, 1] != run[0, 1] or run[i, 2] != run[0, 2]:
+            return first + i, at
+        place = places[number] if number < len(places) else np.uint32(0)
+        if place == 0 or words[np.uint64(np.int64(place) - 1)] != length:
+            return first, -1
+        # Pieces of a fixed size are single instructions. What they copy too much is overwritten.
+        done = 0
+        while done < length:
+            _memcpy(target + at + done, source + 8 * np.int64(place) + done, 16)
+            done += 16
+        out[np.uint64(at + length)] = 0
+        at += length + 1
+    return len(references), at
+
+
+@kernel
+def read_strings(descriptor: int, file_size: int, references: Array) -> Bytes:
+    """Return strings of variable length, each followed by a zero byte.
+
+    A reference is a row of four: the length, the halves of a collection's address, and a number there.
+    """
+    total = 0
+    for i in range(len(references)):
+        total += np.int64(references[i, 0]) + 1
+    if total > min(file_size, MOST_BYTES):
+        return np.empty(0, np.uint8)
+    out = np.empty(total + 16, np.uint8)
+    addresses, kept = [-1], [(np.empty(0, np.int64), np.empty(0, np.uint32))]
+    done = at = bytes_read = 0
+    while done < len(references):
+        address = np.int64(references[done, 1]) | np.int64(references[done, 2]) << 32
+        if address not in addresses:
+            words = _read_collection(descriptor, address)
+            places = np.zeros(len(words) // 2, np.uint32)
+            bytes_read += 8 * len(words)
+            # Where strings jump about among many collections, h5py's cache is the faster.
+            if bytes_read > 4 * file_size or not _find_objects(words, places):
+                return out[:0]
+            addresses, kept = addresses[-_KEPT:], kept[-_KEPT:]
+            addresses.append(address)
+            kept.append((words, places))
+        words, places = kept[addresses.index(address)]
+        done, at = _copy_run(words, places, references, done, out, at)
+        if at < 0:
+            return out[:0]
+    return out[:total]
+
+
+@kernel
+def chunk_table(entries: Numbers, grid: tuple[int, int], chunk: tuple[int, int], file_size: int) -> Numbers:
+    """Return rows of the chunks' addresses, sizes and filter masks, if every chunk is listed, in order.
+
+    An entry has a word with the size and the mask, then the chunk's corner, a zero and the address.
+    """
+    table = np.empty((3, len(entries)), np.int64)
+    if len(entries) != grid[0] * grid[1]:
+        return table[:0]
+    for i in range(len(entries)):
+        size, address = entries[i, 0] & 0xFFFFFFFF, entries[i, -1]
+        is_next = entries[i, 1] == i // grid[1] * chunk[0] and entries[i, 2] == i % grid[1] * chunk[1]
+        if not is_next or entries[i, -2] or not 0 < address <= file_size - size:
+            return table[:0]
+        table[0, i], table[1, i], table[2, i] = address, size, entries[i, 0] >> 32 & 0xFFFFFFFF
+    return table
