@@ -15,6 +15,7 @@ from cellpipes._catalog.options import Names, Source, by_key, check_keys, obs_op
 from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
 from cellpipes._errors import choices, listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
+from cellpipes._formats.long_lists import is_many, opening_list
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import take_rows
 from cellpipes._types import Array
@@ -54,7 +55,7 @@ def open_catalog(
     pairings: list[Pairing] = []
     found: dict[str, list[Element | None]] = {key: [] for key in addresses}
     for dataset in datasets:
-        with dataset.opened():
+        with dataset.opened(), opening_list(len(datasets)):
             # Shapes are checked first, so that a damaged length is refused before anything that long is read.
             opened = {
                 address: _open_element(dataset, address) for address in dict.fromkeys(addresses.values())
@@ -62,6 +63,7 @@ def open_catalog(
             pairings.append(pair(dataset))
         for key, address in addresses.items():
             found[key].append(opened[address])
+    found = {key: _convert_few(elements, datasets, addresses[key]) for key, elements in found.items()}
 
     lengths = [pairing.n_cells for pairing in pairings]
     stacks, features, measured, present = {}, {}, {}, {}
@@ -85,6 +87,19 @@ def open_catalog(
     elements = {key: f"{address}{_revisions(found[key])}" for key, address in addresses.items()}
     graphs = list(map(DatasetGraphs.of, datasets, pairings))
     return Catalog(options, pairings, elements, stacks, features, measured, present, graphs)
+
+
+def _convert_few(
+    elements: list[Element | None], datasets: Sequence[Dataset], address: Address
+) -> list[Element | None]:
+    """Convert a few CSC matrices among many others now, so that they do not decide the list's shuffle."""
+    are_streamed = [each is not None and each.matrix.read_profile.decodes_whole_groups for each in elements]
+    if is_many(sum(are_streamed)):
+        return elements
+    return [
+        _open_element(dataset, address) if is_streamed else element
+        for element, dataset, is_streamed in zip(elements, datasets, are_streamed, strict=True)
+    ]
 
 
 def _revisions(elements: Sequence[Element | None]) -> str:

@@ -17,6 +17,7 @@ def fetch(selection: Selection, positions: Rows) -> Any:
     reader, request = selection.reader, ReadRequest(selection.rows_at(positions), positions, {})
     if isinstance(reader, DatasetReader):
         return reader.read(request)
+    reader.expect_scattered(request.rows)
     reader.watch_waste(request.rows)
     job, stages = [InFlight(request, BatchInfo(BatchKey()))], selection.fetch_stages
     index = device_index_of(stages)

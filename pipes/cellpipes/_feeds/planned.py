@@ -13,10 +13,14 @@ from cellpipes._engine.feed import EpochSpec, Executor, Schedule
 from cellpipes._engine.stage import BatchInfo, BatchKey, InFlight, Job
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._feeds.window_cache import WindowCache
+from cellpipes._plan import whole_groups
 from cellpipes._plan.batching import Window
+from cellpipes._plan.defaults import followed_groups
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.seeds import digest
 from cellpipes._stages.readers import ReadRequest
+
+_GROUPS = "row groups"
 
 
 class PlannedFeed(SelectionFeed):
@@ -32,6 +36,17 @@ class PlannedFeed(SelectionFeed):
         self.is_constant = selection.catalog is not None
         self.is_shuffled = plan.order.kind != "stored"
         self.plan = plan
+        if selection.can_keep_rows and self._is_scattered():
+            selection.expect_scattered()
+
+    def _is_scattered(self) -> bool:
+        edges, rows = self.selection.read_cost().group_edges, self.selection.rows
+        return edges is None or whole_groups.is_scattered(
+            self.plan.order,
+            edges,
+            is_sorted=rows is None or not (np.diff(rows) < 0).any(),
+            has_groups=self.plan.batching.groups is not None,
+        )
 
     def over(self, selection: Selection) -> Self:
         """Return the same batches of `selection`, which has the same cells."""
@@ -49,7 +64,6 @@ class PlannedFeed(SelectionFeed):
         return {
             **self.selection.identity(),
             "order": order.kind,
-            **({} if order.group_edges is None else {"row groups": digest(order.group_edges)}),
             "draws": order.draws,
             "weights": None if order.cumulative_weights is None else digest(order.cumulative_weights),
             "size": batching.size,
@@ -72,7 +86,11 @@ class PlannedFeed(SelectionFeed):
 
     def settings(self) -> dict[str, int]:
         order = self.plan.order
-        return {"seed": order.seed, "block": order.block, "window": order.window}
+        settings = {"seed": order.seed, "block": order.block, "window": order.window}
+        if order.group_edges is not None:
+            # Settings are whole numbers from 1, and these 48 bits survive any JSON reader.
+            settings[_GROUPS] = int(digest(order.group_edges)[:12], 16) + 1
+        return settings
 
     def automatic(self) -> frozenset[str]:
         return self.plan.order.automatic
@@ -84,6 +102,11 @@ class PlannedFeed(SelectionFeed):
             for key in own
             if key in self.automatic() and settings.get(key, own[key]) != own[key]
         }
+        # Whether blocks follow row groups is ours to choose. Checkpoints from before a list of CSC files was
+        # streamed have none, and a cache takes over those of its source.
+        if "block" in settings and (_GROUPS in settings) != (_GROUPS in own):
+            edges = followed_groups(self.selection.read_cost(before_cache=True))
+            changes["group_edges"] = edges if _GROUPS in settings else None
         if not changes:
             return self
         return type(self)(self.selection, replace(self.plan, order=replace(self.plan.order, **changes)))

@@ -21,6 +21,7 @@ class SamplerFeed(SelectionFeed):
         size = getattr(sampler, "batch_size", None)
         super().__init__(selection, size if isinstance(size, int) else None)
         self.sampler, self._seed = sampler, seed
+        selection.expect_scattered()
         self.is_shuffled = not isinstance(getattr(sampler, "sampler", sampler), Sequence | SequentialSampler)
 
     def over(self, selection: Selection) -> Self:

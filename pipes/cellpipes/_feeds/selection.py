@@ -21,7 +21,7 @@ from cellpipes._matrix.matrix import ReadProfile
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import digest, position_dtype
 from cellpipes._stages.compile import compile_reader
-from cellpipes._stages.readers import CellReader, DatasetReader, Reader
+from cellpipes._stages.readers import CellReader, DatasetReader, Reader, can_keep
 from cellpipes._stages.schema import DescribedFeed, Schema, schema_of_catalog
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
@@ -177,8 +177,20 @@ class Selection:
                     "by barcode."
                 )
 
-    def read_cost(self) -> ReadCost:
+    @property
+    def can_keep_rows(self) -> bool:
+        """Whether some matrix is streamed, and small enough to be converted in memory instead."""
+        return any(map(can_keep, self.reader.matrices.values()))
+
+    def expect_scattered(self) -> None:
+        """Prepare for reads of a few cells at a time. Workers that start afterwards share what this keeps."""
+        if self.can_keep_rows:
+            self.reader.expect_scattered(self.rows_at(np.arange(len(self))))
+
+    def read_cost(self, *, before_cache: bool = False) -> ReadCost:
         profiles = [matrix.read_profile for matrix in self.reader.matrices.values()]
+        if before_cache:
+            profiles = [read_profile.before_cache or read_profile for read_profile in profiles]
         # Where matrices differ, the one with the most bytes to decode matters most.
         chunked = [read_profile for read_profile in profiles if read_profile.chunk_rows > 0]
         heaviest = max(chunked, key=lambda read_profile: read_profile.row_bytes, default=ReadProfile(0.0))
@@ -194,6 +206,7 @@ class Selection:
             and not all(read_profile.in_memory for read_profile in profiles),
             group_edges=edges,
             restart_rows=heaviest.restart_rows,
+            decodes_whole_groups=heaviest.decodes_whole_groups,
         )
 
     def identity(self) -> dict[str, Any]:

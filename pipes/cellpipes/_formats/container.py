@@ -4,11 +4,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from cellpipes._errors import reading
 from cellpipes._formats.dataset import Description
+from cellpipes._formats.long_lists import is_long_list
 from cellpipes._formats.nodes import ArrayNode, Group, Node
 from cellpipes._formats.stored_matrices import SparsePart, describe_element, element_matrix
+from cellpipes._formats.streamed import StoredColumns, streamed_matrix
 from cellpipes._io.descriptors import release_files
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import Matrix
@@ -53,6 +56,10 @@ class Container(ABC):
     def matrix(self, path: str, *, tenx: bool = False) -> Matrix:
         """Open a dense array or a CSR or CSC group; with `tenx`, a Cell Ranger group, by cell."""
         with self._node(path) as (node, name):
+            if is_long_list() and not tenx:
+                source = StoredColumns(partial(self._node, path), self.open_array)
+                if (streamed := streamed_matrix(node, name, source)) is not None:
+                    return streamed
             return element_matrix(node, name, self.name, self.open_array, tenx=tenx)
 
     def describe(self, path: str, *, tenx: bool = False) -> Description:

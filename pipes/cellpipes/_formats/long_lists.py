@@ -10,10 +10,14 @@ MOST_IN_SHORT_LIST = 32
 _is_long: ContextVar[bool] = ContextVar("is_long", default=False)
 
 
+def is_many(n_items: int) -> bool:
+    return n_items > MOST_IN_SHORT_LIST
+
+
 @contextmanager
 def opening_list(n_items: int) -> Iterator[None]:
     """Tell the files that are opened within the block how many there are."""
-    token = _is_long.set(n_items > MOST_IN_SHORT_LIST)
+    token = _is_long.set(is_many(n_items))
     try:
         yield
     finally:

@@ -32,7 +32,7 @@ class SparsePart:
 # As `Container.open_array`.
 OpenArray: TypeAlias = Callable[[ArrayNode, str, SparsePart | None], StoredArray]
 
-_PARTS = ("indptr", "indices", "data")
+PARTS = ("indptr", "indices", "data")
 # Values that a description reads.
 _SAMPLE = 4096
 
@@ -45,7 +45,7 @@ def _check_dense(node: ArrayNode, name: str) -> tuple[int, int]:
     return shape
 
 
-def _check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, int], list[ArrayNode]]:
+def check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, int], list[ArrayNode]]:
     """Return the encoding, the shape as cells by features, and the three arrays."""
     if tenx:
         declared = group.get("shape")
@@ -59,8 +59,8 @@ def _check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, 
             raise ValueError(f"{name} is a {tag or encoding}, not a dense, CSR or CSC matrix.")
         declared = nodes.attribute(group, "shape" if "shape" in group.attrs else "h5sparse_shape")
         shape = checks.matrix_shape(declared, name)
-    parts = [group.get(part) for part in _PARTS]
-    for part, node in zip(_PARTS, parts, strict=True):
+    parts = [group.get(part) for part in PARTS]
+    for part, node in zip(PARTS, parts, strict=True):
         if getattr(node, "shape", None) is None:
             raise ValueError(f"{name} is corrupt: it has no `{part}` array.")
     indptr, indices, data = parts
@@ -71,6 +71,17 @@ def _check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, 
     return encoding, shape, parts
 
 
+def open_parts(
+    parts: list[ArrayNode], width: int, name: str, open_array: OpenArray
+) -> tuple[Rows, StoredArray, StoredArray]:
+    """Return the checked indptr, and the readers of the indices, which are below `width`, and of the data."""
+    count = parts[2].shape[0]
+    stored_indptr = open_array(parts[0], f"{name}/indptr", SparsePart("indptr", width, count))
+    indptr = read_indptr(stored_indptr, count, name)
+    indices = open_array(parts[1], f"{name}/indices", SparsePart("indices", width, count, indptr))
+    return indptr, indices, open_array(parts[2], f"{name}/data", SparsePart("data", width, count, indptr))
+
+
 def element_matrix(
     node: Node, name: str, origin: str, open_array: OpenArray, *, tenx: bool = False
 ) -> Matrix:
@@ -78,16 +89,12 @@ def element_matrix(
     if not is_group(node):
         _check_dense(node, name)
         return StoredDense(open_array(node, name, None))
-    encoding, shape, parts = _check_sparse(node, name, tenx)
-    width, count = shape[encoding == "csr"], parts[2].shape[0]
-    stored_indptr = open_array(parts[0], f"{name}/indptr", SparsePart("indptr", width, count))
-    indptr = read_indptr(stored_indptr, count, name)
-    indices = open_array(parts[1], f"{name}/indices", SparsePart("indices", width, count, indptr))
-    data = open_array(parts[2], f"{name}/data", SparsePart("data", width, count, indptr))
+    encoding, shape, parts = check_sparse(node, name, tenx)
+    indptr, indices, data = open_parts(parts, shape[encoding == "csr"], name, open_array)
     if encoding == "csr":
         return StoredCSR(name, shape, indptr, indices, data)
     blocks = partial(convert.column_blocks, indptr, indices.read_slice, data.read_slice)
-    dtype = checks.value_dtype(data.header.dtype, name)
+    dtype, count = checks.value_dtype(data.header.dtype, name), data.header.shape[0]
     return convert.to_rows(
         convert.Entries(name, origin, shape, dtype, count, blocks, "csc", data.header.compression)
     )
@@ -99,7 +106,7 @@ def describe_element(node: Node, name: str, open_array: OpenArray, *, tenx: bool
         values, count = open_array(node, name, None), shape[0] * shape[1]
         step = max(1, _SAMPLE // max(1, shape[1]))
     else:
-        encoding, shape, parts = _check_sparse(node, name, tenx)
+        encoding, shape, parts = check_sparse(node, name, tenx)
         values, count = open_array(parts[2], f"{name}/data", None), parts[2].shape[0]
         step = _SAMPLE // 2
     length = values.header.shape[0]

@@ -15,8 +15,12 @@ _PART_BYTES = 8 << 20
 _LEAST_CHUNKS_IN_PART = 8
 # A row group is read in steps of this size, as it may take gigabytes.
 _STEP_BYTES = 32 << 20
+# Where every step decodes the whole group again, they are fewer.
+_WHOLE_STEP_BYTES = 512 << 20
 # Blocks of the default shuffle decode under twice what they deliver.
 _WASTEFUL_RATIO = 5
+# Of groups that are decoded whole, they decode up to about four times as much.
+_WASTEFUL_RATIO_OF_WHOLE = 10
 # Waste is mentioned from half the matrix on, but always from the larger size and never below the smaller.
 _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES = 1 << 20, 64 << 20
 
@@ -46,7 +50,8 @@ def in_steps(matrix: Matrix, n_rows: int) -> list[slice]:
     read_profile = matrix.read_profile
     if read_profile.group_edges is None:
         return [slice(0, n_rows)]
-    n_steps = min(max(round(n_rows * read_profile.row_bytes / _STEP_BYTES), 1), max(n_rows, 1))
+    step_bytes = _WHOLE_STEP_BYTES if read_profile.decodes_whole_groups else _STEP_BYTES
+    n_steps = min(max(round(n_rows * read_profile.row_bytes / step_bytes), 1), max(n_rows, 1))
     return [slice(n_rows * step // n_steps, n_rows * (step + 1) // n_steps) for step in range(n_steps)]
 
 
@@ -81,7 +86,8 @@ class WasteWatch:
         self._decoded += self._rows_decoded(matrix, np.sort(matrix.read_order(rows))) * read_profile.row_bytes
         self._delivered += len(rows) * read_profile.row_bytes
         enough = np.clip(matrix.shape[0] * read_profile.row_bytes / 2, _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES)
-        if self._decoded >= max(enough, _WASTEFUL_RATIO * self._delivered):
+        ratio = _WASTEFUL_RATIO_OF_WHOLE if read_profile.decodes_whole_groups else _WASTEFUL_RATIO
+        if self._decoded >= max(enough, ratio * self._delivered):
             self._has_warned = True
             warnings.warn(
                 f"Reading these cells decodes about {self._decoded / self._delivered:,.0f} times the bytes "
@@ -99,6 +105,8 @@ class WasteWatch:
             return float(min(chunk_rows + np.minimum(np.diff(keys), chunk_rows).sum(), matrix.shape[0]))
         bounds = keys.searchsorted(edges)
         groups = np.flatnonzero(np.diff(bounds))
+        if matrix.read_profile.decodes_whole_groups:
+            return float(np.diff(edges)[groups].sum())
         firsts, ends = keys[bounds[groups]], keys[bounds[groups + 1] - 1] + 1
         reached = self._reached.setdefault(f"{matrix.name} {len(edges)}", np.full(len(edges), -1))
         # A group goes on from where it was left, or else starts again. The first way into it is not counted,

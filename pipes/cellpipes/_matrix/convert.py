@@ -82,9 +82,18 @@ def converting_on_disk(folder: str | os.PathLike[str], limit: int = sys.maxsize)
 
 
 def convert_limit() -> int:
+    return min(_users_limit(), _scratch.get()[1])
+
+
+def fits_limit(matrix: Matrix) -> bool:
+    """Return whether all rows of a matrix may be in memory at once."""
+    return matrix.read_profile.row_bytes * matrix.shape[0] <= _users_limit()
+
+
+def _users_limit() -> int:
     text = os.environ.get("CELLPIPES_CONVERT_LIMIT", "").strip()
     try:
-        return min(int(float(text)) if text else CONVERT_LIMIT, _scratch.get()[1])
+        return int(float(text)) if text else CONVERT_LIMIT
     except (ValueError, OverflowError):
         raise ValueError(f"CELLPIPES_CONVERT_LIMIT must be a number of bytes, not {text!r}.") from None
 
@@ -119,15 +128,17 @@ def column_blocks(
         yield read_indices(start, stop), np.arange(len(sizes)).repeat(sizes), read_data(start, stop)
 
 
+def check_range(positions: Array, size: int, axis: str, name: str) -> None:
+    if len(positions) and (positions.min() < 0 or positions.max() >= size):
+        worst = positions.min() if positions.min() < 0 else positions.max()
+        raise ValueError(f"{name} is corrupt: the {axis} index {worst} is out of range for {size} {axis}s.")
+
+
 def _checked(entries: Entries) -> Iterator[Block]:
     for rows, columns, values in entries.blocks():
         for positions, size, axis in zip((rows, columns), entries.shape, ("cell", "feature"), strict=True):
             checks.check_whole(positions, entries.name)
-            if len(positions) and (positions.min() < 0 or positions.max() >= size):
-                worst = positions.min() if positions.min() < 0 else positions.max()
-                raise ValueError(
-                    f"{entries.name} is corrupt: the {axis} index {worst} is out of range for {size} {axis}s."
-                )
+            check_range(positions, size, axis, entries.name)
         yield np.require(rows, np.int64, ["C", "W"]), columns, values
 
 

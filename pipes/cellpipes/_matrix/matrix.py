@@ -60,6 +60,10 @@ class ReadProfile:
     group_edges: Rows | None = field(default=None, compare=False, repr=False)
     # Rows that a read of part of a group decodes in vain; 0 if it goes on where the last one stopped.
     restart_rows: float = 0.0
+    # True if any row of a group costs as much as all of them, as in a CSC matrix.
+    decodes_whole_groups: bool = False
+    # For a cache: the profile of the matrix that it was made from, whose checkpoints it takes.
+    before_cache: "ReadProfile | None" = field(default=None, compare=False, repr=False)
 
 
 class Matrix(ABC):
@@ -105,3 +109,6 @@ class Matrix(ABC):
 
     def will_need(self, rows: Rows) -> None:  # noqa: B027
         """Take the hint that `rows` are about to be read. It costs next to nothing if they are cached."""
+
+    def keep_in_memory(self, rows: Rows) -> None:  # noqa: B027
+        """Convert and keep the groups with these rows, where `read_profile.decodes_whole_groups`."""

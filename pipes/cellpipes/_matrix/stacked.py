@@ -53,6 +53,7 @@ class Stacked(Matrix):
             any(part.read_profile.guesses_sizes for part in real),
             stack_group_edges(self.parts, self._offsets) if self._in_stored_order else None,
             max(part.read_profile.restart_rows for part in real),
+            any(part.read_profile.decodes_whole_groups for part in real),
         )
 
     def _split(self, rows: Rows) -> Iterator[tuple[Matrix, Rows, Rows]]:
@@ -143,11 +144,15 @@ class Stacked(Matrix):
             for part, _, local in self._split(rows):
                 part.will_need(local)
 
+    def keep_in_memory(self, rows: Rows) -> None:
+        for part, _, local in self._split(rows):
+            part.keep_in_memory(local)
+
 
 def _is_in_stored_order(matrix: Matrix) -> bool:
     if isinstance(matrix, ColumnMapped):
         return _is_in_stored_order(matrix.base)
-    return type(matrix).read_order is Matrix.read_order
+    return type(matrix).read_order is Matrix.read_order or matrix.read_profile.group_edges is not None
 
 
 def _hides_sizes(matrix: Matrix) -> bool:

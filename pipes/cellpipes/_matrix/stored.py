@@ -22,7 +22,7 @@ def _read_as(array: StoredArray, starts: Rows, ends: Rows, out: Array) -> None:
         out[...] = stored
 
 
-def _provenance(*arrays: StoredArray) -> Provenance | None:
+def provenance_of(*arrays: StoredArray) -> Provenance | None:
     pairs = [(array.header.name, array.version) for array in arrays if array.version is not None]
     return pairs if len(pairs) == len(arrays) else None
 
@@ -102,7 +102,7 @@ class StoredCSR(Matrix):
         return self._indptr[1:][rows] - self._indptr[:-1][rows]
 
     def provenance(self) -> Provenance | None:
-        return rearranged(_provenance(self._indices, self._data), "indptr", self._indptr)
+        return rearranged(provenance_of(self._indices, self._data), "indptr", self._indptr)
 
     def will_need(self, rows: Rows) -> None:
         if not self.read_profile.chunk_rows:
@@ -145,7 +145,7 @@ class StoredDense(Matrix):
         return np.full(len(rows), self.shape[1], np.int64)
 
     def provenance(self) -> Provenance | None:
-        return _provenance(self._array)
+        return provenance_of(self._array)
 
     def will_need(self, rows: Rows) -> None:
         self._array.will_need(*self._runs(rows))

@@ -55,7 +55,11 @@ class RowMapped(Matrix):
         # A sparse row that is absent takes no room.
         share = np.count_nonzero(rows >= 0) / max(len(rows), 1) if base.is_sparse else 1
         row_bytes = float(base.read_profile.row_bytes * share)
-        self.read_profile = replace(base.read_profile, row_bytes=row_bytes, group_edges=None)
+        # One group that is decoded whole stays one, whatever the order of its rows.
+        edges = base.read_profile.group_edges
+        is_one = base.read_profile.decodes_whole_groups and edges is not None and len(edges) == 2
+        edges = np.array([0, len(rows)]) if is_one and len(rows) else None
+        self.read_profile = replace(base.read_profile, row_bytes=row_bytes, group_edges=edges)
 
     def _locate(self, rows: Rows) -> tuple[Array, Rows]:
         stored = self._rows[rows]
@@ -81,6 +85,8 @@ class RowMapped(Matrix):
         return _spread(self.base.row_sizes(stored), present)
 
     def read_order(self, rows: Rows) -> Rows:
+        if self.read_profile.group_edges is not None:
+            return rows
         present, stored = self._locate(rows)
         return _spread(self.base.read_order(stored), present)
 
@@ -89,6 +95,9 @@ class RowMapped(Matrix):
 
     def will_need(self, rows: Rows) -> None:
         self.base.will_need(self._locate(rows)[1])
+
+    def keep_in_memory(self, rows: Rows) -> None:
+        self.base.keep_in_memory(self._locate(rows)[1])
 
 
 def _spread(values: Rows, present: Array) -> Rows:
@@ -148,6 +157,9 @@ class ColumnMapped(Matrix):
 
     def will_need(self, rows: Rows) -> None:
         self.base.will_need(rows)
+
+    def keep_in_memory(self, rows: Rows) -> None:
+        self.base.keep_in_memory(rows)
 
 
 class ColumnRepeated(ColumnMapped):

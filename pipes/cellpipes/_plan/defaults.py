@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cellpipes._plan import whole_groups
 from cellpipes._plan.row_groups import MOST_LANES
 from cellpipes._types import Rows
 
@@ -43,6 +44,8 @@ class ReadCost:
     group_edges: Rows | None = field(default=None, compare=False, repr=False)
     # Rows that each read of part of a row group decodes in vain.
     restart_rows: float = 0.0
+    # True if any row of a group costs as much as all of them.
+    decodes_whole_groups: bool = False
 
     @property
     def n_groups(self) -> int:
@@ -55,6 +58,8 @@ class ReadCost:
 def choose_block(cost: ReadCost, window: int | None = None) -> int:
     """Return the shortest run of rows that reads fast."""
     if (edges := followed_groups(cost)) is not None:
+        if cost.decodes_whole_groups:
+            return whole_groups.choose_block(edges, window or cost.cells_in(_GROUPED_WINDOW_BYTES))
         return _choose_group_block(cost, edges, window)
     if cost.chunk_rows > 0:
         # A run also decodes parts of the chunks at its ends, so it should span a few.
@@ -94,6 +99,8 @@ def choose_window(cost: ReadCost, block: int) -> int:
         return max(1, min(usual, _UNMIXED_WINDOW))
     if cost.n_groups:
         room = cost.cells_in(_GROUPED_WINDOW_BYTES)
+        if cost.decodes_whole_groups and (edges := followed_groups(cost)) is not None:
+            return whole_groups.choose_window(edges, room, block)
         if cost.cells <= room or followed_groups(cost) is None:
             # A window holds whole batches, so one of just the cells' number would leave a few for a second.
             return max(min(room, 2 * cost.cells), block)

@@ -13,6 +13,7 @@ from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset
+from cellpipes._formats.long_lists import opening_list
 from cellpipes._matrix.convert import converting_on_disk
 from cellpipes._repack import choose, layouts, mudata
 from cellpipes._repack.anndata import Writer
@@ -62,6 +63,7 @@ def repack(
     with (
         staged(path, overwrite=overwrite) as draft,
         converting_on_disk(draft.parent, _CONVERTED_BYTES // len(datasets)),
+        opening_list(len(datasets)),
     ):
         with new_hdf5(draft, mudata.HEADER_BYTES if is_mudata else 0) as file:
             pairings = [pair(dataset) for dataset in datasets]

@@ -1,0 +1,268 @@
+"""Long lists of CSC files, each of which is converted only when its rows are read."""
+
+import hashlib
+import json
+import resource
+import shutil
+import warnings
+from itertools import islice
+
+import anndata
+import h5py
+import mudata
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import cellpipes
+from cellpipes._cli import main
+from cellpipes._matrix.streamed import StreamedCSC
+from tests.catalog.long_lists import GENES, LONG, dense, read_all, replace, sample, write
+from tests.formats.servers import web_server
+
+SAMPLES = [sample(i, n_cells, layout="csc") for i, n_cells in enumerate([40, 75, 20, 110])]
+VALUES = np.vstack([dense(data) for data in SAMPLES] * 10)
+# From the release, which converted every file at once: `open(paths).shuffle(seed=3).batch(8)`, after 5 steps.
+RELEASED_STATE = """{"format_version": 1, "plan_version": 1, "epoch": 0, "legs": [[1, 5]], "finished": false,
+"settings": {"seed": 3, "block": 2, "window": 2048}, "identity": {"barcodes": "2450 cells, 47eb6d226dd5833e",
+"matrix X": "X, 40 features, 9328a1fcd11840ad", "cells": 2450, "rows": "all", "order": "shuffle", "draws": 0,
+"weights": null, "size": 8, "drop_last": false, "min_size": 1, "by": null, "transforms": ""}}"""
+RELEASED_REST = "b6a29d89a2797126"
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("csc")
+    ways = [None, "gzip", "lzf", "gzip"]
+    return [write(data, folder / f"{i}.h5ad", compression=ways[i]) for i, data in enumerate(SAMPLES)] * 10
+
+
+@pytest.fixture
+def conversions(monkeypatch):
+    """Return a list that gains the number of rows that each conversion keeps."""
+    kept, real = [], StreamedCSC._convert
+
+    def convert(self, rows, allocate):
+        kept.append(len(np.arange(self.shape[0])[rows]))
+        return real(self, rows, allocate)
+
+    monkeypatch.setattr(StreamedCSC, "_convert", convert)
+    return kept
+
+
+@pytest.fixture
+def past_the_limit(monkeypatch):
+    """Allow any one file in memory, but not the list."""
+    monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "50000")
+
+
+def checked(batches, values=VALUES, key="X"):
+    """Return each batch's index, after comparing its rows."""
+    indices = []
+    for batch in batches:
+        np.testing.assert_array_equal(batch[key].to_dense(), values[batch["index"]])
+        indices.append(batch["index"].tolist())
+    return indices
+
+
+def epoch(pipe, **options):
+    with pipe.loader(**options) as loader:
+        return checked(loader)
+
+
+def test_files_are_converted_when_read_and_not_kept(paths, conversions):
+    cells = cellpipes.open(paths)
+    pipe = cells.shuffle(seed=0).batch(64)
+    assert not conversions
+    for epochs in (1, 2):
+        assert sorted(np.concatenate(epoch(pipe))) == list(range(len(VALUES)))
+        # The loader may have begun the next epoch.
+        assert len(conversions) >= epochs * len(paths)
+    conversions.clear()
+    epoch(cells.subset(slice(50)).batch(64))
+    assert set(conversions) == {40, 10}
+
+
+def test_a_few_csc_files_among_others_are_converted_at_once(paths, tmp_path, conversions):
+    other = write(sample(9), tmp_path / "csr.h5ad")
+    expected = np.vstack([dense(SAMPLES[0]), *[dense(sample(9))] * LONG])
+    np.testing.assert_array_equal(read_all(cellpipes.open([paths[0]] + [other] * LONG)), expected)
+    assert not conversions
+
+
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_resume_on_workers(paths, past_the_limit, start_method):
+    pipe = cellpipes.open(paths).shuffle(seed=0, window=600).batch(32)
+    whole = epoch(pipe)
+    with pipe.loader() as loader:
+        head, state = checked(islice(loader, 23)), json.loads(json.dumps(loader.state_dict()))
+    with pipe.loader(workers=2, start_method=start_method) as loader:
+        loader.load_state_dict(state)
+        assert head + checked(loader) == whole
+
+
+def test_ranks_share_the_cells(paths):
+    pipe = cellpipes.open(paths).shuffle(seed=0, window=600).batch(32)
+    found = [batch for rank in range(3) for batch in epoch(pipe, rank=rank, world_size=3)]
+    assert sorted(np.concatenate(found)) == list(range(len(VALUES)))
+
+
+@pytest.mark.parametrize("limit", ["", "50000"])
+def test_a_released_checkpoint_keeps_its_order(paths, monkeypatch, limit):
+    monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", limit)
+    pipe = cellpipes.open(paths).shuffle(seed=3).batch(8)
+    with pipe.loader() as loader:
+        loader.load_state_dict(json.loads(RELEASED_STATE))
+        rest, state = checked(islice(loader, 100)), loader.state_dict()
+    with pipe.loader() as loader:
+        loader.load_state_dict(state)
+        rest += checked(loader)
+    assert hashlib.sha256(json.dumps(rest).encode()).hexdigest().startswith(RELEASED_REST)
+
+
+def test_a_cache_has_the_values_and_takes_the_checkpoints(paths, tmp_path, conversions):
+    def pipe(cells):
+        return cells.shuffle(seed=0).batch(32)
+
+    plain, cached = cellpipes.open(paths), cellpipes.open(paths).cache(tmp_path)
+    assert len(conversions) == len(paths)
+    cellpipes.open(paths).cache(tmp_path)
+    assert len(conversions) == len(paths)
+    for first, second in ((plain, cached), (cached, plain)):
+        with pipe(first).loader() as loader, pipe(second).loader() as other:
+            head = checked(islice(loader, 9))
+            other.load_state_dict(loader.state_dict())
+            assert head + checked(other) == epoch(pipe(first))
+
+
+def test_a_cache_folder_notices_a_new_file(paths, tmp_path):
+    last = shutil.copy(paths[0], tmp_path / "last.h5ad")
+    cellpipes.open([*paths, last]).cache(tmp_path / "cache")
+    write(sample(7, 40, layout="csc"), last)
+    cached = cellpipes.open([*paths, last]).cache(tmp_path / "cache")
+    np.testing.assert_array_equal(read_all(cached)[-40:], dense(sample(7, 40)))
+
+
+def test_statistics_and_repack(paths, tmp_path, conversions):
+    cells = cellpipes.open(paths)
+    np.testing.assert_array_equal(cells.qc("X")["total_counts"], VALUES.sum(axis=1))
+    np.testing.assert_allclose(cells.batch().statistics("X")["var"], VALUES.var(axis=0, ddof=1, dtype="f8"))
+    conversions.clear()
+    assert main(["repack", *map(str, paths), str(tmp_path / "all.h5ad")]) == 0
+    assert len(conversions) == len(paths)
+    with h5py.File(tmp_path / "all.h5ad") as file:
+        np.testing.assert_array_equal(anndata.io.read_elem(file["X"]).toarray(), VALUES)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda cells: cells.shuffle(seed=0, block=1, window=64).batch(32),
+        lambda cells: cells.shuffle(seed=0, block=2, window=64).batch(32),
+        lambda cells: cells.shuffle(seed=0, window=64).batch(8, by="passes"),
+        lambda cells: cells.batch_from(np.random.default_rng(0).integers(0, len(VALUES), (30, 64)).tolist()),
+    ],
+)
+def test_scattered_reads_convert_a_list_that_fits_once(paths, conversions, build):
+    assert epoch(build(cellpipes.open(paths, obs="passes")))
+    assert len(conversions) == len(paths)
+
+
+def test_draws_and_repeated_rows(paths, past_the_limit):
+    cells = cellpipes.open(paths)
+    assert len(epoch(cells.sample(300, seed=0).batch(100))) == 3
+    for rows in ([], [3, 3, 1], [2449, 0, 41, 0]):
+        np.testing.assert_array_equal(cells.fetch(rows)["X"].to_dense(), VALUES[rows])
+
+
+def test_scattered_reads_of_a_larger_list_recommend_a_cache(paths, past_the_limit):
+    cells = cellpipes.open(paths)
+    with pytest.warns(UserWarning, match=r"call \.cache\(\)"):
+        checked(cells.fetch(np.arange(first, len(VALUES), 60)) for first in range(8))
+
+
+def test_other_features_layouts_and_empty_files(tmp_path):
+    samples = [sample(0, layout="csc"), sample(1, genes=GENES[:5:-1], layout="csc"), sample(2)]
+    samples += [
+        sample(3, 0, layout="csc"),
+        sample(4, layout="dense"),
+        sample(5, layout="csc", dtype=np.uint8),
+    ]
+    files = [write(data, tmp_path / f"{i}.h5ad") for i, data in enumerate(samples)]
+    expected = np.vstack([data.to_df().reindex(columns=GENES, fill_value=0) for data in samples] * 12)
+    with cellpipes.open(files * 12, join="outer").shuffle(seed=0, window=200).batch(16).loader() as loader:
+        assert sorted(np.concatenate(checked(loader, expected))) == list(range(len(expected)))
+
+
+def test_modalities_whose_cells_differ(tmp_path, conversions):
+    rna, atac = sample(0, layout="csc"), sample(0, genes=["p", "q", "r"], layout="csc")[[7, 2, 9]].copy()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        mudata.MuData({"rna": rna, "atac": atac}).write(tmp_path / "a.h5mu")
+    expected = np.tile(atac.to_df().reindex(rna.obs_names, fill_value=0), (LONG, 1))
+    pipe = cellpipes.open([tmp_path / "a.h5mu"] * LONG, matrices="atac").shuffle(seed=0).batch(16)
+    with pipe.loader() as loader:
+        assert "row groups" in loader.state_dict()["settings"]
+        assert sum(map(len, checked(loader, expected, "atac"))) == len(expected)
+    assert conversions
+
+
+def test_unsorted_repeated_and_oddly_typed_entries(tmp_path, monkeypatch, past_the_limit):
+    monkeypatch.setattr("cellpipes._matrix.convert.BLOCK", 3)
+    values, rows, indptr = np.arange(1, 9), np.array([2, 0, 2, 1, 1, 0, 2, 2]), [0, 0, 4, 4, 4, 8, 8]
+    path = write(sample(0, 3, genes=GENES[:6], layout="csc"), tmp_path / "a.h5ad")
+    with h5py.File(path, "r+") as file:
+        for part, stored in (("data", values.astype(">f4")), ("indices", rows * 1.0), ("indptr", indptr)):
+            replace(file, f"X/{part}", stored)
+    expected = sp.csc_array((values, rows, indptr), (3, 6)).toarray()
+    np.testing.assert_array_equal(read_all(cellpipes.open([path] * LONG)), np.tile(expected, (LONG, 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*zarr.*")
+def test_zarr_and_remote_files(tmp_path, conversions):
+    SAMPLES[0].write_zarr(tmp_path / "a.zarr")
+    path = write(SAMPLES[1], tmp_path / "b.h5ad", compression="gzip")
+    with web_server(tmp_path) as server:
+        pipe = cellpipes.open([tmp_path / "a.zarr", server.url(path)] * 17).shuffle(seed=0).batch(64)
+        with pipe.loader() as loader:
+            assert sum(map(len, checked(loader, np.tile(VALUES[:115], (17, 1))))) == 17 * 115
+    assert len(conversions) >= 34
+
+
+@pytest.mark.parametrize(
+    ("part", "place", "value", "message"),
+    [
+        ("indices", 5, 40, "cell index 40 is out of range"),
+        ("indices", 5, -1, "cell index -1 is out of range"),
+        ("indptr", 3, 0, "indptr is decreasing"),
+    ],
+)
+def test_damage_is_refused_when_the_file_is_read(paths, tmp_path, part, place, value, message):
+    damaged = shutil.copy(paths[0], tmp_path / "damaged.h5ad")
+    with h5py.File(damaged, "r+") as file:
+        file["X"][part][place] = value
+    with pytest.raises(ValueError, match=rf"damaged\.h5ad:X is corrupt.*{message}"):
+        read_all(cellpipes.open([*paths, damaged]))
+
+
+def test_a_file_that_changes_or_is_too_large(paths, tmp_path, monkeypatch):
+    last = shutil.copy(paths[0], tmp_path / "last.h5ad")
+    cells = cellpipes.open([*paths, last])
+    write(sample(7, 40, layout="csc"), last)
+    with pytest.raises(OSError, match=r"last\.h5ad has changed"):
+        read_all(cells)
+    monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "8000")
+    with pytest.raises(ValueError, match=r"cellpipes repack \S*3\.h5ad"):
+        cellpipes.open(paths)
+
+
+def test_more_files_than_descriptors(paths, tmp_path):
+    many = [shutil.copy(paths[2], tmp_path / f"{i}.h5ad") for i in range(300)]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+    try:
+        with cellpipes.open(many, obs="passes").shuffle(seed=0).batch(500).loader() as loader:
+            assert sum(map(len, checked(loader, np.tile(dense(SAMPLES[2]), (300, 1))))) == 6000
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
