@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-# Up to this many, opening takes a second at most, and each CSC matrix is worth converting at once.
+# Up to this many, opening takes a second at most, and CSC matrices are converted at once.
 MOST_IN_SHORT_LIST = 32
 
 _is_long: ContextVar[bool] = ContextVar("is_long", default=False)

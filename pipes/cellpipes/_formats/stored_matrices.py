@@ -32,7 +32,7 @@ class SparsePart:
 # As `Container.open_array`.
 OpenArray: TypeAlias = Callable[[ArrayNode, str, SparsePart | None], StoredArray]
 
-PARTS = ("indptr", "indices", "data")
+_PARTS = ("indptr", "indices", "data")
 # Values that a description reads.
 _SAMPLE = 4096
 
@@ -59,8 +59,8 @@ def check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, i
             raise ValueError(f"{name} is a {tag or encoding}, not a dense, CSR or CSC matrix.")
         declared = nodes.attribute(group, "shape" if "shape" in group.attrs else "h5sparse_shape")
         shape = checks.matrix_shape(declared, name)
-    parts = [group.get(part) for part in PARTS]
-    for part, node in zip(PARTS, parts, strict=True):
+    parts = [group.get(part) for part in _PARTS]
+    for part, node in zip(_PARTS, parts, strict=True):
         if getattr(node, "shape", None) is None:
             raise ValueError(f"{name} is corrupt: it has no `{part}` array.")
     indptr, indices, data = parts

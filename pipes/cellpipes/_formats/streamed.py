@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from cellpipes._formats.nodes import Node, is_group
-from cellpipes._formats.stored_matrices import PARTS, OpenArray, check_sparse, open_parts
+from cellpipes._formats.stored_matrices import OpenArray, check_sparse, open_parts
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.matrix import Provenance
 from cellpipes._matrix.stored import provenance_of
@@ -20,12 +20,15 @@ class StoredColumns:
 
     def open(self) -> Columns:
         with self.opened() as (group, name):
+            assert is_group(group)
             _, shape, parts = check_sparse(group, name, tenx=False)
             return Columns(*open_parts(parts, shape[0], name, self.open_array))
 
     def provenance(self) -> Provenance | None:
         with self.opened() as (group, name):
-            return provenance_of(*(self.open_array(group[part], f"{name}/{part}", None) for part in PARTS))
+            assert is_group(group)
+            parts = zip(("indptr", "indices", "data"), check_sparse(group, name, tenx=False)[2], strict=True)
+            return provenance_of(*(self.open_array(part, f"{name}/{role}", None) for role, part in parts))
 
 
 def streamed_matrix(node: Node, name: str, source: StoredColumns) -> StreamedCSC | None:

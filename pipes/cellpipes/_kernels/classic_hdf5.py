@@ -70,7 +70,7 @@ def _copy_run(
             _memcpy(target + at + done, source + 8 * np.int64(place) + done, 16)
             done += 16
         out[np.uint64(at + length)] = 0
-        at += length + 1
+        at += int(length) + 1
     return len(references), at
 
 
@@ -82,14 +82,14 @@ def read_strings(descriptor: int, file_size: int, references: Array) -> Bytes:
     """
     total = 0
     for i in range(len(references)):
-        total += np.int64(references[i, 0]) + 1
+        total += int(np.int64(references[i, 0])) + 1
     if total > min(file_size, MOST_BYTES):
         return np.empty(0, np.uint8)
     out = np.empty(total + 16, np.uint8)
     addresses, kept = [-1], [(np.empty(0, np.int64), np.empty(0, np.uint32))]
     done = at = bytes_read = 0
     while done < len(references):
-        address = np.int64(references[done, 1]) | np.int64(references[done, 2]) << 32
+        address = int(np.int64(references[done, 1]) | np.int64(references[done, 2]) << 32)
         if address not in addresses:
             words = _read_collection(descriptor, address)
             places = np.zeros(len(words) // 2, np.uint32)
@@ -108,7 +108,7 @@ def read_strings(descriptor: int, file_size: int, references: Array) -> Bytes:
 
 
 @kernel
-def chunk_table(entries: Numbers, grid: tuple[int, int], chunk: tuple[int, int], file_size: int) -> Numbers:
+def chunk_table(entries: Numbers, grid: tuple[int, ...], chunk: tuple[int, ...], file_size: int) -> Numbers:
     """Return rows of the chunks' addresses, sizes and filter masks, if every chunk is listed, in order.
 
     An entry has a word with the size and the mask, then the chunk's corner, a zero and the address.
