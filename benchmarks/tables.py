@@ -186,6 +186,22 @@ def remote_table(results: Results) -> str:
     return markdown(["File", "To open", "To the first batch", "To the epoch's end"], rows) if rows else ""
 
 
+def parquet_table(results: Results) -> str:
+    """Return the default shuffle beside pyarrow in order, or nothing if they were not run."""
+    found = results["studies"].get("parquet", {})
+    rows = [
+        [
+            f"{found[f'{size}_rows']:,} cells, {how}",
+            *(rounded(found[f"{size}_{figure}"]) for figure in ("speed", "pyarrow_speed")),
+            f"{found[f'{size}_entropy']:.1%}",
+        ]
+        for size, how in (("small", "read whole"), ("large", "read in parts"))
+        if f"{size}_speed" in found
+    ]
+    header = ["Row groups", "Cells/s, shuffled, to sparse", "pyarrow, in order", "Entropy of the plates"]
+    return markdown(header, rows) if rows else ""
+
+
 def _measured(results: Results, case: str) -> dict[str, Any]:
     """Return the case's entries by label, without those that failed."""
     return {label: entry for label, entry in results["races"].get(case, {}).items() if "speed" in entry}

@@ -176,6 +176,22 @@ def _scvi_gain(measure: str) -> Target:
     return Target(text, lambda results: results["studies"]["scvi-quality"][f"{measure}; gain"], 0.95)
 
 
+def _plate_entropy(size: str) -> Target:
+    text = f"Label entropy of the default shuffle on parquet with one plate a file, {size} row groups"
+    return Target(text, lambda results: results["studies"]["parquet"][f"{size}_entropy"], 0.98, "{:.1%}")
+
+
+PARQUET_TARGETS = [
+    _gain(
+        "Tahoe-style parquet, default shuffle → sparse: against pyarrow reading in order",
+        "parquet",
+        "small_speed",
+        "small_pyarrow_speed",
+        0.6,
+    ),
+    *map(_plate_entropy, ("small", "large")),
+]
+
 TARGETS = [
     _ratio(
         "prepared", 2.5, CELLSTREAM, subject=OURS_FOLDER, text="from gzip's cache folder, against cellstream"
@@ -191,6 +207,7 @@ TARGETS = [
     _ratio("cached-narrow", 1.2, SCIPY, text="against scipy on that narrow matrix in memory"),
     _ratio("tokens", 2.5, SCIPY, text="against a numpy loop of `argsort` in memory"),
     *TOKEN_TARGETS,
+    *PARQUET_TARGETS,
     _ceiling("A cache's bytes for each non-zero", "cache-building", "bytes_per_value", 2.1, "{:.2f}"),
     _quotient(
         "Building it from gzip, in epochs of that file",

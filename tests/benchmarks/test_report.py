@@ -65,6 +65,7 @@ def test_targets_name_contenders_that_exist():
         "token-chains": ["ranks", *(way + name for name in TOKEN_CHAINS for way in ("", "numpy_"))],
         "each-stage-tokens": ["tokenize", *(way + name for name in TOKEN_STAGES for way in ("", "numpy "))],
         "cache-building": ["bytes_per_value", "build_seconds", "epoch_seconds"],
+        "parquet": ["small_speed", "small_pyarrow_speed", "small_entropy", "large_entropy"],
         "first-batch": ["seconds"],
         "remote-h5ad": [f"{size}_open_{n}" for size in ("small", "large") for n in ("requests", "seconds")],
         "scvi-speed": [f"{name}, {side}" for name in scvi_tools.MODELS for side in ("own", "cellpipes")],
