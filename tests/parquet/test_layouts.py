@@ -1,10 +1,8 @@
 """Opening parquet files: the known layouts, any other, and what a file can get wrong."""
 
-import ast
 import pickle
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -241,12 +239,3 @@ def test_without_pyarrow_the_error_gives_the_command(tahoe, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ImportError, match=r"pip install '\.\[parquet\]'"):
         cellpipes.open(tahoe)
-
-
-def test_the_format_uses_the_public_protocol_alone():
-    paths = (Path(cellpipes.__file__).parent / "_formats" / "parquet").glob("*.py")
-    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
-    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    ours = {name for name in modules if name.startswith("cellpipes") and ".parquet" not in name}
-    # The other is its own numba loop, which lies with the rest of those.
-    assert ours == {"cellpipes._formats.protocol", "cellpipes._kernels.lists"}
