@@ -24,6 +24,15 @@ def test_bins_follow_the_quantiles_of_each_cell(device, dense, kind, bins):
     assert ((lowest <= found) & (found <= highest) & (found % 1 == 0)).all()
 
 
+def test_whole_numbers_get_the_very_bins_that_fractions_do():
+    values = counts(60)
+    # Small counts are tallied and all else is sorted, cell by cell. Dividing by 64 rounds nothing.
+    values[::2, 5] = np.resize([2047, 2048, 1e9, -1, 0.5, np.nan], 30)
+    whole, fractions = (joined(cells_of(each).batch(16).bin("X"), "X") for each in (values, values / 64))
+    np.testing.assert_array_equal(whole, fractions)
+    assert np.nanmax(whole) == 50
+
+
 def test_equal_values_spread_evenly_over_their_bins(device):
     values = np.tile(np.array([1, 1, 1, 1, 2, 2, 3, 10, 0], "f4"), (1000, 1))
     found = joined(cells_of(values).batch(250).to(device).bin("X"), "X").astype(int)

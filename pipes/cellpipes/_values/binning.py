@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from cellpipes._kernels.binning import bin_rows
-from cellpipes._kernels.ranking import sort_space
+from cellpipes._kernels.binning import bin_rows, bin_space
 from cellpipes._runtime.resources import Resources
 from cellpipes._values import csr
 from cellpipes._values.csr import CSR
@@ -25,8 +24,7 @@ def bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Reso
     longest = int((spans.ends - spans.starts).max(initial=0))
     allocate = output_allocator(resources) if isinstance(matrix, CSR) else resources.allocate
     out = allocate(spans.data.shape, np.dtype(np.float32))
-    scratch = np.empty(longest, np.uint32), np.empty(longest), np.empty_like(levels.values)
-    bin_rows(*spans[:4], levels.values, seed, *scratch, sort_space(longest), out)
+    bin_rows(*spans[:4], levels.values, seed, bin_space(longest, len(levels.values)), out)
     if isinstance(matrix, CSR):
         return csr.with_values(matrix, output_tensor(out, resources))
     return csr.densify_spans(spans._replace(data=out), matrix.shape[1], "The bins", torch.float32, resources)
