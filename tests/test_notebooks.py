@@ -133,6 +133,33 @@ for name, (train, test, model, losses, resumed, before, after) in runs.items():
     right = torch.cat([resumed(batch["X"]).argmax(1) == batch["label"] for batch in prepare(test)])
     assert right.float().mean() > (0.95 if SIMULATED else 0.6), (name, right.float().mean())
 """,
+    "5_tokens": """
+import anndata
+import numpy as np
+from sklearn.metrics import silhouette_score
+from sklearn.model_selection import cross_val_score
+from sklearn.neighbors import KNeighborsClassifier
+
+whole = anndata.read_h5ad(PATH)
+counts = whole.to_df(None if SIMULATED else "counts").astype(float)
+normalised = counts.div(counts.sum(axis=1), axis=0).loc[train.obs.index, genes] * 1e4
+np.testing.assert_allclose(scale, normalised[normalised > 0].mean(), rtol=1e-5)
+restored = batch["X_tokens"].where(batch["X_labels"] == -100, batch["X_labels"])
+for row, found, mask in zip(batch["index"].tolist(), restored, batch["X_mask"], strict=True):
+    scores = (counts.iloc[row][genes] / scale).sort_values(ascending=False, kind="stable")
+    assert names[found[mask].numpy()].tolist() == ["<cls>", *scores.index[scores > 0][: LENGTH - 2], "<eos>"]
+
+assert len(losses) == 7 and abs(losses.iloc[0] - np.log(len(names))) < 0.1
+assert losses.iloc[-1] < 0.9 * losses.iloc[0], losses.tolist()
+embeddings, types = adata.obsm["X_bert"], adata.obs[LABEL].astype(str).to_numpy()
+assert adata.obs_names.equals(whole.obs_names) and embeddings.shape == (len(whole), 32)
+np.testing.assert_allclose(embeddings[::-7], embed(model, raw.subset(slice(None, None, -7))), atol=1e-4)
+accuracy = cross_val_score(KNeighborsClassifier(), embeddings, types, cv=2).mean()
+assert accuracy > (0.95 if SIMULATED else 1.5 * adata.obs[LABEL].value_counts(normalize=True).max()), accuracy
+if SIMULATED:  # Even random weights tell these types apart, so training must do so far more clearly.
+    before, after = (silhouette_score(x, types) for x in (embed(BertForMaskedLM(config), raw), embeddings))
+    assert after > 1.5 * before > 0, (before, after)
+""",
 }
 
 
@@ -172,4 +199,8 @@ def test_a_notebook_has_the_right_results_on_a_given_path(run, path, shared_data
     rna, atac = (str(shared_data / f"multiome_bmmc_{name}_csc.h5ad") for name in ("rna", "atac"))
     paired = f"DATA = { {'rna': rna, 'atac': atac} }"
     paired += "\nCOUNTS = {key: f'{key}/layers/counts' for key in DATA}"
-    run(path, f"PATHS, DONOR = {[rna, rna]}, 'batch'" if "atlas" in path.stem else paired)
+    unpaired = {
+        "3_atlas": f"PATHS, DONOR = {[rna, rna]}, 'batch'",
+        "5_tokens": f"PATH, COUNTS = {rna!r}, 'layers/counts'",
+    }
+    run(path, unpaired.get(path.stem, paired))
