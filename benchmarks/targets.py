@@ -141,7 +141,14 @@ TOKEN_STAGES = (
         f"tokenize {how}"
         for how in ("with a vocabulary", "with shared tokens", "in feature order, with values")
     ),
-    *("bin, sparse", "bin, dense", "mask_tokens", "mask_tokens as BERT", "mask_tokens of values"),
+    *(
+        "bin, sparse",
+        "bin of fractions",
+        "bin, dense",
+        "mask_tokens",
+        "mask_tokens as BERT",
+        "mask_tokens of values",
+    ),
 )
 
 

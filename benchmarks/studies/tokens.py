@@ -64,6 +64,11 @@ def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
     stages = {name: (source, way.ours, partial(way.plain, held.X, rows)) for name, way in tokenizers.items()}
     stages |= {
         "bin, sparse": (source, lambda pipe: pipe.bin("X"), partial(binning, held.X, rng)),
+        "bin of fractions": (
+            source.log1p("X"),
+            lambda pipe: pipe.bin("X"),
+            partial(binning, held.X.log1p(), rng),
+        ),
         "bin, dense": (source.densify(), lambda pipe: pipe.bin("X"), partial(binning, held.X.toarray(), rng)),
         "mask_tokens": (
             ranks.ours(source),
