@@ -130,7 +130,7 @@ def _bin_by_sorting(
     for k in range(stored.size):
         value = np.float64(stored[k])
         out[k], places[np.uint64(size)], values[np.uint64(size)] = value, k, value
-        size += abs(value) > 0
+        size += int(abs(value) > 0)
     if not size:
         return
     scores, order = space.sort.scores, space.sort.order

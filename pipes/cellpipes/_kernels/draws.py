@@ -16,7 +16,7 @@ STEP, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94
 
 
 @inner_loop
-def draw(seed: int, row: int, column: int) -> np.int64:
+def draw(seed: int, row: int, column: int | np.int64) -> np.int64:
     bits = np.uint64(seed) + np.uint64((row << COLUMN_BITS) + column) * np.uint64(STEP)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(FIRST_FACTOR)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(SECOND_FACTOR)

@@ -48,7 +48,7 @@ def _keep(columns: Array, values: Array, slots: Array, row: Row) -> int:
     if not slots.size:  # Then most rows lose nothing, and a plain copy is vectorised.
         is_whole = True
         for k in range(columns.size):
-            is_whole &= abs(np.float64(values[k])) > 0
+            is_whole &= bool(abs(np.float64(values[k])) > 0)
         if is_whole:
             copy(columns, row.slots)
             copy(values, row.values)

@@ -33,7 +33,7 @@ def bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Reso
 def _bin_with_torch(flat: FlatRows, levels: torch.Tensor, seed: int) -> torch.Tensor:
     is_counted, largest = flat.values.abs() > 0, torch.finfo(flat.values.dtype).max / 2
     values = flat.values.clamp(-largest, largest).where(is_counted, torch.inf)
-    edges = _find_edges(flat, values[flat.order_by(values)], flat.count(is_counted)[1], levels)
+    edges = _find_edges(flat, values[flat.order_by(values)], flat.count_in_rows(is_counted)[1], levels)
     below, up_to = (_count_edges(edges, flat.rows, values, compare) for compare in (torch.lt, torch.le))
     bins = up_to - one_of(up_to - below, draw(seed, flat.rows, flat.columns))
     return bins.float().where(is_counted, flat.values.float())

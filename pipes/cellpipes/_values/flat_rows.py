@@ -41,7 +41,7 @@ class FlatRows(NamedTuple):
         order = keys.argsort(stable=True)
         return order[self.rows[order].argsort(stable=True)]
 
-    def count(self, is_counted: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def count_in_rows(self, is_counted: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return how many entries are counted before each in its row, and how many in each row."""
         before = torch.nn.functional.pad(is_counted.cumsum(0), (1, 0))
         at_starts = before[self.indptr]

@@ -12,7 +12,7 @@ def tokenize(matrix: AnyMatrix, form: TokenFormat, seed: int) -> Tokens:
     if form.vocabulary is not None:
         flat = _in_slots(flat, form.vocabulary)
     order, is_kept = _choose(flat, form, seed)
-    places, counts = flat.count(is_kept)
+    places, counts = flat.count_in_rows(is_kept)
     first, lengths, length = int(form.cls is not None), counts + form.n_special, form.length
     if form.trim:
         length = int(torch.nn.functional.pad(lengths, (0, 1), value=1).max())
@@ -59,7 +59,7 @@ def _choose(flat: FlatRows, form: TokenFormat, seed: int) -> tuple[torch.Tensor 
         keys = 0.0 - scores  # Unlike negation, this gives both zeros one sign.
     order = flat.order_by(keys)
     is_counted = (flat.values.abs() > 0)[order]
-    is_kept = is_counted & (flat.count(is_counted)[0] < form.length - form.n_special)
+    is_kept = is_counted & (flat.count_in_rows(is_counted)[0] < form.length - form.n_special)
     is_kept &= flat.rows < len(flat.indptr) - 1
     if form.order == "feature":
         return slice(None), torch.empty_like(is_kept).scatter_(0, order, is_kept)
