@@ -25,8 +25,10 @@ from benchmarks.studies import (
     latency,
     memory,
     parquet,
+    partners,
     planning,
     remote,
+    screens,
     scvi_tools,
     stages,
     summaries,
@@ -40,6 +42,8 @@ STUDIES = {
     "each-stage": stages.each_stage,
     "each-stage-tokens": tokens.each_stage,
     "token-chains": tokens.chains,
+    "controls": partners.controls,
+    "cell-load": screens.beside_cell_load,
     "cache-building": caching.building,
     "statistics-speed": summaries.speed,
     "statistics-memory": summaries.memory,
@@ -69,6 +73,8 @@ def main() -> int:
         "--output", type=Path, help="default: results.json, or trial.json for a part, in --data"
     )
     options = parser.parse_args()
+    if options.ours:
+        names.remove("cell-load")
     chosen = [name for name in names if re.search(options.only, name)]
     if not chosen:
         parser.error(f"{options.only!r} matches none of {', '.join(names)}")

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 _PACKAGES = ["cellpipes", "torch", "torchdata", "numpy", "scipy", "anndata", "h5py", "zarr"]
-_PEERS = ["annbatch", "zarrs", "cellstream", "scDataset", "scvi-tools"]
+_PEERS = ["annbatch", "zarrs", "cell-load", "cellstream", "scDataset", "scvi-tools"]
 
 
 def describe() -> str:

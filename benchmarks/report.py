@@ -53,6 +53,8 @@ def _all_results(results: Results, page: Path) -> list[str]:
         sections += ["## A remote h5ad, at 30 ms a request", remote]
     if parquet := tables.parquet_table(results):
         sections += ["## Parquet in the layout of Tahoe-100M", parquet]
+    if screens := list(filter(None, (tables.controls_table(results), tables.cell_load_table(results)))):
+        sections += ["## Sets and controls", *screens]
     if results["conversion"]:
         sections += ["## Converting to the peers' stores", tables.conversion_table(results)]
     return [*sections, "## Targets and studies", tables.targets_table(results)]

@@ -6,7 +6,16 @@ from typing import Any
 from benchmarks import cases
 from benchmarks.cases import CASES, LIMIT, OURS, OURS_FOLDER, OURS_MEMORY
 from benchmarks.generate import CONVERTED
-from benchmarks.targets import TARGETS, TIMES, TOKEN_CHAINS, Results
+from benchmarks.targets import (
+    CELL_LOAD_WAYS,
+    OUR_SCREEN_WAYS,
+    PAIRED_OUTPUTS,
+    SCREEN_MATRICES,
+    TARGETS,
+    TIMES,
+    TOKEN_CHAINS,
+    Results,
+)
 
 # The README's rows: the text, the case, and which of its cellpipes entries.
 _HEADLINES = [
@@ -200,6 +209,28 @@ def parquet_table(results: Results) -> str:
     ]
     header = ["Row groups", "Cells/s, shuffled, to sparse", "pyarrow, in order", "Entropy of the plates"]
     return markdown(header, rows) if rows else ""
+
+
+def controls_table(results: Results) -> str:
+    """Return the speed of a cached pipe without and with controls, or nothing if it was not run."""
+    speeds = results["studies"].get("controls", {})
+    rows = [
+        [output.capitalize(), *(rounded(speeds[f"{output}, {way}"]) for way in ("alone", "paired"))]
+        for output in PAIRED_OUTPUTS
+        if f"{output}, alone" in speeds
+    ]
+    return markdown(["From a cache in memory", "Cells/s", "With a control each"], rows) if rows else ""
+
+
+def cell_load_table(results: Results) -> str:
+    """Return the speed of sets with controls by each loader, or nothing if they were not run."""
+    speeds, ways = results["studies"].get("cell-load", {}), (*OUR_SCREEN_WAYS, *CELL_LOAD_WAYS)
+    rows = [
+        [matrix, *(rounded(speeds[f"{matrix}: {way}"]) for way in ways)]
+        for matrix in SCREEN_MATRICES
+        if f"{matrix}: {ways[0]}" in speeds
+    ]
+    return markdown(["Cells/s in sets, with a control each, dense", *ways], rows) if rows else ""
 
 
 def _measured(results: Results, case: str) -> dict[str, Any]:

@@ -96,7 +96,8 @@ _STAGES = [
         for name in ("normalize", "log1p", "binarize", "select")
         for form in ("sparse", "dense")
     ),
-    *("densify, sparse", "tokenize, sparse"),
+    *("densify, sparse", "tokenize, sparse", "downsample, sparse", "downsample, dense"),
+    *("batch_sets, sparse", "pair, sparse", "neighbors, sparse"),
 ]
 
 
@@ -199,6 +200,31 @@ PARQUET_TARGETS = [
     *map(_plate_entropy, ("small", "large")),
 ]
 
+PAIRED_OUTPUTS = ("sparse", "dense", "prepared")
+# cell-load has no stages, so its users store the prepared genes in obsm.
+SCREEN_MATRICES = {"All genes": "X", "2,000 genes in obsm": "obsm/X_hvg"}
+OUR_SCREEN_WAYS = ("cellpipes", "cellpipes, cached")
+CELL_LOAD_WAYS = ("cell-load", "cell-load, consecutive")
+
+
+def _against_cell_load(matrix: str, ours: str) -> Target:
+    def compute(results: Results) -> float:
+        speeds = results["studies"]["cell-load"]
+        return speeds[f"{matrix}: {ours}"] / max(speeds[f"{matrix}: {way}"] for way in CELL_LOAD_WAYS)
+
+    return Target(f"{matrix}, in sets with controls: {ours}, against cell-load at its best", compute, 20)
+
+
+PARTNER_TARGETS = [
+    *(
+        _gain(
+            f"A control each, cached → {to}: against none", "controls", f"{to}, paired", f"{to}, alone", 0.4
+        )
+        for to in PAIRED_OUTPUTS
+    ),
+    *(_against_cell_load(matrix, ours) for matrix in SCREEN_MATRICES for ours in OUR_SCREEN_WAYS),
+]
+
 TARGETS = [
     _ratio(
         "prepared", 2.5, CELLSTREAM, subject=OURS_FOLDER, text="from gzip's cache folder, against cellstream"
@@ -215,6 +241,7 @@ TARGETS = [
     _ratio("tokens", 2.5, SCIPY, text="against a numpy loop of `argsort` in memory"),
     *TOKEN_TARGETS,
     *PARQUET_TARGETS,
+    *PARTNER_TARGETS,
     _ceiling("A cache's bytes for each non-zero", "cache-building", "bytes_per_value", 2.1, "{:.2f}"),
     _quotient(
         "Building it from gzip, in epochs of that file",

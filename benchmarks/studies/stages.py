@@ -16,6 +16,7 @@ from benchmarks import recipes
 from benchmarks.datasets import Datasets
 from benchmarks.processes import keep_freed_memory
 from benchmarks.scale import Scale
+from benchmarks.studies import partners
 from benchmarks.studies.timing import drain, median_seconds
 
 _BATCHES = 20
@@ -67,6 +68,16 @@ def _clr(rows: Any) -> Any:
     return _log1p_in_place(_by_cell(rows, np.exp(-np.asarray(logs.sum(axis=1)) / rows.shape[1])))
 
 
+def _downsample(rng: np.random.Generator, rows: Any) -> Any:
+    if isinstance(rows, np.ndarray):
+        thinned, places = np.zeros_like(rows), np.flatnonzero(rows != 0)
+        thinned.put(places, rng.binomial(rows.take(places).astype(np.int64), 0.5))
+        return thinned
+    thinned = _with_data(rows, rng.binomial(rows.data.astype(np.int64), 0.5).astype(rows.dtype))
+    thinned.eliminate_zeros()
+    return thinned
+
+
 def _stages_with_tables(sparse: Any, totals: Any) -> dict[str, tuple[Callable[..., Any], ...]]:
     """Return each stage with its plain way for sparse and for dense rows. Tables are made beforehand."""
     dense = sparse.toarray()
@@ -106,6 +117,7 @@ def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
     sparse = data.in_memory("rna.h5ad").X[:256]
     genes = recipes.chosen_genes(sparse.shape[1])
     totals = np.asarray(sparse.sum(axis=1)).ravel()
+    thin = partial(_downsample, np.random.default_rng(0))
     stages = {
         "normalize": (lambda pipe: pipe.normalize("X"), _normalize, _normalize),
         "log1p": (lambda pipe: pipe.log1p("X"), lambda x: _with_data(x, np.log1p(x.data)), np.log1p),
@@ -125,6 +137,7 @@ def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
             lambda x: recipes.tokenize(x, np.arange(x.shape[0])),
             None,
         ),
+        "downsample": (lambda pipe: pipe.downsample("X", 0.5), thin, thin),
         **_stages_with_tables(sparse, totals),
     }
     figures = {}
@@ -145,6 +158,10 @@ def each_stage(data: Datasets, scale: Scale) -> dict[str, float]:
                         scale.max_repeats,
                     )
                 figures[f"{name}, {form}"] = theirs / ours
+    for name, (pipe, epoch) in partners.beside_scipy(data.in_memory("rna.h5ad")).items():
+        with pipe.loader(threads=1) as loader:
+            ours, theirs = _cpu_ratio(partial(drain, loader), lambda e=epoch: drain(e()), scale.max_repeats)
+        figures[f"{name}, sparse"] = theirs / ours
     return figures
 
 

@@ -16,7 +16,15 @@ from benchmarks.cases import (
     SCVI,
 )
 from benchmarks.studies import scvi_tools
-from benchmarks.targets import TARGETS, TOKEN_CHAINS, TOKEN_STAGES
+from benchmarks.targets import (
+    CELL_LOAD_WAYS,
+    OUR_SCREEN_WAYS,
+    PAIRED_OUTPUTS,
+    SCREEN_MATRICES,
+    TARGETS,
+    TOKEN_CHAINS,
+    TOKEN_STAGES,
+)
 
 
 def entry(speed):
@@ -56,6 +64,7 @@ def test_targets_name_contenders_that_exist():
     races = {case.name: {each.label: entry(1) for each in case.contenders} for case in CASES}
     stages = ("normalize", "log1p", "binarize", "select", "densify", "tokenize")
     stages += ("normalize with totals", "scale", "tfidf", "tfidf as Signac", "clr by cell", "clr by feature")
+    stages += ("downsample", "batch_sets", "pair", "neighbors")
     calls = ("qc", "statistics", "highly_variable")
     studies = {
         "statistics-speed": [*calls, "scanpy_qc", "scipy_qc", "scipy_statistics"],
@@ -64,6 +73,10 @@ def test_targets_name_contenders_that_exist():
         "each-stage": [f"{name}, {form}" for name in stages for form in ("sparse", "dense")],
         "token-chains": ["ranks", *(way + name for name in TOKEN_CHAINS for way in ("", "numpy_"))],
         "each-stage-tokens": ["tokenize", *(way + name for name in TOKEN_STAGES for way in ("", "numpy "))],
+        "controls": [f"{output}, {way}" for output in PAIRED_OUTPUTS for way in ("alone", "paired")],
+        "cell-load": [
+            f"{key}: {way}" for key in SCREEN_MATRICES for way in (*OUR_SCREEN_WAYS, *CELL_LOAD_WAYS)
+        ],
         "cache-building": ["bytes_per_value", "build_seconds", "epoch_seconds"],
         "parquet": ["small_speed", "small_pyarrow_speed", "small_entropy", "large_entropy"],
         "first-batch": ["seconds"],
