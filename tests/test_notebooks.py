@@ -160,6 +160,30 @@ if SIMULATED:  # Even random weights tell these types apart, so training must do
     before, after = (silhouette_score(x, types) for x in (embed(BertForMaskedLM(config), raw), embeddings))
     assert after > 1.5 * before > 0, (before, after)
 """,
+    "6_perturbation_screen": """
+import scanpy as sc
+
+data = sc.read_h5ad(PATH)
+sc.pp.normalize_total(data, target_sum=1e4)
+values, genes = data.to_df(), data.obs[GENE]
+working = genes.cat.categories[1:-2]
+expected = {
+    cell
+    for gene in working
+    for cell in values.index[(genes == gene) & (values[gene] < values[gene][genes == CONTROL].mean() / 2)]
+}
+assert set(kept.obs.index) == expected
+
+splits = [set(zip(cells.obs[LINE], cells.obs[GENE])) for cells in (train, *tests.values())]
+assert [len(groups) for groups in splits] == [3 * len(working) - 3, len(working), 3]
+assert len(set.union(*splits)) == 4 * len(working)
+
+assert history[-1] < history[0] / 2
+for name, (seen, predicted) in changes.items():
+    assert np.square(seen - predicted).mean() < 0.5 * np.square(seen).mean(), name
+factors = pd.DataFrame(log_factors.weight.detach().exp(), screen.categories[GENE], data.var_names)
+assert all(factors.loc[gene, gene] < 0.2 for gene in working)
+""",
 }
 
 
@@ -188,7 +212,10 @@ def test_a_notebook_has_the_right_results_on_simulated_data(run, path):
     run(path)
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+# The public files have no screen.
+@pytest.mark.parametrize(
+    "path", [each for each in NOTEBOOKS if "screen" not in each.stem], ids=lambda path: path.stem
+)
 def test_a_notebook_has_the_right_results_on_a_given_path(run, path, shared_data, tmp_path):
     if path.stem == "4_published_atlases":
         with tarfile.open(shared_data / "soma_pbmc_small.tar.gz") as archive:
