@@ -35,10 +35,12 @@ def callers_variables(query: str) -> dict[str, Any]:
 def evaluate(selection: Selection, query: str, variables: Mapping[str, Any]) -> Array:
     """Return a query's mask, reading only the columns that it names. `variables` serve its `@name`."""
     words = {match[1] or match[2] for match in _WORD.finditer(query)} - {None}
-    frame = pd.DataFrame(index=pd.RangeIndex(len(selection)))
+    named = {}
     for word in words:
         with contextlib.suppress(KeyError):  # Keywords and functions are words too.
-            frame[word] = selection.series(word)
+            named[word] = selection.values(word)
+    stored = {word: own.as_stored() for word, own in named.items()}
+    frame = pd.DataFrame(stored, index=pd.RangeIndex(len(selection)), copy=False)
     if "index" in words:
         frame.index = selection.barcodes()
     try:
@@ -50,7 +52,7 @@ def evaluate(selection: Selection, query: str, variables: Mapping[str, Any]) -> 
         raise ValueError(f"The query {query!r} does not give True or False for each cell.")
     for column, values in _comparisons(query, variables):
         if column in frame:
-            _check_labels(selection, frame[column], values, query)
+            _check_labels(selection, named[column].series.rename(column), values, query)
     return np.asarray(mask.fillna(False).to_numpy(bool))
 
 

@@ -140,7 +140,7 @@ def check_totals(pipe: StageNode, key: str, totals: object) -> None:
     ) in catalog.present:
         is_bad &= selection.pick(catalog.present[source])
     if is_bad.any():
-        first = is_bad.argmax()
+        first = int(is_bad.argmax())
         raise ValueError(
             f"totals={totals!r} is negative, infinite or missing for {is_bad.sum()} of the cells, such as "
             f"{selection.barcode_at(first)!r} ({values[first]:g}). Fill these in, or .subset() them away."

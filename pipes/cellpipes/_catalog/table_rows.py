@@ -51,7 +51,9 @@ def read_rows(table: Table, name: str, rows: Array | None, *, code_text: bool) -
 
 def _joined(slices: Iterable[pd.Series]) -> pd.Series:
     first, *others = slices
-    return pd.concat([first, *others], ignore_index=True) if others else first.set_axis(range(len(first)))
+    if others:
+        return pd.concat([first, *others], ignore_index=True)
+    return pd.Series(first.array, dtype=first.dtype, name=first.name, copy=False)
 
 
 def _spans(slices: Iterable[slice], rows: Array | None, n_rows: int) -> Iterator[tuple[slice, Array | slice]]:
@@ -82,7 +84,7 @@ def _column_slices(table: Table, name: str, rows: Array | None) -> Iterator[pd.S
 def _coded(slices: Iterator[pd.Series]) -> ObsValues | None:
     """Return the column with any strings as codes, or None if it turns out to mix them with other values."""
     numbers: dict[str, int] = {}
-    codes = []
+    codes: list[Array] = []
     for part in slices:
         if not holds_text(part):
             return None if codes else ObsValues(_joined([part, *slices]))
