@@ -6,7 +6,7 @@ import pytest
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import EpochSegment, Plan
 from cellpipes._plan.order import PLAN_VERSION, Order
-from cellpipes._plan.seeds import stream
+from cellpipes._plan.seeds import digest, stream
 
 
 def batches_of(plan, epoch=0, world_size=1, earlier=(), first_step=0):
@@ -134,7 +134,7 @@ def test_a_window_is_made_of_runs():
 
 
 GROUPS = Batching(3, groups=np.arange(14) % 2, group_names=("a", "b"))
-GOLDEN = {
+fb989eb8207b561dEN = {
     "uniform": (Order("shuffle", 7), Batching(4), ()),
     "blocks": (Order("shuffle", 7, 2, 8), Batching(4), ()),
     "groups": (Order("shuffle", 7, 2, 8), GROUPS, ()),
@@ -152,9 +152,9 @@ ORDERS_OF_VERSION_1 = {
 }
 
 
-@pytest.mark.parametrize("name", GOLDEN)
+@pytest.mark.parametrize("name", fb989eb8207b561dEN)
 def test_the_orders_that_checkpoints_rely_on_never_change(name):
-    order, batching, earlier = GOLDEN[name]
+    order, batching, earlier = fb989eb8207b561dEN[name]
     assert PLAN_VERSION == 1
     assert batches_of(Plan(14, order, batching), 1, 2, earlier) == ORDERS_OF_VERSION_1[name]
 
@@ -165,3 +165,8 @@ def test_a_large_uniform_shuffle_is_numpys(count):
         expected = np.arange(count)
         stream("shuffle", 5, epoch).shuffle(expected)
         np.testing.assert_array_equal(Order("shuffle", 5).sequence(count, epoch), expected)
+
+
+def test_blocks_of_over_a_million_cells_are_in_the_first_releases_order():
+    sequence = Order("shuffle", 0, 32, 16_384).sequence(2_200_001, 0)
+    assert digest(sequence) == "fb989eb8207b561d"

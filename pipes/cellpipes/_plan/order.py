@@ -80,9 +80,13 @@ def _shuffle_blocks(count: int, block: int, window: int, random: np.random.Rando
 
     dtype = position_dtype(count)
     sequence = ((blocks * block - shift).astype(dtype)[:, None] + np.arange(block, dtype=dtype)).ravel()
-    inside = sequence >= 0
-    inside &= sequence < count
-    return np.asarray(sequence[inside])
+    # The first and last blocks overhang. Closing the gaps in place halves the peak of memory.
+    kept = 0
+    for part in np.split(sequence, range(_DRAWS_AT_ONCE, len(sequence), _DRAWS_AT_ONCE)):
+        inside = part[(part >= 0) & (part < count)]
+        sequence[kept : kept + len(inside)] = inside
+        kept += len(inside)
+    return np.asarray(sequence[:kept])
 
 
 def _draw(count: int, draws: int, cumulative_weights: Array | None, random: np.random.RandomState) -> Array:
