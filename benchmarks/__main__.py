@@ -21,12 +21,12 @@ from benchmarks.race import race
 from benchmarks.report import RESULTS
 from benchmarks.scale import FULL, QUICK, Scale
 from benchmarks.studies import (
+    atlas,
     caching,
     latency,
     memory,
     parquet,
     partners,
-    planning,
     remote,
     screens,
     scvi_tools,
@@ -52,7 +52,7 @@ STUDIES = {
     "waiting": latency.waiting,
     "memory-epochs": memory.over_epochs,
     "memory-workers": memory.over_workers,
-    "planning": planning.planning,
+    "atlas-memory": atlas.memory,
     "remote-h5ad": remote.remote_h5ad,
     "scvi-quality": scvi_tools.quality,
     "scvi-speed": scvi_tools.speed,

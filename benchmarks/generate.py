@@ -72,7 +72,7 @@ def convert(folder: Path) -> dict[str, float]:
     return seconds
 
 
-_NOT_OF_THE_DATA = {"planned_cells", "epochs", "sample_seconds", "max_repeats"}
+_NOT_OF_THE_DATA = {"atlas_cells", "epochs", "sample_seconds", "max_repeats"}
 
 
 def _simulate(cells: int, genes: int, per_cell: int, peaks: int = 2, peaks_per_cell: int = 1) -> MuData:

@@ -55,6 +55,8 @@ def _all_results(results: Results, page: Path) -> list[str]:
         sections += ["## Parquet in the layout of Tahoe-100M", parquet]
     if screens := list(filter(None, (tables.controls_table(results), tables.cell_load_table(results)))):
         sections += ["## Sets and controls", *screens]
+    if atlas := tables.atlas_table(results):
+        sections += ["## An atlas's memory", atlas]
     if results["conversion"]:
         sections += ["## Converting to the peers' stores", tables.conversion_table(results)]
     return [*sections, "## Targets and studies", tables.targets_table(results)]

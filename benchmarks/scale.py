@@ -16,7 +16,7 @@ class Scale:
     narrow_genes: int = 2_000
     collection_files: int = 100
     objects: int = 2_560
-    planned_cells: int = 100_000_000
+    atlas_cells: int = 10_000_000
     epochs: int = 200
     sample_seconds: float = 0.4
     max_repeats: int = 5
@@ -28,7 +28,7 @@ QUICK = Scale(
     cells=2_000,
     collection_files=10,
     objects=256,
-    planned_cells=1_000_000,
+    atlas_cells=200_000,
     epochs=20,
     sample_seconds=0.05,
     max_repeats=1,

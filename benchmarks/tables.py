@@ -7,6 +7,7 @@ from benchmarks import cases
 from benchmarks.cases import CASES, LIMIT, OURS, OURS_FOLDER, OURS_MEMORY
 from benchmarks.generate import CONVERTED
 from benchmarks.targets import (
+    ATLAS_USES,
     CELL_LOAD_WAYS,
     OUR_SCREEN_WAYS,
     PAIRED_OUTPUTS,
@@ -231,6 +232,24 @@ def cell_load_table(results: Results) -> str:
         if f"{matrix}: {ways[0]}" in speeds
     ]
     return markdown(["Cells/s in sets, with a control each, dense", *ways], rows) if rows else ""
+
+
+def atlas_table(results: Results) -> str:
+    """Return what each use of the atlas took and would take at 100 million cells, or nothing if not run."""
+    figures = results["studies"].get("atlas-memory", {})
+    rows = [
+        [
+            f"{results['scale']['atlas_cells']:,} cells, {text}",
+            f"{figures[f'{use}_seconds']:.1f} s",
+            f"{figures[f'{use}_bytes']:.0f} B",
+            f"{figures[f'{use}_before'] / 1e6:,.0f} MB",
+            f"{8 * (figures[f'{use}_before'] + 1e8 * figures[f'{use}_bytes']) / 1e9:.0f} GB",
+        ]
+        for use, (text, _) in ATLAS_USES.items()
+        if f"{use}_bytes" in figures
+    ]
+    header = ["Use", "Time", "Peak for each cell", "Process before", "100 million on 8 ranks, extrapolated"]
+    return markdown(header, rows) if rows else ""
 
 
 def _measured(results: Results, case: str) -> dict[str, Any]:

@@ -100,6 +100,15 @@ _STAGES = [
     *("batch_sets, sparse", "pair, sparse", "neighbors, sparse"),
 ]
 
+# Each use of the atlas, with its bound in bytes.
+ATLAS_USES = {
+    "uniform": ("uniform shuffle", 40),
+    "blocks": ("shuffle in blocks", 40),
+    "ranks": ("on each of 2 ranks", 40),
+    "pairing": ("paired with a modality in another order", 80),
+    "split": ("only opened and split, by about 19,000 groups and as many strata", None),
+}
+
 
 def _quotient(text: str, study: str, above: str, below: str, bound: float) -> Target:
     def compute(results: Results) -> float:
@@ -310,11 +319,10 @@ TARGETS = [
         for figure, what in _COPIES.items()
     ),
     *(
-        _ceiling(f"Planning 100 million cells, {name}: {what}", "planning", f"{name}_{key}", *limit)
-        for name in ("uniform", "blocks")
-        for what, key, limit in (
-            ("time", "seconds", (10, "{:.2f} s")),
-            ("memory", "bytes", (2, "{:.2f} GB", 1e9)),
+        _ceiling(
+            f"An atlas, {text}: peak memory for each cell", "atlas-memory", f"{use}_bytes", bound, "{:.0f} B"
         )
+        for use, (text, bound) in ATLAS_USES.items()
+        if bound
     ),
 ]

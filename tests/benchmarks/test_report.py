@@ -86,12 +86,18 @@ def test_targets_name_contenders_that_exist():
         "waiting": [f"{how}_{n}" for how in ("measured", "reported") for n in (0, 2)],
         "memory-epochs": [f"{when}_{n}" for when in ("early", "late") for n in (0, 2)],
         "memory-workers": ["data_fork", "data_spawn", "window"],
-        "planning": [f"{way}_{unit}" for way in ("uniform", "blocks") for unit in ("seconds", "bytes")],
+        "atlas-memory": [f"{use}_bytes" for use in ("uniform", "blocks", "ranks", "pairing")],
     }
     results = results_of(races) | {
         "studies": {name: dict.fromkeys(keys, 1) for name, keys in studies.items()}
     }
     assert [target.text for target in TARGETS if target.value(results) is None] == []
+
+
+def test_the_atlas_is_extrapolated_to_100_million_cells_on_8_ranks():
+    figures = {"ranks_bytes": 30, "ranks_before": 5e8, "ranks_seconds": 7}
+    table = tables.atlas_table({"scale": {"atlas_cells": 10**7}, "studies": {"atlas-memory": figures}})
+    assert table.endswith("| 10,000,000 cells, on each of 2 ranks | 7.0 s | 30 B | 500 MB | 28 GB |")
 
 
 def test_the_report_replaces_only_its_own_section(tmp_path):
