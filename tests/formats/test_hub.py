@@ -88,6 +88,15 @@ def test_reads_leave_the_hub_alone_and_fetch_only_their_rows(tmp_path, web, othe
     assert (web.requests, other_web.bytes_sent) == ([], 3 * 4000)
 
 
+def test_a_repository_in_the_layout_of_tahoe(tmp_path, options):
+    atlases = pytest.importorskip("tests.parquet.atlases")
+    values = atlases.counts(100)
+    atlases.write_tahoe(tmp_path, values)
+    cells = cellpipes.open(REPOSITORY, obs="plate", storage_options=options)
+    assert len(set(atlases.check_batches(cells.shuffle(seed=0).batch(32).densify(), values))) == 100
+    assert cells.obs["plate"].iloc[-1] == "plate4"
+
+
 def test_what_is_missing_or_private(options):
     with pytest.raises(FileNotFoundError, match=f"{REPOSITORY}/a.h5ad"):
         cellpipes.open(f"{REPOSITORY}/a.h5ad", storage_options=options)

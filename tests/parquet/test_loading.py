@@ -179,3 +179,12 @@ def test_the_simulated_atlas_has_the_published_layout(tmp_path):
     assert samples.loc[frame["sample"], "drug"].tolist() == frame["drug"].tolist()
     with pytest.raises(FileExistsError, match="not empty"):
         cellpipes.simulate.tahoe(recut)
+
+
+def test_a_described_source_takes_storage_options(tmp_path, web):
+    url = web.url(write_tahoe(tmp_path / "atlas", VALUES[:50]))
+    names = {"features": "genes", "values": "expressions", "token": "token_id", "marker": 1}
+    source = cellpipes.formats.Parquet(url, var=f"{url}/metadata/gene_metadata.parquet", **names)
+    cells = cellpipes.open(source, storage_options={"headers": {"X-Lab": "ours"}})
+    np.testing.assert_array_equal(read_all(cells), VALUES[:50])
+    assert {headers["X-Lab"] for headers in web.headers} == {"ours"}

@@ -84,7 +84,8 @@ class ParquetFile:
     def __init__(self, location: Location) -> None:
         self.file, self.name, self.is_remote = location.file(), location.name, location.is_remote
         footer = _read_footer(self.file)
-        self.schema: pa.Schema = footer.schema.to_arrow_schema()
+        # `footer.schema` would make a cycle, and thousands of footers would wait for the garbage collector.
+        self.schema: pa.Schema = pq.ParquetSchema(footer).to_arrow_schema()
         self.group_rows = np.array([group.num_rows for group in self._groups()], np.int64)
 
     def _groups(self, numbers: Sequence[int] | None = None) -> list[pq.RowGroupMetaData]:
