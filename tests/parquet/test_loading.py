@@ -23,6 +23,7 @@ def folder(request, tmp_path_factory):
     return write_tahoe(tmp_path_factory.mktemp("tahoe"), VALUES, 14, request.param)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options", [{}, {"window": 256}, {"block": 16, "window": 300}, {"block": 1}], ids=str
 )
@@ -137,6 +138,7 @@ def test_opening_a_remote_folder_takes_two_requests_a_file(tmp_path, web):
     assert sum("train-00002" in path for path, _ in web.requests) <= 2
 
 
+@pytest.mark.slow
 def test_a_simulated_atlas_trains_alike_with_and_without_a_resume(tmp_path):
     folder = cellpipes.simulate.tahoe(
         tmp_path / "atlas", 1400, n_genes=200, n_cell_lines=4, row_group_rows=20

@@ -28,6 +28,7 @@ def entropy(batches):
     return np.mean([-(each * np.log(each)).sum() for each in shares])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("group_rows", [1000, FILE_ROWS])
 @pytest.mark.parametrize(("n_files", "world_size"), [(3, 1), (14, 8), (140, 8)])
 def test_plates_are_mixed_on_every_rank_within_a_bounded_window(n_files, world_size, group_rows):
@@ -52,6 +53,7 @@ def test_small_groups_are_blocks():
     assert np.isin(sequence[1:][np.diff(sequence) != 1], plan.order.group_edges).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(30))
 def test_any_groups_give_each_cell_once_over_a_change_of_ranks(seed):
     random = np.random.default_rng(seed)
