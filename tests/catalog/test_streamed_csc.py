@@ -13,6 +13,7 @@ import mudata
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import zarr
 
 import cellpipes
 from cellpipes._cli import main
@@ -194,6 +195,7 @@ def test_other_features_layouts_and_empty_files(tmp_path):
         assert sorted(np.concatenate(checked(loader, expected))) == list(range(len(expected)))
 
 
+@pytest.mark.slow
 def test_modalities_whose_cells_differ(tmp_path, conversions):
     rna, atac = sample(0, layout="csc"), sample(0, genes=["p", "q", "r"], layout="csc")[[7, 2, 9]].copy()
     with warnings.catch_warnings():
@@ -255,6 +257,16 @@ def test_a_file_that_changes_or_is_too_large(paths, tmp_path, monkeypatch):
     monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "8000")
     with pytest.raises(ValueError, match=r"cellpipes repack \S*3\.h5ad"):
         cellpipes.open(paths)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*zarr.*")
+def test_a_zarr_array_that_is_edited_in_place(tmp_path):
+    SAMPLES[0].write_zarr(tmp_path / "a.zarr")
+    cells = cellpipes.open([tmp_path / "a.zarr"] * LONG)
+    zarr.open_array(tmp_path / "a.zarr/X/data")[0] = 99
+    with pytest.raises(OSError, match="has changed since it was opened"):
+        cells.fetch([0])
 
 
 def test_more_files_than_descriptors(paths, tmp_path):

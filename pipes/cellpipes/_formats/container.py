@@ -11,7 +11,7 @@ from cellpipes._formats.dataset import Description
 from cellpipes._formats.long_lists import is_long_list
 from cellpipes._formats.nodes import ArrayNode, Group, Node
 from cellpipes._formats.stored_matrices import SparsePart, describe_element, element_matrix
-from cellpipes._formats.streamed import StoredColumns, streamed_matrix
+from cellpipes._formats.streamed import StoredColumns
 from cellpipes._io.descriptors import release_files
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import Matrix
@@ -58,7 +58,7 @@ class Container(ABC):
         with self._node(path) as (node, name):
             if is_long_list() and not tenx:
                 source = StoredColumns(partial(self._node, path), self.open_array)
-                if (streamed := streamed_matrix(node, name, source)) is not None:
+                if (streamed := source.streamed(node, name)) is not None:
                     return streamed
             return element_matrix(node, name, self.name, self.open_array, tenx=tenx)
 

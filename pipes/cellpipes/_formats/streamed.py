@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
-from cellpipes._formats.nodes import Node, is_group
+from cellpipes._errors import changed
+from cellpipes._formats.hdf5.classic.nodes import ClassicArray
+from cellpipes._formats.nodes import ArrayNode, Node, is_group
 from cellpipes._formats.stored_matrices import OpenArray, check_sparse, open_parts
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.matrix import Provenance
@@ -12,31 +13,46 @@ from cellpipes._matrix.stored import provenance_of
 from cellpipes._matrix.streamed import Columns, StreamedCSC
 
 
-@dataclass(frozen=True)
 class StoredColumns:
-    # Gives the matrix's group and its name.
-    opened: Callable[[], AbstractContextManager[tuple[Node, str]]]
-    open_array: OpenArray
+    """`opened` gives the matrix's group and its name."""
+
+    def __init__(
+        self, opened: Callable[[], AbstractContextManager[tuple[Node, str]]], open_array: OpenArray
+    ) -> None:
+        self._opened, self._open_array = opened, open_array
+        self._at_first: Provenance | None = None
+
+    def streamed(self, node: Node, name: str) -> StreamedCSC | None:
+        """Return None unless the node is a CSC matrix that has values, and is small enough to convert."""
+        if not is_group(node):
+            return None
+        encoding, shape, parts = check_sparse(node, name, tenx=False)
+        count = parts[2].shape[0]
+        if encoding != "csc" or not (shape[0] and count):
+            return None
+        matrix = StreamedCSC(name, shape, checks.value_dtype(parts[2].dtype, name), count, self)
+        if not convert.fits_limit(matrix):
+            return None
+        # Other arrays may lie in files of their own, whose changes the container does not notice.
+        if not all(isinstance(part, ClassicArray) for part in parts):
+            self._at_first = self._provenance_of(parts, name)
+        return matrix
 
     def open(self) -> Columns:
-        with self.opened() as (group, name):
+        with self._opened() as (group, name):
             assert is_group(group)
             _, shape, parts = check_sparse(group, name, tenx=False)
-            return Columns(*open_parts(parts, shape[0], name, self.open_array))
+            if self._at_first is not None and self._provenance_of(parts, name) != self._at_first:
+                raise changed(name, "it was written to")
+            return Columns(*open_parts(parts, shape[0], name, self._open_array))
 
     def provenance(self) -> Provenance | None:
-        with self.opened() as (group, name):
+        if self._at_first is not None:
+            return self._at_first
+        with self._opened() as (group, name):
             assert is_group(group)
-            parts = zip(("indptr", "indices", "data"), check_sparse(group, name, tenx=False)[2], strict=True)
-            return provenance_of(*(self.open_array(part, f"{name}/{role}", None) for role, part in parts))
+            return self._provenance_of(check_sparse(group, name, tenx=False)[2], name)
 
-
-def streamed_matrix(node: Node, name: str, source: StoredColumns) -> StreamedCSC | None:
-    """Return None unless the node is a CSC matrix that has values, and is small enough to convert."""
-    if not is_group(node):
-        return None
-    encoding, shape, (_, _, data) = check_sparse(node, name, tenx=False)
-    if encoding != "csc" or not (shape[0] and data.shape[0]):
-        return None
-    matrix = StreamedCSC(name, shape, checks.value_dtype(data.dtype, name), data.shape[0], source)
-    return matrix if convert.fits_limit(matrix) else None
+    def _provenance_of(self, parts: list[ArrayNode], name: str) -> Provenance | None:
+        named = zip(("indptr", "indices", "data"), parts, strict=True)
+        return provenance_of(*(self._open_array(part, f"{name}/{role}", None) for role, part in named))
