@@ -49,6 +49,10 @@ def _all_results(results: Results, page: Path) -> list[str]:
         sections += ["## QC, statistics and variable genes", statistics]
     if tokens := tables.tokens_table(results):
         sections += ["## Inputs of foundation models", tokens]
+    if opening := tables.opening_table(results):
+        sections += ["## Opening 1,000 h5ad files", opening]
+    if streaming := tables.streaming_table(results):
+        sections += ["## A shuffled epoch over many CSC files", streaming]
     if remote := tables.remote_table(results):
         sections += ["## A remote h5ad, at 30 ms a request", remote]
     if parquet := tables.parquet_table(results):

@@ -179,6 +179,42 @@ def tokens_table(results: Results) -> str:
     return markdown(["Batches", "Cells/s, from the h5ad", "numpy, in memory"], rows) if rows else ""
 
 
+def opening_table(results: Results) -> str:
+    """Return the CPU time of each way to open many files, or nothing if they were not run."""
+    seconds = results["studies"].get("many-files-opening", {})
+    ways = {
+        "cellpipes": "`cellpipes.open`",
+        "cellpipes_obs": "The same, with one obs column",
+        "h5py": "h5py, reading only shapes and gene names (scaled from 50 files)",
+        "anndata": '`anndata.read_h5ad(backed="r")` (scaled from 50 files)',
+    }
+    rows = [
+        [text, *(f"{seconds[f'{form}_{way}']:.1f} s" for form in ("plain", "gzip"))]
+        for way, text in ways.items()
+        if f"plain_{way}" in seconds
+    ]
+    return (
+        markdown(["CPU time, for simulated files in the page cache", "Plain", "gzip"], rows) if rows else ""
+    )
+
+
+def streaming_table(results: Results) -> str:
+    """Return the speed and memory at each length of a list of CSC files, or nothing if they were not run."""
+    figures = results["studies"].get("many-files-streaming", {})
+    if "scipy_speed" not in figures:
+        return ""
+    rows = [
+        [
+            f"cellpipes, {figures[f'{name}_files']:,} files",
+            rounded(figures[f"{name}_speed"]),
+            f"{figures[f'{name}_bytes'] / 1e6:,.0f} MB",
+        ]
+        for name in ("short", "long")
+    ]
+    rows.append(["anndata and scipy, a file at a time and unmixed", rounded(figures["scipy_speed"]), ""])
+    return markdown(["Simulated gzip files, with opening", "Cells/s", "Peak memory"], rows)
+
+
 def remote_table(results: Results) -> str:
     """Return the requests and time that each size of remote file took, or nothing if they were not run."""
     figures = results["studies"].get("remote-h5ad", {})

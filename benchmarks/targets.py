@@ -312,6 +312,26 @@ TARGETS = [
     ),
     *map(_scvi_speed, scvi_tools.MODELS),
     *map(_scvi_gain, scvi_tools.ELBOS),
+    *(
+        _ceiling(
+            f"CPU time to open 1,000 {form} h5ad files",
+            "many-files-opening",
+            f"{form}_cellpipes",
+            3,
+            "{:.1f} s",
+        )
+        for form in ("plain", "gzip")
+    ),
+    _quotient(
+        "Three times the CSC files: peak memory", "many-files-streaming", "long_bytes", "short_bytes", 1.25
+    ),
+    _gain(
+        "Many CSC files: against scipy, a file at a time",
+        "many-files-streaming",
+        "long_speed",
+        "scipy_speed",
+        1,
+    ),
     _flat(0),
     _flat(2),
     *(

@@ -80,6 +80,8 @@ def test_targets_name_contenders_that_exist():
         "cache-building": ["bytes_per_value", "build_seconds", "epoch_seconds"],
         "parquet": ["small_speed", "small_pyarrow_speed", "small_entropy", "large_entropy"],
         "first-batch": ["seconds"],
+        "many-files-opening": ["plain_cellpipes", "gzip_cellpipes"],
+        "many-files-streaming": ["short_bytes", "long_bytes", "long_speed", "scipy_speed"],
         "remote-h5ad": [f"{size}_open_{n}" for size in ("small", "large") for n in ("requests", "seconds")],
         "scvi-speed": [f"{name}, {side}" for name in scvi_tools.MODELS for side in ("own", "cellpipes")],
         "scvi-quality": [f"{measure}; gain" for measure in scvi_tools.ELBOS],
