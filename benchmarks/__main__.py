@@ -54,7 +54,6 @@ STUDIES = {
     "memory-epochs": memory.over_epochs,
     "memory-workers": memory.over_workers,
     "atlas-memory": atlas.memory,
-    "planning": planning.planning,
     "many-files-opening": many_files.opening,
     "many-files-streaming": many_files.streaming,
     "remote-h5ad": remote.remote_h5ad,
