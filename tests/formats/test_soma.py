@@ -182,6 +182,24 @@ def test_a_long_obs_is_the_same_read_in_slices(plain, monkeypatch):
     assert cells.subset(rows).obs.astype(str).equals(whole.iloc[rows].astype(str))
 
 
+def test_a_column_has_one_type_whichever_cells_are_read(tmp_path, monkeypatch):
+    obs = pd.DataFrame(
+        {
+            "age": pd.array([*range(299), None], "Int32"),
+            "is_ill": pd.array([*[True] * 299, None], "boolean"),
+            "depth": np.arange(300),
+            "is_kept": True,
+        },
+        index=DATA.obs_names,
+    )
+    uri = tiledbsoma.io.from_anndata(str(tmp_path / "a"), ad.AnnData(DATA.X, obs), "RNA")
+    monkeypatch.setattr("cellpipes._formats.tables.SLICE_ROWS", 8)
+    monkeypatch.setattr("cellpipes._formats.soma.tables.SomaTable.chunk_rows", lambda self: 100)
+    for rows in ([3, 150], [299]):
+        found = cellpipes.open(uri).subset(rows).obs[list(obs)]
+        pd.testing.assert_frame_equal(found, obs.iloc[rows], check_index_type=False)
+
+
 def test_cache_and_statistics(plain, tmp_path):
     sources.check_cache(plain, "RNA", DATA, tmp_path)
     sources.check_statistics(plain, "RNA", DATA)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,6 +40,8 @@ class SomaTable(Table):
         self._index = next(name for name in (noted, unnamed_index, "feature_id", JOINID) if name in stored)
         is_only_index = self._index in (noted, unnamed_index)
         self.columns = [name for name in stored if name != self._index or not is_only_index]
+        # By column, where that is known. Most schemas allow nulls everywhere, so only the values tell.
+        self._has_nulls = {field.name: False for field in frame.schema if not field.nullable}
 
     def _all_ids(self, frame: Any) -> JoinIds:
         if self._is_keyed_by_id:
@@ -56,11 +59,21 @@ class SomaTable(Table):
         import pyarrow as pa
 
         values = self._read(name, rows)
-        if values.null_count and pa.types.is_integer(values.type):  # As floats, they could lose digits.
-            missing = values.is_null().to_numpy()
-            return pd.Series(pd.arrays.IntegerArray(values.fill_null(0).to_numpy(), missing))
-        series = values.to_pandas()
-        return series.astype("boolean") if values.null_count and values.type == pa.bool_() else series
+        is_integer = pa.types.is_integer(values.type)
+        if not (is_integer or pa.types.is_boolean(values.type)) or not self._is_nullable(name, values):
+            return values.to_pandas()
+        if not is_integer:
+            return values.to_pandas().astype("boolean")
+        # As floats, they could lose digits.
+        return pd.Series(pd.arrays.IntegerArray(values.fill_null(0).to_numpy(), values.is_null().to_numpy()))
+
+    def _is_nullable(self, name: str, some: pa.ChunkedArray) -> bool:
+        """Return whether the column has a null in any row, so that all of its slices get one type."""
+        if some.null_count or len(some) == self.n_rows:
+            self._has_nulls[name] = bool(some.null_count)
+        elif name not in self._has_nulls:
+            self._has_nulls[name] = any(piece.null_count for _, piece in self._pieces(name, self.ids))
+        return self._has_nulls[name]
 
     def chunk_rows(self) -> int:
         return self._tile_rows
@@ -71,20 +84,27 @@ class SomaTable(Table):
         if name == JOINID:
             return pa.chunked_array([joinids.take(self.ids, rows)])
         ids, pieces, places = self.ids[rows], [], []
-        with self._array.opened() as frame:
-            if not len(ids):  # Only a read gives the categories.
-                none = pa.chunked_array([], frame.schema.field(name).type)
-                return self._read(name, slice(1))[:0] if self.n_rows else none
-            for table in frame.read(column_names=[JOINID, name], **self._covering(ids)):
-                found = joinids.positions(ids, table[JOINID].to_numpy())
-                pieces += table[name].filter(found >= 0).chunks
-                places.append(found[found >= 0])
+        if not self.n_rows:
+            with self._array.opened() as frame:
+                return pa.chunked_array([], frame.schema.field(name).type)
+        if not len(ids):  # Only a read gives the categories.
+            return self._read(name, slice(1))[:0]
+        for found, piece in self._pieces(name, ids):
+            places.append(found)
+            pieces += piece.chunks
         place = np.concatenate(places)
         order = None if (place[1:] > place[:-1]).all() else place.argsort()
         if not np.array_equal(place if order is None else place[order], np.arange(len(ids))):
             raise ValueError(f"{self._array.uri} does not have one row for each soma_joinid.")
         values = pa.chunked_array(pieces)
         return values if order is None else values.take(order)
+
+    def _pieces(self, name: str, ids: JoinIds) -> Iterator[tuple[Array, pa.ChunkedArray]]:
+        """Yield positions in `ids` with their values, in TileDB's order."""
+        with self._array.opened() as frame:
+            for table in frame.read(column_names=[JOINID, name], **self._covering(ids)):
+                found = joinids.positions(ids, table[JOINID].to_numpy())
+                yield found[found >= 0], table[name].filter(found >= 0)
 
     def _covering(self, ids: JoinIds) -> dict[str, Any]:
         """Return the arguments of a read that gives these rows, and perhaps others."""
