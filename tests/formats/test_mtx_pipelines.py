@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+from pathlib import Path
 
 import anndata as ad
 import h5py
@@ -14,6 +15,7 @@ import scipy.sparse as sp
 import cellpipes
 from cellpipes._cli import main
 from cellpipes.formats import MatrixMarket
+from tests.formats import sources
 
 CELLS, GENES = [f"b{i}" for i in range(9)], [f"G{j}" for j in range(6)]
 FEATURES = [f"ID{j}\tG{j}\tGene Expression" for j in range(6)]
@@ -117,6 +119,43 @@ def test_parse_gives_its_columns(tmp_path):
     cells = cellpipes.open(write(tmp_path, parse(X)), obs=["sample", "tscp_count"])
     assert (list(cells.categories["sample"]), cells.obs["tscp_count"].tolist()) == (["NA"], list(range(9)))
     assert cells.var["rna"].iloc[1].to_dict() == {"gene_ids": "ID1", "genome": "hg38"}
+
+
+@pytest.mark.parametrize("separator", [",", ", ", "\t"])
+def test_parses_table_as_r_saves_it_again(tmp_path, separator):
+    rows = [("bc_wells", "sample", "region", "pct"), ("b0", "01", "NA", "NA")]
+    rows += [(f"b{i}", "02", "EU", f"{i}.5") for i in range(1, 9)]
+    write(tmp_path, parse(X) | {"cell_metadata.csv": map(separator.join, rows)})
+    cells = cellpipes.open(tmp_path, obs=["sample", "region", "pct"])
+    np.testing.assert_array_equal(cells.fetch([0, 1, 8])["pct"], [np.nan, 1.5, 8.5])
+    assert [list(cells.categories[key]) for key in ("sample", "region")] == [["01", "02"], ["EU", "NA"]]
+
+
+def test_a_sample_named_all_keeps_its_feature_types(tmp_path):
+    files = geo(X.T, "GSM1_all_matrix.mtx", "GSM1_all_barcodes.tsv", "GSM1_all_genes.tsv")
+    files["GSM1_all_genes.tsv"] = [*FEATURES[:5], "CD3\tCD3\tAntibody Capture"]
+    cells = cellpipes.open(write(tmp_path, files))
+    np.testing.assert_array_equal(values(cells), X[:, :5])
+    np.testing.assert_array_equal(values(cells, "prot"), X[:, 5:])
+
+
+def test_shuffle_resume_stack_cache_and_statistics(tmp_path):
+    x = np.random.default_rng(0).poisson(np.arange(1, 41) / 8, (60, 40))
+    data = ad.AnnData(x.astype(np.float32))
+    files = {"a.mtx": x, "a.barcodes.txt": data.obs_names, "a.genes.txt": data.var_names}
+    folder = write(tmp_path / "a", files)
+    sources.check_shuffle_and_resume(folder, "rna", data)
+    sources.check_stack_with_h5ad(folder, "rna", data, tmp_path)
+    sources.check_cache(folder, "rna", data, tmp_path / "cache")
+    sources.check_statistics(folder, "rna", data)
+
+
+@pytest.mark.parametrize("pipeline", ["kallisto", "Parse", "Cell Ranger"])
+def test_a_server_that_forbids_what_it_lacks(tmp_path, web, pipeline):
+    files = FOLDERS.get(pipeline) or geo(X.T, "matrix.mtx.gz", "barcodes.tsv.gz", "features.tsv.gz")
+    write(tmp_path, files)
+    web.intercept = lambda request: None if Path(request.translate_path(request.path)).is_file() else (403,)
+    np.testing.assert_array_equal(values(cellpipes.open(web.url(tmp_path / next(iter(files))))), X)
 
 
 def test_anyone_elses_metadata_is_not_taken_for_barcodes(tmp_path):
@@ -238,6 +277,28 @@ def test_another_samples_lists_are_not_borrowed(tmp_path):
     write(tmp_path, {"GSM1_b_matrix.mtx": X.T})
     with pytest.raises(FileNotFoundError, match=r"no GSM1_b_barcodes.tsv"):
         cellpipes.open(tmp_path / "GSM1_b_matrix.mtx")
+
+
+@pytest.mark.parametrize(
+    "others",
+    [["a_genes.tsv", "a_umi_raw.mtx"], ["a_genes.tsv", "a_barcodes.tsv"], ["GSM1_genes.tsv"]],
+    ids=["a longer name", "no matrix", "an accession"],
+)
+def test_features_are_not_borrowed_from_a_sample_that_is_named_loosely_or_incomplete(tmp_path, others):
+    write(tmp_path, {"GSM2_matrix.mtx": X.T, "GSM2_barcodes.tsv": CELLS} | dict.fromkeys(others, FEATURES))
+    with pytest.raises(FileNotFoundError, match=r"no GSM2_features.tsv"):
+        cellpipes.open(tmp_path / "GSM2_matrix.mtx")
+
+
+def test_the_advised_glob_takes_each_sample_once(tmp_path):
+    write(series(tmp_path, GSE9_features=FEATURES), {"GSM1_matrix.mtx.gz": counts(1).T})
+    with pytest.raises(ValueError, match="several matrices") as raised:
+        cellpipes.open(tmp_path)
+    advised = str(raised.value).split("'")[-2]
+    np.testing.assert_array_equal(values(cellpipes.open(advised)), np.vstack([counts(1), counts(2)]))
+    write(tmp_path, {"GSM1_unspliced.mtx": X.T})
+    with pytest.raises(ValueError, match=r"stack them with a list\.$"):
+        cellpipes.open(tmp_path)
 
 
 def test_lists_that_fit_neither_way_are_named(tmp_path):

@@ -4,6 +4,8 @@ from cellpipes._io.location import Location
 
 # Tried in turn, after any byte order mark. Detectors that go by statistics misread a lone Greek letter.
 _ENCODINGS = ["utf-8", "cp1252"]
+# How R, pandas and Excel write a missing number. "None" is not among them: it is a usual dose or treatment.
+MISSING_NUMBERS = ["NA", "NaN", "nan", "<NA>", "N/A", "n/a", "#N/A", "NULL", "null"]
 
 
 def read_text(location: Location) -> str:

@@ -9,9 +9,8 @@ import numpy as np
 
 from cellpipes._errors import listing
 from cellpipes._imports import pd
+from cellpipes._io.text import MISSING_NUMBERS
 
-# How R, pandas and Excel write a missing number. "None" is not among them: it is a usual dose or treatment.
-_MISSING = ["NA", "NaN", "nan", "<NA>", "N/A", "n/a", "#N/A", "NULL", "null"]
 # No leading zero, as in the sample "01", and at most the 18 digits that always fit int64.
 _INTEGER = r"[-+]?(?:0|[1-9][0-9]{0,17})"
 # An exponent needs a sign or a fraction before it, since "1E5" is a plate's well or a clone.
@@ -26,7 +25,7 @@ _STACK_LEVEL = 4
 def typed(column: pd.Series, separator: str, table_name: str) -> pd.Series:
     """Return a column of text as numbers or bools if all of it is, and otherwise as it is."""
     where = f"The column {column.name!r} of {table_name}"
-    known = column.mask(column.isin(_MISSING))
+    known = column.mask(column.isin(MISSING_NUMBERS))
     codes, distinct = pd.factorize(known)
     texts = pd.Series(distinct, dtype=object)
     values = _parse(texts, separator, where) if len(texts) or column.isna().all() else None

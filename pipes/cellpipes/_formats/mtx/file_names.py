@@ -37,6 +37,7 @@ _LAYER = re.compile(
     re.IGNORECASE,
 )
 _MATRIX_WORDS = {"matrix", "count", "counts", "dge", "sparse", "quants", "mat"}
+_GEO_SAMPLE = re.compile(r"gsm\d+")
 
 
 class MatrixName(NamedTuple):
@@ -76,6 +77,20 @@ def without_gzipped_twins(basenames: list[str]) -> list[str]:
     return [name for name in basenames if not (name.endswith(".gz") and name[:-3] in there)]
 
 
+def is_there(location: Location) -> bool:
+    """Look for a file whose name is a guess. A bucket that may not be listed forbids whatever it lacks."""
+    try:
+        return location.is_file()
+    except PermissionError:
+        return False
+
+
+def _is_of_another_sample(words: Words, own: Words, samples: list[Words]) -> bool:
+    """Return whether a list's name points to one of `samples`, or to an accession that is not our own."""
+    its, ours = (set(filter(_GEO_SAMPLE.fullmatch, each)) for each in (words, own))
+    return bool(ours and its - ours) or any(sample[: len(words)] == words for sample in samples)
+
+
 class Companions:
     """The files beside one matrix."""
 
@@ -109,7 +124,7 @@ class Companions:
         prefix = self._prefix
         starts = [prefix, f"{prefix}_", f"{prefix}."] if prefix[-1:].isalnum() else [prefix]
         names = (a + name + z for a in starts for name in _CELL_RANGER_LISTS[kind] for z in ("", ".gz"))
-        return next((self._folder / name for name in names if (self._folder / name).is_file()), None)
+        return next((self._folder / name for name in names if is_there(self._folder / name)), None)
 
     @cached_property
     def _basenames(self) -> list[str]:
@@ -120,17 +135,17 @@ class Companions:
         if not names:
             stem = self._matrix.basename.partition(".")[0]
             usual = (name.format(stem) + end for name in _USUAL_LISTS for end in ("", ".gz"))
-            names = [name for name in usual if (self._folder / name).is_file()]
+            names = [name for name in usual if is_there(self._folder / name)]
         return without_gzipped_twins(names)
+
+    def _lists(self, kind: Kind) -> dict[str, ListName]:
+        names = {basename: list_name(basename) for basename in self._basenames}
+        return {basename: name for basename, name in names.items() if name and name.role in _ROLES[kind]}
 
     def _candidates(self, kind: Kind) -> list[str]:
         """Return the lists that fit best: the layer's own, the sample's, then those that samples share."""
         own = matrix_name(self._matrix.basename) or MatrixName(_words(self._matrix.basename), "")
-        lists = {
-            basename: name
-            for basename in self._basenames
-            if (name := list_name(basename)) and name.role in _ROLES[kind]
-        }
+        lists = self._lists(kind)
         matrices = [own, *filter(None, map(matrix_name, self._basenames))]
         taken = {each.sample + layer for each in matrices for layer in ((), _words(each.layer))}
         free = {basename: name for basename, name in lists.items() if name.sample not in taken}
@@ -141,7 +156,11 @@ class Companions:
         for length in reversed(range(len(own.sample))):
             tiers.append([basename for basename, name in free.items() if name.sample == own.sample[:length]])
         if kind == "features":  # A series has one accession, and each of its samples another.
-            tiers.append(list(free))
+            samples = [each.sample for each in matrices]
+            samples += [each.sample for each in self._lists("barcodes").values()]
+            tiers.append(
+                [each for each in free if not _is_of_another_sample(free[each].sample, own.sample, samples)]
+            )
         best = next(filter(None, tiers), [])
         if len({lists[basename].sample for basename in best}) == 1:
             roles = {lists[basename].role for basename in best}

@@ -1,9 +1,11 @@
 """Matrix Market folders, as Cell Ranger, STARsolo, kallisto, alevin-fry, Parse and GEO leave them."""
 
+from fnmatch import fnmatchcase
+
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import Dataset, Modality
 from cellpipes._formats.mtx.arguments import MatrixMarket
-from cellpipes._formats.mtx.file_names import Companions, matrix_name, without_gzipped_twins
+from cellpipes._formats.mtx.file_names import Companions, Words, matrix_name, without_gzipped_twins
 from cellpipes._formats.mtx.sample import Lists, read_sample
 from cellpipes._formats.tenx import split_by_type
 from cellpipes._io.location import Location
@@ -58,12 +60,22 @@ def _find_lists(matrix: Location) -> Lists:
 
 def _find_layers(folder: Location) -> dict[str, Location]:
     """Return the matrices of the folder's one sample by layer, with "" for the main one."""
-    basenames = without_gzipped_twins([file.basename for file in folder.children()])
-    names = {basename: name for basename in basenames if (name := matrix_name(basename))}
+    listed = [file.basename for file in folder.children()]
+    names = {basename: name for basename in without_gzipped_twins(listed) if (name := matrix_name(basename))}
+    samples = {name.sample for name in names.values()}
     layers = {name.layer: folder / basename for basename, name in names.items()}
-    if len(layers) < len(names) or len({name.sample for name in names.values()}) > 1:
+    if len(layers) < len(names) or len(samples) > 1:
         raise ValueError(
             f"{folder.name} holds several matrices: {listing(names, 10)}. Open one of these files, or stack "
-            f"them with a list or a glob, such as {folder.name.rstrip('/') + '/*.mtx*'!r}."
+            f"them with a list{_glob_advice(folder, listed, samples)}."
         )
     return layers
+
+
+def _glob_advice(folder: Location, basenames: list[str], samples: set[Words]) -> str:
+    """Name a pattern only if it takes each sample once: a gzipped twin or a layer would repeat its cells."""
+    for pattern in ("*.mtx*", "*.mtx.gz", "*.mtx"):
+        matches = [matrix_name(each) for each in basenames if fnmatchcase(each, pattern) and each[0] != "."]
+        if len(matches) == len(samples) and {name.sample for name in matches if name} == samples:
+            return f" or a glob, such as {folder.name.rstrip('/') + '/' + pattern!r}"
+    return ""

@@ -1,16 +1,17 @@
 """obs and var, from each pipeline's lists of barcodes and features."""
 
 import io
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
 from cellpipes._errors import listing, reading
-from cellpipes._formats.mtx.file_names import list_name
+from cellpipes._formats.mtx.file_names import is_there, list_name
 from cellpipes._formats.mtx.name_lists import read_barcodes, read_features, read_peaks
 from cellpipes._formats.tables import ALL_ROWS, FrameTable, Table
 from cellpipes._io.location import Location
-from cellpipes._io.text import read_text
+from cellpipes._io.text import MISSING_NUMBERS, read_text
 from cellpipes._types import Array
 
 FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
@@ -27,17 +28,36 @@ def role_of(location: Location) -> str:
 def read_obs(location: Location, expected: int) -> Table:
     if role_of(location) != "cell_metadata":
         return NamesTable(read_barcodes(location, expected), location.name)
-    with reading(location.name):
-        text = io.StringIO(read_text(location))
-        as_text = dict.fromkeys((*_PARSE_BARCODES, "sample"), object)
-        frame = pd.read_csv(text, dtype=as_text, keep_default_na=False, na_values=[""])
+    frame = _read_parse_table(location)
     # Anyone else's table of that name need not be in the matrix's order.
     if not (columns := [name for name in _PARSE_BARCODES if name in frame]):
         raise ValueError(
             f"{location.name} is not Parse's list of cells: it has {listing(frame, 8)}, and no bc_wells. "
-            "Give the barcodes in the matrix's order, with cellpipes.formats.MatrixMarket(barcodes=)."
+            "Its first line must name the columns, between commas or tabs. Or give the barcodes in the "
+            "matrix's order, with cellpipes.formats.MatrixMarket(barcodes=)."
         )
     return FrameTable(frame.set_index(columns[0]), location.name)
+
+
+def _read_parse_table(location: Location) -> pd.DataFrame:
+    """Read a table in which "NA" may be a sample's name, or a missing number."""
+    as_text = dict.fromkeys((*_PARSE_BARCODES, "sample"), object)
+    with reading(location.name):
+        text = read_text(location).lstrip("\r\n")
+        frame = pd.read_csv(
+            io.StringIO(text),
+            sep="\t" if "\t" in text[: text.find("\n")] else ",",
+            skipinitialspace=True,
+            dtype=as_text,
+            keep_default_na=False,
+            na_values=[""],
+            low_memory=False,  # Or each part of a long column would get a type of its own.
+        )
+    for name, column in frame.items():
+        if name not in as_text and column.dtype.kind == "O":
+            with suppress(ValueError):
+                frame[name] = pd.to_numeric(column.astype(object).mask(column.isin(MISSING_NUMBERS)))
+    return frame
 
 
 def read_var(location: Location, expected: int) -> pd.DataFrame:
@@ -48,12 +68,14 @@ def read_var(location: Location, expected: int) -> pd.DataFrame:
     elif basename.endswith(".genes.txt"):
         rows = _with_kallisto_names(rows, location.parent / f"{basename.removesuffix('txt')}names.txt")
     frame = _features_frame(rows, location)
-    return frame.rename(columns={"feature_types": "genome"}) if role == "all_genes" else frame
+    # The ending tells Parse's table from Cell Ranger's genes.tsv for a sample named "all".
+    is_parse = role == "all_genes" and basename.endswith(".csv")
+    return frame.rename(columns={"feature_types": "genome"}) if is_parse else frame
 
 
 def _with_kallisto_names(rows: list[list[str]], plain: Location) -> list[list[str]]:
-    location = plain if plain.is_file() else plain.parent / f"{plain.basename}.gz"
-    if not location.is_file():
+    location = plain if is_there(plain) else plain.parent / f"{plain.basename}.gz"
+    if not is_there(location):
         return rows
     names = read_text(location).splitlines()  # A gene with no name has an empty line.
     if len(names) < len(rows) or any(names[len(rows) :]):
