@@ -117,6 +117,12 @@ def test_the_customary_indexes(tmp_path, names):
     assert list(cellpipes.open(path, var_names=names[1]).var["X"].index) == GENES
 
 
+def test_a_matrix_of_cells_by_genes_is_refused_also_with_no_index(tmp_path):
+    path = write_loom(tmp_path / "a", COUNTS.T, storage={}, names=("barcode", "symbol"))
+    with pytest.raises(ValueError, match=r"has 300 values, but the matrix has 70.*genes by cells"):
+        cellpipes.open(path)
+
+
 def test_shuffle_and_resume(loom):
     sources.check_shuffle_and_resume(loom, "X", DATA)
 

@@ -37,6 +37,8 @@ def read(source: object) -> Modality | None:
             raise ValueError(f"{source}:matrix has the shape {root['matrix'].shape}, not genes by cells.")
         n_genes, n_cells = root["matrix"].shape
         by_cell, by_gene = _datasets(root, "col_attrs"), _datasets(root, "row_attrs")
+        _check_axis(source, "col_attrs", by_cell, n_cells)
+        _check_axis(source, "row_attrs", by_gene, n_genes)
         obs, var = (
             _Attributes(file, "col_attrs", by_cell, n_cells),
             _Attributes(file, "row_attrs", by_gene, n_genes),
@@ -60,6 +62,16 @@ def read(source: object) -> Modality | None:
 def _datasets(root: h5py.File, group: str) -> dict[str, h5py.Dataset]:
     members = root[group].items() if isinstance(root.get(group), h5py.Group) else ()
     return {name: node for name, node in members if isinstance(node, h5py.Dataset) and node.shape}
+
+
+def _check_axis(source: object, group: str, nodes: dict[str, h5py.Dataset], length: int) -> None:
+    """With no index to read, nothing else would show that a matrix was written as cells by genes."""
+    if nodes and all(len(node) != length for node in nodes.values()):
+        name, node = next(iter(nodes.items()))
+        raise ValueError(
+            f"{source}: {group}/{name} has {len(node)} values, but the matrix has {length}. A loom matrix "
+            "must be genes by cells."
+        )
 
 
 def _is_column(node: h5py.Dataset) -> bool:
