@@ -6,4 +6,5 @@ ignore_scvi_warnings = pytest.mark.filterwarnings(
     "ignore:The lr scheduler dict contains the key",
     "ignore:Found .* in eval mode at the start of training",
     "ignore:Disabling adversarial classifier",
+    "ignore:Using 1 after custom Dataloader",  # Of its own default for n_samples.
 )
