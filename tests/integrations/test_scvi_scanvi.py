@@ -85,6 +85,17 @@ def test_each_step_has_labelled_cells_of_its_own_part(rna):
 
 
 @pytest.mark.slow
+def test_many_labelled_batches_start_again_within_an_epoch(rna):
+    rna.obs["seed"] = ["a", "b", "Unknown", "Unknown"] * (N_CELLS // 4)
+    model = SCANVI(cellpipes.open(rna[:72].copy()), **LABELS, **TINY)
+    training, _ = record_losses(model)
+    model.train(1, train_size=1, batch_size=4, **QUIET)
+    rows = [rows_of([labelled]) for _, labelled in training]
+    assert rows[:9] == rows[9:]
+    assert sorted(np.ravel(rows[:9])) == [row for row in range(72) if row % 4 < 2]
+
+
+@pytest.mark.slow
 def test_a_few_cells_of_each_label_are_drawn_in_each_epoch(rna):
     model = SCANVI(cellpipes.open(rna), **LABELS, **TINY)
     training, _ = record_losses(model)

@@ -21,6 +21,8 @@ _Tensors = dict[str, torch.Tensor]
 
 # A few labelled cells are read many times an epoch, from all over a file. These take about 200 MB packed.
 _MOST_TO_CACHE = 50_000
+# Starting a pass takes milliseconds, which tells where it has few batches. scvi-tools keeps them all.
+_MOST_BATCHES_TO_KEEP = 8
 
 
 def label_codes(cells: Cells, key: str) -> NDArray[np.int64]:
@@ -45,9 +47,11 @@ class _LabelledBatches:
             self.close()
         if self._loader is None:
             self._loader = self._open(self._choose(epoch), trainer)
-        if (epoch, step) != self._expected or step % len(self._loader) == 0:
+        place, is_kept = step % len(self._loader), len(self._loader) <= _MOST_BATCHES_TO_KEEP
+        if (epoch, step) != self._expected or (place == 0 and not is_kept):
             self._loader.set_epoch(epoch)
-            self._batches = itertools.islice(self._loader, step % len(self._loader), None)
+            batches = itertools.cycle(self._loader) if is_kept else self._loader
+            self._batches = itertools.islice(batches, place, None)
         self._expected = (epoch, step + 1)
         return next(self._batches)
 
