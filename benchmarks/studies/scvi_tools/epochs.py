@@ -18,7 +18,7 @@ from benchmarks.processes import in_fresh_process, keep_freed_memory
 
 _RUN = {"accelerator": "cpu", "enable_progress_bar": False, "early_stopping": False, "train_size": 1.0}
 _LABELS = {"labels_key": "given", "unlabeled_category": "Unknown"}
-_ROWS = slice(None, None, 4)  # An epoch of about a second.
+_ROWS = slice(None, None, 8)  # An epoch of about a second.
 
 
 def compare(path: Path, models: Sequence[str], repeats: int) -> dict[str, float]:

@@ -3,9 +3,11 @@
 The files have counts in `layers/counts`, and the columns `cell_type` and `batch`, which has two labels.
 """
 
+import multiprocessing
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -143,10 +145,12 @@ def compare(rna: Path, atac: Path, seeds: int, epochs: int) -> dict[str, float]:
     """Return each measure's mean and range over the seeds, and our share of their gain from training."""
     torch.set_num_threads(1)
     runs = defaultdict(list)
-    for comparison, path in ((scanvi, rna), (peakvi, atac), (query, rna)):
-        for seed in range(seeds):
-            for measure, sides in comparison(path, seed, epochs).items():
-                runs[measure].append(sides)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        comparisons = ((scanvi, rna), (peakvi, atac), (query, rna))
+        jobs = [pool.submit(run, path, seed, epochs) for run, path in comparisons for seed in range(seeds)]
+    for job in jobs:
+        for measure, sides in job.result().items():
+            runs[measure].append(sides)
     figures = {}
     for measure, by_seed in runs.items():
         for side, values in zip(SIDES, np.transpose(by_seed), strict=True):
