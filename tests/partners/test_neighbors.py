@@ -191,3 +191,15 @@ def test_mistakes_are_named(screen):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize(("dtype", "index_dtype"), [("f4", "i4"), ("u1", "i4"), ("f4", "i8")])
+def test_rows_of_any_length_are_right_in_a_batch_too_large_for_the_cpu_cache(dtype, index_dtype):
+    rng = np.random.default_rng(0)
+    values = (rng.integers(1, 99, (300, 900)) * (np.arange(900) < np.arange(300)[:, None] * 3)).astype(dtype)
+    data = anndata.AnnData(scipy.sparse.csr_matrix(values))
+    data.X.indices = data.X.indices.astype(index_dtype)
+    [batch] = cellpipes.open(data).batch(300).neighbors(scipy.sparse.csr_matrix(np.tri(300)), 16)
+    assert len(batch["neighbor_X"].data) > 1_000_000
+    assert np.array_equal(dense(batch["neighbor_X"]), rows_of(values, batch["neighbor_index"]))
+    assert np.array_equal(data.X.toarray(), values)

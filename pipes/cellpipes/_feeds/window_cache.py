@@ -126,7 +126,15 @@ def _fill_sparse(context: JobContext, key: str, rows: Rows, indices: Array, data
 def _copy(matrix: Matrix, spans: RowSpans, some: slice, offsets: Rows, indices: Array, data: Array) -> None:
     width = matrix.shape[1]
     flags = gather(
-        spans.starts[some], spans.ends[some], spans.indices, spans.data, width, offsets, indices, data
+        spans.starts[some],
+        spans.ends[some],
+        spans.indices,
+        spans.data,
+        width,
+        offsets,
+        indices,
+        data,
+        past_cache=False,
     )
     if flags & OUT_OF_RANGE:
         refuse_columns(spans, width, matrix.name)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from cellpipes._kernels.jit import inner_loop, loop
+from cellpipes._kernels.streaming import finish_stores, prefetch, stream_row
 from cellpipes._types import Array
 
 OUT_OF_RANGE = 1
@@ -76,14 +77,24 @@ def gather(
     targets: Array,
     out_indices: Array,
     out_data: Array,
+    past_cache: bool,
 ) -> int:
-    """Copy row `i` to offset `targets[i]`, and return the rows' flags."""
+    """Copy row `i` to offset `targets[i]`, and return the rows' flags. `past_cache` needs equal layouts."""
     flags = 0
     for i in range(starts.size):
-        columns = indices[starts[i] : ends[i]]
-        copy(columns, out_indices[targets[i] :])
-        copy(data[starts[i] : ends[i]], out_data[targets[i] :])
+        if i + 1 < starts.size:
+            start, size = starts[i + 1], ends[i + 1] - starts[i + 1]
+            prefetch(indices, start * indices.itemsize, size * indices.itemsize)
+            prefetch(data, start * data.itemsize, size * data.itemsize)
+        columns, values = indices[starts[i] : ends[i]], data[starts[i] : ends[i]]
+        if past_cache:
+            stream_row(columns, out_indices[targets[i] :])
+            stream_row(values, out_data[targets[i] :])
+        else:
+            copy(columns, out_indices[targets[i] :])
+            copy(values, out_data[targets[i] :])
         flags |= check_row(columns, width)
+    finish_stores()
     return flags
 
 

@@ -18,12 +18,14 @@ from cellpipes._types import Array
 Definition: TypeAlias = tuple[Signature, Callable[..., ir.Value]]
 
 LINE_BYTES = 64
+# A larger output would not stay in the CPU cache, and is written past it.
+CACHED_OUTPUT_BYTES = 4 << 20
 # After this much of a row, the processor's own prefetcher has noticed and taken over.
 _PREFETCHED_BYTES = 2048
 
 
-def _drain_line(typing_context: Context, target: types.Integer, source: types.Integer) -> Definition:
-    """Move the line at address `source` to the aligned address `target`, and leave zeros behind."""
+def _line_mover(*, leaves_zeros: bool) -> Callable[..., Definition]:
+    """Return an intrinsic that copies the line at address `source` to the aligned address `target`."""
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, addresses: Sequence[ir.Value]
@@ -32,10 +34,14 @@ def _drain_line(typing_context: Context, target: types.Integer, source: types.In
         to, origin = (builder.inttoptr(address, line.as_pointer()) for address in addresses)
         store = builder.store(builder.load(origin, align=1), to, align=LINE_BYTES)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-        builder.store(ir.Constant(line, None), origin, align=1)
+        if leaves_zeros:
+            builder.store(ir.Constant(line, None), origin, align=1)
         return context.get_dummy_value()
 
-    return types.void(types.int64, types.int64), generate
+    def move_line(typing_context: Context, target: types.Integer, source: types.Integer) -> Definition:
+        return types.void(types.int64, types.int64), generate
+
+    return move_line
 
 
 def _finish_stores(typing_context: Context) -> Definition:
@@ -66,7 +72,8 @@ def _prefetch_line(typing_context: Context, address: types.Integer) -> Definitio
 
 
 prefetch_line = intrinsic(_prefetch_line)
-drain_line = intrinsic(_drain_line)
+drain_line = intrinsic(_line_mover(leaves_zeros=True))
+stream_line = intrinsic(_line_mover(leaves_zeros=False))
 finish_stores = intrinsic(_finish_stores)
 
 
@@ -94,6 +101,21 @@ def drain_row(scratch: Array, row: Array) -> None:
     for j in range(head + lines * LINE_BYTES // row.itemsize, row.size):
         row[j] = scratch[j]
         scratch[j] = 0
+
+
+@inner_loop
+def stream_row(source: Array, row: Array) -> None:
+    """Copy `source` to the start of `row` without reading that into the cache. They have the same layout."""
+    target, origin = np.int64(row.ctypes.data), np.int64(source.ctypes.data)
+    head = min(source.size, int(-target % LINE_BYTES) // row.itemsize)
+    lines = (source.size - head) * row.itemsize // LINE_BYTES
+    for j in range(head):
+        row[j] = source[j]
+    for line in range(lines):
+        offset = head * row.itemsize + line * LINE_BYTES
+        stream_line(target + offset, origin + offset)
+    for j in range(head + lines * LINE_BYTES // row.itemsize, source.size):
+        row[j] = source[j]
 
 
 @inner_loop

@@ -9,6 +9,7 @@ import numpy as np
 
 from cellpipes._cache.matrices import PackedMatrix
 from cellpipes._engine.stage import Job, RunSinglyError, Stage, replace_values, shared_among
+from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
@@ -19,7 +20,7 @@ from cellpipes._types import Allocate, Array
 from cellpipes._values import csr, transforms
 from cellpipes._values.batch import Batch
 from cellpipes._values.canonical import CSRArrays
-from cellpipes._values.host_pass import CACHED_OUTPUT_BYTES, SparseRows, fill_dense, run_pass
+from cellpipes._values.host_pass import SparseRows, fill_dense, run_pass
 from cellpipes._values.operations import CellNumbers, PerCell, per_cell_sources
 from cellpipes._values.plan_pass import plan_pass
 from cellpipes._values.row_pass import RowPass

@@ -13,6 +13,7 @@ from cellpipes._kernels.gather import (
     lay_end_to_end,
     sort_and_sum,
 )
+from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._matrix.rows import index_dtype, refuse_columns
 from cellpipes._runtime.resources import Resources
@@ -49,7 +50,12 @@ def canonical(
     else:
         shape, allocate = (int(indptr[-1]),), output_allocator(resources)
         indices, data = allocate(shape, index_dtype(width)), allocate(shape, data.dtype)
-        flags = gather(starts, ends, spans.indices, spans.data, width, indptr, indices, data)
+        past_cache = (
+            indices.nbytes + data.nbytes > CACHED_OUTPUT_BYTES
+            and indices.dtype == spans.indices.dtype
+            and all(each.flags.c_contiguous for each in (spans.indices, spans.data))
+        )
+        flags = gather(starts, ends, spans.indices, spans.data, width, indptr, indices, data, past_cache)
     if flags & OUT_OF_RANGE:
         refuse_columns(spans, width, name)
     if flags & NOT_CANONICAL:

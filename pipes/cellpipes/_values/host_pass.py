@@ -9,7 +9,7 @@ import torch
 from cellpipes._kernels.fused import transform_sparse_rows
 from cellpipes._kernels.fused_dense import transform_dense_rows, transform_values
 from cellpipes._kernels.instructions import LOG1P, Tables
-from cellpipes._kernels.streaming import LINE_BYTES
+from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES, LINE_BYTES
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._matrix.rows import index_dtype
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
@@ -23,8 +23,6 @@ from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, output_allocator,
 
 SparseRows: TypeAlias = RowSpans | PackedRows
 
-# A larger output would not stay in the CPU cache, and is written past it.
-CACHED_OUTPUT_BYTES = 4 << 20
 # The least output for which it pays to wake another thread.
 _BYTES_PER_PART = 16 << 20
 
