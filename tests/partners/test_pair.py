@@ -254,3 +254,17 @@ def test_mistakes_are_named(screen):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_ranks_draw_apart_and_other_ranks_resume_with_right_partners(screen):
+    treated, controls = treated_and_controls(screen)
+    pipe = treated.shuffle(0).batch_sets(2, 8, by="line").pair(controls, on=[])
+    ranks = [start(pipe, 2, rank=rank, world_size=2) for rank in range(2)]
+    assert np.equal(*(joined(batches, "control_index")[0] for batches, _ in ranks)).mean() < 0.2
+    rest = [start(pipe, None, ranks[0][1], rank=rank, world_size=3) for rank in range(3)]
+    assert len({len(batches) for batches, _ in rest}) == 1
+    seen = [batch for batches, _ in ranks + rest for batch in batches]
+    own, repeat = joined(seen, "index", "repeat")
+    assert sorted(own[~repeat]) == np.flatnonzero(screen.obs["gene"] != "control").tolist()
+    for batch in seen:
+        assert np.array_equal(dense(batch["control_X"]), rows_of(screen.X, batch["control_index"]))
