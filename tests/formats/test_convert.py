@@ -1,5 +1,6 @@
 import gzip
 import io
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -54,7 +55,8 @@ def test_text_as_editors_save_it(tmp_path, text, pack):
 def test_as_scipy_reads_it(tmp_path, values, options):
     scipy.io.mmwrite(tmp_path / "matrix.mtx", values, **options)
     expected = sp.coo_array(scipy.io.mmread(tmp_path / "matrix.mtx")).toarray().T
-    assert_reads(from_bytes(tmp_path, (tmp_path / "matrix.mtx").read_bytes(), expected.shape), expected)
+    with pytest.warns(UserWarning, match="Cell Ranger's") if "symmetry" in options else nullcontext():
+        assert_reads(from_bytes(tmp_path, (tmp_path / "matrix.mtx").read_bytes(), expected.shape), expected)
 
 
 @pytest.mark.parametrize(

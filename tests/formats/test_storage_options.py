@@ -115,7 +115,7 @@ def test_secrets_are_not_shown_or_stored(tmp_path, guarded, write):
     pipe, location = cells.shuffle().batch(8), Location(url, OPTIONS)
     with pipe.loader() as loader:
         next(iter(loader))
-        shown = [cells, cached, pipe, loader, loader.state_dict(), list(cells.categories["file"])]
+        shown = [cells, cached, pipe, loader, loader.state_dict()]
     shown += [location, str(location / "a"), location.storage_options]
     shown += [file.read_bytes() for file in (tmp_path / "cache").iterdir()]
     for action in (
@@ -133,10 +133,21 @@ def test_secrets_are_not_shown_or_stored(tmp_path, guarded, write):
 
 def test_a_password_in_a_url_is_sent_and_not_shown(tmp_path, web):
     url = web.url(write_hdf5(tmp_path / "x", VALUES))
-    cells = cellpipes.open(url.replace("//", f"//me:{SECRET}@"), source="file")
+    cells = cellpipes.open(url.replace("//", f"//me:{SECRET}@"))
     assert_reads(cells, VALUES)
     assert {headers["Authorization"] for headers in web.headers} == {"Basic bWU6b3Blbi1zZXNhbWU="}
-    assert list(cells.categories["file"]) == [url.replace("//", "//me:***@")]
+    with pytest.raises(KeyError, match=r"//me:\*\*\*@") as caught:
+        cellpipes.open(url.replace("//", f"//me:{SECRET}@"), obs="absent")
+    assert SECRET not in str(caught.value)
+
+
+def test_source_labels_are_the_urls_as_given(tmp_path, web):
+    url = f"{web.url(write_hdf5(tmp_path / 'x', VALUES))}?sig={SIGNATURE}"
+    cells = cellpipes.open([url, url + "2"], source="file")
+    assert list(cells.categories["file"]) == [url, url + "2"]
+    joined = cells.join(pd.DataFrame({"file": [url + "2", url], "age": [2, 1]}), on="file")
+    assert joined.obs["age"].tolist() == [1] * len(VALUES) + [2] * len(VALUES)
+    assert list(cellpipes.open({"a": url, "b": url}, source="file").categories["file"]) == [f"{url} + {url}"]
 
 
 def test_links_that_differ_only_in_a_secret_share_no_cache(tmp_path, web):

@@ -77,6 +77,8 @@ def _read_item(data: object, number: str) -> Dataset:
         )
     if not dataset.modalities:
         raise ValueError(f"{dataset.name} has no modality.")
+    if is_location(data) and (location := Location(data)).address != location.name:
+        return replace(dataset, label=dataset.name.replace(location.name, location.address))
     return dataset
 
 
@@ -90,7 +92,7 @@ def _is_list(data: object) -> TypeGuard[Iterable[object]]:
 
 def _read_dict(data: Mapping[object, object], number: str) -> Dataset:
     modalities: dict[str, Modality] = {}
-    names = []
+    datasets = []
     for key, value in data.items():
         if not isinstance(key, str) or not key or "/" in key:
             raise ValueError(
@@ -110,8 +112,9 @@ def _read_dict(data: Mapping[object, object], number: str) -> Dataset:
         modalities[key] = _take_modality(
             dataset, key if key in dataset.modalities else next(iter(dataset.modalities))
         )
-        names.append(dataset.name)
-    return Dataset(" + ".join(names) or "The dict", modalities)
+        datasets.append(dataset)
+    name = " + ".join(dataset.name for dataset in datasets) or "The dict"
+    return Dataset(name, modalities, label=" + ".join(each.label or each.name for each in datasets))
 
 
 def _take_modality(dataset: Dataset, key: str) -> Modality:

@@ -64,7 +64,7 @@ def hide_signatures(text: str) -> str:
 
 
 def shown(url: str) -> str:
-    """Return what to call a path or URL in messages, labels and stored files."""
+    """Return what to call a path or URL in messages and stored files."""
     return hide_signatures(url) if is_http(url) else url
 
 

@@ -6,11 +6,13 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numcodecs.jenkins import jenkins_lookup3
 
 from cellpipes._formats.hdf5.index.blocks import NOWHERE, Block, Contents
+from cellpipes._imports import LazyModule
 from cellpipes._matrix.arrays import Header
 from cellpipes._types import Bytes, Numbers
+
+jenkins = LazyModule("numcodecs.jenkins")
 
 # A block starts with a signature, a version, a kind and its array's address. All end in a checksum.
 _HEAD, _CHECKSUM, _ADDRESS = 14, 4, 8
@@ -59,7 +61,7 @@ def _integers(columns: Bytes) -> Numbers:
 def _checked(block: Block, stored: Bytes, signature: bytes) -> Bytes:
     """Return a block less its checksum."""
     body, checksum = stored[:-_CHECKSUM], int.from_bytes(stored[-_CHECKSUM:].tobytes(), "little")
-    if not body[:5].tobytes().startswith(signature) or jenkins_lookup3(body.tobytes()) != checksum:
+    if not body[:5].tobytes().startswith(signature) or jenkins.jenkins_lookup3(body.tobytes()) != checksum:
         raise ValueError(f"the block at byte {block.address:,} fails its checksum.")
     return body
 
