@@ -8,7 +8,7 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import chart, tables
+from benchmarks import chart, study_tables, tables
 from benchmarks.cases import CASES
 from benchmarks.studies.scvi_tools import table as scvi_table
 from benchmarks.targets import Results
@@ -21,6 +21,17 @@ PAGES = [
 ]
 # Few enough for the chart to fit on a screen, and each peer takes part in at least one.
 CHARTED = ("prepared", "cached-sparse", "rna-h5ad", "rna-gzip")
+_STUDY_SECTIONS = {
+    "Building a cache, and a tiny batch": [study_tables.costs_table],
+    "QC, statistics and variable genes": [study_tables.statistics_table],
+    "Inputs of foundation models": [study_tables.tokens_table],
+    "Sets and controls": [study_tables.controls_table, study_tables.cell_load_table],
+    "Parquet in the layout of Tahoe-100M": [study_tables.parquet_table],
+    "An atlas's memory": [study_tables.atlas_table],
+    "Opening 1,000 h5ad files": [study_tables.opening_table],
+    "A shuffled epoch over many CSC files": [study_tables.streaming_table],
+    "A remote h5ad, at 30 ms a request": [study_tables.remote_table],
+}
 
 
 def _headline(results: Results, page: Path) -> list[str]:
@@ -43,24 +54,9 @@ def _all_results(results: Results, page: Path) -> list[str]:
         if case.name in results["races"]:
             sections += [f"### {case.title}", tables.race_table(results["races"][case.name])]
     sections += ["## Where a peer wins", tables.peer_wins(results)]
-    if costs := tables.costs_table(results):
-        sections += ["## Building a cache, and a tiny batch", costs]
-    if statistics := tables.statistics_table(results):
-        sections += ["## QC, statistics and variable genes", statistics]
-    if tokens := tables.tokens_table(results):
-        sections += ["## Inputs of foundation models", tokens]
-    if opening := tables.opening_table(results):
-        sections += ["## Opening 1,000 h5ad files", opening]
-    if streaming := tables.streaming_table(results):
-        sections += ["## A shuffled epoch over many CSC files", streaming]
-    if remote := tables.remote_table(results):
-        sections += ["## A remote h5ad, at 30 ms a request", remote]
-    if parquet := tables.parquet_table(results):
-        sections += ["## Parquet in the layout of Tahoe-100M", parquet]
-    if screens := list(filter(None, (tables.controls_table(results), tables.cell_load_table(results)))):
-        sections += ["## Sets and controls", *screens]
-    if atlas := tables.atlas_table(results):
-        sections += ["## An atlas's memory", atlas]
+    for title, makers in _STUDY_SECTIONS.items():
+        if found := [table for make in makers if (table := make(results))]:
+            sections += [f"## {title}", *found]
     if results["conversion"]:
         sections += ["## Converting to the peers' stores", tables.conversion_table(results)]
     return [*sections, "## Targets and studies", tables.targets_table(results)]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import report, tables
+from benchmarks import report, study_tables, tables
 from benchmarks.cases import (
     ANNBATCH,
     CASES,
@@ -98,7 +98,7 @@ def test_targets_name_contenders_that_exist():
 
 def test_the_atlas_is_extrapolated_to_100_million_cells_on_8_ranks():
     figures = {"ranks_bytes": 30, "ranks_before": 5e8, "ranks_seconds": 7}
-    table = tables.atlas_table({"scale": {"atlas_cells": 10**7}, "studies": {"atlas-memory": figures}})
+    table = study_tables.atlas_table({"scale": {"atlas_cells": 10**7}, "studies": {"atlas-memory": figures}})
     assert table.endswith("| 10,000,000 cells, on each of 2 ranks | 7.0 s | 30 B | 500 MB | 28 GB |")
 
 
@@ -174,6 +174,6 @@ def test_the_statistics_table_turns_seconds_into_speeds():
         "statistics-speed": {"qc": 0.1, "scanpy_qc": 2},
         "statistics-memory": {"qc": 7e6, "qc_tenfold": 8e6},
     }
-    assert rows_of(tables.statistics_table(results_of({}) | {"studies": studies})) == [
+    assert rows_of(study_tables.statistics_table(results_of({}) | {"studies": studies})) == [
         "`qc` | 100 | 5 |  | 7 MB | 8 MB"
     ]

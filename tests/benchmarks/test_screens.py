@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks import tables
+from benchmarks import study_tables, tables
 from benchmarks.studies import partners, screens
 from benchmarks.targets import PARTNER_TARGETS, SCREEN_MATRICES
 from benchmarks.truth import WrongBatchError
@@ -39,4 +39,5 @@ def test_the_target_is_against_cell_loads_faster_mode():
     ways = {"cellpipes": 600, "cellpipes, cached": 900, "cell-load": 10, "cell-load, consecutive": 30}
     results = {"studies": {"cell-load": {f"All genes: {way}": speed for way, speed in ways.items()}}}
     assert list(filter(None, (target.value(results) for target in PARTNER_TARGETS))) == [20, 30]
-    assert tables.cell_load_table(results).endswith("| All genes | 600 | 900 | 10 | 30 |")
+    assert study_tables.cell_load_table(results).endswith("| All genes | 600 | 900 | 10 | 30 |")
+    assert "| cell-load | 1 | 60.00\N{MULTIPLICATION SIGN} |" in tables.peers_table(results | {"races": {}})

@@ -37,7 +37,8 @@ TENX = [
 ]
 LABELS_ONLY = "dextramer_airr.h5mu"
 STARSOLO = "starsolo"
-OTHER_FORMATS = ["kallisto_genes.loom", "soma_pbmc_small.tar.gz"]
+# Tested with their formats, in tests/formats.
+LOOM, SOMA_ARCHIVE = "kallisto_genes.loom", "soma_pbmc_small.tar.gz"
 NO_X = "snapatac2_no_X_fragments_in_obsm.h5ad"
 
 
@@ -98,7 +99,7 @@ def assert_same_table(found, expected):
 
 
 def test_every_file_is_covered(shared_data):
-    covered = {*ANNDATA, *MUDATA, *TENX, *OTHER_FORMATS, NO_X, LABELS_ONLY, STARSOLO}
+    covered = {*ANNDATA, *MUDATA, *TENX, LOOM, SOMA_ARCHIVE, NO_X, LABELS_ONLY, STARSOLO}
     assert {path.name for path in shared_data.iterdir()} == {*covered, "MANIFEST.tsv"}
 
 
@@ -188,7 +189,6 @@ def test_starsolo(shared_data):
     assert list(cells.var["rna"].index) == list(genes[1])
 
 
-@pytest.mark.parametrize("name", OTHER_FORMATS)
-def test_other_formats_are_refused(shared_data, name):
+def test_an_archive_is_refused(shared_data):
     with pytest.raises(ValueError, match="These are read"):
-        cellpipes.open(shared_data / name)
+        cellpipes.open(shared_data / SOMA_ARCHIVE)
