@@ -91,6 +91,36 @@ def test_predictions_come_in_the_cells_order_and_each_cell_weighs_the_same(tmp_p
     assert output.metrics["test_loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
 
 
+def test_chosen_tokens_bring_their_own_mask_and_labels(tmp_path):
+    pipe = bert.tokens(cellpipes.open(bert.DATA), 203).mask_tokens("X", token=bert.MASK)
+    pipe = pipe.binarize("X", out="other").tokenize("other", 4, pad=0)
+    model = bert.transformers.BertForMaskedLM(bert.config(bert.DATA.n_vars))
+    trainer = bert.Trainer(model, bert.arguments(tmp_path), inputs={"input_ids": "X_tokens"})
+    (given,), (batch,) = trainer.get_eval_dataloader(pipe), pipe.loader()
+    expected = {"input_ids": "X_tokens", "attention_mask": "X_mask", "labels": "X_labels"}
+    assert given.keys() == expected.keys()
+    assert all(given[argument].equal(batch[key]) for argument, key in expected.items())
+
+
+def test_a_column_named_label_is_no_argument_of_the_model(tmp_path):
+    pipe = bert.tokens(cellpipes.open(bert.DATA).assign(label=np.arange(203) % 2), 203)
+    model = bert.transformers.BertForMaskedLM(bert.config(bert.DATA.n_vars))
+    (given,) = bert.Trainer(model, bert.arguments(tmp_path)).get_eval_dataloader(pipe)
+    assert list(given) == ["input_ids", "attention_mask"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "is_kept"),
+    [({}, {}, False), ({"inputs_embeds": "X"}, {}, True), ({}, {"remove_unused_columns": False}, True)],
+)
+def test_the_matrix_leaves_the_pipe_only_if_the_model_takes_it(tmp_path, inputs, options, is_kept):
+    model = bert.transformers.BertForMaskedLM(bert.config(bert.DATA.n_vars))
+    trainer = bert.Trainer(model, bert.arguments(tmp_path, **options), inputs=inputs)
+    (batch,) = trainer.get_eval_dataloader(bert.tokens(cellpipes.open(bert.DATA), 203)).loader
+    assert ("X" in batch) == is_kept
+    assert batch["index"].tolist() == list(range(203))
+
+
 def test_metrics_by_batch_are_told_the_last(tmp_path):
     told = []
     model = bert.transformers.BertForSequenceClassification(bert.config(bert.DATA.n_vars))

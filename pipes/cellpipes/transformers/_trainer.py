@@ -14,7 +14,7 @@ from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader
 from cellpipes._feeds.selection import SelectionFeed
 from cellpipes.transformers._gathering import cells_order, gather_uneven, take
-from cellpipes.transformers._inputs import ModelInputs, refuse_negative_padding
+from cellpipes.transformers._inputs import ModelInputs, refuse_negative_padding, without_unused_matrices
 from cellpipes.transformers._loaders import EvaluationBatches, ModelBatches, TrainingBatches
 from cellpipes.transformers._resuming import load_position, save_position
 
@@ -129,9 +129,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _model_inputs(self) -> ModelInputs:
         self._set_signature_columns_if_needed()
-        return ModelInputs(
-            self._named_inputs, self._signature_columns if self.args.remove_unused_columns else None
-        )
+        # Trainer lists these two for its collator to rename. Here they would be obs columns by chance.
+        for_collator = {"label", "label_ids"} - set(self.label_names)
+        accepted = [name for name in self._signature_columns if name not in for_collator]
+        return ModelInputs(self._named_inputs, accepted if self.args.remove_unused_columns else None)
 
     def _loader(self, dataset: IterDataPipe[Any] | Loader) -> Loader:
         if isinstance(dataset, Loader):
@@ -143,9 +144,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "Some of these ranks share a model, and so need the same batches. In place of the pipe, give "
                 "pipe.loader(mesh=..., mesh_dims=...) with the data-parallel dimensions."
             )
-        if "input_ids" in (self._model_inputs().accepted or ()):
+        inputs = self._model_inputs()
+        if "input_ids" in (inputs.accepted or ()):
             refuse_negative_padding(dataset)
-        pipe = Batches(dataset) if self.args.device.type == "cpu" else Batches(dataset).to(self.args.device)
+        pipe = without_unused_matrices(Batches(dataset), inputs)
+        if self.args.device.type != "cpu":
+            pipe = pipe.to(self.args.device)
         start_method = getattr(self.args, "dataloader_multiprocessing_context", None)
         return pipe.loader(self.args.dataloader_num_workers, start_method=start_method)
 
