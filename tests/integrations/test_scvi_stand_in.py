@@ -1,6 +1,7 @@
 """No call of scvi-tools trains on, or answers for, the few cells on which a model was built."""
 
 import copy
+import os
 import pickle
 
 import pytest
@@ -60,13 +61,22 @@ def test_models_and_files_that_are_made_from_ours(data):
         lambda: scvi.model.SCVI.load_query_data(native.adata, native),
         lambda: native.differential_expression(groupby="donor"),
         lambda: native.get_latent_representation(native.adata[:5].copy()),
-        lambda: native.save("with_data", save_anndata=True),
         lambda: copy.deepcopy(native).get_latent_representation(),
         lambda: pickle.loads(pickle.dumps(native)).get_latent_representation(),
     ):
         with refused():
             call()
     assert len(model.get_latent_representation()) == N_CELLS
+
+
+@pytest.mark.parametrize("kind", [SCVI, MULTIVI], ids=lambda kind: kind.__name__)
+def test_saving_with_the_data_keeps_the_weights_and_writes_no_sample(data, kind):
+    cells = cellpipes.open(data)
+    model = trained(kind, cells)
+    with pytest.warns(UserWarning, match="so it is not written"):
+        model.scvi_model.save("model", save_anndata=True)
+    assert os.listdir("model") == ["model.pt"]
+    assert_close(kind.load("model", cells).get_latent_representation(), model.get_latent_representation())
 
 
 def test_a_layer_of_a_model_that_scvi_tools_saved(data):

@@ -78,6 +78,14 @@ class _NoCounts(csr_matrix):  # type: ignore[misc]
         )
 
 
+def _skip_writing(*_: object, **__: object) -> None:
+    warnings.warn(
+        "scvi_model.adata only stands in for your cells, so it is not written. Give data when you load the "
+        "model: cells to the load of cellpipes.scvi, or your own adata to that of scvi-tools.",
+        stacklevel=3,
+    )
+
+
 def remove_counts(stand_in: AnnData | MuData) -> None:
     """Make each later use of a stand-in's counts an error.
 
@@ -90,3 +98,5 @@ def remove_counts(stand_in: AnnData | MuData) -> None:
         # Only now, since scipy and anndata read a matrix that they are given.
         for matrix in (modality.X, *modality.layers.values()):
             matrix.__class__ = _NoCounts
+    # `save(save_anndata=True)` writes the data first, so an error there would lose the trained weights.
+    stand_in.write = _skip_writing
