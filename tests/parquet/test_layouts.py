@@ -239,3 +239,61 @@ def test_without_pyarrow_the_error_gives_the_command(tahoe, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ImportError, match=r"pip install '\.\[parquet\]'"):
         cellpipes.open(tahoe)
+
+
+@pytest.mark.parametrize(
+    "var", [{"a": 1, "b": 0}, {1: "a", 0: "b"}, {"a", "b"}, pd.Series([1, 0], index=["a", "b"])], ids=str
+)
+def test_a_vocabulary_is_not_taken_for_a_list_of_names(tmp_path, var):
+    with pytest.raises(TypeError, match='token="token"'):
+        open_lists(tmp_path, [[0]], [[5]], var)
+
+
+def test_a_series_of_names_may_be_indexed_by_token(tmp_path):
+    names = pd.Series(["a", "b"], index=[1, 0])
+    with pytest.raises(ValueError, match="token='index'"):
+        open_lists(tmp_path, [[0]], [[5]], names)
+    for var, token, expected in ((names, "index", [0, 5]), (names.reset_index(drop=True), None, [5, 0])):
+        cells = open_lists(tmp_path, [[0]], [[5]], var, token=token)
+        assert (list(cells.var["X"].index), read_all(cells).tolist()) == (["a", "b"], [expected])
+
+
+@pytest.mark.parametrize(
+    ("feature", "var"), [(1, pd.DataFrame({"f": ["a", "b"]})), ("b", pd.DataFrame({"f": [7, 8]}, ["a", "b"]))]
+)
+def test_a_column_of_the_same_name_but_another_type_is_not_the_token(tmp_path, feature, var):
+    cells = open_lists(tmp_path, [[feature]], [[5]], var)
+    assert (list(cells.var["X"].index), read_all(cells).tolist()) == (["a", "b"], [[0, 5]])
+
+
+@pytest.mark.parametrize(("feature", "marker"), [(0, "0"), ("G0", 0)])
+def test_a_marker_of_the_wrong_type_is_refused(tmp_path, feature, marker):
+    with pytest.raises(TypeError, match="can match nothing"):
+        open_lists(tmp_path, [[feature]], [[5]], marker=marker)
+
+
+def test_parts_of_a_filtered_table_open_though_pandas_stores_the_index_of_only_some(tmp_path):
+    table = pd.DataFrame({"f": [[0]] * 5, "v": [[1], [2], [3], [4], [5]]})
+    table.iloc[[0, 1, 3]].to_parquet(tmp_path / "a.parquet")
+    table.iloc[4:].to_parquet(tmp_path / "b.parquet")
+    cells = cellpipes.open(Parquet(tmp_path, features="f", values="v", var=["a"]))
+    assert (list(cells.obs.index), read_all(cells).ravel().tolist()) == (list("0123"), [1, 2, 4, 5])
+
+
+def test_a_checkpoint_tells_columns_apart_and_files_with_no_barcodes(tmp_path):
+    def loader(names, values="v"):
+        source = Parquet([tmp_path / name for name in names], features="f", values=values, var=NAMES)
+        return cellpipes.Loader(cellpipes.open(source).batch(1).densify())
+
+    for name, n, rows in (("a", 1, 2), ("b", 2, 2), ("copy of a", 1, 1)):
+        columns = {"f": [list(range(n))] * 2, "v": [[n] * n] * 2, "unspliced": [[9] * n] * 2}
+        write(tmp_path / name, columns, row_group_size=rows)
+    first = loader(["a", "b"])
+    next(iter(first))
+    state = first.state_dict()
+    for other in (loader(["b", "a"]), loader(["a", "b"], "unspliced")):
+        with pytest.raises(ValueError, match="other data"):
+            other.load_state_dict(state)
+    resumed = loader(["copy of a", "b"])
+    resumed.load_state_dict(state)
+    assert [batch["X"].sum().item() for batch in resumed] == [1, 4, 4]

@@ -1,5 +1,6 @@
 """The atlases whose layouts are known, and opening files in any layout."""
 
+import json
 import os
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,7 +14,7 @@ from cellpipes._formats.parquet.lists import Lists, entry_type
 from cellpipes._formats.parquet.matrix import ListMatrix, Part
 from cellpipes._formats.parquet.obs import ParquetTable
 from cellpipes._formats.parquet.source import Parquet
-from cellpipes._formats.parquet.vocabulary import Vocabulary, describe_features, with_names
+from cellpipes._formats.parquet.vocabulary import Vocabulary, as_table, describe_features, with_names
 from cellpipes._formats.protocol import Location, Modality
 
 _GENES = "gene_metadata.parquet"
@@ -66,23 +67,13 @@ def open_described(source: Parquet, locations: Sequence[Location]) -> Modality:
     if isinstance(var, str | os.PathLike | Location) or hasattr(var, "joinpath"):
         file = ParquetFile(Location(var))  # type: ignore[arg-type]
         var, name = file.read_all().to_pandas(), file.name
-    if not isinstance(var, pd.DataFrame):
-        var = pd.DataFrame(index=pd.Index([str(each) for each in var], dtype=object))
-    kind = (
-        entry_type(first.schema.field(source.features).type)
-        if source.features in first.schema.names
-        else None
+    is_text = any(
+        field.name == source.features and entry_type(field.type) == pa.large_string()
+        for field in first.schema
     )
-    if kind == pa.large_string() and source.token is None and source.features not in var.columns:
-        var = with_names(var)
-        vocabulary = Vocabulary(var, var.index, name)
-    else:
-        vocabulary = describe_features(var, source.features, source.token, name)
-    # pandas notes the name of an index that it stored, and describes a plain range in a dict.
-    stored = (first.schema.pandas_metadata or {}).get("index_columns", [])
-    index = stored[0] if len(stored) == 1 and stored[0] in first.schema.names else None
+    vocabulary = describe_features(as_table(var), source.features, source.token, name, is_text=is_text)
     lists = Lists(source.features, source.values, vocabulary, source.marker)
-    return _open(first, others, lists, source.barcode or index)
+    return _open(first, others, lists, source.barcode)
 
 
 def _first_with_rows(locations: Sequence[Location]) -> tuple[ParquetFile, Sequence[Location]]:
@@ -102,8 +93,27 @@ def _open(first: ParquetFile, others: Sequence[Location], lists: Lists, barcode:
 
     parts = [Part.of(first, lists)]
     parts += filter(None, map_files(open_other, others, is_remote=any(each.is_remote for each in others)))
-    obs = ParquetTable([part.file for part in parts], barcode)
-    return Modality(obs, lists.vocabulary.var, {"X": ListMatrix(parts, lists)})
+    files, matrix = [part.file for part in parts], ListMatrix(parts, lists)
+    barcode = barcode or _stored_index(files)
+    # A checkpoint knows data by its barcodes and features. This adds what those would not tell apart.
+    marks: list[object] = []
+    if sum(entry_type(field.type) is not None for field in first.schema) > 2:
+        marks += [lists.features, lists.values]
+    if barcode is None:
+        marks += [(int(part.file.group_rows.sum()), int(part.n_values.sum())) for part in parts]
+    matrix.revision = json.dumps(marks) if marks else None
+    return Modality(ParquetTable(files, barcode), lists.vocabulary.var, {"X": matrix})
+
+
+def _stored_index(files: Sequence[ParquetFile]) -> str | None:
+    """Return the column of the index that pandas wrote. It writes none for numbers that form a range."""
+    stored = (files[0].schema.pandas_metadata or {}).get("index_columns", [])
+    if len(stored) != 1 or stored[0] not in files[0].schema.names:
+        return None
+    is_numbers = pa.types.is_integer(files[0].schema.field(stored[0]).type)
+    return (
+        None if is_numbers and any(stored[0] not in file.schema.names for file in files) else str(stored[0])
+    )
 
 
 def _find_genes(cells: Location, layout: _Layout) -> Vocabulary:

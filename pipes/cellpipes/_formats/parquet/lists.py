@@ -85,6 +85,11 @@ class Lists:
                 f"The column {self.features!r} of {name} holds {kinds[0]}, but to match "
                 f"{self.vocabulary.name} it must hold lists of {'text' if is_text else 'integers'}."
             )
+        if self.marker is not None and isinstance(self.marker, str) != is_text:
+            raise TypeError(
+                f"marker={self.marker!r} can match nothing in {self.features!r} of {name}, which holds "
+                f"{kinds[0]}."
+            )
         if not (pa.types.is_integer(values) or pa.types.is_floating(values) or pa.types.is_boolean(values)):
             raise TypeError(f"The column {self.values!r} of {name} holds {kinds[1]}, not lists of numbers.")
         return np.dtype(np.float32 if pa.types.is_float16(values) else values.to_pandas_dtype())

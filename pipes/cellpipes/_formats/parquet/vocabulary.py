@@ -1,6 +1,8 @@
 """The table of features, and the way from what a cell lists to a row of it."""
 
 import hashlib
+from collections.abc import Mapping, Set
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,13 +50,37 @@ class Vocabulary:
         return self._columns.take(numbers, mode="clip"), 0
 
 
-def describe_features(table: pd.DataFrame, features: str, token: str | None, name: str) -> Vocabulary:
-    """Return the vocabulary of a user's table, whose cells list features by number."""
+def as_table(var: Any) -> pd.DataFrame:
+    """Return `var=` as a table. Refuse what would be read in an order that is not that of its tokens."""
+    if isinstance(var, pd.DataFrame):
+        return var
+    if isinstance(var, Mapping | Set) or (
+        isinstance(var, pd.Series) and var.index.dtype.kind not in "iu" and var.dtype.kind in "iuf"
+    ):
+        raise TypeError(
+            f"var= takes names in the order of their numbers, which this {type(var).__name__} lacks. For "
+            'names with tokens, pass var=pd.DataFrame({"token": tokens}, index=names) and token="token".'
+        )
+    names = pd.Index([str(each) for each in var], dtype=object)
+    index = var.index if isinstance(var, pd.Series) else pd.RangeIndex(len(names))
+    if index.dtype.kind in "iu" and not index.equals(pd.RangeIndex(len(names))):
+        return pd.DataFrame({"name": names}, index=index)  # It may hold the tokens, as a table's may.
+    return pd.DataFrame(index=names)
+
+
+def describe_features(
+    table: pd.DataFrame, features: str, token: str | None, name: str, *, is_text: bool
+) -> Vocabulary:
+    """Return the vocabulary of a user's table. `is_text` says whether cells list text, or else numbers."""
     index, table = table.index, table.rename(columns=str)
     numbers = {str(key): pd.Index(values) for key, values in table.items()}
     if index.dtype.kind in "iu":
         numbers.setdefault(str(index.name or "index"), index)
-    token = features if token is None and features in numbers else token
+    if token is None and features in numbers and is_text != (numbers[features].dtype.kind in "iuf"):
+        token = features
+    if token is None and is_text:
+        named = with_names(table)
+        return Vocabulary(named, named.index, name)
     if token is not None and token == index.name:
         numbers.setdefault(token, index)
     if token is not None and token not in numbers:
