@@ -76,7 +76,8 @@ class Features:
     def measured(self) -> Array:
         list_of = np.array(self.list_of)
         if not self.targets:
-            return np.broadcast_to((list_of >= 0)[:, None], (len(list_of), self.width))
+            has_matrix = np.ones(self.width, bool) if list_of.min() >= 0 else (list_of >= 0)[:, None]
+            return np.broadcast_to(has_matrix, (len(list_of), self.width))
         # The last row, which -1 picks, stays False.
         by_list = np.zeros((len(self.targets) + 1, self.width), bool)
         for row, targets in zip(by_list, self.targets, strict=False):

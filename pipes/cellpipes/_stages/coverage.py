@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._catalog.measured import Runs
-from cellpipes._imports import pd
 from cellpipes._stages.per_cell import ByDataset
 from cellpipes._stages.schema import RowOrigin, Schema
 from cellpipes._types import Array
@@ -32,8 +31,11 @@ class Coverage:
         measured, origin = matrix.measured(), matrix.origin
         if origin.all_present and schema.is_complete:
             origin = origin._replace(present_key=None)
-        packed = pd.Series([row.tobytes() for row in np.packbits(measured, axis=1)], dtype=object)
-        pattern_of = pd.factorize(packed)[0]
+        # Row by row, since a table of 35,000 files is mostly a view of one row, and would pack to 160 MB.
+        numbers: dict[bytes, int] = {}
+        pattern_of = np.array(
+            [numbers.setdefault(np.packbits(row).tobytes(), len(numbers)) for row in measured]
+        )
         patterns = measured[np.unique(pattern_of, return_index=True)[1]]
         if len(patterns) == 1:
             return cls(patterns, ONE_RUN, origin)

@@ -106,7 +106,10 @@ def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Inde
 
 
 def selected_measured(measured: Callable[[], NDArray[np.bool_]], sources: Array) -> NDArray[np.bool_]:
-    return np.asarray(measured()[:, sources] & (sources >= 0))
+    table = measured()
+    if table.strides[0] == 0:  # Thousands of files share one row, and a copy for each would take a gigabyte.
+        return np.broadcast_to(table[:1, sources] & (sources >= 0), (len(table), len(sources)))
+    return np.asarray(table[:, sources] & (sources >= 0))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
