@@ -12,11 +12,11 @@ from cellpipes._plan.order import Order
 ROW_BYTES = 16_000
 
 
-def default_order(sizes, row_bytes=ROW_BYTES):
+def default_order(sizes, row_bytes=ROW_BYTES, window=None):
     edges = np.append(0, np.cumsum(sizes))
     cost = defaults.ReadCost(int(edges[-1]), row_bytes, sizes.mean(), True, edges, decodes_whole_groups=True)
-    block = defaults.choose_block(cost)
-    return Order("shuffle", 0, block, defaults.choose_window(cost, block), group_edges=edges)
+    block = defaults.choose_block(cost, window)
+    return Order("shuffle", 0, block, window or defaults.choose_window(cost, block), group_edges=edges)
 
 
 def file_sizes(n_files, median):
@@ -24,16 +24,21 @@ def file_sizes(n_files, median):
 
 
 @pytest.mark.parametrize(
-    ("n_files", "median", "most_decodes", "in_order", "at_random"),
-    [(1000, 200, 2, 0.98, 0.97), (600, 1500, 4.5, 0.98, 0.97), (300, 6000, 5, 0.95, 0.9)],
+    ("n_files", "median", "most_decodes", "in_order", "at_random", "window"),
+    [
+        (1000, 200, 2, 0.98, 0.97, None),
+        (600, 1500, 4.5, 0.98, 0.97, None),
+        (300, 6000, 5, 0.95, 0.9, None),
+        (300, 6000, 4.5, 0.99, 0.975, 400_000),
+    ],
 )
-def test_files_are_seldom_decoded_and_mix_well(n_files, median, most_decodes, in_order, at_random):
+def test_files_are_seldom_decoded_and_mix_well(n_files, median, most_decodes, in_order, at_random, window):
     sizes = file_sizes(n_files, median)
-    order, file_of = default_order(sizes), np.repeat(np.arange(n_files), sizes)
-    assert order.window * ROW_BYTES <= 1.5 * 2**30
+    order, file_of = default_order(sizes, window=window), np.repeat(np.arange(n_files), sizes)
+    assert order.window == window or order.window * ROW_BYTES <= 1.5 * 2**30
     assert not whole_groups.is_scattered(order, order.group_edges, is_sorted=True, has_groups=False)
     epoch = Plan(len(file_of), order, Batching(256)).epoch(0, 2)
-    windows = [window.batches for rank in (0, 1) for window in epoch.windows(rank)]
+    windows = [each.batches for rank in (0, 1) for each in epoch.windows(rank)]
     assert sum(sizes[np.unique(file_of[np.concatenate(own)])].sum() for own in windows) <= (
         most_decodes * sizes.sum()
     )
