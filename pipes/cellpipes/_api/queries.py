@@ -7,11 +7,12 @@ import contextlib
 import difflib
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from cellpipes._catalog.codes import parts
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._types import Array
@@ -39,10 +40,28 @@ def evaluate(selection: Selection, query: str, variables: Mapping[str, Any]) -> 
     for word in words:
         with contextlib.suppress(KeyError):  # Keywords and functions are words too.
             named[word] = selection.values(word)
-    stored = {word: own.as_stored() for word, own in named.items()}
-    frame = pd.DataFrame(stored, index=pd.RangeIndex(len(selection)), copy=False)
-    if "index" in words:
-        frame.index = selection.barcodes()
+    parsed = _parse(query, variables)
+    # pandas needs strings spelled out for every cell, which for a whole atlas takes gigabytes.
+    in_parts = parsed is not None and "index" not in words and _is_cell_by_cell(parsed, named)
+    masks = []
+    for part in parts(len(selection)) if in_parts and len(selection) else [slice(0, len(selection))]:
+        stored = {
+            word: own._replace(series=own.series.iloc[part].reset_index(drop=True)).as_stored()
+            for word, own in named.items()
+        }
+        frame = pd.DataFrame(stored, index=pd.RangeIndex(part.stop - part.start), copy=False)
+        if "index" in words:
+            frame.index = selection.barcodes()
+        masks.append(_evaluate_on(frame, selection, query, variables))
+    for column, values in _comparisons(parsed) if parsed else ():
+        if column in named:
+            _check_labels(selection, named[column].series.rename(column), values, query)
+    return np.concatenate(masks)
+
+
+def _evaluate_on(
+    frame: pd.DataFrame, selection: Selection, query: str, variables: Mapping[str, Any]
+) -> Array:
     try:
         mask = frame.eval(query, engine="python", local_dict=dict(variables), global_dict={})
     except (NameError, KeyError) as error:
@@ -50,14 +69,17 @@ def evaluate(selection: Selection, query: str, variables: Mapping[str, Any]) -> 
         raise KeyError(f"In the query {query!r}, {error}. The columns are {columns}.") from None
     if not isinstance(mask, pd.Series) or not pd.api.types.is_bool_dtype(mask):
         raise ValueError(f"The query {query!r} does not give True or False for each cell.")
-    for column, values in _comparisons(query, variables):
-        if column in frame:
-            _check_labels(selection, named[column].series.rename(column), values, query)
     return np.asarray(mask.fillna(False).to_numpy(bool))
 
 
-def _comparisons(query: str, variables: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
-    """Yield each name that the query tests for equality or membership, with the values."""
+class _Parsed(NamedTuple):
+    tree: ast.Expression
+    # By the names that stand in the tree for backquoted columns, and for `@` variables.
+    columns: dict[str, str]
+    known: dict[str, Any]
+
+
+def _parse(query: str, variables: Mapping[str, Any]) -> _Parsed | None:
     columns: dict[str, str] = {}
     known: dict[str, Any] = {}
 
@@ -71,6 +93,43 @@ def _comparisons(query: str, variables: Mapping[str, Any]) -> Iterator[tuple[str
             return {"&": " and ", "|": " or "}.get(match[0], match[0])
         return name
 
+    try:
+        return _Parsed(ast.parse(_NOT_PYTHON.sub(as_python, query).strip(), mode="eval"), columns, known)
+    except SyntaxError:  # pandas may still understand it.
+        return None
+
+
+def _is_cell_by_cell(parsed: _Parsed, named: Container[str]) -> bool:
+    """Return whether a cell's answer surely depends on no other cell, and not on its position."""
+
+    def holds(node: ast.expr) -> bool:
+        match node:
+            case ast.Constant():
+                return True
+            case ast.Name(name) if name in parsed.known:
+                return bool(pd.api.types.is_scalar(parsed.known[name]))
+            case ast.Name(name):
+                return parsed.columns.get(name, name) in named
+            case ast.Compare(left, [ast.In() | ast.NotIn()], [among]):
+                names = (each.id for each in ast.walk(among) if isinstance(each, ast.Name))
+                is_column = isinstance(left, ast.Name) and left.id not in parsed.known
+                return is_column and holds(left) and all(name in parsed.known for name in names)
+            case ast.Compare(left, tests, others):
+                is_membership = any(isinstance(test, ast.In | ast.NotIn) for test in tests)
+                return not is_membership and all(map(holds, [left, *others]))
+            case ast.BoolOp(_, operands):
+                return all(map(holds, operands))
+            case ast.UnaryOp(_, operand):
+                return holds(operand)
+        return False
+
+    return holds(parsed.tree.body)
+
+
+def _comparisons(parsed: _Parsed) -> Iterator[tuple[str, list[Any]]]:
+    """Yield each name that the query tests for equality or membership, with the values."""
+    tree, columns, known = parsed
+
     def values_of(node: ast.expr) -> list[Any]:
         if isinstance(node, ast.List | ast.Tuple | ast.Set):
             return [value for part in node.elts for value in values_of(part)]
@@ -79,10 +138,6 @@ def _comparisons(query: str, variables: Mapping[str, Any]) -> Iterator[tuple[str
             return list(np.ravel(value).tolist())
         return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
 
-    try:
-        tree = ast.parse(_NOT_PYTHON.sub(as_python, query).strip())
-    except SyntaxError:  # pandas understood it, and only the check of spelling is lost.
-        return
     for node in ast.walk(tree):
         match node:
             case ast.Compare(left, [test], [right]) if isinstance(test, _EQUALITIES):
