@@ -116,7 +116,7 @@ def test_a_user_block_before_a_large_chunk_that_starts_with_zeros(tmp_path):
 
 
 def test_more_chunks_than_a_table_should_hold(tmp_path, monkeypatch):
-    monkeypatch.setattr(hdf5_arrays, "_MOST_CHUNKS", 5)
+    monkeypatch.setattr(hdf5_arrays, "MOST_CHUNKS", 5)
     assert_matrix_reads(open_matrix(write_hdf5(tmp_path / "x", VALUES, "dense")), VALUES)
 
 
