@@ -23,6 +23,8 @@ from benchmarks.truth import WrongBatchError
 # cell-load's default mode reads cell by cell in Python. It is slow, so it gets only two epochs, on 2 workers.
 _BY_CELL = CELL_LOAD_WAYS[0]
 _MOST_REPEATS = 3
+# Its consecutive mode fails where a cell type has fewer controls than a set has cells.
+_FEWEST_CELLS = 6000
 
 
 def write_screen(rna: anndata.AnnData, path: Path) -> anndata.AnnData:
@@ -100,9 +102,13 @@ def beside_cell_load(data: Datasets, scale: Scale) -> dict[str, float]:
     """Cells a second, each with its control, by matrix and loader. cell-load has its fastest workers."""
     import cell_load.data_modules  # noqa: F401  (once, for all the forks)
 
+    rna = data.in_memory("rna.h5ad")
+    if rna.n_obs < _FEWEST_CELLS:
+        rna = rna[np.arange(rna.n_obs).repeat(-(-_FEWEST_CELLS // rna.n_obs))].copy()
+        rna.obs_names = [f"cell{row}" for row in range(rna.n_obs)]
     with tempfile.TemporaryDirectory(dir=data.folder) as folder:
         path = Path(folder).resolve() / "screen.h5ad"
-        screen = write_screen(data.in_memory("rna.h5ad"), path)
+        screen = write_screen(rna, path)
         return {
             f"{name}: {label}": speed
             for name, matrix in SCREEN_MATRICES.items()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import resource
 import shutil
 import warnings
 from itertools import islice
@@ -19,6 +18,7 @@ import cellpipes
 from cellpipes._cli import main
 from cellpipes._matrix.streamed import StreamedCSC
 from tests.catalog.long_lists import GENES, LONG, dense, read_all, replace, sample, write
+from tests.formats.files import spare_descriptors
 from tests.formats.servers import web_server
 
 SAMPLES = [sample(i, n_cells, layout="csc") for i, n_cells in enumerate([40, 75, 20, 110])]
@@ -271,10 +271,5 @@ def test_a_zarr_array_that_is_edited_in_place(tmp_path):
 
 def test_more_files_than_descriptors(paths, tmp_path):
     many = [shutil.copy(paths[2], tmp_path / f"{i}.h5ad") for i in range(300)]
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
-    try:
-        with cellpipes.open(many, obs="passes").shuffle(seed=0).batch(500).loader() as loader:
-            assert sum(map(len, checked(loader, np.tile(dense(SAMPLES[2]), (300, 1))))) == 6000
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with spare_descriptors(180), cellpipes.open(many, obs="passes").shuffle(0).batch(500).loader() as loader:
+        assert sum(map(len, checked(loader, np.tile(dense(SAMPLES[2]), (300, 1))))) == 6000

@@ -1,5 +1,6 @@
 """Small AnnData files, written by h5py and zarr in every layout, and the check that they read back."""
 
+import resource
 import zipfile
 from contextlib import contextmanager
 from functools import cache
@@ -16,6 +17,7 @@ import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 
 import cellpipes
+from cellpipes._io.descriptors import release_files
 
 # Options of h5py's `create_dataset`; `chunks` is filled in unless it is given.
 HDF5 = {
@@ -204,3 +206,15 @@ def close_files(cells):
     """Run a loader and shut it down, which closes the files that reads have left open."""
     with cells.batch().loader() as loader:
         list(loader)
+
+
+@contextmanager
+def spare_descriptors(count):
+    """Allow only so many more open files. Earlier tests' idle connections last for some seconds."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    release_files()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + count, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +15,7 @@ from cellpipes._io.location import Location
 from cellpipes._kernels import read_ranges
 from tests.formats.files import (
     counts,
+    spare_descriptors,
     write_hdf5,
 )
 from tests.formats.internals import assert_matrix_reads, open_matrix
@@ -50,9 +50,7 @@ def test_interrupted_kernel_read_is_repeated(tmp_path, monkeypatch):
 def test_more_files_than_descriptors(tmp_path, files):
     values = counts((6, 5))
     first = write_hdf5(tmp_path / "first", values, "dense")
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
-    try:
+    with spare_descriptors(230):
         matrices = [open_matrix(shutil.copy(first, tmp_path / str(i))) for i in range(files)]
 
         def read(i):
@@ -62,8 +60,6 @@ def test_more_files_than_descriptors(tmp_path, files):
 
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(read, range(2 * files)))
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         release_files()
 
 

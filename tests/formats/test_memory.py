@@ -50,7 +50,8 @@ def test_csr_spoiled_after_opening(spoil):
 
 def test_view_pickles_without_its_parent():
     parent = ad.AnnData(sp.csr_matrix(counts((2000, 100))))
-    assert len(pickle.dumps(open_object(parent[:5].X))) < 5000
+    view, copy = (len(pickle.dumps(open_object(rows))) for rows in (parent[:5].X, parent.X[:5].copy()))
+    assert view < copy + 500 < parent.X.data.nbytes / 10
 
 
 def test_vectors_are_one_column():

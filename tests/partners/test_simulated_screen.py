@@ -20,9 +20,9 @@ def test_knock_downs_lower_their_targets_in_every_line_unless_they_failed():
 
 def test_the_seed_decides_the_screen():
     first, again, other = (simulate.screen(50, seed=seed) for seed in (1, 1, 2))
-    assert first.to_df().equals(again.to_df())
+    assert (first.X != again.X).nnz == 0
     assert first.obs.equals(again.obs)
-    assert not first.to_df().equals(other.to_df())
+    assert (first.X != other.X).nnz > 0
 
 
 @pytest.mark.parametrize("options", [{"n_targets": 501}, {"n_failed": 13}, {"n_plates": 0}])
