@@ -79,6 +79,9 @@ FOLDERS = {
     "counts": geo(X.T, "GSM1_a_counts.mtx.gz", "GSM1_a_barcodes.txt.gz", "GSM1_a_genes.txt.gz"),
     "longer name": geo(X.T, "GSM1_a_umi_raw.mtx", "GSM1_a_barcodes.tsv", "GSM1_a_genes.tsv"),
     "series": geo(X.T, "GSM1_a_matrix.mtx.gz", "GSM1_a_barcodes.tsv.gz", "GSE9_features.tsv.gz"),
+    "saved as text": geo(X.T, "GSM1_a_matrix.mtx.txt.gz", "GSM1_a_barcodes.txt.gz", "GSM1_a_genes.txt.gz"),
+    "text named like a list": geo(X.T, "a_barcodes.mtx.txt", "a_barcodes.txt", "a_genes.txt"),
+    "beside a note": geo(X.T, "matrix.mtx", "barcodes.tsv", "features.tsv") | {"about.mtx.txt": ["Counts"]},
     "from scipy": geo(X, "matrix.mtx", "barcodes.tsv", "features.tsv"),
 }
 
@@ -121,7 +124,7 @@ def test_parse_gives_its_columns(tmp_path):
     assert cells.var["rna"].iloc[1].to_dict() == {"gene_ids": "ID1", "genome": "hg38"}
 
 
-@pytest.mark.parametrize("separator", [",", ", ", "\t"])
+@pytest.mark.parametrize("separator", [",", ", ", "\t", ";"])
 def test_parses_table_as_r_saves_it_again(tmp_path, separator):
     rows = [("bc_wells", "sample", "region", "pct"), ("b0", "01", "NA", "NA")]
     rows += [(f"b{i}", "02", "EU", f"{i}.5") for i in range(1, 9)]
@@ -129,6 +132,24 @@ def test_parses_table_as_r_saves_it_again(tmp_path, separator):
     cells = cellpipes.open(tmp_path, obs=["sample", "region", "pct"])
     np.testing.assert_array_equal(cells.fetch([0, 1, 8])["pct"], [np.nan, 1.5, 8.5])
     assert [list(cells.categories[key]) for key in ("sample", "region")] == [["01", "02"], ["EU", "NA"]]
+
+
+def test_parses_table_with_decimal_commas(tmp_path):
+    rows = [
+        "bc_wells;site;pct;dose;kept",
+        "b0;1,2;0,25;NA;",
+        *(f"b{i};a,b;{i},5;0,{i};True" for i in range(1, 9)),
+    ]
+    obs = cellpipes.open(write(tmp_path, parse(X) | {"cell_metadata.csv": rows})).obs
+    np.testing.assert_array_equal(obs["pct"][:3], [0.25, 1.5, 2.5])
+    np.testing.assert_array_equal(obs["dose"][:3], [np.nan, 0.1, 0.2])
+    assert obs["site"][:2].tolist() == ["1,2", "a,b"]
+
+
+def test_a_point_that_may_mark_thousands_in_parses_table_raises(tmp_path):
+    rows = ["bc_wells;tscp_count", "b0;987", *(f"b{i};{i}.234" for i in range(1, 9))]
+    with pytest.raises(ValueError, match=r"'tscp_count'.*'1.234' between semicolons"):
+        cellpipes.open(write(tmp_path, parse(X) | {"cell_metadata.csv": rows}))
 
 
 def test_a_sample_named_all_keeps_its_feature_types(tmp_path):

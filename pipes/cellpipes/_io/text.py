@@ -1,4 +1,6 @@
-"""Turn a text file's bytes into text."""
+"""Text files as editors, spreadsheets, R and pandas save them."""
+
+import re
 
 from cellpipes._io.location import Location
 
@@ -6,6 +8,10 @@ from cellpipes._io.location import Location
 _ENCODINGS = ["utf-8", "cp1252"]
 # How R, pandas and Excel write a missing number. "None" is not among them: it is a usual dose or treatment.
 MISSING_NUMBERS = ["NA", "NaN", "nan", "<NA>", "N/A", "n/a", "#N/A", "NULL", "null"]
+# Between semicolons, where the comma is often the decimal mark, this may be a whole number.
+THOUSANDS = r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}"
+# The first separator outside quotes counts: later titles may hold another, as "size, µm" does in a TSV file.
+LINE_OF_FIELDS = re.compile(r'^(?:"[^"\n]*"|[^,;\t\n])*+(?P<separator>[,;\t]).*', re.MULTILINE)
 
 
 def read_text(location: Location) -> str:

@@ -9,13 +9,12 @@ import numpy as np
 
 from cellpipes._errors import listing
 from cellpipes._imports import pd
-from cellpipes._io.text import MISSING_NUMBERS
+from cellpipes._io.text import MISSING_NUMBERS, THOUSANDS
 
 # No leading zero, as in the sample "01", and at most the 18 digits that always fit int64.
 _INTEGER = r"[-+]?(?:0|[1-9][0-9]{0,17})"
 # An exponent needs a sign or a fraction before it, since "1E5" is a plate's well or a clone.
 _NUMBER = rf"{_INTEGER}(?:[eE][-+][0-9]+)?|(?:{_INTEGER}|[-+]?)\.[0-9]+(?:[eE][-+]?[0-9]+)?|[-+]?[iI]nf"
-_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}"
 # Numbers as spreadsheets show them too: with a unit, grouped digits or brackets.
 _LIKE_A_NUMBER = r"\W{0,2}\d[\d.,'\s]*(?:[eE][-+]?\d+)?(?:\W{1,2}|\s\w{1,3})?"
 # From `typed` through `joined_columns` and `Cells.join` to the user's line.
@@ -59,7 +58,7 @@ def _parse(texts: pd.Series, separator: str, where: str) -> pd.Series | None:
         return texts.astype(np.int64).astype("Int64")
     if separator == ";":  # Excel and R write semicolons where the comma is the decimal mark.
         pointed = texts[texts.str.contains(".", regex=False)]
-        if len(pointed) and pointed.str.fullmatch(_THOUSANDS).all() and _is_numeric(texts):
+        if len(pointed) and pointed.str.fullmatch(THOUSANDS).all() and _is_numeric(texts):
             raise ValueError(
                 f"{where} has {pointed.iloc[0]!r} between semicolons, where the point may mark decimals or "
                 "thousands. Read the file with pandas.read_csv(sep=';', decimal=..., thousands=...), and "

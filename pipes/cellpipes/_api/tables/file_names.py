@@ -14,7 +14,7 @@ from cellpipes._io.location import Location
 from cellpipes._io.urls import hide_signatures
 from cellpipes._types import Array
 
-_EXTENSION = re.compile(r"(\.(h5ad|h5mu|h5|hdf5|loom|zarr|mtx|parquet|zip|gz))+$")
+_EXTENSION = re.compile(r"(\.(h5ad|h5mu|h5|hdf5|loom|zarr|mtx|mtx\.txt|parquet|zip|gz))+$")
 # What Cell Ranger and GEO put after a sample's name.
 _AFTER_SAMPLE = re.compile(r"[._-]((filtered|raw)_(feature|gene|peak)_bc_)?matri(x|ces)$")
 _LEADING_DOTS = re.compile(r"^(\.\.?/)+")

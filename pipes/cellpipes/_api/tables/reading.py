@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from cellpipes._errors import listing, reading
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, PathOrURL, is_location
-from cellpipes._io.text import read_text
+from cellpipes._io.text import LINE_OF_FIELDS, read_text
 
 TableSource: TypeAlias = "pd.DataFrame | pd.Series | PathOrURL"
 
@@ -21,8 +21,6 @@ ROW_LABELS = ""
 # What pandas and readr call that column when they read it back.
 _NAMES_FOR_NO_NAME = {"Unnamed: 0", "...1"}
 _PARQUET_FILE = re.compile(r".*\.(parquet|parq|pq)(\.gz|\.gzip)?", re.IGNORECASE)
-# The first separator outside quotes counts: later titles may hold another, as "size, µm" does in a TSV file.
-_LINE_OF_FIELDS = re.compile(r'^(?:"[^"\n]*"|[^,;\t\n])*+(?P<separator>[,;\t]).*', re.MULTILINE)
 
 
 class LabelTable(NamedTuple):
@@ -66,7 +64,7 @@ def _read_parquet(location: Location) -> pd.DataFrame:
 def _read_fields(location: Location) -> tuple[pd.DataFrame, str]:
     """Return the rows that are not empty, header included, and the separator. A short row ends in NA."""
     text = io.StringIO(read_text(location), newline=None)
-    line = _LINE_OF_FIELDS.search(text.getvalue())
+    line = LINE_OF_FIELDS.search(text.getvalue())
     if line is None or "\0" in line[0]:
         raise ValueError(
             f"{location.name} is not text with commas, semicolons or tabs between its fields. Save it as "

@@ -13,7 +13,7 @@ from cellpipes._io.location import Location
 Kind: TypeAlias = Literal["barcodes", "features"]
 Words: TypeAlias = tuple[str, ...]
 
-MATRIX_FILE = re.compile(r"(?!\._)(?P<stem>(?P<prefix>.*?)(matrix)?)\.mtx(\.gz)?", re.IGNORECASE)
+MATRIX_FILE = re.compile(r"(?!\._)(?P<stem>(?P<prefix>.*?)(matrix)?)\.mtx(\.txt)?(\.gz)?", re.IGNORECASE)
 # By preference, where a sample has several lists of one kind.
 _ROLES: dict[Kind, Words] = {
     "barcodes": ("barcodes", "barcode", "quants_mat_rows", "cell_metadata"),
@@ -66,7 +66,7 @@ def matrix_name(basename: str) -> MatrixName | None:
 @cache
 def list_name(basename: str) -> ListName | None:
     match = _LIST_FILE.fullmatch(basename)
-    if match is None or not (roles := list(_ROLE.finditer(match["stem"]))):
+    if match is None or matrix_name(basename) or not (roles := list(_ROLE.finditer(match["stem"]))):
         return None
     stem, last = match["stem"], roles[-1]
     return ListName(_words(f"{stem[: last.start()]} {stem[last.end() :]}"), last[0].lower())

@@ -62,6 +62,10 @@ def _find_layers(folder: Location) -> dict[str, Location]:
     """Return the matrices of the folder's one sample by layer, with "" for the main one."""
     listed = [file.basename for file in folder.children()]
     names = {basename: name for basename in without_gzipped_twins(listed) if (name := matrix_name(basename))}
+    # Browsers add .txt to a matrix's name. Beside a matrix without it, such a file is a note or a copy.
+    names = {
+        basename: name for basename, name in names.items() if ".mtx.txt" not in basename.lower()
+    } or names
     samples = {name.sample for name in names.values()}
     layers = {name.layer: folder / basename for basename, name in names.items()}
     if len(layers) < len(names) or len(samples) > 1:
