@@ -57,6 +57,15 @@ def test_random_joins_equal_anndata(join):
         np.testing.assert_array_equal(cells.measured["X"], [found.columns.isin(p.var_names) for p in parts])
 
 
+def test_measured_follows_each_file_where_lists_of_genes_recur():
+    lists = ["xy", "yz", "yx", "w", "yz", "xy", "wz"]
+    cells = cellpipes.open([make(genes=genes) for genes in lists], join="outer")
+    for chosen in ("xyzw", "zx", "y"):
+        expected = [[gene in genes for gene in chosen] for genes in lists]
+        assert cells.select("X", list(chosen)).measured["X"].tolist() == expected
+        assert cells.batch(2).select("X", list(chosen)).measured["X"].tolist() == expected
+
+
 def test_var_comes_from_the_first_file_that_has_the_feature():
     parts = [make(genes="xy", var={"n": [1, 2]}), make(genes="zx", var={"n": [3, 4]})]
     assert cellpipes.open(parts, join="outer").var["X"]["n"].to_dict() == {"x": 1, "y": 2, "z": 3}

@@ -20,7 +20,7 @@ from cellpipes._matrix.views import ColumnMapped
 from cellpipes._plan.seeds import digest
 from cellpipes._stages.device import require_cuda
 from cellpipes._stages.schema import MatrixSchema
-from cellpipes._stages.transforms import selected_measured, selected_var
+from cellpipes._stages.transforms import selected_var
 from cellpipes._types import Array, Rows
 from cellpipes._values.operations import new_numbers
 
@@ -56,7 +56,7 @@ def select(
     if isinstance(matrix, DeviceCache):  # Kernels read only packed rows, so the narrow ones are packed anew.
         narrow = cache_matrices({key: narrow}, _distinct_rows(selection), None, matrix.buffer.device)[key]
     kept = Narrowing(
-        selected_var(schema.var, sources, names), selected_measured(schema.measured, sources), digest(sources)
+        selected_var(schema.var, sources, names), schema.measured().select(sources), digest(sources)
     )
     return replace(selection, source=catalog.with_matrices({key: narrow}, {key: kept}))
 

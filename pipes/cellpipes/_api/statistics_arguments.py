@@ -33,7 +33,7 @@ def find_statistics(
             stacklevel=4,
         )
     if matrix is not None:
-        names, is_measured = matrix.var().index, np.asarray(matrix.measured().any(axis=0))
+        names, is_measured = matrix.var().index, np.asarray(matrix.measured().patterns.any(axis=0))
         if not names.equals(table.index):
             # The place -1 picks the added row.
             values = np.vstack([values, [np.nan] * len(columns)])[

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._catalog.encoding import Column, encode_column
+from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._catalog.features import Features, name_bytes
 from cellpipes._catalog.graphs import DatasetGraphs
 from cellpipes._catalog.lazy_mapping import LazyMapping
@@ -32,7 +33,7 @@ class Narrowing(NamedTuple):
     """The features that `select` has kept of a matrix."""
 
     var: pd.DataFrame
-    measured: NDArray[np.bool_]
+    measured: FeatureMask
     # Identifies this choice in a checkpoint.
     digest: str
 
@@ -66,7 +67,7 @@ class Catalog:
         self.graphs = graphs
         # By the matrices' keys: a table indexed by feature name, and a mask of datasets by features.
         self.var: LazyMapping[pd.DataFrame] = LazyMapping({key: own.var for key, own in features.items()})
-        self.measured = LazyMapping({key: own.table for key, own in measured.items()})
+        self.measured = LazyMapping({key: own.mask for key, own in measured.items()})
         # By the matrices' keys: what tells each cell's row of that mask.
         self.measured_rows: Mapping[str, Measured] = measured
         known = self.obs_names() if options.categories else []

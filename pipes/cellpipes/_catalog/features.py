@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._formats.anndata.stored_names import AnnDataTable
 from cellpipes._formats.tables import Table, as_names, read_names
 from cellpipes._imports import pd
@@ -73,14 +74,12 @@ class Features:
             return self.tables[0].frame() if self.tables else pd.DataFrame(index=pd.RangeIndex(self.width))
         return pd.concat([table.frame().iloc[rows] for table, rows in self._firsts()])
 
-    def measured(self) -> Array:
+    def measured(self) -> FeatureMask:
         list_of = np.array(self.list_of)
         if not self.targets:
-            has_matrix = np.ones(self.width, bool) if list_of.min() >= 0 else (list_of >= 0)[:, None]
-            return np.broadcast_to(has_matrix, (len(list_of), self.width))
+            return FeatureMask.all_or_none(list_of >= 0, self.width)
         # The last row, which -1 picks, stays False.
         by_list = np.zeros((len(self.targets) + 1, self.width), bool)
         for row, targets in zip(by_list, self.targets, strict=False):
             row[targets[targets >= 0]] = True
-        measured: Array = by_list[list_of]
-        return measured
+        return FeatureMask.of(by_list, list_of)

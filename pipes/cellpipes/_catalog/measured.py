@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._catalog.features import Features
 from cellpipes._formats.dataset import ReadMeasured
 from cellpipes._types import Array
@@ -62,11 +63,20 @@ class Measured:
                 inner[i] = table, Runs(firsts, row_of[np.append(0, firsts)].astype(np.int64))
         return inner
 
-    def table(self) -> NDArray[np.bool_]:
+    def mask(self) -> FeatureMask:
         by_item = self._features.measured()
         if not self._inner:
             return by_item
-        return np.vstack([self._joined(i) if i in self._inner else row for i, row in enumerate(by_item)])
+        tables, n_rows = [by_item.patterns], len(by_item.patterns)
+        row_of: list[int] = []
+        for i, pattern in enumerate(by_item.pattern_of.tolist()):
+            if i in self._inner:
+                tables.append(self._joined(i))
+                row_of += range(n_rows, n_rows + len(tables[-1]))
+                n_rows += len(tables[-1])
+            else:
+                row_of.append(pattern)
+        return FeatureMask.of(np.vstack(tables), np.array(row_of, np.int64))
 
     def _joined(self, item: int) -> NDArray[np.bool_]:
         """Return an item's own table over the features of the stack."""

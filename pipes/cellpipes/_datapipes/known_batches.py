@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterDataPipe
 
 from cellpipes._datapipes import external
@@ -62,5 +61,5 @@ def _is_same_matrix(one: MatrixSchema, other: MatrixSchema) -> bool:
     return (
         (one.width, one.is_sparse, one.dtype) == (other.width, other.is_sparse, other.dtype)
         and one.var().index.equals(other.var().index)
-        and np.array_equal(one.measured(), other.measured())
+        and one.measured() == other.measured()
     )

@@ -149,7 +149,7 @@ class Writer:
                 "features. Leave one of them out."
             )
         items = [Item(element.matrix.shape[0], element.measured) for element in elements]
-        if var is None and not Measured(features, items).table().all():
+        if var is None and not Measured(features, items).mask().patterns.all():
             self.notes.append(f"In {origin}, features that a source lacks are zeros, like measured ones.")
         write_csr(group, path, _stacked(moved), self.bar.update)
         self._record(origin, path)

@@ -28,24 +28,18 @@ class Coverage:
     def of(cls, schema: Schema, key: str) -> Coverage:
         if (matrix := schema.matrices.get(key)) is None:
             return cls(None, ONE_RUN, RowOrigin(f"{key}_present"))
-        measured, origin = matrix.measured(), matrix.origin
+        mask, origin = matrix.measured(), matrix.origin
         if origin.all_present and schema.is_complete:
             origin = origin._replace(present_key=None)
-        # Row by row, since a table of 35,000 files is mostly a view of one row, and would pack to 160 MB.
-        numbers: dict[bytes, int] = {}
-        pattern_of = np.array(
-            [numbers.setdefault(np.packbits(row).tobytes(), len(numbers)) for row in measured]
-        )
-        patterns = measured[np.unique(pattern_of, return_index=True)[1]]
-        if len(patterns) == 1:
-            return cls(patterns, ONE_RUN, origin)
+        if len(mask.patterns) == 1:
+            return cls(mask.patterns, ONE_RUN, origin)
         if origin.rows is None:
             raise ValueError(
                 f"The files of {key!r} measured different features, and this pipe mixes several sources, so "
                 "a cell's file is unknown. Add this stage to each pipe before you combine them."
             )
         starts, rows = origin.rows.runs
-        return cls(patterns, Runs(starts, pattern_of[rows]), origin)
+        return cls(mask.patterns, Runs(starts, mask.pattern_of[rows]), origin)
 
     def per_cell(self, by_pattern: Array, stage: str, *, zero_if_absent: bool) -> ByDataset:
         """Return the source of each cell's entry in `by_pattern`."""

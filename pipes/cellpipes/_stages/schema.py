@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._catalog.catalog import Catalog
+from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._catalog.lazy_mapping import LazyMapping
 from cellpipes._catalog.measured import Measured
 from cellpipes._engine.feed import Feed
@@ -40,8 +41,11 @@ class MatrixSchema:
     row_bytes: float
     # Functions, since most pipes never look at their feature tables.
     var: Callable[[], pd.DataFrame]
-    measured: Callable[[], NDArray[np.bool_]]
+    measured: Callable[[], FeatureMask]
     origin: RowOrigin
+
+    def measured_table(self) -> NDArray[np.bool_]:
+        return self.measured().table()
 
 
 class _PerMatrix(LazyMapping[Any]):
@@ -94,7 +98,7 @@ class Schema:
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        return _PerMatrix("measured", {key: matrix.measured for key, matrix in self.matrices.items()})
+        return _PerMatrix("measured", {key: matrix.measured_table for key, matrix in self.matrices.items()})
 
     def require_matrix(self, key: str, stage: str) -> None:
         _require_one_key(key, stage)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
+from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._imports import pd
 from cellpipes._plan.seeds import digest
 from cellpipes._stages.per_cell import FromKey
@@ -105,11 +105,8 @@ def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Inde
     return table.reset_index(drop=True).reindex(sources).set_axis(index)
 
 
-def selected_measured(measured: Callable[[], NDArray[np.bool_]], sources: Array) -> NDArray[np.bool_]:
-    table = measured()
-    if table.strides[0] == 0:  # Thousands of files share one row, and a copy for each would take a gigabyte.
-        return np.broadcast_to(table[:1, sources] & (sources >= 0), (len(table), len(sources)))
-    return np.asarray(table[:, sources] & (sources >= 0))
+def selected_measured(measured: Callable[[], FeatureMask], sources: Array) -> FeatureMask:
+    return measured().select(sources)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

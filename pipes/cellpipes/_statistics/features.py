@@ -47,7 +47,9 @@ def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str
 
 def _warn_of_unmeasured(over: Pass) -> None:
     sources = [selection.schema.matrices.get(over.key) for selection in over.selections]
-    tables = [matrix.measured() for matrix in (over.schema.matrices.get(over.key), *sources) if matrix]
+    tables = [
+        matrix.measured().patterns for matrix in (over.schema.matrices.get(over.key), *sources) if matrix
+    ]
     if any((table.any(axis=1) != table.all(axis=1)).any() for table in tables):
         warnings.warn(
             f"Some files lack features of {over.key!r}, but a .map() or a third-party stage hides which "
