@@ -45,6 +45,11 @@ def python():
     server.close()
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keep bytes out of test names. gzip's hold the time, and parallel workers must collect equal names."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
 def pytest_collection_modifyitems(items):
     """Leave a fixed fifth of each sweep's cases to the quick tests, and run the others with the slow ones."""

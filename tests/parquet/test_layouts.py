@@ -242,7 +242,7 @@ def test_without_pyarrow_the_error_gives_the_command(tahoe, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "var", [{"a": 1, "b": 0}, {1: "a", 0: "b"}, {"a", "b"}, pd.Series([1, 0], index=["a", "b"])], ids=str
+    "var", [{"a": 1, "b": 0}, {1: "a", 0: "b"}, {"a", "b"}, pd.Series([1, 0], index=["a", "b"])]
 )
 def test_a_vocabulary_is_not_taken_for_a_list_of_names(tmp_path, var):
     with pytest.raises(TypeError, match='token="token"'):
