@@ -6,6 +6,7 @@ import pytest
 import scanpy as sc
 import scipy.sparse
 import torch
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
 from tests.stages.random_pipes import (
@@ -121,6 +122,23 @@ def test_log1p_equals_numpy_for_any_float(dtype):
     with np.errstate(all="ignore"):
         expected = np.log1p(values.astype(np.longdouble)).astype(dtype)
     np.testing.assert_allclose(batch["X"], expected, rtol=3 * limits.eps, atol=limits.smallest_subnormal)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_outputs_larger_than_the_cpu_cache_equal_numpy(is_sparse):
+    """The width is odd, so rows begin anywhere in a cache line."""
+    counts = np.random.default_rng(0).poisson(2, (400, 4099)).astype(np.float32)
+    rows = cellpipes.CSR(scipy.sparse.csr_matrix(counts)) if is_sparse else counts
+    pipe = cellpipes.Batches(IterableWrapper([{"X": rows}], deepcopy=False))
+    logs = np.log1p(counts.astype(np.float64))
+    for stages, expected in [
+        (pipe.binarize("X"), counts != 0),
+        (pipe.log1p("X"), logs),
+        (pipe.normalize("X").log1p("X"), np.log1p(counts * 1e4 / counts.sum(axis=1, keepdims=True))),
+        (pipe.log1p("X").normalize("X"), logs * 1e4 / logs.sum(axis=1, keepdims=True)),
+    ]:
+        [batch] = stages
+        np.testing.assert_allclose(batch["X"].to_dense(), expected, rtol=1e-6)
 
 
 def test_repr_shows_what_is_fused_and_that_dropped_values_are_not_computed():

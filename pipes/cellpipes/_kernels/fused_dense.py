@@ -16,11 +16,13 @@ from cellpipes._kernels.instructions import (
     factor_to_target,
 )
 from cellpipes._kernels.jit import inner_loop, loop
-from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch_line, scratch_start
+from cellpipes._kernels.streaming import finish_stores, prefetch, prefetch_line, scratch_start, stream_row
 from cellpipes._types import Array
 
 # Long rows go through their last instructions in blocks of this many values, which stay in the fastest cache.
 _BLOCK = 1024
+# Shorter ones for an output that is written past the cache, so that loading and storing overlap.
+_STREAMED_BLOCK = 256
 
 
 @loop
@@ -40,7 +42,7 @@ def transform_values(
     instructions, targets, _, _ = program
     # A program that starts by finding a factor and applying it does that as it loads the values.
     opens_with_factor = instructions[0, 0] <= SUM_DENSE or instructions[0, 0] == GIVEN_TOTAL
-    sums_again = False
+    sums_again, size = False, _STREAMED_BLOCK if past_cache else _BLOCK
     for step in range(int(opens_with_factor), len(instructions)):
         sums_again |= (instructions[step, 0] <= SUM_DENSE) | (instructions[step, 0] == LOG_MEAN)
     for i in range(indptr.size - 1):
@@ -51,9 +53,11 @@ def transform_values(
             first_factor = compute_with_tables(program, 0, tables, i, 0, spare, 1.0)
         scales_on_load = opens_with_factor and 1 / LARGEST_FACTOR < first_factor < LARGEST_FACTOR
         first_step = int(opens_with_factor) + int(scales_on_load)
+        # A row that has been summed is in the cache already, so the row after it is the one to load.
+        ahead = end - start if instructions[0, 0] <= SUM_DENSE else size
         while start < end:
             # Blocks end at multiples of their size, so that they fill whole lines of the output.
-            stop = end if sums_again else min((start // _BLOCK + 1) * _BLOCK, end)
+            stop = end if sums_again else min((start // size + 1) * size, end)
             block, factor = out[start:stop], first_factor
             if past_cache:
                 block = spare[scratch_start(block, spare) :][: stop - start]
@@ -64,7 +68,8 @@ def transform_values(
                 elif tables is not None:
                     factor = compute_with_tables(program, step, tables, i, start - indptr[i], block, factor)
             if past_cache:
-                drain_row(block, out[start:stop])
+                prefetch(data, (start + ahead) * data.itemsize, (stop - start) * data.itemsize)
+                stream_row(block, out[start:stop])
             start = stop
     finish_stores()
 

@@ -1,5 +1,6 @@
 """Run a `RowPass` on the CPU. Results do not depend on the number of threads."""
 
+import sys
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -25,6 +26,8 @@ SparseRows: TypeAlias = RowSpans | PackedRows
 
 # The least output for which it pays to wake another thread.
 _BYTES_PER_PART = 16 << 20
+# numpy has a vectorised log1p only for this, and elsewhere takes several times as long as our kernel.
+_NUMPY_LOG1P_IS_FASTER = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def run_pass(
@@ -119,8 +122,8 @@ def new_values(
     """Run a pass that `changes_values_only` on canonical rows, whose columns then need no copy."""
     assert row_pass.program is not None
     out = output_allocator(resources)(data.shape, row_pass.dtype)
-    if [each.code for each in row_pass.instructions] == [LOG1P]:
-        return np.log1p(data, out=out, dtype=out.dtype)  # Alone, numpy's is faster.
+    if _NUMPY_LOG1P_IS_FASTER and [each.code for each in row_pass.instructions] == [LOG1P]:
+        return np.log1p(data, out=out, dtype=out.dtype)
     spare = np.empty(int(np.diff(indptr).max(initial=0)) + LINE_BYTES, row_pass.dtype)
     transform_values(indptr, data, row_pass.program, tables, spare, out.nbytes > CACHED_OUTPUT_BYTES, out)
     out[indptr[-1] :] = 0  # Room that the rows do not use.
