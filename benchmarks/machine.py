@@ -7,6 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import psutil
+import torch
 
 _PACKAGES = ["cellpipes", "torch", "torchdata", "numpy", "scipy", "anndata", "h5py", "zarr"]
 _PEERS = ["annbatch", "zarrs", "cell-load", "cellstream", "scDataset", "scvi-tools"]
@@ -21,4 +22,5 @@ def describe() -> str:
             versions.append(f"{package} {version(package)}")
     cores = f"{len(os.sched_getaffinity(0))} cores of {next(names, platform.machine())}"
     memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
-    return f"{cores}, {memory}, {platform.system()}; {', '.join(versions)}"
+    vectors = torch.backends.cpu.get_cpu_capability()  # numpy's speed depends on it several times over.
+    return f"{cores} with {vectors}, {memory}, {platform.system()}; {', '.join(versions)}"
