@@ -16,6 +16,7 @@ import torch
 
 import cellpipes._mudata  # noqa: F401  # Lets tests import mudata beside the newest anndata.
 from tests.forkserver import ForkServer
+from tests.formats.servers import s3_bucket
 
 if not torch.cuda.device_count():  # Unlike `is_available`, this does not start CUDA before tests fork.
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and then runs kernels on CPU tensors.
@@ -43,6 +44,16 @@ def python():
     server = ForkServer()
     yield server
     server.close()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The one bucket of this process, since the environment can name only one endpoint.
+
+    Do not import this fixture: pytest would start another for each place that has it.
+    """
+    with s3_bucket() as bucket:
+        yield bucket
 
 
 def pytest_make_parametrize_id(val, argname):

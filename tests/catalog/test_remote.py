@@ -4,9 +4,9 @@ import pytest
 import cellpipes
 from tests.catalog import samples
 from tests.catalog.samples import make, multi, save, to_array
-from tests.formats.servers import s3, web
+from tests.formats.servers import web
 
-__all__ = ["s3", "web"]
+__all__ = ["web"]
 
 
 @pytest.mark.parametrize("ending", ["h5mu", "zarr"])

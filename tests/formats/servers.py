@@ -1,4 +1,4 @@
-"""Loopback servers for tests of remote data. Import the fixtures `s3` and `web` into a conftest.py."""
+"""Loopback servers for tests of remote data."""
 
 import logging
 import os
@@ -196,9 +196,9 @@ class Bucket:
         return f"s3://cells/{key}"
 
 
-@pytest.fixture(scope="session")
-def s3():
-    """A bucket on moto's server. The environment leads clients there, through `s3.proxy`, with dummy keys."""
+@contextmanager
+def s3_bucket():
+    """A bucket on moto's server. The environment leads clients there, through its proxy, with dummy keys."""
     import boto3
     from moto.server import ThreadedMotoServer
 
