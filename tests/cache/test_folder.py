@@ -62,6 +62,10 @@ def kinds(folder):
     return sorted(path.suffix for path in folder.iterdir() if path.suffix != ".lock")
 
 
+def unsupported(*arguments):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
 def exit_codes(*targets):
     processes = [FORK.Process(target=target) for target in targets]
     for process in processes:
@@ -194,9 +198,6 @@ def test_ranks_that_start_together_share_one_file(source, folder, builds, monkey
     together, pack = FORK.Barrier(3), Build._pack
     monkeypatch.setattr(Build, "_pack", lambda *arguments: time.sleep(0.01) or pack(*arguments))
 
-    def no_locks(*arguments):
-        raise OSError(errno.ENOSYS, "Function not implemented")
-
     def rank():
         cells = cellpipes.open(source)
         together.wait(60)
@@ -205,10 +206,40 @@ def test_ranks_that_start_together_share_one_file(source, folder, builds, monkey
         np.testing.assert_array_equal(dense(cells), DATA.X.toarray())
 
     if not has_locks:
-        monkeypatch.setattr(fcntl, "flock", no_locks)
+        monkeypatch.setattr(fcntl, "flock", unsupported)
     assert exit_codes(rank, rank, rank) == [0, 0, 0]
     assert kinds(folder) == [".packed"]
     assert builds() == 1 or not has_locks
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize("was_truncated", [False, True])
+def test_without_locks_the_file_of_a_rank_that_just_finished_stays(
+    source, folder, monkeypatch, was_truncated, has_links
+):
+    if was_truncated:
+        assert_cached(source, folder)
+        os.truncate(next(folder.glob("*.packed")), 1000)
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    if not has_links:
+        monkeypatch.setattr(os, "link", unsupported)
+    ranks = []
+
+    def overtaken(give_name):
+        def call(*paths):
+            naming.undo()
+            ranks.append(cellpipes.open(source).cache(folder))
+            give_name(*paths)
+
+        return call
+
+    with monkeypatch.context() as naming:
+        for name in ("link", "replace"):
+            naming.setattr(os, name, overtaken(getattr(os, name)))
+        ranks.append(cellpipes.open(source).cache(folder))
+    assert (len(ranks), kinds(folder)) == (2, [".packed"])
+    for cells in ranks:
+        np.testing.assert_array_equal(dense(cells), DATA.X.toarray())
 
 
 def test_a_corrupt_source_is_named_and_leaves_nothing(folder):

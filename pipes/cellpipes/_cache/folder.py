@@ -2,6 +2,7 @@
 
 A file has a header, the packed rows, their directory, and a seal: a digest of its key, size and directory.
 It gets its name only when it is whole, so a reader never sees one that is being written.
+A whole file is never replaced, since another process may be reading it.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from cellpipes._cache.build import Build
 from cellpipes._cache.matrices import Directory, FileCache
 from cellpipes._io.descriptors import Stamp
 from cellpipes._io.files import LocalFile
+from cellpipes._io.renaming import rename_unless_taken
 from cellpipes._kernels.packing import ALIGNMENT, PACKING_VERSION
 from cellpipes._matrix.matrix import Matrix, Provenance
 from cellpipes._types import Rows
@@ -61,10 +63,22 @@ class Entry:
                     return None
         except FileNotFoundError:
             return None
-        return self._cache(directory, stamp, end)
+        position = end - int(directory.n_bytes.sum(dtype=np.int64))
+        return FileCache(self._matrix, self._rows, directory, LocalFile(str(self.path), stamp), position)
+
+    def remove_if_broken(self) -> None:
+        # In this order, since a file that was only missing may be another process's whole one by now.
+        if self.path.exists() and self.open() is None:
+            self.path.unlink(missing_ok=True)
 
     def write(self, build: Build, n_threads: int) -> FileCache:
-        """Build the file, and return the cache."""
+        """Write the file, and return the cache. Without locks, the first process to finish gives the file."""
+        self._write_file(build, n_threads)
+        if cache := self.open():
+            return cache
+        raise OSError(f"{self.path} was removed or damaged as it was being built. Call .cache() again.")
+
+    def _write_file(self, build: Build, n_threads: int) -> None:
         partial = self.path.with_suffix(f".{secrets.token_hex(4)}.partial")
         try:
             with partial.open("xb") as file:
@@ -74,18 +88,9 @@ class Entry:
                 file.writelines([*(column.data for column in directory), self._seal(directory, end)])
                 file.flush()
                 os.fsync(file.fileno())
-            # Where files cannot be locked, another process may have finished first, and be reading its file.
-            if theirs := self.open():
-                return theirs
-            partial.replace(self.path)
-            return self._cache(directory, Stamp.of(self.path.stat()), end)
+            rename_unless_taken(partial, self.path)
         finally:
             partial.unlink(missing_ok=True)
-
-    def _cache(self, directory: Directory, stamp: Stamp, end: int) -> FileCache:
-        """Return the cache whose packed rows stop at the byte `end` of the file."""
-        position = end - int(directory.n_bytes.sum(dtype=np.int64))
-        return FileCache(self._matrix, self._rows, directory, LocalFile(str(self.path), stamp), position)
 
     def _seal(self, directory: Directory, end: int) -> bytes:
         digest = hashlib.sha256(f"{self._key} {end}".encode())
@@ -139,10 +144,7 @@ def sole_builder(folder: Path) -> Iterator[bool]:
 def clear_out(folder: Path, to_build: list[Entry]) -> None:
     """Remove what killed builds have left, and the files that these entries replace. Hold the lock."""
     versions = {name: version for entry in to_build for name, version in entry.versions.items()}
-    broken = {entry.path for entry in to_build}
     for path in folder.iterdir():
-        if _OURS.fullmatch(path.name) and (
-            path.suffix == ".partial" or path in broken or _is_stale(path, versions)
-        ):
+        if _OURS.fullmatch(path.name) and (path.suffix == ".partial" or _is_stale(path, versions)):
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 path.unlink()

@@ -104,6 +104,8 @@ def _build_files(entries: dict[Build, files.Entry], folder: Path) -> dict[str, P
         # Another rank may have built them meanwhile, and two keys may name one matrix.
         found = {build: entry.open() for build, entry in entries.items()}
         builds = list({entries[build].path: build for build, cache in found.items() if not cache}.values())
+        for build in builds:
+            entries[build].remove_if_broken()
         if is_alone:
             files.clear_out(folder, [entries[build] for build in builds])
         try:

@@ -10,6 +10,7 @@ import h5py
 
 from cellpipes._formats.zarr.backends import find_metadata
 from cellpipes._io.location import Location
+from cellpipes._io.renaming import rename_unless_taken
 from cellpipes._repack.scratch import DRAFT, scratch_folder
 
 
@@ -51,14 +52,10 @@ def staged(path: Path, *, overwrite: bool) -> Iterator[Path]:
         yield draft
         with draft.open("rb") as file:
             os.fsync(file.fileno())
-        if not overwrite:
-            try:
-                os.link(draft, path)  # Unlike a rename, it fails if the name has been taken meanwhile.
-                return
-            except OSError:  # Or the file system has no hard links.
-                if os.path.lexists(path):
-                    raise _exists(path) from None
-        os.replace(draft, path)
+        if overwrite:
+            os.replace(draft, path)
+        elif not rename_unless_taken(draft, path):
+            raise _exists(path)
 
 
 @contextmanager
