@@ -1,8 +1,22 @@
-"""The parts that error messages share."""
+"""The parts that errors and warnings share."""
 
+import inspect
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+
+class CellpipesWarning(UserWarning):
+    """Something is slow, or a request was carried out exactly but is probably a mistake."""
+
+
+def warn(message: str) -> None:
+    """Give a warning that points to the line outside cellpipes that led to it."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "cellpipes":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CellpipesWarning, stacklevel=level)
 
 
 class ConflictError(ValueError):
