@@ -124,6 +124,8 @@ def main(arguments: list[str] | None = None) -> None:
             f"torch {torch.__version__} finds no CUDA GPU. To try the code without one, pass --device cpu."
         )
 
+    if on_gpu and device.index is not None:
+        torch.cuda.set_device(device)  # The peers, and each wait for the GPU, use the current one.
     keep_freed_memory()
     figures: Figures = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -133,7 +135,7 @@ def main(arguments: list[str] | None = None) -> None:
                 figures[way.label] = {
                     str(n): measure(way, data, n, options.repeats, options.seconds) for n in sizes
                 }
-            except ModuleNotFoundError as error:
+            except ImportError as error:  # annbatch raises this one where CuPy is missing.
                 print(f"Left out {way.label}: {error}.", file=sys.stderr)
                 continue
             print(way.label, figures[way.label], file=sys.stderr, flush=True)

@@ -244,11 +244,12 @@ def on_gpu(place):
         lambda pipe: prepared(pipe.map(dict)).densify().tokenize("X", 9),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_no_stage_synchronises(place, build):
     with build(on_gpu(place).shuffle(0).batch(64).pin().to("cuda")).loader() as loader:
         list(loader)  # The first batch checks the kernel, and copies its tables.
-        torch.cuda.set_sync_debug_mode("error")
         try:
+            torch.cuda.set_sync_debug_mode("error")
             assert len(list(loader)) == 10
         finally:
             torch.cuda.set_sync_debug_mode("default")
