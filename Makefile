@@ -3,7 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+PIP_OPTIONS := --quiet --constraint requirements/constraints.txt
+INSTALL := $(BIN)/uv pip install $(PIP_OPTIONS) --python $(VENV) --find-links $(VENV)/wheels
+# Nothing is compiled on installing. Python compiles what it imports, and must keep that for the next process.
+unexport PYTHONDONTWRITEBYTECODE
 # Each file stays in one process, which builds its fixtures once. A process takes up to 3 GB, hence the limit.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
@@ -35,19 +38,22 @@ bench: $(BENCH_VENV)/.peers
 	$(BENCH_VENV)/bin/python -m benchmarks
 	$(BENCH_VENV)/bin/python -m benchmarks.report
 
-$(BIN)/python:
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install $(PIP_OPTIONS) uv
 
-$(VENV)/.package: pyproject.toml requirements/constraints.txt | $(BIN)/python
+# uv installs many times faster than pip. pip fetches torch, since its settings may name a CPU build.
+$(VENV)/.torch: requirements/constraints.txt | $(BIN)/uv
+	$(BIN)/python -m pip download $(PIP_OPTIONS) --no-deps --dest $(VENV)/wheels torch
+	touch $@
+
+$(VENV)/.package: pyproject.toml $(VENV)/.torch
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.development: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/python
+$(VENV)/.development: pyproject.toml $(wildcard requirements/*.txt) $(VENV)/.torch
 	$(INSTALL) --editable ".[remote,lightning,scvi,soma]" --requirement requirements/development.txt
 	touch $@ $(VENV)/.package
-
-$(BIN)/uv: | $(BIN)/python
-	$(INSTALL) uv
 
 # The peers need Python 3.12.
 $(BENCH_VENV)/.peers: pyproject.toml benchmarks/requirements.txt | $(BIN)/uv
