@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
 
 import anndata
 import numpy as np
@@ -153,12 +155,24 @@ def test_each_stream_that_receives_a_copy_waits_for_it_once(monkeypatch):
 
     side, first, second = (Stream(stream_id=number, device_index=0, device_type=1) for number in (1, 2, 3))
     monkeypatch.setattr(streams, "_side_stream", lambda device: side)
+    monkeypatch.setattr(streams, "_backlog", lambda device: streams._Backlog())
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     upload = streams.Upload(torch.device("cuda", 0), lambda: "rows")
     for current in (first, first, second):
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device, current=current: current)
         assert upload.receive(lambda value: ()) == "rows"
     assert waits == [(2, "copied"), (3, "copied")]
+
+
+def test_only_the_iterating_thread_calls_a_device_that_is_not_cuda(monkeypatch):
+    """Metal aborts if two threads call it at once."""
+    threads, arrange = set(), transfer.SendStage._arrange
+    monkeypatch.setattr(
+        transfer.SendStage, "_arrange", lambda *given: threads.add(threading.get_ident()) or arrange(*given)
+    )
+    assert len(list(cells().cache(device="meta").batch(8).densify().loader(threads=2))) == 75
+    assert threads == {threading.get_ident()}
 
 
 def test_batch_to_does_not_wait_for_pinned_tensors(pretend_accelerator, monkeypatch):
@@ -270,6 +284,64 @@ def test_batches_stay_right_on_lagging_streams_of_the_users(place):
                     seen[batch["index"]] += batch["X"]
     torch.cuda.synchronize()
     np.testing.assert_array_equal(seen.cpu(), 3 * COUNTS.toarray())
+
+
+def require_a_real_card():
+    if not torch._C._cuda_getDeviceCount():
+        pytest.skip("needs the streams and the allocator of a real GPU")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("packed", [True, False])
+def test_memory_is_bounded_while_the_host_runs_ahead(monkeypatch, packed):
+    require_a_real_card()
+    monkeypatch.setattr(streams, "_MOST_BYTES_AHEAD", 4 << 20)
+    pipe = cells().cache().sample(600_000 if packed else 30_000, seed=0).batch(250)
+    pipe = pipe.to("cuda").densify() if packed else pipe.densify().pin().to("cuda")
+    with pipe.loader(threads=2) as loader:
+        next(iter(loader))
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        torch.cuda._sleep(4_000_000_000)  # Long enough for the host to queue all that it may.
+        assert sum(len(batch["index"]) for batch in loader) >= 30_000
+        assert torch.cuda.max_memory_reserved() - before < 70 << 20
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("place", ["source", "host", "device"])
+def test_reading_ahead_does_not_break_a_graph_capture(monkeypatch, place):
+    require_a_real_card()
+    capturing, done, arrange = threading.Event(), threading.Semaphore(0), transfer.SendStage._arrange
+
+    def arrange_during_the_capture(*given):
+        if threading.current_thread() in holding:
+            assert capturing.wait(60)
+            torch.empty(64 << 20, dtype=torch.uint8, pin_memory=True)  # Neither size is cached.
+            torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+            done.release()
+        return arrange(*given)
+
+    holding = set()
+    monkeypatch.setattr(transfer.SendStage, "_arrange", arrange_during_the_capture)
+    total, graph = torch.zeros(3000, device="cuda"), torch.cuda.CUDAGraph()
+    with on_gpu(place).batch(1).to("cuda").densify().loader(threads=1) as loader:
+        batches = iter(loader)
+        static = next(batches)["X"]
+        time.sleep(0.5)  # The jobs that have started finish.
+        holding.update(thread for thread in threading.enumerate() if thread.name == "cellpipes")
+        early = [next(batches)["X"] for _ in range(40)]  # Taking the next job starts another.
+        with torch.cuda.graph(graph):
+            capturing.set()
+            assert done.acquire(timeout=60)
+            total += static[0]
+        holding.clear()
+        graph.replay()
+        for matrix in [*early, *(batch["X"] for batch in batches)]:
+            static.copy_(matrix)
+            graph.replay()
+    np.testing.assert_array_equal(total.cpu(), COUNTS.toarray().sum(axis=0))
 
 
 @pytest.mark.cuda

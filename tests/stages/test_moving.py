@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import types
 
 import anndata
 import numpy as np
@@ -59,9 +60,11 @@ def test_copies_are_queued_a_batch_early_and_each_side_waits_for_the_other(monke
         "current_stream": Stream,
         "current_device": lambda: 0,
         "stream": on,
+        "device": contextlib.nullcontext,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(streams, "_side_stream", functools.cache(Stream))
+    monkeypatch.setattr(streams, "_backlog", lambda device: streams._Backlog())
     monkeypatch.setattr(
         devices, "move", lambda batch, device, non_blocking: calls.append(f"copy {batch}") or batch
     )
@@ -72,6 +75,14 @@ def test_copies_are_queued_a_batch_early_and_each_side_waits_for_the_other(monke
         *("side waits for training", "copy 1 on the side", "train on 0"),
         *("training waits for 1", "train on 1"),
     ]
+
+
+def test_the_host_waits_only_for_copies_beyond_its_budget(monkeypatch):
+    monkeypatch.setattr(streams, "_MOST_BYTES_AHEAD", 100)
+    backlog, waited = streams._Backlog(), []
+    for number, size in enumerate([30, 30, 30, 30, 500, 500, 1]):
+        backlog.add(types.SimpleNamespace(synchronize=functools.partial(waited.append, number)), size)
+        assert waited == [[], [], [], [0], [0, 1, 2], [0, 1, 2, 3], [0, 1, 2, 3, 4]][number]
 
 
 def test_to_cuda_with_no_gpu_says_so(monkeypatch):

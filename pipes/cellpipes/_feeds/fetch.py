@@ -21,7 +21,7 @@ def fetch(selection: Selection, positions: Rows) -> Any:
     reader.watch_waste(request.rows)
     job, stages = [InFlight(request, BatchInfo(BatchKey()))], selection.fetch_stages
     index = device_index_of(stages)
-    # Pinning chooses a thread's GPU, and this gives the caller's own back afterwards.
+    # Pinning for the current GPU would start a context there.
     with contextlib.nullcontext() if index is None else torch.cuda.device(index):
         for stage in stages:
             job = stage.run(job, Resources(device_index=index))

@@ -97,6 +97,10 @@ class _OwnPool(threading.local):
 _own_pool = _OwnPool()
 
 
+def is_pool_thread() -> bool:
+    return _own_pool.closed is not None
+
+
 def raise_if_closed() -> None:
     """End a task whose pool has been closed. One that may wait for long calls this now and then."""
     if _own_pool.closed is not None and _own_pool.closed.is_set():

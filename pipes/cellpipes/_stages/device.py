@@ -8,6 +8,7 @@ import torch
 
 from cellpipes._engine.stage import BatchInfo, Future, InFlight, Job, Stage
 from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.threads import is_pool_thread
 from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._values import accelerator, pinning
 from cellpipes._values.batch import Batch
@@ -23,8 +24,8 @@ def _pinning_index() -> int | None:
 
 
 def _starts_pinning(resources: Resources) -> bool:
-    """Return whether there is an accelerator to pin for, and make it this thread's."""
-    if resources.device_index is not None:
+    """Return whether there is an accelerator to pin for, and make it this thread's if the thread is ours."""
+    if resources.device_index is not None and is_pool_thread():
         accelerator.use_index(resources.device_index)
     return resources.device_index is not None
 
@@ -32,6 +33,14 @@ def _starts_pinning(resources: Resources) -> bool:
 def require_cuda(device: torch.device) -> None:
     if not torch.cuda.is_available():
         raise RuntimeError(f"The device {str(device)!r} needs a CUDA GPU, and torch finds none.")
+
+
+def cuda_index(device: torch.device) -> int | None:
+    """Return the CUDA GPU that `device` means on this thread now, or None for any other device."""
+    if device.type != "cuda":
+        return None
+    require_cuda(device)
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,14 +118,12 @@ class MoveStage(DescribedStage):
             "batch.to(device) in the training loop."
         )
 
+    def device_index(self) -> int | None:
+        return cuda_index(self.device)
+
     def launcher(self) -> Callable[[Callable[[], InFlight]], Future] | None:
-        if self.device.type != "cuda":
-            return None
-        require_cuda(self.device)
-        device = (
-            torch.device("cuda", torch.cuda.current_device()) if self.device.index is None else self.device
-        )
-        return lambda work: _Copy(device, work)
+        index = cuda_index(self.device)
+        return None if index is None else lambda work: _Copy(torch.device("cuda", index), work)
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         # Only CUDA's copies are waited for below; one towards the CPU could be read before it had finished.

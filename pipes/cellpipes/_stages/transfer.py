@@ -14,7 +14,7 @@ import torch
 
 from cellpipes._engine.stage import BatchInfo, Job, Stage, replace_values, shared_among
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.device import PinningStage, require_cuda
+from cellpipes._stages.device import PinningStage, cuda_index
 from cellpipes._stages.pack import PackedJob
 from cellpipes._values.batch import Batch
 from cellpipes._values.device_pass import DevicePass
@@ -24,7 +24,7 @@ from cellpipes._values.tensors import TORCH_TYPES, output_tensor
 
 
 class _Arrival(NamedTuple):
-    # Every tensor that the batches use or hold.
+    # Every tensor that was made for these batches.
     tensors: list[torch.Tensor]
     # For each batch.
     labels: list[dict[str, torch.Tensor]]
@@ -41,10 +41,7 @@ class SendStage(PinningStage):
     name = "to"
 
     def device_index(self) -> int | None:
-        if self.device.type != "cuda":
-            return None
-        require_cuda(self.device)
-        return torch.cuda.current_device() if self.device.index is None else self.device.index
+        return cuda_index(self.device)
 
     def run(self, job: Job, resources: Resources) -> Job:
         began, resources = time.perf_counter(), self.with_pinning(resources)
@@ -53,7 +50,11 @@ class SendStage(PinningStage):
             device = torch.device("cuda", resources.device_index)
         shipment: PackedJob = job[0].value[0]
         host = output_tensor(shipment.buffer, resources)
-        upload = Upload(device, lambda: self._arrange(shipment, host.to(device, non_blocking=resources.pins)))
+        upload = Upload(
+            device,
+            lambda: self._arrange(shipment, host.to(device, non_blocking=resources.pins)),
+            resident=self.resident,
+        )
         values = [(upload, item.value[1]) for item in job]
         return replace_values(job, values, shared_among(self.names, time.perf_counter() - began))
 
@@ -79,7 +80,7 @@ class SendStage(PinningStage):
                 ]
             )
         return _Arrival(
-            [buffer, *labels, *(held for held in self.resident if held is not None)],
+            [buffer, *labels],
             [dict(zip(shipment.labels, own, strict=True)) for own in zip(*columns, strict=True)],
             list(zip(*loads, strict=True)),
         )

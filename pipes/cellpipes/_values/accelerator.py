@@ -1,6 +1,12 @@
 """Every call that needs an accelerator in order to pin."""
 
+import ctypes
+import functools
+
 import torch
+
+# CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: only a capture of the thread's own restricts its calls.
+_IGNORE_OTHER_THREADS_CAPTURES = 1
 
 
 def can_pin() -> bool:
@@ -16,8 +22,19 @@ def current_index() -> int:
 
 
 def use_index(index: int) -> None:
-    """Pin for this device on the calling thread. By default every rank would start a context on GPU 0."""
+    """Prepare one of our threads to work for this device. By default each rank would use GPU 0.
+
+    By default too, a thread that allocates memory breaks a `torch.cuda.graph` capture on any other thread.
+    """
     torch.accelerator.set_device_index(index)
+    if torch.version.cuda:
+        mode = ctypes.c_int(_IGNORE_OTHER_THREADS_CAPTURES)
+        _cuda_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+@functools.cache
+def _cuda_driver() -> ctypes.PyDLL:
+    return ctypes.PyDLL("libcuda.so.1")  # torch does not expose the capture mode.
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:
