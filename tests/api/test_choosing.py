@@ -230,7 +230,7 @@ def test_an_assigned_series_gives_the_same_codes_in_every_part(cells, adata):
         named = part.assign(who=donors)
         assert list(named.categories["who"]) == sorted(set(donors))
         codes = named.fetch(range(len(part)))["who"].numpy()
-        assert list(named.categories["who"][codes]) == list(part.obs["donor"])
+        assert list(named.labels("who", codes)) == list(part.obs["donor"])
 
 
 def test_labels_are_not_weights(cells):

@@ -64,7 +64,7 @@ def test_a_table_is_read_however_it_was_saved(saved, content):
     cells = cells_of().join(saved(content))
     assert cells.obs.to_dict("list") == EXPECTED
     batch = cells.fetch([2, 0])
-    assert cells.categories["type"][batch["type"].numpy()].tolist() == ["T", "naïve B"]
+    assert cells.labels("type", batch["type"]).tolist() == ["T", "naïve B"]
     assert (batch["n"].dtype, batch["score"].dtype) == (torch.int64, torch.float32)
 
 
@@ -114,12 +114,13 @@ def column_file(saved, fields):
         (["1E5", "2E3", "3E1"], ["1E5", "2E3", "3E1"]),
         (["T", "F", ""], ["T", "F", None]),
         (["TRUE", "FALSE", "NA"], [True, False, None]),
-        (["1", "NA", "9007199254740993"], [1, None, 9007199254740993]),
+        (["1", "NA", "9007199254740992"], [1, None, 9007199254740992]),
+        (["1", "2", "9007199254740993"], [1, 2, 9007199254740993]),
         (["1e-05", "", "-Inf"], [1e-5, None, -np.inf]),
         (["", "", ""], [None, None, None]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*(rounds its largest|looks like numbers.*1E5)")
+@pytest.mark.filterwarnings("ignore:.*looks like numbers.*1E5")
 def test_values_keep_their_meaning(saved, fields, expected):
     column = cells_of().join(column_file(saved, fields)).obs["v"]
     assert [None if pd.isna(value) else value for value in column] == expected
@@ -131,6 +132,7 @@ def test_values_keep_their_meaning(saved, fields, expected):
         (["NA", "EU", "AS"], "'NA' in 1 rows, which is kept as a label"),
         (["None", "1", "2"], "kept as labels because of 'None'"),
         (["1.1", "1.10", "2"], "because of '1.1', '1.10'"),
+        (["0.5", "1", "9007199254740993"], "kept as labels"),
         (["1,234", "2,345", "12"], "because of '1,234'"),
     ],
 )
@@ -218,12 +220,52 @@ def test_a_barcode_with_and_without_the_suffix_is_two_cells():
         (pd.Categorical([1, 2, 1]), [2.0, 1.0]),
         (["01", "1", "01"], ["1", "01"]),
         (np.float32([0.1, 0.2, 0.1]), [0.2, 0.1]),
+        ([0.5, 1000, 0.5], ["1e+03", "0,5"]),
+        ([2**60 + 1, 2**60, 2**60 + 1], [f"{2**60}.0", f"+{2**60 + 1}"]),
         ([True, False, True], ["FALSE", "TRUE"]),
     ],
 )
 def test_a_sample_sheet_matches_keys_of_another_type(own, given):
     cells, sheet = cells_of(donor=own), pd.DataFrame({"Donor": given, "age": [60, 30]})
     assert cells.join(sheet, on="donor").obs["age"].tolist() == [30, 60, 30]
+
+
+@pytest.mark.parametrize(
+    ("own", "content", "message"),
+    [
+        (1, 'key,n\n"1,000",5\n', "'1,000'.*decimals or thousands"),
+        (1, "key;n\n1.000;5\n", "'1.000'.*decimals or thousands"),
+        (11, "key,n\n1_1,5\n", "No cell matches"),
+        (2**60, f"key,n\n{2**60 + 1}.0,5\n", "No cell matches"),
+        (2.0**60, f"key,n\n{2**60},5\n", "too large to tell"),
+    ],
+)
+def test_a_key_does_not_match_another_number(saved, own, content, message):
+    with pytest.raises(ValueError, match=message):
+        cells_of(key=[own] * 3).join(saved(content), on="key")
+
+
+def test_a_comma_between_semicolons_marks_decimals_in_a_key(saved):
+    cells = cells_of(key=[1.125, 1125, 1.125]).join(saved("key;n\n1,125;5\n1125;6\n"), on="key")
+    assert cells.obs["n"].tolist() == [5, 6, 5]
+
+
+@pytest.mark.filterwarnings("ignore:Only 2 of 3")
+def test_large_ids_beside_a_gap_are_refused_or_kept_as_labels(saved):
+    ids = pd.Series([2**60, 2**60 + 1], BARCODES[:2], name="clone")
+    for table in (ids, column_file(saved, ["1", "NA", "9007199254740993"])):
+        with pytest.raises(OverflowError, match="round its largest integers"):
+            cells_of().join(table)
+    cells = cells_of().join(ids.astype("category"))
+    assert cells.labels("clone", cells.fetch([1, 0])["clone"]).tolist() == [2**60 + 1, 2**60]
+
+
+def test_large_ids_beside_a_gap_in_parquet_are_exact(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table = pyarrow.table({"barcode": BARCODES, "clone": [2**60 + 1, 2**60 + 2, None]})
+    parquet.write_table(table, tmp_path / "t.parquet")
+    cells = cells_of(BARCODES[:2]).join(tmp_path / "t.parquet")
+    assert cells.fetch([0, 1])["clone"].tolist() == [2**60 + 1, 2**60 + 2]
 
 
 def test_a_title_above_a_sample_sheet_is_not_taken_for_its_header(saved):

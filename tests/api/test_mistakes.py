@@ -1,9 +1,13 @@
 """Mistakes that name their remedy, and the right calls beside them, which stay silent."""
 
+import difflib
+
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import zarr
 
 import cellpipes
 
@@ -37,11 +41,9 @@ def test_a_table_of_the_datas_own_columns_names_them(adata, cells):
 
 
 def test_shuffle_is_no_switch(cells):
-    with pytest.raises(TypeError, match="always shuffles"):
-        cells.shuffle(False)
-    with pytest.warns(UserWarning, match="means seed=1") as caught:
-        assert repr(cells.shuffle(True)) == repr(cells.shuffle(1))
-    assert caught[0].filename == __file__
+    for switch in (False, True, np.True_):
+        with pytest.raises(TypeError, match="always shuffles"):
+            cells.shuffle(switch)
 
 
 def set_one(cells):
@@ -52,12 +54,11 @@ def set_one(cells):
     "edit",
     [
         set_one,
-        lambda cells: cells.obs.insert(0, "new", 1),
         lambda cells: cells.obs.drop(index="cell0", inplace=True),
         lambda cells: setattr(cells, "obs", pd.DataFrame()),
     ],
 )
-def test_an_edit_of_obs_warns_when_it_is_passed_over(cells, edit):
+def test_an_edit_of_obs_is_not_passed_over(cells, edit):
     edit(cells)
     for call in (
         cells.batch,
@@ -66,9 +67,53 @@ def test_an_edit_of_obs_warns_when_it_is_passed_over(cells, edit):
         lambda: cells.subset("ill"),
         lambda: cells.split(0.5),
     ):
-        with pytest.warns(UserWarning, match=r"cells\.assign\(") as caught:
+        with pytest.raises(ValueError, match=r"cells\.assign\("):
             call()
-        assert caught[0].filename == __file__
+    del cells.obs
+    assert len(cells.batch(300)) == 2
+
+
+def test_a_new_column_of_obs_warns(cells):
+    cells.obs["new"] = 1
+    with pytest.warns(UserWarning, match=r"cells\.assign\(") as caught:
+        cells.batch()
+    assert caught[0].filename == __file__
+
+
+def test_the_remedy_for_an_edit_keeps_the_codes(cells):
+    cells.obs["label"] = "T"
+    assert cells.assign(**cells.obs[["label"]]).fetch([0, 1])["label"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda cells: cells.sample(10**10),
+        lambda cells: cells.sample(10**9).batch(10**9),
+        lambda cells: cells.batch(10**30),
+        lambda cells: cells.batch_sets(4, 10**9, by="donor"),
+        lambda cells: cells.batch_sets(10**9, 4, by="donor"),
+        lambda cells: cells.subset(range(10**12)),
+        lambda cells: cells.fetch(range(10**12)),
+        lambda cells: cells.assign(n=range(10**12)),
+    ],
+)
+def test_an_absurd_size_is_refused_at_once(cells, call):
+    with pytest.raises((ValueError, IndexError), match=r"limit|64 bits|600 cells"):
+        call(cells)
+
+
+def test_large_sizes_that_are_real_are_taken(cells):
+    assert len(cells.sample(10**9, seed=0).batch(1000)) == 10**6
+    (batch,) = cells.shuffle(0, block=10**13, window=10**15).batch(10**12)
+    assert sorted(batch["index"].tolist()) == list(range(600))
+
+
+def test_a_window_that_no_memory_holds_is_refused(tmp_path):
+    array = zarr.create_array(tmp_path / "x", shape=(10**5, 10**6), chunks=(10, 1000), dtype="f4")
+    cells = cellpipes.open(anndata.AnnData(array))
+    with pytest.raises(ValueError, match="the limit is 256 GiB"):
+        cells.shuffle(0, window=10**15)
 
 
 def test_an_edit_that_is_assigned_reaches_the_batches(adata, cells):
@@ -96,6 +141,15 @@ def test_a_label_that_no_cell_has_warns(adata, query, words):
     with pytest.warns(UserWarning, match=words) as caught:
         cellpipes.open(adata, obs={"label": "cell type"}).subset(query)
     assert caught[0].filename == __file__
+
+
+def test_an_absent_label_is_compared_with_few_others(monkeypatch):
+    compared = []
+    monkeypatch.setattr(difflib, "get_close_matches", lambda _, labels: compared.extend(labels))
+    cells = cellpipes.indexed(range(5000)).assign(name=[f"n{row}" for row in range(5000)])
+    with pytest.warns(UserWarning, match="is 'absent'"):
+        assert len(cells.subset("name in ['n4999', 'absent']")) == 1
+    assert 0 < len(compared) <= 1000
 
 
 def test_labels_that_only_a_subset_lacks_and_numbers_do_not_warn(adata):

@@ -33,6 +33,13 @@ def test_gaps_get_the_fill_in_a_type_that_holds_it(cells, dtype, fill, expected)
     np.testing.assert_equal(found.tolist(), [outputs.tolist()[1], fill, outputs.tolist()[0]])
 
 
+def test_a_fill_does_not_round_large_integers(cells):
+    part, outputs, index = cells.subset([7, 3]), [torch.tensor([2**60 + 1])], [torch.tensor([3])]
+    assert part.collect(outputs, index, fill=-1).tolist() == [-1, 2**60 + 1]
+    with pytest.raises(OverflowError, match="a fill that int64 holds"):
+        part.collect(outputs, index, fill=np.nan)
+
+
 def test_each_key_may_have_its_own_fill_and_repeats_still_raise(cells):
     part, index = cells.subset([7, 3]), [torch.tensor([3])]
     outputs = [{"z": torch.ones(1, 2), "label": torch.tensor([4])}]

@@ -80,8 +80,7 @@ def test_numbers_across_files(columns, kind, values):
 
 
 def test_obs_keeps_precision_beside_missing_values():
-    with pytest.warns(UserWarning, match="batches hold it as float64"):
-        assert stacked([2**60 + 1, 0], None).obs["c"].iloc[0] == 2**60 + 1
+    assert cellpipes.open([make("ab", c=[2**60 + 1, 0]), make("ab")]).obs["c"].iloc[0] == 2**60 + 1
 
 
 def test_obs_has_the_batch_keys_beside_the_stored_columns():
@@ -119,6 +118,8 @@ def test_categories_follow_a_renamed_column(name):
         ([7.0, 3.0], [3, 7]),
         (np.array([0.1, 0.3], "f4"), [0.3, 0.1]),
         ([True, False], [False, True]),
+        (["7", "3"], [3, 7]),
+        ([7.0, 3.0], ["3", "7"]),
         (pd.array([7, 3], "Int64"), np.array([3, 7])),
     ],
 )
@@ -128,7 +129,7 @@ def test_categories_encode_numbers(values, categories):
 
 def test_categories_that_match_nothing_warn():
     with pytest.warns(UserWarning, match="every code is -1"):
-        stacked(["1", "2"], categories={"c": [1, 2]}, unknown="missing")
+        stacked(["a", "b"], categories={"c": [1, 2]}, unknown="missing")
 
 
 @pytest.mark.parametrize(
@@ -222,6 +223,7 @@ def test_a_dose_is_one_label_in_float32_and_float64():
         ([[2**24 + 1, NAN]], "f8"),
         ([[2**24 + 1, 3], None], "f8"),
         ([[2**24 + 1, 3], np.float32([1, NAN])], "f8"),
+        ([[2.0**60 + 256, 2.0**60]], "f8"),
         ([[1e300, 0.5]], "f8"),
         ([[np.inf, 0.5]], "f4"),
     ],
@@ -242,7 +244,12 @@ def test_fractions_stay_float32():
 
 
 def test_integers_that_no_float_holds_are_not_rounded_in_silence():
-    with pytest.warns(UserWarning, match="rounds its largest integers"):
-        stacked([2**60 + 1, 0], None)
+    for columns in ([[2**60 + 1, 0], None], [pd.array([2**60 + 1, None], "Int64")]):
+        with pytest.raises(OverflowError, match="round its largest integers"):
+            stacked(*columns)
+    ids = [2**60, 2**60 + 1]
+    assert column(stacked(ids[::-1], None, categories={"c": ids}), "c").tolist() == [1, 0, -1, -1]
+    with pytest.raises(ValueError, match="no one type holds all its integers"):
+        stacked(pd.Categorical(ids), pd.Categorical([0.5, 1]))
     with pytest.raises(ValueError, match="no one type holds all its integers"):
         stacked([2**60 + 1, 0], [0.5, 1])

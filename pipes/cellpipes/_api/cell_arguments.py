@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,15 +11,22 @@ import numpy as np
 
 from cellpipes._api import derive, queries
 from cellpipes._catalog.codes import narrow, recode
-from cellpipes._catalog.encoding import Column, encode_column
+from cellpipes._catalog.encoding import exceeds_float64, has_large_integers
+from cellpipes._errors import choices
 from cellpipes._feeds.selection import Selection, as_positions
 from cellpipes._imports import pd
+from cellpipes._plan.defaults import ReadCost
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array, holds_tensors, is_mask, mask_array
 
 # Among more cells than this, a 0 or 1 for each is a mask of the wrong type, and not a list of positions.
 _FEW_CELLS = 16
+# An epoch's draws are held at once, so these take 16 GiB. A pretraining epoch has up to a billion.
+MOST_DRAWS = 1 << 32
+# Real batches have thousands of cells, and real windows a few GiB.
+MOST_IN_BATCH = 1 << 22
+MOST_WINDOW_BYTES = 256 << 30
 
 
 def positive(value: Any, name: str) -> int:
@@ -26,7 +34,35 @@ def positive(value: Any, name: str) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if value < 1:
         raise ValueError(f"{name} must be 1 or more, not {value}.")
+    if value > sys.maxsize:
+        raise ValueError(f"{name} must fit in 64 bits, and {value} does not.")
     return operator.index(value)
+
+
+def as_draws(n: Any) -> int:
+    if (draws := positive(n, "n")) > MOST_DRAWS:
+        raise ValueError(
+            f"n={draws:,} is above the limit of {MOST_DRAWS:,} draws an epoch, which take 4 bytes each. "
+            "Draw fewer, and run more epochs: each one draws anew."
+        )
+    return draws
+
+
+def check_batch_size(size: int, n_cells: int, what: str) -> None:
+    """Refuse a batch that only repeats of the cells could fill, and that would fill the memory."""
+    if size > (most := max(n_cells, MOST_IN_BATCH)):
+        raise ValueError(
+            f"{what} makes batches of {size:,} cells, and the limit is {most:,}. Make it smaller."
+        )
+
+
+def check_window(window: int, cost: ReadCost) -> None:
+    size = min(window, cost.cells) * cost.row_bytes
+    if cost.chunk_rows and size > MOST_WINDOW_BYTES:
+        raise ValueError(
+            f"A window of {window:,} cells would hold {size / 2**30:,.0f} GiB of decoded rows, and the "
+            f"limit is {MOST_WINDOW_BYTES >> 30} GiB. Lower window and block, or .cache() the cells."
+        )
 
 
 def matrix_of(selection: Selection, key: str, method: str) -> MatrixSchema:
@@ -45,21 +81,13 @@ def per_cell(selection: Selection, values: Any, name: str) -> pd.Series:
         values = (values.astype(np.float32) if values.dtype == np.float16 else values)[()]
     if pd.api.types.is_scalar(values):
         return pd.Series(values, index=pd.RangeIndex(len(selection)))
-    if np.ndim(values) != 1 or len(values) != len(selection):
-        raise ValueError(f"{name} has the shape {np.shape(values)}, but there are {len(selection)} cells.")
-    return pd.Series(values, copy=True)
-
-
-def assigned_column(selection: Selection, values: Any, name: str) -> tuple[pd.Series, Column]:
-    """Return a new column as obs and as batches hold it."""
-    series = per_cell(selection, values, name)
-    column = encode_column(series, name)
-    if column.categories is not None and isinstance(values, pd.Series) and not series.isna().all():
-        # All the Series' labels count, so that it gives the same codes in each part of a split.
-        labels = encode_column(values, name).categories
-        if labels is not None and not labels.equals(column.categories):
-            column = encode_column(series, name, categories=labels)
-    return series, column
+    shape = (len(values),) if isinstance(values, range) else np.shape(values)
+    if shape != (len(selection),):
+        raise ValueError(f"{name} has the shape {shape}, but there are {len(selection)} cells.")
+    series = pd.Series(values, copy=True)
+    if series.dtype.kind == "f" and isinstance(values, list | tuple) and has_large_integers(values):
+        return pd.Series(values, dtype=object)  # Beside a missing value, pandas has rounded them.
+    return series
 
 
 def _align(selection: Selection, values: pd.Series, name: str) -> pd.Series:
@@ -82,6 +110,8 @@ def _align(selection: Selection, values: pd.Series, name: str) -> pd.Series:
             )
     if values.dtype == bool and len(matched) < len(selection):
         values = values.astype("boolean")
+    elif exceeds_float64(values) and len(matched) < len(selection):
+        values = values.convert_dtypes()
     row_of_label = np.empty(len(labels), np.int64)
     row_of_label[codes] = np.arange(len(codes))
     return values.reset_index(drop=True).reindex(recode(found, row_of_label))
@@ -108,6 +138,29 @@ def locate(selection: Selection, which: Any) -> Rows:
         is_named = not isinstance(which.index, pd.RangeIndex)
         which = mask_array(_align(selection, which, "The mask") if is_named else which, "cells")
     return as_positions(which, len(selection))
+
+
+def as_whole_numbers(values: Any, name: str) -> Array:
+    array = as_array(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, as a batch holds them, not {array.dtype}.")
+    return array if array.size else array.astype(np.int64)
+
+
+def labels_of(selection: Selection, key: str, codes: Any) -> Any:
+    categories = selection.categories
+    if key not in categories:
+        raise KeyError(f"The batches have no codes under {key!r}. {choices(key, categories)}")
+    array, labels = as_whole_numbers(codes, "The codes"), categories[key]
+    if len(wrong := array[(array < -1) | (array >= len(labels))]):
+        raise ValueError(
+            f"{wrong[0]} is no code of {key!r}, which has {len(labels)} labels, and -1 for a missing one. "
+            "Use the cells that the codes came from."
+        )
+    found = pd.Categorical.from_codes(array.astype(np.int64).ravel(), labels)
+    if array.ndim == 1:
+        return found
+    return np.append(labels.to_numpy(object), np.nan)[found.codes].reshape(array.shape)[()]
 
 
 def as_fractions(fractions: float | Sequence[float], count: int) -> Array:
@@ -143,6 +196,7 @@ def cumulative_weights(
             raise ValueError("weights must be finite, not negative, not missing, and not all zero.")
     if balance is not None:
         classes, labels = selection.groups(balance)
+        selection.require_labels(balance, "balance=", among=None if weights is None else chances > 0)
         totals = np.zeros(len(labels))
         np.add.at(totals, classes, chances)
         totals[totals == 0] = 1

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from cellpipes._api import cell_arguments, derive, mistakes, queries
+from cellpipes._api.assign import assign
 from cellpipes._api.batches import Batches
 from cellpipes._api.collect import collect
 from cellpipes._api.describe import describe_cells
@@ -89,7 +89,7 @@ class Cells:
 
     @property
     def categories(self) -> Mapping[str, pd.Index]:
-        """For each coded column in the batches, the label of each code."""
+        """For each coded column in the batches, the label of each code. To decode a batch, use `labels`."""
         return self._selection.categories
 
     @property
@@ -103,23 +103,57 @@ class Cells:
             for key in catalog.matrices
         }
 
-    def assign(self, /, **columns: Any) -> Cells:
-        """Add columns to obs and to the batches.
+    def labels(self, key: str, codes: Any) -> Any:
+        """Return the label of each code of the batch key `key`. The code -1 gives a missing value.
 
-        Each is a value for every cell, a Series that is aligned by barcode, or a function of `obs`.
+        A flat list, array or tensor of codes gives a `pandas.Categorical`. One code gives its label, and
+        more dimensions give an array of objects.
+
+        Examples
+        --------
+        >>> import cellpipes
+        >>> cells = cellpipes.indexed([10, 20, 30]).assign(kind=["T", None, "B"])
+        >>> cells.labels("kind", [1, -1, 0]).tolist()
+        ['T', nan, 'B']
         """
-        self._warn_of_edits(columns)
-        catalog = self._selection.catalog
-        taken = (
-            {"index", *catalog.matrices, *(f"{key}_present" for key in catalog.present)} if catalog else ()
-        )
+        return cell_arguments.labels_of(self._selection, key, codes)
+
+    def positions(self, index: Any) -> NDArray[np.int64]:
+        """Return `batch["index"]`, which counts rows of the whole source, as positions in these cells.
+
+        Positions are what `obs.iloc`, `fetch` and `subset` take. A cell that is here several times gets its
+        first position, and one that is not here raises.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> cells = cellpipes.open(cellpipes.simulate.multiome(300)).subset([250, 7, 40])
+        >>> cells.positions([40, 250]).tolist()
+        [2, 0]
+        """
+        rows = cell_arguments.as_whole_numbers(index, "The index")
+        return self._selection.positions_of(rows.ravel()).reshape(rows.shape)
+
+    def assign(self, /, **columns: Any) -> Cells:
+        """Add columns to obs and to the batches, or replace them.
+
+        Each is one value, a value for every cell, a Series that is aligned by barcode, or a function of
+        `obs`. A column that is replaced keeps its labels' codes, and new labels are added at the end.
+
+        On a subset, a function is also called on the cells that it was taken from, so that all subsets
+        number its labels alike. On a part of a split, what could differ between the parts raises.
+
+        Examples
+        --------
+        >>> import cellpipes
+        >>> cells = cellpipes.indexed([10, 20]).assign(drug=["b", "c"])
+        >>> cells.assign(drug="a").categories["drug"].tolist()
+        ['b', 'c', 'a']
+        """
+        self._check_edits(columns)
         selection = self._selection
         for name, values in columns.items():
-            if name in taken:
-                raise ValueError(f"The batches already have the key {name!r}. Choose another name.")
-            given = values(selection.obs()) if callable(values) else values
-            assigned = {**selection.assigned, name: cell_arguments.assigned_column(selection, given, name)}
-            selection = replace(selection, assigned=assigned)
+            selection = assign(selection, name, values)
         return Cells(selection, self._order)
 
     def join(self, table: TableSource, *, on: Keys = None) -> Cells:
@@ -138,10 +172,10 @@ class Cells:
     def subset(self, which: Any) -> Cells:
         """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
         self._require_unordered("subset")
-        self._warn_of_edits()
+        self._check_edits()
         variables = queries.callers_variables(which) if isinstance(which, str) else {}
         positions = cell_arguments.choose(self._selection, which, variables)
-        return Cells(self._selection.take(positions))
+        return Cells(self._selection.part(positions))
 
     @with_hints
     def split(
@@ -164,13 +198,13 @@ class Cells:
             A column whose classes are shared out alike.
         """
         self._require_unordered("split")
-        self._warn_of_edits(is_wrapped=True)
+        self._check_edits()
         groups, strata = (
             None if names is None else self._selection.groups(names)[0] for names in (by, stratify)
         )
         shares = cell_arguments.as_fractions(fractions, len(self))
         parts = splitting.split(len(self), shares, groups, strata, resolve_seed(seed))
-        return tuple(Cells(self._selection.take(part)) for part in parts)
+        return tuple(Cells(self._selection.part(part, of_split=True)) for part in parts)
 
     def select(self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error") -> Cells:
         """Narrow a matrix at the source, to these features in this order: names, positions or a mask.
@@ -178,7 +212,7 @@ class Cells:
         Later stages see only them, so `normalize` sums over them alone. `missing="zero"` fills names that
         the matrix lacks with zeros, and warns with their share.
         """
-        self._warn_of_edits()
+        self._check_edits()
         matrix = cell_arguments.matrix_of(self._selection, key, "select")
         sources, names, _ = find_features(key, matrix, features, missing)
         return Cells(derive.select(self._selection, key, matrix, sources, names), self._order)
@@ -210,7 +244,7 @@ class Cells:
         batch
             A column. Features are scored within each of its groups, so that batch effects do not count.
         """
-        self._warn_of_edits()
+        self._check_edits()
         cell_arguments.matrix_of(self._selection, key, "highly_variable")
         table = variable_features(self._selection, key, cell_arguments.positive(n, "n"), flavor, batch)
         return table.index[table["highly_variable"].to_numpy()]
@@ -241,7 +275,7 @@ class Cells:
         torch.Size([64, 2000])
         """
         self._require_unordered("cache")
-        self._warn_of_edits()
+        self._check_edits()
         with cpu_by_default():
             return Cells(derive.cache(derive.with_matrices(self._selection, "cache"), path, device))
 
@@ -265,7 +299,7 @@ class Cells:
             The number of cells within which those runs are mixed.
         """
         self._require_unordered("shuffle")
-        self._warn_of_edits(is_wrapped=True)
+        self._check_edits()
         mistakes.check_shuffle_seed(seed)
         cost, rows = self._selection.read_cost(), self._selection.rows
         automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
@@ -275,6 +309,8 @@ class Cells:
         )
         if given is not None and given < run:
             raise ValueError(f"window={given} cannot hold a block of {run}. It should hold hundreds.")
+        if len(automatic) < 2:
+            cell_arguments.check_window(given or defaults.choose_window(cost, run), cost)
         order = Order(
             "shuffle",
             resolve_seed(seed),
@@ -300,10 +336,11 @@ class Cells:
             Each cell's relative chance, or the name of a column that holds it.
         balance
             A column whose classes get equal chances. With `weights`, those apply within each class.
+            A cell with no label raises.
         """
         self._require_unordered("sample")
-        self._warn_of_edits(is_wrapped=True)
-        draws = len(self) if n is None else cell_arguments.positive(n, "n")
+        self._check_edits()
+        draws = len(self) if n is None else cell_arguments.as_draws(n)
         if draws and not len(self):
             raise ValueError(f"Cannot draw {draws} cells from none.")
         order = Order(
@@ -333,13 +370,14 @@ class Cells:
         by
             A column. Each batch stays within one of its groups, and a shuffle interleaves the groups.
         """
-        self._warn_of_edits(is_wrapped=True)
+        self._check_edits()
         size, min_size = cell_arguments.positive(size, "size"), cell_arguments.positive(min_size, "min_size")
         if min_size > size:
             raise ValueError(f"min_size={min_size} is above size={size}.")
         groups, names = (None, ()) if by is None else self._selection.groups(by)
         window = defaults.choose_stored_window(self._selection.read_cost())
         order = self._order or Order(window=window, automatic=frozenset({"window"}))
+        cell_arguments.check_batch_size(min(size, order.length(len(self))), len(self), "size")
         plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))
         mistakes.warn_of_lost_cells(plan)
         return _pipe_from(PlannedFeed(self._selection, plan))
@@ -350,13 +388,14 @@ class Cells:
 
         A shuffle makes new sets each epoch. Every cell comes at least once: a short set is filled by drawing
         again from its group, and `batch["repeat"]` marks the fillers. Only the last step may have fewer sets.
+        A cell with no label in `by` raises.
 
         Parameters
         ----------
         drop_last
             Drop each group's short set and an incomplete last step instead.
         """
-        self._warn_of_edits(is_wrapped=True)
+        self._check_edits()
         plan = plan_sets(self._selection, self._order, sets, size, by, bool(drop_last))
         mistakes.warn_of_lost_cells(plan)
         return _pipe_from(PlannedFeed(self._selection, plan))
@@ -372,7 +411,7 @@ class Cells:
             raise TypeError("An iterator would be empty in the second epoch. Pass a list or a sampler.")
         if not isinstance(sampler, Iterable):
             raise TypeError(f"batch_from takes an iterable of position lists, not {type(sampler).__name__}.")
-        self._warn_of_edits()
+        self._check_edits()
         return _pipe_from(SamplerFeed(self._selection, sampler, resolve_seed(None)))
 
     def fetch(self, positions: Any) -> Any:
@@ -404,12 +443,12 @@ class Cells:
         `obs` and `obsm` map names to arrays or tensors in the order of the cells, as `collect` gives them,
         or to pandas objects, which are aligned by barcode.
         """
-        self._warn_of_edits()
+        self._check_edits()
         return to_anndata(self._selection, obs, obsm)
 
-    def _warn_of_edits(self, adopted: Collection[str] = (), *, is_wrapped: bool = False) -> None:
+    def _check_edits(self, adopted: Collection[str] = ()) -> None:
         if "obs" in vars(self):
-            mistakes.warn_of_edits(self.obs, self._obs_as_read, adopted, 4 + is_wrapped)
+            mistakes.check_edits(self.obs, self._obs_as_read, adopted)
 
     def _require_unordered(self, method: str) -> None:
         if self._order is None:

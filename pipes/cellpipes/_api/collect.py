@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from cellpipes._catalog.encoding import exceeds_float64
+from cellpipes._imports import pd
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 
@@ -46,6 +48,13 @@ def collect(rows: Rows, outputs: Any, index: Any, fill: object = ...) -> Any:
     else:
         fill = as_array(fill)
         result = np.full(shape, fill, _dtype_with(joined.dtype, fill))
+        if result.dtype.kind == "f" != joined.dtype.kind and exceeds_float64(
+            pd.Series(joined.ravel(), copy=False)
+        ):
+            raise OverflowError(
+                f"fill={fill} would turn the outputs into floats, which round their largest integers. Choose "
+                f"a fill that {joined.dtype} holds."
+            )
     result[places] = joined
     return result
 

@@ -56,7 +56,10 @@ MISUSE_HINTS = {
     **dict.fromkeys(
         ("batch", "batch_sets", "batch_from"), "is called once, and this pipe is already batched."
     ),
-    **dict.fromkeys(("fetch", "collect", "to_anndata"), "belongs to the cells: write cells.{name}(...)."),
+    **dict.fromkeys(
+        ("fetch", "collect", "to_anndata", "labels", "positions"),
+        "belongs to the cells: write cells.{name}(...).",
+    ),
     "sharding_filter": "is not needed and would lose cells: .loader() shards among workers and ranks.",
     "pin_memory": "is torchdata's stage, which breaks custom types: write .pin().",
 }

@@ -2,48 +2,45 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection
 
 import numpy as np
 
+from cellpipes._errors import warn
 from cellpipes._imports import pd
 from cellpipes._plan.batching import count_members
 from cellpipes._plan.epoch import Plan
 
 _MOST_NAMED = 5
+_UNDO = "To discard the edits, write `del cells.obs`. For a table of your own, edit cells.obs.copy()."
 
 
 def check_shuffle_seed(seed: object) -> None:
-    if seed is False:
+    if isinstance(seed, bool | np.bool_):
         raise TypeError(
             ".shuffle() takes a seed, and always shuffles. For the stored order leave it out, as in "
             "`cells.shuffle() if training else cells`."
         )
-    if seed is True:
-        warnings.warn(".shuffle(True) means seed=1. Write .shuffle(), or give a number.", stacklevel=4)
 
 
-def warn_of_edits(
-    shown: object, original: pd.DataFrame | None, adopted: Collection[str], stacklevel: int
-) -> None:
-    """Warn if the user has changed our copy of obs, except in the columns that they now assign."""
+def check_edits(shown: object, original: pd.DataFrame | None, adopted: Collection[str]) -> None:
+    """Refuse to pass over changes to our copy of obs, except in the columns that are now assigned."""
     if original is None or not isinstance(shown, pd.DataFrame) or not shown.index.equals(original.index):
-        what = "was replaced, or its rows were changed"
-    elif edited := [
-        name
-        for name, column in shown.items()
-        if name not in adopted and not (name in original and column.equals(original[name]))
-    ]:
-        what = f"was edited in {edited[:_MOST_NAMED]}"
-    else:
-        return
-    warnings.warn(
-        f"cells.obs {what}, but it is a copy: batches, queries and splits do not see that. Write "
-        "cells = cells.assign(name=values) to set a column, and .subset() to choose rows. "
-        "For a table of your own, edit cells.obs.copy().",
-        stacklevel=stacklevel,
-    )
+        raise ValueError(
+            "cells.obs was replaced, or its rows were changed, but it is a copy that batches do not see. "
+            f"Choose rows with cells.subset(), and set columns with cells.assign(name=values). {_UNDO}"
+        )
+    columns = {name: column for name, column in shown.items() if name not in adopted}
+    if edited := [name for name in columns if name in original and not columns[name].equals(original[name])]:
+        raise ValueError(
+            f"cells.obs was edited in {edited[:_MOST_NAMED]}, but it is a copy, so batches and queries "
+            f"would use the old values. Write cells = cells.assign(**cells.obs[{edited}]). {_UNDO}"
+        )
+    if added := [name for name in columns if name not in original]:
+        warn(
+            f"cells.obs has the new columns {added[:_MOST_NAMED]}, but it is a copy, so batches and queries "
+            "lack them. Write cells = cells.assign(name=values). Or edit cells.obs.copy()."
+        )
 
 
 def warn_of_lost_cells(plan: Plan) -> None:
@@ -66,7 +63,7 @@ def warn_of_lost_cells(plan: Plan) -> None:
         least = batching.set_size or batching.size
         if not len(lost := np.flatnonzero((sizes > 0) & (sizes < least))):
             if batching.set_size and not plan.steps(0, 1):
-                warnings.warn("drop_last=True drops all sets, which do not fill one batch.", stacklevel=4)
+                warn("drop_last=True drops all sets, which do not fill one batch.")
             return
         names = "; ".join(batching.group_names[group] for group in lost[:_MOST_NAMED])
         problem = (
@@ -74,4 +71,4 @@ def warn_of_lost_cells(plan: Plan) -> None:
             f"{least} cells an epoch: {names}{'; ...' * (len(lost) > _MOST_NAMED)}. To keep them, "
             "leave drop_last out or lower the size. To do without them, use .subset()."
         )
-    warnings.warn(problem, stacklevel=4)
+    warn(problem)

@@ -6,13 +6,14 @@ import ast
 import contextlib
 import difflib
 import re
-import warnings
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellpipes._catalog.codes import parts
+from cellpipes._catalog.obs_values import ObsValues
+from cellpipes._errors import warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._types import Array
@@ -21,6 +22,10 @@ _WORD = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|(?<![@.\w])([^\W\d]\w*)""")
 # What pandas adds to Python's syntax, outside strings.
 _NOT_PYTHON = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|@\s*(\w+)|([&|])""")
 _EQUALITIES = (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
+# A warning must not cost more than its query. difflib takes about 50 µs for each label, and a column
+# of a million cells is read in a fraction of a second.
+_MOST_COMPARED = 1000
+_QUICKLY_READ = 1_000_000
 
 
 def callers_variables(query: str) -> dict[str, Any]:
@@ -45,17 +50,14 @@ def evaluate(selection: Selection, query: str, variables: Mapping[str, Any]) -> 
     in_parts = parsed is not None and "index" not in words and _is_cell_by_cell(parsed, named)
     masks = []
     for part in parts(len(selection)) if in_parts and len(selection) else [slice(0, len(selection))]:
-        stored = {
-            word: own._replace(series=own.series.iloc[part].reset_index(drop=True)).as_stored()
-            for word, own in named.items()
-        }
+        stored = {word: own.take(np.arange(part.start, part.stop)).as_stored() for word, own in named.items()}
         frame = pd.DataFrame(stored, index=pd.RangeIndex(part.stop - part.start), copy=False)
         if "index" in words:
             frame.index = selection.barcodes()
         masks.append(_evaluate_on(frame, selection, query, variables))
     for column, values in _comparisons(parsed) if parsed else ():
         if column in named:
-            _check_labels(selection, named[column].series.rename(column), values, query)
+            _check_labels(selection, column, named[column], values, query)
     return np.concatenate(masks)
 
 
@@ -151,8 +153,9 @@ def _comparisons(parsed: _Parsed) -> Iterator[tuple[str, list[Any]]]:
                 yield columns.get(one.id, one.id), values_of(other)
 
 
-def _check_labels(selection: Selection, column: pd.Series, values: list[Any], query: str) -> None:
+def _check_labels(selection: Selection, name: str, own: ObsValues, values: list[Any], query: str) -> None:
     """Warn of labels that no cell of the whole source has. That a subset lacks one is no mistake."""
+    column = own.series
     is_text = pd.api.types.is_string_dtype(column.dtype)
     is_coded = isinstance(column.dtype, pd.CategoricalDtype)
     if not (is_text or is_coded or pd.api.types.is_numeric_dtype(column.dtype)):
@@ -161,15 +164,20 @@ def _check_labels(selection: Selection, column: pd.Series, values: list[Any], qu
     kinds = (str, int, float, np.number) if is_text or is_coded else (str,)
     if not (wanted := [value for value in values if isinstance(value, kinds) and not pd.isna(value)]):
         return
-    labels = set(column.cat.categories if is_coded else column.dropna().unique())
-    if not labels.issuperset(wanted) and selection.catalog and column.name not in selection.assigned:
-        labels |= set(selection.catalog.obs_values(str(column.name), code_text=True).series.dropna().unique())
-    if unknown := list(dict.fromkeys(value for value in wanted if value not in labels)):
-        by_text = {str(label).lower(): label for label in sorted(labels, key=str)}
-        close = difflib.get_close_matches(str(unknown[0]).lower(), by_text)
-        some = pd.Index([by_text[text] for text in close or list(by_text)[:10]]).tolist()
-        warnings.warn(
-            f"In the query {query!r}, no cell's {column.name!r} is {' or '.join(map(repr, unknown[:5]))}. "
-            f"Check the spelling and the type: its labels include {some}.",
-            stacklevel=5,
+    labels = (column.cat.categories if is_coded else column.dropna().drop_duplicates()).tolist()
+    if not (unknown := set(wanted).difference(labels)):
+        return
+    may_lack_some = (is_text or own.text_dtype is not None) and selection.rows is not None
+    if may_lack_some and selection.catalog and name not in selection.assigned:
+        if selection.n_rows > max(_QUICKLY_READ, 2 * len(selection)):
+            return
+        labels = selection.catalog.obs_values(name, code_text=True).series.dropna().unique().tolist()
+        unknown = unknown.difference(labels)
+    if absent := list(dict.fromkeys(value for value in wanted if value in unknown)):
+        by_text = {str(label).lower(): label for label in labels[:_MOST_COMPARED]}
+        close = difflib.get_close_matches(str(absent[0]).lower(), by_text)
+        some = [by_text[text] for text in close or list(by_text)[:10]]
+        warn(
+            f"In the query {query!r}, no cell's {name!r} is {' or '.join(map(repr, absent[:5]))}. "
+            f"Check the spelling and the type: its labels include {some}."
         )

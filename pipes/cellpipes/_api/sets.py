@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cellpipes._api import derive
-from cellpipes._api.cell_arguments import positive
+from cellpipes._api.cell_arguments import check_batch_size, positive
 from cellpipes._feeds.selection import Selection
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.defaults import choose_stored_window
@@ -16,6 +16,7 @@ def plan_sets(
     selection: Selection, order: Order | None, sets: int, size: int, by: str | Sequence[str], drop_last: bool
 ) -> Plan:
     sets, size = positive(sets, "sets"), positive(size, "size")
+    check_batch_size(sets * size, len(selection), "sets * size")
     schema = derive.with_matrices(selection, "batch_sets").schema
     if "repeat" in (*schema.matrices, *schema.other_keys):
         raise ValueError(
@@ -29,6 +30,6 @@ def plan_sets(
     elif "block" in order.automatic:
         # No window mixes the cells of a set afterwards, so with blocks it would be a run of rows.
         order = replace(order, block=1)
-    return Plan(
-        len(selection), order, Batching(sets * size, drop_last, 1, *selection.groups(by), set_size=size)
-    )
+    groups, names = selection.groups(by)
+    selection.require_labels(by, "by=")
+    return Plan(len(selection), order, Batching(sets * size, drop_last, 1, groups, names, set_size=size))

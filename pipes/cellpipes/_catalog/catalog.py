@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cellpipes._catalog.encoding import Column, encode_column
+from cellpipes._catalog.encoding import Column, checked_labels, encode_column
 from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._catalog.features import Features, name_bytes
 from cellpipes._catalog.graphs import DatasetGraphs
@@ -147,11 +147,20 @@ class Catalog:
             pd.Series(pd.Categorical.from_codes(codes if cells is None else codes[cells], names))
         )
 
-    def _encode(self, name: str) -> Column:
+    def fixed_labels(self, name: str) -> pd.Index | None:
+        """Return the labels that `categories=` lists for a column, by its batch key or its stored name."""
         options = self._options
-        categories = options.categories.get(name, options.categories.get(options.obs.get(name, name)))
+        labels = options.categories.get(name, options.categories.get(options.obs.get(name, name)))
+        return None if labels is None else checked_labels(labels, name)
+
+    @property
+    def drops_unknown(self) -> bool:
+        """Whether a label outside `fixed_labels` gets the code -1."""
+        return self._options.unknown == "missing"
+
+    def _encode(self, name: str) -> Column:
         series = self.obs_values(name, code_text=True).series
-        return encode_column(series, name, categories=categories, unknown=options.unknown)
+        return encode_column(series, name, categories=self.fixed_labels(name), unknown=self._options.unknown)
 
     def obs(self, cells: Array | None = None) -> pd.DataFrame:
         """Read all columns, indexed by barcode, less those about which modalities or files conflict."""

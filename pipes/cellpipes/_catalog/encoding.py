@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from cellpipes._catalog.codes import narrow, parts, recode, without_unused
-from cellpipes._errors import listing
+from cellpipes._errors import ConflictError, listing, warn
 from cellpipes._imports import pd
 from cellpipes._types import Array
 
 LAST_EXACT_FLOAT64 = 2**53
+# Any larger float is whole too, but is a measurement.
+_LARGEST_ID = 2.0**64
 NULLABLE_OF_CONTENT = {
     "boolean": "boolean",
     "integer": "Int64",
@@ -52,7 +53,7 @@ def encode_column(
     check_unknown(unknown)
     series = unbox(series)
     if categories is not None:
-        return _encode_as(series, name, _checked_labels(categories, name), unknown)
+        return _encode_as(series, name, checked_labels(categories, name), unknown)
     if is_numeric(series):
         return Column(_numbers(series, name))
     if series.dtype.kind in "mMc":
@@ -78,6 +79,10 @@ def unbox(series: pd.Series) -> pd.Series:
     if isinstance(series.dtype, pd.SparseDtype):
         return series.sparse.to_dense()
     if series.dtype == object and (dtype := NULLABLE_OF_CONTENT.get(pd.api.types.infer_dtype(series))):
+        if dtype == "Float64" and has_large_integers(series):
+            raise ConflictError(
+                "A column mixes floats with integers that a float would round. Give its values one type."
+            )
         return series.astype(dtype) if series.hasnans else series.infer_objects()
     return series
 
@@ -97,12 +102,11 @@ def _numbers(series: pd.Series, name: str) -> Array:
     if series.dtype.kind == "f" or not (isinstance(series.dtype, np.dtype) or exceeds_float64(series)):
         return _floats(series)
     if series.hasnans:
-        warnings.warn(
-            f"The column {name!r} has missing values, so batches hold it as float64, which rounds its "
-            "largest integers. Use categories=, or fill the gaps and add it with .assign.",
-            stacklevel=2,
+        raise OverflowError(
+            f"The column {name!r} has missing values, so batches would hold it as floats, which round its "
+            "largest integers. Fill the gaps, or make the integers labels: list them in categories=, or "
+            'pass the column to .assign or .join after .astype("category").'
         )
-        return np.array(series.to_numpy(np.float64, na_value=np.nan))
     values: Array = series.to_numpy(getattr(series.dtype, "numpy_dtype", series.dtype))
     if values.dtype.kind == "b":
         return values.copy()
@@ -118,6 +122,13 @@ def exceeds_float64(series: pd.Series) -> bool:
     return max(int(series.max()), -int(series.min())) > LAST_EXACT_FLOAT64
 
 
+def has_large_integers(values: Iterable[object]) -> bool:
+    """Do as `exceeds_float64` for Python objects."""
+    return any(
+        isinstance(value, int | np.integer) and abs(int(value)) > LAST_EXACT_FLOAT64 for value in values
+    )
+
+
 def _floats(series: pd.Series) -> Array:
     """Return float32, or float64 where that would change a whole number such as an id, or overflow."""
     floats = np.empty(len(series), np.float32)
@@ -130,13 +141,13 @@ def _floats(series: pd.Series) -> Array:
         values, rounded = wide[is_finite], floats[part][is_finite]
         is_exact &= np.array_equal(values, rounded)
         overflows |= bool(np.isinf(rounded).any())
-        are_integers &= bool(np.all((values == np.floor(values)) & (np.abs(values) <= LAST_EXACT_FLOAT64)))
+        are_integers &= bool(np.all((values == np.floor(values)) & (np.abs(values) <= _LARGEST_ID)))
     if overflows or (are_integers and not is_exact):
         return np.array(series.to_numpy(np.float64, na_value=np.nan))
     return floats
 
 
-def _checked_labels(categories: Iterable[Hashable], name: str) -> pd.Index:
+def checked_labels(categories: Iterable[Hashable], name: str) -> pd.Index:
     if isinstance(categories, Mapping):
         raise TypeError(
             f"The categories of {name!r} must be a list of labels, in the order of their codes. For a dict "
@@ -152,15 +163,33 @@ def _checked_labels(categories: Iterable[Hashable], name: str) -> pd.Index:
     return labels
 
 
+def find_labels(labels: pd.Index, wanted: pd.Index) -> Array:
+    """Return the code of each wanted label, or -1."""
+    if isinstance(wanted, pd.IntervalIndex):  # pandas would look for the intervals that contain them.
+        labels, wanted = labels.astype(object), wanted.astype(object)
+    codes: Array = labels.get_indexer(wanted)
+    if wanted.dtype.kind == labels.dtype.kind == "f":
+        # A dose of 0.1 is one label, whether it was stored as float32, stored as float64 or typed.
+        narrowed, values = labels.astype(np.float32), wanted.to_numpy()
+        if narrowed.is_unique:
+            rounded = (codes < 0) & (values != np.floor(values))
+            codes[rounded] = narrowed.get_indexer(values[rounded].astype(np.float32))
+    elif is_numeric(labels) != is_numeric(wanted) and (codes < 0).any():
+        # The cluster 3 and the cluster "3" are one label, as they are in stacked files.
+        for ending in (".0", ""):
+            if (texts := _spelled(labels, ending)).is_unique:
+                codes = np.where(codes < 0, texts.get_indexer(_spelled(wanted, ending)), codes)
+    return codes
+
+
+def _spelled(labels: pd.Index, float_ending: str) -> pd.Index:
+    ending = float_ending if labels.dtype.kind == "f" else ""
+    return pd.Index([str(label).removesuffix(ending) for label in labels.to_numpy()], dtype=object)
+
+
 def _encode_as(series: pd.Series, name: str, labels: pd.Index, unknown: str) -> Column:
     found = without_unused(as_labels(series, name))
-    codes = labels.get_indexer(found.categories)
-    if found.categories.dtype.kind == labels.dtype.kind == "f":
-        # A dose of 0.1 is one label, whether it was stored as float32, stored as float64 or typed.
-        wanted, values = labels.astype(np.float32), found.categories.to_numpy()
-        if wanted.is_unique:
-            rounded = (codes < 0) & (values != np.floor(values))
-            codes[rounded] = wanted.get_indexer(values[rounded].astype(np.float32))
+    codes = find_labels(labels, found.categories)
     if len(unseen := found.categories[codes < 0]):
         problem = (
             f"The column {name!r} has labels that are not in its categories: {listing(unseen, 10)}. "
@@ -169,5 +198,5 @@ def _encode_as(series: pd.Series, name: str, labels: pd.Index, unknown: str) -> 
         if unknown == "error":
             raise ValueError(f'{problem} Add them, or pass unknown="missing" to give them the code -1.')
         if len(unseen) == len(codes):
-            warnings.warn(f"{problem} None matches, so every code is -1.", stacklevel=2)
+            warn(f"{problem} None matches, so every code is -1.")
     return Column(recode(found.codes, codes), labels)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,6 +95,8 @@ def _concatenate_labels(pieces: list[pd.Series], sources: list[str], name: str) 
     texts = [source for source, own in zip(sources, labels, strict=True) if len(own) and not is_numeric(own)]
     if texts:
         labels = [_as_text(own, source, texts[0], name) for own, source in zip(labels, sources, strict=True)]
+    else:
+        _common_type([own for own in labels if len(own)], name)
     union = pd.Index(list(dict.fromkeys(label for own in labels for label in own)), tupleize_cols=False)
     codes = [
         recode(part.codes, union.get_indexer(own.tolist())) for part, own in zip(parts, labels, strict=True)
@@ -102,14 +105,20 @@ def _concatenate_labels(pieces: list[pd.Series], sources: list[str], name: str) 
     return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), union, ordered=ordered), copy=False)
 
 
-def _concatenate_numbers(pieces: list[pd.Series], name: str) -> pd.Series:
+def _common_type(pieces: Sequence[pd.Series | pd.Index], name: str) -> np.dtype[Any]:
+    """Return the type that holds the numbers of all pieces, or raise if it would round an integer."""
     types = {getattr(piece.dtype, "numpy_dtype", piece.dtype) for piece in pieces if is_numeric(piece)}
-    dtype = np.result_type(*types)
-    if dtype.kind == "f" and any(map(exceeds_float64, pieces)):
+    dtype = np.result_type(bool, *types)
+    if dtype.kind == "f" and any(exceeds_float64(pd.Series(piece)) for piece in pieces):
         raise ConflictError(
             f"The column {name!r} is stored as {listing(sorted(map(str, types)))}, and no one type holds all "
             "its integers exactly. Store it in the same type everywhere."
         )
+    return dtype
+
+
+def _concatenate_numbers(pieces: list[pd.Series], name: str) -> pd.Series:
+    dtype = _common_type(pieces, name)
     values = np.concatenate(
         [
             piece.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else dtype.type(0))

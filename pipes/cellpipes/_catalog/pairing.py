@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import numpy as np
 
 from cellpipes._catalog.barcode_lists import BarcodeLists, have_same_barcodes
 from cellpipes._catalog.table_rows import between, name_slices
+from cellpipes._errors import warn
 from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.tables import Table, opened_together
 from cellpipes._matrix.views import compact
@@ -122,10 +122,9 @@ def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, 
             )
         if not common.any() and axis != 1 and tables[first].n_rows and tables[second].n_rows:
             one, other = (lists.spell(number, lists.coded[number][0]) for number in (i, j))
-            warnings.warn(
+            warn(
                 f"{name}: {first!r} and {second!r} have no barcode in common, so no cell has both. "
-                f"{first!r} has {one!r}, and {second!r} has {other!r}.",
-                stacklevel=2,
+                f"{first!r} has {one!r}, and {second!r} has {other!r}."
             )
     unclear = None if global_part is None or 0 in owners else _unclear_barcode(lists, list(owners))
     n_cells, maps = lists.rows(list(owners))

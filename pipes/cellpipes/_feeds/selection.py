@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from keyword import iskeyword
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,19 @@ from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 
 
+class Ancestor(NamedTuple):
+    """The cells from which `subset` or `split` took a selection. It keeps no matrix alive."""
+
+    rows: Array | None
+    assigned: Mapping[str, tuple[pd.Series, Column]]
+    was_split: bool
+    # The columns that were assigned since, for which these cells have old values or none.
+    stale: frozenset[str] = frozenset()
+
+    def of(self, selection: Selection) -> Selection:
+        return Selection(selection.source, selection.n_rows, self.rows, self.assigned)
+
+
 @dataclass(frozen=True, eq=False)
 class Selection:
     """A position is a place in this selection; a row is a place in the source."""
@@ -39,6 +53,8 @@ class Selection:
     assigned: Mapping[str, tuple[pd.Series, Column]] = field(default_factory=dict)
     # Such as "in memory", if the matrices are cached.
     cached_where: str | None = None
+    # The widest first. `assign` numbers a function's labels from them, so that all their parts agree.
+    ancestors: tuple[Ancestor, ...] = ()
 
     def __len__(self) -> int:
         return self.n_rows if self.rows is None else len(self.rows)
@@ -87,6 +103,47 @@ class Selection:
         return replace(
             self, rows=self.rows_at(positions).astype(position_dtype(self.n_rows)), assigned=assigned
         )
+
+    def part(self, positions: Rows, *, of_split: bool = False) -> Selection:
+        """Do as `take`, and keep these cells as an ancestor unless a wider one serves as well."""
+        ancestors = self.ancestors
+        if not ancestors or ancestors[-1].stale or (of_split and self.split_from is None):
+            ancestors = (*ancestors, Ancestor(self.rows, self.assigned, of_split))
+        return replace(self.take(positions), ancestors=ancestors)
+
+    @property
+    def split_from(self) -> Ancestor | None:
+        return next((ancestor for ancestor in self.ancestors if ancestor.was_split), None)
+
+    def with_column(self, name: str, series: pd.Series, column: Column) -> Selection:
+        ancestors = tuple(ancestor._replace(stale=ancestor.stale | {name}) for ancestor in self.ancestors)
+        return replace(self, assigned={**self.assigned, name: (series, column)}, ancestors=ancestors)
+
+    def positions_of(self, rows: Array) -> Rows:
+        """Return the first position of each row, and raise if one has none."""
+        is_known = (rows >= 0) & (rows < self.n_rows) & bool(len(self))
+        positions = rows
+        if self.rows is not None and len(self):
+            ordered, order = self._sorted_rows
+            # In the rows' own type, or numpy would copy them all to search.
+            places = ordered.searchsorted(rows.astype(ordered.dtype)).clip(max=len(self) - 1)
+            is_known &= ordered[places] == rows
+            positions = places if order is None else order[places]
+        if not is_known.all():
+            raise ValueError(
+                f"{np.count_nonzero(~is_known)} entries of the index, such as {rows[~is_known][0]}, are not "
+                "among these cells. Use the cells that the batch came from."
+            )
+        return np.array(positions, np.int64)
+
+    @functools.cached_property
+    def _sorted_rows(self) -> tuple[Array, Array | None]:
+        """The rows in ascending order, and their positions if those are in another."""
+        assert self.rows is not None
+        if (self.rows[:-1] <= self.rows[1:]).all():
+            return self.rows, None
+        order = np.argsort(self.rows, kind="stable").astype(position_dtype(len(self)))
+        return self.rows[order], order
 
     @property
     def _ascending(self) -> tuple[Array | None, Array | None]:
@@ -162,6 +219,22 @@ class Selection:
             labels = [f"{labels[pair // len(more)]}, {more[pair % len(more)]}" for pair in pairs.tolist()]
         return codes.astype(np.int16 if len(labels) < 1 << 15 else np.int32, copy=False), tuple(labels)
 
+    def require_labels(self, names: str | Sequence[str], option: str, among: Array | None = None) -> None:
+        """Refuse cells that have no label, or the code -1, in one of these columns. `among` masks cells."""
+        for name in [names] if isinstance(names, str) else names:
+            lacking = self.values(name).series.isna().to_numpy()
+            query = f"{name if name.isidentifier() and not iskeyword(name) else f'`{name}`'}.notna()"
+            remedy = f"cells.subset({query!r})"
+            if name in self.categories and self.catalog and self.catalog.drops_unknown:
+                own = self.assigned.get(name)
+                lacking = (own[1].values if own else self.pick(self.catalog.columns[name].values)) < 0
+                remedy = f"cells.subset(cells.obs[{name!r}].isin(cells.categories[{name!r}]))"
+            if count := np.count_nonzero(lacking if among is None else lacking & among):
+                raise ValueError(
+                    f"{count} of the {len(self)} cells have no label in {name!r}, so they belong to no group "
+                    f"of {option}. Leave them out with {remedy}, or give them a label with .assign()."
+                )
+
     def require_own_columns(self, table: pd.DataFrame) -> None:
         """Refuse a table that was given in place of column names, unless its values are those columns'."""
         for name, given in table.items():
@@ -228,6 +301,8 @@ def _factorize(column: pd.Series) -> tuple[Array, list[str]]:
 
 def as_positions(values: Any, count: int) -> Rows:
     """Convert positions, or a mask, to a new array of positions below `count`."""
+    if isinstance(values, range) and values and not (0 <= values[0] < count and 0 <= values[-1] < count):
+        raise IndexError(f"The positions of {values} are out of range for {count} cells.")
     array = as_array(values)
     if array.ndim != 1:
         raise ValueError(f"Expected a flat list of positions or a mask, but got the shape {array.shape}.")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import warnings
 
 import numpy as np
 
-from cellpipes._errors import listing
+from cellpipes._catalog.encoding import has_large_integers
+from cellpipes._errors import listing, warn
 from cellpipes._imports import pd
 from cellpipes._io.text import MISSING_NUMBERS, THOUSANDS
 
@@ -17,8 +17,6 @@ _INTEGER = r"[-+]?(?:0|[1-9][0-9]{0,17})"
 _NUMBER = rf"{_INTEGER}(?:[eE][-+][0-9]+)?|(?:{_INTEGER}|[-+]?)\.[0-9]+(?:[eE][-+]?[0-9]+)?|[-+]?[iI]nf"
 # Numbers as spreadsheets show them too: with a unit, grouped digits or brackets.
 _LIKE_A_NUMBER = r"\W{0,2}\d[\d.,'\s]*(?:[eE][-+]?\d+)?(?:\W{1,2}|\s\w{1,3})?"
-# From `typed` through `joined_columns` and `Cells.join` to the user's line.
-_STACK_LEVEL = 4
 
 
 def typed(column: pd.Series, separator: str, table_name: str) -> pd.Series:
@@ -33,17 +31,15 @@ def typed(column: pd.Series, separator: str, table_name: str) -> pd.Series:
     are_ids = texts.str.fullmatch("[0-9]+").all()
     if 2 * texts.str.fullmatch(_LIKE_A_NUMBER).sum() > len(texts) and not are_ids:
         odd = texts[~texts.str.fullmatch(_NUMBER)]
-        warnings.warn(
+        warn(
             f"{where} looks like numbers, but is kept as labels because of "
             f"{listing(odd if len(odd) else _equal_as_numbers(texts), 3)}. For numbers, correct the file, or "
-            "read it with pandas and join the DataFrame.",
-            stacklevel=_STACK_LEVEL,
+            "read it with pandas and join the DataFrame."
         )
     elif len(words := column[column.notna() & known.isna()]):
-        warnings.warn(
+        warn(
             f"{where} has {listing(words.unique())} in {len(words)} rows, which is kept as a label. If it "
-            'means a missing value, save those fields empty, as R does with na="".',
-            stacklevel=_STACK_LEVEL,
+            'means a missing value, save those fields empty, as R does with na="".'
         )
     return column
 
@@ -66,6 +62,8 @@ def _parse(texts: pd.Series, separator: str, where: str) -> pd.Series | None:
             )
         texts = texts if len(pointed) else texts.str.replace(",", ".")
     if not texts.str.fullmatch(_NUMBER).all() or len(_equal_as_numbers(texts)):
+        return None
+    if has_large_integers(map(int, texts[texts.str.fullmatch(_INTEGER)])):
         return None
     return texts.astype(np.float64)
 

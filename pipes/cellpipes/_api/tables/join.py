@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
+from cellpipes._api.assign import known_labels, labels_in_use, require_known_in_split
 from cellpipes._api.tables.column_types import typed
 from cellpipes._api.tables.matching import BARCODE, BARCODE_TITLE, Match, match, require_same_files
 from cellpipes._api.tables.reading import ROW_LABELS, LabelTable, TableSource, read_table
-from cellpipes._catalog.encoding import as_labels, is_numeric, unbox
-from cellpipes._errors import listing
+from cellpipes._catalog.encoding import as_labels, find_labels, is_numeric, unbox
+from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
+from cellpipes._io.text import MISSING_NUMBERS
 from cellpipes._types import Array
 
 Keys: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
@@ -39,12 +40,33 @@ def joined_columns(
     names = [name for name in table.frame.columns if name not in (*used, ROW_LABELS)]
     if not names:
         raise ValueError(f"There is no column to add: {table.name} has only the keys {listing(used)}.")
+    # A table of these cells alone says nothing of the labels that other cells have.
+    is_own = BARCODE in keys and selection.split_from and len(np.unique(rows[rows >= 0])) == len(table.frame)
     columns = {}
     for name in names:
-        column = table.frame[name]
-        column = column if table.separator is None else typed(column, table.separator, table.name)
-        columns[name] = _take(column, rows, name, is_text=table.separator is not None)
+        column = _values(selection, table, name)
+        columns[name] = taken = _take(column, rows, name, is_text=table.separator is not None)
+        if is_own and isinstance(taken, pd.Categorical) and table.frame[name].dtype != "category":
+            require_known_in_split(selection, name, taken.categories)
     return columns
+
+
+def _values(selection: Selection, table: LabelTable, name: str) -> pd.Series:
+    """Return a column of the table. Numbers that are labels of the column which it replaces stay labels."""
+    column, known = table.frame[name], labels_in_use(selection, name)
+    if table.separator is not None:
+        # A file does not tell the clusters "0", "1" and "2" from numbers, but the stored column does.
+        if known is None and (stored := known_labels(selection, name)) is not None:
+            known = stored if pd.to_numeric(stored.astype(object), errors="coerce").notna().all() else None
+        if known is not None and not is_numeric(known) and column.isin(known).any():
+            # A word for a missing value is a label only if it was one before.
+            return column.mask(column.isin(MISSING_NUMBERS) & ~column.isin(known))
+        column = typed(column, table.separator, table.name)
+    if is_numeric(column := unbox(column)) and known is not None:
+        labels = as_labels(column, name)
+        if (find_labels(known, labels.categories) >= 0).any():
+            return pd.Series(labels)
+    return column
 
 
 def _as_keys(on: Keys) -> dict[str, str | None]:
@@ -66,7 +88,6 @@ def _width(source: TableSource) -> int:
 def _take(
     column: pd.Series, rows: Array, name: str, *, is_text: bool
 ) -> pd.api.extensions.ExtensionArray | Array:
-    column = unbox(column)
     if column.dtype.kind in "mM":  # A batch cannot hold dates. They become labels, as from a CSV file.
         column = column.astype(str).where(column.notna())
     if not is_numeric(column):
@@ -141,10 +162,9 @@ def _check_coverage(selection: Selection, table: LabelTable, found: Match) -> No
         raise ValueError(f"No cell matches a row of {table.name}. {examples}.{found.note}")
     # Rounded down, so that a few missing cells do not read as 100%.
     share = found.n_matched * 1000 // len(selection) / 10
-    warnings.warn(
+    warn(
         f"Only {found.n_matched} of {len(selection)} cells ({share}%) match a row of {table.name}. The "
-        f"others get missing values. {examples}.{found.note}",
-        stacklevel=4,
+        f"others get missing values. {examples}.{found.note}"
     )
 
 

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
 
 from cellpipes._api.tables.file_names import find_files
 from cellpipes._catalog.codes import number_pairs, recode, without_unused
-from cellpipes._catalog.encoding import is_numeric, unbox
+from cellpipes._catalog.encoding import LAST_EXACT_FLOAT64, is_numeric, unbox
 from cellpipes._catalog.numbering import Numbering
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
+
+# Stricter than Python, which reads the subcluster 1_1 as 11.
+_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,99}\.?[0-9]{0,99}|\.[0-9]{1,99})(?:[eE][-+]?[0-9]{1,3})?")
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?P<mark>[.,])[0-9]{3}")
 
 
 class Codes(NamedTuple):
@@ -43,9 +49,12 @@ class Codes(NamedTuple):
         return len(pd.unique(self.cells)), len(pd.unique(self.rows))
 
 
-def compare(own: pd.Series, given: pd.Series, *, are_files: bool = False) -> Codes:
-    """Code the cells' keys and the table's, as text."""
+def compare(
+    own: pd.Series, given: pd.Series, *, are_files: bool = False, separator: str | None = None
+) -> Codes:
+    """Code the cells' keys and the table's, as text. `separator` is that of the table's file."""
     (own_codes, own_labels), (given_codes, given_labels) = _factorize(own), _factorize(given)
+    _require_exact(own_labels, given_labels)
     own_texts, given_texts = _as_text(own_labels), _as_text(given_labels)
     if are_files:
         files = own.cat.categories  # Also those of no cell here, so that a subset reads a name alike.
@@ -54,7 +63,7 @@ def compare(own: pd.Series, given: pd.Series, *, are_files: bool = False) -> Cod
     elif own_labels.dtype == bool:
         given_texts = given_texts.str.capitalize()
     elif is_numeric(own_labels):
-        given_texts = pd.Index([_respell_number(text) for text in given_texts], dtype=object)
+        given_texts = pd.Index([_read_number(text, separator) for text in given_texts], dtype=object)
     shared = pd.factorize(own_texts.append(given_texts))[0]
     return Codes(recode(own_codes, shared[: len(own_texts)]), recode(given_codes, shared[len(own_texts) :]))
 
@@ -88,12 +97,33 @@ def _as_text(labels: pd.Index) -> pd.Index:
     return pd.Index([str(label).strip() for label in labels.tolist()], dtype=object)
 
 
+def _require_exact(*sides: pd.Index) -> None:
+    floats = [labels for labels in sides if labels.dtype.kind == "f"]
+    if len(floats) == 1 and len(
+        large := [key for key in floats[0] if LAST_EXACT_FLOAT64 <= abs(key) < np.inf]
+    ):
+        raise ValueError(
+            f"The key {large[0]} is a float that is too large to tell neighbouring integers apart. Store or "
+            'read the keys as integers or as text, as with dtype="Int64" in pandas.'
+        )
+
+
+def _read_number(text: str, separator: str | None) -> str:
+    """Do as `_respell_number` for a table's key, which may have a decimal comma."""
+    # Excel and R write semicolons where the comma is the decimal mark.
+    if (grouped := _GROUPED.fullmatch(text)) and grouped["mark"] == ("." if separator == ";" else ","):
+        raise ValueError(
+            f"In the table's key {text!r}, the {grouped['mark']!r} may mark decimals or thousands. Read the "
+            "table with pandas.read_csv(decimal=..., thousands=...), and join the DataFrame."
+        )
+    return _respell_number(text.replace(",", "."))
+
+
 def _respell_number(text: str) -> str:
-    try:
-        number = int(text) if text.lstrip("-").isdecimal() else float(text.replace(",", "."))
-    except ValueError:
-        return text
-    return str(int(number) if number % 1 == 0 else number)
+    if not _NUMBER.fullmatch(text):
+        return text.lower()  # R writes Inf.
+    number = Decimal(text)
+    return str(int(number) if number == number.to_integral_value() else float(number))
 
 
 def other_suffix(barcodes: Iterable[pd.Series]) -> str | None:

@@ -44,7 +44,12 @@ def match(selection: Selection, table: LabelTable, on: Mapping[str, str | None])
     """Match by the keys of `on`, each in the table column that it names. None leaves that to be found."""
     columns = {key: _find_column(table, key, title) for key, title in on.items() if key != BARCODE or title}
     others = [
-        compare(selection.values(key).series, table.frame[column], are_files=_holds_files(selection, key))
+        compare(
+            selection.values(key).series,
+            table.frame[column],
+            are_files=_holds_files(selection, key),
+            separator=table.separator,
+        )
         for key, column in columns.items()
         if key != BARCODE
     ]

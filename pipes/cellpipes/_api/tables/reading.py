@@ -57,8 +57,11 @@ def _read_parquet(location: Location) -> pd.DataFrame:
             f"Reading {location.name} needs pyarrow. Install the `parquet` extra: run "
             "`pip install '.[parquet]'` in the cellpipes folder."
         )
+    from pyarrow import parquet
+
     with reading(location.name), location.open_decompressed() as file:
-        return pd.read_parquet(io.BytesIO(file.read()))
+        # By default, integers with a missing value would become floats, which round large ids.
+        return parquet.read_table(io.BytesIO(file.read())).to_pandas(integer_object_nulls=True)
 
 
 def _read_fields(location: Location) -> tuple[pd.DataFrame, str]:

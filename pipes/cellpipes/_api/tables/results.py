@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from cellpipes._api.cell_arguments import per_cell
 from cellpipes._catalog.encoding import unbox
+from cellpipes._errors import warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd, scipy
 from cellpipes._values.arguments import as_array
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from anndata import AnnData
 
 Results: TypeAlias = Mapping[str, object]
-# From `_writable_names` through `to_anndata` and `Cells.to_anndata` to the user's line.
-_STACK_LEVEL = 4
 
 
 def to_anndata(
@@ -80,7 +78,7 @@ def _writable_names(names: Collection[object]) -> list[str]:
         while new in texts:
             new += "_"
         texts[place] = new
-        warnings.warn(f"h5ad cannot hold the name {text!r}, so it is now {new!r}.", stacklevel=_STACK_LEVEL)
+        warn(f"h5ad cannot hold the name {text!r}, so it is now {new!r}.")
     return texts
 
 
