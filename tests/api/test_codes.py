@@ -1,5 +1,7 @@
 """A label keeps its code through `assign` and `join`, and codes and rows lead back to labels and cells."""
 
+import pickle
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -93,6 +95,18 @@ def test_a_function_gives_the_same_codes_in_every_part(function):
         assigned = part.assign(y=function)
         assert list(assigned.categories["y"]) == list("ABC")
         assert codes(assigned, "y") == ["abc".index(drug) for drug in part.obs["drug"]]
+
+
+def test_a_function_may_use_the_column_of_an_earlier_one():
+    cells = opened()
+    for part in (*cells.split(0.5, by="drug"), cells.subset("drug == 'c'")):
+        assigned = part.assign(drug=lambda obs: obs["drug"].str.upper(), y=lambda obs: obs["drug"] + "!")
+        assert list(assigned.categories["y"]) == ["A!", "B!", "C!"]
+        expected = ["abc".index(drug) for drug in part.obs["drug"]]
+        assert codes(assigned, "y") == codes(pickle.loads(pickle.dumps(assigned)), "y") == expected
+    doubled = cells.split(0.5, by="drug")[0].assign(twice=lambda obs: 2 * obs["depth"])
+    with pytest.raises(ValueError, match=r"before \.split\(\)"):
+        doubled.assign(y=lambda obs: obs["twice"] - obs["twice"].mean())
 
 
 def test_a_function_may_fail_on_cells_that_were_filtered_out():

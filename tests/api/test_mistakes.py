@@ -1,10 +1,13 @@
 """Mistakes that name their remedy, and the right calls beside them, which stay silent."""
 
 import difflib
+import multiprocessing
+import resource
 
 import anndata
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 import zarr
@@ -85,26 +88,56 @@ def test_the_remedy_for_an_edit_keeps_the_codes(cells):
     assert cells.assign(**cells.obs[["label"]]).fetch([0, 1])["label"].tolist() == [2, 2]
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda cells: cells.sample(10**10),
-        lambda cells: cells.sample(10**9).batch(10**9),
-        lambda cells: cells.batch(10**30),
-        lambda cells: cells.batch_sets(4, 10**9, by="donor"),
-        lambda cells: cells.batch_sets(10**9, 4, by="donor"),
-        lambda cells: cells.subset(range(10**12)),
-        lambda cells: cells.fetch(range(10**12)),
-        lambda cells: cells.assign(n=range(10**12)),
-    ],
-)
+def run_within_caps(work):
+    """Run it in a fork that may take 1 GiB more, and 20 seconds of CPU time."""
+
+    def capped():
+        room = psutil.Process().memory_info().vms + (1 << 30)
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+        work()
+
+    process = multiprocessing.get_context("fork").Process(target=capped)
+    process.start()
+    process.join(300)
+    process.kill()
+    assert process.exitcode == 0
+
+
+ABSURD = {
+    "draws": lambda cells: cells.sample(10**10),
+    "weights": lambda cells: cells.sample(weights=range(10**9)),
+    "a batch of draws": lambda cells: cells.sample(10**9).batch(10**9),
+    "a batch": lambda cells: cells.batch(10**30),
+    "a block": lambda cells: cells.shuffle(block=10**30),
+    "a set": lambda cells: cells.batch_sets(4, 10**9, by="donor"),
+    "sets": lambda cells: cells.batch_sets(10**9, 4, by="donor"),
+    "parts": lambda cells: cells.split([1e-6] * 10**6),
+    "a range of parts": lambda cells: cells.split(range(10**9)),
+    "subset": lambda cells: cells.subset(range(10**9)),
+    "fetch": lambda cells: cells.fetch(range(10**30)),
+    "assign": lambda cells: cells.assign(n=range(10**9)),
+    "labels": lambda cells: cells.labels("label", range(10**9)),
+    "positions": lambda cells: cells.positions(range(10**9)),
+}
+
+
+@pytest.mark.parametrize("call", ABSURD.values(), ids=ABSURD)
 def test_an_absurd_size_is_refused_at_once(cells, call):
-    with pytest.raises((ValueError, IndexError), match=r"limit|64 bits|600 cells"):
-        call(cells)
+    def work():
+        with pytest.raises((ValueError, IndexError), match=r"limit|64 bits|600 cells|distinct values"):
+            call(cells)
+
+    run_within_caps(work)
 
 
 def test_large_sizes_that_are_real_are_taken(cells):
-    assert len(cells.sample(10**9, seed=0).batch(1000)) == 10**6
+    def work():
+        assert len(cells.sample(10**9, seed=0).batch(1000)) == 10**6
+        assert len(cells.subset(slice(10**30))) == 600
+        assert len(cells.shuffle(0, block=10**13, window=10**15).batch(10**12)) == 1
+
+    run_within_caps(work)
     (batch,) = cells.shuffle(0, block=10**13, window=10**15).batch(10**12)
     assert sorted(batch["index"].tolist()) == list(range(600))
 

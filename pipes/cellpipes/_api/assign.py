@@ -14,7 +14,7 @@ from cellpipes._api.cell_arguments import per_cell
 from cellpipes._catalog.codes import parts, without_unused
 from cellpipes._catalog.encoding import Column, as_labels, encode_column, find_labels, is_numeric, unbox
 from cellpipes._errors import ConflictError, listing
-from cellpipes._feeds.selection import Ancestor, Selection
+from cellpipes._feeds.selection import Ancestor, Assignment, Selection
 from cellpipes._imports import pd
 
 Function = Callable[["pd.DataFrame"], Any]
@@ -25,15 +25,16 @@ def assign(selection: Selection, name: str, given: Any) -> Selection:
     catalog = selection.catalog
     if catalog and name in {"index", *catalog.matrices, *(f"{key}_present" for key in catalog.present)}:
         raise ValueError(f"The batches already have the key {name!r}. Choose another name.")
-    values = given(selection.obs()) if callable(given) else given
+    function = given if callable(given) else None
+    values = given if function is None else function(selection.obs())
     series = per_cell(selection, values, name)
-    if callable(given):
-        _require_same_values(selection, name, given, series)
+    if function is not None:
+        _require_same_values(selection, name, function, series)
     if _are_labels(selection, name, unbox(series), is_one=_is_one_value(values)):
-        column = _coded(selection, name, unbox(series), values, given if callable(given) else None)
+        column = _coded(selection, name, unbox(series), values, function)
     else:
         column = encode_column(series, name)
-    return selection.with_column(name, series, column)
+    return selection.with_column(Assignment(name, function), series, column)
 
 
 def known_labels(selection: Selection, name: str) -> pd.Index | None:
@@ -126,10 +127,15 @@ def _is_for_these_alone(selection: Selection, values: Any) -> bool:
     return not _is_one_value(values)
 
 
-def _call(function: Function, cells: Selection, stale: Iterable[str], name: str) -> pd.Series:
-    """Call the user's function on other cells than it was written for."""
+def _call(function: Function, cells: Selection, since: Iterable[Assignment], name: str) -> pd.Series:
+    """Call the user's function on other cells than it was written for, after those that came before it."""
     with warnings.catch_warnings(action="ignore"):
-        obs = cells.obs().drop(columns=list(stale), errors="ignore")
+        obs = cells.obs()
+        for earlier in since:
+            before, obs = obs, obs.drop(columns=earlier.name, errors="ignore")
+            if earlier.function is not None:
+                with suppress(Exception):  # That matters only if `function` needs the column.
+                    obs[earlier.name] = per_cell(cells, earlier.function(before), earlier.name).array
         return unbox(per_cell(cells, function(obs), name))
 
 
@@ -160,7 +166,7 @@ def _labels_by_slice(
     cells = ancestor.of(selection)
     for part in parts(len(cells)):
         some = cells.take(np.arange(part.start, part.stop))
-        yield as_labels(_call(function, some, ancestor.stale, name), name).categories
+        yield as_labels(_call(function, some, ancestor.since, name), name).categories
 
 
 def _require_same_values(selection: Selection, name: str, function: Function, series: pd.Series) -> None:
@@ -169,7 +175,7 @@ def _require_same_values(selection: Selection, name: str, function: Function, se
         return
     whole = ancestor.of(selection)
     try:
-        everyone = _call(function, whole, ancestor.stale, name)
+        everyone = _call(function, whole, ancestor.since, name)
     except Exception:  # It needs a column that only this part has. New labels are then refused later.
         return
     places = whole.positions_of(selection.rows_at(np.arange(len(selection))))

@@ -27,6 +27,8 @@ MOST_DRAWS = 1 << 32
 # Real batches have thousands of cells, and real windows a few GiB.
 MOST_IN_BATCH = 1 << 22
 MOST_WINDOW_BYTES = 256 << 30
+# Leaving out one donor at a time makes a few thousand.
+MOST_PARTS = 1 << 16
 
 
 def positive(value: Any, name: str) -> int:
@@ -140,7 +142,9 @@ def locate(selection: Selection, which: Any) -> Rows:
     return as_positions(which, len(selection))
 
 
-def as_whole_numbers(values: Any, name: str) -> Array:
+def as_whole_numbers(values: Any, name: str, n_distinct: int) -> Array:
+    if isinstance(values, range) and values[n_distinct:]:  # As an array, it could fill the memory.
+        raise ValueError(f"{name} can have only {n_distinct} distinct values, and {values} has more.")
     array = as_array(values)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, as a batch holds them, not {array.dtype}.")
@@ -151,7 +155,8 @@ def labels_of(selection: Selection, key: str, codes: Any) -> Any:
     categories = selection.categories
     if key not in categories:
         raise KeyError(f"The batches have no codes under {key!r}. {choices(key, categories)}")
-    array, labels = as_whole_numbers(codes, "The codes"), categories[key]
+    labels = categories[key]
+    array = as_whole_numbers(codes, "The codes", len(labels) + 1)
     if len(wrong := array[(array < -1) | (array >= len(labels))]):
         raise ValueError(
             f"{wrong[0]} is no code of {key!r}, which has {len(labels)} labels, and -1 for a missing one. "
@@ -164,7 +169,9 @@ def labels_of(selection: Selection, key: str, codes: Any) -> Any:
 
 
 def as_fractions(fractions: float | Sequence[float], count: int) -> Array:
-    shares = as_array(fractions)
+    shares = as_array(fractions[: MOST_PARTS + 1] if isinstance(fractions, range) else fractions)
+    if shares.size > MOST_PARTS:
+        raise ValueError(f"A split has a limit of {MOST_PARTS:,} parts. Give one fraction for each part.")
     if shares.ndim == 0 and shares.dtype.kind == "f":
         shares = np.array([float(shares), 1 - float(shares)])
     if shares.ndim == 1 and shares.dtype.kind in "iu" and shares.sum() == count > 0:

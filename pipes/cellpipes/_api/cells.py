@@ -131,7 +131,7 @@ class Cells:
         >>> cells.positions([40, 250]).tolist()
         [2, 0]
         """
-        rows = cell_arguments.as_whole_numbers(index, "The index")
+        rows = cell_arguments.as_whole_numbers(index, "The index", self._selection.n_rows)
         return self._selection.positions_of(rows.ravel()).reshape(rows.shape)
 
     def assign(self, /, **columns: Any) -> Cells:

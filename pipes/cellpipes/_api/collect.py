@@ -48,9 +48,8 @@ def collect(rows: Rows, outputs: Any, index: Any, fill: object = ...) -> Any:
     else:
         fill = as_array(fill)
         result = np.full(shape, fill, _dtype_with(joined.dtype, fill))
-        if result.dtype.kind == "f" != joined.dtype.kind and exceeds_float64(
-            pd.Series(joined.ravel(), copy=False)
-        ):
+        became_floats = result.dtype.kind == "f" and joined.dtype.kind in "iu"
+        if became_floats and exceeds_float64(pd.Series(joined.ravel(), copy=False)):
             raise OverflowError(
                 f"fill={fill} would turn the outputs into floats, which round their largest integers. Choose "
                 f"a fill that {joined.dtype} holds."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from keyword import iskeyword
 from typing import Any, NamedTuple
@@ -28,6 +28,17 @@ from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 
 
+@dataclass(frozen=True)
+class Assignment:
+    """A column that was assigned, and the function of obs that gave it, if any."""
+
+    name: str
+    function: Callable[[pd.DataFrame], Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Assignment, (self.name,)  # Cells must pickle, and a lambda does not.
+
+
 class Ancestor(NamedTuple):
     """The cells from which `subset` or `split` took a selection. It keeps no matrix alive."""
 
@@ -35,7 +46,7 @@ class Ancestor(NamedTuple):
     assigned: Mapping[str, tuple[pd.Series, Column]]
     was_split: bool
     # The columns that were assigned since, for which these cells have old values or none.
-    stale: frozenset[str] = frozenset()
+    since: tuple[Assignment, ...] = ()
 
     def of(self, selection: Selection) -> Selection:
         return Selection(selection.source, selection.n_rows, self.rows, self.assigned)
@@ -107,7 +118,7 @@ class Selection:
     def part(self, positions: Rows, *, of_split: bool = False) -> Selection:
         """Do as `take`, and keep these cells as an ancestor unless a wider one serves as well."""
         ancestors = self.ancestors
-        if not ancestors or ancestors[-1].stale or (of_split and self.split_from is None):
+        if not ancestors or ancestors[-1].since or (of_split and self.split_from is None):
             ancestors = (*ancestors, Ancestor(self.rows, self.assigned, of_split))
         return replace(self.take(positions), ancestors=ancestors)
 
@@ -115,9 +126,9 @@ class Selection:
     def split_from(self) -> Ancestor | None:
         return next((ancestor for ancestor in self.ancestors if ancestor.was_split), None)
 
-    def with_column(self, name: str, series: pd.Series, column: Column) -> Selection:
-        ancestors = tuple(ancestor._replace(stale=ancestor.stale | {name}) for ancestor in self.ancestors)
-        return replace(self, assigned={**self.assigned, name: (series, column)}, ancestors=ancestors)
+    def with_column(self, made: Assignment, series: pd.Series, column: Column) -> Selection:
+        ancestors = tuple(ancestor._replace(since=(*ancestor.since, made)) for ancestor in self.ancestors)
+        return replace(self, assigned={**self.assigned, made.name: (series, column)}, ancestors=ancestors)
 
     def positions_of(self, rows: Array) -> Rows:
         """Return the first position of each row, and raise if one has none."""

@@ -99,9 +99,9 @@ def _as_text(labels: pd.Index) -> pd.Index:
 
 def _require_exact(*sides: pd.Index) -> None:
     floats = [labels for labels in sides if labels.dtype.kind == "f"]
-    if len(floats) == 1 and len(
-        large := [key for key in floats[0] if LAST_EXACT_FLOAT64 <= abs(key) < np.inf]
-    ):
+    if len(floats) != 1:
+        return
+    if large := [key for key in floats[0] if LAST_EXACT_FLOAT64 <= abs(key) < np.inf]:
         raise ValueError(
             f"The key {large[0]} is a float that is too large to tell neighbouring integers apart. Store or "
             'read the keys as integers or as text, as with dtype="Int64" in pandas.'
