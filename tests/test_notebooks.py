@@ -114,7 +114,7 @@ for row in (0, len(stored) // 2, len(stored) - 1):
     expected, batch = np.zeros(len(screen.var["X"])), screen.fetch([row])
     expected[stored["genes"][row][1:] - 3] = stored["expressions"][row][1:]
     np.testing.assert_array_equal(batch["X"].to_dense()[0], expected)
-    assert screen.categories["label"][batch["label"].item()] == stored["cell_line_id"][row]
+    assert screen.labels("label", batch["label"].item()) == stored["cell_line_id"][row]
 
 with tiledbsoma.open(SOMA) as experiment:
     whole = tiledbsoma.io.to_anndata(experiment, "RNA", X_layer_name=COUNTS.split("/")[-1], uns_keys=[])
@@ -122,7 +122,7 @@ kept = whole[whole.obs.eval(FILTER)]
 assert census.obs.index.tolist() == kept.obs_names.tolist() and 0 < len(kept) < len(whole)
 batch = census.fetch(range(len(kept)))
 np.testing.assert_array_equal(batch["X"].to_dense(), kept.X.toarray())
-assert census.categories["label"][batch["label"].numpy()].tolist() == kept.obs[LABEL].tolist()
+assert census.labels("label", batch["label"]).tolist() == kept.obs[LABEL].tolist()
 
 assert len(runs) == 2
 for name, (train, test, model, losses, resumed, before, after) in runs.items():

@@ -58,7 +58,7 @@ def test_values_names_and_labels(tmp_path, version):
     assert isinstance(batch["X"], cellpipes.CSR)
     np.testing.assert_array_equal(batch["X"].to_dense().numpy(), DATA.X, strict=True)
     np.testing.assert_array_equal(batch["n_counts"], COUNTS.sum(1))
-    assert list(cells.categories["kind"][batch["kind"].numpy()]) == KINDS
+    assert list(cells.labels("kind", batch["kind"])) == KINDS
     assert (list(cells.obs.index), list(cells.var["X"].index)) == (BARCODES, GENES)
     assert list(cells.obs) == ["kind", "n_counts"]
 
