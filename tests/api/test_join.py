@@ -129,17 +129,42 @@ def test_values_keep_their_meaning(saved, fields, expected):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (["NA", "EU", "AS"], "'NA' in 1 rows, which is kept as a label"),
-        (["None", "1", "2"], "kept as labels because of 'None'"),
+        (["5%", "12%", "1 uM"], "kept as labels because of '5%'"),
         (["1.1", "1.10", "2"], "because of '1.1', '1.10'"),
         (["0.5", "1", "9007199254740993"], "kept as labels"),
-        (["1,234", "2,345", "12"], "because of '1,234'"),
     ],
 )
 def test_doubtful_values_stay_labels_with_a_warning(saved, fields, message):
     with pytest.warns(UserWarning, match=message) as caught:
         assert cells_of().join(column_file(saved, fields)).obs["v"].tolist() == fields
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("fields", [["NA", "EU", "AS"], ["#N/A", "T", "B"], ['"NA"', '"EU"', "NA"]], ids=str)
+def test_a_word_that_may_be_a_label_or_a_gap_is_refused(saved, fields):
+    path = column_file(saved, fields)
+    with pytest.raises(ValueError, match=r"a label or a missing value.*keep_default_na=False"):
+        cells_of().join(path)
+    assert cells_of().join(pd.read_csv(path, sep="\t")).fetch([0])["v"].item() == -1
+    assert cells_of().join(pd.read_csv(path, sep="\t", keep_default_na=False)).obs["v"].notna().all()
+
+
+@pytest.mark.parametrize("odd", ["None", "1,234.5", "\N{MINUS SIGN}1.25", "(1.25)", "#DIV/0!"])
+def test_numbers_beside_a_field_that_is_none_do_not_become_codes(saved, odd):
+    path = column_file(saved, [odd, "1", "2.5"])
+    with pytest.raises(ValueError, match=r"may hold numbers or labels.*dtype=str"):
+        cells_of().join(path)
+    assert cells_of().join(pd.read_csv(path, sep="\t", dtype=str, na_filter=False)).obs["v"].iloc[0] == odd
+
+
+def test_a_bare_na_among_the_quoted_labels_of_r_is_missing(saved):
+    path = saved('"","type","n"\n"AAC-1",NA,1\n"CCG-1","T",NA\n"GGT-1","B",3\n')
+    batch = cells_of().join(path).fetch([0, 1, 2])
+    np.testing.assert_equal([batch["type"].tolist(), batch["n"].tolist()], [[-1, 1, 0], [1, np.nan, 3]])
+
+
+def test_a_column_of_na_alone_is_missing(saved):
+    assert cells_of().join(column_file(saved, ["NA"] * 3)).obs["v"].isna().all()
 
 
 def test_parquet(tmp_path):
@@ -235,6 +260,7 @@ def test_a_sample_sheet_matches_keys_of_another_type(own, given):
     [
         (1, 'key,n\n"1,000",5\n', "'1,000'.*decimals or thousands"),
         (1, "key;n\n1.000;5\n", "'1.000'.*decimals or thousands"),
+        (1, "key\tn\n0,5\t4\n1.000\t5\n", "'1.000'.*decimals or thousands"),
         (11, "key,n\n1_1,5\n", "No cell matches"),
         (2**60, f"key,n\n{2**60 + 1}.0,5\n", "No cell matches"),
         (2.0**60, f"key,n\n{2**60},5\n", "too large to tell"),

@@ -9,14 +9,13 @@ from typing import TypeAlias
 import numpy as np
 
 from cellpipes._api.assign import known_labels, labels_in_use, require_known_in_split
-from cellpipes._api.tables.column_types import typed
 from cellpipes._api.tables.matching import BARCODE, BARCODE_TITLE, Match, match, require_same_files
-from cellpipes._api.tables.reading import ROW_LABELS, LabelTable, TableSource, read_table
+from cellpipes._api.tables.reading import LabelTable, TableSource, read_table
 from cellpipes._catalog.encoding import as_labels, find_labels, is_numeric, unbox
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection
+from cellpipes._formats.text_tables import MISSING_NUMBERS, ROW_LABELS, typed
 from cellpipes._imports import pd
-from cellpipes._io.text import MISSING_NUMBERS
 from cellpipes._types import Array
 
 Keys: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
@@ -61,7 +60,7 @@ def _values(selection: Selection, table: LabelTable, name: str) -> pd.Series:
         if known is not None and not is_numeric(known) and column.isin(known).any():
             # A word for a missing value is a label only if it was one before.
             return column.mask(column.isin(MISSING_NUMBERS) & ~column.isin(known))
-        column = typed(column, table.separator, table.name)
+        column = typed(column, table.separator, table.name, refuse_unclear=True)
     if is_numeric(column := unbox(column)) and known is not None:
         labels = as_labels(column, name)
         if (find_labels(known, labels.categories) >= 0).any():

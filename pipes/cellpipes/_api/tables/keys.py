@@ -14,13 +14,14 @@ from cellpipes._catalog.codes import number_pairs, recode, without_unused
 from cellpipes._catalog.encoding import LAST_EXACT_FLOAT64, is_numeric, unbox
 from cellpipes._catalog.numbering import Numbering
 from cellpipes._feeds.selection import Selection
+from cellpipes._formats.text_tables import has_unclear_mark
 from cellpipes._imports import pd
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 
 # Stricter than Python, which reads the subcluster 1_1 as 11.
 _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,99}\.?[0-9]{0,99}|\.[0-9]{1,99})(?:[eE][-+]?[0-9]{1,3})?")
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?P<mark>[.,])[0-9]{3}")
+_DECIMAL_COMMA = r"[-+]?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))"
 
 
 class Codes(NamedTuple):
@@ -63,6 +64,8 @@ def compare(
     elif own_labels.dtype == bool:
         given_texts = given_texts.str.capitalize()
     elif is_numeric(own_labels):
+        if given_texts.str.fullmatch(_DECIMAL_COMMA).any():
+            separator = ";"  # Then a point may mark thousands, whatever lies between the fields.
         given_texts = pd.Index([_read_number(text, separator) for text in given_texts], dtype=object)
     shared = pd.factorize(own_texts.append(given_texts))[0]
     return Codes(recode(own_codes, shared[: len(own_texts)]), recode(given_codes, shared[len(own_texts) :]))
@@ -110,10 +113,9 @@ def _require_exact(*sides: pd.Index) -> None:
 
 def _read_number(text: str, separator: str | None) -> str:
     """Do as `_respell_number` for a table's key, which may have a decimal comma."""
-    # Excel and R write semicolons where the comma is the decimal mark.
-    if (grouped := _GROUPED.fullmatch(text)) and grouped["mark"] == ("." if separator == ";" else ","):
+    if has_unclear_mark(text, separator):
         raise ValueError(
-            f"In the table's key {text!r}, the {grouped['mark']!r} may mark decimals or thousands. Read the "
+            f"In the table's key {text!r}, the {text[-4]!r} may mark decimals or thousands. Read the "
             "table with pandas.read_csv(decimal=..., thousands=...), and join the DataFrame."
         )
     return _respell_number(text.replace(",", "."))

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._api.tables.keys import Codes, compare, compare_barcodes, other_suffix
-from cellpipes._api.tables.reading import ROW_LABELS, LabelTable
+from cellpipes._api.tables.reading import LabelTable
 from cellpipes._errors import choices
 from cellpipes._feeds.selection import Selection
+from cellpipes._formats.text_tables import ROW_LABELS
 from cellpipes._imports import pd
 from cellpipes._types import Array
 

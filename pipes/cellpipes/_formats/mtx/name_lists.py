@@ -3,25 +3,15 @@
 `expected` is how many names the matrix has a place for.
 """
 
-import csv
-import io
-import re
-from typing import TypeAlias
-
-from cellpipes._errors import reading
 from cellpipes._formats.tenx import has_cell_ranger_type
+from cellpipes._formats.text_tables import TextRows, read_list
 from cellpipes._io.location import Location
-from cellpipes._io.text import read_text
-
-TextRows: TypeAlias = list[list[str]]
 
 HEADINGS = {"0", "barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
-# A row number or a quoted field, and then the separator that pandas or R uses unless told otherwise.
-_FIRST_FIELD = re.compile(r'(\d+|"[^"]*")([,; ])')
 
 
 def read_barcodes(location: Location, expected: int) -> list[str]:
-    heading, rows = _split_heading(_read_rows(location), expected)
+    heading, rows = _split_heading(read_list(location), expected)
     is_numbered = _starts_with_numbers(rows) and (
         _starts_unnamed(heading, rows)
         or (_are_names(_column(rows, 1)) and (_counts_up(rows) or not _are_numbers(_column(rows, 1))))
@@ -31,7 +21,7 @@ def read_barcodes(location: Location, expected: int) -> list[str]:
 
 def read_features(location: Location, expected: int) -> TextRows:
     """Return rows of id, name, type and so on, as far as the file has them."""
-    heading, rows = _split_heading(_read_rows(location, ",;"), expected)
+    heading, rows = _split_heading(read_list(location, ",;"), expected)
     if _has_row_labels(heading, rows):
         rows = [row[1:] for row in rows]
     elif _starts_unnamed(heading, rows):
@@ -45,7 +35,7 @@ def read_features(location: Location, expected: int) -> TextRows:
 
 def read_peaks(location: Location, expected: int) -> TextRows:
     """Return the intervals of a BED file as `read_features` would."""
-    rows = [row for row in _read_rows(location, ",;") if not row[0].startswith("#")]
+    rows = [row for row in read_list(location, ",;") if not row[0].startswith("#")]
     rows = [row for row in _split_heading(rows, expected)[1] if len(row) >= 3]
     # The chromosome may be a number too, so it is told from a row number by what follows.
     is_numbered = all(len(row) > 3 for row in rows) and (
@@ -53,36 +43,6 @@ def read_peaks(location: Location, expected: int) -> TextRows:
     )
     peaks = ["{}:{}-{}".format(*row[is_numbered:]) for row in rows]
     return [[peak, peak, "Peaks"] for peak in peaks]
-
-
-def _read_rows(location: Location, other_separators: str = "") -> TextRows:
-    """Read tab-separated text, gzipped or not, however an editor or a spreadsheet saved it."""
-    with reading(location.name):
-        text = read_text(location)
-        lines = [line for line in io.StringIO(text, None) if not line.isspace()]
-        separator = "\t" if "\t" in text else _separator(lines, other_separators)
-        rows = [[field.strip() for field in row] for row in csv.reader(lines, delimiter=separator)]
-    # A row number, an id, a name and a type make four fields.
-    if separator == " " and '"' not in text and max(map(len, rows)) > 4:
-        raise ValueError(
-            f"{location.name} has spaces between its fields and no quotes, so it is unclear where a field "
-            "such as Gene Expression ends. Save it with tabs."
-        )
-    return [row for row in rows if any(row)]
-
-
-def _separator(lines: list[str], others: str) -> str:
-    """Return the separator of text with no tab.
-
-    `csv.Sniffer` would split barcodes such as "10,20" and "day 1 A", which must stay whole.
-    """
-    if fitting := [mark for mark in others if all(mark in line for line in lines)]:
-        return fitting[0]
-    body = lines[1:] or lines
-    if not body or not all(map(_FIRST_FIELD.match, body)):
-        return "\t"
-    firsts, marks = zip(*(found.groups() for found in map(_FIRST_FIELD.match, body) if found), strict=True)
-    return str(marks[0]) if len(set(marks)) == 1 and len(set(firsts)) == len(body) else "\t"
 
 
 def _split_heading(rows: TextRows, expected: int) -> tuple[list[str], TextRows]:

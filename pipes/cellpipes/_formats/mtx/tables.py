@@ -1,18 +1,14 @@
 """obs and var, from each pipeline's lists of barcodes and features."""
 
-import io
-import re
-from contextlib import suppress
-
 import numpy as np
 import pandas as pd
 
-from cellpipes._errors import listing, reading
+from cellpipes._errors import listing
 from cellpipes._formats.mtx.file_names import is_there, list_name
 from cellpipes._formats.mtx.name_lists import read_barcodes, read_features, read_peaks
 from cellpipes._formats.tables import ALL_ROWS, FrameTable, Table
+from cellpipes._formats.text_tables import ROW_LABELS, read_table, read_text, typed
 from cellpipes._io.location import Location
-from cellpipes._io.text import LINE_OF_FIELDS, MISSING_NUMBERS, THOUSANDS, read_text
 from cellpipes._types import Array
 
 FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
@@ -29,7 +25,7 @@ def role_of(location: Location) -> str:
 def read_obs(location: Location, expected: int) -> Table:
     if role_of(location) != "cell_metadata":
         return NamesTable(read_barcodes(location, expected), location.name)
-    frame = _read_parse_table(location)
+    frame, separator = read_table(location)
     # Anyone else's table of that name need not be in the matrix's order.
     if not (columns := [name for name in _PARSE_BARCODES if name in frame]):
         raise ValueError(
@@ -37,43 +33,10 @@ def read_obs(location: Location, expected: int) -> Table:
             "Its first line must name the columns, between commas, semicolons or tabs. Or give the barcodes "
             "in the matrix's order, with cellpipes.formats.MatrixMarket(barcodes=)."
         )
+    frame = frame.drop(columns=ROW_LABELS, errors="ignore")
+    for name in frame.columns.difference([*columns, "sample"]):  # A sample may be named 1.
+        frame[name] = typed(frame[name], separator, location.name, refuse_unclear=False)
     return FrameTable(frame.set_index(columns[0]), location.name)
-
-
-def _read_parse_table(location: Location) -> pd.DataFrame:
-    """Read a table in which "NA" may be a sample's name, or a missing number."""
-    as_text = dict.fromkeys((*_PARSE_BARCODES, "sample"), object)
-    with reading(location.name):
-        text = read_text(location).lstrip("\r\n")
-        separator = line["separator"] if (line := LINE_OF_FIELDS.match(text)) else ","
-        frame = pd.read_csv(
-            io.StringIO(text),
-            sep=separator,
-            decimal="," if separator == ";" else ".",
-            skipinitialspace=True,
-            dtype=as_text,
-            keep_default_na=False,
-            na_values=[""],
-            low_memory=False,  # Or each part of a long column would get a type of its own.
-        )
-    for name, column in frame.items():
-        if name not in as_text and column.dtype.kind == "O":
-            texts = column.astype(object).mask(column.isin(MISSING_NUMBERS))
-            if separator == ";":
-                texts = _with_decimal_points(texts, f"The column {name!r} of {location.name}")
-            with suppress(ValueError):
-                frame[name] = pd.to_numeric(texts)
-    return frame
-
-
-def _with_decimal_points(texts: pd.Series, where: str) -> pd.Series:
-    pointed = [text for text in texts.unique() if "." in str(text)]
-    if pointed and all(re.fullmatch(THOUSANDS, text) for text in pointed):
-        raise ValueError(
-            f"{where} has {pointed[0]!r} between semicolons, where the point may mark decimals or thousands. "
-            "Save the table with commas or tabs between its fields, and no mark for thousands."
-        )
-    return texts if pointed else texts.replace(",", ".", regex=True)
 
 
 def read_var(location: Location, expected: int) -> pd.DataFrame:
