@@ -182,8 +182,8 @@ def _require_same_values(selection: Selection, name: str, function: Function, se
     own, expected = unbox(series), everyone.take(places).reset_index(drop=True)
     if own.dtype.kind == expected.dtype.kind == "f":
         # Sums may round otherwise over other rows.
-        pair = (each.to_numpy(np.float64, na_value=np.nan) for each in (own, expected))
-        agrees = np.isclose(*pair, rtol=1e-5, atol=1e-6, equal_nan=True)
+        first, second = (each.to_numpy(np.float64, na_value=np.nan) for each in (own, expected))
+        agrees = np.isclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
     else:
         first, second = (each.to_numpy(object, na_value=None) for each in (own, expected))
         agrees = (first == second) | (own.isna() & expected.isna()).to_numpy()
