@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._api.tables.keys import Codes, compare, compare_barcodes, other_suffix
-from cellpipes._api.tables.reading import ROW_LABELS, LabelTable
+from cellpipes._api.tables.reading import LabelTable
 from cellpipes._errors import choices
 from cellpipes._feeds.selection import Selection
+from cellpipes._formats.text_tables import ROW_LABELS
 from cellpipes._imports import pd
 from cellpipes._types import Array
 
@@ -44,7 +45,12 @@ def match(selection: Selection, table: LabelTable, on: Mapping[str, str | None])
     """Match by the keys of `on`, each in the table column that it names. None leaves that to be found."""
     columns = {key: _find_column(table, key, title) for key, title in on.items() if key != BARCODE or title}
     others = [
-        compare(selection.values(key).series, table.frame[column], are_files=_holds_files(selection, key))
+        compare(
+            selection.values(key).series,
+            table.frame[column],
+            are_files=_holds_files(selection, key),
+            separator=table.separator,
+        )
         for key, column in columns.items()
         if key != BARCODE
     ]
