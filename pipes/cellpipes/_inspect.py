@@ -96,7 +96,7 @@ def _add_overlaps(report: Report, dataset: Dataset) -> None:
         except ValueError as error:
             report.notes.append(str(error))
             return
-    report.notes += [str(warning.message) for warning in caught if warning.category is UserWarning]
+    report.notes += [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
     if pairing.unclear_barcode is not None:
         report.notes.append(
             f"The barcode {pairing.unclear_barcode!r} repeats, so the global obs cannot be matched to cells."

@@ -103,6 +103,27 @@ def test_var_names_spares_modalities_and_features_without_ids():
         cellpipes.open([rna, make(genes="xyz")], var_names="id")
 
 
+def test_var_names_keeps_the_old_names_for_qc():
+    data = make("abc", ["MT-A", "B", "MT-C"], var={"id": ["E1", "E2", None]})
+    cells = cellpipes.open(data, var_names="id")
+    assert cells.var["X"]["original_name"].to_dict() == {"E1": "MT-A", "E2": "B", "MT-C": "MT-C"}
+    totals = cells.qc("X", mt="MT-", first="E1")
+    np.testing.assert_array_equal(totals["total_counts_mt"], to_array(data.X)[:, [0, 2]].sum(1))
+    np.testing.assert_array_equal(totals["total_counts_first"], to_array(data.X)[:, 0])
+    assert list(data.var) == ["id"]
+    assert "original_name" not in cellpipes.open(data).var["X"]
+
+
+def test_old_names_come_from_whichever_file_has_them_and_replace_no_column():
+    by_id = make("a", ["E1", "E2", "E9"], var={"original_name": list("pqr")})
+    by_symbol = make("b", ["MT-C", "MT-A", "B"], seed=1, var={"id": ["E3", "E1", "E2"]})
+    cells = cellpipes.open([by_id, by_symbol], var_names=[None, "id"], join="outer")
+    assert cells.var["X"]["original_name_"].to_dict() == {"E1": "MT-A", "E2": "B", "E9": "E9", "E3": "MT-C"}
+    assert cells.var["X"]["original_name"].tolist()[:3] == list("pqr")
+    expected = [to_array(by_id.X)[0, 0], to_array(by_symbol.X)[0, :2].sum()]
+    np.testing.assert_array_equal(cells.qc("X", mt="MT-")["total_counts_mt"], expected)
+
+
 def test_repeated_features_are_refused_only_where_they_are_ambiguous():
     twice = make("a", "xxy")
     assert list(table(cellpipes.open([twice, twice]))) == list("xxy")

@@ -1,5 +1,7 @@
 import json
+import os
 import shlex
+import subprocess
 
 import h5py
 import numpy as np
@@ -93,3 +95,47 @@ def test_what_cannot_be_loaded_is_said(run):
     assert "import cellpipes" not in out
     out = run("inspect", save(paired(rna=cells("ab"), atac=cells("cd", "pq")), "in.h5mu"))
     assert "no barcode in common" in out
+
+
+ODD = "\n\nforged\n\x1b[2J\x9b\u202e"
+
+
+def assert_plain(text):
+    lines = text.split("\n")
+    assert all(line.isprintable() for line in lines)
+    assert not any(line.strip().startswith("forged") for line in lines)
+
+
+@pytest.mark.parametrize("name", ['a&key=123456",obs=1)#', "a?sig=123456'\\ $(y) `z`", f"-{ODD}"])
+def test_a_files_name_is_printed_as_text(run, monkeypatch, name):
+    data = cells()
+    data.X = data.X.tocsc()
+    os.rename(save(data, "in.h5ad"), name := f"{name}.h5ad")
+    out = run("inspect", "--", name)
+    assert_plain(out)
+    np.testing.assert_array_equal(paste(out)["cells"].fetch(range(6))["X"].to_dense(), data.X.toarray())
+    monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "10")
+    command = json.loads(run("inspect", "--json", "--", name))["repack"]
+    assert command.isprintable()
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"], text=True).split("\0")
+    assert os.path.samefile(words[2], name)
+    assert_plain(run(*words[1:-1]))
+
+
+def test_names_within_a_file_are_printed_as_text(attempt, run, monkeypatch):
+    data = cells(**{f"kind{ODD}": ["\x1b[2J", "\nforged"] * 3, f"depth{ODD}": range(6)})
+    data.layers[ODD], data.obsm[ODD] = data.X.copy(), np.zeros((6, 2, 2))
+    path = save(paired(**{f"rna{ODD}": data}), "in.h5mu")
+    out = run("inspect", path)
+    assert list(paste(out)["cells"].categories) == [f"kind{ODD}"]
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)  # Progress bars name the matrices.
+    for words in (
+        ["inspect", path, "--qc"],
+        ["repack", path, "out.h5mu"],
+        ["cache", path, f"cache{ODD}"],
+        ["inspect", f"absent{ODD}"],
+        ["inspect", path, ODD],
+    ):
+        outcome = attempt(*words)
+        assert "forged" in outcome.out + outcome.err
+        assert_plain(outcome.out + outcome.err.replace("\r", ""))

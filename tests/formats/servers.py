@@ -79,7 +79,8 @@ class _Files(SimpleHTTPRequestHandler):
         else:
             self.send_response(200)
         self.send_header("Content-Length", str(stop - start))
-        self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
+        if self.server.sends_tags:
+            self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
         self.end_headers()
         with path.open("rb") as file:
             file.seek(start)
@@ -100,7 +101,7 @@ class WebServer(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), partial(_Files, directory=folder))
         self.folder = Path(folder)
-        self.serves_ranges = self.lists_folders = True
+        self.serves_ranges = self.lists_folders = self.sends_tags = True
         self.faults = iter(())
         self.intercept = lambda request: None
         self.requests, self.headers = [], []
@@ -132,6 +133,30 @@ def other_web(tmp_path):
     """A second one, to redirect to or to act as a proxy."""
     with web_server(tmp_path) as server:
         yield server
+
+
+@pytest.fixture
+def loopback_only(monkeypatch):
+    """Refuse to look up or to reach any other host, directly or by the environment's proxy."""
+
+    def require_loopback(host):
+        if host not in ("127.0.0.1", "localhost", "::1"):
+            raise ValueError(f"A test may not reach {host}.")
+
+    def look_up(host, *arguments, **options):
+        require_loopback(host)
+        return getaddrinfo(host, *arguments, **options)
+
+    def reach(self, address):
+        if self.family != socket.AF_UNIX:
+            require_loopback(address[0])
+        return connect(self, address)
+
+    getaddrinfo, connect = socket.getaddrinfo, socket.socket.connect
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr(socket.socket, "connect", reach)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture

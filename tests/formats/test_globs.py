@@ -1,5 +1,7 @@
+import errno
 import os
 import pickle
+from fnmatch import fnmatchcase
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from cellpipes.formats import Location
 from tests.formats.files import assert_reads, counts, write_hdf5, write_zarr
 
 VALUES = counts()
-pytestmark = pytest.mark.usefixtures("short_pauses")
+pytestmark = pytest.mark.usefixtures("loopback_only", "short_pauses")
 
 
 def write_rows(folder, *names):
@@ -88,6 +90,84 @@ def test_no_match(tmp_path, publish):
     top = publish(touch(tmp_path / "t", "a.txt"))
     with pytest.raises(FileNotFoundError, match=rf"Nothing matches {top}/\*\.h5ad"):
         cellpipes.open([f"{top}/*.h5ad"])
+
+
+PLATES = ["plate0/outs/a.h5ad", "plate1/outs/a.h5ad", "plate2/outs/a.h5ad"]
+PATTERNS = ["plate*/*/*.h5ad", "plate[0-9]/outs/*.h5ad", "plate[0-9]/outs/a.h5ad", "**/*.h5ad", "*/outs"]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("status", [400, 401, 403, 500])
+def test_a_web_folder_that_fails(tmp_path, web, pattern, status):
+    top = web.url(touch(tmp_path / "t", *PLATES))
+    web.intercept = lambda request: (status,) if request.path.startswith("/t/plate1/") else None
+    with pytest.raises(OSError, match=f"plate1.* answered {status}"):
+        cellpipes.open(f"{top}/{pattern}")
+
+
+@pytest.mark.parametrize("pattern", ["plate*/*/*.h5ad", "**/*.h5ad"])
+@pytest.mark.parametrize("answer", [(404,), (200, {}, b"Sorry"), (302, {"Location": "/login/"})])
+def test_a_listed_web_folder_that_gives_no_listing(tmp_path, web, pattern, answer):
+    top = web.url(touch(tmp_path / "t", *PLATES))
+    touch(tmp_path, "login/index.html")
+    web.intercept = lambda request: answer if request.path == "/t/plate1/" else None
+    with pytest.raises(OSError, match="plate1 gives no listing"):
+        cellpipes.open(f"{top}/{pattern}")
+
+
+def test_a_server_that_forbids_its_folders_still_serves_stores(tmp_path, web):
+    path = write_zarr(tmp_path / "a[1].zarr", VALUES)
+    web.intercept = lambda request: (403,) if os.path.isdir(request.translate_path(request.path)) else None
+    assert_reads(cellpipes.open(f"{web.url(tmp_path)}/{path.name}"), VALUES)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_local_folder_that_is_unreadable(tmp_path, monkeypatch, pattern):
+    """Modes would not stop root, so the system's refusal is simulated."""
+
+    def refusing(call, pattern):
+        def refuse(path, **options):
+            if fnmatchcase(str(path), pattern):
+                raise PermissionError(errno.EACCES, "Permission denied", path)
+            return call(path, **options)
+
+        return refuse
+
+    touch(tmp_path, *PLATES)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", refusing(os.scandir, "*/plate1*"))
+        patch.setattr(os, "stat", refusing(os.stat, "*/plate1/*"))
+        with pytest.raises(PermissionError, match="plate1"):
+            cellpipes.open(f"{tmp_path}/{pattern}")
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("link", ["plate3", "plate4/outs"])
+def test_a_link_to_a_folder_that_is_gone(tmp_path, pattern, link):
+    touch(tmp_path, *PLATES, "plate4/notes.txt")
+    os.symlink(tmp_path / ".unmounted", tmp_path / link)
+    with pytest.raises(OSError, match=f"{link} is a broken link"):
+        cellpipes.open(f"{tmp_path}/{pattern}")
+
+
+@pytest.mark.slow
+def test_folders_of_a_bucket_that_are_empty_or_forbidden(tmp_path, s3, monkeypatch):
+    from moto.s3.exceptions import S3ClientError
+    from moto.s3.responses import S3Response
+
+    top = s3.upload(touch(tmp_path / "t", *PLATES))
+    s3.client.put_object(Bucket="cells", Key=f"{top.removeprefix('s3://cells/')}/plate3/")
+    assert list(map(str, Location(top).glob("plate*/*/*.h5ad"))) == [f"{top}/{name}" for name in PLATES]
+
+    def list_objects(self):
+        if "plate1/" in self.querystring.get("prefix", [""])[0]:
+            raise S3ClientError("AccessDenied", "Access Denied")
+        return allowed(self)
+
+    allowed = S3Response.list_objects_v2
+    monkeypatch.setattr(S3Response, "list_objects_v2", list_objects)
+    with pytest.raises(PermissionError, match="plate1 is denied"):
+        cellpipes.open(f"{top}/plate*/*/*.h5ad")
 
 
 def test_a_modality_takes_one_match(tmp_path):

@@ -1,9 +1,7 @@
 """`hf://`, against a loopback server that answers as the Hugging Face Hub does."""
 
 import json
-import os
 import re
-import socket
 import traceback
 from urllib.parse import quote, unquote
 
@@ -18,22 +16,13 @@ hub_constants = pytest.importorskip("huggingface_hub.constants")
 VALUES = counts()
 TOKEN = "hf_dummy_token"
 REPOSITORY = "hf://datasets/lab/atlas"
-pytestmark = pytest.mark.usefixtures("short_pauses")
+pytestmark = pytest.mark.usefixtures("loopback_only", "short_pauses")
 
 
 @pytest.fixture(autouse=True)
 def default_hub(closed_port, monkeypatch):
-    """Lead the library's own default to a closed port, and let no other host be looked up."""
-
-    def loopback_only(host, *arguments, **options):
-        if host != "127.0.0.1":
-            raise ValueError(f"A test may not reach {host}.")
-        return look_up(host, *arguments, **options)
-
-    look_up, default = socket.getaddrinfo, f"http://127.0.0.1:{closed_port}"
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
+    """Lead the library's own default to a closed port."""
+    default = f"http://127.0.0.1:{closed_port}"
     # The template was made from the endpoint when the library was imported.
     template = hub_constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(hub_constants.ENDPOINT, default)
     monkeypatch.setattr(hub_constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

@@ -109,10 +109,10 @@ def test_a_square_matrix_of_no_known_pipeline_needs_its_rows_named(tmp_path):
         np.testing.assert_array_equal(values(cells), expected)
 
 
-def test_a_square_matrix_with_cell_rangers_lists_warns_unless_it_is_stamped(tmp_path):
+def test_a_square_matrix_with_cell_rangers_lists_is_refused_unless_it_is_stamped(tmp_path):
     write(tmp_path, {"matrix.mtx": X[:6], "barcodes.tsv": CELLS[:6], "features.tsv": FEATURES})
-    with pytest.warns(UserWarning, match=r"is square.*read as features"):
-        np.testing.assert_array_equal(values(cellpipes.open(tmp_path)), X[:6].T)
+    with pytest.raises(ValueError, match=r'is square.*rows="cells".*rows="features"'):
+        cellpipes.open(tmp_path)
     matrix = tmp_path / "matrix.mtx"
     matrix.write_text(matrix.read_text().replace("\n", '\n%metadata_json: {"format_version": 2}\n', 1))
     np.testing.assert_array_equal(values(cellpipes.open(tmp_path)), X[:6].T)

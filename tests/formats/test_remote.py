@@ -19,7 +19,7 @@ from tests.formats.files import (
 )
 
 VALUES = counts()
-pytestmark = pytest.mark.usefixtures("short_pauses")
+pytestmark = pytest.mark.usefixtures("loopback_only", "short_pauses")
 
 
 def test_local_paths_are_made_absolute(tmp_path, monkeypatch):
@@ -91,6 +91,38 @@ def test_replaced_on_a_web_server(tmp_path, web, write):
     write(tmp_path / "x", VALUES * 2)
     with raises_changed("replaced"):
         cells.fetch(np.array([3]))
+
+
+def write_dense(path, values):
+    return write_hdf5(path, values, "dense", chunks=None)
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_replaced_on_a_server_that_shows_no_versions(tmp_path, web, serves_ranges):
+    web.sends_tags, web.serves_ranges = False, serves_ranges
+    path = write_dense(tmp_path / "x", VALUES)
+    cells, size = cellpipes.open(web.url(path)), path.stat().st_size
+    assert_reads(pickle.loads(pickle.dumps(cells)), VALUES)
+    assert_reads(cells.cache(tmp_path / "cache"), VALUES)
+    assert write_dense(path, VALUES[::-1]).stat().st_size == size
+    assert_reads(cells, VALUES)  # This process still has its download, which a new worker has not.
+    with raises_changed("replaced"):
+        pickle.loads(pickle.dumps(cells)).fetch(np.array([3]))
+    assert_reads(cellpipes.open(web.url(path)).cache(tmp_path / "cache"), VALUES[::-1])
+
+
+def test_what_cannot_be_checked_without_versions_is_refused(tmp_path, web, monkeypatch):
+    urls = [web.url(write(tmp_path / write.__name__, VALUES)) for write in (write_dense, write_zarr)]
+    opened = cellpipes.open(urls[0])
+    web.sends_tags = False
+    refused = "neither ETag nor Last-Modified.*Download it"
+    with pytest.raises(OSError, match=refused):
+        opened.fetch(np.array([3]))
+    with pytest.raises(OSError, match=refused):
+        cellpipes.open(urls[1])
+    monkeypatch.setattr("cellpipes._io.http.WHOLE_LIMIT", 1000)
+    with pytest.raises(OSError, match=refused):
+        cellpipes.open(urls[0])
 
 
 @pytest.mark.slow

@@ -149,10 +149,42 @@ def test_statistics_leave_out_the_genes_that_a_dataset_lacks(census):
     np.testing.assert_allclose(table["var"], np.nanvar(known, 0, ddof=1), rtol=1e-5)
 
 
-def test_an_experiment_copied_out_of_its_census_says_what_it_lost(census, tmp_path):
-    cells = cellpipes.open(shutil.copytree(census, tmp_path / "a" / "b" / "c"))
-    with pytest.warns(UserWarning, match="census_info/datasets, which names its rows, is missing"):
-        assert cells.measured["RNA"].all()
+def test_an_experiment_copied_out_of_its_census_is_refused_until_it_is_mended(census, tmp_path):
+    uri = str(shutil.copytree(census, tmp_path / "a" / "b" / "c"))
+    with pytest.raises(ValueError, match=r"datasets, which names its rows, is missing.*To accept"):
+        cellpipes.open(uri).batch().statistics("RNA")
+    shutil.copytree(f"{census}/../../census_info", tmp_path / "a" / "census_info")
+    cells = cellpipes.open(uri)
+    np.testing.assert_array_equal(cells.measured["RNA"][cells.measured_row["RNA"]], MEASURED)
+
+
+def test_deleting_the_presence_matrix_accepts_its_zeros(census, tmp_path):
+    uri = str(shutil.copytree(census, tmp_path / "a" / "b" / "c"))
+    with soma.open(uri, "w") as experiment:
+        del experiment.ms["RNA"]["feature_dataset_presence_matrix"]
+    time.sleep(0.002)  # TileDB counts in milliseconds.
+    means = cellpipes.open(uri).batch().statistics("RNA")["mean"]
+    np.testing.assert_allclose(means, COUNTS.mean(0), rtol=1e-5)
+
+
+def test_datasets_that_measured_the_same_genes_need_no_matching(tmp_path):
+    uri, genes = write_experiment(tmp_path / "a"), np.arange(40)
+    presence = np.outer([1, 0, 1], genes < 30).astype(np.uint8)
+    with soma.open(uri, "w") as experiment:
+        experiments.add_matrix(
+            experiment.ms["RNA"], "feature_dataset_presence_matrix", presence, np.arange(3), genes
+        )
+    cells = cellpipes.open(uri)
+    np.testing.assert_array_equal(cells.measured["RNA"][cells.measured_row["RNA"]], [genes < 30] * 300)
+
+
+@pytest.mark.parametrize("names", ["ab", "abca"])
+def test_a_list_of_datasets_from_another_release_is_refused(census, tmp_path, names):
+    uri = shutil.copytree(census, tmp_path / "census_data" / "homo_sapiens")
+    with soma.Collection.create(str(tmp_path / "census_info")) as info:
+        experiments.add_table(info, "datasets", pd.DataFrame({"dataset_id": list(names)}), range(len(names)))
+    with pytest.raises(ValueError, match=r"cannot be matched.*from one release"):
+        cellpipes.open(uri).batch().statistics("RNA")
 
 
 def test_shuffle_and_resume(census):

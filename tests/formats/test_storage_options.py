@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from tests.formats.files import assert_reads, counts, write_hdf5, write_zarr
 VALUES = counts()
 SECRET, SIGNATURE = "open-sesame", "signed%2Fby-me"
 OPTIONS = {"headers": {"Authorization": f"Bearer {SECRET}"}}
-pytestmark = pytest.mark.usefixtures("short_pauses")
+pytestmark = pytest.mark.usefixtures("loopback_only", "short_pauses")
 
 
 @pytest.fixture
@@ -141,13 +142,87 @@ def test_a_password_in_a_url_is_sent_and_not_shown(tmp_path, web):
     assert SECRET not in str(caught.value)
 
 
-def test_source_labels_are_the_urls_as_given(tmp_path, web):
+def test_source_labels_hide_secrets_and_stay_distinct(tmp_path, web):
+    plain = web.url(write_hdf5(tmp_path / "x", VALUES))
+    urls = [f"{plain}?sig={SIGNATURE}{n}" for n in (1, 2)] + [f"{plain}?plate={n}" for n in (1, 2)]
+    urls += [plain.replace("//", f"//me:{SECRET}{n}@") for n in (1, 2)]
+    cells = cellpipes.open(urls, source="file")
+    labels = list(cells.categories["file"])
+    assert len(set(labels)) == len(urls)
+    cells.subset([0]).to_anndata().write_h5ad(tmp_path / "out.h5ad")
+    paired = cellpipes.open({"a": urls[0], "b": urls[4]}, source="file")
+    shown = repr([labels, list(paired.categories["file"]), (tmp_path / "out.h5ad").read_bytes()])
+    assert SECRET not in shown
+    assert SIGNATURE not in shown
+    assert list(cellpipes.open(urls[2:4], source="file").categories["file"]) == urls[2:4]
+
+
+def test_a_table_may_name_files_by_their_signed_urls(tmp_path, web):
     url = f"{web.url(write_hdf5(tmp_path / 'x', VALUES))}?sig={SIGNATURE}"
     cells = cellpipes.open([url, url + "2"], source="file")
-    assert list(cells.categories["file"]) == [url, url + "2"]
     joined = cells.join(pd.DataFrame({"file": [url + "2", url], "age": [2, 1]}), on="file")
     assert joined.obs["age"].tolist() == [1] * len(VALUES) + [2] * len(VALUES)
-    assert list(cellpipes.open({"a": url, "b": url}, source="file").categories["file"]) == [f"{url} + {url}"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "secret"),
+    [
+        ("https://me:{}@127.0.0.1/a", "it's a/b"),
+        ("https://me:{}@127.0.0.1/a", "p@ss"),
+        ("ftp://me@lab.org:{}@127.0.0.1/a", "sesame"),
+        ("https://{}@127.0.0.1/a", "sesame"),
+        ("https://{}:x@127.0.0.1/a", "0a1b2c3d4e5f6a7b8c9d0e1f"),
+        ("https://127.0.0.1/a?password={}", "abc"),
+        ("https://127.0.0.1/a?n=1&Token={}&m=2", "it's sesame"),
+        ("https://127.0.0.1/a?s={}", "0a1b2c3d4e5f6a7b8c9d0e1f"),
+        ("https://127.0.0.1/a?{}==", "0a1b2c3d4e5f6a7b8c9d0e1f"),
+        ("https://127.0.0.1/a#access_token={}", "sesame"),
+        ("az://box/a?sv=2024&sig={}", "sesame"),
+    ],
+)
+def test_the_places_of_secrets_in_a_url(pattern, secret):
+    url = pattern.format(secret)
+    location = Location(url)
+    assert location.address == url
+    assert "***" in location.name
+    assert secret[-4:] not in repr([location, location.name, location.basename, location / "b"])
+    assert Location(location.name).name == location.name
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://127.0.0.1:8080/R&D_key=plate01/a@b.h5ad?file=GSM1234567_filtered_matrix.h5&barcode=ACGTACGT",
+        "abfs://box@account/a.h5ad",
+        "hf://datasets/lab/atlas@main/a:b.h5ad",
+    ],
+)
+def test_a_url_with_no_secret_is_its_own_name(url):
+    assert Location(url).name == url
+
+
+def test_no_secret_is_shown_by_a_description_of_a_format_or_a_url_made_a_path():
+    url = f"https://me:{SECRET}@127.0.0.1/a.mtx?sig={SIGNATURE}"
+    with pytest.raises(FileNotFoundError) as caught:
+        cellpipes.open(Path(url))
+    shown = repr(
+        [str(caught.value), MatrixMarket(url, barcodes=url), Parquet(url, features="f", values="v", var=url)]
+    )
+    assert SECRET not in shown
+    assert SIGNATURE not in shown
+
+
+def test_an_answer_that_is_not_http_shows_no_secret_in_any_chained_error(tmp_path, web):
+    web.intercept = lambda request: request.wfile.write(b"nonsense\r\n\r\n") and (200,)
+    url = f"{web.url(tmp_path / 'x')}?sig={SIGNATURE}".replace("//", f"//me:{SECRET}@")
+    with pytest.raises(ConnectionError) as caught:
+        cellpipes.open(url)
+    error, shown = caught.value, ""
+    while error:
+        shown += f"{error} {error!r} {getattr(error, '__notes__', '')}"
+        error = error.__cause__ or error.__context__
+    for secret in (SECRET, SIGNATURE, web.headers[0]["Authorization"].split()[1]):
+        assert secret not in shown
 
 
 def test_links_that_differ_only_in_a_secret_share_no_cache(tmp_path, web):
@@ -181,6 +256,19 @@ def test_commands_print_no_signature(tmp_path, web, capsys):
         printed = "".join(capsys.readouterr())
         assert "/x?token=***" in printed
         assert SIGNATURE not in printed
+    assert main(["cache", f"rna={url}", url, str(tmp_path / "c")]) == 1
+    with pytest.raises(SystemExit):
+        main(["inspect", url, url])
+    errors = capsys.readouterr().err
+    assert errors.count("/x?token=***") == 2
+    assert SIGNATURE not in errors
+
+
+def test_inspect_measures_a_signed_link(tmp_path, web, capsys):
+    web.intercept = lambda request: None if request.path.endswith(SIGNATURE) else (403,)
+    url = f"{web.url(write_hdf5(tmp_path / 'x', VALUES))}?token={SIGNATURE}"
+    assert main(["inspect", url, "--qc", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["qc"]["X"]["total_counts"]["max"] == VALUES.sum(1).max()
 
 
 def test_a_secret_that_a_driver_quotes_is_hidden(monkeypatch):

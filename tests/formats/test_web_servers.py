@@ -1,7 +1,6 @@
 """Proxies, outages, signed links and redirects."""
 
 import itertools
-import os
 import pickle
 import signal
 import subprocess
@@ -22,6 +21,7 @@ VALUES = counts()
 # Escapes that a client might decode, or spell in capitals, and characters that it might escape.
 SIGNATURE = "?Credential=a%2Fb%2fc%7E%41%3D&Policy=x~y_z,a+b:c/d@e&Key=%2B%20"
 SHOWN = r"\?Credential=\*\*\*\w+&Policy=x~y_z,a\+b:c/d@e&Key=\*\*\*\w+"
+pytestmark = pytest.mark.usefixtures("loopback_only")
 
 
 @pytest.fixture
@@ -29,18 +29,11 @@ def path(tmp_path):
     return write_hdf5(tmp_path / "a.h5ad", VALUES, "dense", chunks=None)
 
 
-@pytest.fixture
-def no_proxies(monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-
-
 def read_one(cells):
     """Make one request."""
     assert_reads(cells, VALUES, [3])
 
 
-@pytest.mark.usefixtures("no_proxies")
 @pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "all_proxy"])
 def test_the_environments_proxy(path, web, other_web, monkeypatch, variable):
     monkeypatch.setenv(variable, f"user:p%40ss@127.0.0.1:{other_web.server_port}")
@@ -56,7 +49,7 @@ def test_the_environments_proxy(path, web, other_web, monkeypatch, variable):
     assert not other_web.requests
 
 
-@pytest.mark.usefixtures("no_proxies", "short_pauses")
+@pytest.mark.usefixtures("short_pauses")
 def test_https_asks_its_proxy_for_a_tunnel(other_web, closed_port, monkeypatch):
     password = "open-sesame"
     monkeypatch.setenv("https_proxy", f"http://user:{password}@127.0.0.1:{other_web.server_port}")
@@ -249,8 +242,30 @@ def test_a_login_page_is_not_taken_for_values(path, web):
 
 
 @pytest.mark.parametrize("wrap", [dict, lambda options: {"client_kwargs": options}])
-def test_credentials_do_not_follow_a_redirect_to_another_host(path, web, other_web, wrap):
+def test_credentials_do_not_follow_a_redirect_to_another_origin(path, web, other_web, wrap):
     Signer(web, other_web)
-    read_one(cellpipes.open(web.url(path), storage_options=wrap({"headers": {"authorization": "Bearer t"}})))
-    assert {headers["Authorization"] for headers in web.headers} == {"Bearer t"}
-    assert {headers["Authorization"] for headers in other_web.headers} == {None}
+    own = dict.fromkeys(("authorization", "X-API-Key", "PRIVATE-TOKEN"), "sesame")
+    options = wrap({"headers": own, "cookies": {"session": "sesame"}}) | {"params": {"key": "sesame"}}
+    read_one(cellpipes.open(web.url(path), storage_options=options))
+    assert {str(headers).count("sesame") for headers in web.headers} == {4}
+    assert "sesame" not in str([*map(str, other_web.headers), other_web.requests])
+
+
+def test_a_password_and_a_session_of_ones_own_stay_with_their_origin(path, web, other_web):
+    import aiohttp
+
+    async def get_client(**options):
+        return aiohttp.ClientSession(headers={"X-API-Key": "sesame"}, **options)
+
+    Signer(web, other_web)
+    url = web.url(path).replace("//", "//me:sesame@")
+    read_one(cellpipes.open(url, storage_options={"get_client": get_client}))
+    assert all(headers["X-API-Key"] and headers["Authorization"] for headers in web.headers)
+    assert {(each["X-API-Key"], each["Authorization"]) for each in other_web.headers} == {(None, None)}
+
+
+def test_headers_follow_a_redirect_within_their_origin(path, web):
+    web.intercept = lambda request: (302, {"Location": web.url(path)}) if request.path == "/latest" else None
+    options = {"headers": {"X-API-Key": "sesame"}}
+    read_one(cellpipes.open(web.url(path.with_name("latest")), storage_options=options))
+    assert {headers["X-API-Key"] for headers in web.headers} == {"sesame"}

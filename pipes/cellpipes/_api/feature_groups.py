@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cellpipes._api.feature_arguments import find_features
+from cellpipes._catalog.features import OLD_NAMES
 from cellpipes._errors import listing
 from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
@@ -26,12 +27,22 @@ def find_group(key: str, matrix: MatrixSchema, name: str, group: Any) -> Array:
                 f'like {listing(matrix.var().index[:1])}. Several prefixes go in a tuple: ("RPS", "RPL").'
             ) from None
     var = matrix.var()
-    if not (matches := _starts_with(var.index, prefixes)).any():
+    if not (matches := _find_prefixes(var, prefixes)).any():
         raise KeyError(
             f"No feature of {key!r} starts with {listing(prefixes)}, so the group {name!r} would be empty. "
             + _hint(key, var, name, prefixes)
         )
     return np.flatnonzero(matches)
+
+
+def _find_prefixes(var: pd.DataFrame, prefixes: tuple[str, ...]) -> Array:
+    """Match the features' names, or else the names that `var_names=` replaced."""
+    matches = _starts_with(var.index, prefixes)
+    for column in reversed([each for each in var.columns if str(each).rstrip("_") == OLD_NAMES]):
+        # A feature with no id keeps its old name, so its match says nothing of the others.
+        if not (matches & (var[column].to_numpy(object) != var.index.to_numpy(object))).any():
+            matches |= _starts_with(var[column], prefixes)
+    return matches
 
 
 def _starts_with(names: pd.Index | pd.Series, prefixes: tuple[str, ...]) -> Array:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from cellpipes._catalog.features import Features, NamedBy, name_bytes
-from cellpipes._errors import listing
+from cellpipes._errors import listing, warn
 from cellpipes._formats.dataset import Element
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import Matrix
@@ -122,7 +121,7 @@ def _place(
     if join == "inner" and not in_all.any():
         raise ValueError(f"No feature is in every file: there are {examples}. {hint}")
     if lists_with.max(initial=0) == 1:
-        warnings.warn(f"The files have no feature in common: there are {examples}. {hint}", stacklevel=2)
+        warn(f"The files have no feature in common: there are {examples}. {hint}")
 
     kept = in_all if join == "inner" else np.ones(len(vocabulary), bool)
     column_of = np.full(len(vocabulary), -1, np.int32)

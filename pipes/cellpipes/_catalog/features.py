@@ -13,6 +13,9 @@ from cellpipes._formats.tables import Table, as_names, read_names
 from cellpipes._imports import pd
 from cellpipes._types import Array
 
+# The column of var that keeps the names which `var_names=` replaced. If it is taken, underscores are added.
+OLD_NAMES = "original_name"
+
 
 def name_bytes(names: Array) -> bytes:
     """Return names as bytes to hash. A list's bytes are those of its slices, joined."""
@@ -70,9 +73,29 @@ class Features:
         return np.concatenate([table.names()[rows] for table, rows in self._firsts()])
 
     def var(self) -> pd.DataFrame:
-        if not self.targets:
-            return self.tables[0].frame() if self.tables else pd.DataFrame(index=pd.RangeIndex(self.width))
-        return pd.concat([table.frame().iloc[rows] for table, rows in self._firsts()])
+        if not self.tables:
+            return pd.DataFrame(index=pd.RangeIndex(self.width))
+        if self.targets:
+            frame = pd.concat([table.frame().iloc[rows] for table, rows in self._firsts()])
+        else:
+            frame = self.tables[0].frame()
+        if all(table.column is None for table in self.tables):
+            return frame
+        column = OLD_NAMES
+        while column in frame:
+            column += "_"
+        return frame.assign(**{column: self._old_names(frame.index)})
+
+    def _old_names(self, names: pd.Index) -> Array:
+        """Return each feature's name in the first table that renames it, or else its present name."""
+        old, is_known = names.to_numpy(object, copy=True), np.zeros(self.width, bool)
+        for table, targets in zip(self.tables, self.targets or [np.arange(self.width)], strict=False):
+            rows = np.flatnonzero(targets >= 0)
+            rows = rows[~is_known[targets[rows]]]
+            if table.column is not None and len(rows):
+                old[targets[rows]] = read_names(table.table)[rows]
+                is_known[targets[rows]] = True
+        return old
 
     def measured(self) -> FeatureMask:
         list_of = np.array(self.list_of)

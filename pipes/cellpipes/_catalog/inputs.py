@@ -77,8 +77,6 @@ def _read_item(data: object, number: str) -> Dataset:
         )
     if not dataset.modalities:
         raise ValueError(f"{dataset.name} has no modality.")
-    if is_location(data) and (location := Location(data)).address != location.name:
-        return replace(dataset, label=dataset.name.replace(location.name, location.address))
     return dataset
 
 
@@ -114,7 +112,7 @@ def _read_dict(data: Mapping[object, object], number: str) -> Dataset:
         )
         datasets.append(dataset)
     name = " + ".join(dataset.name for dataset in datasets) or "The dict"
-    return Dataset(name, modalities, label=" + ".join(each.label or each.name for each in datasets))
+    return Dataset(name, modalities)
 
 
 def _take_modality(dataset: Dataset, key: str) -> Modality:

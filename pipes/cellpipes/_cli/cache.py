@@ -18,6 +18,7 @@ def run(options: argparse.Namespace) -> None:
     sources = parse_sources(options.files)
     chosen = {"matrices": options.matrix, "join": options.join, "var_names": options.var_names}
     cells = cellpipes.open(sources, **chosen).cache(options.folder)
-    print(f"Cached {', '.join(cells.var)} of {len(cells):,} cells in {options.folder}. To use it:\n")
+    done = f"Cached {', '.join(cells.var)} of {len(cells):,} cells in {options.folder}."
+    print(f"{output.plain(done)} To use it:\n")
     stages = f".cache({output.literal(options.folder)}).shuffle(seed=0).batch(256).densify()"
     print(output.pipeline_code(sources if len(sources) > 1 else sources[0], chosen, stages))

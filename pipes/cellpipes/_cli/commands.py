@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
+from cellpipes._cli import output
 from cellpipes._cli.parser import COMMANDS, make_parser
 from cellpipes._io.options import using_storage_options
 
@@ -64,7 +65,7 @@ def _as_a_command() -> Iterator[None]:
         raise SystemExit(128 + number)
 
     def show(message: Warning | str, *where: object, **more: object) -> None:
-        print(f"warning: {message}", file=sys.stderr)
+        print(f"warning: {output.message(str(message))}", file=sys.stderr)
 
     before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     signal.signal(signal.SIGTERM, stop)
@@ -86,7 +87,7 @@ def _explain(error: Exception, options: argparse.Namespace) -> str:
         text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
     # A note from a worker holds its traceback.
     notes = [note for note in getattr(error, "__notes__", ()) if "Traceback" not in note]
-    text = "\n".join([text or type(error).__name__, *notes])
+    text = "\n".join(map(output.message, [text or type(error).__name__, *notes]))
     for option, (keyword, flag) in _FLAGS.items():
         if option in options:
             text = re.sub(keyword, flag, text)  # type: ignore[call-overload]

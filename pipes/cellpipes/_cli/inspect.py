@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import re
-import shlex
 import sys
 import textwrap
 from dataclasses import asdict
@@ -12,6 +10,7 @@ from cellpipes._cli import output, qc
 from cellpipes._cli.arguments import picture_path
 from cellpipes._cli.labels import best_label
 from cellpipes._inspect import Report, inspect
+from cellpipes._io.location import Location
 from cellpipes._io.options import masked, options_in_force
 
 # Past this many features a dense batch of 256 would take over 2 GB.
@@ -25,9 +24,8 @@ def run(options: argparse.Namespace) -> None:
     report = inspect(options.file)
     command, code = _suggest(report)
     wants_qc = options.qc or picture is not None
-    results = (
-        qc.measure(report, _choose_matrices(report).values(), for_plots=bool(picture)) if wants_qc else []
-    )
+    main_matrices = _choose_matrices(report).values()
+    results = qc.measure(options.file, report, main_matrices, for_plots=bool(picture)) if wants_qc else []
     if options.json:
         figures = {"qc": {result.name: qc.as_json(result) for result in results}} if wants_qc else {}
         print(json.dumps(asdict(report) | {"repack": command, "pipeline": code} | figures, indent=2))
@@ -39,13 +37,13 @@ def run(options: argparse.Namespace) -> None:
         from cellpipes._cli.qc_plots import draw  # It imports matplotlib.
 
         draw(results, picture)
-        print(f"Saved {options.plot}.", file=sys.stderr)
+        print(f"Saved {output.plain(options.plot)}.", file=sys.stderr)
 
 
 def _print(report: Report, results: list[qc.MatrixQC], command: str | None, code: str | None) -> None:
     sections = [_heading(report), _matrices(report), _labels(report), _other_columns(report)]
     sections += map(qc.as_text, results)
-    sections.append("\n".join(f"Note: {note}" for note in report.notes))
+    sections.append("\n".join(f"Note: {output.message(note)}" for note in report.notes))
     if command:
         sections.append(f"This file is too large to convert in memory. Convert it once:\n\n{command}")
     sections.append(f"A pipeline to paste:\n\n{code}" if code else "There is no matrix that can be loaded.")
@@ -58,7 +56,7 @@ def _heading(report: Report) -> str:
     ]
     lines += [f"  {name}: {cells:,} cells" for name, cells in report.modalities.items()]
     lines += [f"  in both {' and '.join(each.modalities)}: {each.cells:,}" for each in report.overlaps]
-    return "\n".join(lines)
+    return "\n".join(map(output.plain, lines))
 
 
 def _matrices(report: Report) -> str:
@@ -87,7 +85,7 @@ def _labels(report: Report) -> str:
 
 def _other_columns(report: Report) -> str:
     names = ", ".join(name for name, column in report.obs.items() if column.kind != "labels")
-    return names and textwrap.fill(f"Other columns: {names}", _WIDTH, subsequent_indent="  ")
+    return names and textwrap.fill(f"Other columns: {output.plain(names)}", _WIDTH, subsequent_indent="  ")
 
 
 def _suggest(report: Report) -> tuple[str | None, str | None]:
@@ -97,11 +95,12 @@ def _suggest(report: Report) -> tuple[str | None, str | None]:
         return None, None
     path, command = report.path, None
     if any(report.matrices[name].needs_repack for name in chosen.values()):
-        stem = re.split(r"[.?]", path.rstrip("/").rpartition("/")[2])[0] or "cells"
+        stem = Location(path).basename.partition(".")[0].lstrip("-") or "cells"
+        source = f"./{path}" if path.startswith("-") else path  # Or it would be taken for a flag.
         path = f"{stem}_csr.{'h5mu' if report.modalities else 'h5ad'}"
         shown = masked(options_in_force())
         flags = ["--storage-options", json.dumps(shown)] if shown else []
-        command = shlex.join(["cellpipes", "repack", report.path, path, *flags])
+        command = output.shell_command(["cellpipes", "repack", source, path, *flags])
 
     classes = {name: column.classes or 0 for name, column in report.obs.items()}
     label = best_label({name: n for name, n in classes.items() if name not in ("index", *chosen)})

@@ -1,17 +1,28 @@
-"""Tables, sizes and code, as the commands print them."""
+"""Text, tables, sizes and code, as the commands print them. Names from the data are never trusted."""
 
 import json
+import os
+import shlex
 from collections.abc import Mapping, Sequence
 
 from cellpipes._io.options import options_in_force
-from cellpipes._io.urls import hide_signatures
+from cellpipes._io.urls import hide_signatures, shown
+from cellpipes._runtime.progress import plain
+
+__all__ = ["literal", "message", "pipeline_code", "plain", "shell_command", "size", "table"]
 
 # Longer calls get a line for each argument.
 _LINE = 100
 
 
+def message(text: str) -> str:
+    """Return an error or a warning as plain text, less the secrets of any URL that it quotes."""
+    return plain(hide_signatures(text))
+
+
 def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
     """Lay out columns, each aligned as its character says: `<` or `>`."""
+    rows = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
@@ -27,7 +38,7 @@ def size(n_bytes: float) -> str:
 
 def pipeline_code(data: object, options: Mapping[str, object], stages: str, workers: int = 0) -> str:
     """Return a script that opens `data` with the options that are not empty, and prints a batch's shapes."""
-    arguments = [hide_signatures(literal(data))]
+    arguments = [literal(_without_secrets(data))]
     arguments += [f"{name}={literal(value)}" for name, value in options.items() if value]
     if storage_options := options_in_force():
         arguments.append(f"storage_options={storage_options!r}")  # With its secrets hidden.
@@ -43,6 +54,23 @@ def pipeline_code(data: object, options: Mapping[str, object], stages: str, work
     )
 
 
+def _without_secrets(data: object) -> object:
+    if isinstance(data, dict):
+        return {name: _without_secrets(each) for name, each in data.items()}
+    return [_without_secrets(each) for each in data] if isinstance(data, list) else shown(str(data))
+
+
 def literal(value: object) -> str:
     # Strings, lists and dicts are spelled alike in JSON and Python, and JSON has the usual double quotes.
-    return json.dumps(value, ensure_ascii=False)
+    return plain(json.dumps(value, ensure_ascii=False))
+
+
+def shell_command(words: Sequence[str]) -> str:
+    """Quote words for a shell, on one line. A word that is not printable is spelled byte by byte."""
+
+    def quoted(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+    return " ".join(map(quoted, words))

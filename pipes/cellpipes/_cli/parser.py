@@ -5,9 +5,10 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import cellpipes
+from cellpipes._cli import output
 
 N = TypeVar("N", int, float)
 
@@ -93,9 +94,14 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(output.message(message))  # It quotes arguments, which may be signed URLs.
+
+
 def make_parser() -> argparse.ArgumentParser:
     # Abbreviations would break when a later flag begins the same way.
-    parser = argparse.ArgumentParser("cellpipes", description=cellpipes.__doc__, allow_abbrev=False)
+    parser = _Parser("cellpipes", description=cellpipes.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"cellpipes {cellpipes.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, (_, add_options, summary) in COMMANDS.items():

@@ -32,7 +32,7 @@ class MatrixQC(NamedTuple):
     features: pd.DataFrame | None
 
 
-def measure(report: Report, main_matrices: Collection[str], *, for_plots: bool) -> list[MatrixQC]:
+def measure(path: str, report: Report, main_matrices: Collection[str], *, for_plots: bool) -> list[MatrixQC]:
     """Read the main matrices and all others that hold counts. One that cannot be read gets a note."""
     results = []
     for name, matrix in report.matrices.items():
@@ -45,7 +45,7 @@ def measure(report: Report, main_matrices: Collection[str], *, for_plots: bool) 
             report.notes.append(f"There is no QC of {name}: its columns are too many to be features.")
             continue
         try:
-            results.append(_measure(report.path, name, are_counts, for_plots))
+            results.append(_measure(path, name, are_counts, for_plots))
         except (ValueError, OSError, MemoryError) as error:
             report.notes.append(f"There is no QC of {name}: {error}")
     return results
@@ -107,4 +107,5 @@ def as_text(result: MatrixQC) -> str:
     count = result.n_mitochondrial
     found = f"{count or 'no'} mitochondrial feature{'s' * (count != 1)} found"
     remark = found if result.are_counts else "not counts, so these are sums of the values as they are"
-    return f"QC of {result.name}: {len(result.cells):,} cells, {remark}\n{output.table(rows, '<>>>>>')}"
+    name = output.plain(result.name)
+    return f"QC of {name}: {len(result.cells):,} cells, {remark}\n{output.table(rows, '<>>>>>')}"

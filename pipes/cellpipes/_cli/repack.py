@@ -20,8 +20,10 @@ def run(options: argparse.Namespace) -> None:
             var_names=options.var_names,
             overwrite=options.overwrite,
         )
-    print(f"Wrote {options.destination}: {summary.cells:,} cells, {output.size(summary.size)}.")
-    print(f"Kept: {', '.join([*summary.written, 'obs', 'var'])}.")
-    print(f"Left out: {', '.join(dict.fromkeys(summary.left_out)) or 'nothing'}.")
-    for note in summary.notes:
-        print(note)
+    lines = [
+        f"Wrote {options.destination}: {summary.cells:,} cells, {output.size(summary.size)}.",
+        f"Kept: {', '.join([*summary.written, 'obs', 'var'])}.",
+        f"Left out: {', '.join(dict.fromkeys(summary.left_out)) or 'nothing'}.",
+        *summary.notes,
+    ]
+    print("\n".join(map(output.plain, lines)))

@@ -14,6 +14,8 @@ from cellpipes._io.options import StorageOptions, hide_secrets
 NO_SUCH_OBJECT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 # Wrong options, URLs and certificates.
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ImportError, NotImplementedError)
+# aiohttp's errors quote a request's headers, and so a URL's password in base64.
+_BASIC_AUTHORIZATION = re.compile(r"(?<=Basic )[A-Za-z0-9+/]+=*(?=['\"])")
 _ANONYMOUS = {
     "s3": '{"anon": True}',
     "s3a": '{"anon": True}',
@@ -83,11 +85,12 @@ def may_pass(error: BaseException) -> bool:
     return getattr(error, "errno", None) != errno.EINVAL
 
 
-def without_secrets(error: Exception, options: StorageOptions) -> Exception:
+def without_secrets(error: Exception, url: str, options: StorageOptions) -> Exception:
     """Return the error, or a stand-in if it or one of its causes quotes an option or a URL's secret."""
 
     def hide(text: str) -> str:
-        return urls.hide_signatures(hide_secrets(text, options))
+        text = text.replace(url, urls.shown(url))  # Its secret may hold a space or a quote.
+        return _BASIC_AUTHORIZATION.sub(urls.HIDDEN, urls.hide_signatures(hide_secrets(text, options)))
 
     chain = traceback.TracebackException.from_exception(error, limit=0)
     shown = "".join([repr(error), *chain.format()])
@@ -100,7 +103,7 @@ def without_secrets(error: Exception, options: StorageOptions) -> Exception:
 
 def explain(error: Exception, url: str, options: StorageOptions) -> Exception:
     """Return what to raise for a request that is not tried again."""
-    url, protocol, shown = urls.shown(url), urls.protocol_of(url), without_secrets(error, options)
+    url, protocol, shown = urls.shown(url), urls.protocol_of(url), without_secrets(error, url, options)
     anonymous = _ANONYMOUS.get(protocol)
     if_public = f" If the bucket is public, pass storage_options={anonymous}." if anonymous else ""
     explained: Exception

@@ -45,7 +45,7 @@ def filesystem_for(url: str, options: StorageOptions) -> "AbstractFileSystem":
             f"run `pip install '.[remote]'` in the cellpipes folder. ({error})"
         ) from error
     except Exception as error:  # Drivers check their options and credentials, each with errors of its own.
-        failure = without_secrets(error, options)
+        failure = without_secrets(error, url, options)
     raise ValueError(f"Cannot read {name}: {failure}") from failure
 
 

@@ -17,7 +17,7 @@ from cellpipes._io.web import Page, get
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
-# The largest object that is downloaded whole from a server that ignores ranges.
+# The largest object that is downloaded whole, from a server that ignores ranges or shows no versions.
 WHOLE_LIMIT = 256 << 20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
@@ -26,6 +26,7 @@ class Version(NamedTuple):
     """What tells one version of a remote object from another."""
 
     size: int
+    # Empty if the server sends nothing that would differ for another file of this size.
     tag: str
     serves_ranges: bool = True
     # When it was written. A tag may follow the content, and so miss that a zarr array was written again.
@@ -56,18 +57,18 @@ async def _whole(reply: "ClientResponse", url: str) -> bytes:
     return bytes(body)
 
 
-async def list_folder(page: Page) -> dict[str, bool]:
-    """Return the names that a folder's page links to within it, and whether each is a folder."""
+async def list_folder(page: Page) -> dict[str, bool] | None:
+    """Return the names that a folder's page links to within it, and whether each is a folder.
+
+    The result is None if the answer is no listing.
+    """
     from bs4 import BeautifulSoup
 
     path, query = urls.split_query(page.url)
-    try:
-        async with get(page._replace(url=f"{path.rstrip('/')}/{query}"), None) as reply:
-            if reply.content_type != "text/html":
-                return {}
-            text, here = await reply.read(), str(reply.url)
-    except (PermissionError, RefusedError):
-        return {}
+    async with get(page._replace(url=f"{path.rstrip('/')}/{query}"), None) as reply:
+        if reply.content_type != "text/html":
+            return None
+        text, here = await reply.read(), str(reply.url)
     folder = urlsplit(urljoin(here, "."))
     entries: dict[str, bool] = {}
     for link in BeautifulSoup(text, "html.parser").select("a[href]"):
@@ -75,7 +76,10 @@ async def list_folder(page: Page) -> dict[str, bool]:
         parent, _, name = unquote(target.path).rstrip("/").rpartition("/")
         if name and (target.netloc, f"{parent}/") == (folder.netloc, unquote(folder.path)):
             entries[name] = entries.get(name, False) or target.path.endswith("/")
-    return entries
+    # A redirect may lead to another folder, or to a page that asks for a login.
+    where = unquote(urlsplit(here).path)
+    is_elsewhere = where.rstrip("/") != unquote(urlsplit(path).path).rstrip("/")
+    return None if is_elsewhere and not (entries and where.endswith(("/", "/index.html"))) else entries
 
 
 async def describe(page: Page) -> Version | None:
@@ -95,7 +99,10 @@ async def describe(page: Page) -> Version | None:
 
 
 async def fetch(page: Page, start: int, stop: int | None, version: Version | None) -> bytes:
-    """Return just the bytes `start:stop`, which must be of `version` if that is given."""
+    """Return just the bytes `start:stop`, which must be of `version` if that is given.
+
+    A version with no tag leaves it to the caller to check them.
+    """
     if stop is not None:
         wanted = f"{start}-{stop - 1}"
     else:
@@ -111,6 +118,7 @@ async def fetch(page: Page, start: int, stop: int | None, version: Version | Non
                 if reply.content_length is None and reply.content_type != "text/html":
                     raise ConnectionError(f"the answer broke off after {len(body):,} bytes")
                 raise changed(page.name, "it was replaced, or its link has expired")
+            _require_tag(page, reply, version)
             return body[start:stop]
         first, last, size = _part(reply)
         if version and size != version.size:
@@ -118,4 +126,13 @@ async def fetch(page: Page, start: int, stop: int | None, version: Version | Non
         body = bytes(await reply.read())
         if (first, last) != slice(start, stop).indices(size)[:2] or len(body) != last - first:
             raise ConnectionError(f"asked for bytes {wanted} and got {len(body):,} from {first:,}")
+        _require_tag(page, reply, version)
         return body
+
+
+def _require_tag(page: Page, reply: "ClientResponse", version: Version | None) -> None:
+    if not _tag(reply) and (version is None or version.tag):
+        raise RefusedError(
+            f"The server of {page.name} sends neither ETag nor Last-Modified, so it would go unnoticed if "
+            "the data were replaced while it is read. Download it and open the copy."
+        )

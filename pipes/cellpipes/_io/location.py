@@ -4,6 +4,7 @@ import errno
 import gzip
 import io
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
@@ -116,24 +117,36 @@ class Location:
     def is_file(self) -> bool:
         if self.is_remote:
             return Client(self.storage_options).describe(self.address) is not None
-        return os.path.isfile(self.name)
+        return stat.S_ISREG(self._mode())
 
     def is_dir(self) -> bool:
-        return bool(self._entries()) if self.is_remote else os.path.isdir(self.name)
+        if self.is_remote:
+            return bool(Client(self.storage_options).list_folder(self.address))
+        return stat.S_ISDIR(self._mode())
+
+    def _mode(self) -> int:
+        """Return a local path's mode, or 0 if nothing is there. `os.path` says that of any failure."""
+        try:
+            return os.stat(self.name).st_mode
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise
+            return 0
 
     def children(self) -> "list[Location]":
         """List a folder, in order of name."""
-        return [self / name for name in sorted(self._entries() if self.is_remote else os.listdir(self.name))]
+        names = (self._entries() or {}) if self.is_remote else os.listdir(self.name)
+        return [self / name for name in sorted(names)]
 
-    def _entries(self) -> dict[str, bool]:
-        """Return whether each name in this folder is itself a folder. Anything but a folder has none."""
+    def _entries(self) -> dict[str, bool] | None:
+        """Return whether each name in this folder is itself a folder, or None if there is no such folder."""
         if self.is_remote:
-            return Client(self.storage_options).list_folder(self.address)
+            return Client(self.storage_options).entries(self.address)
         try:
             with os.scandir(self.name) as entries:
-                return {entry.name: entry.is_dir() for entry in entries}
+                return {entry.name: entry.is_dir() or _is_lost_folder(entry) for entry in entries}
         except (FileNotFoundError, NotADirectoryError):
-            return {}
+            return None
 
     def glob(self, pattern: str) -> "list[Location]":
         """Return what matches a pattern such as "data/*.parquet" under this folder, in natural order."""
@@ -164,4 +177,11 @@ class Location:
 
     def not_found(self) -> FileNotFoundError:
         """Return the error that says that nothing is here."""
-        return FileNotFoundError(errno.ENOENT, "No such file or folder", self.name)
+        # `pathlib` turns a URL into a local path.
+        name = urls.hide_signatures(self.name) if ":/" in self.name else self.name
+        return FileNotFoundError(errno.ENOENT, "No such file or folder", name)
+
+
+def _is_lost_folder(entry: os.DirEntry[str]) -> bool:
+    """Return whether this is a broken link, as to a disk that is not mounted, with no file's extension."""
+    return entry.is_symlink() and "." not in entry.name and not os.path.exists(entry.path)

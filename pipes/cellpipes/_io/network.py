@@ -22,6 +22,8 @@ T = TypeVar("T")
 IN_FLIGHT = 16
 # The longest that Ctrl-C, or the closing of a loader, can go unnoticed.
 _POLL_SECONDS = 0.1
+# What fsspec's drivers call the thing that differs once an object is written again, the surest first.
+_VERSION_KEYS = ("ETag", "generation", "etag", "mtime", "created", "LastModified", "last_modified", "modify")
 
 
 class ByteRange(NamedTuple):
@@ -67,7 +69,7 @@ class Client:
             info = await _call(filesystem, "info", url)
             if info["type"] == "directory":
                 return None
-            marks = (info.get(key) for key in ("ETag", "generation", "etag", "mtime", "created"))
+            marks = (info.get(key) for key in _VERSION_KEYS)
             tag = str(next((mark for mark in marks if mark), ""))
             modified = str(info.get("LastModified") or info.get("last_modified") or info.get("mtime") or "")
             return http.Version(int(info["size"]), tag, modified=modified)
@@ -75,9 +77,21 @@ class Client:
         return self._run([(url, request)])[0]
 
     def list_folder(self, url: str) -> dict[str, bool]:
-        """Return the names in a folder, and whether each is a folder; none if there is no such listing."""
+        """Do as `entries`, with none for a folder that is not listed.
 
-        async def request(filesystem: "AbstractFileSystem") -> dict[str, bool]:
+        A web server may refuse any name that it lacks, or all listings, and still serve its files.
+        """
+        try:
+            return self.entries(url) or {}
+        except (PermissionError, failures.RefusedError):
+            if urls.is_http(url):
+                return {}
+            raise
+
+    def entries(self, url: str) -> dict[str, bool] | None:
+        """Return the names in a folder, and whether each is a folder; None if there is no such listing."""
+
+        async def request(filesystem: "AbstractFileSystem") -> dict[str, bool] | None:
             if urls.is_http(url):
                 return await http.list_folder(await self._page(filesystem, url))
             if hub.is_hub(url):
@@ -92,7 +106,7 @@ class Client:
                 name: entries[name] for name in entries if name not in ("", ".", "..") and "/" not in name
             }
 
-        return self._run([(url, request)])[0] or {}
+        return self._run([(url, request)])[0]
 
     def fetch(self, ranges: Sequence[ByteRange], version: http.Version | None = None) -> list[bytes | None]:
         """Fetch ranges from one store, with None for a missing object. A web server must have `version`."""

@@ -1,6 +1,7 @@
 """A file in an object store or on a web server."""
 
 import errno
+import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import BinaryIO, cast
@@ -8,7 +9,8 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from cellpipes._errors import changed
-from cellpipes._io import urls
+from cellpipes._io import http, urls
+from cellpipes._io.failures import RefusedError
 from cellpipes._io.files import File
 from cellpipes._io.http import Version
 from cellpipes._io.network import ByteRange, Client, is_web
@@ -47,8 +49,12 @@ def fetch_merged(
 
 # Two, since a batch may read two modalities' files in turn.
 @lru_cache(maxsize=2)
-def _download(client: Client, url: str, version: Version) -> Bytes | None:
-    return fetch_merged(client, [ByteRange(url, 0, version.size)], version)[0]
+def _download(client: Client, url: str, version: Version) -> tuple[Bytes, bytes]:
+    """Return a whole file and its digest."""
+    (whole,) = fetch_merged(client, [ByteRange(url, 0, version.size)], version)
+    if whole is None:
+        raise changed(urls.shown(url), "it was deleted")
+    return whole, hashlib.sha256(whole.data).digest()
 
 
 class RemoteFile(File):
@@ -60,6 +66,16 @@ class RemoteFile(File):
         self.size = version.size
         self.version = f"{version.size} {version.tag} {version.modified}" if version.modified else None
         self._version = version
+        # With no tag, only the content tells one version from another, so the file is always read whole.
+        self._digest: bytes | None = None
+        if version.size and not version.tag:
+            if version.size > http.WHOLE_LIMIT:
+                raise RefusedError(
+                    f"The server of {self.name} sends neither ETag nor Last-Modified, so it would go "
+                    "unnoticed if the file were replaced while it is read, and the file is over "
+                    f"{http.WHOLE_LIMIT >> 20} MiB. Download it and open the copy."
+                )
+            self._digest = _download(self._client, url, version)[1]
 
     def check(self) -> None:
         now = self._client.describe(self._url)
@@ -83,9 +99,11 @@ class RemoteFile(File):
     def _fetch(self, requests: list[ByteRange]) -> list[Bytes | None]:
         if not requests:
             return []
-        if not self._version.serves_ranges:
-            whole = _download(self._client, self._url, self._version)
-            return [None if whole is None else whole[start:stop] for _, start, stop in requests]
+        if self._digest or not self._version.serves_ranges:
+            whole, digest = _download(self._client, self._url, self._version)
+            if self._digest not in (None, digest):
+                raise changed(self.name, "it was replaced")
+            return [whole[start:stop] for _, start, stop in requests]
         try:
             pieces = fetch_merged(self._client, requests, self._version)
         except OSError as error:

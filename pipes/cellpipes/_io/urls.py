@@ -12,13 +12,21 @@ _ALLOWED = "!#$%&'()*+,/:;=?@[]"
 HIDDEN = "***"
 # Shorter text is no key, and turns up in messages by chance.
 SHORTEST_SECRET = 6
-_PASSWORD = re.compile(r"(://[^/?@\s:]*:)[^/?\s]*@")
-# The parameters that grant access, as S3, CloudFront, Google, Azure, Zenodo, Figshare and Dropbox name them.
-_SECRET_PARAMETER = re.compile(
-    r"([?&][\w.-]*(?:sig|signature|token|key|secret|password|credential|auth|jwt|hmac|private_link)_*=)"
-    rf"(?!\*\*\*)([^&#\s'\"]{{{SHORTEST_SECRET},}})",
+# What follows a user's name, up to the host. It may hold an unescaped "/" or "?", unless it could be a port.
+_PASSWORD = r"(?:[^/?]*|(?!\d*[/?#])[^@]*)(?=@)"
+_USER = re.compile(rf"(?P<start>[^/]*:/+)(?:(?P<user>[^/?:\[]*):{_PASSWORD}|(?P<token>[^/?#]+)(?=@))")
+_PARAMETER = re.compile(r"(?<=[?&;#])(?P<name>[\w.%-]*=)?(?P<value>[^&;#]+)")
+_PASSWORD_NAME = re.compile(r"(.*(password|passwd|pwd)|pass|pw)=", re.IGNORECASE)
+# The parameters that grant access, as S3, CloudFront, Google, Azure, Akamai, nginx, Zenodo, Figshare and
+# Dropbox name them.
+_SECRET_NAME = re.compile(
+    r"(.*(sig|signature|token|key|secret|credential|auth|jwt|hmac|private_link)|code|hdnts|md5|sign)_*=",
     re.IGNORECASE,
 )
+# A key under any other name. No word or accession has 20 letters and digits in a row.
+_RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20}")
+# In a message: a URL, perhaps with a slash lost to `pathlib`, or a query on its own.
+_IN_TEXT = re.compile(r"""[A-Za-z][A-Za-z0-9+.-]+:/[^\s'"]+|\?[^\s'"]+""")
 
 
 def is_url(text: str) -> bool:
@@ -51,21 +59,46 @@ def plain_name(url: str, part: str) -> str:
     return unquote(part) if is_http(url) else part
 
 
-def hide_signatures(text: str) -> str:
-    """Return text less the passwords and signatures of its URLs.
-
-    A signature leaves a short digest, so that URLs which differ in nothing else keep different names.
-    """
-
-    def stand_in(found: re.Match[str]) -> str:
-        return found[1] + HIDDEN + hashlib.sha256(found[2].encode(errors="replace")).hexdigest()[:12]
-
-    return _SECRET_PARAMETER.sub(stand_in, _PASSWORD.sub(rf"\1{HIDDEN}@", text))
-
-
 def shown(url: str) -> str:
-    """Return what to call a path or URL in messages and stored files."""
-    return hide_signatures(url) if is_http(url) else url
+    """Return what to call a path or URL in labels, messages and stored files."""
+    return _hide(url) if is_url(url) else url
+
+
+def hide_signatures(text: str) -> str:
+    """Return a message less the passwords and signatures of its URLs."""
+    return _IN_TEXT.sub(lambda found: _hide(found[0]), text)
+
+
+def _hide(url: str) -> str:
+    """Return a URL less its secrets.
+
+    A signature leaves a short digest, so that URLs which differ in nothing else keep different names. A
+    password leaves none, since it could be guessed from one.
+    """
+    if found := _USER.match(url):
+        user, rest = found["user"], url[found.end() :]
+        if user is not None:
+            url = f"{found['start']}{_digest(user) if _RANDOM.search(user) else user}:{HIDDEN}{rest}"
+        elif is_http(url):  # Elsewhere, as in abfs://container@account, it is a name.
+            url = f"{found['start']}{_digest(found['token'])}{rest}"
+    path, query = re.split(r"(?=[?#]|\Z)", url, maxsplit=1)
+    return path + _PARAMETER.sub(_hide_parameter, query)
+
+
+def _hide_parameter(found: re.Match[str]) -> str:
+    name, value = found["name"] or "", found["value"]
+    if _PASSWORD_NAME.fullmatch(name):
+        return name + HIDDEN
+    if _RANDOM.search(name):  # Base64 with no name, whose padding looks like the end of one.
+        return _digest(found[0])
+    is_secret = _RANDOM.search(value) or (_SECRET_NAME.fullmatch(name) and len(value) >= SHORTEST_SECRET)
+    return name + _digest(value) if is_secret else found[0]
+
+
+def _digest(secret: str) -> str:
+    if secret.startswith(HIDDEN):
+        return secret
+    return HIDDEN + hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:12]
 
 
 def escape_illegal(text: str) -> str:

@@ -21,8 +21,12 @@ _MOST_REDIRECTS = 10
 _MOST_REMEMBERED = 4096
 # Seconds. Without them, a server that has gone silent would use up the whole time for an attempt.
 _CONNECT_TIMEOUT, _READ_TIMEOUT = 15, 60
-# The options and headers that are for the host that the user named, and not for one that it redirects to.
-_PRIVATE = ("auth", "authorization", "cookie", "cookies", "params")
+# The options that say only how to connect. Any other may hold a credential, for the origin that the user
+# named and not for one that it redirects to.
+_CONNECTION = {
+    *("connector", "connector_owner", "proxy", "proxy_auth", "proxy_headers", "ssl", "ssl_context"),
+    *("timeout", "trust_env", "verify_ssl"),
+}
 
 
 class Page(NamedTuple):
@@ -37,17 +41,18 @@ class Page(NamedTuple):
 
 
 def prepare(filesystem: "HTTPFileSystem") -> None:
-    """Move credentials from a new filesystem's session to its requests, where they can be left out."""
+    """Give a new filesystem its timeouts, and a twin for other origins, whose session has no credentials."""
     import aiohttp
 
-    session = filesystem.client_kwargs = dict(filesystem.client_kwargs)
-    options = filesystem.kwargs
-    options["headers"] = {**(session.pop("headers", None) or {}), **(options.get("headers") or {})}
-    for name in _PRIVATE:
-        if name in session:
-            options.setdefault(name, session.pop(name))
-    session.setdefault(
-        "timeout", aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=_READ_TIMEOUT)
+    def connection_only(options: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in options.items() if name in _CONNECTION}
+
+    timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=_READ_TIMEOUT)
+    filesystem.client_kwargs = {"timeout": timeout, **filesystem.client_kwargs}
+    filesystem.for_other_origins = type(filesystem)(
+        client_kwargs=connection_only(filesystem.client_kwargs),
+        skip_instance_cache=True,
+        **connection_only(filesystem.kwargs),
     )
 
 
@@ -102,29 +107,33 @@ async def _discard(reply: "ClientResponse") -> None:
 async def _send(page: Page, url: str, wanted: str | None) -> "ClientResponse":
     from yarl import URL
 
-    options: dict[str, Any] = dict(page.filesystem.kwargs)
-    headers = {**options.pop("headers"), "Accept-Encoding": "identity"}
+    filesystem = page.filesystem if _is_same_origin(page.url, url) else page.filesystem.for_other_origins
+    options: dict[str, Any] = dict(filesystem.kwargs)
+    headers = {**(options.get("headers") or {}), "Accept-Encoding": "identity"}
     if wanted:
         headers["Range"] = f"bytes={wanted}"
-    if not _is_same_site(page.url, url):
-        options = {name: value for name, value in options.items() if name not in _PRIVATE}
-        headers = {name: value for name, value in headers.items() if name.lower() not in _PRIVATE}
-    elif url != page.url:
+    if url != page.url:
         options.pop("params", None)
-    if "proxy" not in options and "proxy" not in page.filesystem.client_kwargs:
+    if "proxy" not in options and "proxy" not in filesystem.client_kwargs:
         options["proxy"] = _proxy_for(url)
     host, rest = urls.split_host(url)
     exact = URL(str(URL(host)).rstrip("/") + urls.escape_illegal(rest.partition("#")[0]), encoded=True)
-    session = await page.filesystem.set_session()
+    session = await filesystem.set_session()
     # A ".gz" file is often labelled as an encoding, but positions count its stored bytes.
     options |= {"headers": headers, "auto_decompress": False, "allow_redirects": False}
     reply: ClientResponse = await session.get(exact, **options)
     return reply
 
 
-def _is_same_site(first: str, second: str) -> bool:
-    here, there = (urls.split_host(url)[0].lower() for url in (first, second))
-    return there in (here, here.replace("http://", "https://", 1))
+def _is_same_origin(first: str, second: str) -> bool:
+    """Return whether the protocol, host and port are the same, or only go from HTTP's to those of HTTPS."""
+    from yarl import URL
+
+    if first == second:
+        return True
+    here, there = (URL(urls.split_host(url)[0]) for url in (first, second))
+    old, new = (here.scheme, here.port), (there.scheme, there.port)
+    return here.host == there.host and (old == new or (old, new) == (("http", 80), ("https", 443)))
 
 
 def _proxy_for(url: str) -> str | None:

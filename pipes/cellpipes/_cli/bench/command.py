@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
     classes = _classes(data, options.label) if options.label else None
     widths = {key: measured.shape[1] for key, measured in cells.measured.items()}
     dense = 4 * size * sum(widths.values()) <= _LARGEST_DENSE_BATCH
-    shapes = ", ".join(f"{key} ({width:,} features)" for key, width in widths.items())
+    shapes = ", ".join(f"{output.plain(key)} ({width:,} features)" for key, width in widths.items())
     print(
         f"{len(cells):,} cells: {shapes}, in {'dense' if dense else 'sparse'} batches of {size}", flush=True
     )
@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> None:
     best = recommend(results)
     print(f"\n{_table(results, best, trials.patience(options.seconds))}\n")
     print(f"Memory is the peak over all processes, with {output.size(idle)} for Python and the open data.")
-    what = options.label or "the cells' places in the file"
+    what = output.plain(options.label or "the cells' places in the file")
     print(f"Mixing is the entropy of {what} in a batch, as a share of a uniform shuffle's.")
     if any(result.trial.is_rough and result.trial.batches for result in results):
         print("~ Time ran out within the first window, so the speed is rough. Raise --seconds to measure it.")

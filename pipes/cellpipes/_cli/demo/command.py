@@ -11,11 +11,13 @@ import pandas as pd
 import torch
 
 import cellpipes
+from cellpipes._cli import output
 from cellpipes._cli.arguments import parse_sources, picture_path
 from cellpipes._cli.demo import autoencoder
 from cellpipes._cli.demo.layout import lay_out
 from cellpipes._cli.demo.prepare import prepare, some_of, survey
 from cellpipes._cli.labels import best_label
+from cellpipes._io.urls import hide_signatures
 from cellpipes._runtime.progress import progress_bar
 
 _BATCH = 128
@@ -33,8 +35,8 @@ def run(options: argparse.Namespace) -> None:
         torch.set_num_threads(1)
         files = options.files or [_simulate(stack.enter_context(tempfile.TemporaryDirectory()))]
         cells = cellpipes.open(parse_sources(files), matrices=options.matrix, join="inner")
-        # A URL's query may hold a signature.
-        names = [Path(file.partition("?")[0]).name for file in options.files[:2]] + ["..."] * (len(files) > 2)
+        names = [Path(hide_signatures(file).partition("?")[0]).name for file in options.files[:2]]
+        names += ["..."] * (len(files) > 2)
         _train_and_draw(cells, options, picture, ", ".join(names) or "Simulated multiome")
 
 
@@ -61,7 +63,7 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
     print(f"{len(cells):,} cells")
     for key, recipe in recipes.items():
         print(
-            f"  {key}: {cells.present[key].sum():,} cells, {len(recipe.features):,} of "
+            f"  {output.plain(key)}: {cells.present[key].sum():,} cells, {len(recipe.features):,} of "
             f"{len(cells.var[key]):,} features, {recipe.description}"
         )
 
@@ -84,7 +86,7 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
     count = f"{len(shown):,}" + (f" of {len(cells):,}" if len(shown) < len(cells) else "")
     draw(lay_out(latent), labels, f"{title}: {count} cells", picture)
     colours = "uncoloured, as no column holds labels" if labels is None else f"coloured by {labels.name}"
-    print(f"Saved {options.output}, {colours}.")
+    print(output.plain(f"Saved {options.output}, {colours}."))
 
 
 def _labels(obs: pd.DataFrame, name: str | None) -> pd.Series | None:

@@ -1,9 +1,10 @@
 """What a user says of a Matrix Market file where its name and shape leave doubt."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal
 
 from cellpipes._io.location import PathOrURL, is_location
+from cellpipes._io.urls import hide_signatures
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class MatrixMarket:
     barcodes, features
         Those of its lists. By default they are found beside it.
     rows
-        What the file's rows are. By default the lengths of the lists show it.
+        What the file's rows are. By default the lengths of the lists show it. A square matrix needs
+        this, unless the file shows which pipeline wrote it.
     """
 
     matrix: PathOrURL
@@ -25,6 +27,10 @@ class MatrixMarket:
     barcodes: "PathOrURL | None" = None
     features: "PathOrURL | None" = None
     rows: Literal["cells", "features"] | None = None
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{each.name}={getattr(self, each.name)!r}" for each in fields(self))
+        return hide_signatures(f"MatrixMarket({arguments})")
 
     def __post_init__(self) -> None:
         if self.rows not in (None, "cells", "features"):

@@ -1,6 +1,5 @@
 """One sample: Matrix Market files that share their lists of barcodes and features."""
 
-import warnings
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -78,17 +77,17 @@ def _is_by_cell(file: Location, lists: Lists) -> bool:
 
 
 def _rows_of_square(file: Location, lists: Lists) -> str:
-    doubt = f"{file.name} is square, so its shape does not show whether its rows are cells or features."
-    choose = _choose(file, 'rows="cells"') + ' For Cell Ranger\'s layout, pass rows="features".'
-    if not lists.barcodes.basename.removesuffix(".gz").endswith("barcodes.tsv"):
-        if _is_by_cell(file, lists):
-            return "cells"
-        raise ValueError(f"{doubt} {choose}")
-    if not is_by_cell_ranger(file):
-        warnings.warn(
-            f"{doubt} Its lists are Cell Ranger's, so they are read as features. {choose}", stacklevel=2
-        )
-    return "features"
+    """Go by what only one pipeline writes. Cell Ranger's file names prove nothing, as everyone uses them."""
+    if is_by_cell_ranger(file):
+        return "features"
+    is_parse = (role_of(lists.barcodes), role_of(lists.features)) == ("cell_metadata", "all_genes")
+    if is_parse or _is_alevin(lists) or "cells_x_" in file.basename:
+        return "cells"
+    choose = _choose(file, 'rows="cells"')
+    raise ValueError(
+        f"{file.name} is square, so its shape does not show whether its rows are cells or features. {choose} "
+        'For the layout of Cell Ranger, STARsolo and Seurat, pass rows="features".'
+    )
 
 
 def _choose(file: Location, arguments: str) -> str:

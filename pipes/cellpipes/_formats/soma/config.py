@@ -1,11 +1,12 @@
 """fsspec's `storage_options` as TileDB's configuration, and back. TileDB has clients of its own."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+from cellpipes._errors import warn
 
 _S3 = {
     "anon": "vfs.s3.no_sign_request",
@@ -38,10 +39,9 @@ def tiledb_config(url: str, storage_options: Mapping[str, Any]) -> dict[str, str
     options = {name: value for name, value in options.items() if value is not None}
     config = _take_s3(options) if scheme == "s3" else _take_gcs(options)
     if options:
-        warnings.warn(
+        warn(
             f"TileDB, which reads {url}, has no setting for the storage options {sorted(options)}. To "
-            "configure it, open the experiment with a tiledbsoma context, and give cellpipes the Experiment.",
-            stacklevel=2,
+            "configure it, open the experiment with a tiledbsoma context, and give cellpipes the Experiment."
         )
     return config
 
