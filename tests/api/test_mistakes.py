@@ -30,8 +30,6 @@ def test_a_table_of_other_labels_is_not_taken_for_names(adata, cells):
 
 
 def test_a_table_of_the_datas_own_columns_names_them(adata, cells):
-    batch = cellpipes.open(adata, obs=adata.obs[["ill", "donor"]]).fetch(range(600))
-    assert batch["ill"].tolist() == adata.obs["ill"].tolist()
     by_table, by_name = (cells.split(0.5, by=by)[0] for by in (cells.obs[["donor"]], "donor"))
     assert by_table.obs.equals(by_name.obs)
 

@@ -11,7 +11,6 @@ from cellpipes._api.cells import Cells
 from cellpipes._api.hints import with_hints
 from cellpipes._catalog.open import open_catalog
 from cellpipes._feeds.selection import Selection
-from cellpipes._imports import pd
 from cellpipes._io.options import using_storage_options
 from cellpipes._stages.readers import DatasetReader
 
@@ -65,10 +64,6 @@ def open(
     torch.Size([256, 2000])
     """
     with using_storage_options(storage_options):
-        if isinstance(obs, pd.DataFrame):
-            bare = open_catalog(data, matrices=matrices, join=join, var_names=var_names)
-            Selection(bare, bare.n_cells).require_own_columns(obs)
-            obs = list(obs.columns)
         catalog = open_catalog(
             data,
             matrices=matrices,

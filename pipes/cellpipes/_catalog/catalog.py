@@ -134,7 +134,7 @@ class Catalog:
         return self._options.source if self._options.source_labels is None else None
 
     def _source(self, cells: Array | None) -> ObsValues:
-        names = pd.Index([pairing.label or pairing.name for pairing in self._pairings])
+        names = pd.Index([pairing.name for pairing in self._pairings])
         if (labels := self._options.source_labels) is not None:
             if not len(labels) == len(set(labels)) == len(names):
                 raise ValueError(f"source= needs {len(names)} different labels, one for each item: {labels}.")

@@ -36,8 +36,6 @@ class Pairing:
     global_part: AlignedTable | None = None
     # A repeated barcode that makes it unclear which row of the global obs is which cell.
     unclear_barcode: str | None = None
-    # As in `Dataset`.
-    label: str = ""
 
     def opened(self) -> AbstractContextManager[object]:
         """Keep the dataset's files open within a block."""
@@ -89,7 +87,7 @@ def pair(dataset: Dataset) -> Pairing:
     """Pair the modalities by barcode. A stored obsmap may be stale, so it is never read."""
     tables = {key: modality.obs for key, modality in dataset.modalities.items()}
     global_part = None if dataset.global_part is None else dataset.global_part.obs
-    return replace(pair_tables(dataset.name, tables, global_part, dataset.axis), label=dataset.label)
+    return pair_tables(dataset.name, tables, global_part, dataset.axis)
 
 
 def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, axis: int = 0) -> Pairing:

@@ -114,8 +114,6 @@ class Dataset:
     axis: int = 0
     # The file format, as `cellpipes inspect` names it.
     format: str = ""
-    # Its label in a `source=` column, if that is not `name`, which hides a URL's signature.
-    label: str = ""
 
     @property
     def is_plain(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from cellpipes._errors import listing
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
-from cellpipes._io.urls import hide_signatures
+from cellpipes._io.urls import shown
 from cellpipes._types import Array
 
 _EXTENSION = re.compile(r"(\.(h5ad|h5mu|h5|hdf5|loom|zarr|mtx|mtx\.txt|parquet|zip|gz))+$")
@@ -43,7 +43,7 @@ def find_files(spellings: pd.Index, labels: pd.Index) -> Array:
     paths = [spelling.replace("\\", "/").rstrip("/") for spelling in spellings]
     ends = [_LEADING_DOTS.sub("", path) for path in paths]
     found = [
-        by_path[spelling] or by_path[Location(path).address] or by_end[end]
+        by_path[spelling] or by_path[Location(path).name] or by_end[end]
         for spelling, path, end in zip(spellings, paths, ends, strict=True)
     ]
     named = set().union(*found)
@@ -51,9 +51,9 @@ def find_files(spellings: pd.Index, labels: pd.Index) -> Array:
         if not found[position] and not by_folder[end] <= named:
             found[position] = by_folder[end]
         if len(found[position]) > 1:
-            candidates = [hide_signatures(label) for label in labels[sorted(found[position])]]
+            candidates = labels[sorted(found[position])]
             raise ValueError(
-                f"The table's {spelling!r} could be any of {listing(candidates, 3)}. "
+                f"The table's {shown(spelling)!r} could be any of {listing(candidates, 3)}. "
                 'Write more of the path, or name the items when you open them: source={"file": labels}.'
             )
     return np.array([min(numbers, default=-1) for numbers in found], np.int64)

@@ -41,7 +41,7 @@ class Parquet:
         A token that is dropped, with its value, where it comes first in a cell.
     """
 
-    files: PathLike | Sequence[PathLike]
+    files: PathLike | Sequence[PathLike] = field(repr=False)  # A URL may be signed.
     _: KW_ONLY
     features: str
     values: str
@@ -84,7 +84,8 @@ def find_files(location: Location) -> list[Location]:
         # A web server may answer for a folder with a page that lists it.
         if not location.is_remote or file.size < len(MAGIC) or not start.startswith(b"<"):
             return []
-    for folder in (location / "data", location):
+    # A web server may refuse the listing of a folder that it lacks, which is an error for a glob.
+    for folder in filter(Location.is_dir, (location / "data", location)):
         # Writers leave notes under names that begin with these, and the atlases' tables are not cells.
         found = [
             each
