@@ -13,8 +13,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 def test_a_table_of_other_labels_is_not_taken_for_names(adata, cells):
     mine = adata.obs[["ill"]].assign(ill=~adata.obs["ill"])
     for call in (
-        lambda: cellpipes.open(adata, obs=mine),
-        lambda: cellpipes.open(adata, obs=mine.rename(columns={"ill": "new"})),
         lambda: cells.split(0.5, stratify=mine),
         lambda: cells.sample(balance=mine),
         lambda: cells.batch(by=mine),
@@ -27,6 +25,12 @@ def test_a_table_of_other_labels_is_not_taken_for_names(adata, cells):
     for options in ({"matrices": mine}, {"obs": "ill", "categories": {"ill": mine}, "unknown": "missing"}):
         with pytest.raises(TypeError, match="not a DataFrame"):
             cellpipes.open(adata, **options)
+
+
+def test_open_takes_no_table_for_obs(adata):
+    for table in (adata.obs[["ill"]], adata.obs[["ill"]].rename(columns={"ill": "new"})):
+        with pytest.raises(TypeError, match=r"not a DataFrame.*cells\.join\(table\)"):
+            cellpipes.open(adata, obs=table)
 
 
 def test_a_table_of_the_datas_own_columns_names_them(adata, cells):

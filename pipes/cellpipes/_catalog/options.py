@@ -74,7 +74,7 @@ def by_key(names: Names, option: str) -> dict[str, str]:
 
 def _remedy(option: str) -> str:
     if option == "obs":
-        return "To add values of your own, write cells.assign(name=values)."
+        return "To add columns of your own, write cells.join(table) or cells.assign(name=values)."
     return "To add a matrix of your own, put it in an AnnData, and open that."
 
 
