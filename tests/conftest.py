@@ -16,7 +16,7 @@ import torch
 
 import cellpipes._mudata  # noqa: F401  # Lets tests import mudata beside the newest anndata.
 from tests.forkserver import ForkServer
-from tests.formats.servers import s3_bucket
+from tests.formats.servers import loopback_only, s3_bucket  # noqa: F401
 
 if not torch.cuda.device_count():  # Unlike `is_available`, this does not start CUDA before tests fork.
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and then runs kernels on CPU tensors.
@@ -54,6 +54,13 @@ def s3():
     """
     with s3_bucket() as bucket:
         yield bucket
+
+
+@pytest.fixture(autouse=True)
+def _buckets_only_on_loopback(request):
+    """Guard each test that has the bucket as a fixture, or that gets it by a parameter."""
+    if "s3" in request.fixturenames or "s3" in request.node.name:
+        request.getfixturevalue("loopback_only")
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -1,10 +1,10 @@
 import pytest
 
 from tests.formats.internals import short_pauses
-from tests.formats.servers import closed_port, loopback_only, other_web, web
+from tests.formats.servers import closed_port, other_web, web
 from tests.formats.storages import stored
 
-__all__ = ["closed_port", "loopback_only", "other_web", "short_pauses", "stored", "web"]
+__all__ = ["closed_port", "other_web", "short_pauses", "stored", "web"]
 
 
 @pytest.fixture(params=["local", "web", pytest.param("s3", marks=pytest.mark.slow)])

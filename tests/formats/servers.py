@@ -135,8 +135,8 @@ def other_web(tmp_path):
         yield server
 
 
-@pytest.fixture
-def loopback_only(monkeypatch):
+@contextmanager
+def refusing_other_hosts():
     """Refuse to look up or to reach any other host, directly or by the environment's proxy."""
 
     def require_loopback(host):
@@ -153,10 +153,18 @@ def loopback_only(monkeypatch):
         return connect(self, address)
 
     getaddrinfo, connect = socket.getaddrinfo, socket.socket.connect
-    monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr(socket.socket, "connect", reach)
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", look_up)
+        patch.setattr(socket.socket, "connect", reach)
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture
+def loopback_only():
+    with refusing_other_hosts():
+        yield
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from tests.formats.files import (
     write_zarr,
     zipped,
 )
-from tests.formats.servers import web_server
+from tests.formats.servers import refusing_other_hosts, web_server
 
 VALUES = counts()
 BOTH = ("csr", "dense")
@@ -85,7 +85,11 @@ def build(storage, folder, stack, request):
         path = zipped(path, zipfile.ZIP_DEFLATED if "deflated" in kind else zipfile.ZIP_STORED)
     if kind.startswith("web"):
         path = stack.enter_context(web_server(folder)).url(path)
-    return cellpipes.open(request.getfixturevalue("s3").upload(path) if kind.startswith("s3") else path)
+    if kind.startswith("s3"):
+        bucket = request.getfixturevalue("s3")
+        with refusing_other_hosts():
+            return cellpipes.open(bucket.upload(path))
+    return cellpipes.open(path)
 
 
 @pytest.fixture(

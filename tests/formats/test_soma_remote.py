@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import cellpipes
+from cellpipes._formats.soma.config import tiledb_config
 
 # In a process of its own: TileDB may keep the GIL from the server's threads, and reads AWS's settings once.
 SCRIPT = """
@@ -63,6 +64,12 @@ def test_a_public_bucket_is_read_with_no_signature(s3, tmp_path, monkeypatch):
         assert not any("Authorization" in headers for headers in seen)
     finally:
         s3.client.delete_bucket_policy(Bucket="cells")
+
+
+def test_an_option_that_tiledb_cannot_follow_is_refused():
+    assert tiledb_config("s3://cells/x", {"anon": True})["vfs.s3.no_sign_request"] == "true"
+    with pytest.raises(ValueError, match=r"no setting for the storage options \['profile'\]. Leave"):
+        tiledb_config("s3://cells/x", {"anon": True, "profile": "lab"})
 
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):

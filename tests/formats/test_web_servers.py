@@ -269,3 +269,9 @@ def test_headers_follow_a_redirect_within_their_origin(path, web):
     options = {"headers": {"X-API-Key": "sesame"}}
     read_one(cellpipes.open(web.url(path.with_name("latest")), storage_options=options))
     assert {headers["X-API-Key"] for headers in web.headers} == {"sesame"}
+
+
+def test_a_password_follows_an_absolute_redirect_within_its_origin(path, web):
+    web.intercept = lambda request: (302, {"Location": web.url(path)}) if request.path == "/latest" else None
+    read_one(cellpipes.open(web.url(path.with_name("latest")).replace("//", "//me:p%40ss@")))
+    assert {headers["Authorization"] for headers in web.headers} == {"Basic bWU6cEBzcw=="}

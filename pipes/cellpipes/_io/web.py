@@ -117,7 +117,10 @@ async def _send(page: Page, url: str, wanted: str | None) -> "ClientResponse":
     if "proxy" not in options and "proxy" not in filesystem.client_kwargs:
         options["proxy"] = _proxy_for(url)
     host, rest = urls.split_host(url)
-    exact = URL(str(URL(host)).rstrip("/") + urls.escape_illegal(rest.partition("#")[0]), encoded=True)
+    origin, named = URL(host), URL(urls.split_host(page.url)[0])
+    if filesystem is page.filesystem and "@" not in host:  # A redirect's absolute URL lacks the password.
+        origin = origin.with_user(named.user).with_password(named.password)
+    exact = URL(str(origin).rstrip("/") + urls.escape_illegal(rest.partition("#")[0]), encoded=True)
     session = await filesystem.set_session()
     # A ".gz" file is often labelled as an encoding, but positions count its stored bytes.
     options |= {"headers": headers, "auto_decompress": False, "allow_redirects": False}

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from cellpipes._errors import warn
-
 _S3 = {
     "anon": "vfs.s3.no_sign_request",
     "requester_pays": "vfs.s3.requester_pays",
@@ -39,9 +37,10 @@ def tiledb_config(url: str, storage_options: Mapping[str, Any]) -> dict[str, str
     options = {name: value for name, value in options.items() if value is not None}
     config = _take_s3(options) if scheme == "s3" else _take_gcs(options)
     if options:
-        warn(
-            f"TileDB, which reads {url}, has no setting for the storage options {sorted(options)}. To "
-            "configure it, open the experiment with a tiledbsoma context, and give cellpipes the Experiment."
+        # Ignoring one, such as a profile, could lead TileDB to another server or bill another account.
+        raise ValueError(
+            f"TileDB, which reads {url}, has no setting for the storage options {sorted(options)}. Leave "
+            "them out, or open the experiment with a tiledbsoma context and give cellpipes the Experiment."
         )
     return config
 
