@@ -244,7 +244,10 @@ def test_inspect(census, capsys):
 
 
 def test_repack(census, tmp_path, capsys):
-    assert main(["repack", census, str(tmp_path / "a.h5mu")]) == 0
+    assert main(["repack", census, str(tmp_path / "a.h5mu")]) == 1
+    assert "pass --join outer" in capsys.readouterr().err
+    assert not (tmp_path / "a.h5mu").exists()
+    assert main(["repack", census, str(tmp_path / "a.h5mu"), "--join", "outer"]) == 0
     assert "are zeros, like measured ones" in "".join(capsys.readouterr())
     cells = cellpipes.open(tmp_path / "a.h5mu", matrices={"X": "RNA/X/raw"})
     assert_epoch(cells.batch(300), "X", COUNTS)

@@ -150,6 +150,12 @@ class Writer:
             )
         items = [Item(element.matrix.shape[0], element.measured) for element in elements]
         if var is None and not Measured(features, items).mask().patterns.all():
+            if self.join != "outer":
+                raise ValueError(
+                    f"Some cells of {origin} did not measure every feature, and the new file could not tell "
+                    'those from measured zeros. To write them as zeros, pass join="outer". A cache folder '
+                    "keeps the difference."
+                )
             self.notes.append(f"In {origin}, features that a source lacks are zeros, like measured ones.")
         write_csr(group, path, _stacked(moved), self.bar.update)
         self._record(origin, path)
