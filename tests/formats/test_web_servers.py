@@ -275,3 +275,11 @@ def test_a_password_follows_an_absolute_redirect_within_its_origin(path, web):
     web.intercept = lambda request: (302, {"Location": web.url(path)}) if request.path == "/latest" else None
     read_one(cellpipes.open(web.url(path.with_name("latest")).replace("//", "//me:p%40ss@")))
     assert {headers["Authorization"] for headers in web.headers} == {"Basic bWU6cEBzcw=="}
+
+
+def test_fsspecs_own_options_and_configuration(path, web, monkeypatch):
+    import fsspec
+
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"X-Lab": "ours"}})
+    read_one(cellpipes.open(web.url(path), storage_options={"block_size": 0, "cache_type": "none"}))
+    assert {headers["X-Lab"] for headers in web.headers} == {"ours"}

@@ -1,4 +1,4 @@
-"""fsspec's filesystems, one for each process, protocol and set of options.
+"""The drivers, which are fsspec's filesystems and our web client: one for each process, protocol and set of options.
 
 fsspec's own cache makes one for each thread, each with its own connections, and goes on using one whose
 credentials have since been set or changed.
@@ -52,15 +52,13 @@ def filesystem_for(url: str, options: StorageOptions) -> "AbstractFileSystem":
 def _make(protocol: str, options: dict[str, Any]) -> "AbstractFileSystem":
     import fsspec
 
-    if protocol in ("gs", "gcs"):  # Or gcsfs would ignore `https_proxy`.
-        configured = fsspec.config.conf.get("gs", {}) | fsspec.config.conf.get("gcs", {}) | options
-        options["session_kwargs"] = {"trust_env": True} | (configured.get("session_kwargs") or {})
-    filesystem = fsspec.filesystem(
-        protocol, **options | {"skip_instance_cache": True, "use_listings_cache": False}
-    )
+    configured = fsspec.config.conf
     if protocol in ("http", "https"):
-        web.prepare(filesystem)
-    return filesystem
+        return web.WebClient(configured.get("http", {}) | configured.get("https", {}) | options)
+    if protocol in ("gs", "gcs"):  # Or gcsfs would ignore `https_proxy`.
+        given = configured.get("gs", {}) | configured.get("gcs", {}) | options
+        options["session_kwargs"] = {"trust_env": True} | (given.get("session_kwargs") or {})
+    return fsspec.filesystem(protocol, **options | {"skip_instance_cache": True, "use_listings_cache": False})
 
 
 def retire(filesystem: "AbstractFileSystem") -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from cellpipes._io.filesystems import filesystem_for, retire
 from cellpipes._io.options import StorageOptions
+from cellpipes._io.web import WebClient
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
-    from fsspec.implementations.http import HTTPFileSystem
 
 
 def is_hub(url: str) -> bool:
@@ -29,8 +29,8 @@ def list_folder(hub: "AbstractFileSystem", url: str) -> dict[str, bool]:
     }
 
 
-def on_the_web(hub: "AbstractFileSystem", url: str) -> tuple["HTTPFileSystem", str]:
-    """Return a filesystem that sends the user's token, and the address that a file is downloaded from."""
+def on_the_web(hub: "AbstractFileSystem", url: str) -> tuple[WebClient, str]:
+    """Return a client that sends the user's token, and the address that a file is downloaded from."""
     from huggingface_hub import hf_hub_url
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 

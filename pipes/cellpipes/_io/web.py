@@ -1,8 +1,11 @@
-"""Send a GET on fsspec's HTTP session: the URL as it is spelled, by the proxy, and through redirects.
+"""Send a GET: the URL as it is spelled, by the proxy, and through redirects.
 
-Left to itself, the session would respell URLs, which breaks their signatures, and ignore `http_proxy`.
+fsspec's HTTP filesystem would respell URLs, which breaks their signatures, ignore `http_proxy`, and send the
+user's headers to any server that a redirect names.
 """
 
+import atexit
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,8 +15,7 @@ from cellpipes._io import urls
 from cellpipes._io.failures import BusyError, RefusedError, is_passing_status, requested_pause
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse
-    from fsspec.implementations.http import HTTPFileSystem
+    from aiohttp import ClientResponse, ClientSession
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
@@ -27,33 +29,84 @@ _CONNECTION = {
     *("connector", "connector_owner", "proxy", "proxy_auth", "proxy_headers", "ssl", "ssl_context"),
     *("timeout", "trust_env", "verify_ssl"),
 }
+# Options of fsspec's HTTP filesystem, such as a `UPath` may carry, that have no bearing on a request.
+_UNUSED = {
+    *("asynchronous", "block_size", "cache_options", "cache_type", "encoded", "listings_expiry_time", "loop"),
+    *("max_paths", "same_scheme", "simple_links", "size_policy", "skip_instance_cache", "use_listings_cache"),
+}
+
+
+class WebClient:
+    """Owns the connections to web servers. It takes the options of fsspec's HTTP filesystem."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        import aiohttp
+
+        options = {name: value for name, value in options.items() if name not in _UNUSED}
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=_READ_TIMEOUT)
+        self._get_client = options.pop("get_client", None)
+        self._session_options = {"timeout": timeout, **(options.pop("client_kwargs", None) or {})}
+        self._request_options = options
+        # One for the origins that the user named, and one with no credentials for those they redirect to.
+        self._sessions: dict[bool, ClientSession] = {}
+
+    async def send(self, url: str, named_url: str, wanted: str | None) -> "ClientResponse":
+        """Send one request to `url`, which is the user's `named_url` or a target of its redirects."""
+        from yarl import URL
+
+        is_trusted = _is_same_origin(named_url, url)
+        options = _allowed(self._request_options, is_trusted)
+        headers = {**(options.get("headers") or {}), "Accept-Encoding": "identity"}
+        if wanted:
+            headers["Range"] = f"bytes={wanted}"
+        if url != named_url:
+            options.pop("params", None)
+        if "proxy" not in options and "proxy" not in self._session_options:
+            options["proxy"] = _proxy_for(url)
+        host, rest = urls.split_host(url)
+        origin = URL(host)
+        if is_trusted and url != named_url and "@" not in host:  # An absolute redirect lacks the password.
+            named = URL(urls.split_host(named_url)[0])
+            origin = origin.with_user(named.user).with_password(named.password)
+        exact = URL(str(origin).rstrip("/") + urls.escape_illegal(rest.partition("#")[0]), encoded=True)
+        # A ".gz" file is often labelled as an encoding, but positions count its stored bytes.
+        options |= {"headers": headers, "auto_decompress": False, "allow_redirects": False}
+        return await (await self._session(is_trusted)).get(exact, **options)
+
+    async def _session(self, is_trusted: bool) -> "ClientSession":
+        from aiohttp import ClientSession
+
+        if is_trusted not in self._sessions:
+            options = _allowed(self._session_options, is_trusted)
+            is_users = is_trusted and self._get_client
+            session = await self._get_client(**options) if is_users else ClientSession(**options)
+            self._sessions[is_trusted] = session
+            atexit.register(_close, session, os.getpid())
+        return self._sessions[is_trusted]
+
+
+def _allowed(options: dict[str, Any], is_trusted: bool) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if is_trusted or name in _CONNECTION}
+
+
+def _close(session: "ClientSession", owner: int) -> None:
+    """Spare the user aiohttp's complaint at exit. A forked child leaves its parent's connections alone."""
+    from fsspec.asyn import get_loop, sync
+
+    if os.getpid() == owner:
+        with suppress(TimeoutError):
+            sync(get_loop(), session.close, timeout=1)
 
 
 class Page(NamedTuple):
     """Something to get from a web server."""
 
-    filesystem: "HTTPFileSystem"
+    client: WebClient
     url: str
     # The user's URL less its secrets, for messages.
     name: str
     # Where URLs have led before. It is added to.
     redirects: dict[str, str]
-
-
-def prepare(filesystem: "HTTPFileSystem") -> None:
-    """Give a new filesystem its timeouts, and a twin for other origins, whose session has no credentials."""
-    import aiohttp
-
-    def connection_only(options: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in options.items() if name in _CONNECTION}
-
-    timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=_READ_TIMEOUT)
-    filesystem.client_kwargs = {"timeout": timeout, **filesystem.client_kwargs}
-    filesystem.for_other_origins = type(filesystem)(
-        client_kwargs=connection_only(filesystem.client_kwargs),
-        skip_instance_cache=True,
-        **connection_only(filesystem.kwargs),
-    )
 
 
 @asynccontextmanager
@@ -71,7 +124,7 @@ async def get(page: Page, wanted: str | None) -> AsyncIterator["ClientResponse"]
 async def _ask_last_target(page: Page, wanted: str | None) -> "ClientResponse | None":
     """Skip the redirects. Servers refuse an expired link in many ways, so only success counts."""
     if wanted and (target := page.redirects.get(page.url)):
-        reply = await _send(page, target, wanted)
+        reply = await page.client.send(target, page.url, wanted)
         if reply.status == 206 or is_passing_status(reply.status):
             return reply
         await _discard(reply)
@@ -81,7 +134,7 @@ async def _ask_last_target(page: Page, wanted: str | None) -> "ClientResponse | 
 async def _follow(page: Page, wanted: str | None) -> "ClientResponse":
     url = page.url
     for _ in range(_MOST_REDIRECTS + 1):
-        reply = await _send(page, url, wanted)
+        reply = await page.client.send(url, page.url, wanted)
         if reply.status not in _REDIRECTS or "Location" not in reply.headers:
             page.redirects.pop(page.url, None)
             if url != page.url and reply.status == 206:
@@ -102,30 +155,6 @@ async def _discard(reply: "ClientResponse") -> None:
         if reply.content_length is not None and reply.content_length < 1 << 16:
             with suppress(Exception):
                 await reply.read()
-
-
-async def _send(page: Page, url: str, wanted: str | None) -> "ClientResponse":
-    from yarl import URL
-
-    filesystem = page.filesystem if _is_same_origin(page.url, url) else page.filesystem.for_other_origins
-    options: dict[str, Any] = dict(filesystem.kwargs)
-    headers = {**(options.get("headers") or {}), "Accept-Encoding": "identity"}
-    if wanted:
-        headers["Range"] = f"bytes={wanted}"
-    if url != page.url:
-        options.pop("params", None)
-    if "proxy" not in options and "proxy" not in filesystem.client_kwargs:
-        options["proxy"] = _proxy_for(url)
-    host, rest = urls.split_host(url)
-    origin, named = URL(host), URL(urls.split_host(page.url)[0])
-    if filesystem is page.filesystem and "@" not in host:  # A redirect's absolute URL lacks the password.
-        origin = origin.with_user(named.user).with_password(named.password)
-    exact = URL(str(origin).rstrip("/") + urls.escape_illegal(rest.partition("#")[0]), encoded=True)
-    session = await filesystem.set_session()
-    # A ".gz" file is often labelled as an encoding, but positions count its stored bytes.
-    options |= {"headers": headers, "auto_decompress": False, "allow_redirects": False}
-    reply: ClientResponse = await session.get(exact, **options)
-    return reply
 
 
 def _is_same_origin(first: str, second: str) -> bool:
