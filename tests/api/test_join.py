@@ -300,3 +300,9 @@ def test_files_with_equal_barcodes_are_not_mixed_up(tmp_path, source):
     assert cells.join(table.assign(file=list("aaabbb"))).obs["n"].tolist() == list(range(6))
     with pytest.raises(ValueError, match="rename_axis"):
         cells.join(pd.concat({"b": table[:3], "a": table[3:]})["n"], on=["file", "barcode"])
+
+
+def test_a_table_in_an_unknown_encoding_is_refused(cells, tmp_path):
+    (tmp_path / "t.csv").write_bytes("donor,note\nd0,\N{IDEOGRAPHIC COMMA}\n".encode("shift_jis"))
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        cells.join(tmp_path / "t.csv", on="donor")

@@ -5,7 +5,6 @@ credentials have since been set or changed.
 """
 
 import os
-import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -66,13 +65,3 @@ def retire(filesystem: "AbstractFileSystem") -> None:
     for key, each in list(_filesystems.items()):
         if each is filesystem and _filesystems.pop(key, None):
             _retired.append(filesystem)
-
-
-def _forget_the_parents_loop() -> None:
-    """Spare a child from waiting for ever on a thread that the fork left behind. Newer fsspec does this."""
-    module = sys.modules.get("fsspec.asyn")
-    if module is not None and not hasattr(module, "reset_after_fork") and hasattr(module, "reset_lock"):
-        module.reset_lock()
-
-
-os.register_at_fork(after_in_child=_forget_the_parents_loop)
