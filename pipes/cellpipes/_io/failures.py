@@ -34,7 +34,7 @@ class BusyError(ConnectionError):
     seconds = 0.0
 
 
-def is_passing_status(status: int) -> bool:
+def is_transient_status(status: int) -> bool:
     return status >= 500 or status in (408, 429)
 
 
@@ -74,13 +74,13 @@ def lacks_credentials(error: BaseException) -> bool:
     return "Credential" in type(error).__name__  # Each driver has classes of its own.
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Return whether another attempt could succeed."""
     final = (*NO_SUCH_OBJECT, *_MISTAKES, PermissionError, RefusedError, FileChangedError)
     if not isinstance(error, Exception) or isinstance(error, final) or lacks_credentials(error):
         return False
     status = _answer_in(error)[0]
-    if status >= 400 and not is_passing_status(status):
+    if status >= 400 and not is_transient_status(status):
         return "RequestTimeout" in str(error.__cause__)  # S3 gives that the status 400.
     return getattr(error, "errno", None) != errno.EINVAL
 
@@ -112,7 +112,7 @@ def explain(error: Exception, url: str, options: StorageOptions) -> Exception:
             f"There are no usable credentials for {url} ({shown}).{if_public} To sign in, use the provider's "
             "environment variables or configuration, or give the keys in storage_options=."
         )
-    elif may_pass(error):
+    elif is_transient(error):
         explained = ConnectionError(f"Could not read {url}: {str(shown) or type(error).__name__}")
     elif anonymous and (isinstance(error, PermissionError) or _answer_in(error)[0] == 401):
         explained = PermissionError(

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 from cellpipes._errors import changed
 from cellpipes._io import urls
 from cellpipes._io.failures import RefusedError
-from cellpipes._io.web import Page, get
+from cellpipes._io.web import WebResource, get
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -57,15 +57,15 @@ async def _whole(reply: "ClientResponse", url: str) -> bytes:
     return bytes(body)
 
 
-async def list_folder(page: Page) -> dict[str, bool] | None:
+async def list_folder(resource: WebResource) -> dict[str, bool] | None:
     """Return the names that a folder's page links to within it, and whether each is a folder.
 
     The result is None if the answer is no listing.
     """
     from bs4 import BeautifulSoup
 
-    path, query = urls.split_query(page.url)
-    async with get(page._replace(url=f"{path.rstrip('/')}/{query}"), None) as reply:
+    path, query = urls.split_query(resource.url)
+    async with get(resource._replace(url=f"{path.rstrip('/')}/{query}"), None) as reply:
         if reply.content_type != "text/html":
             return None
         text, here = await reply.read(), str(reply.url)
@@ -82,10 +82,10 @@ async def list_folder(page: Page) -> dict[str, bool] | None:
     return None if is_elsewhere and not (entries and where.endswith(("/", "/index.html"))) else entries
 
 
-async def describe(page: Page) -> Version | None:
+async def describe(resource: WebResource) -> Version | None:
     """Return the file's version, or None for a folder's listing."""
     # Not HEAD, which a signed URL does not allow.
-    async with get(page, "0-0") as reply:
+    async with get(resource, "0-0") as reply:
         if reply.content_type == "text/html" and reply.url.path.endswith("/"):
             return None
         modified = reply.headers.get("Last-Modified", "")
@@ -94,11 +94,13 @@ async def describe(page: Page) -> Version | None:
         if reply.status == 206:
             await reply.read()
             return Version(_part(reply)[2], _tag(reply), modified=modified)
-        size = len(await _whole(reply, page.name)) if reply.content_length is None else reply.content_length
+        size = (
+            len(await _whole(reply, resource.name)) if reply.content_length is None else reply.content_length
+        )
         return Version(size, _tag(reply), serves_ranges=False, modified=modified)
 
 
-async def fetch(page: Page, start: int, stop: int | None, version: Version | None) -> bytes:
+async def fetch(resource: WebResource, start: int, stop: int | None, version: Version | None) -> bytes:
     """Return just the bytes `start:stop`, which must be of `version` if that is given.
 
     A version with no tag leaves it to the caller to check them.
@@ -107,32 +109,32 @@ async def fetch(page: Page, start: int, stop: int | None, version: Version | Non
         wanted = f"{start}-{stop - 1}"
     else:
         wanted = str(start) if start < 0 else f"{start}-" if start else ""
-    async with get(page, wanted) as reply:
+    async with get(resource, wanted) as reply:
         if version and (reply.status == 416 or (_tag(reply) and _tag(reply) != version.tag)):
-            raise changed(page.name, "it was replaced")
+            raise changed(resource.name, "it was replaced")
         if reply.status == 416:
-            raise RefusedError(f"{page.name} is truncated: it has no bytes {wanted}.")
+            raise RefusedError(f"{resource.name} is truncated: it has no bytes {wanted}.")
         if reply.status == 200:
-            body = await _whole(reply, page.name) if wanted else bytes(await reply.read())
+            body = await _whole(reply, resource.name) if wanted else bytes(await reply.read())
             if version and len(body) != version.size:
                 if reply.content_length is None and reply.content_type != "text/html":
                     raise ConnectionError(f"the answer broke off after {len(body):,} bytes")
-                raise changed(page.name, "it was replaced, or its link has expired")
-            _require_tag(page, reply, version)
+                raise changed(resource.name, "it was replaced, or its link has expired")
+            _require_tag(resource, reply, version)
             return body[start:stop]
         first, last, size = _part(reply)
         if version and size != version.size:
-            raise changed(page.name, "it was replaced")
+            raise changed(resource.name, "it was replaced")
         body = bytes(await reply.read())
         if (first, last) != slice(start, stop).indices(size)[:2] or len(body) != last - first:
             raise ConnectionError(f"asked for bytes {wanted} and got {len(body):,} from {first:,}")
-        _require_tag(page, reply, version)
+        _require_tag(resource, reply, version)
         return body
 
 
-def _require_tag(page: Page, reply: "ClientResponse", version: Version | None) -> None:
+def _require_tag(resource: WebResource, reply: "ClientResponse", version: Version | None) -> None:
     if not _tag(reply) and (version is None or version.tag):
         raise RefusedError(
-            f"The server of {page.name} sends neither ETag nor Last-Modified, so it would go unnoticed if "
-            "the data were replaced while it is read. Download it and open the copy."
+            f"The server of {resource.name} sends neither ETag nor Last-Modified, so it would go unnoticed "
+            "if the data were replaced while it is read. Download it and open the copy."
         )

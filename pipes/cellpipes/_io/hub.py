@@ -4,21 +4,16 @@ That filesystem's own reads would fetch 5 MB for each range, ask the rate-limite
 is kept, and not notice a new commit.
 """
 
-from typing import TYPE_CHECKING
-
-from cellpipes._io.filesystems import filesystem_for, retire
+from cellpipes._io.filesystems import Driver, discard_driver, driver_for
 from cellpipes._io.options import StorageOptions
 from cellpipes._io.web import WebClient
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
 
 
 def is_hub(url: str) -> bool:
     return url.startswith("hf://")
 
 
-def list_folder(hub: "AbstractFileSystem", url: str) -> dict[str, bool]:
+def list_hub_folder(hub: Driver, url: str) -> dict[str, bool]:
     """Return the names in a folder, and whether each is a folder."""
     _check_repository(hub, url)
     itself = hub.resolve_path(url).unresolve()
@@ -29,7 +24,7 @@ def list_folder(hub: "AbstractFileSystem", url: str) -> dict[str, bool]:
     }
 
 
-def on_the_web(hub: "AbstractFileSystem", url: str) -> tuple[WebClient, str]:
+def resolve_hub_url(hub: Driver, url: str) -> tuple[WebClient, str]:
     """Return a client that sends the user's token, and the address that a file is downloaded from."""
     from huggingface_hub import hf_hub_url
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -41,15 +36,15 @@ def on_the_web(hub: "AbstractFileSystem", url: str) -> tuple[WebClient, str]:
         address = hf_hub_url(path.repo_id, path.path_in_repo, **where)
     else:
         address = hub.url(url)
-    return filesystem_for(address, StorageOptions({"headers": build_hf_headers(token=hub.token)})), address
+    return driver_for(address, StorageOptions({"headers": build_hf_headers(token=hub.token)})), address
 
 
-def _check_repository(hub: "AbstractFileSystem", url: str) -> None:
+def _check_repository(hub: Driver, url: str) -> None:
     """Raise if it is missing or private, which the Hub does not tell apart. Only a first call asks."""
     try:
         hub.resolve_path(url)
     except FileNotFoundError as error:
-        retire(hub)
+        discard_driver(hub)
         raise PermissionError(
             f"The Hub shows no such repository or revision as that of {url}. If it is private, set HF_TOKEN, "
             'or pass storage_options={"token": ...}.'

@@ -4,17 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import wait
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cellpipes._io import failures, http, hub, urls
-from cellpipes._io.filesystems import filesystem_for, retire
+from cellpipes._io.filesystems import Driver, discard_driver, driver_for
 from cellpipes._io.options import StorageOptions
-from cellpipes._io.retries import persist
-from cellpipes._io.web import Page
+from cellpipes._io.retries import with_retries
+from cellpipes._io.web import WebResource
 from cellpipes._runtime.threads import raise_if_closed, run_detached
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 
@@ -45,10 +42,10 @@ async def in_thread(function: Callable[[], T]) -> T:
     return result
 
 
-async def _call(filesystem: "AbstractFileSystem", method: str, url: str, **options: object) -> Any:
-    if filesystem.async_impl:
-        return await getattr(filesystem, f"_{method}")(url, **options)
-    return await in_thread(partial(getattr(filesystem, method), url, **options))
+async def _call(driver: Driver, method: str, url: str, **options: object) -> Any:
+    if driver.async_impl:
+        return await getattr(driver, f"_{method}")(url, **options)
+    return await in_thread(partial(getattr(driver, method), url, **options))
 
 
 class Client:
@@ -63,10 +60,10 @@ class Client:
     def describe(self, url: str) -> http.Version | None:
         """Return the size and version of an object, or None if there is none, as for a folder."""
 
-        async def request(filesystem: "AbstractFileSystem") -> http.Version | None:
+        async def request(driver: Driver) -> http.Version | None:
             if is_web(url):
-                return await http.describe(await self._page(filesystem, url))
-            info = await _call(filesystem, "info", url)
+                return await http.describe(await self._resource(driver, url))
+            info = await _call(driver, "info", url)
             if info["type"] == "directory":
                 return None
             marks = (info.get(key) for key in _VERSION_KEYS)
@@ -91,15 +88,15 @@ class Client:
     def entries(self, url: str) -> dict[str, bool] | None:
         """Return the names in a folder, and whether each is a folder; None if there is no such listing."""
 
-        async def request(filesystem: "AbstractFileSystem") -> dict[str, bool] | None:
+        async def request(driver: Driver) -> dict[str, bool] | None:
             if urls.is_http(url):
-                return await http.list_folder(await self._page(filesystem, url))
+                return await http.list_folder(await self._resource(driver, url))
             if hub.is_hub(url):
-                return await in_thread(partial(hub.list_folder, filesystem, url))
-            folder = filesystem._strip_protocol(url).rstrip("/") + "/"
+                return await in_thread(partial(hub.list_hub_folder, driver, url))
+            folder = driver._strip_protocol(url).rstrip("/") + "/"
             entries = {
                 entry["name"].removeprefix(folder).strip("/"): entry["type"] == "directory"
-                for entry in await _call(filesystem, "ls", url, detail=True)
+                for entry in await _call(driver, "ls", url, detail=True)
                 if entry["name"].startswith(folder)
             }
             return {
@@ -111,13 +108,13 @@ class Client:
     def fetch(self, ranges: Sequence[ByteRange], version: http.Version | None = None) -> list[bytes | None]:
         """Fetch ranges from one store, with None for a missing object. A web server must have `version`."""
 
-        async def request(url: str, start: int, stop: int | None, filesystem: "AbstractFileSystem") -> bytes:
+        async def request(url: str, start: int, stop: int | None, driver: Driver) -> bytes:
             if is_web(url):
-                body = await http.fetch(await self._page(filesystem, url), start, stop, version)
+                body = await http.fetch(await self._resource(driver, url), start, stop, version)
             elif start == 0 and stop is None:
-                body = await _call(filesystem, "cat_file", url)
+                body = await _call(driver, "cat_file", url)
             else:
-                body = await _call(filesystem, "cat_file", url, start=start, end=stop)
+                body = await _call(driver, "cat_file", url, start=start, end=stop)
             if stop is not None and len(body) != stop - start:  # A broken connection has raised by now.
                 raise failures.RefusedError(f"{urls.shown(url)} is truncated: it ends before byte {stop:,}.")
             return body
@@ -125,27 +122,27 @@ class Client:
         self._has_worked = True  # Only what has been found is fetched.
         return self._run([(each.name, partial(request, *each)) for each in ranges]) if ranges else []
 
-    async def _page(self, filesystem: "AbstractFileSystem", url: str) -> Page:
+    async def _resource(self, driver: Driver, url: str) -> WebResource:
         if hub.is_hub(url):
-            return Page(*await in_thread(partial(hub.on_the_web, filesystem, url)), url, self._redirects)
-        return Page(filesystem, url, urls.shown(url), self._redirects)
+            return WebResource(
+                *await in_thread(partial(hub.resolve_hub_url, driver, url)), url, self._redirects
+            )
+        return WebResource(driver, url, urls.shown(url), self._redirects)
 
-    def _run(
-        self, requests: Sequence[tuple[str, Callable[["AbstractFileSystem"], Awaitable[T]]]]
-    ) -> list[T | None]:
+    def _run(self, requests: Sequence[tuple[str, Callable[[Driver], Awaitable[T]]]]) -> list[T | None]:
         """Return the result of each pair of a URL and its request, or None where there is no such object."""
-        filesystem = filesystem_for(requests[0][0], self._options)
+        driver = driver_for(requests[0][0], self._options)
         slots = asyncio.Semaphore(IN_FLIGHT)
 
-        async def send(url: str, request: Callable[["AbstractFileSystem"], Awaitable[T]]) -> T | None:
+        async def send(url: str, request: Callable[[Driver], Awaitable[T]]) -> T | None:
             try:
                 async with slots:
-                    return await persist(url, partial(request, filesystem), has_worked=self._has_worked)
+                    return await with_retries(url, partial(request, driver), has_worked=self._has_worked)
             except failures.NO_SUCH_OBJECT:
                 return None
             except Exception as error:
                 if failures.lacks_credentials(error):
-                    retire(filesystem)
+                    discard_driver(driver)
                 explained = failures.explain(error, url, self._options)
             raise explained  # Out here, it does not keep an error that holds a secret as its context.
 

@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from cellpipes._io import urls
-from cellpipes._io.failures import NO_SUCH_OBJECT, may_pass, pause_requested_by
+from cellpipes._io.failures import NO_SUCH_OBJECT, is_transient, pause_requested_by
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState
@@ -22,17 +22,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Seconds of failures to sit through: from a server that has worked, and from one that may be a typing error.
-PATIENCE, BRIEF_PATIENCE = 180.0, 3.0
+RETRY_SECONDS, FIRST_RETRY_SECONDS = 180.0, 3.0
 # Seconds that one attempt may take. Requests are a few MB at most, except for whole zarr chunks.
-TIMEOUT = 120.0
+ATTEMPT_SECONDS = 120.0
 # Seconds before each further attempt, of which the last repeats: few for a dropped connection, then more.
 _PAUSES = (0.05, 0.2, 0.8, 3.0, 5.0, 10.0)
 # Rate limits are counted over minutes. A longer `Retry-After` means that the server is closed.
 _LONGEST_PAUSE = 600.0
 # Seconds for which a server's last answer or outage tells what to expect of it.
-_MEMORY = 60.0
+_REMEMBERED_SECONDS = 60.0
 # Seconds of failures after which the user is told why nothing moves.
-_QUIET = 10.0
+_LOG_AFTER_SECONDS = 10.0
 
 _log = logging.getLogger("cellpipes")
 # Not the global generator, which belongs to the user's seed.
@@ -66,10 +66,10 @@ class _Server:
     def gives_up(self, state: "RetryCallState", *, has_worked: bool) -> bool:
         now, requested = time.monotonic(), _requested(state)
         # A failed read is followed by others, which look for the cause. They need not wait again.
-        is_down = self._given_up > max(self.answered, now - _MEMORY)
+        is_down = self._given_up > max(self.answered, now - _REMEMBERED_SECONDS)
         if is_down or (not has_worked and requested is None):
-            return max(_waited(state), requested or 0) >= BRIEF_PATIENCE
-        if _waited(state) < PATIENCE and (requested or 0) <= _LONGEST_PAUSE:
+            return max(_waited(state), requested or 0) >= FIRST_RETRY_SECONDS
+        if _waited(state) < RETRY_SECONDS and (requested or 0) <= _LONGEST_PAUSE:
             return False
         self._given_up = now
         return True
@@ -77,7 +77,7 @@ class _Server:
     def before_pause(self, state: "RetryCallState", *, host: str) -> None:
         now = time.monotonic()
         self.busy_until = max(self.busy_until, now + (_requested(state) or 0))
-        if _waited(state) >= _QUIET and now - self._reported > _MEMORY:
+        if _waited(state) >= _LOG_AFTER_SECONDS and now - self._reported > _REMEMBERED_SECONDS:
             self._reported = now
             _log.warning("%s is busy or down. cellpipes keeps trying for a few minutes.", host)
 
@@ -85,7 +85,7 @@ class _Server:
 _servers: defaultdict[str, _Server] = defaultdict(_Server)
 
 
-async def persist(url: str, request: Callable[[], Awaitable[T]], *, has_worked: bool) -> T:
+async def with_retries(url: str, request: Callable[[], Awaitable[T]], *, has_worked: bool) -> T:
     """Send a request until it succeeds, fails for good or has failed for too long.
 
     `has_worked` says that the URL is right, which a new worker could not know from its own requests.
@@ -97,7 +97,7 @@ async def persist(url: str, request: Callable[[], Awaitable[T]], *, has_worked: 
 
     async def attempt() -> T:
         try:
-            async with asyncio.timeout(TIMEOUT):
+            async with asyncio.timeout(ATTEMPT_SECONDS):
                 result = await request()
         except NO_SUCH_OBJECT:
             server.answered = time.monotonic()
@@ -106,9 +106,9 @@ async def persist(url: str, request: Callable[[], Awaitable[T]], *, has_worked: 
         return result
 
     retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(may_pass),
+        retry=tenacity.retry_if_exception(is_transient),
         wait=_next_pause,
-        stop=partial(server.gives_up, has_worked=has_worked or now - server.answered < _MEMORY),
+        stop=partial(server.gives_up, has_worked=has_worked or now - server.answered < _REMEMBERED_SECONDS),
         before_sleep=partial(server.before_pause, host=host),
         sleep=pause,
         reraise=True,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
 from cellpipes._io import urls
-from cellpipes._io.failures import BusyError, RefusedError, is_passing_status, requested_pause
+from cellpipes._io.failures import BusyError, RefusedError, is_transient_status, requested_pause
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
@@ -98,7 +98,7 @@ def _close(session: "ClientSession", owner: int) -> None:
             sync(get_loop(), session.close, timeout=1)
 
 
-class Page(NamedTuple):
+class WebResource(NamedTuple):
     """Something to get from a web server."""
 
     client: WebClient
@@ -110,43 +110,43 @@ class Page(NamedTuple):
 
 
 @asynccontextmanager
-async def get(page: Page, wanted: str | None) -> AsyncIterator["ClientResponse"]:
+async def get(resource: WebResource, wanted: str | None) -> AsyncIterator["ClientResponse"]:
     """Ask for the range `wanted`, and raise for a failure an error whose type says whether to try again."""
     try:
-        async with await _ask_last_target(page, wanted) or await _follow(page, wanted) as reply:
-            _check_status(page, reply)
+        async with await _ask_last_target(resource, wanted) or await _follow(resource, wanted) as reply:
+            _check_status(resource, reply)
             yield reply
     except Exception:
-        page.redirects.pop(page.url, None)
+        resource.redirects.pop(resource.url, None)
         raise
 
 
-async def _ask_last_target(page: Page, wanted: str | None) -> "ClientResponse | None":
+async def _ask_last_target(resource: WebResource, wanted: str | None) -> "ClientResponse | None":
     """Skip the redirects. Servers refuse an expired link in many ways, so only success counts."""
-    if wanted and (target := page.redirects.get(page.url)):
-        reply = await page.client.send(target, page.url, wanted)
-        if reply.status == 206 or is_passing_status(reply.status):
+    if wanted and (target := resource.redirects.get(resource.url)):
+        reply = await resource.client.send(target, resource.url, wanted)
+        if reply.status == 206 or is_transient_status(reply.status):
             return reply
         await _discard(reply)
     return None
 
 
-async def _follow(page: Page, wanted: str | None) -> "ClientResponse":
-    url = page.url
+async def _follow(resource: WebResource, wanted: str | None) -> "ClientResponse":
+    url = resource.url
     for _ in range(_MOST_REDIRECTS + 1):
-        reply = await page.client.send(url, page.url, wanted)
+        reply = await resource.client.send(url, resource.url, wanted)
         if reply.status not in _REDIRECTS or "Location" not in reply.headers:
-            page.redirects.pop(page.url, None)
-            if url != page.url and reply.status == 206:
-                page.redirects[page.url] = url
-                if len(page.redirects) > _MOST_REMEMBERED:
-                    del page.redirects[next(iter(page.redirects))]
+            resource.redirects.pop(resource.url, None)
+            if url != resource.url and reply.status == 206:
+                resource.redirects[resource.url] = url
+                if len(resource.redirects) > _MOST_REMEMBERED:
+                    del resource.redirects[next(iter(resource.redirects))]
             return reply
         await _discard(reply)
         url = urljoin(url, reply.headers["Location"])
         if not urls.is_http(url):
-            raise RefusedError(f"{page.name} redirects to something other than a web address.")
-    raise RefusedError(f"{page.name} redirects more than {_MOST_REDIRECTS} times.")
+            raise RefusedError(f"{resource.name} redirects to something other than a web address.")
+    raise RefusedError(f"{resource.name} redirects more than {_MOST_REDIRECTS} times.")
 
 
 async def _discard(reply: "ClientResponse") -> None:
@@ -180,13 +180,13 @@ def _proxy_for(url: str) -> str | None:
     return proxy if urls.is_http(proxy) else None  # aiohttp speaks no SOCKS.
 
 
-def _check_status(page: Page, reply: "ClientResponse") -> None:
+def _check_status(resource: WebResource, reply: "ClientResponse") -> None:
     if reply.status in (200, 206, 416):
         return
-    status = f"{page.name} answered {reply.status} {reply.reason}."
+    status = f"{resource.name} answered {reply.status} {reply.reason}."
     if reply.status in (404, 410):
         raise FileNotFoundError(status)
-    if is_passing_status(reply.status):
+    if is_transient_status(reply.status):
         seconds = requested_pause(reply.status, reply.headers)
         if seconds is None:
             raise ConnectionError(status)
@@ -194,8 +194,8 @@ def _check_status(page: Page, reply: "ClientResponse") -> None:
         busy.seconds = seconds
         raise busy
     if reply.status == 407:
-        raise PermissionError(f"The proxy for {page.name} wants a user and a password in its URL.")
-    if reply.status in (400, 401, 403) and urls.split_query(page.url)[1]:
+        raise PermissionError(f"The proxy for {resource.name} wants a user and a password in its URL.")
+    if reply.status in (400, 401, 403) and urls.split_query(resource.url)[1]:
         status += " If the link is signed, it may have expired: get a new one."
     elif reply.status in (401, 403):
         status += " If it needs credentials, give them in storage_options=."

@@ -77,7 +77,7 @@ def run(options: argparse.Namespace) -> None:
             bar.update()
 
     best = recommend(results)
-    print(f"\n{_table(results, best, trials.patience(options.seconds))}\n")
+    print(f"\n{_table(results, best, trials.time_limit(options.seconds))}\n")
     print(f"Memory is the peak over all processes, with {output.size(idle)} for Python and the open data.")
     what = output.plain(options.label or "the cells' places in the file")
     print(f"Mixing is the entropy of {what} in a batch, as a share of a uniform shuffle's.")
@@ -142,7 +142,7 @@ def recommend(results: Sequence[Result]) -> Result | None:
     return next(result for result in good if result.trial.cells_per_second * _MARGIN >= fastest)
 
 
-def _table(results: Sequence[Result], best: Result | None, patience: float) -> str:
+def _table(results: Sequence[Result], best: Result | None, limit: float) -> str:
     rows = [["block", "window", "workers", "cells/s", "first batch", "memory", "mixing", ""]]
     for result in results:
         setting, trial = result.setting, result.trial
@@ -153,7 +153,7 @@ def _table(results: Sequence[Result], best: Result | None, patience: float) -> s
                 f"{setting.window:,}",
                 str(setting.workers),
                 f"{'~' * trial.is_rough}{trial.cells_per_second:,.0f}" if in_time else "-",
-                f"{trial.first_batch:.2f} s" if in_time else f"over {patience:.0f} s",
+                f"{trial.first_batch:.2f} s" if in_time else f"over {limit:.0f} s",
                 output.size(trial.peak_bytes),
                 f"{result.mixing:.1%}" if in_time else "-",
                 "<- recommended" if result is best else "",

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 import cellpipes
 
 # A trial may take this many times its measuring time, and some seconds to start.
-_PATIENCE = 2
+_TIMEOUT_FACTOR = 2
 START_SECONDS = 4.0
 # Between readings of the memory in use.
 _POLL_SECONDS = 0.1
@@ -39,8 +39,8 @@ class Trial:
     is_rough: bool
 
 
-def patience(seconds: float) -> float:
-    return START_SECONDS + _PATIENCE * seconds
+def time_limit(seconds: float) -> float:
+    return START_SECONDS + _TIMEOUT_FACTOR * seconds
 
 
 def run_trial(pipe: cellpipes.Batches, workers: int, period: int, seconds: float) -> Trial:
@@ -116,7 +116,7 @@ def _load(sender: Connection, pipe: cellpipes.Batches, workers: int, period: int
             os._exit(0)  # Closing the loader would wait for the window that it is reading.
 
     signal.signal(signal.SIGALRM, lambda *_: answer())
-    signal.setitimer(signal.ITIMER_REAL, patience(seconds))
+    signal.setitimer(signal.ITIMER_REAL, time_limit(seconds))
     try:
         loader, cells = pipe.loader(workers=workers), 0
         while True:
