@@ -18,7 +18,7 @@ import zarr
 
 import cellpipes
 from cellpipes._cache.build import Build
-from cellpipes._io import guarded_map
+from cellpipes._io import local
 from cellpipes._matrix import chunk_reads
 from tests.cache.samples import counts, dense
 
@@ -150,7 +150,7 @@ def test_damaged_rows_raise_and_are_built_again(source, folder, damage):
 
 @pytest.mark.parametrize("answer", [None, lambda *arguments: -1], ids=["missing", "forbidden"])
 def test_a_system_that_cannot_copy_from_a_map_reads_the_file(source, folder, monkeypatch, answer):
-    monkeypatch.setattr(guarded_map, "_copy_within", answer)
+    monkeypatch.setattr(local, "_copy_within", answer)
     assert_cached(source, folder)
 
 

@@ -17,7 +17,7 @@ import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 
 import cellpipes
-from cellpipes._io.descriptors import release_files
+from cellpipes._io.local import release_files
 
 # Options of h5py's `create_dataset`; `chunks` is filled in unless it is given.
 HDF5 = {

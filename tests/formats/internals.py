@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from cellpipes._formats.detect import open_container
-from cellpipes._io import retries
 from cellpipes._io.location import Location
+from cellpipes._io.remote import retries
 
 
 def matrix_of(cells):

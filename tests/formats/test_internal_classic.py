@@ -6,7 +6,7 @@ import pytest
 
 from cellpipes._formats.hdf5.classic.container import ClassicContainer
 from cellpipes._formats.hdf5.classic.nodes import ClassicArray, ClassicGroup, ClassicNode
-from cellpipes._io.files import LocalFile
+from cellpipes._io.local import LocalFile
 
 
 def compare(node, reference, container):

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from cellpipes._formats.detect import open_container
-from cellpipes._io import http
-from cellpipes._io.descriptors import release_files
+from cellpipes._io.local import release_files
 from cellpipes._io.location import Location
 from cellpipes._kernels import read_ranges
 from tests.formats.files import (
@@ -91,6 +90,6 @@ def test_a_remote_matrix_is_cheap_to_open_and_planned_as_chunks(tmp_path, web):
 
 def test_large_file_on_a_server_that_ignores_ranges(tmp_path, web, monkeypatch):
     web.serves_ranges = False
-    monkeypatch.setattr(http, "WHOLE_LIMIT", 1000)
+    monkeypatch.setattr("cellpipes._io.remote.web.WHOLE_LIMIT", 1000)
     with pytest.raises(OSError, match="ignores range requests"):
         open_matrix(web.url(write_hdf5(tmp_path / "large", VALUES)))

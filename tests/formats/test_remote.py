@@ -120,7 +120,7 @@ def test_what_cannot_be_checked_without_versions_is_refused(tmp_path, web, monke
         opened.fetch(np.array([3]))
     with pytest.raises(OSError, match=refused):
         cellpipes.open(urls[1])
-    monkeypatch.setattr("cellpipes._io.http.WHOLE_LIMIT", 1000)
+    monkeypatch.setattr("cellpipes._io.remote.web.WHOLE_LIMIT", 1000)
     with pytest.raises(OSError, match=refused):
         cellpipes.open(urls[0])
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from cellpipes._io.descriptors import release_files
+from cellpipes._io.local import release_files
 from cellpipes._runtime.machine import usable_cpus
 from cellpipes._runtime.threads import ThreadPool
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._cache.matrices import Directory
-from cellpipes._io.descriptors import release_files
+from cellpipes._io.local import release_files
 from cellpipes._kernels import packing
 from cellpipes._matrix.chunk_reads import divide, in_steps
 from cellpipes._matrix.matrix import Matrix, RowSpans

@@ -23,9 +23,7 @@ import numpy as np
 
 from cellpipes._cache.build import Build
 from cellpipes._cache.matrices import Directory, FileCache
-from cellpipes._io.descriptors import Stamp
-from cellpipes._io.files import LocalFile
-from cellpipes._io.renaming import rename_unless_taken
+from cellpipes._io.local import LocalFile, Stamp, rename_unless_taken
 from cellpipes._kernels.packing import ALIGNMENT, PACKING_VERSION
 from cellpipes._matrix.matrix import Matrix, Provenance
 from cellpipes._types import Rows

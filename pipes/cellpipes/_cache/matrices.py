@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cellpipes._io.files import LocalFile
-from cellpipes._io.guarded_map import GuardedMap
+from cellpipes._io.local import GuardedMap, LocalFile
 from cellpipes._kernels import packing
 from cellpipes._matrix.arrays import Header
 from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans

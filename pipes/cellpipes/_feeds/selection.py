@@ -16,7 +16,7 @@ from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.table_rows import ascending
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
-from cellpipes._io.descriptors import release_files
+from cellpipes._io.local import release_files
 from cellpipes._matrix.matrix import ReadProfile
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import digest, position_dtype

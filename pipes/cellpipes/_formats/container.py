@@ -12,7 +12,7 @@ from cellpipes._formats.long_lists import is_long_list
 from cellpipes._formats.nodes import ArrayNode, Group, Node
 from cellpipes._formats.stored_matrices import SparsePart, describe_element, element_matrix
 from cellpipes._formats.streamed import StoredColumns
-from cellpipes._io.descriptors import release_files
+from cellpipes._io.local import release_files
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import Matrix
 

@@ -17,7 +17,7 @@ from cellpipes._formats.protocol.adapt import Reader, read_with
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, find_metadata
 from cellpipes._formats.zarr.zipped import ZipBackend
 from cellpipes._imports import LazyModule, is_instance
-from cellpipes._io.files import LocalFile
+from cellpipes._io.local import LocalFile
 from cellpipes._io.location import Location
 
 

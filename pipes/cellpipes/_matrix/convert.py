@@ -14,8 +14,7 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 
 from cellpipes._errors import changed
-from cellpipes._io.descriptors import release_files
-from cellpipes._io.files import LocalFile
+from cellpipes._io.local import LocalFile, release_files
 from cellpipes._kernels.remap import claim_slots
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header

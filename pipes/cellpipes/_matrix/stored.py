@@ -3,7 +3,7 @@
 import numpy as np
 
 from cellpipes._errors import reading
-from cellpipes._io.files import LocalFile
+from cellpipes._io.local import LocalFile
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, rearranged

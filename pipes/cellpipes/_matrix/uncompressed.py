@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cellpipes._io.files import File, LocalFile
+from cellpipes._io.file import File
+from cellpipes._io.local import LocalFile
 from cellpipes._kernels import read_ranges as kernels
 from cellpipes._matrix.arrays import Header, StoredArray
 from cellpipes._runtime.sizes import PHYSICAL_MEMORY

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cellpipes._engine.stage import BatchKey
-from cellpipes._io.descriptors import release_files
+from cellpipes._io.local import release_files
 from cellpipes._kernels.partners import draw_below, draw_columns, hash_edges
 from cellpipes._kernels.remap import columns_fit
 from cellpipes._matrix.matrix import Matrix, RowSpans

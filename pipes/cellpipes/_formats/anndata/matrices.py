@@ -26,7 +26,7 @@ from cellpipes._formats.zarr.chunks import zarr_header
 from cellpipes._formats.zarr.missing_chunks import Gaps
 from cellpipes._formats.zarr.store import ZarrContainer, watched
 from cellpipes._formats.zarr.zipped import ZipBackend
-from cellpipes._io.descriptors import release_files
+from cellpipes._io.local import release_files
 from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import LibraryArray, StoredArray

@@ -10,7 +10,7 @@ from functools import cache
 import h5py
 import numpy as np
 
-from cellpipes._io.files import File
+from cellpipes._io.file import File
 from cellpipes._matrix import codecs
 from cellpipes._matrix.arrays import Header, StoredArray
 from cellpipes._matrix.chunked import ChunkedArray

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from cellpipes._imports import h5py
-from cellpipes._io.files import File
+from cellpipes._io.file import File
 from cellpipes._kernels.jit import kernel
 from cellpipes._types import Array
 

@@ -15,7 +15,8 @@ from cellpipes._formats.hdf5.filters import load_filters_of
 from cellpipes._formats.hdf5.index.reader import indexed_array
 from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
 from cellpipes._formats.stored_matrices import SparsePart
-from cellpipes._io.files import File, LocalFile
+from cellpipes._io.file import File
+from cellpipes._io.local import LocalFile
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 
 

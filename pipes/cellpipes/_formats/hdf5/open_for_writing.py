@@ -10,8 +10,7 @@ from typing import BinaryIO
 
 from cellpipes._errors import FileChangedError
 from cellpipes._imports import h5py
-from cellpipes._io.descriptors import Stamp
-from cellpipes._io.files import LocalFile
+from cellpipes._io.local import LocalFile, Stamp
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # The part of a superblock that holds its "open for writing" flag and its checksum.

@@ -3,7 +3,7 @@
 from cellpipes._formats.protocol.contract import Matrix, Modality
 from cellpipes._formats.protocol.hdf5 import HDF5File, HDF5Matrix
 from cellpipes._formats.tables import Table
-from cellpipes._io.files import File
+from cellpipes._io.file import File
 from cellpipes._io.location import Location
 
 __all__ = ["File", "HDF5File", "HDF5Matrix", "Location", "Matrix", "Modality", "Table"]

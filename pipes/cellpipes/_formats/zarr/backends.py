@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from cellpipes._errors import changed
-from cellpipes._io.descriptors import Stamp
-from cellpipes._io.failures import RefusedError
-from cellpipes._io.files import File, LocalFile
+from cellpipes._io.file import File
+from cellpipes._io.local import LocalFile, Stamp
 from cellpipes._io.location import Location
-from cellpipes._io.network import ByteRange, Client
-from cellpipes._io.remote import fetch_merged
+from cellpipes._io.remote.client import ByteRange, Client, fetch_merged
+from cellpipes._io.remote.retries import RefusedError
 from cellpipes._types import Bytes
 
 METADATA = ("zarr.json", ".zgroup", ".zarray")

@@ -8,7 +8,7 @@ import numpy as np
 import zarr
 
 from cellpipes._formats.zarr.backends import ZarrBackend
-from cellpipes._io.network import ByteRange
+from cellpipes._io.remote.client import ByteRange
 from cellpipes._matrix import codecs
 from cellpipes._matrix.arrays import Header, StoredArray
 from cellpipes._matrix.checks import check_fits

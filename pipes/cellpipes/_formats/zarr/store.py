@@ -17,9 +17,9 @@ from cellpipes._formats.stored_matrices import SparsePart
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, ZarrBackend
 from cellpipes._formats.zarr.chunks import direct_array, zarr_header
 from cellpipes._formats.zarr.missing_chunks import Gaps
-from cellpipes._io.descriptors import release_files
-from cellpipes._io.files import File
-from cellpipes._io.network import ByteRange, in_thread
+from cellpipes._io.file import File
+from cellpipes._io.local import release_files
+from cellpipes._io.remote.client import ByteRange, in_thread
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 
 

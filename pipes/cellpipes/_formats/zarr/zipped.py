@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from cellpipes._formats.zarr.backends import METADATA, ZarrBackend, bounds
-from cellpipes._io.files import File
-from cellpipes._io.network import ByteRange
+from cellpipes._io.file import File
+from cellpipes._io.remote.client import ByteRange
 from cellpipes._matrix.checks import check_fits
 from cellpipes._types import Bytes
 

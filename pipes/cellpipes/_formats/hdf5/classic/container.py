@@ -12,7 +12,7 @@ from cellpipes._formats.hdf5.classic.nodes import ClassicArray, ClassicGroup, op
 from cellpipes._formats.hdf5.file import HDF5Container
 from cellpipes._formats.stored_matrices import SparsePart
 from cellpipes._formats.tables import ALL_ROWS
-from cellpipes._io.files import LocalFile
+from cellpipes._io.local import LocalFile
 from cellpipes._matrix.arrays import Header, StoredArray
 from cellpipes._matrix.chunked import ChunkedArray
 from cellpipes._matrix.uncompressed import PlainArray

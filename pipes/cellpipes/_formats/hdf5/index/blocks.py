@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._io.files import File
-from cellpipes._io.network import IN_FLIGHT
+from cellpipes._io.file import File
+from cellpipes._io.remote.client import IN_FLIGHT
 from cellpipes._matrix.arrays import Header
 from cellpipes._types import Bytes, Numbers
 

@@ -9,7 +9,7 @@ import h5py
 
 from cellpipes._formats.hdf5.index import arrays, btree
 from cellpipes._formats.hdf5.index.blocks import NOWHERE, Tree
-from cellpipes._io.files import File
+from cellpipes._io.file import File
 from cellpipes._matrix.arrays import Header
 
 # Types of message.

@@ -9,7 +9,7 @@ from cellpipes._formats.hdf5 import chunks
 from cellpipes._formats.hdf5.index.blocks import ChunkIndex
 from cellpipes._formats.hdf5.index.layout import find_tree
 from cellpipes._formats.stored_matrices import SparsePart
-from cellpipes._io.files import File
+from cellpipes._io.file import File
 from cellpipes._kernels.read_ranges import locate
 from cellpipes._matrix.arrays import Header, StoredArray, split_runs
 from cellpipes._matrix.chunked import ChunkedArray

@@ -1,17 +1,58 @@
-"""A remote file as a stream, for a library to parse."""
+"""One version of one file, read by byte ranges."""
 
 import io
 import os
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from cellpipes._io.files import File
-from cellpipes._types import Bytes
+from cellpipes._types import Bytes, Numbers
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
+
+
+class File(ABC):
+    """A picklable handle that holds no descriptor, and raises once the file is no longer what it was."""
+
+    name: str
+    size: int
+    # Differs once the file has been written again. None if nothing would show that.
+    version: str | None
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise if the file has changed."""
+
+    @abstractmethod
+    def read_into(self, ranges: Numbers, out: Bytes) -> None:
+        """Read rows of (position in the file, position in `out`, length)."""
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """Return a seekable stream, for a library to parse."""
+
+    def read_many(self, starts: ArrayLike, lengths: ArrayLike) -> list[Bytes]:
+        """Read several ranges into one new buffer, and return a view of each."""
+        ranges = np.empty((np.size(starts), 3), np.int64)
+        ranges[:, 0], ranges[:, 2] = starts, lengths
+        self.check_inside(ranges[:, 0], ranges[:, 2])
+        ranges[:, 1] = ranges[:, 2].cumsum() - ranges[:, 2]
+        buffer = np.empty(ranges[:, 2].sum(), np.uint8)
+        self.read_into(ranges, buffer)
+        return [buffer[at : at + length] for _, at, length in ranges.tolist()]
+
+    def check_inside(self, starts: Numbers, lengths: Numbers) -> None:
+        if np.any((starts < 0) | (lengths < 0) | (starts > self.size) | (lengths > self.size - starts)):
+            raise ValueError(
+                f"{self.name} is truncated or corrupt: it lists data beyond its {self.size:,} bytes."
+            )
+
+
+# A remote file as a stream, for a library to parse.
 
 # A block costs little more than a request's round trip. Those that are kept take 32 MB.
 _BLOCK = 128 << 10

@@ -1,0 +1,284 @@
+"""Requests to object stores and web servers, on fsspec's event loop: concurrent, timed and retried."""
+
+import asyncio
+import errno
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import wait
+from functools import lru_cache, partial
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from cellpipes._errors import changed
+from cellpipes._io import urls
+from cellpipes._io.file import File, FileStream
+from cellpipes._io.options import StorageOptions
+from cellpipes._io.remote import retries, web
+from cellpipes._io.remote.drivers import (
+    Driver,
+    discard_driver,
+    driver_for,
+    is_hub,
+    list_hub_folder,
+    resolve_hub_url,
+)
+from cellpipes._io.remote.retries import RefusedError, with_retries
+from cellpipes._io.remote.web import Version, WebResource
+from cellpipes._runtime.threads import raise_if_closed, run_detached
+from cellpipes._types import Bytes, Numbers
+
+T = TypeVar("T")
+
+# Requests of one call that are open at once: enough to hide their round trips.
+IN_FLIGHT = 16
+# The longest that Ctrl-C, or the closing of a loader, can go unnoticed.
+_POLL_SECONDS = 0.1
+# What fsspec's drivers call the thing that differs once an object is written again, the surest first.
+_VERSION_KEYS = ("ETag", "generation", "etag", "mtime", "created", "LastModified", "last_modified", "modify")
+
+
+class ByteRange(NamedTuple):
+    """Bytes `start:stop` of an object. `stop=None` is its end, and a negative start counts from there."""
+
+    name: str
+    start: int = 0
+    stop: int | None = None
+
+
+def is_web(url: str) -> bool:
+    """Return whether a URL is read by our own HTTP requests, whose answers each show the file's version."""
+    return urls.is_http(url) or is_hub(url)
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, whose threads would keep Python from exiting while a server is down."""
+    result: T = await asyncio.wrap_future(run_detached(function))
+    return result
+
+
+async def _call(driver: Driver, method: str, url: str, **options: object) -> Any:
+    if driver.async_impl:
+        return await getattr(driver, f"_{method}")(url, **options)
+    return await in_thread(partial(getattr(driver, method), url, **options))
+
+
+class Client:
+    """Makes the requests for one opened file or zarr array. It can be pickled, and shared by threads."""
+
+    def __init__(self, options: StorageOptions) -> None:
+        self._options = options
+        # Kept here, and not for the process, so that opening a URL again finds where it leads now.
+        self._redirects: dict[str, str] = {}
+        self._has_worked = False
+
+    def describe(self, url: str) -> Version | None:
+        """Return the size and version of an object, or None if there is none, as for a folder."""
+
+        async def request(driver: Driver) -> Version | None:
+            if is_web(url):
+                return await web.describe(await self._resource(driver, url))
+            info = await _call(driver, "info", url)
+            if info["type"] == "directory":
+                return None
+            marks = (info.get(key) for key in _VERSION_KEYS)
+            tag = str(next((mark for mark in marks if mark), ""))
+            modified = str(info.get("LastModified") or info.get("last_modified") or info.get("mtime") or "")
+            return Version(int(info["size"]), tag, modified=modified)
+
+        return self._run([(url, request)])[0]
+
+    def list_folder(self, url: str) -> dict[str, bool]:
+        """Do as `entries`, with none for a folder that is not listed.
+
+        A web server may refuse any name that it lacks, or all listings, and still serve its files.
+        """
+        try:
+            return self.entries(url) or {}
+        except (PermissionError, RefusedError):
+            if urls.is_http(url):
+                return {}
+            raise
+
+    def entries(self, url: str) -> dict[str, bool] | None:
+        """Return the names in a folder, and whether each is a folder; None if there is no such listing."""
+
+        async def request(driver: Driver) -> dict[str, bool] | None:
+            if urls.is_http(url):
+                return await web.list_folder(await self._resource(driver, url))
+            if is_hub(url):
+                return await in_thread(partial(list_hub_folder, driver, url))
+            folder = driver._strip_protocol(url).rstrip("/") + "/"
+            entries = {
+                entry["name"].removeprefix(folder).strip("/"): entry["type"] == "directory"
+                for entry in await _call(driver, "ls", url, detail=True)
+                if entry["name"].startswith(folder)
+            }
+            return {
+                name: entries[name] for name in entries if name not in ("", ".", "..") and "/" not in name
+            }
+
+        return self._run([(url, request)])[0]
+
+    def fetch(self, ranges: Sequence[ByteRange], version: Version | None = None) -> list[bytes | None]:
+        """Fetch ranges from one store, with None for a missing object. A web server must have `version`."""
+
+        async def request(url: str, start: int, stop: int | None, driver: Driver) -> bytes:
+            if is_web(url):
+                body = await web.fetch(await self._resource(driver, url), start, stop, version)
+            elif start == 0 and stop is None:
+                body = await _call(driver, "cat_file", url)
+            else:
+                body = await _call(driver, "cat_file", url, start=start, end=stop)
+            if stop is not None and len(body) != stop - start:  # A broken connection has raised by now.
+                raise RefusedError(f"{urls.shown(url)} is truncated: it ends before byte {stop:,}.")
+            return body
+
+        self._has_worked = True  # Only what has been found is fetched.
+        return self._run([(each.name, partial(request, *each)) for each in ranges]) if ranges else []
+
+    async def _resource(self, driver: Driver, url: str) -> WebResource:
+        if is_hub(url):
+            return WebResource(*await in_thread(partial(resolve_hub_url, driver, url)), url, self._redirects)
+        return WebResource(driver, url, urls.shown(url), self._redirects)
+
+    def _run(self, requests: Sequence[tuple[str, Callable[[Driver], Awaitable[T]]]]) -> list[T | None]:
+        """Return the result of each pair of a URL and its request, or None where there is no such object."""
+        driver = driver_for(requests[0][0], self._options)
+        slots = asyncio.Semaphore(IN_FLIGHT)
+
+        async def send(url: str, request: Callable[[Driver], Awaitable[T]]) -> T | None:
+            try:
+                async with slots:
+                    return await with_retries(url, partial(request, driver), has_worked=self._has_worked)
+            except retries.NO_SUCH_OBJECT:
+                return None
+            except Exception as error:
+                if retries.lacks_credentials(error):
+                    discard_driver(driver)
+                explained = retries.explain(error, url, self._options)
+            raise explained  # Out here, it does not keep an error that holds a secret as its context.
+
+        results = _gather([partial(send, *each) for each in requests])
+        self._has_worked = True
+        return results
+
+
+def _gather(calls: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Run calls at once on fsspec's loop. Unlike its `sync`, this cancels them when the caller is stopped."""
+    from fsspec.asyn import get_loop
+
+    async def run_all() -> list[T]:
+        tasks = [asyncio.ensure_future(call()) for call in calls]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    running = asyncio.run_coroutine_threadsafe(run_all(), get_loop())
+    try:
+        while wait([running], _POLL_SECONDS).not_done:
+            raise_if_closed()
+        return running.result()
+    finally:
+        running.cancel()
+
+
+# A file in an object store or on a web server.
+
+# A gap this small is cheaper to download than to skip with another request.
+_GAP = 64 << 10
+# Larger ranges go as several requests at once.
+_REQUEST = 4 << 20
+
+
+def fetch_merged(
+    client: Client, requests: Sequence[ByteRange], version: Version | None = None
+) -> list[Bytes | None]:
+    """Fetch ranges, with one request for those that lie close together in an object."""
+    merged: list[ByteRange] = []
+    merged_into = [0] * len(requests)
+    for i in sorted(range(len(requests)), key=lambda i: requests[i][:2]):
+        name, start, stop = requests[i]
+        last = merged[-1] if merged and merged[-1].name == name else None
+        if last and last.stop and stop and start <= last.stop + _GAP and stop - last.start <= _REQUEST:
+            merged[-1] = ByteRange(name, last.start, max(stop, last.stop))
+        else:
+            merged.append(requests[i])
+        merged_into[i] = len(merged) - 1
+    bodies = client.fetch(merged, version)
+    pieces: list[Bytes | None] = []
+    for (_, start, stop), number in zip(requests, merged_into, strict=True):
+        body, first = bodies[number], merged[number].start
+        part = slice(None) if stop is None else slice(start - first, stop - first)
+        pieces.append(None if body is None else np.frombuffer(body, np.uint8)[part])
+    return pieces
+
+
+# Two, since a batch may read two modalities' files in turn.
+@lru_cache(maxsize=2)
+def _download(client: Client, url: str, version: Version) -> tuple[Bytes, bytes]:
+    """Return a whole file and its digest."""
+    (whole,) = fetch_merged(client, [ByteRange(url, 0, version.size)], version)
+    if whole is None:
+        raise changed(urls.shown(url), "it was deleted")
+    return whole, hashlib.sha256(whole.data).digest()
+
+
+class RemoteFile(File):
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        self.name, self._url, self._client = urls.shown(url), url, Client(options)
+        version = self._client.describe(url)
+        if version is None:
+            raise FileNotFoundError(errno.ENOENT, "No such file", self.name)
+        self.size = version.size
+        self.version = f"{version.size} {version.tag} {version.modified}" if version.modified else None
+        self._version = version
+        # With no tag, only the content tells one version from another, so the file is always read whole.
+        self._digest: bytes | None = None
+        if version.size and not version.tag:
+            if version.size > web.WHOLE_LIMIT:
+                raise RefusedError(
+                    f"The server of {self.name} sends neither ETag nor Last-Modified, so it would go "
+                    "unnoticed if the file were replaced while it is read, and the file is over "
+                    f"{web.WHOLE_LIMIT >> 20} MiB. Download it and open the copy."
+                )
+            self._digest = _download(self._client, url, version)[1]
+
+    def check(self) -> None:
+        now = self._client.describe(self._url)
+        if now is None or now[:2] != self._version[:2]:
+            raise changed(self.name, "it was deleted" if now is None else "it was replaced")
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, FileStream(self))
+
+    def read_into(self, ranges: Numbers, out: Bytes) -> None:
+        requests, targets = [], []
+        for source, target, length in ranges.tolist():
+            for done in range(0, length, _REQUEST):
+                requests.append(ByteRange(self._url, source + done, source + min(length, done + _REQUEST)))
+                targets.append(target + done)
+        for piece, target in zip(self._fetch(requests), targets, strict=True):
+            if piece is None:
+                raise changed(self.name, "it was deleted")
+            out[target : target + len(piece)] = piece
+
+    def _fetch(self, requests: list[ByteRange]) -> list[Bytes | None]:
+        if not requests:
+            return []
+        if self._digest or not self._version.serves_ranges:
+            whole, digest = _download(self._client, self._url, self._version)
+            if self._digest not in (None, digest):
+                raise changed(self.name, "it was replaced")
+            return [whole[start:stop] for _, start, stop in requests]
+        try:
+            pieces = fetch_merged(self._client, requests, self._version)
+        except OSError as error:
+            if not isinstance(error, ConnectionError | PermissionError) and not is_web(self.name):
+                self.check()  # A store refuses a range beyond the end of a file that has shrunk.
+            raise
+        if not is_web(self.name):  # There, each answer has shown its version.
+            self.check()
+        return pieces
