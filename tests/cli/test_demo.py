@@ -10,11 +10,10 @@ import torch
 from scipy.spatial import KDTree
 
 import cellpipes
-from cellpipes._cli.demo import picture
-from cellpipes._cli.demo.autoencoder import Autoencoder
-from cellpipes._cli.demo.layout import lay_out
-from cellpipes._cli.demo.prepare import prepare, survey
-from cellpipes._cli.labels import best_label
+from cellpipes._cli import demo_picture
+from cellpipes._cli.arguments import best_label
+from cellpipes._cli.demo import Autoencoder, prepare, survey
+from cellpipes._cli.demo_picture import lay_out
 from cellpipes.simulate import multiome
 from tests.cli.files import cells, dense, save
 
@@ -95,9 +94,9 @@ def test_the_layout_keeps_groups_apart_that_two_components_would_not():
 
 def test_many_classes_get_distinct_colours_and_a_rest(monkeypatch):
     figures = []
-    monkeypatch.setattr(picture.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    monkeypatch.setattr(demo_picture.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
     labels = pd.Series([f"_$kind {i % 50}" for i in range(200)] + [None], name="kind")
-    picture.draw(np.random.default_rng(0).random((201, 2)), labels, "title", "unused.png")
+    demo_picture.draw(np.random.default_rng(0).random((201, 2)), labels, "title", "unused.png")
     legend = figures[0].axes[0].get_legend()
     assert len({str(handle.get_color()) for handle in legend.legend_handles}) == 37
     assert legend.get_texts()[-1].get_text() == "14 smaller classes, or none"

@@ -1,1 +1,0 @@
-"""`cellpipes bench`."""
