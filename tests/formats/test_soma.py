@@ -160,7 +160,7 @@ def test_an_experiment_copied_out_of_its_census_is_refused_until_it_is_mended(ce
 
 def test_deleting_the_presence_matrix_accepts_its_zeros(census, tmp_path):
     uri = str(shutil.copytree(census, tmp_path / "a" / "b" / "c"))
-    with soma.open(uri, "w") as experiment:
+    with soma.open(uri, "d") as experiment:
         del experiment.ms["RNA"]["feature_dataset_presence_matrix"]
     time.sleep(0.002)  # TileDB counts in milliseconds.
     means = cellpipes.open(uri).batch().statistics("RNA")["mean"]

@@ -81,5 +81,5 @@ class Presence:
         return ValueError(
             f"The presence matrix of {self.experiment_uri} cannot be matched to its cells: {problem}. Genes "
             f"that a dataset did not measure would count as zeros. {remedy}. To accept those zeros, open "
-            f'your copy with tiledbsoma.open(uri, "w") and run del experiment.ms[NAME]["{PRESENCE_MATRIX}"].'
+            f'your copy with tiledbsoma.open(uri, "d") and run del experiment.ms[NAME]["{PRESENCE_MATRIX}"].'
         )
