@@ -88,7 +88,8 @@ class Features:
 
     def _old_names(self, names: pd.Index) -> Array:
         """Return each feature's name in the first table that renames it, or else its present name."""
-        old, is_known = names.to_numpy(object, copy=True), np.zeros(self.width, bool)
+        old: Array = names.to_numpy(object, copy=True)
+        is_known = np.zeros(self.width, bool)
         for table, targets in zip(self.tables, self.targets or [np.arange(self.width)], strict=False):
             rows = np.flatnonzero(targets >= 0)
             rows = rows[~is_known[targets[rows]]]
