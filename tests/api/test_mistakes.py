@@ -20,8 +20,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 def test_a_table_of_other_labels_is_not_taken_for_names(adata, cells):
     mine = adata.obs[["ill"]].assign(ill=~adata.obs["ill"])
     for call in (
-        lambda: cellpipes.open(adata, obs=mine),
-        lambda: cellpipes.open(adata, obs=mine.rename(columns={"ill": "new"})),
         lambda: cells.split(0.5, stratify=mine),
         lambda: cells.sample(balance=mine),
         lambda: cells.batch(by=mine),
@@ -36,9 +34,13 @@ def test_a_table_of_other_labels_is_not_taken_for_names(adata, cells):
             cellpipes.open(adata, **options)
 
 
+def test_open_takes_no_table_for_obs(adata):
+    for table in (adata.obs[["ill"]], adata.obs[["ill"]].rename(columns={"ill": "new"})):
+        with pytest.raises(TypeError, match=r"not a DataFrame.*cells\.join\(table\)"):
+            cellpipes.open(adata, obs=table)
+
+
 def test_a_table_of_the_datas_own_columns_names_them(adata, cells):
-    batch = cellpipes.open(adata, obs=adata.obs[["ill", "donor"]]).fetch(range(600))
-    assert batch["ill"].tolist() == adata.obs["ill"].tolist()
     by_table, by_name = (cells.split(0.5, by=by)[0] for by in (cells.obs[["donor"]], "donor"))
     assert by_table.obs.equals(by_name.obs)
 

@@ -1,7 +1,6 @@
 """fsspec's `storage_options` as TileDB's configuration, and back. TileDB has clients of its own."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,10 +37,10 @@ def tiledb_config(url: str, storage_options: Mapping[str, Any]) -> dict[str, str
     options = {name: value for name, value in options.items() if value is not None}
     config = _take_s3(options) if scheme == "s3" else _take_gcs(options)
     if options:
-        warnings.warn(
-            f"TileDB, which reads {url}, has no setting for the storage options {sorted(options)}. To "
-            "configure it, open the experiment with a tiledbsoma context, and give cellpipes the Experiment.",
-            stacklevel=2,
+        # Ignoring one, such as a profile, could lead TileDB to another server or bill another account.
+        raise ValueError(
+            f"TileDB, which reads {url}, has no setting for the storage options {sorted(options)}. Leave "
+            "them out, or open the experiment with a tiledbsoma context and give cellpipes the Experiment."
         )
     return config
 
