@@ -1,6 +1,5 @@
 """Putting caches in memory, in a folder or on a device, if they fit there."""
 
-import contextlib
 import errno
 import io
 import itertools
@@ -15,7 +14,7 @@ from cellpipes._cache import folder as files
 from cellpipes._cache.build import Build
 from cellpipes._cache.matrices import DeviceCache, Directory, MemoryCache, PackedMatrix
 from cellpipes._matrix.matrix import Matrix, RowSpans
-from cellpipes._runtime.machine import usable_cpus
+from cellpipes._runtime.machine import free_memory, usable_cpus
 from cellpipes._runtime.sizes import format_bytes
 from cellpipes._types import Rows
 
@@ -37,23 +36,6 @@ def _estimate(builds: list[Build], room: int) -> int:
     """Return the bytes that the builds will take, or an upper bound that is within `room`."""
     share = room // max(len(builds), 1)
     return sum(build.estimate_bytes(share, usable_cpus()) for build in builds)
-
-
-def free_memory() -> int:
-    """Return the bytes that this process can still take, within its container's limit if it has one."""
-    import psutil
-
-    free = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        group = Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip().lstrip("/")
-        for level in (Path(group), *Path(group).parents):
-            with contextlib.suppress(OSError, ValueError):  # No limit at this level.
-                home = "/sys/fs/cgroup" / level
-                used = dict(line.split() for line in (home / "memory.stat").read_text().splitlines())
-                free = min(
-                    free, int((home / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
-                )
-    return free
 
 
 def _in_memory(builds: list[Build], bound_for: torch.device | None) -> dict[str, PackedMatrix]:

@@ -1,12 +1,12 @@
-"""How many ranks run on this machine, and on how many CPUs, as their launcher tells."""
+"""The CPUs and the free memory that this rank may use, as its launcher and the system tell."""
 
-import contextlib
 import os
 import re
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from cellpipes._runtime import cgroups
 
 
 def _count(name: str) -> int:
@@ -53,7 +53,13 @@ _MOST_THREADS = 16
 def usable_cpus(*, shared: bool = True, ranks: int | None = None) -> int:
     """Count the CPUs that this process may use, by default shared among the `ranks` on its machine."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, -(-int(quota) // int(period)))
+    cpus = min([cpus, *cgroups.cpu_limits()])
     return min(max(cpus_of_rank(cpus, ranks) if shared else cpus, 1), _MOST_THREADS)
+
+
+def free_memory() -> int:
+    """Return the bytes that this process can still take, within the limits of its container or job."""
+    import psutil
+
+    left = [max(most - used, 0) for most, used in cgroups.memory_limits()]
+    return min([int(psutil.virtual_memory().available), *left])
