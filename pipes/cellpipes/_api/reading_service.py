@@ -47,6 +47,9 @@ class ReadingService(ServiceBase):
             raise ValueError(f"workers must be 0 or more, not {workers}.")
         if threads is not None and operator.index(threads) < 1:
             raise ValueError(f"threads must be 1 or more, or None, not {threads}.")
+        for name, count in (("workers", workers), ("threads", threads or 0)):
+            if count > 1024:  # Far more than a rank has cores.
+                raise ValueError(f"{name} must be at most 1,024, not {count:,}. Use one for each CPU core.")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, or None, not {timeout}.")
         methods = multiprocessing.get_all_start_methods()

@@ -10,6 +10,7 @@ import torch
 from cellpipes._cache.matrices import DeviceCache
 from cellpipes._engine.engine import Compiled, Run
 from cellpipes._engine.stage import Stage
+from cellpipes._runtime.sizes import require_batch_fits
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinningStage, PinStage
 from cellpipes._stages.device_route import (
@@ -57,6 +58,9 @@ def compile_pipe(feed: DescribedFeed, stages: Sequence[Stage], has_workers: bool
 
     # What is made on a device takes no room on the host.
     on_host = next((at for at, stage in enumerate(stages) if stage.moves_to_device), len(stages))
+    dense = [each for each in schemas[on_host].matrices.values() if not each.is_sparse]
+    dense_bytes = size * sum(each.row_bytes * each.origin.rows_per_cell for each in dense)
+    require_batch_fits(dense_bytes, "The dense matrices", "Take fewer cells, neighbours or features.")
     batch_bytes = int(size * max(each.row_bytes() for each in schemas[: on_host + 1]))
     count = _batches_in(
         _WORKER_JOB_BYTES if has_workers else _HOST_JOB_BYTES, batch_bytes, _MOST_BATCHES_IN_HOST_JOB
