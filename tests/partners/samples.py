@@ -11,6 +11,8 @@ import cellpipes
 from tests.loading.data import counts
 
 COLUMNS = ["line", "gene", "plate", "total"]
+# Part of the warning for partners in compressed files.
+SLOW = "scattered rows are slow to read"
 
 
 def make_screen(n_cells=240, seed=0):

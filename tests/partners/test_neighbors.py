@@ -1,3 +1,6 @@
+import shutil
+import zlib
+
 import anndata
 import h5py
 import mudata
@@ -7,10 +10,10 @@ import scipy.sparse
 import scipy.stats
 
 import cellpipes
-from cellpipes._api import neighbors
-from tests.partners.samples import COLUMNS, dense, joined, lists, make_screen, rows_of, start
+from tests.partners.samples import COLUMNS, SLOW, dense, joined, lists, make_screen, rows_of, start
 
 KEYS = ("index", "neighbor_index")
+may_be_slow = pytest.mark.filterwarnings(f"ignore:.*{SLOW}")
 
 
 def assert_drawn_from(batches, graph, k, allowed=None):
@@ -27,6 +30,7 @@ def assert_drawn_from(batches, graph, k, allowed=None):
         assert (row[count:] == -1).all()
 
 
+@may_be_slow
 def test_each_cell_has_k_rows_of_its_neighbours_and_then_empty_ones(source, screen):
     cells = cellpipes.open(source, obs=COLUMNS, matrices={"X": "X", "z": "obsm/embedding"})
     batches = list(cells.shuffle(0).batch(50).neighbors("obsp/graph", 4))
@@ -43,6 +47,7 @@ def test_each_cell_has_k_rows_of_its_neighbours_and_then_empty_ones(source, scre
         )
 
 
+@may_be_slow
 def test_a_cell_outside_the_cells_is_never_drawn(source, screen):
     train = cellpipes.open(source).assign(row=np.arange(240)).split(0.5)[0].subset(slice(None, None, -1))
     graph, rows = screen.obsp["graph"], train.obs["row"].to_numpy()
@@ -109,19 +114,43 @@ def test_a_plain_files_graph_is_read_only_where_a_batch_needs_it(screen, tmp_pat
             list(some.batch(64).neighbors("obsp/graph", 3))
 
 
-def test_a_large_compressed_graph_stays_in_its_file_or_goes_to_the_cache_folder(
-    screen, files, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(neighbors, "_SMALL_GRAPH_BYTES", 100)
-    cells = cellpipes.open(files["gzip"]).subset(slice(None, None, 2))
-    with pytest.warns(UserWarning, match="scattered rows are slow"):
+def test_a_compressed_graph_stays_in_its_file_until_the_cells_are_cached(screen, files, tmp_path):
+    path = shutil.copy(files["gzip"], tmp_path)
+    cells = cellpipes.open(path).subset(slice(None, None, 2))
+    with pytest.warns(UserWarning, match=rf"{SLOW}\. Call \.cache\(\)"):
         pipe = cells.batch(64).neighbors("obsp/graph", 3)
     assert_drawn_from(pipe, screen.obsp["graph"], 3)
+    in_memory = cells.cache().batch(64).neighbors("obsp/graph", 3)
     cached = cells.cache(tmp_path).select("X", [0, 1]).batch(64).neighbors("obsp/graph", 3)
     assert len(list(tmp_path.glob("*.packed"))) == 2
-    assert_drawn_from(cached, screen.obsp["graph"], 3)
+    expected = lists(pipe, *KEYS)
+    (tmp_path / "gzip.h5ad").write_bytes(b"")
+    assert lists(cached, *KEYS) == lists(in_memory, *KEYS) == expected
+    with pytest.raises(OSError, match=r"gzip\.h5ad"):
+        list(pipe)
 
 
+def test_a_small_k_draws_the_first_of_what_a_large_k_draws():
+    """Long rows take a short cut, which must change nothing even if most of their entries are zeros."""
+    rng = np.random.default_rng(0)
+    graph = scipy.sparse.csr_matrix(np.tri(600))
+    graph.data *= rng.random(graph.nnz) < rng.choice([0.02, 1], 600).repeat(np.diff(graph.indptr))
+    pipe = cellpipes.open(anndata.AnnData(np.ones((600, 1), np.float32))).batch(200)
+    every = joined(pipe.neighbors(graph, 600), "neighbor_index")[0].reshape(600, 600)
+    assert_drawn_from(pipe.neighbors(graph, 600), graph, 600)
+    for k in (1, 7, 100):
+        assert np.array_equal(joined(pipe.neighbors(graph, k), "neighbor_index")[0], every[:, :k].ravel())
+
+
+@pytest.mark.parametrize(("k", "checksum"), [(1, 1159883327), (6, 1364077105), (200, 1411757964)])
+def test_seeded_draws_never_change(k, checksum):
+    """Checkpoints rely on it."""
+    graph = scipy.sparse.csr_matrix(np.tri(300))
+    pipe = cellpipes.open(anndata.AnnData(np.ones((300, 1), np.float32))).shuffle(5).batch(64)
+    assert zlib.crc32(joined(pipe.neighbors(graph, k), "neighbor_index")[0].astype("<i8")) == checksum
+
+
+@may_be_slow
 def test_stacked_files_each_bring_their_own_graph(screen, files):
     other = make_screen(50, seed=1)
     cells = cellpipes.open([files["gzip"], other, files["plain"]])

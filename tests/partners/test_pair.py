@@ -1,20 +1,21 @@
 import pickle
-import shutil
 
 import anndata
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import scipy.stats
 import torch
 
 import cellpipes
-from cellpipes._api import partners
-from tests.partners.samples import dense, joined, lists, rows_of, start, treated_and_controls
+from tests.partners.samples import SLOW, dense, joined, lists, rows_of, start, treated_and_controls
 
 KEYS = ("index", "control_index")
+may_be_slow = pytest.mark.filterwarnings(f"ignore:.*{SLOW}")
 
 
+@may_be_slow
 def test_each_cell_gets_a_control_that_agrees_with_its_matrices_and_columns(source, screen):
     treated, controls = treated_and_controls(source, matrices={"X": "X", "z": "obsm/embedding"})
     controls = controls.assign(number=np.arange(len(controls)))
@@ -46,6 +47,7 @@ def test_draws_are_even_and_new_in_each_epoch_and_for_each_prefix(screen):
         assert np.mean(joined(loader, "control_index")[0] == joined(loader, "control_index")[0]) < 0.15
 
 
+@may_be_slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -127,30 +129,123 @@ def test_fixed_pairs_last_and_share_the_partners_out_evenly(screen):
     assert uses.groupby(lines[uses.index]).agg(np.ptp).max() <= 1
 
 
-def test_partners_from_another_file_are_matched_by_label(screen):
-    other = screen[screen.obs["gene"] == "control"].copy()[:, np.arange(30)[::-1]].copy()
+@pytest.fixture
+def other(screen):
+    """The controls as another file has them: with one gene more, and genes and labels in other orders."""
+    controls = screen[screen.obs["gene"] == "control"]
+    values = np.hstack([controls.X.toarray(), np.full((len(controls), 1), 9, np.float32)])
+    other = anndata.AnnData(scipy.sparse.csr_matrix(values), controls.obs.copy())
+    other.var_names = [*screen.var_names, "extra"]
+    other = other[:, np.random.default_rng(0).permutation(31)].copy()
+    other.layers["dense"] = other.X.toarray() + 1
     other.obs["line"] = other.obs["line"].cat.reorder_categories(["z", "y", "x"])
     other.obs["plate"] = other.obs["plate"].astype(float)
-    pipe = treated_and_controls(screen)[0].batch(64)
-    with pytest.warns(UserWarning, match="other features than those of X"):
-        mixed = pipe.pair(cellpipes.open(other), on=["line", "plate"])
-    for batch in mixed.select("control_X", ["gene3", "gene0"]):
-        own, control = screen[batch["index"].numpy()], other[batch["control_index"].numpy()]
-        assert (
-            own.obs[["line", "plate"]].to_numpy().tolist()
-            == control.obs[["line", "plate"]].to_numpy().tolist()
-        )
-        assert np.array_equal(dense(batch["control_X"]), control[:, ["gene3", "gene0"]].X.toarray())
-    with pytest.warns(UserWarning, match="codes in control_line stand for other labels"):
-        pipe.pair(cellpipes.open(other, obs=["line"]).select("X", screen.var_names), on="line")
+    return other
 
 
-def test_a_missing_label_matches_only_a_missing_label(screen):
-    cells = cellpipes.open(screen).assign(dose=np.where(np.arange(240) % 3, 1.5, np.nan))
-    dose, theirs = joined(cells.batch(64).pair(cells, on="dose"), "dose", "control_dose")
-    np.testing.assert_array_equal(dose, theirs)
-    with pytest.raises(ValueError, match=r"groups are: \(missing\)"):
-        cells.batch(64).pair(cells.subset("dose > 0"), on="dose")
+def assert_has_features(pipe, other, names):
+    assert pipe.var["control_X"].index.tolist() == list(names)
+    for batch in pipe:
+        expected = rows_of(other[:, list(names)].X, batch["control_index"])
+        assert np.array_equal(dense(batch["control_X"]), expected)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_partners_from_another_file_get_the_cells_features_in_every_matrix(screen, other, is_cached):
+    data, matrices = screen.copy(), {"X": "X", "dense": "layers/dense"}
+    data.layers["dense"] = data.X.toarray()
+    controls = cellpipes.open(other, matrices=matrices)
+    pipe = cellpipes.open(data, matrices=matrices).batch(64)
+    pipe = pipe.pair(controls.cache() if is_cached else controls, on=["line", "plate"])
+    assert_has_features(pipe, other, screen.var_names)
+    for batch in pipe.normalize("control_X", 1).densify():
+        own, control = screen[batch["index"].numpy()], other[batch["control_index"].numpy(), screen.var_names]
+        assert np.array_equal(own.obs[["line", "plate"]], control.obs[["line", "plate"]])
+        assert np.array_equal(batch["control_dense"], control.layers["dense"])
+        values = control.X.toarray()
+        np.testing.assert_allclose(batch["control_X"], values / values.sum(1, keepdims=True).clip(1), 1e-5)
+
+
+def test_partners_follow_a_select_on_the_cells_or_one_that_they_share_with_the_pipe(screen, other):
+    cells, controls, genes = cellpipes.open(screen), cellpipes.open(other), ["gene7", "gene2", "gene25"]
+    narrowed = cells.batch(64).select("X", genes)
+    assert_has_features(cells.select("X", genes).batch(64).pair(controls, on=[]), other, genes)
+    assert_has_features(narrowed.pair(controls, on=[]), other, screen.var_names)
+    assert_has_features(narrowed.pair(controls.select("X", genes[::-1]), on=[]), other, genes)
+    assert_has_features(narrowed.pair(cells.select("X", genes[::-1]), on=[]), screen, genes)
+    # Within one source, each side keeps a width that was chosen for it.
+    assert_has_features(cells.batch(64).pair(cells.select("X", genes), on=[]), screen, genes)
+    assert_has_features(cells.select("X", genes).batch(64).pair(cells, on=[]), screen, screen.var_names)
+
+
+def test_features_that_the_partners_lack_are_refused_and_both_remedies_work(screen, other):
+    few = other[:, other.var_names != "gene3"].copy()
+    cells, controls = cellpipes.open(screen), cellpipes.open(few)
+    with pytest.raises(ValueError, match=r"lack 1 of the cells' 30 features of 'X', such as 'gene3'"):
+        cells.batch(64).pair(controls, on=[])
+    shared = cells.select("X", cells.var["X"].index.isin(controls.var["X"].index))
+    assert_has_features(shared.batch(64).pair(controls, on=[]), few, screen.var_names.drop("gene3"))
+    with pytest.warns(UserWarning, match="filled with zeros"):
+        filled = controls.select("X", cells.var["X"].index, missing="zero")
+    pipe = cells.batch(64).pair(filled, on=[])
+    assert np.array_equal(pipe.measured["control_X"][0], screen.var_names != "gene3")
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_features_with_no_names_or_repeated_ones_are_not_guessed(screen, other):
+    matrices = {"z": "obsm/embedding"}
+    pipe = cellpipes.open(screen, matrices=matrices).batch(8)
+    other.obsm["embedding"] = np.ones((len(other), 5), np.float32)
+    with pytest.raises(ValueError, match="do not both have names"):
+        pipe.pair(cellpipes.open(other, matrices=matrices), on=[])
+    other.obsm["embedding"] = np.ones((len(other), 4), np.float32)
+    assert next(iter(pipe.pair(cellpipes.open(other, matrices=matrices), on=[])))["control_z"].eq(1).all()
+    other.var_names = other.var_names.str.replace("extra", "gene3")
+    with pytest.raises(ValueError, match="'gene3' of 'X' repeat"):
+        cellpipes.open(screen).batch(8).pair(cellpipes.open(other), on=[])
+
+
+def test_a_label_has_one_code_for_the_cells_and_all_their_partners(screen, other):
+    treated = screen[screen.obs["gene"] != "control"].copy()
+    other.obs["gene"] = pd.Categorical(np.resize(["none", "b", None], len(other)), ["none", "b"])
+    second = other.copy()
+    second.obs["gene"] = np.resize(["mock", "none"], len(other))
+    cells, first, more = (cellpipes.open(each, obs=["line", "gene"]) for each in (treated, other, second))
+    pipe = cells.batch(64).pair(first.subset(slice(5, None)), on="line").pair(more, on=[], prefix="more")
+    assert np.array_equal(*joined(pipe, "line", "control_line"))
+    for prefix, data in (("", treated), ("control_", other), ("more_", second)):
+        codes, index = joined(pipe, f"{prefix}gene", f"{prefix}index")
+        expected = pd.Categorical(data.obs["gene"].astype(object), ["a", "b", "c", "none", "mock"]).codes
+        assert np.array_equal(codes, expected[index])
+
+
+def test_codes_are_never_paired_with_plain_numbers(screen):
+    coded = cellpipes.open(screen, obs=["plate"], categories={"plate": [1, 0]})
+    plain = cellpipes.open(screen, obs=["plate"])
+    for cells, partners in ((coded, plain), (plain, coded)):
+        with pytest.raises(ValueError, match="'plate' holds codes of labels"):
+            cells.batch(8).pair(partners, on=[])
+
+
+def test_a_dose_is_one_label_in_float32_and_float64(screen):
+    doses, cells = np.resize([0.1, 0.3, 5], 240), cellpipes.open(screen)
+    pipe = cells.assign(dose=doses).batch(64)
+    pipe = pipe.pair(cells.assign(dose=doses.astype(np.float32)), on="dose", fallback=[])
+    own, control = joined(pipe, *KEYS)
+    assert np.array_equal(doses[own], doses[control])
+
+
+@pytest.mark.parametrize("label", [1.5, "high"])
+def test_a_missing_label_matches_nothing(screen, label):
+    has_label = np.arange(240) % 3 > 0
+    cells = cellpipes.open(screen).assign(dose=[label if each else None for each in has_label])
+    with pytest.raises(ValueError, match=r"80 cells have no partner.*cells\.obs\[\['dose'\]\]\.notna"):
+        cells.batch(64).pair(cells, on=["line", "dose"])
+    labelled = cells.subset(cells.obs[["dose"]].notna().all(axis=1))
+    assert has_label[joined(labelled.batch(64).pair(cells, on="dose"), "control_index")[0]].all()
+    own, control = joined(cells.batch(64).pair(cells, on="dose", fallback="line"), *KEYS)
+    assert has_label[control[has_label[own]]].all()
+    assert has_label[control[~has_label[own]]].any()
 
 
 def test_controls_come_from_a_cells_own_file(screen):
@@ -159,23 +254,22 @@ def test_controls_come_from_a_cells_own_file(screen):
     assert np.array_equal(own < 100, control < 100)
 
 
-def test_compressed_partners_are_read_once_for_all_pipes(files, screen, tmp_path):
-    controls = treated_and_controls(shutil.copy(files["gzip"], tmp_path))[1].assign(group=0)
-    treated = treated_and_controls(screen)[0]
-    pipes = [treated.batch(64).pair(controls, on="line")]
-    (tmp_path / "gzip.h5ad").unlink()
-    pipes.append(treated.shuffle(0).batch(8).pair(controls, on=[]))
-    for batch in (batch for pipe in pipes for batch in pipe):
-        assert np.array_equal(dense(batch["control_X"]), rows_of(screen.X, batch["control_index"]))
-
-
-def test_partners_too_large_to_cache_unasked_are_read_in_place(files, screen, monkeypatch):
-    monkeypatch.setattr(partners, "_MOST_CACHED_BYTES", 100)
-    treated, controls = treated_and_controls(files["gzip"])
-    with pytest.warns(UserWarning, match=r"slow to read. Call \.cache"):
-        pipe = treated.shuffle(0).batch(64).pair(controls, on="line")
-    for batch in pipe:
-        assert np.array_equal(dense(batch["control_X"]), rows_of(screen.X, batch["control_index"]))
+@pytest.mark.parametrize("layout", ["csr", "csc", "dense"])
+def test_compressed_partners_stay_in_their_file_until_they_are_cached(screen, tmp_path, layout):
+    data = screen.copy()
+    data.X = data.X.toarray() if layout == "dense" else data.X.asformat(layout)
+    data.write_h5ad(tmp_path / "controls.h5ad", compression="gzip")
+    controls = treated_and_controls(tmp_path / "controls.h5ad")[1]
+    batches = treated_and_controls(screen)[0].shuffle(0).batch(64)
+    cached = batches.pair(controls.cache(), on="line")
+    with pytest.warns(UserWarning, match=rf"{SLOW}\. Call \.cache\(\)"):
+        in_place, unread = batches.pair(controls, on="line"), batches.pair(controls, on="plate")
+    assert_has_features(in_place, screen, screen.var_names)
+    assert lists(in_place, *KEYS) == lists(cached, *KEYS)
+    (tmp_path / "controls.h5ad").write_bytes(b"")
+    assert_has_features(cached, screen, screen.var_names)
+    with pytest.raises(OSError, match=r"controls\.h5ad"):
+        list(unread)
 
 
 def test_earlier_stages_leave_the_partners_as_they_are(screen):

@@ -85,6 +85,18 @@ def test_partners_on_a_device_need_the_cells_there_too(screen, packed_device):
         cells.batch().pair(cells.cache(device=packed_device), on=[])
 
 
+def test_partners_from_another_file_are_matched_on_the_way_to_a_device(screen, packed_device):
+    other = screen[:, ::-1].copy()
+    other.obs["line"] = other.obs["line"].cat.reorder_categories(["z", "y", "x"])
+    pipe = cellpipes.open(screen, obs=["line"]).cache(device=packed_device).batch(2)
+    controls = cellpipes.open(other, obs=["line"])
+    batch = next(iter(pipe.pair(controls.cache(), on="line").densify()))
+    assert np.array_equal(dense(batch["control_X"]), rows_of(screen.X, batch["control_index"]))
+    assert batch["control_line"].equal(batch["line"])
+    with pytest.raises(ValueError, match=r"Before \.cache\(\), call \.select"):
+        pipe.pair(controls.cache(device=packed_device), on="line")
+
+
 def test_a_neighbour_that_is_missing_has_no_tokens_and_no_statistics(screen):
     pipe = cellpipes.open(screen).batch(64).neighbors("obsp/graph", 3)
     batch = next(iter(pipe.tokenize("neighbor_X", 4)))

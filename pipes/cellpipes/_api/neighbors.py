@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,7 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from cellpipes._api.cell_arguments import positive
-from cellpipes._api.partners import add_partners, device_of, is_chunked, ready_to_draw, source_of
+from cellpipes._api.partners import add_partners, is_chunked, source_of, warn_if_slow
 from cellpipes._cache.matrices import FileCache
 from cellpipes._cache.place import cache_matrices
 from cellpipes._catalog.graphs import open_graph
@@ -21,26 +19,37 @@ from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.views import is_identity, move_columns
-from cellpipes._runtime.sizes import format_bytes
+from cellpipes._runtime.sizes import require_batch_fits
 from cellpipes._stages.partner_draws import FromGraph
 from cellpipes._types import Array
 
-# A compressed graph of up to this size is decoded once, into memory. That is 2 million cells with 15 edges.
-_SMALL_GRAPH_BYTES = 256 << 20
+# Models take up to some hundreds.
+_MOST_NEIGHBORS = 1 << 16
 
 
 def neighbors(pipe: IterDataPipe[Any], graph: object, k: int, prefix: str) -> StageNode:
     source, k = source_of(pipe, "neighbors", prefix), positive(k, "k")
     cells = alone(source.selection)
+    _require_sane_k(k, cells, source.batch_size or 1)
     matrix, rows = _open(graph, cells)
-    draw = FromGraph(_ready_to_read(matrix, rows, cells), rows, k)
-    ready = ready_to_draw(cells, device_of(cells))
-    # If that has cached the cells, their own rows come from the cache too.
-    source = source.over(replace(source.selection, source=ready.source, cached_where=ready.cached_where))
+    if cells.cached_where is not None and is_chunked(matrix):
+        matrix = _cache_beside(cells, matrix, rows)
+    warn_if_slow([*cells.reader.matrices.values(), matrix], "the cells, which keeps their graph there too")
+    draw = FromGraph(matrix, rows, k)
     description = (
         f"neighbors({repr(graph) if isinstance(graph, str) else 'a matrix'}, {k}, prefix={prefix!r})"
     )
-    return add_partners(pipe, source, Partners(prefix, ready, draw, description))
+    return add_partners(pipe, source, Partners(prefix, cells, draw, description))
+
+
+def _require_sane_k(k: int, cells: Selection, batch_size: int) -> None:
+    if k > _MOST_NEIGHBORS:
+        raise ValueError(f"k must be at most {_MOST_NEIGHBORS:,}, not {k:,}. Each cell gets k rows.")
+    require_batch_fits(
+        batch_size * k * cells.schema.row_bytes(),
+        f"{k:,} neighbours of each of {batch_size:,} cells",
+        "Choose a smaller k or a smaller batch.",
+    )
 
 
 def _open(graph: object, cells: Selection) -> tuple[Matrix, Array | None]:
@@ -81,19 +90,10 @@ def _positions(cells: Selection) -> Array:
     return positions
 
 
-def _ready_to_read(graph: Matrix, rows: Array | None, cells: Selection) -> Matrix:
-    """Cache a compressed graph: in the cells' cache folder, or else in memory if it is small."""
-    if not is_chunked([graph]):
-        return graph
+def _cache_beside(cells: Selection, graph: Matrix, rows: Array | None) -> Matrix:
+    """Cache the graph of cells that the user has cached: in their folder if they have one, or in memory."""
     matrices = [getattr(each, "base", each) for each in cells.reader.matrices.values()]  # Under a select.
     files = [each.file.name for each in matrices if isinstance(each, FileCache)]
     folder = Path(files[0]).parent if files else None
-    if folder is None and (size := len(cells) * graph.read_profile.row_bytes) > _SMALL_GRAPH_BYTES:
-        warnings.warn(
-            f"{graph.name} takes {format_bytes(size)} in compressed, remote or many files, so scattered rows "
-            'are slow. Call .cache("folder") on the cells, and the graph is kept there too.',
-            stacklevel=4,
-        )
-        return graph
     distinct = None if rows is None else np.unique(rows).astype(np.int64)
     return cache_matrices({"graph": graph}, distinct, folder, None)["graph"]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,23 +13,15 @@ from cellpipes._api import derive
 from cellpipes._datapipes.known_batches import schema_of
 from cellpipes._datapipes.nodes import SourceNode, StageNode, feed_of, flatten
 from cellpipes._datapipes.opaque import Opaque
+from cellpipes._errors import warn
 from cellpipes._feeds.paired import Partners, with_partners
 from cellpipes._feeds.planned import PlannedFeed
 from cellpipes._feeds.sampler import SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._matrix.matrix import Matrix
-from cellpipes._runtime.seeding import cpu_by_default
-from cellpipes._runtime.sizes import format_bytes
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.readers import CellReader
 from cellpipes._stages.schema import Schema
-
-# Decoded bytes of partners that are cached unasked. As packed counts they take about a quarter of that.
-_MOST_CACHED_BYTES = 8 << 30
-# Pipes that are given the same partners share one cache, on each device.
-_caches: weakref.WeakKeyDictionary[Selection, dict[torch.device | None, Selection]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def source_of(pipe: IterDataPipe[Any], method: str, prefix: object) -> PlannedFeed | SamplerFeed:
@@ -72,30 +62,15 @@ def device_of(selection: Selection) -> torch.device | None:
     return selection.reader.device
 
 
-def is_chunked(matrices: Sequence[Matrix]) -> bool:
+def is_chunked(matrix: Matrix) -> bool:
     """Return whether a scattered row costs far more than its own bytes."""
-    return any(each.read_profile.chunk_rows and not each.read_profile.in_memory for each in matrices)
+    return bool(matrix.read_profile.chunk_rows) and not matrix.read_profile.in_memory
 
 
-def ready_to_draw(cells: Selection, device: torch.device | None) -> Selection:
-    """Return the cells where scattered rows are cheap: on the batches' device, or not compressed."""
-    held_on = device_of(cells)
-    if held_on is not None and device is None:
-        raise ValueError(
-            f"The partners are cached on {held_on}, and the pipe's own cells are not. Cache both there, or "
-            f'keep the partners on the host and add .to("{held_on}") to the pipe.'
+def warn_if_slow(matrices: Iterable[Matrix], whose: str) -> None:
+    """Warn if drawing rows from these matrices is slow. `whose` names the cells that should be cached."""
+    if slow := next(filter(is_chunked, matrices), None):
+        warn(
+            f"Rows of {slow.name} are drawn at random, and it is compressed, remote or in many files, where "
+            f'scattered rows are slow to read. Call .cache() or .cache("folder") on {whose}.'
         )
-    if held_on == device and not is_chunked(list(cells.reader.matrices.values())):
-        return cells
-    if device is None and (size := len(cells) * cells.read_cost().row_bytes) > _MOST_CACHED_BYTES:
-        warnings.warn(
-            f"Partners are drawn from {format_bytes(size)} of cells in compressed, remote or many files, "
-            'where scattered rows are slow to read. Call .cache("folder") or .cache() on those cells.',
-            stacklevel=4,
-        )
-        return cells
-    caches = _caches.setdefault(cells, {})
-    if device not in caches:
-        with cpu_by_default():
-            caches[device] = derive.cache(cells, None, device)
-    return caches[device]

@@ -12,19 +12,22 @@ from torch.utils.data import IterDataPipe
 from cellpipes._api.vocabulary import find_tables
 from cellpipes._datapipes import external
 from cellpipes._datapipes.known_batches import schema_of
-from cellpipes._datapipes.nodes import StageNode
+from cellpipes._datapipes.nodes import StageNode, feed_of
 from cellpipes._engine.stage import Stage
+from cellpipes._runtime.sizes import require_batch_fits
 from cellpipes._stages.bin import BinStage
 from cellpipes._stages.mask_tokens import MaskTokensStage
-from cellpipes._stages.tokenize import TokenizeStage
+from cellpipes._stages.tokenize import TokenizeStage, token_bytes
 from cellpipes._types import Array
 from cellpipes._values.operations import PerFeature
 from cellpipes._values.token_format import TokenFormat
 
 S = TypeVar("S", bound=Stage)
 
-# float32 holds every whole number up to this.
-_MOST_BINS = 1 << 24
+# Models read some thousands of tokens, and a whole genome has 60,000 genes.
+_MOST_TOKENS = 1 << 20
+# Models use up to some hundreds, and every cell takes time for every bin.
+_MOST_BINS = 1 << 14
 
 
 def stages_of(pipe: IterDataPipe[Any], kind: type[S]) -> list[S]:
@@ -73,7 +76,7 @@ def tokenize_stage(
             "Before .bin(), select one feature for each token."
         )
     form = TokenFormat(
-        length=operator.index(length),
+        length=_integer("length", length),
         scale=divisors,
         pad=_integer("pad", pad),
         vocabulary=table,
@@ -84,6 +87,9 @@ def tokenize_stage(
         pad_value=_number("pad_value", pad_value),
         trim=bool(trim),
     )
+    if not trim:  # A trimmed batch is only as long as its longest cell.
+        rows = (feed_of(pipe).batch_size or 1) * (matrix.origin.rows_per_cell if matrix else 1)
+        _require_sane_length(form, rows)
     width = matrix.width if matrix else None
     stage = TokenizeStage(key, form, width, ordinal=len(stages_of(pipe, TokenizeStage)))
     stage.refuse_taken(width, cls=cls, eos=eos)
@@ -92,9 +98,18 @@ def tokenize_stage(
     return stage
 
 
+def _require_sane_length(form: TokenFormat, rows: int) -> None:
+    remedy = "Choose a shorter length, or pass trim=True to cut each batch to its longest cell."
+    if form.length > _MOST_TOKENS:
+        raise ValueError(f"length must be at most {_MOST_TOKENS:,}, not {form.length:,}. {remedy}")
+    require_batch_fits(rows * token_bytes(form), f"{rows:,} cells of {form.length:,} tokens", remedy)
+
+
 def bin_stage(pipe: IterDataPipe[Any], key: str, out: str, bins: int) -> BinStage:
     if not isinstance(bins, SupportsIndex) or not 3 <= operator.index(bins) <= _MOST_BINS:
-        raise ValueError(f"bins must be an integer from 3 to 2**24, the zeros' bin included, not {bins!r}.")
+        raise ValueError(
+            f"bins must be an integer from 3 to {_MOST_BINS:,}, the zeros' bin included, not {bins!r}."
+        )
     return BinStage(key, out, operator.index(bins), ordinal=len(stages_of(pipe, BinStage)))
 
 
@@ -155,7 +170,9 @@ def _integer(name: str, value: object) -> int:
     if not isinstance(value, SupportsIndex):
         example = f" Write {name}=vocabulary[{value!r}]." * isinstance(value, str)
         raise TypeError(f"{name} must be a token's number, not {value!r}.{example}")
-    return operator.index(value)
+    if not -(1 << 63) <= (number := operator.index(value)) < 1 << 63:
+        raise ValueError(f"{name} must fit in an int64, and {number} does not.")
+    return number
 
 
 def _token(name: str, value: object) -> int:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
 
 from cellpipes._api.feature_arguments import find_scale, require_positive_scale, scale_by_position
+from cellpipes._errors import warn
 from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array
@@ -59,7 +59,8 @@ def _as_series(vocabulary: object) -> pd.Series:
             or not 0 <= int(token) < 1 << 63
         ):
             raise ValueError(
-                f"vocabulary must map names to integers of 0 or more, not {name!r} to {token!r}."
+                f"vocabulary must map names to integers of 0 or more that fit in an int64, not {name!r} to "
+                f"{token!r}."
             )
     if tokens.index.has_duplicates:
         repeated = tokens.index[tokens.index.duplicated()][0]
@@ -75,10 +76,9 @@ def _report_dropped(key: str, names: pd.Index, is_known: Array, listed: pd.Index
             f"named like {names[:3].tolist()}. open(var_names=...) picks other names."
         )
     if len(dropped):
-        warnings.warn(
+        warn(
             f"The vocabulary lacks {len(dropped)} of the {len(names)} features of {key!r} "
-            f"({len(dropped) / len(names):.1%}), such as {dropped[0]!r}. They are dropped.",
-            stacklevel=5,
+            f"({len(dropped) / len(names):.1%}), such as {dropped[0]!r}. They are dropped."
         )
 
 

@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
+from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._stages.partner_draws import Draw, SameCell
 from cellpipes._stages.partners import PairedReader, PartnerSource
 from cellpipes._stages.readers import CellReader
 from cellpipes._stages.schema import Schema
+from cellpipes._types import Array
+
+
+class SharedCodes(NamedTuple):
+    """How a column of the partners is coded in the batches, where the cells have that column too."""
+
+    # The cells' labels, and then those that only partners have.
+    categories: pd.Index
+    # The code in the batches for each of the partners' own.
+    codes: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +38,15 @@ class Partners:
     draw: Draw
     # The call, as `print` shows it.
     description: str
+    # The columns whose codes differ from the cells'.
+    recoded: Mapping[str, SharedCodes] = field(default_factory=dict)
 
     def source(self) -> PartnerSource:
         cells, reader = self.cells, self.cells.reader
         assert isinstance(reader, CellReader)
-        return PartnerSource(
-            self.prefix, self.draw, reader, cells.rows, frozenset({"index", *cells.categories})
-        )
+        coded = frozenset({"index", *cells.categories})
+        new_codes = {key: np.append(shared.codes, -1) for key, shared in self.recoded.items()}
+        return PartnerSource(self.prefix, self.draw, reader, cells.rows, coded, new_codes)
 
     def added_to(self, schema: Schema) -> Schema:
         """Return the schema of the batches with these partners in them."""
@@ -67,6 +84,14 @@ class PairedSelection(Selection):
     def schema(self) -> Schema:
         return functools.reduce(lambda schema, each: each.added_to(schema), self.partners, super().schema)
 
+    @property
+    def can_keep_rows(self) -> bool:
+        return alone(self).can_keep_rows
+
+    def read_cost(self, *, before_cache: bool = False) -> ReadCost:
+        """Return the cost of the cells' own rows, since only those follow the plan."""
+        return alone(self).read_cost(before_cache=before_cache)
+
     def identity(self) -> dict[str, Any]:
         return {
             **super().identity(),
@@ -75,7 +100,7 @@ class PairedSelection(Selection):
 
 
 def _own_fields(selection: Selection) -> dict[str, Any]:
-    return {field.name: getattr(selection, field.name) for field in fields(Selection) if field.init}
+    return {each.name: getattr(selection, each.name) for each in fields(Selection) if each.init}
 
 
 def alone(selection: Selection) -> Selection:

@@ -2,9 +2,12 @@
 
 import numpy as np
 
-from cellpipes._kernels.draws import draw
-from cellpipes._kernels.jit import loop
+from cellpipes._kernels.draws import DRAW_BITS, draw
+from cellpipes._kernels.jit import inner_loop, loop
+from cellpipes._kernels.ranking import SortSpace, rank
 from cellpipes._types import Array
+
+_HIGHEST_DRAW = (1 << DRAW_BITS) - 1
 
 
 @loop
@@ -14,29 +17,54 @@ def draw_below(seeds: Array, limits: Array, out: Array) -> None:
         out[i] = draw(seeds[i], 0, 0) % limits[i]
 
 
+@inner_loop
+def _lowest_draws(
+    seed: int, columns: Array, values: Array, limit: int, kept: Array, space: SortSpace, chosen: Array
+) -> int:
+    """Fill `chosen` with the columns whose draws are lowest, up to `limit`. Return how many there were."""
+    # Read as floats, these integers keep their order, and `rank` puts the highest first.
+    scores, size = space.scores.view(np.int64), 0
+    for entry in range(columns.size):
+        drawn = draw(seed, 0, np.int64(columns[entry]))
+        scores[size], kept[size] = _HIGHEST_DRAW - drawn, columns[entry]
+        size += int((drawn <= limit) & (values[entry] != 0))
+    rank(space, size)
+    count = 0
+    for entry in space.order[:size]:
+        if count == chosen.size:
+            break
+        if count == 0 or kept[entry] != chosen[count - 1]:  # An edge may be stored twice.
+            chosen[count] = kept[entry]
+            count += 1
+    return count
+
+
 @loop
 def draw_columns(
-    seeds: Array, starts: Array, ends: Array, indices: Array, data: Array, keys: Array, out: Array
+    seeds: Array,
+    starts: Array,
+    ends: Array,
+    indices: Array,
+    data: Array,
+    kept: Array,
+    space: SortSpace,
+    out: Array,
 ) -> None:
     """Fill each row of `out` with distinct columns of that row's non-zeros, and then with -1.
 
-    The columns with the lowest draws win, so their stored order plays no part. `keys` is room for those.
+    The columns with the lowest draws win, so their stored order plays no part. `kept` and `space` have room
+    for the longest row.
     """
     k = out.shape[1]
     for row in range(len(out)):
-        chosen, count = out[row], 0
-        for entry in range(starts[row], ends[row]):
-            key = draw(seeds[row], 0, int(np.int64(indices[entry])))
-            place = count
-            while place and keys[place - 1] > key:
-                place -= 1
-            if data[entry] == 0 or place == k or (place and keys[place - 1] == key):
-                continue
-            count = min(count + 1, k)
-            for later in range(count - 1, place, -1):
-                keys[later], chosen[later] = keys[later - 1], chosen[later - 1]
-            keys[place], chosen[place] = key, indices[entry]
-        chosen[count:] = -1
+        columns, values = indices[starts[row] : ends[row]], data[starts[row] : ends[row]]
+        # Of a long row, sort only the lowest 2k + 8 or so. Nearly always k of them are edges.
+        likely = _HIGHEST_DRAW // max(columns.size // (2 * k + 8), 1)
+        for limit in (likely, _HIGHEST_DRAW):
+            count = _lowest_draws(seeds[row], columns, values, limit, kept, space, out[row])
+            if count == k or limit == _HIGHEST_DRAW:
+                break
+        out[row, count:] = -1
 
 
 @loop

@@ -9,6 +9,7 @@ import numpy as np
 from cellpipes._engine.stage import BatchKey
 from cellpipes._io.descriptors import release_files
 from cellpipes._kernels.partners import draw_below, draw_columns, hash_edges
+from cellpipes._kernels.ranking import sort_space
 from cellpipes._kernels.remap import columns_fit
 from cellpipes._matrix.matrix import Matrix, RowSpans
 from cellpipes._matrix.rows import nonzero_spans, refuse_columns
@@ -121,7 +122,9 @@ class FromGraph(Draw):
         seeds, drawn = _seeds(keys, bounds, prefix), np.empty((bounds[-1], self.k), np.int64)
         for some in self._slices(len(drawn)):
             spans = self._read(cells[some])
-            draw_columns(seeds[some], *spans[:4], np.empty(self.k, np.int64), drawn[some])
+            longest = int((spans.ends - spans.starts).max(initial=0))
+            scratch = np.empty(longest, np.int64), sort_space(longest)
+            draw_columns(seeds[some], *spans[:4], *scratch, drawn[some])
         return drawn.reshape(-1)
 
     def identity(self) -> str:

@@ -26,6 +26,8 @@ class PartnerSource(NamedTuple):
     rows: Array | None
     # The labels in which -1 stands for no cell: the index, and the columns of codes.
     coded: frozenset[str]
+    # By column: the batch's code for each of the partners' own. The last entry keeps -1 as it is.
+    new_codes: Mapping[str, Array]
 
     def request(self, positions: Rows, cells: Rows) -> ReadRequest:
         padding = positions < 0 if self.draw.may_lack else None
@@ -37,6 +39,8 @@ class PartnerSource(NamedTuple):
 
     def labels(self, request: ReadRequest) -> dict[str, Array]:
         labels = self.reader.labels(request)
+        for key, codes in self.new_codes.items():
+            labels[key] = codes.take(labels[key])
         if request.padding is not None:
             for key, values in labels.items():
                 values[request.padding] = -1 if key in self.coded else 0

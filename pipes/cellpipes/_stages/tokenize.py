@@ -17,6 +17,11 @@ from cellpipes._values.token_format import TokenFormat
 from cellpipes._values.tokens import tokenize
 
 
+def token_bytes(form: TokenFormat) -> int:
+    """Return the most that a cell's sequence takes. A token and its mask take 9 bytes, and a value 4."""
+    return (9 + 4 * form.values) * form.length
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class TokenizeStage(DrawingStage):
     key: str
@@ -49,8 +54,7 @@ class TokenizeStage(DrawingStage):
         return [f"{self.key}_{suffix}" for suffix in ("tokens", "mask", *["values"] * self.form.values)]
 
     def schema_after(self, schema: Schema) -> Schema:
-        # A token and its mask take 9 bytes, and a value 4.
-        return schema.with_keys(*self.new_keys, row_bytes=(9 + 4 * self.form.values) * self.form.length)
+        return schema.with_keys(*self.new_keys, row_bytes=token_bytes(self.form))
 
     def refuse_taken(self, width: int | None, **special: int | None) -> None:
         """Refuse special tokens that a model could not tell from a feature's."""
