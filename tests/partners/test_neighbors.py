@@ -119,13 +119,16 @@ def test_a_compressed_graph_stays_in_its_file_until_the_cells_are_cached(screen,
     cells = cellpipes.open(path).subset(slice(None, None, 2))
     with pytest.warns(UserWarning, match=rf"{SLOW}\. Call \.cache\(\)"):
         pipe = cells.batch(64).neighbors("obsp/graph", 3)
-    assert_drawn_from(pipe, screen.obsp["graph"], 3)
+    first_epoch = list(pipe)
+    assert_drawn_from(first_epoch, screen.obsp["graph"], 3)
     in_memory = cells.cache().batch(64).neighbors("obsp/graph", 3)
-    cached = cells.cache(tmp_path).select("X", [0, 1]).batch(64).neighbors("obsp/graph", 3)
+    cached = cells.cache(tmp_path).select("X", [0, 1]).select("X", [1]).batch(64).neighbors("obsp/graph", 3)
+    assert "graph cached" not in repr(pipe)
+    assert "KB of graph cached in memory" in repr(in_memory)
+    assert f"KB of graph cached in {tmp_path}" in repr(cached)
     assert len(list(tmp_path.glob("*.packed"))) == 2
-    expected = lists(pipe, *KEYS)
     (tmp_path / "gzip.h5ad").write_bytes(b"")
-    assert lists(cached, *KEYS) == lists(in_memory, *KEYS) == expected
+    assert lists(cached, *KEYS) == lists(in_memory, *KEYS) == lists(first_epoch, *KEYS)
     with pytest.raises(OSError, match=r"gzip\.h5ad"):
         list(pipe)
 

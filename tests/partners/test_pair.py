@@ -219,6 +219,26 @@ def test_a_label_has_one_code_for_the_cells_and_all_their_partners(screen, other
         assert np.array_equal(codes, expected[index])
 
 
+def test_statistics_of_matched_partners_are_those_of_their_own_file(screen, other):
+    cells, controls = (cellpipes.open(each, obs=["line"]) for each in (screen, other))
+    pipe, expected = cells.batch(64).pair(controls, on="line"), other[:, screen.var_names].to_df()
+    np.testing.assert_allclose(pipe.statistics("control_X")["mean"], expected.mean(), 1e-5)
+    for line, means in expected.groupby(other.obs["line"], observed=True).mean().iterrows():
+        found = pipe.statistics("control_X", by="control_line").loc[line]
+        np.testing.assert_allclose(found["mean"], means, 1e-5)
+
+
+def test_matching_features_leaves_a_checkpoints_identity_as_it_was():
+    """The stored text is from version 0.1.0, which drew the same partners and did not match them."""
+    obs = pd.DataFrame({"line": pd.Categorical(list("ab") * 20)}, index=[f"c{i}" for i in range(40)])
+    data = anndata.AnnData(scipy.sparse.eye(40, 6, format="csr", dtype="f4"), obs)
+    cells, controls = (cellpipes.open(each, obs=["line"]) for each in (data, data[:, ::-1].copy()))
+    with cells.batch(16).pair(controls, on="line").loader() as loader:
+        assert loader.state_dict()["identity"]["partners control"] == (
+            "40 cells, 75dfef344fdac0e1; pools b6855daaa2149eaa bdeaa17672bf4f32 24efada6a78b6699"
+        )
+
+
 def test_codes_are_never_paired_with_plain_numbers(screen):
     coded = cellpipes.open(screen, obs=["plate"], categories={"plate": [1, 0]})
     plain = cellpipes.open(screen, obs=["plate"])
@@ -264,6 +284,8 @@ def test_compressed_partners_stay_in_their_file_until_they_are_cached(screen, tm
     cached = batches.pair(controls.cache(), on="line")
     with pytest.warns(UserWarning, match=rf"{SLOW}\. Call \.cache\(\)"):
         in_place, unread = batches.pair(controls, on="line"), batches.pair(controls, on="plate")
+    assert "partners cached in memory" in repr(cached)
+    assert "cached" not in repr(in_place)
     assert_has_features(in_place, screen, screen.var_names)
     assert lists(in_place, *KEYS) == lists(cached, *KEYS)
     (tmp_path / "controls.h5ad").write_bytes(b"")

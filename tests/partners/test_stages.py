@@ -90,9 +90,10 @@ def test_partners_from_another_file_are_matched_on_the_way_to_a_device(screen, p
     other.obs["line"] = other.obs["line"].cat.reorder_categories(["z", "y", "x"])
     pipe = cellpipes.open(screen, obs=["line"]).cache(device=packed_device).batch(2)
     controls = cellpipes.open(other, obs=["line"])
-    batch = next(iter(pipe.pair(controls.cache(), on="line").densify()))
-    assert np.array_equal(dense(batch["control_X"]), rows_of(screen.X, batch["control_index"]))
-    assert batch["control_line"].equal(batch["line"])
+    for on_host in (controls, controls.cache()):
+        batch = next(iter(pipe.pair(on_host, on="line").densify()))
+        assert np.array_equal(dense(batch["control_X"]), rows_of(screen.X, batch["control_index"]))
+        assert batch["control_line"].equal(batch["line"])
     with pytest.raises(ValueError, match=r"Before \.cache\(\), call \.select"):
         pipe.pair(controls.cache(device=packed_device), on="line")
 

@@ -5,9 +5,8 @@ import os
 import psutil
 import pytest
 
-from cellpipes._runtime import cgroups
-from cellpipes._runtime.machine import cpus_of_rank, free_memory, usable_cpus
-from cellpipes._runtime.sizes import memory_limit
+from cellpipes._runtime import machine
+from cellpipes._runtime.machine import cpus_of_rank, free_memory, memory_limit, usable_cpus
 
 LIGHTNING = {"WORLD_SIZE": "4", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
 SRUN = {"SLURM_STEP_TASKS_PER_NODE": "4(x2),2", "SLURM_CPUS_ON_NODE": "32"}
@@ -61,7 +60,7 @@ V2_MOUNTS = ["29 22 0:26 {root} {folder} rw,nosuid shared:4 - cgroup2 cgroup2 rw
 
 @pytest.fixture
 def simulate_cgroups(tmp_path, monkeypatch):
-    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
+    monkeypatch.setattr(machine, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
 
     def write(groups, mounts, files, root="/"):

@@ -18,8 +18,8 @@ from cellpipes._feeds.paired import Partners, alone
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import Matrix
-from cellpipes._matrix.views import is_identity, move_columns
-from cellpipes._runtime.sizes import require_batch_fits
+from cellpipes._matrix.views import ColumnMapped, is_identity, move_columns
+from cellpipes._runtime.sizes import format_bytes, require_batch_fits
 from cellpipes._stages.partner_draws import FromGraph
 from cellpipes._types import Array
 
@@ -30,19 +30,21 @@ _MOST_NEIGHBORS = 1 << 16
 def neighbors(pipe: IterDataPipe[Any], graph: object, k: int, prefix: str) -> StageNode:
     source, k = source_of(pipe, "neighbors", prefix), positive(k, "k")
     cells = alone(source.selection)
-    _require_sane_k(k, cells, source.batch_size or 1)
+    _check_k(k, cells, source.batch_size or 1)
     matrix, rows = _open(graph, cells)
-    if cells.cached_where is not None and is_chunked(matrix):
-        matrix = _cache_beside(cells, matrix, rows)
-    warn_if_slow([*cells.reader.matrices.values(), matrix], "the cells, which keeps their graph there too")
-    draw = FromGraph(matrix, rows, k)
     description = (
         f"neighbors({repr(graph) if isinstance(graph, str) else 'a matrix'}, {k}, prefix={prefix!r})"
     )
-    return add_partners(pipe, source, Partners(prefix, cells, draw, description))
+    if cells.cached_where is not None and is_chunked(matrix):
+        # The user has asked for a cache of these cells, and their graph joins it.
+        folder, distinct = _cache_folder(cells), None if rows is None else np.unique(rows).astype(np.int64)
+        matrix = cache = cache_matrices({"graph": matrix}, distinct, folder, None)["graph"]
+        description += f", with {format_bytes(cache.packed_bytes)} of graph cached in {folder or 'memory'}"
+    warn_if_slow([*cells.reader.matrices.values(), matrix], "the cells, which keeps their graph there too")
+    return add_partners(pipe, source, Partners(prefix, cells, FromGraph(matrix, rows, k), description))
 
 
-def _require_sane_k(k: int, cells: Selection, batch_size: int) -> None:
+def _check_k(k: int, cells: Selection, batch_size: int) -> None:
     if k > _MOST_NEIGHBORS:
         raise ValueError(f"k must be at most {_MOST_NEIGHBORS:,}, not {k:,}. Each cell gets k rows.")
     require_batch_fits(
@@ -90,10 +92,11 @@ def _positions(cells: Selection) -> Array:
     return positions
 
 
-def _cache_beside(cells: Selection, graph: Matrix, rows: Array | None) -> Matrix:
-    """Cache the graph of cells that the user has cached: in their folder if they have one, or in memory."""
-    matrices = [getattr(each, "base", each) for each in cells.reader.matrices.values()]  # Under a select.
-    files = [each.file.name for each in matrices if isinstance(each, FileCache)]
-    folder = Path(files[0]).parent if files else None
-    distinct = None if rows is None else np.unique(rows).astype(np.int64)
-    return cache_matrices({"graph": graph}, distinct, folder, None)["graph"]
+def _cache_folder(cells: Selection) -> Path | None:
+    """Return the folder from which the cells are read, if they are cached in one."""
+    for matrix in cells.reader.matrices.values():
+        while isinstance(matrix, ColumnMapped):  # Each select adds one.
+            matrix = matrix.base
+        if isinstance(matrix, FileCache):
+            return Path(matrix.file.name).parent
+    return None

@@ -60,12 +60,13 @@ def pair(
         )
     if problem:
         raise ValueError(problem)
-    theirs, recoded = _match_features(cells, theirs, schema_of(pipe)), _match_codes(cells, theirs)
+    matched, recoded = _match_features(cells, theirs, schema_of(pipe)), _match_codes(cells, theirs)
     warn_if_slow(theirs.reader.matrices.values(), "the partners")
     options = [f"{len(theirs):,} cells", f"on={columns}", *[f"fallback={looser}"] * (looser is not None)]
     description = f"pair({', '.join([*options, *['fixed=True'] * bool(fixed), f'prefix={prefix!r}'])})"
+    description += f", with partners cached {theirs.cached_where}" * (theirs.cached_where is not None)
     draw = (FixedFromPool if fixed else FromPool)(*pools)
-    return add_partners(pipe, source, Partners(prefix, theirs, draw, description, recoded))
+    return add_partners(pipe, source, Partners(prefix, matched, draw, description, recoded, given=theirs))
 
 
 def _selection_of(partners: Any) -> Selection:

@@ -89,7 +89,7 @@ def tokenize_stage(
     )
     if not trim:  # A trimmed batch is only as long as its longest cell.
         rows = (feed_of(pipe).batch_size or 1) * (matrix.origin.rows_per_cell if matrix else 1)
-        _require_sane_length(form, rows)
+        _check_length(form, rows)
     width = matrix.width if matrix else None
     stage = TokenizeStage(key, form, width, ordinal=len(stages_of(pipe, TokenizeStage)))
     stage.refuse_taken(width, cls=cls, eos=eos)
@@ -98,7 +98,7 @@ def tokenize_stage(
     return stage
 
 
-def _require_sane_length(form: TokenFormat, rows: int) -> None:
+def _check_length(form: TokenFormat, rows: int) -> None:
     remedy = "Choose a shorter length, or pass trim=True to cut each batch to its longest cell."
     if form.length > _MOST_TOKENS:
         raise ValueError(f"length must be at most {_MOST_TOKENS:,}, not {form.length:,}. {remedy}")

@@ -40,6 +40,8 @@ class Partners:
     description: str
     # The columns whose codes differ from the cells'.
     recoded: Mapping[str, SharedCodes] = field(default_factory=dict)
+    # The cells as the user gave them, if their features were then matched. Checkpoints describe these.
+    given: Selection | None = None
 
     def source(self) -> PartnerSource:
         cells, reader = self.cells, self.cells.reader
@@ -64,7 +66,7 @@ class Partners:
         return schema.with_keys(*keys, row_bytes=8 * len(keys) * (draw.k - 1))
 
     def identity(self) -> str:
-        cells = sorted(self.cells.identity().items())
+        cells = sorted((self.cells if self.given is None else self.given).identity().items())
         return f"{len(self.cells)} cells, {derive_seed(*map(str, cells)):016x}; {self.draw.identity()}"
 
 

@@ -1,12 +1,20 @@
-"""The CPUs and the free memory that this rank may use, as its launcher and the system tell."""
+"""The CPUs and the memory that this rank may use, as its launcher and the system tell.
 
+Containers and SLURM jobs set their limits through Linux control groups (cgroups), of version 1 or 2. A limit
+may be on the process's own group, or on any group above it.
+"""
+
+import contextlib
 import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from cellpipes._runtime import cgroups
+_PROCESS = Path("/proc/self")
 
 
 def _count(name: str) -> int:
@@ -53,13 +61,84 @@ _MOST_THREADS = 16
 def usable_cpus(*, shared: bool = True, ranks: int | None = None) -> int:
     """Count the CPUs that this process may use, by default shared among the `ranks` on its machine."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cpus = min([cpus, *cgroups.cpu_limits()])
+    cpus = min([cpus, *_cpu_limits()])
     return min(max(cpus_of_rank(cpus, ranks) if shared else cpus, 1), _MOST_THREADS)
+
+
+def memory_limit() -> int:
+    """Return the bytes that the machine has, or that this process's container or job may use of them."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([installed, *(limit.most for limit in _memory_limits())])
 
 
 def free_memory() -> int:
     """Return the bytes that this process can still take, within the limits of its container or job."""
     import psutil
 
-    left = [max(most - used, 0) for most, used in cgroups.memory_limits()]
+    left = [max(most - used, 0) for most, used in _memory_limits()]
     return min([int(psutil.virtual_memory().available), *left])
+
+
+class _MemoryLimit(NamedTuple):
+    most: int
+    # What the group's processes hold, without the cached files that the kernel can drop.
+    used: int
+
+
+def _memory_limits() -> Iterator[_MemoryLimit]:
+    """Yield the bytes that each group with a limit allows, and those that it uses."""
+    for folder in _cgroup_folders("memory"):
+        words = _words(folder / "memory.stat")
+        stat = {name: int(value) for name, value in zip(words[::2], words[1::2], strict=False)}
+        used = sum(stat.get(name, 0) for name in ("total_rss", "total_shmem")) or sum(
+            stat.get(name, 0) for name in ("anon", "shmem")
+        )
+        for word in (*_words(folder / "memory.max"), *_words(folder / "memory.limit_in_bytes")):
+            if word.isdecimal():
+                yield _MemoryLimit(int(word), used)
+        # Version 1 also tells the limit of the groups above, which a container may hide.
+        if "hierarchical_memory_limit" in stat:
+            yield _MemoryLimit(stat["hierarchical_memory_limit"], used)
+
+
+def _cpu_limits() -> Iterator[int]:
+    """Yield each group's quota of CPU time, rounded up to whole CPUs. Cpusets show in the affinity mask."""
+    for folder in _cgroup_folders("cpu"):
+        words = _words(folder / "cpu.max") or [
+            *_words(folder / "cpu.cfs_quota_us"),
+            *_words(folder / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdecimal():  # With no quota, it is "max" or -1.
+            yield -(-int(words[0]) // int(words[1]))
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield the folders of this process's group and of those above it, as far up as they are mounted."""
+    # A line is "number:controllers:path". Version 2 has one, which names no controller.
+    groups = [line.split(":", 2) for line in _text(_PROCESS / "cgroup").splitlines()]
+    paths = {name: Path(path) for _, names, path in groups for name in names.split(",")}
+    for line in _text(_PROCESS / "mountinfo").splitlines():
+        mount, _, file_system = line.partition(" - ")
+        kind, _, options = file_system.partition(" ")
+        if kind == "cgroup2":
+            path = paths.get("")
+        elif kind == "cgroup" and controller in options.rpartition(" ")[2].split(","):
+            path = paths.get(controller)
+        else:
+            continue
+        # A container mounts its own group, and not the root.
+        root, place = mount.split()[3:5]
+        if path is not None and path.is_relative_to(root):
+            own = path.relative_to(root)
+            yield from (place / level for level in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    """Return a file's text, or none if this system has no such file."""
+    with contextlib.suppress(OSError):
+        return path.read_text(errors="surrogateescape")
+    return ""

@@ -1,8 +1,6 @@
 """Sizes as people read them, and the most that fits in memory."""
 
-import os
-
-from cellpipes._runtime import cgroups
+from cellpipes._runtime.machine import memory_limit
 
 
 def format_bytes(count: float) -> str:
@@ -11,12 +9,6 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
-
-
-def memory_limit() -> int:
-    """Return the bytes that the machine has, or that this process's container or job may use of them."""
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([installed, *(limit.most for limit in cgroups.memory_limits())])
 
 
 PHYSICAL_MEMORY = memory_limit()
