@@ -224,7 +224,7 @@ def test_statistics_of_matched_partners_are_those_of_their_own_file(screen, othe
     pipe, expected = cells.batch(64).pair(controls, on="line"), other[:, screen.var_names].to_df()
     np.testing.assert_allclose(pipe.statistics("control_X")["mean"], expected.mean(), 1e-5)
     for line, means in expected.groupby(other.obs["line"], observed=True).mean().iterrows():
-        found = pipe.statistics("control_X", by="control_line").loc[line]
+        found = pipe.statistics("control_X", by="line").loc[line]
         np.testing.assert_allclose(found["mean"], means, 1e-5)
 
 
@@ -274,7 +274,7 @@ def test_controls_come_from_a_cells_own_file(screen):
     assert np.array_equal(own < 100, control < 100)
 
 
-@pytest.mark.parametrize("layout", ["csr", "csc", "dense"])
+@pytest.mark.parametrize("layout", ["csr", "dense"])
 def test_compressed_partners_stay_in_their_file_until_they_are_cached(screen, tmp_path, layout):
     data = screen.copy()
     data.X = data.X.toarray() if layout == "dense" else data.X.asformat(layout)
@@ -286,12 +286,21 @@ def test_compressed_partners_stay_in_their_file_until_they_are_cached(screen, tm
         in_place, unread = batches.pair(controls, on="line"), batches.pair(controls, on="plate")
     assert "partners cached in memory" in repr(cached)
     assert "cached" not in repr(in_place)
-    assert_has_features(in_place, screen, screen.var_names)
     assert lists(in_place, *KEYS) == lists(cached, *KEYS)
+    assert_has_features(in_place, screen, screen.var_names)
     (tmp_path / "controls.h5ad").write_bytes(b"")
     assert_has_features(cached, screen, screen.var_names)
     with pytest.raises(OSError, match=r"controls\.h5ad"):
         list(unread)
+
+
+def test_partners_in_many_csc_files_are_read_in_place(screen, tmp_path):
+    paths = [tmp_path / f"{part}.h5ad" for part in range(40)]
+    for path, rows in zip(paths, np.split(np.arange(240), 40), strict=True):
+        anndata.AnnData(screen.X[rows].tocsc(), screen.obs.iloc[rows], screen.var).write_h5ad(path)
+    with pytest.warns(UserWarning, match=SLOW):
+        pipe = cellpipes.open(screen).batch(64).pair(cellpipes.open(paths), on="line")
+    assert_has_features(pipe, screen, screen.var_names)
 
 
 def test_earlier_stages_leave_the_partners_as_they_are(screen):
