@@ -89,7 +89,8 @@ class Batches(StageNode):
         """Add to each cell a random one of `partners` that agrees in the `on` columns.
 
         Its matrices, columns and index come as `control_X`, `control_index` and so on. Earlier stages do not
-        transform them. A cell that has no partner raises now.
+        transform them. Its features and labels are matched to the cells' by name. A cell that has no partner
+        raises now.
 
         Parameters
         ----------
