@@ -237,4 +237,4 @@ def _places_of(wanted: pd.Index, names: pd.Index, key: str) -> Array:
                 f"The feature names {listing(each[each.duplicated()].unique(), 3)} of {key!r} repeat, so the "
                 'partners cannot be matched by them. Open both with unique ids, as in var_names="gene_ids".'
             )
-    return np.flatnonzero(is_wanted)[names[is_wanted].get_indexer(wanted)]
+    return np.asarray(np.flatnonzero(is_wanted)[names[is_wanted].get_indexer(wanted)])
