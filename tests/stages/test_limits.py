@@ -40,6 +40,8 @@ OUTCOMES = {
     "few.tokenize('X', 8, pad=-(10**30))": "ValueError: pad must fit in an int64",
     "few.tokenize('X', 8).mask_tokens('X', token=2**64)": "ValueError: token must fit in an int64",
     "few.tokenize('X', 8, vocabulary={'1': 2**63})": "ValueError: vocabulary must map names to integers",
+    "few.select('X', range(10**9))": "ValueError: features is range(0, 1000000000), and a range may list",
+    "few.tokenize('X', 8, scale=range(1, 10**30))": "ValueError: scale is range(1, ",
     "few.bin('X', 2**24)": "ValueError: bins must be an integer from 3 to 16,384",
     "few.neighbors(graph, 10**7)": "ValueError: k must be at most 65,536",
     "few.neighbors(graph, 10**30)": "ValueError: k must be at most 65,536",

@@ -14,6 +14,8 @@ from cellpipes._values.arguments import as_array, is_mask, mask_array
 
 
 def _flat(values: object, what: str) -> Array:
+    if isinstance(values, range) and values[50_000_000:]:  # A genome has 6 million tiles of 500 bases.
+        raise ValueError(f"{what} is {values}, and a range may list at most 50,000,000 features.")
     array = as_array(values)
     if array.ndim != 1:
         raise TypeError(
