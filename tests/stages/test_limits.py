@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from cellpipes._datapipes.torchdata import HAS_DATALOADER2
-
 PROGRAM = """
 import resource, sys
 import anndata, numpy as np, psutil, scipy.sparse
@@ -51,11 +49,6 @@ OUTCOMES = {
     "many.batch(20_000).neighbors(large_graph, 1000).densify()": "ValueError: The dense matrices would take",
     "few.loader(workers=10**6)": "ValueError: workers must be at most 1,024",
     "few.loader(threads=10**6)": "ValueError: threads must be at most 1,024",
-    **(
-        {"few.prefetch(10**9)": "ValueError: buffer_size must be at most 1,024"}
-        if HAS_DATALOADER2  # The same versions of torchdata have its datapipes.
-        else {}
-    ),
     # These large numbers take no memory.
     "few.tokenize('X', 10**9, trim=True)": "[1]",
     "few.tokenize('X', 1, vocabulary={str(i): 2**62 + i for i in range(30)})": f"[{2**62 + 1}]",

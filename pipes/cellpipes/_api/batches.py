@@ -411,13 +411,7 @@ class Batches(StageNode):
 
         @functools.wraps(function, assigned=("__doc__",))
         def chained(*arguments: Any, **options: Any) -> Any:
-            made = function(*arguments, **options)
-            if name == "prefetch" and made.buffer_size > 1024:  # It would hold that many batches at once.
-                raise ValueError(
-                    f"buffer_size must be at most 1,024 batches, not {made.buffer_size:,}. A few are enough, "
-                    "since the loader reads ahead by itself."
-                )
-            return _as_batches(made)
+            return _as_batches(function(*arguments, **options))
 
         return chained
 
