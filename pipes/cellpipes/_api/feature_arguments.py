@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
 
+from cellpipes._errors import warn
 from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array
 from cellpipes._values.arguments import as_array, is_mask, mask_array
+
+
+def has_names(values: object) -> bool:
+    """Return whether `values` has an entry for each feature by name, and not by position."""
+    if isinstance(values, pd.Series | pd.DataFrame):
+        return not values.index.equals(pd.RangeIndex(len(values)))
+    return isinstance(values, Mapping)
+
+
+def unknown_names(key: str, argument: str, by_position: str) -> ValueError:
+    return ValueError(
+        f"{argument} goes by name, but the features of {key!r} have no known names here: a .map() or a "
+        "third-party stage made it, or pipes that differ were combined. Add this stage earlier, to each "
+        f"pipe. Or, if you know that the order is right, pass {by_position}."
+    )
 
 
 def _flat(values: object, what: str) -> Array:
@@ -43,8 +58,9 @@ def find_features(
     width = None if matrix is None else matrix.width
     if is_mask(features):
         mask = mask_array(features, "features")
-        is_named = matrix is not None and not isinstance(features.index, pd.RangeIndex)
-        if matrix is not None and is_named and not features.index.equals(matrix.var().index):
+        if matrix is None and has_names(features):
+            raise unknown_names(key, "The mask", "mask.to_numpy()")
+        if matrix is not None and has_names(features) and not features.index.equals(matrix.var().index):
             features = features.index[mask]  # A mask from another table.
         else:
             features = mask
@@ -87,14 +103,16 @@ def _report_absent(key: str, absent: pd.Index, asked: int, known: pd.Index, miss
         )
     if missing == "error":
         raise KeyError(f'{lack}. Pass missing="zero" to fill them with zeros.')
-    warnings.warn(f"{lack}. They are filled with zeros.", stacklevel=4)
+    warn(f"{lack}. They are filled with zeros.")
 
 
 def find_scale(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
     """Return a positive number for each feature. A mapping or a Series is aligned by feature name."""
     if isinstance(scale, Mapping):
         scale = pd.Series(dict(scale))
-    if isinstance(scale, pd.Series) and matrix is not None and not isinstance(scale.index, pd.RangeIndex):
+    if isinstance(scale, pd.Series) and has_names(scale):
+        if matrix is None:
+            raise unknown_names(key, "scale", "its values as an array")
         known = matrix.var().index
         if not scale.index.equals(known):
             places = _look_up(scale.index, known, "scale")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
+from cellpipes._api.feature_arguments import has_names, unknown_names
 from cellpipes._datapipes.known_batches import schema_of
 from cellpipes._datapipes.nodes import StageNode, feed_of
+from cellpipes._errors import warn
 from cellpipes._feeds.paired import owner_of
 from cellpipes._feeds.selection import SelectionFeed
 from cellpipes._imports import pd
@@ -16,29 +18,42 @@ from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array
 
 
+def is_numbered(statistics: object) -> bool:
+    """Return whether a table goes by position. A column of text may be names that were read as a column."""
+    return (
+        isinstance(statistics, pd.DataFrame)
+        and not has_names(statistics)
+        and all(dtype.kind in "biuf" for dtype in statistics.dtypes)
+    )
+
+
 def find_statistics(
     key: str, matrix: MatrixSchema | None, statistics: object, columns: Sequence[str]
 ) -> Array:
     """Return a row for each of these columns, with an entry for each feature: NaN where any is unknown.
 
-    Features are matched by name, or by position if the pipe does not know its own.
+    Features are matched by name. With no `matrix`, the table must be numbered, and goes by position.
     """
     table = _checked_table(statistics, columns)
     values = np.array(table.to_numpy(np.float64, na_value=np.nan))
     names, is_measured = table.index, np.ones(len(table), bool)
-    if matrix is None and not isinstance(names, pd.RangeIndex):
-        warnings.warn(
-            f"This pipe does not know the features of {key!r}, so statistics is matched by position, not by "
-            "name. Add the stage earlier, or, if the order is right, pass statistics.reset_index(drop=True).",
-            stacklevel=4,
-        )
+    # With no mean and a known total, no cell measured the feature. Any other NaN is a failure.
+    totals = np.asarray(cast("pd.DataFrame", statistics).get("total", 0), np.float64)
+    is_spoiled = np.isnan(values).any(axis=1) & (~np.isnan(values[:, 0]) | np.isnan(totals))
+    if matrix is None and not is_numbered(statistics):
+        raise unknown_names(key, "statistics", "statistics.reset_index(drop=True)")
     if matrix is not None:
         names, is_measured = matrix.var().index, np.asarray(matrix.measured().patterns.any(axis=0))
         if not names.equals(table.index):
-            # The place -1 picks the added row.
-            values = np.vstack([values, [np.nan] * len(columns)])[
-                _match(key, names, is_measured, table.index)
-            ]
+            places = _match(key, names, is_measured, table.index)  # The place -1 picks the added row.
+            values = np.vstack([values, [np.nan] * len(columns)])[places]
+            is_spoiled = np.append(is_spoiled, False)[places]
+    if (spoiled := names[is_spoiled & is_measured]).size:
+        raise ValueError(
+            f"statistics has NaN for {len(spoiled)} features of {key!r}, such as {spoiled[0]!r}, since their "
+            "values had NaN or came from one cell. Leave out those cells, or those features with .select(), "
+            "or fill in the table."
+        )
     if (is_infinite := np.isinf(values).any(axis=1)).any():
         raise ValueError(f"statistics has an infinite value for {names[is_infinite][0]!r}.")
     is_unknown = np.isnan(values).any(axis=1)
@@ -48,7 +63,7 @@ def find_statistics(
         )
         if is_unknown.all():
             raise ValueError(f"{problem}. Take it from cells that have this matrix.")
-        warnings.warn(f"{problem}. They become zeros.", stacklevel=4)
+        warn(f"{problem}. They become zeros, as they are in the cells that the table describes.")
     values[is_unknown] = np.nan
     return np.ascontiguousarray(values.T)
 

@@ -47,8 +47,13 @@ class MatrixSchema:
     def measured_table(self) -> NDArray[np.bool_]:
         return self.measured().table()
 
+    def has_gaps(self) -> bool:
+        """Return whether some cells measured only part of the features, so that columns are not all alike."""
+        patterns = self.measured().patterns
+        return bool((patterns.any(axis=1) != patterns.all(axis=1)).any())
 
-class _PerMatrix(LazyMapping[Any]):
+
+class PerMatrix(LazyMapping[Any]):
     """`.var` or `.measured` as users see it: values are copies, and mistakes get a hint."""
 
     def __init__(self, name: str, loaders: dict[str, Callable[[], Any]]) -> None:
@@ -94,11 +99,11 @@ class Schema:
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
-        return _PerMatrix("var", {key: matrix.var for key, matrix in self.matrices.items()})
+        return PerMatrix("var", {key: matrix.var for key, matrix in self.matrices.items()})
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        return _PerMatrix("measured", {key: matrix.measured_table for key, matrix in self.matrices.items()})
+        return PerMatrix("measured", {key: matrix.measured_table for key, matrix in self.matrices.items()})
 
     def require_matrix(self, key: str, stage: str) -> None:
         _require_one_key(key, stage)

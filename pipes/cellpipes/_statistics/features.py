@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,34 +9,43 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from cellpipes._datapipes.known_batches import schema_of
-from cellpipes._errors import listing
+from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
+from cellpipes._stages.user import FeaturesUnknownError
 from cellpipes._statistics.cells import Groups
-from cellpipes._statistics.moments import find_moments
+from cellpipes._statistics.moments import Moments, find_moments
+from cellpipes._statistics.names import last_known, names_in_doubt, watching
 from cellpipes._statistics.passes import Pass, pass_over
 from cellpipes._types import Array
 
 
 def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None) -> pd.DataFrame:
     schema_of(pipe).require_matrix(key, "statistics")
-    over = pass_over(pipe, key)
-    groups = None if by is None else Groups(over, by)
-    moments = find_moments(over, groups, "statistics")
-    matrix, width = over.schema.matrices.get(key), moments.mean.shape[1]
-    if matrix is not None and matrix.width == width:
-        names = matrix.var().index
-    else:
-        names = pd.RangeIndex(width)
-        _warn_of_unmeasured(over)
-    if matrix is None:
-        _warn_of_unknown_matrix(over)
+    if (matrix := schema_of(pipe).matrices.get(key)) is None:
+        _require_like_columns(pipe, key)
+    try:
+        over, groups, moments = _measure(watching(pipe, key, ".statistics()"), key, by)
+    except FeaturesUnknownError:
+        # Numbers can stand in for the names, but not tell which columns a cell's file measured.
+        if matrix is None or matrix.has_gaps() or not names_in_doubt(pipe, key):
+            raise
+        matrix = None
+        over, groups, moments = _measure(pipe, key, by)
+    width = moments.mean.shape[1]
+    if matrix is not None and matrix.width != width:
+        raise ValueError(
+            f"{key!r} had {matrix.width} features, and now has {width}. Leave out same_features=True where a "
+            ".map() changes the features."
+        )
+    names = pd.RangeIndex(width) if matrix is None else matrix.var().index
+    if key not in over.schema.matrices:
+        _warn_of_absent_cells(over)
     if not moments.is_finite:
         spoiled = names[np.isnan(moments.total).any(axis=0)]
-        warnings.warn(
+        warn(
             f"{key!r} has NaN or infinite values in {listing(spoiled, 3)}, so their mean, var and total are "
-            "NaN. Leave those cells out with .subset(), or replace the values in a .map().",
-            stacklevel=3,
+            "NaN. Leave those cells out with .subset(), or replace the values in a .map()."
         )
     columns = {"mean": moments.mean, "var": moments.var, "n_cells": moments.n_nonzero, "total": moments.total}
     index = names if groups is None else _by_group_and_feature(groups.labels, names)
@@ -45,34 +53,36 @@ def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str
     return pd.DataFrame({name: values.reshape(-1) for name, values in columns.items()}, index, copy=False)
 
 
-def _warn_of_unmeasured(over: Pass) -> None:
-    sources = [selection.schema.matrices.get(over.key) for selection in over.selections]
-    tables = [
-        matrix.measured().patterns for matrix in (over.schema.matrices.get(over.key), *sources) if matrix
-    ]
-    if any((table.any(axis=1) != table.all(axis=1)).any() for table in tables):
-        warnings.warn(
-            f"Some files lack features of {over.key!r}, but a .map() or a third-party stage hides which "
-            "feature is which, so those count as zeros. Choose features with .select() instead.",
-            stacklevel=4,
+def _measure(
+    pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None
+) -> tuple[Pass, Groups | None, Moments]:
+    over = pass_over(pipe, key)
+    groups = None if by is None else Groups(over, by)
+    return over, groups, find_moments(over, groups, "statistics")
+
+
+def _require_like_columns(pipe: IterDataPipe[Any], key: str) -> None:
+    """Refuse to add up a matrix's columns by position where its sources show that to be wrong."""
+    known = list(last_known(pipe, key))
+    if any(not matrix.var().index.equals(known[0].var().index) for matrix in known[1:]):
+        raise ValueError(
+            f"The pipes that are combined here differ in the features of {key!r} or in their order, so a "
+            "column is not one feature. Open the files in one call, as a list, or give each pipe the same "
+            f".select({key!r}, names) before you combine them."
+        )
+    if any(matrix.has_gaps() for matrix in known):
+        raise ValueError(
+            f"Some cells did not measure all features of {key!r}, and after a third-party stage it is not "
+            "known which zeros are real. Take the statistics before that stage."
         )
 
 
-def _warn_of_unknown_matrix(over: Pass) -> None:
-    """Warn where the sources suggest that adding up this matrix's columns is wrong."""
-    sources = [each.schema.matrices[over.key] for each in over.selections if over.key in each.schema.matrices]
-    if any(not matrix.var().index.equals(sources[0].var().index) for matrix in sources[1:]):
-        warnings.warn(
-            f"The pipe's sources differ in the features of {over.key!r} or in their order, and columns are "
-            "added up by position. To match them by name, open the files in one call, as a list.",
-            stacklevel=4,
-        )
-    masks = [mask for each in over.selections for mask in _presence(each)]
-    if not sources and not all(mask.all() for mask in masks):
-        warnings.warn(
+def _warn_of_absent_cells(over: Pass) -> None:
+    is_new = not any(over.key in each.schema.matrices for each in over.selections)
+    if is_new and not all(mask.all() for each in over.selections for mask in _presence(each)):
+        warn(
             f"Some cells lack a modality, but a .map() or a third-party stage made {over.key!r}, so all "
-            "cells count. Keep the matrix under its own key, or .subset() the cells that have it.",
-            stacklevel=4,
+            "cells count. Keep the matrix under its own key, or .subset() the cells that have it."
         )
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from cellpipes._engine.stage import BatchInfo, Stage
+from cellpipes._errors import warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._kernels.sums import sum_rows
@@ -77,8 +77,7 @@ def _blank_unmeasured(
         lacks = np.isin(patterns, np.flatnonzero(~coverage.patterns[:, mask].any(axis=1)))
         if lacks.any():
             table[lacks, place] = np.nan
-            warnings.warn(
+            warn(
                 f"{lacks.sum()} of the {len(lacks)} cells come from files that have no feature of the group "
-                f"{name!r}. Their pct_counts_{name} is NaN, which fails every comparison.",
-                stacklevel=4,
+                f"{name!r}. Their pct_counts_{name} is NaN, which fails every comparison."
             )

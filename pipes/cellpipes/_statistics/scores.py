@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import numpy as np
 
 from cellpipes._imports import pd
+from cellpipes._statistics.loess import DEGREE, loess
 from cellpipes._types import Array
 
 # The constants of Seurat and Cell Ranger, as scanpy has them.
-_SPAN, _DEGREE, _N_BINS = 0.3, 2, 20
+_SPAN, _N_BINS = 0.3, 20
 _PERCENTILES = np.arange(10, 105, 5)
 _MEAN_FOR_ZERO = 1e-12
 # The median absolute deviation of a standard normal distribution.
 _NORMAL_MAD = 0.6744897501960817
-# Among few cells so many features share a mean that a neighborhood has no width, and loess raises.
+# Among few cells so many features share a mean that a neighborhood has no width.
 _WIDER_SPANS = (0.5, 0.75, 1.0)
-# With fewer features, a neighborhood holds too few for a parabola. With under four, loess kills the process.
+# With fewer features, a neighborhood holds too few for a parabola.
 _FEWEST_FOR_LOESS = 20
 
 
@@ -34,16 +33,11 @@ def expected_deviation(mean: Array, var: Array) -> tuple[Array, bool]:
 
 
 def _trend(x: Array, y: Array) -> tuple[Array, bool]:
-    from skmisc.loess import loess
-
     n_distinct = len(np.unique(x))
-    for span in (_SPAN, *_WIDER_SPANS) if len(x) >= _FEWEST_FOR_LOESS and n_distinct > _DEGREE else ():
-        with contextlib.suppress(ValueError):
-            model = loess(x, y, span=span, degree=_DEGREE)
-            model.fit()
-            if np.isfinite(fitted := np.array(model.outputs.fitted_values)).all():
-                return fitted, span == _SPAN
-    powers = np.vander(x - x.mean(), min(_DEGREE + 1, n_distinct))
+    for span in (_SPAN, *_WIDER_SPANS) if len(x) >= _FEWEST_FOR_LOESS and n_distinct > DEGREE else ():
+        if (fitted := loess(x, y, span)) is not None:
+            return fitted, span == _SPAN
+    powers = np.vander(x - x.mean(), min(DEGREE + 1, n_distinct))
     return powers @ np.linalg.lstsq(powers, y)[0], False
 
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cellpipes._engine.stage import BatchInfo, Stage
-from cellpipes._errors import choices, listing
+from cellpipes._errors import choices, listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.transforms import Log1pStage, NormalizeStage
 from cellpipes._statistics import scores
-from cellpipes._statistics.cells import Groups
+from cellpipes._statistics.cells import CellCoverage, Groups
 from cellpipes._statistics.moments import Moments, find_moments
 from cellpipes._statistics.passes import CellPass
 from cellpipes._statistics.rows import host_rows
@@ -24,8 +23,6 @@ from cellpipes._types import Array
 FLAVORS = ("seurat_v3", "seurat", "cell_ranger")
 _NAME = "highly_variable"
 _TARGET_SUM = 1e4
-# Warnings point at the caller of `Cells.highly_variable`.
-_CALLER = 4
 
 
 class _CountCheck(Stage):
@@ -57,6 +54,8 @@ def variable_features(
         raise ValueError(f"There is no flavor {flavor!r}. {choices(flavor, FLAVORS)}")
     over = CellPass(selection, (), key)
     groups = None if batch is None else Groups(over, batch)
+    if groups is not None:
+        _require_batches(over, groups)
     check = _CountCheck(key)
     stages: tuple[Stage, ...] = (check,)
     if flavor != "seurat_v3":
@@ -66,10 +65,9 @@ def variable_features(
     moments = find_moments(over, groups, _NAME, before=stages)
     _require_scorable(moments, key)
     if not check.are_counts:
-        warnings.warn(
+        warn(
             f"highly_variable takes raw counts for every flavor, but {key!r} has fractions or negative "
-            'values. If the counts are in a layer, open that, as in matrices={"X": "layers/counts"}.',
-            stacklevel=_CALLER - 1,
+            'values. If the counts are in a layer, open that, as in matrices={"X": "layers/counts"}.'
         )
     if flavor == "seurat_v3":
         by_batch = _standardized_variances(over, groups, moments)
@@ -81,6 +79,19 @@ def variable_features(
     table.index = selection.schema.matrices[key].var().index
     varies = np.asarray((moments.var > 0).any(axis=0))
     return table.assign(highly_variable=_choose(order[varies[order]], table.index, n))
+
+
+def _require_batches(over: CellPass, groups: Groups) -> None:
+    """Refuse cells of no known batch. Scored as one more batch, their batch effects would count."""
+    for name, labels in groups.labels.items():
+        if not (is_missing := labels.isna().to_numpy()).any():
+            continue
+        rows = over.selections[0].rows_at(np.flatnonzero(is_missing[groups.at_positions(slice(None))]))
+        if count := int((CellCoverage(over).patterns_of(rows) >= 0).sum()):
+            raise ValueError(
+                f"{count} cells have no {name!r}, so their batch is unknown. Leave them out with "
+                f"cells.subset(cells.obs[{name!r}].notna()), or give them a label with .assign()."
+            )
 
 
 def _require_scorable(moments: Moments, key: str) -> None:
@@ -104,10 +115,9 @@ def _standardized_variances(over: CellPass, groups: Groups | None, moments: Mome
     if rough := [group for group, (_, is_usual) in enumerate(fits) if not is_usual]:
         labels = [] if groups is None else groups.labels.iloc[rough].astype(str).agg(", ".join, axis=1)
         where = f" in the batches {listing(labels, 5)}" * (groups is not None)
-        warnings.warn(
+        warn(
             f"There are too few cells or features{where} for the usual loess fit of variance to mean, "
-            "so a smoother trend is fitted.",
-            stacklevel=_CALLER,
+            "so a smoother trend is fitted."
         )
     capped = find_moments(over, groups, _NAME, caps=moments.mean + deviation * np.sqrt(cells))
     # The squares are taken about the mean of the counts as they were.
@@ -131,7 +141,8 @@ def _order_by_rank(by_batch: Array, n: int) -> Array:
     is_top = (ranks < n) & (by_batch > 0)
     votes, median = is_top.sum(axis=0), np.full(by_batch.shape[1], np.inf)
     median[votes > 0] = np.nanmedian(np.where(is_top, ranks, np.nan)[:, votes > 0], axis=0)
-    return np.lexsort((-_mean_over_batches(by_batch), -votes, median))
+    # Ties keep stored order, as in scanpy. Only the features that no batch chose go by their score.
+    return np.lexsort((np.where(votes > 0, 0, -_mean_over_batches(by_batch)), -votes, median))
 
 
 def _order_by_votes(by_batch: Array, moments: Moments, n: int) -> Array:
@@ -162,17 +173,15 @@ def _choose(order: Array, names: pd.Index, n: int) -> Array:
     """Return a mask of the first `n` in `order` that `select` can find by name."""
     repeats = names.duplicated(keep=False)
     if len(passed_over := names[order[:n][repeats[order[:n]]]].unique()):
-        warnings.warn(
+        warn(
             f"Several features share the names {listing(passed_over, 3)}, so the next most variable take "
-            'their places. To keep them, open the data with unique ids, such as var_names="gene_ids".',
-            stacklevel=_CALLER,
+            'their places. To keep them, open the data with unique ids, such as var_names="gene_ids".'
         )
     chosen = order[~repeats[order]][:n]
     if len(chosen) < n:
-        warnings.warn(
+        warn(
             f"Only {len(chosen)} of the {len(names)} features vary and can be chosen, which is fewer than "
-            f"n={n}. They are all returned.",
-            stacklevel=_CALLER,
+            f"n={n}. They are all returned."
         )
     mask = np.zeros(len(names), bool)
     mask[chosen] = True
