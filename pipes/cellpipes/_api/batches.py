@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -15,10 +14,10 @@ from torch.utils.data import DFIterDataPipe, IterDataPipe
 
 from cellpipes._api import neighbors, pairs
 from cellpipes._api.describe import describe_batches
-from cellpipes._api.feature_arguments import find_features, has_names
+from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.hints import MISUSE_HINTS, with_hints
 from cellpipes._api.loader import Loader
-from cellpipes._api.statistics_arguments import check_totals, find_statistics, is_numbered
+from cellpipes._api.statistics_arguments import check_totals, find_statistics, warn_if_logged
 from cellpipes._api.token_arguments import bin_stage, mask_stage, stages_of, tokenize_stage
 from cellpipes._datapipes import external
 from cellpipes._datapipes.dataset import PipeDataset
@@ -35,16 +34,11 @@ from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.downsample import DownsampleStage
 from cellpipes._stages.scale import ScaleStage
-from cellpipes._stages.schema import MatrixSchema, PerMatrix
 from cellpipes._stages.tfidf import TfidfStage
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._statistics.features import feature_statistics
-from cellpipes._statistics.logged import warn_if_logged
 from cellpipes._statistics.median import median_total
-from cellpipes._statistics.names import check_first_batch, names_in_doubt, with_sure_names
-from cellpipes._types import Array
 from cellpipes._values import pinning
-from cellpipes._values.arguments import is_mask
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -75,16 +69,13 @@ class Batches(StageNode):
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
-        """Each matrix's features at this stage, indexed by name.
-
-        After a `.map`, it runs one batch, and raises if the function changes the matrix.
-        """
-        return self._per_matrix("var", lambda matrix: matrix.var())
+        """Each matrix's features at this stage, indexed by name."""
+        return schema_of(self).var
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
         """For each matrix, a table of stacked datasets by features: False where zeros stand in."""
-        return self._per_matrix("measured", MatrixSchema.measured_table)
+        return schema_of(self).measured
 
     def pair(
         self,
@@ -183,13 +174,9 @@ class Batches(StageNode):
         max_value
             Results are clipped to this, on both sides.
         """
-        target = self._target(key, out, "scale")
-        pipe, (means, variances) = self._match(key, statistics, ("mean", "var"), "scale")
-        coverage = Coverage.of(schema_of(self), key)
-        if coverage.patterns is not None and coverage.patterns.shape[1] != len(means):
-            # A map has changed the width, which `_match` allows only where each cell has all or nothing.
-            coverage = replace(coverage, patterns=coverage.patterns[:, :1])
-        return pipe._then(ScaleStage(key, target, means, variances, max_value, coverage))
+        target, schema = self._target(key, out, "scale"), schema_of(self)
+        means, variances = find_statistics(key, schema.matrices.get(key), statistics, ("mean", "var"))
+        return self._then(ScaleStage(key, target, means, variances, max_value, Coverage.of(schema, key)))
 
     @with_hints
     def tfidf(
@@ -205,9 +192,9 @@ class Batches(StageNode):
         `statistics` has each feature's `mean` count, matched by name. Where that is 0, the result is too.
         """
         target = self._target(key, out, "tfidf")
-        pipe, [means] = self._match(key, statistics, ("mean",), "tfidf")
+        [means] = find_statistics(key, schema_of(self).matrices.get(key), statistics, ("mean",))
         warn_if_logged(self, key, "tfidf")
-        return pipe._then(TfidfStage(key, target, means, method))
+        return self._then(TfidfStage(key, target, means, method))
 
     @with_hints
     def clr(self, key: str, statistics: pd.DataFrame | None = None, *, out: str | None = None) -> Batches:
@@ -219,8 +206,8 @@ class Batches(StageNode):
         warn_if_logged(self, key, "clr")
         if statistics is None:
             return self._then(CellClrStage(key, target, Coverage.of(schema, key)))
-        pipe, [means] = self._match(key, statistics, ("mean",), "clr")
-        return pipe._then(FeatureClrStage(key, target, means))
+        [means] = find_statistics(key, schema.matrices.get(key), statistics, ("mean",))
+        return self._then(FeatureClrStage(key, target, means))
 
     def select(
         self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error", out: str | None = None
@@ -231,9 +218,7 @@ class Batches(StageNode):
         """
         target = self._target(key, out, "select")
         sources, names, width = find_features(key, schema_of(self).matrices.get(key), features, missing)
-        by_name = names is not None or (is_mask(features) and has_names(features))
-        pipe = with_sure_names(self, key, ".select()") if by_name else self
-        return pipe._then(transforms.SelectStage(key, target, sources, names, width))
+        return self._then(transforms.SelectStage(key, target, sources, names, width))
 
     def downsample(
         self, key: str, share: float | None = None, *, depth: float | None = None, out: str | None = None
@@ -302,8 +287,7 @@ class Batches(StageNode):
             pad_value=pad_value,
             trim=trim,
         )
-        by_name = vocabulary is not None or has_names(scale)
-        return (with_sure_names(self, key, ".tokenize()") if by_name else self)._then(stage)
+        return self._then(stage)
 
     def mask_tokens(
         self,
@@ -329,23 +313,15 @@ class Batches(StageNode):
         """
         return self._then(mask_stage(self, key, share, token, values, keep, randomize))
 
-    def map(  # type: ignore[override]
-        self, fn: Callable[..., Any], *, rng: bool = False, same_features: bool = False
-    ) -> Batches:
+    def map(self, fn: Callable[..., Any], *, rng: bool = False) -> Batches:  # type: ignore[override]
         """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
 
         That numpy generator, and the global CPU generators during the call, follow from the seed, the epoch
         and the batch.
-
-        Parameters
-        ----------
-        same_features
-            Promise that `fn` keeps each matrix's features and their order. Without it, a later call that goes
-            by feature name raises if `fn` has changed that matrix.
         """
         if not callable(fn):
             raise TypeError(f".map() takes a function, not {type(fn).__name__}.")
-        return self._then(MapStage(fn, rng, self._count_maps(), same_features=same_features))
+        return self._then(MapStage(fn, rng, self._count_maps()))
 
     def attach(self, key: str, objects: Any) -> Batches:
         """Add the list `[objects[i] for i in batch["index"]]`, in the training process and with no copy.
@@ -421,25 +397,6 @@ class Batches(StageNode):
         StageNode.__init__(pipe, self, stage)
         return pipe
 
-    def _match(
-        self, key: str, statistics: pd.DataFrame, columns: Sequence[str], stage: str
-    ) -> tuple[Batches, Array]:
-        """Return the pipe to add the stage to, and these columns of `statistics` in the matrix's order."""
-        matrix = schema_of(self).matrices.get(key)
-        # A numbered table is what `.statistics()` gives after a map that changes the matrix.
-        if matrix and is_numbered(statistics) and names_in_doubt(self, key) and not matrix.has_gaps():
-            return self, find_statistics(key, None, statistics, columns)
-        return with_sure_names(self, key, f".{stage}()"), find_statistics(key, matrix, statistics, columns)
-
-    def _per_matrix(self, name: str, get: Callable[[MatrixSchema], Any]) -> Mapping[str, Any]:
-        matrices = schema_of(self).matrices
-
-        def load(key: str) -> Any:
-            check_first_batch(self, key, f".{name}")
-            return get(matrices[key])
-
-        return PerMatrix(name, {key: functools.partial(load, key) for key in matrices})
-
     def _count_maps(self) -> int:
         return len(stages_of(self, MapStage))
 
@@ -488,21 +445,13 @@ class ChainedBatches(Batches):
         return bool(self._upstream) if self._stage.value is None else True
 
     def map(
-        self,
-        fn: Callable[..., Any],
-        input_col: Any = None,
-        output_col: Any = None,
-        *,
-        rng: bool = False,
-        same_features: bool = False,
+        self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None, *, rng: bool = False
     ) -> Batches:
         """Do as torch's `map`, which takes columns and seeds nothing. With `rng`, do as `Batches.map`."""
         if input_col is None and output_col is None and callable(fn):
-            stage = MapStage(fn, rng, self._count_maps(), follows_torch=not rng, same_features=same_features)
-            return self._then(stage, ChainedBatches)
-        if rng or same_features:
-            option = "rng" if rng else "same_features"
-            raise TypeError(f".map(fn, {option}=True) takes a function of the whole batch, and no columns.")
+            return self._then(MapStage(fn, rng, self._count_maps(), follows_torch=not rng), ChainedBatches)
+        if rng:
+            raise TypeError(".map(fn, rng=True) takes a function of the whole batch, and no columns.")
         return cast(Batches, self._chain("map")(fn, input_col, output_col))
 
     def set_seed(self, seed: int) -> ChainedBatches:

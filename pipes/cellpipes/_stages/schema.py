@@ -53,7 +53,7 @@ class MatrixSchema:
         return bool((patterns.any(axis=1) != patterns.all(axis=1)).any())
 
 
-class PerMatrix(LazyMapping[Any]):
+class _PerMatrix(LazyMapping[Any]):
     """`.var` or `.measured` as users see it: values are copies, and mistakes get a hint."""
 
     def __init__(self, name: str, loaders: dict[str, Callable[[], Any]]) -> None:
@@ -99,11 +99,11 @@ class Schema:
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
-        return PerMatrix("var", {key: matrix.var for key, matrix in self.matrices.items()})
+        return _PerMatrix("var", {key: matrix.var for key, matrix in self.matrices.items()})
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        return PerMatrix("measured", {key: matrix.measured_table for key, matrix in self.matrices.items()})
+        return _PerMatrix("measured", {key: matrix.measured_table for key, matrix in self.matrices.items()})
 
     def require_matrix(self, key: str, stage: str) -> None:
         _require_one_key(key, stage)

@@ -1,11 +1,10 @@
 """The stages that bring in users' functions and objects."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._plan.seeds import derive_seed
@@ -14,20 +13,6 @@ from cellpipes._runtime.seeding import name_of, require_result, user_code
 from cellpipes._stages.keys import require_mapping, value_at
 from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._values.containers import Attached, with_items
-from cellpipes._values.csr import CSR, entries
-
-
-class FeaturesUnknownError(ValueError):
-    """Features are to be found by name in a matrix whose columns a user's function may have changed."""
-
-
-def _columns_of(batch: Any, key: str) -> tuple[object, object]:
-    """Return the object that decides which column is which, and a mark that an edit of it changes."""
-    value = batch.get(key) if isinstance(batch, Mapping) else None
-    holder = entries(value)[0] if isinstance(value, CSR) else value
-    # torch counts a tensor's edits in place, for autograd.
-    edits = holder._version if isinstance(holder, torch.Tensor) and not holder.is_inference() else None
-    return holder, (edits, getattr(value, "shape", None))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,10 +23,6 @@ class MapStage(DescribedStage):
     ordinal: int
     # As torch's `map`, the function may return None, and draws from the global generators as they stand.
     follows_torch: bool = False
-    # The user's word that the function keeps every matrix's features, in their order.
-    same_features: bool = False
-    # The matrices that it must leave alone, each with a later call that finds their features by name.
-    watched: tuple[tuple[str, str], ...] = ()
 
     name = "map"
 
@@ -56,21 +37,6 @@ class MapStage(DescribedStage):
         return replace(schema, is_complete=False)
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        if not self.watched:
-            return self._apply(batch, info)
-        before = [_columns_of(batch, key) for key, _ in self.watched]
-        result = self._apply(batch, info)
-        for (key, user), (holder, mark) in zip(self.watched, before, strict=True):
-            new_holder, new_mark = _columns_of(result, key)
-            if new_holder is not holder or new_mark != mark:
-                raise FeaturesUnknownError(
-                    f"{user} must know which feature each column of {key!r} is, but .{self!r} has changed "
-                    "that matrix. If the function keeps the features and their order, write "
-                    f".map(fn, same_features=True). Otherwise put {user} before the .map()."
-                )
-        return result
-
-    def _apply(self, batch: Any, info: BatchInfo) -> Any:
         if self.follows_torch:
             return self.function(batch)
         seed = derive_seed("map", self.ordinal, *info.key)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterDataPipe
 
+from cellpipes._datapipes import external
 from cellpipes._datapipes.known_batches import schema_of
+from cellpipes._datapipes.nodes import StageNode
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
-from cellpipes._stages.user import FeaturesUnknownError
+from cellpipes._stages.schema import MatrixSchema
+from cellpipes._stages.transforms import MatrixStage
 from cellpipes._statistics.cells import Groups
-from cellpipes._statistics.moments import Moments, find_moments
-from cellpipes._statistics.names import last_known, names_in_doubt, watching
+from cellpipes._statistics.moments import find_moments
 from cellpipes._statistics.passes import Pass, pass_over
 from cellpipes._types import Array
 
@@ -23,24 +25,16 @@ from cellpipes._types import Array
 def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None) -> pd.DataFrame:
     schema_of(pipe).require_matrix(key, "statistics")
     if (matrix := schema_of(pipe).matrices.get(key)) is None:
-        _require_like_columns(pipe, key)
-    try:
-        over, groups, moments = _measure(watching(pipe, key, ".statistics()"), key, by)
-    except FeaturesUnknownError:
-        # Numbers can stand in for the names, but not tell which columns a cell's file measured.
-        if matrix is None or matrix.has_gaps() or not names_in_doubt(pipe, key):
-            raise
-        matrix = None
-        over, groups, moments = _measure(pipe, key, by)
+        _require_like_columns(list(_last_known(pipe, key)), key)
+    over = pass_over(pipe, key)
+    groups = None if by is None else Groups(over, by)
+    moments = find_moments(over, groups, "statistics")
     width = moments.mean.shape[1]
-    if matrix is not None and matrix.width != width:
-        raise ValueError(
-            f"{key!r} had {matrix.width} features, and now has {width}. Leave out same_features=True where a "
-            ".map() changes the features."
-        )
-    names = pd.RangeIndex(width) if matrix is None else matrix.var().index
-    if key not in over.schema.matrices:
+    if matrix is None:
         _warn_of_absent_cells(over)
+    elif matrix.width != width:
+        _require_like_columns([matrix], key)
+    names = matrix.var().index if matrix is not None and matrix.width == width else pd.RangeIndex(width)
     if not moments.is_finite:
         spoiled = names[np.isnan(moments.total).any(axis=0)]
         warn(
@@ -53,17 +47,19 @@ def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str
     return pd.DataFrame({name: values.reshape(-1) for name, values in columns.items()}, index, copy=False)
 
 
-def _measure(
-    pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None
-) -> tuple[Pass, Groups | None, Moments]:
-    over = pass_over(pipe, key)
-    groups = None if by is None else Groups(over, by)
-    return over, groups, find_moments(over, groups, "statistics")
+def _last_known(pipe: object, key: str) -> Iterator[MatrixSchema]:
+    """Yield the matrix as each branch of the pipe last knew it."""
+    if isinstance(pipe, IterDataPipe) and (matrix := schema_of(pipe).matrices.get(key)) is not None:
+        yield matrix
+        return
+    stage = pipe._stage.value if isinstance(pipe, StageNode) else None
+    earlier_key = stage.key if isinstance(stage, MatrixStage) and stage.out == key else key
+    for source in external.sources(pipe):
+        yield from _last_known(source, earlier_key)
 
 
-def _require_like_columns(pipe: IterDataPipe[Any], key: str) -> None:
-    """Refuse to add up a matrix's columns by position where its sources show that to be wrong."""
-    known = list(last_known(pipe, key))
+def _require_like_columns(known: Sequence[MatrixSchema], key: str) -> None:
+    """Refuse to add up a matrix's columns by position where what was known of it shows that to be wrong."""
     if any(not matrix.var().index.equals(known[0].var().index) for matrix in known[1:]):
         raise ValueError(
             f"The pipes that are combined here differ in the features of {key!r} or in their order, so a "
@@ -72,8 +68,8 @@ def _require_like_columns(pipe: IterDataPipe[Any], key: str) -> None:
         )
     if any(matrix.has_gaps() for matrix in known):
         raise ValueError(
-            f"Some cells did not measure all features of {key!r}, and after a third-party stage it is not "
-            "known which zeros are real. Take the statistics before that stage."
+            f"Some cells did not measure all features of {key!r}, and a .map() or a third-party stage hides "
+            "which zeros are real. Take the statistics before that stage, and choose features with .select()."
         )
 
 

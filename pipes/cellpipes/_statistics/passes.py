@@ -122,9 +122,6 @@ class PipePass(Pass):
         self.selections = [feed.selection for feed in feeds if isinstance(feed, SelectionFeed)]
         self._pipe = pipe
 
-    def batches(self) -> Generator[Any, None, None]:
-        return self._reduce(())
-
     def _reduce(self, stages: Sequence[Stage]) -> Generator[Reduced, None, None]:
         pipe = self._pipe
         for stage in stages:

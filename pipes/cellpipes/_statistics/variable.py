@@ -26,7 +26,7 @@ _TARGET_SUM = 1e4
 
 
 class _CountCheck(Stage):
-    """Passes batches on, and notes whether all their values are counts."""
+    """Passes batches on, refuses negative values, and notes whether all the others are whole."""
 
     name = _NAME
 
@@ -34,10 +34,12 @@ class _CountCheck(Stage):
         self._key, self.are_counts = key, True
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
+        values = host_rows(batch, self._key, _NAME, resources, is_checked=True).data
+        if values.min(initial=0) < 0:
+            raise _not_counts(self._key)
         if self.are_counts:
-            values = host_rows(batch, self._key, _NAME, resources, is_checked=True).data
             whole = np.rint(values, out=resources.allocate(values.shape, values.dtype))
-            if values.min(initial=0) < 0 or not np.array_equal(values, whole):
+            if not np.array_equal(values, whole):
                 self.are_counts = False
         return batch
 
@@ -66,8 +68,8 @@ def variable_features(
     _require_scorable(moments, key)
     if not check.are_counts:
         warn(
-            f"highly_variable takes raw counts for every flavor, but {key!r} has fractions or negative "
-            'values. If the counts are in a layer, open that, as in matrices={"X": "layers/counts"}.'
+            f"highly_variable takes raw counts for every flavor, but {key!r} has fractions. "
+            'If the counts are in a layer, open that, as in matrices={"X": "layers/counts"}.'
         )
     if flavor == "seurat_v3":
         by_batch = _standardized_variances(over, groups, moments)
@@ -94,12 +96,16 @@ def _require_batches(over: CellPass, groups: Groups) -> None:
             )
 
 
+def _not_counts(key: str) -> ValueError:
+    return ValueError(
+        f"highly_variable takes raw counts, but {key!r} has NaN, infinite or negative values. "
+        "Open the matrix of counts, or leave those cells out with .subset()."
+    )
+
+
 def _require_scorable(moments: Moments, key: str) -> None:
     if not moments.is_finite:
-        raise ValueError(
-            f"highly_variable takes raw counts, but {key!r} has NaN, infinite or negative values. "
-            "Open the matrix of counts, or leave those cells out with .subset()."
-        )
+        raise _not_counts(key)
     if not (moments.var > 0).any():
         raise ValueError(
             f"No feature of {key!r} varies among these {moments.cells.sum()} cells"
@@ -170,14 +176,14 @@ def _pooled(moments: Moments) -> dict[str, Array]:
 
 
 def _choose(order: Array, names: pd.Index, n: int) -> Array:
-    """Return a mask of the first `n` in `order` that `select` can find by name."""
-    repeats = names.duplicated(keep=False)
-    if len(passed_over := names[order[:n][repeats[order[:n]]]].unique()):
-        warn(
-            f"Several features share the names {listing(passed_over, 3)}, so the next most variable take "
-            'their places. To keep them, open the data with unique ids, such as var_names="gene_ids".'
+    """Return a mask of the first `n` in `order`, which `select` must be able to find by name."""
+    chosen = order[:n]
+    if len(unclear := names[chosen[names.duplicated(keep=False)[chosen]]].unique()):
+        raise ValueError(
+            f"Several features share the names {listing(unclear, 3)}, so a list of names cannot say which "
+            'are highly variable. Open the data with unique ids, such as var_names="gene_ids", or first '
+            "leave those features out with cells.select(key, ~cells.var[key].index.duplicated(keep=False))."
         )
-    chosen = order[~repeats[order]][:n]
     if len(chosen) < n:
         warn(
             f"Only {len(chosen)} of the {len(names)} features vary and can be chosen, which is fewer than "

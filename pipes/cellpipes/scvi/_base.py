@@ -1,9 +1,8 @@
 """What all models share: their cells, inference, saving and loading."""
 
-import contextlib
 import inspect
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from mudata import MuData
 from scvi.model.base import BaseModelClass
 
 from cellpipes import Batches, Cells
-from cellpipes.scvi import _building, _sample, _saved, _stand_ins
+from cellpipes.scvi import _building, _internals, _sample, _saved, _stand_ins
 from cellpipes.scvi._columns import barcodes_of, digest, find_untrained
 from cellpipes.scvi._inputs import POSITION, Missing, ModelInputs, require_cells
 from cellpipes.scvi._saved import NOTES, Notes
@@ -44,9 +43,7 @@ class Model:
         self._adopt(_building.build(self._native, self._setup, sample, inputs, options))
         setattr(self.scvi_model, NOTES, _saved.notes_on(cells, inputs, options))
         if self._weighs_each_cell:
-            module = self.scvi_model.module
-            module.n_obs = len(cells)
-            module.mod_weights = torch.nn.Parameter(torch.ones(len(cells), module.mod_weights.shape[1]))
+            _internals.weigh_each_cell(self.scvi_model, len(cells))
             self._notes["barcodes"] = digest(barcodes_of(cells))
 
     def _take_sample(
@@ -160,12 +157,12 @@ class Model:
         # Some have no `dataloader`, and those that have one ignore `transform_batch` beside it.
         if "dataloader" in inspect.signature(function).parameters and "transform_batch" not in options:
             return function(dataloader=batches, **options)
-        with self._replacing("_make_data_loader", batches):
+        with _internals.reading(self.scvi_model, batches):
             return function(**options)
 
     @property
     def _weighs_each_cell(self) -> bool:
-        return getattr(self.scvi_model.module, "modality_weights", None) == "cell"
+        return _internals.options_of(self.scvi_model).get("modality_weights") == "cell"
 
     @property
     def _notes(self) -> Notes:
@@ -201,12 +198,3 @@ class Model:
                 f"{lacking} cells lack {key!r}, which {type(self).__name__} needs. "
                 f"Use cells.subset(cells.present[{key!r}]), or MULTIVI."
             )
-
-    @contextlib.contextmanager
-    def _replacing(self, factory: str, product: object) -> Iterator[None]:
-        """Make one of the model's factories give `product`, where scvi-tools has no argument for it."""
-        setattr(self.scvi_model, factory, lambda *_, **__: product)
-        try:
-            yield
-        finally:
-            delattr(self.scvi_model, factory)

@@ -71,13 +71,5 @@ def build(
     return native(sample, **options)
 
 
-def options_of(model: BaseModelClass) -> dict[str, Any]:
-    """Return the arguments with which a model was built, apart from its data."""
-    options = dict(model.init_params_["non_kwargs"])
-    for more in model.init_params_["kwargs"].values():
-        options |= more
-    return options
-
-
 def _as_list(names: Names) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str) else list(names)

@@ -1,7 +1,6 @@
 """What a model reads, and the pipe that gives it that from any cells."""
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -12,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from cellpipes import Batches, Cells
+from cellpipes._errors import warn
 from cellpipes.scvi._columns import codes_of, codes_or_unlabeled, digest, numbers_of
 
 Missing = Literal["error", "zero"]
@@ -111,7 +111,7 @@ class ModelInputs:
             )
             if not keys or self.modalities.keys() - {*keys, *may_lack}:
                 raise KeyError(problem)
-            warnings.warn(f"{problem} They are taken as not measured.", stacklevel=4)
+            warn(f"{problem} They are taken as not measured.")
         return keys
 
     def select(

@@ -12,15 +12,14 @@ from lightning.pytorch import Trainer
 from numpy.typing import NDArray
 
 from cellpipes import Cells, Loader
+from cellpipes.scvi import _internals
 from cellpipes.scvi._base import shared_seed
 from cellpipes.scvi._columns import column_of
-from cellpipes.scvi._data_module import FEWEST_IN_A_BATCH, DataModule, Part
 from cellpipes.scvi._inputs import encoded_key
+from cellpipes.scvi._training import FEWEST_IN_A_BATCH, DataModule, Part
 
 _Tensors = dict[str, torch.Tensor]
 
-# A few labelled cells are read many times an epoch, from all over a file. These take about 200 MB packed.
-_MOST_TO_CACHE = 50_000
 # Starting a pass takes milliseconds, which tells where it has few batches. scvi-tools keeps them all.
 _MOST_BATCHES_TO_KEEP = 8
 
@@ -74,9 +73,6 @@ class _LabelledBatches:
         # Too few cells to give each rank a batch are repeated.
         fewest = FEWEST_IN_A_BATCH * trainer.world_size
         cells = self._part.cells.subset(np.resize(positions, max(len(positions), fewest)))
-        is_repeated = 2 * len(cells) <= len(self._part.cells)
-        if is_repeated and len(cells) <= _MOST_TO_CACHE and cells._selection.cached_where is None:
-            cells = cells.cache()
         pipe = replace(self._part, cells=cells).pipe()(trainer.strategy.root_device)
         return Loader(pipe, rank=trainer.global_rank, world_size=trainer.world_size)
 
@@ -95,15 +91,13 @@ class SemisupervisedDataModule(DataModule):
 
     def on_before_batch_transfer(self, batch: _Tensors, dataloader_idx: int) -> Any:
         assert self.trainer is not None
-        trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
-        labelled: _LabelledBatches | None
-        if trainer.training:
-            labelled, epoch, progress = self._for_training, trainer.current_epoch, loop.batch_progress
-        else:  # Every epoch validates on the same cells.
-            labelled, epoch, progress = self._for_validation, 0, loop.val_loop.batch_progress
+        trainer = self.trainer
+        # Every epoch validates on the same cells.
+        labelled = self._for_training if trainer.training else self._for_validation
+        epoch = trainer.current_epoch if trainer.training else 0
         if labelled is None or not len(labelled.positions):
             return batch
-        tensors = labelled.batch_at(epoch, progress.current.ready, trainer)
+        tensors = labelled.batch_at(epoch, _internals.step_in_epoch(trainer), trainer)
         return batch, trainer.precision_plugin.convert_input(tensors)
 
     def teardown(self, stage: str) -> None:

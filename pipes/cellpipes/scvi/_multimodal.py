@@ -7,6 +7,7 @@ import numpy as np
 import scvi
 
 from cellpipes import Cells
+from cellpipes.scvi import _internals
 from cellpipes.scvi._building import Names, choose_inputs
 from cellpipes.scvi._query import QueryMixin
 from cellpipes.scvi._sample import SAMPLE_SIZE
@@ -101,22 +102,10 @@ class TOTALVI(TrainingMixin, QueryMixin):
         covariates = (categorical_covariate_keys, continuous_covariate_keys)
         inputs = choose_inputs(cells, matrices, batch_key, None, *covariates, options)
         self._build(cells, inputs, sample_size, options)
-        self._complete_masks({})
+        _internals.complete_protein_masks(self.scvi_model)
 
     def _inherit(self, reference: Self) -> None:
-        self._complete_masks(reference.scvi_model.module.protein_batch_mask or {})
-
-    def _complete_masks(self, known: Mapping[str, object]) -> None:
-        """Give every batch a mask of its proteins. scvi-tools has none for those that the sample lacks."""
-        model, sizes = self.scvi_model, self.scvi_model.summary_stats
-        if not (known or model.module.protein_batch_mask):
-            return
-        measured = np.ones(sizes.n_proteins, bool)
-        sampled = np.unique(model.adata_manager.get_from_registry("batch"))
-        masks = {str(code): known.get(str(code), measured) for code in range(sizes.n_batch)}
-        masks |= model.module.protein_batch_mask or dict.fromkeys(map(str, sampled), measured)
-        model.module.protein_batch_mask = masks
-        model.registry_["field_registries"]["proteins"]["state_registry"]["protein_batch_mask"] = masks
+        _internals.complete_protein_masks(self.scvi_model, reference.scvi_model)
 
     @property
     def _may_lack(self) -> Collection[str]:

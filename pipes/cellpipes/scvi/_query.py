@@ -5,20 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
-import torch
-from scvi.model.base import BaseModelClass
-from scvi.nn import FCLayers
-
 from cellpipes import Cells
-from cellpipes.scvi import _building, _saved
+from cellpipes.scvi import _internals, _saved
 from cellpipes.scvi._base import Model
 from cellpipes.scvi._columns import absent_labels, labels_in, with_more_labels
 from cellpipes.scvi._inputs import Missing, ModelInputs, require_cells
 from cellpipes.scvi._sample import SAMPLE_SIZE
 from cellpipes.scvi._saved import NOTES, Notes
-
-# What scvi-tools estimates from each batch's cells. The batch is their last axis.
-_PRIORS = ("library_log_means", "library_log_vars", "background_pro_alpha", "background_pro_log_beta")
 
 _M = TypeVar("_M", bound=Model)
 
@@ -58,14 +51,15 @@ class QueryMixin(Model):
         model, inputs = cls.__new__(cls), replace(_with_labels_of(cells, reference._inputs), missing=missing)
         sample = model._take_sample(cells, inputs, sample_size, reference.scvi_model.registry_["setup_args"])
         scvi_model = cls._native.load_query_data(sample, reference.scvi_model, **options)
-        _realign_covariates(reference.scvi_model, scvi_model)
+        _internals.realign_covariates(reference.scvi_model, scvi_model)
 
         notes = _notes_of_query(cells, reference._notes, missing, options)
         setattr(scvi_model, NOTES, notes)
         # scvi-tools has given the new labels their codes.
         model._inputs = inputs = _saved.inputs_of(scvi_model.registry_, notes)
         if (key := inputs.batch_key) and (unseen := reference._notes.get("untrained", {}).get(key)):
-            _estimate_priors(scvi_model, inputs.categories[key].get_indexer(unseen).tolist())
+            batches = inputs.categories[key].get_indexer(unseen).tolist()
+            _internals.estimate_priors(scvi_model, batches, has_proteins="protein" in inputs.modalities)
         model._adopt(scvi_model)
         model._inherit(reference)
         return model
@@ -105,39 +99,3 @@ def _notes_of_query(cells: Cells, reference: Notes, missing: Missing, options: M
     if not options.get("unfrozen"):
         notes["frozen"] = {name: value for name, value in options.items() if name.startswith("freeze_")}
     return notes
-
-
-@torch.no_grad()
-def _realign_covariates(reference: BaseModelClass, query: BaseModelClass) -> None:
-    """Give each of the reference's labels its own weights back.
-
-    A layer's last inputs are one block of columns for each categorical covariate. scvi-tools appends all new
-    columns after the last block, so a new batch would take another covariate's weights, and shift the rest.
-    """
-    for old, new in zip(reference.module.modules(), query.module.modules(), strict=True):
-        if not isinstance(old, FCLayers) or old.n_cat_list == new.n_cat_list:
-            continue
-        growth = [after - before for before, after in zip(old.n_cat_list, new.n_cat_list, strict=True)]
-        for before, after in zip(old.fc_layers, new.fc_layers, strict=True):
-            weight, width = after[0].weight, before[0].in_features
-            if weight.shape[1] == width:
-                continue
-            start = width - sum(old.n_cat_list)
-            kept = weight[:, start:width].split(old.n_cat_list, dim=1)
-            added = weight[:, width:].split(growth, dim=1)
-            for known, fresh in zip(kept, added, strict=True):
-                if not known.shape[1]:
-                    fresh[:, :1] = 0  # An only label had no column, so it must go on adding nothing.
-            weight[:, start:] = torch.cat(
-                [block for pair in zip(kept, added, strict=True) for block in pair], dim=1
-            )
-
-
-@torch.no_grad()
-def _estimate_priors(model: BaseModelClass, batches: list[int]) -> None:
-    """Take from the query the priors of batches that the reference knew by name alone, as after a split."""
-    state = model.module.state_dict()
-    if names := [name for name in _PRIORS if name in state and state[name].ndim == 2]:
-        estimates = type(model)(model.adata, **_building.options_of(model)).module.state_dict()
-        for name in names:
-            state[name][:, batches] = estimates[name][:, batches].to(state[name])

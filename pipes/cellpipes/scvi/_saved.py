@@ -11,7 +11,7 @@ import torch
 from scvi.model.base import BaseModelClass
 
 from cellpipes import Cells
-from cellpipes.scvi import _stand_ins
+from cellpipes.scvi import _internals, _stand_ins
 from cellpipes.scvi._columns import absent_labels
 from cellpipes.scvi._inputs import TENSOR_KEYS, Missing, Modality, ModelInputs
 
@@ -89,9 +89,7 @@ def load(
             "Load it with scvi-tools itself."
         )
     inputs = inputs_of(registry, notes)
-    weights = saved["model_state_dict"].get("mod_weights")
-    n_rows = len(weights) if weights is not None and weights.ndim == 2 else None
-    placeholder = _stand_ins.placeholder(inputs, registry, n_rows)
+    placeholder = _stand_ins.placeholder(inputs, registry, _internals.n_weighted_cells(saved))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They would speak of the placeholder.
         model = native.load(os.fspath(path), adata=placeholder, **options)

@@ -1,7 +1,6 @@
 """SCANVI, which learns from the labels that some cells have."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -12,14 +11,15 @@ import scvi
 import torch
 
 from cellpipes import Cells
-from cellpipes.scvi._building import Names, choose_inputs, default_key, options_of
+from cellpipes._errors import warn
+from cellpipes.scvi import _internals
+from cellpipes.scvi._building import Names, choose_inputs, default_key
 from cellpipes.scvi._columns import barcodes_of, has_column, labels_in, with_more_labels
-from cellpipes.scvi._data_module import DataModule, Part
 from cellpipes.scvi._inputs import Missing, ModelInputs
 from cellpipes.scvi._labelled import SemisupervisedDataModule, label_codes
 from cellpipes.scvi._query import QueryMixin, trained_model
 from cellpipes.scvi._sample import SAMPLE_SIZE
-from cellpipes.scvi._training import TrainingMixin
+from cellpipes.scvi._training import DataModule, Part, TrainingMixin
 from cellpipes.scvi._unimodal import SCVI
 
 _IS_LABELLED = "_scvi_is_labelled"
@@ -83,7 +83,7 @@ class SCANVI(TrainingMixin, QueryMixin):
             Passed to `scvi.model.SCANVI`, beside those with which the `SCVI` was built.
         """
         source = trained_model(SCVI, scvi_model)
-        cells, inherited = source._resolve(cells), options_of(source.scvi_model)
+        cells, inherited = source._resolve(cells), _internals.options_of(source.scvi_model)
         if (labels_key := labels_key or source._inputs.labels_key) is None:
             raise ValueError("The SCVI was built without a labels_key, so pass one.")
         if changed := [name for name, value in options.items() if inherited.get(name, value) != value]:
@@ -94,8 +94,7 @@ class SCANVI(TrainingMixin, QueryMixin):
         # The priors come with the weights, so the smallest sample will do.
         inputs = _with_classes(cells, source._inputs, labels_key, unlabeled_category)
         model._build(cells, inputs, 0, inherited | options)
-        model.scvi_model.module.load_state_dict(source.scvi_model.module.state_dict(), strict=False)
-        model.scvi_model.was_pretrained = True
+        _internals.start_from(model.scvi_model, source.scvi_model)
         untrained = source._notes.get("untrained", {})
         model._notes["untrained"] = {
             key: [label for label in labels if label in untrained.get(key, ())]
@@ -117,16 +116,14 @@ class SCANVI(TrainingMixin, QueryMixin):
 
         With `soft`, return each label's probability, as a DataFrame by barcode. The cells need no labels.
         """
-        self.scvi_model._check_if_trained(warn=False)
-        cells, module, results = self._resolve(cells), self.scvi_model.module, []
+        if not self.scvi_model.is_trained:
+            raise RuntimeError("This SCANVI is untrained. Call its train() first.")
+        cells, results = self._resolve(cells), []
         # scvi-tools' own `predict` fails on a dataloader with soft=True before its 1.5.
         for batch in self.batches(
             cells, batch_size=batch_size, missing=missing, device=self.scvi_model.device
         ):
-            covariates = (batch.get("extra_continuous_covs"), batch.get("extra_categorical_covs"))
-            scores = module.classify(batch["X"], batch["batch"], *covariates, use_posterior_mean)
-            if soft and module.classifier.logits:
-                scores = scores.softmax(dim=1)
+            scores = _internals.classify(self.scvi_model, batch, use_posterior_mean)
             results.append((scores if soft else scores.argmax(dim=1)).cpu())
         values, classes = torch.cat(results).numpy(), self._labels[:-1]
         return (
@@ -146,12 +143,11 @@ class SCANVI(TrainingMixin, QueryMixin):
     def _encode_for_training(self, cells: Cells) -> Cells:
         key = self._labels_key
         if not has_column(cells, key):
-            warnings.warn(f"These cells have no column {key!r}, so all are unlabelled.", stacklevel=3)
+            warn(f"These cells have no column {key!r}, so all are unlabelled.")
         elif unknown := labels_in(cells, key).difference(self._labels, sort=False)[:10].tolist():
-            warnings.warn(
+            warn(
                 f"The model has no classes for the {key!r} labels {unknown}, so their cells are unlabelled. "
-                f"Its classes are named like {self._labels[:3].tolist()}.",
-                stacklevel=3,
+                f"Its classes are named like {self._labels[:3].tolist()}."
             )
         return super()._encode_for_training(cells)
 

@@ -72,18 +72,11 @@ class _NoCounts(csr_matrix):  # type: ignore[misc]
     @property
     def data(self) -> NoReturn:
         raise RuntimeError(
-            "scvi_model.adata only stands in for your cells, so scvi-tools cannot train on it or answer for "
-            "it. Use the methods of the cellpipes.scvi model, such as train, SCANVI.from_scvi_model and "
-            "load_query_data, or give scvi-tools' method data: dataloader=model.batches(), or your own adata."
+            "scvi_model.adata only stands in for your cells, so scvi-tools cannot train on it, answer for it "
+            "or save it. Use the methods of the cellpipes.scvi model, such as train, save, load_query_data "
+            "and SCANVI.from_scvi_model, or give scvi-tools' method data: dataloader=model.batches(), or "
+            "your own adata."
         )
-
-
-def _skip_writing(*_: object, **__: object) -> None:
-    warnings.warn(
-        "scvi_model.adata only stands in for your cells, so it is not written. Give data when you load the "
-        "model: cells to the load of cellpipes.scvi, or your own adata to that of scvi-tools.",
-        stacklevel=3,
-    )
 
 
 def remove_counts(stand_in: AnnData | MuData) -> None:
@@ -98,5 +91,3 @@ def remove_counts(stand_in: AnnData | MuData) -> None:
         # Only now, since scipy and anndata read a matrix that they are given.
         for matrix in (modality.X, *modality.layers.values()):
             matrix.__class__ = _NoCounts
-    # `save(save_anndata=True)` writes the data first, so an error there would lose the trained weights.
-    stand_in.write = _skip_writing

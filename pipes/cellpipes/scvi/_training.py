@@ -2,18 +2,19 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import scvi
-from scvi.model._utils import get_max_epochs_heuristic
 
-from cellpipes import Cells
+from cellpipes import Cells, lightning
+from cellpipes.scvi import _internals
 from cellpipes.scvi._base import Model, shared_seed
 from cellpipes.scvi._columns import absent_labels, find_untrained
-from cellpipes.scvi._data_module import DataModule, Part
+from cellpipes.scvi._inputs import ModelInputs, PipeFor
 
+FEWEST_IN_A_BATCH = 3  # Batch normalisation needs several cells.
 _TRAIN_SIZE = 0.9  # scvi-tools' default.
 _SPLITTER_OPTIONS = (
     "datamodule",
@@ -23,6 +24,39 @@ _SPLITTER_OPTIONS = (
     "shuffle_set_split",
     "validation_size",
 )
+
+
+@dataclass(frozen=True)
+class Part:
+    """The encoded cells to train on, which have an `order`, or those to validate on."""
+
+    cells: Cells
+    inputs: ModelInputs
+    keys: Mapping[str, str]
+    batch_size: int
+    order: Callable[[Cells], Cells] | None = None
+
+    def pipe(self) -> PipeFor:
+        if self.order is None:
+            return self.inputs.pipe(self.cells.batch(self.batch_size), self.keys)
+        fewest = min(FEWEST_IN_A_BATCH, (self.batch_size + 1) // 2)
+        return self.inputs.pipe(self.order(self.cells).batch(self.batch_size, min_size=fewest), self.keys)
+
+
+class DataModule(lightning.DataModule):
+    """Makes batches on the Trainer's device. Lightning's checkpoints hold the position under this name."""
+
+    def __init__(self, training: Part, validation: Part | None, workers: int) -> None:
+        self._train_on = training.pipe()
+        self._validate_on = None if validation is None else validation.pipe()
+        super().__init__(self._train_on(None), self._validate_on and self._validate_on(None), workers=workers)
+        # scvi-tools scales some losses by these.
+        self.n_train, self.n_val = len(training.cells), 0 if validation is None else len(validation.cells)
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        device = self.trainer.strategy.root_device
+        self.train, self.val = self._train_on(device), self._validate_on and self._validate_on(device)
 
 
 class TrainingMixin(Model):
@@ -64,10 +98,9 @@ class TrainingMixin(Model):
         else:
             validation = self._resolve(validation)
             if problem := find_untrained(validation, untrained):
-                warnings.warn(
-                    f"{problem} So the validation metrics, and early stopping, rest on untrained weights. "
-                    "Split with stratify= in place of by=.",
-                    stacklevel=2,
+                raise ValueError(
+                    f"{problem} The validation metrics, and early stopping, would rest on untrained weights. "
+                    "Split with stratify= in place of by=, or leave those cells out of validation."
                 )
             validation = self._encode_for_training(validation)
         defaults = {name: p.default for name, p in inspect.signature(self._native.train).parameters.items()}
@@ -83,7 +116,7 @@ class TrainingMixin(Model):
             options = _without_weight_decay(options, defaults)
         if max_epochs is None:
             max_epochs = defaults["max_epochs"] or self._default_epochs(len(cells))
-        with self._replacing("_data_splitter_cls", data):
+        with _internals.training_on(self.scvi_model, data):
             self.scvi_model.train(max_epochs=max_epochs, **self._training_options(len(cells), options))
         self._notes["untrained"] = untrained
 
@@ -107,7 +140,7 @@ class TrainingMixin(Model):
         return DataModule(training, validation, workers)
 
     def _default_epochs(self, n_cells: int) -> int:
-        return int(get_max_epochs_heuristic(n_cells))
+        return _internals.default_epochs(n_cells)
 
     def _training_options(self, n_cells: int, options: dict[str, Any]) -> dict[str, Any]:
         return options
