@@ -87,12 +87,17 @@ def test_training_sees_each_cell_once_an_epoch_with_its_own_values(rna):
         assert step["labels"].ravel().tolist() == (own.obs["site"] // 10 - 1).tolist()
 
 
-def test_validation_on_other_donors_and_a_chosen_order(rna):
+def test_validation_on_other_donors_is_refused(rna):
     train, held_out = cellpipes.open(rna).split(0.5, by="donor")
+    with pytest.raises(ValueError, match="would rest on untrained weights"):
+        SCVI(train, batch_key="donor").train(1, validation=held_out, **QUIET)
+
+
+def test_validation_cells_and_a_chosen_order(rna):
+    train, held_out = cellpipes.open(rna).split(0.5, stratify="donor")
     model = SCVI(train, batch_key="donor")
     training, validation = record_inputs(model)
-    with pytest.warns(UserWarning, match="rest on untrained weights"):
-        model.train(1, validation=held_out, order=lambda cells: cells.sample(30), **QUIET)
+    model.train(1, validation=held_out, order=lambda cells: cells.sample(30), **QUIET)
     assert len(rows_of(training)) == 30
     assert rna.obs_names[rows_of(validation)].equals(held_out.obs.index)
 
@@ -311,12 +316,12 @@ def test_totalvi_on_one_matrix_whose_names_repeat(rna, proteins):
 
 
 @pytest.mark.filterwarnings("ignore:Some proteins have all 0 counts")
-def test_totalvi_validates_on_a_batch_that_it_does_not_train_on(rna, proteins):
+def test_totalvi_trains_on_a_batch_that_its_sample_lacked(rna, proteins, tmp_path):
     proteins.X[:, 0] = 0
-    train, held_out = cellpipes.open({"rna": rna, "protein": proteins}).split(0.5, by="donor")
-    model = TOTALVI(train, batch_key="donor")
-    with pytest.warns(UserWarning, match="rest on untrained weights"):
-        model.train(1, validation=held_out, **QUIET)
+    cells = cellpipes.open({"rna": rna, "protein": proteins})
+    TOTALVI(cells.split(0.5, by="donor")[0], batch_key="donor").save(tmp_path / "model")
+    model = TOTALVI.load(tmp_path / "model", cells)
+    model.train(1, **QUIET)
     assert np.isfinite(model.history["elbo_validation"].to_numpy(float)).all()
 
 

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scvi
+import torch
+from torch.nn.functional import one_hot
 
 import cellpipes
-from cellpipes.scvi import MULTIVI, PEAKVI, SCANVI, SCVI, TOTALVI
+from cellpipes.scvi import MULTIVI, PEAKVI, SCANVI, SCVI, TOTALVI, _internals
 from tests.integrations.scvi_samples import (
     QUIET,
     TINY,
@@ -201,3 +203,40 @@ def test_bad_input(data):
     del query.obs["donor"]
     with pytest.raises(KeyError, match="no obs column 'donor'"):
         SCVI.load_query_data(cellpipes.open(query), reference)
+
+
+def query_with_two_covariates(data):
+    known, query = halves(data["rna"])
+    keys = {"batch_key": "donor", "categorical_covariate_keys": "site"}
+    return cellpipes.open(query), as_if_trained(SCVI(cellpipes.open(known), **keys, **ARCHES))
+
+
+def test_another_order_of_covariates_in_scvi_tools_is_refused(data, monkeypatch):
+    def forward(self, x, *codes):
+        blocks = [one_hot(own[:, 0], size) for own, size in zip(codes, self.n_cat_list, strict=True)]
+        return self.fc_layers[0][0](torch.cat([x, *reversed(blocks)], dim=1))
+
+    query, reference = query_with_two_covariates(data)
+    monkeypatch.setattr(scvi.nn.FCLayers, "forward", forward)
+    with pytest.raises(RuntimeError, match="changed the order of a layer's covariates"):
+        SCVI.load_query_data(query, reference)
+
+
+def test_other_layers_for_covariates_in_scvi_tools_are_refused(data, monkeypatch):
+    query, reference = query_with_two_covariates(data)
+    monkeypatch.setattr(_internals, "FCLayers", type("Unused", (), {}))
+    with pytest.raises(RuntimeError, match="changed the layers that take covariates"):
+        SCVI.load_query_data(query, reference)
+
+
+def test_a_renamed_prior_or_factory_of_scvi_tools_is_refused(data, monkeypatch):
+    known, query = cellpipes.open(data["rna"].copy(), obs="donor").split(0.5, by="donor")
+    reference = as_if_trained(SCVI(known, batch_key="donor", use_observed_lib_size=False, **TINY))
+    monkeypatch.setattr(_internals, "_LIBRARY_PRIORS", ("older_name",))
+    with pytest.raises(RuntimeError, match="changed the prior older_name"):
+        SCVI.load_query_data(query, reference)
+    for base in scvi.model.SCVI.__mro__:
+        if "_data_splitter_cls" in vars(base):
+            monkeypatch.delattr(base, "_data_splitter_cls")
+    with pytest.raises(RuntimeError, match=r"changed SCVI\._data_splitter_cls"):
+        reference.train(1, **QUIET)

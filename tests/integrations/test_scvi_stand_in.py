@@ -70,11 +70,12 @@ def test_models_and_files_that_are_made_from_ours(data):
 
 
 @pytest.mark.parametrize("kind", [SCVI, MULTIVI], ids=lambda kind: kind.__name__)
-def test_saving_with_the_data_keeps_the_weights_and_writes_no_sample(data, kind):
+def test_saving_with_the_data_is_refused_and_keeps_the_weights(data, kind):
     cells = cellpipes.open(data)
     model = trained(kind, cells)
-    with pytest.warns(UserWarning, match="so it is not written"):
-        model.scvi_model.save("model", save_anndata=True)
+    with refused():
+        model.scvi_model.save("with_data", save_anndata=True)
+    model.save("model")
     assert os.listdir("model") == ["model.pt"]
     assert_close(kind.load("model", cells).get_latent_representation(), model.get_latent_representation())
 

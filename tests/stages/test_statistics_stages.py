@@ -197,8 +197,9 @@ def test_repeated_names_and_unknown_features_match_by_position():
     with pytest.raises(ValueError, match="'twin' occurs more than once"):
         pipe.scale("X", table[1:])
     other = cellpipes.Batches(IterableWrapper([{"X": data.X, "X_present": np.arange(12) > 0}]))
-    with pytest.warns(UserWarning, match="matched by position"):
-        scaled = other.scale("X", table)
+    with pytest.raises(ValueError, match="have no known names"):
+        other.scale("X", table)
+    scaled = other.scale("X", table.reset_index(drop=True))
     assert_close(gathered(scaled), expected * (np.arange(12) > 0)[:, None])
     for add in (other.scale, other.tfidf, other.clr):
         with pytest.raises(ValueError, match="built for 5 features, but the batch has 6"):

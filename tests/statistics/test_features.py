@@ -95,7 +95,7 @@ def test_features_that_a_file_did_not_measure_are_left_out(parts):
     assert_statistics(cells.batch().statistics("X", by="file").iloc[400:], values[150:])
     scaled = cells.batch().scale("X", cells.batch().statistics("X")).statistics("X")
     np.testing.assert_allclose(scaled[["mean", "var"]], [[0, 1]] * 400, atol=1e-5)
-    with pytest.warns(UserWarning, match="those count as zeros"):
+    with pytest.raises(ValueError, match="hides which zeros are real"):
         cells.batch().densify().map(lambda batch: {"X": batch["X"][:, :9]}).statistics("X")
     with pytest.warns(UserWarning, match="filled with zeros"):
         pipe = cells.batch().select("X", ["g399", "absent", "g7"], missing="zero")
@@ -208,9 +208,3 @@ def test_a_matrix_that_a_map_adds_warns_of_absent_cells(paired):
         cells.batch().map(copy).statistics("copy")
     complete = cells.subset(np.all(list(cells.present.values()), axis=0)).batch()
     np.testing.assert_array_equal(complete.map(copy).statistics("copy"), complete.statistics("rna"))
-
-
-def test_sources_with_features_in_another_order_warn(data):
-    first, second = (cellpipes.open(each.copy()).batch() for each in (data, data[:, ::-1]))
-    with pytest.warns(UserWarning, match="added up by position"):
-        first.concat(second).statistics("X")

@@ -8,7 +8,9 @@ import mudata
 import numpy as np
 import pytest
 import scanpy
+import scipy.stats
 import torch
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
 from cellpipes._api import derive
@@ -148,3 +150,33 @@ def test_a_public_file_whose_cells_lack_modalities(shared_data):
         assert len(table) < len(cells)
         assert_as_scanpy(table, data[table.index])
         assert_statistics(cells.batch().statistics(key), dense(data.X), rtol=1e-9)
+
+
+def test_named_arguments_are_refused_where_features_have_no_names(data):
+    table = cellpipes.open(data).batch().statistics("X")
+    values = dense(data.X)
+    pipe = cellpipes.Batches(IterableWrapper([{"X": torch.tensor(values, dtype=torch.float32)}]))
+    for add in (
+        lambda: pipe.scale("X", table),
+        lambda: pipe.scale("X", table.reset_index()),
+        lambda: pipe.scale("X", table.reset_index(drop=True).sort_values("mean")),
+        lambda: pipe.tfidf("X", table),
+        lambda: pipe.clr("X", table),
+        lambda: pipe.select("X", table["mean"] > 1),
+        lambda: pipe.tokenize("X", 8, scale=table["mean"]),
+        lambda: pipe.tokenize("X", 8, scale=table["mean"].to_dict()),
+    ):
+        with pytest.raises(ValueError, match="goes by name, but the features of 'X' have no known names"):
+            add()
+    [batch] = pipe.scale("X", table.reset_index(drop=True))
+    np.testing.assert_allclose(batch["X"], scipy.stats.zscore(values, ddof=1), atol=1e-4)
+
+
+def test_pipes_in_different_orders_are_refused_until_they_select_alike(data):
+    one, turned = cellpipes.open(data).batch(), cellpipes.open(data[:, ::-1].copy()).batch()
+    for key in ("X", "logged"):
+        with pytest.raises(ValueError, match="differ in the features"):
+            one.concat(turned).log1p("X", out="logged").statistics(key)
+    table = one.concat(turned.select("X", data.var_names)).statistics("X")
+    assert table.index.equals(data.var_names)
+    assert_statistics(table, np.tile(dense(data.X), (2, 1)))

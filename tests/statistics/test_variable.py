@@ -5,8 +5,10 @@ import pandas as pd
 import pytest
 import scanpy
 import scipy.sparse
+import skmisc.loess
 
 import cellpipes
+from cellpipes._statistics.scores import loess
 from cellpipes._statistics.variable import FLAVORS, variable_features
 from tests.statistics.samples import by_scanpy, chosen, counts, dense, with_gaps
 
@@ -51,9 +53,10 @@ def test_values_that_are_not_counts(data, flavor):
     with pytest.warns(UserWarning, match="takes raw counts") as seen:
         assert len(cellpipes.open(data).highly_variable("X", 10, flavor=flavor)) == 10
     assert seen[0].filename == __file__
-    data.X.data[-1] = np.nan
-    with pytest.raises(ValueError, match="has NaN"):
-        cellpipes.open(data).highly_variable("X", 10, flavor=flavor)
+    for value in (np.nan, -1):
+        data.X.data[-1] = value
+        with pytest.raises(ValueError, match="has NaN, infinite or negative"):
+            cellpipes.open(data).highly_variable("X", 10, flavor=flavor)
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)
@@ -65,13 +68,62 @@ def test_more_than_there_are_gives_all_that_vary(data, flavor):
     assert seen[0].filename == __file__
 
 
-def test_a_repeated_name_gives_way_to_the_next_feature(data):
+def test_a_repeated_name_is_refused_only_among_the_chosen(data):
     ranked = by_scanpy(data, 21, "seurat_v3").sort_values("score", ascending=False).index
-    data.var_names = data.var_names.where(data.var_names != ranked[-1], ranked[0])
+    data.var_names = data.var_names.where(data.var_names != ranked[-1], ranked[20])
     cells = cellpipes.open(data)
-    with pytest.warns(UserWarning, match=f"share the names '{ranked[0]}'"):
-        found = cells.highly_variable("X", 20)
-    assert set(cells.select("X", found).var["X"].index) == set(ranked[1:21])
+    assert set(cells.highly_variable("X", 20)) == set(ranked[:20])
+    with pytest.raises(ValueError, match=f"share the names '{ranked[20]}'"):
+        cells.highly_variable("X", 21)
+    unique = cells.select("X", ~cells.var["X"].index.duplicated(keep=False))
+    assert len(unique.highly_variable("X", 21)) == 21
+
+
+def test_ties_between_batches_keep_stored_order():
+    data, n_tied = counts(400), 0
+    parts = [by_scanpy(data[data.obs["day"] == day], 400, "seurat_v3") for day in (0, 1)]
+    ranks, cells = pd.concat([part["highly_variable_rank"] for part in parts], axis=1), cellpipes.open(data)
+    for n in range(20, 200, 9):
+        top = ranks.where(ranks < n)
+        table = pd.DataFrame({"rank": top.median(axis=1), "lacking": top.isna().sum(axis=1)})
+        table = table.sort_values(["rank", "lacking"])
+        n_tied += table.iloc[n - 1].equals(table.iloc[n])
+        assert set(cells.highly_variable("X", n, batch="day")) == set(table.index[:n])
+    assert n_tied >= 3
+
+
+def test_cells_of_no_batch_are_refused(data):
+    data.obs.loc[data.obs_names[:7], "donor"] = None
+    with pytest.raises(ValueError, match="7 cells have no 'donor'"):
+        cellpipes.open(data).highly_variable("X", 10, batch="donor")
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("size", [20, 21, 57, 400, 5000])
+def test_loess_is_netlibs(size, is_tied):
+    n_compared = 0
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        totals = random.lognormal(2.5, 1.5, size)
+        x = np.log10(np.ceil(totals) if is_tied else totals)
+        y, span = x + 0.2 * x**2 + random.normal(0, 0.2, size), (0.3, 0.5, 0.75, 1.0)[seed % 4]
+        model = skmisc.loess.loess(x, y, span=span, degree=2)
+        try:
+            model.fit()
+        except ValueError:
+            assert loess(x, y, span) is None
+        else:
+            np.testing.assert_allclose(loess(x, y, span), model.outputs.fitted_values, atol=1e-8)
+            n_compared += 1
+    assert n_compared >= 5
+
+
+def test_the_number_of_local_fits_does_not_grow_with_the_features(monkeypatch):
+    fit, calls = np.linalg.lstsq, []
+    monkeypatch.setattr(np.linalg, "lstsq", lambda *given, **named: calls.append(1) or fit(*given, **named))
+    x = np.log10(np.ceil(np.random.default_rng(0).lognormal(1.5, 1, 200_000)))
+    np.testing.assert_allclose(loess(x, x**2, 0.3), x**2, atol=1e-8)
+    assert len(calls) <= 34
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)

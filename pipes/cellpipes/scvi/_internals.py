@@ -127,9 +127,8 @@ def classify(
 def estimate_priors(model: BaseModelClass, batches: list[int], *, has_proteins: bool) -> None:
     """Take from a query the priors of batches that the reference knew by name alone, as after a split."""
     state, options = model.module.state_dict(), options_of(model)
-    names = _PROTEIN_PRIORS * has_proteins + _LIBRARY_PRIORS * (
-        not options.get("use_observed_lib_size", True)
-    )
+    learns_sizes = not options.get("use_observed_lib_size", True)
+    names = _PROTEIN_PRIORS * has_proteins + _LIBRARY_PRIORS * learns_sizes
     if lost := [name for name in names if name not in state]:
         raise _changed(f"the prior {lost[0]}")
     if by_batch := [name for name in names if state[name].ndim == 2]:
