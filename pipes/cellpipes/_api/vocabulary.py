@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from cellpipes._api.feature_arguments import find_scale, require_positive_scale, scale_by_position
+from cellpipes._api.feature_arguments import find_scale, has_names, require_positive_scale, scale_by_position
 from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array
@@ -35,7 +35,7 @@ def find_tables(
         return found, None
     if isinstance(scale, Mapping):
         scale = pd.Series(dict(scale))
-    if isinstance(scale, pd.Series) and not isinstance(scale.index, pd.RangeIndex):
+    if isinstance(scale, pd.Series) and has_names(scale):
         # Any of a token's names will do, so a table by gene id serves the genes' aliases too.
         given = pd.DataFrame({"token": tokens.reindex(scale.index, fill_value=-1), "scale": scale})
     else:
