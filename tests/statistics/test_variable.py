@@ -121,7 +121,7 @@ def test_loess_is_netlibs(size, is_tied):
 def test_the_number_of_local_fits_does_not_grow_with_the_features(monkeypatch):
     fit, calls = np.linalg.lstsq, []
     monkeypatch.setattr(np.linalg, "lstsq", lambda *given, **named: calls.append(1) or fit(*given, **named))
-    x = np.log10(np.ceil(np.random.default_rng(0).lognormal(1.5, 1, 200_000)))
+    x = np.log10(np.ceil(np.random.default_rng(0).lognormal(3, 1, 200_000)))
     np.testing.assert_allclose(loess(x, x**2, 0.3), x**2, atol=1e-8)
     assert len(calls) <= 34
 

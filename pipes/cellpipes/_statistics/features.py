@@ -47,7 +47,7 @@ def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str
     return pd.DataFrame({name: values.reshape(-1) for name, values in columns.items()}, index, copy=False)
 
 
-def _last_known(pipe: object, key: str) -> Iterator[MatrixSchema]:
+def _last_known(pipe: Any, key: str) -> Iterator[MatrixSchema]:
     """Yield the matrix as each branch of the pipe last knew it."""
     if isinstance(pipe, IterDataPipe) and (matrix := schema_of(pipe).matrices.get(key)) is not None:
         yield matrix
