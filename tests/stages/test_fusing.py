@@ -18,7 +18,9 @@ from tests.stages.random_pipes import (
     random_stages,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*filled with zeros", "ignore:Some cells have zero counts")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*filled with zeros", "ignore:Some cells have zero counts", "ignore:.*already logged, by"
+)
 
 
 def seeds(first, plain, with_tables):

@@ -65,9 +65,9 @@ def find_statistics(
             is_spoiled = np.append(is_spoiled, False)[places]
     if (spoiled := names[is_spoiled & is_measured]).size:
         raise ValueError(
-            f"statistics has NaN for {len(spoiled)} features of {key!r}, such as {spoiled[0]!r}, since their "
-            "values had NaN or came from one cell. Leave out those cells, or those features with .select(), "
-            "or fill in the table."
+            f"statistics has NaN for {len(spoiled)} of the {len(names)} features of {key!r}, such as "
+            f"{spoiled[0]!r}, since their values had NaN or came from one cell. Leave out those cells, or "
+            "those features with .select(), or fill in the table."
         )
     if (is_infinite := np.isinf(values).any(axis=1)).any():
         raise ValueError(f"statistics has an infinite value for {names[is_infinite][0]!r}.")
