@@ -17,7 +17,7 @@ from cellpipes._api.describe import describe_batches
 from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.hints import MISUSE_HINTS, with_hints
 from cellpipes._api.loader import Loader
-from cellpipes._api.statistics_arguments import check_totals, find_statistics
+from cellpipes._api.statistics_arguments import check_totals, find_statistics, warn_if_logged
 from cellpipes._api.token_arguments import bin_stage, mask_stage, stages_of, tokenize_stage
 from cellpipes._datapipes import external
 from cellpipes._datapipes.dataset import PipeDataset
@@ -150,8 +150,10 @@ class Batches(StageNode):
 
     @with_hints
     def log1p(self, key: str, *, out: str | None = None) -> Batches:
-        """Take `log(1 + x)`, as `scanpy.pp.log1p`."""
-        return self._then(transforms.Log1pStage(key, self._target(key, out, "log1p")))
+        """Take `log(1 + x)`, as `scanpy.pp.log1p`. It warns if the values seem to be logged already."""
+        target = self._target(key, out, "log1p")
+        warn_if_logged(self, key, "log1p")
+        return self._then(transforms.Log1pStage(key, target))
 
     @with_hints
     def binarize(self, key: str, *, out: str | None = None) -> Batches:
@@ -192,6 +194,7 @@ class Batches(StageNode):
         """
         target = self._target(key, out, "tfidf")
         [means] = find_statistics(key, schema_of(self).matrices.get(key), statistics, ("mean",))
+        warn_if_logged(self, key, "tfidf")
         return self._then(TfidfStage(key, target, means, method))
 
     @with_hints
@@ -201,6 +204,7 @@ class Batches(StageNode):
         With `statistics`, which has each feature's `mean` of the logged counts, take it for each feature.
         """
         target, schema = self._target(key, out, "clr"), schema_of(self)
+        warn_if_logged(self, key, "clr")
         if statistics is None:
             return self._then(CellClrStage(key, target, Coverage.of(schema, key)))
         [means] = find_statistics(key, schema.matrices.get(key), statistics, ("mean",))

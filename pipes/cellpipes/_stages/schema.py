@@ -47,6 +47,11 @@ class MatrixSchema:
     def measured_table(self) -> NDArray[np.bool_]:
         return self.measured().table()
 
+    def has_gaps(self) -> bool:
+        """Return whether some cells measured only part of the features, so that columns are not all alike."""
+        patterns = self.measured().patterns
+        return bool((patterns.any(axis=1) != patterns.all(axis=1)).any())
+
 
 class _PerMatrix(LazyMapping[Any]):
     """`.var` or `.measured` as users see it: values are copies, and mistakes get a hint."""
