@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cellpipes._kernels import jit
+
 SOURCE = """
 from cellpipes._kernels.jit import loop
 
@@ -32,3 +34,16 @@ def test_two_processes_that_save_at_once_do_not_swap_their_machine_code(tmp_path
     later = in_a_new_process()
     assert later(np.ones(1, np.float32)) == 1
     assert later.stats.cache_hits.total() == 1
+
+
+def test_a_change_to_any_shared_kernel_compiles_its_callers_again(tmp_path, monkeypatch):
+    (tmp_path / "kernel.py").write_text(SOURCE)
+
+    def cache_hits():
+        first = runpy.run_path(tmp_path / "kernel.py", run_name=__name__)["first"]
+        first(np.ones(1))
+        return first.stats.cache_hits.total()
+
+    assert [cache_hits(), cache_hits()] == [0, 1]
+    monkeypatch.setattr(jit, "_SHARED_SOURCES", (*jit._SHARED_SOURCES[1:], 0))
+    assert cache_hits() == 0

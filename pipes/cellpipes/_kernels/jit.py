@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -14,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., object])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # Without reference counts, loops over short rows run faster and compile sooner. They cannot allocate.
 LOOP_OPTIONS = {**_OPTIONS, "_nrt": False}
+# numba notices a change only in a kernel's own file, and not in the kernels and constants that it takes in.
+_SHARED_SOURCES = tuple(path.stat().st_mtime_ns for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
 class _CacheFiles(IndexDataCacheFile):  # type: ignore[misc]
@@ -36,7 +39,8 @@ def _cached(function: F, options: dict[str, Any]) -> F:
     except RuntimeError:  # A read-only installation with no writable cache folder.
         return cast(F, numba.njit(function, **options))
     if not numba.config.DISABLE_JIT:
-        dispatcher._cache._cache_file.__class__ = _CacheFiles
+        files = dispatcher._cache._cache_file
+        files.__class__, files._source_stamp = _CacheFiles, (files._source_stamp, _SHARED_SOURCES)
     return cast(F, dispatcher)
 
 
