@@ -1,9 +1,15 @@
+import functools
 import os
 import warnings
 
+import anndata
+import numpy as np
 import pytest
+import scipy.sparse
 import torch
+from torch.overrides import TorchFunctionMode
 
+import cellpipes
 from cellpipes._api import derive
 from cellpipes._stages import device_route
 from cellpipes._values import accelerator, csr, device_pass
@@ -49,6 +55,35 @@ def no_accelerator(monkeypatch):
     monkeypatch.setattr(accelerator, "can_pin", lambda: False)
 
 
+class TorchCalls(TorchFunctionMode):
+    """Records the names of the torch functions that this thread calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.add(getattr(function, "__name__", ""))
+        return function(*args, **(kwargs or {}))
+
+
+@functools.cache
+def prove_path(path, device):
+    """Show from outside which code takes a logarithm, lest tests compare the host's kernels with themselves.
+
+    The fixtures patch private names, and such a patch does nothing once the code no longer looks there.
+    """
+    counts = scipy.sparse.csr_matrix(np.float32([[0, 1, 3]]))
+    pipe = cellpipes.open(anndata.AnnData(counts)).batch().to(device).log1p("X").densify()
+    with pipe.loader(threads=1) as loader:
+        list(loader)  # The first batch compares a new Triton kernel with torch.
+        with TorchCalls() as calls:
+            [batch] = loader
+    np.testing.assert_allclose(batch["X"].cpu(), np.log1p(counts.toarray()), rtol=1e-6)
+    assert ("[decode" in repr(pipe)) == (path not in ("host kernels", "device code on the CPU"))
+    assert ("log1p" in calls.names) == (path in ("device code on the CPU", "torch operations"))
+
+
 @pytest.fixture(
     params=["host kernels", "device code on the CPU", pytest.param("cuda", marks=pytest.mark.cuda)]
 )
@@ -56,7 +91,9 @@ def device(request, monkeypatch):
     """Where to send batches, so that both implementations of each operation have their values checked."""
     if request.param == "device code on the CPU":
         monkeypatch.setattr(csr, "runs_on_host", lambda values: False)
-    return "cuda" if request.param == "cuda" else "cpu"
+    name = "cuda" if request.param == "cuda" else "cpu"
+    prove_path(request.param, name)
+    return name
 
 
 @pytest.fixture(
@@ -64,7 +101,6 @@ def device(request, monkeypatch):
 )
 def packed_device(request, monkeypatch):
     """A device to which rows go packed. The CPU stands in for a GPU, with either way of decoding them."""
-    device_pass._choose_decoder.cache_clear()
     if request.param != "cuda":
         monkeypatch.setattr(device_route, "takes_packed_rows", lambda device: True)
         monkeypatch.setattr(derive, "_as_device", lambda device: device and torch.device(device))
@@ -73,8 +109,11 @@ def packed_device(request, monkeypatch):
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("Triton runs on the GPU here")
         monkeypatch.setattr(device_pass, "runs_triton", lambda device: True)
+    name = "cuda" if request.param == "cuda" else "cpu"
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Triton kernel")  # Falling back would hide a wrong kernel.
         warnings.simplefilter("ignore", RuntimeWarning)  # The interpreter computes masked lanes too.
-        yield "cuda" if request.param == "cuda" else "cpu"
+        prove_path(request.param, name)
+        device_pass._choose_decoder.cache_clear()
+        yield name
     device_pass._choose_decoder.cache_clear()

@@ -1,6 +1,5 @@
 """The reprs of `Cells` and `Batches`."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -138,7 +137,7 @@ def _passes(
 
 
 def _words(operations: Sequence[Operation]) -> list[str]:
-    return [re.sub(r"\B(?=[A-Z])", " ", type(operation).__name__).lower() for operation in operations]
+    return [operation.word for operation in operations]
 
 
 def _bracketed(passes: list[list[str]]) -> str:

@@ -18,6 +18,7 @@ from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import CSRArrays
 from cellpipes._values.host_pass import fill_dense, run_pass
 from cellpipes._values.packed import PackedRows
+from cellpipes._values.ranges import ValueRange
 from cellpipes._values.row_pass import RowPass
 
 _BYTE = np.dtype(np.uint8)
@@ -81,7 +82,7 @@ class PackedMatrix(Matrix):
         packed, resources = self.read_packed(rows, allocate), Resources(allocate)
         unpacking = RowPass(self.shape[1], False, self.dtype)
         if self.is_sparse:
-            arrays = run_pass(unpacking, packed, self.name, resources)
+            arrays, _ = run_pass(unpacking, packed, self.name, resources)
             assert isinstance(arrays, CSRArrays)
             return arrays.spans()._replace(owned=True)
         out = allocate((len(rows), self.shape[1]), self.dtype)
@@ -155,9 +156,16 @@ class FileCache(PackedMatrix):
 class DeviceCache(PackedMatrix):
     """Pipes decode `buffer` where it lies. Only making another cache from this one reads it on the host."""
 
-    def __init__(self, source: Matrix, rows: Rows | None, directory: Directory, buffer: torch.Tensor) -> None:
+    def __init__(
+        self,
+        source: Matrix,
+        rows: Rows | None,
+        directory: Directory,
+        buffer: torch.Tensor,
+        known: ValueRange | None = None,
+    ) -> None:
         super().__init__(source, rows, directory, in_memory=True)
-        self.buffer = buffer
+        self.buffer, self.known = buffer, known
 
     def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
         first, last = offsets[0] // packing.ALIGNMENT, offsets[-1] // packing.ALIGNMENT

@@ -18,6 +18,8 @@ from cellpipes._matrix.matrix import Matrix, RowSpans
 from cellpipes._runtime.machine import usable_cpus
 from cellpipes._runtime.sizes import format_bytes
 from cellpipes._types import Rows
+from cellpipes._values.packed import range_of_packed
+from cellpipes._values.ranges import ValueRange
 
 # Bounds the host memory that an upload takes.
 _UPLOAD_BYTES = 64 << 20
@@ -165,14 +167,19 @@ def _upload(
     cache: PackedMatrix, rows: Rows | None, slots: Rows, offsets: Rows, buffer: torch.Tensor
 ) -> DeviceCache:
     edges = np.unique([*offsets.searchsorted(np.arange(0, offsets[-1], _UPLOAD_BYTES)), len(slots)]).tolist()
+    known = ValueRange(0, 0, 1)
     for start, stop in itertools.pairwise(edges):
         if cache.dtype == np.uint64:
             _require_signed_room(cache, np.arange(start, stop) if rows is None else rows[start:stop])
         piece = np.empty(offsets[stop] - offsets[start], np.uint8)
-        cache.copy_into(slots[start:stop], offsets[start : stop + 1] - offsets[start], piece)
+        own_slots, own_offsets = slots[start:stop], offsets[start : stop + 1] - offsets[start]
+        cache.copy_into(own_slots, own_offsets, piece)
+        known = known.union(
+            range_of_packed(own_offsets, cache.directory.sizes[own_slots], piece, cache.dtype)
+        )
         buffer[offsets[start] : offsets[stop]].copy_(torch.from_numpy(piece))
     directory = Directory(offsets[:-1], *(column[slots] for column in cache.directory[1:]))
-    return DeviceCache(cache, rows, directory, buffer)
+    return DeviceCache(cache, rows, directory, buffer, known)
 
 
 def _require_signed_room(cache: PackedMatrix, rows: Rows) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from cellpipes._kernels.jit import LOOP_OPTIONS, inner_loop
+from cellpipes._kernels.jit import LOOP_OPTIONS, inner_loop, loop
 from cellpipes._types import Array
 
 # A float32 holds factors up to this, and down to its inverse, with all its digits.
@@ -26,6 +26,66 @@ def _total(values: Array) -> float:
 
 # In float64 the order of the additions cannot change a sum of counts.
 total = inner_loop(_total, fastmath={"reassoc"})
+
+
+@inner_loop
+def exceeds(values: Array, limit: float) -> bool:
+    """Return whether a value is NaN, or further from zero than `limit`, which the values' type must hold."""
+    high, found = values.dtype.type(limit), False
+    for k in range(values.size):
+        found |= not abs(values[k]) <= high
+    return found
+
+
+@loop
+def has_all_bits(values: Array, mask: int) -> bool:
+    """Return whether an integer has all the bits of `mask`, as the exponent of NaN or infinity has."""
+    bits, highest = values.dtype.type(mask), values.dtype.type(0)
+    for k in range(values.size):
+        highest = max(highest, values.dtype.type(values[k] & bits))
+    return highest == bits  # type: ignore[no-any-return]
+
+
+def _extremes(values: Array) -> tuple[float, float, float]:
+    """Return the lowest, highest and least positive of 0, 1 and the finite values, in a kernel."""
+    raise NotImplementedError
+
+
+@overload(_extremes, jit_options=LOOP_OPTIONS, strict=False)  # type: ignore[untyped-decorator]
+def _extremes_for(values: types.Array) -> Callable[[Array], tuple[Any, Any, Any]]:
+    own: Any = np.dtype(str(values.dtype)).type
+
+    def of_integers(values: Array) -> tuple[Any, Any, Any]:
+        low, high = own(0), own(1)
+        for k in range(values.size):
+            low, high = min(low, values[k]), max(high, values[k])
+        return np.float64(low), np.float64(high), 1.0
+
+    if not isinstance(values.dtype, types.Float):
+        return of_integers
+    whole: Any = np.int32 if own is np.float32 else np.int64
+    zero, one, infinity = (own(each).view(whole) for each in (0, 1, np.inf))
+    all_but_sign = whole(np.iinfo(whole).max)
+
+    def of_floats(values: Array) -> tuple[Any, Any, Any]:
+        # A float's bits are ordered as its size is, and the compiler vectorises only comparisons of integers.
+        low, high, least = zero, one, one
+        for k in range(values.size):
+            bits = own(values[k]).view(whole)
+            size = whole(bits & all_but_sign)
+            size = size if size < infinity else zero
+            low, high = max(low, size if bits < zero else zero), max(high, size if bits > zero else zero)
+            least = min(least, bits if bits > zero else one)
+        return -whole(low).view(own), whole(high).view(own), whole(least).view(own)
+
+    return of_floats
+
+
+@loop
+def widen_range(values: Array, found: Array) -> None:
+    """Make `found`, the lowest, the highest and the least positive value, cover the finite `values` too."""
+    low, high, least = _extremes(values)
+    found[0], found[1], found[2] = min(found[0], low), max(found[1], high), min(found[2], least)
 
 
 @inner_loop
@@ -71,14 +131,17 @@ def multiply_sparse(columns: Array, values: Array, weights: Array) -> None:
 
 
 @inner_loop
-def standardize(values: Array, means: Array, factors: Array, limit: float, kept: Array) -> None:
-    high, zero = values.dtype.type(limit), values.dtype.type(0)
+def standardize(values: Array, means: Array, factors: Array, limit: float, kept: Array) -> bool:
+    """Return whether a value was NaN or infinite before it was clipped."""
+    high, zero, is_unusual = values.dtype.type(limit), values.dtype.type(0), False
     for k in range(values.size):
         value = (values[k] - means[k]) * factors[k]
+        is_unusual |= value - value != zero
         # Unlike min and max, these comparisons pass NaN on.
         value = high if value > high else value
         value = -high if value < -high else value
         values[k] = value if kept[k] else zero
+    return is_unusual
 
 
 def _total_of_logs(values: Array) -> float:
@@ -102,9 +165,13 @@ total_of_logs = inner_loop(_total_of_logs, fastmath={"reassoc"})
 
 
 @inner_loop
-def binarize(values: Array) -> None:
+def binarize(values: Array) -> bool:
+    """Return whether a value was NaN or infinite."""
+    is_unusual = False
     for k in range(values.size):
+        is_unusual |= values[k] - values[k] != values.dtype.type(0)
         values[k] = values[k] != 0
+    return is_unusual
 
 
 def log1p(values: Array) -> None:

@@ -5,10 +5,12 @@
 
 import numpy as np
 
-from cellpipes._kernels.arithmetic import multiply_sparse
+from cellpipes._kernels.arithmetic import exceeds, multiply_sparse
 from cellpipes._kernels.gather import NOT_CANONICAL, OUT_OF_RANGE, check_row, copy, find_kept
 from cellpipes._kernels.instructions import (
     MULTIPLY,
+    READ_COLUMNS,
+    READ_TABLES,
     SELECT,
     STANDARDIZE,
     SUM_DENSE,
@@ -22,12 +24,15 @@ from cellpipes._kernels.packing import find_kept_in_packed, unpack_columns, unpa
 from cellpipes._kernels.streaming import drain_row, finish_stores, prefetch, scratch_start
 from cellpipes._types import Array
 
+# A flag beside those of `gather.py`: some result may be NaN, infinite or meaningless.
+DOUBTFUL = 4
+
 
 @inner_loop
 def _first_select(instructions: Array) -> tuple[int, int]:
     """Return the bounds of the first SELECT's tables, unless an instruction before it needs the columns."""
     for step in range(len(instructions)):
-        if instructions[step, 0] == MULTIPLY:
+        if instructions[step, 0] in READ_COLUMNS:
             break
         if instructions[step, 0] == SELECT:
             return instructions[step, 1], instructions[step, 2]
@@ -43,13 +48,13 @@ def _run(
     values: Array,
     found: Array,
     n_found: int,
-) -> tuple[int, float]:
-    """Return the number of entries that are left, and the value of the row's other columns.
+) -> tuple[int, float, bool]:
+    """Return the number of entries that are left, the value of the row's other columns, and any doubt.
 
     Unless `n_found` is -1, `found` lists what the first SELECT keeps, and `columns` holds nothing yet.
     """
     instructions, targets, numbers, keeps = program
-    size, factor, background = values.size, 1.0, 0.0
+    size, factor, background, has_doubt = values.size, 1.0, 0.0, False
     for step in range(len(instructions)):
         code, start, stop = instructions[step, 0], instructions[step, 1], instructions[step, 2]
         if code == SELECT:
@@ -57,16 +62,18 @@ def _run(
             new_numbers, n_found = numbers[start:stop], -1
             for k in range(size):
                 columns[k], values[k] = new_numbers[np.uint32(found[k])], values[np.uint32(found[k] >> 32)]
-        elif code < SELECT:
-            factor = compute(code, targets[step], values[:size], factor)
+        elif code not in READ_TABLES:
+            factor, doubt = compute(code, targets[step], values[:size], factor)
+            has_doubt |= doubt
             if code == SUM_DENSE and factor != factor:
                 background = factor
         elif tables is not None:
             if code == MULTIPLY:
                 multiply_sparse(columns, values[:size], tables[1][start:stop])
             elif code != STANDARDIZE:  # That one waits for the dense row.
-                factor = compute_with_tables(program, step, tables, row, 0, values[:size], factor)
-    return size, background
+                factor, doubt = compute_with_tables(program, step, tables, row, 0, values[:size], factor)
+                has_doubt |= doubt
+    return size, background, has_doubt
 
 
 @inner_loop
@@ -99,6 +106,7 @@ def transform_sparse_rows(
     width: int,
     program: Program | None,
     tables: Tables | None,
+    limit: float,
     any_order: bool,
     columns: Array,
     values: Array,
@@ -113,9 +121,9 @@ def transform_sparse_rows(
     With `indptr`, `columns` and `values` take the result. Otherwise they need room for one row, as does
     `found`. `any_order` lets unsorted rows go to `dense`. If `zeros` is not empty, each row is built there
     and then written past the cache, which is faster for an output that is larger than the cache.
-    It holds a row and a cache line.
+    It holds a row and a cache line. Unless `limit` is 0, a result that exceeds it is DOUBTFUL.
     """
-    at, flags, n_found, selects = 0, 0, -1, False
+    at, flags, n_found, selects, has_doubt = 0, 0, -1, False, False
     if program is not None:
         first, last = _first_select(program[0])
         keeps, selects = program[3][first:last], last > first
@@ -145,7 +153,13 @@ def transform_sparse_rows(
             elif program is not None:
                 n_found = find_kept_in_packed(start, indices, gaps, keeps, own_columns, found)
         if program is not None:
-            size, background = _run(program, tables, i, own_columns, own_values, found, n_found)
+            size, background, doubt = _run(program, tables, i, own_columns, own_values, found, n_found)
+            has_doubt |= doubt
+        if limit and not has_doubt:
+            if program is None and gaps is None:
+                has_doubt = exceeds(data[start : start + size], limit)
+            else:
+                has_doubt = exceeds(own_values[:size], limit)
         if indptr is not None:
             at += size
             indptr[i + 1] = at
@@ -160,11 +174,11 @@ def transform_sparse_rows(
             else:
                 repeats = background == 0 and _scatter(own_columns[:size], own_values, is_unsorted, row)
             if tables is not None and program is not None and program[0][-1, 0] == STANDARDIZE:
-                compute_with_tables(program, len(program[0]) - 1, tables, i, 0, row, 1.0)
+                has_doubt |= compute_with_tables(program, len(program[0]) - 1, tables, i, 0, row, 1.0)[1]
             if zeros.size:
                 drain_row(row, dense[i])
             if repeats:
                 flags = NOT_CANONICAL
                 break
     finish_stores()
-    return flags
+    return flags or DOUBTFUL * has_doubt

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from cellpipes._kernels.arithmetic import LARGEST_FACTOR, copy_scaled
+from cellpipes._kernels.arithmetic import LARGEST_FACTOR, copy_scaled, exceeds
 from cellpipes._kernels.gather import copy
 from cellpipes._kernels.instructions import (
     GIVEN_TOTAL,
-    LOG_MEAN,
+    PLAIN_SUMS,
+    READ_TABLES,
     SELECT,
-    SUM_DENSE,
+    SUM_ROW,
     Program,
     Tables,
     compute,
@@ -31,30 +32,34 @@ def transform_values(
     data: Array,
     program: Program,
     tables: Tables | None,
+    limit: float,
     spare: Array,
     past_cache: bool,
     out: Array,
-) -> None:
+) -> bool:
     """Run a program that has no SELECT on the rows of a flat array, whether they are sparse or dense.
 
     For a program with weights they must be dense. `spare` holds the longest row and a cache line.
+    Return whether there is a doubt. Unless `limit` is 0, a result that exceeds it raises one.
     """
     instructions, targets, _, _ = program
     # A program that starts by finding a factor and applying it does that as it loads the values.
-    opens_with_factor = instructions[0, 0] <= SUM_DENSE or instructions[0, 0] == GIVEN_TOTAL
+    opens_with_sum, has_doubt = instructions[0, 0] in PLAIN_SUMS, False
+    opens_with_factor = opens_with_sum or instructions[0, 0] == GIVEN_TOTAL
     sums_again, size = False, _STREAMED_BLOCK if past_cache else _BLOCK
     for step in range(int(opens_with_factor), len(instructions)):
-        sums_again |= (instructions[step, 0] <= SUM_DENSE) | (instructions[step, 0] == LOG_MEAN)
+        sums_again |= instructions[step, 0] in SUM_ROW
     for i in range(indptr.size - 1):
         start, end, first_factor = indptr[i], indptr[i + 1], 1.0
-        if instructions[0, 0] <= SUM_DENSE:
-            first_factor = factor_to_target(data[start:end], targets[0])
+        if opens_with_sum:
+            first_factor, doubt = factor_to_target(data[start:end], targets[0])
+            has_doubt |= doubt
         elif tables is not None and opens_with_factor:
-            first_factor = compute_with_tables(program, 0, tables, i, 0, spare, 1.0)
+            first_factor = compute_with_tables(program, 0, tables, i, 0, spare, 1.0)[0]
         scales_on_load = opens_with_factor and 1 / LARGEST_FACTOR < first_factor < LARGEST_FACTOR
         first_step = int(opens_with_factor) + int(scales_on_load)
         # A row that has been summed is in the cache already, so the row after it is the one to load.
-        ahead = end - start if instructions[0, 0] <= SUM_DENSE else size
+        ahead = end - start if opens_with_sum else size
         while start < end:
             # Blocks end at multiples of their size, so that they fill whole lines of the output.
             stop = end if sums_again else min((start // size + 1) * size, end)
@@ -63,15 +68,21 @@ def transform_values(
                 block = spare[scratch_start(block, spare) :][: stop - start]
             copy_scaled(data[start:stop], block, factor if scales_on_load else 1.0)
             for step in range(first_step, len(instructions)):
-                if instructions[step, 0] < SELECT:
-                    factor = compute(instructions[step, 0], targets[step], block, factor)
+                if instructions[step, 0] not in READ_TABLES:
+                    factor, doubt = compute(instructions[step, 0], targets[step], block, factor)
+                    has_doubt |= doubt
                 elif tables is not None:
-                    factor = compute_with_tables(program, step, tables, i, start - indptr[i], block, factor)
+                    column = start - indptr[i]
+                    factor, doubt = compute_with_tables(program, step, tables, i, column, block, factor)
+                    has_doubt |= doubt
+            if limit:
+                has_doubt |= exceeds(block, limit)
             if past_cache:
                 prefetch(data, (start + ahead) * data.itemsize, (stop - start) * data.itemsize)
                 stream_row(block, out[start:stop])
             start = stop
     finish_stores()
+    return has_doubt
 
 
 @inner_loop
@@ -87,11 +98,14 @@ def _take(sources: Array, values: Array, following: Array, out: Array) -> None:
 
 @loop
 def transform_dense_rows(
-    rows: Array, program: Program, tables: Tables | None, spare: Array, out: Array
-) -> None:
-    """Run a program that has a SELECT on dense rows. `spare` has two rows, as wide as any but the last."""
+    rows: Array, program: Program, tables: Tables | None, limit: float, spare: Array, out: Array
+) -> bool:
+    """Run a program that has a SELECT on dense rows. `spare` has two rows, as wide as any but the last.
+
+    Return whether there is a doubt, as `transform_values` does.
+    """
     instructions, targets, numbers, _ = program
-    selects = 0
+    selects, has_doubt, doubt = 0, False, False
     for step in range(len(instructions)):
         selects += instructions[step, 0] == SELECT
     for i in range(len(rows)):
@@ -108,13 +122,17 @@ def transform_dense_rows(
                 else:
                     _take(numbers[start:stop], rows[i], rows[min(i + 1, len(rows) - 1)], taken)
                 values, is_loaded = taken, True
-            elif code <= SUM_DENSE and not is_loaded:
-                factor = factor_to_target(rows[i], targets[step])
+            elif code in PLAIN_SUMS and not is_loaded:
+                factor, doubt = factor_to_target(rows[i], targets[step])
             else:
                 if not is_loaded:
                     values, is_loaded = values[: rows.shape[1]], True
                     copy(rows[i], values)
-                if code < SELECT:
-                    factor = compute(code, targets[step], values, factor)
+                if code not in READ_TABLES:
+                    factor, doubt = compute(code, targets[step], values, factor)
                 elif tables is not None:
-                    factor = compute_with_tables(program, step, tables, i, 0, values, factor)
+                    factor, doubt = compute_with_tables(program, step, tables, i, 0, values, factor)
+            has_doubt |= doubt
+        if limit:
+            has_doubt |= exceeds(out[i], limit)
+    return has_doubt

@@ -9,10 +9,14 @@ import triton.language as tl
 
 from cellpipes._kernels import instructions
 
-SUM_DENSE, SCALE = tl.constexpr(instructions.SUM_DENSE), tl.constexpr(instructions.SCALE)
-LOG1P, BINARIZE = tl.constexpr(instructions.LOG1P), tl.constexpr(instructions.BINARIZE)
-MULTIPLY, SCALE_NONZEROS = tl.constexpr(instructions.MULTIPLY), tl.constexpr(instructions.SCALE_NONZEROS)
+SUM, SUM_DENSE = tl.constexpr(instructions.SUM), tl.constexpr(instructions.SUM_DENSE)
+SCALE, SCALE_NONZEROS = tl.constexpr(instructions.SCALE), tl.constexpr(instructions.SCALE_NONZEROS)
 GIVEN_TOTAL, LOG_MEAN = tl.constexpr(instructions.GIVEN_TOTAL), tl.constexpr(instructions.LOG_MEAN)
+MULTIPLY = tl.constexpr(instructions.MULTIPLY)
+LOG1P, BINARIZE = tl.constexpr(instructions.LOG1P), tl.constexpr(instructions.BINARIZE)
+# Sets of codes, with a bit for each: those that sum a row, and all that leave its values as they are.
+SUM_ROW = tl.constexpr(sum(1 << code for code in instructions.SUM_ROW))
+KEEP_VALUES = tl.constexpr(SUM_ROW.value | 1 << instructions.GIVEN_TOTAL | 1 << instructions.SELECT)
 MOST_INSTRUCTIONS = tl.constexpr(16)
 BLOCK = tl.constexpr(1024)
 ZEROING_BLOCK = tl.constexpr(2048)
@@ -80,6 +84,17 @@ def _log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _elementwise(values: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    if CODE == LOG1P:
+        values = _log1p(values)
+    elif CODE == BINARIZE:
+        values = (values != 0).to(values.dtype)
+    else:
+        tl.static_assert(False, "The Triton kernel lacks an instruction.")
+    return values
+
+
+@triton.jit
 def _cast(values: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
     if tl.bfloat16 == OUT:
         # Rounds to the nearest even, on cards and interpreters with no such conversion too.
@@ -133,8 +148,8 @@ def decode_dense(
 ) -> None:
     """Decode, transform and scatter. A row is walked once for each sum, and once more to be written.
 
-    The instructions' codes and slots are the hexadecimal digits of `CODES` and `SLOTS`, since Triton 3.2
-    takes no constant tuples. A last STANDARDIZE is left out of `LENGTH`, and sets `STANDARDIZES`.
+    The instructions' codes and slots are the bytes of `CODES` and `SLOTS`, since Triton 3.2 takes no
+    constant tuples. A last STANDARDIZE is left out of `LENGTH`, and sets `STANDARDIZES`.
 
     Row `step` of `numbers` has each stored column's number before that instruction, or -1 if it is dropped.
     `weights` has the table of a STANDARDIZE, and then one for each MULTIPLY, by stored column. `given` has
@@ -162,13 +177,12 @@ def decode_dense(
                 tl.store(row + places, filling, places < out_width)
                 filled += ZEROING_BLOCK
             tl.debug_barrier()  # Another thread may now write a value where this one wrote a zero.
-        if (CODES >> (4 * step)) & 15 == GIVEN_TOTAL:
-            total = tl.load(given + slot * N_GIVEN + ((SLOTS >> (4 * step)) & 15))
+        elif (CODES >> (8 * step)) & 255 == GIVEN_TOTAL:
+            total = tl.load(given + slot * N_GIVEN + ((SLOTS >> (8 * step)) & 255))
             factor = tl.where(total != 0, tl.load(targets + step) / total, 1.0).to(WORK)
             factor = tl.where((total >= 0) & (total < float("inf")), factor, float("nan"))
             factors = tl.where(steps > step, factor, factors)
-        # Past the last instruction the digit is zero, which is SUM's code.
-        if ((CODES >> (4 * step)) & 15 <= SUM_DENSE) or ((CODES >> (4 * step)) & 15 == LOG_MEAN):
+        if (step == LENGTH) or ((SUM_ROW >> ((CODES >> (8 * step)) & 255)) & 1):
             totals = tl.zeros([BLOCK], tl.float64)
             at, column, n_long, n_escaped = size * 0, size * 0, size * 0, size * 0
             while at < size:
@@ -180,35 +194,35 @@ def decode_dense(
                     columns = tl.load(numbers + step * width.to(tl.int64) + stored, live, -1)
                     live = columns >= 0
                 for earlier in tl.static_range(step):
-                    if (CODES >> (4 * earlier)) & 15 == SCALE:
+                    if (CODES >> (8 * earlier)) & 255 == SCALE:
                         values *= tl.sum(tl.where(steps == earlier, factors, 0), 0)
-                    if (CODES >> (4 * earlier)) & 15 == SCALE_NONZEROS:
+                    elif (CODES >> (8 * earlier)) & 255 == SCALE_NONZEROS:
                         values *= tl.where(values != 0, tl.sum(tl.where(steps == earlier, factors, 0), 0), 1)
-                    if (CODES >> (4 * earlier)) & 15 == LOG1P:
-                        values = _log1p(values)
-                    if (CODES >> (4 * earlier)) & 15 == BINARIZE:
-                        values = (values != 0).to(WORK)
-                    if (CODES >> (4 * earlier)) & 15 == MULTIPLY:
-                        before = ((SLOTS >> (4 * earlier)) & 15) * width.to(tl.int64)
+                    elif (CODES >> (8 * earlier)) & 255 == MULTIPLY:
+                        before = ((SLOTS >> (8 * earlier)) & 255) * width.to(tl.int64)
                         values *= tl.load(weights + 2 * STANDARDIZES * out_width + before + stored, live, 0)
+                    elif (KEEP_VALUES >> ((CODES >> (8 * earlier)) & 255)) & 1 == 0:
+                        values = _elementwise(values, (CODES >> (8 * earlier)) & 255)
                 if step == LENGTH:
                     if STANDARDIZES:
                         values = _standardize(values, columns, live, weights, kept, out_width, limit)
                     tl.store(row + columns, _cast(values, out.dtype.element_ty), live)
                 else:
-                    if (CODES >> (4 * step)) & 15 == LOG_MEAN:
+                    if (CODES >> (8 * step)) & 255 == LOG_MEAN:
                         values = _log1p(values)
                     totals += tl.where(live, values, 0).to(tl.float64)
                 at += BLOCK
             if step < LENGTH:
                 total, target = tl.sum(totals, 0), tl.load(targets + step)
-                if (CODES >> (4 * step)) & 15 == LOG_MEAN:
-                    count = target - tl.load(given + slot * N_GIVEN + ((SLOTS >> (4 * step)) & 15))
+                if (CODES >> (8 * step)) & 255 == LOG_MEAN:
+                    count = target - tl.load(given + slot * N_GIVEN + ((SLOTS >> (8 * step)) & 255))
                     factor = tl.exp(-total / tl.maximum(count, 1.0)).to(WORK)
-                else:
+                elif ((CODES >> (8 * step)) & 255 == SUM) or ((CODES >> (8 * step)) & 255 == SUM_DENSE):
                     factor = tl.where(total != 0, target / total, 1.0).to(WORK)
+                else:
+                    tl.static_assert(False, "The Triton kernel lacks an instruction.")
                 factors = tl.where(steps > step, factor, factors)
-                if (CODES >> (4 * step)) & 15 == SUM_DENSE:
+                if (CODES >> (8 * step)) & 255 == SUM_DENSE:
                     background = tl.where(factor != factor, factor, background)
 
 

@@ -13,6 +13,7 @@ Kernels take the same bytes three times: as uint16 `words`, as uint32 `gaps`, an
 
 import numpy as np
 
+from cellpipes._kernels.arithmetic import widen_range
 from cellpipes._kernels.gather import check_row, copy, find_kept
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._types import Array
@@ -177,6 +178,16 @@ def unpack_values(start: int, words: Array, gaps: Array, escaped: Array, values:
             if block[k] >> shift == 0:
                 unpacked[k] = escaped[taken]
                 taken += 1
+
+
+@loop
+def widen_range_of_rows(offsets: Array, sizes: Array, gaps: Array, escaped: Array, found: Array) -> None:
+    """Do as `widen_range`. Counts are not read: they are from 1 to the most that their bits hold."""
+    for i in range(sizes.size):
+        header = np.int64(gaps[offsets[i] // 4])
+        found[1] = max(found[1], (1 << (16 - (header & 15))) - 1)
+        first = _escapes_start(offsets[i], np.int64(sizes[i]), header >> 4)  # type: ignore[arg-type]
+        widen_range(escaped[first // escaped.itemsize : offsets[i + 1] // escaped.itemsize], found)
 
 
 @loop

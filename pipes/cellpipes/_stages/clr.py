@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cellpipes._kernels.instructions import LOG1P
 from cellpipes._stages.coverage import Coverage
 from cellpipes._stages.transforms import MatrixStage, statistics_digest
 from cellpipes._types import Array
-from cellpipes._values.operations import DivideByGeometricMean, Log1p, Multiply, Operation, PerFeature
+from cellpipes._values.operations import DivideByGeometricMean, Elementwise, Multiply, Operation, PerFeature
 
 # The logarithm of ten billion, which no count reaches. The mean count of a protein often exceeds this number.
 _HIGHEST_LOG = 23
@@ -26,7 +27,7 @@ class CellClrStage(MatrixStage):
         unmeasured = np.zeros(1) if patterns is None else (~patterns).sum(axis=1)
         left_out = self.coverage.per_cell(unmeasured, self.name, zero_if_absent=False)
         width = None if patterns is None or patterns.all() else patterns.shape[1]
-        return DivideByGeometricMean(left_out, width, repr(self)), Log1p()
+        return DivideByGeometricMean(left_out, width, repr(self)), Elementwise(LOG1P, self.name)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,4 +52,6 @@ class FeatureClrStage(MatrixStage):
 
     @functools.cached_property
     def operations(self) -> tuple[Operation, ...]:
-        return Multiply(PerFeature(np.nan_to_num(np.exp(-self.means))), repr(self)), Log1p()
+        return Multiply(PerFeature(np.nan_to_num(np.exp(-self.means))), repr(self)), Elementwise(
+            LOG1P, self.name
+        )

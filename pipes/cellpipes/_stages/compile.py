@@ -17,13 +17,14 @@ from cellpipes._stages.device_route import (
     plan_loads,
     untouched_recipes,
 )
-from cellpipes._stages.fused import FusedStage, Recipe, recipes_after
+from cellpipes._stages.fused import FusedStage, MeasureStage, Recipe, recipes_after
 from cellpipes._stages.pack import PackStage
 from cellpipes._stages.read import ReadStage
 from cellpipes._stages.readers import CellReader, Reader
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
 from cellpipes._stages.transfer import DecodeStage, SendStage
 from cellpipes._stages.transforms import MatrixStage
+from cellpipes._values.operations import Densify, PerCell, given_totals
 
 # Handing a job to a thread and back costs about 100 µs, so it should hold a few milliseconds of work.
 _HOST_JOB_BYTES = 20_000_000
@@ -115,15 +116,21 @@ def _fuse(reader: Stage | None, stages: Sequence[Stage], schemas: Sequence[Schem
         fused.append(reader)
     while at < len(stages):
         run = _next_run(stages[at:], schemas[at])
-        if run:
-            recipes = recipes_after(
-                run, {key: Recipe(key, (), "densify") for key in _sure_matrices(schemas[at])}
-            )
-            changed = {key: recipe for key, recipe in recipes.items() if recipe.operations}
-            fused.append(FusedStage(changed, run, tuple(stage.name for stage in run)))
+        recipes = recipes_after(run, {key: Recipe(key, (), "densify") for key in _sure_matrices(schemas[at])})
+        changed = {key: recipe for key, recipe in recipes.items() if recipe.operations}
+        last, if_measured = run[-1] if run else stages[at], {}
+        if at and isinstance(move := stages[at - 1], MoveStage) and move.device.type != "cpu":
+            if isinstance(last, DensifyStage) and not schemas[at].is_complete:
+                others = (key for key in last.keys if key not in changed)
+                if_measured = {key: Recipe(key, (Densify(last.dtype),), last.name) for key in others}
+            if changed or if_measured:
+                fused.insert(-1, MeasureStage(changed | if_measured))
+        if run or if_measured:
+            own = run or [last]
+            fused.append(FusedStage(changed, own, tuple(stage.name for stage in own), if_measured))
         if not run or (isinstance(run[-1], DensifyStage) and not schemas[at].is_complete):
             # In a batch of unknown make, a densify has more to look for than the run's own matrices.
-            fused.append(run[-1] if run else stages[at])
+            fused.append(last)
         at += len(run) or 1
     return _pinned_in_place(fused)
 
@@ -191,7 +198,10 @@ def _compile_for_device(
     moving = tuple(name for name in taken if name == "to") or (names[0],)
     computing = tuple(name for name in taken[1:] if name not in ("pin", "to")) or moving
 
-    pack = PackStage(reader, loads, (names[0],), pinned=not packs_in_workers)
+    totals: list[list[PerCell]] = [[] for _ in loads]
+    for load, plan in outputs.values():
+        totals[load] += given_totals(plan.fused + plan.rest)
+    pack = PackStage(reader, loads, (names[0],), totals, pinned=not packs_in_workers)
     resident = [matrix.buffer if isinstance(matrix, DeviceCache) else None for matrix in matrices]
     send = SendStage(device, resident, moving, pinned=True)
     decode = DecodeStage(tuple(reader.matrices), outputs, computing)

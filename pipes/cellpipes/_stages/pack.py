@@ -18,10 +18,12 @@ from cellpipes._stages.readers import CellReader, ReadRequest, slices
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.device_rows import write_table
-from cellpipes._values.host_pass import run_pass
-from cellpipes._values.packed import PackedRows, pack
+from cellpipes._values.operations import PerCell
+from cellpipes._values.packed import PackedRows, pack, range_of_packed
+from cellpipes._values.ranges import ValueRange
 from cellpipes._values.row_pass import RowPass
 from cellpipes._values.tensors import output_allocator
+from cellpipes._values.transforms import run_checked
 
 _BYTE = np.dtype(np.uint8)
 # Larger than for batches on the host: many threads read at once here, and each read takes the GIL.
@@ -55,6 +57,8 @@ class PackedJob(NamedTuple):
     labels: dict[str, tuple[int, int, np.dtype[Any], list[int]]]
     # For each load: its table's first pair, the batches' bounds, and the values before each of those.
     tables: list[tuple[int, list[int], list[int]]]
+    # For each load: the range of its values, from which the device's work is proved safe without a wait.
+    known: list[ValueRange | None]
 
 
 def aligned(n_bytes: float) -> int:
@@ -84,6 +88,8 @@ class PackStage(PinningStage):
     reader: CellReader
     loads: Sequence[Load]
     names: tuple[str, ...]
+    # For each load: the totals by which the device will divide it.
+    totals: Sequence[Sequence[PerCell]]
 
     name = "read"
 
@@ -101,22 +107,36 @@ class PackStage(PinningStage):
         head = end + sum(map(_table_bytes, requests))
         plans = list(map(self._plan, self.loads, requests))
         writer = _Writer(head + sum(plan.expected_bytes for plan in plans), output_allocator(resources))
-        writer.end, tables = head, []
+        writer.end, tables, known = head, [], []
         for key, values in labels.items():
             writer.buffer[places[key][0] : places[key][1]] = values.view(_BYTE)
-        for load, plan, request in zip(self.loads, plans, requests, strict=True):
+        for load, plan, request, totals in zip(self.loads, plans, requests, self.totals, strict=True):
             starts, sizes = self._write(load, plan, request, labels, writer, resources._replace(pins=False))
+            values_range = self._range(load, starts, sizes, writer)
+            if values_range and totals:
+                values_range = values_range.with_totals(
+                    numbers_from_labels(totals, labels, len(sizes)).values()
+                )
+            known.append(values_range)
             table = writer.buffer[end : end + _table_bytes(request)].view(np.int64).reshape(-1, 2)
             write_table(starts, sizes if request.padding is None else sizes * ~request.padding, table)
             bounds = read.bounds_of(len(request.rows))
             tables.append((end // 16, bounds, table[bounds, 1].tolist()))
             end += table.nbytes
-        shipment = PackedJob(writer.buffer[: writer.end], places, tables)
+        shipment = PackedJob(writer.buffer[: writer.end], places, tables, known)
         return replace_values(
             job,
             [(shipment, number) for number in range(len(job))],
             shared_among(self.names, time.perf_counter() - began),
         )
+
+    def _range(self, load: Load, starts: Rows, sizes: Array, writer: _Writer) -> ValueRange | None:
+        """Return the range of the load that has just been written."""
+        matrix = self.reader.matrices[load.source]
+        if isinstance(matrix, DeviceCache):
+            return matrix.known
+        dtype = (load.host_pass or matrix).dtype
+        return range_of_packed(np.append(starts, writer.end), sizes, writer.buffer, dtype)
 
     def _plan(self, load: Load, request: ReadRequest) -> _Plan:
         matrix, n_rows = self.reader.matrices[load.source], len(request.rows)
@@ -168,7 +188,7 @@ class PackStage(PinningStage):
             width = matrix.shape[1]
             if load.host_pass is not None:
                 own_numbers = {source: values[some] for source, values in numbers.items()}
-                made = run_pass(load.host_pass, rows, matrix.name, resources, own_numbers)
+                made = run_checked(load.host_pass, rows, matrix.name, resources, own_numbers)
                 assert isinstance(made, CSRArrays)
                 if isinstance(rows, RowSpans) and made.data.dtype != load.host_pass.dtype:
                     canonical(rows, width, matrix.name, resources)  # Raises: sums of repeats do not fit.

@@ -20,7 +20,7 @@ from cellpipes._types import Allocate, Array
 from cellpipes._values import csr, transforms
 from cellpipes._values.batch import Batch
 from cellpipes._values.canonical import CSRArrays
-from cellpipes._values.host_pass import SparseRows, fill_dense, run_pass
+from cellpipes._values.host_pass import SparseRows, fill_dense
 from cellpipes._values.operations import CellNumbers, PerCell, per_cell_sources
 from cellpipes._values.plan_pass import plan_pass
 from cellpipes._values.row_pass import RowPass
@@ -127,9 +127,10 @@ class ReadStage(PinningStage):
                 for some in slices(part, length):
                     rows = read(request.part(some), resources.allocate)
                     assert not isinstance(rows, np.ndarray)  # Dense rows need no densify.
-                    fill_dense(
-                        last, rows, out[some], past_cache, matrix.name, resources, last.tables(numbers, some)
-                    )
+                    tables = last.tables(numbers, some)
+                    if fill_dense(last, rows, out[some], past_cache, matrix.name, resources, tables):
+                        own = {each: values[some] for each, values in numbers.items()}
+                        transforms.review(last, rows, matrix.name, own)
 
             resources.split(fill_part, len(out), len(out) // length)
             yield key, last, out
@@ -139,7 +140,7 @@ class ReadStage(PinningStage):
         for key, row_pass in results:
             is_last = key == results[-1][0]
             shared = rows._replace(owned=False) if isinstance(rows, RowSpans) and not is_last else rows
-            result = run_pass(row_pass, shared, matrix.name, resources, numbers)
+            result = transforms.run_checked(row_pass, shared, matrix.name, resources, numbers)
             yield (
                 key,
                 row_pass,

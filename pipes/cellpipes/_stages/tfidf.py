@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cellpipes._kernels.instructions import LOG1P
 from cellpipes._stages.transforms import MatrixStage, statistics_digest
 from cellpipes._types import Array
-from cellpipes._values.operations import Log1p, Multiply, Normalize, Operation, PerFeature
+from cellpipes._values.operations import Elementwise, Multiply, Normalize, Operation, PerFeature
 
 # The default of both muon and Signac.
 _SCALE_FACTOR = 1e4
@@ -37,6 +38,7 @@ class TfidfStage(MatrixStage):
     def operations(self) -> tuple[Operation, ...]:
         # A model that was trained where a feature had no counts has seen only zeros there, and still does.
         idf = 1 / np.where(self.means > 0, self.means, np.inf)
+        normalize, log1p = Normalize(_SCALE_FACTOR, label=self.name), Elementwise(LOG1P, self.name)
         if self.method == "signac":
-            return Normalize(_SCALE_FACTOR), Multiply(PerFeature(idf), repr(self)), Log1p()
-        return Normalize(_SCALE_FACTOR), Log1p(), Multiply(PerFeature(np.log1p(idf)), repr(self))
+            return normalize, Multiply(PerFeature(idf), repr(self)), log1p
+        return normalize, log1p, Multiply(PerFeature(np.log1p(idf)), repr(self))

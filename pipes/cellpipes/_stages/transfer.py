@@ -70,11 +70,13 @@ class SendStage(PinningStage):
             for column, (*_, bounds) in zip(labels, shipment.labels.values(), strict=True)
         ]
         table, loads = buffer.view(torch.int64), []
-        for (first, bounds, before), held in zip(shipment.tables, self.resident, strict=True):
+        for (first, bounds, before), held, known in zip(
+            shipment.tables, self.resident, shipment.known, strict=True
+        ):
             packed = buffer if held is None else held
             loads.append(
                 [
-                    DeviceRows(packed, table, first + bounds[i], length, before[i + 1] - before[i])
+                    DeviceRows(packed, table, first + bounds[i], length, before[i + 1] - before[i], known)
                     for i, length in enumerate(_lengths(bounds))
                 ]
             )

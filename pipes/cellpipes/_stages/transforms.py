@@ -10,17 +10,12 @@ import numpy as np
 
 from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._imports import pd
+from cellpipes._kernels.instructions import BINARIZE, KINDS, LOG1P
 from cellpipes._plan.seeds import digest
 from cellpipes._stages.per_cell import FromKey
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema
 from cellpipes._types import Array
-from cellpipes._values.operations import (
-    Binarize,
-    Log1p,
-    Normalize,
-    Operation,
-    Select,
-)
+from cellpipes._values.operations import Elementwise, Normalize, Operation, Select
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,23 +75,31 @@ class NormalizeStage(MatrixStage):
         return (Normalize(self.target_sum, None if self.totals is None else FromKey(self.totals, self.name)),)
 
 
-class Log1pStage(MatrixStage):
-    name = "log1p"
+@dataclass(frozen=True, eq=False, repr=False)
+class ElementwiseStage(MatrixStage):
+    """The stage for any elementwise instruction of `_kernels/instructions.py`."""
 
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        return (Log1p(),)
+    code: int
 
-
-class BinarizeStage(MatrixStage):
-    name = "binarize"
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", KINDS[self.code].word)
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        return matrix
+        return super().matrix_after(matrix) if KINDS[self.code].makes_floats else matrix
 
     @property
     def operations(self) -> tuple[Operation, ...]:
-        return (Binarize(),)
+        return (Elementwise(self.code, self.name),)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Log1pStage(ElementwiseStage):
+    code: int = LOG1P
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BinarizeStage(ElementwiseStage):
+    code: int = BINARIZE
 
 
 def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Index | None) -> pd.DataFrame:

@@ -18,7 +18,7 @@ from cellpipes._values.moving import move_tensor
 from cellpipes._values.operations import Densify
 from cellpipes._values.plan_pass import plan_pass
 from cellpipes._values.row_pass import RowPass
-from cellpipes._values.tensors import as_tensor, output_tensor
+from cellpipes._values.tensors import as_tensor, output_tensor, require_room
 
 _NAME = "A sparse matrix in the batch"
 _DENSIFY = "Add .densify() to the pipe, or call the matrix's .to_dense(), .to_torch() or .to_scipy()."
@@ -95,7 +95,7 @@ class CSR:
         return assemble, (self.indptr, self.indices, self.data, self.shape)
 
     def to_dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Return a dense tensor on the same device."""
+        """Return a dense tensor on the same device. A value that `dtype` cannot hold raises OverflowError."""
         return densify(self, dtype, DEFAULT_RESOURCES)
 
     def to_scipy(self) -> Any:
@@ -268,15 +268,25 @@ def densify_spans(
     spans: RowSpans, width: int, name: str, dtype: torch.dtype, resources: Resources
 ) -> torch.Tensor:
     row_pass = plan_pass((Densify(dtype),), width, spans.data.dtype, False)
-    dense = from_result(run_pass(row_pass, spans, name, resources), row_pass, resources)
+    result, is_doubtful = run_pass(row_pass, spans, name, resources)
+    if is_doubtful:
+        require_room(as_tensor(canonical(spans, width, name, DEFAULT_RESOURCES).data), dtype, name)
+    dense = from_result(result, row_pass, resources)
     assert isinstance(dense, torch.Tensor)
     return dense
 
 
 def densify(matrix: CSR, dtype: torch.dtype, resources: Resources) -> torch.Tensor:
-    indices, values = entries(matrix)
+    values = entries(matrix)[1]
     if runs_on_host(values):
         return densify_spans(host_spans(matrix), matrix.shape[1], _NAME, dtype, resources)
+    require_room(values, dtype, _NAME)
+    return scatter(matrix, dtype)
+
+
+def scatter(matrix: CSR, dtype: torch.dtype) -> torch.Tensor:
+    """Densify with torch operations, and with no check that the values fit."""
+    indices, values = entries(matrix)
     # No entry repeats, so half floats need no accumulation. Padding goes to a spare row.
     n_rows, width = matrix.shape
     out = torch.zeros((n_rows + _is_padded(matrix), width), dtype=dtype, device=matrix.device)

@@ -35,8 +35,8 @@ def dense_constants(row_pass: RowPass, stored: np.dtype[Any]) -> tuple[object, .
     standardizes = int(STANDARDIZE in codes)
     length, digits, slots, n_given = len(codes) - standardizes, 0, 0, 0
     for step, each in enumerate(row_pass.instructions[:length]):
-        digits += each.code * 16**step
-        slots += (codes[:step].count(MULTIPLY) if each.code == MULTIPLY else n_given) * 16**step
+        digits += each.code * 256**step
+        slots += (codes[:step].count(MULTIPLY) if each.code == MULTIPLY else n_given) * 256**step
         n_given += each.per_cell is not None
     first_select = codes.index(SELECT) if SELECT in codes else length
     types = _triton_type(stored), _triton_type(row_pass.dtype)

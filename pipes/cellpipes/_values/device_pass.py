@@ -1,7 +1,6 @@
 """From packed rows on a device to a batch's matrix: by a Triton kernel that has proved right, or by torch."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cellpipes._errors import warn
 from cellpipes._kernels import packing
 from cellpipes._kernels.instructions import STANDARDIZE
 from cellpipes._matrix.matrix import RowSpans
@@ -17,7 +17,7 @@ from cellpipes._values import transforms_torch
 from cellpipes._values.csr import CSR
 from cellpipes._values.device_kernels import Decode, dense_kernel, sparse_kernel
 from cellpipes._values.device_rows import DeviceRows, unpack, write_table
-from cellpipes._values.operations import Densify, Operation, cell_numbers, widest_float
+from cellpipes._values.operations import Densify, Operation, cell_numbers, is_safe, widest_float
 from cellpipes._values.packed import pack
 from cellpipes._values.plan_pass import plan_pass
 from cellpipes._values.row_pass import RowPass
@@ -50,6 +50,12 @@ class DevicePass:
                 return self.run(rows, labels)
         if self.rest or (self.row_pass and self.row_pass.per_cell):
             rows = rows._replace(per_cell=cell_numbers(self.fused + self.rest, labels, rows.n_rows, device))
+        operations = self.fused + self.rest
+        if not is_safe(operations, TORCH_TYPES[batch_dtype(self.stored)], False, rows.known):
+            unpacked = unpack(rows, self.width, self.stored)
+            return transforms_torch.apply_checked(
+                operations, unpacked, rows.per_cell, "A matrix in the batch"
+            )
         matrix = _choose_decoder(self, device)(rows)
         return transforms_torch.apply(self.rest, matrix, rows.per_cell) if self.rest else matrix
 
@@ -93,10 +99,9 @@ def _choose_decoder(plan: DevicePass, device: torch.device) -> Decode:
         cause = "gave other values than torch on a few rows. Please report this"
     except Exception as error:  # Triton, its compiler and the driver raise errors of many types.
         cause = f"cannot run here ({type(error).__name__}: {str(error).strip()[-300:]})"
-    warnings.warn(
+    warn(
         f"cellpipes' Triton kernel for {device} {cause}. Batches are made with torch operations instead, "
-        "which give the same values and are slower.",
-        stacklevel=1,
+        "which give the same values and are slower."
     )
     return plan.decode_with_torch
 
@@ -117,7 +122,7 @@ def _sample_rows(plan: DevicePass, device: torch.device) -> DeviceRows:
     packed, pairs = (torch.from_numpy(array.ravel()).to(device) for array in (buffer, table))
     given = torch.tensor(_CHECKED_NUMBERS, dtype=widest_float(device), device=device)
     per_cell = dict.fromkeys(plan.row_pass.per_cell if plan.row_pass else (), given)
-    return DeviceRows(packed, pairs, 0, len(chosen), len(values), per_cell)
+    return DeviceRows(packed, pairs, 0, len(chosen), len(values), per_cell=per_cell)
 
 
 def _agree(found: CSR | torch.Tensor, expected: CSR | torch.Tensor, row_pass: RowPass | None) -> bool:

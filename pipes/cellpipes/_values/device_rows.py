@@ -10,6 +10,7 @@ from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._types import Array, Rows
 from cellpipes._values.csr import CSR, assemble
 from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers
+from cellpipes._values.ranges import ValueRange
 from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
 
 
@@ -22,6 +23,8 @@ class DeviceRows(NamedTuple):
     first: int
     n_rows: int
     n_values: int
+    # What the host found out about the values as it packed them.
+    known: ValueRange | None = None
     per_cell: CellNumbers = NO_CELL_NUMBERS
 
 

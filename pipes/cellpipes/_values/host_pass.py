@@ -1,26 +1,28 @@
-"""Run a `RowPass` on the CPU. Results do not depend on the number of threads."""
+"""Run a `RowPass` on the CPU. Results do not depend on the number of threads.
+
+Each function also returns whether the kernels doubt a result. `transforms.review` settles that.
+"""
 
 import sys
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
 
-from cellpipes._kernels.fused import transform_sparse_rows
+from cellpipes._kernels.fused import DOUBTFUL, transform_sparse_rows
 from cellpipes._kernels.fused_dense import transform_dense_rows, transform_values
 from cellpipes._kernels.instructions import LOG1P, Tables
 from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES, LINE_BYTES
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._matrix.rows import index_dtype
-from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Array
 from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers
 from cellpipes._values.packed import PackedRows, views
 from cellpipes._values.row_pass import RowPass
-from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, output_allocator, require_room
+from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, cast_into, output_allocator
 
 SparseRows: TypeAlias = RowSpans | PackedRows
 
@@ -36,25 +38,31 @@ def run_pass(
     name: str,
     resources: Resources,
     numbers: CellNumbers = NO_CELL_NUMBERS,
-) -> CSRArrays | Array:
+) -> tuple[CSRArrays | Array, bool]:
     """Return the transformed rows. A dense result in a type that numba lacks comes as its bits."""
     if isinstance(rows, np.ndarray):
         return _from_dense(row_pass, rows, resources, row_pass.tables(numbers))
     if row_pass.densify is None:
         return _to_sparse(row_pass, rows, name, resources, row_pass.tables(numbers))
-    dtype = NUMPY_FLOATS.get(row_pass.densify)
+    dtype, doubts = NUMPY_FLOATS.get(row_pass.densify), []
     if dtype is None:
         # torch casts the few stored values, and the kernel places their bits.
-        found = _to_sparse(row_pass, rows, name, resources._replace(pins=False), row_pass.tables(numbers))
-        require_room(found.data, row_pass.densify, name)
+        found, doubt = _to_sparse(
+            row_pass, rows, name, resources._replace(pins=False), row_pass.tables(numbers)
+        )
         dtype = np.dtype(f"i{row_pass.densify.itemsize}")
-        rows = found._replace(data=_cast_to_bits(found.data, row_pass.densify, dtype)).spans()
-        row_pass = replace(row_pass, width=row_pass.widths[-1], dtype=dtype, instructions=())
+        bits = np.empty(len(found.data), dtype)
+        cast_into(bits, as_tensor(found.data), row_pass.densify, name)
+        rows, row_pass = (
+            found._replace(data=bits).spans(),
+            RowPass(row_pass.widths[-1], False, dtype, (), row_pass.densify),
+        )
+        doubts.append(doubt)
     out = output_allocator(resources)((len(rows.starts), row_pass.widths[-1]), dtype)
     past_cache = out.nbytes > CACHED_OUTPUT_BYTES
     if out.nbytes < 2 * _BYTES_PER_PART:
-        fill_dense(row_pass, rows, out, past_cache, name, resources, row_pass.tables(numbers))
-        return out
+        doubt = fill_dense(row_pass, rows, out, past_cache, name, resources, row_pass.tables(numbers))
+        return out, doubt or any(doubts)
 
     def fill_part(part: slice) -> None:
         some = (
@@ -62,10 +70,11 @@ def run_pass(
             if isinstance(rows, PackedRows)
             else rows._replace(starts=rows.starts[part], ends=rows.ends[part])
         )
-        fill_dense(row_pass, some, out[part], past_cache, name, resources, row_pass.tables(numbers, part))
+        tables = row_pass.tables(numbers, part)
+        doubts.append(fill_dense(row_pass, some, out[part], past_cache, name, resources, tables))
 
     resources.split(fill_part, len(out), out.nbytes // _BYTES_PER_PART)
-    return out
+    return out, any(doubts)
 
 
 def fill_dense(
@@ -76,36 +85,38 @@ def fill_dense(
     name: str,
     resources: Resources,
     tables: Tables | None = None,
-) -> None:
+) -> bool:
     """Write the transformed rows over `out`, whatever it holds."""
     sizes = _sizes(rows)
     longest = int(sizes.max(initial=0))
     columns, values = np.empty(longest, index_dtype(row_pass.width)), np.empty(longest, row_pass.dtype)
     zeros = np.zeros(out.shape[1] + LINE_BYTES if past_cache else 0, out.dtype)
-    if _run_kernel(
-        row_pass, tables, rows, sizes, row_pass.takes_any_order, columns, values, None, out, zeros
-    ):
+    any_order = row_pass.takes_any_order
+    flags = _run_kernel(row_pass, tables, rows, sizes, any_order, columns, values, None, out, zeros)
+    if flags & ~DOUBTFUL:
         mended = _mended(rows, row_pass.width, name, resources)
-        fill_dense(row_pass, mended, out, past_cache, name, resources, tables)
+        return fill_dense(row_pass, mended, out, past_cache, name, resources, tables)
+    return bool(flags)
 
 
 def _to_sparse(
     row_pass: RowPass, rows: SparseRows, name: str, resources: Resources, tables: Tables | None
-) -> CSRArrays:
+) -> tuple[CSRArrays, bool]:
     if isinstance(rows, RowSpans) and not row_pass.instructions:
-        return canonical(rows, row_pass.width, name, resources, may_widen=True)
+        return canonical(rows, row_pass.width, name, resources, may_widen=True), False
     sizes, selects = _sizes(rows), len(row_pass.widths) > 1
     allocate, shape = resources.allocate if selects else output_allocator(resources), (int(sizes.sum()),)
     columns, values = allocate(shape, index_dtype(row_pass.width)), allocate(shape, row_pass.dtype)
     indptr = np.zeros(len(sizes) + 1, np.int64)
-    if _run_kernel(row_pass, tables, rows, sizes, False, columns, values, indptr, None, values[:0]):
+    flags = _run_kernel(row_pass, tables, rows, sizes, False, columns, values, indptr, None, values[:0])
+    if flags & ~DOUBTFUL:
         mended = _mended(rows, row_pass.width, name, resources)
         if row_pass.dtype.kind != "f":
             row_pass = replace(row_pass, dtype=mended.data.dtype)
         return _to_sparse(row_pass, mended, name, resources, tables)
     result = CSRArrays(indptr, columns, values)
     # This sorts what a select has reordered, and copies the few values kept out of the large buffers.
-    return canonical(result.spans(), row_pass.widths[-1], name, resources) if selects else result
+    return canonical(result.spans(), row_pass.widths[-1], name, resources) if selects else result, bool(flags)
 
 
 def changes_values_only(row_pass: RowPass) -> bool:
@@ -118,16 +129,19 @@ def changes_values_only(row_pass: RowPass) -> bool:
 
 def new_values(
     row_pass: RowPass, indptr: Array, data: Array, resources: Resources, tables: Tables | None = None
-) -> Array:
+) -> tuple[Array, bool]:
     """Run a pass that `changes_values_only` on canonical rows, whose columns then need no copy."""
     assert row_pass.program is not None
     out = output_allocator(resources)(data.shape, row_pass.dtype)
     if _NUMPY_LOG1P_IS_FASTER and [each.code for each in row_pass.instructions] == [LOG1P]:
-        return np.log1p(data, out=out, dtype=out.dtype)
+        faults: list[str] = []
+        with np.errstate(divide="call", invalid="call", call=lambda fault, _: faults.append(fault)):
+            return np.log1p(data, out=out, dtype=out.dtype), bool(faults)
     spare = np.empty(int(np.diff(indptr).max(initial=0)) + LINE_BYTES, row_pass.dtype)
-    transform_values(indptr, data, row_pass.program, tables, spare, out.nbytes > CACHED_OUTPUT_BYTES, out)
+    past_cache = out.nbytes > CACHED_OUTPUT_BYTES
+    doubt = transform_values(indptr, data, row_pass.program, tables, row_pass.limit, spare, past_cache, out)
     out[indptr[-1] :] = 0  # Room that the rows do not use.
-    return out
+    return out, doubt
 
 
 def _sizes(rows: SparseRows) -> Array:
@@ -154,7 +168,17 @@ def _run_kernel(
     found = np.empty(longest if len(row_pass.widths) > 1 else 0, np.int64)
     source = rows.starts, sizes, indices, data, gaps, row_pass.width
     return transform_sparse_rows(
-        *source, row_pass.program, tables, any_order, columns, values, found, indptr, dense, zeros
+        *source,
+        row_pass.program,
+        tables,
+        row_pass.limit,
+        any_order,
+        columns,
+        values,
+        found,
+        indptr,
+        dense,
+        zeros,
     )
 
 
@@ -167,23 +191,18 @@ def _mended(rows: SparseRows, width: int, name: str, resources: Resources) -> Ro
     ).spans()
 
 
-def _cast_to_bits(values: Array, dtype: torch.dtype, bits: np.dtype[Any]) -> Array:
-    if not len(values):
-        return np.empty(0, bits)
-    return as_tensor(values).to(dtype).view(INTEGER_OF_SIZE[dtype.itemsize]).numpy()
-
-
-def _from_dense(row_pass: RowPass, rows: Array, resources: Resources, tables: Tables | None) -> Array:
+def _from_dense(
+    row_pass: RowPass, rows: Array, resources: Resources, tables: Tables | None
+) -> tuple[Array, bool]:
     if row_pass.program is None and rows.dtype == row_pass.dtype:
-        return rows
+        return rows, False
     if changes_values_only(row_pass):
         bounds = np.arange(len(rows) + 1) * row_pass.width
-        return new_values(row_pass, bounds, rows.reshape(-1), resources, tables).reshape(rows.shape)
+        values, doubt = new_values(row_pass, bounds, rows.reshape(-1), resources, tables)
+        return values.reshape(rows.shape), doubt
     out = output_allocator(resources)((len(rows), row_pass.widths[-1]), row_pass.dtype)
     if row_pass.program is None:
         out[...] = rows
-    else:
-        transform_dense_rows(
-            rows, row_pass.program, tables, np.empty((2, max(row_pass.widths[:-1])), row_pass.dtype), out
-        )
-    return out
+        return out, False
+    spare = np.empty((2, max(row_pass.widths[:-1])), row_pass.dtype)
+    return out, transform_dense_rows(rows, row_pass.program, tables, row_pass.limit, spare, out)

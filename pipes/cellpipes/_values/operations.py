@@ -1,14 +1,26 @@
-"""The operations on a matrix out of which row stages are composed, as plain descriptions."""
+"""The operations out of which row stages are composed. Each says here all that the passes know of it."""
 
+import functools
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 
+from cellpipes._kernels import instructions as codes
 from cellpipes._types import Array
+from cellpipes._values.ranges import ValueRange, can_always_cast
+
+# A float32 holds factors and products up to this, with room for rounding.
+_LARGEST = 1e37
+# The most by which rounding can enlarge a value in one operation, even in bfloat16.
+_ROUNDING = 1.01
+# No row has more values than this.
+_LONGEST_ROW = 2.0**32
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -24,6 +36,10 @@ class PerFeature:
 
     def __reduce__(self) -> tuple[type["PerFeature"], tuple[Array]]:
         return PerFeature, (self.values,)
+
+    @functools.cached_property
+    def range(self) -> ValueRange:
+        return ValueRange.of(self.values)
 
     def on(self, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Return the array on `device`. By default floats have the widest type that it has."""
@@ -46,24 +62,137 @@ CellNumbers: TypeAlias = Mapping[PerCell, torch.Tensor]
 NO_CELL_NUMBERS: CellNumbers = MappingProxyType({})
 
 
+class Instruction(NamedTuple):
+    """`_kernels/instructions.py` says what each code does."""
+
+    code: int
+    target: float = 0.0
+    # For SELECT: each new column's old number, or -1 for zeros.
+    sources: Array | None = None
+    # Both have rows with an entry for each column.
+    weights: Array | None = None
+    measured: Array | None = None
+    per_cell: PerCell | None = None
+
+    @property
+    def kind(self) -> codes.Kind:
+        return codes.KINDS[self.code]
+
+
+class Operation(ABC):
+    """Something that is done to each row. A `label` names the operation's stage in errors."""
+
+    @property
+    def word(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def cell_source(self) -> PerCell | None:
+        """Where its number for each cell comes from, if it takes one."""
+        return None
+
+    def dtype_after(self, dtype: torch.dtype, is_dense: bool) -> torch.dtype:
+        return float_type(dtype)
+
+    def check_width(self, width: int) -> None:  # noqa: B027
+        """Refuse a matrix with other features than those that the operation was built for."""
+
+    @abstractmethod
+    def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
+        """Return what the CPU and GPU kernels do for it."""
+
+    @abstractmethod
+    def range_after(self, before: ValueRange) -> ValueRange | None:
+        """Return the range of the results, or None if some might be NaN, infinite or meaningless."""
+
+
+def float_type(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.float32
+
+
 @dataclass(frozen=True)
-class Normalize:
+class Elementwise(Operation):
+    """Run one of the elementwise instructions, whose record has all the rest."""
+
+    code: int
+    label: str
+
+    @property
+    def kind(self) -> codes.Kind:
+        return codes.KINDS[self.code]
+
+    @property
+    def word(self) -> str:
+        return self.kind.word
+
+    def of(self, values: torch.Tensor) -> torch.Tensor:
+        assert self.kind.formula is not None
+        dtype = self.dtype_after(values.dtype, True)
+        return self.kind.formula(values.to(dtype)).to(dtype)
+
+    def dtype_after(self, dtype: torch.dtype, is_dense: bool) -> torch.dtype:
+        return float_type(dtype) if self.kind.makes_floats else dtype
+
+    def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
+        return [Instruction(self.code)]
+
+    def range_after(self, before: ValueRange) -> ValueRange | None:
+        if before.low <= self.kind.undefined_up_to:
+            return None
+        ends = torch.tensor([*map(float, before[:3])], dtype=torch.float64, device="cpu")
+        low, high, least = self.of(ends).tolist()
+        return before._replace(low=min(low, high, 0), high=max(low, high, 0), least=least)
+
+
+@dataclass(frozen=True)
+class Normalize(Operation):
     """Scale each row so that its own sum, or else its number in `per_cell`, would become `target_sum`."""
 
     target_sum: float
     per_cell: PerCell | None = None
+    label: str = "normalize"
+
+    @property
+    def cell_source(self) -> PerCell | None:
+        return self.per_cell
+
+    def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
+        if self.per_cell is None:
+            total = Instruction(codes.SUM_DENSE if is_dense else codes.SUM, self.target_sum)
+            return [total, Instruction(codes.SCALE)]
+        total = Instruction(codes.GIVEN_TOTAL, self.target_sum, per_cell=self.per_cell)
+        return [total, Instruction(codes.SCALE_NONZEROS)]
+
+    def range_after(self, before: ValueRange) -> ValueRange | None:
+        least_total = before.least if self.per_cell is None else before.least_total
+        if self.target_sum > _LARGEST * least_total:
+            return None
+        if self.per_cell is not None:
+            return before.times(max(self.target_sum / least_total, 1))
+        least = before.least * self.target_sum / (_LONGEST_ROW * max(before.high, 1))
+        return None if before.low < 0 else before._replace(high=self.target_sum, least=least)
 
 
 @dataclass(frozen=True)
-class Multiply:
-    """Multiply each column by a finite weight. `label` names the stage in errors."""
+class Multiply(Operation):
+    """Multiply each column by a finite weight that is not negative."""
 
     weights: PerFeature
     label: str
 
+    def check_width(self, width: int) -> None:
+        require_width(width, len(self.weights.values), self.label)
+
+    def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
+        return [Instruction(codes.MULTIPLY, weights=self.weights.values[None])]
+
+    def range_after(self, before: ValueRange) -> ValueRange | None:
+        weights = self.weights.range
+        return before.times(weights.high, weights.least) if weights.high < _LARGEST else None
+
 
 @dataclass(frozen=True)
-class DivideByGeometricMean:
+class DivideByGeometricMean(Operation):
     """Divide each row by `exp(mean(log1p(x)))`. `per_cell` counts the zeros that the mean leaves out."""
 
     per_cell: PerCell
@@ -71,9 +200,26 @@ class DivideByGeometricMean:
     width: int | None
     label: str
 
+    @property
+    def word(self) -> str:
+        return "divide by geometric mean"
+
+    @property
+    def cell_source(self) -> PerCell:
+        return self.per_cell
+
+    def check_width(self, width: int) -> None:
+        require_width(width, self.width, self.label)
+
+    def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
+        return [Instruction(codes.LOG_MEAN, width, per_cell=self.per_cell), Instruction(codes.SCALE_NONZEROS)]
+
+    def range_after(self, before: ValueRange) -> ValueRange | None:
+        return None if before.low < 0 else before.times(1)
+
 
 @dataclass(frozen=True)
-class Standardize:
+class Standardize(Operation):
     """Make the matrix dense, and take `(x - means) * factors`, clipped to `limit` on both sides.
 
     `per_cell` picks a row of the mask `measured`, and the result is zero where that is False.
@@ -86,25 +232,46 @@ class Standardize:
     per_cell: PerCell
     label: str
 
+    @property
+    def cell_source(self) -> PerCell:
+        return self.per_cell
+
+    def check_width(self, width: int) -> None:
+        require_width(width, len(self.means.values), self.label)
+
+    def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
+        weights = np.stack([self.means.values, self.factors.values])
+        return [
+            Instruction(codes.STANDARDIZE, self.limit, None, weights, self.measured.values, self.per_cell)
+        ]
+
+    def range_after(self, before: ValueRange) -> ValueRange | None:
+        means, factor = self.means.range, self.factors.range.high
+        distance = max(before.high - means.low, means.high - before.low)
+        if max(distance, factor, distance * factor) > _LARGEST:
+            return None
+        # An infinite value is clipped too, so the limit can always be reached.
+        reach = self.limit if self.limit < math.inf else distance * factor
+        return before._replace(low=-reach, high=reach, least=0)
+
 
 @dataclass(frozen=True)
-class Log1p:
-    pass
-
-
-@dataclass(frozen=True)
-class Binarize:
-    pass
-
-
-@dataclass(frozen=True)
-class Densify:
+class Densify(Operation):
     dtype: torch.dtype
     # Leave the type of a matrix that is dense already.
     only_sparse: bool = False
 
+    def dtype_after(self, dtype: torch.dtype, is_dense: bool) -> torch.dtype:
+        return dtype if is_dense and self.only_sparse else self.dtype
 
-class Select:
+    def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
+        return []  # A pass densifies as it writes.
+
+    def range_after(self, before: ValueRange) -> ValueRange:
+        return before._replace(high=max(before.high, 1)) if self.dtype == torch.bool else before
+
+
+class Select(Operation):
     """New column `i` is the old column `sources[i]`, or zeros where that is -1.
 
     `width` is the width that it was built for, if that was known, and `label` names its stage in errors.
@@ -119,7 +286,16 @@ class Select:
     def __len__(self) -> int:
         return len(self.sources.values)
 
-    def check(self, width: int) -> None:
+    def dtype_after(self, dtype: torch.dtype, is_dense: bool) -> torch.dtype:
+        return dtype
+
+    def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
+        return [Instruction(codes.SELECT, sources=self.sources.values)]
+
+    def range_after(self, before: ValueRange) -> ValueRange:
+        return before
+
+    def check_width(self, width: int) -> None:
         require_width(width, self.width, self.label)
         if self._highest >= width:
             raise IndexError(f"Feature {self._highest} is out of range for {width} features.")
@@ -127,22 +303,38 @@ class Select:
     def numbers(self, width: int) -> PerFeature:
         """Return each old column's new number, or -1 if it is dropped."""
         if width not in self._numbers:
-            self.check(width)
+            self.check_width(width)
             self._numbers[width] = PerFeature(new_numbers(self.sources.values, width))
         return self._numbers[width]
 
 
-Operation: TypeAlias = (
-    Normalize | Log1p | Binarize | Multiply | DivideByGeometricMean | Standardize | Select | Densify
-)
+@functools.lru_cache(maxsize=1024)
+def is_safe(
+    operations: tuple[Operation, ...], dtype: torch.dtype, is_dense: bool, known: ValueRange | None = None
+) -> bool:
+    """Return whether no finite value of this type, within `known`, can give a result that must be refused."""
+    values = known or ValueRange.of_type(dtype)
+    for operation in operations:
+        before, dtype = dtype, operation.dtype_after(dtype, is_dense)
+        after = operation.range_after(values)
+        # A range says nothing of NaN, which no integer holds.
+        if after is None or (before.is_floating_point and not dtype.is_floating_point):
+            return False
+        only_moves = isinstance(operation, Select | Densify)
+        if dtype.is_floating_point and not (only_moves and dtype == before):
+            after = after.times(_ROUNDING, 1 / _ROUNDING)
+        if not (after.fits(dtype) or (only_moves and can_always_cast(before, dtype))):
+            return False
+        values, is_dense = after, is_dense or isinstance(operation, Densify | Standardize)
+    return True
 
 
 def per_cell_sources(operations: Iterable[Operation]) -> list[PerCell]:
-    return [
-        operation.per_cell
-        for operation in operations
-        if isinstance(operation, Normalize | DivideByGeometricMean | Standardize) and operation.per_cell
-    ]
+    return [source for operation in operations if (source := operation.cell_source) is not None]
+
+
+def given_totals(operations: Iterable[Operation]) -> list[PerCell]:
+    return per_cell_sources(each for each in operations if isinstance(each, Normalize))
 
 
 def cell_numbers(
@@ -150,18 +342,6 @@ def cell_numbers(
 ) -> CellNumbers:
     """Return the numbers for each cell that these operations take from the batch."""
     return {source: source(batch, n_rows, device) for source in per_cell_sources(operations)}
-
-
-def check_width(operation: Operation, width: int) -> None:
-    """Refuse a matrix with other features than those that the operation was built for."""
-    if isinstance(operation, Select):
-        operation.check(width)
-    elif isinstance(operation, Multiply):
-        require_width(width, len(operation.weights.values), operation.label)
-    elif isinstance(operation, Standardize):
-        require_width(width, len(operation.means.values), operation.label)
-    elif isinstance(operation, DivideByGeometricMean):
-        require_width(width, operation.width, operation.label)
 
 
 def new_numbers(sources: Array, width: int) -> Array:

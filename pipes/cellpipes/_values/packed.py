@@ -10,6 +10,7 @@ from cellpipes._matrix.rows import nonzero_spans
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Array, Rows
 from cellpipes._values.canonical import canonical
+from cellpipes._values.ranges import ValueRange
 
 
 class PackedRows(NamedTuple):
@@ -24,6 +25,14 @@ class PackedRows(NamedTuple):
 def views(buffer: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
     """Return packed bytes as the kernels take them: as words, gaps and escaped values."""
     return buffer.view(np.uint16), buffer.view(np.uint32), buffer.view(dtype)
+
+
+def range_of_packed(offsets: Rows, sizes: Array, buffer: Array, dtype: np.dtype[Any]) -> ValueRange:
+    """Return bounds on the values of rows that lie end to end. For counts it reads only the rows' headers."""
+    _, gaps, escaped = views(buffer, dtype)
+    return ValueRange.found_by(
+        lambda found: packing.widen_range_of_rows(offsets, sizes, gaps, escaped, found)
+    )
 
 
 def pack(

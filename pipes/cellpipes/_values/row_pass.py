@@ -1,42 +1,16 @@
 """One pass over each row: its instructions, and the arrays in which the CPU kernels take them."""
 
 import functools
+import itertools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from cellpipes._kernels import instructions as codes
 from cellpipes._kernels.instructions import Program, Tables
 from cellpipes._types import Array
-from cellpipes._values.operations import CellNumbers, Operation, PerCell, new_numbers
-
-_WORDS = {
-    codes.SUM: "sum",
-    codes.SUM_DENSE: "sum",
-    codes.SCALE: "scale",
-    codes.LOG1P: "log1p",
-    codes.BINARIZE: "binarize",
-    codes.MULTIPLY: "multiply",
-    codes.SCALE_NONZEROS: "scale",
-    codes.GIVEN_TOTAL: "given total",
-    codes.LOG_MEAN: "log mean",
-    codes.STANDARDIZE: "standardize",
-}
-
-
-class Instruction(NamedTuple):
-    """`_kernels/instructions.py` says what each code does."""
-
-    code: int
-    target: float = 0.0
-    # For SELECT: each new column's old number, or -1 for zeros.
-    sources: Array | None = None
-    # Both have rows with an entry for each column.
-    weights: Array | None = None
-    measured: Array | None = None
-    per_cell: PerCell | None = None
+from cellpipes._values.operations import CellNumbers, Instruction, Operation, PerCell, new_numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +24,11 @@ class RowPass:
     instructions: tuple[Instruction, ...] = ()
     # The type of the dense result, or None for one that stays as sparse or dense as the input.
     densify: torch.dtype | None = None
-    # The operations that need another pass.
+    # The operations that it stands for, and those that need another pass.
+    operations: tuple[Operation, ...] = field(default=(), repr=False)
     rest: tuple[Operation, ...] = field(default=(), repr=False)
+    # The CPU kernels doubt a result beyond this. It is 0 if they need not look.
+    limit: float = 0.0
 
     @functools.cached_property
     def widths(self) -> list[int]:
@@ -61,10 +38,13 @@ class RowPass:
     @functools.cached_property
     def takes_any_order(self) -> bool:
         """True if repeated columns, which show only as the row is written, cannot have spoilt a sum."""
-        own = [each.code for each in self.instructions]
-        curves = (at for at, code in enumerate(own) if code in (codes.LOG1P, codes.BINARIZE, codes.LOG_MEAN))
-        sums = {codes.SUM, codes.SUM_DENSE, codes.LOG_MEAN}
-        return self.densify is not None and not sums & set(own[next(curves, len(own)) :])
+        kinds = [each.kind for each in self.instructions]
+        from_curve = itertools.dropwhile(lambda kind: kind.is_linear, kinds)
+        return (
+            self.densify is not None
+            and all(kind.shows_repeats for kind in kinds)
+            and not any(kind.role == "sums row" for kind in from_curve)
+        )
 
     @functools.cached_property
     def per_cell(self) -> list[PerCell]:
@@ -73,7 +53,7 @@ class RowPass:
 
     @functools.cached_property
     def reads_tables(self) -> bool:
-        return any(each.code > codes.SELECT for each in self.instructions)
+        return any(each.kind.reads_tables for each in self.instructions)
 
     @functools.cached_property
     def program(self) -> Program | None:
@@ -115,7 +95,7 @@ class RowPass:
 
     def describe(self) -> list[str]:
         words = [
-            _WORDS[each.code] if each.sources is None else f"select {len(each.sources):,}"
+            each.kind.word if each.sources is None else f"select {len(each.sources):,}"
             for each in self.instructions
         ]
         if self.densify is not None:

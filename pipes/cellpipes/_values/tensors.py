@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from cellpipes._kernels.arithmetic import has_all_bits
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array
 from cellpipes._values import accelerator
-from cellpipes._values.arguments import as_array
+from cellpipes._values.ranges import Checks, can_always_cast
 
 NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype("f4"),
@@ -32,6 +33,7 @@ TORCH_TYPES: dict[np.dtype[Any], torch.dtype] = {
         "float64",
     ]
 }
+_EXPONENT_BITS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F800000}
 
 
 def batch_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
@@ -94,21 +96,36 @@ def _tensor_behind(values: Array) -> torch.Tensor | None:
     return base if isinstance(base, torch.Tensor) else None
 
 
-def require_room(values: Array, dtype: torch.dtype, name: str) -> None:
-    """Refuse a cast to integers that would wrap around."""
-    if not values.size or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
+def require_room(values: torch.Tensor, dtype: torch.dtype, name: str) -> None:
+    """Refuse a cast that would wrap around or overflow. On a device this waits, unless no value could."""
+    if can_always_cast(values.dtype, dtype) or not values.numel():
         return
-    limits = torch.iinfo(dtype)
-    for extreme in (values.min().item(), values.max().item()):
-        if not limits.min - 1 < extreme < limits.max + 1:
-            raise OverflowError(f"{name} holds {extreme}, which {dtype} cannot. Densify to a wider dtype.")
+    if not dtype.is_floating_point:
+        # torch cannot compare the wide unsigned types.
+        values = values if values.dtype.is_signed or values.dtype.itemsize == 1 else values.double()
+        values = torch.stack(values.detach().aminmax())
+    checks = Checks(name)
+    checks.cast(values, dtype)
+    checks.finish()
+
+
+def cast_into(bits: Array, values: torch.Tensor, dtype: torch.dtype, name: str) -> None:
+    """Cast a tensor on the host into an array of integers of the new type's size, if its values fit."""
+    if not bits.size:
+        return
+    torch.from_numpy(bits).view(dtype).copy_(values)
+    if can_always_cast(values.dtype, dtype):
+        return
+    # Looking for infinity in the narrow result is several times faster than the whole check.
+    if dtype not in _EXPONENT_BITS or has_all_bits(bits.reshape(-1), _EXPONENT_BITS[dtype]):
+        require_room(values, dtype, name)
 
 
 def cast_dense(values: torch.Tensor, name: str, dtype: torch.dtype, resources: Resources) -> torch.Tensor:
     """Return a dense tensor in this type, where it lies. One that needs no cast is not pinned here."""
     if values.dtype == dtype or values.device.type != "cpu" or values.requires_grad:
+        require_room(values, dtype, name)
         return values.to(dtype)
-    if not dtype.is_floating_point:
-        require_room(as_array(values), dtype, name)
     bits = output_allocator(resources)(tuple(values.shape), np.dtype(f"i{dtype.itemsize}"))
-    return output_tensor(bits, resources).view(dtype).copy_(values)
+    cast_into(bits, values, dtype, name)
+    return output_tensor(bits, resources).view(dtype)

@@ -8,13 +8,18 @@ import torch
 
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._matrix.rows import nonzero_spans
-from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
+from cellpipes._types import Array
 from cellpipes._values import csr, transforms_torch
+from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.csr import CSR
-from cellpipes._values.host_pass import changes_values_only, new_values, run_pass
-from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers, Densify, Operation
+from cellpipes._values.host_pass import SparseRows, changes_values_only, new_values, run_pass
+from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers, Densify, Operation, is_safe
+from cellpipes._values.packed import PackedRows
 from cellpipes._values.plan_pass import plan_pass
-from cellpipes._values.tensors import cast_dense, output_tensor
+from cellpipes._values.ranges import ValueRange
+from cellpipes._values.row_pass import RowPass
+from cellpipes._values.tensors import as_tensor, cast_dense, output_tensor
 
 AnyMatrix: TypeAlias = CSR | torch.Tensor
 
@@ -32,13 +37,45 @@ def spans_of(matrix: AnyMatrix) -> RowSpans:
     return csr.host_spans(matrix) if isinstance(matrix, CSR) else nonzero_spans(matrix.contiguous().numpy())
 
 
+def run_checked(
+    row_pass: RowPass, rows: SparseRows | Array, name: str, resources: Resources, numbers: CellNumbers
+) -> CSRArrays | Array:
+    """Run a pass on the host, and raise where finite values give NaN, infinity or a meaningless result."""
+    result, is_doubtful = run_pass(row_pass, rows, name, resources, numbers)
+    if is_doubtful:
+        review(row_pass, rows, name, numbers)
+    return result
+
+
+def review(row_pass: RowPass, rows: SparseRows | Array, name: str, numbers: CellNumbers) -> None:
+    """Raise the cause of a kernel's doubt, unless that is only NaN or infinity in the rows themselves."""
+    matrix: AnyMatrix
+    if isinstance(rows, np.ndarray):
+        matrix = values = as_tensor(np.require(rows, requirements="W"))
+    else:
+        if isinstance(rows, PackedRows):
+            arrays, _ = run_pass(RowPass(row_pass.width, False, rows.dtype), rows, name, DEFAULT_RESOURCES)
+        else:
+            arrays = canonical(
+                rows._replace(owned=False), row_pass.width, name, DEFAULT_RESOURCES, may_widen=True
+            )
+        indptr, indices, values = map(as_tensor, arrays)
+        matrix = csr.assemble(indptr, indices, values, (len(indptr) - 1, row_pass.width))
+    if not is_safe(row_pass.operations, values.dtype, row_pass.reads_dense, ValueRange.of(values.numpy())):
+        transforms_torch.apply_checked(row_pass.operations, matrix, numbers, name)
+
+
 def apply(
     matrix: AnyMatrix,
     operations: tuple[Operation, ...],
     resources: Resources,
     numbers: CellNumbers = NO_CELL_NUMBERS,
+    known: ValueRange | None = None,
 ) -> AnyMatrix:
-    """Run the operations: on the CPU in as few passes as they allow, and elsewhere one by one."""
+    """Run the operations: on the CPU in as few passes as they allow, and elsewhere one by one.
+
+    A device checks the results, which makes the host wait, unless their type or `known` proves them safe.
+    """
     while operations:
         if suits_kernels(matrix):
             rows = csr.host_spans(matrix) if isinstance(matrix, CSR) else matrix.contiguous().numpy()
@@ -47,17 +84,21 @@ def apply(
             row_pass = plan_pass(operations, matrix.shape[1], dtype, is_dense)
             if len(row_pass.rest) < len(operations):
                 if isinstance(matrix, CSR) and isinstance(rows, RowSpans) and changes_values_only(row_pass):
-                    values = new_values(
+                    values, is_doubtful = new_values(
                         row_pass, np.append(0, rows.ends), rows.data, resources, row_pass.tables(numbers)
                     )
+                    if is_doubtful:
+                        review(row_pass, rows, _NAME, numbers)
                     matrix = csr.with_values(matrix, output_tensor(values, resources))
-                elif (result := run_pass(row_pass, rows, _NAME, resources, numbers)) is not rows:
+                elif (result := run_checked(row_pass, rows, _NAME, resources, numbers)) is not rows:
                     matrix = csr.from_result(result, row_pass, resources)
                 operations = row_pass.rest
                 continue
+        if matrix.device.type != "cpu":
+            return _apply_with_torch(operations, matrix, numbers, known)
         if not isinstance(first := operations[0], Densify):
             run = tuple(itertools.takewhile(lambda operation: not isinstance(operation, Densify), operations))
-            matrix, operations = transforms_torch.apply(run, matrix, numbers), operations[len(run) :]
+            matrix, operations = _apply_with_torch(run, matrix, numbers, None), operations[len(run) :]
             continue
         if isinstance(matrix, CSR):
             matrix = csr.densify(matrix, first.dtype, resources)
@@ -65,3 +106,11 @@ def apply(
             matrix = cast_dense(matrix, _NAME, first.dtype, resources)
         operations = operations[1:]
     return matrix
+
+
+def _apply_with_torch(
+    operations: tuple[Operation, ...], matrix: AnyMatrix, numbers: CellNumbers, known: ValueRange | None
+) -> AnyMatrix:
+    if is_safe(operations, matrix.dtype, not isinstance(matrix, CSR), known):
+        return transforms_torch.apply(operations, matrix, numbers)
+    return transforms_torch.apply_checked(operations, matrix, numbers, _NAME)

@@ -1,28 +1,48 @@
-"""The transforms as torch operations, which run on any device. None makes the host wait for it."""
+"""The operations in torch, which runs on any device. Only `apply_checked` makes the host wait for it."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
 
-from cellpipes._values.csr import CSR, PaddedCSR, entries, row_numbers, with_values
+from cellpipes._values.csr import CSR, PaddedCSR, entries, row_numbers, scatter, with_values
 from cellpipes._values.operations import (
-    Binarize,
     CellNumbers,
     Densify,
     DivideByGeometricMean,
-    Log1p,
+    Elementwise,
     Multiply,
     Normalize,
     Operation,
+    Select,
     Standardize,
-    check_width,
+    float_type,
     widest_float,
+)
+from cellpipes._values.ranges import Checks, stage_name
+
+_USE_COUNTS = (
+    "These values may be scaled already. Open the counts, as with matrices={'X': 'layers/counts'}, "
+    "or put this stage before the one that makes values negative."
 )
 
 
+def apply_checked(
+    operations: Sequence[Operation], matrix: CSR | torch.Tensor, numbers: CellNumbers, name: str
+) -> CSR | torch.Tensor:
+    """Do as `apply`, but raise where finite values give NaN, infinity or a meaningless result."""
+    checks = Checks(name)
+    result = apply(operations, matrix, numbers, None if matrix.dtype.is_complex else checks)
+    checks.finish()
+    return result
+
+
 def apply(
-    operations: Sequence[Operation], matrix: CSR | torch.Tensor, numbers: CellNumbers
+    operations: Sequence[Operation],
+    matrix: CSR | torch.Tensor,
+    numbers: CellNumbers,
+    checks: Checks | None = None,
 ) -> CSR | torch.Tensor:
     for _, group in itertools.groupby(operations, lambda operation: isinstance(operation, Densify)):
         run, dtype = list(group), matrix.dtype
@@ -32,52 +52,101 @@ def apply(
         )
         matrix = _cast(matrix, torch.float32) if widens else matrix
         for operation in run:
-            matrix = _apply_one(operation, matrix, numbers)
+            operation.check_width(matrix.shape[1])
+            matrix = _apply_one(operation, matrix, numbers, checks)
+        if widens and checks:
+            checks.cast(_values(matrix), dtype)
         matrix = _cast(matrix, dtype) if widens else matrix
     return matrix
+
+
+def _values(matrix: CSR | torch.Tensor) -> torch.Tensor:
+    return entries(matrix)[1] if isinstance(matrix, CSR) else matrix
 
 
 def _cast(matrix: CSR | torch.Tensor, dtype: torch.dtype) -> CSR | torch.Tensor:
     return with_values(matrix, entries(matrix)[1].to(dtype)) if isinstance(matrix, CSR) else matrix.to(dtype)
 
 
-def _apply_one(operation: Operation, matrix: CSR | torch.Tensor, numbers: CellNumbers) -> CSR | torch.Tensor:
-    values = entries(matrix)[1] if isinstance(matrix, CSR) else matrix
-    check_width(operation, matrix.shape[1])
-    if isinstance(operation, Densify):
-        if isinstance(matrix, CSR):
-            return matrix.to_dense(operation.dtype)
-        return matrix if operation.only_sparse else matrix.to(operation.dtype)
-    if isinstance(operation, Standardize):
-        dense = matrix.to_dense(_float_type(values)) if isinstance(matrix, CSR) else matrix
-        return _standardized(dense, operation, numbers[operation.per_cell])
-    if isinstance(operation, Normalize) and operation.per_cell is not None:
+def _apply_one(
+    operation: Operation, matrix: CSR | torch.Tensor, numbers: CellNumbers, checks: Checks | None
+) -> CSR | torch.Tensor:
+    values = _values(matrix)
+    match operation:
+        case Densify():
+            dtype = operation.dtype_after(values.dtype, not isinstance(matrix, CSR))
+            if checks:
+                checks.cast(values, dtype)
+            return scatter(matrix, dtype) if isinstance(matrix, CSR) else matrix.to(dtype)
+        case Select():
+            if isinstance(matrix, CSR):
+                return _select_sparse(
+                    matrix, operation.numbers(matrix.shape[1]).on(matrix.device), len(operation)
+                )
+            sources = operation.sources.on(matrix.device)
+            return matrix.index_select(1, sources.clamp(min=0)).masked_fill_(sources < 0, 0)
+        case Standardize():
+            dense = scatter(matrix, float_type(values.dtype)) if isinstance(matrix, CSR) else matrix
+            result = _standardized(dense, operation, numbers[operation.per_cell])
+            if checks:
+                checks.overflow(dense, result, operation.label)
+            return result
+        case Normalize():
+            result = _normalized(operation, matrix, numbers, checks)
+        case DivideByGeometricMean():
+            logs = values.to(torch.promote_types(values.dtype, torch.float32)).log1p()
+            means = _row_sums(matrix, logs) / (matrix.shape[1] - numbers[operation.per_cell]).clamp(min=1)
+            result = _scaled(matrix, values, (-means).exp()).masked_fill_(values == 0, 0)
+            if checks:
+                _require_above(-1, values, operation.label, checks)
+                checks.overflow(values, result, operation.label, _by_entry(matrix, means).isfinite())
+        case Multiply():
+            weights = operation.weights.on(values.device, float_type(values.dtype))
+            result = values * (weights[entries(matrix)[0].long()] if isinstance(matrix, CSR) else weights)
+            if checks:
+                checks.overflow(values, result, operation.label)
+        case Elementwise():
+            result = operation.of(values)
+            if checks:
+                _require_above(operation.kind.undefined_up_to, values, operation.label, checks)
+                checks.overflow(values, result, operation.label)
+        case _:
+            raise NotImplementedError(f"There are no torch operations for {operation.word}.")
+    return with_values(matrix, result) if isinstance(matrix, CSR) else result
+
+
+def _require_above(bound: float, values: torch.Tensor, label: str, checks: Checks) -> None:
+    if bound > -math.inf:
+        text = f"has the value {{}} within .{stage_name(label)}(), which needs values above {bound:g}. "
+        checks.refuse((values <= float(bound)) & values.isfinite(), values, ValueError, text + _USE_COUNTS)
+
+
+def _normalized(
+    operation: Normalize, matrix: CSR | torch.Tensor, numbers: CellNumbers, checks: Checks | None
+) -> torch.Tensor:
+    values = _values(matrix)
+    if operation.per_cell is None:
+        totals = _row_sums(matrix, values)
+        result = _scaled(matrix, values, _factors(totals, operation.target_sum))
+    else:
         totals = numbers[operation.per_cell]
         factors = _factors(totals, operation.target_sum).where((totals >= 0) & totals.isfinite(), torch.nan)
-        values = _scaled(matrix, values, factors).masked_fill_(values == 0, 0)
-    elif isinstance(operation, Normalize):
-        values = _scaled(matrix, values, _factors(_row_sums(matrix, values), operation.target_sum))
-    elif isinstance(operation, DivideByGeometricMean):
-        logs = values.to(torch.promote_types(values.dtype, torch.float32)).log1p()
-        means = _row_sums(matrix, logs) / (matrix.shape[1] - numbers[operation.per_cell]).clamp(min=1)
-        values = _scaled(matrix, values, (-means).exp()).masked_fill_(values == 0, 0)
-    elif isinstance(operation, Multiply):
-        weights = operation.weights.on(values.device, _float_type(values))
-        values = values * (weights[entries(matrix)[0].long()] if isinstance(matrix, CSR) else weights)
-    elif isinstance(operation, Log1p):
-        values = values.to(_float_type(values)).log1p()
-    elif isinstance(operation, Binarize):
-        values = (values != 0).to(values.dtype)
-    elif isinstance(matrix, CSR):
-        return _select_sparse(matrix, operation.numbers(matrix.shape[1]).on(matrix.device), len(operation))
-    else:
-        sources = operation.sources.on(matrix.device)
-        values = matrix.index_select(1, sources.clamp(min=0)).masked_fill_(sources < 0, 0)
-    return with_values(matrix, values) if isinstance(matrix, CSR) else values
+        result = _scaled(matrix, values, factors).masked_fill_(values == 0, 0)
+    if checks:
+        totals, is_own = _by_entry(matrix, totals), operation.per_cell is None
+        is_bad = (totals <= 0 if is_own else totals < 0) & totals.isfinite() & (values != 0)
+        remedy = _USE_COUNTS if is_own else "Correct the totals that your .map() makes."
+        text = f"has a cell whose total is {{}}, and .{operation.label}() needs a positive one. {remedy}"
+        checks.refuse(is_bad, totals, ValueError, text)
+        checks.overflow(values, result, operation.label, totals.isfinite())
+    return result
 
 
-def _float_type(values: torch.Tensor) -> torch.dtype:
-    return values.dtype if values.is_floating_point() else torch.float32
+def _by_entry(matrix: CSR | torch.Tensor, by_row: torch.Tensor) -> torch.Tensor:
+    """Return each value's number from `by_row`, or a column that broadcasts to that."""
+    if isinstance(matrix, CSR):
+        return torch.nn.functional.pad(by_row, (0, 1))[row_numbers(matrix)]
+    return by_row[:, None]
 
 
 def _factors(sums: torch.Tensor, total: float) -> torch.Tensor:
@@ -95,14 +164,14 @@ def _row_sums(matrix: CSR | torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 def _scaled(matrix: CSR | torch.Tensor, values: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     """Return the stored values, each times its row's factor."""
-    result = _float_type(values)
+    result = float_type(values.dtype)
     if isinstance(matrix, CSR):
-        return (values * torch.nn.functional.pad(factors, (0, 1))[row_numbers(matrix)]).to(result)
+        return (values * _by_entry(matrix, factors)).to(result)
     return (values * factors[:, None].to(torch.promote_types(result, torch.float32))).to(result)
 
 
 def _standardized(dense: torch.Tensor, operation: Standardize, patterns: torch.Tensor) -> torch.Tensor:
-    device, dtype = dense.device, _float_type(dense)
+    device, dtype = dense.device, float_type(dense.dtype)
     result = (dense.to(dtype) - operation.means.on(device, dtype)) * operation.factors.on(device, dtype)
     if operation.limit < torch.finfo(dtype).max:
         result = result.clamp(-operation.limit, operation.limit)
@@ -116,4 +185,5 @@ def _select_sparse(matrix: CSR, numbers: torch.Tensor, width: int) -> CSR:
     places = torch.where(columns >= 0, row_numbers(matrix) * width + columns, n_rows * width)
     places, order = torch.sort(places)
     indptr = torch.searchsorted(places, torch.arange(n_rows + 1, device=places.device) * width)
-    return PaddedCSR(indptr, (places % width).to(numbers.dtype), values[order], (n_rows, width))
+    kept = values[order].masked_fill_(places == n_rows * width, 0)  # No later check may object to padding.
+    return PaddedCSR(indptr, (places % width).to(numbers.dtype), kept, (n_rows, width))
