@@ -117,9 +117,8 @@ def test_log1p_equals_numpy_for_any_float(dtype):
     rng, limits = np.random.default_rng(0), np.finfo(dtype)
     sizes = np.exp(rng.uniform(np.log(limits.tiny), np.log(limits.max), 20_000))
     special = [0, -1 + limits.epsneg, np.inf, -np.inf, np.nan, limits.max, limits.tiny, limits.eps]
-    values = np.concatenate([sizes, -sizes[sizes < 0.99], rng.uniform(-1, 3, 20_000), special]).astype(dtype)[
-        None
-    ]
+    negative = -sizes[sizes < 0.99]
+    values = np.concatenate([sizes, negative, rng.uniform(-1, 3, 20_000), special]).astype(dtype)[None]
     [batch] = cellpipes.open(anndata.AnnData(values)).batch().log1p("X").select("X", np.arange(values.size))
     with np.errstate(all="ignore"):
         expected = np.log1p(values.astype(np.longdouble)).astype(dtype)

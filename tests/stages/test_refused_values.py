@@ -128,10 +128,19 @@ def test_a_tiny_total_gives_its_shares(packed_device):
     np.testing.assert_allclose(batch["X"][2].cpu(), [7500, 0, 2500], rtol=1e-6)
 
 
-def test_a_negative_total_from_a_map_raises(device):
-    pipe = cells_with([1, 0, 1]).batch().to(device).map(lambda batch: batch | {"total": [1, 1, -5]})
-    with pytest.raises(ValueError, match=r"total is -5.0.*\.map\(\)"):
-        list(pipe.normalize("X", totals="total"))
+@FORMS
+@pytest.mark.parametrize("total", [-5.0, np.nan, np.inf])
+def test_only_an_empty_cell_may_get_an_impossible_total_from_a_map(total, form, device):
+    def normalized(row, device):
+        pipe = cells_with(row, form).batch().map(lambda batch: batch | {"t": torch.tensor([0, 1, total])})
+        return pipe.to(device).normalize("X", 8, totals="t")
+
+    with pytest.raises(ValueError, match=rf"total is {total}.*\.map\(\)"):
+        list(normalized([1, 0, 1], device))
+    [batch] = normalized([0, 0, 0], device)
+    assert batch["X"].to_dense()[[0, 2]].tolist() == [[1, 0, 2], [0, 0, 0]]
+    assert looks_at_values(normalized([1, 0, 1], "meta"))
+    assert looks_at_values(normalized([0, 0, 0], "meta")) == (total < 0)
 
 
 @pytest.mark.parametrize(

@@ -230,16 +230,6 @@ def test_totals_over_all_genes_normalize_a_cache_of_a_few(shared_data, packed_de
         assert_close(gathered(pipe.to(packed_device)), expected)
 
 
-@pytest.mark.parametrize("dense", [False, True])
-def test_totals_that_a_map_makes_spoil_only_the_values_they_cannot_scale(device, dense):
-    pipe = cellpipes.open(counts()[:5].copy()).batch().to(device)
-    pipe = (pipe.densify() if dense else pipe).map(
-        lambda batch: {**batch, "t": [4, 0, np.nan, np.nan, np.inf]}
-    )
-    factors = np.array([[2], [1], [np.nan], [np.nan], [np.nan]])
-    assert_close(gathered(pipe.normalize("X", 8, totals="t")), np.where(COUNTS[:5], COUNTS[:5] * factors, 0))
-
-
 def test_a_cell_that_lacks_the_matrix_needs_no_total(atlas, packed_device):
     cells, table, _ = atlas
     pipe = cells.assign(total=table.sum(axis=1, min_count=1)).batch(30).densify()

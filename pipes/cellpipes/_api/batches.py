@@ -27,6 +27,7 @@ from cellpipes._datapipes.torchdata import HAS_DATALOADER2
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
+from cellpipes._kernels import instructions as codes
 from cellpipes._stages import transforms
 from cellpipes._stages.clr import CellClrStage, FeatureClrStage
 from cellpipes._stages.coverage import Coverage
@@ -129,7 +130,7 @@ class Batches(StageNode):
         totals
             The batch key of each cell's total, to use in place of its sum: after a `select`, the total over
             all features. A total of zero leaves the cell as it is. A negative or missing total raises,
-            unless the cell lacks the matrix. If a `.map` may have made it, the cell's non-zeros become NaN.
+            unless the cell lacks the matrix.
         """
         if isinstance(target_sum, str):
             raise TypeError(
@@ -155,7 +156,9 @@ class Batches(StageNode):
     @with_hints
     def binarize(self, key: str, *, out: str | None = None) -> Batches:
         """Set every non-zero value to 1, as `muon.atac.pp.binarize`."""
-        return self._then(transforms.BinarizeStage(key, self._target(key, out, "binarize")))
+        return self._then(
+            transforms.ElementwiseStage(key, self._target(key, out, "binarize"), codes.BINARIZE)
+        )
 
     @with_hints
     def scale(

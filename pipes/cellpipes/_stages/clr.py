@@ -52,6 +52,5 @@ class FeatureClrStage(MatrixStage):
 
     @functools.cached_property
     def operations(self) -> tuple[Operation, ...]:
-        return Multiply(PerFeature(np.nan_to_num(np.exp(-self.means))), repr(self)), Elementwise(
-            LOG1P, self.name
-        )
+        weights = PerFeature(np.nan_to_num(np.exp(-self.means)))
+        return Multiply(weights, repr(self)), Elementwise(LOG1P, self.name)

@@ -38,7 +38,7 @@ def find_device_route(reader: CellReader, stages: Sequence[Stage]) -> tuple[torc
                 break
         elif isinstance(stage, DensifyStage):
             if device is None and not stage.dtype.is_floating_point:
-                break  # Only the host checks that the values fit.
+                break  # On a device, the check that the values fit would make the host wait.
         elif not (
             isinstance(stage, MatrixStage) or (isinstance(stage, PinStage) and not stage.calls_user_code)
         ):

@@ -79,7 +79,13 @@ def _measure(matrix: CSR | torch.Tensor, operations: tuple[Operation, ...], batc
     values = matrix.data if isinstance(matrix, CSR) else matrix
     if not transforms.suits_kernels(matrix) or is_safe(operations, matrix.dtype, values is matrix):
         return None
-    totals = (source(batch, len(matrix), matrix.device) for source in given_totals(operations))
+    totals = [source(batch, len(matrix), matrix.device) for source in given_totals(operations)]
+    for column in totals:
+        # A range leaves out the totals that are not finite, which only an empty cell may have.
+        if (is_missing := column.isnan() | column.isinf()).any():
+            sizes = matrix.indptr.diff()[is_missing] if isinstance(matrix, CSR) else matrix[is_missing]
+            if sizes.any():
+                return None
     return ValueRange.of(values.numpy()).with_totals(totals)
 
 

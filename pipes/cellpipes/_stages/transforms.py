@@ -10,7 +10,7 @@ import numpy as np
 
 from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._imports import pd
-from cellpipes._kernels.instructions import BINARIZE, KINDS, LOG1P
+from cellpipes._kernels.instructions import KINDS, LOG1P
 from cellpipes._plan.seeds import digest
 from cellpipes._stages.per_cell import FromKey
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema
@@ -95,11 +95,6 @@ class ElementwiseStage(MatrixStage):
 @dataclass(frozen=True, eq=False, repr=False)
 class Log1pStage(ElementwiseStage):
     code: int = LOG1P
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class BinarizeStage(ElementwiseStage):
-    code: int = BINARIZE
 
 
 def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Index | None) -> pd.DataFrame:

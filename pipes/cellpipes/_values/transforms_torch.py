@@ -134,10 +134,11 @@ def _normalized(
         result = _scaled(matrix, values, factors).masked_fill_(values == 0, 0)
     if checks:
         totals, is_own = _by_entry(matrix, totals), operation.per_cell is None
-        is_bad = (totals <= 0 if is_own else totals < 0) & totals.isfinite() & (values != 0)
-        remedy = _USE_COUNTS if is_own else "Correct the totals that your .map() makes."
+        # A row's own sum is NaN or infinite only if one of its values is, which is not a stage's fault.
+        is_bad = (totals <= 0) & totals.isfinite() if is_own else (totals < 0) | ~totals.isfinite()
+        remedy = _USE_COUNTS if is_own else "Correct that column, or the .map() that makes it."
         text = f"has a cell whose total is {{}}, and .{operation.label}() needs a positive one. {remedy}"
-        checks.refuse(is_bad, totals, ValueError, text)
+        checks.refuse(is_bad & (values != 0), totals, ValueError, text)
         checks.overflow(values, result, operation.label, totals.isfinite())
     return result
 
