@@ -26,6 +26,7 @@ def shares(x):
 ELEMENTWISE = {
     "log1p": np.log1p,
     "binarize": lambda x: 1.0 * (x != 0),
+    "reads_to_fragments": lambda x: np.ceil(x / 2),
 }
 CASES = {
     name: (lambda pipe, name=name: getattr(pipe, name)("X"), reference)

@@ -89,6 +89,12 @@ def test_binarize_equals_muon(muon, case):
     np.testing.assert_array_equal(gathered(pipe.binarize("X"), "X", sparse), reference.X.toarray())
 
 
+def test_reads_to_fragments_equals_numpy(case):
+    pipe, reference, sparse = case
+    found = gathered(pipe.reads_to_fragments("X"), "X", sparse)
+    np.testing.assert_array_equal(found, np.ceil(reference.X.toarray() / 2))
+
+
 def test_normalize_uses_the_features_that_the_pipe_has_at_that_stage(case):
     pipe, reference, sparse = case
     names = np.random.default_rng(0).choice(reference.var_names, 25, replace=False)

@@ -161,6 +161,12 @@ class Batches(StageNode):
         )
 
     @with_hints
+    def reads_to_fragments(self, key: str, *, out: str | None = None) -> Batches:
+        """Turn ATAC read counts into fragment counts: `ceil(x / 2)`, as `scvi.data.reads_to_fragments`."""
+        target = self._target(key, out, "reads_to_fragments")
+        return self._then(transforms.ElementwiseStage(key, target, codes.READS_TO_FRAGMENTS))
+
+    @with_hints
     def scale(
         self, key: str, statistics: pd.DataFrame, *, max_value: float | None = None, out: str | None = None
     ) -> Batches:

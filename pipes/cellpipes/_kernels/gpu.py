@@ -14,6 +14,7 @@ SCALE, SCALE_NONZEROS = tl.constexpr(instructions.SCALE), tl.constexpr(instructi
 GIVEN_TOTAL, LOG_MEAN = tl.constexpr(instructions.GIVEN_TOTAL), tl.constexpr(instructions.LOG_MEAN)
 MULTIPLY = tl.constexpr(instructions.MULTIPLY)
 LOG1P, BINARIZE = tl.constexpr(instructions.LOG1P), tl.constexpr(instructions.BINARIZE)
+READS_TO_FRAGMENTS = tl.constexpr(instructions.READS_TO_FRAGMENTS)
 # Sets of codes, with a bit for each: those that sum a row, and all that leave its values as they are.
 SUM_ROW = tl.constexpr(sum(1 << code for code in instructions.SUM_ROW))
 KEEP_VALUES = tl.constexpr(SUM_ROW.value | 1 << instructions.GIVEN_TOTAL | 1 << instructions.SELECT)
@@ -89,6 +90,8 @@ def _elementwise(values: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
         values = _log1p(values)
     elif CODE == BINARIZE:
         values = (values != 0).to(values.dtype)
+    elif CODE == READS_TO_FRAGMENTS:
+        values = tl.ceil(values * 0.5)
     else:
         tl.static_assert(False, "The Triton kernel lacks an instruction.")
     return values

@@ -58,6 +58,7 @@ LOG1P = _declare(Kind("log1p", "elementwise", lambda x: x.log1p(), undefined_up_
 BINARIZE = _declare(
     Kind("binarize", "elementwise", lambda x: x != 0, makes_floats=False, shows_repeats=True, keeps_nan=False)
 )
+READS_TO_FRAGMENTS = _declare(Kind("reads_to_fragments", "elementwise", lambda x: (x / 2).ceil()))
 
 # Find the factor that brings the row's sum to the instruction's target. SCALE applies it.
 SUM = _declare(Kind("sum", "sums row", is_linear=True, shows_repeats=True))
@@ -108,6 +109,9 @@ def compute(code: int, target: float, values: Array, factor: float) -> tuple[flo
         arithmetic.log1p(values)
     elif code == BINARIZE:
         return factor, arithmetic.binarize(values)
+    elif code == READS_TO_FRAGMENTS:
+        for k in range(values.size):
+            values[k] = np.ceil(values[k] * np.float32(0.5))
     else:
         raise NotImplementedError("The CPU kernels lack an instruction.")
     return factor, False
