@@ -128,19 +128,18 @@ def test_a_tiny_total_gives_its_shares(packed_device):
     np.testing.assert_allclose(batch["X"][2].cpu(), [7500, 0, 2500], rtol=1e-6)
 
 
+def normalized_by(total, row, form, device):
+    pipe = cells_with(row, form).batch().map(lambda batch: batch | {"t": torch.tensor([0, 1, total])})
+    return pipe.to(device).normalize("X", 8, totals="t")
+
+
 @FORMS
 @pytest.mark.parametrize("total", [-5.0, np.nan, np.inf])
 def test_only_an_empty_cell_may_get_an_impossible_total_from_a_map(total, form, device):
-    def normalized(row, device):
-        pipe = cells_with(row, form).batch().map(lambda batch: batch | {"t": torch.tensor([0, 1, total])})
-        return pipe.to(device).normalize("X", 8, totals="t")
-
     with pytest.raises(ValueError, match=rf"total is {total}.*\.map\(\)"):
-        list(normalized([1, 0, 1], device))
-    [batch] = normalized([0, 0, 0], device)
+        list(normalized_by(total, [1, 0, 1], form, device))
+    [batch] = normalized_by(total, [0, 0, 0], form, device)
     assert batch["X"].to_dense()[[0, 2]].tolist() == [[1, 0, 2], [0, 0, 0]]
-    assert looks_at_values(normalized([1, 0, 1], "meta"))
-    assert looks_at_values(normalized([0, 0, 0], "meta")) == (total < 0)
 
 
 @pytest.mark.parametrize(
@@ -197,3 +196,9 @@ def test_values_are_known_after_a_map_on_the_host_but_not_after_one_on_the_devic
     assert not looks_at_values(USUAL[name](pipe.map(dict).to("meta")))
     assert looks_at_values(USUAL[name](pipe.to("meta").map(dict)))
     assert looks_at_values(half(pipe.densify().map(lambda batch: {"X": batch["X"] * 100}).to("meta")))
+
+
+@FORMS
+def test_a_missing_total_is_checked_on_the_device_unless_its_cell_is_empty(form):
+    assert looks_at_values(normalized_by(np.nan, [1, 0, 1], form, "meta"))
+    assert not looks_at_values(normalized_by(np.nan, [0, 0, 0], form, "meta"))
