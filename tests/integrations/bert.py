@@ -54,6 +54,27 @@ def train(folder, checkpoint=None, seed=None, **options):
     return model, read
 
 
+class Echo(torch.nn.Module):
+    """Predicts each cell's row number."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.steps = torch.nn.Parameter(torch.ones(())), []
+
+    def forward(self, index=None, rows=None):
+        index = rows if index is None else index
+        self.steps.append(index.tolist())
+        return {"loss": self.weight.square()} if self.training else {"logits": index}
+
+
+def indices_trained(folder, pipe, from_step=None):
+    """Train up to step 9, with a checkpoint at each, and return each step's rows."""
+    model, options = Echo(), {"save_strategy": "no" if from_step else "steps", "save_steps": 1}
+    trainer = Trainer(model, arguments(folder, max_steps=9, **options), train_dataset=pipe)
+    trainer.train(from_step and str(folder / f"checkpoint-{from_step}"))
+    return model.steps
+
+
 def classify(folder, cells, **options):
     """Return a classifier, and what the trainer says of these cells."""
     model = transformers.BertForSequenceClassification(

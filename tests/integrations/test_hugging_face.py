@@ -1,11 +1,10 @@
 """Real accelerate and Trainer, on two ranks and on one."""
 
 import json
-import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.loading.data import epochs, flat, numbers, order
 from tests.loading.processes import run_ranks
@@ -21,69 +20,34 @@ def ranks(python, tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
-def outcomes(ranks, name):
-    if name.startswith("stateful"):
-        pytest.importorskip("torchdata.stateful_dataloader")
-    return [rank[name] for rank in ranks]
-
-
-@pytest.mark.parametrize(
-    ("name", "n_cells"),
-    [
-        *((name, 640) for name in ("dispatch", "dispatch, workers", "dispatch, lasting workers")),
-        *((name, 640) for name in ("shard", "shard, workers", "shard, lasting workers")),
-        *((name, 640) for name in ("shard, spawned worker", "unprepared", "stateful", "trainer, dispatch")),
-        *((name, 650) for name in ("dispatch, short end", "shard, short end", "shard, groups", "loader")),
-        *((name, 650) for name in ("trainer, shard", "trainer, loader")),
-    ],
-)
-def test_each_cell_comes_once_an_epoch_in_a_new_order(ranks, name, n_cells):
-    first, second = outcomes(ranks, name)
-    assert "error" not in first
+@pytest.mark.parametrize("name", ["pipe", "pipe, workers", "dataset", "loader", "trainer, loader"])
+def test_each_cell_comes_once_an_epoch_in_equal_steps_and_a_new_order(ranks, name):
+    first, second = (rank[name]["epochs"] for rank in ranks)
     for epoch in range(2):
-        assert len(first["epochs"][epoch]) == len(second["epochs"][epoch])
-        assert sorted(flat(first["epochs"][epoch] + second["epochs"][epoch])) == list(range(n_cells))
-    assert first["epochs"][0] != first["epochs"][1]
-    assert name == "unprepared" or not first["warnings"]
+        assert len(first[epoch]) == len(second[epoch])
+        assert sorted(flat(first[epoch] + second[epoch])) == list(range(641))
+    assert first[0] != first[1]
 
 
-@pytest.mark.parametrize("name", ["trainer, dispatch", "trainer, shard", "trainer, loader"])
-def test_a_trainer_resumes_within_its_second_epoch(ranks, name):
-    for own in outcomes(ranks, name):
-        first, second, resumed = own["epochs"]
+def test_a_trainer_resumes_a_loader_within_its_second_epoch(ranks):
+    for rank in ranks:
+        first, second, resumed = rank["trainer, loader"]["epochs"]
         assert resumed == (first + second)[14:] != []
 
 
 @pytest.mark.parametrize(
-    ("name", "remedy"),
-    [
-        *((f"dispatch, {kind}", "pipe.loader()") for kind in ("groups", "evened", "sampler", "filter")),
-        ("stateful, workers", "pipe.loader()"),
-        ("dataset", "pipe.loader()"),
-        ("shard, drawn seed", "seed="),
-    ],
+    "name",
+    ["dispatch", "dispatch, workers", "dispatch, dataset", "shard", "shard, dataset", "trainer", "sampler"],
 )
-def test_what_would_lose_cells_is_refused(ranks, name, remedy):
-    assert remedy in outcomes(ranks, name)[0]["error"]
-
-
-def test_padding_by_accelerate_gives_a_warning(ranks):
-    first, second = outcomes(ranks, "padded")
-    rows = flat(first["epochs"][0] + second["epochs"][0])
-    assert (len(rows), len(set(rows))) == (642, 641)
-    assert "repeated cells" in first["warnings"][0]
-
-
-def test_a_loader_that_was_left_does_not_shard_its_pipe_later(ranks):
-    assert sorted(flat(ranks[1]["direct"]["epochs"][0])) == list(range(640))
+def test_what_would_lose_cells_is_refused_on_every_rank(ranks, name):
+    assert all("pipe.loader()" in rank[name]["error"] for rank in ranks)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_skip_first_batches_continues_a_loaders_epoch(workers):
     pipe = numbers(50).shuffle(0).batch(8)
     expected = epochs(pipe, 3)
-    with pipe.loader(workers) as loader, warnings.catch_warnings():
-        warnings.filterwarnings("error", "Skipping")
+    with pipe.loader(workers) as loader:
         loader.set_epoch(1)
         rest = accelerate.skip_first_batches(loader, 3)
         assert len(rest) == 4
@@ -93,30 +57,45 @@ def test_skip_first_batches_continues_a_loaders_epoch(workers):
         assert order(loader) == expected[2]
 
 
-@pytest.mark.parametrize(("seed", "epoch"), [(0, None), (None, 1)])
-def test_skipping_with_no_known_order_warns(seed, epoch):
-    with numbers(50).shuffle(seed).batch(8).loader() as loader:
-        if epoch is not None:
-            loader.set_epoch(epoch)
-        with pytest.warns(UserWarning, match="set_epoch"):
+@pytest.mark.parametrize("mistake", ["no epoch", "drawn seed", "looked at", "loaded"])
+def test_skipping_with_no_known_order_is_refused(mistake):
+    with numbers(50).shuffle(None if mistake == "drawn seed" else 0).batch(8).loader() as loader:
+        if mistake != "no epoch":
+            loader.set_epoch(1)
+        if mistake in ("looked at", "loaded"):
+            next(iter(loader))
+        if mistake == "loaded":
+            loader.load_state_dict(loader.state_dict())
+            loader.set_epoch(1)
+        with pytest.raises(ValueError, match="set_epoch"):
             list(accelerate.skip_first_batches(loader, 3))
 
 
-def tensors(seed=0):
-    return numbers(50).shuffle(seed).batch(8).map(torch.as_tensor)
+class Holder(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        yield from self.batches
 
 
-def test_one_process_has_a_new_order_after_a_break_and_takes_the_loaders_epoch():
-    expected = epochs(tensors(), 6)
-    loader = accelerate.Accelerator(cpu=True).prepare(DataLoader(tensors(), batch_size=None))
-    assert [next(iter(loader)).tolist() for _ in range(3)] == [epoch[0] for epoch in expected[:3]]
-    loader.set_epoch(5)
-    assert order(accelerate.skip_first_batches(loader, 2)) == expected[5][2:]
-
-
-def test_a_drawn_seed_on_resuming_and_a_second_batching_warn():
-    prepare = accelerate.Accelerator(cpu=True).prepare
-    with pytest.warns(UserWarning, match="drew its own seed"):
-        list(accelerate.skip_first_batches(prepare(DataLoader(tensors(None), batch_size=None)), 2))
-    with pytest.warns(UserWarning, match="takes 2 of them"):
-        next(iter(prepare(DataLoader(tensors(), batch_size=2))))
+@pytest.mark.parametrize(
+    ("wrap", "start_method"),
+    [
+        (lambda pipe: pipe, None),
+        (lambda pipe: pipe.prefetch(2), "fork"),
+        (lambda pipe: pipe.as_dataset(), None),
+        (Holder, None),
+        (lambda pipe: Holder(pipe.loader()), None),
+        *((lambda pipe: Holder(pipe.as_dataset()), method) for method in (None, "fork", "spawn")),
+    ],
+)
+@pytest.mark.parametrize("dispatch", [True, False])
+def test_a_prepared_dataloader_is_refused_on_one_process(wrap, start_method, dispatch):
+    pipe = numbers(50).shuffle(0).batch(8).map(torch.as_tensor)
+    workers = {"num_workers": 1, "multiprocessing_context": start_method} if start_method else {}
+    config = accelerate.DataLoaderConfiguration(dispatch_batches=dispatch)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+    with pytest.raises(ValueError, match=r"accelerate has prepared.*pipe\.loader\(\).*pipe\.as_dataset\(\)"):
+        next(iter(accelerator.prepare(DataLoader(wrap(pipe), batch_size=None, **workers))))
+    assert sorted(flat(order(pipe))) == list(range(50))

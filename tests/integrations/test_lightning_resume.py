@@ -1,5 +1,3 @@
-import warnings
-
 import lightning
 import pytest
 import torch
@@ -219,14 +217,17 @@ def test_a_pipe_with_no_position_trains_and_resumes_between_epochs(tmp_path, mak
     with Loader(make()) as loader:
         assert unbroken.steps == [batch["index"].tolist() for _ in range(4) for batch in loader]
     assert len({tuple(order) for order in unbroken.epochs.values()}) == 4
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*middle of an epoch")
-        assert (
-            resume(tmp_path, "epoch_end-10.ckpt", DataModule(make()), max_epochs=4).steps
-            == unbroken.steps[10:]
-        )
-    with pytest.warns(UserWarning, match="middle of an epoch"):
-        assert (
-            resume(tmp_path, "step-7.ckpt", DataModule(make()), max_epochs=3).steps[:3]
-            == unbroken.steps[10:13]
-        )
+    resumed = resume(tmp_path, "epoch_end-10.ckpt", DataModule(make()), max_epochs=4)
+    assert resumed.steps == unbroken.steps[10:]
+    with pytest.raises(ValueError, match=r"middle of an epoch.*Resume from the end of an epoch"):
+        resume(tmp_path, "step-7.ckpt", DataModule(make()), max_epochs=3)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not have many workers", "ignore:You.re resuming from a checkpoint")
+def test_another_loaders_checkpoint_resumes_only_between_epochs(tmp_path):
+    batches = torch.utils.data.DataLoader(list(cells().batch(8)), batch_size=None, collate_fn=dict)
+    trainer(tmp_path, max_epochs=2, callbacks=[SavingEverywhere(tmp_path)]).fit(StatsRecorder(), batches)
+    resumed = resume(tmp_path, "epoch_end-5.ckpt", unseeded(), max_epochs=2)
+    assert {epoch: sorted(rows) for epoch, rows in resumed.epochs.items()} == {1: list(range(N_CELLS))}
+    with pytest.raises(ValueError, match="no position of a cellpipes loader"):
+        resume(tmp_path, "step-7.ckpt", unseeded(), max_epochs=2)

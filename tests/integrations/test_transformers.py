@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import BatchSampler, RandomSampler
 
 import cellpipes
 import cellpipes.simulate
@@ -69,12 +70,98 @@ def test_a_checkpoint_that_trainer_would_misplace_is_refused(tmp_path):
         bert.train(tmp_path, True, gradient_accumulation_steps=2)
 
 
-def test_a_checkpoint_without_a_position_is_skipped_to_with_a_warning(tmp_path):
-    whole, _ = bert.train(tmp_path, seed=0)
-    (tmp_path / "checkpoint-18" / "cellpipes_loader.json").unlink()
-    with pytest.warns(UserWarning, match="reads the batches that it skips"):
-        resumed, _ = bert.train(tmp_path, str(tmp_path / "checkpoint-18"), seed=0)
-    assert resumed.steps == whole.steps[18:]
+def test_a_checkpoint_without_a_position_resumes_only_between_epochs(tmp_path):
+    whole = bert.indices_trained(tmp_path, shuffled(0))
+    for step in (5, 7):
+        (tmp_path / f"checkpoint-{step}" / "cellpipes_loader.json").unlink()
+    assert bert.indices_trained(tmp_path, shuffled(0), 5) == whole[5:]
+    with pytest.raises(ValueError, match=r"no position of a cellpipes loader.*ignore_data_skip"):
+        bert.indices_trained(tmp_path, shuffled(0), 7)
+
+
+def some_cells():
+    return cellpipes.open(bert.DATA).subset(np.arange(39, -1, -1))
+
+
+def shuffled(seed=None):
+    return some_cells().shuffle(seed).batch(8)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: shuffled().header(5), lambda: shuffled().cycle(), lambda: shuffled().header(5).shuffle()],
+    ids=["sized", "endless", "third-party shuffle"],
+)
+def test_a_pipe_with_no_position_is_replayed_with_its_drawn_seeds(tmp_path, make):
+    whole = bert.indices_trained(tmp_path, make())
+    with pytest.warns(UserWarning, match="batches that it skips"):
+        assert bert.indices_trained(tmp_path, make(), 7) == whole[7:] != []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        (lambda: shuffled(0).header(5), lambda: shuffled(1).header(5), "seed: 0 in the state, 1 here"),
+        (lambda: shuffled(0).header(5), lambda: shuffled(0).header(4), "steps in an epoch: 5"),
+        (lambda: shuffled(0).filter(bool), None, "batch 2 of epoch 1.*batch 7 of epoch 0"),
+        (lambda: some_cells().batch_from(BatchSampler(RandomSampler(range(40)), 8, False)), None, "sampler"),
+    ],
+    ids=["other seed", "other length", "no length", "random sampler"],
+)
+def test_a_replay_that_would_repeat_cells_is_refused(tmp_path, before, after, message):
+    bert.indices_trained(tmp_path, before())
+    with pytest.raises(ValueError, match=message):
+        bert.indices_trained(tmp_path, (after or before)(), 7)
+
+
+def test_a_checkpoint_with_no_record_of_its_order_needs_a_seeded_pipe_of_the_same_length(tmp_path):
+    whole = bert.indices_trained(tmp_path, shuffled(0).header(5))
+    (tmp_path / "checkpoint-7" / "cellpipes_order.json").unlink()
+    with pytest.warns(UserWarning, match="batches that it skips"):
+        assert bert.indices_trained(tmp_path, shuffled(0).header(5), 7) == whole[7:]
+    for other in (shuffled().header(5), shuffled(0).header(4)):
+        with pytest.raises(ValueError, match="no position of a cellpipes loader"):
+            bert.indices_trained(tmp_path, other, 7)
+
+
+def predicted_rows(folder, pipe, **options):
+    return bert.Trainer(bert.Echo(), bert.arguments(folder, **options)).predict(pipe).predictions.tolist()
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda pipe: pipe.filter(bool),
+        lambda pipe: pipe.header(99).log1p("X"),
+        lambda pipe: pipe.prefetch(2),
+        lambda pipe: pipe.header(99).shuffle().loader(),
+    ],
+    ids=["filter", "header", "prefetch", "shuffle"],
+)
+def test_predictions_keep_the_cells_order_after_a_third_party_stage(tmp_path, then):
+    assert predicted_rows(tmp_path, then(some_cells().batch(8, by="donor"))) == list(range(39, -1, -1))
+
+
+def test_predictions_for_some_cells_or_for_copies_keep_the_cells_order(tmp_path):
+    came = flat(batch["index"].tolist() for batch in shuffled(0).header(2))
+    assert predicted_rows(tmp_path, shuffled(0).header(2)) == sorted(came, reverse=True)
+    listed = [5, 2, 5, 9, 2]
+    assert predicted_rows(tmp_path, cellpipes.open(bert.DATA).subset(listed).shuffle(0).batch(2)) == listed
+
+
+def test_predictions_that_cannot_be_matched_to_cells_are_refused(tmp_path):
+    def without_index(batch):
+        return {"rows": batch["index"]}
+
+    for pipe, options, message in [
+        (some_cells().sample(40, seed=0).batch(8), {}, "more than once"),
+        (shuffled(0).map(without_index), {}, 'no "index"'),
+        (shuffled(0).concat(cellpipes.open(bert.DATA).batch(8)), {}, "several Cells"),
+        (shuffled(0), {"eval_do_concat_batches": False}, "a row for each of the 40 cells"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            predicted_rows(tmp_path, pipe, **options)
+    assert predicted_rows(tmp_path, some_cells().batch(8).map(without_index)) == list(range(39, -1, -1))
 
 
 def by_the_model_alone(model):

@@ -1,13 +1,13 @@
 """Epochs and resume under torch's DataLoader and torchdata's StatefulDataLoader."""
 
 import copy
+import itertools
 import pickle
 import time
-import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from tests.loading.data import epochs, flat, numbers, order, rows_of, slow
 
@@ -60,28 +60,79 @@ def test_a_state_from_between_epochs_starts_the_next(stateful, setup):
     assert order(second) == epochs(pipe_of(), 3)[2]
 
 
+REMEDIES = r"(?s)(?=.*pipe\.as_dataset\(\))(?=.*pipe\.loader\()"
+
+
+class Holder(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        yield from self.batches
+
+
+class StatefulHolder(Holder):
+    def state_dict(self):
+        return self.batches.state_dict()
+
+    def load_state_dict(self, state):
+        self.batches.load_state_dict(state)
+
+
+class EagerHolder(StatefulHolder):
+    def __iter__(self):
+        return map(copy.copy, self.batches)
+
+
+@pytest.mark.parametrize("setup", [{}, slow(FORKED)], ids=["none", "forked"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda pipe: pipe,
+        lambda pipe: pipe.header(3),
+        Holder,
+        lambda pipe: Holder(pipe.loader()),
+        lambda pipe: Holder(pipe.as_dataset()),
+        lambda pipe: StatefulHolder(pipe.as_dataset()),
+    ],
+    ids=["bare", "chained", "held", "held loader", "hidden state", "late start"],
+)
+def test_what_a_stateful_loader_could_not_resume_is_refused(stateful, wrap, setup):
+    with pytest.raises(ValueError, match=REMEDIES):
+        next(iter(stateful(wrap(pipe_of()), **setup)))
+
+
 @WORKER_SETUPS
-def test_a_bare_pipe_resumes_if_it_is_told_its_epoch(stateful, setup):
-    pipe, again = pipe_of(), pipe_of()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*StatefulDataLoader")
-        seen, states = record(stateful(pipe, **setup), pipe.set_epoch)
-        loader = stateful(again, **setup)
-        loader.load_state_dict(pickle.loads(states[9]))
-        again.set_epoch(1)
-        assert order(loader) == seen[10:14]
+def test_a_dataset_resumes_through_one_that_passes_its_state_on(stateful, setup):
+    pipe = pipe_of(None)
+    seen, states = record(stateful(EagerHolder(pipe.as_dataset()), **setup))
     assert seen == flat(epochs(pipe, 3))
+    loader = stateful(EagerHolder(pipe_of(None).as_dataset()), **setup)
+    loader.load_state_dict(pickle.loads(states[7]))
+    assert order(loader) + order(loader) == seen[8:]
 
 
-def test_a_bare_pipe_that_could_not_resume_warns(stateful):
-    drawn = pipe_of(None)
-    drawn.set_epoch(0)
-    for pipe in (pipe_of(), drawn):
-        with pytest.warns(UserWarning, match=r"pipe\.as_dataset\(\)"):
-            order(stateful(pipe))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*StatefulDataLoader")
-        assert order(stateful(numbers(3).batch(2))) == [[0, 1], [2]]
+def test_a_map_style_dataset_may_use_a_pipe_to_make_an_item(stateful):
+    class Sums(Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, number):
+            return sum(flat(order(numbers(number + 3).batch(2))))
+
+    assert list(stateful(Sums(), **FORKED)) == [3, 6]
+
+
+def test_a_state_that_the_training_process_loaded_reaches_workers_or_is_refused():
+    saved, dataset = pipe_of().as_dataset(), pipe_of().as_dataset()
+    saved.set_epoch(2)
+    dataset.load_state_dict(saved.state_dict())
+    loader = DataLoader(dataset, batch_size=None, **FORKED)
+    assert [order(loader), order(loader)] == epochs(pipe_of(), 4)[2:]
+    next(iter(saved))
+    dataset.load_state_dict(saved.state_dict())
+    with pytest.raises(ValueError, match="cannot share out"):
+        order(loader)
 
 
 def test_a_state_of_other_options_or_ranks_is_refused():
@@ -122,23 +173,45 @@ def test_a_dataset_refuses_what_it_cannot_keep_right():
         numbers(4).batch_from([[0]]).as_dataset()
 
 
-class Holder(IterableDataset):
-    def __init__(self, batches):
-        self.batches = batches
-
+class Making(Holder):
     def __iter__(self):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for batch in self.batches:
-                yield batch, " ".join(str(each.message) for each in caught)
+        yield from self.batches()
 
 
-def test_a_pipe_that_every_worker_would_repeat_warns():
-    _, warned = zip(*DataLoader(Holder(pipe_of()), batch_size=None, **FORKED), strict=True)
-    assert "each of the 2 workers gets every cell" in warned[0]
-    batches, warned = zip(*DataLoader(Holder(pipe_of().as_dataset()), batch_size=None, **FORKED), strict=True)
-    assert order(batches) == epochs(pipe_of())[0]
-    assert "every cell" not in warned[0]
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Holder(pipe_of()), REMEDIES),
+        (lambda: Holder(pipe_of().header(3)), REMEDIES),
+        (lambda: Holder(pipe_of().loader(rank=0, world_size=1)), REMEDIES),
+        (lambda: Making(pipe_of().loader), REMEDIES),
+        (lambda: Making(pipe_of().as_dataset), "__init__"),
+    ],
+    ids=["pipe", "chained", "loader", "new loader", "new dataset"],
+)
+def test_what_each_worker_would_repeat_is_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        order(DataLoader(make(), batch_size=None, **FORKED))
+
+
+@WORKER_SETUPS
+def test_a_dataset_inside_another_has_a_loaders_epochs(setup):
+    pipe = pipe_of(None)
+    loader = DataLoader(Holder(pipe.as_dataset()), batch_size=None, **setup)
+    assert [order(loader), order(loader)] == epochs(pipe)
+
+
+def test_a_worker_may_make_a_loader_of_its_own_share():
+    dataset = Making(lambda: pipe_of().loader(rank=get_worker_info().id, world_size=2))
+    assert sorted(flat(order(DataLoader(dataset, batch_size=None, **FORKED)))) == list(range(53))
+
+
+def test_a_late_worker_keeps_the_epochs_of_a_dataset_that_is_cycled():
+    pipe = pipe_of(size=30)
+    dataset = pipe.as_dataset()
+    cycled = Making(lambda: itertools.chain(dataset, dataset, dataset))
+    loader = DataLoader(cycled, batch_size=None, worker_init_fn=start_late, **FORKED)
+    assert order(loader) == flat(epochs(pipe, 3))
 
 
 def start_late(worker):

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
+# Far above any machine's CPUs. Each worker or thread holds memory for its batches.
+_MOST_WORKERS = 1024
+
 
 class ReadingService(ServiceBase):
     """A `MultiProcessingReadingService` that gives one order for any number of workers, and never hangs.
@@ -45,6 +48,12 @@ class ReadingService(ServiceBase):
     ) -> None:
         if operator.index(workers) < 0:
             raise ValueError(f"workers must be 0 or more, not {workers}.")
+        for name, count in (("workers", workers), ("threads", threads or 0)):
+            if operator.index(count) > _MOST_WORKERS:
+                raise ValueError(
+                    f"{name} must be at most {_MOST_WORKERS:,}, not {count:,}. More than one for each CPU "
+                    "seldom helps."
+                )
         if threads is not None and operator.index(threads) < 1:
             raise ValueError(f"threads must be 1 or more, or None, not {threads}.")
         if timeout is not None and not timeout > 0:

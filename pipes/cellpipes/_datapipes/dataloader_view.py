@@ -5,7 +5,6 @@
 order, ranks and workers of ours. Hugging Face's `Trainer` sets the epoch on that sampler.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -41,12 +40,12 @@ class LoaderSampler(BatchSampler):
 
     def __iter__(self) -> Iterator[Any]:
         session = self._session
-        if session.is_shuffled and (session.epochs.is_untouched or session.has_drawn_seed):
-            warnings.warn(
-                "Skipping batches resumes a run only in that run's order, or else cells are repeated and "
-                "lost. Pass seed= to shuffle or sample, and call loader.set_epoch(epoch) first. Or use "
-                "loader.state_dict() and load_state_dict(), which need no skipping.",
-                stacklevel=1,
+        if session.is_shuffled and (session.has_drawn_seed or not session.epochs.is_start_chosen):
+            raise ValueError(
+                "Skipping batches resumes a run only from the start of that run's epoch and with its seed, "
+                "or else cells are repeated and lost. Pass seed= to shuffle or sample, and call "
+                "loader.set_epoch(epoch) first. Or use loader.state_dict() and load_state_dict(), and skip "
+                "nothing."
             )
         yield from self._loader
 

@@ -1,12 +1,13 @@
 """A pipe as a plain `IterableDataset`, whose epoch and state other loaders can reach."""
 
+import os
 from collections.abc import Iterator, Mapping
 from multiprocessing import context
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
-from cellpipes._datapipes import accelerate
+from cellpipes._datapipes import callers
 from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
 from cellpipes._datapipes.opaque import Opaque
 from cellpipes._datapipes.outer_loader import own_worker_shard, run_alone
@@ -30,14 +31,20 @@ class PipeDataset(IterableDataset[Any]):
         if not isinstance(root, SourceNode) or root.feed.value.plan is None:
             raise TypeError(
                 "This pipe has no position to save, because a sampler or a datapipe from outside cellpipes "
-                "decides its batches. Use .batch() and cellpipes' own stages, or pass the pipe itself."
+                "decides its batches. Use .batch() and cellpipes' own stages, or use pipe.loader()."
+            )
+        if root.feed.value.is_shuffled and callers.is_in_dataset_worker():
+            raise ValueError(
+                "This dataset is being made in a DataLoader's worker, where it cannot share its seed and "
+                "epoch with the other workers. Call pipe.as_dataset() once, in your dataset's __init__."
             )
         self._feed, self._stages = root.feed, Opaque(stages)
         self._sharding = sharding
         self._under_accelerate = False
         self._run = SharedEpoch()
         self._position: Position | None = None
-        self._is_loaded = False
+        # The process in which `_position` was chosen for the next iteration, if it was.
+        self._chosen_in: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         if context.get_spawning_popen() is None:
@@ -45,7 +52,7 @@ class PipeDataset(IterableDataset[Any]):
         # A spawned worker is in no process group.
         known = {
             "_sharding": ranks.Sharding(self._ranks()),
-            "_under_accelerate": accelerate.spans_processes(),
+            "_under_accelerate": callers.is_under_accelerate(),
         }
         return vars(self) | known
 
@@ -53,28 +60,31 @@ class PipeDataset(IterableDataset[Any]):
         return self._own_feed().steps(EpochSpec(self._run.upcoming(), world_size=self._ranks().world_size))
 
     def __iter__(self) -> Iterator[Any]:
+        self._refuse_accelerate()
+        callers.require_reachable_state()
         own, feed = self._ranks(), self._own_feed()
-        if self._under_accelerate or accelerate.spans_processes():
-            raise ValueError(
-                "Under accelerate, a dataset cannot tell whether its loader shards among the ranks too. "
-                + accelerate.REMEDY
-            )
         if (own.world_size > 1 or own.communicates or own.has_replicas) and "unseeded" in feed.automatic():
             raise ValueError(
                 "In another loader, the ranks cannot share a drawn seed. "
                 "Pass the same seed= to shuffle or sample on every rank."
             )
-        loaded, self._is_loaded = self._position if self._is_loaded else None, False
-        epoch = self._run.begin(None if loaded is None else loaded.epoch)
-        self._position = loaded or Position(epoch)
+        if self._chosen_in not in (None, os.getpid()):
+            raise ValueError(
+                "This dataset loaded a position within an epoch, which its copies in a DataLoader's workers "
+                "cannot share out. Save and load the state of a StatefulDataLoader, or of pipe.loader()."
+            )
+        chosen, self._chosen_in = None if self._chosen_in is None else self._position, None
+        epoch = self._run.begin(None if chosen is None else chosen.epoch)
+        self._position = chosen or Position(epoch)
         spec = self._position.spec(own.rank, own.world_size, 0)._replace(worker_shard=own_worker_shard())
         return self._values(run_alone(feed, self._stages.value, spec), spec)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, for the workers too. A loaded position in that epoch is kept."""
-        self._run.set_epoch(as_epoch(epoch))
-        if self._position is not None and not (self._is_loaded and self._position.epoch == epoch):
-            self._position, self._is_loaded = None, False
+        self._refuse_accelerate()  # accelerate calls this on every rank, but may iterate on one alone.
+        start = Position(as_epoch(epoch))
+        if self._chosen_in is None or self._position is None or self._position.epoch != start.epoch:
+            self._choose(start)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that this process gave."""
@@ -83,8 +93,20 @@ class PipeDataset(IterableDataset[Any]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue after the state's batch, on the same numbers of ranks and workers."""
-        self._position, self._run.settings = check_state(state_dict, self._feed.value, self._identity())
-        self._is_loaded = True
+        position, self._run.settings = check_state(state_dict, self._feed.value, self._identity())
+        self._choose(position)
+
+    def _choose(self, position: Position) -> None:
+        """Begin the next iteration here. Only the training process speaks for all workers."""
+        if position.segments or get_worker_info() is not None:
+            self._position, self._chosen_in = position, os.getpid()
+        else:
+            self._position = self._chosen_in = None
+            self._run.set_epoch(position.epoch)
+
+    def _refuse_accelerate(self) -> None:
+        if self._under_accelerate or callers.is_under_accelerate():
+            raise callers.accelerate_error()
 
     def _values(self, batches: Iterator[InFlight], spec: EpochSpec) -> Iterator[Any]:
         for batch in batches:

@@ -1,17 +1,16 @@
 """Our datapipes as nodes of a graph. They describe a pipe, and an engine runs it."""
 
 from collections.abc import Iterator
-from multiprocessing import context
 from typing import Any
 
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from cellpipes._datapipes import external
+from cellpipes._datapipes import callers, external
 from cellpipes._datapipes.external_feeds import PipeFeed
 from cellpipes._datapipes.known_batches import DescribedNode, schema_of
 from cellpipes._datapipes.opaque import Opaque
-from cellpipes._datapipes.outer_loader import OuterLoaderState, own_worker_shard
+from cellpipes._datapipes.outer_loader import OuterLoaderState, own_share, own_worker_shard, run_alone
 from cellpipes._engine.checkpoint import as_epoch
 from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import Stage
@@ -34,15 +33,13 @@ class SourceNode(DescribedNode):
     ) -> None:
         self.shards = {**self.shards, sharding_group: (number, count)}
 
-    def take_shard(self) -> tuple[int, int]:
-        """Return this copy's number among those of all sharding groups, and their count."""
-        number, count = 0, 1
-        for _, (own, among) in sorted(self.shards.items()):
-            number, count = number + count * own, count * among
+    def take_shards(self) -> dict[int, tuple[int, int]]:
+        """Return the shards for one epoch."""
+        shards = self.shards
         if get_worker_info() is None:
             # With no workers, torch's DataLoader shards the user's own object, before each epoch.
-            self.shards = {key: own for key, own in self.shards.items() if key != SHARDING_PRIORITIES.DEFAULT}
-        return number, count
+            self.shards = {key: own for key, own in shards.items() if key != SHARDING_PRIORITIES.DEFAULT}
+        return shards
 
     def _schema(self) -> Schema:
         return self.feed.value.schema
@@ -59,23 +56,18 @@ class StageNode(DescribedNode):
         self._stage = stage
         self._outer = OuterLoaderState()
 
-    def __getstate__(self) -> Any:
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        if context.get_spawning_popen() is None:
-            return state
-        return {**state, "_outer": self._outer.for_spawning(self)}
-
     def __iter__(self) -> Iterator[Any]:
         return self._iterate()  # Apart, since torch wraps each subclass's `__iter__` in its checks.
 
     def _iterate(self) -> Iterator[Any]:
+        callers.refuse_resuming_loaders("pipe")
         (root, stages), outer = flatten(self), self._outer
-        if not isinstance(root, SourceNode):
-            spec = EpochSpec(outer.take_epoch(), worker_shard=own_worker_shard(), seed=outer.seed)
-            return outer.batches(self, feed_of(root), stages, spec, ())
-        sharded_by = set(root.shards)
-        spec = EpochSpec(outer.take_epoch(), worker_shard=root.take_shard())
-        return outer.batches(self, feed_of(root), stages, spec, sharded_by)
+        feed, epoch = feed_of(root), outer.take_epoch()
+        if isinstance(root, SourceNode):
+            feed, spec = own_share(feed, epoch, root.take_shards(), outer.seed)
+        else:
+            spec = EpochSpec(epoch, worker_shard=own_worker_shard(), seed=outer.seed or 0)
+        return (batch.value for batch in run_alone(feed, stages, spec))
 
     def __len__(self) -> int:
         return feed_of(self).steps(EpochSpec(self._outer.direct_epoch))
@@ -91,6 +83,8 @@ class StageNode(DescribedNode):
 
     def set_seed(self, seed: int) -> Any:
         """Begin an epoch. Other loaders call this; to choose a seed, pass it to `shuffle`."""
+        # They call it in the training process of every rank, so no rank is left waiting for one that raised.
+        callers.refuse_resuming_loaders("pipe")
         self._outer.set_seed(seed)
 
     def is_replicable(self) -> bool:

@@ -1,17 +1,13 @@
-"""Run our datapipes with no `Loader`: directly, or in an outer loader of torch, torchdata or accelerate."""
+"""Run our datapipes with no `Loader`: directly, or in torch's DataLoader or torchdata's DataLoader2."""
 
-import copy
 import functools
 import sys
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
+from torch.utils.data import get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from cellpipes._datapipes import accelerate
-from cellpipes._datapipes.external_feeds import PipeFeed
+from cellpipes._datapipes import callers
 from cellpipes._engine.engine import Engine, ExecutionOptions
 from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import InFlight, Stage
@@ -27,13 +23,11 @@ class OuterLoaderState:
     """One pipe's count of epochs, and what outer loaders have told it."""
 
     def __init__(self) -> None:
-        self.seed = self._seedings = self._passes = 0
+        self.seed: int | None = None
+        self._seedings = self._passes = 0
         # What `set_epoch` chose, from which the counts above go on.
         self._first_epoch: int | None = None
         self._has_run_in_worker = False
-        # accelerate's loader, as it was when it spawned this worker or last iterated the pipe.
-        self._prepared: accelerate.PreparedLoader | None = None
-        self._prepared_passes = 0
 
     @property
     def direct_epoch(self) -> int:
@@ -46,12 +40,6 @@ class OuterLoaderState:
     def set_seed(self, seed: int) -> None:
         self.seed, self._seedings, self._passes = seed, self._seedings + 1, 0
 
-    def for_spawning(self, pipe: IterDataPipe[Any]) -> "OuterLoaderState":
-        """Return a copy for a worker that cannot ask accelerate itself."""
-        twin = copy.copy(self)
-        twin._prepared, twin._prepared_passes = accelerate.find_prepared_loader(pipe, is_pulling=False), 0
-        return twin
-
     def take_epoch(self) -> int:
         if get_worker_info() is not None and not self._has_run_in_worker:
             self._has_run_in_worker = True
@@ -63,80 +51,36 @@ class OuterLoaderState:
         self._passes += 1
         return (self._first_epoch or 0) + count
 
-    def batches(
-        self,
-        pipe: IterDataPipe[Any],
-        feed: DescribedFeed,
-        stages: Sequence[Stage],
-        spec: EpochSpec,
-        sharded_by: Collection[int],
-    ) -> Iterator[Any]:
-        """Yield an epoch. accelerate is asked at the first batch, since it may call `iter` long before."""
-        prepared, copies = self._find_accelerate(pipe), 1
-        if prepared is not None:
-            spec = self._spec_for(prepared, spec)
-            feed, spec, copies = accelerate.arrange(prepared, feed, spec)
-        elif not isinstance(feed, PipeFeed):
-            feed = self._feed_for_torch(feed, spec, sharded_by)
-        for batch in run_alone(feed, stages, spec):
-            for _ in range(copies):
-                yield batch.value
 
-    def _find_accelerate(self, pipe: IterDataPipe[Any]) -> accelerate.PreparedLoader | None:
-        """Return the prepared loader that is iterating the pipe, if one is."""
-        worker = get_worker_info()
-        if worker is not None and not accelerate.is_rebuilt(worker.dataset):
-            return None
-        prepared = accelerate.find_prepared_loader(pipe, is_pulling=worker is None) or (
-            self._prepared if worker else None
-        )
-        if prepared is None and worker is not None and accelerate.spans_processes():
+def own_share(
+    feed: DescribedFeed, epoch: int, shards: Mapping[int, tuple[int, int]], loader_seed: int | None
+) -> tuple[DescribedFeed, EpochSpec]:
+    """Return what this copy of a pipe reads, from its number and the count in each sharding group."""
+    if not shards and callers.is_in_dataset_worker():
+        raise callers.worker_error("pipe")
+    if SHARDING_PRIORITIES.DEFAULT in shards:
+        # torch's DataLoader numbers the workers of all ranks together, with the rank varying fastest.
+        number, count = shards[SHARDING_PRIORITIES.DEFAULT]
+        world_size = max(count // own_worker_shard()[1], 1)
+        rank, worker_shard = number % world_size, (number // world_size, count // world_size)
+    else:
+        rank, world_size = shards.get(SHARDING_PRIORITIES.DISTRIBUTED, (0, 1))
+        worker_shard = shards.get(SHARDING_PRIORITIES.MULTIPROCESSING, (0, 1))
+    if world_size > 1:
+        if feed.plan is None:
             raise ValueError(
-                "accelerate started these workers before its epoch, as with use_stateful_dataloader=True, so "
-                f"the pipe cannot tell who shards among the ranks. {accelerate.REMEDY} Or use no workers."
+                "This loader shards among the ranks, which the sampler of .batch_from() may do too, so cells "
+                "could be lost. Use pipe.loader(), which leaves the ranks to the sampler."
             )
-        return None if prepared is None or prepared.mode == "skip" else prepared
-
-    def _spec_for(self, prepared: accelerate.PreparedLoader, spec: EpochSpec) -> EpochSpec:
-        """Take accelerate's epoch, and leave the ranks to it."""
-        passes = self._prepared_passes if prepared == self._prepared else 0
-        self._prepared, self._prepared_passes = prepared, passes + 1
-        worker = get_worker_info()
-        if self._first_epoch is None:  # Persistent workers never hear of later epochs.
-            spec = spec._replace(
-                epoch=prepared.epoch + passes * (1 if worker else NEXT_PASS * (not prepared.is_direct))
+        if SHARDING_PRIORITIES.DEFAULT in shards and loader_seed is not None:
+            # Each rank draws its own seed, but the seed of torch's loader is the same on all.
+            feed = feed.with_settings({"seed": loader_seed})
+        elif "unseeded" in feed.automatic():
+            raise ValueError(
+                "In this loader, the ranks cannot share a drawn seed. Pass the same seed= to shuffle "
+                "or sample on every rank, or use pipe.loader()."
             )
-        return spec._replace(worker_shard=own_worker_shard())
-
-    def _feed_for_torch(
-        self, feed: DescribedFeed, spec: EpochSpec, sharded_by: Collection[int]
-    ) -> DescribedFeed:
-        worker = get_worker_info()
-        workers = worker.num_workers if worker else 1
-        if (
-            worker is not None
-            and workers > 1
-            and not sharded_by
-            and isinstance(worker.dataset, IterableDataset)
-        ):
-            warnings.warn(
-                f"The pipe is inside a {type(worker.dataset).__name__}, where torch cannot shard it, so each "
-                f"of the {workers} workers gets every cell. Use pipe.as_dataset(), which shards itself.",
-                stacklevel=1,
-            )
-        if not self._seedings or SHARDING_PRIORITIES.MULTIPROCESSING in sharded_by:
-            return feed
-        may_be_resumed = sharded_by and "torchdata.stateful_dataloader" in sys.modules
-        is_unrepeatable = self._first_epoch is None or "unseeded" in feed.automatic()
-        if may_be_resumed and is_unrepeatable and feed.is_shuffled and spec.worker_shard[0] == 0:
-            warnings.warn(
-                "If this pipe is in a StatefulDataLoader, that cannot save its epoch or seed, because torch "
-                "hides a datapipe's methods. A resumed run would repeat and skip cells. Pass it "
-                "pipe.as_dataset(), or give shuffle a seed and call pipe.set_epoch() before each epoch.",
-                stacklevel=1,
-            )
-        # Ranks draw different seeds, and torch's DataLoader shares its own among them.
-        return feed.with_settings({"seed": self.seed}) if spec.worker_shard[1] > workers else feed
+    return feed, EpochSpec(epoch, rank, world_size, worker_shard=worker_shard)
 
 
 def own_worker_shard() -> tuple[int, int]:

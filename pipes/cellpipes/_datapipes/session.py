@@ -1,13 +1,13 @@
 """One loader's graph over its whole life: epochs, ranks, checkpoints and the end."""
 
+import os
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from cellpipes._datapipes import external
+from cellpipes._datapipes import callers, external
 from cellpipes._datapipes.bind import EngineNode, bind
 from cellpipes._datapipes.external_feeds import PipeFeed, ShardedPipeFeed
 from cellpipes._engine import ranks
@@ -16,6 +16,7 @@ from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.epochs import EpochCounter
 from cellpipes._engine.feed import EpochSpec, Feed
 from cellpipes._engine.stats import StatsRecorder
+from cellpipes._errors import warn
 from cellpipes._plan.epoch import EpochSegment, Plan
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.seeding import cpu_by_default
@@ -34,6 +35,7 @@ class Session(IterDataPipe[Any]):
         self._is_seeded = False
         self._next_seed: int | None = None
         self._iteration = 0
+        self._made_in = os.getpid()
         self._graph = bind(pipe, options, self.recorder)
         self._engine_nodes = [node for node in external.walk(self._graph) if isinstance(node, EngineNode)]
 
@@ -63,6 +65,15 @@ class Session(IterDataPipe[Any]):
     def _has_unseeded_feed(self) -> bool:
         return any("unseeded" in feed.automatic() for feed in self._feeds())
 
+    @property
+    def has_position(self) -> bool:
+        """Whether `state_dict` works."""
+        return self._plan() is not None
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks().world_size
+
     def steps_left(self) -> int | None:
         """Return this rank's remaining steps, if the epoch was begun on another number of ranks."""
         own, plan = self._ranks(), self._plan()
@@ -91,6 +102,10 @@ class Session(IterDataPipe[Any]):
             raise TypeError(f"This loader's {type(self._graph).__name__} has no length.") from error
 
     def __iter__(self) -> Iterator[Any]:
+        callers.refuse_resuming_loaders("Loader")
+        # A worker that makes its own loader and names its ranks has chosen its share itself.
+        if callers.is_in_dataset_worker() and (self._made_in != os.getpid() or self._sharding.chosen is None):
+            raise callers.worker_error("Loader")
         self._abandon()
         self.has_failed = False
         own = self._ranks()
@@ -121,6 +136,23 @@ class Session(IterDataPipe[Any]):
         self._adopt([settings])
         self._is_seeded, self._next_seed = True, None
         self.epochs.load(position)
+
+    @property
+    def has_random_sampler(self) -> bool:
+        """Whether a user's sampler may list other batches when an epoch is run again."""
+        return any(feed.plan is None and feed.is_shuffled for feed in self._feeds())
+
+    def order_state(self) -> dict[str, Any]:
+        """Return what gives the same epochs again, for a pipe that has no position to save."""
+        seeds = {"seed": self.seed, "is seeded": self._is_seeded, "settings": self._settings()}
+        return {**seeds, "description": self._description()}
+
+    def load_order_state(self, state: Mapping[str, Any]) -> None:
+        if len(state["settings"]) == len(self._engine_nodes):
+            self._adopt(state["settings"])
+        if found := ranks.differences(state["description"], self._description(), "in the state", "here"):
+            raise ValueError(f"The state comes from other data or options:{found}")
+        self.seed, self._is_seeded = state["seed"], state["is seeded"]
 
     def _batches(self, iteration: int, own: ranks.Ranks) -> Iterator[Any]:
         since = time.perf_counter()
@@ -171,10 +203,9 @@ class Session(IterDataPipe[Any]):
         self.epochs.finish()
         self.recorder.add_wait(since, 0)
         if steps == 0 and own.world_size > 1 and not start.segments and not start.finished:
-            warnings.warn(
+            warn(
                 f"This epoch has no steps on {own.world_size} ranks. With drop_last=True, a step needs a "
-                "full batch for each: lower the batch size, or leave drop_last out.",
-                stacklevel=1,
+                "full batch for each: lower the batch size, or leave drop_last out."
             )
 
     def _fail(self, error: BaseException) -> None:
@@ -217,7 +248,7 @@ class Session(IterDataPipe[Any]):
         return [node for pipe in (self._graph, *branches) for node in external.walk(pipe)]
 
     def _resumable_feed(self) -> Feed:
-        if self._plan() is None:
+        if not self.has_position:
             raise TypeError(
                 "This loader cannot save or load a position, because a sampler or a datapipe from outside "
                 "cellpipes decides its batches. Use .batch() and cellpipes' own stages, or call set_epoch() "
@@ -240,14 +271,16 @@ class Session(IterDataPipe[Any]):
         self.seed, settings = ranks.gather((self.seed, self._settings()), peers)[0]
         if len(settings) == len(self._engine_nodes):
             self._adopt(settings)
-        description: dict[str, Any] = {
-            "epoch": position.epoch,
-            "steps taken": [*map(list, position.segments)],
-        }
+        where = {"epoch": position.epoch, "steps taken": [*map(list, position.segments)]}
+        ranks.require_agreement(where | self._description(), peers)
+
+    def _description(self) -> dict[str, Any]:
+        """Return the data, options and settings of every source."""
+        description: dict[str, Any] = {}
         for number, (node, chosen) in enumerate(zip(self._engine_nodes, self._settings(), strict=True)):
             prefix = f"source {number}: " if number else ""
             description |= {prefix + key: value for key, value in {**self._identity(node), **chosen}.items()}
-        ranks.require_agreement(description, peers)
+        return description
 
     def _require_seed(self, own: ranks.Ranks) -> None:
         if self._is_seeded:

@@ -70,12 +70,15 @@ class SharedEpoch:
         """Begin this worker's next pass, in the `loaded` epoch if there is one, and return its epoch."""
         worker = get_worker_info()
         own, seed = (0, -1) if worker is None else (worker.id, worker.seed - worker.id)
+        if worker is not None and worker.num_workers > _MOST_WORKERS:
+            raise ValueError(f"pipe.as_dataset() serves up to {_MOST_WORKERS} workers. Lower num_workers.")
         newest, is_behind = self._newest(own)
         self._count += 1
         if not (is_behind and newest.seed == seed and newest.number >= self._count):
             newest = _Pass(newest.serial + 1, seed, self._count, *self._after(newest))
         elif newest.number > self._count:
-            return newest.epoch  # This worker started so late that its first pass has been given up.
+            # Another worker is several passes ahead, as when a user's dataset cycles through this one.
+            return max(newest.epoch - (newest.number - self._count), 0) if loaded is None else loaded
         newest = newest if loaded is None else newest._replace(epoch=loaded)
         slot = self._shared["passes"].numpy()[own]
         slot[1:] = newest[1:]

@@ -21,8 +21,8 @@ class EpochCounter:
         # The epoch that `set` chose while another was running.
         self._queued: int | None = None
         self._running = False
-        # No epoch has been chosen, loaded or run.
-        self.is_untouched = True
+        # `set` or `load` has chosen the start of an epoch for the next iterator.
+        self.is_start_chosen = False
 
     @property
     def upcoming(self) -> int:
@@ -34,23 +34,23 @@ class EpochCounter:
         return self.position.epoch if self._running else self.upcoming
 
     def set(self, epoch: int) -> None:
-        self.is_untouched = False
         if self._running and not self.position.finished:
-            self._queued = epoch
+            self._queued, self.is_start_chosen = epoch, True
             return
         self._queued, self._running = None, False
         if self._loaded is not None and epoch != self._loaded.epoch:
             self._loaded = None
         self.position, self._advance_on_iter = self._loaded or Position(epoch), False
+        self.is_start_chosen = not self.position.segments
 
     def load(self, position: Position) -> None:
         self.position = self._loaded = position
-        self.is_untouched = False
+        self.is_start_chosen = position.finished or not position.segments
         self._advance_on_iter, self._queued, self._running = position.finished, None, False
 
     def on_iter(self) -> None:
         """Account for a call of `iter`."""
-        self.is_untouched = False
+        self.is_start_chosen = False
         if self._advance_on_iter:
             self.position = Position(self.upcoming)
         self._advance_on_iter, self._queued, self._running = self._loaded is None, None, False

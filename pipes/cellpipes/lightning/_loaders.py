@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +9,9 @@ from lightning.pytorch import Trainer
 from torch.utils.data import IterDataPipe, SequentialSampler
 
 from cellpipes import Loader
+from cellpipes._errors import warn
+
+_FROM_WEIGHTS = "or load only the checkpoint's weights and start a new fit"
 
 
 def overfits(trainer: Trainer) -> bool:
@@ -81,6 +83,13 @@ class TrainingLoader(Loader):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "format_version" in state_dict:  # From a run that gave the Trainer a plain Loader.
             state_dict = {"epoch": state_dict["epoch"], "loader": state_dict, "unfinished": True}
+        if state_dict["unfinished"] and state_dict["loader"] is None:
+            raise ValueError(
+                "The checkpoint is from the middle of an epoch, but a sampler or a datapipe from outside "
+                "cellpipes decided its batches, so it has no position and cells would be repeated and lost. "
+                f"Resume from the end of an epoch, {_FROM_WEIGHTS}. A pipe of .batch() and cellpipes' own "
+                "stages resumes from any step."
+            )
         try:
             if state_dict["loader"] is not None:
                 super().load_state_dict(state_dict["loader"])
@@ -88,18 +97,13 @@ class TrainingLoader(Loader):
             if state_dict["unfinished"]:
                 raise
             # Between epochs no cell is at stake, and people do change the batch size or the data there.
-            warnings.warn(
-                f"Training continues with a pipe that is not the checkpoint's. {error}", stacklevel=2
-            )
+            warn(f"Training continues with a pipe that is not the checkpoint's. {error}")
             state_dict = {**state_dict, "loader": None}
         self._before = self._after = dict(state_dict)
         self._own_epoch, self._step, self._resuming = state_dict["epoch"], None, True
 
     def _snapshot(self) -> dict[str, Any]:
-        try:
-            position = super().state_dict()
-        except TypeError:  # A sampler or a third-party stage decides the batches.
-            position = None
+        position = super().state_dict() if self.datapipe.has_position else None
         return {"epoch": self._own_epoch, "loader": position}
 
     def _on_epoch_start(self, epoch: int) -> None:
@@ -128,6 +132,12 @@ class TrainingLoader(Loader):
         is_in_epoch = self._progress.current.ready > 0 and math.isfinite(self._trainer.num_training_batches)
         is_in_epoch, self._is_recounted = is_in_epoch or self._is_recounted, False
         if self._own_epoch is None:
+            if is_in_epoch and self._progress.current.processed > 0 and not self._progress.is_last_batch:
+                raise ValueError(
+                    "The checkpoint is from the middle of an epoch and has no position of a cellpipes "
+                    "loader, so cells would be repeated and lost. Resume from the end of an epoch, "
+                    f"{_FROM_WEIGHTS}."
+                )
             self._own_epoch = self._trainer.current_epoch
         elif not self._resuming:
             # Early releases of Lightning 2.5 drop what they read ahead on resuming, and iterate again.
@@ -135,19 +145,12 @@ class TrainingLoader(Loader):
             self._own_epoch += was_trained_on and self._trainer_epoch != self._trainer.current_epoch
         elif is_in_epoch and not self._after["unfinished"]:
             is_due = False  # The Trainer has gone back into an epoch that was over.
-        elif is_in_epoch and self._after["loader"] is not None:
+        elif is_in_epoch:
             super().load_state_dict(self._after["loader"])  # The Trainer's set_epoch may have dropped it.
             is_continued = True
         else:
             self._own_epoch += 1
             self._resumed_at = self._progress.total.processed
-            if self._after["unfinished"] and self._after["loader"] is None:
-                warnings.warn(
-                    "The checkpoint is from the middle of an epoch, but a sampler or a datapipe from outside "
-                    "cellpipes decides the batches, so the rest of that epoch comes from a new order. "
-                    "Save at the ends of epochs to see each cell once.",
-                    stacklevel=2,
-                )
         self._trainer_epoch, self._resuming = self._trainer.current_epoch, False
         if not overfits(self._trainer):
             self.set_epoch(self._own_epoch)

@@ -76,10 +76,11 @@ class _Sampler(BatchSampler):
 class EvaluationBatches(ModelBatches, DataLoaderStateMixin):  # type: ignore[misc]
     """Always the first epoch, so that masks and draws are the same in every evaluation."""
 
-    def __init__(self, loader: Loader, inputs: ModelInputs, *, is_own: bool) -> None:
+    def __init__(self, loader: Loader, inputs: ModelInputs, *, is_own: bool, is_prediction: bool) -> None:
         super().__init__(loader, inputs)
         # False if the user made the loader, and may use it again.
         self.is_own = is_own
+        self.is_prediction = is_prediction
         self.gradient_state = GradientState()
         # The size of the latest batch, and the `index` of each so far that had one.
         self.batch_cells = 0
@@ -94,7 +95,7 @@ class EvaluationBatches(ModelBatches, DataLoaderStateMixin):  # type: ignore[mis
                 self.end_of_dataloader = following is None
                 inputs = self._inputs(batch)
                 index = batch.get("index") if isinstance(batch, Mapping) else None
-                if isinstance(index, torch.Tensor):
+                if self.is_prediction and isinstance(index, torch.Tensor):
                     self.indices.append(index.clone())
                 self.batch_cells = find_batch_size(index if isinstance(index, torch.Tensor) else inputs)
                 yield inputs

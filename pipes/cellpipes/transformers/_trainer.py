@@ -12,8 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput, get_last_checkpoint
 from cellpipes._api.batches import Batches
 from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader
-from cellpipes._feeds.selection import SelectionFeed
-from cellpipes.transformers._gathering import cells_order, gather_uneven, take
+from cellpipes.transformers._gathering import gather_uneven, in_cells_order
 from cellpipes.transformers._inputs import ModelInputs, refuse_negative_padding, without_unused_matrices
 from cellpipes.transformers._loaders import EvaluationBatches, ModelBatches, TrainingBatches
 from cellpipes.transformers._resuming import load_position, save_position
@@ -73,7 +72,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if _is_ours(test_dataset):
-            return self._for_evaluation(test_dataset)
+            return self._for_evaluation(test_dataset, is_prediction=True)
         return super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> int:
@@ -102,14 +101,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if dataloader.is_own:
                 restore.callback(dataloader.loader.shutdown)
             output = super().evaluation_loop(dataloader, *arguments, **options)
-        feed = dataloader.feed
-        if output.predictions is None or not dataloader.indices or not isinstance(feed, SelectionFeed):
+        if not dataloader.is_prediction:  # Metrics have been computed, and `evaluate` returns no rows.
             return output
-        if (order := cells_order(self.accelerator, dataloader.indices, feed.selection)) is None:
-            return output
-        return output._replace(
-            predictions=take(output.predictions, order), label_ids=take(output.label_ids, order)
-        )
+        return in_cells_order(self.accelerator, output, dataloader.loader._pipe, dataloader.indices)
 
     def prediction_step(self, *arguments: Any, **options: Any) -> tuple[Any, Any, Any]:
         loss, logits, labels = super().prediction_step(*arguments, **options)
@@ -121,11 +115,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Trainer calls this for each checkpoint that can be resumed from, before it marks it complete."""
         super()._save_rng_state(output_dir)
         if self._training is not None and self.args.should_save:
-            save_position(self._training.loader, output_dir)
+            save_position(self._training.loader, output_dir, self.args.gradient_accumulation_steps)
 
-    def _for_evaluation(self, dataset: IterDataPipe[Any] | Loader) -> EvaluationBatches:
+    def _for_evaluation(
+        self, dataset: IterDataPipe[Any] | Loader, is_prediction: bool = False
+    ) -> EvaluationBatches:
         loader = self._loader(dataset)
-        return EvaluationBatches(loader, self._model_inputs(), is_own=loader is not dataset)
+        return EvaluationBatches(
+            loader, self._model_inputs(), is_own=loader is not dataset, is_prediction=is_prediction
+        )
 
     def _model_inputs(self) -> ModelInputs:
         self._set_signature_columns_if_needed()

@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import time
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from cellpipes._engine.stage import Future, JobContext
 from cellpipes._engine.workers.channel import Channel, SharedPool
 from cellpipes._engine.workers.errors import WorkerError
 from cellpipes._engine.workers.process import serve
+from cellpipes._errors import warn
 from cellpipes._runtime.shared_pickle import SharedPickle
 from cellpipes._runtime.threads import ThreadPool
 from cellpipes._types import Allocate
@@ -195,10 +195,9 @@ class WorkerPool:
                     self._context_spilled or any(worker.channel.spilled for worker in self._workers)
                 ):
                     self._has_warned = True
-                    warnings.warn(
+                    warn(
                         "Shared memory (/dev/shm) is full, so batches leave the workers through temporary "
-                        "files, which is slower. Enlarge it (docker run --shm-size=2g), or use workers=0.",
-                        stacklevel=1,
+                        "files, which is slower. Enlarge it (docker run --shm-size=2g), or use workers=0."
                     )
                 ready = [job]
                 del job
