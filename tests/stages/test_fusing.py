@@ -154,7 +154,7 @@ def test_repr_shows_what_is_fused_and_that_dropped_values_are_not_computed():
 @pytest.mark.parametrize(
     ("workers", "build", "names"),
     [
-        (0, lambda pipe: pipe.densify().pin(), {"read+densify", "pin"}),
+        (0, lambda pipe: pipe.densify().pin(), {"read", "densify", "pin"}),
         (1, lambda pipe: pipe.densify().pin(), {"read", "densify", "pin"}),
         (0, lambda pipe: pipe.log1p("X").select("X", [0]).densify(), {"read", "log1p", "select", "densify"}),
     ],

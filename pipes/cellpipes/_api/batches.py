@@ -443,9 +443,9 @@ class ChainedBatches(Batches):
     def map(
         self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None, *, rng: bool = False
     ) -> Batches:
-        """Do as torch's `map`, which takes columns and seeds nothing. With `rng`, do as `Batches.map`."""
+        """Do as `Batches.map`. With columns, do as torch's `map`."""
         if input_col is None and output_col is None and callable(fn):
-            return self._then(MapStage(fn, rng, self._count_maps(), follows_torch=not rng), ChainedBatches)
+            return self._then(MapStage(fn, rng, self._count_maps()), ChainedBatches)
         if rng:
             raise TypeError(".map(fn, rng=True) takes a function of the whole batch, and no columns.")
         return cast(Batches, self._chain("map")(fn, input_col, output_col))

@@ -51,7 +51,7 @@ def compile_pipe(feed: DescribedFeed, stages: Sequence[Stage], has_workers: bool
     else:
         # A user's source may hand out one buffer again and again, so nothing may be read ahead of its use.
         runs = _divide(first, use_threads=reader is not None and not reader.calls_user_code)
-    names = [*_stats_names(reader, stages[:boundary]), *(stage.name for stage in stages[boundary:])]
+    names = _stats_names(reader, stages)
     if size is None:
         return Compiled(runs or [Run("inline", ())], names)
 
@@ -90,9 +90,7 @@ def _is_row_stage(stage: Stage) -> bool:
 
 
 def _stats_names(reader: Stage | None, stages: Sequence[Stage]) -> list[str]:
-    """Return the keys of `stats().stage_seconds`. A densify that directly follows the read counts with it."""
-    if isinstance(reader, CellReader) and stages and isinstance(stages[0], DensifyStage):
-        return ["read+densify", *(stage.name for stage in stages[1:])]
+    """Return the keys of `stats().stage_seconds`."""
     return [stage.name for stage in (*filter(None, [reader]), *stages)]
 
 
@@ -185,8 +183,7 @@ def _compile_for_device(
     loads, outputs = plan_loads(reader, stages[:count])
     matrices = [reader.matrices[load.source] for load in loads]
     packs_in_workers = has_workers and reader.device is None
-    # Workers never densify, so there the read has always been timed apart.
-    names = [reader.name, *(stage.name for stage in stages)] if has_workers else _stats_names(reader, stages)
+    names = _stats_names(reader, stages)
     taken = names[: len(names) - len(stages[count:])]
     moving = tuple(name for name in taken if name == "to") or (names[0],)
     computing = tuple(name for name in taken[1:] if name not in ("pin", "to")) or moving

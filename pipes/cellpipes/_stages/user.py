@@ -21,8 +21,6 @@ class MapStage(DescribedStage):
     takes_generator: bool
     # Its place among the pipe's maps, so that each has its own random numbers.
     ordinal: int
-    # As torch's `map`, the function may return None, and draws from the global generators as they stand.
-    follows_torch: bool = False
 
     name = "map"
 
@@ -37,8 +35,6 @@ class MapStage(DescribedStage):
         return replace(schema, is_complete=False)
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        if self.follows_torch:
-            return self.function(batch)
         seed = derive_seed("map", self.ordinal, *info.key)
         generator = (np.random.default_rng(seed),) if self.takes_generator else ()
         with user_code(seed):
