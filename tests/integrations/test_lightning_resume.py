@@ -223,6 +223,18 @@ def test_a_pipe_with_no_position_trains_and_resumes_between_epochs(tmp_path, mak
         resume(tmp_path, "step-7.ckpt", DataModule(make()), max_epochs=3)
 
 
+def test_a_pipe_with_no_position_resumes_where_limit_train_batches_ended_an_epoch(tmp_path):
+    def data():
+        return DataModule(cells().shuffle(0).batch(8).filter(bool))
+
+    unbroken, options = StatsRecorder(), {"max_epochs": 3, "limit_train_batches": 3}
+    trainer(tmp_path, callbacks=[SavingEverywhere(tmp_path)], **options).fit(unbroken, data())
+    for name in ("step-3.ckpt", "epoch_end-3.ckpt"):
+        assert resume(tmp_path, name, data(), **options).steps == unbroken.steps[3:] != []
+    with pytest.raises(ValueError, match="middle of an epoch"):
+        resume(tmp_path, "step-4.ckpt", data(), **options)
+
+
 @pytest.mark.filterwarnings("ignore:.*does not have many workers", "ignore:You.re resuming from a checkpoint")
 def test_another_loaders_checkpoint_resumes_only_between_epochs(tmp_path):
     batches = torch.utils.data.DataLoader(list(cells().batch(8)), batch_size=None, collate_fn=dict)

@@ -79,6 +79,12 @@ def test_a_checkpoint_without_a_position_resumes_only_between_epochs(tmp_path):
         bert.indices_trained(tmp_path, shuffled(0), 7)
 
 
+def test_a_release_of_transformers_without_the_saving_hook_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr(bert.transformers.Trainer, "_save_rng_state")
+    with pytest.raises(RuntimeError, match=r"no Trainer\._save_rng_state"):
+        bert.Trainer(bert.Echo(), bert.arguments(tmp_path))
+
+
 def some_cells():
     return cellpipes.open(bert.DATA).subset(np.arange(39, -1, -1))
 

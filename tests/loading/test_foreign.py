@@ -51,6 +51,11 @@ def test_cycle_gives_a_new_order_in_each_pass(pipe, small, workers):
     assert len(Loader(pipe.cycle(2))) == 22
 
 
+def test_a_prefetch_that_would_fill_memory_is_refused(pipe):
+    with pytest.raises(ValueError, match="at most 100,000"):
+        pipe.cycle().prefetch(10**9)
+
+
 def test_zip_pairs_two_sources_on_each_rank(pipe, workers):
     other = numbers(6).shuffle(1).batch(2)
     options = {"rank": 1, "world_size": 2}

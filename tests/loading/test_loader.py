@@ -194,7 +194,9 @@ def test_ranks_that_cannot_take_equal_steps_raise_at_the_start(cells, min_size):
     "options",
     [
         {"workers": -1},
+        {"workers": 10**6},
         {"threads": 0},
+        {"threads": 10**6},
         {"timeout": 0},
         {"timeout": float("nan")},
         {"start_method": "thread"},

@@ -91,11 +91,12 @@ class EagerHolder(StatefulHolder):
         lambda pipe: pipe,
         lambda pipe: pipe.header(3),
         Holder,
+        lambda pipe: Holder(pipe.prefetch(2)),
         lambda pipe: Holder(pipe.loader()),
         lambda pipe: Holder(pipe.as_dataset()),
         lambda pipe: StatefulHolder(pipe.as_dataset()),
     ],
-    ids=["bare", "chained", "held", "held loader", "hidden state", "late start"],
+    ids=["bare", "chained", "held", "held thread", "held loader", "hidden state", "late start"],
 )
 def test_what_a_stateful_loader_could_not_resume_is_refused(stateful, wrap, setup):
     with pytest.raises(ValueError, match=REMEDIES):
@@ -152,6 +153,27 @@ def test_a_pipe_counts_on_from_its_set_epoch(setup):
     assert [order(loader), order(loader)] == expected[4:]
     pipe.set_epoch(2)
     assert [order(pipe), order(pipe)] == expected[2:4]
+
+
+@pytest.mark.parametrize("setup", [{}, FORKED, LASTING, slow(SPAWNED)], ids=str)
+def test_a_pipe_in_torchs_loader_has_a_loaders_epochs(setup):
+    pipe, same_seeds, seen = pipe_of(), torch.Generator(), []
+    loader = DataLoader(pipe, batch_size=None, generator=same_seeds, **setup)
+    for _ in range(3):
+        same_seeds.manual_seed(0)
+        seen.append(order(loader))
+    assert seen == epochs(pipe, 3)
+
+
+def test_an_epoch_that_persistent_workers_would_not_run_is_refused():
+    pipe = pipe_of()
+    loader, expected = DataLoader(pipe, batch_size=None, **LASTING), epochs(pipe, 5)
+    for epoch in (3, 4):
+        pipe.set_epoch(epoch)
+        assert order(loader) == expected[epoch]
+    pipe.set_epoch(0)
+    with pytest.raises(ValueError, match=REMEDIES):
+        order(loader)
 
 
 @pytest.mark.parametrize("setup", [{}, LASTING, slow(SPAWNED)], ids=["none", "lasting", "spawned"])

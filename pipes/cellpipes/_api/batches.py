@@ -48,6 +48,9 @@ if TYPE_CHECKING:
 
 H = TypeVar("H", bound=pinning.Handler)
 
+# Far above what hides any delay. An endless pipe fills the whole buffer.
+_MOST_PREFETCHED = 100_000
+
 
 class Batches(StageNode):
     """An `IterDataPipe` of batches. Each stage returns a new pipe, and leaves this one as it is.
@@ -410,7 +413,13 @@ class Batches(StageNode):
 
         @functools.wraps(function, assigned=("__doc__",))
         def chained(*arguments: Any, **options: Any) -> Any:
-            return _as_batches(function(*arguments, **options))
+            made = function(*arguments, **options)
+            if name == "prefetch" and made.buffer_size > _MOST_PREFETCHED:
+                raise ValueError(
+                    f".prefetch() holds its items in memory, so it takes at most {_MOST_PREFETCHED:,}, not "
+                    f"{made.buffer_size:,}. cellpipes' own stages read ahead without it."
+                )
+            return _as_batches(made)
 
         return chained
 

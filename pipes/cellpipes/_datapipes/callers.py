@@ -1,4 +1,4 @@
-"""Refuse the third-party loaders in which cells would be repeated or lost.
+"""See which third-party loader is calling, and refuse those in which cells would be repeated or lost.
 
 Those loaders tell a dataset nothing about themselves, so the call stack is the only place to see them. A
 forked worker inherits the stack of the call that started it.
@@ -44,6 +44,24 @@ def is_in_dataset_worker() -> bool:
     """Return whether this process is a DataLoader's worker, with its own copy of an `IterableDataset`."""
     worker = get_worker_info()
     return worker is not None and isinstance(worker.dataset, IterableDataset)
+
+
+def is_seeding_again() -> bool:
+    """Return whether torch's DataLoader is repeating an epoch's `set_seed`, as it does to start workers."""
+    caller = next(_loader_frames(), None)
+    if caller is not None and _module(caller) == "torch.utils.data._utils.worker":
+        return get_worker_info() is None
+    return _reset_is_first() is True
+
+
+def is_waking_workers() -> bool:
+    """Return whether torch's DataLoader is starting a later epoch of its persistent workers."""
+    return _reset_is_first() is False
+
+
+def _reset_is_first() -> bool | None:
+    caller = next(_loader_frames(), None)
+    return caller.f_locals["first_iter"] if caller and caller.f_code.co_name == "_reset" else None
 
 
 def accelerate_error() -> ValueError:

@@ -1,17 +1,16 @@
 """A pipe as a plain `IterableDataset`, whose epoch and state other loaders can reach."""
 
-import os
 from collections.abc import Iterator, Mapping
 from multiprocessing import context
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from cellpipes._datapipes import callers
 from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
 from cellpipes._datapipes.opaque import Opaque
 from cellpipes._datapipes.outer_loader import own_worker_shard, run_alone
-from cellpipes._datapipes.shared_epoch import SharedEpoch
+from cellpipes._datapipes.shared_epoch import SharedEpochCounter
 from cellpipes._engine import ranks
 from cellpipes._engine.checkpoint import Position, as_epoch, check_state, identity_of, write_state
 from cellpipes._engine.feed import EpochSpec
@@ -41,10 +40,7 @@ class PipeDataset(IterableDataset[Any]):
         self._feed, self._stages = root.feed, Opaque(stages)
         self._sharding = sharding
         self._under_accelerate = False
-        self._run = SharedEpoch()
-        self._position: Position | None = None
-        # The process in which `_position` was chosen for the next iteration, if it was.
-        self._chosen_in: int | None = None
+        self._epochs = SharedEpochCounter()
 
     def __getstate__(self) -> dict[str, Any]:
         if context.get_spawning_popen() is None:
@@ -57,7 +53,7 @@ class PipeDataset(IterableDataset[Any]):
         return vars(self) | known
 
     def __len__(self) -> int:
-        return self._own_feed().steps(EpochSpec(self._run.upcoming(), world_size=self._ranks().world_size))
+        return self._own_feed().steps(EpochSpec(self._epochs.upcoming, world_size=self._ranks().world_size))
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_accelerate()
@@ -68,41 +64,25 @@ class PipeDataset(IterableDataset[Any]):
                 "In another loader, the ranks cannot share a drawn seed. "
                 "Pass the same seed= to shuffle or sample on every rank."
             )
-        if self._chosen_in not in (None, os.getpid()):
-            raise ValueError(
-                "This dataset loaded a position within an epoch, which its copies in a DataLoader's workers "
-                "cannot share out. Save and load the state of a StatefulDataLoader, or of pipe.loader()."
-            )
-        chosen, self._chosen_in = None if self._chosen_in is None else self._position, None
-        epoch = self._run.begin(None if chosen is None else chosen.epoch)
-        self._position = chosen or Position(epoch)
-        spec = self._position.spec(own.rank, own.world_size, 0)._replace(worker_shard=own_worker_shard())
+        self._epochs.on_iter()
+        spec = self._epochs.begin().spec(own.rank, own.world_size, 0)
+        spec = spec._replace(worker_shard=own_worker_shard())
         return self._values(run_alone(feed, self._stages.value, spec), spec)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, for the workers too. A loaded position in that epoch is kept."""
         self._refuse_accelerate()  # accelerate calls this on every rank, but may iterate on one alone.
-        start = Position(as_epoch(epoch))
-        if self._chosen_in is None or self._position is None or self._position.epoch != start.epoch:
-            self._choose(start)
+        self._epochs.set(as_epoch(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that this process gave."""
-        position = self._position or Position(self._run.upcoming())
-        return write_state(position, self._run.settings or self._feed.value.settings(), self._identity())
+        settings = self._epochs.settings or self._feed.value.settings()
+        return write_state(self._epochs.own_position, settings, self._identity())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue after the state's batch, on the same numbers of ranks and workers."""
-        position, self._run.settings = check_state(state_dict, self._feed.value, self._identity())
-        self._choose(position)
-
-    def _choose(self, position: Position) -> None:
-        """Begin the next iteration here. Only the training process speaks for all workers."""
-        if position.segments or get_worker_info() is not None:
-            self._position, self._chosen_in = position, os.getpid()
-        else:
-            self._position = self._chosen_in = None
-            self._run.set_epoch(position.epoch)
+        position, self._epochs.settings = check_state(state_dict, self._feed.value, self._identity())
+        self._epochs.load(position)
 
     def _refuse_accelerate(self) -> None:
         if self._under_accelerate or callers.is_under_accelerate():
@@ -110,14 +90,15 @@ class PipeDataset(IterableDataset[Any]):
 
     def _values(self, batches: Iterator[InFlight], spec: EpochSpec) -> Iterator[Any]:
         for batch in batches:
-            self._position = Position(spec.epoch, (EpochSegment(spec.world_size, batch.info.key.step + 1),))
+            taken = EpochSegment(spec.world_size, batch.info.key.step + 1)
+            self._epochs.on_batch(Position(spec.epoch, (taken,)))
             yield batch.value
 
     def _ranks(self) -> ranks.Ranks:
         return self._sharding.ranks()
 
     def _own_feed(self) -> DescribedFeed:
-        return self._feed.value.with_settings(self._run.settings)
+        return self._feed.value.with_settings(self._epochs.settings)
 
     def _identity(self) -> dict[str, Any]:
         # A worker's position covers its own steps alone, so it cannot be shared out anew.

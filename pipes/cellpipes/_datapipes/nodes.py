@@ -57,10 +57,10 @@ class StageNode(DescribedNode):
         self._outer = OuterLoaderState()
 
     def __iter__(self) -> Iterator[Any]:
+        callers.refuse_resuming_loaders("pipe")
         return self._iterate()  # Apart, since torch wraps each subclass's `__iter__` in its checks.
 
     def _iterate(self) -> Iterator[Any]:
-        callers.refuse_resuming_loaders("pipe")
         (root, stages), outer = flatten(self), self._outer
         feed, epoch = feed_of(root), outer.take_epoch()
         if isinstance(root, SourceNode):
@@ -70,7 +70,7 @@ class StageNode(DescribedNode):
         return (batch.value for batch in run_alone(feed, stages, spec))
 
     def __len__(self) -> int:
-        return feed_of(self).steps(EpochSpec(self._outer.direct_epoch))
+        return feed_of(self).steps(EpochSpec(self._outer.epochs.upcoming))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of this pipe's next iteration, directly or in torch's `DataLoader`.

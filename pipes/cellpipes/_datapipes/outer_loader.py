@@ -9,6 +9,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from cellpipes._datapipes import callers
 from cellpipes._engine.engine import Engine, ExecutionOptions
+from cellpipes._engine.epochs import EpochCounter
 from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import InFlight, Stage
 from cellpipes._runtime.seeding import iterate_on_cpu
@@ -20,36 +21,42 @@ NEXT_PASS = 1 << 32
 
 
 class OuterLoaderState:
-    """One pipe's count of epochs, and what outer loaders have told it."""
+    """One pipe's epochs, and what outer loaders have told it.
+
+    DataLoader and DataLoader2 call `set_seed` at the start of each epoch on every copy of a pipe, even one
+    that is never iterated. So under them that call begins an epoch, and `iter` only a pass within it.
+    """
 
     def __init__(self) -> None:
+        self.epochs = EpochCounter()
         self.seed: int | None = None
-        self._seedings = self._passes = 0
-        # What `set_epoch` chose, from which the counts above go on.
-        self._first_epoch: int | None = None
-        self._has_run_in_worker = False
-
-    @property
-    def direct_epoch(self) -> int:
-        """The epoch that iterating the pipe directly would give."""
-        return (self._first_epoch or 0) + self._passes
+        # The passes since `set_seed`, or None if the pipe is iterated directly.
+        self._passes: int | None = None
+        self._seeded_epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self._first_epoch, self._seedings, self._passes = epoch, 0, 0
+        self.epochs.set(epoch)
+        self._passes = None
 
     def set_seed(self, seed: int) -> None:
-        self.seed, self._seedings, self._passes = seed, self._seedings + 1, 0
+        self.seed = seed
+        if callers.is_seeding_again():
+            return
+        if callers.is_waking_workers() and self.epochs.upcoming != self._seeded_epoch + 1:
+            raise ValueError(
+                f"Persistent workers cannot be told of pipe.set_epoch({self.epochs.upcoming}), and would run "
+                f"epoch {self._seeded_epoch + 1}. Give the DataLoader pipe.as_dataset() and call set_epoch "
+                "on that, or use pipe.loader()."
+            )
+        self.epochs.on_iter()
+        self._seeded_epoch, self._passes = self.epochs.position.epoch, 0
 
     def take_epoch(self) -> int:
-        if get_worker_info() is not None and not self._has_run_in_worker:
-            self._has_run_in_worker = True
-            if self._first_epoch is not None:  # torch seeds a pipe twice each time that it starts workers.
-                self._seedings = (self._seedings + 1) // 2
-        # DataLoader and DataLoader2 call set_seed() once per epoch on every worker's copy, even one that is
-        # never iterated, so counting those calls gives the epoch.
-        count = self._seedings - 1 + self._passes * NEXT_PASS if self._seedings else self._passes
+        if self._passes is None:
+            self.epochs.on_iter()
+            return self.epochs.position.epoch
         self._passes += 1
-        return (self._first_epoch or 0) + count
+        return self._seeded_epoch + (self._passes - 1) * NEXT_PASS
 
 
 def own_share(

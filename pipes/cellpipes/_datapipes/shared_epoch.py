@@ -4,11 +4,15 @@ Those workers are copies. They either last one epoch and then forget it, or last
 """
 
 import json
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
+
+from cellpipes._engine.checkpoint import Position
+from cellpipes._engine.epochs import EpochCounter
 
 # Shared memory is sized before the workers are known. These are far above what a loader needs.
 _MOST_WORKERS = 256
@@ -28,10 +32,11 @@ class _Pass(NamedTuple):
     choices: int
 
 
-class SharedEpoch:
+class SharedEpochCounter(EpochCounter):
     """The first worker to begin a pass chooses its epoch, and the others follow it."""
 
     def __init__(self) -> None:
+        super().__init__()
         with torch.inference_mode(False), torch.device("cpu"):
             self._shared = {
                 "passes": torch.zeros(_MOST_WORKERS, len(_Pass._fields), dtype=torch.int64).share_memory_(),
@@ -40,7 +45,10 @@ class SharedEpoch:
                 "settings": torch.zeros(_SETTINGS_BYTES, dtype=torch.uint8).share_memory_(),
             }
         self._count = 0
-        self.set_epoch(0)
+        # The process whose own `position` the next iteration takes, if there is one.
+        self._chosen_in: int | None = None
+        self._has_iterated = False
+        self.set(0)
         self.settings = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,16 +65,46 @@ class SharedEpoch:
     def settings(self, settings: dict[str, int]) -> None:
         self._shared["settings"].numpy()[:] = list(json.dumps(settings).encode().ljust(_SETTINGS_BYTES))
 
-    def set_epoch(self, epoch: int) -> None:
+    @property
+    def upcoming(self) -> int:
+        return super().upcoming if self._chosen_in else self._after(self._newest(0)[0])[0]
+
+    @property
+    def own_position(self) -> Position:
+        """The position of this process's copy, or else the start of the workers' next epoch."""
+        return self.position if self._chosen_in or self._has_iterated else Position(self.upcoming)
+
+    def set(self, epoch: int) -> None:
+        self.finish()
+        super().set(epoch)
+        self._share_choice()
+
+    def load(self, position: Position) -> None:
+        super().load(position)
+        self._share_choice()
+
+    def on_iter(self) -> None:
+        if self._chosen_in not in (None, os.getpid()):
+            raise ValueError(
+                "This dataset loaded a position within an epoch, which its copies in a DataLoader's workers "
+                "cannot share out. Save and load the state of a StatefulDataLoader, or of pipe.loader()."
+            )
+        epoch = self._join_pass(self.upcoming if self._chosen_in else None)
+        self._chosen_in, self._has_iterated = None, True
+        self.finish()
+        super().set(epoch)
+
+    def _share_choice(self) -> None:
+        """Only the training process speaks for all workers, and only of the start of an epoch."""
+        if self.position.segments or get_worker_info() is not None:
+            self._chosen_in = os.getpid()
+            return
+        self._chosen_in, self._has_iterated = None, False
         choice = self._shared["choice"].numpy()
-        choice[1] = epoch
+        choice[1] = self.position.epoch
         choice[0] += 1
 
-    def upcoming(self) -> int:
-        """Return the epoch of the next new pass."""
-        return self._after(self._newest(0)[0])[0]
-
-    def begin(self, loaded: int | None) -> int:
+    def _join_pass(self, loaded: int | None) -> int:
         """Begin this worker's next pass, in the `loaded` epoch if there is one, and return its epoch."""
         worker = get_worker_info()
         own, seed = (0, -1) if worker is None else (worker.id, worker.seed - worker.id)

@@ -1,4 +1,4 @@
-"""Count a loader's epochs."""
+"""Count the epochs of a loader, a pipe or a dataset."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from cellpipes._engine.checkpoint import Position
 
 
 class EpochCounter:
-    """Counts a loader's epochs.
+    """Holds the epoch and the position in it, and the rules by which `iter`, `set` and `load` move them.
 
     An iterator takes its position at its first batch, because trainers call `set_epoch` after `iter`.
     """

@@ -5,15 +5,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import torch.distributed as dist
-from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch import LightningDataModule
 from torch.utils.data import IterDataPipe
 
 from cellpipes import Loader
 from cellpipes._api.hints import refuse_unknown_options
 from cellpipes._runtime.machine import usable_cpus
-from cellpipes.lightning._loaders import RepeatingLoader, TrainingLoader, overfits
+from cellpipes.lightning._loaders import RepeatingLoader, TrainingLoader, overfits, ranks_of
 
 _Pipe: TypeAlias = IterDataPipe[Any]
 _Pipes: TypeAlias = _Pipe | Sequence[_Pipe] | None
@@ -177,7 +175,7 @@ class DataModule(LightningDataModule):
             return Loader(pipe, **self._options)
         options = self._options
         if all(options.get(name) is None for name in _RANK_OPTIONS):
-            options = {**options, **_ranks_of(self.trainer)}
+            options = {**options, **ranks_of(self.trainer)}
         if options.get("threads") is None and self.trainer.num_devices > 1:
             options = {**options, "threads": usable_cpus(ranks=self.trainer.num_devices)}
         if role == "train":
@@ -188,15 +186,3 @@ class DataModule(LightningDataModule):
     def _close(self, role: str) -> None:
         for _, loader in self._open.pop(role, ()):
             loader.shutdown()
-
-
-def _ranks_of(trainer: Trainer) -> dict[str, Any]:
-    """Return the Trainer's data-parallel ranks, unless they are those of the process group."""
-    if not trainer._accelerator_connector.use_distributed_sampler:
-        return {"rank": 0, "world_size": 1}
-    if isinstance(trainer.strategy, ModelParallelStrategy):
-        return {"mesh": trainer.strategy.device_mesh, "mesh_dims": "data_parallel"}
-    ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-    if dist.is_available() and dist.is_initialized() and ranks["num_replicas"] == dist.get_world_size():
-        return {}  # The loaders then share rank 0's seed and check that their pipes agree.
-    return {"rank": ranks["rank"], "world_size": ranks["num_replicas"]}

@@ -1,21 +1,37 @@
-"""Loaders that follow a Trainer's epochs, steps and checkpoints."""
+"""Loaders that follow a Trainer's ranks, epochs, steps and checkpoints.
+
+Only this module uses Lightning's private names: `_accelerator_connector`, and the counters of
+`fit_loop.epoch_loop.batch_progress`. Each is read with no default, so a renamed one raises.
+"""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import IterDataPipe, SequentialSampler
 
 from cellpipes import Loader
 from cellpipes._errors import warn
 
-_FROM_WEIGHTS = "or load only the checkpoint's weights and start a new fit"
-
 
 def overfits(trainer: Trainer) -> bool:
     return bool(trainer.overfit_batches)  # type: ignore[attr-defined]
+
+
+def ranks_of(trainer: Trainer) -> dict[str, Any]:
+    """Return the Trainer's data-parallel ranks, unless they are those of the process group."""
+    if not trainer._accelerator_connector.use_distributed_sampler:
+        return {"rank": 0, "world_size": 1}
+    if isinstance(trainer.strategy, ModelParallelStrategy):
+        return {"mesh": trainer.strategy.device_mesh, "mesh_dims": "data_parallel"}
+    ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    if dist.is_available() and dist.is_initialized() and ranks["num_replicas"] == dist.get_world_size():
+        return {}  # The loaders then share rank 0's seed and check that their pipes agree.
+    return {"rank": ranks["rank"], "world_size": ranks["num_replicas"]}
 
 
 class _EpochHook(SequentialSampler):
@@ -83,13 +99,6 @@ class TrainingLoader(Loader):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "format_version" in state_dict:  # From a run that gave the Trainer a plain Loader.
             state_dict = {"epoch": state_dict["epoch"], "loader": state_dict, "unfinished": True}
-        if state_dict["unfinished"] and state_dict["loader"] is None:
-            raise ValueError(
-                "The checkpoint is from the middle of an epoch, but a sampler or a datapipe from outside "
-                "cellpipes decided its batches, so it has no position and cells would be repeated and lost. "
-                f"Resume from the end of an epoch, {_FROM_WEIGHTS}. A pipe of .batch() and cellpipes' own "
-                "stages resumes from any step."
-            )
         try:
             if state_dict["loader"] is not None:
                 super().load_state_dict(state_dict["loader"])
@@ -124,6 +133,18 @@ class TrainingLoader(Loader):
             setattr(current, counter, getattr(current, counter) + shift)
         self._progress.is_last_batch, self._is_recounted = False, True
 
+    def _require_epoch_boundary(self) -> None:
+        """Raise if the Trainer has restored a step within an epoch, for which there is no position."""
+        limit = self._trainer.limit_train_batches
+        steps = min(self._trainer.num_training_batches, limit if isinstance(limit, int) else math.inf)
+        if 0 < self._progress.current.processed < steps and not self._progress.is_last_batch:
+            raise ValueError(
+                "The checkpoint is from the middle of an epoch and has no position of a cellpipes loader, so "
+                "cells would be repeated and lost. Resume from the end of an epoch, or load only its weights "
+                "and start a new fit. A position is saved for a pipe of .batch() and cellpipes' own stages, "
+                "but not with .batch_from() or a third-party stage."
+            )
+
     def _enter_epoch(self) -> bool:
         """Set the epoch and the position, and return whether any batch is due."""
         is_due, is_continued = True, False
@@ -131,19 +152,15 @@ class TrainingLoader(Loader):
         # Without a length the Trainer reads ahead, before it has reset its count of steps.
         is_in_epoch = self._progress.current.ready > 0 and math.isfinite(self._trainer.num_training_batches)
         is_in_epoch, self._is_recounted = is_in_epoch or self._is_recounted, False
+        if self._own_epoch is None or (self._resuming and self._after["loader"] is None):
+            self._require_epoch_boundary()
         if self._own_epoch is None:
-            if is_in_epoch and self._progress.current.processed > 0 and not self._progress.is_last_batch:
-                raise ValueError(
-                    "The checkpoint is from the middle of an epoch and has no position of a cellpipes "
-                    "loader, so cells would be repeated and lost. Resume from the end of an epoch, "
-                    f"{_FROM_WEIGHTS}."
-                )
             self._own_epoch = self._trainer.current_epoch
         elif not self._resuming:
             # Early releases of Lightning 2.5 drop what they read ahead on resuming, and iterate again.
             was_trained_on = resumed_at != self._progress.total.processed
             self._own_epoch += was_trained_on and self._trainer_epoch != self._trainer.current_epoch
-        elif is_in_epoch and not self._after["unfinished"]:
+        elif is_in_epoch and (not self._after["unfinished"] or self._after["loader"] is None):
             is_due = False  # The Trainer has gone back into an epoch that was over.
         elif is_in_epoch:
             super().load_state_dict(self._after["loader"])  # The Trainer's set_epoch may have dropped it.

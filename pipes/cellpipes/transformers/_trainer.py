@@ -1,4 +1,4 @@
-"""The trainer."""
+"""The trainer. Only this module uses private names of transformers."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -37,6 +37,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if _is_ours(options.get(name)) and options.get("data_collator") is not None:
                 raise TypeError("A pipe's batches are not collated. To change them, end it with .map(fn).")
         super().__init__(*arguments, **options)
+        # Our override would hide that this is gone, and checkpoints would lack the loader's position.
+        if not hasattr(transformers.Trainer, "_save_rng_state"):
+            raise RuntimeError(
+                f"transformers {transformers.__version__} has no Trainer._save_rng_state, through which "
+                "cellpipes saves its position. Upgrade cellpipes, or install an earlier transformers."
+            )
         self._named_inputs = dict(inputs or {})
         self._checkpoint: str | None = None
         self._training: TrainingBatches | None = None
