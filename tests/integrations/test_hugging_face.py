@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.loading.data import epochs, flat, numbers, order
+from tests.loading.data import assert_refused, epochs, flat, numbers, order
 from tests.loading.processes import run_ranks
 
 accelerate = pytest.importorskip("accelerate")
@@ -96,6 +96,6 @@ def test_a_prepared_dataloader_is_refused_on_one_process(wrap, start_method, dis
     workers = {"num_workers": 1, "multiprocessing_context": start_method} if start_method else {}
     config = accelerate.DataLoaderConfiguration(dispatch_batches=dispatch)
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
-    with pytest.raises(ValueError, match=r"accelerate has prepared.*pipe\.loader\(\).*pipe\.as_dataset\(\)"):
-        next(iter(accelerator.prepare(DataLoader(wrap(pipe), batch_size=None, **workers))))
+    loader = accelerator.prepare(DataLoader(wrap(pipe), batch_size=None, **workers))
+    assert_refused(loader, r"accelerate has prepared.*pipe\.loader\(\).*pipe\.as_dataset\(\)")
     assert sorted(flat(order(pipe))) == list(range(50))

@@ -1,5 +1,7 @@
 """Small data whose right batches are known, and ways to look at an epoch."""
 
+import traceback
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -44,6 +46,16 @@ def rows_of(batch):
 
 def order(batches):
     return [rows_of(batch) for batch in batches]
+
+
+def assert_refused(loader, message):
+    """Iterate a torch loader that must raise, and free it at once.
+
+    Left to the garbage collector, it would wait five seconds for each worker, in whichever test runs then.
+    """
+    with pytest.raises(ValueError, match=message) as raised:
+        list(loader)
+    traceback.clear_frames(raised.tb)
 
 
 def flat(batches):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from tests.loading.data import epochs, flat, numbers, order, rows_of, slow
+from tests.loading.data import assert_refused, epochs, flat, numbers, order, rows_of, slow
 
 FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
 LASTING = {**FORKED, "persistent_workers": True}
@@ -89,7 +89,7 @@ class EagerHolder(StatefulHolder):
     "wrap",
     [
         lambda pipe: pipe,
-        lambda pipe: pipe.header(3),
+        lambda pipe: pipe.filter(bool),
         Holder,
         lambda pipe: Holder(pipe.prefetch(2)),
         lambda pipe: Holder(pipe.loader()),
@@ -98,9 +98,10 @@ class EagerHolder(StatefulHolder):
     ],
     ids=["bare", "chained", "held", "held thread", "held loader", "hidden state", "late start"],
 )
+# torchdata's destructor fails on an iterator whose constructor raised.
+@pytest.mark.filterwarnings("ignore:.*_StatefulMultiProcessingDataLoaderIter.__del__")
 def test_what_a_stateful_loader_could_not_resume_is_refused(stateful, wrap, setup):
-    with pytest.raises(ValueError, match=REMEDIES):
-        next(iter(stateful(wrap(pipe_of()), **setup)))
+    assert_refused(stateful(wrap(pipe_of()), **setup), REMEDIES)
 
 
 @WORKER_SETUPS
@@ -132,8 +133,7 @@ def test_a_state_that_the_training_process_loaded_reaches_workers_or_is_refused(
     assert [order(loader), order(loader)] == epochs(pipe_of(), 4)[2:]
     next(iter(saved))
     dataset.load_state_dict(saved.state_dict())
-    with pytest.raises(ValueError, match="cannot share out"):
-        order(loader)
+    assert_refused(loader, "cannot share out")
 
 
 def test_a_state_of_other_options_or_ranks_is_refused():
@@ -155,7 +155,9 @@ def test_a_pipe_counts_on_from_its_set_epoch(setup):
     assert [order(pipe), order(pipe)] == expected[2:4]
 
 
-@pytest.mark.parametrize("setup", [{}, FORKED, LASTING, slow(SPAWNED)], ids=str)
+@pytest.mark.parametrize(
+    "setup", [{}, FORKED, LASTING, slow(SPAWNED)], ids=["none", "forked", "lasting", "spawned"]
+)
 def test_a_pipe_in_torchs_loader_has_a_loaders_epochs(setup):
     pipe, same_seeds, seen = pipe_of(), torch.Generator(), []
     loader = DataLoader(pipe, batch_size=None, generator=same_seeds, **setup)
@@ -172,8 +174,7 @@ def test_an_epoch_that_persistent_workers_would_not_run_is_refused():
         pipe.set_epoch(epoch)
         assert order(loader) == expected[epoch]
     pipe.set_epoch(0)
-    with pytest.raises(ValueError, match=REMEDIES):
-        order(loader)
+    assert_refused(loader, REMEDIES)
 
 
 @pytest.mark.parametrize("setup", [{}, LASTING, slow(SPAWNED)], ids=["none", "lasting", "spawned"])
@@ -212,8 +213,7 @@ class Making(Holder):
     ids=["pipe", "chained", "loader", "new loader", "new dataset"],
 )
 def test_what_each_worker_would_repeat_is_refused(make, message):
-    with pytest.raises(ValueError, match=message):
-        order(DataLoader(make(), batch_size=None, **FORKED))
+    assert_refused(DataLoader(make(), batch_size=None, **FORKED), message)
 
 
 @WORKER_SETUPS
