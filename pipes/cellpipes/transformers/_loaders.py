@@ -53,7 +53,7 @@ class TrainingBatches(ModelBatches):
         self.loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if self._steps not in (None, len(self.loader)):
+        if self._steps is not None and self._steps != len(self.loader):
             raise ValueError(
                 f"Trainer takes {self._steps} steps in every epoch, but epoch {self.loader.epoch} of this "
                 f"pipe has {len(self.loader)}. With by=, use .shuffle() in place of .sample()."
