@@ -114,6 +114,13 @@ def test_a_dataset_resumes_through_one_that_passes_its_state_on(stateful, setup)
     assert order(loader) + order(loader) == seen[8:]
 
 
+def test_a_state_of_another_dataset_is_refused(stateful):
+    other, loader = stateful(Holder(range(9))), stateful(pipe_of().as_dataset())
+    next(iter(other))
+    loader.load_state_dict(other.state_dict())
+    assert_refused(loader, "skip that epoch's first 1 batches")
+
+
 def test_a_map_style_dataset_may_use_a_pipe_to_make_an_item(stateful):
     class Sums(Dataset):
         def __len__(self):

@@ -25,7 +25,7 @@ def _loader_frames() -> Iterator[FrameType]:
     A map-style dataset is asked for items by number, so what it iterates to make one is not the epoch.
     """
     frame = inspect.currentframe()
-    while frame is not None and not _module(frame).startswith((*_TORCH, _STATEFUL)):
+    while frame is not None and not _module(frame).startswith((*_TORCH, _STATEFUL, _ACCELERATE)):
         frame = frame.f_back
     while frame is not None and not frame.f_code.co_qualname.startswith("_MapDatasetFetcher."):
         yield frame
@@ -109,3 +109,13 @@ def require_reachable_state() -> None:
             "load_state_dict() on, and its __iter__ must return an iterator such as map(fn, dataset) and "
             "not use yield. Or move its code into .map(fn), and use pipe.as_dataset() or pipe.loader() alone."
         )
+    for frame in _loader_frames():
+        # With workers, torchdata skips the batches of such a state by itself. With none, it ignores them.
+        if frame.f_code.co_qualname == "_StatefulSingleProcessDataLoaderIter.load_state_dict":
+            state = frame.f_locals["state_dict"]
+            if state["dataset_state"] is None:
+                raise ValueError(
+                    "This state has no position of pipe.as_dataset(), so its epoch would begin anew and "
+                    "cells would be repeated. Leave it unloaded, call set_epoch(epoch) on the dataset, and "
+                    f"skip that epoch's first {state['_num_yielded']} batches yourself."
+                )
