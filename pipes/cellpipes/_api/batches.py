@@ -49,6 +49,9 @@ if TYPE_CHECKING:
 
 H = TypeVar("H", bound=pinning.Handler)
 
+# Far above what hides any delay. An endless pipe fills the whole buffer.
+_MOST_PREFETCHED = 100_000
+
 
 class Batches(StageNode):
     """An `IterDataPipe` of batches. Each stage returns a new pipe, and leaves this one as it is.
@@ -424,7 +427,13 @@ class Batches(StageNode):
 
         @functools.wraps(function, assigned=("__doc__",))
         def chained(*arguments: Any, **options: Any) -> Any:
-            return _as_batches(function(*arguments, **options))
+            made = function(*arguments, **options)
+            if name == "prefetch" and made.buffer_size > _MOST_PREFETCHED:
+                raise ValueError(
+                    f".prefetch() holds its items in memory, so it takes at most {_MOST_PREFETCHED:,}, not "
+                    f"{made.buffer_size:,}. cellpipes' own stages read ahead without it."
+                )
+            return _as_batches(made)
 
         return chained
 
@@ -457,9 +466,9 @@ class ChainedBatches(Batches):
     def map(
         self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None, *, rng: bool = False
     ) -> Batches:
-        """Do as torch's `map`, which takes columns and seeds nothing. With `rng`, do as `Batches.map`."""
+        """Do as `Batches.map`. With columns, do as torch's `map`."""
         if input_col is None and output_col is None and callable(fn):
-            return self._then(MapStage(fn, rng, self._count_maps(), follows_torch=not rng), ChainedBatches)
+            return self._then(MapStage(fn, rng, self._count_maps()), ChainedBatches)
         if rng:
             raise TypeError(".map(fn, rng=True) takes a function of the whole batch, and no columns.")
         return cast(Batches, self._chain("map")(fn, input_col, output_col))

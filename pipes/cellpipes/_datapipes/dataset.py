@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from cellpipes._datapipes import accelerate
+from cellpipes._datapipes import callers
 from cellpipes._datapipes.nodes import SourceNode, StageNode, flatten
 from cellpipes._datapipes.opaque import Opaque
 from cellpipes._datapipes.outer_loader import own_worker_shard, run_alone
-from cellpipes._datapipes.shared_epoch import SharedEpoch
+from cellpipes._datapipes.shared_epoch import SharedEpochCounter
 from cellpipes._engine import ranks
 from cellpipes._engine.checkpoint import Position, as_epoch, check_state, identity_of, write_state
 from cellpipes._engine.feed import EpochSpec
@@ -30,14 +30,17 @@ class PipeDataset(IterableDataset[Any]):
         if not isinstance(root, SourceNode) or root.feed.value.plan is None:
             raise TypeError(
                 "This pipe has no position to save, because a sampler or a datapipe from outside cellpipes "
-                "decides its batches. Use .batch() and cellpipes' own stages, or pass the pipe itself."
+                "decides its batches. Use .batch() and cellpipes' own stages, or use pipe.loader()."
+            )
+        if root.feed.value.is_shuffled and callers.is_in_dataset_worker():
+            raise ValueError(
+                "This dataset is being made in a DataLoader's worker, where it cannot share its seed and "
+                "epoch with the other workers. Call pipe.as_dataset() once, in your dataset's __init__."
             )
         self._feed, self._stages = root.feed, Opaque(stages)
         self._sharding = sharding
         self._under_accelerate = False
-        self._run = SharedEpoch()
-        self._position: Position | None = None
-        self._is_loaded = False
+        self._epochs = SharedEpochCounter()
 
     def __getstate__(self) -> dict[str, Any]:
         if context.get_spawning_popen() is None:
@@ -45,57 +48,57 @@ class PipeDataset(IterableDataset[Any]):
         # A spawned worker is in no process group.
         known = {
             "_sharding": ranks.Sharding(self._ranks()),
-            "_under_accelerate": accelerate.spans_processes(),
+            "_under_accelerate": callers.is_under_accelerate(),
         }
         return vars(self) | known
 
     def __len__(self) -> int:
-        return self._own_feed().steps(EpochSpec(self._run.upcoming(), world_size=self._ranks().world_size))
+        return self._own_feed().steps(EpochSpec(self._epochs.upcoming, world_size=self._ranks().world_size))
 
     def __iter__(self) -> Iterator[Any]:
+        self._refuse_accelerate()
+        callers.require_reachable_state()
         own, feed = self._ranks(), self._own_feed()
-        if self._under_accelerate or accelerate.spans_processes():
-            raise ValueError(
-                "Under accelerate, a dataset cannot tell whether its loader shards among the ranks too. "
-                + accelerate.REMEDY
-            )
         if (own.world_size > 1 or own.communicates or own.has_replicas) and "unseeded" in feed.automatic():
             raise ValueError(
                 "In another loader, the ranks cannot share a drawn seed. "
                 "Pass the same seed= to shuffle or sample on every rank."
             )
-        loaded, self._is_loaded = self._position if self._is_loaded else None, False
-        epoch = self._run.begin(None if loaded is None else loaded.epoch)
-        self._position = loaded or Position(epoch)
-        spec = self._position.spec(own.rank, own.world_size, 0)._replace(worker_shard=own_worker_shard())
+        self._epochs.on_iter()
+        spec = self._epochs.begin().spec(own.rank, own.world_size, 0)
+        spec = spec._replace(worker_shard=own_worker_shard())
         return self._values(run_alone(feed, self._stages.value, spec), spec)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, for the workers too. A loaded position in that epoch is kept."""
-        self._run.set_epoch(as_epoch(epoch))
-        if self._position is not None and not (self._is_loaded and self._position.epoch == epoch):
-            self._position, self._is_loaded = None, False
+        self._refuse_accelerate()  # accelerate calls this on every rank, but may iterate on one alone.
+        self._epochs.set(as_epoch(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that this process gave."""
-        position = self._position or Position(self._run.upcoming())
-        return write_state(position, self._run.settings or self._feed.value.settings(), self._identity())
+        settings = self._epochs.settings or self._feed.value.settings()
+        return write_state(self._epochs.own_position, settings, self._identity())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue after the state's batch, on the same numbers of ranks and workers."""
-        self._position, self._run.settings = check_state(state_dict, self._feed.value, self._identity())
-        self._is_loaded = True
+        position, self._epochs.settings = check_state(state_dict, self._feed.value, self._identity())
+        self._epochs.load(position)
+
+    def _refuse_accelerate(self) -> None:
+        if self._under_accelerate or callers.is_under_accelerate():
+            raise callers.accelerate_error()
 
     def _values(self, batches: Iterator[InFlight], spec: EpochSpec) -> Iterator[Any]:
         for batch in batches:
-            self._position = Position(spec.epoch, (EpochSegment(spec.world_size, batch.info.key.step + 1),))
+            taken = EpochSegment(spec.world_size, batch.info.key.step + 1)
+            self._epochs.on_batch(Position(spec.epoch, (taken,)))
             yield batch.value
 
     def _ranks(self) -> ranks.Ranks:
         return self._sharding.ranks()
 
     def _own_feed(self) -> DescribedFeed:
-        return self._feed.value.with_settings(self._run.settings)
+        return self._feed.value.with_settings(self._epochs.settings)
 
     def _identity(self) -> dict[str, Any]:
         # A worker's position covers its own steps alone, so it cannot be shared out anew.

@@ -1,4 +1,4 @@
-"""The trainer."""
+"""The trainer. Only this module uses private names of transformers."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -12,8 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput, get_last_checkpoint
 from cellpipes._api.batches import Batches
 from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader
-from cellpipes._feeds.selection import SelectionFeed
-from cellpipes.transformers._gathering import cells_order, gather_uneven, take
+from cellpipes.transformers._gathering import gather_uneven, in_cells_order
 from cellpipes.transformers._inputs import ModelInputs, refuse_negative_padding, without_unused_matrices
 from cellpipes.transformers._loaders import EvaluationBatches, ModelBatches, TrainingBatches
 from cellpipes.transformers._resuming import load_position, save_position
@@ -38,6 +37,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if _is_ours(options.get(name)) and options.get("data_collator") is not None:
                 raise TypeError("A pipe's batches are not collated. To change them, end it with .map(fn).")
         super().__init__(*arguments, **options)
+        # Our override would hide that this is gone, and checkpoints would lack the loader's position.
+        if not hasattr(transformers.Trainer, "_save_rng_state"):
+            raise RuntimeError(
+                f"transformers {transformers.__version__} has no Trainer._save_rng_state, through which "
+                "cellpipes saves its position. Upgrade cellpipes, or install an earlier transformers."
+            )
         self._named_inputs = dict(inputs or {})
         self._checkpoint: str | None = None
         self._training: TrainingBatches | None = None
@@ -73,7 +78,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if _is_ours(test_dataset):
-            return self._for_evaluation(test_dataset)
+            return self._for_evaluation(test_dataset, is_prediction=True)
         return super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> int:
@@ -102,14 +107,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if dataloader.is_own:
                 restore.callback(dataloader.loader.shutdown)
             output = super().evaluation_loop(dataloader, *arguments, **options)
-        feed = dataloader.feed
-        if output.predictions is None or not dataloader.indices or not isinstance(feed, SelectionFeed):
+        if not dataloader.is_prediction:  # Metrics have been computed, and `evaluate` returns no rows.
             return output
-        if (order := cells_order(self.accelerator, dataloader.indices, feed.selection)) is None:
-            return output
-        return output._replace(
-            predictions=take(output.predictions, order), label_ids=take(output.label_ids, order)
-        )
+        return in_cells_order(self.accelerator, output, dataloader.loader._pipe, dataloader.indices)
 
     def prediction_step(self, *arguments: Any, **options: Any) -> tuple[Any, Any, Any]:
         loss, logits, labels = super().prediction_step(*arguments, **options)
@@ -121,11 +121,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Trainer calls this for each checkpoint that can be resumed from, before it marks it complete."""
         super()._save_rng_state(output_dir)
         if self._training is not None and self.args.should_save:
-            save_position(self._training.loader, output_dir)
+            save_position(self._training.loader, output_dir, self.args.gradient_accumulation_steps)
 
-    def _for_evaluation(self, dataset: IterDataPipe[Any] | Loader) -> EvaluationBatches:
+    def _for_evaluation(
+        self, dataset: IterDataPipe[Any] | Loader, is_prediction: bool = False
+    ) -> EvaluationBatches:
         loader = self._loader(dataset)
-        return EvaluationBatches(loader, self._model_inputs(), is_own=loader is not dataset)
+        return EvaluationBatches(
+            loader, self._model_inputs(), is_own=loader is not dataset, is_prediction=is_prediction
+        )
 
     def _model_inputs(self) -> ModelInputs:
         self._set_signature_columns_if_needed()
