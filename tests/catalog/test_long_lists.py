@@ -118,13 +118,13 @@ def test_other_superblocks(tmp_path, two_are_many, options):
     assert_holds_the_sample(tmp_path / "a.h5ad")
 
 
-def test_unwritten_chunks_warn(tmp_path):
+def test_unwritten_chunks_are_refused(tmp_path):
     path = write(sample(0), tmp_path / "a.h5ad")
     with h5py.File(path, "r+") as file:
         values = file["X/data"][:]
         replace(file, "X/data", None, shape=values.shape, dtype=values.dtype, chunks=(8,))
         file["X/data"][8:] = values[8:]
-    with pytest.warns(UserWarning, match="never written"):
+    with pytest.raises(OSError, match="never written"):
         cellpipes.open([path] * LONG)
 
 

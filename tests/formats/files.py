@@ -121,7 +121,8 @@ def write_zarr(path, values, encoding="csr", *, replaced=None, zarr_format=3, sh
     transposed, index_location = options.pop("transposed", False), options.pop("index_location", "end")
 
     def create(group, name, array):
-        chosen = {"chunks": _chunks(array)} | options
+        # Otherwise zarr would store nothing of a run of empty cells, which looks like a loss.
+        chosen = {"chunks": _chunks(array), "config": {"write_empty_chunks": array.ndim == 2}} | options
         if shards:
             chosen["shards"] = {
                 "shape": tuple(n * shards for n in chosen["chunks"]),
@@ -161,11 +162,11 @@ class _Holder(ad.AnnData):
     X = property(lambda self: self.held, lambda self, value: None)
 
 
-def open_object(value, shape=None):
+def open_object(value, shape=None, **options):
     """Open an AnnData whose X is `value`."""
     holder = _Holder(shape=shape or (value.attrs["shape"] if isinstance(value, zarr.Group) else value.shape))
     holder.held = value
-    return cellpipes.open(holder)
+    return cellpipes.open(holder, **options)
 
 
 def read_dense(cells, rows=None):

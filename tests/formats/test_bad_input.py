@@ -72,7 +72,6 @@ def test_elements_that_are_not_matrices(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [2**30, 2**40])
-@pytest.mark.filterwarnings("ignore:.*indptr (was never written|is missing chunk)")
 def test_absurd_sizes(tmp_path, rows):
     with h5py.File(tmp_path / "hdf5", "w") as file:
         for root, create in ((file, "create_dataset"), (zarr.open_group(tmp_path / "zarr"), "create_array")):

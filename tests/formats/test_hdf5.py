@@ -41,7 +41,7 @@ def test_unwritten_chunks_hold_the_fill_value(tmp_path, options, written):
         dataset = add_tables(file, (20, 6)).create_dataset("X", (20, 6), "f4", fillvalue=2.5, **options)
         dataset[:written, :3] = 7
         values = dataset[:]
-    assert_reads(cellpipes.open(tmp_path / "x"), values)
+    assert_reads(cellpipes.open(tmp_path / "x", missing_chunks="fill"), values)
 
 
 def test_filter_masks(tmp_path):
@@ -58,7 +58,6 @@ def test_filter_masks(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
-@pytest.mark.filterwarnings("ignore:A part of .* was never written")
 def test_offsets_past_two_to_the_31(tmp_path, options):
     indptr = np.array([0, 2, 2**31 - 2, 2**31 + 3, 2**32 + 1, 2**32 + 4])
     with h5py.File(tmp_path / "x", "w") as file:
@@ -68,7 +67,7 @@ def test_offsets_past_two_to_the_31(tmp_path, options):
         for name in ("indices", "data"):
             dataset = group.create_dataset(name, (indptr[-1],), "i4", chunks=(1 << 16,), **options)
             dataset[2**31 - 2 : 2**31 + 3], dataset[-3:] = [1, 2, 3, 4, 5], [6, 7, 8]
-    got = read_dense(cellpipes.open(tmp_path / "x"), [4, 0, 2])
+    got = read_dense(cellpipes.open(tmp_path / "x", missing_chunks="fill"), [4, 0, 2])
     assert got.tolist() == [[0, 0, 0, 0, 0, 0, 6, 7, 8], [0] * 9, [0, 1, 2, 3, 4, 5, 0, 0, 0]]
 
 

@@ -63,7 +63,7 @@ def test_dense_with_unwritten_chunks_after_shrinking(tmp_path, web, file_options
             dense[row, 500:] = values[row, 500:]
         dense.resize(201, axis=0)
         expected = dense[:]
-    assert_reads(cellpipes.open(web.url(path)), expected)
+    assert_reads(cellpipes.open(web.url(path), missing_chunks="fill"), expected)
 
 
 @pytest.mark.usefixtures("no_listing")
@@ -77,7 +77,8 @@ def test_the_pages_of_a_long_extensible_array(tmp_path, web):
         dense = file.create_dataset("X", values.shape, "f4", chunks=(1, 1), maxshape=(None, 1))
         for row in rows:
             dense[row] = values[row]
-    assert_reads(cellpipes.open(web.url(tmp_path / "x")), values, [*rows, 1, 132_500, 150_000, 300_000])
+    cells = cellpipes.open(web.url(tmp_path / "x"), missing_chunks="fill")
+    assert_reads(cells, values, [*rows, 1, 132_500, 150_000, 300_000])
 
 
 def test_requests_to_open_do_not_grow_with_the_file(tmp_path, web):
@@ -110,13 +111,14 @@ def write_with_gap(path, gap):
     return values
 
 
-def test_a_gap_warns_when_it_is_found(tmp_path, web):
+def test_a_gap_raises_when_it_is_found(tmp_path, web):
     values = write_with_gap(tmp_path / "middle", slice(5000, 5010))
     cells = cellpipes.open(web.url(tmp_path / "middle"))
-    with pytest.warns(UserWarning, match="X/data was never written"):
+    with pytest.raises(OSError, match="X/data was never written"):
         assert_reads(cells, values)
+    assert_reads(cellpipes.open(web.url(tmp_path / "middle"), missing_chunks="fill"), values)
     write_with_gap(tmp_path / "end", slice(9000, 10_000))
-    with pytest.warns(UserWarning, match="X/data was never written"):
+    with pytest.raises(OSError, match="X/data was never written"):
         cellpipes.open(web.url(tmp_path / "end"))
 
 

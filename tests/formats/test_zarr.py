@@ -23,9 +23,8 @@ VALUES = counts()
 def test_missing_chunks_hold_the_fill_value(tmp_path, shards):
     values = np.where(VALUES == 0, np.nan, VALUES)
     values[:30] = np.nan
-    assert_reads(
-        cellpipes.open(write_zarr(tmp_path / "x", values, "dense", fill_value=np.nan, shards=shards)), values
-    )
+    path = write_zarr(tmp_path / "x", values, "dense", fill_value=np.nan, shards=shards, config={})
+    assert_reads(cellpipes.open(path, missing_chunks="fill"), values)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8"])

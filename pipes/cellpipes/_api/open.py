@@ -27,6 +27,7 @@ def open(
     source: str | Mapping[str, Sequence[str]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     unknown: Literal["error", "missing"] = "error",
+    missing_chunks: Literal["error", "fill"] = "error",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Cells:
     """Open single-cell data where it is, reading only what is named.
@@ -53,6 +54,9 @@ def open(
         Column to labels, to fix the codes.
     unknown
         Whether a label outside `categories` raises, or gets the code -1.
+    missing_chunks
+        Whether a chunk of a zarr store or an HDF5 file that may have been lost raises, or is read as the
+        array's fill value, which is usually 0. Pass `"fill"` only for data that you know to be whole.
     storage_options
         For the fsspec filesystem of each URL, such as `{"anon": True}`; or for each protocol, as in
         `{"s3": {...}, "https": {...}}`. A `UPath`'s own take precedence.
@@ -66,7 +70,9 @@ def open(
     """
     with using_storage_options(storage_options):
         if isinstance(obs, pd.DataFrame):
-            bare = open_catalog(data, matrices=matrices, join=join, var_names=var_names)
+            bare = open_catalog(
+                data, matrices=matrices, join=join, var_names=var_names, missing_chunks=missing_chunks
+            )
             Selection(bare, bare.n_cells).require_own_columns(obs)
             obs = list(obs.columns)
         catalog = open_catalog(
@@ -78,6 +84,7 @@ def open(
             source=source,
             categories=categories,
             unknown=unknown,
+            missing_chunks=missing_chunks,
         )
     return Cells(Selection(catalog, catalog.n_cells))
 

@@ -4,11 +4,12 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from cellpipes._cache.matrices import Directory
+from cellpipes._errors import changed
 from cellpipes._io.descriptors import release_files
 from cellpipes._kernels import packing
 from cellpipes._matrix.chunk_reads import divide, in_steps
@@ -23,6 +24,9 @@ from cellpipes._values.packed import pack
 _SAMPLED_PARTS = 8
 # A build that is over sooner shows no bar.
 _QUIET_SECONDS = 0.5
+
+# A `Provenance` whose versions have all been found.
+Versions: TypeAlias = list[tuple[str, str]]
 
 
 class _Part(NamedTuple):
@@ -39,6 +43,16 @@ class Build:
     def __init__(self, key: str, matrix: Matrix, rows: Rows | None) -> None:
         self.key, self.matrix, self.rows = key, matrix, rows
         self.n_rows = matrix.shape[0] if rows is None else len(rows)
+        # Once the values are known by their digest, every later pass must find the same ones.
+        self._digest: str | None = None
+
+    def versions(self) -> Versions | None:
+        """Return the matrix's provenance as it is now, or None if only its values can tell."""
+        if (provenance := self.matrix.provenance()) is None:
+            return None
+        found = [(name, version() if callable(version) else version) for name, version in provenance]
+        known = [(name, version) for name, version in found if version is not None]
+        return known if len(known) == len(found) else None
 
     def estimate_bytes(self, room: int, n_threads: int) -> int:
         """Return the size that the rows will take. It is only a generous one if that is within `room`."""
@@ -52,6 +66,14 @@ class Build:
 
     def write(self, sink: Callable[[memoryview], object], n_threads: int, verb: str = "caching") -> Directory:
         """Pass the packed bytes to `sink`, and return where each row is among them."""
+        if self._digest is None:
+            return self._write(sink, n_threads, verb)
+        directory, digest = self._write_and_digest(sink, n_threads, verb)
+        if digest != self._digest:
+            raise changed(self.matrix.name, "two reads for its cache gave different values")
+        return directory
+
+    def _write(self, sink: Callable[[memoryview], object], n_threads: int, verb: str) -> Directory:
         from cellpipes._runtime.progress import progress_bar  # It imports tqdm.
 
         directory, at = Directory.empty(self.n_rows), 0
@@ -71,10 +93,22 @@ class Build:
         return directory
 
     def digest_values(self, n_threads: int) -> str:
+        _, self._digest = self._write_and_digest(lambda _: None, n_threads, "checking")
+        return self._digest
+
+    def _write_and_digest(
+        self, sink: Callable[[memoryview], object], n_threads: int, verb: str
+    ) -> tuple[Directory, str]:
         digest = hashlib.sha256()
-        for column in self.write(digest.update, n_threads, "checking"):
+
+        def take(part: memoryview) -> None:
+            digest.update(part)
+            sink(part)
+
+        directory = self._write(take, n_threads, verb)
+        for column in directory:
             digest.update(column.data)
-        return digest.hexdigest()
+        return directory, digest.hexdigest()
 
     def _rows_at(self, slots: Rows) -> Rows:
         return slots if self.rows is None else self.rows[slots]

@@ -21,16 +21,18 @@ from typing import BinaryIO
 
 import numpy as np
 
-from cellpipes._cache.build import Build
+from cellpipes._cache.build import Build, Versions
 from cellpipes._cache.matrices import Directory, FileCache
 from cellpipes._io.descriptors import Stamp
 from cellpipes._io.files import LocalFile
 from cellpipes._io.renaming import rename_unless_taken
 from cellpipes._kernels.packing import ALIGNMENT, PACKING_VERSION
-from cellpipes._matrix.matrix import Matrix, Provenance
+from cellpipes._matrix.matrix import Matrix
 from cellpipes._types import Rows
 
 _MAGIC = b"cellpipes cache\n"
+# Files from before version 2 may hold zeros for lost chunks, or stale values. They are never opened.
+_FOLDER_VERSION = 2
 _OURS = re.compile(r"cellpipes-[0-9a-f]{32}\.(packed|[0-9a-f]{8}\.partial)")
 _SEAL_BYTES = hashlib.sha256().digest_size
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -39,11 +41,14 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 class Entry:
     """The file that holds, or would hold, `rows` of a matrix whose values follow from `provenance`."""
 
-    def __init__(self, folder: Path, matrix: Matrix, rows: Rows | None, provenance: Provenance) -> None:
+    def __init__(self, folder: Path, matrix: Matrix, rows: Rows | None, provenance: Versions) -> None:
         self._matrix, self._rows = matrix, rows
-        self.versions = {name: version for name, version in provenance if name}
+        # Only a local path tells that two versions are of one source. Objects are named after their class,
+        # and one URL leads to different files with another query or endpoint.
+        self.versions = {name: version for name, version in provenance if os.path.isabs(name)}
         which = None if rows is None else hashlib.sha256(rows.data).hexdigest()
-        described = [PACKING_VERSION, provenance, which, matrix.shape, matrix.dtype.str, matrix.is_sparse]
+        kind = matrix.shape, matrix.dtype.str, matrix.is_sparse
+        described = [_FOLDER_VERSION, PACKING_VERSION, provenance, which, *kind]
         self._key = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
         self.path = folder / f"cellpipes-{self._key}.packed"
 
@@ -100,21 +105,21 @@ class Entry:
 
 
 def _write_header(file: BinaryIO, versions: dict[str, str]) -> None:
-    text = json.dumps({"host": socket.gethostname(), "packing": PACKING_VERSION, "versions": versions})
+    text = json.dumps({"host": socket.gethostname(), "sources": versions})
     file.write(_MAGIC + text.encode() + b" " * (-(len(text) + 1) % ALIGNMENT) + b"\n")
 
 
 def _is_stale(path: Path, versions: dict[str, str]) -> bool:
-    """Return whether we wrote this file, from an earlier version of one of these arrays or of the packing."""
+    """Return whether we wrote this file, from an earlier version of one of these arrays."""
     try:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 return False
             header = json.loads(file.readline())
-        shared = versions.keys() & header["versions"].keys()
-        is_old = any(versions[name] != header["versions"][name] for name in shared)
+        shared = versions.keys() & header["sources"].keys()
+        is_old = any(versions[name] != header["sources"][name] for name in shared)
         # On another host, the same path may be another file.
-        return header["host"] == socket.gethostname() and (is_old or header["packing"] < PACKING_VERSION)
+        return header["host"] == socket.gethostname() and is_old
     except (OSError, ValueError, KeyError):
         return False
 

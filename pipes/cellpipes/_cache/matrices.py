@@ -11,7 +11,7 @@ from cellpipes._io.files import LocalFile
 from cellpipes._io.guarded_map import GuardedMap
 from cellpipes._kernels import packing
 from cellpipes._matrix.arrays import Header
-from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans
+from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, for_a_copy
 from cellpipes._matrix.uncompressed import PlainArray
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array, Rows
@@ -54,7 +54,7 @@ class PackedMatrix(Matrix):
         self.read_profile = ReadProfile(row_bytes, in_memory=in_memory, before_cache=before)
         self.directory = directory
         self._rows = rows
-        self._provenance = source.provenance()
+        self._provenance = for_a_copy(source.provenance())
 
     def slots(self, rows: Rows) -> Rows:
         """Return the rows' places in the directory."""

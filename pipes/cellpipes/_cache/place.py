@@ -84,7 +84,7 @@ def _in_folder(builds: list[Build], folder: Path) -> dict[str, PackedMatrix]:
     caches: dict[str, PackedMatrix] = {}
     missing: dict[Build, files.Entry] = {}
     for build in builds:
-        provenance, whole = build.matrix.provenance(), None
+        provenance, whole = build.versions(), None
         if provenance is None:
             provenance = [("", build.digest_values(usable_cpus()))]
         elif build.rows is not None:

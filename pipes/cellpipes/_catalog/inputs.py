@@ -21,13 +21,13 @@ from cellpipes._io.location import Location, is_location
 from cellpipes._types import Array
 
 
-def read_datasets(data: object) -> list[Dataset]:
+def read_datasets(data: object, fills_gaps: bool = False) -> list[Dataset]:
     """Read the structure of everything in `data`. Either all of the datasets have modalities, or none has."""
     if not _is_list(data) and not is_location(data):
-        return [read_dataset(data)]
+        return [read_dataset(data, "", fills_gaps)]
     items = [found for each in (data if _is_list(data) else [data]) for found in _expand(each)]
     with opening_list(len(items)):
-        datasets = [_read_item(each, f" {i}") for i, each in enumerate(items)]
+        datasets = [_read_item(each, f" {i}", fills_gaps) for i, each in enumerate(items)]
     if not datasets:
         raise ValueError("The list to open is empty. If it comes from a glob, check the pattern.")
     names = list(
@@ -49,7 +49,7 @@ def read_datasets(data: object) -> list[Dataset]:
     ]
 
 
-def read_dataset(data: object, number: str = "") -> Dataset:
+def read_dataset(data: object, number: str = "", fills_gaps: bool = False) -> Dataset:
     """Read the structure of one path, URL, object or dict. `number` tells objects apart in messages."""
     first, *others = _expand(data)
     if others:
@@ -57,7 +57,7 @@ def read_dataset(data: object, number: str = "") -> Dataset:
             f"A pattern matches {len(others) + 1:,} files, where one is needed: {first}, {others[0]}... "
             "Name one. To stack paired samples, give a list with a dict for each."
         )
-    return _read_item(first, number)
+    return _read_item(first, number, fills_gaps)
 
 
 def _expand(data: object) -> Sequence[object]:
@@ -65,11 +65,11 @@ def _expand(data: object) -> Sequence[object]:
     return Location(data).expand() if is_location(data) else [data]
 
 
-def _read_item(data: object, number: str) -> Dataset:
-    dataset = read_source(data, number)
+def _read_item(data: object, number: str, fills_gaps: bool) -> Dataset:
+    dataset = read_source(data, number, fills_gaps=fills_gaps)
     # An h5py.File is a mapping too, but not one of modalities.
     if dataset is None and isinstance(data, Mapping) and not hasattr(data, "attrs"):
-        dataset = _read_dict(data, number)
+        dataset = _read_dict(data, number, fills_gaps)
     if dataset is None:
         raise TypeError(
             f"Cannot open a {type(data).__name__}. Give a path or URL, an AnnData, a MuData, a dict of "
@@ -90,7 +90,7 @@ def _is_list(data: object) -> TypeGuard[Iterable[object]]:
     return isinstance(data, Iterable) and not hasattr(data, "read")
 
 
-def _read_dict(data: Mapping[object, object], number: str) -> Dataset:
+def _read_dict(data: Mapping[object, object], number: str, fills_gaps: bool) -> Dataset:
     modalities: dict[str, Modality] = {}
     datasets = []
     for key, value in data.items():
@@ -103,7 +103,7 @@ def _read_dict(data: Mapping[object, object], number: str) -> Dataset:
                 f"The modality {key!r} is a list. To stack paired samples, give a list of dicts: "
                 '[{"rna": rna1, "atac": atac1}, {"rna": rna2, "atac": atac2}].'
             )
-        dataset = read_dataset(value, f"{number} {key!r}")
+        dataset = read_dataset(value, f"{number} {key!r}", fills_gaps)
         if len(dataset.modalities) > 1 and key not in dataset.modalities:
             raise KeyError(
                 f"{dataset.name} has no modality {key!r}. Use one of its own as the key: "

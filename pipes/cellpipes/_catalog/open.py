@@ -11,7 +11,15 @@ from cellpipes._catalog.feature_matching import join_features
 from cellpipes._catalog.graphs import DatasetGraphs
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.measured import Item, Measured
-from cellpipes._catalog.options import Names, Source, by_key, check_keys, obs_options, var_column_of_each
+from cellpipes._catalog.options import (
+    Names,
+    Source,
+    by_key,
+    check_keys,
+    fills_gaps,
+    obs_options,
+    var_column_of_each,
+)
 from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
 from cellpipes._errors import choices, listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
@@ -41,12 +49,13 @@ def open_catalog(
     source: Source | None = None,
     categories: Mapping[str, Iterable[Hashable]] | None = None,
     unknown: str = "error",
+    missing_chunks: str = "error",
 ) -> Catalog:
     """Open `data`, with the options of `cellpipes.open`."""
     if join not in (None, "inner", "outer"):
         raise ValueError(f'join= must be "inner" or "outer", not {join!r}.')
     options = obs_options(obs, source, categories, unknown)
-    datasets = read_datasets(data)
+    datasets = read_datasets(data, fills_gaps(missing_chunks))
     var_columns = var_column_of_each(var_names, len(datasets))
     addresses = resolve_matrices(matrices, datasets)
     masks = not datasets[0].is_plain

@@ -54,6 +54,13 @@ def obs_options(obs: Names | None, source: Source | None, categories: object, un
     return ObsOptions(by_key(() if obs is None else obs, "obs"), source, labels, unknown, source_labels)
 
 
+def fills_gaps(missing_chunks: object) -> bool:
+    """Return whether chunks that may have been lost are read as the fill value."""
+    if missing_chunks not in ("error", "fill"):
+        raise ValueError(f'missing_chunks= must be "error" or "fill", not {missing_chunks!r}.')
+    return missing_chunks == "fill"
+
+
 def by_key(names: Names, option: str) -> dict[str, str]:
     """Key a name, or each of a list, as it is spelled."""
     if isinstance(names, pd.DataFrame):  # Iterating it would give its column names.

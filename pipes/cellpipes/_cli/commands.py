@@ -19,6 +19,7 @@ from cellpipes._io.options import using_storage_options
 _FLAGS = {
     "join": (r'join="(\w+)"', r"--join \1"),
     "var_names": (r'var_names=(?:"(\w+)")?', lambda found: f"--var-names {found[1] or 'COLUMN'}"),
+    "missing_chunks": (r'missing_chunks="(\w+)"', r"--missing-chunks \1"),
     "matrix": (r"matrices=(?!\{)", "--matrix"),
     "storage_options": (
         r'storage_options=(\{"\w+": [^}]+\})?',

@@ -84,7 +84,6 @@ def factor_levels(table: Group, member: str) -> Node | None:
 
 def categorical(codes: Array, labels: Node, name: str, *, ordered: bool = False) -> pd.Categorical:
     """Join codes with the node that holds their labels."""
-    nodes.check_names_are_stored(labels, name)
     categories = pd.Index(np.asarray(read_column(labels, name)))
     if codes.dtype.kind == "f":
         codes = np.nan_to_num(codes, nan=-1).astype(np.int64)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 from cellpipes._errors import reading
 from cellpipes._formats.dataset import Description
@@ -31,13 +32,23 @@ class Container(ABC):
     name: str
     # "hdf5" or "zarr".
     format: str
+    # Whether a chunk that may have been lost is read as the fill value, as `missing_chunks="fill"` asks.
+    fills_gaps: bool
 
     @abstractmethod
     def _open_root(self) -> AbstractContextManager[Group]: ...
 
     @abstractmethod
     def open_array(self, node: ArrayNode, name: str, part: SparsePart | None = None) -> StoredArray:
-        """Return the reader for one of the arrays. That of a sparse matrix's `part` minds missing chunks."""
+        """Return the reader for one of the arrays. It raises for a chunk that may have been lost."""
+
+    @abstractmethod
+    def column(self, node: Node, name: str, *, holds_names: bool = False) -> AbstractContextManager[Any]:
+        """Yield a column's array or group to read, and raise for a chunk that may have been lost."""
+
+    @abstractmethod
+    def stores_names(self, node: ArrayNode) -> bool:
+        """Return False if a long array of names is plainly not there, whatever its header claims."""
 
     @contextmanager
     def root(self) -> Iterator[Group]:

@@ -14,6 +14,7 @@ import numpy as np
 from cellpipes._errors import listing
 from cellpipes._formats.graphs import Graphs
 from cellpipes._formats.tables import Table, opened_together
+from cellpipes._matrix.checks import check_counts
 from cellpipes._matrix.matrix import Matrix, RowSpans
 from cellpipes._types import Array
 
@@ -117,6 +118,10 @@ class Dataset:
     # Its label in a `source=` column, if that is not `name`, which hides a URL's signature.
     label: str = ""
 
+    def __post_init__(self) -> None:
+        for part in filter(None, [*self.modalities.values(), self.global_part]):
+            check_counts(part.name, cells=part.obs.n_rows)
+
     @property
     def is_plain(self) -> bool:
         return NO_MODALITY in self.modalities
@@ -156,6 +161,7 @@ def check_is_matrix_path(path: str, name: str) -> None:
 
 def check_shape(element: Element, obs: Table) -> None:
     matrix, var = element.matrix, element.var
+    check_counts(matrix.name, features=0 if var is None else var.n_rows)
     expected = (obs.n_rows, matrix.shape[1] if var is None else var.n_rows)
     if matrix.shape != expected:
         turned = " It seems to be transposed." if matrix.shape == expected[::-1] else ""

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from cellpipes._formats.dataset import Dataset
 from cellpipes._formats.hdf5.open_for_writing import is_hdf5, snapshot_local_file
 from cellpipes._formats.long_lists import is_long_list
 from cellpipes._formats.protocol.adapt import Reader, read_with
+from cellpipes._formats.protocol.hdf5 import FillingLocation
 from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, find_metadata
 from cellpipes._formats.zarr.zipped import ZipBackend
 from cellpipes._imports import LazyModule, is_instance
@@ -22,21 +22,26 @@ from cellpipes._io.location import Location
 
 
 class Format(NamedTuple):
-    # Takes a source and its name, and returns None for what is not in this format.
-    read: Callable[[Any, str], Dataset | None]
+    # Takes a source, its name and `fills_gaps`, and returns None for what is not in this format.
+    read: Callable[[Any, str, bool], Dataset | None]
     # The class of the source: `CONTAINER`, `LOCATION`, or that of a user's object.
     takes: str
     # For the error that lists the file formats.
     title: str = ""
 
 
-def _module(name: str) -> Callable[..., Any]:
+def _read_of(module: str) -> Callable[..., Any]:
     """Return the `read` of a module in this package, which is imported only once a source gets that far."""
-    return lambda *arguments: import_module(f"{__package__}.{name}").read(*arguments)
+    return lambda *arguments: import_module(f"{__package__}.{module}").read(*arguments)
 
 
-def _by_protocol(module: str, name: str) -> Callable[[Any, str], Dataset | None]:
-    return partial(read_with, _module(module), name)
+def _module(module: str) -> Callable[[Any, str, bool], Dataset | None]:
+    """A container or a location knows `fills_gaps` itself."""
+    return lambda source, name, _: _read_of(module)(source, name)
+
+
+def _by_protocol(module: str, format_name: str) -> Callable[[Any, str, bool], Dataset | None]:
+    return lambda source, name, _: read_with(_read_of(module), format_name, source, name)
 
 
 # A path or URL comes first as a container, if it is an HDF5 file or a zarr store, and then as a location.
@@ -55,8 +60,8 @@ FORMATS = [
     Format(_by_protocol("soma.experiment", "soma"), LOCATION, "TileDB-SOMA experiments"),
     Format(_by_protocol("soma.experiment", "soma"), "tiledbsoma.ExperimentAxisQuery"),
     Format(_by_protocol("soma.experiment", "soma"), "somacore.SOMAObject"),
-    Format(_module("anndata.objects"), "mudata.MuData"),
-    Format(_module("anndata.objects"), "anndata.AnnData"),
+    Format(_read_of("anndata.objects"), "mudata.MuData"),
+    Format(_read_of("anndata.objects"), "anndata.AnnData"),
 ]
 # Third parties' readers by name, tried before ours.
 _registered: dict[str, Reader] = {}
@@ -82,17 +87,19 @@ def register(name: str, read: Reader) -> None:
     _registered[name] = read
 
 
-def read_source(source: object, suffix: str = "") -> Dataset | None:
+def read_source(source: object, suffix: str = "", *, fills_gaps: bool = False) -> Dataset | None:
     """Return the dataset at a path or URL, or in an object; None for an object that no format takes.
 
-    An object is named after its class in messages, followed by `suffix`.
+    An object is named after its class in messages, followed by `suffix`. With `fills_gaps`, chunks that may
+    have been lost are read as the fill value.
     """
     if not isinstance(source, str | os.PathLike | Location):
-        return _try_registered(source, type(source).__name__ + suffix) or _try_formats(source, None, suffix)
-    location = Location(source)
+        registered = _try_registered(source, type(source).__name__ + suffix)
+        return registered or _try_formats(source, None, suffix, fills_gaps)
+    location = (FillingLocation if fills_gaps else Location)(source)
     if dataset := _try_registered(location, location.name):
         return dataset
-    container = open_container(location)
+    container = open_container(location, fills_gaps=fills_gaps)
     with container.root() if container else nullcontext() as root:
         if dataset := _try_formats(container, location.name) or _try_formats(location, location.name):
             return dataset
@@ -110,16 +117,20 @@ def _try_registered(source: object, name: str) -> Dataset | None:
     return next(filter(None, found), None)
 
 
-def _try_formats(source: object, name: str | None, suffix: str = "") -> Dataset | None:
+def _try_formats(
+    source: object, name: str | None, suffix: str = "", fills_gaps: bool = False
+) -> Dataset | None:
     for read, takes, _ in FORMATS:
-        if is_instance(source, takes) and (dataset := read(source, name or takes.split(".")[-1] + suffix)):
+        if is_instance(source, takes) and (
+            dataset := read(source, name or takes.split(".")[-1] + suffix, fills_gaps)
+        ):
             return dataset
     return None
 
 
-def open_container(location: Location) -> Container | None:
+def open_container(location: Location, *, fills_gaps: bool = False) -> Container | None:
     """Return the HDF5 file, or the zarr store in a folder or a zip file; None for anything else."""
-    return _in_file(location) if _is_file(location) else _in_folder(location)
+    return _in_file(location, fills_gaps) if _is_file(location) else _in_folder(location, fills_gaps)
 
 
 def _is_file(location: Location) -> bool:
@@ -131,25 +142,26 @@ def _is_file(location: Location) -> bool:
         return False
 
 
-def _in_file(location: Location) -> Container | None:
+def _in_file(location: Location, fills_gaps: bool) -> Container | None:
     file = location.file() if location.is_remote else snapshot_local_file(location.name)
     with file.open() as stream:
         start = stream.read(4)
         if start == b"PK\x03\x04":
             backend = ZipBackend.open(file)
-            return _zarr.ZarrContainer(backend, file) if backend else None
+            return _zarr.ZarrContainer(backend, file, fills_gaps=fills_gaps) if backend else None
         if is_hdf5(stream, file.size):
             # A file that this process is writing is of a subclass, and is left to h5py.
             is_quick = is_long_list() and type(file) is LocalFile
-            container: Container = _classic.ClassicContainer(file) if is_quick else _hdf5.HDF5Container(file)
+            kind = _classic.ClassicContainer if is_quick else _hdf5.HDF5Container
+            container: Container = kind(file, fills_gaps=fills_gaps)
             return container
     # A web server may answer for a folder with a page that lists it.
-    return _in_folder(location) if location.is_remote and start.startswith(b"<") else None
+    return _in_folder(location, fills_gaps) if location.is_remote and start.startswith(b"<") else None
 
 
-def _in_folder(location: Location) -> Container | None:
+def _in_folder(location: Location, fills_gaps: bool) -> Container | None:
     marker = find_metadata(location)
     if marker is None and not location.exists():
         raise location.not_found()
     backend = RemoteBackend(location) if location.is_remote else FolderBackend(location.name)
-    return _zarr.ZarrContainer(backend, marker) if marker else None
+    return _zarr.ZarrContainer(backend, marker, fills_gaps=fills_gaps) if marker else None

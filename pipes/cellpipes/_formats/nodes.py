@@ -104,11 +104,6 @@ def check_fits_memory(length: int, item_bytes: int, name: str) -> None:
         )
 
 
-def check_names_are_stored(node: Node, name: str) -> None:
-    if is_instance(node, "h5py.Dataset"):
-        corruption.check_names_are_stored(node, name)
-
-
 def readable(node: Node, rows: slice = ALL_ROWS) -> Any:
     """Return the node ready for reading `rows`: in HDF5, with its filters loaded and its strings guarded."""
     if isinstance(node, ClassicNode):

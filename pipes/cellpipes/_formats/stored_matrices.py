@@ -16,23 +16,30 @@ from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.stored import StoredCSR, StoredDense, read_indptr
 from cellpipes._types import Rows
 
+Role: TypeAlias = Literal["indptr", "indices", "data"]
+
 
 @dataclass(frozen=True)
 class SparsePart:
     """One of a sparse matrix's three arrays, with what is known of its values."""
 
-    role: Literal["indptr", "indices", "data"]
+    role: Role
     # The number of positions that `indices` chooses from, and of stored values.
     width: int
     count: int
-    # None while it is itself being read.
+    # None until it has been read.
     indptr: Rows | None = None
+
+    @property
+    def is_all_zeros(self) -> bool:
+        """Return whether the array can hold nothing else."""
+        return self.count == 0 or (self.role == "indices" and self.width == 1)
 
 
 # As `Container.open_array`.
 OpenArray: TypeAlias = Callable[[ArrayNode, str, SparsePart | None], StoredArray]
 
-_PARTS = ("indptr", "indices", "data")
+ROLES: tuple[Role, ...] = ("indptr", "indices", "data")
 # Values that a description reads.
 _SAMPLE = 4096
 
@@ -41,6 +48,7 @@ def _check_dense(node: ArrayNode, name: str) -> tuple[int, int]:
     if nodes.is_null(node):
         raise ValueError(f"{name} is not a matrix: it was saved as None.")
     shape = checks.matrix_shape(getattr(node, "shape", None), name, allow_vector=True)
+    checks.check_counts(name, features=shape[1])
     checks.value_dtype(node.dtype, name)
     return shape
 
@@ -51,7 +59,7 @@ def check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, i
         declared = group.get("shape")
         if getattr(declared, "shape", None) != (2,):
             raise ValueError(f"{name} is not a Cell Ranger matrix: it needs a `shape` of two numbers.")
-        encoding, shape = "csr", checks.matrix_shape(nodes.read_array(declared, name), name)[::-1]
+        encoding, shape = "csr", checks.matrix_shape(nodes.read_array(declared, name)[::-1], name)
     else:
         tag = nodes.text_attribute(group, "h5sparse_format") or nodes.text_attribute(group, "encoding-type")
         encoding = (tag or "group with no encoding-type").removesuffix("_matrix")
@@ -59,8 +67,8 @@ def check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, i
             raise ValueError(f"{name} is a {tag or encoding}, not a dense, CSR or CSC matrix.")
         declared = nodes.attribute(group, "shape" if "shape" in group.attrs else "h5sparse_shape")
         shape = checks.matrix_shape(declared, name)
-    parts = [group.get(part) for part in _PARTS]
-    for part, node in zip(_PARTS, parts, strict=True):
+    parts = [group.get(part) for part in ROLES]
+    for part, node in zip(ROLES, parts, strict=True):
         if getattr(node, "shape", None) is None:
             raise ValueError(f"{name} is corrupt: it has no `{part}` array.")
     indptr, indices, data = parts
@@ -107,7 +115,8 @@ def describe_element(node: Node, name: str, open_array: OpenArray, *, tenx: bool
         step = max(1, _SAMPLE // max(1, shape[1]))
     else:
         encoding, shape, parts = check_sparse(node, name, tenx)
-        values, count = open_array(parts[2], f"{name}/data", None), parts[2].shape[0]
+        count = parts[2].shape[0]
+        values = open_array(parts[2], f"{name}/data", SparsePart("data", shape[encoding == "csr"], count))
         step = _SAMPLE // 2
     length = values.header.shape[0]
     # From the start and the middle: a file may begin with odd cells, or rare features.

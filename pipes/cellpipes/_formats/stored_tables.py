@@ -22,7 +22,11 @@ from cellpipes._formats.container import Container
 from cellpipes._formats.nodes import ArrayNode, Group, Node
 from cellpipes._formats.tables import ALL_ROWS, Table, as_names
 from cellpipes._imports import pd
+from cellpipes._matrix.checks import check_counts
 from cellpipes._types import Array
+
+# Up to this many names cost little memory, even if a damaged header has made them up.
+_FEW_NAMES = 10**6
 
 
 def _chunk_rows(node: Node) -> int:
@@ -38,6 +42,8 @@ class StoredTable(Table):
         self._container, self._path = container, path
         self.name, self.n_rows, self.columns = f"{container.name}:{path}", n_rows, columns
         nodes.check_fits_memory(n_rows, 8, self.name)
+        is_var = path.rpartition("/")[2] in ("var", "raw.var", "features")
+        check_counts(self.name, cells=0 if is_var else n_rows, features=n_rows if is_var else 0)
 
     @abstractmethod
     def _read(self, root: Group, column: str | None, name: str, rows: slice) -> Values:
@@ -54,6 +60,23 @@ class StoredTable(Table):
         where = f"{self.name}/{name}"
         with self._container.root() as root, reading(where):
             return pd.Series(self._read(root, name, where, rows), name=name, copy=False)
+
+    def _check_names_are_stored(self, node: Node, name: str) -> None:
+        if nodes.is_group(node):
+            for member in ("categories", "values"):
+                if member in node:
+                    self._check_names_are_stored(node[member], name)
+        elif (count := length_of(node)) > _FEW_NAMES and not self._container.stores_names(node):
+            raise ValueError(
+                f"{name} claims {count:,} names but does not store them, so it is corrupt or incomplete. "
+                "Write or download it again."
+            )
+
+    def _with_labels(self, codes: Array, labels: Node, name: str, *, ordered: bool = False) -> Values:
+        """Join codes with labels that are stored apart from them."""
+        self._check_names_are_stored(labels, name)
+        with self._container.column(labels, name, holds_names=True) as checked:
+            return categorical(codes, checked, name, ordered=ordered)
 
     def _check_length(self, node: Node, name: str) -> None:
         if (length := length_of(node)) != self.n_rows:
@@ -79,8 +102,10 @@ class GroupTable(StoredTable):
             if index is None:
                 n_rows = nodes.integer_attribute(root[path], "df:shape")
             else:
-                n_rows = length_of(root[f"{path}/{index}"])
-        super().__init__(container, path, n_rows, list(members))
+                n_rows = length_of(names := root[f"{path}/{index}"])
+            super().__init__(container, path, n_rows, list(members))
+            if n_rows > _FEW_NAMES and index is not None:
+                self._check_names_are_stored(names, self.name)
 
     def chunk_rows(self) -> int:
         if self._index is None:
@@ -94,19 +119,23 @@ class GroupTable(StoredTable):
             return np.arange(*rows.indices(self.n_rows))
         node = root[f"{self._path}/{member}"]
         self._check_length(node, name)
-        if column is None:
-            nodes.check_names_are_stored(node, name)
+        if nodes.is_group(node) and "categories" in node:
+            self._check_names_are_stored(node["categories"], name)
+        with self._container.column(node, name, holds_names=column is None) as checked:
+            return self._decode(root, member, checked, name, rows)
+
+    def _decode(self, root: Group, member: str, node: Node, name: str, rows: slice) -> Values:
         if not nodes.is_group(node) and "categories" in node.attrs:  # As anndata 0.7 wrote them.
             labels = nodes.child(root[self._path], f"__categories/{member}")
             if labels is None:
                 labels = root[self._path][nodes.attribute(node, "categories")]
             ordered = bool(nodes.integer_attribute(labels, "ordered"))
-            return categorical(read_column(node, name, rows), labels, name, ordered=ordered)
+            return self._with_labels(read_column(node, name, rows), labels, name, ordered=ordered)
         if (levels := factor_levels(root[self._path], member)) is not None:
             # SeuratDisk's first versions kept R's numbering. That shows only where the last level is used.
             values = read_column(node, name)
             is_from_one = values.max(initial=0) == length_of(levels) and not (values == 0).any()
-            return categorical(np.where(values > 0, values - is_from_one, values)[rows], levels, name)
+            return self._with_labels(np.where(values > 0, values - is_from_one, values)[rows], levels, name)
         return read_column(node, name, rows)
 
 
@@ -116,6 +145,7 @@ class RecordTable(StoredTable):
     def __init__(self, container: Container, path: str, node: ArrayNode) -> None:
         self.index_name, *columns = node.dtype.names or ()
         super().__init__(container, path, length_of(node), columns)
+        self._check_names_are_stored(node, self.name)
 
     def chunk_rows(self) -> int:
         with self._container.root() as root, reading(self.name):
@@ -124,6 +154,10 @@ class RecordTable(StoredTable):
     def _read(self, root: Group, column: str | None, name: str, rows: slice) -> Values:
         node = root[self._path]
         self._check_length(node, name)
+        with self._container.column(node, name, holds_names=True) as checked:
+            return self._decode(root, column, checked, name, rows)
+
+    def _decode(self, root: Group, column: str | None, node: ArrayNode, name: str, rows: slice) -> Values:
         if column is None:
             return nodes.read_array(node, name, rows, self.index_name)
         if node.dtype[column].kind not in "iu":
@@ -134,5 +168,5 @@ class RecordTable(StoredTable):
         labels = nodes.child(root, f"uns/{column}_categories")
         # obs and var shared these names, so labels that are too few belong to the other table.
         if labels is not None and values.max(initial=0) < length_of(labels):
-            return categorical(values[rows], labels, name)
+            return self._with_labels(values[rows], labels, name)
         return values[rows]

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from cellpipes._errors import changed
 from cellpipes._formats.hdf5.classic.nodes import ClassicArray
 from cellpipes._formats.nodes import ArrayNode, Node, is_group
-from cellpipes._formats.stored_matrices import OpenArray, check_sparse, open_parts
+from cellpipes._formats.stored_matrices import ROLES, OpenArray, SparsePart, check_sparse, open_parts
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.matrix import Provenance
 from cellpipes._matrix.stored import provenance_of
@@ -35,14 +35,14 @@ class StoredColumns:
             return None
         # Other arrays may lie in files of their own, whose changes the container does not notice.
         if not all(isinstance(part, ClassicArray) for part in parts):
-            self._at_first = self._provenance_of(parts, name)
+            self._at_first = self._provenance_of(parts, shape[0], name)
         return matrix
 
     def open(self) -> Columns:
         with self._opened() as (group, name):
             assert is_group(group)
             _, shape, parts = check_sparse(group, name, tenx=False)
-            if self._at_first is not None and self._provenance_of(parts, name) != self._at_first:
+            if self._at_first is not None and self._provenance_of(parts, shape[0], name) != self._at_first:
                 raise changed(name, "it was written to")
             return Columns(*open_parts(parts, shape[0], name, self._open_array))
 
@@ -51,8 +51,10 @@ class StoredColumns:
             return self._at_first
         with self._opened() as (group, name):
             assert is_group(group)
-            return self._provenance_of(check_sparse(group, name, tenx=False)[2], name)
+            _, shape, parts = check_sparse(group, name, tenx=False)
+            return self._provenance_of(parts, shape[0], name)
 
-    def _provenance_of(self, parts: list[ArrayNode], name: str) -> Provenance | None:
-        named = zip(("indptr", "indices", "data"), parts, strict=True)
-        return provenance_of(*(self._open_array(part, f"{name}/{role}", None) for role, part in named))
+    def _provenance_of(self, parts: list[ArrayNode], width: int, name: str) -> Provenance | None:
+        known = (SparsePart(role, width, parts[2].shape[0]) for role in ROLES)
+        named = zip(parts, known, strict=True)
+        return provenance_of(*(self._open_array(node, f"{name}/{part.role}", part) for node, part in named))

@@ -11,7 +11,11 @@ import numpy as np
 
 from cellpipes._errors import reading
 from cellpipes._matrix.checks import check_fits
+from cellpipes._matrix.matrix import Version
 from cellpipes._types import Array, Rows
+
+# How an error ends, if the chunk that it misses may have been left out on purpose.
+TO_FILL = 'If you know that it is whole, pass missing_chunks="fill" to read the gap as the fill value.'
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class StoredArray(ABC):
     # Bytes that the array takes in its file, where that is known.
     stored_bytes: int | None = None
     # Differs once the array has been written again. None if nothing would show that.
-    version: str | None = None
+    version: Version | None = None
 
     @abstractmethod
     def read_into(self, starts: Rows, ends: Rows, out: Array) -> None:

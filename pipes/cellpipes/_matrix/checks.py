@@ -7,8 +7,11 @@ import numpy as np
 from cellpipes._runtime.sizes import PHYSICAL_MEMORY
 from cellpipes._types import Array
 
-# Conversions keep row numbers in 32 bits, and no real matrix comes near that.
-_MOST_ROWS_OR_COLUMNS = 2**32
+# Of one source. Opening and shuffling take memory for each cell, and for each feature that has a name or is
+# stored densely. Large atlases and fine tilings of a genome reach about a tenth of these.
+MOST_CELLS, MOST_FEATURES = 10**9, 10**8
+# Kernels keep column numbers in 32 bits. A sparse array in obsm may have a column for each base of a genome.
+_MOST_COLUMNS = 2**32
 
 
 def value_dtype(stored: np.dtype[Any], name: str) -> np.dtype[Any]:
@@ -46,13 +49,22 @@ def matrix_shape(shape: object, name: str, *, allow_vector: bool = False) -> tup
         raise ValueError(
             f"{name} has the shape {shape}, but a matrix has two dimensions: cells and features."
         )
-    if not all(
-        isinstance(n, int | float) and 0 <= n < _MOST_ROWS_OR_COLUMNS and n % 1 == 0 for n in sizes.tolist()
-    ):
+    if not all(isinstance(n, int | float) and 0 <= n < _MOST_COLUMNS and n % 1 == 0 for n in sizes.tolist()):
         raise ValueError(
             f"{name} claims the absurd shape {tuple(sizes.tolist())}, so it is probably corrupt."
         )
+    check_counts(name, cells=int(sizes[0]))
     return int(sizes[0]), int(sizes[1])
+
+
+def check_counts(name: str, *, cells: int = 0, features: int = 0) -> None:
+    """Refuse more cells or features than any real source has, before memory is taken for them."""
+    for count, most, kind in ((cells, MOST_CELLS, "cells"), (features, MOST_FEATURES, "features")):
+        if count > most:
+            raise ValueError(
+                f"{name} claims {count:,} {kind}, an absurd number, so it is probably corrupt: the limit is "
+                f"{most:,}. Write or download it again. If the number is true, split it into several files."
+            )
 
 
 def check_fits(size: int, what: str, name: str) -> None:

@@ -1,11 +1,11 @@
 """Sharing out the reading of many rows, and what it costs where chunks are decoded whole."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
+from cellpipes._errors import warn
 from cellpipes._matrix.matrix import Matrix
 from cellpipes._types import Rows
 
@@ -89,12 +89,11 @@ class WasteWatch:
         ratio = _WASTEFUL_RATIO_OF_WHOLE if read_profile.decodes_whole_groups else _WASTEFUL_RATIO
         if self._decoded >= max(enough, ratio * self._delivered):
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"Reading these cells decodes about {self._decoded / self._delivered:,.0f} times the bytes "
                 f"that it delivers, because {matrix.name} is stored in chunks of about "
                 f"{read_profile.chunk_rows:,.0f} rows. If you read them more than once, call .cache() on "
-                "them, before any .shuffle() or .sample().",
-                stacklevel=1,
+                "them, before any .shuffle() or .sample()."
             )
 
     def _rows_decoded(self, matrix: Matrix, keys: Rows) -> float:

@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,8 +10,16 @@ import numpy as np
 
 from cellpipes._types import Allocate, Array, Rows
 
+# Text that differs once an array has been written again; or a function that finds such text, or None, where
+# that takes many requests. Only a cache folder calls the function, just before it reads the array.
+Version: TypeAlias = str | Callable[[], str | None]
 # Pairs of a stored array's name and its version. A rearrangement of rows or columns has the name "".
-Provenance: TypeAlias = list[tuple[str, str]]
+Provenance: TypeAlias = list[tuple[str, Version]]
+
+
+def for_a_copy(base: Provenance | None) -> Provenance | None:
+    """Return the provenance of values that were read earlier, which a version found later would not fix."""
+    return None if base is None or any(callable(version) for _, version in base) else base
 
 
 def rearranged(base: Provenance | None, how: str, numbers: Array) -> Provenance | None:

@@ -9,7 +9,7 @@ from cellpipes._errors import changed
 from cellpipes._kernels.transpose import count_rows, place_entries
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import StoredArray
-from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans
+from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, for_a_copy
 from cellpipes._matrix.rows import index_dtype
 from cellpipes._types import Allocate, Array, Rows
 
@@ -99,7 +99,7 @@ class StreamedCSC(Matrix):
 
     @cached_property
     def _provenance(self) -> Provenance | None:
-        return self._source.provenance()
+        return for_a_copy(self._source.provenance())
 
 
 def _read_block(array: StoredArray, first: int) -> Array:

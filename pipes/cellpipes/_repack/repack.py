@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.open import Address
+from cellpipes._catalog.options import fills_gaps
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset
@@ -40,12 +41,13 @@ def repack(
     matrices: Sequence[str] = (),
     join: str | None = None,
     var_names: str | None = None,
+    missing_chunks: str = "error",
     overwrite: bool = False,
 ) -> Summary:
     """Stack `sources`, each a path or a dict of modalities, into a new file."""
     paths = [path for each in sources for path in ([each] if isinstance(each, str) else each.values())]
     path = check_destination(destination, paths, overwrite=overwrite)
-    datasets = read_datasets(list(sources))
+    datasets = read_datasets(list(sources), fills_gaps(missing_chunks))
     writer = Writer(join, var_names, bool(matrices), bar)
     chosen = _choose(writer, datasets, matrices)
     writer.left_out += choose.unnamed_parts(sources)

@@ -7,11 +7,11 @@ import fcntl
 import os
 import socket
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from cellpipes._errors import warn
 from cellpipes._matrix.convert import SCRATCH_PREFIX
 
 DRAFT = "draft"
@@ -49,10 +49,9 @@ def _clear_if_abandoned(folder: Path) -> None:
         if mark != _own_mark():
             # A shared file system may keep each machine's locks to itself.
             if mark.startswith(_MARK):
-                warnings.warn(
+                warn(
                     f"{folder} holds an unfinished file from {os.fsdecode(mark.removeprefix(_MARK))}. "
-                    "Delete it, unless cellpipes is still running there.",
-                    stacklevel=2,
+                    "Delete it, unless cellpipes is still running there."
                 )
             return
         # Only by our own names: anything else keeps its folder from being removed.

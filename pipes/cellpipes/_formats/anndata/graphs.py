@@ -35,8 +35,10 @@ class StoredGraphs(Graphs):
 class HeldGraphs(Graphs):
     """The graphs that an object had when it was opened. A view has its parent's, and its `rows` in them."""
 
-    def __init__(self, graphs: Mapping[str, object], name: str, rows: Array | None = None) -> None:
-        self._graphs, self._name, self._rows = dict(graphs), name, rows
+    def __init__(
+        self, graphs: Mapping[str, object], name: str, fills_gaps: bool, rows: Array | None = None
+    ) -> None:
+        self._graphs, self._name, self._fills_gaps, self._rows = dict(graphs), name, fills_gaps, rows
 
     def names(self) -> list[str]:
         return list(self._graphs)
@@ -48,5 +50,5 @@ class HeldGraphs(Graphs):
 
         if name not in self._graphs:
             return None
-        graph, rows = as_matrix(self._graphs[name], f"{self._name}:obsp/{name}"), self._rows
+        graph, rows = as_matrix(self._graphs[name], f"{self._name}:obsp/{name}", self._fills_gaps), self._rows
         return graph if rows is None else take_rows(take_columns(graph, rows), rows)

@@ -15,16 +15,18 @@ import zarr
 from zarr.storage import LocalStore, ZipStore
 
 from cellpipes._errors import reading
+from cellpipes._formats.anndata.lazy_sources import check_sources
 from cellpipes._formats.container import Container
-from cellpipes._formats.hdf5.chunks import hdf5_header, warn_if_unfinished
+from cellpipes._formats.hdf5.chunks import hdf5_header
 from cellpipes._formats.hdf5.file import HDF5Container
 from cellpipes._formats.hdf5.filters import load_filters_of
 from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
+from cellpipes._formats.hdf5.unwritten import check_end, check_written
 from cellpipes._formats.stored_matrices import SparsePart, element_matrix
 from cellpipes._formats.zarr.backends import FolderBackend, find_metadata
 from cellpipes._formats.zarr.chunks import zarr_header
-from cellpipes._formats.zarr.missing_chunks import Gaps
-from cellpipes._formats.zarr.store import ZarrContainer, watched
+from cellpipes._formats.zarr.missing_chunks import Files, Gaps, watching_matrix
+from cellpipes._formats.zarr.store import ZarrContainer
 from cellpipes._formats.zarr.zipped import ZipBackend
 from cellpipes._io.descriptors import release_files
 from cellpipes._io.location import Location
@@ -35,19 +37,21 @@ from cellpipes._matrix.matrix import Matrix
 from cellpipes._matrix.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays
 
 
-def as_matrix(value: object, name: str) -> Matrix:
+def as_matrix(value: object, name: str, fills_gaps: bool = False) -> Matrix:
     """Wrap an array, a sparse matrix, or a backed or lazy one of either. The value is never changed."""
     if isinstance(value, np.ndarray):
         return MemoryDense(value, name)
     if scipy.sparse.issparse(value):
         return _from_scipy(value, name)
     if isinstance(value, anndata.abc.CSRDataset | anndata.abc.CSCDataset):
-        return _from_node(value.group, name)
+        return _from_node(value.group, name, fills_gaps)
     if isinstance(value, h5py.Dataset | h5py.Group | zarr.Array | zarr.Group):
-        return _from_node(value, name)
+        return _from_node(value, name, fills_gaps)
     if isinstance(value, pd.DataFrame):
         return _from_frame(value, name)
     if hasattr(value, "__dask_graph__") and hasattr(value, "chunksize"):
+        if not fills_gaps:
+            check_sources(value, name)
         return dask_matrix(value, name)
     raise TypeError(
         f"{name} is a {type(value).__name__}, but a matrix must be a numpy, scipy, h5py, zarr or dask "
@@ -98,48 +102,50 @@ def _coordinate_blocks(entries: scipy.sparse.coo_array) -> Iterator[convert.Bloc
         yield entries.row[part], entries.col[part], entries.data[part]
 
 
-def _from_node(node: Any, name: str) -> Matrix:
+def _from_node(node: Any, name: str, fills_gaps: bool) -> Matrix:
     if isinstance(node, h5py.HLObject) and not node.id.valid:
         raise ValueError(
             f"{name} is in an HDF5 file that has been closed. Open the file again, or pass its path."
         )
     try:
         with reading(name):
-            container = _hdf5_home(node) if isinstance(node, h5py.HLObject) else _zarr_home(node)
+            container = (_hdf5_home if isinstance(node, h5py.HLObject) else _zarr_home)(node, fills_gaps)
             if container is None:
-                return element_matrix(node, name, "SRC", _held_array)
+                return element_matrix(node, name, "SRC", partial(_held_array, fills_gaps=fills_gaps))
             name = f"{name} ({container.name}:{node.name.strip('/')})"
             return element_matrix(node, name, container.name, container.open_array)
     finally:
         release_files()
 
 
-def _hdf5_home(node: h5py.HLObject) -> Container | None:
+def _hdf5_home(node: h5py.HLObject, fills_gaps: bool) -> Container | None:
     path = os.path.abspath(node.file.filename)
     if node.name is None or not is_handle_of(node.file.id, path):
         return None
-    return HDF5Container(snapshot_local_file(path))
+    return HDF5Container(snapshot_local_file(path), fills_gaps=fills_gaps)
 
 
-def _zarr_home(node: "zarr.Array[Any] | zarr.Group") -> Container | None:
+def _zarr_home(node: "zarr.Array[Any] | zarr.Group", fills_gaps: bool) -> Container | None:
     store = node.store_path.store
     if isinstance(store, LocalStore):
         folder = Location(store.root)
         marker = find_metadata(folder / node.path)
-        return ZarrContainer(FolderBackend(folder.name), marker) if marker else None
+        return ZarrContainer(FolderBackend(folder.name), marker, fills_gaps=fills_gaps) if marker else None
     if isinstance(store, ZipStore) and store.read_only and store.path is not None:
         file = Location(store.path).file()
         backend = ZipBackend.open(file, find_top=False)
-        return ZarrContainer(backend, file) if backend else None
+        return ZarrContainer(backend, file, fills_gaps=fills_gaps) if backend else None
     return None
 
 
-def _held_array(node: Any, name: str, part: SparsePart | None) -> StoredArray:
+def _held_array(node: Any, name: str, part: SparsePart | None, *, fills_gaps: bool) -> StoredArray:
     """Read through the user's own handle, where no file can be found behind it."""
-    if isinstance(node, h5py.Dataset):
-        load_filters_of(node)
-        if part is not None:
-            warn_if_unfinished(node, name)
-        return LibraryArray(hdf5_header(node, name), partial(nullcontext, node))
-    gaps = part and Gaps.of(node, name, part)
-    return LibraryArray(zarr_header(node, name), partial(nullcontext, watched(node, gaps) if gaps else node))
+    if not isinstance(node, h5py.Dataset):
+        gaps = Gaps(Files(node), name, part, fills_gaps=fills_gaps)
+        return LibraryArray(zarr_header(node, name), watching_matrix(node, gaps))
+    load_filters_of(node)
+    array = LibraryArray(hdf5_header(node, name), partial(nullcontext, node))
+    if not fills_gaps and not (part and part.is_all_zeros):
+        check_written(node, name)
+        check_end(array, part)
+    return array

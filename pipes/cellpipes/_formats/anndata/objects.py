@@ -20,28 +20,28 @@ if TYPE_CHECKING:
     from mudata import MuData
 
 
-def read(data: "AnnData | MuData", name: str) -> Dataset:
+def read(data: "AnnData | MuData", name: str, fills_gaps: bool) -> Dataset:
     if not hasattr(data, "mod"):
-        return Dataset(name, {NO_MODALITY: ObjectModality(data, name)})
+        return Dataset(name, {NO_MODALITY: ObjectModality(data, name, fills_gaps)})
     modalities: dict[str, Modality] = {}
     for key, adata in data.mod.items():
         if hasattr(adata, "mod"):
             raise ValueError(f"{name}:mod/{key} is itself a MuData. Open that one instead.")
-        modalities[key] = ObjectModality(adata, f"{name}:mod/{key}")
-    return Dataset(name, modalities, GlobalPart(data, name), int(data.axis))
+        modalities[key] = ObjectModality(adata, f"{name}:mod/{key}", fills_gaps)
+    return Dataset(name, modalities, GlobalPart(data, name, fills_gaps), int(data.axis))
 
 
 def _table(frame: "pd.DataFrame | Dataset2D", name: str) -> Table:
     return FrameTable(frame, name) if isinstance(frame, pd.DataFrame) else LazyTable(frame, name)
 
 
-def _obsm_element(value: Any, name: str) -> Element:
+def _obsm_element(value: Any, name: str, fills_gaps: bool) -> Element:
     if isinstance(value, pd.DataFrame):
         return frame_element(value, name)
     if hasattr(value, "columns"):  # A lazy frame, whose columns do not show how they are compressed.
         load_hdf5_filters()
         return frame_element(value.to_memory(), name)
-    return Element(as_matrix(value[:, None] if len(value.shape) == 1 else value, name), None)
+    return Element(as_matrix(value[:, None] if len(value.shape) == 1 else value, name, fills_gaps), None)
 
 
 def _positions(index: slice | Array, length: int) -> Array:
@@ -55,7 +55,8 @@ def _positions(index: slice | Array, length: int) -> Array:
 class ObjectModality(Modality):
     """An AnnData. A view's matrices are read through its parent, since asking the view would copy them."""
 
-    def __init__(self, adata: AnnData, name: str) -> None:
+    def __init__(self, adata: AnnData, name: str, fills_gaps: bool) -> None:
+        self._fills_gaps = fills_gaps
         self._adata, self._whole = adata, adata._adata_ref if adata.is_view else adata
         self.name, self.obs = name, _table(adata.obs, f"{name}:obs")
 
@@ -74,11 +75,12 @@ class ObjectModality(Modality):
         adata, whole, name = self._adata, self._whole, f"{self.name}:{path}"
         var: Table | None
         if kind == "obsm":
-            matrix, var = _obsm_element(whole.obsm[key], name)[:2]
+            matrix, var = _obsm_element(whole.obsm[key], name, self._fills_gaps)[:2]
         elif kind == "raw":
-            matrix, var = as_matrix(whole.raw.X, name), _table(whole.raw.var, f"{self.name}:raw/var")
+            matrix = as_matrix(whole.raw.X, name, self._fills_gaps)
+            var = _table(whole.raw.var, f"{self.name}:raw/var")
         else:
-            matrix = as_matrix(whole.X if kind == "X" else whole.layers[key], name)
+            matrix = as_matrix(whole.X if kind == "X" else whole.layers[key], name, self._fills_gaps)
             var = _table(adata.var, f"{self.name}:var")
             if adata.is_view:
                 matrix = take_columns(matrix, _positions(adata._vidx, matrix.shape[1]))
@@ -89,21 +91,23 @@ class ObjectModality(Modality):
     def graphs(self) -> HeldGraphs:
         adata, graphs = self._adata, self._whole.obsp
         rows = _positions(adata._oidx, self._whole.n_obs) if adata.is_view and graphs else None
-        return HeldGraphs(graphs, self.name, rows)
+        return HeldGraphs(graphs, self.name, self._fills_gaps, rows)
 
 
 class GlobalPart(Modality):
     """The global obs and obsm of a MuData."""
 
-    def __init__(self, mdata: "MuData", name: str) -> None:
-        self._mdata = mdata
+    def __init__(self, mdata: "MuData", name: str, fills_gaps: bool) -> None:
+        self._mdata, self._fills_gaps = mdata, fills_gaps
         self.name, self.obs = name, _table(mdata.obs, f"{name}:obs")
 
     def elements(self) -> list[str]:
         return [f"obsm/{key}" for key in self._mdata.obsm]
 
     def open(self, path: str) -> Element:
-        return _obsm_element(self._mdata.obsm[path.removeprefix("obsm/")], f"{self.name}:{path}")
+        return _obsm_element(
+            self._mdata.obsm[path.removeprefix("obsm/")], f"{self.name}:{path}", self._fills_gaps
+        )
 
     def graphs(self) -> HeldGraphs:
-        return HeldGraphs(self._mdata.obsp, self.name)
+        return HeldGraphs(self._mdata.obsp, self.name, self._fills_gaps)

@@ -95,7 +95,8 @@ class StoredModality(Modality):
                 var = stored.removesuffix("X") + "var" if kind == "raw" else f"{self._prefix}var"
                 return Element(self._container.matrix(stored), open_table(self._container, var))
             if not nodes.is_group(parent := root[self._prefix + kind]):
-                return Element(MemoryDense(nodes.read_array(parent, name, field=key), name), None)
+                with self._container.column(parent, name, holds_names=True) as fields:
+                    return Element(MemoryDense(nodes.read_array(fields, name, field=key), name), None)
             if is_table(root[stored]):
                 return frame_element(open_table(self._container, stored).frame(), name)
             return Element(self._container.matrix(stored), None)

@@ -3,7 +3,6 @@
 import array
 import io
 import math
-import warnings
 from collections.abc import Sequence
 from functools import cache
 
@@ -54,23 +53,6 @@ def hdf5_header(dataset: h5py.Dataset, name: str) -> Header:
     return Header(
         name, dataset.shape, dataset.dtype, chunks, compression, 0 if undefined else dataset.fillvalue
     )
-
-
-def unfinished(name: str) -> str:
-    return (
-        f"A part of {name} was never written, and is read as its fill value. If the program that made "
-        "the file was interrupted, write the file again."
-    )
-
-
-def warn_if_unfinished(vector: h5py.Dataset, name: str) -> None:
-    """Warn if one of a sparse matrix's arrays has a gap. Unlike zarr, HDF5 stores all that it is given."""
-    if vector.chunks:
-        has_gap = vector.id.get_num_chunks() * vector.chunks[0] < vector.size
-    else:
-        has_gap = vector.size and not vector.is_virtual and not vector.id.get_storage_size()
-    if has_gap:
-        warnings.warn(unfinished(name), stacklevel=2)
 
 
 class ListedChunks:

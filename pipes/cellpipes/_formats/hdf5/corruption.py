@@ -10,7 +10,6 @@ stream cannot follow links to other files.
 from __future__ import annotations
 
 import io
-import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -139,16 +138,3 @@ def _check_type(stored: h5py.h5t.TypeID, what: str) -> None:
         _check_type(stored.get_super(), what)
     elif kind == h5py.h5t.VLEN:
         raise ValueError(f"{what} holds sequences in place of text or numbers.")
-
-
-def check_names_are_stored(dataset: h5py.Dataset, name: str) -> None:
-    """Refuse a header that claims over a million names, in a file that has room for under 1% of them."""
-    if dataset.size <= 10**6 or dataset.is_virtual:
-        return
-    # By chunks, since numbered names can compress to next to nothing.
-    chunks = dataset.chunks
-    room = dataset.id.get_num_chunks() * math.prod(chunks) if chunks else dataset.id.get_storage_size()
-    if room * 100 < dataset.size:
-        raise ValueError(
-            f"{name} claims {dataset.size:,} names but stores next to none. Its header is damaged."
-        )

@@ -4,16 +4,19 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import h5py
 
 from cellpipes._errors import reading
 from cellpipes._formats.container import Container
-from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header, warn_if_unfinished
+from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header
 from cellpipes._formats.hdf5.corruption import guarding
 from cellpipes._formats.hdf5.filters import load_filters_of
 from cellpipes._formats.hdf5.index.reader import indexed_array
 from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
+from cellpipes._formats.hdf5.unwritten import check_end, check_written, written_share
+from cellpipes._formats.nodes import is_group
 from cellpipes._formats.stored_matrices import SparsePart
 from cellpipes._io.files import File, LocalFile
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
@@ -54,9 +57,11 @@ def _external_lengths(dataset: h5py.Dataset) -> dict[str, int]:
 class HDF5Container(Container):
     format = "hdf5"
 
-    def __init__(self, file: File) -> None:
-        self.name = file.name
+    def __init__(self, file: File, *, fills_gaps: bool) -> None:
+        self.name, self.fills_gaps = file.name, fills_gaps
         self._file = file
+        # The names and paths of columns that have no gap. A long one is read in many slices.
+        self._whole: set[tuple[str, str]] = set()
 
     @contextmanager
     def _open_root(self) -> Iterator[h5py.File]:
@@ -90,25 +95,50 @@ class HDF5Container(Container):
             finally:
                 file.check()
 
-    def open_array(self, node: h5py.Dataset, name: str, part: SparsePart | None = None) -> StoredArray:
+    @contextmanager
+    def column(self, node: Any, name: str, *, holds_names: bool = False) -> Iterator[Any]:
+        if not self.fills_gaps and (name, node.name) not in self._whole:
+            for array in [node[member] for member in node] if is_group(node) else [node]:
+                if not is_group(array):
+                    self._check_written(array, name)
+            self._whole.add((name, node.name))
+        yield node
+
+    def _check_written(self, node: Any, name: str) -> None:
+        check_written(node, name)
+
+    def stores_names(self, node: Any) -> bool:
+        return written_share(node) >= 1
+
+    def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
+        array = self._open_array(node, name, part)
+        if not self.fills_gaps:
+            check_end(array, part)
+        return array
+
+    def _open_array(self, node: Any, name: str, part: SparsePart | None) -> StoredArray:
         home = node.file
         if isinstance(self._file, LocalFile) and not is_handle_of(home.id, self.name):
             self._file.check()
             # The dataset is in another file, behind an external link.
-            linked = HDF5Container(snapshot_local_file(os.path.abspath(home.filename)))
-            return linked._open_own_array(node, name, part)
+            file = snapshot_local_file(os.path.abspath(home.filename))
+            return HDF5Container(file, fills_gaps=self.fills_gaps)._open_own_array(node, name, part)
         return self._open_own_array(node, name, part)
 
     def _open_own_array(self, node: h5py.Dataset, name: str, part: SparsePart | None) -> StoredArray:
         load_filters_of(node)
-        header = hdf5_header(node, name)
-        direct = None if isinstance(self._file, LocalFile) else indexed_array(node, header, self._file, part)
-        if direct is None:
-            if part is not None:
-                warn_if_unfinished(node, name)
-            direct = direct_array(node, header, self._file)
-        if direct is not None:
-            direct.version = self._file.version
+        header, file = hdf5_header(node, name), self._file
+        fills_gaps = self.fills_gaps or (part is not None and part.is_all_zeros)
+        if not isinstance(file, LocalFile) and (
+            indexed := indexed_array(node, header, file, part, fills_gaps=fills_gaps)
+        ):
+            # It finds a gap only by reading, so a cache that has filled one must not stand in for it.
+            indexed.version = file.version and file.version + " filled" * fills_gaps
+            return indexed
+        if not fills_gaps:
+            check_written(node, name)
+        if direct := direct_array(node, header, file):
+            direct.version = file.version
             return direct
         other_files = self._other_files(node, name)
         array = LibraryArray(header, partial(self._checked_element, node.name, other_files))
@@ -119,8 +149,7 @@ class HDF5Container(Container):
     def _other_files(self, dataset: h5py.Dataset, name: str) -> list[LocalFile]:
         """Snapshot the files that hold a dataset's values: HDF5 silently reads what they lack as zeros."""
         members, lengths = _virtual_members(dataset), _external_lengths(dataset)
-        if lost := [member for member in members.pop(".", ()) if member not in dataset.file]:
-            raise ValueError(f"{name} keeps its values in {lost[0]}, which is missing from its file.")
+        self._check_members(dataset.file, members.pop(".", []), name)
         paths = {*members, *lengths}
         if paths and not isinstance(self._file, LocalFile):
             raise ValueError(f"{name} keeps its values in other files, so it cannot be read remotely.")
@@ -139,10 +168,16 @@ class HDF5Container(Container):
             if files[-1].size < lengths.get(path, 0):
                 raise ValueError(f"{name} keeps its values in {found}, which is truncated. Copy it again.")
             if path in members:
-                with HDF5Container(files[-1])._open_file() as root:
-                    if lost := [member for member in members[path] if member not in root]:
-                        raise ValueError(f"{name} keeps its values in {found}:{lost[0]}, which is missing.")
+                with HDF5Container(files[-1], fills_gaps=self.fills_gaps)._open_file() as root:
+                    self._check_members(root, members[path], name, f"{found}:")
         return files
+
+    def _check_members(self, root: h5py.File, members: list[str], name: str, prefix: str = "") -> None:
+        for member in dict.fromkeys(members):
+            if member not in root:
+                raise ValueError(f"{name} keeps its values in {prefix}{member}, which is missing.")
+            if not self.fills_gaps:
+                check_written(root[member], f"{prefix}{member}, a source of {name},")
 
     @contextmanager
     def _checked_element(self, path: str, other_files: list[LocalFile]) -> Iterator[h5py.Dataset]:

@@ -14,6 +14,7 @@ from cellpipes._formats.protocol.checked import CheckedMatrix
 from cellpipes._formats.protocol.contract import Matrix, Modality
 from cellpipes._formats.tables import FrameTable, Table
 from cellpipes._imports import LazyModule, pd
+from cellpipes._matrix.checks import check_counts
 from cellpipes._types import Array
 
 Reader: TypeAlias = Callable[[Any], Modality | Mapping[str, Modality] | None]
@@ -44,6 +45,7 @@ class _Adapted(dataset.Modality):
         self.name = name
         self.obs = _as_table(modality.obs, f"{name}:obs")
         self._var = _as_table(modality.var, f"{name}:var")
+        check_counts(name, features=self._var.n_rows)
         self._matrices = dict(modality.matrices)
         self._unread = list(modality.unread)
         shape = (self.obs.n_rows, self._var.n_rows)

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 _hdf5 = LazyModule("cellpipes._formats.hdf5.file")
 
 
+class FillingLocation(Location):
+    """What a format's reader is given under `missing_chunks="fill"`, which so reaches `HDF5File.at`."""
+
+    def _at(self, address: str) -> Location:
+        return FillingLocation(address, self.storage_options)
+
+
 class HDF5File:
     """A local or remote HDF5 file. It is picklable, and raises if the file changes."""
 
@@ -34,7 +41,9 @@ class HDF5File:
             return None
         file = location.file() if location.is_remote else snapshot_local_file(location.name)
         with file.open() as stream:
-            return cls(_hdf5.HDF5Container(file)) if is_hdf5(stream, file.size) else None
+            if not is_hdf5(stream, file.size):
+                return None
+        return cls(_hdf5.HDF5Container(file, fills_gaps=isinstance(location, FillingLocation)))
 
     def root(self) -> AbstractContextManager[h5py.File]:
         """Open the file with h5py, to look at its structure. Reads within the block share the handle."""
@@ -43,8 +52,8 @@ class HDF5File:
     def read(self, path: str, rows: slice = ALL_ROWS) -> Array:
         """Read rows of a dataset, with text as `str`."""
         name = f"{self._container.name}:{path}"
-        with self.root() as root, reading(name):
-            return nodes.read_array(root[path], name, rows)
+        with self.root() as root, reading(name), self._container.column(root[path], name) as node:
+            return nodes.read_array(node, name, rows)
 
     def matrix(self, path: str) -> HDF5Matrix:
         """Open a dataset of numbers with two dimensions."""
@@ -64,14 +73,13 @@ class HDF5Matrix:
             self._array = container.open_array(node, name)
         header = self._array.header
         self.shape, self.dtype, self.compression = header.shape, header.dtype, header.compression
-        self.version = self._array.version
+        self.version = cast("str | None", self._array.version)
 
     def read(self, rows: range, columns: range) -> Array:
         """Read a rectangle that is not empty, and lies within the dataset."""
         if self.chunks and isinstance(self._array, ChunkedArray):
             return self._array.read_rectangle(rows, columns)
-        with self._container.root() as root:
-            values: Array = nodes.readable(root[self._path])[
-                rows.start : rows.stop, columns.start : columns.stop
-            ]
+        container = self._container
+        with container.root() as root, container.column(root[self._path], self._array.header.name) as node:
+            values: Array = nodes.readable(node)[rows.start : rows.stop, columns.start : columns.stop]
             return values

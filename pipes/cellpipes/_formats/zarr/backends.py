@@ -4,6 +4,8 @@ import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from cellpipes._errors import changed
@@ -11,7 +13,7 @@ from cellpipes._io.descriptors import Stamp
 from cellpipes._io.failures import RefusedError
 from cellpipes._io.files import File, LocalFile
 from cellpipes._io.location import Location
-from cellpipes._io.network import ByteRange, Client
+from cellpipes._io.network import IN_FLIGHT, ByteRange, Client
 from cellpipes._io.remote import fetch_merged
 from cellpipes._types import Bytes
 
@@ -26,6 +28,9 @@ class ZarrBackend(ABC):
     @abstractmethod
     def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         """Return the bytes asked for, or None where there is no such object."""
+
+    def exists(self, key: str) -> bool:
+        return self.read([ByteRange(key)])[0] is not None
 
     @abstractmethod
     def list_dir(self, prefix: str) -> list[str]: ...
@@ -117,12 +122,13 @@ class FolderBackend(ZarrBackend):
 
 
 class RemoteBackend(ZarrBackend):
-    """Detects a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
+    """Reads detect a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
 
     def __init__(self, location: Location, marker: File | None = None) -> None:
         self.name = location.name
-        # Called with each key that a read does not find.
-        self.on_missing: Callable[[str], None] | None = None
+        # Called with each key that a read does not find, and with `exists`.
+        self.on_missing: Callable[[str, Callable[[str], bool]], None] | None = None
+        self._surveyed: frozenset[str] = frozenset()
         self._location = location
         self._marker = marker
         self._client = Client(location.storage_options)
@@ -138,6 +144,25 @@ class RemoteBackend(ZarrBackend):
     def version(self) -> str | None:
         return self._marker.version if self._marker else None
 
+    def exists(self, key: str) -> bool:
+        return self._client.fetch([ByteRange((self._location / key).address, 0, 1)])[0] is not None
+
+    def survey(self, keys: Sequence[str]) -> dict[str, str | None]:
+        """Return the version of each of these objects that exists. From then on, a read must find them."""
+
+        def find(key: str) -> File | None:
+            try:
+                return (self._location / key).file()
+            except FileNotFoundError:
+                return None
+
+        with ThreadPoolExecutor(IN_FLIGHT) as threads:
+            found = zip(keys, threads.map(find, keys), strict=True)
+            versions = {key: file.version for key, file in found if file is not None}
+        self.check()
+        self._surveyed = frozenset(versions)
+        return versions
+
     def list_dir(self, prefix: str) -> list[str]:
         return sorted(self._client.list_folder((self._location / prefix).address))
 
@@ -149,8 +174,23 @@ class RemoteBackend(ZarrBackend):
         for request, piece in zip(requests, pieces, strict=True):
             if piece is None and self.on_missing:
                 self.check()  # A store that was deleted or written again has an error of its own.
-                self.on_missing(request.name)
+                if request.name in self._surveyed:
+                    raise changed(self.name, f"its chunk {request.name} is no longer found")
+                self.on_missing(request.name, self.exists)
         return pieces
+
+
+@dataclass(frozen=True)
+class ChunkVersions:
+    """The version of a remote array, from that of each chunk: new values leave its metadata alone."""
+
+    metadata: str
+    survey: Callable[[], dict[str, str | None]] | None = field(compare=False)
+
+    def __call__(self) -> str | None:
+        if self.survey is None or None in (versions := self.survey()).values():
+            return None
+        return hashlib.sha256(repr((self.metadata, versions)).encode()).hexdigest()
 
 
 def find_metadata(folder: Location) -> File | None:

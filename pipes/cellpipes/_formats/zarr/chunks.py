@@ -89,7 +89,7 @@ class _Chunks:
         self._backend = backend
         self._key = key
         self._sharding = sharding
-        self._indexes: dict[str, Numbers | None] = {}
+        self._indexes: dict[str, Numbers] = {}
 
     def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
         places = np.stack(np.unravel_index(numbers, self._header.grid), axis=1)
@@ -122,7 +122,7 @@ class _Chunks:
 
     def _read_indexes(self, keys: set[str], sharding: _Sharding) -> dict[str, Numbers | None]:
         kept = self._indexes
-        indexes = {key: kept[key] for key in keys if key in kept}
+        indexes: dict[str, Numbers | None] = {key: kept[key] for key in keys if key in kept}
         new = [key for key in keys if key not in indexes]
         size = 16 * math.prod(sharding.grid)
         stored = size + 4 * len(sharding.index_steps)
@@ -137,8 +137,10 @@ class _Chunks:
                     f"The index of shard {key} of {self._header.name} is corrupt: {error}"
                 ) from error
             indexes[key] = None if index is None else index.view("<i8").reshape(-1, 2)
-        if new:  # A new dict, so that other threads never see one change.
-            self._indexes = (kept if len(kept) * size < _KEPT_INDEX_BYTES else {}) | indexes
+        # A shard that is missing is asked for again, since a server may have lacked it only for a moment.
+        if found := {key: index for key in new if (index := indexes[key]) is not None}:
+            # A new dict, so that other threads never see one change.
+            self._indexes = (kept if len(kept) * size < _KEPT_INDEX_BYTES else {}) | found
         return indexes
 
 

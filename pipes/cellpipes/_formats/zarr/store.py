@@ -1,26 +1,30 @@
 """Zarr stores. The zarr package reads their metadata, and the chunks are read around it."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
-from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
-from zarr.storage import LocalStore, StorePath, WrapperStore
+from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import LocalStore
 
 from cellpipes._errors import reading
 from cellpipes._formats.container import Container
 from cellpipes._formats.stored_matrices import SparsePart
-from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, ZarrBackend
+from cellpipes._formats.zarr.backends import ChunkVersions, FolderBackend, RemoteBackend, ZarrBackend
 from cellpipes._formats.zarr.chunks import direct_array, zarr_header
-from cellpipes._formats.zarr.missing_chunks import Gaps
+from cellpipes._formats.zarr.missing_chunks import Files, Gaps, check_column, is_stored, watching
 from cellpipes._io.descriptors import release_files
 from cellpipes._io.files import File
 from cellpipes._io.network import ByteRange, in_thread
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
+
+# A cache folder asks for the version of each file of a remote array, up to this many. Past it, it reads them.
+_MOST_FILES_ASKED = 1 << 20
 
 
 class BackendStore(Store):
@@ -61,7 +65,7 @@ class BackendStore(Store):
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def exists(self, key: str) -> bool:
-        return await self.get(key, default_buffer_prototype()) is not None
+        return await in_thread(partial(self.backend.exists, key))
 
     async def set(self, key: str, value: Buffer) -> None:
         self._check_writable()
@@ -87,28 +91,6 @@ class BackendStore(Store):
         return self.list_prefix("")
 
 
-class _WatchedStore(WrapperStore[Store]):
-    """Reports the missing files of one array in a store of the user's."""
-
-    gaps: Gaps
-    prefix: str
-
-    async def get(
-        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
-    ) -> Buffer | None:
-        found = await super().get(key, prototype, byte_range)
-        if found is None:
-            self.gaps.check_missing(key.removeprefix(self.prefix))
-        return found
-
-
-def watched(array: "zarr.Array[Any]", gaps: Gaps) -> "zarr.Array[Any]":
-    """Return the same zarr array, with each file that a read does not find reported to `gaps`."""
-    store = _WatchedStore(array.store)
-    store.gaps, store.prefix = gaps, f"{array.path}/"
-    return zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path)))
-
-
 @contextmanager
 def _snapshot_array(backend: ZarrBackend, zarr_format: Literal[2, 3]) -> Iterator["zarr.Array[Any]"]:
     try:
@@ -122,8 +104,8 @@ class ZarrContainer(Container):
 
     format = "zarr"
 
-    def __init__(self, backend: ZarrBackend, marker: File) -> None:
-        self.name = backend.name
+    def __init__(self, backend: ZarrBackend, marker: File, *, fills_gaps: bool) -> None:
+        self.name, self.fills_gaps = backend.name, fills_gaps
         self._backend = backend
         self._marker = marker
 
@@ -166,10 +148,30 @@ class ZarrContainer(Container):
         array = direct_array(node, header, backend) or LibraryArray(
             header, partial(_snapshot_array, backend, zarr_format)
         )
-        array.version = backend.version()
-        if gaps := part and Gaps.of(node, name, part):
-            if isinstance(backend, RemoteBackend):
-                backend.on_missing = gaps.check_missing
-            else:
-                gaps.check_listing(backend.known_keys() or [])
+        array.version, files = backend.version(), Files(node)
+        gaps = Gaps(files, name, part, fills_gaps=self.fills_gaps)
+        if not isinstance(backend, RemoteBackend):
+            gaps.check_listing(backend.known_keys() or [])
+            return array
+        backend.on_missing = gaps.check_missing
+        can_list = files.is_regular and math.prod(files.grid) <= _MOST_FILES_ASKED
+        if (metadata := backend.version()) is not None:
+            array.version = ChunkVersions(
+                metadata, partial(_survey, backend, files, gaps) if can_list else None
+            )
         return array
+
+    def column(self, node: Any, name: str, *, holds_names: bool = False) -> AbstractContextManager[Any]:
+        if self.fills_gaps:
+            return nullcontext(node)
+        return watching(node, partial(check_column, node, name, holds_names=holds_names))
+
+    def stores_names(self, node: Any) -> bool:
+        files = Files(node)
+        return any(is_stored(node, key) for key in files.keys([files.grid[0] - 1]))
+
+
+def _survey(backend: RemoteBackend, files: Files, gaps: Gaps) -> dict[str, str | None]:
+    versions = backend.survey(list(files.keys(range(files.grid[0]))))
+    gaps.check_listing(versions)  # A cache of it may have been made with missing_chunks="fill".
+    return versions

@@ -53,14 +53,25 @@ class ClassicContainer(HDF5Container):
             finally:
                 file.check()
 
-    def open_array(
-        self, node: ClassicArray | h5py.Dataset, name: str, part: SparsePart | None = None
+    def _check_written(self, node: ClassicArray | h5py.Dataset, name: str) -> None:
+        if isinstance(node, ClassicArray):
+            with suppress(*UNACCOUNTED):
+                node.list_chunks()  # It accounts only for an array that has all of them.
+                return
+            node = node.in_h5py()
+        super()._check_written(node, name)
+
+    def stores_names(self, node: ClassicArray | h5py.Dataset) -> bool:
+        return super().stores_names(node.in_h5py() if isinstance(node, ClassicArray) else node)
+
+    def _open_array(
+        self, node: ClassicArray | h5py.Dataset, name: str, part: SparsePart | None
     ) -> StoredArray:
         if not isinstance(node, ClassicArray):
-            return super().open_array(node, name, part)
+            return super()._open_array(node, name, part)
         array = self._direct_array(node, name, is_read_whole=part is not None and part.role == "indptr")
         if array is None:
-            return super().open_array(node.in_h5py(), name, part)
+            return super()._open_array(node.in_h5py(), name, part)
         array.version = self._file.version
         return array
 

@@ -5,12 +5,12 @@ takes a round trip for every few MB of the file.
 """
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from cellpipes._formats.hdf5.unwritten import unfinished
 from cellpipes._io.files import File
 from cellpipes._io.network import IN_FLIGHT
 from cellpipes._matrix.arrays import Header
@@ -54,9 +54,9 @@ class ChunkIndex:
 
     stored_bytes: int | None = None
 
-    def __init__(self, tree: Tree, gap_warning: str | None = None) -> None:
+    def __init__(self, tree: Tree, fills_gaps: bool) -> None:
         self._tree = tree
-        self._gap_warning = gap_warning
+        self._fills_gaps = fills_gaps
         count = tree.root.stop
         # Of the chunks that have been found. The position of an unwritten one is 0.
         self.positions, self.sizes, self.masks = (np.zeros(count, np.int64) for _ in range(3))
@@ -66,7 +66,7 @@ class ChunkIndex:
 
     def __reduce__(self) -> tuple[object, ...]:
         # A spawned worker would get the tables in memory that it cannot write to.
-        return ChunkIndex, (self._tree, self._gap_warning)
+        return ChunkIndex, (self._tree, self._fills_gaps)
 
     def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
         self.find(numbers)
@@ -92,7 +92,8 @@ class ChunkIndex:
                     self._enter(block, block.parse(block, stored))
                 except ValueError as error:
                     raise ValueError(f"The index of chunks of {header.name} is corrupt: {error}") from error
-                self._look_for_gap(block)
+        if not self._fills_gaps and not self.positions[numbers].all():
+            raise unfinished(header.name)
 
     def _unread(self, numbers: Numbers | slice) -> list[int]:
         keys = self._next[numbers]
@@ -116,14 +117,3 @@ class ChunkIndex:
             self._blocks[key] = child
             keys[child.first - block.first : child.stop - block.first] = key
         self._next[block.first : stop] = keys  # Last, as it tells other threads that the rest is there.
-
-    def warn_of_gaps(self, text: str) -> None:
-        """Give this warning once, as soon as a chunk is found to be unwritten."""
-        self._gap_warning = text
-        self._look_for_gap(self._tree.root)
-
-    def _look_for_gap(self, block: Block) -> None:
-        text, span = self._gap_warning, slice(block.first, block.stop)
-        if text and np.any((self._next[span] == 0) & (self.positions[span] == 0)):
-            self._gap_warning = None
-            warnings.warn(text, stacklevel=2)

@@ -34,7 +34,7 @@ class _IndexedPlainArray(PlainArray):
 
 
 def indexed_array(
-    dataset: h5py.Dataset, header: Header, file: File, part: SparsePart | None
+    dataset: h5py.Dataset, header: Header, file: File, part: SparsePart | None, *, fills_gaps: bool
 ) -> StoredArray | None:
     """Return a reader that finds chunks as it needs them, or None if they must be listed beforehand."""
     count, steps = math.prod(header.grid), chunks.codecs_of(dataset)
@@ -45,7 +45,7 @@ def indexed_array(
     tree = find_tree(dataset, header, file)
     if tree is None:
         return None
-    index, ends = ChunkIndex(tree), np.array([0, count - 1])
+    index, ends = ChunkIndex(tree, fills_gaps), np.array([0, count - 1])
     # An indptr is read whole at once, after a check of the room that it takes.
     is_whole = part is not None and part.role == "indptr"
     try:
@@ -61,8 +61,6 @@ def indexed_array(
     first, last = (_as_listed(index, header, number) for number in found[[0, -1]])
     if not chunks.agrees(dataset, header, file, first, reader) or not chunks.is_in_place(dataset, file, last):
         return None
-    if part is not None:
-        index.warn_of_gaps(chunks.unfinished(header.name))
     return reader
 
 
