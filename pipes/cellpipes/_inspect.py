@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass, field
 from itertools import combinations
+from typing import Literal
 
 import numpy as np
 
@@ -65,11 +66,13 @@ class Report:
     matrices: dict[str, MatrixReport] = field(default_factory=dict)
     obs: dict[str, ColumnReport] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # As the file was opened.
+    missing_chunks: Literal["error", "fill"] = "error"
 
 
-def inspect(path: str) -> Report:
-    dataset = read_dataset(path)
-    report = Report(urls.shown(path), dataset.format)
+def inspect(path: str, missing_chunks: Literal["error", "fill"] = "error") -> Report:
+    dataset = read_dataset(path, fills_gaps=missing_chunks == "fill")
+    report = Report(urls.shown(path), dataset.format, missing_chunks=missing_chunks)
     with dataset.opened():
         if dataset.is_plain:
             report.cells = dataset.modalities[NO_MODALITY].obs.n_rows

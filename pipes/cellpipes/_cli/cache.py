@@ -17,8 +17,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"{options.folder} holds data. The last argument must be the folder for the cache.")
     sources = parse_sources(options.files)
     chosen = {"matrices": options.matrix, "join": options.join, "var_names": options.var_names}
-    if options.missing_chunks:
-        chosen["missing_chunks"] = options.missing_chunks
+    chosen["missing_chunks"] = options.missing_chunks
     cells = cellpipes.open(sources, **chosen).cache(options.folder)
     print(f"Cached {', '.join(cells.var)} of {len(cells):,} cells in {options.folder}. To use it:\n")
     stages = f".cache({output.literal(options.folder)}).shuffle(seed=0).batch(256).densify()"

@@ -22,7 +22,7 @@ _WIDTH = 100
 
 def run(options: argparse.Namespace) -> None:
     picture = None if options.plot is None else picture_path(options.plot, "--plot")
-    report = inspect(options.file)
+    report = inspect(options.file, options.missing_chunks)
     command, code = _suggest(report)
     wants_qc = options.qc or picture is not None
     results = (
@@ -101,6 +101,7 @@ def _suggest(report: Report) -> tuple[str | None, str | None]:
         path = f"{stem}_csr.{'h5mu' if report.modalities else 'h5ad'}"
         shown = masked(options_in_force())
         flags = ["--storage-options", json.dumps(shown)] if shown else []
+        flags += ["--missing-chunks", "fill"] if report.missing_chunks == "fill" else []
         command = shlex.join(["cellpipes", "repack", report.path, path, *flags])
 
     classes = {name: column.classes or 0 for name, column in report.obs.items()}
@@ -114,9 +115,8 @@ def _suggest(report: Report) -> tuple[str | None, str | None]:
     is_default = chosen == ({key: f"{key}/X" for key in report.modalities} or {"X": "X"})
     dense = all(report.matrices[name].shape[1] <= _WIDEST_DENSE for name in chosen.values())
     stages = f".shuffle(seed=0).batch(256){'.densify()' if dense else ''}.pin()"
-    return command, output.pipeline_code(
-        path, {"matrices": not is_default and chosen, "obs": label and [label]}, stages
-    )
+    opening = {"matrices": not is_default and chosen, "obs": label and [label]}
+    return command, output.pipeline_code(path, {**opening, "missing_chunks": report.missing_chunks}, stages)
 
 
 def _choose_matrices(report: Report) -> dict[str, str]:

@@ -28,7 +28,8 @@ def size(n_bytes: float) -> str:
 def pipeline_code(data: object, options: Mapping[str, object], stages: str, workers: int = 0) -> str:
     """Return a script that opens `data` with the options that are not empty, and prints a batch's shapes."""
     arguments = [hide_signatures(literal(data))]
-    arguments += [f"{name}={literal(value)}" for name, value in options.items() if value]
+    given = {name: value for name, value in options.items() if (name, value) != ("missing_chunks", "error")}
+    arguments += [f"{name}={literal(value)}" for name, value in given.items() if value]
     if storage_options := options_in_force():
         arguments.append(f"storage_options={storage_options!r}")  # With its secrets hidden.
     opening = f"cells = cellpipes.open({', '.join(arguments)})"

@@ -42,7 +42,6 @@ def _cache(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="the cache folder, which is made if it is missing")
     _add_matrix(parser)
     _add_feature_matching(parser)
-    _add_missing_chunks(parser)
 
 
 def _repack(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +54,6 @@ def _repack(parser: argparse.ArgumentParser) -> None:
         help="keep only this matrix, such as layers/counts; X=layers/counts also moves it; can be repeated",
     )
     _add_feature_matching(parser)
-    _add_missing_chunks(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace DST if it exists")
 
 
@@ -104,6 +102,12 @@ def make_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_options(command)
         command.add_argument(
+            "--missing-chunks",
+            choices=("error", "fill"),
+            default="error",
+            help="refuse a chunk that may have been lost, or read it as the fill value (default: error)",
+        )
+        command.add_argument(
             "--storage-options",
             type=_json_object,
             metavar="JSON",
@@ -126,14 +130,6 @@ def _add_feature_matching(parser: argparse.ArgumentParser) -> None:
         "--join", choices=("inner", "outer"), help="keep the features that all files have, or that any has"
     )
     parser.add_argument("--var-names", metavar="COLUMN", help="name and match features by this var column")
-
-
-def _add_missing_chunks(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--missing-chunks",
-        choices=("error", "fill"),
-        help="refuse a chunk that may have been lost, or read it as the fill value (default: error)",
-    )
 
 
 def _json_object(text: str) -> dict[str, object]:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -45,14 +45,16 @@ def measure(report: Report, main_matrices: Collection[str], *, for_plots: bool) 
             report.notes.append(f"There is no QC of {name}: its columns are too many to be features.")
             continue
         try:
-            results.append(_measure(report.path, name, are_counts, for_plots))
+            results.append(_measure(report.path, name, are_counts, for_plots, report.missing_chunks))
         except (ValueError, OSError, MemoryError) as error:
             report.notes.append(f"There is no QC of {name}: {error}")
     return results
 
 
-def _measure(path: str, name: str, are_counts: bool, for_plots: bool) -> MatrixQC:
-    cells = cellpipes.open(path, matrices=[name])
+def _measure(
+    path: str, name: str, are_counts: bool, for_plots: bool, missing_chunks: Literal["error", "fill"]
+) -> MatrixQC:
+    cells = cellpipes.open(path, matrices=[name], missing_chunks=missing_chunks)
     # A share of scaled or logged values would mean nothing.
     mitochondrial = _find_mitochondrial(cells.var[name]) if are_counts else np.empty(0, np.int64)
     table = cells.qc(name, **({"mt": mitochondrial} if len(mitochondrial) else {}))

@@ -18,7 +18,7 @@ def run(options: argparse.Namespace) -> None:
             matrices=options.matrix or (),
             join=options.join,
             var_names=options.var_names,
-            missing_chunks=options.missing_chunks or "error",
+            missing_chunks=options.missing_chunks,
             overwrite=options.overwrite,
         )
     print(f"Wrote {options.destination}: {summary.cells:,} cells, {output.size(summary.size)}.")

@@ -49,11 +49,12 @@ def run(options: argparse.Namespace) -> None:
         "matrices": options.matrix,
         "obs": [options.label] if options.label else [],
         "join": "inner" if len(sources) > 1 else None,
+        "missing_chunks": options.missing_chunks,
     }
     cells, size = cellpipes.open(data, **opening), options.batch_size
     if not len(cells):
         raise ValueError("There are no cells to load.")
-    classes = _classes(data, options.label) if options.label else None
+    classes = _classes(data, options.label, options.missing_chunks) if options.label else None
     widths = {key: measured.shape[1] for key, measured in cells.measured.items()}
     dense = 4 * size * sum(widths.values()) <= _LARGEST_DENSE_BATCH
     shapes = ", ".join(f"{key} ({width:,} features)" for key, width in widths.items())
@@ -94,9 +95,9 @@ def run(options: argparse.Namespace) -> None:
     print(f"\nRecommended:\n\n{output.pipeline_code(data, opening, stages, best.setting.workers)}")
 
 
-def _classes(data: object, label: str) -> NDArray[np.intp]:
+def _classes(data: object, label: str, missing_chunks: Literal["error", "fill"]) -> NDArray[np.intp]:
     """Read this one column, where `.obs` would read all of an atlas's."""
-    cells = cellpipes.open(data, matrices=[], obs=[label])
+    cells = cellpipes.open(data, matrices=[], obs=[label], missing_chunks=missing_chunks)
     codes = np.unique(cells.fetch(np.arange(len(cells)))[label].numpy(), return_inverse=True)[1]
     if not codes.any():
         raise ValueError(f"All cells have the same {label!r}, so it cannot show how well they are mixed.")

@@ -32,7 +32,9 @@ def run(options: argparse.Namespace) -> None:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         files = options.files or [_simulate(stack.enter_context(tempfile.TemporaryDirectory()))]
-        cells = cellpipes.open(parse_sources(files), matrices=options.matrix, join="inner")
+        cells = cellpipes.open(
+            parse_sources(files), matrices=options.matrix, join="inner", missing_chunks=options.missing_chunks
+        )
         # A URL's query may hold a signature.
         names = [Path(file.partition("?")[0]).name for file in options.files[:2]] + ["..."] * (len(files) > 2)
         _train_and_draw(cells, options, picture, ", ".join(names) or "Simulated multiome")
