@@ -24,14 +24,12 @@ VALUES = counts() + 1
 
 @pytest.fixture(params=["versions", "no versions"])
 def has_versions(request, monkeypatch):
-    """Make the web server send an ETag and a time with each file, or neither."""
+    """Make the web server send a time with each file's ETag, or not: a version needs both."""
     send = servers._Files.send_header
 
     def send_header(handler, name, value):
-        if name != "ETag":
-            send(handler, name, value)
-        elif request.param == "versions":
-            send(handler, name, value)
+        send(handler, name, value)
+        if name == "ETag" and request.param == "versions":
             send(handler, "Last-Modified", "Thu, 01 Jan 2026 00:00:00 GMT")
 
     monkeypatch.setattr(servers._Files, "send_header", send_header)

@@ -313,6 +313,49 @@ def test_the_commands_name_their_flag(tmp_path, capsys, command, target):
         np.testing.assert_array_equal(ad.read_h5ad(tmp_path / target).X.toarray(), expected)
 
 
+def test_the_other_commands_take_the_flag_too(tmp_path, capsys):
+    chunk_file(path := write_zarr(tmp_path / "x", VALUES), "data", 1).unlink()
+    for command in ("demo", "bench"):
+        assert main([command, str(path)]) == 1
+        assert "--missing-chunks fill" in capsys.readouterr().err
+    assert main(["inspect", str(path)]) == 0
+    assert "X cannot be loaded" in capsys.readouterr().out
+    assert main(["inspect", str(path), "--qc", "--missing-chunks", "fill"]) == 0
+    shown = capsys.readouterr().out
+    assert "QC of X" in shown
+    assert 'missing_chunks="fill"' in shown
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+@pytest.mark.parametrize(
+    "member", ["layers/counts/data", "raw/X/data", "obsm/dense", "obsm/table/p", "obsp/connectivities/data"]
+)
+def test_the_other_elements(tmp_path, suffix, member):
+    ones = np.ones((20, 20), "f4")
+    adata = ad.AnnData(sp.csr_matrix(ones), layers={"counts": sp.csr_matrix(ones)}, obsm={"dense": ones})
+    adata.obsm["table"] = pd.DataFrame({"p": np.arange(1.0, 21)}, index=adata.obs_names)
+    adata.obsp["connectivities"], adata.raw = sp.csr_matrix(ones), adata
+    getattr(adata, f"write_{suffix}")(path := tmp_path / f"x.{suffix}")
+    chunks = (5, 20) if member == "obsm/dense" else (5,)
+    if suffix == "h5ad":
+        write_half(path, member, chunks=chunks)
+    else:
+        root = zarr.open_group(path, mode="r+", use_consolidated=False)
+        values, attributes = root[member][:], dict(root[member].attrs)
+        root.create_array(member, shape=values.shape, dtype=values.dtype, chunks=chunks, overwrite=True)
+        root[member].attrs.update(attributes)
+        root[member][:10] = values[:10]
+        zarr.consolidate_metadata(path)
+
+    def epoch():
+        if member.startswith("obsp"):
+            return list(cellpipes.open(path).batch(20).neighbors("obsp/connectivities", 2))
+        return list(cellpipes.open(path, matrices=member.removesuffix("/data").removesuffix("/p")).batch(20))
+
+    with pytest.raises(OSError, match=NAMES_THE_ARGUMENT):
+        epoch()
+
+
 def test_the_argument_is_checked():
     with pytest.raises(ValueError, match='missing_chunks= must be "error" or "fill"'):
         cellpipes.open(ad.AnnData(VALUES), missing_chunks=True)

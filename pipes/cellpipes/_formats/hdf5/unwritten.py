@@ -48,7 +48,10 @@ def check_end(array: StoredArray, part: SparsePart | None) -> None:
         end = array.read_slice(part.count - _ZEROS_AT_THE_END, part.count)
         # Cells with one value each may all have it in the first column.
         if not end.any() and (part.role == "data" or _size_of_last_row(part) > 1):
-            raise unfinished(header.name)
+            raise OSError(
+                f"{header.name} ends in a run of zeros, so a part of it was never written, unless the matrix "
+                f"stores zeros on purpose. Write the file again. {TO_FILL}"
+            )
 
 
 def _size_of_last_row(part: SparsePart) -> int:
