@@ -156,6 +156,7 @@ def with_columns(path):
             "mixed": pd.Categorical(rng.choice(list("abc"), 400)),
             "sorted": pd.Categorical(["a"] * 250 + ["b"] * 150),
             "single": pd.Categorical(["a"] * 400),
+            "blank": pd.Categorical([""] * 400),
             "depth": rng.random(400),
             "zeros": np.zeros(400),
             "nullable": pd.array(np.arange(1, 401), "Int64"),
@@ -174,8 +175,9 @@ def with_columns(path):
 def test_columns_that_zarr_leaves_out_are_read_and_lost_ones_are_not(tmp_path, opener):
     obs = with_columns(path := tmp_path / "x")
     assert not (path / "obs/sorted/codes/1").exists()
+    assert not (path / "obs/blank/categories/0").exists()
     pd.testing.assert_frame_equal(opener(path).obs, obs, check_index_type=False, check_categorical=False)
-    for lost in ("_index/2", "mixed/codes/1", "single/categories/0", "depth/3", "nullable/values/0"):
+    for lost in ("_index/2", "mixed/codes/1", "mixed/categories/0", "depth/3", "nullable/values/0"):
         (path / "obs" / lost).rename(tmp_path / "aside")
         with pytest.raises(FileNotFoundError, match=f"is missing chunk {lost[-1]}" + NAMES_THE_ARGUMENT):
             print(opener(path).obs)

@@ -124,7 +124,9 @@ def check_column(column: Any, name: str, missing_key: str, *, holds_names: bool)
     files = Files(array)
     rows = files.rows(band)
     if (holds_names or "categories" in member) and not member.endswith(("codes", "mask")):
-        is_likely = len(rows) == 1 and array.dtype.kind in "biuf"  # Only one name can be 0, and none is "".
+        # Only one name can be 0. A column of blanks, as in Cell Ranger's var, has the one category "".
+        is_blank = "categories" in member and array.shape == (1,)
+        is_likely = is_blank or (len(rows) == 1 and array.dtype.kind in "biuf")
     elif len(rows) == array.shape[0]:
         is_likely = member != "codes" or column["categories"].shape == (1,)
     else:
