@@ -67,6 +67,7 @@ def check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, i
             raise ValueError(f"{name} is a {tag or encoding}, not a dense, CSR or CSC matrix.")
         declared = nodes.attribute(group, "shape" if "shape" in group.attrs else "h5sparse_shape")
         shape = checks.matrix_shape(declared, name)
+        checks.check_counts(name, features=shape[1] if encoding == "csc" else 0)
     parts = [group.get(part) for part in ROLES]
     for part, node in zip(ROLES, parts, strict=True):
         if getattr(node, "shape", None) is None:

@@ -93,7 +93,8 @@ class StoredModality(Modality):
         with self._container.root() as root, reading(name):
             if kind != "obsm":
                 var = stored.removesuffix("X") + "var" if kind == "raw" else f"{self._prefix}var"
-                return Element(self._container.matrix(stored), open_table(self._container, var))
+                table = open_table(self._container, var)  # First, as it refuses an absurd number of features.
+                return Element(self._container.matrix(stored), table)
             if not nodes.is_group(parent := root[self._prefix + kind]):
                 with self._container.column(parent, name, holds_names=True) as fields:
                     return Element(MemoryDense(nodes.read_array(fields, name, field=key), name), None)
