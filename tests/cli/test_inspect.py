@@ -71,7 +71,7 @@ def test_a_huge_matrix_is_not_read(run):
         for part, dtype in (("data", np.float32), ("indices", np.int32)):
             del file["X"][part]
             file["X"].create_dataset(part, (10**11,), dtype, chunks=(10**5,), fillvalue=3)
-    matrix = json.loads(run("inspect", "huge.h5ad", "--json"))["matrices"]["X"]
+    matrix = json.loads(run("inspect", "huge.h5ad", "--json", "--missing-chunks", "fill"))["matrices"]["X"]
     assert (matrix["stored_values"], matrix["values"], matrix["needs_repack"]) == (10**11, "counts", True)
 
 

@@ -169,7 +169,7 @@ def test_changed_after_opening(tmp_path, storage, change, released):
 
 
 def test_zarr_written_again(tmp_path):
-    cells = cellpipes.open(write_zarr(tmp_path / "x", VALUES, "dense"))
+    cells = cellpipes.open(write_zarr(tmp_path / "x", VALUES, "dense", config={}), missing_chunks="fill")
     zarr.open_array(tmp_path / "x/X")[21:28] = 1
     with raises_changed("was added"):
         cells.fetch(ROWS[21:22])

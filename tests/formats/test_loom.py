@@ -82,11 +82,14 @@ def test_any_storage_and_any_rows(tmp_path, monkeypatch, dtype, storage):
         np.testing.assert_array_equal(cells.fetch(rows)["X"].to_dense(), COUNTS[rows])
 
 
-def test_chunks_that_were_never_written_are_zeros(tmp_path):
+def test_chunks_that_were_never_written_are_zeros_on_request(tmp_path):
     with h5py.File(write_loom(tmp_path / "a"), "r+") as file:
         file.create_dataset("layers/some", (70, 300), "f4", **AS_LOOMPY)[:64, 64:128] = 1
         expected = file["layers/some"][()].T
-    assert_epoch(cellpipes.open(tmp_path / "a", matrices={"X": "layers/some"}).batch(99), "X", expected)
+    with pytest.raises(OSError, match="layers/some was never written"):
+        cellpipes.open(tmp_path / "a", matrices="layers/some")
+    cells = cellpipes.open(tmp_path / "a", matrices={"X": "layers/some"}, missing_chunks="fill")
+    assert_epoch(cells.batch(99), "X", expected)
 
 
 def test_the_spliced_layer_is_x_as_in_anndata(tmp_path):

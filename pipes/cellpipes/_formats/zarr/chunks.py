@@ -138,7 +138,7 @@ class _Chunks:
                 ) from error
             indexes[key] = None if index is None else index.view("<i8").reshape(-1, 2)
         # A shard that is missing is asked for again, since a server may have lacked it only for a moment.
-        if found := {key: index for key in new if (index := indexes[key]) is not None}:
+        if found := {key: slots for key in new if (slots := indexes[key]) is not None}:
             # A new dict, so that other threads never see one change.
             self._indexes = (kept if len(kept) * size < _KEPT_INDEX_BYTES else {}) | found
         return indexes

@@ -155,12 +155,14 @@ def watching(node: Any, check: Callable[[str], None]) -> Iterator[Any]:
     """Yield the same array or group, and then `check` the key of each file that its reads did not find."""
     store = _WatchedStore(node.store)
     store.missing, path = set(), StorePath(store, node.path)
-    if is_group(node):
-        yield zarr.Group(zarr.AsyncGroup(node.metadata, path))  # type: ignore[attr-defined]
-    else:
-        yield zarr.Array(zarr.AsyncArray(node.metadata, path))
-    for key in sorted(store.missing):
-        check(key.removeprefix(f"{node.path}/"))
+    try:
+        if is_group(node):
+            yield zarr.Group(zarr.AsyncGroup(node.metadata, path))  # type: ignore[attr-defined]
+        else:
+            yield zarr.Array(zarr.AsyncArray(node.metadata, path))
+    finally:  # If the reader has raised, a lost chunk is the likely cause.
+        for key in sorted(store.missing):
+            check(key.removeprefix(f"{node.path}/"))
 
 
 def watching_matrix(array: "zarr.Array[Any]", gaps: Gaps) -> Any:
