@@ -16,8 +16,8 @@ def matrix_of(cells):
     return matrix
 
 
-def open_matrix(path):
-    return open_container(Location(path)).matrix("X")
+def open_matrix(path, **options):
+    return open_container(Location(path), **options).matrix("X")
 
 
 def _read_dense(matrix, rows=None):

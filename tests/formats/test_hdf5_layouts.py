@@ -30,8 +30,8 @@ def h5ad_without_x(path, shape=VALUES.shape, **options):
     return h5py.File(path, "r+", libver=options.get("libver"))
 
 
-def epoch(path):
-    return np.concatenate([batch["X"] for batch in cellpipes.open(path).batch(7).densify()])
+def epoch(path, **options):
+    return np.concatenate([batch["X"] for batch in cellpipes.open(path, **options).batch(7).densify()])
 
 
 @pytest.mark.parametrize(("width", "compression"), [(20, None), (20, "gzip"), (50, None)])
@@ -51,7 +51,7 @@ def test_chunks_that_are_listed_at_wrong_places_inside_the_shape(tmp_path, rows,
         dataset = file.create_dataset("X", VALUES.shape, "f4", chunks=(10, 5), maxshape=(60, None))
         dataset[rows, :columns] = 7
         expected = dataset[:]
-    np.testing.assert_array_equal(epoch(tmp_path / "x"), expected)
+    np.testing.assert_array_equal(epoch(tmp_path / "x", missing_chunks="fill"), expected)
 
 
 def create_with_unfiltered_edges(group, name, values, chunks, filters):
@@ -111,7 +111,7 @@ def test_a_fill_value_that_is_never_written(tmp_path):
     with h5ad_without_x(tmp_path / "x", (20, 6)) as file:
         h5py.h5d.create(file.id, b"X", h5py.h5t.NATIVE_FLOAT, h5py.h5s.create_simple((20, 6)), options)
         expected = file["X"][:]
-    assert_reads(cellpipes.open(tmp_path / "x"), expected)
+    assert_reads(cellpipes.open(tmp_path / "x", missing_chunks="fill"), expected)
 
 
 @pytest.mark.parametrize("home", [".", "other"])

@@ -90,7 +90,7 @@ def test_unwritten_chunks_overwrite_a_used_buffer(tmp_path, options, fill):
         pytest.importorskip("h5py", minversion="3.12")
     with h5py.File(tmp_path / "x", "w") as file:
         expected = add_tables(file, (20, 6)).create_dataset("X", (20, 6), "f4", **options, **fill)[:]
-    assert_matrix_reads(open_matrix(tmp_path / "x"), expected)
+    assert_matrix_reads(open_matrix(tmp_path / "x", fills_gaps=True), expected)
 
 
 @pytest.mark.parametrize("encoding", ["csc", "mtx"])
