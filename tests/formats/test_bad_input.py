@@ -72,7 +72,6 @@ def test_elements_that_are_not_matrices(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [2**30, 2**40])
-@pytest.mark.filterwarnings("ignore:.*indptr (was never written|is missing chunk)")
 def test_absurd_sizes(tmp_path, rows):
     with h5py.File(tmp_path / "hdf5", "w") as file:
         for root, create in ((file, "create_dataset"), (zarr.open_group(tmp_path / "zarr"), "create_array")):
@@ -170,7 +169,7 @@ def test_changed_after_opening(tmp_path, storage, change, released):
 
 
 def test_zarr_written_again(tmp_path):
-    cells = cellpipes.open(write_zarr(tmp_path / "x", VALUES, "dense"))
+    cells = cellpipes.open(write_zarr(tmp_path / "x", VALUES, "dense", config={}), missing_chunks="fill")
     zarr.open_array(tmp_path / "x/X")[21:28] = 1
     with raises_changed("was added"):
         cells.fetch(ROWS[21:22])

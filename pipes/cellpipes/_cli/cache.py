@@ -17,6 +17,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"{options.folder} holds data. The last argument must be the folder for the cache.")
     sources = parse_sources(options.files)
     chosen = {"matrices": options.matrix, "join": options.join, "var_names": options.var_names}
+    chosen["missing_chunks"] = options.missing_chunks
     cells = cellpipes.open(sources, **chosen).cache(options.folder)
     done = f"Cached {', '.join(cells.var)} of {len(cells):,} cells in {options.folder}."
     print(f"{output.plain(done)} To use it:\n")

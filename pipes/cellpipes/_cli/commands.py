@@ -22,6 +22,7 @@ from cellpipes._io.options import using_storage_options
 _FLAGS = {
     "join": (r'join="(\w+)"', r"--join \1"),
     "var_names": (r'var_names=(?:"(\w+)")?', lambda found: f"--var-names {found[1] or 'COLUMN'}"),
+    "missing_chunks": (r'missing_chunks="(\w+)"', r"--missing-chunks \1"),
     "matrix": (r"matrices=(?!\{)", "--matrix"),
     "storage_options": (
         r'storage_options=(\{"\w+": [^}]+\})?',
@@ -193,6 +194,12 @@ def make_parser() -> argparse.ArgumentParser:
     for name, (_, add_options, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_options(command)
+        command.add_argument(
+            "--missing-chunks",
+            choices=("error", "fill"),
+            default="error",
+            help="refuse a chunk that may have been lost, or read it as the fill value (default: error)",
+        )
         command.add_argument(
             "--storage-options",
             type=_json_object,
