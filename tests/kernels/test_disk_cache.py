@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from cellpipes._kernels import jit
 
@@ -36,14 +37,18 @@ def test_two_processes_that_save_at_once_do_not_swap_their_machine_code(tmp_path
     assert later.stats.cache_hits.total() == 1
 
 
-def test_a_change_to_any_shared_kernel_compiles_its_callers_again(tmp_path, monkeypatch):
-    (tmp_path / "kernel.py").write_text(SOURCE)
+@pytest.mark.parametrize("line", ["from cellpipes.made import up", "from cellpipes.made.up import ONE"])
+def test_a_change_to_an_imported_module_compiles_a_kernel_again(tmp_path, monkeypatch, line):
+    monkeypatch.setattr(jit, "_PACKAGE", tmp_path)
+    (tmp_path / "made").mkdir()
+    (tmp_path / "made" / "up.py").write_text("from cellpipes.deeper import (\n    ONE,\n)")
+    (tmp_path / "kernel.py").write_text(f'"""\n{line}\n"""{SOURCE}')
 
-    def cache_hits():
+    def cache_hits(constant):
+        (tmp_path / "deeper.py").write_text(f"ONE = {constant}")
+        jit._source_digest.cache_clear()
         first = runpy.run_path(tmp_path / "kernel.py", run_name=__name__)["first"]
         first(np.ones(1))
         return first.stats.cache_hits.total()
 
-    assert [cache_hits(), cache_hits()] == [0, 1]
-    monkeypatch.setattr(jit, "_SHARED_SOURCES", (*jit._SHARED_SOURCES[1:], 0))
-    assert cache_hits() == 0
+    assert [cache_hits(1), cache_hits(1), cache_hits(2)] == [0, 1, 0]

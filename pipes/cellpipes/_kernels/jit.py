@@ -1,6 +1,8 @@
 """The one way in which CPU kernels are compiled."""
 
+import functools
 import hashlib
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +17,22 @@ F = TypeVar("F", bound=Callable[..., object])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # Without reference counts, loops over short rows run faster and compile sooner. They cannot allocate.
 LOOP_OPTIONS = {**_OPTIONS, "_nrt": False}
-# numba notices a change only in a kernel's own file, and not in the kernels and constants that it takes in.
-_SHARED_SOURCES = tuple(path.stat().st_mtime_ns for path in sorted(Path(__file__).parent.glob("*.py")))
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^from cellpipes\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
+
+
+@functools.cache
+def _source_digest(path: Path) -> str:
+    """Return a digest of a module and of all those of ours that it imports.
+
+    numba notices a change only in a kernel's own file, and not in the kernels and constants that it takes in.
+    """
+    source, imported = path.read_text(encoding="utf-8"), []
+    for module, names in _IMPORT.findall(source):
+        home = _PACKAGE.joinpath(*module.split("."))
+        imported += [home.with_suffix(".py"), *(home / f"{name}.py" for name in re.findall(r"\w+", names))]
+    digests = [_source_digest(each) for each in imported if each.is_file()]
+    return hashlib.sha256("".join([source, *digests]).encode()).hexdigest()
 
 
 class _CacheFiles(IndexDataCacheFile):  # type: ignore[misc]
@@ -40,7 +56,10 @@ def _cached(function: F, options: dict[str, Any]) -> F:
         return cast(F, numba.njit(function, **options))
     if not numba.config.DISABLE_JIT:
         files = dispatcher._cache._cache_file
-        files.__class__, files._source_stamp = _CacheFiles, (files._source_stamp, _SHARED_SOURCES)
+        files.__class__, files._source_stamp = (
+            _CacheFiles,
+            _source_digest(Path(function.__code__.co_filename)),
+        )
     return cast(F, dispatcher)
 
 
@@ -66,7 +85,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
 
     def on_start(self, started: Any) -> None:
         module = getattr(started.data["dispatcher"].py_func, "__module__", None) or ""
-        if not self.has_spoken and module.startswith(f"{__package__}.") and sys.stderr is not None:
+        if not self.has_spoken and module.startswith("cellpipes.") and sys.stderr is not None:
             self.has_spoken = True
             print(
                 "cellpipes: compiling kernels for this kind of data. That takes some seconds, and later runs "
