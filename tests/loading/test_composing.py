@@ -96,9 +96,9 @@ def test_features_are_known_after_concat_only_if_both_sources_have_them(pipe, sm
         pipe.concat(reversed_genes).select("X", GENES)
 
 
-def test_named_statistics_are_not_matched_by_position_in_silence(pipe, small):
+def test_named_statistics_are_not_matched_by_position(pipe, small):
     mixed = pipe.concat(cellpipes.open(small[:, ::-1].copy(), obs=["donor"]).batch(20))
-    with pytest.warns(UserWarning, match="matched by position"):
+    with pytest.raises(ValueError, match="no known names"):
         mixed.scale("X", small.var.assign(mean=1.0, var=2.0))
 
 
