@@ -91,6 +91,8 @@ class Holder(IterableDataset):
     ],
 )
 @pytest.mark.parametrize("dispatch", [True, False])
+# torch's destructor fails on an iterator whose constructor raised.
+@pytest.mark.filterwarnings("ignore:.*_MultiProcessingDataLoaderIter.__del__")
 def test_a_prepared_dataloader_is_refused_on_one_process(wrap, start_method, dispatch):
     pipe = numbers(50).shuffle(0).batch(8).map(torch.as_tensor)
     workers = {"num_workers": 1, "multiprocessing_context": start_method} if start_method else {}

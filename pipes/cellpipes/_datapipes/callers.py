@@ -5,6 +5,7 @@ forked worker inherits the stack of the call that started it.
 """
 
 import inspect
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
@@ -25,7 +26,7 @@ def _loader_frames() -> Iterator[FrameType]:
     A map-style dataset is asked for items by number, so what it iterates to make one is not the epoch.
     """
     frame = inspect.currentframe()
-    while frame is not None and not _module(frame).startswith((*_TORCH, _STATEFUL, _ACCELERATE)):
+    while frame is not None and not _module(frame).startswith((*_TORCH, _STATEFUL)):
         frame = frame.f_back
     while frame is not None and not frame.f_code.co_qualname.startswith("_MapDatasetFetcher."):
         yield frame
@@ -38,6 +39,11 @@ def _is_under(module: str) -> bool:
 
 def is_under_accelerate() -> bool:
     return _is_under(_ACCELERATE)
+
+
+def is_called_by_accelerate() -> bool:
+    """Return whether accelerate's loader is calling, even with no DataLoader in between."""
+    return any(_module(frame) == _ACCELERATE for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def is_in_dataset_worker() -> bool:

@@ -56,7 +56,8 @@ class PipeDataset(IterableDataset[Any]):
         return self._own_feed().steps(EpochSpec(self._epochs.upcoming, world_size=self._ranks().world_size))
 
     def __iter__(self) -> Iterator[Any]:
-        self._refuse_accelerate()
+        if self._under_accelerate or callers.is_under_accelerate():
+            raise callers.accelerate_error()
         callers.require_reachable_state()
         own, feed = self._ranks(), self._own_feed()
         if (own.world_size > 1 or own.communicates or own.has_replicas) and "unseeded" in feed.automatic():
@@ -71,7 +72,8 @@ class PipeDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, for the workers too. A loaded position in that epoch is kept."""
-        self._refuse_accelerate()  # accelerate calls this on every rank, but may iterate on one alone.
+        if callers.is_called_by_accelerate():  # It calls this on every rank, but may iterate on one alone.
+            raise callers.accelerate_error()
         self._epochs.set(as_epoch(epoch))
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,10 +85,6 @@ class PipeDataset(IterableDataset[Any]):
         """Continue after the state's batch, on the same numbers of ranks and workers."""
         position, self._epochs.settings = check_state(state_dict, self._feed.value, self._identity())
         self._epochs.load(position)
-
-    def _refuse_accelerate(self) -> None:
-        if self._under_accelerate or callers.is_under_accelerate():
-            raise callers.accelerate_error()
 
     def _values(self, batches: Iterator[InFlight], spec: EpochSpec) -> Iterator[Any]:
         for batch in batches:
