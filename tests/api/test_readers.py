@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import cellpipes
+from cellpipes._compile import read
 from cellpipes._engine import engine
-from cellpipes._stages import read
 
 
 @pytest.mark.parametrize("few_batches_fit", [False, True])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cellpipes
-from cellpipes import _inspect as columns
+from cellpipes._cli import contents as columns
 from tests.cli.files import PUBLIC_FILES, cells, paired, save, save_mtx
 
 

@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from cellpipes._datapipes.opaque import Opaque
+from cellpipes._torch.opaque import Opaque
 
 
 def tensors(length):

@@ -10,8 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import cellpipes
-from cellpipes._api import derive
-from cellpipes._stages import device_route
+from cellpipes._compile import device_route
+from cellpipes._feeds import derive
 from cellpipes._values import accelerator, csr, device_pass
 
 

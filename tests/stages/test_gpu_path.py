@@ -15,7 +15,7 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from cellpipes._stages import pack, transfer
+from cellpipes._compile import pack, transfer
 from cellpipes._values import device_pass, streams
 from tests.cache.samples import ALL_TYPES, any_values, assert_same_bits
 

@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse
 
 import cellpipes
-from cellpipes._datapipes.nodes import flatten
 from cellpipes._kernels.instructions import KINDS
+from cellpipes._torch.nodes import flatten
 from cellpipes._values.operations import Densify, Operation
 
 # The rows are sorted, empty, unsorted, and then have a repeated column.

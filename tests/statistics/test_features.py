@@ -8,7 +8,7 @@ import torch
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
-from cellpipes._kernels import sums
+from cellpipes._statistics import sums
 from tests.statistics.samples import assert_statistics, counts, dense, with_gaps
 
 

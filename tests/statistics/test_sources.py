@@ -13,7 +13,7 @@ import torch
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
-from cellpipes._api import derive
+from cellpipes._feeds import derive
 from cellpipes._statistics import passes
 from cellpipes._statistics.variable import FLAVORS
 from tests.catalog.samples import quietly

@@ -12,33 +12,33 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DFIterDataPipe, IterDataPipe
 
-from cellpipes._api import neighbors, pairs
 from cellpipes._api.describe import describe_batches
-from cellpipes._api.feature_arguments import find_features
 from cellpipes._api.hints import MISUSE_HINTS, with_hints
 from cellpipes._api.loader import Loader
-from cellpipes._api.statistics_arguments import check_totals, find_statistics, warn_if_logged
-from cellpipes._api.token_arguments import bin_stage, mask_stage, stages_of, tokenize_stage
-from cellpipes._datapipes import external
-from cellpipes._datapipes.dataset import PipeDataset
-from cellpipes._datapipes.known_batches import schema_of
-from cellpipes._datapipes.nodes import SourceNode, StageNode, feed_of, flatten
-from cellpipes._datapipes.torchdata import HAS_DATALOADER2
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
 from cellpipes._kernels import instructions as codes
+from cellpipes._partners import neighbors, pair
 from cellpipes._stages import transforms
 from cellpipes._stages.clr import CellClrStage, FeatureClrStage
 from cellpipes._stages.coverage import Coverage
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.downsample import DownsampleStage
+from cellpipes._stages.features import find_features
 from cellpipes._stages.scale import ScaleStage
 from cellpipes._stages.tfidf import TfidfStage
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._statistics.features import feature_statistics
+from cellpipes._statistics.given import check_totals, find_statistics, warn_if_logged
 from cellpipes._statistics.median import median_total
+from cellpipes._tokens.arguments import bin_stage, mask_stage, stages_of, tokenize_stage
+from cellpipes._torch import external
+from cellpipes._torch.dataset import PipeDataset
+from cellpipes._torch.known_batches import schema_of
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
+from cellpipes._torch.torchdata import HAS_DATALOADER2
 from cellpipes._values import pinning
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class Batches(StageNode):
         fixed
             Keep each cell's partner in all epochs, and use all of a group's partners before any twice.
         """
-        return Batches(pairs.pair(self, partners, on, fallback, fixed, prefix))
+        return Batches(pair.pair(self, partners, on, fallback, fixed, prefix))
 
     def neighbors(self, graph: Any, k: int, *, prefix: str = "neighbor") -> Batches:
         """Draw `k` of each cell's neighbours, and add them as `k` rows of `neighbor_X` and so on.

@@ -11,32 +11,33 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cellpipes._api import cell_arguments, derive, mistakes, queries
-from cellpipes._api.assign import assign
 from cellpipes._api.batches import Batches
-from cellpipes._api.collect import collect
 from cellpipes._api.describe import describe_cells
-from cellpipes._api.feature_arguments import find_features
-from cellpipes._api.feature_groups import find_group
 from cellpipes._api.hints import with_hints
-from cellpipes._api.sets import plan_sets
-from cellpipes._api.tables.join import Keys, joined_columns
-from cellpipes._api.tables.reading import TableSource
-from cellpipes._api.tables.results import Results, to_anndata
-from cellpipes._datapipes.nodes import SourceNode
-from cellpipes._datapipes.opaque import Opaque
+from cellpipes._feeds import derive
 from cellpipes._feeds.fetch import fetch
 from cellpipes._feeds.planned import PlannedFeed
 from cellpipes._feeds.sampler import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
+from cellpipes._obs import choosing, mistakes, queries
+from cellpipes._obs.assign import assign
+from cellpipes._obs.collect import collect
+from cellpipes._obs.join import Keys, joined_columns
+from cellpipes._obs.reading import TableSource
+from cellpipes._obs.results import Results, to_anndata
+from cellpipes._obs.sets import plan_sets
 from cellpipes._plan import defaults, splitting
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
+from cellpipes._stages.features import find_features
+from cellpipes._statistics.feature_groups import find_group
 from cellpipes._statistics.qc import cell_qc
 from cellpipes._statistics.variable import variable_features
+from cellpipes._torch.nodes import SourceNode
+from cellpipes._torch.opaque import Opaque
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -116,7 +117,7 @@ class Cells:
         >>> cells.labels("kind", [1, -1, 0]).tolist()
         ['T', nan, 'B']
         """
-        return cell_arguments.labels_of(self._selection, key, codes)
+        return choosing.labels_of(self._selection, key, codes)
 
     def positions(self, index: Any) -> NDArray[np.int64]:
         """Return `batch["index"]`, which counts rows of the whole source, as positions in these cells.
@@ -131,7 +132,7 @@ class Cells:
         >>> cells.positions([40, 250]).tolist()
         [2, 0]
         """
-        rows = cell_arguments.as_whole_numbers(index, "The index", self._selection.n_rows)
+        rows = choosing.as_whole_numbers(index, "The index", self._selection.n_rows)
         return self._selection.positions_of(rows.ravel()).reshape(rows.shape)
 
     def assign(self, /, **columns: Any) -> Cells:
@@ -174,7 +175,7 @@ class Cells:
         self._require_unordered("subset")
         self._check_edits()
         variables = queries.callers_variables(which) if isinstance(which, str) else {}
-        positions = cell_arguments.choose(self._selection, which, variables)
+        positions = choosing.choose(self._selection, which, variables)
         return Cells(self._selection.part(positions))
 
     @with_hints
@@ -202,7 +203,7 @@ class Cells:
         groups, strata = (
             None if names is None else self._selection.groups(names)[0] for names in (by, stratify)
         )
-        shares = cell_arguments.as_fractions(fractions, len(self))
+        shares = choosing.as_fractions(fractions, len(self))
         parts = splitting.split(len(self), shares, groups, strata, resolve_seed(seed))
         return tuple(Cells(self._selection.part(part, of_split=True)) for part in parts)
 
@@ -213,7 +214,7 @@ class Cells:
         the matrix lacks with zeros, and warns with their share.
         """
         self._check_edits()
-        matrix = cell_arguments.matrix_of(self._selection, key, "select")
+        matrix = choosing.matrix_of(self._selection, key, "select")
         sources, names, _ = find_features(key, matrix, features, missing)
         return Cells(derive.select(self._selection, key, matrix, sources, names), self._order)
 
@@ -223,7 +224,7 @@ class Cells:
         Each group adds `total_counts_<group>` and `pct_counts_<group>`. It is a prefix of feature names, as
         in `mt="MT-"`, a tuple of prefixes, or features as `select` takes them.
         """
-        matrix = cell_arguments.matrix_of(self._selection, key, "qc")
+        matrix = choosing.matrix_of(self._selection, key, "qc")
         columns = {name: find_group(key, matrix, name, group) for name, group in groups.items()}
         return cell_qc(self._selection, key, columns)
 
@@ -245,8 +246,8 @@ class Cells:
             A column. Features are scored within each of its groups, so that batch effects do not count.
         """
         self._check_edits()
-        cell_arguments.matrix_of(self._selection, key, "highly_variable")
-        table = variable_features(self._selection, key, cell_arguments.positive(n, "n"), flavor, batch)
+        choosing.matrix_of(self._selection, key, "highly_variable")
+        table = variable_features(self._selection, key, choosing.positive(n, "n"), flavor, batch)
         return table.index[table["highly_variable"].to_numpy()]
 
     def cache(
@@ -303,14 +304,12 @@ class Cells:
         mistakes.check_shuffle_seed(seed)
         cost, rows = self._selection.read_cost(), self._selection.rows
         automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
-        given = None if window == "auto" else cell_arguments.positive(window, "window")
-        run = (
-            defaults.choose_block(cost, given) if block == "auto" else cell_arguments.positive(block, "block")
-        )
+        given = None if window == "auto" else choosing.positive(window, "window")
+        run = defaults.choose_block(cost, given) if block == "auto" else choosing.positive(block, "block")
         if given is not None and given < run:
             raise ValueError(f"window={given} cannot hold a block of {run}. It should hold hundreds.")
         if len(automatic) < 2:
-            cell_arguments.check_window(given or defaults.choose_window(cost, run), cost)
+            choosing.check_window(given or defaults.choose_window(cost, run), cost)
         order = Order(
             "shuffle",
             resolve_seed(seed),
@@ -340,7 +339,7 @@ class Cells:
         """
         self._require_unordered("sample")
         self._check_edits()
-        draws = len(self) if n is None else cell_arguments.as_draws(n)
+        draws = len(self) if n is None else choosing.as_draws(n)
         if draws and not len(self):
             raise ValueError(f"Cannot draw {draws} cells from none.")
         order = Order(
@@ -349,7 +348,7 @@ class Cells:
             window=defaults.choose_window(self._selection.read_cost(), 1),
             automatic=frozenset({"window"} | _drawn(seed)),
             draws=draws,
-            cumulative_weights=cell_arguments.cumulative_weights(self._selection, weights, balance)
+            cumulative_weights=choosing.cumulative_weights(self._selection, weights, balance)
             if draws
             else None,
         )
@@ -371,13 +370,13 @@ class Cells:
             A column. Each batch stays within one of its groups, and a shuffle interleaves the groups.
         """
         self._check_edits()
-        size, min_size = cell_arguments.positive(size, "size"), cell_arguments.positive(min_size, "min_size")
+        size, min_size = choosing.positive(size, "size"), choosing.positive(min_size, "min_size")
         if min_size > size:
             raise ValueError(f"min_size={min_size} is above size={size}.")
         groups, names = (None, ()) if by is None else self._selection.groups(by)
         window = defaults.choose_stored_window(self._selection.read_cost())
         order = self._order or Order(window=window, automatic=frozenset({"window"}))
-        cell_arguments.check_batch_size(min(size, order.length(len(self))), len(self), "size")
+        choosing.check_batch_size(min(size, order.length(len(self))), len(self), "size")
         plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))
         mistakes.warn_of_lost_cells(plan)
         return _pipe_from(PlannedFeed(self._selection, plan))
@@ -416,7 +415,7 @@ class Cells:
 
     def fetch(self, positions: Any) -> Any:
         """Read one batch now, with these cells in this order. It is safe inside `.map`, on workers too."""
-        chosen = cell_arguments.locate(self._selection, positions)
+        chosen = choosing.locate(self._selection, positions)
         with cpu_by_default():
             return fetch(self._selection, chosen)
 

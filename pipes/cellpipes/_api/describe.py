@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from cellpipes._datapipes import external
-from cellpipes._datapipes.known_batches import schema_of
-from cellpipes._datapipes.nodes import StageNode, feed_of, flatten
+from cellpipes._compile.compile import compile_pipe, count_worker_stages
+from cellpipes._compile.device_route import find_device_route
+from cellpipes._compile.fused import FusedStage
+from cellpipes._compile.pack import PackStage
+from cellpipes._compile.read import ReadStage
+from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.stage import Stage
-from cellpipes._feeds.paired import partners_of
 from cellpipes._feeds.sampler import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._partners.selection import partners_of
 from cellpipes._plan.order import Order
 from cellpipes._runtime.sizes import format_bytes
-from cellpipes._stages.compile import compile_pipe, count_worker_stages
-from cellpipes._stages.device_route import find_device_route
-from cellpipes._stages.fused import FusedStage
-from cellpipes._stages.pack import PackStage
-from cellpipes._stages.read import ReadStage
 from cellpipes._stages.readers import CellReader
-from cellpipes._stages.transfer import DecodeStage, SendStage
+from cellpipes._torch import external
+from cellpipes._torch.known_batches import schema_of
+from cellpipes._torch.nodes import StageNode, feed_of, flatten
 from cellpipes._values.operations import Operation
 from cellpipes._values.plan_pass import plan_pass
 

@@ -8,12 +8,12 @@ from torch.utils.data import IterDataPipe
 
 from cellpipes._api.hints import with_hints
 from cellpipes._api.reading_service import ReadingService
-from cellpipes._datapipes import dataloader_view
-from cellpipes._datapipes.session import Session
-from cellpipes._datapipes.torchdata import LoaderBase
 from cellpipes._engine.checkpoint import as_epoch
 from cellpipes._engine.stats import Stats
 from cellpipes._runtime.seeding import resolve_seed
+from cellpipes._torch import dataloader_view
+from cellpipes._torch.session import Session
+from cellpipes._torch.torchdata import LoaderBase
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

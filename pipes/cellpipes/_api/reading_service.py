@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import IterDataPipe
 
 from cellpipes._api.hints import with_hints
-from cellpipes._datapipes.session import Session
-from cellpipes._datapipes.torchdata import ServiceBase
 from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.ranks import Sharding
+from cellpipes._torch.session import Session
+from cellpipes._torch.torchdata import ServiceBase
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

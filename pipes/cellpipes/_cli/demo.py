@@ -22,7 +22,7 @@ from tqdm import tqdm
 import cellpipes
 from cellpipes._cli import output
 from cellpipes._cli.arguments import best_label, parse_sources, picture_path
-from cellpipes._inspect import kind_of_values
+from cellpipes._cli.contents import kind_of_values
 from cellpipes._io.urls import hide_signatures
 from cellpipes._runtime.progress import progress_bar
 from cellpipes._values.arguments import as_array

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from cellpipes._cli import output, qc
 from cellpipes._cli.arguments import best_label, picture_path
-from cellpipes._inspect import Report, inspect
+from cellpipes._cli.contents import Report, inspect
 from cellpipes._io.location import Location
 from cellpipes._io.options import masked, options_in_force
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 import cellpipes
 from cellpipes._cli import output
-from cellpipes._inspect import Report
+from cellpipes._cli.contents import Report
 from cellpipes._types import Array
 
 # Human MT-ND1, mouse mt-Nd1 and fly mt:ND1, also after a genome's name as in hg19_MT-ND1; and peaks on chrM.

@@ -15,13 +15,13 @@ from cellpipes._catalog.codes import number_pairs, without_unused
 from cellpipes._catalog.encoding import Column
 from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.table_rows import ascending
+from cellpipes._compile.compile import compile_reader
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
 from cellpipes._io.local import release_files
 from cellpipes._matrix.matrix import ReadProfile
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import digest, position_dtype
-from cellpipes._stages.compile import compile_reader
 from cellpipes._stages.readers import CellReader, DatasetReader, Reader, can_keep
 from cellpipes._stages.schema import DescribedFeed, Schema, schema_of_catalog
 from cellpipes._types import Array, Rows

@@ -1,6 +1,6 @@
 """A random number for each place of a batch, by SplitMix64.
 
-It keeps no state, so a GPU computes the same numbers in any order: see `_values/flat_rows.py`.
+It keeps no state, so a GPU computes the same numbers in any order: see `_tokens/flat_rows.py`.
 """
 
 import numpy as np

@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from cellpipes._datapipes import external
-from cellpipes._datapipes.known_batches import schema_of
-from cellpipes._datapipes.nodes import StageNode
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
@@ -19,6 +16,9 @@ from cellpipes._stages.transforms import MatrixStage
 from cellpipes._statistics.cells import Groups
 from cellpipes._statistics.moments import find_moments
 from cellpipes._statistics.passes import Pass, pass_over
+from cellpipes._torch import external
+from cellpipes._torch.known_batches import schema_of
+from cellpipes._torch.nodes import StageNode
 from cellpipes._types import Array
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._engine.stage import BatchInfo, Stage
-from cellpipes._kernels import sums
 from cellpipes._runtime.resources import Resources
+from cellpipes._statistics import sums
 from cellpipes._statistics.cells import CellCoverage, Groups, source_rows
 from cellpipes._statistics.passes import Pass
 from cellpipes._statistics.rows import HostRows, host_rows

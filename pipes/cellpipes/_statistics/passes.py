@@ -10,19 +10,14 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.encoding import Column
-from cellpipes._datapipes import external
-from cellpipes._datapipes.bind import EngineNode, bind
-from cellpipes._datapipes.known_batches import schema_of
-from cellpipes._datapipes.nodes import SourceNode, StageNode, feed_of, flatten
-from cellpipes._datapipes.outer_loader import run_alone
 from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._engine.stats import StatsRecorder
-from cellpipes._feeds.paired import partners_of
 from cellpipes._feeds.planned import PlannedFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
+from cellpipes._partners.selection import partners_of
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.defaults import choose_stored_window
 from cellpipes._plan.epoch import Plan
@@ -30,6 +25,11 @@ from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.schema import Schema, schemas_along
 from cellpipes._statistics.pruning import can_prune, prune
+from cellpipes._torch import external
+from cellpipes._torch.bind import EngineNode, bind
+from cellpipes._torch.known_batches import schema_of
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
+from cellpipes._torch.outer_loader import run_alone
 
 # A batch of this size holds milliseconds of work, beside which Python's share is small.
 _BATCH_BYTES = 16 << 20

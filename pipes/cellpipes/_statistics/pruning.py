@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cellpipes._engine.stage import Stage
-from cellpipes._feeds.paired import with_only
 from cellpipes._feeds.selection import Selection
+from cellpipes._partners.selection import with_only
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
-from cellpipes._stages.mask_tokens import MaskTokensStage
 from cellpipes._stages.schema import MatrixSchema, schemas_along
-from cellpipes._stages.tokenize import TokenizeStage
 from cellpipes._stages.transforms import MatrixStage
 from cellpipes._stages.user import AttachStage
+from cellpipes._tokens.mask import MaskTokensStage
+from cellpipes._tokens.tokenize import TokenizeStage
 
 
 def can_prune(selection: Selection, stages: Sequence[Stage]) -> bool:

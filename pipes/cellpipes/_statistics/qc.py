@@ -11,11 +11,11 @@ from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._errors import warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
-from cellpipes._kernels.sums import sum_rows
 from cellpipes._runtime.resources import Resources
 from cellpipes._statistics.cells import CellCoverage
 from cellpipes._statistics.passes import CellPass, Pass
 from cellpipes._statistics.rows import host_rows
+from cellpipes._statistics.sums import sum_rows
 from cellpipes._types import Array
 
 _N_GENES, TOTAL, _FIRST_GROUP = range(3)

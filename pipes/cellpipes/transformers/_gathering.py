@@ -10,9 +10,9 @@ from accelerate.utils import recursively_apply
 from torch.utils.data import IterDataPipe
 from transformers.trainer_utils import EvalLoopOutput
 
-from cellpipes._datapipes import external
-from cellpipes._datapipes.nodes import SourceNode, feed_of
 from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._torch import external
+from cellpipes._torch.nodes import SourceNode, feed_of
 from cellpipes._types import Array
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from cellpipes._api.batches import Batches
-from cellpipes._api.token_arguments import stages_of
-from cellpipes._datapipes.nodes import flatten
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import listing
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema
-from cellpipes._stages.tokenize import TokenizeStage
+from cellpipes._tokens.arguments import stages_of
+from cellpipes._tokens.tokenize import TokenizeStage
+from cellpipes._torch.nodes import flatten
 from cellpipes._values.batch import Batch
 
 _TOKEN_SUFFIXES = {"input_ids": "tokens", "attention_mask": "mask", "labels": "labels"}

@@ -11,8 +11,8 @@ from accelerate.utils import find_batch_size
 from torch.utils.data import BatchSampler
 
 from cellpipes._api.loader import Loader
-from cellpipes._datapipes import dataloader_view
-from cellpipes._datapipes.nodes import feed_of
+from cellpipes._torch import dataloader_view
+from cellpipes._torch.nodes import feed_of
 from cellpipes.transformers._inputs import ModelInputs
 
 

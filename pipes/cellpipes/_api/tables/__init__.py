@@ -1,1 +1,0 @@
-"""Tables in and results out: `Cells.join` and `Cells.to_anndata`."""

@@ -1,0 +1,1 @@
+"""Choosing and labelling cells by their obs, and putting results back beside it."""

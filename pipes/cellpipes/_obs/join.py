@@ -1,0 +1,183 @@
+"""`Cells.join`: a table's columns, with a value for each cell."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from cellpipes._catalog.encoding import as_labels, find_labels, is_numeric, unbox
+from cellpipes._errors import listing, warn
+from cellpipes._feeds.selection import Selection
+from cellpipes._formats.text_tables import MISSING_NUMBERS, ROW_LABELS, typed
+from cellpipes._imports import pd
+from cellpipes._obs.assign import known_labels, labels_in_use, require_known_in_split
+from cellpipes._obs.matching import BARCODE, BARCODE_TITLE, Match, match, require_same_files
+from cellpipes._obs.reading import LabelTable, TableSource, read_table
+from cellpipes._types import Array
+
+Keys: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
+
+
+def joined_columns(
+    selection: Selection, source: TableSource, on: Keys
+) -> dict[str, pd.api.extensions.ExtensionArray | Array]:
+    """Return each column of the table but its keys, in the order of the cells."""
+    keys, table = _as_keys(on), read_table(source)
+    if on is None and _has_own_index(selection, source):
+        # As with a result of `qc`. Barcodes may then repeat.
+        require_same_files(selection, table)
+        rows, used = np.arange(len(selection)), list(table.frame.columns[: -_width(source)])
+    else:
+        found = match(selection, table, keys)
+        _check_header(selection, table, found)
+        _check_repeats(selection, table, found)
+        _check_coverage(selection, table, found)
+        rows, used = found.rows, list(found.columns.values())
+    names = [name for name in table.frame.columns if name not in (*used, ROW_LABELS)]
+    if not names:
+        raise ValueError(f"There is no column to add: {table.name} has only the keys {listing(used)}.")
+    # A table of these cells alone says nothing of the labels that other cells have.
+    is_own = BARCODE in keys and selection.split_from and len(np.unique(rows[rows >= 0])) == len(table.frame)
+    columns = {}
+    for name in names:
+        column = _values(selection, table, name)
+        columns[name] = taken = _take(column, rows, name, is_text=table.separator is not None)
+        if is_own and isinstance(taken, pd.Categorical) and table.frame[name].dtype != "category":
+            require_known_in_split(selection, name, taken.categories)
+    return columns
+
+
+def _values(selection: Selection, table: LabelTable, name: str) -> pd.Series:
+    """Return a column of the table. Numbers that are labels of the column which it replaces stay labels."""
+    column, known = table.frame[name], labels_in_use(selection, name)
+    if table.separator is not None:
+        # A file does not tell the clusters "0", "1" and "2" from numbers, but the stored column does.
+        if known is None and (stored := known_labels(selection, name)) is not None:
+            known = stored if pd.to_numeric(stored.astype(object), errors="coerce").notna().all() else None
+        if known is not None and not is_numeric(known) and column.isin(known).any():
+            # A word for a missing value is a label only if it was one before.
+            return column.mask(column.isin(MISSING_NUMBERS) & ~column.isin(known))
+        column = typed(column, table.separator, table.name, refuse_unclear=True)
+    if is_numeric(column := unbox(column)) and known is not None:
+        labels = as_labels(column, name)
+        if (find_labels(known, labels.categories) >= 0).any():
+            return pd.Series(labels)
+    return column
+
+
+def _as_keys(on: Keys) -> dict[str, str | None]:
+    """Return the table's column for each key, or None where it goes by the key's own name."""
+    names = [BARCODE] if on is None else [on] if isinstance(on, str) else list(on)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f'on= takes names of obs columns, as in on=["file", "barcode"], not {on!r}.')
+    return {name: on[name] if isinstance(on, Mapping) else None for name in names}
+
+
+def _has_own_index(selection: Selection, source: TableSource) -> bool:
+    return isinstance(source, pd.DataFrame | pd.Series) and selection.has_barcodes(source.index)
+
+
+def _width(source: TableSource) -> int:
+    return source.shape[1] if isinstance(source, pd.DataFrame) else 1
+
+
+def _take(
+    column: pd.Series, rows: Array, name: str, *, is_text: bool
+) -> pd.api.extensions.ExtensionArray | Array:
+    if column.dtype.kind in "mM":  # A batch cannot hold dates. They become labels, as from a CSV file.
+        column = column.astype(str).where(column.notna())
+    if not is_numeric(column):
+        # Coded from the whole table, so that each part of a split gets the same codes.
+        return as_labels(column, name).take(rows, allow_fill=True)
+    if column.dtype.kind == "f":
+        return column.array.take(rows, allow_fill=True)
+    is_plain = is_text or isinstance(column.dtype, np.dtype)
+    values = pd.array(column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array)
+    taken = values.take(rows, allow_fill=True)
+    # Batches hold nullable integers as floats, so they are nullable only if they need to be.
+    return taken.to_numpy(taken.dtype.numpy_dtype) if is_plain and not taken.isna().any() else taken
+
+
+def _check_header(selection: Selection, table: LabelTable, found: Match) -> None:
+    """Refuse a text file whose first line is a cell's row or a title, or that has a second header."""
+    if table.separator is None:
+        return
+    key = BARCODE if BARCODE in found.columns else next(iter(found.columns))
+    title = found.columns[key]
+    spellings = [title, f"{title}-1", title.removesuffix("-1")]
+    if key == BARCODE and any(own.isin(spellings).any() for own in selection.barcode_slices()):
+        raise ValueError(
+            f"The first line of {table.name} has the barcode {title!r}, so it is not a header. Add a line "
+            "that names the columns."
+        )
+    spare = table.frame[~np.isin(found.codes.rows, found.codes.cells[found.rows >= 0])]
+    names = [re.escape(key), re.escape(title), *[BARCODE_TITLE.pattern] * (key == BARCODE)]
+    is_header = spare[title].str.fullmatch("|".join(names), case=False).isin([True])
+    # Below a title, a header that leaves the keys' column unnamed is the first row, with no key.
+    is_header |= spare[title].isna() & (spare.index == 0) & (title == ROW_LABELS)
+    if is_header.any():
+        raise ValueError(
+            f"The row {listing(spare[is_header].iloc[0].dropna(), 8)} of {table.name} looks like a header. "
+            "The header must be the first line, and come once."
+        )
+
+
+def _check_repeats(selection: Selection, table: LabelTable, found: Match) -> None:
+    if not found.n_matched:
+        return
+    advice = (
+        'If barcodes repeat between files, open them with source="file", and join on=["file", "barcode"].'
+    )
+    rows = found.codes.rows
+    if len(repeats := np.flatnonzero(pd.Index(rows).duplicated() & (rows >= 0))):
+        raise ValueError(
+            f"The key {_row_key(table, found, repeats[0])} repeats in {table.name}, which needs one row for "
+            f"each key. {advice if list(found.columns) == [BARCODE] else ''}".strip()
+        )
+    if BARCODE in found.columns:
+        # A subset may hold one cell many times, which is no repeat.
+        matched = np.flatnonzero(found.rows >= 0)
+        matched = matched[~pd.Index(selection.rows_at(matched)).duplicated()]
+        if len(repeats := matched[pd.Index(found.rows[matched]).duplicated()]):
+            raise ValueError(
+                f"The key {_cell_key(selection, found, repeats[0])} repeats among the cells, so it is "
+                f"unclear which of them {table.name} means. {advice}"
+            )
+
+
+def _check_coverage(selection: Selection, table: LabelTable, found: Match) -> None:
+    lacking = np.flatnonzero(found.rows < 0)
+    if not len(lacking):
+        return
+    spare = np.flatnonzero(~np.isin(found.codes.rows, found.codes.cells))
+    examples = f"A cell with no row has the key {_cell_key(selection, found, lacking[0])}"
+    if len(spare):
+        titles = listing(title or "the index" for title in found.columns.values())
+        examples += f", and a row with no cell has {_row_key(table, found, spare[0])}, in {titles}"
+    if not found.n_matched:
+        raise ValueError(f"No cell matches a row of {table.name}. {examples}.{found.note}")
+    # Rounded down, so that a few missing cells do not read as 100%.
+    share = found.n_matched * 1000 // len(selection) / 10
+    warn(
+        f"Only {found.n_matched} of {len(selection)} cells ({share}%) match a row of {table.name}. The "
+        f"others get missing values. {examples}.{found.note}"
+    )
+
+
+def _cell_key(selection: Selection, found: Match, position: int) -> str:
+    cell = selection.take(np.array([position]))
+    return _spell(
+        [pd.Series(cell.barcodes()) if key == BARCODE else cell.series(key) for key in found.columns], 0
+    )
+
+
+def _row_key(table: LabelTable, found: Match, row: int) -> str:
+    return _spell([table.frame[column] for column in found.columns.values()], row)
+
+
+def _spell(columns: list[pd.Series], position: int) -> str:
+    values = tuple(column.iloc[[position]].tolist()[0] for column in columns)
+    return repr(values if len(values) > 1 else values[0])

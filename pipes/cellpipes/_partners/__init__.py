@@ -1,0 +1,1 @@
+"""`pair` and `neighbors`: other cells that are read with each batch."""

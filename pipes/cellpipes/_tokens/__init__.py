@@ -1,0 +1,1 @@
+"""`tokenize`, `bin` and `mask_tokens`: cells as sequences of tokens."""

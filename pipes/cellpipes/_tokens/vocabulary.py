@@ -1,0 +1,99 @@
+"""From a model's dictionaries, which go by name, to tables that go by column."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from cellpipes._errors import warn
+from cellpipes._imports import pd
+from cellpipes._stages.features import find_scale, has_names, require_positive_scale, scale_by_position
+from cellpipes._stages.schema import MatrixSchema
+from cellpipes._tokens.format import Vocabulary
+from cellpipes._types import Array
+from cellpipes._values.operations import PerFeature
+
+
+def find_tables(
+    key: str, matrix: MatrixSchema | None, vocabulary: object, scale: object
+) -> tuple[Vocabulary | None, PerFeature | None]:
+    """Return the vocabulary for this matrix's columns, and a divisor for each of its slots."""
+    if vocabulary is None:
+        return None, None if scale is None else PerFeature(find_scale(key, matrix, scale))
+    tokens = _as_series(vocabulary)
+    if matrix is None:
+        raise ValueError(f"The features of {key!r} have no known names, so no vocabulary can be matched.")
+    names = matrix.var().index
+    own = np.append(tokens.to_numpy(), -1)[tokens.index.get_indexer(names)]
+    is_known = own >= 0
+    _report_dropped(key, names, is_known, tokens.index)
+    slots = np.full(len(names), -1, np.int32)
+    slots[is_known], used = pd.factorize(own[is_known])
+    found = Vocabulary(PerFeature(slots), PerFeature(used))
+    if scale is None:
+        return found, None
+    if isinstance(scale, Mapping):
+        scale = pd.Series(dict(scale))
+    if isinstance(scale, pd.Series) and has_names(scale):
+        # Any of a token's names will do, so a table by gene id serves the genes' aliases too.
+        given = pd.DataFrame({"token": tokens.reindex(scale.index, fill_value=-1), "scale": scale})
+    else:
+        given = pd.DataFrame({"token": own, "scale": scale_by_position(key, matrix, scale)}, index=names)
+    return found, PerFeature(_scale_of_tokens(key, given, pd.Series(own, names)[is_known]))
+
+
+def _as_series(vocabulary: object) -> pd.Series:
+    if not isinstance(vocabulary, Mapping | pd.Series):
+        raise TypeError(
+            f"vocabulary must be a mapping from feature names to tokens, not a {type(vocabulary).__name__}. "
+            "Load a model's file yourself, as with json.load, and pass the dict."
+        )
+    tokens = vocabulary if isinstance(vocabulary, pd.Series) else pd.Series(dict(vocabulary), dtype=object)
+    if tokens.empty:
+        raise ValueError("The vocabulary is empty.")
+    for name, token in tokens.items():
+        if (
+            not isinstance(token, int | np.integer)
+            or isinstance(token, bool)
+            or not 0 <= int(token) < 1 << 63
+        ):
+            raise ValueError(
+                f"vocabulary must map names to integers of 0 or more that fit in an int64, not {name!r} to "
+                f"{token!r}."
+            )
+    if tokens.index.has_duplicates:
+        repeated = tokens.index[tokens.index.duplicated()][0]
+        raise ValueError(f"The vocabulary has the name {repeated!r} more than once.")
+    return tokens.astype(np.int64)
+
+
+def _report_dropped(key: str, names: pd.Index, is_known: Array, listed: pd.Index) -> None:
+    dropped = names[~is_known]
+    if len(dropped) == len(names):
+        raise KeyError(
+            f"The vocabulary, with names like {listed[-3:].tolist()}, has no feature of {key!r}, which are "
+            f"named like {names[:3].tolist()}. open(var_names=...) picks other names."
+        )
+    if len(dropped):
+        warn(
+            f"The vocabulary lacks {len(dropped)} of the {len(names)} features of {key!r} "
+            f"({len(dropped) / len(names):.1%}), such as {dropped[0]!r}. They are dropped."
+        )
+
+
+def _scale_of_tokens(key: str, given: pd.DataFrame, own: pd.Series) -> Array:
+    """Return the one scale of each of the features' tokens, in the order in which those first come."""
+    given = given[given["token"].isin(own)]
+    require_positive_scale(given["scale"].to_numpy(np.float64))
+    distinct = given.drop_duplicates()
+    if (clashes := distinct["token"].duplicated()).any():
+        token = distinct["token"][clashes].iloc[0]
+        first, second = distinct.index[distinct["token"] == token][:2]
+        raise ValueError(
+            f"{first!r} and {second!r} share the token {token}, so their values are summed, but they have "
+            "different scales. Give them the same one."
+        )
+    if len(lacking := own.index[~own.isin(distinct["token"])]):
+        raise KeyError(f"scale lacks {len(lacking)} features of {key!r}, such as {lacking[0]!r}.")
+    return np.array(distinct.set_index("token")["scale"].loc[own.unique()], np.float64)
