@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 
 from cellpipes._formats.anndata.matrices import as_matrix
-from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
+from cellpipes._matrix.matrix import ReadProfile, RowReader, RowSpans
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import move_columns, take_columns, take_rows
 from tests.catalog.samples import counts
@@ -32,7 +32,7 @@ def read(matrix, rows=None):
     return out
 
 
-class Spans(Matrix):
+class Spans(RowReader):
     """Two rows with the given column numbers, which nothing has checked."""
 
     def __init__(self, indices, name="bad.h5ad:X"):

@@ -13,7 +13,7 @@ from cellpipes._errors import changed
 from cellpipes._io.local import release_files
 from cellpipes._kernels import packing
 from cellpipes._matrix.chunk_reads import divide, in_steps
-from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.threads import Task, ThreadPool
@@ -40,7 +40,7 @@ class _Part(NamedTuple):
 class Build:
     """The work of packing `rows` of `matrix`: sorted, distinct rows, or None for all."""
 
-    def __init__(self, key: str, matrix: Matrix, rows: Rows | None) -> None:
+    def __init__(self, key: str, matrix: RowReader, rows: Rows | None) -> None:
         self.key, self.matrix, self.rows = key, matrix, rows
         self.n_rows = matrix.shape[0] if rows is None else len(rows)
         # Once the values are known by their digest, every later pass must find the same ones.

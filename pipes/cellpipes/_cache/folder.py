@@ -25,7 +25,7 @@ from cellpipes._cache.build import Build, Versions
 from cellpipes._cache.matrices import Directory, FileCache
 from cellpipes._io.local import LocalFile, Stamp, rename_unless_taken
 from cellpipes._kernels.packing import ALIGNMENT, PACKING_VERSION
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._types import Rows
 
 _MAGIC = b"cellpipes cache\n"
@@ -39,7 +39,7 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 class Entry:
     """The file that holds, or would hold, `rows` of a matrix whose values follow from `provenance`."""
 
-    def __init__(self, folder: Path, matrix: Matrix, rows: Rows | None, provenance: Versions) -> None:
+    def __init__(self, folder: Path, matrix: RowReader, rows: Rows | None, provenance: Versions) -> None:
         self._matrix, self._rows = matrix, rows
         # Only a local path tells that two versions are of one source. Objects are named after their class,
         # and one URL leads to different files with another query or endpoint.

@@ -10,7 +10,7 @@ import torch
 from cellpipes._io.local import GuardedMap, LocalFile
 from cellpipes._kernels import packing
 from cellpipes._matrix.arrays import Header
-from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, for_a_copy
+from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, for_a_copy
 from cellpipes._matrix.uncompressed import PlainArray
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array, Rows
@@ -38,12 +38,14 @@ class Directory(NamedTuple):
         return cls(np.zeros(n_rows, np.int64), *(np.zeros(n_rows, np.uint32) for _ in range(3)))
 
 
-class PackedMatrix(Matrix):
+class PackedMatrix(RowReader):
     """`rows` are the sorted, distinct rows of `source` that it holds, or None for all."""
 
     encoding = "packed"
 
-    def __init__(self, source: Matrix, rows: Rows | None, directory: Directory, *, in_memory: bool) -> None:
+    def __init__(
+        self, source: RowReader, rows: Rows | None, directory: Directory, *, in_memory: bool
+    ) -> None:
         self.name, self.shape, self.dtype = source.name, source.shape, source.dtype
         self.is_sparse = source.is_sparse
         self.stored_values = int(directory.sizes.sum(dtype=np.int64))
@@ -98,7 +100,7 @@ class PackedMatrix(Matrix):
 
 
 class MemoryCache(PackedMatrix):
-    def __init__(self, source: Matrix, rows: Rows | None, directory: Directory, buffer: Array) -> None:
+    def __init__(self, source: RowReader, rows: Rows | None, directory: Directory, buffer: Array) -> None:
         super().__init__(source, rows, directory, in_memory=True)
         self._buffer = buffer
 
@@ -117,7 +119,7 @@ class FileCache(PackedMatrix):
     """Reads each row as one range, and checks it, since the kernels that unpack it trust it."""
 
     def __init__(
-        self, source: Matrix, rows: Rows | None, directory: Directory, file: LocalFile, position: int
+        self, source: RowReader, rows: Rows | None, directory: Directory, file: LocalFile, position: int
     ) -> None:
         super().__init__(source, rows, directory, in_memory=False)
         self.file, self._is_damaged = file, False
@@ -157,7 +159,7 @@ class DeviceCache(PackedMatrix):
 
     def __init__(
         self,
-        source: Matrix,
+        source: RowReader,
         rows: Rows | None,
         directory: Directory,
         buffer: torch.Tensor,

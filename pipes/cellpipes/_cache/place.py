@@ -13,7 +13,7 @@ import torch
 from cellpipes._cache import folder as files
 from cellpipes._cache.build import Build
 from cellpipes._cache.matrices import DeviceCache, Directory, MemoryCache, PackedMatrix
-from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._runtime.machine import free_memory, usable_cpus
 from cellpipes._runtime.sizes import format_bytes
 from cellpipes._types import Rows
@@ -26,7 +26,7 @@ _KEEP_LESS = "keep less, with .select() or .subset() before .cache()"
 
 
 def cache_matrices(
-    matrices: Mapping[str, Matrix], rows: Rows | None, folder: Path | None, device: torch.device | None
+    matrices: Mapping[str, RowReader], rows: Rows | None, folder: Path | None, device: torch.device | None
 ) -> dict[str, PackedMatrix]:
     """Pack `rows`, which are sorted and distinct, or None for all. A device's come by way of the host."""
     builds = [Build(key, matrix, rows) for key, matrix in matrices.items()]

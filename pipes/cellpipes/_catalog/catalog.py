@@ -22,7 +22,7 @@ from cellpipes._catalog.options import ObsOptions
 from cellpipes._catalog.pairing import Pairing, cells_by_dataset
 from cellpipes._errors import choices
 from cellpipes._imports import pd
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._types import Array
 
 # Hexadecimal digits. Checkpoints store digests of this length.
@@ -50,7 +50,7 @@ class Catalog:
         options: ObsOptions,
         pairings: list[Pairing],
         elements: dict[str, str],
-        matrices: dict[str, Matrix],
+        matrices: dict[str, RowReader],
         features: dict[str, Features],
         measured: dict[str, Measured],
         present: dict[str, NDArray[np.bool_]],
@@ -61,7 +61,7 @@ class Catalog:
         self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
         self.n_cells = sum(pairing.n_cells for pairing in pairings)
         # By batch key. A cell that lacks the matrix has a row of zeros.
-        self.matrices: Mapping[str, Matrix] = matrices
+        self.matrices: Mapping[str, RowReader] = matrices
         # By the matrices' keys. Empty if batches carry no presence masks.
         self.present: Mapping[str, NDArray[np.bool_]] = present
         self.graphs = graphs
@@ -77,7 +77,7 @@ class Catalog:
         # By batch key: what `obs=` and `source=` asked for.
         self.columns = {key: self._encode(key) for key in options.column_keys}
 
-    def with_matrices(self, matrices: Mapping[str, Matrix], narrowed: Mapping[str, Narrowing]) -> Catalog:
+    def with_matrices(self, matrices: Mapping[str, RowReader], narrowed: Mapping[str, Narrowing]) -> Catalog:
         """Return the same cells with some matrices replaced. Those in `narrowed` have fewer features."""
         other = copy.copy(self)
         other.matrices = {**self.matrices, **matrices}

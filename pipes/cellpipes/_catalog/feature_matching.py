@@ -11,7 +11,7 @@ from cellpipes._catalog.features import Features, NamedBy, name_bytes
 from cellpipes._errors import listing, warn
 from cellpipes._formats.dataset import Element
 from cellpipes._imports import pd
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import move_columns
 from cellpipes._types import Array
 
@@ -59,7 +59,7 @@ class _NameLists:
 
 def join_features(
     elements: Sequence[Element | None], columns: Sequence[str | None], join: str | None
-) -> tuple[Features, list[Matrix | None]]:
+) -> tuple[Features, list[RowReader | None]]:
     """Return the joined features, and each dataset's matrix over them. `columns` name the features."""
     real = [(i, element) for i, element in enumerate(elements) if element is not None]
     named = {i: NamedBy(element.var, columns[i]) for i, element in real if element.var is not None}

@@ -9,7 +9,7 @@ from cellpipes._catalog.pairing import Pairing
 from cellpipes._errors import choices
 from cellpipes._formats.dataset import NO_MODALITY, Dataset
 from cellpipes._formats.graphs import Graphs
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import move_columns, take_rows
 from cellpipes._types import Array
@@ -29,7 +29,7 @@ class DatasetGraphs(NamedTuple):
         found = [f"{key}/obsp/{name}" for key, graphs in self.graphs.items() for name in graphs.names()]
         return [path.removeprefix("/") for path in found]
 
-    def open(self, modality: str, name: str, targets: Array, width: int) -> Matrix | None:
+    def open(self, modality: str, name: str, targets: Array, width: int) -> RowReader | None:
         """Return a row for each cell, with each neighbour at its entry of `targets`, or None for no edges."""
         pairing = self.pairing
         if modality and modality not in pairing.modalities:
@@ -60,7 +60,7 @@ class DatasetGraphs(NamedTuple):
         )
 
 
-def open_graph(datasets: Sequence[DatasetGraphs], path: str, targets: Array, width: int) -> Matrix:
+def open_graph(datasets: Sequence[DatasetGraphs], path: str, targets: Array, width: int) -> RowReader:
     """Return the graph at "obsp/NAME" or "MODALITY/obsp/NAME", with a row for each of the catalog's cells.
 
     Each cell's column is its entry of `targets`, and is dropped where that is -1. No edge joins two datasets.

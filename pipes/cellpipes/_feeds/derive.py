@@ -15,7 +15,7 @@ from cellpipes._catalog.catalog import Catalog, Narrowing
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import ColumnMapped
 from cellpipes._plan.seeds import digest
 from cellpipes._stages.device import require_cuda
@@ -52,7 +52,7 @@ def select(
 ) -> Selection:
     catalog = _catalog_of(selection)
     matrix = catalog.matrices[key]
-    narrow: Matrix = ColumnMapped(matrix, new_numbers(sources, matrix.shape[1]), len(sources))
+    narrow: RowReader = ColumnMapped(matrix, new_numbers(sources, matrix.shape[1]), len(sources))
     if isinstance(matrix, DeviceCache):  # Kernels read only packed rows, so the narrow ones are packed anew.
         narrow = cache_matrices({key: narrow}, _distinct_rows(selection), None, matrix.buffer.device)[key]
     kept = Narrowing(

@@ -14,7 +14,7 @@ from cellpipes._engine.feed import Executor
 from cellpipes._engine.stage import Future, JobContext
 from cellpipes._kernels.gather import OUT_OF_RANGE, gather
 from cellpipes._matrix.chunk_reads import divide, in_steps
-from cellpipes._matrix.matrix import DenseRows, Matrix, RowSpans
+from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans
 from cellpipes._matrix.rows import index_dtype, refuse_columns
 from cellpipes._types import Array, Rows
 
@@ -35,7 +35,7 @@ class _Filled(NamedTuple):
 class _CachedRows:
     """One matrix's rows in a window."""
 
-    def __init__(self, matrix: Matrix, rows: Rows, executor: Executor) -> None:
+    def __init__(self, matrix: RowReader, rows: Rows, executor: Executor) -> None:
         distinct, inverse = np.unique(rows, return_inverse=True)
         keys = matrix.read_order(distinct)
         order = np.argsort(keys, kind="stable")
@@ -123,7 +123,9 @@ def _fill_sparse(context: JobContext, key: str, rows: Rows, indices: Array, data
     return _Filled(time.perf_counter() - began, sizes, overflow)
 
 
-def _copy(matrix: Matrix, spans: RowSpans, some: slice, offsets: Rows, indices: Array, data: Array) -> None:
+def _copy(
+    matrix: RowReader, spans: RowSpans, some: slice, offsets: Rows, indices: Array, data: Array
+) -> None:
     width = matrix.shape[1]
     flags = gather(
         spans.starts[some],
@@ -147,7 +149,7 @@ def _read_ahead(context: JobContext, key: str, rows: Rows) -> None:
 class WindowCache:
     """The rows of one window's batches, laid end to end, for the matrices that need a cache."""
 
-    def __init__(self, matrices: Mapping[str, Matrix], rows: Rows, executor: Executor) -> None:
+    def __init__(self, matrices: Mapping[str, RowReader], rows: Rows, executor: Executor) -> None:
         self._cached: dict[str, _CachedRows] = {}
         self._hints: list[Future] = []
         for key, matrix in matrices.items():

@@ -15,7 +15,7 @@ from cellpipes._formats.stored_matrices import SparsePart, describe_element, ele
 from cellpipes._formats.streamed import StoredColumns
 from cellpipes._io.local import release_files
 from cellpipes._matrix.arrays import StoredArray
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 
 
 class _OpenRoots(threading.local):
@@ -64,7 +64,7 @@ class Container(ABC):
             finally:
                 del roots[self]
 
-    def matrix(self, path: str, *, tenx: bool = False) -> Matrix:
+    def matrix(self, path: str, *, tenx: bool = False) -> RowReader:
         """Open a dense array or a CSR or CSC group; with `tenx`, a Cell Ranger group, by cell."""
         with self._node(path) as (node, name):
             if is_long_list() and not tenx:

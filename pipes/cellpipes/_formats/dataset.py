@@ -15,7 +15,7 @@ from cellpipes._errors import listing
 from cellpipes._formats.graphs import Graphs
 from cellpipes._formats.tables import Table, opened_together
 from cellpipes._matrix.checks import check_counts
-from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._types import Array
 
 # The one key in `Dataset.modalities` of an AnnData.
@@ -36,7 +36,7 @@ ReadMeasured: TypeAlias = Callable[[], tuple[Array, Array] | None]
 class Element(NamedTuple):
     """A matrix, and the table of its columns: None if they have no names, as in an obsm array."""
 
-    matrix: Matrix
+    matrix: RowReader
     var: Table | None
     measured: ReadMeasured | None = None
     # Text that a checkpoint must match, where the format can tell one state of the values from another.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 
 
 class Graphs(ABC):
@@ -12,5 +12,5 @@ class Graphs(ABC):
     def names(self) -> list[str]: ...
 
     @abstractmethod
-    def open(self, name: str) -> Matrix | None:
+    def open(self, name: str) -> RowReader | None:
         """Return a graph, or None if there is none of this name."""

@@ -12,7 +12,7 @@ from cellpipes._formats.dataset import Description
 from cellpipes._formats.nodes import ArrayNode, Group, Node, is_group
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import StoredArray
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.stored import StoredCSR, StoredDense, read_indptr
 from cellpipes._types import Rows
 
@@ -93,7 +93,7 @@ def open_parts(
 
 def element_matrix(
     node: Node, name: str, origin: str, open_array: OpenArray, *, tenx: bool = False
-) -> Matrix:
+) -> RowReader:
     """Open a dense array or a sparse group of the file `origin`."""
     if not is_group(node):
         _check_dense(node, name)

@@ -14,7 +14,7 @@ from cellpipes._formats.container import Container
 from cellpipes._formats.dataset import Dataset, Description, Element, Modality, check_shape
 from cellpipes._formats.stored_tables import GroupTable
 from cellpipes._formats.tables import Table, TableRows
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import take_columns
 from cellpipes._types import Array
 
@@ -30,7 +30,7 @@ OBS_COLUMNS = ("filtered_barcodes",)
 class WholeMatrix(NamedTuple):
     """A stored matrix with every feature type. It is opened on first use."""
 
-    open: Callable[[], Matrix]
+    open: Callable[[], RowReader]
     describe: Callable[[], Description]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cellpipes._errors import warn
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._types import Rows
 
 # Large enough that the calls for a part cost little, and small enough to hold one for each thread.
@@ -25,7 +25,7 @@ _WASTEFUL_RATIO_OF_WHOLE = 10
 _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES = 1 << 20, 64 << 20
 
 
-def divide(matrix: Matrix, keys: Rows) -> list[slice]:
+def divide(matrix: RowReader, keys: Rows) -> list[slice]:
     """Cut rows, given by their sorted `read_order`, at the widest gaps, so that few parts share a chunk."""
     read_profile = matrix.read_profile
     if read_profile.group_edges is not None:
@@ -45,7 +45,7 @@ def divide(matrix: Matrix, keys: Rows) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise([*edges, len(keys)])]
 
 
-def in_steps(matrix: Matrix, n_rows: int) -> list[slice]:
+def in_steps(matrix: RowReader, n_rows: int) -> list[slice]:
     """Cut one of the parts of `divide` into reads that take little memory, to be made one after another."""
     read_profile = matrix.read_profile
     if read_profile.group_edges is None:
@@ -55,7 +55,7 @@ def in_steps(matrix: Matrix, n_rows: int) -> list[slice]:
     return [slice(n_rows * step // n_steps, n_rows * (step + 1) // n_steps) for step in range(n_steps)]
 
 
-def stack_group_edges(parts: Sequence[Matrix | None], offsets: Rows) -> Rows | None:
+def stack_group_edges(parts: Sequence[RowReader | None], offsets: Rows) -> Rows | None:
     """Return the row groups of stacked matrices. Those that have none are cut as finely as the others."""
     known = [None if part is None else part.read_profile.group_edges for part in parts]
     sizes = [np.diff(edges) for edges in known if edges is not None]
@@ -78,7 +78,7 @@ class WasteWatch:
         # By matrix: the row up to which each row group has been read, or -1.
         self._reached: dict[str, Rows] = {}
 
-    def add(self, matrix: Matrix, rows: Rows) -> None:
+    def add(self, matrix: RowReader, rows: Rows) -> None:
         """Count one read of these rows together."""
         read_profile = matrix.read_profile
         if self._has_warned or read_profile.chunk_rows <= 1 or not len(rows):
@@ -96,7 +96,7 @@ class WasteWatch:
                 "them, before any .shuffle() or .sample()."
             )
 
-    def _rows_decoded(self, matrix: Matrix, keys: Rows) -> float:
+    def _rows_decoded(self, matrix: RowReader, keys: Rows) -> float:
         chunk_rows, edges = matrix.read_profile.chunk_rows, matrix.read_profile.group_edges
         if edges is None or matrix.read_profile.restart_rows:
             chunk_rows = matrix.read_profile.restart_rows or chunk_rows

@@ -18,7 +18,7 @@ from cellpipes._io.local import LocalFile, release_files
 from cellpipes._kernels.remap import claim_slots
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.memory import MemoryCSR, SparseArrays
 from cellpipes._matrix.rows import index_dtype
 from cellpipes._matrix.stored import StoredCSR
@@ -84,7 +84,7 @@ def convert_limit() -> int:
     return min(_users_limit(), _scratch.get()[1])
 
 
-def fits_limit(matrix: Matrix) -> bool:
+def fits_limit(matrix: RowReader) -> bool:
     """Return whether all rows of a matrix may be in memory at once."""
     return matrix.read_profile.row_bytes * matrix.shape[0] <= _users_limit()
 
@@ -97,10 +97,10 @@ def _users_limit() -> int:
         raise ValueError(f"CELLPIPES_CONVERT_LIMIT must be a number of bytes, not {text!r}.") from None
 
 
-def to_rows(entries: Entries) -> Matrix:
+def to_rows(entries: Entries) -> RowReader:
     """Convert to CSR, keeping repeats and explicit zeros."""
     size, limit, folder = entries.converted_bytes, convert_limit(), _scratch.get()[0]
-    matrix: Matrix
+    matrix: RowReader
     if size <= limit:
         matrix = in_memory(entries)
     elif folder is not None:
@@ -149,7 +149,7 @@ def _count(entries: Entries, blocks: Iterable[Block]) -> Rows:
     return np.cumsum(indptr, out=indptr)
 
 
-def in_memory(entries: Entries) -> Matrix:
+def in_memory(entries: Entries) -> RowReader:
     """Count the entries of each row, then read them again and put each in its place."""
     indptr = _count(entries, _checked(entries))
     checks.check_fits(entries.converted_bytes // 2, "half of it", entries.name)
@@ -163,7 +163,7 @@ def in_memory(entries: Entries) -> Matrix:
     return MemoryCSR(SparseArrays(entries.shape, indptr, indices, data), entries.name)
 
 
-def _on_disk(entries: Entries, folder: str) -> Matrix:
+def _on_disk(entries: Entries, folder: str) -> RowReader:
     """Deal the entries into bands of rows that fit in memory, then sort each band."""
     indptr = _count(entries, _checked(entries))
     total = int(indptr[-1])

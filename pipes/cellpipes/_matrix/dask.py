@@ -11,14 +11,14 @@ from cellpipes._errors import reading
 from cellpipes._imports import load_hdf5_filters
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, LibraryArray
-from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
+from cellpipes._matrix.matrix import ReadProfile, RowReader, RowSpans
 from cellpipes._matrix.memory import MemoryCSR, check_sparse_arrays
 from cellpipes._matrix.rows import index_dtype
 from cellpipes._matrix.stored import StoredDense
 from cellpipes._types import Allocate, Array, Rows
 
 
-def dask_matrix(array: Any, name: str) -> Matrix:
+def dask_matrix(array: Any, name: str) -> RowReader:
     if np.isnan(array.shape).any():
         raise ValueError(f"{name} is a dask array of unknown shape. Call its `compute_chunk_sizes()` first.")
     if scipy.sparse.issparse(array._meta):
@@ -39,7 +39,7 @@ class _Computing:
         return self._array[rows].compute(scheduler="synchronous")
 
 
-class DaskSparse(Matrix):
+class DaskSparse(RowReader):
     """The sizes of a block's rows are unknown until it is computed, which asking for them may do."""
 
     is_sparse = True

@@ -75,7 +75,7 @@ class ReadProfile:
     before_cache: "ReadProfile | None" = field(default=None, compare=False, repr=False)
 
 
-class Matrix(ABC):
+class RowReader(ABC):
     """A cells by features matrix that gives rows on request.
 
     Instances are read-only, safe on several threads at once and after a fork, and picklable. One that reads

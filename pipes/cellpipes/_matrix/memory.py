@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cellpipes._matrix import checks
-from cellpipes._matrix.matrix import Matrix, ReadProfile, RowSpans
+from cellpipes._matrix.matrix import ReadProfile, RowReader, RowSpans
 from cellpipes._types import Allocate, Array, Rows
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def check_sparse_arrays(source: "SparseArrays | csr_array | csc_array", lines: i
     checks.check_indptr(source.indptr, len(source.data), name, allow_spare=True)
 
 
-class MemoryCSR(Matrix):
+class MemoryCSR(RowReader):
     """Looks at the arrays of `source` anew for each read, since its owner may sort, prune or replace them."""
 
     is_sparse = True
@@ -89,7 +89,7 @@ def _is_plain(array: Array) -> bool:
     return flags.c_contiguous and flags.aligned
 
 
-class MemoryDense(Matrix):
+class MemoryDense(RowReader):
     """A masked entry is read as NaN."""
 
     is_sparse = False

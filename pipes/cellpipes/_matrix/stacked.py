@@ -7,7 +7,7 @@ import numpy as np
 
 from cellpipes._kernels.remap import columns_fit, copy_spans
 from cellpipes._matrix.chunk_reads import stack_group_edges
-from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, rearranged
+from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, rearranged
 from cellpipes._matrix.rows import nonzero_spans, refuse_columns
 from cellpipes._matrix.views import ColumnMapped, span_buffers
 from cellpipes._types import Allocate, Array, Rows
@@ -18,15 +18,15 @@ _MANY_PARTS = 8
 _ORDER_BITS = 40
 
 
-def stack(parts: Sequence[Matrix | None], lengths: Sequence[int]) -> Matrix:
+def stack(parts: Sequence[RowReader | None], lengths: Sequence[int]) -> RowReader:
     """Put matrices of one width below each other. None stands for rows of zeros."""
     return parts[0] if len(parts) == 1 and parts[0] is not None else Stacked(parts, lengths)
 
 
-class Stacked(Matrix):
+class Stacked(RowReader):
     """Sparse if any part is, and of a type that holds the values of all."""
 
-    def __init__(self, parts: Sequence[Matrix | None], lengths: Sequence[int]) -> None:
+    def __init__(self, parts: Sequence[RowReader | None], lengths: Sequence[int]) -> None:
         self.parts = list(parts)
         self._offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
         real = [part for part in parts if part is not None]
@@ -37,7 +37,7 @@ class Stacked(Matrix):
         self._in_stored_order = all(_is_in_stored_order(part) for part in real)
         self.read_profile = self._profile(real)
 
-    def _profile(self, real: list[Matrix]) -> ReadProfile:
+    def _profile(self, real: list[RowReader]) -> ReadProfile:
         n_rows = max(self.shape[0], 1)
         if self.is_sparse:
             row_bytes = sum(part.read_profile.row_bytes * part.shape[0] for part in real) / n_rows
@@ -56,7 +56,7 @@ class Stacked(Matrix):
             any(part.read_profile.decodes_whole_groups for part in real),
         )
 
-    def _split(self, rows: Rows) -> Iterator[tuple[Matrix, Rows, Rows]]:
+    def _split(self, rows: Rows) -> Iterator[tuple[RowReader, Rows, Rows]]:
         """Yield each part that has some of `rows`, their positions in `rows`, and its numbers for them."""
         if not len(rows):
             return
@@ -89,7 +89,7 @@ class Stacked(Matrix):
         return out
 
     def _read_sparse(
-        self, groups: list[tuple[Matrix, Rows, Rows]], n_rows: int, allocate: Allocate
+        self, groups: list[tuple[RowReader, Rows, Rows]], n_rows: int, allocate: Allocate
     ) -> RowSpans:
         # Parts are copied one at a time, so that each read finds the memory of the last one free and cached.
         # Those whose size only a read shows are read first.
@@ -149,21 +149,21 @@ class Stacked(Matrix):
             part.keep_in_memory(local)
 
 
-def _is_in_stored_order(matrix: Matrix) -> bool:
+def _is_in_stored_order(matrix: RowReader) -> bool:
     if isinstance(matrix, ColumnMapped):
         return _is_in_stored_order(matrix.base)
-    return type(matrix).read_order is Matrix.read_order or matrix.read_profile.group_edges is not None
+    return type(matrix).read_order is RowReader.read_order or matrix.read_profile.group_edges is not None
 
 
-def _hides_sizes(matrix: Matrix) -> bool:
+def _hides_sizes(matrix: RowReader) -> bool:
     return not matrix.is_sparse or matrix.read_profile.guesses_sizes
 
 
-def _to_spans(matrix: Matrix, rows: Rows) -> RowSpans:
+def _to_spans(matrix: RowReader, rows: Rows) -> RowSpans:
     found = matrix.read(rows)
     return found if isinstance(found, RowSpans) else nonzero_spans(found)
 
 
-def _check_room(part: Matrix, found: RowSpans, room: int) -> None:
+def _check_room(part: RowReader, found: RowSpans, room: int) -> None:
     if (found.ends - found.starts).sum() > room:
         raise RuntimeError(f"{part.name} changed while it was being read. Open it again.")

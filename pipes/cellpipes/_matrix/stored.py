@@ -6,7 +6,7 @@ from cellpipes._errors import reading
 from cellpipes._io.local import LocalFile
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import StoredArray
-from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, rearranged
+from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, rearranged
 from cellpipes._matrix.uncompressed import PlainArray, read_together
 from cellpipes._types import Allocate, Array, Rows
 
@@ -45,7 +45,7 @@ def read_indptr(indptr: StoredArray, values: int, name: str) -> Rows:
     return stored.astype(np.int64, copy=False)
 
 
-class StoredCSR(Matrix):
+class StoredCSR(RowReader):
     """Keeps `indptr`, which has been checked, in memory. Rows come back to back, in the order asked for."""
 
     is_sparse = True
@@ -111,7 +111,7 @@ class StoredCSR(Matrix):
             self._data.will_need(starts, ends)
 
 
-class StoredDense(Matrix):
+class StoredDense(RowReader):
     is_sparse = False
 
     def __init__(self, array: StoredArray) -> None:

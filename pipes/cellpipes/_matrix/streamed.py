@@ -9,7 +9,7 @@ from cellpipes._errors import changed
 from cellpipes._kernels.transpose import count_rows, place_entries
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import StoredArray
-from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans, for_a_copy
+from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, for_a_copy
 from cellpipes._matrix.rows import index_dtype
 from cellpipes._types import Allocate, Array, Rows
 
@@ -30,7 +30,7 @@ class ColumnSource(Protocol):
     def provenance(self) -> Provenance | None: ...
 
 
-class StreamedCSC(Matrix):
+class StreamedCSC(RowReader):
     """Every read goes through all the values, and keeps those of its rows. It is thus one row group."""
 
     is_sparse = True

@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 
 from cellpipes._kernels.remap import fan_out_spans, remap_spans
-from cellpipes._matrix.matrix import Matrix, Provenance, RowSpans, rearranged
+from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, rearranged
 from cellpipes._matrix.rows import index_dtype, refuse_columns
 from cellpipes._types import Allocate, Array, Rows
 
 
-def take_rows(matrix: Matrix, rows: Array | None) -> Matrix:
+def take_rows(matrix: RowReader, rows: Array | None) -> RowReader:
     """Make row `i` the row `rows[i]` of `matrix`, or zeros where that is -1. None keeps the rows."""
     return matrix if rows is None or is_identity(rows, matrix.shape[0]) else RowMapped(matrix, rows)
 
 
-def move_columns(matrix: Matrix, targets: Array, width: int) -> Matrix:
+def move_columns(matrix: RowReader, targets: Array, width: int) -> RowReader:
     """Move column `c` to `targets[c]`, or drop it where that is -1. No target repeats."""
     return matrix if is_identity(targets, width) else ColumnMapped(matrix, targets, width)
 
 
-def take_columns(matrix: Matrix, columns: Array) -> Matrix:
+def take_columns(matrix: RowReader, columns: Array) -> RowReader:
     """Make column `j` the column `columns[j]` of `matrix`. Columns may repeat."""
     distinct, first = np.unique(columns, return_index=True)
     targets = np.full(matrix.shape[1], -1, np.int32)
@@ -45,10 +45,10 @@ def span_buffers(size: int, width: int, dtype: np.dtype[Any], allocate: Allocate
     return allocate((size,), index_dtype(width)), allocate((size,), dtype)
 
 
-class RowMapped(Matrix):
+class RowMapped(RowReader):
     """Chosen rows of a matrix, among rows of zeros."""
 
-    def __init__(self, base: Matrix, rows: Array) -> None:
+    def __init__(self, base: RowReader, rows: Array) -> None:
         self.base, self._rows = base, compact(rows)
         self.name, self.dtype, self.is_sparse = base.name, base.dtype, base.is_sparse
         self.shape = (len(rows), base.shape[1])
@@ -106,13 +106,13 @@ def _spread(values: Rows, present: Array) -> Rows:
     return out
 
 
-class ColumnMapped(Matrix):
+class ColumnMapped(RowReader):
     """A matrix with columns moved, dropped, or added as zeros."""
 
     # The most columns that one stored value goes to.
     copies = 1
 
-    def __init__(self, base: Matrix, targets: Array, width: int) -> None:
+    def __init__(self, base: RowReader, targets: Array, width: int) -> None:
         self.base, self._targets = base, targets
         self.name, self.dtype, self.is_sparse = base.name, base.dtype, base.is_sparse
         self.shape = (base.shape[0], width)
@@ -165,7 +165,7 @@ class ColumnMapped(Matrix):
 class ColumnRepeated(ColumnMapped):
     """Chosen columns of a matrix, some more than once, as in `adata[:, [0, 0, 1]]`."""
 
-    def __init__(self, base: Matrix, targets: Array, columns: Array) -> None:
+    def __init__(self, base: RowReader, targets: Array, columns: Array) -> None:
         super().__init__(base, targets, len(columns))
         self._sources = columns.astype(np.int32)
         self.copies = int(np.bincount(columns).max())

@@ -14,7 +14,7 @@ from cellpipes._feeds import derive
 from cellpipes._feeds.planned import PlannedFeed
 from cellpipes._feeds.sampler import SamplerFeed
 from cellpipes._feeds.selection import Selection
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._partners.selection import Partners, with_partners
 from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.readers import CellReader
@@ -62,12 +62,12 @@ def device_of(selection: Selection) -> torch.device | None:
     return selection.reader.device
 
 
-def is_chunked(matrix: Matrix) -> bool:
+def is_chunked(matrix: RowReader) -> bool:
     """Return whether a scattered row costs far more than its own bytes."""
     return bool(matrix.read_profile.chunk_rows) and not matrix.read_profile.in_memory
 
 
-def warn_if_slow(matrices: Iterable[Matrix], whose: str) -> None:
+def warn_if_slow(matrices: Iterable[RowReader], whose: str) -> None:
     """Warn if drawing rows from these matrices is slow. `whose` names the cells that should be cached."""
     if slow := next(filter(is_chunked, matrices), None):
         warn(

@@ -10,7 +10,7 @@ from cellpipes._engine.stage import BatchKey
 from cellpipes._io.local import release_files
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._kernels.remap import columns_fit
-from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._matrix.rows import nonzero_spans, refuse_columns
 from cellpipes._partners.kernels import draw_below, draw_columns, hash_edges
 from cellpipes._plan.batching import sort_by_group
@@ -37,7 +37,7 @@ class Draw(ABC):
     def identity(self) -> str:
         """Return what a checkpoint must match, in words that never change."""
 
-    def inputs(self) -> list[Matrix]:
+    def inputs(self) -> list[RowReader]:
         return []
 
 
@@ -115,7 +115,7 @@ class FromGraph(Draw):
 
     may_lack = True
 
-    def __init__(self, graph: Matrix, rows: Array | None, k: int) -> None:
+    def __init__(self, graph: RowReader, rows: Array | None, k: int) -> None:
         self._graph, self._rows, self.k = graph, rows, k
 
     def __call__(self, cells: Rows, keys: Sequence[BatchKey], bounds: list[int], prefix: str) -> Rows:
@@ -130,7 +130,7 @@ class FromGraph(Draw):
     def identity(self) -> str:
         return f"{self.k} of the edges {self._edge_digest}"
 
-    def inputs(self) -> list[Matrix]:
+    def inputs(self) -> list[RowReader]:
         return [self._graph]
 
     @functools.cached_property

@@ -13,7 +13,7 @@ from cellpipes._cache.place import cache_matrices
 from cellpipes._catalog.graphs import open_graph
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import ColumnMapped, is_identity, move_columns
 from cellpipes._obs.choosing import positive
 from cellpipes._partners.adding import add_partners, is_chunked, source_of, warn_if_slow
@@ -54,7 +54,7 @@ def _check_k(k: int, cells: Selection, batch_size: int) -> None:
     )
 
 
-def _open(graph: object, cells: Selection) -> tuple[Matrix, Array | None]:
+def _open(graph: object, cells: Selection) -> tuple[RowReader, Array | None]:
     """Return the graph, and each position's row in it unless that is the position."""
     assert cells.catalog is not None
     if isinstance(graph, str):

@@ -8,7 +8,7 @@ import numpy as np
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import Job
-from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._partners.draws import Draw
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._types import Allocate, Array, Rows
@@ -67,7 +67,7 @@ class PairedReader(CellReader):
             (each.reader.device for each in sources if each.reader.device), None
         )
 
-    def inputs(self) -> list[Matrix]:
+    def inputs(self) -> list[RowReader]:
         return [*super().inputs(), *(graph for source in self._sources for graph in source.draw.inputs())]
 
     def rows_per_cell(self, key: str) -> int:

@@ -17,7 +17,7 @@ from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, choices
 from cellpipes._formats.dataset import NO_MODALITY, Element, Modality, open_element
 from cellpipes._imports import scipy
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.memory import MemoryCSR
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import take_rows
@@ -161,7 +161,7 @@ class Writer:
         self._record(origin, path)
         return own
 
-    def _joined(self, elements: list[Element]) -> tuple[Features, list[Matrix | None]]:
+    def _joined(self, elements: list[Element]) -> tuple[Features, list[RowReader | None]]:
         known = [[] if each.var is None else each.var.columns for each in elements]
         # A source without the column is matched by its index, which may hold the same ids.
         columns = [self.var_names if self.var_names in own else None for own in known]
@@ -173,7 +173,7 @@ class Writer:
         self.written.append(str(origin) if origin.path == path else f"{origin} as {path}")
 
 
-def _stacked(parts: Sequence[Matrix | None]) -> Matrix:
+def _stacked(parts: Sequence[RowReader | None]) -> RowReader:
     return stack(parts, [part.shape[0] for part in parts if part is not None])
 
 

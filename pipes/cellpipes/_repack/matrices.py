@@ -6,7 +6,7 @@ from itertools import pairwise
 import h5py
 import numpy as np
 
-from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._matrix.rows import index_dtype, nonzero_spans
 from cellpipes._repack.tables import tag
 from cellpipes._runtime.resources import DEFAULT_RESOURCES
@@ -26,7 +26,7 @@ NARROW_OFFSETS = np.iinfo(np.int32).max
 Advance = Callable[[int], object]
 
 
-def write_csr(parent: h5py.Group, name: str, matrix: Matrix, advance: Advance) -> None:
+def write_csr(parent: h5py.Group, name: str, matrix: RowReader, advance: Advance) -> None:
     """Write rows with sorted columns and repeats summed."""
     group = tag(parent.create_group(name), "csr_matrix")
     group.attrs["shape"] = matrix.shape
@@ -51,14 +51,14 @@ def write_csr(parent: h5py.Group, name: str, matrix: Matrix, advance: Advance) -
     group.create_dataset("indptr", data=indptr.astype(np.int32) if is_narrow else indptr)
 
 
-def write_dense(parent: h5py.Group, name: str, matrix: Matrix, advance: Advance) -> None:
+def write_dense(parent: h5py.Group, name: str, matrix: RowReader, advance: Advance) -> None:
     dataset = tag(parent.create_dataset(name, matrix.shape, matrix.dtype), "array", "0.2.0")
     for rows in _slabs(matrix, np.full(matrix.shape[0], matrix.shape[1])):
         dataset[rows[0] : rows[-1] + 1] = matrix.read(rows)
         advance(len(rows))
 
 
-def _slabs(matrix: Matrix, sizes: Rows) -> Iterator[Rows]:
+def _slabs(matrix: RowReader, sizes: Rows) -> Iterator[Rows]:
     # Each row counts for one more, so that a slab of empty rows ends too.
     ends = np.cumsum(sizes + 1)
     if not len(ends):

@@ -12,7 +12,7 @@ from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import BatchInfo, Job, Stage
 from cellpipes._matrix.chunk_reads import WasteWatch
 from cellpipes._matrix.convert import fits_limit
-from cellpipes._matrix.matrix import DenseRows, Matrix, RowSpans
+from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
@@ -83,9 +83,9 @@ class Reader(Stage):
     """The stage that turns a `ReadRequest` into a batch."""
 
     name = "read"
-    matrices: Mapping[str, Matrix]
+    matrices: Mapping[str, RowReader]
     # Those that have the rows of the request, and not of partners.
-    own_matrices: Mapping[str, Matrix]
+    own_matrices: Mapping[str, RowReader]
 
     def watch_waste(self, rows: Rows) -> None:
         """Count a read of these rows towards the warning that recommends a cache."""
@@ -93,7 +93,7 @@ class Reader(Stage):
     def expect_scattered(self, rows: Rows) -> None:
         """Prepare for reads of a few of these rows at a time."""
 
-    def inputs(self) -> list[Matrix]:
+    def inputs(self) -> list[RowReader]:
         """Return all that the batches are read from."""
         return list(self.matrices.values())
 
@@ -167,7 +167,7 @@ class CellReader(Reader):
         return max(1, int(slice_bytes / read_profile.row_bytes)) if is_large and can_slice else None
 
 
-def can_keep(matrix: Matrix) -> bool:
+def can_keep(matrix: RowReader) -> bool:
     """Return whether a matrix is streamed, and may be converted in memory when its rows come scattered."""
     return matrix.read_profile.decodes_whole_groups and fits_limit(matrix)
 

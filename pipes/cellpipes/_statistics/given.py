@@ -12,7 +12,7 @@ from cellpipes._cache.matrices import DeviceCache
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
-from cellpipes._matrix.matrix import Matrix, RowSpans
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._partners.selection import owner_of
 from cellpipes._stages.features import has_names, unknown_names
 from cellpipes._stages.schema import MatrixSchema
@@ -228,7 +228,7 @@ def _logged_files(selection: Selection, key: str) -> list[str]:
     return names
 
 
-def _values_of(matrix: Matrix, rows: Rows) -> list[Array]:
+def _values_of(matrix: RowReader, rows: Rows) -> list[Array]:
     found = matrix.read(rows)
     cells = (
         [found.data[start:end] for start, end in zip(found.starts, found.ends, strict=True)]

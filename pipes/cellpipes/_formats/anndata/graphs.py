@@ -7,7 +7,7 @@ from cellpipes._formats import nodes
 from cellpipes._formats.anndata.groups import members_of
 from cellpipes._formats.container import Container
 from cellpipes._formats.graphs import Graphs
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import take_columns, take_rows
 from cellpipes._types import Array
 
@@ -25,7 +25,7 @@ class StoredGraphs(Graphs):
     def names(self) -> list[str]:
         return list(self._members())
 
-    def open(self, name: str) -> Matrix | None:
+    def open(self, name: str) -> RowReader | None:
         with self._container.root() as root:
             # A store that cannot be listed, as over HTTP, still has its members.
             path = f"{self._path}/{self._members().get(name, name)}"
@@ -43,7 +43,7 @@ class HeldGraphs(Graphs):
     def names(self) -> list[str]:
         return list(self._graphs)
 
-    def open(self, name: str) -> Matrix | None:
+    def open(self, name: str) -> RowReader | None:
         from cellpipes._formats.anndata.matrices import (
             as_matrix,
         )  # It imports anndata, which files do not need.

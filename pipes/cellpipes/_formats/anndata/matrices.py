@@ -33,11 +33,11 @@ from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 from cellpipes._matrix.dask import dask_matrix
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays
 
 
-def as_matrix(value: object, name: str, fills_gaps: bool = False) -> Matrix:
+def as_matrix(value: object, name: str, fills_gaps: bool = False) -> RowReader:
     """Wrap an array, a sparse matrix, or a backed or lazy one of either. The value is never changed."""
     if isinstance(value, np.ndarray):
         return MemoryDense(value, name)
@@ -59,7 +59,7 @@ def as_matrix(value: object, name: str, fills_gaps: bool = False) -> Matrix:
     )
 
 
-def _from_frame(frame: pd.DataFrame, name: str) -> Matrix:
+def _from_frame(frame: pd.DataFrame, name: str) -> RowReader:
     for column, dtype in frame.dtypes.items():
         checks.value_dtype(
             getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)), f"{name}[{column!r}]"
@@ -70,7 +70,7 @@ def _from_frame(frame: pd.DataFrame, name: str) -> Matrix:
     )
 
 
-def _from_scipy(value: scipy.sparse.sparray, name: str) -> Matrix:
+def _from_scipy(value: scipy.sparse.sparray, name: str) -> RowReader:
     if value.ndim == 1:
         value = value.tocoo().reshape(-1, 1)
     shape = checks.matrix_shape(value.shape, name)
@@ -102,7 +102,7 @@ def _coordinate_blocks(entries: scipy.sparse.coo_array) -> Iterator[convert.Bloc
         yield entries.row[part], entries.col[part], entries.data[part]
 
 
-def _from_node(node: Any, name: str, fills_gaps: bool) -> Matrix:
+def _from_node(node: Any, name: str, fills_gaps: bool) -> RowReader:
     if isinstance(node, h5py.HLObject) and not node.id.valid:
         raise ValueError(
             f"{name} is in an HDF5 file that has been closed. Open the file again, or pass its path."

@@ -15,7 +15,7 @@ from cellpipes._formats.dataset import Description
 from cellpipes._formats.mtx.entries import DTYPES, parse_dense, parse_sparse
 from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 
 # The factor by which an entry appears across the diagonal.
 _MIRRORS = {"general": 0, "symmetric": 1, "skew-symmetric": -1}
@@ -130,7 +130,7 @@ def is_by_cell_ranger(location: Location) -> bool:
         return b"%metadata_json" in stream.read(512)
 
 
-def read_mtx(location: Location, *, transpose: bool) -> Matrix:
+def read_mtx(location: Location, *, transpose: bool) -> RowReader:
     """Convert a Matrix Market file, gzipped or not. Cell Ranger's are features by cells: transpose them."""
     entries = _entries(Location(location), transpose)
     # Parsing is slow, so keep the entries between the two passes where there is room for both copies.

@@ -13,7 +13,7 @@ from cellpipes._formats.mtx.tables import read_obs, read_var, role_of
 from cellpipes._formats.tables import FrameTable, Table
 from cellpipes._formats.tenx import TenxModality, WholeMatrix
 from cellpipes._io.location import Location
-from cellpipes._matrix.matrix import Matrix
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import ColumnMapped
 
 # The thirds of the columns that make each matrix, in alevin-fry's USA mode. X is as its own loaders make it.
@@ -106,7 +106,7 @@ def _thirds(whole: WholeMatrix, genes: int, thirds: list[int]) -> WholeMatrix:
     targets = np.full((3, genes), -1, np.int32)
     targets[thirds] = np.arange(genes)
 
-    def open_part() -> Matrix:
+    def open_part() -> RowReader:
         return ColumnMapped(whole.open(), targets.ravel(), genes)
 
     def describe() -> Description:

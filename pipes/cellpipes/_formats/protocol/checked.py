@@ -8,7 +8,7 @@ from cellpipes._errors import reading
 from cellpipes._formats.protocol import contract
 from cellpipes._imports import scipy
 from cellpipes._matrix import checks
-from cellpipes._matrix.matrix import Matrix, Provenance, ReadProfile, RowSpans
+from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans
 from cellpipes._matrix.memory import check_sparse_arrays
 from cellpipes._types import Allocate, Array, Rows
 
@@ -16,7 +16,7 @@ from cellpipes._types import Allocate, Array, Rows
 _SAMPLED_ROWS = 64
 
 
-class CheckedMatrix(Matrix):
+class CheckedMatrix(RowReader):
     def __init__(self, source: contract.Matrix, name: str) -> None:
         self._source, self.name = source, name
         self.shape = checks.matrix_shape(source.shape, name)
