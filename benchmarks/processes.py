@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -23,13 +24,13 @@ class RemoteError(Exception):
 
 
 class Remote:
-    """The result of ``make()``, living in a fork of this process.
+    """The result of ``make()``, living in another process, which is by default a fork of this one.
 
     A fork starts with the imports and any data in memory, and with nothing that another loader left behind.
     """
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        context = multiprocessing.get_context("fork")
+    def __init__(self, make: Callable[[], Any], start_method: str = "fork") -> None:
+        context = multiprocessing.get_context(start_method)
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(make, theirs, self._connection))
         self._process.start()
@@ -90,14 +91,28 @@ def in_fresh_process(function: Callable[[], Any]) -> Any:
 def keep_freed_memory() -> None:
     """Have glibc reuse freed memory in this process and its forks, as its MALLOC_* variables would.
 
-    Fresh pages are dear on virtual machines, which slows a loader that allocates each batch by up to half.
+    Page faults are slow on virtual machines, which slows a loader that allocates each batch by up to half.
     """
     for option, value in _MALLOC_OPTIONS.items():
         if not ctypes.CDLL(None).mallopt(option, value):
             raise OSError(f"This C library refuses the value {value} for mallopt's option {option}.")
 
 
-def memory_in_use() -> int:
+def silence_advice() -> None:
+    warnings.simplefilter("ignore", FutureWarning)
+    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)|This DataLoader will")
+
+
+def peak_memory(start: Callable[[], Remote], method: str, *args: Any) -> int:
+    """Return the most bytes that a new process and its children add while it runs this method."""
+    before, seen = _memory_in_use(), []
+    with start() as remote:
+        remote.call(method, *args, meanwhile=lambda: seen.append(_memory_in_use()))
+        remote.settle()
+        return max([*seen, _memory_in_use()]) - before
+
+
+def _memory_in_use() -> int:
     """Bytes of private and shared memory over all the benchmark's processes, each page counted once.
 
     The page cache is left out. Reading this stalls the processes, so nothing is timed meanwhile.

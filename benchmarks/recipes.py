@@ -33,13 +33,13 @@ def with_stages(pipe: cellpipes.Batches, output: Output) -> cellpipes.Batches:
     return pipe if output == "sparse" else pipe.densify()
 
 
-def prepare(rows: csr_matrix) -> NDArray[np.float32]:
+def prepare(rows: csr_matrix) -> csr_matrix:
     """Sum the rows, take the genes, and only then scale and log, which is scipy's fastest order."""
     totals = np.asarray(rows.sum(axis=1)).ravel()
     kept = rows[:, chosen_genes(rows.shape[1])]
     kept.data *= np.repeat(1e4 / np.maximum(totals, 1), np.diff(kept.indptr))
     np.log1p(kept.data, out=kept.data)
-    return kept.toarray()
+    return kept
 
 
 def tokenize(matrix: csr_matrix, rows: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -59,6 +59,6 @@ def agrees(output: Output, found: Any, rows: csr_matrix) -> bool:
         return np.array_equal(found, tokenize(rows, np.arange(rows.shape[0])))
     counts = rows.toarray()
     if output != "prepared":
-        return np.array_equal(found, counts[:, chosen_genes(rows.shape[1])] if output == "narrow" else counts)
+        return np.array_equal(found, counts)
     expected = np.log1p(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1) * 1e4)
     return np.allclose(found, expected[:, chosen_genes(rows.shape[1])], rtol=1e-5, atol=0)

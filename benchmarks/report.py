@@ -1,108 +1,150 @@
-"""Write a run's figures into the README and the manual: `python -m benchmarks.report`.
+"""Write the saved results into the README and the manual: `python -m benchmarks.report`.
 
 A page asks for a block with the lines `<!-- NAME: begin -->` and `<!-- NAME: end -->`. What lies between
 them is replaced, and the rest of the page is kept.
 """
 
-import argparse
-import json
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chart, study_tables, tables
-from benchmarks.cases import CASES
-from benchmarks.studies.scvi_tools import table as scvi_table
-from benchmarks.targets import Results
+from matplotlib.figure import Figure
+
+from benchmarks.results import GPU_RESULTS, OURS, RESULTS, Results, Row, Table, load
+from benchmarks.tables import markdown, of_rows, rounded, times
+from benchmarks.targets import scorecard
 
 ROOT = Path(__file__).parent.parent
-RESULTS = ROOT / "benchmarks" / "data" / "results.json"
-PAGES = [
-    ROOT / "README.md",
-    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "benchmarks", "scvi")),
+# The README's rows: the text, the study, and which of its rows.
+_HEADLINES = [
+    (
+        "**Prepared** (normalised, logged, 2,000 genes, dense), from a cache folder",
+        "prepared",
+        "cellpipes, gzip h5ad cached in a folder",
+    ),
+    ("Prepared, from a cache in memory", "prepared", "cellpipes, gzip h5ad cached in memory"),
+    ("Prepared, straight from an h5ad", "prepared", OURS),
+    ("Sparse, from a cache folder", "cached-sparse", "cellpipes, gzip h5ad cached in a folder"),
+    ("Dense, all genes, straight from an h5ad", "h5ad-dense", OURS),
 ]
-# Few enough for the chart to fit on a screen, and each peer takes part in at least one.
-CHARTED = ("prepared", "cached-sparse", "rna-h5ad", "rna-gzip")
-_STUDY_SECTIONS = {
-    "Building a cache, and a tiny batch": [study_tables.costs_table],
-    "QC, statistics and variable genes": [study_tables.statistics_table],
-    "Inputs of foundation models": [study_tables.tokens_table],
-    "Sets and controls": [study_tables.controls_table, study_tables.cell_load_table],
-    "Parquet in the layout of Tahoe-100M": [study_tables.parquet_table],
-    "An atlas's memory": [study_tables.atlas_table],
-    "Opening 1,000 h5ad files": [study_tables.opening_table],
-    "A shuffled epoch over many CSC files": [study_tables.streaming_table],
-    "A remote h5ad, at 30 ms a request": [study_tables.remote_table],
+_CONVERTING = ("cellstream", "annbatch")
+_PEERS = (*_CONVERTING, "scDataset", "scvi-tools", "cell-load", "scipy, in memory")
+# Few enough for the chart to fit on a screen.
+_CHARTED = ("prepared", "cached-sparse", "h5ad-dense", "gzip")
+
+
+def headline(results: Results) -> list[str]:
+    """Set cellpipes beside the fastest peer. A read from disk is compared only with reads from disk."""
+    rows = []
+    for text, study, ours in _HEADLINES:
+        peers = [row for row in _peers(results[study]) if "in memory" in ours or "in memory" not in row.label]
+        peer = max(peers, key=lambda row: row.speed)
+        name = f"{peer.label}, after converting" if peer.label in _CONVERTING else peer.label
+        rows.append([text, rounded(results[study].figure(ours)), f"{rounded(peer.speed)} ({name})"])
+    machines = dict.fromkeys(results[study].machine.partition(";")[0] for _, study, _ in _HEADLINES)
+    return [
+        "Cells per second in shuffled batches of 256 simulated cells with 36,601 genes, with `workers=0`, "
+        f"on {' and on '.join(machines)}:",
+        markdown(["Work", "cellpipes", "Fastest other loader measured"], rows),
+    ]
+
+
+def comparison(results: Results) -> list[str]:
+    """Give the range of cellpipes's figures over each peer's, and the cases in which a peer is faster."""
+    races = [table for table in results.values() if table.figure(OURS)]
+    rows = []
+    for peer in _PEERS:
+        if shared := [table for table in races if table.figure(peer)]:
+            ranges = (_range(shared, peer, field) for field in ("speed", "memory", "first_batch"))
+            rows.append([peer, str(len(shared)), *ranges])
+    losses = [
+        f"- {table.title}: {row.label}"
+        for table in races
+        for row in _peers(table)
+        if row.speed > table.figure(OURS)
+    ]
+    return [
+        "![Cells per second for each loader](performance.png)",
+        markdown(["cellpipes against", "Cases", "Speed", "Memory", "Time to the first batch"], rows),
+        *(["Another loader is faster in these cases:", "\n".join(losses)] if losses else []),
+    ]
+
+
+def sections(results: Results) -> list[str]:
+    """Give every table with its method. The date and the machine are named wherever they change."""
+    parts, run = [], None
+    for table in results.values():
+        parts.append(f"## {table.title}")
+        if run != (table.date, table.machine):
+            run = table.date, table.machine
+            parts.append(f"From here on, the tables were measured on {table.date}, on {table.machine}.")
+        parts += [of_rows(table.rows), table.method]
+    return parts
+
+
+# For each page, the name of its block and what fills it.
+PAGES: dict[str, tuple[str, Callable[[Results], list[str]]]] = {
+    "README.md": ("headline", headline),
+    "docs/performance.md": ("comparison", comparison),
+    "docs/benchmarks.md": ("results", sections),
+    "benchmarks/README.md": ("targets", lambda results: [scorecard(results)]),
 }
 
 
-def _headline(results: Results, page: Path) -> list[str]:
-    hardware = results["machine"].partition(";")[0]
-    cells = f"shuffled batches of 256 simulated cells with {results['scale']['genes']:,} genes"
-    return [f"Cells per second in {cells}, with `workers=0`, on {hardware}:", tables.headline_table(results)]
+def saved() -> Results:
+    cpu, gpu = load(RESULTS), load(GPU_RESULTS)
+    return cpu | {f"gpu/{name}": table for name, table in gpu.items()}
 
 
-def _comparison(results: Results, page: Path) -> list[str]:
-    """Return the summary by peer, and draw the chart beside the page."""
-    picture = page.with_suffix(".png")
-    races = {name: entries for name, entries in results["races"].items() if name in CHARTED}
-    chart.draw(results | {"races": races}, picture)
-    return [f"![Cells per second for each loader]({picture.name})", tables.peers_table(results)]
+def filled(page: str, results: Results, root: Path = ROOT) -> str:
+    """Return the page's text, with its block made from these results."""
+    name, make = PAGES[page]
+    begin, end = f"<!-- {name}: begin -->", f"<!-- {name}: end -->"
+    before, _, rest = (root / page).read_text(encoding="utf-8").partition(begin)
+    if end not in rest:
+        raise ValueError(f"{page} needs the line {begin}, and below it the line {end}")
+    return "\n\n".join([before + begin, *make(results), rest[rest.index(end) :]])
 
 
-def _all_results(results: Results, page: Path) -> list[str]:
-    sections = [f"Measured on {results['machine']}.", "## Loaders, case by case"]
-    for case in CASES:
-        if case.name in results["races"]:
-            sections += [f"### {case.title}", tables.race_table(results["races"][case.name])]
-    sections += ["## Where a peer wins", tables.peer_wins(results)]
-    for title, makers in _STUDY_SECTIONS.items():
-        if found := [table for make in makers if (table := make(results))]:
-            sections += [f"## {title}", *found]
-    if results["conversion"]:
-        sections += ["## Converting to the peers' stores", tables.conversion_table(results)]
-    return [*sections, "## Targets and studies", tables.targets_table(results)]
-
-
-def _scvi(results: Results, page: Path) -> list[str]:
-    return scvi_table.sections(results)
-
-
-BLOCKS = {"headline": _headline, "comparison": _comparison, "results": _all_results, "scvi": _scvi}
-
-
-def write(results: Results, *pages: Path) -> None:
-    """Fill in the blocks of each page. If any page's markers are wrong, no page's text is changed."""
-    texts = {page: _filled(results, page) for page in pages}
+def write(results: Results, root: Path = ROOT) -> None:
+    """Fill in every page and draw the chart. If any page cannot be filled in, none is changed."""
+    texts = {page: filled(page, results, root) for page in PAGES}
     for page, text in texts.items():
-        page.write_text(text, encoding="utf-8")
+        (root / page).write_text(text, encoding="utf-8")
+    _draw([results[name] for name in _CHARTED], root / "docs" / "performance.png")
 
 
-def _filled(results: Results, page: Path) -> str:
-    text = page.read_text(encoding="utf-8")
-    markers = {name: f"<!-- {name}: begin -->" for name in BLOCKS}
-    wanted = {name: begin for name, begin in markers.items() if begin in text}
-    if not wanted:
-        raise ValueError(f"{page} needs one of the lines {', '.join(markers.values())}")
-    for name, begin in wanted.items():
-        end = f"<!-- {name}: end -->"
-        before, _, rest = text.partition(begin)
-        if end not in rest:
-            raise ValueError(f"{page} needs the line {end} below {begin}")
-        sections = BLOCKS[name](results, page)
-        if results["scale"]["name"] != "full":
-            sections.insert(0, "**This was a trial on small data. Its figures say nothing about speed.**")
-        text = "\n\n".join([before + begin, *sections, rest[rest.index(end) :]])
-    return text
+def _peers(table: Table) -> list[Row]:
+    return [row for row in table.rows if row.speed and not row.label.startswith(OURS)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", nargs="?", type=Path, default=RESULTS)
-    parser.add_argument("--page", type=Path, help="fill in this page alone")
-    options = parser.parse_args()
-    if not options.results.exists():
-        parser.error(f"{options.results} does not exist; run `python -m benchmarks` first")
-    write(json.loads(options.results.read_text()), *([options.page] if options.page else PAGES))
+def _range(tables: list[Table], peer: str, field: str) -> str:
+    pairs = [(table.figure(OURS, field), table.figure(peer, field)) for table in tables]
+    if not (ratios := [ours / theirs for ours, theirs in pairs if ours and theirs]):
+        return "not measured"
+    return " to ".join(dict.fromkeys(map(times, (min(ratios), max(ratios)))))
+
+
+def _draw(tables: list[Table], path: Path) -> None:
+    """Draw a panel for each table, on its own linear scale. Whiskers span the repeats."""
+    panels = {table.title: [row for row in table.rows if row.speed] for table in tables}
+    heights = [len(rows) for rows in panels.values()]
+    figure = Figure(figsize=(8, 0.22 * sum(heights) + 0.42 * len(heights) + 0.5), layout="constrained")
+    figure.suptitle("Cells per second, on simulated data (each panel has its own scale)", fontsize=11)
+    axes = figure.subplots(len(heights), height_ratios=heights)
+    for ax, (title, rows) in zip(axes, panels.items(), strict=True):
+        longest = max(row.speed_range[1] for row in rows)
+        for y, row in enumerate(rows):
+            colour = "#1f6fb2" if row.label == OURS else "#8dbbe0" if OURS in row.label else "#9a9a9a"
+            ax.barh(y, row.speed, 0.72, color=colour)
+            ax.hlines(y, *row.speed_range, color="#222222", linewidth=0.8)
+            ax.text(row.speed_range[1] + 0.01 * longest, y, rounded(row.speed), va="center", fontsize=8)
+        ax.set_title(title, loc="left", fontsize=9.5, fontweight="bold")
+        ax.set_yticks(range(len(rows)), [row.label for row in rows], fontsize=8.5)
+        ax.set(xticks=[], xlim=(0, 1.12 * longest), ylim=(len(rows) - 0.5, -0.5))
+        ax.tick_params(length=0)
+        ax.spines[:].set_visible(False)
+    figure.savefig(path, dpi=130, facecolor="white")
 
 
 if __name__ == "__main__":
-    main()
+    write(saved())

@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from benchmarks.truth import Truth
@@ -22,9 +21,9 @@ class _Pass:
 
 
 class Runner:
-    """Builds a loader when first needed, and times it. ``truth`` is None for work that delivers no data."""
+    """Builds a loader when first needed, and times it."""
 
-    def __init__(self, build: Callable[[], Feed], work: Work, truth: Truth | None) -> None:
+    def __init__(self, build: Callable[[], Feed], work: Work, truth: Truth) -> None:
         self._build, self._work, self._truth = build, work, truth
         self._feed: Feed | None = None
         self._stopped_early = False
@@ -41,10 +40,7 @@ class Runner:
 
     def check(self, seconds: float) -> None:
         """An untimed pass that compares the batches with scipy's, and warms the loader."""
-        truth = self._truth
-        self._check_rows(
-            self._pass(seconds, (lambda batch: truth.check_batch(batch, self._work)) if truth else None)
-        )
+        self._check_rows(self._pass(seconds, lambda batch: self._truth.check_batch(batch, self._work)))
 
     def lead_in(self) -> None:
         """Give a loader that is timed on parts of epochs a few untimed batches.
@@ -68,25 +64,21 @@ class Runner:
         self._check_rows(*lead, *passes)  # Only now, or a loader could work on while the clock stands.
         return sum(len(rows) for done in passes for rows in done.rows) / elapsed
 
-    def epoch(self) -> None:
-        self._check_rows(self._pass(float("inf")))
-
-    def speed_from_scratch(self) -> tuple[float, int]:
-        """Cells a second from opening the data to the end of an epoch, and the bytes that the disks gave.
+    def speed_from_scratch(self) -> float:
+        """Cells a second from opening the data to the end of an epoch. It leaves the loader closed.
 
         A part of an epoch would mislead here, because the page cache fills as the epoch goes on.
         """
-        read_before = _bytes_from_disk()
         start = time.perf_counter()
         self._open()
         opening = time.perf_counter() - start
         done = self._pass(float("inf"))
-        read = _bytes_from_disk() - read_before
         self._check_rows(done)
-        return sum(map(len, done.rows)) / (opening + done.seconds), read
+        self.close()
+        return sum(map(len, done.rows)) / (opening + done.seconds)
 
-    def entropy(self) -> float | None:
-        return self._truth.relative_entropy(self._rows) if self._truth else None
+    def entropy(self) -> float:
+        return self._truth.relative_entropy(self._rows)
 
     def close(self) -> None:
         if self._feed:
@@ -118,14 +110,6 @@ class Runner:
         return _Pass(rows, time.perf_counter() - start, not self._stopped_early)
 
     def _check_rows(self, *passes: _Pass) -> None:
-        if self._truth:
-            for done in passes:
-                self._truth.check_rows(
-                    done.rows, whole_epoch=done.whole_epoch and not self._open().drops_cells
-                )
-                self._rows += done.rows
-
-
-def _bytes_from_disk() -> int:
-    counters = psutil.disk_io_counters()
-    return counters.read_bytes if counters else 0
+        for done in passes:
+            self._truth.check_rows(done.rows, whole_epoch=done.whole_epoch and not self._open().drops_cells)
+            self._rows += done.rows

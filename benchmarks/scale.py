@@ -14,10 +14,9 @@ class Scale:
     peaks: int = 108_377
     peaks_per_cell: int = 7_000
     narrow_genes: int = 2_000
-    collection_files: int = 100
+    files: int = 1_000
     objects: int = 2_560
     atlas_cells: int = 10_000_000
-    epochs: int = 200
     sample_seconds: float = 0.4
     max_repeats: int = 5
 
@@ -26,10 +25,14 @@ FULL = Scale()
 QUICK = Scale(
     "quick",
     cells=2_000,
-    collection_files=10,
+    genes=4_000,
+    genes_per_cell=200,
+    peaks=6_000,
+    peaks_per_cell=300,
+    narrow_genes=200,
+    files=40,
     objects=256,
-    atlas_cells=200_000,
-    epochs=20,
-    sample_seconds=0.05,
+    atlas_cells=100_000,
+    sample_seconds=0.02,
     max_repeats=1,
 )

@@ -58,7 +58,7 @@ class Truth:
         if not np.array_equal(np.asarray(batch["cell_type"]).ravel(), self.labels[rows]):
             raise WrongBatchError("the labels are not those of the batch's cells")
         checked = np.unique(np.linspace(0, len(rows) - 1, ROWS_CHECKED_PER_BATCH).astype(int))
-        if work.output in ("prepared", "narrow", "tokens"):
+        if work.output in ("prepared", "tokens"):
             found = batch["X_tokens" if work.output == "tokens" else "X"]
             with h5py.File(self.counts_file) as file:
                 counts = anndata.io.sparse_dataset(file["X"])[rows[checked]]

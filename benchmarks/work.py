@@ -1,12 +1,12 @@
-"""The words that the benchmark is described in."""
+"""The words that a race between loaders is described in."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 Setting = Mapping[str, Any]
-# `recipes.py` defines "prepared" and "tokens". "narrow" is the counts of the prepared genes, dense.
-Output = Literal["dense", "sparse", "prepared", "narrow", "tokens", "objects"]
+# `recipes.py` defines "prepared" and "tokens".
+Output = Literal["dense", "sparse", "prepared", "tokens", "objects"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,8 @@ class Work:
     batch_size: int = 256
     block: int | Literal["auto"] = 1
     # Where cellpipes caches the rows. A folder is built before any timing, and memory as it opens the data.
-    cache: Literal["memory", "folder"] | None = None
+    # "narrow" is in memory too, and holds only the prepared genes.
+    cache: Literal["memory", "folder", "narrow"] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Case:
     name: str
     title: str
     contenders: tuple[Contender, ...]
-    repeats: int = 3
+    repeats: int = 5
     cold: bool = False
+    note: str = ""
 
 
 @dataclass(frozen=True)

@@ -73,12 +73,7 @@ class _Batches(IterableDataset[dict[str, torch.Tensor]]):
             to=None,
             rng=np.random.default_rng(0),
         )
-        name = self.work.dataset
-        if self.work.in_memory:
-            held = self.data.in_memory(name)
-            return loader.add_dataset(held.X, obs=held.obs[_OBS])
-        group = zarr.open_group(self.data.paths(name)[0], mode="r")
-        for part in DatasetCollection(group) if ".annbatch." in name else [group]:
+        for part in DatasetCollection(zarr.open_group(self.data.path(self.work.dataset), mode="r")):
             loader.add_dataset(anndata.io.sparse_dataset(part["X"]), obs=_read_obs(part))
         return loader
 

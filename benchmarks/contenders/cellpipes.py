@@ -8,30 +8,23 @@ from benchmarks.datasets import Datasets
 from benchmarks.work import Feed, Work
 
 
-def build(
-    work: Work, data: Datasets, *, workers: int = 0, window: int | str = "auto", **options: Any
-) -> Feed:
-    cells = cellpipes.open(_source(work, data), obs=["cell_type", "row"])
-    if work.output == "narrow":
+def build(work: Work, data: Datasets, *, workers: int = 0, mapped: bool = False) -> Feed:
+    source = data.in_memory(work.dataset) if work.in_memory else data.path(work.dataset)
+    cells = cellpipes.open(source, obs=["cell_type", "row"])
+    if work.cache == "narrow":
+        cells = cells.assign(total=cells.qc("X")["total_counts"].to_numpy())
         cells = cells.select("X", recipes.chosen_genes(len(cells.var["X"])))
     if work.cache:
         cells = cells.cache(data.cache_folder(work) if work.cache == "folder" else None)
-    pipe = cells.shuffle(seed=0, block=work.block, window=window).batch(work.batch_size)
-    loader = recipes.with_stages(pipe, work.output).loader(workers=workers, **options)
+    pipe = cells.shuffle(seed=0, block=work.block).batch(work.batch_size)
+    if work.cache == "narrow":
+        pipe = pipe.normalize("X", totals="total").log1p("X").densify()
+    else:
+        pipe = recipes.with_stages(pipe, work.output)
+    loader = (pipe.map(lambda batch: batch) if mapped else pipe).loader(workers=workers)
     finish = _as_torch if work.output == "sparse" else dict
     return Feed(loader, finish=finish, close=loader.shutdown, starts_early=True)
 
 
-def _source(work: Work, data: Datasets) -> Any:
-    if work.in_memory:
-        return data.in_memory(work.dataset)
-    paths = data.paths(work.dataset)
-    if ".annbatch." in work.dataset:
-        paths = sorted(paths[0].glob("dataset_*"))
-    return paths if len(paths) > 1 else paths[0]
-
-
 def _as_torch(batch: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value.to_torch() if isinstance(value, cellpipes.CSR) else value for key, value in batch.items()
-    }
+    return {**batch, "X": batch["X"].to_torch()}

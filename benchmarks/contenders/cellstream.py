@@ -30,8 +30,8 @@ def build(work: Work, data: Datasets, *, threads: int) -> Feed:
 
 class _Batches:
     def __init__(self, work: Work, data: Datasets, threads: int) -> None:
-        self.work, self.store = work, cellstream.open(data.paths(work.dataset)[0])
-        with h5py.File(data.plain_file(work.dataset)) as file:
+        self.work, self.store = work, cellstream.open(data.path(work.dataset))
+        with h5py.File(data.path("rna.h5ad")) as file:
             self.columns = columns(anndata.io.read_elem(file["obs"]))
         self.pool, self.depth, self.rng = ThreadPoolExecutor(threads), 2 * threads, np.random.default_rng(0)
 
@@ -48,7 +48,7 @@ class _Batches:
     def _batch(self, rows: NDArray[np.int64]) -> dict[str, torch.Tensor]:
         counts = self.store.gather_rows(rows, n_threads=1)
         if self.work.output == "prepared":
-            values = torch.from_numpy(recipes.prepare(counts))
+            values = torch.from_numpy(recipes.prepare(counts).toarray())
         else:
             values = as_tensor(counts, dense=self.work.output == "dense")
         return {"X": values} | {key: torch.from_numpy(column[rows]) for key, column in self.columns.items()}

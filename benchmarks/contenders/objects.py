@@ -8,8 +8,7 @@ from torch.utils.data import DataLoader
 
 import cellpipes
 from benchmarks.contenders.tensors import worker_options
-from benchmarks.datasets import Datasets
-from benchmarks.specimens import Specimen
+from benchmarks.datasets import Datasets, Specimen
 from benchmarks.work import Feed, Work
 
 

@@ -1,6 +1,7 @@
 """The plain loop: `X[rows].toarray()`, or a recipe in scipy and numpy, on matrices in memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,17 +13,18 @@ from benchmarks.datasets import Datasets
 from benchmarks.work import Feed, Work
 
 
-def build(work: Work, data: Datasets) -> Feed:
-    return Feed(_Slices(work, data), work.batch_size)
+def build(work: Work, data: Datasets, *, beforehand: bool = False) -> Feed:
+    """With ``beforehand``, all cells are prepared at once, and a batch is only sliced and densified."""
+    return Feed(_Slices(work, data, beforehand), work.batch_size)
 
 
 class _Slices:
-    def __init__(self, work: Work, data: Datasets) -> None:
+    def __init__(self, work: Work, data: Datasets, beforehand: bool) -> None:
         held = data.in_memory(work.dataset)
         self.work, self.matrices, self.columns = work, matrices(held), columns(held.obs)
         self.rng = np.random.default_rng(0)
-        if work.output == "narrow":
-            self.matrices = {key: x[:, recipes.chosen_genes(x.shape[1])] for key, x in self.matrices.items()}
+        if beforehand:
+            self.work, self.matrices = replace(work, output="dense"), {"X": recipes.prepare(held.X)}
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         order = self.rng.permutation(len(self.columns["row"]))
@@ -35,7 +37,7 @@ class _Slices:
         if self.work.output == "tokens":
             return {"X_tokens": torch.from_numpy(recipes.tokenize(self.matrices["X"], rows))}
         if self.work.output == "prepared":
-            return {"X": torch.from_numpy(recipes.prepare(self.matrices["X"][rows]))}
+            return {"X": torch.from_numpy(recipes.prepare(self.matrices["X"][rows]).toarray())}
         return {
             key: as_tensor(x[rows], dense=self.work.output != "sparse") for key, x in self.matrices.items()
         }

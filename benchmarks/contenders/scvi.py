@@ -15,7 +15,7 @@ def build(work: Work, data: Datasets, *, workers: int = 0, densify: str = "batch
     if work.in_memory:
         adata = data.in_memory(work.dataset)
     else:
-        adata = anndata.read_h5ad(data.paths(work.dataset)[0], backed="r")
+        adata = anndata.read_h5ad(data.path(work.dataset), backed="r")
     manager = AnnDataManager(
         [
             fields.LayerField("X", None, is_count_data=False),

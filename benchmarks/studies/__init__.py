@@ -1,1 +1,31 @@
-"""Measurements that are not races between loaders. Each is `study(data, scale) -> figures`."""
+"""Every study, in the order of the manual's tables."""
+
+from functools import partial
+
+from benchmarks.cases import CASES
+from benchmarks.race import race
+from benchmarks.studies import atlas, latency, many_files, parquet, screens, scvi_tools, summaries
+from benchmarks.study import Study
+from benchmarks.work import Case
+
+
+def _as_study(case: Case) -> Study:
+    return Study(
+        case.name,
+        case.title,
+        f"The speed is the median of {case.repeats} repeats. {case.note}".strip(),
+        partial(race, case),
+        lambda data: [data.path(contender.work.dataset) for contender in case.contenders],
+    )
+
+
+STUDIES = [
+    *map(_as_study, CASES),
+    *screens.STUDIES,
+    parquet.STUDY,
+    summaries.STUDY,
+    *latency.STUDIES,
+    atlas.STUDY,
+    many_files.STUDY,
+    scvi_tools.STUDY,
+]

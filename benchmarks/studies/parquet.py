@@ -1,81 +1,62 @@
 """The default shuffle of a simulated atlas in Tahoe-100M's layout, against pyarrow reading it in order."""
 
 import os
-import shutil
 import statistics
-import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import csr_matrix, vstack
+from scipy.sparse import csr_matrix
 
 import cellpipes
 import cellpipes.simulate
 from benchmarks.datasets import Datasets
 from benchmarks.processes import keep_freed_memory
+from benchmarks.results import OURS, Row
 from benchmarks.scale import Scale
+from benchmarks.study import Study, seconds_of
 from benchmarks.truth import Truth
 from benchmarks.work import Work
 
 _LISTS = ["genes", "expressions"]
 # Tahoe-100M's.
 _GENES, _GENES_PER_CELL, _PLATES, _FIRST_TOKEN = 62_710, 1_450, 14, 3
-# A file is one row group: at full scale, of 1,000 cells, which are read whole, or of 4,000, read in parts.
-_FILES_IN_PLATE = {"small": 20, "large": 5}
-_MOST_REPEATS = 3
+# A file is one row group, of 1,000 cells at full scale. An epoch is then more than two shuffle windows.
+_FILES_IN_PLATE = 20
 
 
-def shuffled(data: Datasets, scale: Scale) -> dict[str, float]:
-    """Cells a second, and the plates' entropy. At full scale an epoch is more than two shuffle windows."""
-    keep_freed_memory()
-    figures = {}
-    with tempfile.TemporaryDirectory(dir=data.folder) as scratch:
-        drawn = cellpipes.simulate.tahoe(
-            Path(scratch, "drawn"),
-            scale.cells // 20 * _PLATES,
-            n_genes=_GENES,
-            genes_per_cell=min(_GENES_PER_CELL, scale.genes_per_cell),
-            file_rows=scale.cells // 20,
-        )
-        for name, n_files in _FILES_IN_PLATE.items():
-            folder, rows = Path(scratch, name), scale.cells // n_files
-            truth = _enlarge(drawn, folder, rows, scale.cells)
-            found = _race(folder, truth, min(scale.max_repeats, _MOST_REPEATS)) | {"rows": rows}
-            figures |= {f"{name}_{key}": value for key, value in found.items()}
-    return figures
+def _generate(data: Datasets) -> Path:
+    return data.once("tahoe", partial(_write, data.scale))
 
 
-def _enlarge(drawn: Path, folder: Path, group_rows: int, plate_cells: int) -> Truth:
-    """Repeat each plate's cells, as drawing them all would take minutes."""
-    import pyarrow as pa
+def _write(scale: Scale, folder: Path) -> None:
+    """Draw one file for each plate, and link to it, as drawing all the cells would take minutes."""
     import pyarrow.parquet as pq
 
-    shutil.copytree(drawn / "metadata", folder / "metadata")
-    plates, rows = [], []
-    for plate, path in enumerate(sorted(drawn.glob("data/*"))):
-        table = pq.read_table(path)
-        first = folder / f"train-{plate:02}-000.parquet"
-        pq.write_table(pa.concat_tables([table] * (group_rows // len(table))), first)
-        for copy in range(1, plate_cells // group_rows):
-            os.link(first, folder / f"train-{plate:02}-{copy:03}.parquet")
+    rows, per_cell = scale.cells // _FILES_IN_PLATE, min(_GENES_PER_CELL, scale.genes_per_cell)
+    cellpipes.simulate.tahoe(folder, rows * _PLATES, n_genes=_GENES, genes_per_cell=per_cell, file_rows=rows)
+    checksums, labels = [], np.repeat(np.arange(_PLATES), scale.cells)
+    for plate, drawn in enumerate(sorted(folder.glob("data/*"))):
+        table, first = pq.read_table(drawn), drawn.with_name(f"plate-{plate:02}-00.parquet")
+        drawn.unlink()
+        pq.write_table(table, first)
+        for copy in range(1, _FILES_IN_PLATE):
+            os.link(first, first.with_name(f"plate-{plate:02}-{copy:02}.parquet"))
         tokens, values = (table[name].combine_chunks() for name in _LISTS)
         by_token = csr_matrix(
             (values.values.to_numpy(), tokens.values.to_numpy(), tokens.offsets.to_numpy()),
-            (len(table), _FIRST_TOKEN + _GENES),
+            (rows, _FIRST_TOKEN + _GENES),
         )
-        plates.append(by_token[:, _FIRST_TOKEN:])
-        rows.append(plate * len(table) + np.arange(plate_cells) % len(table))
-    labels = np.repeat(np.arange(_PLATES), plate_cells)
-    checksums = Truth.of({"X": vstack(plates, "csr")}, labels).checksums["X"]
-    return Truth(labels, {"X": _GENES}, {"X": checksums[np.concatenate(rows)]})
+        checksums += [Truth.of({"X": by_token[:, _FIRST_TOKEN:]}, labels).checksums["X"]] * _FILES_IN_PLATE
+    Truth(labels, {"X": _GENES}, {"X": np.concatenate(checksums)}).save(folder.with_suffix(".truth.npz"))
 
 
-def _race(folder: Path, truth: Truth, repeats: int) -> dict[str, float]:
-    files, n_cells = sorted(folder.glob("*.parquet")), len(truth.labels)
+def run(data: Datasets) -> list[Row]:
+    keep_freed_memory()
+    folder, repeats = _generate(data), min(data.scale.max_repeats, 3)
+    files, truth = sorted(folder.glob("data/*")), data.truth(folder.name)
     labels = [f"plate{plate + 1}" for plate in range(_PLATES)]
     cells = cellpipes.open(folder, obs={"cell_type": "plate"}, categories={"cell_type": labels})
     with cells.shuffle(seed=0).batch(256).loader() as loader:
@@ -86,16 +67,15 @@ def _race(folder: Path, truth: Truth, repeats: int) -> dict[str, float]:
             batches.append(batch["index"].numpy().copy())
         truth.check_rows(batches, whole_epoch=True)
         # Each epoch follows straight on another, so that its early reads gain nothing from a pause.
-        ours = statistics.median(_seconds(partial(_epoch, loader)) for _ in range(repeats))
+        ours = statistics.median(seconds_of(partial(_epoch, loader)) for _ in range(repeats))
 
     ways = [partial(way, rows=rows) for way in (_scanned, _on_threads) for rows in (64, 256, 1024, 1 << 16)]
-    best = min(ways, key=lambda way: _seconds(partial(way, files[:: len(files) // _PLATES])))
-    theirs = statistics.median(_seconds(partial(best, files)) for _ in range(repeats))
-    return {
-        "speed": n_cells / ours,
-        "pyarrow_speed": n_cells / theirs,
-        "entropy": truth.relative_entropy(batches),
-    }
+    best = min(ways, key=lambda way: seconds_of(partial(way, files[:: len(files) // _PLATES])))
+    theirs = statistics.median(seconds_of(partial(best, files)) for _ in range(repeats))
+    return [
+        Row(OURS, speed=len(cells) / ours, entropy=truth.relative_entropy(batches)),
+        Row("pyarrow, in order", speed=len(cells) / theirs),
+    ]
 
 
 def _epoch(loader: cellpipes.Loader) -> int:
@@ -119,7 +99,13 @@ def _on_threads(files: Sequence[Path], rows: int) -> int:
         return sum(threads.map(read, files))
 
 
-def _seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
+STUDY = Study(
+    "parquet",
+    "Parquet in the layout of Tahoe-100M",
+    "The atlas has 14 plates of 20,000 cells, with 62,710 genes and about 1,450 non-zeros a cell. Each plate "
+    "repeats one row group of 1,000 cells. cellpipes gives sparse batches with the default shuffle, and the "
+    "entropy is that of the plates. pyarrow only decodes the two list columns, with the fastest of four "
+    "batch sizes, on its dataset scanner or on a thread for each core. The speed is the median of 3 epochs.",
+    run,
+    _generate,
+)

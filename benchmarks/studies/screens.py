@@ -1,7 +1,7 @@
 """Sets of cells with a control each, from one h5ad, by cellpipes and by cell-load."""
 
 import statistics
-import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,34 +10,46 @@ from typing import Any
 
 import anndata
 import numpy as np
+import pandas as pd
 
 import cellpipes
 from benchmarks import recipes
 from benchmarks.datasets import Datasets
 from benchmarks.processes import Remote, in_fresh_process, keep_freed_memory
-from benchmarks.scale import Scale
-from benchmarks.studies.partners import BY, SET_SIZE, SETS, as_screen, cells_per_second, treated_and_controls
-from benchmarks.targets import CELL_LOAD_WAYS, OUR_SCREEN_WAYS, SCREEN_MATRICES
+from benchmarks.results import OURS, Row
+from benchmarks.study import Study
 from benchmarks.truth import WrongBatchError
 
-# cell-load's default mode reads cell by cell in Python. It is slow, so it gets only two epochs, on 2 workers.
-_BY_CELL = CELL_LOAD_WAYS[0]
-_MOST_REPEATS = 3
-# Its consecutive mode fails where a cell type has fewer controls than a set has cells.
+SETS, SET_SIZE = 4, 64
+BY = ["cell_type", "gene"]
+CONTROL = "non-targeting"
+_TARGETS, _CONTROL_SHARE = 12, 0.232  # At full scale, each group is two sets.
+# cell-load's consecutive mode fails where a cell type has fewer controls than a set has cells.
 _FEWEST_CELLS = 6000
 
 
-def write_screen(rna: anndata.AnnData, path: Path) -> anndata.AnnData:
-    screen = as_screen(rna)
-    screen.obsm["X_hvg"] = recipes.prepare(screen.X)
+def generate(data: Datasets) -> Path:
+    return data.once("screen.h5ad", lambda path: _write(data.in_memory("rna.h5ad"), path))
+
+
+def _write(rna: anndata.AnnData, path: Path) -> None:
+    """Label the RNA cells as a screen. Each group is a run of rows, which cell-load's fastest mode needs."""
+    rows = np.arange(rna.n_obs).repeat(-(-_FEWEST_CELLS // rna.n_obs))
+    obs = rna.obs.iloc[rows].set_axis([f"cell{row}" for row in range(len(rows))])
+    by_type = obs.groupby("cell_type", observed=True)["row"]
+    place = (by_type.cumcount() + 0.5) / by_type.transform("size")
+    codes = np.ceil((place - _CONTROL_SHARE).clip(0) / (1 - _CONTROL_SHARE) * _TARGETS).astype(int)
+    obs["gene"] = pd.Categorical.from_codes(codes, [CONTROL, *rna.var_names[:_TARGETS]])
+    screen = anndata.AnnData(rna.X[rows], obs, rna.var)
+    screen.obsm["X_hvg"] = recipes.prepare(screen.X).toarray()
     with anndata.settings.override(allow_write_nullable_strings=False):  # cell-load cannot read those.
         screen.write_h5ad(path)
-    return screen
 
 
 def our_loader(path: Path, matrix: str, *, cached: bool) -> cellpipes.Loader:
     screen = cellpipes.open(path, matrices={"X": matrix}, obs=[*BY, "donor"])
-    treated, controls = treated_and_controls(screen.cache() if cached else screen)
+    screen = screen.cache() if cached else screen
+    treated, controls = (screen.subset(f"gene {sign} {CONTROL!r}") for sign in ("!=", "=="))
     sets = treated.shuffle(seed=0).batch_sets(SETS, SET_SIZE, by=BY)
     return sets.pair(controls, on="cell_type").densify().loader()
 
@@ -55,6 +67,7 @@ def _their_loader(path: Path, matrix: str, **options: Any) -> Any:
         embed_key=None if matrix == "X" else matrix.removeprefix("obsm/"),
         output_space="all" if matrix == "X" else "gene",
         should_yield_control_cells=False,
+        use_consecutive_loading=True,
         **options,
     )
     module.setup()
@@ -74,7 +87,7 @@ def check(screen: anndata.AnnData, matrix: str, rows: Any, values: Any, controls
         raise WrongBatchError("a partner is not a control of the cell's type")
 
 
-def check_ours(screen: anndata.AnnData, matrix: str, build: Callable[[], cellpipes.Loader]) -> None:
+def _check_ours(screen: anndata.AnnData, matrix: str, build: Callable[[], cellpipes.Loader]) -> None:
     with build() as loader:
         batch = next(iter(loader))
     check(screen, matrix, *(batch[key].numpy() for key in ("index", "X", "control_index", "control_X")))
@@ -90,44 +103,33 @@ def _timer(build: Callable[[], Any], key: str, seconds: float, *, starts_early: 
     keep_freed_memory()
     loader = build()
 
+    def cells_per_second(at_least: float) -> float:
+        start, count = time.perf_counter(), 0
+        while not count or time.perf_counter() - start < at_least:
+            count += sum(len(batch[key]) for batch in loader)
+        return count / (time.perf_counter() - start)
+
     def speed() -> float:
         if starts_early:
-            cells_per_second(loader, 0)
-        return cells_per_second(loader, seconds, key)
+            cells_per_second(0)  # Uses up what it has read early.
+        return cells_per_second(seconds)
 
     return speed
 
 
-def beside_cell_load(data: Datasets, scale: Scale) -> dict[str, float]:
-    """Cells a second, each with its control, by matrix and loader. cell-load has its fastest workers."""
+def run(matrix: str, data: Datasets) -> list[Row]:
     import cell_load.data_modules  # noqa: F401  (once, for all the forks)
 
-    rna = data.in_memory("rna.h5ad")
-    if rna.n_obs < _FEWEST_CELLS:
-        rna = rna[np.arange(rna.n_obs).repeat(-(-_FEWEST_CELLS // rna.n_obs))].copy()
-        rna.obs_names = [f"cell{row}" for row in range(rna.n_obs)]
-    with tempfile.TemporaryDirectory(dir=data.folder) as folder:
-        path = Path(folder).resolve() / "screen.h5ad"
-        screen = write_screen(rna, path)
-        return {
-            f"{name}: {label}": speed
-            for name, matrix in SCREEN_MATRICES.items()
-            for label, speed in _race(screen, path, matrix, scale).items()
-        }
-
-
-def _race(screen: anndata.AnnData, path: Path, matrix: str, scale: Scale) -> dict[str, float]:
-    timer, timers = partial(_timer, seconds=scale.sample_seconds), {}
-    for label, cached in zip(OUR_SCREEN_WAYS, (False, True), strict=True):
+    path = generate(data)
+    screen, timer, timers = anndata.read_h5ad(path), partial(_timer, seconds=data.scale.sample_seconds), {}
+    for label, cached in ((OURS, False), (f"{OURS}, cached", True)):
         build = partial(our_loader, path, matrix, cached=cached)
-        in_fresh_process(partial(check_ours, screen, matrix, build))
+        in_fresh_process(partial(_check_ours, screen, matrix, build))
         timers[label, 0] = partial(timer, build, "index", starts_early=True)
-    for label in CELL_LOAD_WAYS:
-        build = partial(_their_loader, path, matrix, use_consecutive_loading=label != _BY_CELL)
-        in_fresh_process(partial(_check_theirs, screen, matrix, build))
-        for workers in (2,) if label == _BY_CELL else (0, 2):
-            loader = partial(build, num_workers=workers)
-            timers[label, workers] = partial(timer, loader, "batch", starts_early=False)
+    build = partial(_their_loader, path, matrix)
+    in_fresh_process(partial(_check_theirs, screen, matrix, build))
+    for n in (0, 2):
+        timers["cell-load", n] = partial(timer, partial(build, num_workers=n), "batch", starts_early=False)
 
     with ExitStack() as stack:
         remotes = {setting: stack.enter_context(Remote(make)) for setting, make in timers.items()}
@@ -139,9 +141,28 @@ def _race(screen: anndata.AnnData, path: Path, matrix: str, scale: Scale) -> dic
 
         # The first epoch starts the workers and fills cell-load's caches of rows, so each gets a second.
         trials = {setting: max(speed(setting), speed(setting)) for setting in remotes}
-        best = {label: (label, workers) for label, workers in sorted(trials, key=trials.__getitem__)}
-        speeds = {_BY_CELL: [trials[best.pop(_BY_CELL)]]}
-        for _ in range(min(scale.max_repeats, _MOST_REPEATS)):
-            for label, setting in best.items():
-                speeds.setdefault(label, []).append(speed(setting))
-    return {label: statistics.median(found) for label, found in speeds.items()}
+        best = {
+            label: max((each for each in trials if each[0] == label), key=trials.get) for label, _ in trials
+        }
+        turns = [{k: speed(each) for k, each in best.items()} for _ in range(min(data.scale.max_repeats, 3))]
+    return [Row(label, speed=statistics.median(turn[label] for turn in turns)) for label in best]
+
+
+STUDIES = [
+    Study(
+        "screen-all-genes",
+        "Sets and controls, all genes → dense",
+        "The RNA cells are labelled as a screen of 12 perturbations and 23% controls, in a plain h5ad. A "
+        "batch is 4 sets of 64 cells, and a cell and its control count as one. The speed is the median of 3 "
+        "turns at whole epochs. Each loader's first batch is checked against the file.",
+        partial(run, "X"),
+        generate,
+    ),
+    Study(
+        "screen-obsm",
+        "Sets and controls, 2,000 genes in obsm → dense",
+        "This is the same screen. cell-load has no stages, so its users store the prepared genes in obsm.",
+        partial(run, "obsm/X_hvg"),
+        generate,
+    ),
+]

@@ -1,100 +1,93 @@
-"""`qc`, `statistics` and `highly_variable` from a file, against scanpy and scipy on the matrix in memory."""
+"""`qc`, `statistics` and `highly_variable` from a file, against scanpy on the matrix in memory."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import anndata
 import numpy as np
 
 import cellpipes
 from benchmarks.datasets import Datasets
-from benchmarks.processes import Remote, keep_freed_memory, memory_in_use
-from benchmarks.scale import Scale
-from benchmarks.studies.timing import median_seconds
+from benchmarks.processes import Remote, in_fresh_process, keep_freed_memory, peak_memory
+from benchmarks.results import Row
+from benchmarks.study import Study, drain, median_seconds
 from benchmarks.work import Work
 
 # As many as there are mitochondrial genes.
 _GROUP = np.arange(13)
-_MANY_GROUPS = 1000
+# One gene in so many is chosen as variable, which is about 2,000 at full scale.
+_ONE_IN = 18
+_FILES = ("rna.h5ad", "tenfold.h5ad")
+
+Call = Callable[[cellpipes.Cells], object]
+_CALLS: dict[str, Call] = {
+    "`qc`": lambda cells: cells.qc("X", mt=_GROUP),
+    "`statistics`": lambda cells: cells.batch().statistics("X"),
+    "`highly_variable`": lambda cells: cells.highly_variable("X", len(cells.var["X"]) // _ONE_IN),
+}
 
 
-def _qc(cells: cellpipes.Cells) -> Any:
-    return cells.qc("X", mt=_GROUP)
+def run(data: Datasets) -> list[Row]:
+    for name in _FILES:
+        data.prepare(Work(name))
+    small, large = map(data.path, _FILES)
+    seconds = in_fresh_process(partial(_seconds, small, data.scale.max_repeats))
+    memory = {label: _memory(call, small) for label, call in _CALLS.items()}
+    return [
+        *(Row(label, speed=data.scale.cells / s, memory=memory.get(label)) for label, s in seconds.items()),
+        *(
+            Row(f"{label}, ten times the cells", memory=_memory(call, large))
+            for label, call in _CALLS.items()
+        ),
+    ]
 
 
-def _statistics(cells: cellpipes.Cells) -> Any:
-    return cells.batch().statistics("X")
-
-
-def _highly_variable(cells: cellpipes.Cells) -> Any:
-    return cells.highly_variable("X", len(cells.var["X"]) // 18)  # About 2,000 at full scale.
-
-
-def _pseudobulk(cells: cellpipes.Cells) -> Any:
-    return cells.assign(group=np.arange(len(cells)) % _MANY_GROUPS).batch().statistics("X", by="group")
-
-
-CALLS = {"qc": _qc, "statistics": _statistics, "highly_variable": _highly_variable}
-
-
-def _scipy_qc(matrix: Any) -> Any:
-    return matrix.count_nonzero(axis=1), matrix.sum(axis=1), matrix[:, _GROUP].sum(axis=1)
-
-
-def _scipy_statistics(matrix: Any) -> Any:
-    n, total = matrix.shape[0], np.ravel(matrix.sum(axis=0, dtype=np.float64))
-    squares = np.ravel(matrix.power(2).sum(axis=0, dtype=np.float64))
-    return total / n, (squares - total**2 / n) / (n - 1), matrix.count_nonzero(axis=0), total
-
-
-def ways(path: Path) -> dict[str, Callable[[], Any]]:
-    """Return each piece of work by name. Ours start from the open file, and the others from memory."""
+def _seconds(path: Path, repeats: int) -> dict[str, float]:
     import scanpy
 
+    keep_freed_memory()
     cells, held = cellpipes.open(path), anndata.read_h5ad(path)
     held.var["mt"] = np.isin(np.arange(held.n_vars), _GROUP)
-    grouped = anndata.AnnData(held.X, {"group": (np.arange(held.n_obs) % _MANY_GROUPS).astype(str)})
-    return {
-        **{name: partial(call, cells) for name, call in CALLS.items()},
-        "pseudobulk": partial(_pseudobulk, cells),
-        "scanpy_qc": partial(scanpy.pp.calculate_qc_metrics, held, qc_vars=["mt"], percent_top=None),
-        "scanpy_highly_variable": partial(
+    groups = np.arange(held.n_obs) % 1000
+    grouped = anndata.AnnData(held.X, {"group": groups.astype(str)})
+    actions = {
+        **{label: partial(call, cells) for label, call in _CALLS.items()},
+        "`statistics` of 1,000 groups": lambda: (
+            cells.assign(group=groups).batch().statistics("X", by="group")
+        ),
+        "Reading the sparse batches in order": lambda: drain(cells.batch()),
+        "scanpy's `calculate_qc_metrics`": partial(
+            scanpy.pp.calculate_qc_metrics, held, qc_vars=["mt"], percent_top=None
+        ),
+        "scanpy's `highly_variable_genes`": partial(
             scanpy.pp.highly_variable_genes,
             held,
-            n_top_genes=held.n_vars // 18,
+            n_top_genes=held.n_vars // _ONE_IN,
             flavor="seurat_v3",
             inplace=False,
         ),
-        "scanpy_pseudobulk": partial(
+        "scanpy's `aggregate` of 1,000 groups": partial(
             scanpy.get.aggregate, grouped, "group", ["mean", "var", "count_nonzero", "sum"]
         ),
-        "scipy_qc": partial(_scipy_qc, held.X),
-        "scipy_statistics": partial(_scipy_statistics, held.X),
     }
+    return median_seconds(actions, repeats)
 
 
-def speed(data: Datasets, scale: Scale) -> dict[str, float]:
-    """The median seconds of each, taken in turn after a round to warm up."""
-    keep_freed_memory()
-    return median_seconds(ways(data.folder / "rna.h5ad"), scale.max_repeats)
+def _memory(call: Call, path: Path) -> int:
+    def open_and_call() -> None:
+        call(cellpipes.open(path))
+
+    return peak_memory(partial(Remote, lambda: open_and_call), "__call__")
 
 
-def memory(data: Datasets, scale: Scale) -> dict[str, float]:
-    """The most bytes in use from opening the file to holding the result, and at ten times the cells."""
-    figures = {}
-    for suffix, work in (("", Work("rna.h5ad")), ("_tenfold", Work("tenfold.h5ad"))):
-        data.prepare(work)
-        for name, call in CALLS.items():
-            before, seen = memory_in_use(), []
-            with Remote(
-                lambda call=call, work=work: partial(_run, call, data.folder / work.dataset)
-            ) as remote:
-                remote.call("__call__", meanwhile=lambda seen=seen: seen.append(memory_in_use()))
-                figures[name + suffix] = max([*seen, memory_in_use()]) - before
-    return figures
-
-
-def _run(call: Callable[[cellpipes.Cells], Any], path: Path) -> None:
-    call(cellpipes.open(path))
+STUDY = Study(
+    "statistics",
+    "QC, statistics and variable genes",
+    "The speed is the median of 5 calls, made in turn in one process after a round to warm up. cellpipes "
+    "reads the RNA h5ad, which is open already, and scanpy has its matrix in memory. scanpy runs with "
+    "`percent_top=None` and `seurat_v3`. The QC group is 13 adjacent genes, as the mitochondrial ones are. "
+    "Memory counts from before opening the file, and includes the result.",
+    run,
+    lambda data: list(map(data.path, _FILES)),
+)

@@ -46,7 +46,7 @@ def test_a_wrong_batch_is_refused(datasets, key, spoil, message):
         check(batches, datasets)
 
 
-@pytest.mark.parametrize("output", ["prepared", "narrow", "tokens"])
+@pytest.mark.parametrize("output", ["prepared", "tokens"])
 def test_a_recipe_passes_and_one_wrong_value_does_not(datasets, output):
     work = replace(WORK, dataset="rna.h5ad", output=output)
     batches = list(plain.build(work, datasets).batches)

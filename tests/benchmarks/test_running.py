@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,19 +13,19 @@ from benchmarks.gpu_ways import WAYS
 from benchmarks.runner import Runner
 from tests.loading.processes import run
 
-WORKS = dict.fromkeys(
-    each.work
+CONTENDERS = {
+    f"{case.name}-{number}": each
     for case in CASES
-    for each in case.contenders
-    if each.module == "cellpipes" and ".annbatch." not in each.work.dataset
-)
+    for number, each in enumerate(case.contenders)
+    if each.module == "cellpipes" and "workers" not in each.settings[0]
+}
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("work", WORKS, ids=lambda work: f"{work.dataset}-{work.output}")
-def test_cellpipes_delivers_each_workload(datasets, work):
-    work = replace(work, batch_size=256)
-    runner = Runner(lambda: ours.build(work, datasets), work, datasets.truth(work.dataset))
+@pytest.mark.parametrize("contender", CONTENDERS.values(), ids=CONTENDERS)
+def test_cellpipes_delivers_each_workload(datasets, contender):
+    work, (setting,) = contender.work, contender.settings
+    runner = Runner(lambda: ours.build(work, datasets, **setting), work, datasets.truth(work.dataset))
     try:
         runner.check(0)
         assert runner.entropy() > 0.8
@@ -37,12 +36,9 @@ def test_cellpipes_delivers_each_workload(datasets, work):
 @pytest.mark.slow
 def test_memory_counts_a_forks_own_pages_and_not_inherited_ones():
     script = """
-from benchmarks.processes import Remote, memory_in_use
+from benchmarks.processes import Remote, peak_memory
 inherited = b"x" * 200_000_000
-before = memory_in_use()
-with Remote(lambda: b"y" * 100_000_000) as remote:
-    remote.call("__len__")
-    print(memory_in_use() - before)
+print(peak_memory(lambda: Remote(lambda: b"y" * 100_000_000), "__len__"))
 """
     output, _ = run([sys.executable, "-c", script])  # A fork would share its pages with the fork server.
     assert int(output) == pytest.approx(100e6, rel=0.1)
@@ -58,18 +54,29 @@ from benchmarks.datasets import Datasets
 from benchmarks.race import race
 from benchmarks.scale import Scale
 from benchmarks.work import Case, Contender, Work
-work = Work("rna.h5ad", in_memory=True)
-per_cell = Contender("per cell", "per_cell", work, ({{"densify": "cell"}}, {{"densify": "batch"}}))
-contenders = (ours(work, "broken", window="wide"), ours(work), per_cell)
-print(json.dumps(race(Case("", "", contenders), Datasets(Path({str(datasets.folder)!r})), {tiny!r})))
+work = Work("rna.h5ad", in_memory=True, output="prepared")
+plain = Contender("scipy", "scipy", work, ({{"beforehand": False}}, {{"beforehand": True}}))
+case = Case("", "", (ours(work, "broken", workers=-1), ours(work), plain))
+print(json.dumps([vars(row) for row in race(case, Datasets(Path({str(datasets.folder)!r}), {tiny!r}))]))
 """
-    entries = json.loads(python.output("-c", script))
-    assert list(entries["broken"]) == ["error"]
-    assert len(entries["cellpipes"]["speeds"]) == len(entries["per cell"]["speeds"]) == 2
-    assert (
-        entries["per cell"]["setting"]
-        == max(entries["per cell"]["trials"], key=lambda t: t["speed"])["setting"]
-    )
+    broken, *others = json.loads(python.output("-c", script))
+    assert "workers" in broken["error"]
+    assert broken["speed"] is None
+    assert [(row["label"], row["error"]) for row in others] == [("cellpipes", None), ("scipy", None)]
+    assert all(row["entropy"] > 0.9 for row in others)
+
+
+@pytest.mark.slow
+def test_the_parquet_study_checks_its_batches_and_mixes_the_plates(python, tmp_path, tiny):
+    pytest.importorskip("pyarrow")
+    script = f"""
+from pathlib import Path
+from benchmarks.datasets import Datasets
+from benchmarks.scale import Scale
+from benchmarks.studies import parquet
+print(parquet.run(Datasets(Path({str(tmp_path)!r}), {tiny!r}))[0].entropy)
+"""
+    assert float(python.output("-c", script).split()[-1]) >= 0.98
 
 
 @pytest.mark.slow

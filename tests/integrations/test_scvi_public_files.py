@@ -7,8 +7,8 @@ import scanpy
 import scvi
 
 import cellpipes
-from benchmarks.studies.scvi_tools import learning
 from cellpipes.scvi import MULTIVI, SCVI, TOTALVI
+from tests.integrations import scvi_learning as learning
 from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
 pytestmark = [pytest.mark.slow, ignore_scvi_warnings]
@@ -66,7 +66,7 @@ def test_scvis_held_out_elbo_is_close_to_its_own_loaders(shared_data):
 )
 @pytest.mark.filterwarnings("ignore:Category .* has fewer than 3 cells")
 def test_other_models_gain_as_much_as_on_their_own_loaders(shared_data, compare, modality):
-    """A short run of the manual's comparison, with one seed. A query gains in ELBO alone."""
+    """A short run with one seed. A query gains in ELBO alone."""
     figures = compare(shared_data / f"multiome_bmmc_{modality}_csc.h5ad", seed=0, epochs=8)
     figures.pop("A query onto SCANVI: accuracy, %", None)
     for measure, (before, theirs, ours) in figures.items():

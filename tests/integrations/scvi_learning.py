@@ -3,11 +3,8 @@
 The files have counts in `layers/counts`, and the columns `cell_type` and `batch`, which has two labels.
 """
 
-import multiprocessing
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,10 +15,9 @@ import scvi
 import torch
 
 import cellpipes
-from benchmarks.studies.scvi_tools import SIDES
 from cellpipes.scvi import PEAKVI, SCANVI, SCVI
 
-# By measure, a figure for each of `SIDES`.
+# By measure: the figure before training, on the loader of scvi-tools, and on cellpipes.
 Figures = dict[str, tuple[float, float, float]]
 
 _RUN = {"accelerator": "cpu", "enable_progress_bar": False, "train_size": 1.0}
@@ -139,23 +135,3 @@ def query(path: Path, seed: int, epochs: int) -> Figures:
         "A query onto SCANVI: accuracy, %": (before[0], *(_accuracy(each, new) for each in both)),
         "A query onto SCANVI: ELBO": (before[1], *(_elbo(each, new) for each in both)),
     }
-
-
-def compare(rna: Path, atac: Path, seeds: int, epochs: int) -> dict[str, float]:
-    """Return each measure's mean and range over the seeds, and our share of their gain from training."""
-    torch.set_num_threads(1)
-    runs = defaultdict(list)
-    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
-        comparisons = ((scanvi, rna), (peakvi, atac), (query, rna))
-        jobs = [pool.submit(run, path, seed, epochs) for run, path in comparisons for seed in range(seeds)]
-    for job in jobs:
-        for measure, sides in job.result().items():
-            runs[measure].append(sides)
-    figures = {}
-    for measure, by_seed in runs.items():
-        for side, values in zip(SIDES, np.transpose(by_seed), strict=True):
-            figures |= {f"{measure}; {side} {f.__name__}": float(f(values)) for f in (np.mean, min, max)}
-        if measure.endswith("ELBO"):
-            before, theirs, ours = np.mean(by_seed, axis=0)
-            figures[f"{measure}; gain"] = float((ours - before) / (theirs - before))
-    return figures
