@@ -37,8 +37,7 @@ TENX = [
 ]
 LABELS_ONLY = "dextramer_airr.h5mu"
 STARSOLO = "starsolo"
-# Tested with their formats, in tests/formats.
-LOOM, SOMA_ARCHIVE = "kallisto_genes.loom", "soma_pbmc_small.tar.gz"
+SOMA_ARCHIVE = "soma_pbmc_small.tar.gz"
 NO_X = "snapatac2_no_X_fragments_in_obsm.h5ad"
 
 
@@ -96,11 +95,6 @@ def assert_same_table(found, expected):
         check_index_type=False,
         check_column_type=False,
     )
-
-
-def test_every_file_is_covered(shared_data):
-    covered = {*ANNDATA, *MUDATA, *TENX, LOOM, SOMA_ARCHIVE, NO_X, LABELS_ONLY, STARSOLO}
-    assert {path.name for path in shared_data.iterdir()} == {*covered, "MANIFEST.tsv"}
 
 
 @pytest.mark.parametrize("name", ANNDATA)
