@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
+import cellpipes
 from benchmarks import against, results, tables, targets
 from benchmarks.cases import HEADLINE
 from benchmarks.datasets import Datasets
@@ -59,6 +60,7 @@ def main() -> int:
 def _run(studies: list[Study], data: Datasets) -> int:
     """Save each study's rows as it ends. One that fails keeps its old rows, and does not stop the others."""
     found, failed, machine, began = {}, [], _machine(), time.perf_counter()
+    print(f"Measuring {Path(cellpipes.__file__).parent}, on {machine}.")
     for study in studies:
         print(f"\n## {study.name} (at {time.perf_counter() - began:.0f} s)", flush=True)
         try:

@@ -95,9 +95,8 @@ def _module(contender: Contender) -> ModuleType:
 def _enter(contender: Contender, data: Datasets, stack: ExitStack, *, cold: bool) -> _Lane:
     """Choose the setting, check the batches while measuring memory, and warm up a process for timing."""
     seconds = data.scale.sample_seconds
-    if (
-        contender.module == "cellpipes"
-    ):  # Compile its kernels and build any cache folder, as a first use does.
+    if contender.module == "cellpipes":
+        # Compile its kernels and build any cache folder, as a first use does.
         _trial(contender, contender.settings[0], data)
     trials = [(*_trial(contender, setting, data), setting) for setting in contender.settings]
     _, first_batch, setting = max(trials, key=lambda trial: trial[0])

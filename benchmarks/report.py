@@ -76,7 +76,7 @@ def sections(results: Results) -> list[str]:
         parts.append(f"## {table.title}")
         if run != (table.date, table.machine):
             run = table.date, table.machine
-            parts.append(f"From here on, the tables were measured on {table.date}, on {table.machine}.")
+            parts.append(f"From here on, the tables were recorded on {table.date}, on {table.machine}.")
         parts += [of_rows(table.rows), table.method]
     return parts
 

@@ -20,6 +20,7 @@ class Row:
     speed: float | None = None  # Cells a second.
     speed_range: tuple[float, float] | None = None
     seconds: float | None = None
+    requests: int | None = None
     first_batch: float | None = None  # Seconds.
     memory: float | None = None  # Bytes at the peak.
     bytes_per_cell: float | None = None

@@ -21,6 +21,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "speed": ("Cells/s", rounded),
     "speed_range": ("Range", lambda ends: " to ".join(map(rounded, ends))),
     "seconds": ("Time", "{:.1f} s".format),
+    "requests": ("Requests", "{:,}".format),
     "first_batch": ("First batch", "{:.2f} s".format),
     "memory": ("Memory", lambda size: f"{size / 1e6:,.0f} MB"),
     "bytes_per_cell": ("Memory for each cell", "{:.0f} B".format),

@@ -56,6 +56,7 @@ TARGETS = [
     Target("statistics", "`highly_variable`", 0.3, (_READING,)),
     Target("statistics", "`statistics` of 1,000 groups", 1.5, ("scanpy's `aggregate` of 1,000 groups",)),
     Target("scvi-tools", "SCVI, on cellpipes", 1, ("SCVI, on its own loader",)),
+    Target("scvi-tools", "PEAKVI, on cellpipes", 1, ("PEAKVI, on its own loader",)),
     Target("compiling", "Compiling, which is the difference", 8, field="seconds", at_most=True),
     Target("waiting", "cellpipes, 2 workers", 0.05, field="wait_share", at_most=True),
     Target("many-files", "cellpipes, gzip files", 3, field="seconds", at_most=True),

@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.cases import CASES
 from benchmarks.race import race
-from benchmarks.studies import atlas, latency, many_files, parquet, screens, scvi_tools, summaries
+from benchmarks.studies import atlas, latency, many_files, parquet, remote, screens, scvi_tools, summaries
 from benchmarks.study import Study
 from benchmarks.work import Case
 
@@ -27,5 +27,6 @@ STUDIES = [
     *latency.STUDIES,
     atlas.STUDY,
     many_files.STUDY,
+    remote.STUDY,
     scvi_tools.STUDY,
 ]
