@@ -27,7 +27,7 @@ def test_of_the_matrix_as_the_stages_leave_it(data):
 
 
 def test_order_batches_and_threads_change_no_bit(monkeypatch):
-    monkeypatch.setattr("cellpipes._statistics.moments._FEWEST_VALUES_IN_PART", 1)
+    monkeypatch.setattr("cellpipes._statistics.features._FEWEST_VALUES_IN_PART", 1)
     cells = cellpipes.open(counts(200, 900))
     starts = [
         cells.shuffle(seed=3).batch(7, drop_last=True),

@@ -8,8 +8,7 @@ import scipy.sparse
 import skmisc.loess
 
 import cellpipes
-from cellpipes._statistics.scores import loess
-from cellpipes._statistics.variable import FLAVORS, variable_features
+from cellpipes._statistics.variable import FLAVORS, loess, variable_features
 from tests.statistics.samples import by_scanpy, chosen, counts, dense, with_gaps
 
 

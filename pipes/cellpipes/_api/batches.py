@@ -21,18 +21,14 @@ from cellpipes._imports import pd
 from cellpipes._kernels import instructions as codes
 from cellpipes._partners import neighbors, pair
 from cellpipes._stages import transforms
-from cellpipes._stages.clr import CellClrStage, FeatureClrStage
-from cellpipes._stages.coverage import Coverage
-from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.downsample import DownsampleStage
-from cellpipes._stages.features import find_features
-from cellpipes._stages.scale import ScaleStage
-from cellpipes._stages.tfidf import TfidfStage
+from cellpipes._stages.per_cell import Coverage
+from cellpipes._stages.transforms import DensifyStage, find_features
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._statistics.features import feature_statistics
-from cellpipes._statistics.given import check_totals, find_statistics, warn_if_logged
-from cellpipes._statistics.median import median_total
+from cellpipes._statistics.normalize import check_totals, find_statistics, median_total, warn_if_logged
+from cellpipes._statistics.scaling import CellClrStage, FeatureClrStage, ScaleStage, TfidfStage
 from cellpipes._tokens.arguments import bin_stage, mask_stage, stages_of, tokenize_stage
 from cellpipes._torch import external
 from cellpipes._torch.dataset import PipeDataset

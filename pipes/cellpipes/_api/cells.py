@@ -32,9 +32,8 @@ from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
-from cellpipes._stages.features import find_features
-from cellpipes._statistics.feature_groups import find_group
-from cellpipes._statistics.qc import cell_qc
+from cellpipes._stages.transforms import find_features
+from cellpipes._statistics.qc import cell_qc, find_group
 from cellpipes._statistics.variable import variable_features
 from cellpipes._torch.nodes import SourceNode
 from cellpipes._torch.opaque import Opaque

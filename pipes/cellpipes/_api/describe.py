@@ -15,7 +15,7 @@ from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.stage import Stage
 from cellpipes._feeds.sampler import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
-from cellpipes._partners.selection import partners_of
+from cellpipes._partners.reading import partners_of
 from cellpipes._plan.order import Order
 from cellpipes._runtime.sizes import format_bytes
 from cellpipes._stages.readers import CellReader

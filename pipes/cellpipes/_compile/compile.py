@@ -20,11 +20,10 @@ from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.engine import Compiled, Run
 from cellpipes._engine.stage import Stage
 from cellpipes._runtime.sizes import require_batch_fits
-from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinningStage, PinStage
 from cellpipes._stages.readers import CellReader, Reader
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
-from cellpipes._stages.transforms import MatrixStage
+from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._values.operations import Densify, PerCell, given_totals
 
 # Handing a job to a thread and back costs about 100 µs, so it should hold a few milliseconds of work.

@@ -9,10 +9,9 @@ import torch
 from cellpipes._compile.fused import Recipe, recipes_after
 from cellpipes._compile.pack import Load
 from cellpipes._engine.stage import Stage
-from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.readers import CellReader
-from cellpipes._stages.transforms import MatrixStage
+from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._values.device_pass import DevicePass, plan_device_pass
 from cellpipes._values.operations import Densify
 from cellpipes._values.plan_pass import plan_pass

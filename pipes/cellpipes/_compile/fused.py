@@ -8,10 +8,9 @@ import torch
 
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.densify import DensifyStage
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.keys import matrix_at
-from cellpipes._stages.transforms import MatrixStage
+from cellpipes._stages.schema import matrix_at
+from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._values import transforms
 from cellpipes._values.batch import Batch
 from cellpipes._values.containers import with_items

@@ -12,9 +12,17 @@ from cellpipes._errors import listing, warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
-from cellpipes._partners.adding import add_partners, device_of, source_of, warn_if_slow
 from cellpipes._partners.draws import FixedFromPool, FromPool
-from cellpipes._partners.selection import Partners, SharedCodes, alone, partners_of
+from cellpipes._partners.reading import (
+    Partners,
+    SharedCodes,
+    add_partners,
+    alone,
+    device_of,
+    partners_of,
+    source_of,
+    warn_if_slow,
+)
 from cellpipes._plan.batching import count_members, sort_by_group
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._stages.schema import Schema

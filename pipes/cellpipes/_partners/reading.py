@@ -1,16 +1,40 @@
-"""Reading other cells with each batch: its controls or its neighbours."""
+"""Reading other cells with each batch: its controls or its neighbours.
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+Cells whose batches also hold partners.
+
+What `pair` and `neighbors` share: partners join the pipe's source, so that one job reads both.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import Job
+from cellpipes._errors import warn
+from cellpipes._feeds import derive
+from cellpipes._feeds.planned import PlannedFeed
+from cellpipes._feeds.sampler import SamplerFeed
+from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans
-from cellpipes._partners.draws import Draw
+from cellpipes._partners.draws import Draw, SameCell
+from cellpipes._plan.defaults import ReadCost
+from cellpipes._plan.seeds import derive_seed
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
+from cellpipes._stages.schema import Schema
+from cellpipes._stages.transforms import DensifyStage
+from cellpipes._torch.known_batches import schema_of
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
+from cellpipes._torch.opaque import Opaque
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.host_pass import SparseRows
 from cellpipes._values.packed import PackedRows
@@ -94,3 +118,174 @@ class PairedReader(CellReader):
             return found._replace(sizes=np.where(padding, 0, found.sizes))
         found[padding] = 0
         return found
+
+
+class SharedCodes(NamedTuple):
+    """How a column of the partners is coded in the batches, where the cells have that column too."""
+
+    # The cells' labels, and then those that only partners have.
+    categories: pd.Index
+    # The code in the batches for each of the partners' own.
+    codes: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Partners:
+    """The cells that one call of `pair` or `neighbors` adds."""
+
+    prefix: str
+    cells: Selection
+    draw: Draw
+    # The call, as `print` shows it.
+    description: str
+    # The columns whose codes differ from the cells'.
+    recoded: Mapping[str, SharedCodes] = field(default_factory=dict)
+    # The cells as the user gave them, if their features were then matched. Checkpoints describe these.
+    given: Selection | None = None
+
+    def source(self) -> PartnerSource:
+        cells, reader = self.cells, self.cells.reader
+        assert isinstance(reader, CellReader)
+        coded = frozenset({"index", *cells.categories})
+        new_codes = {key: np.append(shared.codes, -1) for key, shared in self.recoded.items()}
+        return PartnerSource(self.prefix, self.draw, reader, cells.rows, coded, new_codes)
+
+    def added_to(self, schema: Schema) -> Schema:
+        """Return the schema of the batches with these partners in them."""
+        own, prefix, draw = self.cells.schema, f"{self.prefix}_", self.draw
+        for key, matrix in own.matrices.items():
+            present_key = matrix.origin.present_key or ("mask" if draw.may_lack else None)
+            origin = matrix.origin._replace(
+                present_key=present_key and prefix + present_key,
+                all_present=matrix.origin.all_present and not draw.may_lack,
+                prefix=prefix,
+                rows_per_cell=draw.k,
+            )
+            schema = schema.with_matrix(prefix + key, replace(matrix, origin=origin))
+        keys = [prefix + key for key in (*own.other_keys, *["mask"] * draw.may_lack)]
+        return schema.with_keys(*keys, row_bytes=8 * len(keys) * (draw.k - 1))
+
+    def identity(self) -> str:
+        cells = sorted((self.cells if self.given is None else self.given).identity().items())
+        return f"{len(self.cells)} cells, {derive_seed(*map(str, cells)):016x}; {self.draw.identity()}"
+
+
+@dataclass(frozen=True, eq=False)
+class PairedSelection(Selection):
+    """Draws go by position, so `take` and other changes are for the cells `alone`."""
+
+    partners: tuple[Partners, ...] = ()
+
+    @functools.cached_property
+    def reader(self) -> PairedReader:
+        assert self.catalog is not None
+        assigned = {key: column for key, (_, column) in self.assigned.items()}
+        return PairedReader(self.catalog, assigned, [each.source() for each in self.partners])
+
+    @property
+    def schema(self) -> Schema:
+        return functools.reduce(lambda schema, each: each.added_to(schema), self.partners, super().schema)
+
+    @property
+    def can_keep_rows(self) -> bool:
+        return alone(self).can_keep_rows
+
+    def read_cost(self, *, before_cache: bool = False) -> ReadCost:
+        """Return the cost of the cells' own rows, since only those follow the plan."""
+        return alone(self).read_cost(before_cache=before_cache)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            **super().identity(),
+            **{f"partners {each.prefix}": each.identity() for each in self.partners},
+        }
+
+
+def _own_fields(selection: Selection) -> dict[str, Any]:
+    return {each.name: getattr(selection, each.name) for each in fields(Selection) if each.init}
+
+
+def alone(selection: Selection) -> Selection:
+    """Return the cells without their partners."""
+    return Selection(**_own_fields(selection)) if isinstance(selection, PairedSelection) else selection
+
+
+def partners_of(selection: Selection) -> tuple[Partners, ...]:
+    return selection.partners if isinstance(selection, PairedSelection) else ()
+
+
+def owner_of(selection: Selection, key: str) -> Partners | None:
+    """Return the partners that bring this key, or None if the cells or a stage do."""
+    for partners in partners_of(selection):
+        added = partners.added_to(Schema())
+        if key in added.matrices or key in added.other_keys:
+            return partners
+    return None
+
+
+def with_only(selection: Selection, key: str) -> Selection:
+    """Return the cells that bring `key`, with no other matrix. Partners keep their prefix."""
+    owner = owner_of(selection, key)
+    cells = alone(selection) if owner is None else owner.cells
+    assert cells.catalog is not None
+    if owner is None:
+        return replace(cells, source=cells.catalog.with_only(key))
+    narrow = replace(cells, source=cells.catalog.with_only(key.removeprefix(f"{owner.prefix}_")))
+    bare = replace(cells, source=cells.catalog.with_only("index"))
+    return with_partners(bare, replace(owner, cells=narrow, draw=SameCell(owner.draw.may_lack)))
+
+
+def with_partners(selection: Selection, partners: Partners) -> PairedSelection:
+    return PairedSelection(**_own_fields(selection), partners=(*partners_of(selection), partners))
+
+
+def source_of(pipe: IterDataPipe[Any], method: str, prefix: object) -> PlannedFeed | SamplerFeed:
+    """Return the pipe's feed, if partners can be added to it."""
+    feed = feed_of(pipe)
+    if isinstance(feed, PlannedFeed | SamplerFeed):
+        derive.with_matrices(feed.selection, method)
+    if not isinstance(feed, PlannedFeed | SamplerFeed) or not schema_of(pipe).is_complete:
+        raise TypeError(
+            f".{method}() draws for the cells as they are read, so it comes before any .map() or third-party "
+            f"stage, which might change them. Write cells.batch(...).{method}(...).map(...)."
+        )
+    if not isinstance(prefix, str) or not prefix:
+        raise TypeError(f"prefix must be a name for the added keys to begin with, not {prefix!r}.")
+    return feed
+
+
+def add_partners(pipe: IterDataPipe[Any], source: PlannedFeed | SamplerFeed, partners: Partners) -> StageNode:
+    """Return the stages of `pipe`, over the cells of `source` with their partners."""
+    before, added = schema_of(pipe), partners.added_to(Schema())
+    keys = [*before.matrices, *before.other_keys]
+    for key in (*added.matrices, *added.other_keys):
+        if key in keys:
+            raise ValueError(
+                f"The batches would have the key {key!r} twice. Choose another prefix=, or rename the column."
+            )
+        keys.append(key)
+    feed = source.over(with_partners(source.selection, partners))
+    node = StageNode(SourceNode(Opaque(feed, changes=not feed.is_constant)))
+    for stage in flatten(pipe)[1]:
+        # An earlier densify means the matrices that there were then.
+        node = StageNode(node, replace(stage, everything=False) if isinstance(stage, DensifyStage) else stage)
+    return node
+
+
+def device_of(selection: Selection) -> torch.device | None:
+    assert isinstance(selection.reader, CellReader)
+    return selection.reader.device
+
+
+def is_chunked(matrix: RowReader) -> bool:
+    """Return whether a scattered row costs far more than its own bytes."""
+    return bool(matrix.read_profile.chunk_rows) and not matrix.read_profile.in_memory
+
+
+def warn_if_slow(matrices: Iterable[RowReader], whose: str) -> None:
+    """Warn if drawing rows from these matrices is slow. `whose` names the cells that should be cached."""
+    if slow := next(filter(is_chunked, matrices), None):
+        warn(
+            f"Rows of {slow.name} are drawn at random, and it is compressed, remote or in many files, where "
+            f'scattered rows are slow to read. Call .cache() or .cache("folder") on {whose}.'
+        )

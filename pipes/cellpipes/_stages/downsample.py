@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from cellpipes._engine.stage import BatchInfo
-from cellpipes._kernels.thinning import FEW_READS, count_reads, thin_rows
+from cellpipes._kernels.draws import FEW_READS, count_reads, thin_rows
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._plan.seeds import stream
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.drawing import DrawingStage
-from cellpipes._stages.keys import matrix_at
-from cellpipes._stages.schema import Schema
+from cellpipes._stages.schema import Schema, matrix_at
 from cellpipes._values import csr
 from cellpipes._values.canonical import CSRArrays
 from cellpipes._values.containers import with_items

@@ -1,4 +1,7 @@
-"""What is known about a pipe's batches before any is read."""
+"""What is known about a pipe's batches before any is read.
+
+Find a stage's input in a batch of any make.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from cellpipes._catalog.catalog import Catalog
@@ -16,8 +20,9 @@ from cellpipes._catalog.lazy_mapping import LazyMapping
 from cellpipes._catalog.measured import Measured
 from cellpipes._engine.feed import Feed
 from cellpipes._engine.stage import Stage
-from cellpipes._imports import pd
-from cellpipes._values.tensors import batch_dtype
+from cellpipes._imports import pd, scipy
+from cellpipes._values.csr import CSR
+from cellpipes._values.tensors import batch_dtype, tensor_if_array
 
 
 class RowOrigin(NamedTuple):
@@ -182,3 +187,29 @@ class DescribedFeed(Feed):
     batch_size: int | None = None
     # The rows of its source, unless that is a third-party datapipe.
     n_rows: int | None = None
+
+
+def require_mapping(batch: object, stage: str) -> None:
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f".{stage}() needs batches with keys, but got a {type(batch).__name__}. Map it to a dict."
+        )
+
+
+def value_at(batch: Any, key: str, stage: str) -> Any:
+    require_mapping(batch, stage)
+    if key not in batch:
+        raise KeyError(f".{stage}() found no {key!r} in the batch, whose keys are {list(batch)}.")
+    return batch[key]
+
+
+def matrix_at(batch: Any, key: str, stage: str) -> CSR | torch.Tensor:
+    value = value_at(batch, key, stage)
+    if isinstance(value, CSR):
+        return value
+    value = tensor_if_array(value)
+    if scipy.sparse.issparse(value) or (isinstance(value, torch.Tensor) and value.layout != torch.strided):
+        return CSR(value)
+    if not isinstance(value, torch.Tensor) or value.ndim != 2:
+        raise TypeError(f".{stage}() needs a matrix of cells by features, which the batch's {key!r} is not.")
+    return value

@@ -10,8 +10,7 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
-from cellpipes._stages.keys import require_mapping, value_at
-from cellpipes._stages.schema import DescribedStage, Schema
+from cellpipes._stages.schema import DescribedStage, Schema, require_mapping, value_at
 from cellpipes._values.containers import Attached, with_items
 
 

@@ -1,12 +1,23 @@
-"""One pass over a pipe, with stages that reduce its batches put at its end."""
+"""One pass over a pipe, with stages that reduce its batches put at its end.
 
+Leave out the matrices and stages of a pipe that a statistic does not depend on.
+
+What is known of a batch's cells beside their values: what they measured, and their groups.
+
+A batch's matrix as the arrays that the summing kernels take.
+"""
+
+from __future__ import annotations
+
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.encoding import Column
@@ -17,19 +28,29 @@ from cellpipes._engine.stats import StatsRecorder
 from cellpipes._feeds.planned import PlannedFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
-from cellpipes._partners.selection import partners_of
+from cellpipes._partners.reading import partners_of, with_only
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.defaults import choose_stored_window
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
+from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import iterate_on_cpu
-from cellpipes._stages.schema import Schema, schemas_along
-from cellpipes._statistics.pruning import can_prune, prune
+from cellpipes._stages.device import MoveStage, PinStage
+from cellpipes._stages.per_cell import ONE_RUN, Coverage
+from cellpipes._stages.schema import MatrixSchema, Schema, matrix_at, schemas_along
+from cellpipes._stages.transforms import DensifyStage, MatrixStage
+from cellpipes._stages.user import AttachStage
+from cellpipes._tokens.mask import MaskTokensStage
+from cellpipes._tokens.tokenize import TokenizeStage
 from cellpipes._torch import external
 from cellpipes._torch.bind import EngineNode, bind
 from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
 from cellpipes._torch.outer_loader import run_alone
+from cellpipes._types import Array, Rows
+from cellpipes._values.arguments import as_array
+from cellpipes._values.canonical import canonical
+from cellpipes._values.csr import CSR, host_spans
 
 # A batch of this size holds milliseconds of work, beside which Python's share is small.
 _BATCH_BYTES = 16 << 20
@@ -160,3 +181,178 @@ def pass_over(pipe: IterDataPipe[Any], key: str) -> Pass:
             selection, assigned={**selection.assigned, "repeat": (pd.Series(never), Column(never))}
         )
     return CellPass(selection, stages, key, batching)
+
+
+def can_prune(selection: Selection, stages: Sequence[Stage]) -> bool:
+    """Return whether each stage is known to treat each cell alone, and what it reads."""
+    known = MatrixStage | DensifyStage | MoveStage | PinStage | TokenizeStage | MaskTokensStage | AttachStage
+    has_handlers = any(isinstance(stage, PinStage) and stage.calls_user_code for stage in stages)
+    return selection.catalog is not None and not has_handlers and all(isinstance(s, known) for s in stages)
+
+
+def prune(selection: Selection, stages: Sequence[Stage], key: str) -> tuple[Selection, list[Stage]]:
+    """Return the cells with only the matrix that `key` is made from, and the stages that change it."""
+    kept: list[Stage] = []
+    for stage, before in reversed(list(zip(stages, schemas_along(selection.schema, stages), strict=False))):
+        if isinstance(stage, MatrixStage) and stage.out == key:
+            kept.insert(0, stage)
+            key = stage.key
+        elif isinstance(stage, DensifyStage) and key in stage.keys and _casts(stage, before.matrices[key]):
+            kept.insert(0, replace(stage, keys=(key,), everything=False))
+    return with_only(selection, key), kept
+
+
+def _casts(stage: DensifyStage, matrix: MatrixSchema) -> bool:
+    return str(stage.dtype) != f"torch.{matrix.dtype}"
+
+
+def source_rows(over: Pass, batch: Any, info: BatchInfo, count: int) -> Rows:
+    """Return the rows of the source that a batch's `count` cells are."""
+    catalogs = [selection.catalog for selection in over.selections]
+    first = catalogs[0]
+    if len(catalogs) > 1 and not all(first and other and first.has_cells_of(other) for other in catalogs):
+        raise ValueError(
+            "The pipe mixes several sources, so a batch's index does not tell its cells' groups or what they "
+            "measured. Open the files in one call, as a list."
+        )
+    rows = info.rows
+    # A map may have dropped or reordered cells, so where there is an index, it decides.
+    if first is not None and isinstance(batch, Mapping) and "index" in batch:
+        rows = as_array(batch["index"])
+    if rows is None or rows.shape != (count,):
+        raise ValueError(
+            f"The batch has {count} cells in {over.key!r}, but no 'index' for each, which tells their groups "
+            "and what they measured. Let the pipe's functions keep 'index' in step with the matrix."
+        )
+    return rows
+
+
+class CellCoverage:
+    """Which features each cell measured. Cells of files with the same features share a pattern."""
+
+    def __init__(self, over: Pass) -> None:
+        known = Coverage.of(over.schema, over.key)
+        source_key = (
+            (known.origin.present_key or over.key).removesuffix("_present").removeprefix(known.origin.prefix)
+        )
+        catalogs = [each.catalog for each in over.selections if each.catalog]
+        masks = [catalog.present[source_key] for catalog in catalogs if source_key in catalog.present]
+        self._present = next((mask for mask in masks if not mask.all()), None)
+        # Patterns by features. It has no columns if all features are measured, or none is known.
+        self.patterns: Array = np.ones((1, 0), bool)
+        self._runs = ONE_RUN
+        if known.patterns is not None and not known.patterns.all():
+            self.patterns = known.patterns
+            rows = known.runs.rows
+            measured_any = np.asarray(known.patterns.any(axis=1))
+            self._runs = known.runs._replace(rows=np.where(measured_any[rows], rows, -1))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every cell has the matrix, with every feature."""
+        return self._present is None and not self.patterns.size
+
+    @property
+    def has_absent_cells(self) -> bool:
+        return self._present is not None or bool((self._runs.rows < 0).any())
+
+    def patterns_of(self, rows: Rows) -> Array:
+        """Return each row's pattern, or -1 if it lacks the matrix."""
+        patterns = self._runs.at(rows)
+        return patterns if self._present is None else np.where(self._present[rows], patterns, -1)
+
+
+class Groups:
+    """The labels, or their combinations, that cells have in some obs columns. Missing is a label too."""
+
+    def __init__(self, over: Pass, by: str | Sequence[str]) -> None:
+        if not over.selections:
+            raise TypeError("Groups are obs columns, and this pipe does not start from cellpipes' cells.")
+        self._selections = over.selections
+        names = [by] if isinstance(by, str) else by
+        codes, tables = [], []
+        for selection in over.selections:
+            own, labels = selection.groups(by)
+            example = np.zeros(len(labels), np.int64)
+            example[own] = np.arange(len(own))
+            codes.append(own)
+            tables.append(pd.DataFrame({name: selection.series(name).array[example] for name in names}))
+        # One row for each group.
+        self.labels, self._by_position = tables[0], codes
+        if len(tables) > 1:
+            table = pd.concat(tables, ignore_index=True)
+            merged = table.groupby(list(table), dropna=False, observed=True).ngroup().to_numpy()
+            starts = np.cumsum([0, *map(len, tables)])
+            self._by_position = [merged[start:][own] for start, own in zip(starts, codes, strict=False)]
+            self.labels = table.iloc[np.unique(merged, return_index=True)[1]]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def at_positions(self, positions: slice) -> Array:
+        return self._by_position[0][positions]
+
+    def of_rows(self, rows: Rows) -> Array:
+        groups: Array = self._by_row[rows]
+        if (groups < 0).any():
+            raise ValueError(f"The batch's 'index' holds {rows[groups < 0][0]}, which is none of the cells.")
+        return groups
+
+    @functools.cached_property
+    def _by_row(self) -> Array:
+        by_row = np.full(max(selection.n_rows for selection in self._selections), -1, np.int32)
+        places = [slice(None) if each.rows is None else each.rows for each in self._selections]
+        for rows, codes in zip(places, self._by_position, strict=True):
+            by_row[rows] = codes
+        if any((by_row[rows] != codes).any() for rows, codes in zip(places, self._by_position, strict=True)):
+            raise ValueError(
+                f"Copies of one cell have different labels in {list(self.labels)}, and after a .map() or a "
+                "third-party stage they cannot be told apart. Take the statistics of each group's subset."
+            )
+        return by_row
+
+
+@dataclass(frozen=True)
+class HostRows:
+    """Rows on the host, laid out as `_kernels.sums` describes."""
+
+    indptr: Array
+    indices: Array
+    # float32 or float64, so that each kernel is compiled at most twice.
+    data: Array
+    is_dense: bool
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def arguments(self) -> tuple[Array, Array, Array, bool]:
+        return self.indptr, self.indices, self.data, self.is_dense
+
+    def masked(self, masks: Array, mask_of_row: Array) -> "HostRows":
+        """Return the rows with zeros wherever their masks are False."""
+        if self.is_dense:
+            is_kept = masks[mask_of_row].reshape(-1)
+        else:
+            is_kept = masks[np.repeat(mask_of_row, np.diff(self.indptr)), self.indices]
+        return replace(self, data=np.where(is_kept, self.data, 0))
+
+
+def host_rows(batch: Any, key: str, caller: str, resources: Resources, *, is_checked: bool) -> HostRows:
+    """Return the batch's matrix. Unless it `is_checked`, a user's code may have put any columns in it."""
+    matrix = matrix_at(batch, key, caller)
+    n_rows, width = matrix.shape
+    if isinstance(matrix, CSR):
+        spans = host_spans(matrix.to("cpu", non_blocking=False))
+        if not is_checked:
+            spans = canonical(spans, width, f"The batch's {key!r}", resources, may_widen=True).spans()
+        indptr, indices, data = np.append(0, spans.ends), spans.indices, spans.data
+    else:
+        values = matrix.float() if matrix.dtype in (torch.float16, torch.bfloat16) else matrix
+        indptr, indices, data = np.arange(n_rows + 1) * width, np.arange(width), values.numpy(force=True)
+    floats = data.reshape(-1).astype(np.result_type(data.dtype, np.float32), copy=False)
+    is_dense = not isinstance(matrix, CSR)
+    return HostRows(
+        indptr, indices.astype(np.int32, copy=False), np.ascontiguousarray(floats), is_dense, width
+    )

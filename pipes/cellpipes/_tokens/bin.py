@@ -1,19 +1,28 @@
-"""The stage that replaces each cell's values by their bins, as scGPT does."""
+"""The stage that replaces each cell's values by their bins, as scGPT does.
+
+scGPT's binning of each row's values, by a kernel on the CPU and by torch operations elsewhere.
+"""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.drawing import DrawingStage
-from cellpipes._stages.keys import matrix_at
-from cellpipes._stages.schema import Schema
-from cellpipes._tokens.binning import bin_values
+from cellpipes._stages.schema import Schema, matrix_at
+from cellpipes._tokens.flat_rows import FlatRows, draw, one_of
+from cellpipes._tokens.kernels import bin_rows, bin_space
+from cellpipes._values import csr
 from cellpipes._values.containers import with_items
+from cellpipes._values.csr import CSR
 from cellpipes._values.operations import PerFeature
+from cellpipes._values.tensors import output_allocator, output_tensor
+from cellpipes._values.transforms import AnyMatrix, spans_of, suits_kernels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,3 +54,54 @@ class BinStage(DrawingStage):
         matrix = matrix_at(batch, self.key, self.name)
         bins = bin_values(matrix, self._levels, self.seed(info), self.with_pinning(resources))
         return with_items(batch, {self.out: bins})
+
+
+def bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Resources) -> AnyMatrix:
+    """Return float32 bins, whose edges are the quantiles of each row's non-zero values at `levels`."""
+    if not suits_kernels(matrix):
+        bins = _bin_with_torch(FlatRows.of(matrix), levels.on(matrix.device), seed)
+        return csr.with_values(matrix, bins) if isinstance(matrix, CSR) else bins.view(matrix.shape)
+    spans = spans_of(matrix)
+    longest = int((spans.ends - spans.starts).max(initial=0))
+    allocate = output_allocator(resources) if isinstance(matrix, CSR) else resources.allocate
+    out = allocate(spans.data.shape, np.dtype(np.float32))
+    bin_rows(*spans[:4], levels.values, seed, bin_space(longest, len(levels.values)), out)
+    if isinstance(matrix, CSR):
+        return csr.with_values(matrix, output_tensor(out, resources))
+    return csr.densify_spans(spans._replace(data=out), matrix.shape[1], "The bins", torch.float32, resources)
+
+
+def _bin_with_torch(flat: FlatRows, levels: torch.Tensor, seed: int) -> torch.Tensor:
+    is_counted, largest = flat.values.abs() > 0, torch.finfo(flat.values.dtype).max / 2
+    values = flat.values.clamp(-largest, largest).where(is_counted, torch.inf)
+    edges = _find_edges(flat, values[flat.order_by(values)], flat.count_in_rows(is_counted)[1], levels)
+    below, up_to = (_count_edges(edges, flat.rows, values, compare) for compare in (torch.lt, torch.le))
+    bins = up_to - one_of(up_to - below, draw(seed, flat.rows, flat.columns))
+    return bins.float().where(is_counted, flat.values.float())
+
+
+def _find_edges(
+    flat: FlatRows, ascending: torch.Tensor, counts: torch.Tensor, levels: torch.Tensor
+) -> torch.Tensor:
+    """Do as the kernel does. An empty row, and a spare one for padding, get edges that mean nothing."""
+    ascending, counts = (torch.nn.functional.pad(each, (0, 1)) for each in (ascending, counts))
+    starts, last = flat.indptr[:, None], (counts[:, None] - 1).clamp(min=0)
+    positions = last * levels
+    before = positions.long()
+    low, high = ascending[starts + before], ascending[starts + (before + 1).minimum(last)]
+    shares = positions - before
+    return torch.where(shares < 0.5, low + (high - low) * shares, high - (high - low) * (1 - shares))
+
+
+def _count_edges(
+    edges: torch.Tensor,
+    rows: torch.Tensor,
+    values: torch.Tensor,
+    compare: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """Bisect each value's own row of edges. `searchsorted` would need rows of equal length."""
+    n_edges, counts = edges.shape[1], torch.zeros_like(rows)
+    for bit in reversed(range(n_edges.bit_length())):
+        more = (counts + (1 << bit)).clamp(max=n_edges)
+        counts = more.where(compare(edges[rows, more - 1], values), counts)
+    return counts

@@ -10,12 +10,10 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.draws import DRAW_BITS
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.drawing import DrawingStage
-from cellpipes._stages.keys import value_at
-from cellpipes._stages.schema import Schema
+from cellpipes._stages.schema import Schema, value_at
 from cellpipes._tokens.flat_rows import draw, one_of
 from cellpipes._tokens.format import TokenFormat
-from cellpipes._tokens.kernels import NO_TOKEN
-from cellpipes._tokens.mask_kernels import NO_LABEL, Limits, mask_rows
+from cellpipes._tokens.kernels import NO_LABEL, NO_TOKEN, Limits, mask_rows
 from cellpipes._values.containers import with_items
 from cellpipes._values.operations import PerFeature
 from cellpipes._values.tensors import output_allocator, output_tensor, tensor_if_array

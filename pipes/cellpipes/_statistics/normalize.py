@@ -1,25 +1,33 @@
-"""Check what a stage is given: statistics of features, totals of cells, and values to take logarithms of."""
+"""Check what a stage is given: statistics of features, totals of cells, and values to take logarithms of.
+
+The median total, which `normalize` aims for where it is given no target.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
+from torch.utils.data import IterDataPipe
 
 from cellpipes._cache.matrices import DeviceCache
+from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans
-from cellpipes._partners.selection import owner_of
-from cellpipes._stages.features import has_names, unknown_names
-from cellpipes._stages.schema import MatrixSchema
-from cellpipes._stages.transforms import MatrixStage
+from cellpipes._partners.reading import owner_of
+from cellpipes._runtime.resources import Resources
+from cellpipes._stages.schema import MatrixSchema, value_at
+from cellpipes._stages.transforms import MatrixStage, has_names, unknown_names
+from cellpipes._statistics.passes import CellCoverage, Pass, pass_over, source_rows
+from cellpipes._statistics.qc import TOTAL, SumStage
 from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import StageNode, feed_of, flatten
 from cellpipes._types import Array, Rows
+from cellpipes._values.arguments import as_array
 
 # The names of the stages that end in a logarithm, and of those that leave logged values logged.
 _LOGGING, _KEEPING = ("log1p", "clr", "tfidf"), ("select", "normalize")
@@ -264,3 +272,35 @@ def _are_multiples(cells: list[Array]) -> bool:
 def _have_one_total(cells: list[Array]) -> bool:
     totals = np.array([values.sum() for values in cells])
     return len(totals) >= _FEWEST_COMPARISONS and bool(np.ptp(totals) < 1e-4 * totals.max())
+
+
+class _TotalStage(Stage):
+    """Finds each cell's total, or 0 if it lacks the matrix. The pass's key is the matrix or a column."""
+
+    name = "normalize"
+
+    def __init__(self, over: Pass, coverage: CellCoverage, *, is_column: bool) -> None:
+        self._over, self._coverage = over, coverage
+        self._sum = None if is_column else SumStage(over, np.zeros((0, 0), bool), self.name)
+
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Array:
+        if self._sum is None:
+            totals = as_array(value_at(batch, self._over.key, self.name)).astype(np.float64).reshape(-1)
+        else:
+            totals = self._sum(batch, info, resources)[:, TOTAL]
+        if self._coverage.has_absent_cells:
+            totals[self._coverage.patterns_of(source_rows(self._over, batch, info, len(totals))) < 0] = 0
+        return totals
+
+
+def median_total(pipe: IterDataPipe[Any], key: str, totals: str | None) -> float:
+    """Return the median of the matrix's row sums, or of the column `totals`. Empty cells are left out."""
+    of_matrix = pass_over(pipe, key)
+    over = of_matrix if totals is None else pass_over(pipe, totals)
+    parts = over.run([_TotalStage(over, CellCoverage(of_matrix), is_column=totals is not None)], "median of")
+    found = np.concatenate([np.empty(0), *(part[(part > 0) & np.isfinite(part)] for part in parts)])
+    if not len(found):
+        raise ValueError(
+            f"No cell has a positive total in {over.key!r}, so there is no median. Pass a target_sum."
+        )
+    return float(np.median(found, overwrite_input=True))
