@@ -330,7 +330,7 @@ class HostRows:
     def arguments(self) -> tuple[Array, Array, Array, bool]:
         return self.indptr, self.indices, self.data, self.is_dense
 
-    def masked(self, masks: Array, mask_of_row: Array) -> "HostRows":
+    def masked(self, masks: Array, mask_of_row: Array) -> HostRows:
         """Return the rows with zeros wherever their masks are False."""
         if self.is_dense:
             is_kept = masks[mask_of_row].reshape(-1)
