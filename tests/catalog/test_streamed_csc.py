@@ -16,7 +16,7 @@ import zarr
 
 import cellpipes
 from cellpipes._cli import main
-from cellpipes._matrix.streamed import StreamedCSC
+from cellpipes._matrix.convert import StreamedCSC
 from tests.catalog.long_lists import GENES, LONG, dense, read_all, replace, sample, write
 from tests.formats.files import spare_descriptors
 from tests.formats.servers import web_server

@@ -8,8 +8,7 @@ import scipy.sparse as sp
 
 from cellpipes._formats.anndata.matrices import as_matrix
 from cellpipes._matrix.matrix import ReadProfile, RowReader, RowSpans
-from cellpipes._matrix.stacked import stack
-from cellpipes._matrix.views import move_columns, take_columns, take_rows
+from cellpipes._matrix.views import move_columns, stack, take_columns, take_rows
 from tests.catalog.samples import counts
 
 

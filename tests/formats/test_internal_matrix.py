@@ -9,7 +9,7 @@ import scipy.sparse as sp
 import cellpipes
 from cellpipes._formats.mtx.matrix import read_mtx
 from cellpipes._io.location import Location
-from cellpipes._matrix import chunked, convert
+from cellpipes._matrix import arrays, convert
 from cellpipes._matrix.convert import converting_on_disk
 from tests.formats import test_conformance
 from tests.formats.files import (
@@ -50,8 +50,8 @@ def test_any_rows(stored):
 
 
 def test_without_native_decoders(stored, monkeypatch):
-    monkeypatch.setattr(chunked, "native_decoder", lambda steps: None)
-    monkeypatch.setattr(chunked, "_GROUP_BYTES", 2000)
+    monkeypatch.setattr(arrays, "native_decoder", lambda steps: None)
+    monkeypatch.setattr(arrays, "_GROUP_BYTES", 2000)
     assert_matrix_reads(matrix_of(stored), VALUES, [40, 41, 3, 3, 59, *range(25)])
 
 

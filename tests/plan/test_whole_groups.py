@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import entropy
 
-from cellpipes._plan import defaults, whole_groups
+from cellpipes._plan import defaults
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
@@ -36,7 +36,7 @@ def test_files_are_seldom_decoded_and_mix_well(n_files, median, most_decodes, in
     sizes = file_sizes(n_files, median)
     order, file_of = default_order(sizes, window=window), np.repeat(np.arange(n_files), sizes)
     assert order.window == window or order.window * ROW_BYTES <= 1.5 * 2**30
-    assert not whole_groups.is_scattered(order, order.group_edges, is_sorted=True, has_groups=False)
+    assert not defaults.is_scattered(order, order.group_edges, is_sorted=True, has_groups=False)
     epoch = Plan(len(file_of), order, Batching(256)).epoch(0, 2)
     windows = [each.batches for rank in (0, 1) for each in epoch.windows(rank)]
     assert sum(sizes[np.unique(file_of[np.concatenate(own)])].sum() for own in windows) <= (

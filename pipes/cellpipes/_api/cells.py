@@ -15,9 +15,7 @@ from cellpipes._api.batches import Batches
 from cellpipes._api.describe import describe_cells
 from cellpipes._api.hints import with_hints
 from cellpipes._feeds import derive
-from cellpipes._feeds.fetch import fetch
-from cellpipes._feeds.planned import PlannedFeed
-from cellpipes._feeds.sampler import SamplerFeed
+from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed, fetch
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
 from cellpipes._obs import choosing, mistakes, queries

@@ -13,7 +13,7 @@ from cellpipes._compile.pack import PackStage
 from cellpipes._compile.read import ReadStage
 from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.stage import Stage
-from cellpipes._feeds.sampler import SamplerFeed
+from cellpipes._feeds.feeds import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._partners.selection import partners_of
 from cellpipes._plan.order import Order

@@ -9,9 +9,8 @@ import torch
 
 from cellpipes._io.local import GuardedMap, LocalFile
 from cellpipes._kernels import packing
-from cellpipes._matrix.arrays import Header
+from cellpipes._matrix.arrays import Header, PlainArray
 from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, for_a_copy
-from cellpipes._matrix.uncompressed import PlainArray
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import CSRArrays

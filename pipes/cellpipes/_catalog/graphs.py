@@ -10,8 +10,7 @@ from cellpipes._errors import choices
 from cellpipes._formats.dataset import NO_MODALITY, Dataset
 from cellpipes._formats.graphs import Graphs
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.stacked import stack
-from cellpipes._matrix.views import move_columns, take_rows
+from cellpipes._matrix.views import move_columns, stack, take_rows
 from cellpipes._types import Array
 
 

@@ -24,8 +24,7 @@ from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
 from cellpipes._errors import choices, listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
 from cellpipes._formats.long_lists import is_many, opening_list
-from cellpipes._matrix.stacked import stack
-from cellpipes._matrix.views import take_rows
+from cellpipes._matrix.views import stack, take_rows
 from cellpipes._types import Array
 
 

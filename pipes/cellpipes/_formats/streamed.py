@@ -8,9 +8,9 @@ from cellpipes._formats.hdf5.classic.nodes import ClassicArray
 from cellpipes._formats.nodes import ArrayNode, Node, is_group
 from cellpipes._formats.stored_matrices import ROLES, OpenArray, SparsePart, check_sparse, open_parts
 from cellpipes._matrix import checks, convert
+from cellpipes._matrix.convert import Columns, StreamedCSC
 from cellpipes._matrix.matrix import Provenance
 from cellpipes._matrix.stored import provenance_of
-from cellpipes._matrix.streamed import Columns, StreamedCSC
 
 
 class StoredColumns:

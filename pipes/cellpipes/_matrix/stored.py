@@ -5,9 +5,8 @@ import numpy as np
 from cellpipes._errors import reading
 from cellpipes._io.local import LocalFile
 from cellpipes._matrix import checks
-from cellpipes._matrix.arrays import StoredArray
+from cellpipes._matrix.arrays import PlainArray, StoredArray, read_together
 from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, rearranged
-from cellpipes._matrix.uncompressed import PlainArray, read_together
 from cellpipes._types import Allocate, Array, Rows
 
 

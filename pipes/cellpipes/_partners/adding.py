@@ -11,8 +11,7 @@ from torch.utils.data import IterDataPipe
 
 from cellpipes._errors import warn
 from cellpipes._feeds import derive
-from cellpipes._feeds.planned import PlannedFeed
-from cellpipes._feeds.sampler import SamplerFeed
+from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._partners.selection import Partners, with_partners

@@ -9,9 +9,8 @@ import numpy as np
 from cellpipes._engine.stage import BatchKey
 from cellpipes._io.local import release_files
 from cellpipes._kernels.ranking import sort_space
-from cellpipes._kernels.remap import columns_fit
-from cellpipes._matrix.matrix import RowReader, RowSpans
-from cellpipes._matrix.rows import nonzero_spans, refuse_columns
+from cellpipes._matrix.kernels import columns_fit
+from cellpipes._matrix.matrix import RowReader, RowSpans, nonzero_spans, refuse_columns
 from cellpipes._partners.kernels import draw_below, draw_columns, hash_edges
 from cellpipes._plan.batching import sort_by_group
 from cellpipes._plan.seeds import derive_seed, digest, permutation, position_dtype

@@ -19,8 +19,7 @@ from cellpipes._formats.dataset import NO_MODALITY, Element, Modality, open_elem
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.memory import MemoryCSR
-from cellpipes._matrix.stacked import stack
-from cellpipes._matrix.views import take_rows
+from cellpipes._matrix.views import stack, take_rows
 from cellpipes._repack.matrices import write_csr, write_dense
 from cellpipes._repack.tables import mapping, tag, write_table
 from cellpipes._types import Array

@@ -6,8 +6,7 @@ from itertools import pairwise
 import h5py
 import numpy as np
 
-from cellpipes._matrix.matrix import RowReader, RowSpans
-from cellpipes._matrix.rows import index_dtype, nonzero_spans
+from cellpipes._matrix.matrix import RowReader, RowSpans, index_dtype, nonzero_spans
 from cellpipes._repack.tables import tag
 from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._types import Rows

@@ -14,7 +14,7 @@ from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._engine.stats import StatsRecorder
-from cellpipes._feeds.planned import PlannedFeed
+from cellpipes._feeds.feeds import PlannedFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
 from cellpipes._partners.selection import partners_of

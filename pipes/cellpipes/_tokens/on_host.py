@@ -3,7 +3,7 @@
 import numpy as np
 
 from cellpipes._kernels.ranking import sort_space
-from cellpipes._matrix.rows import refuse_columns
+from cellpipes._matrix.matrix import refuse_columns
 from cellpipes._runtime.resources import Resources
 from cellpipes._tokens import with_torch
 from cellpipes._tokens.format import TokenFormat, Tokens, value_dtype

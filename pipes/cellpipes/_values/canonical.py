@@ -14,8 +14,7 @@ from cellpipes._kernels.gather import (
     sort_and_sum,
 )
 from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES
-from cellpipes._matrix.matrix import RowSpans
-from cellpipes._matrix.rows import index_dtype, refuse_columns
+from cellpipes._matrix.matrix import RowSpans, index_dtype, refuse_columns
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Array
 from cellpipes._values.tensors import output_allocator

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cellpipes._matrix.rows import index_dtype
+from cellpipes._matrix.matrix import index_dtype
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._types import Array, Rows
 from cellpipes._values.csr import CSR, assemble

@@ -14,8 +14,7 @@ from cellpipes._kernels.fused import DOUBTFUL, transform_sparse_rows
 from cellpipes._kernels.fused_dense import transform_dense_rows, transform_values
 from cellpipes._kernels.instructions import LOG1P, Tables
 from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES, LINE_BYTES
-from cellpipes._matrix.matrix import RowSpans
-from cellpipes._matrix.rows import index_dtype
+from cellpipes._matrix.matrix import RowSpans, index_dtype
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Array
 from cellpipes._values.canonical import CSRArrays, canonical

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._kernels import packing
-from cellpipes._matrix.matrix import RowSpans
-from cellpipes._matrix.rows import nonzero_spans
+from cellpipes._matrix.matrix import RowSpans, nonzero_spans
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Array, Rows
 from cellpipes._values.canonical import canonical

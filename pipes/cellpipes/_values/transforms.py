@@ -6,8 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from cellpipes._matrix.matrix import RowSpans
-from cellpipes._matrix.rows import nonzero_spans
+from cellpipes._matrix.matrix import RowSpans, nonzero_spans
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._types import Array
 from cellpipes._values import csr, transforms_torch

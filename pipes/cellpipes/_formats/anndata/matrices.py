@@ -32,9 +32,8 @@ from cellpipes._io.local import release_files
 from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
-from cellpipes._matrix.dask import dask_matrix
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays
+from cellpipes._matrix.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays, dask_matrix
 
 
 def as_matrix(value: object, name: str, fills_gaps: bool = False) -> RowReader:

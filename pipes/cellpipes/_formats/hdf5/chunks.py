@@ -11,9 +11,7 @@ import numpy as np
 
 from cellpipes._io.file import File
 from cellpipes._matrix import codecs
-from cellpipes._matrix.arrays import Header, StoredArray
-from cellpipes._matrix.chunked import ChunkedArray
-from cellpipes._matrix.uncompressed import PlainArray
+from cellpipes._matrix.arrays import ChunkedArray, Header, PlainArray, StoredArray
 from cellpipes._types import Array, Bytes, Numbers
 
 _FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}

@@ -12,7 +12,7 @@ from cellpipes._formats.hdf5.open_for_writing import is_hdf5, snapshot_local_fil
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._imports import LazyModule
 from cellpipes._io.location import Location
-from cellpipes._matrix.chunked import ChunkedArray
+from cellpipes._matrix.arrays import ChunkedArray
 from cellpipes._types import Array
 
 if TYPE_CHECKING:

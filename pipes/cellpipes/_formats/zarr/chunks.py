@@ -10,9 +10,8 @@ import zarr
 from cellpipes._formats.zarr.backends import ZarrBackend
 from cellpipes._io.remote.client import ByteRange
 from cellpipes._matrix import codecs
-from cellpipes._matrix.arrays import Header, StoredArray
+from cellpipes._matrix.arrays import ChunkedArray, Header, StoredArray
 from cellpipes._matrix.checks import check_fits
-from cellpipes._matrix.chunked import ChunkedArray
 from cellpipes._types import Bytes, Numbers
 
 # Shard indexes are cached up to this size, which is that of a million chunks.

@@ -13,9 +13,7 @@ from cellpipes._formats.hdf5.file import HDF5Container
 from cellpipes._formats.stored_matrices import SparsePart
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._io.local import LocalFile
-from cellpipes._matrix.arrays import Header, StoredArray
-from cellpipes._matrix.chunked import ChunkedArray
-from cellpipes._matrix.uncompressed import PlainArray
+from cellpipes._matrix.arrays import ChunkedArray, Header, PlainArray, StoredArray
 from cellpipes._types import Array, Rows
 
 

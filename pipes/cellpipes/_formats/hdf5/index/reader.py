@@ -11,9 +11,7 @@ from cellpipes._formats.hdf5.index.layout import find_tree
 from cellpipes._formats.stored_matrices import SparsePart
 from cellpipes._io.file import File
 from cellpipes._kernels.read_ranges import locate
-from cellpipes._matrix.arrays import Header, StoredArray, split_runs
-from cellpipes._matrix.chunked import ChunkedArray
-from cellpipes._matrix.uncompressed import PlainArray
+from cellpipes._matrix.arrays import ChunkedArray, Header, PlainArray, StoredArray, split_runs
 from cellpipes._types import Numbers, Rows
 
 # HDF5 lists this many chunks with a request or two.

@@ -1,24 +1,35 @@
-"""The feed that `.batch` puts at the start of a pipe."""
+"""The feed that `.batch` puts at the start of a pipe.
 
+The feed that `.batch_from` puts at the start of a pipe.
+
+Read one batch now, with no engine.
+"""
+
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import torch
+from torch.utils.data import SequentialSampler
 
 from cellpipes._cache.matrices import PackedMatrix
 from cellpipes._engine.feed import EpochSpec, Executor, Schedule
-from cellpipes._engine.stage import BatchInfo, BatchKey, InFlight, Job
-from cellpipes._feeds.selection import Selection, SelectionFeed
-from cellpipes._feeds.window_cache import WindowCache
-from cellpipes._plan import whole_groups
+from cellpipes._engine.stage import BatchInfo, BatchKey, InFlight, Job, device_index_of
+from cellpipes._feeds.selection import Selection, SelectionFeed, as_positions
+from cellpipes._feeds.window import WindowCache
+from cellpipes._plan import defaults
 from cellpipes._plan.batching import Window
 from cellpipes._plan.defaults import followed_groups
 from cellpipes._plan.epoch import Plan
-from cellpipes._plan.seeds import digest
-from cellpipes._stages.readers import ReadRequest
+from cellpipes._plan.seeds import derive_seed, digest
+from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.seeding import user_code
+from cellpipes._stages.readers import DatasetReader, ReadRequest
+from cellpipes._types import Rows
 
 _GROUPS = "row groups"
 
@@ -41,7 +52,7 @@ class PlannedFeed(SelectionFeed):
 
     def _is_scattered(self) -> bool:
         edges, rows = self.selection.read_cost().group_edges, self.selection.rows
-        return edges is None or whole_groups.is_scattered(
+        return edges is None or defaults.is_scattered(
             self.plan.order,
             edges,
             is_sorted=rows is None or not (np.diff(rows) < 0).any(),
@@ -171,3 +182,71 @@ class PlannedFeed(SelectionFeed):
                 rows = np.concatenate([request.rows for _, request in steps])
                 self.reader.watch_waste(rows)
                 yield steps, WindowCache(self.reader.own_matrices, rows, executor)
+
+
+class SamplerFeed(SelectionFeed):
+    """Batches that a user's sampler lists. As under torch's DataLoader, sharding among ranks is its job."""
+
+    def __init__(self, selection: Selection, sampler: Iterable[Any], seed: int) -> None:
+        size = getattr(sampler, "batch_size", None)
+        super().__init__(selection, size if isinstance(size, int) else None)
+        self.sampler, self._seed = sampler, seed
+        selection.expect_scattered()
+        self.is_shuffled = not isinstance(getattr(sampler, "sampler", sampler), Sequence | SequentialSampler)
+
+    def over(self, selection: Selection) -> Self:
+        """Return the same batches of `selection`, which has the same cells."""
+        return type(self)(selection, self.sampler, self._seed)
+
+    def with_settings(self, settings: dict[str, int]) -> Self:
+        seed = settings.get("sampler_seed", self._seed)
+        return self if seed == self._seed else type(self)(self.selection, self.sampler, seed)
+
+    def steps(self, spec: EpochSpec) -> int:
+        if not isinstance(self.sampler, Sized):
+            raise TypeError(f"The sampler, a {type(self.sampler).__name__}, has no length.")
+        return len(self.sampler)
+
+    def identity(self) -> dict[str, Any]:
+        try:
+            steps = self.steps(EpochSpec(0))
+        except (TypeError, NotImplementedError):
+            steps = None
+        return {**self.selection.identity(), "steps": steps}
+
+    def schedule(self, spec: EpochSpec, executor: Executor, batches_per_job: int) -> Schedule:
+        # One batch a job, since a sampler may follow the training and should not run far ahead of it.
+        for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
+            if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                set_epoch(spec.epoch)
+        with user_code(derive_seed("sampler", self._seed, spec.epoch)):
+            lists = iter(self.sampler)
+        own, among = spec.worker_shard
+        for number in itertools.count():
+            with user_code(derive_seed("sampler", self._seed, spec.epoch, number)):
+                try:
+                    listed = next(lists)
+                except StopIteration:
+                    return
+            if number % among == own:
+                positions = as_positions(listed, len(self.selection))
+                rows = self.selection.rows_at(positions)
+                info = BatchInfo(BatchKey(self._seed, spec.epoch, 0, spec.rank, number), rows)
+                self.reader.watch_waste(rows)
+                yield [InFlight(ReadRequest(rows, positions, {}), info)]
+
+
+def fetch(selection: Selection, positions: Rows) -> Any:
+    """Read one batch now, on the calling thread."""
+    reader, request = selection.reader, ReadRequest(selection.rows_at(positions), positions, {})
+    if isinstance(reader, DatasetReader):
+        return reader.read(request)
+    reader.expect_scattered(request.rows)
+    reader.watch_waste(request.rows)
+    job, stages = [InFlight(request, BatchInfo(BatchKey()))], selection.fetch_stages
+    index = device_index_of(stages)
+    # Pinning for the current GPU would start a context there.
+    with contextlib.nullcontext() if index is None else torch.cuda.device(index):
+        for stage in stages:
+            job = stage.run(job, Resources(device_index=index))
+    return job[0].value

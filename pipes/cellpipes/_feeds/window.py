@@ -14,8 +14,7 @@ from cellpipes._engine.feed import Executor
 from cellpipes._engine.stage import Future, JobContext
 from cellpipes._kernels.gather import OUT_OF_RANGE, gather
 from cellpipes._matrix.chunk_reads import divide, in_steps
-from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans
-from cellpipes._matrix.rows import index_dtype, refuse_columns
+from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans, index_dtype, refuse_columns
 from cellpipes._types import Array, Rows
 
 # The share of a buffer that is kept for rows beyond the guess of their part's size.
