@@ -21,8 +21,7 @@ from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import Job
 from cellpipes._errors import warn
 from cellpipes._feeds import derive
-from cellpipes._feeds.planned import PlannedFeed
-from cellpipes._feeds.sampler import SamplerFeed
+from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans

@@ -13,7 +13,7 @@ import torch
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.ranking import sort_space
-from cellpipes._matrix.rows import refuse_columns
+from cellpipes._matrix.matrix import refuse_columns
 from cellpipes._plan.seeds import digest
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.drawing import DrawingStage
