@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
@@ -20,20 +19,21 @@ from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
 from cellpipes._kernels import instructions as codes
 from cellpipes._partners import neighbors, pair
-from cellpipes._stages import transforms
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.downsample import DownsampleStage
-from cellpipes._stages.per_cell import Coverage
-from cellpipes._stages.transforms import DensifyStage, find_features
+from cellpipes._stages.schema import RandomStage
+from cellpipes._stages.transforms import DensifyStage, ElementwiseStage, OneMatrixStage, SelectStage
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._statistics.features import feature_statistics
-from cellpipes._statistics.normalize import check_totals, find_statistics, median_total, warn_if_logged
-from cellpipes._statistics.scaling import CellClrStage, FeatureClrStage, ScaleStage, TfidfStage
-from cellpipes._tokens.arguments import bin_stage, mask_stage, stages_of, tokenize_stage
+from cellpipes._statistics.logged import warn_if_logged
+from cellpipes._statistics.stages import ClrStage, NormalizeStage, ScaleStage, TfidfStage
+from cellpipes._tokens.bin import BinStage
+from cellpipes._tokens.mask import MaskTokensStage
+from cellpipes._tokens.tokenize import TokenizeStage
 from cellpipes._torch import external
 from cellpipes._torch.dataset import PipeDataset
 from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, stages_of
 from cellpipes._torch.torchdata import HAS_DATALOADER2
 from cellpipes._values import pinning
 
@@ -132,41 +132,22 @@ class Batches(StageNode):
             all features. A total of zero leaves the cell as it is. A negative or missing total raises,
             unless the cell lacks the matrix.
         """
-        if isinstance(target_sum, str):
-            raise TypeError(
-                f".normalize() takes one key, and then a number, not {target_sum!r}. "
-                "For several matrices, call it once for each."
-            )
-        if target_sum is not None and not 0 < target_sum < math.inf:
-            raise ValueError(
-                f"target_sum must be a positive number, the same for all batches, not {target_sum}."
-            )
-        target = self._target(key, out, "normalize")
-        if totals is not None:
-            check_totals(self, key, totals)
-        if target_sum is None:
-            target_sum = median_total(self, key, totals)
-        return self._then(transforms.NormalizeStage(key, target, float(target_sum), totals))
+        return self._then(NormalizeStage(self, key, out, target_sum, totals))
 
     @with_hints
     def log1p(self, key: str, *, out: str | None = None) -> Batches:
         """Take `log(1 + x)`, as `scanpy.pp.log1p`. It warns if the values seem to be logged already."""
-        target = self._target(key, out, "log1p")
-        warn_if_logged(self, key, "log1p")
-        return self._then(transforms.Log1pStage(key, target))
+        return self._then(ElementwiseStage(schema_of(self), key, out, codes.LOG1P))
 
     @with_hints
     def binarize(self, key: str, *, out: str | None = None) -> Batches:
         """Set every non-zero value to 1, as `muon.atac.pp.binarize`."""
-        return self._then(
-            transforms.ElementwiseStage(key, self._target(key, out, "binarize"), codes.BINARIZE)
-        )
+        return self._then(ElementwiseStage(schema_of(self), key, out, codes.BINARIZE))
 
     @with_hints
     def reads_to_fragments(self, key: str, *, out: str | None = None) -> Batches:
         """Turn ATAC read counts into fragment counts: `ceil(x / 2)`, as `scvi.data.reads_to_fragments`."""
-        target = self._target(key, out, "reads_to_fragments")
-        return self._then(transforms.ElementwiseStage(key, target, codes.READS_TO_FRAGMENTS))
+        return self._then(ElementwiseStage(schema_of(self), key, out, codes.READS_TO_FRAGMENTS))
 
     @with_hints
     def scale(
@@ -183,9 +164,7 @@ class Batches(StageNode):
         max_value
             Results are clipped to this, on both sides.
         """
-        target, schema = self._target(key, out, "scale"), schema_of(self)
-        means, variances = find_statistics(key, schema.matrices.get(key), statistics, ("mean", "var"))
-        return self._then(ScaleStage(key, target, means, variances, max_value, Coverage.of(schema, key)))
+        return self._then(ScaleStage(schema_of(self), key, out, statistics, max_value))
 
     @with_hints
     def tfidf(
@@ -200,10 +179,7 @@ class Batches(StageNode):
 
         `statistics` has each feature's `mean` count, matched by name. Where that is 0, the result is too.
         """
-        target = self._target(key, out, "tfidf")
-        [means] = find_statistics(key, schema_of(self).matrices.get(key), statistics, ("mean",))
-        warn_if_logged(self, key, "tfidf")
-        return self._then(TfidfStage(key, target, means, method))
+        return self._then(TfidfStage(schema_of(self), key, out, statistics, method))
 
     @with_hints
     def clr(self, key: str, statistics: pd.DataFrame | None = None, *, out: str | None = None) -> Batches:
@@ -211,12 +187,7 @@ class Batches(StageNode):
 
         With `statistics`, which has each feature's `mean` of the logged counts, take it for each feature.
         """
-        target, schema = self._target(key, out, "clr"), schema_of(self)
-        warn_if_logged(self, key, "clr")
-        if statistics is None:
-            return self._then(CellClrStage(key, target, Coverage.of(schema, key)))
-        [means] = find_statistics(key, schema.matrices.get(key), statistics, ("mean",))
-        return self._then(FeatureClrStage(key, target, means))
+        return self._then(ClrStage(schema_of(self), key, out, statistics))
 
     def select(
         self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error", out: str | None = None
@@ -225,9 +196,7 @@ class Batches(StageNode):
 
         `missing="zero"` fills names that the matrix lacks with zeros, and warns with their share.
         """
-        target = self._target(key, out, "select")
-        sources, names, width = find_features(key, schema_of(self).matrices.get(key), features, missing)
-        return self._then(transforms.SelectStage(key, target, sources, names, width))
+        return self._then(SelectStage(schema_of(self), key, out, features, missing))
 
     def downsample(
         self, key: str, share: float | None = None, *, depth: float | None = None, out: str | None = None
@@ -236,15 +205,14 @@ class Batches(StageNode):
 
         With `depth`, a cell keeps that many reads on average, or all if it has fewer.
         """
-        target, ordinal = self._target(key, out, "downsample"), len(stages_of(self, DownsampleStage))
-        return self._then(DownsampleStage(key, target, share, depth, ordinal=ordinal))
+        return self._then(DownsampleStage(schema_of(self), key, out, share, depth))
 
     def bin(self, key: str, bins: int = 51, *, out: str | None = None) -> Batches:
         """Replace each cell's non-zero values by their quantile bins, from 1 to `bins - 1`, as scGPT does.
 
         A value that equals several of the bins' edges gets one of those bins at random.
         """
-        return self._then(bin_stage(self, key, self._target(key, out, "bin"), bins))
+        return self._then(BinStage(schema_of(self), key, out, bins))
 
     def tokenize(
         self,
@@ -282,21 +250,9 @@ class Batches(StageNode):
         trim
             Cut each batch to its longest cell. On a GPU, the host must wait to learn that length.
         """
-        stage = tokenize_stage(
-            self,
-            key,
-            length,
-            scale=scale,
-            pad=pad,
-            vocabulary=vocabulary,
-            cls=cls,
-            eos=eos,
-            order=order,
-            values=values,
-            pad_value=pad_value,
-            trim=trim,
+        return self._then(
+            TokenizeStage(self, key, length, scale, pad, vocabulary, cls, eos, order, values, pad_value, trim)
         )
-        return self._then(stage)
 
     def mask_tokens(
         self,
@@ -320,7 +276,7 @@ class Batches(StageNode):
             The shares of the chosen tokens that stay as they are, and that become a random feature's token.
             BERT has 0.1 for each.
         """
-        return self._then(mask_stage(self, key, share, token, values, keep, randomize))
+        return self._then(MaskTokensStage(self, key, share, token, values, keep, randomize))
 
     def map(self, fn: Callable[..., Any], *, rng: bool = False) -> Batches:  # type: ignore[override]
         """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
@@ -328,24 +284,14 @@ class Batches(StageNode):
         That numpy generator, and the global CPU generators during the call, follow from the seed, the epoch
         and the batch.
         """
-        if not callable(fn):
-            raise TypeError(f".map() takes a function, not {type(fn).__name__}.")
-        return self._then(MapStage(fn, rng, self._count_maps()))
+        return self._then(MapStage(fn, rng))
 
     def attach(self, key: str, objects: Any) -> Batches:
         """Add the list `[objects[i] for i in batch["index"]]`, in the training process and with no copy.
 
         `objects` has an entry for each row of the whole source, even if the pipe is over a subset.
         """
-        schema, feed = schema_of(self), feed_of(self)
-        schema.require_free(key, "attach")
-        is_list = hasattr(objects, "__len__") and not isinstance(objects, Mapping)
-        if is_list and feed.n_rows not in (None, len(objects)):
-            raise ValueError(
-                f".attach() got {len(objects)} objects, but the source has {feed.n_rows} rows. "
-                "It needs one for each, since subsets and splits keep their cells' row numbers."
-            )
-        return self._then(AttachStage(key, objects, schema.has_index))
+        return self._then(AttachStage(schema_of(self), key, objects, feed_of(self).n_rows))
 
     def densify(self, *keys: str, dtype: torch.dtype = torch.float32) -> Batches:
         """Turn these matrices, by default all, into dense tensors of `dtype` on the device where they are."""
@@ -402,20 +348,13 @@ class Batches(StageNode):
         return PipeDataset(self, Sharding.of(rank, world_size, group, mesh, mesh_dims))
 
     def _then(self, stage: Stage, kind: type[Batches] | None = None) -> Batches:
+        if isinstance(stage, RandomStage):
+            stage.ordinal = len(stages_of(self, type(stage)))
+        if isinstance(stage, OneMatrixStage) and stage.takes_log:
+            warn_if_logged(self, stage)
         pipe = object.__new__(kind or Batches)
         StageNode.__init__(pipe, self, stage)
         return pipe
-
-    def _count_maps(self) -> int:
-        return len(stages_of(self, MapStage))
-
-    def _target(self, key: str, out: str | None, stage: str) -> str:
-        schema = schema_of(self)
-        schema.require_matrix(key, stage)
-        if out is None or out == key:
-            return key
-        schema.require_free(out, stage)
-        return out
 
     def _chain(self, name: str) -> Callable[..., Any]:
         """Return the method that torch or torchdata has registered, with its datapipes made `Batches`."""
@@ -464,7 +403,7 @@ class ChainedBatches(Batches):
     ) -> Batches:
         """Do as `Batches.map`. With columns, do as torch's `map`."""
         if input_col is None and output_col is None and callable(fn):
-            return self._then(MapStage(fn, rng, self._count_maps()), ChainedBatches)
+            return self._then(MapStage(fn, rng), ChainedBatches)
         if rng:
             raise TypeError(".map(fn, rng=True) takes a function of the whole batch, and no columns.")
         return cast(Batches, self._chain("map")(fn, input_col, output_col))
@@ -502,16 +441,7 @@ class Densify(Batches):
     """
 
     def __init__(self, pipe: IterDataPipe[Any], *keys: str, dtype: torch.dtype = torch.float32) -> None:
-        schema = schema_of(pipe)
-        if not isinstance(dtype, torch.dtype) or dtype.itemsize > 8:
-            raise TypeError(f"dtype must be a torch type such as torch.float32, not {dtype!r}.")
-        for key in keys:
-            if not isinstance(key, str | int):
-                raise TypeError(f'{key!r} is not a key. Write .densify("a", "b", dtype=...).')
-            schema.require_matrix(key, "densify")
-        StageNode.__init__(
-            self, pipe, DensifyStage(keys or tuple(schema.matrices), dtype, everything=not keys)
-        )
+        StageNode.__init__(self, pipe, DensifyStage.of(schema_of(pipe), keys, dtype))
 
 
 class PinMemory(Batches):
@@ -530,9 +460,6 @@ class PinMemory(Batches):
     def __init__(
         self, pipe: IterDataPipe[Any], handlers: Mapping[type, pinning.Handler] | None = None
     ) -> None:
-        for kind, handler in (handlers or {}).items():
-            if not isinstance(kind, type) or not callable(handler):
-                raise TypeError(f"handlers maps types to functions, not {kind!r} to {handler!r}.")
         StageNode.__init__(self, pipe, PinStage(dict(handlers or {}), schema_of(pipe).is_complete))
 
     @staticmethod

@@ -31,7 +31,7 @@ from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
 from cellpipes._stages.transforms import find_features
-from cellpipes._statistics.qc import cell_qc, find_group
+from cellpipes._statistics.qc import cell_qc
 from cellpipes._statistics.variable import variable_features
 from cellpipes._torch.nodes import SourceNode
 from cellpipes._torch.opaque import Opaque
@@ -221,9 +221,8 @@ class Cells:
         Each group adds `total_counts_<group>` and `pct_counts_<group>`. It is a prefix of feature names, as
         in `mt="MT-"`, a tuple of prefixes, or features as `select` takes them.
         """
-        matrix = choosing.matrix_of(self._selection, key, "qc")
-        columns = {name: find_group(key, matrix, name, group) for name, group in groups.items()}
-        return cell_qc(self._selection, key, columns)
+        choosing.matrix_of(self._selection, key, "qc")
+        return cell_qc(self._selection, key, groups)
 
     def highly_variable(
         self,

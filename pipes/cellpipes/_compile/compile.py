@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -157,7 +156,7 @@ def _pinned_in_place(stages: list[Stage]) -> tuple[Stage, ...]:
         if isinstance(stage, PinStage) and stage.pins_every_tensor:
             at = len(placed)
             while at and isinstance(earlier := placed[at - 1], PinningStage):
-                placed[at - 1], at = replace(earlier, pinned=True), at - 1
+                placed[at - 1], at = earlier.pinned_copy(), at - 1
             last = placed[-1] if placed else None
             if isinstance(last, ReadStage) and last.needs_one_pass and not stage.calls_user_code:
                 continue

@@ -13,8 +13,7 @@ from cellpipes._kernels.packing import ALIGNMENT, most_bytes
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.per_cell import numbers_from_labels
-from cellpipes._stages.readers import CellReader, ReadRequest, slices
+from cellpipes._stages.readers import CellReader, ReadRequest, numbers_from_labels, slices
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.device_rows import write_table

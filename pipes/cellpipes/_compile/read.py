@@ -14,8 +14,7 @@ from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.per_cell import numbers_from_labels
-from cellpipes._stages.readers import CellReader, ReadRequest, slices
+from cellpipes._stages.readers import CellReader, ReadRequest, numbers_from_labels, slices
 from cellpipes._types import Allocate, Array
 from cellpipes._values import csr, transforms
 from cellpipes._values.batch import Batch

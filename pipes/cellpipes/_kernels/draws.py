@@ -1,8 +1,6 @@
-"""A random number for each place of a batch, by SplitMix64.
+"""A random number for each place of a batch, by SplitMix64, and the thinning of counts with such numbers.
 
-It keeps no state, so a GPU computes the same numbers in any order: see `_tokens/flat_rows.py`.
-
-Binomial thinning of counts: each read is kept with its cell's probability.
+The generator keeps no state, so a GPU computes the same numbers in any order: see `_tokens/flat_rows.py`.
 """
 
 import numpy as np
@@ -16,6 +14,8 @@ HALF_BITS = DRAW_BITS // 2
 # A place is its row above its column. That leaves room for a column for each base of a genome.
 COLUMN_BITS = 36
 STEP, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+# Up to this count, a draw for each read is faster than numpy's binomial. Nearly all counts are.
+FEW_READS = 32
 
 
 @inner_loop
@@ -30,10 +30,6 @@ def draw(seed: int, row: int, column: int | np.int64) -> np.int64:
 def one_of(count: int, drawn: np.int64) -> np.int64:
     """Return a number below `count`. It uses the draw's low half, and leaves the high one for a threshold."""
     return (drawn & (1 << HALF_BITS) - 1) * count >> HALF_BITS
-
-
-# Up to this count, a draw for each read is faster than numpy's binomial. Nearly all counts are.
-FEW_READS = 32
 
 
 @loop

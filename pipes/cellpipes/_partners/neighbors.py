@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,44 +15,102 @@ from cellpipes._cache.place import cache_matrices
 from cellpipes._catalog.graphs import open_graph
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
-from cellpipes._matrix.matrix import RowReader
+from cellpipes._io.local import release_files
+from cellpipes._kernels.ranking import sort_space
+from cellpipes._matrix.kernels import columns_fit
+from cellpipes._matrix.matrix import RowReader, RowSpans, nonzero_spans, refuse_columns
 from cellpipes._matrix.views import ColumnMapped, is_identity, move_columns
 from cellpipes._obs.choosing import positive
-from cellpipes._partners.draws import FromGraph
-from cellpipes._partners.reading import Partners, add_partners, alone, is_chunked, source_of, warn_if_slow
+from cellpipes._partners.kernels import draw_columns, hash_edges
+from cellpipes._partners.reading import (
+    Draw,
+    Partners,
+    add_partners,
+    alone,
+    is_chunked,
+    source_of,
+    warn_if_slow,
+)
 from cellpipes._runtime.sizes import format_bytes, require_batch_fits
+from cellpipes._stages.readers import slices
 from cellpipes._torch.nodes import StageNode
-from cellpipes._types import Array
+from cellpipes._types import Array, Rows
 
 # Models take up to some hundreds.
 _MOST_NEIGHBORS = 1 << 16
+# Bounds the memory of one read of a graph, which may be dense.
+_GRAPH_SLICE_BYTES = 16 << 20
 
 
 def neighbors(pipe: IterDataPipe[Any], graph: object, k: int, prefix: str) -> StageNode:
     source, k = source_of(pipe, "neighbors", prefix), positive(k, "k")
     cells = alone(source.selection)
-    _check_k(k, cells, source.batch_size or 1)
+    if k > _MOST_NEIGHBORS:
+        raise ValueError(f"k must be at most {_MOST_NEIGHBORS:,}, not {k:,}. Each cell gets k rows.")
+    size, remedy = source.batch_size or 1, "Choose a smaller k or a smaller batch."
+    what = f"{k:,} neighbours of each of {size:,} cells"
+    require_batch_fits(size * k * cells.schema.row_bytes(), what, remedy)
     matrix, rows = _open(graph, cells)
-    description = (
-        f"neighbors({repr(graph) if isinstance(graph, str) else 'a matrix'}, {k}, prefix={prefix!r})"
-    )
+    shown = repr(graph) if isinstance(graph, str) else "a matrix"
+    description = f"neighbors({shown}, {k}, prefix={prefix!r})"
     if cells.cached_where is not None and is_chunked(matrix):
         # The user has asked for a cache of these cells, and their graph joins it.
         folder, distinct = _cache_folder(cells), None if rows is None else np.unique(rows).astype(np.int64)
         matrix = cache = cache_matrices({"graph": matrix}, distinct, folder, None)["graph"]
         description += f", with {format_bytes(cache.packed_bytes)} of graph cached in {folder or 'memory'}"
     warn_if_slow([*cells.reader.matrices.values(), matrix], "the cells, which keeps their graph there too")
-    return add_partners(pipe, source, Partners(prefix, cells, FromGraph(matrix, rows, k), description))
+    return add_partners(pipe, source, Partners(prefix, cells, _FromGraph(matrix, rows, k), description))
 
 
-def _check_k(k: int, cells: Selection, batch_size: int) -> None:
-    if k > _MOST_NEIGHBORS:
-        raise ValueError(f"k must be at most {_MOST_NEIGHBORS:,}, not {k:,}. Each cell gets k rows.")
-    require_batch_fits(
-        batch_size * k * cells.schema.row_bytes(),
-        f"{k:,} neighbours of each of {batch_size:,} cells",
-        "Choose a smaller k or a smaller batch.",
-    )
+class _FromGraph(Draw):
+    """A cell draws `k` of its neighbours, without replacement. The columns of `graph` are positions.
+
+    Its rows are those of the source, of which `rows` has the cells'; or positions too, if that is None.
+    """
+
+    def __init__(self, graph: RowReader, rows: Array | None, k: int) -> None:
+        super().__init__(k, may_lack=True)
+        self._graph, self._rows = graph, rows
+
+    def __call__(self, cells: Rows, seeds: Array, pipe_seed: int) -> Rows:
+        drawn = np.empty((len(cells), self.k), np.int64)
+        for some in self._slices(len(drawn)):
+            spans = self._read(cells[some])
+            longest = int((spans.ends - spans.starts).max(initial=0))
+            scratch = np.empty(longest, np.int64), sort_space(longest)
+            draw_columns(seeds[some], *spans[:4], *scratch, drawn[some])
+        return drawn.reshape(-1)
+
+    def identity(self) -> str:
+        return f"{self.k} of the edges {self._edge_digest}"
+
+    def inputs(self) -> list[RowReader]:
+        return [self._graph]
+
+    @functools.cached_property
+    def _edge_digest(self) -> str:
+        """It takes one pass over the graph, and does not depend on how that is stored."""
+        total, rows = 0, self._rows
+        in_stored_order = None if rows is None or (np.diff(rows) > 0).all() else np.argsort(rows)
+        for some in self._slices(self._graph.shape[1]):
+            positions = np.arange(some.start, some.stop) if in_stored_order is None else in_stored_order[some]
+            total += int(hash_edges(positions, *self._read(positions)[:4]))
+        release_files()
+        return f"{total % (1 << 64):016x}"
+
+    def _slices(self, count: int) -> Iterator[slice]:
+        # A row also takes a few numbers of its own, however few its edges.
+        length = int(_GRAPH_SLICE_BYTES / (self._graph.read_profile.row_bytes + 64))
+        return slices(slice(0, count), max(length, 1))
+
+    def _read(self, positions: Rows) -> RowSpans:
+        graph, rows = self._graph, positions if self._rows is None else self._rows[positions].astype(np.int64)
+        graph.will_need(rows)
+        found = graph.read(rows)
+        spans = found if isinstance(found, RowSpans) else nonzero_spans(found)
+        if not columns_fit(*spans[:3], graph.shape[1]):
+            refuse_columns(spans, graph.shape[1], graph.name)
+        return spans
 
 
 def _open(graph: object, cells: Selection) -> tuple[RowReader, Array | None]:

@@ -6,45 +6,38 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import IterDataPipe
 
 from cellpipes._errors import listing, warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
-from cellpipes._partners.draws import FixedFromPool, FromPool
+from cellpipes._partners.kernels import draw_below
 from cellpipes._partners.reading import (
+    Draw,
     Partners,
-    SharedCodes,
     add_partners,
     alone,
-    device_of,
     partners_of,
     source_of,
     warn_if_slow,
 )
 from cellpipes._plan.batching import count_members, sort_by_group
-from cellpipes._plan.seeds import position_dtype
+from cellpipes._plan.seeds import digest, permutation, position_dtype
+from cellpipes._stages.readers import CellReader
 from cellpipes._stages.schema import Schema
 from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import StageNode
-from cellpipes._types import Array
+from cellpipes._types import Array, Rows
 
 _MOST_NAMED = 5
 
 
-class _Groups(NamedTuple):
-    # Each cell's group.
-    codes: Array
-    names: tuple[str, ...]
-    # Each group's label in each column.
-    labels: pd.DataFrame
-
-
 class _Pools(NamedTuple):
-    """The arguments of `FromPool`. A cell that has no pool has -1."""
-
+    # Each cell's pool, or -1 if it has none.
     pool_of: Array
+    # The positions of the partners, pool after pool, and the number in each pool.
     members: Array
     sizes: Array
 
@@ -54,7 +47,12 @@ def pair(
 ) -> StageNode:
     source, theirs = source_of(pipe, "pair", prefix), _selection_of(partners)
     cells, columns = source.selection, _as_names(on, "on")
-    _require_same_device(cells, theirs)
+    # Partners on the host go with any cells, since a batch's rows are sent to the cells' device.
+    if (held_on := _device_of(theirs)) not in (None, _device_of(cells)):
+        raise ValueError(
+            f"The partners are cached on {held_on}, and the pipe's own cells are not. Cache both there, or "
+            f'keep the partners on the host and add .to("{held_on}") to the pipe.'
+        )
     pools, problem = _match(cells, theirs, columns)
     looser = None if fallback is None else _as_names(fallback, "fallback")
     if looser is not None and problem:
@@ -73,8 +71,51 @@ def pair(
     options = [f"{len(theirs):,} cells", f"on={columns}", *[f"fallback={looser}"] * (looser is not None)]
     description = f"pair({', '.join([*options, *['fixed=True'] * bool(fixed), f'prefix={prefix!r}'])})"
     description += f", with partners cached {theirs.cached_where}" * (theirs.cached_where is not None)
-    draw = (FixedFromPool if fixed else FromPool)(*pools)
+    draw = _FixedFromPool(pools, prefix) if fixed else _FromPool(pools)
     return add_partners(pipe, source, Partners(prefix, matched, draw, description, recoded, given=theirs))
+
+
+class _FromPool(Draw):
+    """A cell draws from its pool, with replacement."""
+
+    def __init__(self, pools: _Pools) -> None:
+        super().__init__()
+        self._pools, self._starts = pools, np.cumsum(pools.sizes) - pools.sizes
+
+    def __call__(self, cells: Rows, seeds: Array, pipe_seed: int) -> Rows:
+        pools, places = self._pools.pool_of.take(cells), np.empty(len(cells), np.int64)
+        draw_below(seeds, self._pools.sizes.take(pools), places)
+        return np.asarray(self._pools.members.take(self._starts.take(pools) + places), np.int64)
+
+    def identity(self) -> str:
+        return f"pools {' '.join(map(digest, self._pools))}"
+
+
+class _FixedFromPool(_FromPool):
+    """A cell keeps one partner in all epochs. A pool's members are dealt out in turn, in a random order."""
+
+    def __init__(self, pools: _Pools, prefix: str) -> None:
+        super().__init__(pools)
+        positions = np.arange(len(pools.pool_of), dtype=position_dtype(len(pools.pool_of)))
+        cells, counts = sort_by_group(positions, pools.pool_of, len(pools.sizes))
+        # Each cell's number among those of its pool.
+        self._prefix, self._turns = prefix, np.empty_like(cells)
+        self._turns[cells] = positions - np.repeat((np.cumsum(counts) - counts).astype(cells.dtype), counts)
+        # A checkpoint may bring another seed, so the order is found when a batch tells it.
+        self._shuffled: tuple[int, Array] | None = None
+
+    def __call__(self, cells: Rows, seeds: Array, pipe_seed: int) -> Rows:
+        (pool_of, members, sizes), shuffled = self._pools, self._shuffled
+        if shuffled is None or shuffled[0] != pipe_seed:
+            order = permutation(len(members), "fixed partners", self._prefix, pipe_seed)
+            pools = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+            shuffled = self._shuffled = pipe_seed, members[sort_by_group(order, pools, len(sizes))[0]]
+        pools = pool_of.take(cells)
+        places = self._turns.take(cells) % sizes.take(pools)
+        return np.asarray(shuffled[1].take(self._starts.take(pools) + places), np.int64)
+
+    def identity(self) -> str:
+        return f"fixed {super().identity()}"
 
 
 def _selection_of(partners: Any) -> Selection:
@@ -90,13 +131,9 @@ def _selection_of(partners: Any) -> Selection:
     return derive.with_matrices(selection, "pair")
 
 
-def _require_same_device(cells: Selection, partners: Selection) -> None:
-    """Partners on the host go with any cells, since a batch's rows are sent to the cells' device."""
-    if (held_on := device_of(partners)) not in (None, device_of(cells)):
-        raise ValueError(
-            f"The partners are cached on {held_on}, and the pipe's own cells are not. Cache both there, or "
-            f'keep the partners on the host and add .to("{held_on}") to the pipe.'
-        )
+def _device_of(selection: Selection) -> torch.device | None:
+    assert isinstance(selection.reader, CellReader)
+    return selection.reader.device
 
 
 def _as_names(columns: object, argument: str) -> list[str]:
@@ -109,12 +146,13 @@ def _as_names(columns: object, argument: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _groups(cells: Selection, columns: list[str]) -> _Groups:
+def _groups(cells: Selection, columns: list[str]) -> tuple[Array, tuple[str, ...], pd.DataFrame]:
+    """Return each cell's group, and each group's name and labels."""
     codes, names = cells.groups(columns)
     example = np.zeros(len(names), np.int64)
     example[codes] = np.arange(len(codes), dtype=position_dtype(len(codes)))
     few = cells.take(example)
-    return _Groups(codes, names, pd.DataFrame({name: few.series(name) for name in columns}))
+    return codes, names, pd.DataFrame({name: few.series(name) for name in columns})
 
 
 def _match(
@@ -126,21 +164,21 @@ def _match(
         raise ValueError("There are no partners to draw from. Check the query or mask of their .subset().")
     if not columns:
         return _Pools(np.zeros(len(cells), np.int8), everyone, np.array([len(partners)])), None
-    ours = _groups(cells, columns)
+    codes, names, labels = _groups(cells, columns)
     try:
-        theirs = _groups(partners, columns)
+        their_codes, their_names, their_labels = _groups(partners, columns)
     except KeyError as error:
         error.add_note("The partners need each column of on= too.")
         raise
     # Labels are compared, not codes, since the partners may come from other files.
-    numbers = pd.DataFrame({name: _number_labels(theirs.labels[name], ours.labels[name]) for name in columns})
-    pool_of_group = numbers.groupby(columns, sort=False).ngroup().to_numpy()[len(theirs.names) :]
+    numbers = pd.DataFrame({name: _number_labels(their_labels[name], labels[name]) for name in columns})
+    pool_of_group = numbers.groupby(columns, sort=False).ngroup().to_numpy()[len(their_names) :]
     # Two cells whose labels are unknown are not known to agree.
-    is_missing = ours.labels.isna()
-    is_lost = (pool_of_group >= len(theirs.names)) | is_missing.to_numpy().any(axis=1)
-    pool_of = np.where(is_lost, -1, pool_of_group).astype(theirs.codes.dtype)[ours.codes]
-    pools = _Pools(pool_of, *sort_by_group(everyone, theirs.codes, len(theirs.names)))
-    sizes = count_members(None, ours.codes if among is None else ours.codes[among], len(ours.names))
+    is_missing = labels.isna()
+    is_lost = (pool_of_group >= len(their_names)) | is_missing.to_numpy().any(axis=1)
+    pool_of = np.where(is_lost, -1, pool_of_group).astype(their_codes.dtype)[codes]
+    pools = _Pools(pool_of, *sort_by_group(everyone, their_codes, len(their_names)))
+    sizes = count_members(None, codes if among is None else codes[among], len(names))
     if not len(lost := np.flatnonzero(is_lost & (sizes > 0))):
         return pools, None
     advice = "Add partners, give fewer columns as on= or fallback=, or leave these cells out with .subset()."
@@ -151,7 +189,7 @@ def _match(
         )
     return pools, (
         f"{sizes[lost].sum():,} cells have no partner that agrees in {columns}. Their groups are: "
-        f"{_listing([ours.names[group] for group in lost])}. The partners have: {_listing(theirs.names)}. "
+        f"{_listing([names[group] for group in lost])}. The partners have: {_listing(their_names)}. "
         f"{advice}"
     )
 
@@ -164,14 +202,11 @@ def _number_labels(first: pd.Series | pd.Index, second: pd.Series | pd.Index) ->
         wide = [part.to_numpy(np.float64, na_value=np.nan) for part in parts]
         with np.errstate(over="ignore"):
             rounded = [np.where(each == np.floor(each), each, each.astype(np.float32)) for each in wide]
-        changed = [not np.array_equal(*both, equal_nan=True) for both in zip(wide, rounded, strict=True)]
-        if not all(changed) and all(map(_count_alike, wide, rounded)):
+        pairs = list(zip(wide, rounded, strict=True))
+        is_narrow = any(np.array_equal(*both, equal_nan=True) for both in pairs)
+        if is_narrow and all(len(np.unique(a)) == len(np.unique(b)) for a, b in pairs):
             parts = list(map(pd.Series, rounded))
     return np.asarray(pd.factorize(pd.concat(parts, ignore_index=True))[0])
-
-
-def _count_alike(one: Array, other: Array) -> bool:
-    return len(np.unique(one)) == len(np.unique(other))
 
 
 def _listing(names: Sequence[str]) -> str:
@@ -179,11 +214,11 @@ def _listing(names: Sequence[str]) -> str:
     return "; ".join(names[:_MOST_NAMED]) + more
 
 
-def _match_codes(cells: Selection, partners: Selection) -> dict[str, SharedCodes]:
+def _match_codes(cells: Selection, partners: Selection) -> dict[str, tuple[pd.Index, Array]]:
     """Return new codes for the partners' columns, where the cells have the column with other codes."""
     own, other, recoded = cells.categories, partners.categories, {}
     for earlier in partners_of(cells):  # Their labels have taken the next codes.
-        own |= {name: shared.categories for name, shared in earlier.recoded.items()}
+        own |= {name: labels for name, (labels, _) in earlier.recoded.items()}
     for name in sorted({*alone(cells).schema.other_keys} & {*partners.schema.other_keys}):
         if (name in own) != (name in other):
             coded, plain = ("cells", "partners") if name in own else ("partners", "cells")
@@ -193,7 +228,7 @@ def _match_codes(cells: Selection, partners: Selection) -> dict[str, SharedCodes
             )
         if name in own and not own[name].equals(other[name]):
             codes = _number_labels(own[name], other[name])[len(own[name]) :]
-            recoded[name] = SharedCodes(own[name].append(other[name][codes >= len(own[name])]), codes)
+            recoded[name] = own[name].append(other[name][codes >= len(own[name])]), codes
     return recoded
 
 
@@ -214,7 +249,7 @@ def _match_features(cells: Selection, partners: Selection, staged: Schema) -> Se
             continue
         wanted = as_wide[0] if as_wide else ours[0].var().index
         sources = _places_of(wanted, matrix.var().index, key)
-        if device_of(partners) is not None:
+        if _device_of(partners) is not None:
             raise ValueError(
                 f"The partners' features of {key!r} differ from the cells', and a cache on a device is "
                 f"fixed. Before .cache(), call .select({key!r}, cells.var[{key!r}].index) on the partners."

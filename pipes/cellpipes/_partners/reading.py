@@ -1,9 +1,4 @@
-"""Reading other cells with each batch: its controls or its neighbours.
-
-Cells whose batches also hold partners.
-
-What `pair` and `neighbors` share: partners join the pipe's source, so that one job reads both.
-"""
+"""What `pair` and `neighbors` share: partners join the pipe's source, so that one job reads both."""
 
 from __future__ import annotations
 
@@ -13,19 +8,17 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
-from cellpipes._engine.stage import Job
+from cellpipes._engine.stage import BatchKey, Job
 from cellpipes._errors import warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans
-from cellpipes._partners.draws import Draw, SameCell
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
@@ -39,7 +32,102 @@ from cellpipes._values.host_pass import SparseRows
 from cellpipes._values.packed import PackedRows
 
 
-class PartnerSource(NamedTuple):
+class Draw:
+    """Gives `k` positions among the partners for each cell, with -1 where there are fewer.
+
+    In this base, each cell is its own partner. That serves a pass that visits each of the partners once.
+    """
+
+    def __init__(self, k: int = 1, *, may_lack: bool = False) -> None:
+        # If some may lack, a batch has a mask of the partners that were found.
+        self.k, self.may_lack = k, may_lack
+
+    def __call__(self, cells: Rows, seeds: Array, pipe_seed: int) -> Rows:
+        """Draw for these positions, each with its own seed."""
+        return cells
+
+    def identity(self) -> str:
+        """Return what a checkpoint must match, in words that never change."""
+        return "the same cell"
+
+    def inputs(self) -> list[RowReader]:
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class Partners:
+    """The cells that one call of `pair` or `neighbors` adds."""
+
+    prefix: str
+    cells: Selection
+    draw: Draw
+    # The call, as `print` shows it.
+    description: str
+    # For each column whose codes differ from the cells': the labels of the batches' codes, which are the
+    # cells' and then those that only partners have; and the batches' code for each of the partners' own.
+    recoded: Mapping[str, tuple[pd.Index, Array]] = field(default_factory=dict)
+    # The cells as the user gave them, if their features were then matched. Checkpoints describe these.
+    given: Selection | None = None
+
+    def source(self) -> _Source:
+        cells, reader = self.cells, self.cells.reader
+        assert isinstance(reader, CellReader)
+        coded = frozenset({"index", *cells.categories})
+        new_codes = {key: np.append(codes, -1) for key, (_, codes) in self.recoded.items()}
+        return _Source(self.prefix, self.draw, reader, cells.rows, coded, new_codes)
+
+    def added_to(self, schema: Schema) -> Schema:
+        """Return the schema of the batches with these partners in them."""
+        own, prefix, draw = self.cells.schema, f"{self.prefix}_", self.draw
+        for key, matrix in own.matrices.items():
+            present_key = matrix.origin.present_key or ("mask" if draw.may_lack else None)
+            origin = matrix.origin._replace(
+                present_key=present_key and prefix + present_key,
+                all_present=matrix.origin.all_present and not draw.may_lack,
+                prefix=prefix,
+                rows_per_cell=draw.k,
+            )
+            schema = schema.with_matrix(prefix + key, replace(matrix, origin=origin))
+        keys = [prefix + key for key in (*own.other_keys, *["mask"] * draw.may_lack)]
+        return schema.with_keys(*keys, row_bytes=8 * len(keys) * (draw.k - 1))
+
+    def identity(self) -> str:
+        cells = sorted((self.cells if self.given is None else self.given).identity().items())
+        return f"{len(self.cells)} cells, {derive_seed(*map(str, cells)):016x}; {self.draw.identity()}"
+
+
+@dataclass(frozen=True, eq=False)
+class _PairedSelection(Selection):
+    """Draws go by position, so `take` and other changes are for the cells `alone`."""
+
+    partners: tuple[Partners, ...] = ()
+
+    @functools.cached_property
+    def reader(self) -> _PairedReader:
+        assert self.catalog is not None
+        assigned = {key: column for key, (_, column) in self.assigned.items()}
+        return _PairedReader(self.catalog, assigned, [each.source() for each in self.partners])
+
+    @property
+    def schema(self) -> Schema:
+        return functools.reduce(lambda schema, each: each.added_to(schema), self.partners, super().schema)
+
+    @property
+    def can_keep_rows(self) -> bool:
+        return alone(self).can_keep_rows
+
+    def read_cost(self, *, before_cache: bool = False) -> ReadCost:
+        """Return the cost of the cells' own rows, since only those follow the plan."""
+        return alone(self).read_cost(before_cache=before_cache)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            **super().identity(),
+            **{f"partners {each.prefix}": each.identity() for each in self.partners},
+        }
+
+
+class _Source(NamedTuple):
     """What a job needs in order to add one kind of partner. Their keys begin with `prefix` and "_"."""
 
     prefix: str
@@ -71,24 +159,18 @@ class PartnerSource(NamedTuple):
         return {f"{self.prefix}_{key}": values for key, values in labels.items()}
 
 
-class PairedReader(CellReader):
+class _PairedReader(CellReader):
     """Draws and reads the partners in the job that reads the batch. Their matrices are like any other."""
 
-    def __init__(
-        self, catalog: Catalog, assigned: Mapping[str, Column], sources: Sequence[PartnerSource]
-    ) -> None:
+    def __init__(self, catalog: Catalog, assigned: Mapping[str, Column], sources: Sequence[_Source]) -> None:
         super().__init__(catalog, assigned)
         self._sources = sources
-        added = {
-            f"{source.prefix}_{key}": (matrix, source.draw.k)
-            for source in sources
-            for key, matrix in source.reader.matrices.items()
-        }
-        self.matrices = {**self.matrices, **{key: matrix for key, (matrix, _) in added.items()}}
-        self._rows_per_cell = {key: k for key, (_, k) in added.items()}
-        self.device = self.device or next(
-            (each.reader.device for each in sources if each.reader.device), None
-        )
+        self.matrices, self._rows_per_cell = dict(self.matrices), {}
+        for source in sources:
+            for key, matrix in source.reader.matrices.items():
+                self.matrices[f"{source.prefix}_{key}"] = matrix
+                self._rows_per_cell[f"{source.prefix}_{key}"] = source.draw.k
+            self.device = self.device or source.reader.device
 
     def inputs(self) -> list[RowReader]:
         return [*super().inputs(), *(graph for source in self._sources for graph in source.draw.inputs())]
@@ -100,7 +182,8 @@ class PairedReader(CellReader):
         read, keys = super().prepare(job), [batch.info.key for batch in job]
         cells = np.concatenate([batch.value.positions for batch in job])
         for source in self._sources:
-            request = source.request(source.draw(cells, keys, read.bounds, source.prefix), cells)
+            drawn = source.draw(cells, _seeds(keys, read.bounds, source.prefix), keys[0].seed)
+            request = source.request(drawn, cells)
             read.labels.update(source.labels(request))
             for key, matrix in source.reader.matrices.items():
                 read.requests[f"{source.prefix}_{key}"] = request
@@ -119,123 +202,11 @@ class PairedReader(CellReader):
         return found
 
 
-class SharedCodes(NamedTuple):
-    """How a column of the partners is coded in the batches, where the cells have that column too."""
-
-    # The cells' labels, and then those that only partners have.
-    categories: pd.Index
-    # The code in the batches for each of the partners' own.
-    codes: Array
-
-
-@dataclass(frozen=True, eq=False)
-class Partners:
-    """The cells that one call of `pair` or `neighbors` adds."""
-
-    prefix: str
-    cells: Selection
-    draw: Draw
-    # The call, as `print` shows it.
-    description: str
-    # The columns whose codes differ from the cells'.
-    recoded: Mapping[str, SharedCodes] = field(default_factory=dict)
-    # The cells as the user gave them, if their features were then matched. Checkpoints describe these.
-    given: Selection | None = None
-
-    def source(self) -> PartnerSource:
-        cells, reader = self.cells, self.cells.reader
-        assert isinstance(reader, CellReader)
-        coded = frozenset({"index", *cells.categories})
-        new_codes = {key: np.append(shared.codes, -1) for key, shared in self.recoded.items()}
-        return PartnerSource(self.prefix, self.draw, reader, cells.rows, coded, new_codes)
-
-    def added_to(self, schema: Schema) -> Schema:
-        """Return the schema of the batches with these partners in them."""
-        own, prefix, draw = self.cells.schema, f"{self.prefix}_", self.draw
-        for key, matrix in own.matrices.items():
-            present_key = matrix.origin.present_key or ("mask" if draw.may_lack else None)
-            origin = matrix.origin._replace(
-                present_key=present_key and prefix + present_key,
-                all_present=matrix.origin.all_present and not draw.may_lack,
-                prefix=prefix,
-                rows_per_cell=draw.k,
-            )
-            schema = schema.with_matrix(prefix + key, replace(matrix, origin=origin))
-        keys = [prefix + key for key in (*own.other_keys, *["mask"] * draw.may_lack)]
-        return schema.with_keys(*keys, row_bytes=8 * len(keys) * (draw.k - 1))
-
-    def identity(self) -> str:
-        cells = sorted((self.cells if self.given is None else self.given).identity().items())
-        return f"{len(self.cells)} cells, {derive_seed(*map(str, cells)):016x}; {self.draw.identity()}"
-
-
-@dataclass(frozen=True, eq=False)
-class PairedSelection(Selection):
-    """Draws go by position, so `take` and other changes are for the cells `alone`."""
-
-    partners: tuple[Partners, ...] = ()
-
-    @functools.cached_property
-    def reader(self) -> PairedReader:
-        assert self.catalog is not None
-        assigned = {key: column for key, (_, column) in self.assigned.items()}
-        return PairedReader(self.catalog, assigned, [each.source() for each in self.partners])
-
-    @property
-    def schema(self) -> Schema:
-        return functools.reduce(lambda schema, each: each.added_to(schema), self.partners, super().schema)
-
-    @property
-    def can_keep_rows(self) -> bool:
-        return alone(self).can_keep_rows
-
-    def read_cost(self, *, before_cache: bool = False) -> ReadCost:
-        """Return the cost of the cells' own rows, since only those follow the plan."""
-        return alone(self).read_cost(before_cache=before_cache)
-
-    def identity(self) -> dict[str, Any]:
-        return {
-            **super().identity(),
-            **{f"partners {each.prefix}": each.identity() for each in self.partners},
-        }
-
-
-def _own_fields(selection: Selection) -> dict[str, Any]:
-    return {each.name: getattr(selection, each.name) for each in fields(Selection) if each.init}
-
-
-def alone(selection: Selection) -> Selection:
-    """Return the cells without their partners."""
-    return Selection(**_own_fields(selection)) if isinstance(selection, PairedSelection) else selection
-
-
-def partners_of(selection: Selection) -> tuple[Partners, ...]:
-    return selection.partners if isinstance(selection, PairedSelection) else ()
-
-
-def owner_of(selection: Selection, key: str) -> Partners | None:
-    """Return the partners that bring this key, or None if the cells or a stage do."""
-    for partners in partners_of(selection):
-        added = partners.added_to(Schema())
-        if key in added.matrices or key in added.other_keys:
-            return partners
-    return None
-
-
-def with_only(selection: Selection, key: str) -> Selection:
-    """Return the cells that bring `key`, with no other matrix. Partners keep their prefix."""
-    owner = owner_of(selection, key)
-    cells = alone(selection) if owner is None else owner.cells
-    assert cells.catalog is not None
-    if owner is None:
-        return replace(cells, source=cells.catalog.with_only(key))
-    narrow = replace(cells, source=cells.catalog.with_only(key.removeprefix(f"{owner.prefix}_")))
-    bare = replace(cells, source=cells.catalog.with_only("index"))
-    return with_partners(bare, replace(owner, cells=narrow, draw=SameCell(owner.draw.may_lack)))
-
-
-def with_partners(selection: Selection, partners: Partners) -> PairedSelection:
-    return PairedSelection(**_own_fields(selection), partners=(*partners_of(selection), partners))
+def _seeds(keys: Sequence[BatchKey], bounds: list[int], prefix: str) -> Array:
+    """Return each cell's seed: that of its batch, plus its place in that."""
+    first = np.array([derive_seed("partners", prefix, *key) for key in keys], np.uint64)
+    first -= np.array(bounds[:-1], np.uint64)
+    return np.asarray(first.repeat(np.diff(bounds)) + np.arange(bounds[-1], dtype=np.uint64))
 
 
 def source_of(pipe: IterDataPipe[Any], method: str, prefix: object) -> PlannedFeed | SamplerFeed:
@@ -263,22 +234,12 @@ def add_partners(pipe: IterDataPipe[Any], source: PlannedFeed | SamplerFeed, par
                 f"The batches would have the key {key!r} twice. Choose another prefix=, or rename the column."
             )
         keys.append(key)
-    feed = source.over(with_partners(source.selection, partners))
+    feed = source.over(_with_partners(source.selection, partners))
     node = StageNode(SourceNode(Opaque(feed, changes=not feed.is_constant)))
     for stage in flatten(pipe)[1]:
         # An earlier densify means the matrices that there were then.
         node = StageNode(node, replace(stage, everything=False) if isinstance(stage, DensifyStage) else stage)
     return node
-
-
-def device_of(selection: Selection) -> torch.device | None:
-    assert isinstance(selection.reader, CellReader)
-    return selection.reader.device
-
-
-def is_chunked(matrix: RowReader) -> bool:
-    """Return whether a scattered row costs far more than its own bytes."""
-    return bool(matrix.read_profile.chunk_rows) and not matrix.read_profile.in_memory
 
 
 def warn_if_slow(matrices: Iterable[RowReader], whose: str) -> None:
@@ -288,3 +249,46 @@ def warn_if_slow(matrices: Iterable[RowReader], whose: str) -> None:
             f"Rows of {slow.name} are drawn at random, and it is compressed, remote or in many files, where "
             f'scattered rows are slow to read. Call .cache() or .cache("folder") on {whose}.'
         )
+
+
+def is_chunked(matrix: RowReader) -> bool:
+    """Return whether a scattered row costs far more than its own bytes."""
+    return bool(matrix.read_profile.chunk_rows) and not matrix.read_profile.in_memory
+
+
+def _own_fields(selection: Selection) -> dict[str, Any]:
+    return {each.name: getattr(selection, each.name) for each in fields(Selection) if each.init}
+
+
+def _with_partners(selection: Selection, partners: Partners) -> _PairedSelection:
+    return _PairedSelection(**_own_fields(selection), partners=(*partners_of(selection), partners))
+
+
+def alone(selection: Selection) -> Selection:
+    """Return the cells without their partners."""
+    return Selection(**_own_fields(selection)) if isinstance(selection, _PairedSelection) else selection
+
+
+def partners_of(selection: Selection) -> tuple[Partners, ...]:
+    return selection.partners if isinstance(selection, _PairedSelection) else ()
+
+
+def owner_of(selection: Selection, key: str) -> tuple[Selection, str]:
+    """Return the cells that bring this key of the batches, and the prefix that their keys have."""
+    for partners in partners_of(selection):
+        added = partners.added_to(Schema())
+        if key in added.matrices or key in added.other_keys:
+            return partners.cells, f"{partners.prefix}_"
+    return alone(selection), ""
+
+
+def with_only(selection: Selection, key: str) -> Selection:
+    """Return the cells that bring `key`, with no other matrix. Partners keep their prefix."""
+    cells, prefix = owner_of(selection, key)
+    assert cells.catalog is not None
+    narrow = replace(cells, source=cells.catalog.with_only(key.removeprefix(prefix)))
+    for owner in partners_of(selection):
+        if f"{owner.prefix}_" == prefix:
+            bare = replace(cells, source=cells.catalog.with_only("index"))
+            return _with_partners(bare, replace(owner, cells=narrow, draw=Draw(may_lack=owner.draw.may_lack)))
+    return narrow

@@ -1,1 +1,1 @@
-"""Functions from batch to batch, and which of them run as one."""
+"""What all stages share, and the stages that belong to no larger feature."""

@@ -1,8 +1,9 @@
 """The stages that pin batches and move them to a device."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -52,6 +53,11 @@ class PinningStage(Stage):
     def device_index(self) -> int | None:
         return _pinning_index() if self.pinned else None
 
+    def pinned_copy(self) -> Self:
+        twin = copy.copy(self)
+        object.__setattr__(twin, "pinned", True)
+        return twin
+
     def with_pinning(self, resources: Resources) -> Resources:
         return resources._replace(pins=True) if self.pinned and _starts_pinning(resources) else resources
 
@@ -65,6 +71,11 @@ class PinStage(DescribedStage):
     name = "pin"
     main_process_only = True
 
+    def __post_init__(self) -> None:
+        for kind, handler in self.handlers.items():
+            if not isinstance(kind, type) or not callable(handler):
+                raise TypeError(f"handlers maps types to functions, not {kind!r} to {handler!r}.")
+
     def _handles(self, *kinds: type) -> bool:
         return any(
             issubclass(kind, handled) for kind in kinds for handled in {**pinning.REGISTERED, **self.handlers}
@@ -73,6 +84,10 @@ class PinStage(DescribedStage):
     @property
     def calls_user_code(self) -> bool:
         return not self.plain_batches or self._handles(Batch, CSR, torch.Tensor, list)
+
+    @property
+    def is_cellwise(self) -> bool:  # type: ignore[override]
+        return not self.calls_user_code
 
     @property
     def pins_every_tensor(self) -> bool:
@@ -105,6 +120,7 @@ class MoveStage(DescribedStage):
     name = "to"
     main_process_only = True
     moves_to_device = True
+    is_cellwise = True
 
     def __repr__(self) -> str:
         return f"to({str(self.device)!r})"

@@ -1,6 +1,5 @@
 """The stage that thins counts, as if fewer reads had been sequenced."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,9 @@ from cellpipes._kernels.draws import FEW_READS, count_reads, thin_rows
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._plan.seeds import stream
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.drawing import DrawingStage
-from cellpipes._stages.schema import Schema, matrix_at
+from cellpipes._stages.device import PinningStage
+from cellpipes._stages.schema import MatrixSchema, RandomStage, Schema, matrix_at
+from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._values import csr
 from cellpipes._values.canonical import CSRArrays
 from cellpipes._values.containers import with_items
@@ -19,36 +19,27 @@ from cellpipes._values.tensors import output_allocator, output_tensor
 from cellpipes._values.transforms import AnyMatrix, spans_of, suits_kernels
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class DownsampleStage(DrawingStage):
-    key: str
-    out: str
-    # One of these is given: the chance of each read, or the reads that a cell keeps on average.
-    share: float | None
-    depth: float | None
-
+class DownsampleStage(OneMatrixStage, RandomStage, PinningStage):
     name = "downsample"
 
-    def __post_init__(self) -> None:
-        if (self.share is None) == (self.depth is None):
+    def __init__(
+        self, schema: Schema, key: str, out: str | None, share: float | None, depth: float | None
+    ) -> None:
+        super().__init__(schema, key, out)
+        if (share is None) == (depth is None):
             raise TypeError(".downsample() takes either a share of the reads, or depth= for their number.")
-        if self.share is not None and not 0 < self.share <= 1:
+        if share is not None and not 0 < share <= 1:
             raise ValueError(
-                f"share must be above 0 and at most 1, not {self.share}. For a number of reads, write depth=."
+                f"share must be above 0 and at most 1, not {share}. For a number of reads, write depth=."
             )
-        if self.depth is not None and not self.depth > 0:
-            raise ValueError(f"depth must be a positive number of reads, not {self.depth}.")
+        if depth is not None and not depth > 0:
+            raise ValueError(f"depth must be a positive number of reads, not {depth}.")
+        self.share, self.depth = share, depth
+        self.printed = [f"{share:g}" if depth is None else f"depth={depth:g}"]
+        self.checkpointed = [float(share or 0), float(depth or 0)]
 
-    def __repr__(self) -> str:
-        amount = f"{self.share:g}" if self.depth is None else f"depth={self.depth:g}"
-        return f"downsample({self.key!r}, {amount}{f', out={self.out!r}' * (self.out != self.key)})"
-
-    def identity(self) -> str:
-        return f"downsample:{self.key}:{self.out}:{float(self.share or 0)!r}:{float(self.depth or 0)!r}"
-
-    def schema_after(self, schema: Schema) -> Schema:
-        matrix = schema.matrices.get(self.key)
-        return schema if matrix is None else schema.with_matrix(self.out, matrix)
+    def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
+        return matrix
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         matrix, resources = matrix_at(batch, self.key, self.name), self.with_pinning(resources)

@@ -1,10 +1,11 @@
 """What the start of a pipe reads from: a catalog's matrices and columns, or a user's dataset."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from cellpipes._cache.matrices import DeviceCache, PackedMatrix
 from cellpipes._catalog.catalog import Catalog
@@ -18,6 +19,7 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.host_pass import SparseRows
+from cellpipes._values.operations import CellNumbers, PerCell
 
 
 class ReadRequest(NamedTuple):
@@ -165,6 +167,11 @@ class CellReader(Reader):
         # Slices of chunked rows that no window holds would each decode the same chunks.
         can_slice = not read_profile.chunk_rows or key in request.cached
         return max(1, int(slice_bytes / read_profile.row_bytes)) if is_large and can_slice else None
+
+
+def numbers_from_labels(sources: Sequence[PerCell], labels: Mapping[str, Array], n_rows: int) -> CellNumbers:
+    """Return the numbers for a matrix of `n_rows`, from what `CellReader.labels` has read."""
+    return {source: source(labels, n_rows, torch.device("cpu")) for source in sources}
 
 
 def can_keep(matrix: RowReader) -> bool:

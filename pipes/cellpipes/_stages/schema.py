@@ -1,7 +1,4 @@
-"""What is known about a pipe's batches before any is read.
-
-Find a stage's input in a batch of any make.
-"""
+"""What is known about a pipe's batches before any is read, and how a stage finds its input in a batch."""
 
 from __future__ import annotations
 
@@ -17,12 +14,15 @@ from numpy.typing import NDArray
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._catalog.lazy_mapping import LazyMapping
-from cellpipes._catalog.measured import Measured
+from cellpipes._catalog.measured import Measured, Runs
 from cellpipes._engine.feed import Feed
-from cellpipes._engine.stage import Stage
+from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._imports import pd, scipy
+from cellpipes._plan.seeds import derive_seed
 from cellpipes._values.csr import CSR
 from cellpipes._values.tensors import batch_dtype, tensor_if_array
+
+ONE_RUN = Runs(np.zeros(0, np.int64), np.zeros(1, np.int64))
 
 
 class RowOrigin(NamedTuple):
@@ -36,6 +36,11 @@ class RowOrigin(NamedTuple):
     # For partners: what their keys begin with, as in `batch[prefix + "index"]`, and how many a cell has.
     prefix: str = ""
     rows_per_cell: int = 1
+
+    @property
+    def masked_key(self) -> str:
+        """The key under which the matrix's own catalog has the presence mask."""
+        return (self.present_key or "").removeprefix(self.prefix).removesuffix("_present")
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,23 @@ class MatrixSchema:
 
     def measured_table(self) -> NDArray[np.bool_]:
         return self.measured().table()
+
+    def pattern_runs(self, key: str) -> Runs:
+        """Return which of the `measured` patterns holds for each `batch["index"]`."""
+        mask = self.measured()
+        if len(mask.patterns) == 1:
+            return ONE_RUN
+        if self.origin.rows is None:
+            raise ValueError(
+                f"The files of {key!r} measured different features, and this pipe mixes several sources, so "
+                "a cell's file is unknown. Add this stage to each pipe before you combine them."
+            )
+        starts, rows = self.origin.rows.runs
+        return Runs(starts, mask.pattern_of[rows])
+
+    def as_dense(self, dtype: str) -> MatrixSchema:
+        row_bytes = self.width * getattr(torch, dtype).itemsize
+        return replace(self, is_sparse=False, dtype=dtype, row_bytes=row_bytes)
 
     def has_gaps(self) -> bool:
         """Return whether some cells measured only part of the features, so that columns are not all alike."""
@@ -168,8 +190,23 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
 
 
 class DescribedStage(Stage, ABC):
+    """A stage that a user adds. Its constructor checks the arguments, against the schema so far."""
+
+    # True if it treats each cell alone, with no user's code, and puts no random numbers in a matrix.
+    # Statistics may then take batches of any size, and leave out what they do not need.
+    is_cellwise = False
+
     @abstractmethod
     def schema_after(self, schema: Schema) -> Schema: ...
+
+
+class RandomStage(DescribedStage):
+    # Its place among the pipe's stages of this kind, so that each has its own random numbers. It is set when
+    # the stage is added.
+    ordinal = 0
+
+    def seed(self, info: BatchInfo) -> int:
+        return derive_seed(self.name, self.ordinal, *info.key) >> 1  # It must fit an int64.
 
 
 def schemas_along(schema: Schema, stages: Sequence[Stage]) -> list[Schema]:
@@ -213,3 +250,21 @@ def matrix_at(batch: Any, key: str, stage: str) -> CSR | torch.Tensor:
     if not isinstance(value, torch.Tensor) or value.ndim != 2:
         raise TypeError(f".{stage}() needs a matrix of cells by features, which the batch's {key!r} is not.")
     return value
+
+
+def column_at(
+    batch: Mapping[str, object], key: str, stage: str, n_rows: int, device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    value = value_at(batch, key, stage)
+    try:
+        column = torch.as_tensor(tensor_if_array(value), dtype=dtype, device=device)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f".{stage}() needs numbers in the batch's {key!r}, which has something else."
+        ) from error
+    if column.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f".{stage}() needs a number for each of the {n_rows} cells, but the batch's {key!r} has the "
+            f"shape {tuple(column.shape)}. A .map() that drops cells must drop them from every key."
+        )
+    return column.reshape(n_rows)

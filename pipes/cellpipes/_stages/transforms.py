@@ -1,14 +1,9 @@
-"""The stages that transform one matrix of a batch.
-
-From the features and scales that users name to column numbers.
-
-The stage that turns sparse values into dense tensors.
-"""
+"""The bases of the stages that rewrite a matrix, and three that fuse: elementwise, `select`, `densify`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,40 +18,40 @@ from cellpipes._kernels.instructions import KINDS, LOG1P
 from cellpipes._plan.seeds import digest
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.per_cell import FromKey
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema, value_at
 from cellpipes._types import Array
 from cellpipes._values import csr
 from cellpipes._values.arguments import as_array, is_mask, mask_array
 from cellpipes._values.containers import convert_contents, with_items
-from cellpipes._values.operations import Elementwise, Normalize, Operation, Select
+from cellpipes._values.operations import Elementwise, Operation, Select
 from cellpipes._values.tensors import cast_dense, tensor_if_array
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class MatrixStage(DescribedStage):
-    """Reads the matrix `key` and writes the matrix `out`. `compile_pipe` fuses these into stages that run."""
+class OneMatrixStage(DescribedStage):
+    """Reads the matrix `key` and writes the matrix `out`, which is `key` unless it is given."""
 
-    key: str
-    out: str
+    # The other arguments, as `print` shows them and as a checkpoint must match them.
+    printed: Sequence[str] = ()
+    checkpointed: Sequence[object] = ()
+    # For the warning about values that are logged twice.
+    takes_log = False
+    keeps_log = False
 
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        """What it does to the matrix. Passes are cached by these, so they must be equal at each call."""
-        raise NotImplementedError
-
-    def options(self) -> list[str]:
-        return []
-
-    def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        return matrix if "float" in matrix.dtype else replace(matrix, dtype="float32")
+    def __init__(self, schema: Schema, key: str, out: str | None) -> None:
+        schema.require_matrix(key, self.name)
+        if out is not None and out != key:
+            schema.require_free(out, self.name)
+        self.key, self.out = key, key if out is None else out
 
     def __repr__(self) -> str:
         out = [f"out={self.out!r}"] * (self.out != self.key)
-        return f"{self.name}({', '.join([repr(self.key), *self.options(), *out])})"
+        return f"{self.name}({', '.join([repr(self.key), *self.printed, *out])})"
 
     def identity(self) -> str:
-        return f"{self.name}:{self.key}:{self.out}"
+        return ":".join(map(str, (self.name, self.key, self.out, *self.checkpointed)))
+
+    def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
+        return matrix if "float" in matrix.dtype else replace(matrix, dtype="float32")
 
     def schema_after(self, schema: Schema) -> Schema:
         if self.key not in schema.matrices:
@@ -64,220 +59,44 @@ class MatrixStage(DescribedStage):
         return schema.with_matrix(self.out, self.matrix_after(schema.matrices[self.key]))
 
 
-def statistics_digest(*columns: Array) -> str:
-    """Return a digest for checkpoints. It ignores the last bits, in which two machines' sums may differ."""
-    return digest(np.nan_to_num(np.concatenate(columns).astype(np.float32), nan=np.inf))
+class MatrixStage(OneMatrixStage):
+    """Only lists its operations. `compile_pipe` fuses runs of these into stages that run."""
+
+    operations: tuple[Operation, ...]
+
+    is_cellwise = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class NormalizeStage(MatrixStage):
-    target_sum: float
-    # The batch key of each cell's total, or None for the sum of its row.
-    totals: str | None = None
-
-    name = "normalize"
-
-    def options(self) -> list[str]:
-        return [f"target_sum={self.target_sum:g}", *[f"totals={self.totals!r}"] * (self.totals is not None)]
-
-    def identity(self) -> str:
-        return f"{super().identity()}:{self.target_sum!r}" + (
-            "" if self.totals is None else f":{self.totals}"
-        )
-
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        return (Normalize(self.target_sum, None if self.totals is None else FromKey(self.totals, self.name)),)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class ElementwiseStage(MatrixStage):
-    """The stage for any elementwise instruction of `_kernels/instructions.py`."""
+    """The stage for any elementwise instruction of the row pass."""
 
-    code: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", KINDS[self.code].word)
+    def __init__(self, schema: Schema, key: str, out: str | None, code: int) -> None:
+        self.name, self._makes_floats = KINDS[code].word, KINDS[code].makes_floats
+        super().__init__(schema, key, out)
+        self.operations, self.takes_log = (Elementwise(code, self.name),), code == LOG1P
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        return super().matrix_after(matrix) if KINDS[self.code].makes_floats else matrix
-
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        return (Elementwise(self.code, self.name),)
+        return super().matrix_after(matrix) if self._makes_floats else matrix
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Log1pStage(ElementwiseStage):
-    code: int = LOG1P
-
-
-def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Index | None) -> pd.DataFrame:
-    table = var()
-    index = table.index[sources] if names is None else names.rename(table.index.name)
-    return table.reset_index(drop=True).reindex(sources).set_axis(index)
-
-
-def selected_measured(measured: Callable[[], FeatureMask], sources: Array) -> FeatureMask:
-    return measured().select(sources)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class SelectStage(MatrixStage):
-    # The old number of each new column, or -1 for one of zeros.
-    sources: Array
-    features: pd.Index | None
-    width: int | None
-
     name = "select"
+    keeps_log = True
 
-    def options(self) -> list[str]:
-        return [f"{len(self.sources)} features"]
-
-    def identity(self) -> str:
-        return f"{super().identity()}:{digest(self.sources)}"
+    def __init__(self, schema: Schema, key: str, out: str | None, features: object, missing: str) -> None:
+        super().__init__(schema, key, out)
+        self._sources, self._features, width = find_features(key, schema.matrices.get(key), features, missing)
+        self.printed, self.checkpointed = [f"{len(self._sources)} features"], [digest(self._sources)]
+        self.operations = (Select(self._sources, width, repr(self)),)
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        sources = self.sources
+        sources = self._sources
         return replace(
             matrix,
             width=len(sources),
             row_bytes=matrix.row_bytes * len(sources) / max(matrix.width, 1),
-            var=functools.partial(selected_var, matrix.var, sources, self.features),
-            measured=functools.partial(selected_measured, matrix.measured, sources),
-        )
-
-    @functools.cached_property
-    def operations(self) -> tuple[Operation, ...]:
-        return (Select(self.sources, self.width, repr(self)),)
-
-
-def has_names(values: object) -> bool:
-    """Return whether `values` has an entry for each feature by name, and not by position."""
-    if isinstance(values, pd.Series | pd.DataFrame):
-        return not values.index.equals(pd.RangeIndex(len(values)))
-    return isinstance(values, Mapping)
-
-
-def unknown_names(key: str, argument: str, by_position: str) -> ValueError:
-    return ValueError(
-        f"{argument} goes by name, but the features of {key!r} have no known names here: a .map() or a "
-        "third-party stage made it, or pipes that differ were combined. Add this stage earlier, to each "
-        f"pipe. Or, if you know that the order is right, pass {by_position}."
-    )
-
-
-def _flat(values: object, what: str) -> Array:
-    if isinstance(values, range) and values[50_000_000:]:  # A genome has 6 million tiles of 500 bases.
-        raise ValueError(f"{what} is {values}, and a range may list at most 50,000,000 features.")
-    array = as_array(values)
-    if array.ndim != 1:
-        raise TypeError(
-            f"{what} must be a flat, ordered list, not a {type(values).__name__} of shape {array.shape}."
-        )
-    return array
-
-
-def _look_up(known: pd.Index, names: pd.Index, owner: str) -> Array:
-    """Return each name's place in `known`, or -1. A repeated name is an error only if it is asked for."""
-    repeats = known.duplicated(keep=False)
-    if (ambiguous := names[names.isin(known[repeats])]).size:
-        raise ValueError(
-            f"{owner} has the feature name {ambiguous[0]!r} more than once. Use positions, or open the data "
-            "with var_names= set to a column of unique ids."
-        )
-    places = np.append(np.flatnonzero(~repeats), -1)
-    return np.asarray(places[known[~repeats].get_indexer(names)])
-
-
-def find_features(
-    key: str, matrix: MatrixSchema | None, features: object, missing: str
-) -> tuple[Array, pd.Index | None, int | None]:
-    """Return the features' column numbers (-1 if absent), their names if named, and the width expected."""
-    if missing not in ("error", "zero"):
-        raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
-    width = None if matrix is None else matrix.width
-    if is_mask(features):
-        mask = mask_array(features, "features")
-        if matrix is None and has_names(features):
-            raise unknown_names(key, "The mask", "mask.to_numpy()")
-        if matrix is not None and has_names(features) and not features.index.equals(matrix.var().index):
-            features = features.index[mask]  # A mask from another table.
-        else:
-            features = mask
-    wanted = _flat(features, "features")
-    if wanted.dtype == object and is_mask(boxed := pd.Series(wanted)):
-        wanted = mask_array(boxed, "features")
-    if wanted.dtype == bool:
-        if width not in (None, len(wanted)):
-            raise ValueError(f"The mask has {len(wanted)} entries, but {key!r} has {width} features.")
-        wanted, width = np.flatnonzero(wanted), len(wanted)
-    if not len(wanted):
-        raise ValueError(f"No feature of {key!r} was selected.")
-    names = pd.Index(wanted)
-    if names.has_duplicates:
-        raise ValueError(f"The feature {names[names.duplicated()].tolist()[0]!r} is selected more than once.")
-    if wanted.dtype.kind in "iu":
-        if wanted.min() < 0 or (width is not None and wanted.max() >= width):
-            raise IndexError(
-                f"Features {wanted.min()} to {wanted.max()} are out of range for {key!r} ({width})."
-            )
-        return wanted.astype(np.int64), None, width
-    if matrix is None:
-        raise ValueError(
-            f"The features of {key!r} have no known names. Select them by position or with a mask."
-        )
-    known = matrix.var().index
-    sources = _look_up(known, names, repr(key))
-    _report_absent(key, names[sources < 0], len(names), known, missing)
-    return sources, names, width
-
-
-def _report_absent(key: str, absent: pd.Index, asked: int, known: pd.Index, missing: str) -> None:
-    if absent.empty:
-        return
-    share = len(absent) / asked
-    lack = f"{key!r} lacks {len(absent)} of the {asked} features ({share:.1%}), such as {absent[0]!r}"
-    if len(absent) == asked:
-        raise KeyError(
-            f"{lack}. Its own are named like {known[:3].tolist()}; open(var_names=...) picks other names."
-        )
-    if missing == "error":
-        raise KeyError(f'{lack}. Pass missing="zero" to fill them with zeros.')
-    warn(f"{lack}. They are filled with zeros.")
-
-
-def find_scale(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
-    """Return a positive number for each feature. A mapping or a Series is aligned by feature name."""
-    if isinstance(scale, Mapping):
-        scale = pd.Series(dict(scale))
-    if isinstance(scale, pd.Series) and has_names(scale):
-        if matrix is None:
-            raise unknown_names(key, "scale", "its values as an array")
-        known = matrix.var().index
-        if not scale.index.equals(known):
-            places = _look_up(scale.index, known, "scale")
-            if (places < 0).any():
-                raise KeyError(
-                    f"scale lacks {(places < 0).sum()} features of {key!r}, such as {known[places < 0][0]!r}."
-                )
-            scale = scale.iloc[places]
-    values = scale_by_position(key, matrix, scale)
-    require_positive_scale(values)
-    return values
-
-
-def scale_by_position(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
-    values = _flat(scale, "scale").astype(np.float64)
-    if matrix is not None and len(values) != matrix.width:
-        raise ValueError(f"scale has {len(values)} entries, but {key!r} has {matrix.width} features.")
-    return values
-
-
-def require_positive_scale(values: Array) -> None:
-    if not (np.isfinite(values) & (values > 0)).all():
-        raise ValueError(
-            "scale must be positive and finite. Give features that were never seen a scale of 1."
+            var=functools.partial(selected_var, matrix.var, sources, self._features),
+            measured=functools.partial(_selected_measured, matrix.measured, sources),
         )
 
 
@@ -291,21 +110,26 @@ class DensifyStage(DescribedStage, PinningStage):
 
     name = "densify"
     grows_batch = True
+    is_cellwise = True
+
+    @classmethod
+    def of(cls, schema: Schema, keys: tuple[str, ...], dtype: torch.dtype) -> DensifyStage:
+        if not isinstance(dtype, torch.dtype) or dtype.itemsize > 8:
+            raise TypeError(f"dtype must be a torch type such as torch.float32, not {dtype!r}.")
+        for key in keys:
+            if not isinstance(key, str | int):
+                raise TypeError(f'{key!r} is not a key. Write .densify("a", "b", dtype=...).')
+            schema.require_matrix(key, cls.name)
+        return cls(keys or tuple(schema.matrices), dtype, everything=not keys)
 
     def __repr__(self) -> str:
-        return (
-            f"densify({', '.join([*map(repr, () if self.everything else self.keys), f'dtype={self.dtype}'])})"
-        )
+        named = "" if self.everything else "".join(f"{key!r}, " for key in self.keys)
+        return f"densify({named}dtype={self.dtype})"
 
     def schema_after(self, schema: Schema) -> Schema:
         dtype = str(self.dtype).removeprefix("torch.")
-        for key, matrix in schema.matrices.items():
-            if key in self.keys:
-                row_bytes = matrix.width * self.dtype.itemsize
-                schema = schema.with_matrix(
-                    key, replace(matrix, is_sparse=False, dtype=dtype, row_bytes=row_bytes)
-                )
-        return schema
+        dense = {key: matrix.as_dense(dtype) for key, matrix in schema.matrices.items() if key in self.keys}
+        return replace(schema, matrices={**schema.matrices, **dense})
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         resources = self.with_pinning(resources)
@@ -333,3 +157,108 @@ class DensifyStage(DescribedStage, PinningStage):
         if self.keys and isinstance(batch, Mapping):
             batch = with_items(batch, {key: densify_any(batch[key]) for key in self.keys if key in batch})
         return densify_sparse(batch)
+
+
+def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Index | None) -> pd.DataFrame:
+    table = var()
+    index = table.index[sources] if names is None else names.rename(table.index.name)
+    return table.reset_index(drop=True).reindex(sources).set_axis(index)
+
+
+def _selected_measured(measured: Callable[[], FeatureMask], sources: Array) -> FeatureMask:
+    return measured().select(sources)
+
+
+def find_features(
+    key: str, matrix: MatrixSchema | None, features: object, missing: str
+) -> tuple[Array, pd.Index | None, int | None]:
+    """Return the features' column numbers (-1 if absent), their names if named, and the width expected."""
+    if missing not in ("error", "zero"):
+        raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
+    width = None if matrix is None else matrix.width
+    if is_mask(features):
+        mask = mask_array(features, "features")
+        if matrix is None and has_names(features):
+            raise unknown_names(key, "The mask", "mask.to_numpy()")
+        if matrix is not None and has_names(features) and not features.index.equals(matrix.var().index):
+            features = features.index[mask]  # A mask from another table.
+        else:
+            features = mask
+    wanted = flat_list(features, "features")
+    if wanted.dtype == object and is_mask(boxed := pd.Series(wanted)):
+        wanted = mask_array(boxed, "features")
+    if wanted.dtype == bool:
+        if width not in (None, len(wanted)):
+            raise ValueError(f"The mask has {len(wanted)} entries, but {key!r} has {width} features.")
+        wanted, width = np.flatnonzero(wanted), len(wanted)
+    if not len(wanted):
+        raise ValueError(f"No feature of {key!r} was selected.")
+    names = pd.Index(wanted)
+    if names.has_duplicates:
+        raise ValueError(f"The feature {names[names.duplicated()].tolist()[0]!r} is selected more than once.")
+    if wanted.dtype.kind in "iu":
+        if wanted.min() < 0 or (width is not None and wanted.max() >= width):
+            raise IndexError(
+                f"Features {wanted.min()} to {wanted.max()} are out of range for {key!r} ({width})."
+            )
+        return wanted.astype(np.int64), None, width
+    if matrix is None:
+        raise ValueError(
+            f"The features of {key!r} have no known names. Select them by position or with a mask."
+        )
+    known = matrix.var().index
+    sources = look_up(known, names, repr(key))
+    _report_absent(key, names[sources < 0], len(names), known, missing)
+    return sources, names, width
+
+
+def _report_absent(key: str, absent: pd.Index, asked: int, known: pd.Index, missing: str) -> None:
+    if absent.empty:
+        return
+    share = len(absent) / asked
+    lack = f"{key!r} lacks {len(absent)} of the {asked} features ({share:.1%}), such as {absent[0]!r}"
+    if len(absent) == asked:
+        raise KeyError(
+            f"{lack}. Its own are named like {known[:3].tolist()}; open(var_names=...) picks other names."
+        )
+    if missing == "error":
+        raise KeyError(f'{lack}. Pass missing="zero" to fill them with zeros.')
+    warn(f"{lack}. They are filled with zeros.")
+
+
+def has_names(values: object) -> bool:
+    """Return whether `values` has an entry for each feature by name, and not by position."""
+    if isinstance(values, pd.Series | pd.DataFrame):
+        return not values.index.equals(pd.RangeIndex(len(values)))
+    return isinstance(values, Mapping)
+
+
+def unknown_names(key: str, argument: str, by_position: str) -> ValueError:
+    return ValueError(
+        f"{argument} goes by name, but the features of {key!r} have no known names here: a .map() or a "
+        "third-party stage made it, or pipes that differ were combined. Add this stage earlier, to each "
+        f"pipe. Or, if you know that the order is right, pass {by_position}."
+    )
+
+
+def flat_list(values: object, what: str) -> Array:
+    if isinstance(values, range) and values[50_000_000:]:  # A genome has 6 million tiles of 500 bases.
+        raise ValueError(f"{what} is {values}, and a range may list at most 50,000,000 features.")
+    array = as_array(values)
+    if array.ndim != 1:
+        raise TypeError(
+            f"{what} must be a flat, ordered list, not a {type(values).__name__} of shape {array.shape}."
+        )
+    return array
+
+
+def look_up(known: pd.Index, names: pd.Index, owner: str) -> Array:
+    """Return each name's place in `known`, or -1. A repeated name is an error only if it is asked for."""
+    repeats = known.duplicated(keep=False)
+    if (ambiguous := names[names.isin(known[repeats])]).size:
+        raise ValueError(
+            f"{owner} has the feature name {ambiguous[0]!r} more than once. Use positions, or open the data "
+            "with var_names= set to a column of unique ids."
+        )
+    places = np.append(np.flatnonzero(~repeats), -1)
+    return np.asarray(places[known[~repeats].get_indexer(names)])

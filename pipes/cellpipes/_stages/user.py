@@ -1,7 +1,7 @@
 """The stages that bring in users' functions and objects."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,17 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
-from cellpipes._stages.schema import DescribedStage, Schema, require_mapping, value_at
+from cellpipes._stages.schema import DescribedStage, RandomStage, Schema, require_mapping, value_at
 from cellpipes._values.containers import Attached, with_items
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class MapStage(DescribedStage):
-    function: Callable[..., Any]
-    takes_generator: bool
-    # Its place among the pipe's maps, so that each has its own random numbers.
-    ordinal: int
-
+class MapStage(RandomStage):
     name = "map"
+
+    def __init__(self, function: Callable[..., Any], takes_generator: bool) -> None:
+        if not callable(function):
+            raise TypeError(f".map() takes a function, not {type(function).__name__}.")
+        self.function, self.takes_generator = function, takes_generator
 
     @property
     def calls_user_code(self) -> bool:
@@ -41,15 +40,22 @@ class MapStage(DescribedStage):
         return require_result(result, self.function, "map function")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class AttachStage(DescribedStage):
-    key: str
-    objects: Any
-    # A map may have dropped or reordered cells, so where there is an index, it decides.
-    by_index: bool
-
     name = "attach"
     main_process_only = True
+    is_cellwise = True
+
+    def __init__(self, schema: Schema, key: str, objects: Any, n_rows: int | None) -> None:
+        schema.require_free(key, self.name)
+        is_list = hasattr(objects, "__len__") and not isinstance(objects, Mapping)
+        if is_list and n_rows not in (None, len(objects)):
+            raise ValueError(
+                f".attach() got {len(objects)} objects, but the source has {n_rows} rows. "
+                "It needs one for each, since subsets and splits keep their cells' row numbers."
+            )
+        self.key, self.objects = key, objects
+        # A map may have dropped or reordered cells, so where there is an index, it decides.
+        self.by_index = schema.has_index
 
     @property
     def calls_user_code(self) -> bool:

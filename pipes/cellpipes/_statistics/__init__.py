@@ -1,1 +1,1 @@
-"""Statistics of cells and of features, each from one pass of an engine over the cells."""
+"""Statistics of cells and features, each from one pass over the cells, and the stages that use them."""

@@ -1,6 +1,4 @@
-"""`Batches.statistics`: a table of features, or of groups and features.
-
-The mean and variance of each feature in each group.
+"""`Batches.statistics`: the mean and variance of each feature in each group.
 
 Threads read and transform the batches. These are then added in order, with the features divided among the
 threads. Each feature so meets its cells in one order, whatever the batches and the number of threads, and
@@ -9,8 +7,8 @@ there are no partial results to hold.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,34 +16,32 @@ from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._errors import listing, warn
-from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
+from cellpipes._runtime.machine import free_memory
 from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.sizes import format_bytes
 from cellpipes._stages.schema import MatrixSchema
-from cellpipes._stages.transforms import MatrixStage
+from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._statistics import sums
-from cellpipes._statistics.passes import (
-    CellCoverage,
-    Groups,
-    HostRows,
-    Pass,
-    host_rows,
-    pass_over,
-    source_rows,
-)
+from cellpipes._statistics.passes import Coverage, Groups, HostRows, Pass, Step, pass_over
 from cellpipes._torch import external
 from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import StageNode
 from cellpipes._types import Array
+
+# A thread's share of a batch must outweigh waking it, and its share of a row the search for that share.
+_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW = 100_000, 64
+# For each group and feature: four numbers, and the table's index.
+_TABLE_BYTES = 40
 
 
 def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None) -> pd.DataFrame:
     schema_of(pipe).require_matrix(key, "statistics")
     if (matrix := schema_of(pipe).matrices.get(key)) is None:
         _require_like_columns(list(_last_known(pipe, key)), key)
-    over = pass_over(pipe, key)
+    over = pass_over("statistics", key, pipe)
     groups = None if by is None else Groups(over, by)
-    moments = find_moments(over, groups, "statistics")
+    moments = find_moments(over, groups, _TABLE_BYTES)
     width = moments.mean.shape[1]
     if matrix is None:
         _warn_of_absent_cells(over)
@@ -70,7 +66,7 @@ def _last_known(pipe: Any, key: str) -> Iterator[MatrixSchema]:
         yield matrix
         return
     stage = pipe._stage.value if isinstance(pipe, StageNode) else None
-    earlier_key = stage.key if isinstance(stage, MatrixStage) and stage.out == key else key
+    earlier_key = stage.key if isinstance(stage, OneMatrixStage) and stage.out == key else key
     for source in external.sources(pipe):
         yield from _last_known(source, earlier_key)
 
@@ -92,15 +88,14 @@ def _require_like_columns(known: Sequence[MatrixSchema], key: str) -> None:
 
 def _warn_of_absent_cells(over: Pass) -> None:
     is_new = not any(over.key in each.schema.matrices for each in over.selections)
-    if is_new and not all(mask.all() for each in over.selections for mask in _presence(each)):
+    masks = (
+        each.pick(mask) for each in over.selections if each.catalog for mask in each.catalog.present.values()
+    )
+    if is_new and not all(mask.all() for mask in masks):
         warn(
             f"Some cells lack a modality, but a .map() or a third-party stage made {over.key!r}, so all "
             "cells count. Keep the matrix under its own key, or .subset() the cells that have it."
         )
-
-
-def _presence(selection: Selection) -> list[Array]:
-    return [selection.pick(mask) for mask in selection.catalog.present.values()] if selection.catalog else []
 
 
 def _by_group_and_feature(labels: pd.DataFrame, features: pd.Index) -> pd.MultiIndex:
@@ -115,10 +110,6 @@ def _by_group_and_feature(labels: pd.DataFrame, features: pd.Index) -> pd.MultiI
     )
 
 
-# A thread's share of a batch must outweigh waking it, and its share of a row the search for that share.
-_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW = 100_000, 64
-
-
 class Moments(NamedTuple):
     """Tables of groups by features. The first four are views of one array."""
 
@@ -131,87 +122,46 @@ class Moments(NamedTuple):
     patterns: Array
     is_finite: bool
 
-    def n_measured(self, group: int) -> Array:
-        """Return the number of the group's cells that measured each feature."""
-        return _n_measured(self.cells[group], self.patterns)
+    def n_measured(self) -> Array:
+        """Return the number of each group's cells that measured each feature."""
+        return np.array([_n_measured(cells, self.patterns) for cells in self.cells])
 
 
 def _n_measured(cells: Array, patterns: Array) -> Array:
     return np.asarray(cells[cells > 0].astype(np.float64) @ patterns[cells > 0])
 
 
-@dataclass(frozen=True)
-class _LabeledRows:
-    rows: HostRows
-    groups: Array
-    patterns: Array
-    # The rows that have the matrix, group by group, so that a group's moments stay in the CPU cache.
-    order: Array
-
-
-class _LabelStage(Stage):
-    """Brings a batch to the host, and finds its cells' groups and patterns."""
-
-    def __init__(self, over: Pass, coverage: CellCoverage, groups: Groups | None, name: str) -> None:
-        self._over, self._coverage, self._groups, self.name = over, coverage, groups, name
-
-    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> _LabeledRows:
-        over, coverage = self._over, self._coverage
-        rows = host_rows(batch, over.key, self.name, resources, is_checked=over.schema.is_complete)
-        groups = patterns = np.zeros(len(rows), np.int64)
-        if self._groups is not None and (positions := over.positions(info)) is not None:
-            groups = self._groups.at_positions(positions).astype(np.int64)
-        elif self._groups is not None:
-            groups = self._groups.of_rows(source_rows(over, batch, info, len(rows))).astype(np.int64)
-        if not coverage.is_complete:
-            patterns = coverage.patterns_of(source_rows(over, batch, info, len(rows)))
-            # Our sparse stages leave zeros as they are, but dense ones and users' code need not.
-            if coverage.patterns.shape[1] == rows.width and (rows.is_dense or not over.schema.is_complete):
-                rows = rows.masked(coverage.patterns, patterns)
-        order = np.argsort(groups, kind="stable")
-        return _LabeledRows(rows, groups, patterns, order[patterns[order] >= 0])
-
-
-class _AddStage(Stage):
-    """Holds the running moments. It takes their width from the first batch, since a map may change it."""
-
-    needs_order = True
-
-    def __init__(self, n_groups: int, n_patterns: int, caps: Array | None, name: str) -> None:
-        self.cells = np.zeros((n_groups, n_patterns), np.int64)
-        self.moments: Array | None = None
-        self._caps, self.name = np.empty((0, 0)) if caps is None else caps, name
-
-    def __call__(self, batch: _LabeledRows, info: BatchInfo, resources: Resources) -> range:
-        rows, order = batch.rows, batch.order
-        if self.moments is None:
-            self.moments = np.zeros((len(self.cells), rows.width, 4))
-        moments = self.moments
-        if rows.width != moments.shape[1]:
-            raise ValueError(
-                f"This batch has {rows.width} features, and earlier ones had {moments.shape[1]}."
-            )
-
-        def add(part: slice) -> None:
-            sums.add_moments(*rows.arguments, order, batch.groups, part.start, part.stop, self._caps, moments)
-
-        least = max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * len(rows))
-        resources.split(add, rows.width, len(rows.data) // least)
-        np.add.at(self.cells, (batch.groups[order], batch.patterns[order]), 1)
-        return range(len(rows))
-
-
 def find_moments(
-    over: Pass, groups: Groups | None, name: str, *, before: tuple[Stage, ...] = (), caps: Array | None = None
+    over: Pass, groups: Groups | None, entry_bytes: int, *before: Stage, caps: Array | None = None
 ) -> Moments:
-    """Run the pass, for the method `name`. `before` are further stages, and `caps` limit the values."""
-    coverage = CellCoverage(over)
-    adding = _AddStage(1 if groups is None else len(groups), len(coverage.patterns), caps, name)
-    for _ in over.run((*before, _LabelStage(over, coverage, groups, name), adding), name):
+    """Run the pass, with the further stages `before`. `caps` limit each group's values of each feature.
+
+    It is refused unless the memory has `entry_bytes` for each group and feature.
+    """
+    coverage, limits = Coverage(over), np.empty((0, 0)) if caps is None else caps
+    cells = np.zeros((1 if groups is None else len(groups), len(coverage.patterns)), np.int64)
+    table: Array | None = None  # The first batch tells its width, since a map may change that.
+
+    def add(batch: tuple[HostRows, Array, Array, Array], info: BatchInfo, resources: Resources) -> Array:
+        nonlocal table
+        rows, group_of, pattern_of, order = batch
+        moments = table = _new_table(over, len(cells), rows.width, entry_bytes) if table is None else table
+        if rows.width != table.shape[1]:
+            raise ValueError(f"This batch has {rows.width} features, and earlier ones had {table.shape[1]}.")
+        resources.split(
+            lambda part: sums.add_moments(*rows[:4], order, group_of, part.start, part.stop, limits, moments),
+            rows.width,
+            len(rows.data) // max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * rows.n_rows),
+        )
+        np.add.at(cells, (group_of[order], pattern_of[order]), 1)
+        return group_of
+
+    label = functools.partial(_label_rows, over, coverage, groups)
+    for _ in over.run(*before, Step(over.name, label), Step(over.name, add, needs_order=True)):
         pass
-    table, cells, matrix = adding.moments, adding.cells, over.schema.matrices.get(over.key)
     if table is None:
-        table = np.zeros((len(cells), 0 if matrix is None else matrix.width, 4))
+        matrix = over.schema.matrices.get(over.key)
+        table = _new_table(over, len(cells), 0 if matrix is None else matrix.width, entry_bytes)
     patterns = coverage.patterns
     if patterns.shape[1] != table.shape[1]:
         patterns = np.ones((len(patterns), table.shape[1]), bool)
@@ -222,3 +172,40 @@ def find_moments(
     )
     mean, var, total = (table[..., place] for place in (sums.MEAN, sums.VARIANCE, sums.TOTAL))
     return Moments(mean, var, integers[..., sums.COUNT], total, cells, patterns, not spoiled)
+
+
+def _new_table(over: Pass, n_groups: int, width: int, entry_bytes: int) -> Array:
+    """Refuse what cannot fit. Allocating it may succeed, and filling it then kills the job."""
+    if (needed := n_groups * width * entry_bytes) > (free := free_memory()):
+        raise MemoryError(
+            f".{over.name}() of {n_groups:,} groups of {width:,} features would take {format_bytes(needed)}, "
+            f"and {format_bytes(free)} of memory is free. Keep fewer features with .select(), or take fewer "
+            "groups at a time with .subset()."
+        )
+    return np.zeros((n_groups, width, 4))
+
+
+def _label_rows(
+    over: Pass, coverage: Coverage, groups: Groups | None, batch: Any, info: BatchInfo, resources: Resources
+) -> tuple[HostRows, Array, Array, Array]:
+    """Return a batch's rows, their groups and patterns, and the order in which to add them."""
+    rows = over.host_rows(batch, resources)
+    group_of = pattern_of = np.zeros(rows.n_rows, np.int64)
+    if groups is not None and (positions := over.positions(info)) is not None:
+        group_of = groups.at_positions(positions).astype(np.int64)
+    elif groups is not None:
+        group_of = groups.of_rows(over.source_rows(batch, info, rows.n_rows)).astype(np.int64)
+    if not coverage.is_complete:
+        pattern_of, masks = (
+            coverage.patterns_of(over.source_rows(batch, info, rows.n_rows)),
+            coverage.patterns,
+        )
+        # Our sparse stages leave unmeasured features zero, but dense ones and users' code need not.
+        if masks.shape[1] == rows.width and rows.is_dense:
+            rows = rows._replace(data=np.where(masks[pattern_of].reshape(-1), rows.data, 0))
+        elif masks.shape[1] == rows.width and not over.schema.is_complete:
+            is_measured = masks[pattern_of.repeat(np.diff(rows.indptr)), rows.indices]
+            rows = rows._replace(data=np.where(is_measured, rows.data, 0))
+    # Group by group, so that a group's moments stay in the CPU cache. Cells that lack the matrix drop out.
+    order = np.argsort(group_of, kind="stable")
+    return rows, group_of, pattern_of, order[pattern_of[order] >= 0]

@@ -1,26 +1,19 @@
-"""One pass over a pipe, with stages that reduce its batches put at its end.
-
-Leave out the matrices and stages of a pipe that a statistic does not depend on.
-
-What is known of a batch's cells beside their values: what they measured, and their groups.
-
-A batch's matrix as the arrays that the summing kernels take.
-"""
+"""One pass over a pipe, with steps that reduce its batches, and what those need to know of the cells."""
 
 from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.encoding import Column
+from cellpipes._catalog.measured import Runs
 from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import BatchInfo, Stage
@@ -35,13 +28,8 @@ from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import iterate_on_cpu
-from cellpipes._stages.device import MoveStage, PinStage
-from cellpipes._stages.per_cell import ONE_RUN, Coverage
-from cellpipes._stages.schema import MatrixSchema, Schema, matrix_at, schemas_along
+from cellpipes._stages.schema import ONE_RUN, DescribedStage, Schema, matrix_at, schemas_along
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
-from cellpipes._stages.user import AttachStage
-from cellpipes._tokens.mask import MaskTokensStage
-from cellpipes._tokens.tokenize import TokenizeStage
 from cellpipes._torch import external
 from cellpipes._torch.bind import EngineNode, bind
 from cellpipes._torch.known_batches import schema_of
@@ -55,34 +43,54 @@ from cellpipes._values.csr import CSR, host_spans
 # A batch of this size holds milliseconds of work, beside which Python's share is small.
 _BATCH_BYTES = 16 << 20
 # For users' code, where a sampler does not tell its batch size. It is the default of `Cells.batch`.
-_USUAL_BATCH_SIZE = 256
+_USUAL_BATCHING = Batching(256)
 # A pass that is over sooner shows no bar.
 _QUIET_SECONDS = 1.0
 
 
-class Reduced(Protocol):
-    """What the last stage makes of a batch. Its length is the batch's number of cells."""
+class Step(Stage):
+    """A function that runs at the end of a pass: on its threads, or on each batch in turn if it must."""
 
-    def __len__(self) -> int: ...
+    def __init__(
+        self, name: str, function: Callable[[Any, BatchInfo, Resources], Any], *, needs_order: bool = False
+    ) -> None:
+        self.name, self._function, self.needs_order = name, function, needs_order
+
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
+        return self._function(batch, info, resources)
+
+
+class HostRows(NamedTuple):
+    """A batch's matrix. The first four fields are the arguments that the kernels in `sums.py` take."""
+
+    indptr: Array
+    indices: Array
+    # float32 or float64, so that each kernel is compiled at most twice.
+    data: Array
+    is_dense: bool
+    n_rows: int
+    width: int
 
 
 class Pass(ABC):
     """A pipe's batches, for the sake of `key`. Every rank reads them all, and none waits for another."""
 
+    # The public method that makes the pass.
+    name: str
     key: str
-    # Of the batches that the reducing stages get.
+    # Of the batches that the last steps get.
     schema: Schema
     # The cells at the start of the pipe.
     selections: list[Selection]
     n_cells: int | None = None
 
-    def run(self, stages: Sequence[Stage], label: str) -> Iterator[Any]:
-        """Yield what `stages` make of each batch, in order, with a progress bar."""
+    def run(self, *stages: Stage) -> Iterator[Any]:
+        """Yield what `stages` make of each batch, in order. Its length must be the number of cells."""
         from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
 
         options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS, "disable": not is_watched()}
         with (
-            progress_bar(total=self.n_cells, desc=f"{label} {self.key}", **options) as bar,
+            progress_bar(total=self.n_cells, desc=f"{self.name} {self.key}", **options) as bar,
             closing(self._reduce(stages)) as results,
         ):
             for result in results:
@@ -94,33 +102,69 @@ class Pass(ABC):
         return None
 
     @abstractmethod
-    def _reduce(self, stages: Sequence[Stage]) -> Generator[Reduced, None, None]: ...
+    def _reduce(self, stages: Sequence[Stage]) -> Generator[Any, None, None]: ...
+
+    def host_rows(self, batch: Any, resources: Resources) -> HostRows:
+        matrix = matrix_at(batch, self.key, self.name)
+        (n_rows, width), is_dense = matrix.shape, not isinstance(matrix, CSR)
+        if isinstance(matrix, CSR):
+            spans = host_spans(matrix.to("cpu", non_blocking=False))
+            if not self.schema.is_complete:  # A user's code may have put any columns in it.
+                name = f"The batch's {self.key!r}"
+                spans = canonical(spans, width, name, resources, may_widen=True).spans()
+            indptr, indices, data = np.append(0, spans.ends), spans.indices, spans.data
+        else:
+            indptr, indices, data = np.arange(n_rows + 1) * width, np.arange(width), as_array(matrix)
+        floats = np.ascontiguousarray(data.reshape(-1), np.result_type(data.dtype, np.float32))
+        return HostRows(indptr, indices.astype(np.int32, copy=False), floats, is_dense, n_rows, width)
+
+    def source_rows(self, batch: Any, info: BatchInfo, count: int) -> Rows:
+        """Return the rows of the source that a batch's `count` cells are."""
+        catalogs = [selection.catalog for selection in self.selections]
+        first = catalogs[0]
+        if len(catalogs) > 1 and not all(first and other and first.has_cells_of(other) for other in catalogs):
+            raise ValueError(
+                "The pipe mixes several sources, so a batch's index does not tell its cells' groups or what "
+                "they measured. Open the files in one call, as a list."
+            )
+        rows = info.rows
+        # A map may have dropped or reordered cells, so where there is an index, it decides.
+        if first is not None and isinstance(batch, Mapping) and "index" in batch:
+            rows = as_array(batch["index"])
+        if rows is None or rows.shape != (count,):
+            raise ValueError(
+                f"The batch has {count} cells in {self.key!r}, but no 'index' for each, which tells their "
+                "groups and what they measured. Let the pipe's functions keep 'index' in step with the matrix."
+            )
+        return rows
 
 
 class CellPass(Pass):
     """Each cell once, in stored order. Users' code gets batches as `batching` describes them."""
 
     def __init__(
-        self, selection: Selection, stages: Sequence[Stage], key: str, batching: Batching | None = None
+        self,
+        name: str,
+        key: str,
+        selection: Selection,
+        stages: Sequence[Stage] = (),
+        batching: Batching = _USUAL_BATCHING,
     ) -> None:
-        self._is_pruned = can_prune(selection, stages)
+        self._is_pruned = _can_prune(selection, stages)
         if self._is_pruned:
-            selection, stages = prune(selection, stages, key)
-        self.key, self.n_cells = key, len(selection)
-        groups, names = (batching.groups, batching.group_names) if batching else (None, ())
+            selection, stages = _prune(selection, stages, key)
+        self.name, self.key, self.n_cells = name, key, len(selection)
         rows = None if partners_of(selection) else selection.rows  # Draws go by the given positions.
         # The given position of each cell of the pass, unless they were given in stored order.
-        self.order = (
-            np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None
-        )
-        if self.order is not None:
-            selection = selection.take(self.order)
-            groups = None if groups is None or self._is_pruned else groups[self.order]
+        self.order, groups = None, batching.groups
+        if rows is not None and (np.diff(rows) < 0).any():
+            self.order = np.argsort(rows, kind="stable")
+            selection, groups = selection.take(self.order), None if groups is None else groups[self.order]
         schemas = schemas_along(selection.schema, stages)
         if self._is_pruned:
             batching = Batching(max(int(_BATCH_BYTES / max(each.row_bytes() for each in schemas)), 1))
         else:
-            batching = Batching(batching.size if batching else _USUAL_BATCH_SIZE, False, 1, groups, names)
+            batching = Batching(batching.size, False, 1, groups, batching.group_names)
         self.schema, self.selections, self._stages = schemas[-1], [selection], stages
         order = Order(window=choose_stored_window(selection.read_cost()))
         self._feed = PlannedFeed(selection, Plan(len(selection), order, batching))
@@ -129,7 +173,7 @@ class CellPass(Pass):
         size = self._feed.plan.batching.size
         return slice(info.key.step * size, (info.key.step + 1) * size) if self._is_pruned else None
 
-    def _reduce(self, stages: Sequence[Stage]) -> Generator[Reduced, None, None]:
+    def _reduce(self, stages: Sequence[Stage]) -> Generator[Any, None, None]:
         for batch in run_alone(self._feed, (*self._stages, *stages), EpochSpec(0)):
             yield batch.value
 
@@ -137,13 +181,13 @@ class CellPass(Pass):
 class PipePass(Pass):
     """The first epoch of a pipe with third-party stages. These may choose among batches, so all is kept."""
 
-    def __init__(self, pipe: IterDataPipe[Any], key: str) -> None:
+    def __init__(self, name: str, key: str, pipe: IterDataPipe[Any]) -> None:
         feeds = [node.feed.value for node in external.walk(pipe) if isinstance(node, SourceNode)]
-        self.key, self.schema = key, schema_of(pipe)
+        self.name, self.key, self.schema = name, key, schema_of(pipe)
         self.selections = [feed.selection for feed in feeds if isinstance(feed, SelectionFeed)]
         self._pipe = pipe
 
-    def _reduce(self, stages: Sequence[Stage]) -> Generator[Reduced, None, None]:
+    def _reduce(self, stages: Sequence[Stage]) -> Generator[Any, None, None]:
         pipe = self._pipe
         for stage in stages:
             pipe = StageNode(pipe, stage)
@@ -160,101 +204,62 @@ class PipePass(Pass):
                     node.engine.stop()
 
 
-def pass_over(pipe: IterDataPipe[Any], key: str) -> Pass:
+def pass_over(name: str, key: str, pipe: IterDataPipe[Any]) -> Pass:
     feed, stages, matrix = feed_of(pipe), flatten(pipe)[1], schema_of(pipe).matrices.get(key)
-    if (
-        matrix
-        and matrix.origin.prefix
-        and not (isinstance(feed, SelectionFeed) and can_prune(feed.selection, stages))
-    ):
+    can_prune = isinstance(feed, SelectionFeed) and _can_prune(feed.selection, stages)
+    if matrix and matrix.origin.prefix and not can_prune:
         raise TypeError(
             f"{key!r} holds drawn partners, and after a .map(), a random stage or a third-party one, they "
             "cannot each be counted once. Take this before that stage, or from a pipe of the partners' own."
         )
     if not isinstance(feed, SelectionFeed):
-        return PipePass(pipe, key)
+        return PipePass(name, key, pipe)
     selection = feed.selection
-    batching = feed.plan.batching if feed.plan else Batching(feed.batch_size or _USUAL_BATCH_SIZE)
+    batching = feed.plan.batching if feed.plan else Batching(feed.batch_size or _USUAL_BATCHING.size)
     if batching.set_size:  # Each set is a batch, with no fillers.
         batching, never = replace(batching, size=batching.set_size), np.zeros(len(selection), bool)
         selection = replace(
             selection, assigned={**selection.assigned, "repeat": (pd.Series(never), Column(never))}
         )
-    return CellPass(selection, stages, key, batching)
+    return CellPass(name, key, selection, stages, batching)
 
 
-def can_prune(selection: Selection, stages: Sequence[Stage]) -> bool:
-    """Return whether each stage is known to treat each cell alone, and what it reads."""
-    known = MatrixStage | DensifyStage | MoveStage | PinStage | TokenizeStage | MaskTokensStage | AttachStage
-    has_handlers = any(isinstance(stage, PinStage) and stage.calls_user_code for stage in stages)
-    return selection.catalog is not None and not has_handlers and all(isinstance(s, known) for s in stages)
+def _can_prune(selection: Selection, stages: Sequence[Stage]) -> bool:
+    are_cellwise = all(isinstance(stage, DescribedStage) and stage.is_cellwise for stage in stages)
+    return are_cellwise and selection.catalog is not None
 
 
-def prune(selection: Selection, stages: Sequence[Stage], key: str) -> tuple[Selection, list[Stage]]:
+def _prune(selection: Selection, stages: Sequence[Stage], key: str) -> tuple[Selection, list[Stage]]:
     """Return the cells with only the matrix that `key` is made from, and the stages that change it."""
     kept: list[Stage] = []
     for stage, before in reversed(list(zip(stages, schemas_along(selection.schema, stages), strict=False))):
         if isinstance(stage, MatrixStage) and stage.out == key:
             kept.insert(0, stage)
             key = stage.key
-        elif isinstance(stage, DensifyStage) and key in stage.keys and _casts(stage, before.matrices[key]):
-            kept.insert(0, replace(stage, keys=(key,), everything=False))
+        elif isinstance(stage, DensifyStage) and key in stage.keys:
+            is_cast = str(stage.dtype) != f"torch.{before.matrices[key].dtype}"
+            if is_cast:
+                kept.insert(0, replace(stage, keys=(key,), everything=False))
     return with_only(selection, key), kept
 
 
-def _casts(stage: DensifyStage, matrix: MatrixSchema) -> bool:
-    return str(stage.dtype) != f"torch.{matrix.dtype}"
-
-
-def source_rows(over: Pass, batch: Any, info: BatchInfo, count: int) -> Rows:
-    """Return the rows of the source that a batch's `count` cells are."""
-    catalogs = [selection.catalog for selection in over.selections]
-    first = catalogs[0]
-    if len(catalogs) > 1 and not all(first and other and first.has_cells_of(other) for other in catalogs):
-        raise ValueError(
-            "The pipe mixes several sources, so a batch's index does not tell its cells' groups or what they "
-            "measured. Open the files in one call, as a list."
-        )
-    rows = info.rows
-    # A map may have dropped or reordered cells, so where there is an index, it decides.
-    if first is not None and isinstance(batch, Mapping) and "index" in batch:
-        rows = as_array(batch["index"])
-    if rows is None or rows.shape != (count,):
-        raise ValueError(
-            f"The batch has {count} cells in {over.key!r}, but no 'index' for each, which tells their groups "
-            "and what they measured. Let the pipe's functions keep 'index' in step with the matrix."
-        )
-    return rows
-
-
-class CellCoverage:
+class Coverage:
     """Which features each cell measured. Cells of files with the same features share a pattern."""
 
     def __init__(self, over: Pass) -> None:
-        known = Coverage.of(over.schema, over.key)
-        source_key = (
-            (known.origin.present_key or over.key).removesuffix("_present").removeprefix(known.origin.prefix)
-        )
-        catalogs = [each.catalog for each in over.selections if each.catalog]
-        masks = [catalog.present[source_key] for catalog in catalogs if source_key in catalog.present]
-        self._present = next((mask for mask in masks if not mask.all()), None)
+        matrix = over.schema.matrices.get(over.key)
+        key = (matrix and matrix.origin.masked_key) or over.key
+        masks = [each.catalog.present.get(key) for each in over.selections if each.catalog]
+        self._present = next((mask for mask in masks if mask is not None and not mask.all()), None)
         # Patterns by features. It has no columns if all features are measured, or none is known.
         self.patterns: Array = np.ones((1, 0), bool)
         self._runs = ONE_RUN
-        if known.patterns is not None and not known.patterns.all():
-            self.patterns = known.patterns
-            rows = known.runs.rows
-            measured_any = np.asarray(known.patterns.any(axis=1))
-            self._runs = known.runs._replace(rows=np.where(measured_any[rows], rows, -1))
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether every cell has the matrix, with every feature."""
-        return self._present is None and not self.patterns.size
-
-    @property
-    def has_absent_cells(self) -> bool:
-        return self._present is not None or bool((self._runs.rows < 0).any())
+        if matrix is not None and not matrix.measured().patterns.all():
+            self.patterns, (starts, rows) = matrix.measured().patterns, matrix.pattern_runs(over.key)
+            self._runs = Runs(starts, np.where(np.asarray(self.patterns.any(axis=1))[rows], rows, -1))
+        # Whether every cell has the matrix, with every feature.
+        self.is_complete = self._present is None and not self.patterns.size
+        self.has_absent_cells = self._present is not None or bool((self._runs.rows < 0).any())
 
     def patterns_of(self, rows: Rows) -> Array:
         """Return each row's pattern, or -1 if it lacks the matrix."""
@@ -310,49 +315,3 @@ class Groups:
                 "third-party stage they cannot be told apart. Take the statistics of each group's subset."
             )
         return by_row
-
-
-@dataclass(frozen=True)
-class HostRows:
-    """Rows on the host, laid out as `_kernels.sums` describes."""
-
-    indptr: Array
-    indices: Array
-    # float32 or float64, so that each kernel is compiled at most twice.
-    data: Array
-    is_dense: bool
-    width: int
-
-    def __len__(self) -> int:
-        return len(self.indptr) - 1
-
-    @property
-    def arguments(self) -> tuple[Array, Array, Array, bool]:
-        return self.indptr, self.indices, self.data, self.is_dense
-
-    def masked(self, masks: Array, mask_of_row: Array) -> HostRows:
-        """Return the rows with zeros wherever their masks are False."""
-        if self.is_dense:
-            is_kept = masks[mask_of_row].reshape(-1)
-        else:
-            is_kept = masks[np.repeat(mask_of_row, np.diff(self.indptr)), self.indices]
-        return replace(self, data=np.where(is_kept, self.data, 0))
-
-
-def host_rows(batch: Any, key: str, caller: str, resources: Resources, *, is_checked: bool) -> HostRows:
-    """Return the batch's matrix. Unless it `is_checked`, a user's code may have put any columns in it."""
-    matrix = matrix_at(batch, key, caller)
-    n_rows, width = matrix.shape
-    if isinstance(matrix, CSR):
-        spans = host_spans(matrix.to("cpu", non_blocking=False))
-        if not is_checked:
-            spans = canonical(spans, width, f"The batch's {key!r}", resources, may_widen=True).spans()
-        indptr, indices, data = np.append(0, spans.ends), spans.indices, spans.data
-    else:
-        values = matrix.float() if matrix.dtype in (torch.float16, torch.bfloat16) else matrix
-        indptr, indices, data = np.arange(n_rows + 1) * width, np.arange(width), values.numpy(force=True)
-    floats = data.reshape(-1).astype(np.result_type(data.dtype, np.float32), copy=False)
-    is_dense = not isinstance(matrix, CSR)
-    return HostRows(
-        indptr, indices.astype(np.int32, copy=False), np.ascontiguousarray(floats), is_dense, width
-    )

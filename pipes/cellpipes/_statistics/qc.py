@@ -1,61 +1,46 @@
-"""`Cells.qc`: sums over each cell.
-
-From the groups that users give `Cells.qc` to column numbers.
-"""
+"""Sums over each cell: `Cells.qc`, and the median total that `normalize` aims for by default."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.features import OLD_NAMES
-from cellpipes._engine.stage import BatchInfo, Stage
+from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.schema import MatrixSchema
+from cellpipes._stages.schema import MatrixSchema, value_at
 from cellpipes._stages.transforms import find_features
-from cellpipes._statistics.passes import CellCoverage, CellPass, Pass, host_rows
+from cellpipes._statistics.passes import CellPass, Coverage, Pass, Step, pass_over
 from cellpipes._statistics.sums import sum_rows
 from cellpipes._types import Array
+from cellpipes._values.arguments import as_array
 
-_N_GENES, TOTAL, _FIRST_GROUP = range(3)
-
-
-class SumStage(Stage):
-    """Makes a table of each cell's non-zeros, its total, and its total over each mask in `members`."""
-
-    def __init__(self, over: Pass, members: Array, name: str) -> None:
-        self._over, self._members, self.name = over, members, name
-        # Mitochondrial genes lie side by side, so most of a row need not be looked up.
-        columns = np.flatnonzero(members.any(axis=0)).tolist()
-        self._bounds = (columns[0], columns[-1] + 1) if columns else (0, 0)
-
-    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Array:
-        rows = host_rows(
-            batch, self._over.key, self.name, resources, is_checked=self._over.schema.is_complete
-        )
-        table = np.empty((len(rows), _FIRST_GROUP + len(self._members)))
-        sum_rows(*rows.arguments, self._members, *self._bounds, table)
-        return table
+_N_GENES, _TOTAL, _FIRST_GROUP = range(3)
 
 
-def cell_qc(selection: Selection, key: str, groups: Mapping[str, Array]) -> pd.DataFrame:
-    """Return scanpy's figures for each cell. `groups` holds each group's column numbers."""
-    members = np.zeros((len(groups), selection.schema.matrices[key].width), bool)
-    for mask, features in zip(members, groups.values(), strict=True):
-        mask[features] = True
-    over = CellPass(selection, (), key)
+def cell_qc(selection: Selection, key: str, groups: Mapping[str, object]) -> pd.DataFrame:
+    """Return scanpy's figures for each cell."""
+    matrix = selection.schema.matrices[key]
+    members = np.zeros((len(groups), matrix.width), bool)
+    for mask, (name, group) in zip(members, groups.items(), strict=True):
+        mask[_find_group(key, matrix, name, group)] = True
+    # Mitochondrial genes lie side by side, so most of a row need not be looked up.
+    used = np.flatnonzero(members.any(axis=0)).tolist()
+    over, bounds = CellPass("qc", key, selection), (used[0], used[-1] + 1) if used else (0, 0)
     table, start = np.empty((len(selection), _FIRST_GROUP + len(groups))), 0
-    for part in over.run([SumStage(over, members, "qc")], "qc"):
+    for part in over.run(Step(over.name, functools.partial(_sum_rows, over, members, bounds))):
         places = slice(start, start := start + len(part))
         table[places if over.order is None else over.order[places]] = part
-    _blank_unmeasured(table, selection, CellCoverage(over), dict(zip(groups, members, strict=True)))
+    _blank_unmeasured(table, selection, Coverage(over), dict(zip(groups, members, strict=True)))
 
-    n_genes, total = table[:, _N_GENES], table[:, TOTAL]
+    n_genes, total = table[:, _N_GENES], table[:, _TOTAL]
     columns = {
         "n_genes_by_counts": n_genes if np.isnan(n_genes).any() else n_genes.astype(np.int64),
         "total_counts": total,
@@ -68,7 +53,7 @@ def cell_qc(selection: Selection, key: str, groups: Mapping[str, Array]) -> pd.D
 
 
 def _blank_unmeasured(
-    table: Array, selection: Selection, coverage: CellCoverage, members: Mapping[str, Array]
+    table: Array, selection: Selection, coverage: Coverage, members: Mapping[str, Array]
 ) -> None:
     """Put NaN where a cell lacks the matrix, or its file lacks all of a group's features."""
     if coverage.is_complete:
@@ -87,7 +72,42 @@ def _blank_unmeasured(
             )
 
 
-def find_group(key: str, matrix: MatrixSchema, name: str, group: Any) -> Array:
+def median_total(pipe: IterDataPipe[Any], key: str, totals: str | None) -> float:
+    """Return the median of the matrix's row sums, or of the column `totals`. Empty cells are left out."""
+    over = pass_over("normalize", key, pipe)
+    coverage = Coverage(over)
+    if totals is not None:
+        over = pass_over("normalize", totals, pipe)
+
+    def find_totals(batch: Any, info: BatchInfo, resources: Resources) -> Array:
+        if totals is None:
+            found = _sum_rows(over, np.zeros((0, 0), bool), (0, 0), batch, info, resources)[:, _TOTAL]
+        else:
+            found = as_array(value_at(batch, totals, over.name)).astype(np.float64).reshape(-1)
+        if coverage.has_absent_cells:
+            found[coverage.patterns_of(over.source_rows(batch, info, len(found))) < 0] = 0
+        return found
+
+    parts = over.run(Step(over.name, find_totals))
+    found = np.concatenate([np.empty(0), *(part[(part > 0) & np.isfinite(part)] for part in parts)])
+    if not len(found):
+        raise ValueError(
+            f"No cell has a positive total in {over.key!r}, so there is no median. Pass a target_sum."
+        )
+    return float(np.median(found, overwrite_input=True))
+
+
+def _sum_rows(
+    over: Pass, members: Array, bounds: tuple[int, int], batch: Any, info: BatchInfo, resources: Resources
+) -> Array:
+    """Return a table of each cell's non-zeros, its total, and its total over each mask in `members`."""
+    rows = over.host_rows(batch, resources)
+    table = np.empty((rows.n_rows, _FIRST_GROUP + len(members)))
+    sum_rows(*rows[:4], members, *bounds, table)
+    return table
+
+
+def _find_group(key: str, matrix: MatrixSchema, name: str, group: Any) -> Array:
     """Return the columns whose names start with a prefix, or one of a tuple, or that `select` would keep."""
     prefixes = (group,) if isinstance(group, str) else group
     if not (isinstance(prefixes, tuple) and prefixes and all(isinstance(each, str) for each in prefixes)):

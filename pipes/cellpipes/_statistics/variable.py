@@ -1,7 +1,4 @@
-"""`Cells.highly_variable`: score the features in each batch of cells, and choose among them.
-
-How variable each feature is for its mean, within one batch of cells, by scanpy's three flavors.
-"""
+"""`Cells.highly_variable`: score the features in each batch of cells by scanpy's flavors, and choose."""
 
 from __future__ import annotations
 
@@ -10,38 +7,48 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._engine.stage import BatchInfo, Stage
+from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import choices, listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
+from cellpipes._kernels.instructions import LOG1P
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.transforms import Log1pStage, NormalizeStage
+from cellpipes._stages.transforms import MatrixStage
 from cellpipes._statistics.features import Moments, find_moments
-from cellpipes._statistics.passes import CellCoverage, CellPass, Groups, host_rows
+from cellpipes._statistics.passes import CellPass, Coverage, Groups, Step
 from cellpipes._types import Array
+from cellpipes._values.operations import Elementwise, Normalize
 
 FLAVORS = ("seurat_v3", "seurat", "cell_ranger")
 _NAME = "highly_variable"
 _TARGET_SUM = 1e4
+# For each batch and feature: the moments of two passes, and the scores and ranks that are made from them.
+_ENTRY_BYTES = 120
+# The constants of Seurat and Cell Ranger, as scanpy has them.
+_SPAN, _DEGREE, _N_BINS = 0.3, 2, 20
+_PERCENTILES = np.arange(10, 105, 5)
+_MEAN_FOR_ZERO = 1e-12
+# The median absolute deviation of a standard normal distribution.
+_NORMAL_MAD = 0.6744897501960817
+# Among few cells so many features share a mean that a neighborhood has no width.
+_WIDER_SPANS = (0.5, 0.75, 1.0)
+# With fewer features, a neighborhood holds too few for a parabola.
+_FEWEST_FOR_LOESS = 20
+# netlib's constants: an interval holds at most this share of a neighborhood's points, and the outer knots lie
+# this share of the range beyond the data.
+_CELL, _MARGIN = 0.2, 0.005
+# A local fit is singular if its singular values differ by more than this factor.
+_SINGULAR = 100 * np.finfo(np.float64).eps
 
 
-class _CountCheck(Stage):
-    """Passes batches on, refuses negative values, and notes whether all the others are whole."""
+class _Prepare(MatrixStage):
+    """Normalizes the counts. Only cell_ranger logs them, since seurat would undo that before it scores."""
 
     name = _NAME
 
-    def __init__(self, key: str) -> None:
-        self._key, self.are_counts = key, True
-
-    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        values = host_rows(batch, self._key, _NAME, resources, is_checked=True).data
-        if values.min(initial=0) < 0:
-            raise _not_counts(self._key)
-        if self.are_counts:
-            whole = np.rint(values, out=resources.allocate(values.shape, values.dtype))
-            if not np.array_equal(values, whole):
-                self.are_counts = False
-        return batch
+    def __init__(self, over: CellPass, flavor: str) -> None:
+        super().__init__(over.schema, over.key, None)
+        self.operations = (Normalize(_TARGET_SUM), *[Elementwise(LOG1P, "log1p")] * (flavor == "cell_ranger"))
 
 
 def variable_features(
@@ -54,19 +61,32 @@ def variable_features(
     """
     if flavor not in FLAVORS:
         raise ValueError(f"There is no flavor {flavor!r}. {choices(flavor, FLAVORS)}")
-    over = CellPass(selection, (), key)
+    over = CellPass(_NAME, key, selection)
     groups = None if batch is None else Groups(over, batch)
     if groups is not None:
         _require_batches(over, groups)
-    check = _CountCheck(key)
-    stages: tuple[Stage, ...] = (check,)
-    if flavor != "seurat_v3":
-        stages += (NormalizeStage(key, key, _TARGET_SUM),)
-    if flavor == "cell_ranger":  # "seurat" would undo the logarithm before it scores.
-        stages += (Log1pStage(key, key),)
-    moments = find_moments(over, groups, _NAME, before=stages)
-    _require_scorable(moments, key)
-    if not check.are_counts:
+    has_fractions = False
+
+    def check_counts(batch: Any, info: BatchInfo, resources: Resources) -> Any:
+        nonlocal has_fractions
+        values = over.host_rows(batch, resources).data
+        if values.min(initial=0) < 0:
+            raise _not_counts(key)
+        whole = np.rint(values, out=resources.allocate(values.shape, values.dtype))
+        if not np.array_equal(values, whole):
+            has_fractions = True
+        return batch
+
+    stages = [] if flavor == "seurat_v3" else [_Prepare(over, flavor)]
+    moments = find_moments(over, groups, _ENTRY_BYTES, Step(_NAME, check_counts), *stages)
+    if not moments.is_finite:
+        raise _not_counts(key)
+    if not (varies := np.asarray((moments.var > 0).any(axis=0))).any():
+        raise ValueError(
+            f"No feature of {key!r} varies among these {moments.cells.sum()} cells"
+            f"{', within any batch' * (len(moments.cells) > 1)}, so none can be chosen."
+        )
+    if has_fractions:
         warn(
             f"highly_variable takes raw counts for every flavor, but {key!r} has fractions. "
             'If the counts are in a layer, open that, as in matrices={"X": "layers/counts"}.'
@@ -79,7 +99,6 @@ def variable_features(
         order = _order_by_votes(by_batch, moments, n)
     table = pd.DataFrame(_pooled(moments) | {"score": _mean_over_batches(by_batch)})
     table.index = selection.schema.matrices[key].var().index
-    varies = np.asarray((moments.var > 0).any(axis=0))
     return table.assign(highly_variable=_choose(order[varies[order]], table.index, n))
 
 
@@ -89,7 +108,7 @@ def _require_batches(over: CellPass, groups: Groups) -> None:
         if not (is_missing := labels.isna().to_numpy()).any():
             continue
         rows = over.selections[0].rows_at(np.flatnonzero(is_missing[groups.at_positions(slice(None))]))
-        if count := int((CellCoverage(over).patterns_of(rows) >= 0).sum()):
+        if count := int((Coverage(over).patterns_of(rows) >= 0).sum()):
             raise ValueError(
                 f"{count} cells have no {name!r}, so their batch is unknown. Leave them out with "
                 f"cells.subset(cells.obs[{name!r}].notna()), or give them a label with .assign()."
@@ -103,20 +122,10 @@ def _not_counts(key: str) -> ValueError:
     )
 
 
-def _require_scorable(moments: Moments, key: str) -> None:
-    if not moments.is_finite:
-        raise _not_counts(key)
-    if not (moments.var > 0).any():
-        raise ValueError(
-            f"No feature of {key!r} varies among these {moments.cells.sum()} cells"
-            f"{', within any batch' * (len(moments.cells) > 1)}, so none can be chosen."
-        )
-
-
 def _standardized_variances(over: CellPass, groups: Groups | None, moments: Moments) -> Array:
     """Return the scores of seurat_v3, which takes a second pass, with each count capped."""
-    cells = np.array([moments.n_measured(group) for group in range(len(moments.mean))])
-    fits = [expected_deviation(*each) for each in zip(moments.mean, moments.var, strict=True)]
+    cells = moments.n_measured()
+    fits = [_expected_deviation(*each) for each in zip(moments.mean, moments.var, strict=True)]
     deviation = np.array([fit for fit, _ in fits])
     if rough := [group for group, (_, is_usual) in enumerate(fits) if not is_usual]:
         labels = [] if groups is None else groups.labels.iloc[rough].astype(str).agg(", ".join, axis=1)
@@ -125,14 +134,14 @@ def _standardized_variances(over: CellPass, groups: Groups | None, moments: Mome
             f"There are too few cells or features{where} for the usual loess fit of variance to mean, "
             "so a smoother trend is fitted."
         )
-    capped = find_moments(over, groups, _NAME, caps=moments.mean + deviation * np.sqrt(cells))
+    capped = find_moments(over, groups, 0, caps=moments.mean + deviation * np.sqrt(cells))
     # The squares are taken about the mean of the counts as they were.
     shift = (capped.mean - moments.mean) ** 2 * cells / np.maximum(cells - 1, 1)
     return np.asarray((capped.var + shift) / deviation**2)
 
 
 def _dispersions(moments: Moments, flavor: str, *, is_batched: bool) -> Array:
-    score = seurat_scores if flavor == "seurat" else cell_ranger_scores
+    score = _seurat_scores if flavor == "seurat" else _cell_ranger_scores
     by_batch = np.where(np.isnan(moments.var), np.nan, 0.0)
     for own, mean, var, n_nonzero in zip(by_batch, moments.mean, moments.var, moments.n_nonzero, strict=True):
         # As in scanpy, a batch scores only the features that it expresses, and the others get 0.
@@ -166,7 +175,7 @@ def _mean_over_batches(by_batch: Array) -> Array:
 
 
 def _pooled(moments: Moments) -> dict[str, Array]:
-    cells = np.array([moments.n_measured(group) for group in range(len(moments.mean))])
+    cells = moments.n_measured()
     n_cells = cells.sum(axis=0)
     with np.errstate(divide="ignore", invalid="ignore"):
         mean = moments.total.sum(axis=0) / n_cells
@@ -194,24 +203,7 @@ def _choose(order: Array, names: pd.Index, n: int) -> Array:
     return mask
 
 
-# The constants of Seurat and Cell Ranger, as scanpy has them.
-_SPAN, _DEGREE, _N_BINS = 0.3, 2, 20
-_PERCENTILES = np.arange(10, 105, 5)
-_MEAN_FOR_ZERO = 1e-12
-# The median absolute deviation of a standard normal distribution.
-_NORMAL_MAD = 0.6744897501960817
-# Among few cells so many features share a mean that a neighborhood has no width.
-_WIDER_SPANS = (0.5, 0.75, 1.0)
-# With fewer features, a neighborhood holds too few for a parabola.
-_FEWEST_FOR_LOESS = 20
-# netlib's constants: an interval holds at most this share of a neighborhood's points, and the outer knots lie
-# this share of the range beyond the data.
-_CELL, _MARGIN = 0.2, 0.005
-# A local fit is singular if its singular values differ by more than this factor.
-_SINGULAR = 100 * np.finfo(np.float64).eps
-
-
-def expected_deviation(mean: Array, var: Array) -> tuple[Array, bool]:
+def _expected_deviation(mean: Array, var: Array) -> tuple[Array, bool]:
     """Return the standard deviation that the trend gives each mean, and whether that is the usual fit.
 
     A feature that does not vary gets 1.
@@ -286,7 +278,7 @@ def _parabola(offsets: Array, ys: Array, n_nearest: int) -> Array | None:
     return np.asarray(fit / norms)[:2] if rank > _DEGREE else None
 
 
-def seurat_scores(mean: Array, var: Array) -> Array:
+def _seurat_scores(mean: Array, var: Array) -> Array:
     """Return each log dispersion as a z-score among the features of like mean."""
     mean = np.where(mean == 0, _MEAN_FOR_ZERO, mean)
     dispersion = pd.Series(np.log(np.where(var > 0, var / mean, np.nan)))
@@ -296,7 +288,7 @@ def seurat_scores(mean: Array, var: Array) -> Array:
     return np.asarray((dispersion - center.mask(is_alone, 0)) / spread.mask(is_alone, center))
 
 
-def cell_ranger_scores(mean: Array, var: Array) -> Array:
+def _cell_ranger_scores(mean: Array, var: Array) -> Array:
     """Return each dispersion's distance from the median of features of like mean, in robust deviations."""
     mean = np.where(mean == 0, _MEAN_FOR_ZERO, mean)
     dispersion = pd.Series(var / mean)

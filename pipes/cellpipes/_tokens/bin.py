@@ -1,20 +1,17 @@
-"""The stage that replaces each cell's values by their bins, as scGPT does.
+"""`bin`: each cell's values as the numbers of their quantiles, as scGPT has them."""
 
-scGPT's binning of each row's values, by a kernel on the CPU and by torch operations elsewhere.
-"""
-
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.drawing import DrawingStage
-from cellpipes._stages.schema import Schema, matrix_at
+from cellpipes._stages.device import PinningStage
+from cellpipes._stages.schema import MatrixSchema, RandomStage, Schema, matrix_at
+from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._tokens.flat_rows import FlatRows, draw, one_of
 from cellpipes._tokens.kernels import bin_rows, bin_space
 from cellpipes._values import csr
@@ -24,40 +21,33 @@ from cellpipes._values.operations import PerFeature
 from cellpipes._values.tensors import output_allocator, output_tensor
 from cellpipes._values.transforms import AnyMatrix, spans_of, suits_kernels
 
+# Models use up to some hundreds, and every cell takes time for every bin.
+_MOST_BINS = 1 << 14
 
-@dataclass(frozen=True, eq=False, repr=False)
-class BinStage(DrawingStage):
-    key: str
-    out: str
-    # The bin of the zeros counts as one.
-    bins: int
 
+class BinStage(OneMatrixStage, RandomStage, PinningStage):
     name = "bin"
 
-    def __repr__(self) -> str:
-        out = f", out={self.out!r}" * (self.out != self.key)
-        return f"bin({self.key!r}, {self.bins}{out})"
+    def __init__(self, schema: Schema, key: str, out: str | None, bins: int) -> None:
+        super().__init__(schema, key, out)
+        if not isinstance(bins, SupportsIndex) or not 3 <= int(bins) <= _MOST_BINS:
+            raise ValueError(
+                f"bins must be an integer from 3 to {_MOST_BINS:,}, the zeros' bin included, not {bins!r}."
+            )
+        self.printed = self.checkpointed = [str(int(bins))]
+        # The bins' edges are the quantiles of each row's non-zero values at these levels.
+        self._levels = PerFeature(np.linspace(0, 1, int(bins) - 1))
 
-    def identity(self) -> str:
-        return f"bin:{self.key}:{self.out}:{self.bins}"
-
-    def schema_after(self, schema: Schema) -> Schema:
-        if self.key not in schema.matrices:
-            return schema
-        return schema.with_matrix(self.out, replace(schema.matrices[self.key], dtype="float32"))
-
-    @functools.cached_property
-    def _levels(self) -> PerFeature:
-        return PerFeature(np.linspace(0, 1, self.bins - 1))
+    def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
+        return replace(matrix, dtype="float32")
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         matrix = matrix_at(batch, self.key, self.name)
-        bins = bin_values(matrix, self._levels, self.seed(info), self.with_pinning(resources))
+        bins = _bin_values(matrix, self._levels, self.seed(info), self.with_pinning(resources))
         return with_items(batch, {self.out: bins})
 
 
-def bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Resources) -> AnyMatrix:
-    """Return float32 bins, whose edges are the quantiles of each row's non-zero values at `levels`."""
+def _bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Resources) -> AnyMatrix:
     if not suits_kernels(matrix):
         bins = _bin_with_torch(FlatRows.of(matrix), levels.on(matrix.device), seed)
         return csr.with_values(matrix, bins) if isinstance(matrix, CSR) else bins.view(matrix.shape)

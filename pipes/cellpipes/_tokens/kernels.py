@@ -1,9 +1,4 @@
-"""Writing each row's features as a sequence of tokens.
-
-Hiding some of a batch's tokens or values, for a model to predict.
-
-Replacing each row's values by the numbers of their quantiles.
-"""
+"""The CPU kernels of `tokenize`, `mask_tokens` and `bin`, in that order."""
 
 from typing import NamedTuple
 
@@ -16,6 +11,14 @@ from cellpipes._kernels.ranking import SortSpace, rank, sort_space
 from cellpipes._types import Array
 
 NO_TOKEN = -1
+# The label that torch's losses ignore.
+NO_LABEL = -100
+# Infinities count as this, so that the difference of any two values is finite.
+_LARGEST = np.finfo(np.float64).max / 2
+# Counts below this are tallied. Walking a longer tally takes as long as sorting a usual cell.
+_TALLY_SIZE = 1 << 11
+# Most counts are 1. With several counters for each, an addition need not wait for the one before.
+_LANES = 4
 
 
 class Tables(NamedTuple):
@@ -45,6 +48,11 @@ class Row(NamedTuple):
     bounds: Array
     marks: Array
     sums: Array
+
+
+def row_space(longest: int, n_sums: int) -> Row:
+    marks = np.zeros(-(-n_sums // 64), np.uint64)
+    return Row(np.empty(longest, np.int64), np.empty(longest), np.zeros(2, np.int64), marks, np.empty(n_sums))
 
 
 @inner_loop
@@ -183,10 +191,6 @@ def tokenize_rows(
     return longest
 
 
-# The label that torch's losses ignore.
-NO_LABEL = -100
-
-
 class Limits(NamedTuple):
     """A place whose draw is below `chosen` gets a label. The other two limits are no higher."""
 
@@ -231,14 +235,6 @@ def mask_rows(
             own_out[k] = fill if is_gene & (drawn < limits.masked) else value
         if limits.changed > limits.masked:  # Apart, so that the loop above is vectorised.
             _randomize(own_labels, random_tokens, limits, seed, i, own_out)
-
-
-# Infinities count as this, so that the difference of any two values is finite.
-_LARGEST = np.finfo(np.float64).max / 2
-# Counts below this are tallied. Walking a longer tally takes as long as sorting a usual cell.
-_TALLY_SIZE = 1 << 11
-# Most counts are 1. With several counters for each, an addition need not wait for the one before.
-_LANES = 4
 
 
 class BinSpace(NamedTuple):

@@ -1,49 +1,70 @@
-"""The stage that hides some tokens, or their values, and keeps them as labels."""
+"""`mask_tokens`: hide some tokens, or their values, and keep them as labels."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.draws import DRAW_BITS
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.drawing import DrawingStage
-from cellpipes._stages.schema import Schema, value_at
+from cellpipes._stages.device import PinningStage
+from cellpipes._stages.schema import RandomStage, Schema, value_at
 from cellpipes._tokens.flat_rows import draw, one_of
-from cellpipes._tokens.format import TokenFormat
-from cellpipes._tokens.kernels import NO_LABEL, NO_TOKEN, Limits, mask_rows
+from cellpipes._tokens.kernels import NO_LABEL, Limits, mask_rows
+from cellpipes._tokens.tokenize import TokenizeStage, as_number, as_token
+from cellpipes._torch.known_batches import schema_of
+from cellpipes._torch.nodes import stages_of
+from cellpipes._types import Array
 from cellpipes._values.containers import with_items
 from cellpipes._values.operations import PerFeature
 from cellpipes._values.tensors import output_allocator, output_tensor, tensor_if_array
 from cellpipes._values.transforms import suits_kernels
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class MaskTokensStage(DrawingStage):
-    key: str
-    share: float
-    # An int, unless it stands in for values.
-    token: float
-    values: bool
-    # Shares of the chosen tokens.
-    keep: float
-    randomize: float
-    random_tokens: PerFeature
-    # That of the `tokenize` before it.
-    form: TokenFormat
-
+class MaskTokensStage(RandomStage, PinningStage):
     name = "mask_tokens"
+    is_cellwise = True
+
+    def __init__(
+        self,
+        pipe: IterDataPipe[Any],
+        key: str,
+        share: float,
+        token: float,
+        values: bool,
+        keep: float,
+        randomize: float,
+    ) -> None:
+        makers = _tokenizers(pipe, key, values)
+        schema_of(pipe).require_free(f"{key}_labels", self.name)
+        share, keep, randomize = _share("share", share), _share("keep", keep), _share("randomize", randomize)
+        if keep + randomize > 1:
+            raise ValueError(
+                f"keep and randomize are shares of the chosen tokens, but sum to {keep + randomize}."
+            )
+        if values and randomize:
+            raise ValueError("randomize puts in other features' tokens, so it cannot go with values=True.")
+        self.token = as_number("token", token) if values else as_token("token", token)
+        for maker in () if values else makers:
+            maker.refuse_taken(maker.width, token=int(self.token))
+        self.key, self.share, self.values, self._maker = key, share, bool(values), makers[0]
+        self._identity = f"mask_tokens:{key}:{share}:{self.token}:{self.values}:{keep}:{randomize}"
+        parts = 1, 1 - keep, max(1 - keep - randomize, 0)
+        self._limits = Limits(*(round(share * part * (1 << DRAW_BITS)) for part in parts))
+        others = [_feature_tokens(maker) for maker in makers] if randomize else [np.empty(0, np.int64)]
+        self._random_tokens = PerFeature(np.unique(np.concatenate(others)))
 
     def __repr__(self) -> str:
         return f"mask_tokens({self.key!r}, {self.share:g})"
 
     def identity(self) -> str:
-        return f"mask_tokens:{self.key}:{self.share}:{self.token}:{self.values}:{self.keep}:{self.randomize}"
+        return self._identity
 
     def schema_after(self, schema: Schema) -> Schema:
-        return schema.with_keys(f"{self.key}_labels", row_bytes=(4 if self.values else 8) * self.form.length)
+        row_bytes = (4 if self.values else 8) * self._maker.length
+        return schema.with_keys(f"{self.key}_labels", row_bytes=row_bytes)
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         hidden = f"{self.key}_values" if self.values else f"{self.key}_tokens"
@@ -56,45 +77,53 @@ class MaskTokensStage(DrawingStage):
             )
         if not source.dtype.is_signed:
             raise TypeError(f".mask_tokens() got {hidden!r} as {source.dtype}, which cannot hold {NO_LABEL}.")
+        is_real, seed, limits = is_real.bool(), self.seed(info), self._limits
+        cls, eos, others = self._maker.layout.cls, self._maker.layout.eos, self._random_tokens
         if all(map(suits_kernels, inputs)):
-            made = self._mask(tokens, is_real.bool(), source, self.seed(info), self.with_pinning(resources))
+            resources = self.with_pinning(resources)
+            ids, flags, shown = (np.ascontiguousarray(each.numpy()) for each in (tokens, is_real, source))
+            made = [output_allocator(resources)(shown.shape, shown.dtype) for _ in range(2)]
+            mask_rows(ids, flags, cls, eos, shown, self.token, others.values, limits, seed, *made)
+            out, labels = (output_tensor(each, resources) for each in made)
         else:
-            made = self._mask_with_torch(tokens, is_real.bool(), source, self.seed(info))
-        return with_items(batch, dict(zip((hidden, f"{self.key}_labels"), made, strict=True)))
+            rows, places = (torch.arange(size, device=tokens.device) for size in tokens.shape)
+            is_gene = is_real & (tokens != cls) & (tokens != eos)
+            drawn, out = draw(seed, rows[:, None], places).where(is_gene, limits.chosen), source
+            if len(others.values):
+                table = others.on(tokens.device, source.dtype)
+                out = table[one_of(len(table), drawn)].where(drawn < limits.changed, source)
+            labels = source.where(drawn < limits.chosen, NO_LABEL)
+            out = out.masked_fill(drawn < limits.masked, self.token)
+        return with_items(batch, {hidden: out, f"{self.key}_labels": labels})
 
-    @property
-    def _limits(self) -> Limits:
-        shares = 1, 1 - self.keep, max(1 - self.keep - self.randomize, 0)
-        return Limits(*(round(self.share * share * (1 << DRAW_BITS)) for share in shares))
 
-    @property
-    def _special(self) -> list[int]:
-        return [NO_TOKEN if token is None else token for token in (self.form.cls, self.form.eos)]
+def _tokenizers(pipe: IterDataPipe[Any], key: str, values: bool) -> list[TokenizeStage]:
+    """Return the stages that made the tokens, which know the special ones. Joined pipes have one each."""
+    every = stages_of(pipe, TokenizeStage)
+    makers = [stage for stage in every if stage.key == key]
+    if not makers:
+        raise KeyError(
+            f".mask_tokens({key!r}) must come after .tokenize({key!r}, ...). "
+            f"The matrices that this pipe tokenizes are {[stage.key for stage in every]}."
+        )
+    if len({(stage.layout.cls, stage.layout.eos) for stage in makers}) > 1:
+        raise ValueError(f"{key!r} is tokenized with different special tokens. Mask each pipe on its own.")
+    if values and not all(stage.has_values for stage in makers):
+        raise ValueError(f".mask_tokens(values=True) needs .tokenize({key!r}, ..., values=True) before it.")
+    return makers
 
-    def _mask(
-        self,
-        tokens: torch.Tensor,
-        is_real: torch.Tensor,
-        source: torch.Tensor,
-        seed: int,
-        resources: Resources,
-    ) -> list[torch.Tensor]:
-        ids, flags, shown = (np.ascontiguousarray(each.numpy()) for each in (tokens, is_real, source))
-        out, labels = (output_allocator(resources)(shown.shape, shown.dtype) for _ in range(2))
-        (cls, eos), others = self._special, self.random_tokens.values
-        mask_rows(ids, flags, cls, eos, shown, self.token, others, self._limits, seed, out, labels)
-        return [output_tensor(out, resources), output_tensor(labels, resources)]
 
-    def _mask_with_torch(
-        self, tokens: torch.Tensor, is_real: torch.Tensor, source: torch.Tensor, seed: int
-    ) -> list[torch.Tensor]:
-        rows, places = (torch.arange(size, device=tokens.device) for size in tokens.shape)
-        (cls, eos), limits = self._special, self._limits
-        is_gene = is_real & (tokens != cls) & (tokens != eos)
-        drawn = draw(seed, rows[:, None], places).where(is_gene, limits.chosen)
-        out = source
-        if self.randomize:
-            others = self.random_tokens.on(tokens.device, source.dtype)
-            out = others[one_of(len(others), drawn)].where(drawn < limits.changed, source)
-        labels = source.where(drawn < limits.chosen, NO_LABEL)
-        return [out.masked_fill(drawn < limits.masked, self.token), labels]
+def _feature_tokens(stage: TokenizeStage) -> Array:
+    if stage.vocabulary:
+        return stage.vocabulary.tokens.values
+    if stage.width is None:
+        raise ValueError(
+            f"randomize draws among the features of {stage.key!r}, which the pipe does not know."
+        )
+    return np.arange(stage.width, dtype=np.int64)
+
+
+def _share(name: str, value: object) -> float:
+    if not 0 <= (share := as_number(name, value)) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value}.")
+    return share

@@ -1,129 +1,218 @@
-"""The stage that turns each cell into a sequence of tokens.
+"""`tokenize`: each cell as a sequence of tokens, by a kernel on the CPU and by torch operations elsewhere."""
 
-A matrix's rows as sequences of tokens, by a kernel on the CPU.
-
-A matrix's rows as sequences of tokens, by torch operations. Only trimming waits for the device.
-"""
-
-from dataclasses import dataclass
-from typing import Any
+import numbers
+import operator
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
+from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.matrix import refuse_columns
 from cellpipes._plan.seeds import digest
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.drawing import DrawingStage
-from cellpipes._stages.schema import Schema, matrix_at
+from cellpipes._runtime.sizes import require_batch_fits
+from cellpipes._stages.device import PinningStage
+from cellpipes._stages.schema import RandomStage, Schema, matrix_at
+from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.flat_rows import FlatRows, draw
-from cellpipes._tokens.format import TokenFormat, Tokens, Vocabulary, value_dtype
-from cellpipes._tokens.kernels import NO_TOKEN, Layout, Row, Tables, tokenize_rows
+from cellpipes._tokens.kernels import NO_TOKEN, Layout, Tables, row_space, tokenize_rows
+from cellpipes._tokens.vocabulary import Vocabulary, find_tables
+from cellpipes._torch.known_batches import schema_of
+from cellpipes._torch.nodes import feed_of, stages_of
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items
 from cellpipes._values.operations import require_width
 from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor
 from cellpipes._values.transforms import AnyMatrix, spans_of, suits_kernels
 
-
-def token_bytes(form: TokenFormat) -> int:
-    """Return the most that a cell's sequence takes. A token and its mask take 9 bytes, and a value 4."""
-    return (9 + 4 * form.values) * form.length
+# Models read some thousands of tokens, and a whole genome has 60,000 genes.
+_MOST_TOKENS = 1 << 20
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class TokenizeStage(DrawingStage):
-    key: str
-    form: TokenFormat
-    # The matrix's number of features, if the pipe knows it.
-    width: int | None
-
+class TokenizeStage(RandomStage, PinningStage):
     name = "tokenize"
+    is_cellwise = True
+
+    def __init__(
+        self,
+        pipe: IterDataPipe[Any],
+        key: str,
+        length: int,
+        scale: object,
+        pad: int,
+        vocabulary: object,
+        cls: int | None,
+        eos: int | None,
+        order: str,
+        values: bool,
+        pad_value: float,
+        trim: bool,
+    ) -> None:
+        schema = schema_of(pipe)
+        schema.require_matrix(key, self.name)
+        matrix = schema.matrices.get(key)
+        self.key, self.has_values, self.trim = key, bool(values), bool(trim)
+        self.length, self.width = _as_integer("length", length), matrix.width if matrix else None
+        self.layout = Layout(
+            _as_integer("pad", pad),
+            NO_TOKEN if cls is None else as_token("cls", cls),
+            NO_TOKEN if eos is None else as_token("eos", eos),
+            as_number("pad_value", pad_value),
+            by_rank=order == "rank",
+        )
+        self.n_special = (cls is not None) + (eos is not None)
+        if self.length <= self.n_special:
+            counts = " It counts the special tokens." * (self.n_special > 0)
+            raise ValueError(f"length must be {self.n_special + 1} or more, not {length}.{counts}")
+        if order not in ("rank", "feature"):
+            raise ValueError(f'order must be "rank" or "feature", not {order!r}.')
+        if order == "feature" and scale is not None:
+            raise ValueError('scale only changes ranks, and order="feature" has none. Leave one of them out.')
+        # With no vocabulary, each column is its own slot and its own token.
+        self.vocabulary, self.scale = find_tables(key, matrix, vocabulary, scale)
+        self._has_sums = self.vocabulary is not None and self.vocabulary.has_shared_tokens()
+        if values and self._has_sums and any(stage.out == key for stage in stages_of(pipe, BinStage)):
+            raise ValueError(
+                f"Some features of {key!r} share a token, and the sum of their bins would be no bin. "
+                "Before .bin(), select one feature for each token."
+            )
+        # A token and its mask take 9 bytes, and a value 4.
+        self._row_bytes = (9 + 4 * self.has_values) * self.length
+        if not trim:  # A trimmed batch is only as long as its longest cell.
+            remedy = "Choose a shorter length, or pass trim=True to cut each batch to its longest cell."
+            if self.length > _MOST_TOKENS:
+                raise ValueError(f"length must be at most {_MOST_TOKENS:,}, not {self.length:,}. {remedy}")
+            rows = (feed_of(pipe).batch_size or 1) * (matrix.origin.rows_per_cell if matrix else 1)
+            require_batch_fits(rows * self._row_bytes, f"{rows:,} cells of {self.length:,} tokens", remedy)
+        self.refuse_taken(self.width, cls=self.layout.cls, eos=self.layout.eos)
+        self._new_keys = [f"{key}_tokens", f"{key}_mask", *[f"{key}_values"] * self.has_values]
+        for new_key in self._new_keys:
+            schema.require_free(new_key, self.name)
 
     def __repr__(self) -> str:
-        return f"tokenize({self.key!r}, {self.form.length})"
+        return f"tokenize({self.key!r}, {self.length})"
 
     def identity(self) -> str:
-        form = self.form
+        pad, cls, eos, pad_value, by_rank = self.layout
         options = {
-            "vocabulary": form.vocabulary and digest(np.concatenate([t.values for t in form.vocabulary])),
-            "cls": form.cls,
-            "eos": form.eos,
-            "order": None if form.order == "rank" else form.order,
-            "values": form.pad_value if form.values else None,
-            "trim": form.trim or None,
+            "vocabulary": self.vocabulary and digest(np.concatenate([t.values for t in self.vocabulary])),
+            "cls": None if cls == NO_TOKEN else cls,
+            "eos": None if eos == NO_TOKEN else eos,
+            "order": None if by_rank else "feature",
+            "values": pad_value if self.has_values else None,
+            "trim": self.trim or None,
         }
         # An option at its default adds nothing, so that checkpoints from before it existed still match.
         given = "".join(f":{name}={value}" for name, value in options.items() if value is not None)
-        scale = digest(form.scale.values) if form.scale else ""
-        return f"tokenize:{self.key}:{form.length}:{form.pad}:{scale}{given}"
-
-    @property
-    def new_keys(self) -> list[str]:
-        return [f"{self.key}_{suffix}" for suffix in ("tokens", "mask", *["values"] * self.form.values)]
+        scale = digest(self.scale.values) if self.scale else ""
+        return f"tokenize:{self.key}:{self.length}:{pad}:{scale}{given}"
 
     def schema_after(self, schema: Schema) -> Schema:
-        return schema.with_keys(*self.new_keys, row_bytes=token_bytes(self.form))
+        return schema.with_keys(*self._new_keys, row_bytes=self._row_bytes)
 
-    def refuse_taken(self, width: int | None, **special: int | None) -> None:
+    def refuse_taken(self, width: int | None, **special: int) -> None:
         """Refuse special tokens that a model could not tell from a feature's."""
-        taken = self.form.vocabulary.tokens.values if self.form.vocabulary else range(width or 0)
+        taken = self.vocabulary.tokens.values if self.vocabulary else range(width or 0)
         for name, token in special.items():
-            if token is not None and token in taken:
+            if token in taken:
                 raise ValueError(
                     f"{name}={token} is also the token of a feature of {self.key!r}. Choose one that no "
                     f"feature has, such as {taken.stop if isinstance(taken, range) else taken.max() + 1}."
                 )
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        matrix, form = matrix_at(batch, self.key, self.name), self.form
-        require_width(matrix.shape[1], form.width, repr(self))
+        matrix, seed = matrix_at(batch, self.key, self.name), self.seed(info)
+        if table := self.vocabulary.slots if self.vocabulary else self.scale:
+            require_width(matrix.shape[1], len(table.values), repr(self))
         if matrix.shape[1] != self.width:
-            self.refuse_taken(matrix.shape[1], cls=form.cls, eos=form.eos)
-        made = tokenize(matrix, form, self.seed(info), self.with_pinning(resources))
-        return with_items(batch, dict(zip(self.new_keys, made, strict=False)))
+            self.refuse_taken(matrix.shape[1], cls=self.layout.cls, eos=self.layout.eos)
+        floats = torch.float64 if matrix.dtype == torch.float64 else torch.float32
+        if suits_kernels(matrix):
+            made = self._with_kernel(matrix, floats, seed, self.with_pinning(resources))
+        else:
+            made = self._with_torch(matrix, floats, seed)
+        return with_items(batch, dict(zip(self._new_keys, made, strict=True)))
 
+    def _with_kernel(
+        self, matrix: AnyMatrix, floats: torch.dtype, seed: int, resources: Resources
+    ) -> list[torch.Tensor]:
+        spans, width, allocate = spans_of(matrix), matrix.shape[1], output_allocator(resources)
+        size = int((spans.ends - spans.starts).max(initial=0))
+        length = min(self.length, max(size + self.n_special, 1)) if self.trim else self.length
+        tokens, mask = (allocate((len(matrix), length), np.dtype(kind)) for kind in (np.int64, bool))
+        dtype = NUMPY_FLOATS[floats]
+        values = allocate(tokens.shape, dtype) if self.has_values else np.empty((0, 0), dtype)
+        tables = Tables(
+            self.vocabulary.slots.values if self.vocabulary else np.empty(0, np.int32),
+            self.vocabulary.tokens.values if self.vocabulary else np.empty(0, np.int64),
+            self.scale.values if self.scale else np.empty(0),
+        )
+        scratch = row_space(size, len(tables.tokens) if self._has_sums else 0), sort_space(size)
+        longest = tokenize_rows(*spans[:4], width, tables, self.layout, seed, *scratch, tokens, mask, values)
+        if longest < 0:
+            refuse_columns(spans, width, "A matrix in the batch")
+        results = [tokens, mask, values][: len(self._new_keys)]
+        if self.trim and max(longest, 1) < length:  # Some of the longest row's entries have no token.
+            results = [_trimmed(result, max(longest, 1), resources) for result in results]
+        return [output_tensor(result, resources) for result in results]
 
-def tokenize(matrix: AnyMatrix, form: TokenFormat, seed: int, resources: Resources) -> Tokens:
-    if not suits_kernels(matrix):
-        return tokenize_with_torch(matrix, form, seed)
-    spans, allocate = spans_of(matrix), output_allocator(resources)
-    most_entries = int((spans.ends - spans.starts).max(initial=0))
-    length = min(form.length, max(most_entries + form.n_special, 1)) if form.trim else form.length
-    tokens, mask = (allocate((len(matrix), length), np.dtype(kind)) for kind in (np.int64, bool))
-    floats = NUMPY_FLOATS[value_dtype(matrix.dtype)]
-    values = allocate(tokens.shape, floats) if form.values else np.empty((0, 0), floats)
-    scratch = _row_space(form, most_entries), sort_space(most_entries)
-    longest = tokenize_rows(
-        *spans[:4], matrix.shape[1], _tables(form), _layout(form), seed, *scratch, tokens, mask, values
-    )
-    if longest < 0:
-        refuse_columns(spans, matrix.shape[1], "A matrix in the batch")
-    results = [tokens, mask, values] if form.values else [tokens, mask]
-    if form.trim and max(longest, 1) < length:  # Some of the longest row's entries have no token.
-        results = [_trimmed(result, max(longest, 1), resources) for result in results]
-    return Tokens(*(output_tensor(result, resources) for result in results))
+    def _with_torch(self, matrix: AnyMatrix, floats: torch.dtype, seed: int) -> list[torch.Tensor]:
+        """Do as the kernel does. Only trimming waits for the device."""
+        flat, device, (pad, cls, eos, pad_value, _) = FlatRows.of(matrix), matrix.device, self.layout
+        if self.vocabulary is not None:
+            flat = self._in_slots(flat, self.vocabulary)
+        order, is_kept = self._choose(flat, seed)
+        places, counts = flat.count_in_rows(is_kept)
+        lengths, length = counts + self.n_special, self.length
+        if self.trim:
+            length = int(torch.nn.functional.pad(lengths, (0, 1), value=1).max())
+        # What is not kept goes to a spare row, as padding does, which spares the host a count of what is.
+        rows = flat.rows.where(is_kept, len(matrix))
+        places = (places + int(cls != NO_TOKEN)).where(is_kept, 0)
 
+        def lay_out(entries: torch.Tensor, fill: float) -> torch.Tensor:
+            return entries.new_full((len(matrix) + 1, length), fill).index_put_((rows, places), entries)[:-1]
 
-def _tables(form: TokenFormat) -> Tables:
-    scale = form.scale.values if form.scale else np.empty(0)
-    if form.vocabulary is None:
-        return Tables(np.empty(0, np.int32), np.empty(0, np.int64), scale)
-    return Tables(form.vocabulary.slots.values, form.vocabulary.tokens.values, scale)
+        slots = flat.columns[order]
+        tokens = lay_out(self.vocabulary.tokens.on(device)[slots] if self.vocabulary else slots, pad)
+        if cls != NO_TOKEN:
+            tokens[:, 0].fill_(cls)
+        if eos != NO_TOKEN:
+            tokens.scatter_(1, lengths[:, None] - 1, eos)
+        values = [lay_out(flat.values[order].to(floats), pad_value)] if self.has_values else []
+        return [tokens, torch.arange(length, device=device) < lengths[:, None], *values]
 
+    def _in_slots(self, flat: FlatRows, vocabulary: Vocabulary) -> FlatRows:
+        """Put slots in the place of columns. An entry that is dropped, or added to another, becomes zero."""
+        slots = vocabulary.slots.on(flat.columns.device)[flat.columns].long()
+        values = flat.values.where((slots >= 0) & ~flat.values.isnan(), 0)
+        slots = slots.clamp(min=0)
+        if self._has_sums:
+            order = flat.order_by(slots)
+            slots, values = slots[order], values[order]
+            is_first = torch.ones_like(slots, dtype=torch.bool)
+            is_first[1:] = (slots[1:] != slots[:-1]) | (flat.rows[1:] != flat.rows[:-1])
+            groups = is_first.cumsum(0) - 1
+            values = torch.zeros_like(values).index_add_(0, groups, values)[groups].where(is_first, 0)
+        return flat._replace(columns=slots, values=values)
 
-def _layout(form: TokenFormat) -> Layout:
-    cls, eos = (NO_TOKEN if token is None else token for token in (form.cls, form.eos))
-    return Layout(form.pad, cls, eos, form.pad_value, form.order == "rank")
-
-
-def _row_space(form: TokenFormat, size: int) -> Row:
-    vocabulary = form.vocabulary
-    n_sums = len(vocabulary.tokens.values) if vocabulary and vocabulary.has_shared_tokens() else 0
-    marks = np.zeros(-(-n_sums // 64), np.uint64)
-    return Row(np.empty(size, np.int64), np.empty(size), np.zeros(2, np.int64), marks, np.empty(n_sums))
+    def _choose(self, flat: FlatRows, seed: int) -> tuple[torch.Tensor | slice, torch.Tensor]:
+        """Return the order of the entries, and which of them, in that order, become tokens."""
+        if self.layout.by_rank:
+            values = flat.values
+            scores = values / self.scale.on(values.device)[flat.columns] if self.scale else values
+            order = flat.order_by(0.0 - scores)  # Unlike negation, this gives both zeros one sign.
+        else:
+            order = flat.order_by(draw(seed, flat.rows, flat.columns))
+        is_counted = (flat.values.abs() > 0)[order]
+        is_kept = is_counted & (flat.count_in_rows(is_counted)[0] < self.length - self.n_special)
+        is_kept &= flat.rows < len(flat.indptr) - 1
+        if self.layout.by_rank:
+            return order, is_kept
+        return slice(None), torch.empty_like(is_kept).scatter_(0, order, is_kept)
 
 
 def _trimmed(result: Array, length: int, resources: Resources) -> Array:
@@ -133,60 +222,22 @@ def _trimmed(result: Array, length: int, resources: Resources) -> Array:
     return trimmed
 
 
-def tokenize_with_torch(matrix: AnyMatrix, form: TokenFormat, seed: int) -> Tokens:
-    flat, device = FlatRows.of(matrix), matrix.device
-    if form.vocabulary is not None:
-        flat = _in_slots(flat, form.vocabulary)
-    order, is_kept = _choose(flat, form, seed)
-    places, counts = flat.count_in_rows(is_kept)
-    first, lengths, length = int(form.cls is not None), counts + form.n_special, form.length
-    if form.trim:
-        length = int(torch.nn.functional.pad(lengths, (0, 1), value=1).max())
-    # What is not kept goes to a spare row, as padding does, which spares the host a count of what is.
-    rows = flat.rows.where(is_kept, len(matrix))
-    places = (places + first).where(is_kept, 0)
-
-    def lay_out(entries: torch.Tensor, pad: float) -> torch.Tensor:
-        return entries.new_full((len(matrix) + 1, length), pad).index_put_((rows, places), entries)[:-1]
-
-    slots = flat.columns[order]
-    tokens = lay_out(form.vocabulary.tokens.on(device)[slots] if form.vocabulary else slots, form.pad)
-    if form.cls is not None:
-        tokens[:, 0].fill_(form.cls)
-    if form.eos is not None:
-        tokens.scatter_(1, lengths[:, None] - 1, form.eos)
-    values = (
-        lay_out(flat.values[order].to(value_dtype(matrix.dtype)), form.pad_value) if form.values else None
-    )
-    return Tokens(tokens, torch.arange(length, device=device) < lengths[:, None], values)
+def _as_integer(name: str, value: object) -> int:
+    if not isinstance(value, SupportsIndex):
+        example = f" Write {name}=vocabulary[{value!r}]." * isinstance(value, str)
+        raise TypeError(f"{name} must be a token's number, not {value!r}.{example}")
+    if not -(1 << 63) <= (number := operator.index(value)) < 1 << 63:
+        raise ValueError(f"{name} must fit in an int64, and {number} does not.")
+    return number
 
 
-def _in_slots(flat: FlatRows, vocabulary: Vocabulary) -> FlatRows:
-    """Put slots in the place of columns. An entry that is dropped, or added to another, becomes zero."""
-    slots = vocabulary.slots.on(flat.columns.device)[flat.columns].long()
-    values = flat.values.where((slots >= 0) & ~flat.values.isnan(), 0)
-    slots = slots.clamp(min=0)
-    if vocabulary.has_shared_tokens():
-        order = flat.order_by(slots)
-        slots, values = slots[order], values[order]
-        is_first = torch.ones_like(slots, dtype=torch.bool)
-        is_first[1:] = (slots[1:] != slots[:-1]) | (flat.rows[1:] != flat.rows[:-1])
-        groups = is_first.cumsum(0) - 1
-        values = torch.zeros_like(values).index_add_(0, groups, values)[groups].where(is_first, 0)
-    return flat._replace(columns=slots, values=values)
+def as_token(name: str, value: object) -> int:
+    if isinstance(value, bool) or (token := _as_integer(name, value)) < 0:
+        raise ValueError(f"{name} must be a token's number, which is 0 or more, not {value}.")
+    return token
 
 
-def _choose(flat: FlatRows, form: TokenFormat, seed: int) -> tuple[torch.Tensor | slice, torch.Tensor]:
-    """Return the order of the entries, and which of them, in that order, become tokens."""
-    if form.order == "feature":
-        keys = draw(seed, flat.rows, flat.columns)
-    else:
-        scores = flat.values / form.scale.on(flat.values.device)[flat.columns] if form.scale else flat.values
-        keys = 0.0 - scores  # Unlike negation, this gives both zeros one sign.
-    order = flat.order_by(keys)
-    is_counted = (flat.values.abs() > 0)[order]
-    is_kept = is_counted & (flat.count_in_rows(is_counted)[0] < form.length - form.n_special)
-    is_kept &= flat.rows < len(flat.indptr) - 1
-    if form.order == "feature":
-        return slice(None), torch.empty_like(is_kept).scatter_(0, order, is_kept)
-    return order, is_kept
+def as_number(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    return float(value)

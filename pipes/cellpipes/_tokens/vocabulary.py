@@ -1,26 +1,40 @@
-"""From a model's dictionaries, which go by name, to tables that go by column."""
+"""The `vocabulary` and `scale` of `tokenize`: from tables that go by name to tables that go by column."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from cellpipes._errors import warn
 from cellpipes._imports import pd
 from cellpipes._stages.schema import MatrixSchema
-from cellpipes._stages.transforms import find_scale, has_names, require_positive_scale, scale_by_position
-from cellpipes._tokens.format import Vocabulary
+from cellpipes._stages.transforms import flat_list, has_names, look_up, unknown_names
 from cellpipes._types import Array
 from cellpipes._values.operations import PerFeature
+
+
+class Vocabulary(NamedTuple):
+    """Each token that a matrix's features have gets a slot, in the order of its first column."""
+
+    # Each column's slot (int32), or -1 if it is dropped.
+    slots: PerFeature
+    # Each slot's token (int64).
+    tokens: PerFeature
+
+    def has_shared_tokens(self) -> bool:
+        return bool(np.count_nonzero(self.slots.values >= 0) > len(self.tokens.values))
 
 
 def find_tables(
     key: str, matrix: MatrixSchema | None, vocabulary: object, scale: object
 ) -> tuple[Vocabulary | None, PerFeature | None]:
     """Return the vocabulary for this matrix's columns, and a divisor for each of its slots."""
+    if isinstance(scale, Mapping):
+        scale = pd.Series(dict(scale))
     if vocabulary is None:
-        return None, None if scale is None else PerFeature(find_scale(key, matrix, scale))
+        return None, None if scale is None else PerFeature(_positive(_scale_of_columns(key, matrix, scale)))
     tokens = _as_series(vocabulary)
     if matrix is None:
         raise ValueError(f"The features of {key!r} have no known names, so no vocabulary can be matched.")
@@ -33,13 +47,11 @@ def find_tables(
     found = Vocabulary(PerFeature(slots), PerFeature(used))
     if scale is None:
         return found, None
-    if isinstance(scale, Mapping):
-        scale = pd.Series(dict(scale))
     if isinstance(scale, pd.Series) and has_names(scale):
         # Any of a token's names will do, so a table by gene id serves the genes' aliases too.
         given = pd.DataFrame({"token": tokens.reindex(scale.index, fill_value=-1), "scale": scale})
     else:
-        given = pd.DataFrame({"token": own, "scale": scale_by_position(key, matrix, scale)}, index=names)
+        given = pd.DataFrame({"token": own, "scale": _scale_of_columns(key, matrix, scale)}, index=names)
     return found, PerFeature(_scale_of_tokens(key, given, pd.Series(own, names)[is_known]))
 
 
@@ -53,11 +65,8 @@ def _as_series(vocabulary: object) -> pd.Series:
     if tokens.empty:
         raise ValueError("The vocabulary is empty.")
     for name, token in tokens.items():
-        if (
-            not isinstance(token, int | np.integer)
-            or isinstance(token, bool)
-            or not 0 <= int(token) < 1 << 63
-        ):
+        is_integer = isinstance(token, int | np.integer) and not isinstance(token, bool)
+        if not (is_integer and 0 <= int(token) < 1 << 63):
             raise ValueError(
                 f"vocabulary must map names to integers of 0 or more that fit in an int64, not {name!r} to "
                 f"{token!r}."
@@ -85,7 +94,7 @@ def _report_dropped(key: str, names: pd.Index, is_known: Array, listed: pd.Index
 def _scale_of_tokens(key: str, given: pd.DataFrame, own: pd.Series) -> Array:
     """Return the one scale of each of the features' tokens, in the order in which those first come."""
     given = given[given["token"].isin(own)]
-    require_positive_scale(given["scale"].to_numpy(np.float64))
+    _positive(given["scale"].to_numpy(np.float64))
     distinct = given.drop_duplicates()
     if (clashes := distinct["token"].duplicated()).any():
         token = distinct["token"][clashes].iloc[0]
@@ -94,6 +103,32 @@ def _scale_of_tokens(key: str, given: pd.DataFrame, own: pd.Series) -> Array:
             f"{first!r} and {second!r} share the token {token}, so their values are summed, but they have "
             "different scales. Give them the same one."
         )
-    if len(lacking := own.index[~own.isin(distinct["token"])]):
-        raise KeyError(f"scale lacks {len(lacking)} features of {key!r}, such as {lacking[0]!r}.")
+    _refuse_lacking(key, own.index[~own.isin(distinct["token"])])
     return np.array(distinct.set_index("token")["scale"].loc[own.unique()], np.float64)
+
+
+def _scale_of_columns(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
+    if isinstance(scale, pd.Series) and has_names(scale):
+        if matrix is None:
+            raise unknown_names(key, "scale", "its values as an array")
+        if not scale.index.equals(names := matrix.var().index):
+            places = look_up(scale.index, names, "scale")
+            _refuse_lacking(key, names[places < 0])
+            scale = scale.iloc[places]
+    values = flat_list(scale, "scale").astype(np.float64)
+    if matrix is not None and len(values) != matrix.width:
+        raise ValueError(f"scale has {len(values)} entries, but {key!r} has {matrix.width} features.")
+    return values
+
+
+def _refuse_lacking(key: str, lacking: pd.Index) -> None:
+    if len(lacking):
+        raise KeyError(f"scale lacks {len(lacking)} features of {key!r}, such as {lacking[0]!r}.")
+
+
+def _positive(scale: Array) -> Array:
+    if not (np.isfinite(scale) & (scale > 0)).all():
+        raise ValueError(
+            "scale must be positive and finite. Give features that were never seen a scale of 1."
+        )
+    return scale

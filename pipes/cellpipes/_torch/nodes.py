@@ -1,7 +1,7 @@
 """Our datapipes as nodes of a graph. They describe a pipe, and an engine runs it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
@@ -15,6 +15,8 @@ from cellpipes._torch.external_feeds import PipeFeed
 from cellpipes._torch.known_batches import DescribedNode, schema_of
 from cellpipes._torch.opaque import Opaque
 from cellpipes._torch.outer_loader import OuterLoaderState, own_share, own_worker_shard, run_alone
+
+S = TypeVar("S", bound=Stage)
 
 
 class SourceNode(DescribedNode):
@@ -104,6 +106,12 @@ def flatten(pipe: IterDataPipe[Any]) -> tuple[IterDataPipe[Any], tuple[Stage, ..
             stages = (pipe._stage.value, *stages)
         pipe = pipe._upstream
     return pipe, stages
+
+
+def stages_of(pipe: IterDataPipe[Any], kind: type[S]) -> list[S]:
+    """Return the stages of this kind in a pipe, on either side of third-party stages."""
+    stages = (node._stage.value for node in external.walk(pipe) if isinstance(node, StageNode))
+    return [stage for stage in stages if isinstance(stage, kind)]
 
 
 def feed_of(pipe: IterDataPipe[Any]) -> DescribedFeed:

@@ -11,9 +11,8 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import listing
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema
-from cellpipes._tokens.arguments import stages_of
 from cellpipes._tokens.tokenize import TokenizeStage
-from cellpipes._torch.nodes import flatten
+from cellpipes._torch.nodes import flatten, stages_of
 from cellpipes._values.batch import Batch
 
 _TOKEN_SUFFIXES = {"input_ids": "tokens", "attention_mask": "mask", "labels": "labels"}
@@ -95,8 +94,8 @@ def refuse_negative_padding(pipe: IterDataPipe[Any]) -> None:
     if any(stage.name == "map" for stage in stages):
         return
     for stage in stages:
-        if isinstance(stage, TokenizeStage) and stage.form.pad < 0:
+        if isinstance(stage, TokenizeStage) and stage.layout.pad < 0:
             raise ValueError(
-                f"{stage!r} pads with {stage.form.pad}, which no embedding has. Pass the model's own: "
+                f"{stage!r} pads with {stage.layout.pad}, which no embedding has. Pass the model's own: "
                 "tokenize(..., pad=model.config.pad_token_id)."
             )
