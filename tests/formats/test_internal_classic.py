@@ -4,8 +4,8 @@ import h5py
 import numpy as np
 import pytest
 
-from cellpipes._formats.hdf5.classic.container import ClassicContainer
-from cellpipes._formats.hdf5.classic.nodes import ClassicArray, ClassicGroup, ClassicNode
+from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicGroup, ClassicNode
+from cellpipes._formats.containers.hdf5.classic_container import ClassicContainer
 from cellpipes._io.local import LocalFile
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
+from cellpipes._formats.containers.hdf5 import chunks as hdf5_arrays
+from cellpipes._formats.containers.zarr import chunks as zarr_arrays
 from cellpipes._formats.detect import open_container
-from cellpipes._formats.hdf5 import chunks as hdf5_arrays
 from cellpipes._formats.mtx.matrix import describe_mtx
-from cellpipes._formats.zarr import chunks as zarr_arrays
 from cellpipes._io.location import Location
 from cellpipes._matrix.arrays import LibraryArray
 from tests.formats.files import (

@@ -26,7 +26,7 @@ INDEXES = {
 @pytest.fixture
 def no_listing(monkeypatch):
     """Fail if HDF5 is asked to list many chunks, which would give right values too."""
-    from cellpipes._formats.hdf5 import chunks
+    from cellpipes._formats.containers.hdf5 import chunks
 
     def few_only(dataset, header):
         listed = list_chunks(dataset, header)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._catalog.feature_mask import FeatureMask
-from cellpipes._formats.anndata.stored_names import AnnDataTable
+from cellpipes._formats.anndata.stored import AnnDataTable
 from cellpipes._formats.tables import Table, as_names, read_names
 from cellpipes._imports import pd
 from cellpipes._types import Array

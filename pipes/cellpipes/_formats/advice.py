@@ -4,7 +4,7 @@ import re
 import zlib
 from contextlib import suppress
 
-from cellpipes._formats.nodes import Group
+from cellpipes._formats.containers.nodes import Group
 from cellpipes._io.location import Location
 
 # R compresses with gzip, bzip2 or xz, so the name counts as well as the content.

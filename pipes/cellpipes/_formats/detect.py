@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 
 from cellpipes._errors import listing
 from cellpipes._formats.advice import advice_on_file, refuse_h5seurat
-from cellpipes._formats.container import Container
+from cellpipes._formats.containers.container import Container
+from cellpipes._formats.containers.hdf5.local import is_hdf5, snapshot_local_file
+from cellpipes._formats.containers.zarr.backends import (
+    FolderBackend,
+    RemoteBackend,
+    ZipBackend,
+    find_metadata,
+)
 from cellpipes._formats.dataset import Dataset
-from cellpipes._formats.hdf5.open_for_writing import is_hdf5, snapshot_local_file
 from cellpipes._formats.long_lists import is_long_list
 from cellpipes._formats.protocol.adapt import Reader, read_with
 from cellpipes._formats.protocol.hdf5 import FillingLocation
-from cellpipes._formats.zarr.backends import FolderBackend, RemoteBackend, find_metadata
-from cellpipes._formats.zarr.zipped import ZipBackend
 from cellpipes._imports import LazyModule, is_instance
 from cellpipes._io.local import LocalFile
 from cellpipes._io.location import Location
@@ -45,7 +49,7 @@ def _by_protocol(module: str, format_name: str) -> Callable[[Any, str, bool], Da
 
 
 # A path or URL comes first as a container, if it is an HDF5 file or a zarr store, and then as a location.
-CONTAINER = "cellpipes._formats.container.Container"
+CONTAINER = "cellpipes._formats.containers.container.Container"
 LOCATION = "cellpipes._io.location.Location"
 
 # Tried in order.
@@ -66,9 +70,9 @@ FORMATS = [
 # Third parties' readers by name, tried before ours.
 _registered: dict[str, Reader] = {}
 
-_classic = LazyModule("cellpipes._formats.hdf5.classic.container")
-_hdf5 = LazyModule("cellpipes._formats.hdf5.file")
-_zarr = LazyModule("cellpipes._formats.zarr.store")
+_classic = LazyModule("cellpipes._formats.containers.hdf5.classic_container")
+_hdf5 = LazyModule("cellpipes._formats.containers.hdf5.file")
+_zarr = LazyModule("cellpipes._formats.containers.zarr.store")
 
 
 def register(name: str, read: Reader) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from cellpipes._errors import changed
-from cellpipes._formats.hdf5.classic.nodes import ClassicArray
-from cellpipes._formats.nodes import ArrayNode, Node, is_group
-from cellpipes._formats.stored_matrices import ROLES, OpenArray, SparsePart, check_sparse, open_parts
+from cellpipes._formats.containers.hdf5.classic import ClassicArray
+from cellpipes._formats.containers.matrices import ROLES, OpenArray, SparsePart, check_sparse, open_parts
+from cellpipes._formats.containers.nodes import ArrayNode, Node, is_group
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.matrix import Provenance
 from cellpipes._matrix.stored import provenance_of

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cellpipes._formats import nodes
-from cellpipes._formats.container import Container
+from cellpipes._formats.containers import nodes
+from cellpipes._formats.containers.container import Container
+from cellpipes._formats.containers.tables import GroupTable
 from cellpipes._formats.dataset import Dataset, Description, Element, Modality, check_shape
-from cellpipes._formats.stored_tables import GroupTable
 from cellpipes._formats.tables import Table, TableRows
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import take_columns

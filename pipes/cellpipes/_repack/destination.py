@@ -8,7 +8,7 @@ from pathlib import Path
 
 import h5py
 
-from cellpipes._formats.zarr.backends import find_metadata
+from cellpipes._formats.containers.zarr.backends import find_metadata
 from cellpipes._io.local import rename_unless_taken
 from cellpipes._io.location import Location
 from cellpipes._repack.scratch import DRAFT, scratch_folder

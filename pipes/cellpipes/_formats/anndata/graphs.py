@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from cellpipes._errors import reading
-from cellpipes._formats import nodes
-from cellpipes._formats.anndata.groups import members_of
-from cellpipes._formats.container import Container
+from cellpipes._formats.anndata.stored import members_of
+from cellpipes._formats.containers import nodes
+from cellpipes._formats.containers.container import Container
 from cellpipes._formats.graphs import Graphs
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import take_columns, take_rows

@@ -10,10 +10,10 @@ import anndata.abc
 import h5py
 import zarr
 
-from cellpipes._formats.hdf5.unwritten import check_written
-from cellpipes._formats.nodes import is_group
-from cellpipes._formats.stored_matrices import ROLES, SparsePart, check_sparse
-from cellpipes._formats.zarr.missing_chunks import Files, Gaps, is_stored
+from cellpipes._formats.containers.hdf5.unwritten import check_written
+from cellpipes._formats.containers.matrices import ROLES, SparsePart, check_sparse
+from cellpipes._formats.containers.nodes import is_group
+from cellpipes._formats.containers.zarr.missing_chunks import Files, Gaps, is_stored
 from cellpipes._io.remote.client import IN_FLIGHT
 
 

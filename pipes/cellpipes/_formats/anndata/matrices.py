@@ -16,18 +16,17 @@ from zarr.storage import LocalStore, ZipStore
 
 from cellpipes._errors import reading
 from cellpipes._formats.anndata.lazy_sources import check_sources
-from cellpipes._formats.container import Container
-from cellpipes._formats.hdf5.chunks import hdf5_header
-from cellpipes._formats.hdf5.file import HDF5Container
-from cellpipes._formats.hdf5.filters import load_filters_of
-from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
-from cellpipes._formats.hdf5.unwritten import check_end, check_written
-from cellpipes._formats.stored_matrices import SparsePart, element_matrix
-from cellpipes._formats.zarr.backends import FolderBackend, find_metadata
-from cellpipes._formats.zarr.chunks import zarr_header
-from cellpipes._formats.zarr.missing_chunks import Files, Gaps, watching_matrix
-from cellpipes._formats.zarr.store import ZarrContainer
-from cellpipes._formats.zarr.zipped import ZipBackend
+from cellpipes._formats.containers.container import Container
+from cellpipes._formats.containers.hdf5.chunks import hdf5_header
+from cellpipes._formats.containers.hdf5.file import HDF5Container
+from cellpipes._formats.containers.hdf5.guards import load_filters_of
+from cellpipes._formats.containers.hdf5.local import is_handle_of, snapshot_local_file
+from cellpipes._formats.containers.hdf5.unwritten import check_end, check_written
+from cellpipes._formats.containers.matrices import SparsePart, element_matrix
+from cellpipes._formats.containers.zarr.backends import FolderBackend, ZipBackend, find_metadata
+from cellpipes._formats.containers.zarr.chunks import zarr_header
+from cellpipes._formats.containers.zarr.missing_chunks import Files, Gaps, watching_matrix
+from cellpipes._formats.containers.zarr.store import ZarrContainer
 from cellpipes._io.local import release_files
 from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert

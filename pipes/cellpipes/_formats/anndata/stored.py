@@ -1,17 +1,32 @@
-"""AnnData and MuData in HDF5 or zarr."""
+"""AnnData and MuData in HDF5 or zarr.
+
+Comparing the feature names of two files without making a Python string of each.
+
+How anndata keeps a mapping or a table in a group.
+"""
 
 from collections.abc import Collection
 
 import numpy as np
 
 from cellpipes._errors import reading
-from cellpipes._formats import nodes
 from cellpipes._formats.anndata.frames import frame_element
 from cellpipes._formats.anndata.graphs import StoredGraphs
-from cellpipes._formats.anndata.groups import is_table, members_of, numbered_members, open_table
-from cellpipes._formats.container import Container
+from cellpipes._formats.containers import nodes
+from cellpipes._formats.containers.container import Container
+from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicGroup
+from cellpipes._formats.containers.hdf5.walker import UNACCOUNTED, Unaccounted, require
+from cellpipes._formats.containers.nodes import (
+    Group,
+    Node,
+    integer_attribute,
+    is_group,
+    text_attribute,
+    text_list_attribute,
+)
+from cellpipes._formats.containers.tables import GroupTable, RecordTable, read_column
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Element, Modality
-from cellpipes._formats.tables import Table
+from cellpipes._formats.tables import ALL_ROWS, Table
 from cellpipes._matrix.memory import MemoryDense
 
 MAPPINGS = ("layers", "obsm")
@@ -146,3 +161,95 @@ def _describe_table(table: Table) -> Description:
         sample = np.asarray(first)
     shape = (table.n_rows, len(table.columns))
     return Description(shape, sample.dtype, "table", None, shape[0] * shape[1], sample)
+
+
+# The members of a categorical column and of a nullable one.
+_ENCODINGS = (["categories", "codes"], ["mask", "values"])
+
+
+class AnnDataTable(GroupTable):
+    def stored_bytes(self, column: str | None) -> list[bytes] | None:
+        """Return all that the index and `column` are decoded from, or None if that takes h5py.
+
+        Tables with equal bytes have equal values. The strings themselves are among the bytes: an array holds
+        only references to the file's heap, which are the same for any other names of the same lengths.
+        """
+        if self._index is None:
+            return None
+        members = [self._index, *([] if column is None else [self._members[column]])]
+        with self._container.root() as root:
+            try:
+                require(isinstance(root, ClassicGroup))
+                table = root[self._path]
+                require(isinstance(table, ClassicGroup) and all(member in table for member in members))
+                return [piece for member in members for piece in _bytes_of(table[member])]
+            except UNACCOUNTED:
+                return None
+
+
+def _bytes_of(node: object) -> list[bytes]:
+    if isinstance(node, ClassicGroup):
+        require(list(node) in _ENCODINGS)
+        return [piece for member in node for piece in (member.encode(), *_bytes_of(node[member]))]
+    if not isinstance(node, ClassicArray) or "categories" in node.attrs:
+        raise Unaccounted
+    return [node.dtype.str.encode(), node.read_bytes(ALL_ROWS)]
+
+
+# By encoding: the attribute or else the array that lists the keys, and how the members' names begin.
+NUMBERED_LAYOUTS: dict[tuple[str | None, str | None], tuple[str, str, str]] = {
+    ("dataframe", "0.3.0"): ("df:columns", "columns", "column"),
+    ("dict", "0.2.0"): ("dict:keys", "keys", "item"),
+}
+
+
+def is_table(node: Node) -> bool:
+    if not is_group(node):
+        return bool(node.dtype.names)
+    return "_index" in node.attrs or text_attribute(node, "encoding-type") == "dataframe"
+
+
+def numbered_members(group: Group, name: str) -> list[tuple[str, str]] | None:
+    """Return pairs of key and member if the members are numbered, as anndata 0.14 can write them."""
+    spec = text_attribute(group, "encoding-type"), text_attribute(group, "encoding-version")
+    if spec not in NUMBERED_LAYOUTS:
+        return None
+    attribute, array, stem = NUMBERED_LAYOUTS[spec]
+    keys = text_list_attribute(group, attribute)
+    return [
+        (key, f"{stem}_{i}")
+        for i, key in enumerate(read_column(group[array], name) if keys is None else keys)
+    ]
+
+
+def members_of(node: Node | None, name: str) -> dict[str, str]:
+    """Return the member of a group, or the field of a compound array, that holds each key of a mapping."""
+    if node is None:
+        return {}
+    if not is_group(node):
+        return {field: field for field in node.dtype.names or ()}
+    numbered = numbered_members(node, name)
+    return {key: key for key in sorted(node)} if numbered is None else dict(numbered)
+
+
+def open_table(container: Container, path: str) -> Table:
+    """Open an AnnData table of any age."""
+    name = f"{container.name}:{path}"
+    with container.root() as root, reading(name):
+        node = root[path]
+        if not is_group(node):
+            if not node.dtype.names:
+                raise ValueError(f"{name} is not a table.")
+            return RecordTable(container, path, node)
+        if (numbered := numbered_members(node, name)) is not None:
+            has_index = "df:index" in node.attrs
+            label, member = numbered.pop(integer_attribute(node, "df:index")) if has_index else ("", None)
+            return AnnDataTable(container, path, member, dict(numbered), label or None)
+        index = text_attribute(node, "_index") or ("index" if "index" in node else "_index")
+        if index not in node:
+            raise ValueError(f"{name} has lost its index, {index!r}. The file is damaged.")
+        columns = text_list_attribute(node, "column-order")
+        if columns is None:
+            columns = sorted(set(node) - {index, "__categories"})
+        members = {column: column for column in columns if column}
+        return AnnDataTable(container, path, index, members, None if index == "_index" else index)

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, cast
 
 from cellpipes._errors import reading
-from cellpipes._formats import nodes
-from cellpipes._formats.container import Container
-from cellpipes._formats.hdf5.open_for_writing import is_hdf5, snapshot_local_file
+from cellpipes._formats.containers import nodes
+from cellpipes._formats.containers.container import Container
+from cellpipes._formats.containers.hdf5.local import is_hdf5, snapshot_local_file
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._imports import LazyModule
 from cellpipes._io.location import Location
@@ -18,7 +18,7 @@ from cellpipes._types import Array
 if TYPE_CHECKING:
     import h5py
 
-_hdf5 = LazyModule("cellpipes._formats.hdf5.file")
+_hdf5 = LazyModule("cellpipes._formats.containers.hdf5.file")
 
 
 class FillingLocation(Location):

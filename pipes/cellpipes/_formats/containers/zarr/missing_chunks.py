@@ -19,8 +19,8 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.core.sync import sync
 from zarr.storage import StorePath, WrapperStore
 
-from cellpipes._formats.nodes import is_group
-from cellpipes._formats.stored_matrices import SparsePart
+from cellpipes._formats.containers.matrices import SparsePart
+from cellpipes._formats.containers.nodes import is_group
 from cellpipes._matrix.arrays import TO_FILL
 
 # A few rows may truly repeat one position a few times. Past either bound, no writer made that on purpose.

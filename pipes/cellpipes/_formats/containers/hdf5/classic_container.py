@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager, suppress
 import h5py
 import numpy as np
 
-from cellpipes._formats.hdf5.chunks import ListedChunks, is_read_in_pieces
-from cellpipes._formats.hdf5.classic.file import UNACCOUNTED, ClassicFile
-from cellpipes._formats.hdf5.classic.nodes import ClassicArray, ClassicGroup, open_node
-from cellpipes._formats.hdf5.file import HDF5Container
-from cellpipes._formats.stored_matrices import SparsePart
+from cellpipes._formats.containers.hdf5.chunks import ListedChunks, is_read_in_pieces
+from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicGroup, open_node
+from cellpipes._formats.containers.hdf5.file import HDF5Container
+from cellpipes._formats.containers.hdf5.walker import UNACCOUNTED, ClassicFile
+from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._io.local import LocalFile
 from cellpipes._matrix.arrays import Header, StoredArray

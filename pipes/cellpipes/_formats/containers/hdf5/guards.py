@@ -5,6 +5,8 @@ library walks one by its objects' sizes, and never returns from a size of zero, 
 file has. It holds the GIL meanwhile, so not even Ctrl-C helps. Strings are therefore read through a second
 handle, whose stream walks each collection first. The first handle stays, since one that reads through a
 stream cannot follow links to other files.
+
+The compression filters of an HDF5 dataset.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from cellpipes._imports import h5py
+from cellpipes._imports import h5py, load_hdf5_filters
 from cellpipes._io.file import File
 from cellpipes._kernels.jit import kernel
 from cellpipes._types import Array
@@ -138,3 +140,17 @@ def _check_type(stored: h5py.h5t.TypeID, what: str) -> None:
         _check_type(stored.get_super(), what)
     elif kind == h5py.h5t.VLEN:
         raise ValueError(f"{what} holds sequences in place of text or numbers.")
+
+
+# The filters that come with h5py: deflate, shuffle, Fletcher-32, szip, n-bit, scale-offset and LZF.
+_BUILT_IN = {1, 2, 3, 4, 5, 6, 32000}
+
+
+def load_filters_of(node: h5py.HLObject) -> None:
+    """Import hdf5plugin if h5py may need it to read `node`. Groups and virtual datasets do not show that."""
+    if isinstance(node, h5py.Dataset):
+        options = node.id.get_create_plist()
+        used = {options.get_filter(number)[0] for number in range(options.get_nfilters())}
+        if used <= _BUILT_IN and options.get_layout() != h5py.h5d.VIRTUAL:
+            return
+    load_hdf5_filters()

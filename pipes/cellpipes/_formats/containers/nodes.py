@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
-from cellpipes._formats.hdf5 import corruption
-from cellpipes._formats.hdf5.classic.nodes import ClassicArray, ClassicNode
-from cellpipes._formats.hdf5.filters import load_filters_of
+from cellpipes._formats.containers.hdf5 import guards
+from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicNode
+from cellpipes._formats.containers.hdf5.guards import load_filters_of
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._imports import is_instance
 from cellpipes._runtime.sizes import PHYSICAL_MEMORY
@@ -66,7 +66,7 @@ def attribute(node: Node, name: str) -> Any:
     """Return an attribute's value, or None if there is none."""
     if name not in node.attrs:
         return None
-    return corruption.read_attribute(node, name) if is_instance(node, "h5py.HLObject") else node.attrs[name]
+    return guards.read_attribute(node, name) if is_instance(node, "h5py.HLObject") else node.attrs[name]
 
 
 def text_list_attribute(node: Node, name: str) -> list[str] | None:
@@ -111,7 +111,7 @@ def readable(node: Node, rows: slice = ALL_ROWS) -> Any:
     if not is_instance(node, "h5py.HLObject"):
         return node
     load_filters_of(node)
-    return corruption.guarded(node, rows) if is_group(node) or node.dtype.hasobject else node
+    return guards.guarded(node, rows) if is_group(node) or node.dtype.hasobject else node
 
 
 def read_array(node: ArrayNode, name: str, rows: slice = ALL_ROWS, field: str | None = None) -> Array:

@@ -5,10 +5,9 @@ import math
 import h5py
 import numpy as np
 
-from cellpipes._formats.hdf5 import chunks
-from cellpipes._formats.hdf5.index.blocks import ChunkIndex
-from cellpipes._formats.hdf5.index.layout import find_tree
-from cellpipes._formats.stored_matrices import SparsePart
+from cellpipes._formats.containers.hdf5 import chunks
+from cellpipes._formats.containers.hdf5.index import ChunkIndex, find_tree
+from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._io.file import File
 from cellpipes._kernels.read_ranges import locate
 from cellpipes._matrix.arrays import Header, StoredArray, split_runs

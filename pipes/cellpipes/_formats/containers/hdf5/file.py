@@ -9,15 +9,14 @@ from typing import Any
 import h5py
 
 from cellpipes._errors import reading
-from cellpipes._formats.container import Container
-from cellpipes._formats.hdf5.chunks import direct_array, hdf5_header
-from cellpipes._formats.hdf5.corruption import guarding
-from cellpipes._formats.hdf5.filters import load_filters_of
-from cellpipes._formats.hdf5.index.reader import indexed_array
-from cellpipes._formats.hdf5.open_for_writing import is_handle_of, snapshot_local_file
-from cellpipes._formats.hdf5.unwritten import check_end, check_written, written_share
-from cellpipes._formats.nodes import is_group
-from cellpipes._formats.stored_matrices import SparsePart
+from cellpipes._formats.containers.container import Container
+from cellpipes._formats.containers.hdf5.chunks import direct_array, hdf5_header
+from cellpipes._formats.containers.hdf5.guards import guarding, load_filters_of
+from cellpipes._formats.containers.hdf5.indexed import indexed_array
+from cellpipes._formats.containers.hdf5.local import is_handle_of, snapshot_local_file
+from cellpipes._formats.containers.hdf5.unwritten import check_end, check_written, written_share
+from cellpipes._formats.containers.matrices import SparsePart
+from cellpipes._formats.containers.nodes import is_group
 from cellpipes._io.file import File
 from cellpipes._io.local import LocalFile
 from cellpipes._matrix.arrays import LibraryArray, StoredArray

@@ -13,11 +13,16 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import LocalStore
 
 from cellpipes._errors import reading
-from cellpipes._formats.container import Container
-from cellpipes._formats.stored_matrices import SparsePart
-from cellpipes._formats.zarr.backends import ChunkVersions, FolderBackend, RemoteBackend, ZarrBackend
-from cellpipes._formats.zarr.chunks import direct_array, zarr_header
-from cellpipes._formats.zarr.missing_chunks import Files, Gaps, check_column, is_stored, watching
+from cellpipes._formats.containers.container import Container
+from cellpipes._formats.containers.matrices import SparsePart
+from cellpipes._formats.containers.zarr.backends import (
+    ChunkVersions,
+    FolderBackend,
+    RemoteBackend,
+    ZarrBackend,
+)
+from cellpipes._formats.containers.zarr.chunks import direct_array, zarr_header
+from cellpipes._formats.containers.zarr.missing_chunks import Files, Gaps, check_column, is_stored, watching
 from cellpipes._io.file import File
 from cellpipes._io.local import release_files
 from cellpipes._io.remote.client import ByteRange, in_thread

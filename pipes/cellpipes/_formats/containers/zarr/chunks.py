@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import zarr
 
-from cellpipes._formats.zarr.backends import ZarrBackend
+from cellpipes._formats.containers.zarr.backends import ZarrBackend
 from cellpipes._io.remote.client import ByteRange
 from cellpipes._matrix import codecs
 from cellpipes._matrix.arrays import Header, StoredArray

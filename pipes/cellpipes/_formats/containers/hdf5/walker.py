@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from cellpipes._formats.hdf5.open_for_writing import SIGNATURE
+from cellpipes._formats.containers.hdf5.local import SIGNATURE
 from cellpipes._kernels import classic_hdf5 as kernels
 from cellpipes._types import Numbers
 

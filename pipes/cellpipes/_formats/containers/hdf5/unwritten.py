@@ -4,7 +4,7 @@ import math
 
 import h5py
 
-from cellpipes._formats.stored_matrices import SparsePart
+from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._matrix.arrays import TO_FILL, StoredArray
 
 # Sparse matrices store a few zeros, but do not end in this many.
