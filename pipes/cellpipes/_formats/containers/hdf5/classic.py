@@ -24,7 +24,6 @@ from cellpipes._types import Array, Numbers
 
 # Longer lists of strings go to h5py, whose fixed costs are nothing beside them.
 _MOST_STRINGS = 10**6
-_OF_ARRAY = {SHAPE, TYPE, LAYOUT}
 
 
 class Attributes(Mapping[str, Any]):
@@ -281,3 +280,6 @@ def attribute_value(message: bytes, file: ClassicFile) -> object:
 
 def _padded(length: int) -> int:
     return (length + 7) & ~7
+
+
+_OF_ARRAY = {SHAPE, TYPE, LAYOUT}

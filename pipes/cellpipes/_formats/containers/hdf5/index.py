@@ -133,8 +133,6 @@ class ChunkIndex:
 # Types of message.
 _LAYOUT, _CONTINUATION = 0x08, 0x10
 _CHUNKED = 2
-# By the type of index: its root, and the bytes of its parameters in the message.
-_ARRAYS = {3: (fixed_array, 1), 4: (extensible_array, 5)}
 
 
 def find_tree(dataset: h5py.Dataset, header: Header, file: File) -> Tree | None:
@@ -392,3 +390,7 @@ def _parse_extensible(header: Header, block: Block, stored: Bytes) -> Contents:
     addresses = sum(group.blocks for group in array.own_groups) + len(array.further_groups)
     index_bytes = _HEAD + own_chunks * size + _ADDRESS * addresses + _CHECKSUM
     return Contents(children=[Block(0, block.stop, address, index_bytes, array.parse_index)])
+
+
+# By the type of index: its root, and the bytes of its parameters in the message.
+_ARRAYS = {3: (fixed_array, 1), 4: (extensible_array, 5)}
