@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._catalog.feature_mask import FeatureMask
-from cellpipes._formats.anndata.stored import AnnDataTable
+from cellpipes._formats.containers.tables import GroupTable
 from cellpipes._formats.tables import Table, as_names, read_names
 from cellpipes._imports import pd
 from cellpipes._types import Array
@@ -38,7 +38,7 @@ class NamedBy(NamedTuple):
         return np.where(missing, read_names(self.table), names) if missing.any() else names
 
     def stored_bytes(self) -> list[bytes] | None:
-        return self.table.stored_bytes(self.column) if isinstance(self.table, AnnDataTable) else None
+        return self.table.stored_bytes(self.column) if isinstance(self.table, GroupTable) else None
 
     def frame(self) -> pd.DataFrame:
         with self.table.opened():

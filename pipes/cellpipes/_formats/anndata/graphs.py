@@ -2,34 +2,10 @@
 
 from collections.abc import Mapping
 
-from cellpipes._errors import reading
-from cellpipes._formats.anndata.stored import members_of
-from cellpipes._formats.containers import nodes
-from cellpipes._formats.containers.container import Container
 from cellpipes._formats.graphs import Graphs
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import take_columns, take_rows
 from cellpipes._types import Array
-
-
-class StoredGraphs(Graphs):
-    def __init__(self, container: Container, path: str) -> None:
-        self._container, self._path = container, path
-
-    def _members(self) -> dict[str, str]:
-        name = f"{self._container.name}:{self._path}"
-        with self._container.root() as root, reading(name):
-            group = nodes.child(root, self._path)
-            return members_of(group, name) if nodes.is_group(group) else {}
-
-    def names(self) -> list[str]:
-        return list(self._members())
-
-    def open(self, name: str) -> RowReader | None:
-        with self._container.root() as root:
-            # A store that cannot be listed, as over HTTP, still has its members.
-            path = f"{self._path}/{self._members().get(name, name)}"
-            return self._container.matrix(path) if name and path in root else None
 
 
 class HeldGraphs(Graphs):

@@ -11,11 +11,8 @@ import numpy as np
 
 from cellpipes._errors import reading
 from cellpipes._formats.anndata.frames import frame_element
-from cellpipes._formats.anndata.graphs import StoredGraphs
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicGroup
-from cellpipes._formats.containers.hdf5.walker import UNACCOUNTED, Unaccounted, require
 from cellpipes._formats.containers.nodes import (
     Group,
     Node,
@@ -26,7 +23,9 @@ from cellpipes._formats.containers.nodes import (
 )
 from cellpipes._formats.containers.tables import GroupTable, RecordTable, read_column
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Element, Modality
-from cellpipes._formats.tables import ALL_ROWS, Table
+from cellpipes._formats.graphs import Graphs
+from cellpipes._formats.tables import Table
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.memory import MemoryDense
 
 MAPPINGS = ("layers", "obsm")
@@ -132,7 +131,7 @@ class StoredModality(Modality):
             path = f"{self._prefix}var"
             return open_table(self._container, path) if path in root else None
 
-    def graphs(self) -> StoredGraphs:
+    def graphs(self) -> Graphs:
         return StoredGraphs(self._container, f"{self._prefix}obsp")
 
     def other_parts(self) -> list[str]:
@@ -161,39 +160,6 @@ def _describe_table(table: Table) -> Description:
         sample = np.asarray(first)
     shape = (table.n_rows, len(table.columns))
     return Description(shape, sample.dtype, "table", None, shape[0] * shape[1], sample)
-
-
-# The members of a categorical column and of a nullable one.
-_ENCODINGS = (["categories", "codes"], ["mask", "values"])
-
-
-class AnnDataTable(GroupTable):
-    def stored_bytes(self, column: str | None) -> list[bytes] | None:
-        """Return all that the index and `column` are decoded from, or None if that takes h5py.
-
-        Tables with equal bytes have equal values. The strings themselves are among the bytes: an array holds
-        only references to the file's heap, which are the same for any other names of the same lengths.
-        """
-        if self._index is None:
-            return None
-        members = [self._index, *([] if column is None else [self._members[column]])]
-        with self._container.root() as root:
-            try:
-                require(isinstance(root, ClassicGroup))
-                table = root[self._path]
-                require(isinstance(table, ClassicGroup) and all(member in table for member in members))
-                return [piece for member in members for piece in _bytes_of(table[member])]
-            except UNACCOUNTED:
-                return None
-
-
-def _bytes_of(node: object) -> list[bytes]:
-    if isinstance(node, ClassicGroup):
-        require(list(node) in _ENCODINGS)
-        return [piece for member in node for piece in (member.encode(), *_bytes_of(node[member]))]
-    if not isinstance(node, ClassicArray) or "categories" in node.attrs:
-        raise Unaccounted
-    return [node.dtype.str.encode(), node.read_bytes(ALL_ROWS)]
 
 
 # By encoding: the attribute or else the array that lists the keys, and how the members' names begin.
@@ -244,7 +210,7 @@ def open_table(container: Container, path: str) -> Table:
         if (numbered := numbered_members(node, name)) is not None:
             has_index = "df:index" in node.attrs
             label, member = numbered.pop(integer_attribute(node, "df:index")) if has_index else ("", None)
-            return AnnDataTable(container, path, member, dict(numbered), label or None)
+            return GroupTable(container, path, member, dict(numbered), label or None)
         index = text_attribute(node, "_index") or ("index" if "index" in node else "_index")
         if index not in node:
             raise ValueError(f"{name} has lost its index, {index!r}. The file is damaged.")
@@ -252,4 +218,24 @@ def open_table(container: Container, path: str) -> Table:
         if columns is None:
             columns = sorted(set(node) - {index, "__categories"})
         members = {column: column for column in columns if column}
-        return AnnDataTable(container, path, index, members, None if index == "_index" else index)
+        return GroupTable(container, path, index, members, None if index == "_index" else index)
+
+
+class StoredGraphs(Graphs):
+    def __init__(self, container: Container, path: str) -> None:
+        self._container, self._path = container, path
+
+    def _members(self) -> dict[str, str]:
+        name = f"{self._container.name}:{self._path}"
+        with self._container.root() as root, reading(name):
+            group = nodes.child(root, self._path)
+            return members_of(group, name) if nodes.is_group(group) else {}
+
+    def names(self) -> list[str]:
+        return list(self._members())
+
+    def open(self, name: str) -> RowReader | None:
+        with self._container.root() as root:
+            # A store that cannot be listed, as over HTTP, still has its members.
+            path = f"{self._path}/{self._members().get(name, name)}"
+            return self._container.matrix(path) if name and path in root else None

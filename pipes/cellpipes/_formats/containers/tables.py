@@ -14,6 +14,8 @@ import numpy as np
 from cellpipes._errors import ConflictError, reading
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
+from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicGroup
+from cellpipes._formats.containers.hdf5.walker import UNACCOUNTED, Unaccounted, require
 from cellpipes._formats.containers.nodes import ArrayNode, Group, Node, is_group
 from cellpipes._formats.tables import ALL_ROWS, Table, as_names
 from cellpipes._imports import LazyModule, is_instance, pd
@@ -107,6 +109,24 @@ class GroupTable(StoredTable):
             return 1
         with self._container.root() as root, reading(self.name):
             return _chunk_rows(root[f"{self._path}/{self._index}"])
+
+    def stored_bytes(self, column: str | None) -> list[bytes] | None:
+        """Return all that the index and `column` are decoded from, or None if that takes h5py.
+
+        Tables with equal bytes have equal values. The strings themselves are among the bytes: an array holds
+        only references to the file's heap, which are the same for any other names of the same lengths.
+        """
+        if self._index is None:
+            return None
+        members = [self._index, *([] if column is None else [self._members[column]])]
+        with self._container.root() as root:
+            try:
+                require(isinstance(root, ClassicGroup))
+                table = root[self._path]
+                require(isinstance(table, ClassicGroup) and all(member in table for member in members))
+                return [piece for member in members for piece in _bytes_of(table[member])]
+            except UNACCOUNTED:
+                return None
 
     def _read(self, root: Group, column: str | None, name: str, rows: slice) -> Values:
         member = self._index if column is None else self._members[column]
@@ -249,3 +269,16 @@ def categorical(codes: Array, labels: Node, name: str, *, ordered: bool = False)
             "The file is damaged."
         )
     return pd.Categorical.from_codes(codes, categories, ordered=ordered)
+
+
+# The members of a categorical column and of a nullable one.
+_ENCODINGS = (["categories", "codes"], ["mask", "values"])
+
+
+def _bytes_of(node: object) -> list[bytes]:
+    if isinstance(node, ClassicGroup):
+        require(list(node) in _ENCODINGS)
+        return [piece for member in node for piece in (member.encode(), *_bytes_of(node[member]))]
+    if not isinstance(node, ClassicArray) or "categories" in node.attrs:
+        raise Unaccounted
+    return [node.dtype.str.encode(), node.read_bytes(ALL_ROWS)]
