@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from cellpipes._formats.detect import open_container
+from cellpipes._formats.registry import open_container
 from cellpipes._io.location import Location
 from cellpipes._io.remote import retries
 

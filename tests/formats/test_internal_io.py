@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cellpipes._formats.detect import open_container
+from cellpipes._formats.registry import open_container
 from cellpipes._io.local import release_files
 from cellpipes._io.location import Location
 from cellpipes._kernels import read_ranges

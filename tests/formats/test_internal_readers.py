@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cellpipes._formats.detect import open_container
 from cellpipes._formats.hdf5 import chunks as hdf5_arrays
 from cellpipes._formats.mtx.matrix import describe_mtx
+from cellpipes._formats.registry import open_container
 from cellpipes._formats.zarr import chunks as zarr_arrays
 from cellpipes._io.location import Location
 from cellpipes._matrix.arrays import LibraryArray

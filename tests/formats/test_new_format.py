@@ -14,7 +14,7 @@ import torch
 import cellpipes
 from cellpipes import formats
 from cellpipes._cli import main
-from cellpipes._formats import detect
+from cellpipes._formats import registry
 
 VALUES = np.random.default_rng(0).poisson(0.7, (50, 6)).astype(np.float32)
 OBS = pd.DataFrame({"kind": list("BT") * 25}, index=[f"c{i}" for i in range(50)])
@@ -35,7 +35,7 @@ class Npy(formats.Matrix):
 
 @pytest.fixture(autouse=True)
 def _nothing_registered(monkeypatch):
-    monkeypatch.setattr(detect, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
 
 
 @pytest.fixture(params=[(True, 0), (True, 8), (False, 8)], ids=["sparse", "chunked", "dense"])

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 import cellpipes
 from cellpipes import formats
-from cellpipes._formats import detect
+from cellpipes._formats import registry
 
 TABLE = np.array([[1, 1, 1, 0], [0, 1, 1, 1], [1, 1, 0, 0]], bool)
 ROWS = np.array([2, 2, 0, 1, 1, 1, 0, 0, 2, 0, 1, 2])
@@ -24,7 +24,7 @@ MERGED = formats.Modality(
 
 @pytest.fixture(autouse=True)
 def _modalities_open(monkeypatch):
-    monkeypatch.setattr(detect, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
     formats.register("as it is", lambda source: source if isinstance(source, formats.Modality) else None)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from cellpipes._catalog.features import Features, NamedBy, name_bytes
 from cellpipes._errors import listing, warn
-from cellpipes._formats.dataset import Element
+from cellpipes._formats.contract import Element
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import move_columns

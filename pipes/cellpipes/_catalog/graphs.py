@@ -7,7 +7,7 @@ import numpy as np
 
 from cellpipes._catalog.pairing import Pairing
 from cellpipes._errors import choices
-from cellpipes._formats.dataset import NO_MODALITY, Dataset
+from cellpipes._formats.contract import NO_MODALITY, Dataset
 from cellpipes._formats.graphs import Graphs
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.stacked import stack

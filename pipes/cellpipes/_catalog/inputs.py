@@ -12,9 +12,9 @@ from cellpipes._catalog.obs_columns import read_column
 from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
-from cellpipes._formats.detect import read_source
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.long_lists import opening_list
+from cellpipes._formats.registry import read_source
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location

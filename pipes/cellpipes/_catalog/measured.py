@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cellpipes._catalog.feature_mask import FeatureMask
 from cellpipes._catalog.features import Features
-from cellpipes._formats.dataset import ReadMeasured
+from cellpipes._formats.contract import ReadMeasured
 from cellpipes._types import Array
 
 

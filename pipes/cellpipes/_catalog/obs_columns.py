@@ -17,7 +17,7 @@ from cellpipes._catalog.obs_values import ObsValues, concatenate, holds_text
 from cellpipes._catalog.pairing import AlignedTable, Pairing, cells_by_dataset
 from cellpipes._catalog.table_rows import ascending, read_rows
 from cellpipes._errors import ConflictError
-from cellpipes._formats.dataset import NO_MODALITY
+from cellpipes._formats.contract import NO_MODALITY
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 

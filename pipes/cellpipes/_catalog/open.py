@@ -22,7 +22,7 @@ from cellpipes._catalog.options import (
 )
 from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
 from cellpipes._errors import choices, listing
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
 from cellpipes._formats.long_lists import is_many, opening_list
 from cellpipes._matrix.stacked import stack
 from cellpipes._matrix.views import take_rows

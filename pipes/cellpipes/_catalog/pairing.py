@@ -13,7 +13,7 @@ import numpy as np
 from cellpipes._catalog.barcode_lists import BarcodeLists, have_same_barcodes
 from cellpipes._catalog.table_rows import between, name_slices
 from cellpipes._errors import warn
-from cellpipes._formats.dataset import Dataset
+from cellpipes._formats.contract import Dataset
 from cellpipes._formats.tables import Table, opened_together
 from cellpipes._matrix.views import compact
 from cellpipes._types import Array

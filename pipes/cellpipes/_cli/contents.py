@@ -9,7 +9,7 @@ import numpy as np
 
 from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.pairing import pair
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Modality
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality
 from cellpipes._formats.tables import Table
 from cellpipes._io import urls
 from cellpipes._matrix.convert import Entries, convert_limit

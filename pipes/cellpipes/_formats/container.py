@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from cellpipes._errors import reading
-from cellpipes._formats.dataset import Description
+from cellpipes._formats.contract import Description
 from cellpipes._formats.long_lists import is_long_list
 from cellpipes._formats.nodes import ArrayNode, Group, Node
 from cellpipes._formats.stored_matrices import SparsePart, describe_element, element_matrix

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from cellpipes._formats import nodes
-from cellpipes._formats.dataset import Description
+from cellpipes._formats.contract import Description
 from cellpipes._formats.nodes import ArrayNode, Group, Node, is_group
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import StoredArray

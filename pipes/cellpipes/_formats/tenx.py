@@ -11,7 +11,7 @@ import pandas as pd
 
 from cellpipes._formats import nodes
 from cellpipes._formats.container import Container
-from cellpipes._formats.dataset import Dataset, Description, Element, Modality, check_shape
+from cellpipes._formats.contract import Dataset, Description, Element, Modality, check_shape
 from cellpipes._formats.stored_tables import GroupTable
 from cellpipes._formats.tables import Table, TableRows
 from cellpipes._matrix.matrix import RowReader

@@ -15,7 +15,7 @@ from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, choices
-from cellpipes._formats.dataset import NO_MODALITY, Element, Modality, open_element
+from cellpipes._formats.contract import NO_MODALITY, Element, Modality, open_element
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.memory import MemoryCSR

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.open import Address, resolve_matrices
-from cellpipes._formats.dataset import Dataset, Modality, open_element
+from cellpipes._formats.contract import Dataset, Modality, open_element
 from cellpipes._io import urls
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import Pairing
-from cellpipes._formats.dataset import Dataset
+from cellpipes._formats.contract import Dataset
 from cellpipes._formats.tables import read_names
 from cellpipes._repack import mudata
 from cellpipes._repack.anndata import Writer

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._catalog.pairing import Pairing
-from cellpipes._formats.dataset import Dataset
+from cellpipes._formats.contract import Dataset
 from cellpipes._repack.anndata import Writer
 from cellpipes._repack.tables import mapping, tag, write_array
 from cellpipes._types import Array

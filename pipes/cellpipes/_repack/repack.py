@@ -13,7 +13,7 @@ from cellpipes._catalog.open import Address
 from cellpipes._catalog.options import fills_gaps
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import NO_MODALITY, Dataset
+from cellpipes._formats.contract import NO_MODALITY, Dataset
 from cellpipes._formats.long_lists import opening_list
 from cellpipes._matrix.convert import converting_on_disk
 from cellpipes._repack import choose, layouts, mudata

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import Element
+from cellpipes._formats.contract import Element
 from cellpipes._formats.tables import ALL_ROWS, FrameTable, Table, as_names
 from cellpipes._imports import load_hdf5_filters
 from cellpipes._matrix.memory import MemoryDense

@@ -9,7 +9,7 @@ from anndata import AnnData
 from cellpipes._formats.anndata.frames import LazyTable, frame_element
 from cellpipes._formats.anndata.graphs import HeldGraphs
 from cellpipes._formats.anndata.matrices import as_matrix
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, Modality
 from cellpipes._formats.tables import FrameTable, Table
 from cellpipes._imports import load_hdf5_filters
 from cellpipes._matrix.views import take_columns, take_rows

@@ -10,7 +10,7 @@ from cellpipes._formats.anndata.frames import frame_element
 from cellpipes._formats.anndata.graphs import StoredGraphs
 from cellpipes._formats.anndata.groups import is_table, members_of, numbered_members, open_table
 from cellpipes._formats.container import Container
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Element, Modality
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Element, Modality
 from cellpipes._formats.tables import Table
 from cellpipes._matrix.memory import MemoryDense
 

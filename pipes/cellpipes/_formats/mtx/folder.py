@@ -1,14 +1,31 @@
-"""Matrix Market folders, as Cell Ranger, STARsolo, kallisto, alevin-fry, Parse and GEO leave them."""
+"""Matrix Market folders, as Cell Ranger, STARsolo, kallisto, alevin-fry, Parse and GEO leave them.
 
+One sample: Matrix Market files that share their lists of barcodes and features.
+
+Which lists of barcodes and features belong to a Matrix Market file, going by the files' names.
+
+A name is a sample's words and a role's, in any order: GSM1_a_barcodes.tsv.gz or GSM1_barcodes_a.tsv.gz.
+"""
+
+import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cache, cached_property, partial
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
 
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import Dataset, Modality
+from cellpipes._formats.contract import Dataset, Description, Modality
 from cellpipes._formats.mtx.arguments import MatrixMarket
-from cellpipes._formats.mtx.file_names import Companions, Words, matrix_name, without_gzipped_twins
-from cellpipes._formats.mtx.sample import Lists, read_sample
-from cellpipes._formats.tenx import split_by_type
+from cellpipes._formats.mtx.lists import read_obs, read_var, role_of
+from cellpipes._formats.mtx.matrix import describe_mtx, is_by_cell_ranger, read_mtx, stored_shape
+from cellpipes._formats.tables import FrameTable, Table
+from cellpipes._formats.tenx import TenxModality, WholeMatrix, split_by_type
 from cellpipes._io.location import Location
+from cellpipes._matrix.matrix import RowReader
+from cellpipes._matrix.views import ColumnMapped
 
 _FORMAT = "10x mtx"
 
@@ -83,3 +100,262 @@ def _glob_advice(folder: Location, basenames: list[str], samples: set[Words]) ->
         if len(matches) == len(samples) and {name.sample for name in matches if name} == samples:
             return f" or a glob, such as {folder.name.rstrip('/') + '/' + pattern!r}"
     return ""
+
+
+# The thirds of the columns that make each matrix, in alevin-fry's USA mode. X is as its own loaders make it.
+_USA_THIRDS = {"X": [0, 2], "layers/spliced": [0], "layers/unspliced": [1], "layers/ambiguous": [2]}
+
+
+class Lists(NamedTuple):
+    barcodes: Location
+    features: Location
+
+
+def read_sample(name: str, files: dict[str, Location], lists: Lists, rows: str | None = None) -> TenxModality:
+    """Read the lists, and find how the matrices lie. `files` is by element, such as "layers/spliced"."""
+    first = next(iter(files.values()))
+    shape = stored_shape(first)
+    if rows is None and shape[0] == shape[1] > 1:
+        rows = _rows_of_square(first, lists)
+    obs, var, transpose = _fit(first, shape, lists, rows)
+    by_file = {
+        file: WholeMatrix(
+            cache(partial(read_mtx, file, transpose=transpose)),
+            cache(partial(describe_mtx, file, transpose=transpose)),
+        )
+        for file in files.values()
+    }
+    matrices = {path: by_file[file] for path, file in files.items()}
+    if _is_alevin(lists) and (genes := _usa_genes(var, shape[not transpose])):
+        var = var.iloc[:genes]
+        matrices = {path: _thirds(by_file[first], genes, thirds) for path, thirds in _USA_THIRDS.items()}
+    return TenxModality(name, obs, FrameTable(var, lists.features.name), matrices)
+
+
+def _fit(
+    file: Location, shape: tuple[int, int], lists: Lists, rows: str | None
+) -> tuple[Table, pd.DataFrame, bool]:
+    """Return obs, var, and whether the file's rows are features, as the lengths of the lists show."""
+    usual = not _is_by_cell(file, lists)
+    lengths = []
+    for transpose in [rows == "features"] if rows else [usual, not usual]:
+        n_cells, n_features = shape[::-1] if transpose else shape
+        obs, var = read_obs(lists.barcodes, n_cells), read_var(lists.features, n_features)
+        widths = (len(var), 3 * len(var)) if _is_alevin(lists) else (len(var),)
+        if obs.n_rows == n_cells and n_features in widths:
+            return obs, var, transpose
+        lengths.append((obs.n_rows, len(var), (n_cells, n_features)))
+    n_barcodes, n_names, by_cell = lengths[0]
+    raise ValueError(
+        f"{file.name} has shape {by_cell}, as cells by features, but {lists.barcodes.name} lists "
+        f"{n_barcodes} cells and {lists.features.name} lists {n_names} features. Check that they belong to "
+        f"it. {_choose(file, 'barcodes=PATH, features=PATH, rows=...')}"
+    )
+
+
+def _is_alevin(lists: Lists) -> bool:
+    return role_of(lists.features) == "quants_mat_cols"
+
+
+def _is_by_cell(file: Location, lists: Lists) -> bool:
+    """Return whether the names are those of alevin-fry, Parse or kallisto."""
+    return _is_alevin(lists) or role_of(lists.barcodes) == "cell_metadata" or "cells_x_" in file.basename
+
+
+def _rows_of_square(file: Location, lists: Lists) -> str:
+    """Go by what only one pipeline writes. Cell Ranger's file names prove nothing, as everyone uses them."""
+    if is_by_cell_ranger(file):
+        return "features"
+    is_parse = (role_of(lists.barcodes), role_of(lists.features)) == ("cell_metadata", "all_genes")
+    if is_parse or _is_alevin(lists) or "cells_x_" in file.basename:
+        return "cells"
+    choose = _choose(file, 'rows="cells"')
+    raise ValueError(
+        f"{file.name} is square, so its shape does not show whether its rows are cells or features. {choose} "
+        'For the layout of Cell Ranger, STARsolo and Seurat, pass rows="features".'
+    )
+
+
+def _choose(file: Location, arguments: str) -> str:
+    return f"To say how to read it, open cellpipes.formats.MatrixMarket({file.basename!r}, {arguments})."
+
+
+def _usa_genes(var: pd.DataFrame, n_columns: int) -> int:
+    """Return the number of genes if each has three columns, and else 0. Early releases list each once."""
+    genes, names = n_columns // 3, var.index.tolist()
+    tripled = [name + end for end in ("", "-U", "-A") for name in names[:genes]]
+    return genes if len(names) != n_columns or names == tripled else 0
+
+
+def _thirds(whole: WholeMatrix, genes: int, thirds: list[int]) -> WholeMatrix:
+    """Return the sum of some thirds. A row may repeat a column, and repeats are added up."""
+    targets = np.full((3, genes), -1, np.int32)
+    targets[thirds] = np.arange(genes)
+
+    def open_part() -> RowReader:
+        return ColumnMapped(whole.open(), targets.ravel(), genes)
+
+    def describe() -> Description:
+        return replace(whole.describe(), shape=(whole.describe().shape[0], genes), is_part=True)
+
+    return WholeMatrix(open_part, describe)
+
+
+Kind: TypeAlias = Literal["barcodes", "features"]
+Words: TypeAlias = tuple[str, ...]
+
+MATRIX_FILE = re.compile(r"(?!\._)(?P<stem>(?P<prefix>.*?)(matrix)?)\.mtx(\.txt)?(\.gz)?", re.IGNORECASE)
+# By preference, where a sample has several lists of one kind.
+_ROLES: dict[Kind, Words] = {
+    "barcodes": ("barcodes", "barcode", "quants_mat_rows", "cell_metadata"),
+    "features": ("features", "genes", "peaks", "motifs", "quants_mat_cols", "all_genes"),
+}
+_CELL_RANGER_LISTS = {"barcodes": ["barcodes.tsv"], "features": ["features.tsv", "genes.tsv", "peaks.bed"]}
+# What is asked for by name where a web server lists no folders.
+_USUAL_LISTS = (
+    *("barcodes.tsv", "features.tsv", "genes.tsv", "motifs.tsv", "cell_metadata.csv", "all_genes.csv"),
+    *("quants_mat_rows.txt", "quants_mat_cols.txt", "{}.barcodes.txt", "{}.genes.txt"),
+)
+_LIST_FILE = re.compile(r"(?!\._)(?P<stem>.*)\.(tsv|txt|csv|bed)(\.gz)?", re.IGNORECASE)
+_ROLE = re.compile(
+    rf"(?<![a-z])({'|'.join(sorted(sum(_ROLES.values(), ()), key=len, reverse=True))})(?![a-z])",
+    re.IGNORECASE,
+)
+# STARsolo's, and kallisto's. Its sums have names too common to count anywhere but after "genes.".
+_LAYER = re.compile(
+    r"(?<![a-z])(spliced|unspliced|ambiguous|mature|nascent|UniqueAndMult-[a-z]+|umiDedup-\w+"
+    r"|(?<=genes\.)(?:total|cell|nucleus))$",
+    re.IGNORECASE,
+)
+_MATRIX_WORDS = {"matrix", "count", "counts", "dge", "sparse", "quants", "mat"}
+_GEO_SAMPLE = re.compile(r"gsm\d+")
+
+
+class MatrixName(NamedTuple):
+    sample: Words
+    # "" for a sample's main matrix.
+    layer: str
+
+
+class ListName(NamedTuple):
+    sample: Words
+    role: str
+
+
+def _words(text: str) -> Words:
+    return tuple(word for word in re.findall(r"[^_.\s-]+", text.lower()) if word not in _MATRIX_WORDS)
+
+
+@cache
+def matrix_name(basename: str) -> MatrixName | None:
+    if (match := MATRIX_FILE.fullmatch(basename)) is None:
+        return None
+    layer = _LAYER.search(match["stem"])
+    return MatrixName(_words(match["stem"][: layer.start() if layer else None]), layer[0] if layer else "")
+
+
+@cache
+def list_name(basename: str) -> ListName | None:
+    match = _LIST_FILE.fullmatch(basename)
+    if match is None or matrix_name(basename) or not (roles := list(_ROLE.finditer(match["stem"]))):
+        return None
+    stem, last = match["stem"], roles[-1]
+    return ListName(_words(f"{stem[: last.start()]} {stem[last.end() :]}"), last[0].lower())
+
+
+def without_gzipped_twins(basenames: list[str]) -> list[str]:
+    there = set(basenames)
+    return [name for name in basenames if not (name.endswith(".gz") and name[:-3] in there)]
+
+
+def is_there(location: Location) -> bool:
+    """Look for a file whose name is a guess. A bucket that may not be listed forbids whatever it lacks."""
+    try:
+        return location.is_file()
+    except PermissionError:
+        return False
+
+
+def _is_of_another_sample(words: Words, own: Words, samples: list[Words]) -> bool:
+    """Return whether a list's name points to one of `samples`, or to an accession that is not our own."""
+    its, ours = (set(filter(_GEO_SAMPLE.fullmatch, each)) for each in (words, own))
+    return bool(ours and its - ours) or any(sample[: len(words)] == words for sample in samples)
+
+
+class Companions:
+    """The files beside one matrix."""
+
+    def __init__(self, matrix: Location) -> None:
+        self._matrix, self._folder = matrix, matrix.parent
+        match = MATRIX_FILE.fullmatch(matrix.basename)
+        self._prefix = match["prefix"] if match else ""
+
+    def find(self, kind: Kind) -> Location:
+        """Return the matrix's list of this kind, or raise if there is none or several."""
+        if own := self._cell_ranger_list(kind):
+            return own
+        found = self._candidates(kind)
+        if len(found) == 1:
+            return self._folder / found[0]
+        choose = f"cellpipes.open(cellpipes.formats.MatrixMarket({self._matrix.basename!r}, {kind}=PATH))"
+        if found:
+            raise ValueError(
+                f"It is unclear which {kind} go with {self._matrix.name}: {listing(found, 10)}. "
+                f"Say which, with {choose}."
+            )
+        start = "" if self._prefix[-1:].isalnum() else self._prefix
+        wanted = " or ".join(start + name for name in _CELL_RANGER_LISTS[kind])
+        raise FileNotFoundError(
+            f"{self._folder.name} has a matrix, but no {wanted} (plain or .gz) to go with it. If the {kind} "
+            f"of {self._matrix.basename} are in another file, name it with {choose}."
+        )
+
+    def _cell_ranger_list(self, kind: Kind) -> Location | None:
+        """Look for the usual names first, which spares listing a folder of thousands of samples."""
+        prefix = self._prefix
+        starts = [prefix, f"{prefix}_", f"{prefix}."] if prefix[-1:].isalnum() else [prefix]
+        names = (a + name + z for a in starts for name in _CELL_RANGER_LISTS[kind] for z in ("", ".gz"))
+        return next((self._folder / name for name in names if is_there(self._folder / name)), None)
+
+    @cached_property
+    def _basenames(self) -> list[str]:
+        try:
+            names = [file.basename for file in self._folder.children()]
+        except OSError:
+            names = []
+        if not names:
+            stem = self._matrix.basename.partition(".")[0]
+            usual = (name.format(stem) + end for name in _USUAL_LISTS for end in ("", ".gz"))
+            names = [name for name in usual if is_there(self._folder / name)]
+        return without_gzipped_twins(names)
+
+    def _lists(self, kind: Kind) -> dict[str, ListName]:
+        names = {basename: list_name(basename) for basename in self._basenames}
+        return {basename: name for basename, name in names.items() if name and name.role in _ROLES[kind]}
+
+    def _candidates(self, kind: Kind) -> list[str]:
+        """Return the lists that fit best: the layer's own, the sample's, then those that samples share."""
+        own = matrix_name(self._matrix.basename) or MatrixName(_words(self._matrix.basename), "")
+        lists = self._lists(kind)
+        matrices = [own, *filter(None, map(matrix_name, self._basenames))]
+        taken = {each.sample + layer for each in matrices for layer in ((), _words(each.layer))}
+        free = {basename: name for basename, name in lists.items() if name.sample not in taken}
+        tiers = [
+            [basename for basename, name in lists.items() if name.sample == sample]
+            for sample in (own.sample + _words(own.layer), own.sample)
+        ]
+        for length in reversed(range(len(own.sample))):
+            tiers.append([basename for basename, name in free.items() if name.sample == own.sample[:length]])
+        if kind == "features":  # A series has one accession, and each of its samples another.
+            samples = [each.sample for each in matrices]
+            samples += [each.sample for each in self._lists("barcodes").values()]
+            tiers.append(
+                [each for each in free if not _is_of_another_sample(free[each].sample, own.sample, samples)]
+            )
+        best = next(filter(None, tiers), [])
+        if len({lists[basename].sample for basename in best}) == 1:
+            roles = {lists[basename].role for basename in best}
+            if not roles & {"peaks", "motifs"}:  # These are other features, and not another name for them.
+                first = min(roles, key=_ROLES[kind].index)
+                return [basename for basename in best if lists[basename].role == first]
+        return best

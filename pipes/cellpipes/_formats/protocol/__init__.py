@@ -1,7 +1,7 @@
 """The public protocol of `cellpipes.formats`. A format that follows it imports from this module alone."""
 
+from cellpipes._formats.hdf5_file import HDF5File, HDF5Matrix
 from cellpipes._formats.protocol.contract import Matrix, Modality
-from cellpipes._formats.protocol.hdf5 import HDF5File, HDF5Matrix
 from cellpipes._formats.tables import Table
 from cellpipes._io.file import File
 from cellpipes._io.location import Location

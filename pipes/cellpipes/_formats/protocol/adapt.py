@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cellpipes._formats import dataset
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, ReadMeasured
+from cellpipes._formats import contract
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, ReadMeasured
 from cellpipes._formats.protocol.checked import CheckedMatrix
 from cellpipes._formats.protocol.contract import Matrix, Modality
 from cellpipes._formats.tables import FrameTable, Table
@@ -34,13 +34,13 @@ def read_with(read: Reader, format_name: str, source: object, name: str) -> Data
             f"The reader of the format {format_name!r} returned a {type(found).__name__} for {name}. "
             "It must return a cellpipes.formats.Modality, a dict of them by name, or None."
         )
-    modalities: dict[str, dataset.Modality] = {
+    modalities: dict[str, contract.Modality] = {
         key: _Adapted(each, f"{name}:{key}") for key, each in found.items()
     }
     return Dataset(name, modalities, format=format_name)
 
 
-class _Adapted(dataset.Modality):
+class _Adapted(contract.Modality):
     def __init__(self, modality: Modality, name: str) -> None:
         self.name = name
         self.obs = _as_table(modality.obs, f"{name}:obs")
