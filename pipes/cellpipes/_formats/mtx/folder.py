@@ -7,6 +7,8 @@ Which lists of barcodes and features belong to a Matrix Market file, going by th
 A name is a sample's words and a role's, in any order: GSM1_a_barcodes.tsv.gz or GSM1_barcodes_a.tsv.gz.
 """
 
+from __future__ import annotations
+
 import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
