@@ -9,8 +9,8 @@ from pathlib import Path
 import h5py
 import pytest
 
-from cellpipes._repack import anndata
-from cellpipes._repack.scratch import scratch_folder
+from cellpipes._repack import layouts
+from cellpipes._repack.destination import scratch_folder
 from tests.cli.files import cells, paired, read, save
 
 
@@ -69,8 +69,8 @@ def test_a_corrupt_source_leaves_the_old_file(refusal):
 
 
 def _after_each_matrix(monkeypatch, action):
-    write = anndata.write_csr
-    monkeypatch.setattr(anndata, "write_csr", lambda *arguments: (write(*arguments), action()))
+    write = layouts.write_csr
+    monkeypatch.setattr(layouts, "write_csr", lambda *arguments: (write(*arguments), action()))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -97,8 +97,8 @@ def test_a_hangup_is_ignored_under_nohup(run, monkeypatch):
 PAUSING = """
 import sys
 from cellpipes._cli import main
-from cellpipes._repack import anndata
-anndata.write_csr = lambda *_: (print(flush=True), input())
+from cellpipes._repack import layouts
+layouts.write_csr = lambda *_: (print(flush=True), input())
 main(sys.argv[1:])
 """
 

@@ -20,13 +20,11 @@ from cellpipes._feeds.planned import PlannedFeed
 from cellpipes._feeds.sampler import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
-from cellpipes._obs import choosing, mistakes, queries
+from cellpipes._obs import choosing, ordering
 from cellpipes._obs.assign import assign
-from cellpipes._obs.collect import collect
-from cellpipes._obs.join import Keys, joined_columns
-from cellpipes._obs.reading import TableSource
-from cellpipes._obs.results import Results, to_anndata
-from cellpipes._obs.sets import plan_sets
+from cellpipes._obs.join import Keys, TableSource, joined_columns
+from cellpipes._obs.ordering import plan_sets
+from cellpipes._obs.results import Results, collect, to_anndata
 from cellpipes._plan import defaults, splitting
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
@@ -174,7 +172,7 @@ class Cells:
         """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
         self._require_unordered("subset")
         self._check_edits()
-        variables = queries.callers_variables(which) if isinstance(which, str) else {}
+        variables = choosing.callers_variables(which) if isinstance(which, str) else {}
         positions = choosing.choose(self._selection, which, variables)
         return Cells(self._selection.part(positions))
 
@@ -301,7 +299,7 @@ class Cells:
         """
         self._require_unordered("shuffle")
         self._check_edits()
-        mistakes.check_shuffle_seed(seed)
+        ordering.check_shuffle_seed(seed)
         cost, rows = self._selection.read_cost(), self._selection.rows
         automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
         given = None if window == "auto" else choosing.positive(window, "window")
@@ -378,7 +376,7 @@ class Cells:
         order = self._order or Order(window=window, automatic=frozenset({"window"}))
         choosing.check_batch_size(min(size, order.length(len(self))), len(self), "size")
         plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))
-        mistakes.warn_of_lost_cells(plan)
+        ordering.warn_of_lost_cells(plan)
         return _pipe_from(PlannedFeed(self._selection, plan))
 
     @with_hints
@@ -396,7 +394,7 @@ class Cells:
         """
         self._check_edits()
         plan = plan_sets(self._selection, self._order, sets, size, by, bool(drop_last))
-        mistakes.warn_of_lost_cells(plan)
+        ordering.warn_of_lost_cells(plan)
         return _pipe_from(PlannedFeed(self._selection, plan))
 
     def batch_from(self, sampler: Iterable[Any]) -> Batches:
@@ -447,7 +445,7 @@ class Cells:
 
     def _check_edits(self, adopted: Collection[str] = ()) -> None:
         if "obs" in vars(self):
-            mistakes.check_edits(self.obs, self._obs_as_read, adopted)
+            ordering.check_edits(self.obs, self._obs_as_read, adopted)
 
     def _require_unordered(self, method: str) -> None:
         if self._order is None:

@@ -1,25 +1,25 @@
-"""What `open` knows about the cells, as the layers above see it."""
+"""What `open` knows about the cells, as the layers above see it.
+
+A mapping whose values are computed on first use.
+"""
 
 from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._catalog.encoding import Column, checked_labels, encode_column
-from cellpipes._catalog.feature_mask import FeatureMask
-from cellpipes._catalog.features import Features, name_bytes
-from cellpipes._catalog.graphs import DatasetGraphs
-from cellpipes._catalog.lazy_mapping import LazyMapping
-from cellpipes._catalog.measured import Measured
+from cellpipes._catalog.features import FeatureMask, Features, Measured, name_bytes
 from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
 from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.options import ObsOptions
-from cellpipes._catalog.pairing import Pairing, cells_by_dataset
+from cellpipes._catalog.pairing import DatasetGraphs, Pairing, cells_by_dataset
 from cellpipes._errors import choices
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
@@ -194,3 +194,40 @@ class Catalog:
             text = f"{self._elements[key]}, {features.width} features, {mark[:DIGEST_LENGTH]}"
             described[f"matrix {key}"] = text
         return described
+
+
+T = TypeVar("T")
+
+
+class LazyMapping(Mapping[str, T]):
+    """Calls a key's function once, and keeps the value. A pickle holds only the functions."""
+
+    def __init__(self, loaders: Mapping[str, Callable[[], T]]) -> None:
+        self._loaders = loaders
+        self._values: dict[str, T] = {}
+
+    def __getitem__(self, key: str) -> T:
+        if key not in self._values:
+            self._values[key] = self._loaders[key]()
+        return self._values[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._loaders
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaders)
+
+    def __len__(self) -> int:
+        return len(self._loaders)
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_values": {}}
+
+    def loader(self, key: str) -> Callable[[], T]:
+        """Return a picklable function that looks `key` up."""
+        return partial(self.__getitem__, key)
+
+    def updated(self, values: Mapping[str, T]) -> LazyMapping[T]:
+        """Return a mapping that has `values` in place of these keys' own."""
+        replaced = {key: partial(values.__getitem__, key) for key in values}
+        return LazyMapping({key: self.loader(key) for key in self} | replaced)

@@ -11,11 +11,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from cellpipes._catalog.codes import parts
-from cellpipes._catalog.encoding import is_numeric
-from cellpipes._catalog.obs_values import ObsValues, concatenate, holds_text
+from cellpipes._catalog.encoding import is_numeric, parts
+from cellpipes._catalog.obs_values import ObsValues, ascending, concatenate, holds_text, read_rows
 from cellpipes._catalog.pairing import AlignedTable, Pairing, cells_by_dataset
-from cellpipes._catalog.table_rows import ascending, read_rows
 from cellpipes._errors import ConflictError
 from cellpipes._formats.dataset import NO_MODALITY
 from cellpipes._plan.seeds import position_dtype

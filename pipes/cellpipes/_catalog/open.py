@@ -7,10 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog
-from cellpipes._catalog.feature_matching import join_features
-from cellpipes._catalog.graphs import DatasetGraphs
+from cellpipes._catalog.features import Item, Measured, join_features
 from cellpipes._catalog.inputs import read_datasets
-from cellpipes._catalog.measured import Item, Measured
 from cellpipes._catalog.options import (
     Names,
     Source,
@@ -20,7 +18,7 @@ from cellpipes._catalog.options import (
     obs_options,
     var_column_of_each,
 )
-from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
+from cellpipes._catalog.pairing import AlignedTable, DatasetGraphs, Pairing, pair
 from cellpipes._errors import choices, listing
 from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
 from cellpipes._formats.long_lists import is_many, opening_list

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._catalog.catalog import Catalog
-from cellpipes._catalog.codes import number_pairs, without_unused
-from cellpipes._catalog.encoding import Column
-from cellpipes._catalog.obs_values import ObsValues
-from cellpipes._catalog.table_rows import ascending
+from cellpipes._catalog.encoding import Column, number_pairs, without_unused
+from cellpipes._catalog.obs_values import ObsValues, ascending
 from cellpipes._compile.compile import compile_reader
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd

@@ -10,8 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._catalog.codes import parts, without_unused
-from cellpipes._catalog.encoding import Column, as_labels, encode_column, find_labels, is_numeric, unbox
+from cellpipes._catalog.encoding import (
+    Column,
+    as_labels,
+    encode_column,
+    find_labels,
+    is_numeric,
+    parts,
+    unbox,
+    without_unused,
+)
 from cellpipes._errors import ConflictError, listing
 from cellpipes._feeds.selection import Ancestor, Assignment, Selection
 from cellpipes._imports import pd

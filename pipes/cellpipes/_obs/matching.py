@@ -1,21 +1,39 @@
-"""Find a table's key columns, and its row for each cell."""
+"""Find a table's key columns, and its row for each cell.
+
+Compare a key column of the cells with one of a table, whatever their types and spellings.
+
+Match the names that a table has for files to the labels of a `source=` column, which are whole paths.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._errors import choices
+from cellpipes._catalog.encoding import (
+    LAST_EXACT_FLOAT64,
+    is_numeric,
+    number_pairs,
+    recode,
+    unbox,
+    without_unused,
+)
+from cellpipes._catalog.numbering import Numbering
+from cellpipes._errors import choices, listing
 from cellpipes._feeds.selection import Selection
-from cellpipes._formats.text_tables import ROW_LABELS
+from cellpipes._formats.text_tables import ROW_LABELS, has_unclear_mark
 from cellpipes._imports import pd
-from cellpipes._obs.keys import Codes, compare, compare_barcodes, other_suffix
-from cellpipes._obs.reading import LabelTable
+from cellpipes._io.location import Location
+from cellpipes._io.urls import shown
+from cellpipes._obs.join import LabelTable
+from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 
 BARCODE = "barcode"
@@ -154,3 +172,170 @@ def _match_barcodes(
     else:
         return loose
     return exact._replace(note=f' The suffix "-1" is not ignored, because {why}. Spell both sides alike.')
+
+
+# Stricter than Python, which reads the subcluster 1_1 as 11.
+_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,99}\.?[0-9]{0,99}|\.[0-9]{1,99})(?:[eE][-+]?[0-9]{1,3})?")
+_DECIMAL_COMMA = r"[-+]?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))"
+
+
+class Codes(NamedTuple):
+    """A number for the key of each cell and of each table row, equal where the keys are. -1 is no key."""
+
+    cells: Array
+    rows: Array
+
+    def combined(self, other: Codes) -> Codes:
+        """Return the codes of the pairs of keys."""
+        first, second = np.concatenate(self), np.concatenate(other)
+        codes = number_pairs(first, second, int(second.max(initial=0)) + 1)[0]
+        codes[(first < 0) | (second < 0)] = -1
+        return Codes(*np.split(codes, [len(self.cells)]))
+
+    def row_of_each_cell(self) -> Array:
+        """Return the table row that has each cell's key, or -1."""
+        row_of_code = np.full(
+            max(int(codes.max(initial=0)) for codes in self) + 2, -1, position_dtype(len(self.rows))
+        )
+        row_of_code[self.rows] = np.arange(len(self.rows))
+        row_of_code[-1] = -1
+        return row_of_code[self.cells]
+
+    def n_distinct(self) -> tuple[int, int]:
+        return len(pd.unique(self.cells)), len(pd.unique(self.rows))
+
+
+def compare(
+    own: pd.Series, given: pd.Series, *, are_files: bool = False, separator: str | None = None
+) -> Codes:
+    """Code the cells' keys and the table's, as text. `separator` is that of the table's file."""
+    (own_codes, own_labels), (given_codes, given_labels) = _factorize(own), _factorize(given)
+    _require_exact(own_labels, given_labels)
+    own_texts, given_texts = _as_text(own_labels), _as_text(given_labels)
+    if are_files:
+        files = own.cat.categories  # Also those of no cell here, so that a subset reads a name alike.
+        found = find_files(given_texts, files)
+        given_texts = given_texts.where(found < 0, files[found])
+    elif own_labels.dtype == bool:
+        given_texts = given_texts.str.capitalize()
+    elif is_numeric(own_labels):
+        if given_texts.str.fullmatch(_DECIMAL_COMMA).any():
+            separator = ";"  # Then a point may mark thousands, whatever lies between the fields.
+        given_texts = pd.Index([_read_number(text, separator) for text in given_texts], dtype=object)
+    shared = pd.factorize(own_texts.append(given_texts))[0]
+    return Codes(recode(own_codes, shared[: len(own_texts)]), recode(given_codes, shared[len(own_texts) :]))
+
+
+def compare_barcodes(selection: Selection, given: pd.Series, *, ignore: str = "") -> Codes:
+    """Do as `compare` for the cells' barcodes, less the suffix `ignore`. They are read in slices."""
+    if selection.catalog is None:
+        return compare(pd.Series(selection.barcodes()), given)
+    given_codes, given_labels = _factorize(given)
+    numbering = Numbering([len(selection), len(given_labels)])
+
+    def number(labels: pd.Index) -> Array:
+        return numbering.add(np.array([text.removesuffix(ignore) for text in _as_text(labels)], dtype=object))
+
+    rows = recode(given_codes, number(given_labels))
+    return Codes(np.concatenate([np.empty(0, np.int8), *map(number, selection.barcode_slices())]), rows)
+
+
+def _factorize(key: pd.Series) -> tuple[Array, pd.Index]:
+    if key.dtype == "category":
+        used = without_unused(key.array)
+        return used.codes, pd.Index(np.asarray(used.categories))
+    codes, labels = pd.factorize(unbox(key))
+    return codes, pd.Index(np.asarray(labels))
+
+
+def _as_text(labels: pd.Index) -> pd.Index:
+    """Spell labels so that 1, 1.0 and "1" are one key, as are 0.1 in float32 and in float64."""
+    if labels.dtype.kind == "f":
+        return pd.Index([_respell_number(text) for text in labels.to_numpy().astype(str)], dtype=object)
+    return pd.Index([str(label).strip() for label in labels.tolist()], dtype=object)
+
+
+def _require_exact(*sides: pd.Index) -> None:
+    floats = [labels for labels in sides if labels.dtype.kind == "f"]
+    if len(floats) != 1:
+        return
+    if large := [key for key in floats[0] if LAST_EXACT_FLOAT64 <= abs(key) < np.inf]:
+        raise ValueError(
+            f"The key {large[0]} is a float that is too large to tell neighbouring integers apart. Store or "
+            'read the keys as integers or as text, as with dtype="Int64" in pandas.'
+        )
+
+
+def _read_number(text: str, separator: str | None) -> str:
+    """Do as `_respell_number` for a table's key, which may have a decimal comma."""
+    if has_unclear_mark(text, separator):
+        raise ValueError(
+            f"In the table's key {text!r}, the {text[-4]!r} may mark decimals or thousands. Read the "
+            "table with pandas.read_csv(decimal=..., thousands=...), and join the DataFrame."
+        )
+    return _respell_number(text.replace(",", "."))
+
+
+def _respell_number(text: str) -> str:
+    if not _NUMBER.fullmatch(text):
+        return text.lower()  # R writes Inf.
+    number = Decimal(text)
+    return str(int(number) if number == number.to_integral_value() else float(number))
+
+
+def other_suffix(barcodes: Iterable[pd.Series]) -> str | None:
+    """Return a barcode that ends in -2, -3 and so on, as those of an aggregated run do, if there is one."""
+    for values in barcodes:
+        texts = values.dropna().astype(str)
+        if len(found := texts[texts.str.contains(r"-(?!1\s*$)\d+\s*$")]):
+            return str(found.iloc[0])
+    return None
+
+
+_EXTENSION = re.compile(r"(\.(h5ad|h5mu|h5|hdf5|loom|zarr|mtx|mtx\.txt|parquet|zip|gz))+$")
+# What Cell Ranger and GEO put after a sample's name.
+_AFTER_SAMPLE = re.compile(r"[._-]((filtered|raw)_(feature|gene|peak)_bc_)?matri(x|ces)$")
+_LEADING_DOTS = re.compile(r"^(\.\.?/)+")
+
+
+def find_files(spellings: pd.Index, labels: pd.Index) -> Array:
+    """Return for each spelling the position of the label that it stands for, or -1.
+
+    A whole path is tried first, then the end of a path with or without its extension, then a folder on the
+    way. A path that disagrees about a folder matches nothing: it may be another sample's file of that name.
+    """
+    by_path, by_end, by_folder = (defaultdict[str, set[int]](set) for _ in range(3))
+    for number, label in enumerate(labels):
+        by_path[label].add(number)
+        for path in label.split(" + "):  # A dict of modalities is labelled with all its files.
+            by_path[path].add(number)
+            parts = path.partition("?")[0].split("/")
+            stem = _EXTENSION.sub("", parts[-1])
+            for last in (parts[-1], stem, _AFTER_SAMPLE.sub("", stem)):
+                for end in _ends([*parts[:-1], last]):
+                    by_end[end].add(number)
+            for depth in range(2, len(parts)):
+                for end in _ends(parts[:depth]):
+                    by_folder[end].add(number)
+
+    paths = [spelling.replace("\\", "/").rstrip("/") for spelling in spellings]
+    ends = [_LEADING_DOTS.sub("", path) for path in paths]
+    found = [
+        by_path[spelling] or by_path[Location(path).name] or by_end[end]
+        for spelling, path, end in zip(spellings, paths, ends, strict=True)
+    ]
+    named = set().union(*found)
+    for position, (spelling, end) in enumerate(zip(spellings, ends, strict=True)):
+        if not found[position] and not by_folder[end] <= named:
+            found[position] = by_folder[end]
+        if len(found[position]) > 1:
+            candidates = labels[sorted(found[position])]
+            raise ValueError(
+                f"The table's {shown(spelling)!r} could be any of {listing(candidates, 3)}. "
+                'Write more of the path, or name the items when you open them: source={"file": labels}.'
+            )
+    return np.array([min(numbers, default=-1) for numbers in found], np.int64)
+
+
+def _ends(parts: list[str]) -> Iterator[str]:
+    return ("/".join(parts[start:]) for start in range(len(parts)))

@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe
 
 from cellpipes._cache.matrices import FileCache
 from cellpipes._cache.place import cache_matrices
-from cellpipes._catalog.graphs import open_graph
+from cellpipes._catalog.pairing import open_graph
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowReader

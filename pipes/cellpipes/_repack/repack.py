@@ -1,4 +1,7 @@
-"""Write any sources as one uncompressed CSR h5ad or h5mu."""
+"""Write any sources as one uncompressed CSR h5ad or h5mu.
+
+Which matrices a repacked file gets, and what of the sources it leaves out.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,17 +11,18 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from cellpipes._catalog.inputs import read_datasets
-from cellpipes._catalog.open import Address
+from cellpipes._catalog.inputs import read_dataset, read_datasets
+from cellpipes._catalog.open import Address, resolve_matrices
 from cellpipes._catalog.options import fills_gaps
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import NO_MODALITY, Dataset
+from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality, open_element
 from cellpipes._formats.long_lists import opening_list
+from cellpipes._io import urls
 from cellpipes._matrix.convert import converting_on_disk
-from cellpipes._repack import choose, layouts, mudata
-from cellpipes._repack.anndata import Writer
+from cellpipes._repack import layouts
 from cellpipes._repack.destination import check_destination, new_hdf5, staged
+from cellpipes._repack.layouts import Writer
 
 # The most bytes of converted CSC or mtx data to hold in memory, over all sources.
 _CONVERTED_BYTES = 512 << 20
@@ -50,7 +54,7 @@ def repack(
     datasets = read_datasets(list(sources), fills_gaps(missing_chunks))
     writer = Writer(join, var_names, bool(matrices), bar)
     chosen = _choose(writer, datasets, matrices)
-    writer.left_out += choose.unnamed_parts(sources)
+    writer.left_out += unnamed_parts(sources)
     keys = list(dict.fromkeys(target.modality for target in chosen if target.modality is not None))
     is_mudata = _is_mudata(path, keys)
     kept = [
@@ -67,14 +71,14 @@ def repack(
         converting_on_disk(draft.parent, _CONVERTED_BYTES // len(datasets)),
         opening_list(len(datasets)),
     ):
-        with new_hdf5(draft, mudata.HEADER_BYTES if is_mudata else 0) as file:
+        with new_hdf5(draft, layouts.HEADER_BYTES if is_mudata else 0) as file:
             pairings = [pair(dataset) for dataset in datasets]
             bar.reset(sum(_n_rows(origin.modality, pairings) for origin in chosen.values()))
             write = layouts.write_mudata if is_mudata else layouts.write_anndata
             write(writer, file, datasets, pairings, chosen, keys)
             writer.check_var_names()
         if is_mudata:
-            mudata.write_header(draft, version("cellpipes"))
+            layouts.write_header(draft, version("cellpipes"))
     for pairing in pairings:
         table, rows = pairing.global_part or (None, None)
         if table is not None and rows is not None and (lost := table.n_rows - np.count_nonzero(rows >= 0)):
@@ -85,14 +89,14 @@ def repack(
 
 def _choose(writer: Writer, datasets: list[Dataset], names: Sequence[str]) -> dict[Address, Address]:
     """Return the origin of each matrix to write, and note what is left out."""
-    stored = choose.stored_matrices(datasets)
+    stored = stored_matrices(datasets)
     if names:
-        chosen = choose.named_matrices(names, datasets)
+        chosen = named_matrices(names, datasets)
     else:
-        chosen = {address: address for address in stored if choose.in_every_source(address, datasets)}
+        chosen = {address: address for address in stored if in_every_source(address, datasets)}
     reason = "" if names else " (not in every source)"
     writer.left_out += [f"{address}{reason}" for address in stored if address not in chosen.values()]
-    writer.left_out += dict.fromkeys(name for dataset in datasets for name in choose.other_parts(dataset))
+    writer.left_out += dict.fromkeys(name for dataset in datasets for name in other_parts(dataset))
     if not any(target.modality is not None for target in chosen):
         problem = "no matrix in common" if len(datasets) > 1 else "no matrix of a modality to write"
         raise ValueError(f"There is {problem}. The sources hold: {listing(map(str, stored))}.")
@@ -118,3 +122,83 @@ def _n_rows(key: str | None, pairings: list[Pairing]) -> int:
     if key is None:
         return sum(pairing.n_cells for pairing in pairings)
     return sum(each.modalities[key].table.n_rows for each in pairings if key in each.modalities)
+
+
+def holder(dataset: Dataset, modality: str | None) -> Modality | None:
+    """Return the dataset's modality of this name; None names a MuData's global tables."""
+    return dataset.global_part if modality is None else dataset.modalities.get(modality)
+
+
+def stored_matrices(datasets: Sequence[Dataset]) -> list[Address]:
+    found: list[Address] = []
+    for dataset in datasets:
+        with dataset.opened():
+            found += [
+                Address(key, path) for key, own in dataset.modalities.items() for path in own.elements()
+            ]
+            found += [Address(None, path) for path in dataset.global_matrices()]
+    return list(dict.fromkeys(found))
+
+
+def in_every_source(address: Address, datasets: Sequence[Dataset]) -> bool:
+    """Return whether every source with the modality has the matrix, so that no zeros are made up."""
+    holders = [holder(dataset, address.modality) for dataset in datasets]
+    if address.modality is None and None in holders:
+        return False
+    return all(own.has(address.path) for own in holders if own is not None)
+
+
+def named_matrices(names: Sequence[str], datasets: Sequence[Dataset]) -> dict[Address, Address]:
+    """Return the origin of each matrix to write, from names such as `layers/counts` and `X=layers/counts`."""
+    chosen: dict[Address, Address] = {}
+    for name in names:
+        left, moves, right = name.partition("=")
+        origin = resolve_matrices({left: right if moves else left}, datasets)[left]
+        if origin.modality is None and not in_every_source(origin, datasets):
+            raise KeyError(f"Not every source has {origin}.")
+        for dataset in datasets:
+            own = holder(dataset, origin.modality)
+            if own is not None and not own.has(origin.path):
+                open_element(own, origin.path)  # It raises, with the choices.
+        target = _target(left, origin, datasets) if moves else origin
+        if chosen.setdefault(target, origin) != origin:
+            raise ValueError(f"Both {chosen[target]} and {origin} would be written as {target}.")
+    return chosen
+
+
+def _target(name: str, origin: Address, datasets: Sequence[Dataset]) -> Address:
+    kind = name.partition("/")[0]
+    bare = kind in ("X", "layers", "raw", "obsm")
+    target = Address(origin.modality, name) if bare else resolve_matrices(name, datasets)[name]
+    kind, _, key = target.path.partition("/")
+    is_place = target.path in ("X", "raw/X") or (kind in ("layers", "obsm") and key and "/" not in key)
+    if not is_place or (target.modality is None and kind != "obsm"):
+        raise ValueError(
+            f"{origin} cannot be written as {name!r}. Choose X, layers/NAME, raw/X or obsm/NAME."
+        )
+    if target.modality != origin.modality:
+        raise ValueError(f"{origin} cannot move to another modality, as {name!r} would have it.")
+    return target
+
+
+def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
+    """Return what a file with modalities loses when `NAME=PATH` takes just one of them."""
+    found = []
+    for named in (source for source in sources if not isinstance(source, str)):
+        for path in dict.fromkeys(named.values()):
+            dataset, name = read_dataset(path), urls.shown(path)
+            if len(dataset.modalities) > 1:
+                found += [f"{key} of {name}" for key in dataset.modalities if named.get(key) != path]
+            if dataset.global_part is not None:
+                found.append(f"the global var and obsm of {name} (give it without NAME= to keep them)")
+    return found
+
+
+def other_parts(dataset: Dataset) -> list[str]:
+    """Return what is neither a matrix of cells nor obs or var: uns, obsp, varm and so on."""
+    return [
+        f"{key}/{name}" if key else name
+        for key, own in {"": dataset.global_part, **dataset.modalities}.items()
+        if own is not None
+        for name in own.other_parts()
+    ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cellpipes._catalog.measured import Runs
+from cellpipes._catalog.features import Runs
 from cellpipes._stages.per_cell import ByDataset
 from cellpipes._stages.schema import RowOrigin, Schema
 from cellpipes._types import Array

@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cellpipes._catalog.catalog import Catalog
-from cellpipes._catalog.feature_mask import FeatureMask
-from cellpipes._catalog.lazy_mapping import LazyMapping
-from cellpipes._catalog.measured import Measured
+from cellpipes._catalog.catalog import Catalog, LazyMapping
+from cellpipes._catalog.features import FeatureMask, Measured
 from cellpipes._engine.feed import Feed
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cellpipes._catalog.feature_mask import FeatureMask
+from cellpipes._catalog.features import FeatureMask
 from cellpipes._imports import pd
 from cellpipes._kernels.instructions import KINDS, LOG1P
 from cellpipes._plan.seeds import digest
