@@ -56,7 +56,7 @@ class Catalog:
         present: dict[str, NDArray[np.bool_]],
         graphs: list[DatasetGraphs],
     ) -> None:
-        self._options, self._pairings, self._elements, self._features = options, pairings, elements, features
+        self._options, self.pairings, self._elements, self._features = options, pairings, elements, features
         self._fingerprint: dict[str, str] | None = None
         self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
         self.n_cells = sum(pairing.n_cells for pairing in pairings)
@@ -94,10 +94,10 @@ class Catalog:
 
     def has_cells_of(self, other: Catalog) -> bool:
         """Return whether both come from one `open` call."""
-        return self._pairings is other._pairings
+        return self.pairings is other.pairings
 
     def barcode_slices(self, cells: Array | None = None) -> Iterator[Array]:
-        for pairing, own in cells_by_dataset(self._pairings, cells):
+        for pairing, own in cells_by_dataset(self.pairings, cells):
             yield from pairing.barcode_slices(own)
 
     def barcodes(self, cells: Array | None = None) -> pd.Index:
@@ -105,7 +105,7 @@ class Catalog:
         return pd.Index([""])[:0].append([pd.Index(names) for names in self.barcode_slices(cells)])
 
     def _stored_names(self) -> list[str]:
-        return list(dict.fromkeys(name for pairing in self._pairings for name in column_names(pairing)))
+        return list(dict.fromkeys(name for pairing in self.pairings for name in column_names(pairing)))
 
     def obs_names(self) -> list[str]:
         """Return every name that `obs_values` knows, without reading a column."""
@@ -116,9 +116,9 @@ class Catalog:
         if name == self._options.source:
             return self._source(cells)
         column = self._options.obs.get(name, name)
-        values = stack_column(self._pairings, column, cells, code_text=code_text)
+        values = stack_column(self.pairings, column, cells, code_text=code_text)
         if values is None:
-            where = self._pairings[0].name + (" or the other items" if len(self._pairings) > 1 else "")
+            where = self.pairings[0].name + (" or the other items" if len(self.pairings) > 1 else "")
             names = self._stored_names() if name in self._options.obs else self.obs_names()
             raise KeyError(f"There is no obs column {column!r} in {where}. {choices(column, names)}")
         return values
@@ -134,7 +134,7 @@ class Catalog:
         return self._options.source if self._options.source_labels is None else None
 
     def _source(self, cells: Array | None) -> ObsValues:
-        names = pd.Index([pairing.name for pairing in self._pairings])
+        names = pd.Index([pairing.name for pairing in self.pairings])
         if (labels := self._options.source_labels) is not None:
             if not len(labels) == len(set(labels)) == len(names):
                 raise ValueError(f"source= needs {len(names)} different labels, one for each item: {labels}.")
@@ -142,7 +142,7 @@ class Catalog:
         elif not names.is_unique:
             names = pd.Index([f"{name} (item {i})" for i, name in enumerate(names)])
         datasets = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
-        codes = np.repeat(datasets, [pairing.n_cells for pairing in self._pairings])
+        codes = np.repeat(datasets, [pairing.n_cells for pairing in self.pairings])
         return ObsValues(
             pd.Series(pd.Categorical.from_codes(codes if cells is None else codes[cells], names))
         )
@@ -164,7 +164,7 @@ class Catalog:
 
     def obs(self, cells: Array | None = None) -> pd.DataFrame:
         """Read all columns, indexed by barcode, less those about which modalities or files conflict."""
-        stored = stack_all_columns(self._pairings, self._stored_names(), cells)
+        stored = stack_all_columns(self.pairings, self._stored_names(), cells)
         columns = stored | {key: stored[name] for key, name in self._options.obs.items()}
         if self._options.source is not None:
             columns[self._options.source] = self._source(cells)

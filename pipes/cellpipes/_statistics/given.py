@@ -207,7 +207,7 @@ def _logged_files(selection: Selection, key: str) -> list[str]:
         return []
     if matrix.dtype.kind != "f" or isinstance(matrix, DeviceCache):
         return []
-    files, profile = catalog._pairings, matrix.read_profile
+    files, profile = catalog.pairings, matrix.read_profile
     starts = np.cumsum([0, *(file.n_cells for file in files)])
     # Each file's first cell, or its end. Cells that lie together are read together.
     rows = None if selection.rows is None else np.sort(selection.rows)
