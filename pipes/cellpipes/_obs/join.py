@@ -9,7 +9,7 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,22 +21,12 @@ from cellpipes._formats.text_tables import MISSING_NUMBERS, NAMES_FOR_NO_NAME, R
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, PathOrURL, is_location
 from cellpipes._obs.assign import known_labels, labels_in_use, require_known_in_split
-from cellpipes._obs.matching import BARCODE, BARCODE_TITLE, Match, match, require_same_files
+from cellpipes._obs.matching import BARCODE, BARCODE_TITLE, LabelTable, Match, match, require_same_files
 from cellpipes._types import Array
 
 TableSource: TypeAlias = "pd.DataFrame | pd.Series | PathOrURL"
 
 _PARQUET_FILE = re.compile(r".*\.(parquet|parq|pq)(\.gz|\.gzip)?", re.IGNORECASE)
-
-
-class LabelTable(NamedTuple):
-    """A table whose index, if it had one, is now a column."""
-
-    frame: pd.DataFrame
-    # For messages.
-    name: str
-    # That of a text file, whose fields are all still text. None where the columns have their own types.
-    separator: str | None = None
 
 
 def read_table(table: TableSource) -> LabelTable:

@@ -32,7 +32,6 @@ from cellpipes._formats.text_tables import ROW_LABELS, has_unclear_mark
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
 from cellpipes._io.urls import shown
-from cellpipes._obs.join import LabelTable
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 
@@ -41,6 +40,16 @@ BARCODE_TITLE = re.compile(
     r"(cell[ ._-]?)?(barcodes?|bc|ids?|names?|index)|cells?|cb|obs[._]?names?|row[._]?names?|_index",
     re.IGNORECASE,
 )
+
+
+class LabelTable(NamedTuple):
+    """A table whose index, if it had one, is now a column."""
+
+    frame: pd.DataFrame
+    # For messages.
+    name: str
+    # That of a text file, whose fields are all still text. None where the columns have their own types.
+    separator: str | None = None
 
 
 class Match(NamedTuple):
