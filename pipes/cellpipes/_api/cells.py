@@ -15,9 +15,7 @@ from cellpipes._api.batches import Batches
 from cellpipes._api.describe import describe_cells
 from cellpipes._api.hints import with_hints
 from cellpipes._feeds import derive
-from cellpipes._feeds.fetch import fetch
-from cellpipes._feeds.planned import PlannedFeed
-from cellpipes._feeds.sampler import SamplerFeed
+from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed, fetch
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
 from cellpipes._obs import choosing, ordering
@@ -30,9 +28,8 @@ from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
-from cellpipes._stages.features import find_features
-from cellpipes._statistics.feature_groups import find_group
-from cellpipes._statistics.qc import cell_qc
+from cellpipes._stages.transforms import find_features
+from cellpipes._statistics.qc import cell_qc, find_group
 from cellpipes._statistics.variable import variable_features
 from cellpipes._torch.nodes import SourceNode
 from cellpipes._torch.opaque import Opaque

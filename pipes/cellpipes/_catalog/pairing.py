@@ -24,8 +24,7 @@ from cellpipes._formats.graphs import Graphs
 from cellpipes._formats.tables import Table, opened_together, read_names, row_slices
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.stacked import stack
-from cellpipes._matrix.views import compact, is_identity, move_columns, take_rows
+from cellpipes._matrix.views import compact, is_identity, move_columns, stack, take_rows
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 

@@ -15,8 +15,7 @@ import pandas as pd
 
 from cellpipes._catalog.encoding import unbox
 from cellpipes._formats.tables import as_names
-from cellpipes._matrix.matrix import RowReader, RowSpans
-from cellpipes._matrix.rows import index_dtype, nonzero_spans
+from cellpipes._matrix.matrix import RowReader, RowSpans, index_dtype, nonzero_spans
 from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._types import Array, Rows
 from cellpipes._values.canonical import canonical
