@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellpipes._catalog.feature_mask import FeatureMask
+from cellpipes._catalog.features import FeatureMask
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import warn
 from cellpipes._imports import pd, scipy
