@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cellpipes._catalog.measured import Runs
+from cellpipes._catalog.features import Runs
 from cellpipes._stages.schema import RowOrigin, Schema, value_at
 from cellpipes._types import Array
 from cellpipes._values.operations import CellNumbers, PerCell, PerFeature, widest_float

@@ -22,7 +22,7 @@ from cellpipes._formats.containers.nodes import (
     text_list_attribute,
 )
 from cellpipes._formats.containers.tables import GroupTable, RecordTable, read_column
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Description, Element, Modality
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Element, Modality
 from cellpipes._formats.graphs import Graphs
 from cellpipes._formats.tables import Table
 from cellpipes._matrix.matrix import RowReader

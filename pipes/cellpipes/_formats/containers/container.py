@@ -10,7 +10,7 @@ from typing import Any
 from cellpipes._errors import reading
 from cellpipes._formats.containers.matrices import SparsePart, describe_element, element_matrix
 from cellpipes._formats.containers.nodes import ArrayNode, Group, Node
-from cellpipes._formats.dataset import Description
+from cellpipes._formats.contract import Description
 from cellpipes._formats.long_lists import is_long_list
 from cellpipes._formats.streamed import StoredColumns
 from cellpipes._io.local import release_files
