@@ -1,9 +1,13 @@
 """Formats that need arguments, and the protocol by which a third party adds one."""
 
+from cellpipes._formats.contract import Matrix, Modality
+from cellpipes._formats.hdf5_file import HDF5File, HDF5Matrix
 from cellpipes._formats.mtx.arguments import MatrixMarket
 from cellpipes._formats.parquet.source import Parquet
-from cellpipes._formats.protocol import File, HDF5File, HDF5Matrix, Location, Matrix, Modality, Table
 from cellpipes._formats.registry import register
+from cellpipes._formats.tables import Table
+from cellpipes._io.file import File
+from cellpipes._io.location import Location
 
 __all__ = [
     "File",

@@ -116,7 +116,7 @@ def _read_dict(data: Mapping[object, object], number: str, fills_gaps: bool) -> 
 
 
 def _take_modality(dataset: Dataset, key: str) -> Modality:
-    """Return one modality of a dataset that is not used further, with the global columns that it lacks."""
+    """Return one modality of a dataset, with the global columns that it lacks."""
     modality = dataset.modalities[key]
     if dataset.global_part is not None:
         copies = {
@@ -124,7 +124,7 @@ def _take_modality(dataset: Dataset, key: str) -> Modality:
         }
         known = copies.union(modality.obs.columns)
         if extra := [column for column in dataset.global_part.obs.columns if column not in known]:
-            modality.obs = WithGlobalColumns(modality.obs, dataset.global_part.obs, extra)
+            return replace(modality, obs=WithGlobalColumns(modality.obs, dataset.global_part.obs, extra))
     return modality
 
 

@@ -20,7 +20,7 @@ from cellpipes._catalog.options import (
 )
 from cellpipes._catalog.pairing import AlignedTable, DatasetGraphs, Pairing, pair
 from cellpipes._errors import choices, listing
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, check_is_matrix_path
 from cellpipes._formats.long_lists import is_many, opening_list
 from cellpipes._matrix.views import stack, take_rows
 from cellpipes._types import Array
@@ -135,7 +135,7 @@ def _with_usual_path(address: Address) -> Address:
 def _has_features(key: str, datasets: Sequence[Dataset]) -> bool:
     """Return whether a modality has a matrix over features in any dataset. Some hold only labels."""
     return any(
-        own.has("X") or any(not path.startswith("obsm/") for path in own.elements())
+        "X" in own.matrices or any(not path.startswith("obsm/") for path in own.matrices)
         for dataset in datasets
         if (own := dataset.modalities.get(key)) is not None
     )
@@ -152,7 +152,7 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
         if key in modalities:
             return Address(key, path)
         if head == "obsm" and any(
-            dataset.global_part is not None and dataset.global_part.has(path) for dataset in datasets
+            dataset.global_part is not None and path in dataset.global_part.matrices for dataset in datasets
         ):
             return Address(None, path)
         if len(modalities) == 1:
@@ -165,7 +165,7 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
 
 def _open_element(dataset: Dataset, address: Address) -> Element | None:
     modality = dataset.global_part if address.modality is None else dataset.modalities.get(address.modality)
-    return None if modality is None else open_element(modality, address.path)
+    return None if modality is None else modality.open(address.path)
 
 
 def _place(pairing: Pairing, address: Address) -> AlignedTable | None:

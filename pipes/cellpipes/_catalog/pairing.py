@@ -19,8 +19,7 @@ from cellpipes._catalog.encoding import parts
 from cellpipes._catalog.numbering import Numbering
 from cellpipes._catalog.obs_values import between, name_slices
 from cellpipes._errors import choices, warn
-from cellpipes._formats.contract import NO_MODALITY, Dataset
-from cellpipes._formats.graphs import Graphs
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Matrices, open_matrix
 from cellpipes._formats.tables import Table, opened_together, read_names, row_slices
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
@@ -250,15 +249,15 @@ class BarcodeLists:
 class DatasetGraphs(NamedTuple):
     pairing: Pairing
     # By modality. A MuData's own are under `NO_MODALITY`, like an AnnData's.
-    graphs: dict[str, Graphs]
+    graphs: dict[str, Matrices]
 
     @classmethod
     def of(cls, dataset: Dataset, pairing: Pairing) -> DatasetGraphs:
         parts = {NO_MODALITY: dataset.global_part, **dataset.modalities}
-        return cls(pairing, {key: own for key, part in parts.items() if part and (own := part.graphs())})
+        return cls(pairing, {key: part.graphs for key, part in parts.items() if part})
 
     def paths(self) -> list[str]:
-        found = [f"{key}/obsp/{name}" for key, graphs in self.graphs.items() for name in graphs.names()]
+        found = [f"{key}/obsp/{name}" for key, graphs in self.graphs.items() for name in graphs]
         return [path.removeprefix("/") for path in found]
 
     def open(self, modality: str, name: str, targets: Array, width: int) -> RowReader | None:
@@ -267,9 +266,10 @@ class DatasetGraphs(NamedTuple):
         if modality and modality not in pairing.modalities:
             return None
         place = pairing.modalities.get(modality, pairing.global_part)
-        graph = self.graphs[modality].open(name) if modality in self.graphs else None
-        if graph is None or place is None:
-            raise self.missing(f"{modality}/obsp/{name}".removeprefix("/"))
+        path, stored = f"{modality}/obsp/{name}".removeprefix("/"), self.graphs.get(modality, {}).get(name)
+        if stored is None or place is None:
+            raise self.missing(path)
+        graph = open_matrix(stored, f"{pairing.name}:{path}")
         if modality not in pairing.modalities and pairing.unclear_barcode is not None:
             raise ValueError(
                 f"{graph.name} cannot be matched to the cells, since the barcode "

@@ -81,9 +81,9 @@ def inspect(path: str, missing_chunks: Literal["error", "fill"] = "error") -> Re
         if dataset.global_part is not None:
             _add_columns(report, dataset.global_part, "")
         for key, modality in dataset.modalities.items():
-            _add_matrices(report, modality, modality.elements(), key and f"{key}/")
+            _add_matrices(report, modality, list(modality.matrices), key and f"{key}/")
             _add_columns(report, modality, key and f"{key}:")
-            if not modality.has("X"):
+            if "X" not in modality.matrices:
                 report.notes.append(f"{key or 'The file'} has no X.")
         if dataset.global_part is not None:
             _add_matrices(report, dataset.global_part, dataset.global_matrices(), "")

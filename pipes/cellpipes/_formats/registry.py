@@ -6,10 +6,10 @@ What to tell people about files that no format reads.
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from cellpipes._errors import listing
 from cellpipes._formats.containers.container import Container
@@ -21,13 +21,14 @@ from cellpipes._formats.containers.zarr.backends import (
     ZipBackend,
     find_metadata,
 )
-from cellpipes._formats.contract import Dataset
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.hdf5_file import FillingLocation
 from cellpipes._formats.long_lists import is_long_list
-from cellpipes._formats.protocol.adapt import Reader, read_with
 from cellpipes._imports import LazyModule, is_instance
 from cellpipes._io.local import LocalFile
 from cellpipes._io.location import Location
+
+Reader: TypeAlias = Callable[[Any], Modality | Mapping[str, Modality] | None]
 
 
 class Format(NamedTuple):
@@ -119,6 +120,21 @@ def read_source(source: object, suffix: str = "", *, fills_gaps: bool = False) -
             problem = f"has no obs, mod or Cell Ranger matrix: it holds {listing(root, 10)}. "
     *titles, last = [*(each.title for each in FORMATS if each.title), *_registered]
     raise ValueError(f"{location.name} {problem}These are read: {', '.join(titles)}, and {last}.")
+
+
+def read_with(read: Reader, format_name: str, source: object, name: str) -> Dataset | None:
+    """Return the dataset that `read` finds in `source`, or None if it is in another format."""
+    found = read(source)
+    if found is None:
+        return None
+    found = {NO_MODALITY: found} if isinstance(found, Modality) else found
+    if not isinstance(found, Mapping) or not all(isinstance(each, Modality) for each in found.values()):
+        raise TypeError(
+            f"The reader of the format {format_name!r} returned a {type(found).__name__} for {name}. "
+            "It must return a cellpipes.formats.Modality, a dict of them by name, or None."
+        )
+    modalities = {key: each.named(f"{name}:{key}" if key else name) for key, each in found.items()}
+    return Dataset(name, modalities, format=format_name)
 
 
 def _try_registered(source: object, name: str) -> Dataset | None:

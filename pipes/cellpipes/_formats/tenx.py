@@ -1,10 +1,9 @@
 """Cell Ranger's h5 files, and the split of its matrices into modalities."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,9 +11,8 @@ import pandas as pd
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
 from cellpipes._formats.containers.tables import GroupTable
-from cellpipes._formats.contract import Dataset, Description, Element, Modality, check_shape
+from cellpipes._formats.contract import Dataset, LazyMatrix, Modality
 from cellpipes._formats.tables import Table, TableRows
-from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import take_columns
 from cellpipes._types import Array
 
@@ -25,43 +23,6 @@ OTHER_TYPES = ("Capture", "Custom", "Motifs")
 # The var columns have the names that scanpy gives them.
 VAR_COLUMNS = {"id": "gene_ids", "feature_type": "feature_types"}
 OBS_COLUMNS = ("filtered_barcodes",)
-
-
-class WholeMatrix(NamedTuple):
-    """A stored matrix with every feature type. It is opened on first use."""
-
-    open: Callable[[], RowReader]
-    describe: Callable[[], Description]
-
-
-@dataclass
-class TenxModality(Modality):
-    """The columns `features` of some matrices, or all of them for None."""
-
-    name: str
-    obs: Table
-    all_features: Table
-    matrices: dict[str, WholeMatrix]
-    features: Array | None = None
-
-    def elements(self) -> list[str]:
-        return list(self.matrices)
-
-    def var(self) -> Table:
-        return self.all_features if self.features is None else TableRows(self.all_features, self.features)
-
-    def open(self, path: str) -> Element:
-        whole = Element(self.matrices[path].open(), self.all_features)
-        if self.features is None:
-            return whole
-        check_shape(whole, self.obs)
-        return Element(take_columns(whole.matrix, self.features), self.var())
-
-    def describe(self, path: str) -> Description:
-        whole = self.matrices[path].describe()
-        if self.features is None:
-            return whole
-        return replace(whole, shape=(whole.shape[0], len(self.features)), is_part=True)
 
 
 def _letters(kind: str) -> str:
@@ -87,9 +48,10 @@ def _modality_names(kinds: list[str], counts: Array) -> list[str]:
     return [names[_letters(kind)] for kind in kinds]
 
 
-def split_by_type(whole: TenxModality) -> dict[str, Modality]:
+def split_by_type(whole: Modality) -> dict[str, Modality]:
     """Return a modality for each feature type. They share their matrices."""
-    var = whole.all_features
+    var = whole.open_var()
+    assert var is not None
     types = var.column("feature_types") if "feature_types" in var.columns else pd.Series([], dtype=object)
     codes, found = pd.factorize(types)
     names = _modality_names([str(kind) for kind in found], np.bincount(codes[codes >= 0]))
@@ -98,8 +60,18 @@ def split_by_type(whole: TenxModality) -> dict[str, Modality]:
     modalities: dict[str, Modality] = {}
     for key in dict.fromkeys(names):
         features = np.flatnonzero(np.isin(codes, [i for i, other in enumerate(names) if other == key]))
-        modalities[key] = replace(whole, name=f"{whole.name}:{key}", features=features.astype(np.int32))
+        matrices = {path: _some_columns(whole, path, features.astype(np.int32)) for path in whole.matrices}
+        modalities[key] = replace(
+            whole, var=TableRows(var, features), matrices=matrices, name=f"{whole.name}:{key}"
+        )
     return modalities
+
+
+def _some_columns(whole: Modality, path: str, features: Array) -> LazyMatrix:
+    return LazyMatrix(
+        lambda: take_columns(whole.open(path).matrix, features),
+        lambda: whole.describe(path).of_columns(len(features)),
+    )
 
 
 def read(container: Container, name: str) -> Dataset | None:
@@ -140,7 +112,7 @@ def _by_genome(container: Container, root: nodes.Group) -> dict[str, Modality]:
     }
 
 
-def _in_group(container: Container, path: str, name: str, obs: Table, var: Table) -> TenxModality:
+def _in_group(container: Container, path: str, name: str, obs: Table, var: Table) -> Modality:
     open_whole = cache(partial(container.matrix, path, tenx=True))
-    whole = WholeMatrix(open_whole, partial(container.describe, path, tenx=True))
-    return TenxModality(name, obs, var, {"X": whole})
+    whole = LazyMatrix(open_whole, partial(container.describe, path, tenx=True))
+    return Modality(obs, var, {"X": whole}, name=name)

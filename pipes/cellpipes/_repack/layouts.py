@@ -20,7 +20,7 @@ from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, choices
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, Modality, open_element
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, Modality
 from cellpipes._formats.tables import read_names
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowReader
@@ -110,7 +110,7 @@ class Writer:
         """Write these rows of each part. Embeddings stay dense, and tables stay tables."""
         self.bar.set_description(str(origin))
         try:
-            elements = [open_element(part, origin.path) for part in parts]
+            elements = [part.open(origin.path) for part in parts]
             features, moved = join_features(elements, [None] * len(parts), self.join)
         except (TypeError, ValueError) as error:
             if self.strict:
@@ -144,7 +144,7 @@ class Writer:
     ) -> pd.DataFrame:
         """Write a matrix whose features must be those of `var`, if that is given, and return its own."""
         self.bar.set_description(str(origin))
-        elements = [open_element(part, origin.path) for part in parts]
+        elements = [part.open(origin.path) for part in parts]
         features, moved = self._joined(elements)
         own = features.var()
         if var is not None and not own.index.equals(var.index):
@@ -183,7 +183,7 @@ def _stacked(parts: Sequence[RowReader | None]) -> RowReader:
 
 def _without_values(part: Modality) -> Element:
     """Stand in for X where none is written, so that the features can be joined all the same."""
-    if (var := part.var()) is None:
+    if (var := part.open_var()) is None:
         raise ValueError(f"{part.name} has no var, so its features are unknown.")
     return Element(MemoryCSR(scipy.sparse.csr_array((part.obs.n_rows, var.n_rows)), part.name), var)
 
@@ -359,7 +359,7 @@ def _global_var(writer: Writer, datasets: Sequence[Dataset], names: pd.Index) ->
     """Describe each feature as the first source that has it does."""
     frames = []
     for dataset in datasets:
-        table = dataset.global_part.var() if dataset.global_part else None
+        table = dataset.global_part.open_var() if dataset.global_part else None
         if table is not None and table.columns:
             frame = table.frame()
             if frame.index.equals(names):

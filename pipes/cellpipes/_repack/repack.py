@@ -16,7 +16,7 @@ from cellpipes._catalog.open import Address, resolve_matrices
 from cellpipes._catalog.options import fills_gaps
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality, open_element
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.long_lists import opening_list
 from cellpipes._io import urls
 from cellpipes._matrix.convert import converting_on_disk
@@ -96,7 +96,7 @@ def _choose(writer: Writer, datasets: list[Dataset], names: Sequence[str]) -> di
         chosen = {address: address for address in stored if in_every_source(address, datasets)}
     reason = "" if names else " (not in every source)"
     writer.left_out += [f"{address}{reason}" for address in stored if address not in chosen.values()]
-    writer.left_out += dict.fromkeys(name for dataset in datasets for name in other_parts(dataset))
+    writer.left_out += dict.fromkeys(name for dataset in datasets for name in dataset.unread())
     if not any(target.modality is not None for target in chosen):
         problem = "no matrix in common" if len(datasets) > 1 else "no matrix of a modality to write"
         raise ValueError(f"There is {problem}. The sources hold: {listing(map(str, stored))}.")
@@ -133,9 +133,7 @@ def stored_matrices(datasets: Sequence[Dataset]) -> list[Address]:
     found: list[Address] = []
     for dataset in datasets:
         with dataset.opened():
-            found += [
-                Address(key, path) for key, own in dataset.modalities.items() for path in own.elements()
-            ]
+            found += [Address(key, path) for key, own in dataset.modalities.items() for path in own.matrices]
             found += [Address(None, path) for path in dataset.global_matrices()]
     return list(dict.fromkeys(found))
 
@@ -145,7 +143,7 @@ def in_every_source(address: Address, datasets: Sequence[Dataset]) -> bool:
     holders = [holder(dataset, address.modality) for dataset in datasets]
     if address.modality is None and None in holders:
         return False
-    return all(own.has(address.path) for own in holders if own is not None)
+    return all(address.path in own.matrices for own in holders if own is not None)
 
 
 def named_matrices(names: Sequence[str], datasets: Sequence[Dataset]) -> dict[Address, Address]:
@@ -158,8 +156,8 @@ def named_matrices(names: Sequence[str], datasets: Sequence[Dataset]) -> dict[Ad
             raise KeyError(f"Not every source has {origin}.")
         for dataset in datasets:
             own = holder(dataset, origin.modality)
-            if own is not None and not own.has(origin.path):
-                open_element(own, origin.path)  # It raises, with the choices.
+            if own is not None and origin.path not in own.matrices:
+                own.open(origin.path)  # It raises, with the choices.
         target = _target(left, origin, datasets) if moves else origin
         if chosen.setdefault(target, origin) != origin:
             raise ValueError(f"Both {chosen[target]} and {origin} would be written as {target}.")
@@ -192,13 +190,3 @@ def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
             if dataset.global_part is not None:
                 found.append(f"the global var and obsm of {name} (give it without NAME= to keep them)")
     return found
-
-
-def other_parts(dataset: Dataset) -> list[str]:
-    """Return what is neither a matrix of cells nor obs or var: uns, obsp, varm and so on."""
-    return [
-        f"{key}/{name}" if key else name
-        for key, own in {"": dataset.global_part, **dataset.modalities}.items()
-        if own is not None
-        for name in own.other_parts()
-    ]

@@ -1,5 +1,7 @@
 """AnnData and MuData objects: in memory, backed, lazy or views."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,11 +9,11 @@ import pandas as pd
 from anndata import AnnData
 
 from cellpipes._formats.anndata.frames import LazyTable, frame_element
-from cellpipes._formats.anndata.graphs import HeldGraphs
 from cellpipes._formats.anndata.matrices import as_matrix
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, Modality
 from cellpipes._formats.tables import FrameTable, Table
 from cellpipes._imports import load_hdf5_filters
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import take_columns, take_rows
 from cellpipes._types import Array
 
@@ -22,13 +24,13 @@ if TYPE_CHECKING:
 
 def read(data: "AnnData | MuData", name: str, fills_gaps: bool) -> Dataset:
     if not hasattr(data, "mod"):
-        return Dataset(name, {NO_MODALITY: ObjectModality(data, name, fills_gaps)})
+        return Dataset(name, {NO_MODALITY: _read_anndata(data, name, fills_gaps)})
     modalities: dict[str, Modality] = {}
     for key, adata in data.mod.items():
         if hasattr(adata, "mod"):
             raise ValueError(f"{name}:mod/{key} is itself a MuData. Open that one instead.")
-        modalities[key] = ObjectModality(adata, f"{name}:mod/{key}", fills_gaps)
-    return Dataset(name, modalities, GlobalPart(data, name, fills_gaps), int(data.axis))
+        modalities[key] = _read_anndata(adata, f"{name}:mod/{key}", fills_gaps)
+    return Dataset(name, modalities, _read_global_part(data, name, fills_gaps), int(data.axis))
 
 
 def _table(frame: "pd.DataFrame | Dataset2D", name: str) -> Table:
@@ -52,62 +54,59 @@ def _positions(index: slice | Array, length: int) -> Array:
     return positions
 
 
-class ObjectModality(Modality):
-    """An AnnData. A view's matrices are read through its parent, since asking the view would copy them."""
+def _read_anndata(adata: AnnData, name: str, fills_gaps: bool) -> Modality:
+    """A view's matrices are read through its parent, since asking the view would copy them."""
+    whole = adata._adata_ref if adata.is_view else adata
+    var = partial(_table, adata.var, f"{name}:var")
 
-    def __init__(self, adata: AnnData, name: str, fills_gaps: bool) -> None:
-        self._fills_gaps = fills_gaps
-        self._adata, self._whole = adata, adata._adata_ref if adata.is_view else adata
-        self.name, self.obs = name, _table(adata.obs, f"{name}:obs")
-
-    def elements(self) -> list[str]:
-        whole = self._whole
-        has_x = ("X" in whole.file if whole.file.is_open else True) if whole.isbacked else whole.X is not None
-        return [
-            *(["X"] if has_x else []),
-            *(f"layers/{key}" for key in whole.layers if key is not None),
-            *(["raw/X"] if whole.raw is not None else []),
-            *(f"obsm/{key}" for key in whole.obsm),
-        ]
-
-    def open(self, path: str) -> Element:
-        kind, _, key = path.partition("/")
-        adata, whole, name = self._adata, self._whole, f"{self.name}:{path}"
-        var: Table | None
+    def open_element(path: str) -> Element:
+        (kind, _, key), where = path.partition("/"), f"{name}:{path}"
+        features: Table | None
         if kind == "obsm":
-            matrix, var = _obsm_element(whole.obsm[key], name, self._fills_gaps)[:2]
+            matrix, features = _obsm_element(whole.obsm[key], where, fills_gaps)[:2]
         elif kind == "raw":
-            matrix = as_matrix(whole.raw.X, name, self._fills_gaps)
-            var = _table(whole.raw.var, f"{self.name}:raw/var")
+            matrix = as_matrix(whole.raw.X, where, fills_gaps)
+            features = _table(whole.raw.var, f"{name}:raw/var")
         else:
-            matrix = as_matrix(whole.X if kind == "X" else whole.layers[key], name, self._fills_gaps)
-            var = _table(adata.var, f"{self.name}:var")
+            matrix, features = (
+                as_matrix(whole.X if kind == "X" else whole.layers[key], where, fills_gaps),
+                var(),
+            )
             if adata.is_view:
                 matrix = take_columns(matrix, _positions(adata._vidx, matrix.shape[1]))
         if adata.is_view:
             matrix = take_rows(matrix, _positions(adata._oidx, matrix.shape[0]))
-        return Element(matrix, var)
+        return Element(matrix, features)
 
-    def graphs(self) -> HeldGraphs:
-        adata, graphs = self._adata, self._whole.obsp
-        rows = _positions(adata._oidx, self._whole.n_obs) if adata.is_view and graphs else None
-        return HeldGraphs(graphs, self.name, self._fills_gaps, rows)
+    has_x = ("X" in whole.file if whole.file.is_open else True) if whole.isbacked else whole.X is not None
+    paths = [
+        *(["X"] if has_x else []),
+        *(f"layers/{key}" for key in whole.layers if key is not None),
+        *(["raw/X"] if whole.raw is not None else []),
+        *(f"obsm/{key}" for key in whole.obsm),
+    ]
+    matrices = {path: partial(open_element, path) for path in paths}
+    rows = _positions(adata._oidx, whole.n_obs) if adata.is_view and whole.obsp else None
+    graphs = _graphs(whole.obsp, name, fills_gaps, rows)
+    return Modality(_table(adata.obs, f"{name}:obs"), var, matrices, graphs=graphs, name=name)
 
 
-class GlobalPart(Modality):
-    """The global obs and obsm of a MuData."""
+def _read_global_part(mdata: "MuData", name: str, fills_gaps: bool) -> Modality:
+    matrices = {
+        f"obsm/{key}": partial(_obsm_element, value, f"{name}:obsm/{key}", fills_gaps)
+        for key, value in mdata.obsm.items()
+    }
+    graphs = _graphs(mdata.obsp, name, fills_gaps)
+    return Modality(_table(mdata.obs, f"{name}:obs"), None, matrices, graphs=graphs, name=name)
 
-    def __init__(self, mdata: "MuData", name: str, fills_gaps: bool) -> None:
-        self._mdata, self._fills_gaps = mdata, fills_gaps
-        self.name, self.obs = name, _table(mdata.obs, f"{name}:obs")
 
-    def elements(self) -> list[str]:
-        return [f"obsm/{key}" for key in self._mdata.obsm]
+def _graphs(
+    obsp: Mapping[str, object], name: str, fills_gaps: bool, rows: Array | None = None
+) -> dict[str, Callable[[], RowReader]]:
+    """Return the graphs that an object has now. A view has its parent's, and its `rows` in them."""
+    return {key: partial(_open_graph, obsp[key], f"{name}:obsp/{key}", fills_gaps, rows) for key in obsp}
 
-    def open(self, path: str) -> Element:
-        return _obsm_element(
-            self._mdata.obsm[path.removeprefix("obsm/")], f"{self.name}:{path}", self._fills_gaps
-        )
 
-    def graphs(self) -> HeldGraphs:
-        return HeldGraphs(self._mdata.obsp, self.name, self._fills_gaps)
+def _open_graph(value: object, name: str, fills_gaps: bool, rows: Array | None) -> RowReader:
+    graph = as_matrix(value, name, fills_gaps)
+    return graph if rows is None else take_rows(take_columns(graph, rows), rows)

@@ -5,7 +5,8 @@ Comparing the feature names of two files without making a Python string of each.
 How anndata keeps a mapping or a table in a group.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -22,8 +23,7 @@ from cellpipes._formats.containers.nodes import (
     text_list_attribute,
 )
 from cellpipes._formats.containers.tables import GroupTable, RecordTable, read_column
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Element, Modality
-from cellpipes._formats.graphs import Graphs
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Element, LazyMatrix, Modality
 from cellpipes._formats.tables import Table
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.memory import MemoryDense
@@ -41,46 +41,62 @@ def read(container: Container, name: str) -> Dataset | None:
         if not nodes.is_group(group):
             if "obs" not in root:
                 return None
-            only = StoredModality(container, "")
+            only = _read_modality(container, "")
             return Dataset(name, {NO_MODALITY: only}, format="AnnData zarr" if is_zarr else "h5ad")
         there = members_of(group, name)
         order = nodes.text_list_attribute(group, "mod-order") or []
         # A store that cannot be listed, as over HTTP, still has the modalities that it names.
         keys = dict.fromkeys([*(key for key in order if key in there or key in group), *there])
-        modalities: dict[str, Modality] = {
-            key: StoredModality(container, f"mod/{there.get(key, key)}/") for key in keys
-        }
-        global_part = StoredModality(container, "", keys) if "obs" in root else None
+        modalities = {key: _read_modality(container, f"mod/{there.get(key, key)}/") for key in keys}
+        global_part = _read_modality(container, "", keys) if "obs" in root else None
         axis = nodes.integer_attribute(root, "axis")
         return Dataset(name, modalities, global_part, axis, "MuData zarr" if is_zarr else "h5mu")
 
 
-class StoredModality(Modality):
-    """The AnnData in the group at `prefix`, which is empty or ends in a slash.
+def _read_modality(container: Container, prefix: str, masks: Collection[str] = ()) -> Modality:
+    """Return the AnnData in the group at `prefix`, which is empty or ends in a slash.
 
     For a MuData's global part, `masks` names the modalities, each of which has a mask in varm.
     """
+    name = f"{container.name}:{prefix[:-1]}" if prefix else container.name
+    with container.root() as root:
+        if prefix and f"{prefix}mod" in root:
+            raise ValueError(f"{name} is itself a MuData. Save it as a file of its own, and open that.")
+    return Modality(
+        open_table(container, f"{prefix}obs"),
+        partial(_open_var, container, f"{prefix}var"),
+        _StoredMatrices(container, prefix, name),
+        unread=partial(_unread, container, prefix, masks),
+        graphs=_StoredGraphs(container, f"{prefix}obsp"),
+        name=name,
+    )
 
-    def __init__(self, container: Container, prefix: str, masks: Collection[str] = ()) -> None:
-        self._container, self._prefix, self._masks = container, prefix, masks
-        self.name = f"{container.name}:{prefix[:-1]}" if prefix else container.name
-        with container.root() as root:
-            if prefix and f"{prefix}mod" in root:
-                raise ValueError(
-                    f"{self.name} is itself a MuData. Save it as a file of its own, and open that."
-                )
-        self.obs = open_table(container, f"{prefix}obs")
 
-    def elements(self) -> list[str]:
-        with self._container.root() as root, reading(self.name):
+class _StoredMatrices(Mapping[str, LazyMatrix]):
+    """A matrix is looked for by its name, since a store cannot always be listed, as over HTTP."""
+
+    def __init__(self, container: Container, prefix: str, name: str) -> None:
+        self._container, self._prefix, self._name = container, prefix, name
+
+    def __iter__(self) -> Iterator[str]:
+        with self._container.root() as root, reading(self._name):
             paths = ["X", "raw/X"]
             for kind in MAPPINGS:
-                keys = members_of(nodes.child(root, self._prefix + kind), self.name)
+                keys = members_of(nodes.child(root, self._prefix + kind), self._name)
                 paths += [f"{kind}/{key}" for key in keys]
-            return [path for path in paths if self.has(path)]
+            return iter([path for path in paths if path in self])
 
-    def has(self, path: str) -> bool:
-        return self._locate(path) is not None
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, path: object) -> bool:
+        # `Mapping` would take the KeyError that h5py raises in a damaged file for a missing matrix.
+        return self._locate(str(path)) is not None
+
+    def __getitem__(self, path: str) -> LazyMatrix:
+        if (stored := self._locate(path)) is None:
+            raise KeyError(path)
+        return LazyMatrix(partial(self._open, path, stored), partial(self._describe, path, stored))
 
     def _locate(self, path: str) -> str | None:
         """Return the path in the file of an element, or None if there is no such element."""
@@ -95,15 +111,14 @@ class StoredModality(Modality):
                 return None
             if key and not nodes.is_group(node):
                 return self._prefix + path if key in (node.dtype.names or ()) else None
-            if key and (numbered := numbered_members(node, self.name)) is not None:
+            if key and (numbered := numbered_members(node, self._name)) is not None:
                 member = dict(numbered).get(key)
                 return member and f"{self._prefix}{kind}/{member}"
             return None if key and nodes.is_null(nodes.child(node, key)) else self._prefix + path
 
-    def open(self, path: str) -> Element:
+    def _open(self, path: str, stored: str) -> Element:
         kind, _, key = path.partition("/")
-        stored, name = self._locate(path), f"{self._container.name}:{self._prefix}{path}"
-        assert stored is not None
+        name = f"{self._container.name}:{self._prefix}{path}"
         with self._container.root() as root, reading(name):
             if kind != "obsm":
                 var = stored.removesuffix("X") + "var" if kind == "raw" else f"{self._prefix}var"
@@ -116,35 +131,32 @@ class StoredModality(Modality):
                 return frame_element(open_table(self._container, stored).frame(), name)
             return Element(self._container.matrix(stored), None)
 
-    def describe(self, path: str) -> Description:
-        stored = self._locate(path)
-        assert stored is not None
+    def _describe(self, path: str, stored: str) -> Description:
         with self._container.root() as root:
+            # A field of a compound array, in a small file of anndata 0.6.
             if "/" in stored and not nodes.is_group(root[stored.rpartition("/")[0]]):
-                return super().describe(path)  # A field of a compound array, in a small file of anndata 0.6.
+                return Description.of(self._open(path, stored).matrix)
             if is_table(root[stored]):
                 return _describe_table(open_table(self._container, stored))
             return self._container.describe(stored)
 
-    def var(self) -> Table | None:
-        with self._container.root() as root:
-            path = f"{self._prefix}var"
-            return open_table(self._container, path) if path in root else None
 
-    def graphs(self) -> Graphs:
-        return StoredGraphs(self._container, f"{self._prefix}obsp")
+def _open_var(container: Container, path: str) -> Table | None:
+    with container.root() as root:
+        return open_table(container, path) if path in root else None
 
-    def other_parts(self) -> list[str]:
-        with self._container.root() as root:
-            group = root[self._prefix[:-1]] if self._prefix else root
-            names = [name for name in sorted(group) if name not in _KNOWN]
-            if nodes.is_group(nodes.child(group, "raw")):
-                names.append("raw/varm")
-            return [
-                name
-                for name in names
-                if _holds_anything(nodes.child(group, name), self._masks if name == "varm" else ())
-            ]
+
+def _unread(container: Container, prefix: str, masks: Collection[str]) -> list[str]:
+    with container.root() as root:
+        group = root[prefix[:-1]] if prefix else root
+        names = [name for name in sorted(group) if name not in _KNOWN]
+        if nodes.is_group(nodes.child(group, "raw")):
+            names.append("raw/varm")
+        return [
+            name
+            for name in names
+            if _holds_anything(nodes.child(group, name), masks if name == "varm" else ())
+        ]
 
 
 def _holds_anything(node: nodes.Node | None, ignored: Collection[str]) -> bool:
@@ -221,7 +233,7 @@ def open_table(container: Container, path: str) -> Table:
         return GroupTable(container, path, index, members, None if index == "_index" else index)
 
 
-class StoredGraphs(Graphs):
+class _StoredGraphs(Mapping[str, Callable[[], RowReader]]):
     def __init__(self, container: Container, path: str) -> None:
         self._container, self._path = container, path
 
@@ -231,11 +243,16 @@ class StoredGraphs(Graphs):
             group = nodes.child(root, self._path)
             return members_of(group, name) if nodes.is_group(group) else {}
 
-    def names(self) -> list[str]:
-        return list(self._members())
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members())
 
-    def open(self, name: str) -> RowReader | None:
+    def __len__(self) -> int:
+        return len(self._members())
+
+    def __getitem__(self, name: str) -> Callable[[], RowReader]:
         with self._container.root() as root:
             # A store that cannot be listed, as over HTTP, still has its members.
             path = f"{self._path}/{self._members().get(name, name)}"
-            return self._container.matrix(path) if name and path in root else None
+            if not name or path not in root:
+                raise KeyError(name)
+        return partial(self._container.matrix, path)

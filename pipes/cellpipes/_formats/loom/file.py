@@ -11,9 +11,12 @@ from functools import partial
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from cellpipes._formats.contract import Modality
+from cellpipes._formats.hdf5_file import HDF5File
 from cellpipes._formats.loom.matrix import LoomMatrix
-from cellpipes._formats.protocol import HDF5File, Location, Modality, Table
+from cellpipes._formats.tables import Table
 from cellpipes._imports import h5py, pd
+from cellpipes._io.location import Location
 from cellpipes._types import Array
 
 # The specification names no index. These are the customs of loompy, anndata, loomR and LoomExperiment,

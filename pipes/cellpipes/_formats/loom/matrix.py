@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from cellpipes._formats.protocol import HDF5Matrix, Matrix
+from cellpipes._formats.contract import Matrix
+from cellpipes._formats.hdf5_file import HDF5Matrix
 from cellpipes._imports import scipy
 from cellpipes._types import Array, Rows
 

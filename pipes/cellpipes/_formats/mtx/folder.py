@@ -9,7 +9,6 @@ A name is a sample's words and a role's, in any order: GSM1_a_barcodes.tsv.gz or
 
 from __future__ import annotations
 
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import NamedTuple
@@ -18,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from cellpipes._errors import listing
-from cellpipes._formats.contract import Dataset, Description, Modality
+from cellpipes._formats.contract import Dataset, Description, LazyMatrix, Modality, open_matrix
 from cellpipes._formats.mtx.arguments import MatrixMarket
 from cellpipes._formats.mtx.lists import (
     Companions,
@@ -31,7 +30,7 @@ from cellpipes._formats.mtx.lists import (
 )
 from cellpipes._formats.mtx.matrix import describe_mtx, is_by_cell_ranger, read_mtx, stored_shape
 from cellpipes._formats.tables import FrameTable, Table
-from cellpipes._formats.tenx import TenxModality, WholeMatrix, split_by_type
+from cellpipes._formats.tenx import split_by_type
 from cellpipes._io.location import Location
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import ColumnMapped
@@ -120,7 +119,7 @@ class Lists(NamedTuple):
     features: Location
 
 
-def read_sample(name: str, files: dict[str, Location], lists: Lists, rows: str | None = None) -> TenxModality:
+def read_sample(name: str, files: dict[str, Location], lists: Lists, rows: str | None = None) -> Modality:
     """Read the lists, and find how the matrices lie. `files` is by element, such as "layers/spliced"."""
     first = next(iter(files.values()))
     shape = stored_shape(first)
@@ -128,7 +127,7 @@ def read_sample(name: str, files: dict[str, Location], lists: Lists, rows: str |
         rows = _rows_of_square(first, lists)
     obs, var, transpose = _fit(first, shape, lists, rows)
     by_file = {
-        file: WholeMatrix(
+        file: LazyMatrix(
             cache(partial(read_mtx, file, transpose=transpose)),
             cache(partial(describe_mtx, file, transpose=transpose)),
         )
@@ -138,7 +137,7 @@ def read_sample(name: str, files: dict[str, Location], lists: Lists, rows: str |
     if _is_alevin(lists) and (genes := _usa_genes(var, shape[not transpose])):
         var = var.iloc[:genes]
         matrices = {path: _thirds(by_file[first], genes, thirds) for path, thirds in _USA_THIRDS.items()}
-    return TenxModality(name, obs, FrameTable(var, lists.features.name), matrices)
+    return Modality(obs, FrameTable(var, lists.features.name), matrices, name=name)
 
 
 def _fit(
@@ -196,15 +195,15 @@ def _usa_genes(var: pd.DataFrame, n_columns: int) -> int:
     return genes if len(names) != n_columns or names == tripled else 0
 
 
-def _thirds(whole: WholeMatrix, genes: int, thirds: list[int]) -> WholeMatrix:
+def _thirds(whole: LazyMatrix, genes: int, thirds: list[int]) -> LazyMatrix:
     """Return the sum of some thirds. A row may repeat a column, and repeats are added up."""
     targets = np.full((3, genes), -1, np.int32)
     targets[thirds] = np.arange(genes)
 
     def open_part() -> RowReader:
-        return ColumnMapped(whole.open(), targets.ravel(), genes)
+        return ColumnMapped(open_matrix(whole, ""), targets.ravel(), genes)
 
     def describe() -> Description:
-        return replace(whole.describe(), shape=(whole.describe().shape[0], genes), is_part=True)
+        return whole.describe().of_columns(genes)
 
-    return WholeMatrix(open_part, describe)
+    return LazyMatrix(open_part, describe)

@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cellpipes._formats.protocol import File, Location
+from cellpipes._io.file import File
+from cellpipes._io.location import Location
 
 T = TypeVar("T")
 U = TypeVar("U")

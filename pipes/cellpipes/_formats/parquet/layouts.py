@@ -9,13 +9,14 @@ from typing import NamedTuple
 import pandas as pd
 import pyarrow as pa
 
+from cellpipes._formats.contract import Modality
 from cellpipes._formats.parquet.files import ParquetFile, map_files
 from cellpipes._formats.parquet.lists import Lists, entry_type
 from cellpipes._formats.parquet.matrix import ListMatrix, Part
 from cellpipes._formats.parquet.obs import ParquetTable
 from cellpipes._formats.parquet.source import Parquet
 from cellpipes._formats.parquet.vocabulary import Vocabulary, as_table, describe_features, with_names
-from cellpipes._formats.protocol import Location, Modality
+from cellpipes._io.location import Location
 
 _GENES = "gene_metadata.parquet"
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from cellpipes._formats.contract import Matrix
 from cellpipes._formats.parquet import cursors
 from cellpipes._formats.parquet.files import ParquetFile
 from cellpipes._formats.parquet.lists import BadRow, Lists, SparseRows
-from cellpipes._formats.protocol import Matrix
 
 # Values that are decoded at a time: enough that Python's share is small, and fewer in a group that is kept
 # open, since its buffers grow with them.

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from cellpipes._formats.parquet.files import ParquetFile, map_files
 from cellpipes._formats.parquet.lists import plain_type
-from cellpipes._formats.protocol import Table
+from cellpipes._formats.tables import Table
 
 # Remote slices of this many rows span enough files and row groups to fetch many at once.
 _REMOTE_ROWS = 1 << 18

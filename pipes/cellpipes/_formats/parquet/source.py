@@ -8,7 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, TypeAlias
 
-from cellpipes._formats.protocol import Location, Modality
+from cellpipes._formats.contract import Modality
+from cellpipes._io.location import Location
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cellpipes._formats.protocol import Location, Matrix, Modality
+from cellpipes._formats.contract import Matrix, Modality
 from cellpipes._formats.soma.config import s3_options, tiledb_config
 from cellpipes._formats.soma.matrices import open_matrix
 from cellpipes._formats.soma.presence import PRESENCE_MATRIX, Presence
 from cellpipes._formats.soma.store import Store
 from cellpipes._formats.soma.tables import SomaTable
+from cellpipes._io.location import Location
 from cellpipes._types import Array
 
 # The layer that is X: that of tiledbsoma.io.to_anndata, the Census's counts, or Seurat's.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._formats.protocol import Matrix
+from cellpipes._formats.contract import Matrix
 from cellpipes._formats.soma import joinids
 from cellpipes._formats.soma.joinids import JoinIds
 from cellpipes._formats.soma.store import Store

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cellpipes._formats.protocol import Location
+from cellpipes._io.location import Location
 
 if TYPE_CHECKING:
     import tiledbsoma

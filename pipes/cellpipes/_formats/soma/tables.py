@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cellpipes._formats.protocol import Table
 from cellpipes._formats.soma import joinids
 from cellpipes._formats.soma.joinids import JoinIds
 from cellpipes._formats.soma.store import Store
+from cellpipes._formats.tables import Table
 from cellpipes._imports import pd
 from cellpipes._types import Array
 
