@@ -11,7 +11,7 @@ from cellpipes._api.cells import Cells
 from cellpipes._api.hints import with_hints
 from cellpipes._catalog.open import open_catalog
 from cellpipes._feeds.selection import Selection
-from cellpipes._io.options import using_storage_options
+from cellpipes._io.urls import using_storage_options
 from cellpipes._stages.readers import DatasetReader
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 import cellpipes
 from cellpipes._cli import output
-from cellpipes._io.options import using_storage_options
+from cellpipes._io.urls import using_storage_options
 
 # The library's errors name its keywords. By the option that stands for each: the keyword, and the flag.
 _FLAGS = {

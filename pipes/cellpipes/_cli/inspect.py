@@ -10,7 +10,7 @@ from cellpipes._cli import output, qc
 from cellpipes._cli.arguments import best_label, picture_path
 from cellpipes._cli.contents import Report, inspect
 from cellpipes._io.location import Location
-from cellpipes._io.options import masked, options_in_force
+from cellpipes._io.urls import masked, options_in_force
 
 # Past this many features a dense batch of 256 would take over 2 GB.
 _WIDEST_DENSE = 2_000_000

@@ -5,8 +5,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
-from cellpipes._io.options import options_in_force
-from cellpipes._io.urls import hide_signatures, shown
+from cellpipes._io.urls import hide_signatures, options_in_force, shown
 from cellpipes._runtime.progress import plain
 
 __all__ = ["literal", "message", "pipeline_code", "plain", "shell_command", "size", "table"]

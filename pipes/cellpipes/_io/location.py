@@ -18,9 +18,9 @@ from urllib.parse import quote, unquote
 from cellpipes._io import urls
 from cellpipes._io.file import File
 from cellpipes._io.local import LocalFile
-from cellpipes._io.options import NO_OPTIONS, StorageOptions, for_protocol, options_in_force
 from cellpipes._io.remote.client import IN_FLIGHT, Client, RemoteFile
 from cellpipes._io.remote.retries import RefusedError
+from cellpipes._io.urls import NO_OPTIONS, StorageOptions, for_protocol, options_in_force
 from cellpipes._runtime.threads import ThreadPool
 
 # What a remote stream reads at once: enough that the round trip costs less than the transfer.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cellpipes._formats.parquet.source import require_pyarrow
 from cellpipes._imports import LazyModule
-from cellpipes.simulate import _profiles as profiles
+from cellpipes.simulate import _counts as profiles
 
 _pa, _pq = LazyModule("pyarrow"), LazyModule("pyarrow.parquet")
 

@@ -13,7 +13,6 @@ import numpy as np
 from cellpipes._errors import changed
 from cellpipes._io import urls
 from cellpipes._io.file import File, FileStream
-from cellpipes._io.options import StorageOptions
 from cellpipes._io.remote import retries, web
 from cellpipes._io.remote.drivers import (
     Driver,
@@ -25,6 +24,7 @@ from cellpipes._io.remote.drivers import (
 )
 from cellpipes._io.remote.retries import RefusedError, with_retries
 from cellpipes._io.remote.web import Version, WebResource
+from cellpipes._io.urls import StorageOptions
 from cellpipes._runtime.threads import raise_if_closed, run_detached
 from cellpipes._types import Bytes, Numbers
 

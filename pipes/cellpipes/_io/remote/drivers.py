@@ -9,9 +9,9 @@ import threading
 from typing import Any, TypeAlias
 
 from cellpipes._io import urls
-from cellpipes._io.options import StorageOptions
 from cellpipes._io.remote.retries import without_secrets
 from cellpipes._io.remote.web import WebClient
+from cellpipes._io.urls import StorageOptions
 
 # An fsspec filesystem, or a `WebClient` for a web URL.
 Driver: TypeAlias = Any

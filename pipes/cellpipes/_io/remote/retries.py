@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from cellpipes._errors import FileChangedError
 from cellpipes._io import urls
-from cellpipes._io.options import StorageOptions, hide_secrets
+from cellpipes._io.urls import StorageOptions, hide_secrets
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState
