@@ -8,21 +8,13 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cellpipes._formats.detect import open_container
-from cellpipes._formats.hdf5 import chunks as hdf5_arrays
+from cellpipes._formats.containers.hdf5 import chunks as hdf5_arrays
+from cellpipes._formats.containers.zarr import chunks as zarr_arrays
 from cellpipes._formats.mtx.matrix import describe_mtx
-from cellpipes._formats.zarr import chunks as zarr_arrays
+from cellpipes._formats.registry import open_container
 from cellpipes._io.location import Location
 from cellpipes._matrix.arrays import LibraryArray
-from tests.formats.files import (
-    HDF5,
-    ZARR,
-    add_tables,
-    counts,
-    open_object,
-    write_hdf5,
-    write_zarr,
-)
+from tests.formats.files import HDF5, ZARR, add_tables, counts, open_object, write_hdf5, write_zarr
 from tests.formats.internals import assert_matrix_reads, matrix_of, open_matrix
 from tests.formats.storages import VALUES
 
