@@ -109,11 +109,34 @@ def test_a_function_may_use_the_column_of_an_earlier_one():
         doubled.assign(y=lambda obs: obs["twice"] - obs["twice"].mean())
 
 
-def test_a_function_may_fail_on_cells_that_were_filtered_out():
-    names = {"a": "one", "b": "two"}
-    for part in opened().subset("drug != 'c'").split(0.5, by="drug"):
-        assigned = part.assign(y=lambda obs: [names[drug] for drug in obs["drug"]])
-        assert list(assigned.categories["y"]) == ["one", "two"]
+def test_a_held_out_subset_agrees_with_the_parts_of_the_rest():
+    cells = opened()
+    for part in (cells.subset("drug == 'a'"), *cells.subset("drug != 'a'").split(0.5, by="drug")):
+        assert list(part.assign(y=lambda obs: obs["drug"].str.upper()).categories["y"]) == list("ABC")
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda obs: [{"a": "one", "b": "two"}[drug] for drug in obs["drug"]], r"KeyError\('c'\)"),
+        (lambda obs: obs["late"].map({"a": "one", "b": "two"}), r"KeyError\('late'\)"),
+        (lambda obs: obs["drug"].map({"a": "one", "b": "two"}).astype(str) + "!" * (len(obs) > 5), "other"),
+    ],
+)
+def test_a_function_that_cannot_number_all_cells_labels_is_refused(function, cause):
+    subset = opened().subset("drug != 'c'").assign(late=list("ababa"))
+    for part in (subset, *subset.split(0.5, by="drug")):
+        with pytest.raises(ValueError, match=rf"{cause}.*function\(cells.obs\)"):
+            part.assign(y=function)
+    for part in subset.assign(y=function(subset.obs)).split(0.5, by="drug"):
+        assert list(part.categories["y"]) == ["one", "two"]
+
+
+def test_a_function_on_a_subset_does_not_read_the_obs_of_a_huge_source():
+    few = cellpipes.indexed(range(10**9)).subset([0, 1])
+    with pytest.raises(ValueError, match="more than the limit"):
+        few.assign(y=lambda obs: ["a"] * len(obs))
+    assert few.assign(y=lambda obs: obs.index * 2).obs["y"].tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(

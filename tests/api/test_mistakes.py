@@ -40,9 +40,9 @@ def test_open_takes_no_table_for_obs(adata):
             cellpipes.open(adata, obs=table)
 
 
-def test_a_table_of_the_datas_own_columns_names_them(adata, cells):
-    by_table, by_name = (cells.split(0.5, by=by)[0] for by in (cells.obs[["donor"]], "donor"))
-    assert by_table.obs.equals(by_name.obs)
+def test_groups_are_named_and_not_given_as_a_table(cells):
+    with pytest.raises(TypeError, match="by a column's name"):
+        cells.split(0.5, by=cells.obs[["donor"]])
 
 
 def test_shuffle_is_no_switch(cells):

@@ -18,14 +18,11 @@ from cellpipes._feeds import derive
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed, fetch
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
-from cellpipes._obs import choosing, ordering
-from cellpipes._obs.assign import assign
+from cellpipes._obs import choosing, ordering, results
+from cellpipes._obs.assign import assign, check_edits
 from cellpipes._obs.join import Keys, TableSource, joined_columns
-from cellpipes._obs.ordering import plan_sets
-from cellpipes._obs.results import Results, collect, to_anndata
-from cellpipes._plan import defaults, splitting
-from cellpipes._plan.batching import Batching
-from cellpipes._plan.epoch import Plan
+from cellpipes._obs.ordering import Columns, Seed
+from cellpipes._obs.results import Results
 from cellpipes._plan.order import Order
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
 from cellpipes._stages.transforms import find_features
@@ -36,9 +33,6 @@ from cellpipes._torch.opaque import Opaque
 
 if TYPE_CHECKING:
     from anndata import AnnData
-
-Seed = int | torch.Generator | None
-Columns = str | Sequence[str]
 
 
 class Cells:
@@ -112,7 +106,7 @@ class Cells:
         >>> cells.labels("kind", [1, -1, 0]).tolist()
         ['T', nan, 'B']
         """
-        return choosing.labels_of(self._selection, key, codes)
+        return results.labels_of(self._selection, key, codes)
 
     def positions(self, index: Any) -> NDArray[np.int64]:
         """Return `batch["index"]`, which counts rows of the whole source, as positions in these cells.
@@ -127,8 +121,7 @@ class Cells:
         >>> cells.positions([40, 250]).tolist()
         [2, 0]
         """
-        rows = choosing.as_whole_numbers(index, "The index", self._selection.n_rows)
-        return self._selection.positions_of(rows.ravel()).reshape(rows.shape)
+        return results.positions_of(self._selection, index)
 
     def assign(self, /, **columns: Any) -> Cells:
         """Add columns to obs and to the batches, or replace them.
@@ -136,8 +129,8 @@ class Cells:
         Each is one value, a value for every cell, a Series that is aligned by barcode, or a function of
         `obs`. A column that is replaced keeps its labels' codes, and new labels are added at the end.
 
-        On a subset, a function is also called on the cells that it was taken from, so that all subsets
-        number its labels alike. On a part of a split, what could differ between the parts raises.
+        On a subset or a part of a split, a function is also called on all cells that were opened, so that
+        all parts number its labels alike. If it fails there, or gives other labels, that raises.
 
         Examples
         --------
@@ -168,10 +161,8 @@ class Cells:
     def subset(self, which: Any) -> Cells:
         """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
         self._require_unordered("subset")
-        self._check_edits()
         variables = choosing.callers_variables(which) if isinstance(which, str) else {}
-        positions = choosing.choose(self._selection, which, variables)
-        return Cells(self._selection.part(positions))
+        return Cells(self._selection.part(choosing.choose(self._selection, which, variables)))
 
     @with_hints
     def split(
@@ -194,13 +185,8 @@ class Cells:
             A column whose classes are shared out alike.
         """
         self._require_unordered("split")
-        self._check_edits()
-        groups, strata = (
-            None if names is None else self._selection.groups(names)[0] for names in (by, stratify)
-        )
-        shares = choosing.as_fractions(fractions, len(self))
-        parts = splitting.split(len(self), shares, groups, strata, resolve_seed(seed))
-        return tuple(Cells(self._selection.part(part, of_split=True)) for part in parts)
+        parts = choosing.split(self._selection, fractions, by, stratify, resolve_seed(seed))
+        return tuple(map(Cells, parts))
 
     def select(self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error") -> Cells:
         """Narrow a matrix at the source, to these features in this order: names, positions or a mask.
@@ -271,7 +257,6 @@ class Cells:
         torch.Size([64, 2000])
         """
         self._require_unordered("cache")
-        self._check_edits()
         with cpu_by_default():
             return Cells(derive.cache(derive.with_matrices(self._selection, "cache"), path, device))
 
@@ -295,28 +280,7 @@ class Cells:
             The number of cells within which those runs are mixed.
         """
         self._require_unordered("shuffle")
-        self._check_edits()
-        ordering.check_shuffle_seed(seed)
-        cost, rows = self._selection.read_cost(), self._selection.rows
-        automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
-        given = None if window == "auto" else choosing.positive(window, "window")
-        run = defaults.choose_block(cost, given) if block == "auto" else choosing.positive(block, "block")
-        if given is not None and given < run:
-            raise ValueError(f"window={given} cannot hold a block of {run}. It should hold hundreds.")
-        if len(automatic) < 2:
-            choosing.check_window(given or defaults.choose_window(cost, run), cost)
-        order = Order(
-            "shuffle",
-            resolve_seed(seed),
-            run,
-            given or defaults.choose_window(cost, run),
-            frozenset(automatic | _drawn(seed)),
-            by_row=np.argsort(rows, kind="stable")
-            if rows is not None and (np.diff(rows) < 0).any()
-            else None,
-            group_edges=defaults.followed_groups(cost) if run > 1 else None,
-        )
-        return Cells(self._selection, order)
+        return Cells(self._selection, ordering.shuffle_order(self._selection, seed, block, window))
 
     @with_hints
     def sample(
@@ -333,21 +297,7 @@ class Cells:
             A cell with no label raises.
         """
         self._require_unordered("sample")
-        self._check_edits()
-        draws = len(self) if n is None else choosing.as_draws(n)
-        if draws and not len(self):
-            raise ValueError(f"Cannot draw {draws} cells from none.")
-        order = Order(
-            "sample",
-            resolve_seed(seed),
-            window=defaults.choose_window(self._selection.read_cost(), 1),
-            automatic=frozenset({"window"} | _drawn(seed)),
-            draws=draws,
-            cumulative_weights=choosing.cumulative_weights(self._selection, weights, balance)
-            if draws
-            else None,
-        )
-        return Cells(self._selection, order)
+        return Cells(self._selection, ordering.sample_order(self._selection, n, weights, balance, seed))
 
     @with_hints
     def batch(
@@ -365,15 +315,7 @@ class Cells:
             A column. Each batch stays within one of its groups, and a shuffle interleaves the groups.
         """
         self._check_edits()
-        size, min_size = choosing.positive(size, "size"), choosing.positive(min_size, "min_size")
-        if min_size > size:
-            raise ValueError(f"min_size={min_size} is above size={size}.")
-        groups, names = (None, ()) if by is None else self._selection.groups(by)
-        window = defaults.choose_stored_window(self._selection.read_cost())
-        order = self._order or Order(window=window, automatic=frozenset({"window"}))
-        choosing.check_batch_size(min(size, order.length(len(self))), len(self), "size")
-        plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))
-        ordering.warn_of_lost_cells(plan)
+        plan = ordering.plan_batches(self._selection, self._order, size, min_size, by, bool(drop_last))
         return _pipe_from(PlannedFeed(self._selection, plan))
 
     @with_hints
@@ -390,8 +332,7 @@ class Cells:
             Drop each group's short set and an incomplete last step instead.
         """
         self._check_edits()
-        plan = plan_sets(self._selection, self._order, sets, size, by, bool(drop_last))
-        ordering.warn_of_lost_cells(plan)
+        plan = ordering.plan_sets(self._selection, self._order, sets, size, by, bool(drop_last))
         return _pipe_from(PlannedFeed(self._selection, plan))
 
     def batch_from(self, sampler: Iterable[Any]) -> Batches:
@@ -427,7 +368,7 @@ class Cells:
             The value of cells that have no output, or a dict with one for each key. The type widens if it
             cannot hold that value.
         """
-        return collect(self._selection.rows_at(np.arange(len(self))), outputs, index, fill)
+        return results.collect(self._selection.rows_at(np.arange(len(self))), outputs, index, fill)
 
     def to_anndata(
         self, *, obs: Results | pd.DataFrame | pd.Series | None = None, obsm: Results | None = None
@@ -438,13 +379,14 @@ class Cells:
         or to pandas objects, which are aligned by barcode.
         """
         self._check_edits()
-        return to_anndata(self._selection, obs, obsm)
+        return results.to_anndata(self._selection, obs, obsm)
 
     def _check_edits(self, adopted: Collection[str] = ()) -> None:
         if "obs" in vars(self):
-            ordering.check_edits(self.obs, self._obs_as_read, adopted)
+            check_edits(self.obs, self._obs_as_read, adopted)
 
     def _require_unordered(self, method: str) -> None:
+        self._check_edits()
         if self._order is None:
             return
         if method in ("shuffle", "sample"):
@@ -465,10 +407,6 @@ class Cells:
                 "Cells cannot be indexed or iterated. Iterate over .batch(256), choose cells with "
                 ".subset(...), or read some now with .fetch(positions)."
             )
-
-
-def _drawn(seed: Seed) -> set[str]:
-    return {"seed", "unseeded"} if seed is None else {"seed"} if isinstance(seed, torch.Generator) else set()
 
 
 def _pipe_from(feed: SelectionFeed) -> Batches:

@@ -37,7 +37,7 @@ class Column:
 
 
 def encode_column(
-    series: pd.Series, name: str, *, categories: Iterable[Hashable] | None = None, unknown: str = "error"
+    series: pd.Series, name: str, categories: Iterable[Hashable] | None = None, unknown: str = "error"
 ) -> Column:
     """Encode labels as codes, and numbers as integers, bools or floats.
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from keyword import iskeyword
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,30 +26,6 @@ from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """A column that was assigned, and the function of obs that gave it, if any."""
-
-    name: str
-    function: Callable[[pd.DataFrame], Any] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Assignment, (self.name,)  # Cells must pickle, and a lambda does not.
-
-
-class Ancestor(NamedTuple):
-    """The cells from which `subset` or `split` took a selection. It keeps no matrix alive."""
-
-    rows: Array | None
-    assigned: Mapping[str, tuple[pd.Series, Column]]
-    was_split: bool
-    # The columns that were assigned since, for which these cells have old values or none.
-    since: tuple[Assignment, ...] = ()
-
-    def of(self, selection: Selection) -> Selection:
-        return Selection(selection.source, selection.n_rows, self.rows, self.assigned)
-
-
 @dataclass(frozen=True, eq=False)
 class Selection:
     """A position is a place in this selection; a row is a place in the source."""
@@ -62,8 +38,10 @@ class Selection:
     assigned: Mapping[str, tuple[pd.Series, Column]] = field(default_factory=dict)
     # Such as "in memory", if the matrices are cached.
     cached_where: str | None = None
-    # The widest first. `assign` numbers a function's labels from them, so that all their parts agree.
-    ancestors: tuple[Ancestor, ...] = ()
+    # After `subset` or `split`: the assigned columns that are known for every row of the source. `assign`
+    # numbers a function's labels from all rows, so that all parts agree.
+    source_columns: Mapping[str, pd.Series] | None = None
+    is_split: bool = False
 
     def __len__(self) -> int:
         return self.n_rows if self.rows is None else len(self.rows)
@@ -114,19 +92,11 @@ class Selection:
         )
 
     def part(self, positions: Rows, *, of_split: bool = False) -> Selection:
-        """Do as `take`, and keep these cells as an ancestor unless a wider one serves as well."""
-        ancestors = self.ancestors
-        if not ancestors or ancestors[-1].since or (of_split and self.split_from is None):
-            ancestors = (*ancestors, Ancestor(self.rows, self.assigned, of_split))
-        return replace(self.take(positions), ancestors=ancestors)
-
-    @property
-    def split_from(self) -> Ancestor | None:
-        return next((ancestor for ancestor in self.ancestors if ancestor.was_split), None)
-
-    def with_column(self, made: Assignment, series: pd.Series, column: Column) -> Selection:
-        ancestors = tuple(ancestor._replace(since=(*ancestor.since, made)) for ancestor in self.ancestors)
-        return replace(self, assigned={**self.assigned, made.name: (series, column)}, ancestors=ancestors)
+        """Do as `take`, for a user's subset or one part of a split."""
+        columns = self.source_columns
+        if self.rows is None:
+            columns = {key: series for key, (series, _) in self.assigned.items()}
+        return replace(self.take(positions), source_columns=columns, is_split=of_split or self.is_split)
 
     def positions_of(self, rows: Array) -> Rows:
         """Return the first position of each row, and raise if one has none."""
@@ -211,9 +181,8 @@ class Selection:
 
     def groups(self, names: str | Sequence[str]) -> tuple[Array, tuple[str, ...]]:
         """Number the labels, or their combinations, that occur. Missing values are a group of their own."""
-        if isinstance(names, pd.DataFrame):
-            self.require_own_columns(names)
-        elif isinstance(names, pd.Series | np.ndarray) and len(names) == len(self) > 1:
+        is_values = isinstance(names, pd.Series | np.ndarray) and len(names) == len(self) > 1
+        if is_values or isinstance(names, pd.DataFrame):
             raise TypeError(
                 "Groups are given by a column's name, not by a value for each cell. "
                 'Write cells.assign(group=values), and then pass "group".'
@@ -242,21 +211,6 @@ class Selection:
                 raise ValueError(
                     f"{count} of the {len(self)} cells have no label in {name!r}, so they belong to no group "
                     f"of {option}. Leave them out with {remedy}, or give them a label with .assign()."
-                )
-
-    def require_own_columns(self, table: pd.DataFrame) -> None:
-        """Refuse a table that was given in place of column names, unless its values are those columns'."""
-        for name, given in table.items():
-            try:
-                own = self.series(name).astype(object)
-            except KeyError:
-                own = None
-            in_order = isinstance(table.index, pd.RangeIndex) or self.has_barcodes(table.index)
-            if own is None or not (in_order and own.equals(given.astype(object).reset_index(drop=True))):
-                raise TypeError(
-                    f"Expected names of obs columns, but got a DataFrame whose {name!r} is not the data's "
-                    f"own. To use your values, write cells.assign(**table[[{name!r}]]), which matches them "
-                    "by barcode."
                 )
 
     @property

@@ -1,11 +1,11 @@
-"""`Cells.assign`: a column in which a label keeps its code, also from one part of the cells to another."""
+"""`Cells.assign`: add or replace a column, so that a label keeps its code, also in all parts of the cells."""
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,17 @@ from cellpipes._catalog.encoding import (
     encode_column,
     find_labels,
     is_numeric,
-    parts,
     unbox,
-    without_unused,
 )
-from cellpipes._errors import ConflictError, listing
-from cellpipes._feeds.selection import Ancestor, Assignment, Selection
+from cellpipes._errors import ConflictError, listing, warn
+from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._obs.choosing import per_cell
 
-Function = Callable[["pd.DataFrame"], Any]
+# A function on a subset reads the obs of all cells. For this many, that takes a few GB.
+_MOST_SOURCE_CELLS = 1 << 24
+_MOST_NAMED = 5
+_UNDO = "To discard the edits, write `del cells.obs`. For a table of your own, edit cells.obs.copy()."
 
 
 def assign(selection: Selection, name: str, given: Any) -> Selection:
@@ -33,16 +34,112 @@ def assign(selection: Selection, name: str, given: Any) -> Selection:
     catalog = selection.catalog
     if catalog and name in {"index", *catalog.matrices, *(f"{key}_present" for key in catalog.present)}:
         raise ValueError(f"The batches already have the key {name!r}. Choose another name.")
-    function = given if callable(given) else None
-    values = given if function is None else function(selection.obs())
+    values = given(selection.obs()) if callable(given) else given
     series = per_cell(selection, values, name)
-    if function is not None:
-        _require_same_values(selection, name, function, series)
-    if _are_labels(selection, name, unbox(series), is_one=_is_one_value(values)):
-        column = _coded(selection, name, unbox(series), values, function)
-    else:
-        column = encode_column(series, name)
-    return selection.with_column(Assignment(name, function), series, column)
+    own = unbox(series)
+    is_one = pd.api.types.is_scalar(values) or getattr(values, "ndim", None) == 0
+    are_labels = _are_labels(selection, name, own, is_one=is_one)
+    if are_labels:
+        own = pd.Series(as_labels(own, name))
+    # The labels are numbered from `widest`, which may have values for other cells too.
+    widest = values if isinstance(values, pd.Series) else own
+    if callable(given) and selection.source_columns is not None:
+        # Intervals, as `pandas.qcut` makes them of a subset's values, are numbered by their bounds.
+        if selection.is_split or (are_labels and not isinstance(own.cat.categories, pd.IntervalIndex)):
+            widest = _call_on_source(selection, name, given, own)
+            selection = replace(selection, source_columns={**selection.source_columns, name: widest})
+    elif selection.is_split and are_labels and not is_one and series.dtype != "category":
+        has_other_cells = widest is not own and not widest.index.isin(selection.barcodes()).all()
+        if not has_other_cells:
+            require_known_labels(selection, name, own.cat.categories)
+    column = _encode_labels(selection, name, own, widest) if are_labels else encode_column(own, name)
+    return replace(selection, assigned={**selection.assigned, name: (series, column)})
+
+
+def _call_on_source(
+    selection: Selection, name: str, function: Callable[[pd.DataFrame], Any], own: pd.Series
+) -> pd.Series:
+    """Return the function's values for all cells of the source, or raise if they do not fit `own`."""
+
+    def refusal(problem: str) -> ValueError:
+        kind, verb = ("one part of a split", "split") if selection.is_split else ("a subset", "subset")
+        return ValueError(
+            f"These cells are {kind}. So that all parts agree, the function for {name!r} is also called on "
+            f"all cells that were opened, but {problem}. Assign it before .{verb}(). Or compute it from "
+            f"these cells alone: cells.assign({name}=function(cells.obs)). For labels that other parts need "
+            "too, wrap that in pandas.Categorical(values, categories=labels)."
+        )
+
+    if selection.n_rows > _MOST_SOURCE_CELLS:
+        raise refusal(f"they are more than the limit of {_MOST_SOURCE_CELLS:,}")
+    source = Selection(selection.source, selection.n_rows)
+    obs = source.obs()
+    for key, column in (selection.source_columns or {}).items():
+        obs[key] = column.array
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about cells that the user left out.
+            everyone = per_cell(source, function(obs), name)
+    except Exception as error:
+        raise refusal(f"there it raises {error!r}") from error
+    if not selection.is_split:
+        if not own.dropna().isin(everyone.unique()).all():
+            raise refusal("there it gives other labels")
+    elif count := _count_differences(own, selection.pick(unbox(everyone)).reset_index(drop=True)):
+        raise refusal(f"there it gives {count} of these cells other values")
+    return everyone
+
+
+def _count_differences(first: pd.Series, second: pd.Series) -> int:
+    if first.dtype.kind == second.dtype.kind == "f":
+        # Sums may round otherwise over other rows.
+        one, other = (each.to_numpy(np.float64, na_value=np.nan) for each in (first, second))
+        return np.count_nonzero(~np.isclose(one, other, rtol=1e-5, atol=1e-6, equal_nan=True))
+    one, other = (each.to_numpy(object, na_value=None) for each in (first, second))
+    return np.count_nonzero((one != other) & (first.notna() | second.notna()).to_numpy())
+
+
+def _are_labels(selection: Selection, name: str, series: pd.Series, *, is_one: bool) -> bool:
+    """Return whether the values get codes. Numbers do only in a column whose labels are numbers."""
+    if series.dtype.kind not in "biufmMc":
+        return True
+    if (labels := labels_in_use(selection, name)) is None:
+        return False
+    if series.isna().all():
+        return True
+    if not is_numeric(series):
+        return bool(labels.dtype.kind == series.dtype.kind)
+    if is_numeric(labels) and (is_one or _fixed_labels(selection, name) is not None):
+        return True
+    if pd.to_numeric(labels.astype(object), errors="coerce").notna().any():
+        raise TypeError(
+            f"The batches hold {name!r} as codes, for labels such as {listing(labels, 3)}, so it is unclear "
+            "whether the new numbers are labels too. If they are, pass pandas.Categorical(values). For the "
+            "numbers themselves, give the column another name."
+        )
+    return False
+
+
+def _encode_labels(selection: Selection, name: str, labels: pd.Series, widest: pd.Series) -> Column:
+    """Encode labels. The column's own keep their codes, and the new ones of `widest` follow them."""
+    known, offered = known_labels(selection, name), as_labels(unbox(widest), name).categories
+    if known is None:
+        return encode_column(labels, name, None if offered.equals(labels.cat.categories) else offered)
+    if _drops_unknown(selection, name):
+        return encode_column(labels, name, known, unknown="missing")
+    new = offered[find_labels(known, offered) < 0]
+    return encode_column(labels, name, known.append(new) if len(new) else known)
+
+
+def require_known_labels(selection: Selection, name: str, labels: pd.Index) -> None:
+    """Refuse to number new labels from one part of a split alone."""
+    known = known_labels(selection, name)
+    new = labels if known is None else labels[find_labels(known, labels) < 0]
+    if len(new) and not _drops_unknown(selection, name):
+        raise ValueError(
+            f"These cells are one part of a split, and another part could give the new {name!r} labels "
+            f"{listing(new, 5)} other codes. Add the column before .split(), or list the labels of all "
+            "parts, as in pandas.Categorical(values, categories=labels)."
+        )
 
 
 def known_labels(selection: Selection, name: str) -> pd.Index | None:
@@ -59,145 +156,33 @@ def known_labels(selection: Selection, name: str) -> pd.Index | None:
 def labels_in_use(selection: Selection, name: str) -> pd.Index | None:
     """Return the labels of a column that the batches hold as codes, or that `categories=` names."""
     labels = selection.categories.get(name)
-    return selection.catalog.fixed_labels(name) if labels is None and selection.catalog else labels
+    return _fixed_labels(selection, name) if labels is None else labels
 
 
-def require_known_in_split(selection: Selection, name: str, labels: pd.Index) -> None:
-    """Refuse to number new labels from one part of a split alone."""
-    if selection.split_from is None or _drops_unknown(selection, name):
-        return
-    known = known_labels(selection, name)
-    if len(new := labels if known is None else labels[find_labels(known, labels) < 0]):
-        raise ValueError(
-            f"These cells are one part of a split, and another part could give the new {name!r} labels "
-            f"{listing(new, 5)} other codes. Add the column before .split(), or list the labels of all "
-            "parts, as in pandas.Categorical(values, categories=labels)."
-        )
-
-
-def _is_one_value(values: Any) -> bool:
-    return bool(pd.api.types.is_scalar(values)) or getattr(values, "ndim", None) == 0
-
-
-def _is_fixed(selection: Selection, name: str) -> bool:
-    return selection.catalog is not None and selection.catalog.fixed_labels(name) is not None
+def _fixed_labels(selection: Selection, name: str) -> pd.Index | None:
+    return selection.catalog.fixed_labels(name) if selection.catalog else None
 
 
 def _drops_unknown(selection: Selection, name: str) -> bool:
-    return selection.catalog is not None and selection.catalog.drops_unknown and _is_fixed(selection, name)
+    catalog = selection.catalog
+    return catalog is not None and catalog.drops_unknown and catalog.fixed_labels(name) is not None
 
 
-def _are_labels(selection: Selection, name: str, series: pd.Series, *, is_one: bool) -> bool:
-    """Return whether the values get codes. Numbers do only in a column whose labels are numbers."""
-    if series.dtype.kind not in "biufmMc":
-        return True
-    if (labels := labels_in_use(selection, name)) is None:
-        return False
-    if series.isna().all():
-        return True
-    if not is_numeric(series):
-        return bool(labels.dtype.kind == series.dtype.kind)
-    if is_numeric(labels) and (is_one or _is_fixed(selection, name)):
-        return True
-    if pd.to_numeric(labels.astype(object), errors="coerce").notna().any():
-        raise TypeError(
-            f"The batches hold {name!r} as codes, for labels such as {listing(labels, 3)}, so it is unclear "
-            "whether the new numbers are labels too. If they are, pass pandas.Categorical(values). For the "
-            "numbers themselves, give the column another name."
-        )
-    return False
-
-
-def _coded(
-    selection: Selection, name: str, series: pd.Series, values: Any, function: Function | None
-) -> Column:
-    """Encode labels. The column's own keep their codes, and new ones follow them."""
-    found = as_labels(series, name)
-    offered = _labels_of_function(selection, name, function, found) if function else None
-    if offered is None:
-        offered = (
-            as_labels(unbox(values), name).categories if isinstance(values, pd.Series) else found.categories
-        )
-        is_listed = series.dtype == "category" and function is None
-        if selection.split_from and not is_listed and _is_for_these_alone(selection, values):
-            require_known_in_split(selection, name, offered)
-    if (known := known_labels(selection, name)) is None:
-        return encode_column(series, name, categories=None if offered.equals(found.categories) else offered)
-    if _drops_unknown(selection, name):
-        return encode_column(series, name, categories=known, unknown="missing")
-    new = offered[find_labels(known, offered) < 0]
-    return encode_column(series, name, categories=known.append(new) if len(new) else known)
-
-
-def _is_for_these_alone(selection: Selection, values: Any) -> bool:
-    if isinstance(values, pd.Series):
-        return bool(values.index.isin(selection.barcodes()).all())
-    return not _is_one_value(values)
-
-
-def _call(function: Function, cells: Selection, since: Iterable[Assignment], name: str) -> pd.Series:
-    """Call the user's function on other cells than it was written for, after those that came before it."""
-    with warnings.catch_warnings(action="ignore"):
-        obs = cells.obs()
-        for earlier in since:
-            before, obs = obs, obs.drop(columns=earlier.name, errors="ignore")
-            if earlier.function is not None:
-                with suppress(Exception):  # That matters only if `function` needs the column.
-                    obs[earlier.name] = per_cell(cells, earlier.function(before), earlier.name).array
-        return unbox(per_cell(cells, function(obs), name))
-
-
-def _labels_of_function(
-    selection: Selection, name: str, function: Function, found: pd.Categorical
-) -> pd.Index | None:
-    """Return the function's labels for the widest cells that these came from, if they include `found`."""
-    if not selection.ancestors:
-        return None
-    # A function may fail in any way on other cells, such as those that a filter was meant to remove.
-    with suppress(Exception):
-        # Categories that are there without any cell depend on none, which saves reading an atlas's obs.
-        empty = _call(function, selection.take(np.empty(0, np.int64)), (), name)
-        if len(found.categories) and empty.cat.categories.equals(found.categories):
-            return found.categories
-    used = without_unused(found).categories
-    for ancestor in selection.ancestors:
-        with suppress(Exception):
-            labels = functools.reduce(pd.Index.union, _labels_by_slice(selection, ancestor, name, function))
-            if (find_labels(labels, used) >= 0).all():
-                return labels
-    return None
-
-
-def _labels_by_slice(
-    selection: Selection, ancestor: Ancestor, name: str, function: Function
-) -> Iterator[pd.Index]:
-    cells = ancestor.of(selection)
-    for part in parts(len(cells)):
-        some = cells.take(np.arange(part.start, part.stop))
-        yield as_labels(_call(function, some, ancestor.since, name), name).categories
-
-
-def _require_same_values(selection: Selection, name: str, function: Function, series: pd.Series) -> None:
-    """Refuse a function that would mean something else in each part of a split, as a quantile does."""
-    if (ancestor := selection.split_from) is None or not len(selection):
-        return
-    whole = ancestor.of(selection)
-    try:
-        everyone = _call(function, whole, ancestor.since, name)
-    except Exception:  # It needs a column that only this part has. New labels are then refused later.
-        return
-    places = whole.positions_of(selection.rows_at(np.arange(len(selection))))
-    own, expected = unbox(series), everyone.take(places).reset_index(drop=True)
-    if own.dtype.kind == expected.dtype.kind == "f":
-        # Sums may round otherwise over other rows.
-        first, second = (each.to_numpy(np.float64, na_value=np.nan) for each in (own, expected))
-        agrees = np.isclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
-    else:
-        first, second = (each.to_numpy(object, na_value=None) for each in (own, expected))
-        agrees = (first == second) | (own.isna() & expected.isna()).to_numpy()
-    if not agrees.all():
+def check_edits(shown: object, original: pd.DataFrame | None, adopted: Collection[str]) -> None:
+    """Refuse to pass over changes to our copy of obs, except in the columns that are now assigned."""
+    if original is None or not isinstance(shown, pd.DataFrame) or not shown.index.equals(original.index):
         raise ValueError(
-            f"These cells are one part of a split, and the function for {name!r} gives {(~agrees).sum()} of "
-            "them other values than it does before the split, so the parts would disagree. Assign it before "
-            f".split(). To compute it from this part alone, write part.assign({name}=function(part.obs))."
+            "cells.obs was replaced, or its rows were changed, but it is a copy that batches do not see. "
+            f"Choose rows with cells.subset(), and set columns with cells.assign(name=values). {_UNDO}"
+        )
+    columns = {name: column for name, column in shown.items() if name not in adopted}
+    if edited := [name for name in columns if name in original and not columns[name].equals(original[name])]:
+        raise ValueError(
+            f"cells.obs was edited in {edited[:_MOST_NAMED]}, but it is a copy, so batches and queries "
+            f"would use the old values. Write cells = cells.assign(**cells.obs[{edited}]). {_UNDO}"
+        )
+    if added := [name for name in columns if name not in original]:
+        warn(
+            f"cells.obs has the new columns {added[:_MOST_NAMED]}, but it is a copy, so batches and queries "
+            "lack them. Write cells = cells.assign(name=values). Or edit cells.obs.copy()."
         )

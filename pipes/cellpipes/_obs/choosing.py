@@ -1,7 +1,4 @@
-"""From what users pass to `Cells` to checked arrays with an entry for each position.
-
-Pandas queries on obs.
-"""
+"""Which cells a user means: by positions, a mask, a pandas query or a split, and with a value for each."""
 
 from __future__ import annotations
 
@@ -18,66 +15,76 @@ import numpy as np
 
 from cellpipes._catalog.encoding import exceeds_float64, has_large_integers, narrow, parts, recode
 from cellpipes._catalog.obs_values import ObsValues
-from cellpipes._errors import choices, warn
+from cellpipes._errors import warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection, as_positions
 from cellpipes._imports import pd
-from cellpipes._plan.defaults import ReadCost
+from cellpipes._plan import splitting
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array, holds_tensors, is_mask, mask_array
 
 # Among more cells than this, a 0 or 1 for each is a mask of the wrong type, and not a list of positions.
 _FEW_CELLS = 16
-# An epoch's draws are held at once, so these take 16 GiB. A pretraining epoch has up to a billion.
-MOST_DRAWS = 1 << 32
-# Real batches have thousands of cells, and real windows a few GiB.
-MOST_IN_BATCH = 1 << 22
-MOST_WINDOW_BYTES = 256 << 30
 # Leaving out one donor at a time makes a few thousand.
-MOST_PARTS = 1 << 16
+_MOST_PARTS = 1 << 16
+
+_WORD = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|(?<![@.\w])([^\W\d]\w*)""")
+# What pandas adds to Python's syntax, outside strings.
+_NOT_PYTHON = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|@\s*(\w+)|([&|])""")
+_EQUALITIES = (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
+# A warning must not cost more than its query. difflib takes about 50 µs for each label, and a column
+# of a million cells is read in a fraction of a second.
+_MOST_COMPARED = 1000
+_QUICKLY_READ = 1_000_000
 
 
-def positive(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be 1 or more, not {value}.")
-    if value > sys.maxsize:
-        raise ValueError(f"{name} must fit in 64 bits, and {value} does not.")
-    return operator.index(value)
-
-
-def as_draws(n: Any) -> int:
-    if (draws := positive(n, "n")) > MOST_DRAWS:
-        raise ValueError(
-            f"n={draws:,} is above the limit of {MOST_DRAWS:,} draws an epoch, which take 4 bytes each. "
-            "Draw fewer, and run more epochs: each one draws anew."
+def choose(selection: Selection, which: Any, variables: Mapping[str, Any]) -> Rows:
+    """Return the positions that `subset` is asked for. `variables` serve a query's `@name`."""
+    if isinstance(which, slice):
+        return np.arange(*which.indices(len(selection)), dtype=np.int64)
+    if isinstance(which, str):
+        return as_positions(_evaluate(selection, which, variables), len(selection))
+    positions = locate(selection, which)
+    if len(positions) == len(selection) > _FEW_CELLS and positions.max() <= 1:
+        raise TypeError(
+            "There is an integer 0 or 1 for each cell. As positions, these would repeat the first two cells. "
+            "For a mask, pass bools, such as `values == 1`."
         )
-    return draws
+    return positions
 
 
-def check_batch_size(size: int, n_cells: int, what: str) -> None:
-    """Refuse a batch that only repeats of the cells could fill, and that would fill the memory."""
-    if size > (most := max(n_cells, MOST_IN_BATCH)):
-        raise ValueError(
-            f"{what} makes batches of {size:,} cells, and the limit is {most:,}. Make it smaller."
-        )
+def locate(selection: Selection, which: Any) -> Rows:
+    """Convert positions or a mask. A mask that is a Series is aligned by barcode."""
+    if is_mask(which):
+        is_named = not isinstance(which.index, pd.RangeIndex)
+        which = mask_array(_align(selection, which, "The mask") if is_named else which, "cells")
+    return as_positions(which, len(selection))
 
 
-def check_window(window: int, cost: ReadCost) -> None:
-    size = min(window, cost.cells) * cost.row_bytes
-    if cost.chunk_rows and size > MOST_WINDOW_BYTES:
-        raise ValueError(
-            f"A window of {window:,} cells would hold {size / 2**30:,.0f} GiB of decoded rows, and the "
-            f"limit is {MOST_WINDOW_BYTES >> 30} GiB. Lower window and block, or .cache() the cells."
-        )
+def split(
+    selection: Selection,
+    fractions: float | Sequence[float],
+    by: str | Sequence[str] | None,
+    stratify: str | Sequence[str] | None,
+    seed: int,
+) -> list[Selection]:
+    groups, strata = (None if names is None else selection.groups(names)[0] for names in (by, stratify))
+    chosen = splitting.split(len(selection), _as_fractions(fractions, len(selection)), groups, strata, seed)
+    return [selection.part(positions, of_split=True) for positions in chosen]
 
 
-def matrix_of(selection: Selection, key: str, method: str) -> MatrixSchema:
-    schema = derive.with_matrices(selection, method).schema
-    schema.require_matrix(key, method)
-    return schema.matrices[key]
+def _as_fractions(fractions: float | Sequence[float], count: int) -> Array:
+    shares = as_array(fractions[: _MOST_PARTS + 1] if isinstance(fractions, range) else fractions)
+    if shares.size > _MOST_PARTS:
+        raise ValueError(f"A split has a limit of {_MOST_PARTS:,} parts. Give one fraction for each part.")
+    if shares.ndim == 0 and shares.dtype.kind == "f":
+        shares = np.array([float(shares), 1 - float(shares)])
+    if shares.ndim == 1 and shares.dtype.kind in "iu" and shares.sum() == count > 0:
+        shares = shares / count
+    if shares.ndim != 1 or not (shares >= 0).all() or abs(shares.sum() - 1) > 1e-6:
+        raise ValueError(f"The fractions must be a list that sums to 1, such as [0.9, 0.1], not {fractions}.")
+    return np.asarray(shares / shares.sum())
 
 
 def per_cell(selection: Selection, values: Any, name: str) -> pd.Series:
@@ -126,107 +133,20 @@ def _align(selection: Selection, values: pd.Series, name: str) -> pd.Series:
     return values.reset_index(drop=True).reindex(recode(found, row_of_label))
 
 
-def choose(selection: Selection, which: Any, variables: Mapping[str, Any]) -> Rows:
-    """Return the positions that `subset` is asked for. `variables` serve a query's `@name`."""
-    if isinstance(which, slice):
-        return np.arange(*which.indices(len(selection)), dtype=np.int64)
-    if isinstance(which, str):
-        return as_positions(evaluate(selection, which, variables), len(selection))
-    positions = locate(selection, which)
-    if len(positions) == len(selection) > _FEW_CELLS and positions.max() <= 1:
-        raise TypeError(
-            "There is an integer 0 or 1 for each cell. As positions, these would repeat the first two cells. "
-            "For a mask, pass bools, such as `values == 1`."
-        )
-    return positions
+def positive(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be 1 or more, not {value}.")
+    if value > sys.maxsize:
+        raise ValueError(f"{name} must fit in 64 bits, and {value} does not.")
+    return operator.index(value)
 
 
-def locate(selection: Selection, which: Any) -> Rows:
-    """Convert positions or a mask. A mask that is a Series is aligned by barcode."""
-    if is_mask(which):
-        is_named = not isinstance(which.index, pd.RangeIndex)
-        which = mask_array(_align(selection, which, "The mask") if is_named else which, "cells")
-    return as_positions(which, len(selection))
-
-
-def as_whole_numbers(values: Any, name: str, n_distinct: int) -> Array:
-    if isinstance(values, range) and values[n_distinct:]:  # As an array, it could fill the memory.
-        raise ValueError(f"{name} can have only {n_distinct} distinct values, and {values} has more.")
-    array = as_array(values)
-    if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"{name} must be integers, as a batch holds them, not {array.dtype}.")
-    return array if array.size else array.astype(np.int64)
-
-
-def labels_of(selection: Selection, key: str, codes: Any) -> Any:
-    categories = selection.categories
-    if key not in categories:
-        raise KeyError(f"The batches have no codes under {key!r}. {choices(key, categories)}")
-    labels = categories[key]
-    array = as_whole_numbers(codes, "The codes", len(labels) + 1)
-    if len(wrong := array[(array < -1) | (array >= len(labels))]):
-        raise ValueError(
-            f"{wrong[0]} is no code of {key!r}, which has {len(labels)} labels, and -1 for a missing one. "
-            "Use the cells that the codes came from."
-        )
-    found = pd.Categorical.from_codes(array.astype(np.int64).ravel(), labels)
-    if array.ndim == 1:
-        return found
-    return np.append(labels.to_numpy(object), np.nan)[found.codes].reshape(array.shape)[()]
-
-
-def as_fractions(fractions: float | Sequence[float], count: int) -> Array:
-    shares = as_array(fractions[: MOST_PARTS + 1] if isinstance(fractions, range) else fractions)
-    if shares.size > MOST_PARTS:
-        raise ValueError(f"A split has a limit of {MOST_PARTS:,} parts. Give one fraction for each part.")
-    if shares.ndim == 0 and shares.dtype.kind == "f":
-        shares = np.array([float(shares), 1 - float(shares)])
-    if shares.ndim == 1 and shares.dtype.kind in "iu" and shares.sum() == count > 0:
-        shares = shares / count
-    if shares.ndim != 1 or not (shares >= 0).all() or abs(shares.sum() - 1) > 1e-6:
-        raise ValueError(f"The fractions must be a list that sums to 1, such as [0.9, 0.1], not {fractions}.")
-    return np.asarray(shares / shares.sum())
-
-
-def cumulative_weights(
-    selection: Selection, weights: Any, balance: str | Sequence[str] | None
-) -> Array | None:
-    """Return the running sum of each position's chance. With both, weights apply within each class."""
-    if weights is None and balance is None:
-        return None
-    if weights is None:
-        chances = np.ones(len(selection))
-    else:
-        series = (
-            selection.series(weights) if isinstance(weights, str) else per_cell(selection, weights, "weights")
-        )
-        try:
-            chances = series.to_numpy(np.float64, na_value=np.nan, copy=True)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"weights must be numbers ({error}). To even out labels, pass balance=."
-            ) from None
-        if not (np.isfinite(chances).all() and (chances >= 0).all() and chances.any()):
-            raise ValueError("weights must be finite, not negative, not missing, and not all zero.")
-    if balance is not None:
-        classes, labels = selection.groups(balance)
-        selection.require_labels(balance, "balance=", among=None if weights is None else chances > 0)
-        totals = np.zeros(len(labels))
-        np.add.at(totals, classes, chances)
-        totals[totals == 0] = 1
-        for start in range(0, len(chances), 1 << 22):
-            chances[start : start + (1 << 22)] /= totals[classes[start : start + (1 << 22)]]
-    return np.asarray(np.cumsum(chances, out=chances))
-
-
-_WORD = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|(?<![@.\w])([^\W\d]\w*)""")
-# What pandas adds to Python's syntax, outside strings.
-_NOT_PYTHON = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|@\s*(\w+)|([&|])""")
-_EQUALITIES = (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
-# A warning must not cost more than its query. difflib takes about 50 µs for each label, and a column
-# of a million cells is read in a fraction of a second.
-_MOST_COMPARED = 1000
-_QUICKLY_READ = 1_000_000
+def matrix_of(selection: Selection, key: str, method: str) -> MatrixSchema:
+    schema = derive.with_matrices(selection, method).schema
+    schema.require_matrix(key, method)
+    return schema.matrices[key]
 
 
 def callers_variables(query: str) -> dict[str, Any]:
@@ -234,12 +154,12 @@ def callers_variables(query: str) -> dict[str, Any]:
     found = {}
     for match in _NOT_PYTHON.finditer(query):
         if name := match[2]:
-            with contextlib.suppress(NameError):  # `evaluate` reports it.
+            with contextlib.suppress(NameError):  # `_evaluate` reports it.
                 found[name] = pd.DataFrame().eval(f"@{name}", engine="python", level=2)
     return found
 
 
-def evaluate(selection: Selection, query: str, variables: Mapping[str, Any]) -> Array:
+def _evaluate(selection: Selection, query: str, variables: Mapping[str, Any]) -> Array:
     """Return a query's mask, reading only the columns that it names. `variables` serve its `@name`."""
     words = {match[1] or match[2] for match in _WORD.finditer(query)} - {None}
     named = {}

@@ -20,7 +20,7 @@ from cellpipes._formats import text_tables
 from cellpipes._formats.text_tables import MISSING_NUMBERS, NAMES_FOR_NO_NAME, ROW_LABELS, typed, with_names
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, PathOrURL, is_location
-from cellpipes._obs.assign import known_labels, labels_in_use, require_known_in_split
+from cellpipes._obs.assign import known_labels, labels_in_use, require_known_labels
 from cellpipes._obs.matching import BARCODE, BARCODE_TITLE, LabelTable, Match, match, require_same_files
 from cellpipes._types import Array
 
@@ -100,13 +100,13 @@ def joined_columns(
     if not names:
         raise ValueError(f"There is no column to add: {table.name} has only the keys {listing(used)}.")
     # A table of these cells alone says nothing of the labels that other cells have.
-    is_own = BARCODE in keys and selection.split_from and len(np.unique(rows[rows >= 0])) == len(table.frame)
+    is_own = BARCODE in keys and selection.is_split and len(np.unique(rows[rows >= 0])) == len(table.frame)
     columns = {}
     for name in names:
         column = _values(selection, table, name)
         columns[name] = taken = _take(column, rows, name, is_text=table.separator is not None)
         if is_own and isinstance(taken, pd.Categorical) and table.frame[name].dtype != "category":
-            require_known_in_split(selection, name, taken.categories)
+            require_known_labels(selection, name, taken.categories)
     return columns
 
 

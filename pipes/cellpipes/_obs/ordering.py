@@ -1,31 +1,139 @@
-"""From the arguments of `Cells.batch_sets` to a plan.
-
-Calls on `Cells` that would run, and return other batches than were meant.
-"""
+"""From the arguments of `shuffle`, `sample`, `batch` and `batch_sets` to an order and a plan."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 
+from cellpipes._catalog.encoding import parts
 from cellpipes._errors import warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection
-from cellpipes._imports import pd
-from cellpipes._obs.choosing import check_batch_size, positive
+from cellpipes._obs.choosing import per_cell, positive
+from cellpipes._plan import defaults
 from cellpipes._plan.batching import Batching, count_members
-from cellpipes._plan.defaults import choose_stored_window
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
+from cellpipes._runtime.seeding import resolve_seed
+from cellpipes._types import Array
+
+Seed = int | torch.Generator | None
+Columns = str | Sequence[str]
+
+# An epoch's draws are held at once, so these take 16 GiB. A pretraining epoch has up to a billion.
+_MOST_DRAWS = 1 << 32
+# Real batches have thousands of cells, and real windows a few GiB.
+_MOST_IN_BATCH = 1 << 22
+_MOST_WINDOW_BYTES = 256 << 30
+_MOST_NAMED = 5
+
+
+def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: int | str) -> Order:
+    if isinstance(seed, bool | np.bool_):
+        raise TypeError(
+            ".shuffle() takes a seed, and always shuffles. For the stored order leave it out, as in "
+            "`cells.shuffle() if training else cells`."
+        )
+    cost, rows = selection.read_cost(), selection.rows
+    automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
+    given = None if window == "auto" else positive(window, "window")
+    block = defaults.choose_block(cost, given) if block == "auto" else positive(block, "block")
+    if given is not None and given < block:
+        raise ValueError(f"window={given} cannot hold a block of {block}. It should hold hundreds.")
+    window = given or defaults.choose_window(cost, block)
+    size = min(window, cost.cells) * cost.row_bytes
+    if len(automatic) < 2 and cost.chunk_rows and size > _MOST_WINDOW_BYTES:
+        raise ValueError(
+            f"A window of {window:,} cells would hold {size / 2**30:,.0f} GiB of decoded rows, and the "
+            f"limit is {_MOST_WINDOW_BYTES >> 30} GiB. Lower window and block, or .cache() the cells."
+        )
+    return Order(
+        "shuffle",
+        resolve_seed(seed),
+        block,
+        window,
+        frozenset(automatic | _drawn(seed)),
+        by_row=np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None,
+        group_edges=defaults.followed_groups(cost) if block > 1 else None,
+    )
+
+
+def sample_order(
+    selection: Selection, n: int | None, weights: Any, balance: Columns | None, seed: Seed
+) -> Order:
+    draws = len(selection) if n is None else positive(n, "n")
+    if draws > max(_MOST_DRAWS, len(selection)):
+        raise ValueError(
+            f"n={draws:,} is above the limit of {_MOST_DRAWS:,} draws an epoch, which take 4 bytes each. "
+            "Draw fewer, and run more epochs: each one draws anew."
+        )
+    if draws and not len(selection):
+        raise ValueError(f"Cannot draw {draws} cells from none.")
+    return Order(
+        "sample",
+        resolve_seed(seed),
+        window=defaults.choose_window(selection.read_cost(), 1),
+        automatic=frozenset({"window"} | _drawn(seed)),
+        draws=draws,
+        cumulative_weights=_cumulative_weights(selection, weights, balance) if draws else None,
+    )
+
+
+def _drawn(seed: Seed) -> set[str]:
+    """Return the marks for `Order.automatic` of a seed that is drawn from a generator."""
+    return {"seed", "unseeded"} if seed is None else {"seed"} if isinstance(seed, torch.Generator) else set()
+
+
+def _cumulative_weights(selection: Selection, weights: Any, balance: Columns | None) -> Array | None:
+    """Return the running sum of each position's chance. With both, weights apply within each class."""
+    if weights is None and balance is None:
+        return None
+    if weights is None:
+        chances = np.ones(len(selection))
+    else:
+        series = (
+            selection.series(weights) if isinstance(weights, str) else per_cell(selection, weights, "weights")
+        )
+        try:
+            chances = series.to_numpy(np.float64, na_value=np.nan, copy=True)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"weights must be numbers ({error}). To even out labels, pass balance=."
+            ) from None
+        if not (np.isfinite(chances).all() and (chances >= 0).all() and chances.any()):
+            raise ValueError("weights must be finite, not negative, not missing, and not all zero.")
+    if balance is not None:
+        classes, labels = selection.groups(balance)
+        selection.require_labels(balance, "balance=", among=None if weights is None else chances > 0)
+        totals = np.zeros(len(labels))
+        np.add.at(totals, classes, chances)
+        totals[totals == 0] = 1
+        for part in parts(len(chances)):
+            chances[part] /= totals[classes[part]]
+    return np.asarray(np.cumsum(chances, out=chances))
+
+
+def plan_batches(
+    selection: Selection, order: Order | None, size: int, min_size: int, by: Columns | None, drop_last: bool
+) -> Plan:
+    size, min_size = positive(size, "size"), positive(min_size, "min_size")
+    if min_size > size:
+        raise ValueError(f"min_size={min_size} is above size={size}.")
+    if order is not None:
+        _check_batch_size(min(size, order.length(len(selection))), len(selection), "size")
+    groups, names = (None, ()) if by is None else selection.groups(by)
+    return _plan(selection, order, Batching(size, drop_last, min_size, groups, names))
 
 
 def plan_sets(
-    selection: Selection, order: Order | None, sets: int, size: int, by: str | Sequence[str], drop_last: bool
+    selection: Selection, order: Order | None, sets: int, size: int, by: Columns, drop_last: bool
 ) -> Plan:
     sets, size = positive(sets, "sets"), positive(size, "size")
-    check_batch_size(sets * size, len(selection), "sets * size")
+    _check_batch_size(sets * size, len(selection), "sets * size")
     schema = derive.with_matrices(selection, "batch_sets").schema
     if "repeat" in (*schema.matrices, *schema.other_keys):
         raise ValueError(
@@ -34,74 +142,55 @@ def plan_sets(
         )
     if by is None:
         raise TypeError("by= must name the obs columns whose groups the sets are made from.")
-    if order is None:
-        order = Order(window=choose_stored_window(selection.read_cost()), automatic=frozenset({"window"}))
-    elif "block" in order.automatic:
+    if order is not None and "block" in order.automatic:
         # No window mixes the cells of a set afterwards, so with blocks it would be a run of rows.
         order = replace(order, block=1)
     groups, names = selection.groups(by)
     selection.require_labels(by, "by=")
-    return Plan(len(selection), order, Batching(sets * size, drop_last, 1, groups, names, set_size=size))
+    return _plan(selection, order, Batching(sets * size, drop_last, 1, groups, names, set_size=size))
 
 
-_MOST_NAMED = 5
-_UNDO = "To discard the edits, write `del cells.obs`. For a table of your own, edit cells.obs.copy()."
-
-
-def check_shuffle_seed(seed: object) -> None:
-    if isinstance(seed, bool | np.bool_):
-        raise TypeError(
-            ".shuffle() takes a seed, and always shuffles. For the stored order leave it out, as in "
-            "`cells.shuffle() if training else cells`."
-        )
-
-
-def check_edits(shown: object, original: pd.DataFrame | None, adopted: Collection[str]) -> None:
-    """Refuse to pass over changes to our copy of obs, except in the columns that are now assigned."""
-    if original is None or not isinstance(shown, pd.DataFrame) or not shown.index.equals(original.index):
+def _check_batch_size(size: int, n_cells: int, what: str) -> None:
+    """Refuse a batch that only repeats of the cells could fill, and that would fill the memory."""
+    if size > (most := max(n_cells, _MOST_IN_BATCH)):
         raise ValueError(
-            "cells.obs was replaced, or its rows were changed, but it is a copy that batches do not see. "
-            f"Choose rows with cells.subset(), and set columns with cells.assign(name=values). {_UNDO}"
-        )
-    columns = {name: column for name, column in shown.items() if name not in adopted}
-    if edited := [name for name in columns if name in original and not columns[name].equals(original[name])]:
-        raise ValueError(
-            f"cells.obs was edited in {edited[:_MOST_NAMED]}, but it is a copy, so batches and queries "
-            f"would use the old values. Write cells = cells.assign(**cells.obs[{edited}]). {_UNDO}"
-        )
-    if added := [name for name in columns if name not in original]:
-        warn(
-            f"cells.obs has the new columns {added[:_MOST_NAMED]}, but it is a copy, so batches and queries "
-            "lack them. Write cells = cells.assign(name=values). Or edit cells.obs.copy()."
+            f"{what} makes batches of {size:,} cells, and the limit is {most:,}. Make it smaller."
         )
 
 
-def warn_of_lost_cells(plan: Plan) -> None:
-    """Warn if an epoch has no batch at all, or none of some group."""
+def _plan(selection: Selection, order: Order | None, batching: Batching) -> Plan:
+    if order is None:
+        order = Order(
+            window=defaults.choose_stored_window(selection.read_cost()), automatic=frozenset({"window"})
+        )
+    plan = Plan(len(selection), order, batching)
+    if problem := _lost_cells(plan):
+        warn(problem)
+    return plan
+
+
+def _lost_cells(plan: Plan) -> str | None:
+    """Return a warning if an epoch has no batch at all, or none of some group."""
     batching, cells = plan.batching, plan.order.length(plan.count)
     if cells == 0:
-        problem = "There are no cells, so an epoch has no batches. Check the query or mask of .subset()."
-    elif not batching.drop_last:
-        return
-    elif batching.groups is None:
-        if cells >= batching.size:
-            return
-        problem = (
+        return "There are no cells, so an epoch has no batches. Check the query or mask of .subset()."
+    if not batching.drop_last or (batching.groups is None and cells >= batching.size):
+        return None
+    if batching.groups is None:
+        return (
             f"drop_last=True drops all {cells} cells, which do not fill one batch of {batching.size}. "
             "Leave it out, or lower the size."
         )
-    else:
-        drawn = plan.order.sequence(plan.count, 0) if plan.order.kind == "sample" else None
-        sizes = count_members(drawn, batching.groups, len(batching.group_names))
-        least = batching.set_size or batching.size
-        if not len(lost := np.flatnonzero((sizes > 0) & (sizes < least))):
-            if batching.set_size and not plan.steps(0, 1):
-                warn("drop_last=True drops all sets, which do not fill one batch.")
-            return
+    drawn = plan.order.sequence(plan.count, 0) if plan.order.kind == "sample" else None
+    sizes = count_members(drawn, batching.groups, len(batching.group_names))
+    least = batching.set_size or batching.size
+    if len(lost := np.flatnonzero((sizes > 0) & (sizes < least))):
         names = "; ".join(batching.group_names[group] for group in lost[:_MOST_NAMED])
-        problem = (
+        return (
             f"drop_last=True drops {len(lost)} of the {len(sizes)} groups whole, since they have fewer than "
             f"{least} cells an epoch: {names}{'; ...' * (len(lost) > _MOST_NAMED)}. To keep them, "
             "leave drop_last out or lower the size. To do without them, use .subset()."
         )
-    warn(problem)
+    if batching.set_size and not plan.steps(0, 1):
+        return "drop_last=True drops all sets, which do not fill one batch."
+    return None

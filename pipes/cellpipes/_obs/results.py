@@ -1,7 +1,4 @@
-"""`Cells.to_anndata`: obs and results as an AnnData that scanpy can use and anndata can write.
-
-Put per-batch outputs back in cell order.
-"""
+"""From batches back to cells: labels, positions, outputs in cell order, and an AnnData of results."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from cellpipes._catalog.encoding import exceeds_float64, unbox
-from cellpipes._errors import warn
+from cellpipes._errors import choices, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd, scipy
 from cellpipes._obs.choosing import per_cell
@@ -19,12 +16,35 @@ from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 
 
-def _parts(values: Any) -> list[Any]:
-    return [values] if hasattr(values, "shape") or isinstance(values, Mapping) else list(values)
+def labels_of(selection: Selection, key: str, codes: Any) -> Any:
+    categories = selection.categories
+    if key not in categories:
+        raise KeyError(f"The batches have no codes under {key!r}. {choices(key, categories)}")
+    labels = categories[key]
+    array = _as_whole_numbers(codes, "The codes", len(labels) + 1)
+    if len(wrong := array[(array < -1) | (array >= len(labels))]):
+        raise ValueError(
+            f"{wrong[0]} is no code of {key!r}, which has {len(labels)} labels, and -1 for a missing one. "
+            "Use the cells that the codes came from."
+        )
+    found = pd.Categorical.from_codes(array.astype(np.int64).ravel(), labels)
+    if array.ndim == 1:
+        return found
+    return np.append(labels.to_numpy(object), np.nan)[found.codes].reshape(array.shape)[()]
 
 
-def _is_batch_list(values: Any) -> bool:
-    return isinstance(values, list | tuple) and all(getattr(part, "ndim", 0) for part in values)
+def positions_of(selection: Selection, index: Any) -> Rows:
+    rows = _as_whole_numbers(index, "The index", selection.n_rows)
+    return selection.positions_of(rows.ravel()).reshape(rows.shape)
+
+
+def _as_whole_numbers(values: Any, name: str, n_distinct: int) -> Array:
+    if isinstance(values, range) and values[n_distinct:]:  # As an array, it could fill the memory.
+        raise ValueError(f"{name} can have only {n_distinct} distinct values, and {values} has more.")
+    array = as_array(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, as a batch holds them, not {array.dtype}.")
+    return array if array.size else array.astype(np.int64)
 
 
 def collect(rows: Rows, outputs: Any, index: Any, fill: object = ...) -> Any:
@@ -64,6 +84,14 @@ def collect(rows: Rows, outputs: Any, index: Any, fill: object = ...) -> Any:
             )
     result[places] = joined
     return result
+
+
+def _parts(values: Any) -> list[Any]:
+    return [values] if hasattr(values, "shape") or isinstance(values, Mapping) else list(values)
+
+
+def _is_batch_list(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(getattr(part, "ndim", 0) for part in values)
 
 
 def _fill_of(fill: object, key: str) -> object:
