@@ -2,30 +2,20 @@
 
 import argparse
 import datetime
-import os
-import platform
 import re
 import sys
 import time
-from contextlib import suppress
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-
-import psutil
-import torch
 
 import cellpipes
 from benchmarks import against, results, tables, targets
 from benchmarks.cases import HEADLINE
 from benchmarks.datasets import Datasets
-from benchmarks.processes import RemoteError, in_fresh_process, silence_advice
+from benchmarks.processes import RemoteError, describe_machine, in_fresh_process, silence_advice
 from benchmarks.scale import FULL, QUICK
 from benchmarks.studies import STUDIES
 from benchmarks.study import Study
-
-_PACKAGES = ["cellpipes", "torch", "torchdata", "numpy", "scipy", "anndata", "h5py", "zarr"]
-_PEERS = ["annbatch", "zarrs", "cell-load", "cellstream", "scDataset", "scvi-tools", "scanpy", "pyarrow"]
 
 
 def main() -> int:
@@ -59,7 +49,7 @@ def main() -> int:
 
 def _run(studies: list[Study], data: Datasets) -> int:
     """Save each study's rows as it ends. One that fails keeps its old rows, and does not stop the others."""
-    found, failed, machine, began = {}, [], _machine(), time.perf_counter()
+    found, failed, machine, began = {}, [], describe_machine(), time.perf_counter()
     print(f"Measuring {Path(cellpipes.__file__).parent}, on {machine}.")
     for study in studies:
         print(f"\n## {study.name} (at {time.perf_counter() - began:.0f} s)", flush=True)
@@ -82,19 +72,6 @@ def _run(studies: list[Study], data: Datasets) -> int:
     if failed:
         print(f"These failed or lack a target's row, so were not saved: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
-
-
-def _machine() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    versions = [f"Python {platform.python_version()}"]
-    for package in _PACKAGES + _PEERS:
-        with suppress(PackageNotFoundError):
-            versions.append(f"{package} {version(package)}")
-    cores = f"{len(os.sched_getaffinity(0))} cores of {next(names, platform.machine())}"
-    memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
-    vectors = torch.backends.cpu.get_cpu_capability()  # numpy's speed depends on it several times over.
-    return f"{cores} with {vectors}, {memory}, {platform.system()}; {', '.join(versions)}"
 
 
 if __name__ == "__main__":

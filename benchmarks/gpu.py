@@ -1,7 +1,7 @@
 """Batches onto a GPU, alone and in a training loop: `python -m benchmarks.gpu`."""
 
 import argparse
-import json
+import datetime
 import re
 import statistics
 import sys
@@ -9,6 +9,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,17 @@ import torch
 
 from benchmarks import recipes
 from benchmarks.gpu_ways import WAYS, GpuData, Way
-from benchmarks.processes import keep_freed_memory
-from benchmarks.tables import markdown, rounded
+from benchmarks.processes import describe_machine, keep_freed_memory
+from benchmarks.results import GPU_RESULTS, Row, Table, save
+from benchmarks.tables import of_rows, rounded
 
 SIZES = (256, 4096)
-# For each way and batch size: its speed in cells a second, and the training loop's share of its own limit.
-Figures = dict[str, dict[str, dict[str, float]]]
+_METHOD = (
+    "The data is {cells:,} simulated cells with {values:,.0f} non-zeros each. Every batch is shuffled, ends "
+    "up on the GPU, and is checked against scipy first. Each figure is the median of {repeats} repeats, "
+    "which include the wait for the GPU. The share is the speed of training a small MLP on the loader's "
+    "batches, over its speed on one reused batch. `make gpu` measures them."
+)
 
 
 def check(way: Way, batches: Iterable[Mapping[str, Any]], data: GpuData) -> None:
@@ -61,13 +68,13 @@ def training_step(width: int, device: torch.device) -> Callable[[Mapping[str, An
     return step
 
 
-def measure(way: Way, data: GpuData, size: int, repeats: int, seconds: float) -> dict[str, float]:
+def measure(way: Way, data: GpuData, size: int, repeats: int, seconds: float) -> Row:
     """Each figure is the median of the repeats, which follow each other with no pause and a warm-up."""
     with closing(way.build(data, size)) as feed:
         check(way, feed.batches, data)
         whole = feed.cycle is None
         speeds = [speed(feed.batches, lambda batch: None, whole, seconds) for _ in range(repeats + 1)]
-        figures = {"speed": statistics.median(speeds[1:])}
+        row = Row(way.label, speed=statistics.median(speeds[1:]))
         if way.trains:
             step, shares = training_step(data.matrix.shape[1], data.device), []
             reused = [
@@ -76,31 +83,8 @@ def measure(way: Way, data: GpuData, size: int, repeats: int, seconds: float) ->
             for _ in range(repeats + 1):
                 limit = speed(reused, step, True, seconds)
                 shares.append(speed(feed.batches, step, whole, seconds) / limit)
-            figures["share"] = statistics.median(shares[1:])
-    return figures
-
-
-def tables(figures: Figures, sizes: Iterable[int], with_targets: bool) -> str:
-    def cells(way: Way, size: int, figure: str) -> list[str]:
-        value, target = figures[way.label][str(size)][figure], way.targets.get((figure, size))
-        form = rounded if figure == "speed" else "{:.0%}".format
-        if target is None or not with_targets:
-            return [form(value), ""]
-        return [form(value), form(target) + ("" if value >= target else " **missed**")]
-
-    header = [text for size in sizes for text in (f"Batches of {size:,}", "Target")]
-    titles = {"speed": "Cells/s", "share": "A small MLP's speed, as a share of that on one reused batch"}
-    return "\n\n".join(
-        markdown(
-            [title, *header],
-            [
-                [way.label, *(text for size in sizes for text in cells(way, size, figure))]
-                for way in WAYS
-                if way.label in figures and (figure == "speed" or way.trains)
-            ],
-        )
-        for figure, title in titles.items()
-    )
+            row = replace(row, training_share=statistics.median(shares[1:]))
+    return row
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -115,7 +99,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--only", default="", metavar="PATTERN", help="a regular expression to find in labels"
     )
-    parser.add_argument("--output", type=Path, help="a JSON file for the figures")
+    parser.add_argument("--output", type=Path, help=f"a file for the results (default: {GPU_RESULTS.name})")
     options = parser.parse_args(arguments)
     device, sizes = torch.device(options.device), options.batch_size or SIZES
     on_gpu = device.type == "cuda"
@@ -127,23 +111,30 @@ def main(arguments: list[str] | None = None) -> None:
     if on_gpu and device.index is not None:
         torch.cuda.set_device(device)  # The peers, and each wait for the GPU, use the current one.
     keep_freed_memory()
-    figures: Figures = {}
+    rows: dict[int, list[Row]] = {size: [] for size in sizes}
     with tempfile.TemporaryDirectory() as folder:
         data = GpuData(Path(folder), options.cells, device)
         for way in (way for way in WAYS if re.search(options.only, way.label)):
-            try:
-                figures[way.label] = {
-                    str(n): measure(way, data, n, options.repeats, options.seconds) for n in sizes
-                }
-            except ImportError as error:  # annbatch raises this one where CuPy is missing.
-                print(f"Left out {way.label}: {error}.", file=sys.stderr)
+            if missing := [name for name in way.needs if find_spec(name) is None]:
+                print(f"Left out {way.label}, which needs {' and '.join(missing)}.", file=sys.stderr)
                 continue
-            print(way.label, figures[way.label], file=sys.stderr, flush=True)
-            if options.output:
-                options.output.write_text(json.dumps(figures, indent=1))
-    name = torch.cuda.get_device_name(device) if on_gpu else device
-    print(f"{name}, torch {torch.__version__}, {data.matrix.nnz / options.cells:,.0f} non-zeros a cell\n")
-    print(tables(figures, sizes, on_gpu))
+            for size in sizes:
+                rows[size].append(measure(way, data, size, options.repeats, options.seconds))
+                print(f"{way.label}, {size}: {rounded(rows[size][-1].speed)}", file=sys.stderr, flush=True)
+
+    card = torch.cuda.get_device_name(device) if on_gpu else "no GPU"
+    machine, today = f"{card}, with {describe_machine()}", datetime.date.today().isoformat()
+    method = _METHOD.format(
+        cells=options.cells, values=data.matrix.nnz / options.cells, repeats=options.repeats
+    )
+    tables = {
+        str(size): Table(f"On a GPU, in batches of {size:,}", method, machine, today, found)
+        for size, found in rows.items()
+    }
+    print(machine, *(f"{table.title}\n{of_rows(table.rows)}" for table in tables.values()), sep="\n\n")
+    # The manual shows only whole runs on a GPU.
+    if options.output or (on_gpu and not options.only and not options.batch_size):
+        save(tables, options.output or GPU_RESULTS)
 
 
 if __name__ == "__main__":

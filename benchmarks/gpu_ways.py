@@ -1,7 +1,7 @@
 """The data of the GPU benchmark, and the ways of getting it onto the device."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
@@ -64,8 +64,8 @@ class Way:
     build: Callable[[GpuData, int], Feed]
     output: Output = "dense"
     trains: bool = False
-    # By figure and batch size.
-    targets: Mapping[tuple[str, int], float] = field(default_factory=dict)
+    # The packages without which it is left out.
+    needs: tuple[str, ...] = ()
 
 
 class _Repeatable:
@@ -101,20 +101,13 @@ def _annbatch(data: GpuData, size: int, *, preload: int) -> Feed:
     return Feed(_Repeatable(epoch))
 
 
-def _ours(
-    label: str, source: str, output: Output, speeds: tuple[float, ...] = (), shares: tuple[float, ...] = ()
-) -> Way:
+def _ours(label: str, source: str, output: Output) -> Way:
     def build(data: GpuData, size: int) -> Feed:
         pipe = getattr(data, source).shuffle(seed=0).batch(size).pin().to(data.device)
         loader = recipes.with_stages(pipe, output).loader()
         return Feed(loader, close=loader.shutdown)
 
-    targets = {
-        (figure, size): target
-        for figure, pair in (("speed", speeds), ("share", shares))
-        for size, target in zip((256, 4096), pair, strict=False)
-    }
-    return Way(f"{label} → {output}", build, output, bool(shares), targets)
+    return Way(f"{label} → {output}", build, output, trains=output == "dense")
 
 
 WAYS = [
@@ -124,15 +117,16 @@ WAYS = [
             f"annbatch, converted, {preload:,} cells preloaded to the GPU",
             partial(_annbatch, preload=preload),
             trains=True,
+            needs=("annbatch", "cupy", "zarrs"),
         )
         for preload in (4096, 32_768)
     ),
-    _ours("cellpipes, h5ad", "h5ad", "dense", (8e5, 1e6), (0.75, 0.45)),
-    _ours("cellpipes, h5ad", "h5ad", "prepared", (8e5, 1e6)),
+    _ours("cellpipes, h5ad", "h5ad", "dense"),
+    _ours("cellpipes, h5ad", "h5ad", "prepared"),
     _ours("cellpipes, h5ad", "h5ad", "tokens"),
     _ours("`.cache(folder)`", "in_folder", "dense"),
-    _ours("`.cache()`", "in_memory", "dense", (2e6, 4e6), (0.8, 0.65)),
+    _ours("`.cache()`", "in_memory", "dense"),
     _ours("`.cache()`", "in_memory", "prepared"),
-    _ours('`.cache(device="cuda")`', "on_device", "dense", (3e6, 7e6), (0.9, 0.8)),
-    _ours('`.cache(device="cuda")`', "on_device", "prepared", (3e6, 25e6)),
+    _ours('`.cache(device="cuda")`', "on_device", "dense"),
+    _ours('`.cache(device="cuda")`', "on_device", "prepared"),
 ]

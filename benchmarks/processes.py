@@ -1,21 +1,27 @@
-"""Run an object in a process of its own, and watch what processes use. Linux only."""
+"""Run an object in a process of its own, and tell what processes use and run on. Linux only."""
 
 import ctypes
 import multiprocessing
+import os
+import platform
 import time
 import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
+import torch
 
 _PATIENCE_SECONDS = 1800
 # M_TRIM_THRESHOLD (never trim), M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC_OPTIONS = {-1: -1, -2: 268_435_456, -3: 1_000_000_000}
+_PACKAGES = ["cellpipes", "torch", "torchdata", "numpy", "scipy", "anndata", "h5py", "zarr"]
+_PEERS = ["annbatch", "zarrs", "cell-load", "cellstream", "scDataset", "scvi-tools", "scanpy", "pyarrow"]
 _ROOT = psutil.Process()  # forks inherit it
 
 
@@ -150,3 +156,16 @@ def _serve(make: Callable[[], Any], connection: Connection, parents_end: Connect
             connection.send((False, traceback.format_exc()))
     if hasattr(target, "close"):
         target.close()
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    versions = [f"Python {platform.python_version()}"]
+    for package in _PACKAGES + _PEERS:
+        with suppress(PackageNotFoundError):
+            versions.append(f"{package} {version(package)}")
+    cores = f"{len(os.sched_getaffinity(0))} cores of {next(names, platform.machine())}"
+    memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
+    vectors = torch.backends.cpu.get_cpu_capability()  # numpy's speed depends on it several times over.
+    return f"{cores} with {vectors}, {memory}, {platform.system()}; {', '.join(versions)}"

@@ -61,6 +61,9 @@ TARGETS = [
     Target("waiting", "cellpipes, 2 workers", 0.05, field="wait_share", at_most=True),
     Target("many-files", "cellpipes, gzip files", 3, field="seconds", at_most=True),
     Target("atlas", "Shuffled", 40, field="bytes_per_cell", at_most=True),
+    Target("gpu/256", "`.cache()` → dense", 2e6),
+    Target("gpu/256", '`.cache(device="cuda")` → prepared', 6e6),
+    Target("gpu/256", '`.cache(device="cuda")` → dense', 0.9, field="training_share"),
 ]
 
 

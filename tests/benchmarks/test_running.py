@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 
-from benchmarks import gpu
+from benchmarks import gpu, results
 from benchmarks.cases import CASES
 from benchmarks.contenders import cellpipes as ours
 from benchmarks.gpu_ways import WAYS
 from benchmarks.runner import Runner
+from benchmarks.targets import TARGETS
 from tests.loading.processes import run
 
 CONTENDERS = {
@@ -80,12 +81,14 @@ print(parquet.run(Datasets(Path({str(tmp_path)!r}), {tiny!r}))[0].entropy)
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_runs_on_the_cpu(capsys):
+def test_the_gpu_benchmark_runs_on_the_cpu(capsys, tmp_path):
     options = "--device cpu --cells 100 --batch-size 32 --repeats 1 --seconds 0.01 --only ^(?!annbatch)"
-    gpu.main(options.split())
+    gpu.main([*options.split(), "--output", str(tmp_path / "gpu.json")])
     printed = capsys.readouterr().out
     assert all(way.label in printed for way in WAYS if "annbatch" not in way.label)
-    assert "missed" not in printed
+    [table] = results.load(tmp_path / "gpu.json").values()
+    assert table.machine.startswith("no GPU")
+    assert all(table.figure(each.label, each.field) for each in TARGETS if each.study.startswith("gpu/"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
