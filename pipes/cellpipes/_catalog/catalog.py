@@ -1,25 +1,25 @@
-"""What `open` knows about the cells, as the layers above see it."""
+"""What `open` knows about the cells, as the layers above see it.
+
+A mapping whose values are computed on first use.
+"""
 
 from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._catalog.encoding import Column, checked_labels, encode_column
-from cellpipes._catalog.feature_mask import FeatureMask
-from cellpipes._catalog.features import Features, name_bytes
-from cellpipes._catalog.graphs import DatasetGraphs
-from cellpipes._catalog.lazy_mapping import LazyMapping
-from cellpipes._catalog.measured import Measured
+from cellpipes._catalog.features import FeatureMask, Features, Measured, name_bytes
 from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
 from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.options import ObsOptions
-from cellpipes._catalog.pairing import Pairing, cells_by_dataset
+from cellpipes._catalog.pairing import DatasetGraphs, Pairing, cells_by_dataset
 from cellpipes._errors import choices
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
@@ -56,7 +56,7 @@ class Catalog:
         present: dict[str, NDArray[np.bool_]],
         graphs: list[DatasetGraphs],
     ) -> None:
-        self._options, self._pairings, self._elements, self._features = options, pairings, elements, features
+        self._options, self.pairings, self._elements, self._features = options, pairings, elements, features
         self._fingerprint: dict[str, str] | None = None
         self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
         self.n_cells = sum(pairing.n_cells for pairing in pairings)
@@ -94,10 +94,10 @@ class Catalog:
 
     def has_cells_of(self, other: Catalog) -> bool:
         """Return whether both come from one `open` call."""
-        return self._pairings is other._pairings
+        return self.pairings is other.pairings
 
     def barcode_slices(self, cells: Array | None = None) -> Iterator[Array]:
-        for pairing, own in cells_by_dataset(self._pairings, cells):
+        for pairing, own in cells_by_dataset(self.pairings, cells):
             yield from pairing.barcode_slices(own)
 
     def barcodes(self, cells: Array | None = None) -> pd.Index:
@@ -105,7 +105,7 @@ class Catalog:
         return pd.Index([""])[:0].append([pd.Index(names) for names in self.barcode_slices(cells)])
 
     def _stored_names(self) -> list[str]:
-        return list(dict.fromkeys(name for pairing in self._pairings for name in column_names(pairing)))
+        return list(dict.fromkeys(name for pairing in self.pairings for name in column_names(pairing)))
 
     def obs_names(self) -> list[str]:
         """Return every name that `obs_values` knows, without reading a column."""
@@ -116,9 +116,9 @@ class Catalog:
         if name == self._options.source:
             return self._source(cells)
         column = self._options.obs.get(name, name)
-        values = stack_column(self._pairings, column, cells, code_text=code_text)
+        values = stack_column(self.pairings, column, cells, code_text=code_text)
         if values is None:
-            where = self._pairings[0].name + (" or the other items" if len(self._pairings) > 1 else "")
+            where = self.pairings[0].name + (" or the other items" if len(self.pairings) > 1 else "")
             names = self._stored_names() if name in self._options.obs else self.obs_names()
             raise KeyError(f"There is no obs column {column!r} in {where}. {choices(column, names)}")
         return values
@@ -134,7 +134,7 @@ class Catalog:
         return self._options.source if self._options.source_labels is None else None
 
     def _source(self, cells: Array | None) -> ObsValues:
-        names = pd.Index([pairing.name for pairing in self._pairings])
+        names = pd.Index([pairing.name for pairing in self.pairings])
         if (labels := self._options.source_labels) is not None:
             if not len(labels) == len(set(labels)) == len(names):
                 raise ValueError(f"source= needs {len(names)} different labels, one for each item: {labels}.")
@@ -142,7 +142,7 @@ class Catalog:
         elif not names.is_unique:
             names = pd.Index([f"{name} (item {i})" for i, name in enumerate(names)])
         datasets = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
-        codes = np.repeat(datasets, [pairing.n_cells for pairing in self._pairings])
+        codes = np.repeat(datasets, [pairing.n_cells for pairing in self.pairings])
         return ObsValues(
             pd.Series(pd.Categorical.from_codes(codes if cells is None else codes[cells], names))
         )
@@ -164,7 +164,7 @@ class Catalog:
 
     def obs(self, cells: Array | None = None) -> pd.DataFrame:
         """Read all columns, indexed by barcode, less those about which modalities or files conflict."""
-        stored = stack_all_columns(self._pairings, self._stored_names(), cells)
+        stored = stack_all_columns(self.pairings, self._stored_names(), cells)
         columns = stored | {key: stored[name] for key, name in self._options.obs.items()}
         if self._options.source is not None:
             columns[self._options.source] = self._source(cells)
@@ -194,3 +194,40 @@ class Catalog:
             text = f"{self._elements[key]}, {features.width} features, {mark[:DIGEST_LENGTH]}"
             described[f"matrix {key}"] = text
         return described
+
+
+T = TypeVar("T")
+
+
+class LazyMapping(Mapping[str, T]):
+    """Calls a key's function once, and keeps the value. A pickle holds only the functions."""
+
+    def __init__(self, loaders: Mapping[str, Callable[[], T]]) -> None:
+        self._loaders = loaders
+        self._values: dict[str, T] = {}
+
+    def __getitem__(self, key: str) -> T:
+        if key not in self._values:
+            self._values[key] = self._loaders[key]()
+        return self._values[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._loaders
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaders)
+
+    def __len__(self) -> int:
+        return len(self._loaders)
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_values": {}}
+
+    def loader(self, key: str) -> Callable[[], T]:
+        """Return a picklable function that looks `key` up."""
+        return partial(self.__getitem__, key)
+
+    def updated(self, values: Mapping[str, T]) -> LazyMapping[T]:
+        """Return a mapping that has `values` in place of these keys' own."""
+        replaced = {key: partial(values.__getitem__, key) for key in values}
+        return LazyMapping({key: self.loader(key) for key in self} | replaced)
