@@ -19,7 +19,7 @@ from cellpipes._catalog.encoding import parts
 from cellpipes._catalog.numbering import Numbering
 from cellpipes._catalog.obs_values import between, name_slices
 from cellpipes._errors import choices, warn
-from cellpipes._formats.dataset import NO_MODALITY, Dataset
+from cellpipes._formats.contract import NO_MODALITY, Dataset
 from cellpipes._formats.graphs import Graphs
 from cellpipes._formats.tables import Table, opened_together, read_names, row_slices
 from cellpipes._imports import pd

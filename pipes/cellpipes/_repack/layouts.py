@@ -20,7 +20,7 @@ from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import AlignedTable, Pairing
 from cellpipes._errors import ConflictError, choices
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, Modality, open_element
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, Modality, open_element
 from cellpipes._formats.tables import read_names
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowReader
