@@ -12,9 +12,9 @@ from cellpipes._catalog.obs_columns import read_column
 from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality
-from cellpipes._formats.detect import read_source
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality
 from cellpipes._formats.long_lists import opening_list
+from cellpipes._formats.registry import read_source
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
@@ -116,7 +116,7 @@ def _read_dict(data: Mapping[object, object], number: str, fills_gaps: bool) -> 
 
 
 def _take_modality(dataset: Dataset, key: str) -> Modality:
-    """Return one modality of a dataset that is not used further, with the global columns that it lacks."""
+    """Return one modality of a dataset, with the global columns that it lacks."""
     modality = dataset.modalities[key]
     if dataset.global_part is not None:
         copies = {
@@ -124,7 +124,7 @@ def _take_modality(dataset: Dataset, key: str) -> Modality:
         }
         known = copies.union(modality.obs.columns)
         if extra := [column for column in dataset.global_part.obs.columns if column not in known]:
-            modality.obs = WithGlobalColumns(modality.obs, dataset.global_part.obs, extra)
+            return replace(modality, obs=WithGlobalColumns(modality.obs, dataset.global_part.obs, extra))
     return modality
 
 

@@ -7,10 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog
-from cellpipes._catalog.feature_matching import join_features
-from cellpipes._catalog.graphs import DatasetGraphs
+from cellpipes._catalog.features import Item, Measured, join_features
 from cellpipes._catalog.inputs import read_datasets
-from cellpipes._catalog.measured import Item, Measured
 from cellpipes._catalog.options import (
     Names,
     Source,
@@ -20,9 +18,9 @@ from cellpipes._catalog.options import (
     obs_options,
     var_column_of_each,
 )
-from cellpipes._catalog.pairing import AlignedTable, Pairing, pair
+from cellpipes._catalog.pairing import AlignedTable, DatasetGraphs, Pairing, pair
 from cellpipes._errors import choices, listing
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, check_is_matrix_path
 from cellpipes._formats.long_lists import is_many, opening_list
 from cellpipes._matrix.views import stack, take_rows
 from cellpipes._types import Array
@@ -137,7 +135,7 @@ def _with_usual_path(address: Address) -> Address:
 def _has_features(key: str, datasets: Sequence[Dataset]) -> bool:
     """Return whether a modality has a matrix over features in any dataset. Some hold only labels."""
     return any(
-        own.has("X") or any(not path.startswith("obsm/") for path in own.elements())
+        "X" in own.matrices or any(not path.startswith("obsm/") for path in own.matrices)
         for dataset in datasets
         if (own := dataset.modalities.get(key)) is not None
     )
@@ -154,7 +152,7 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
         if key in modalities:
             return Address(key, path)
         if head == "obsm" and any(
-            dataset.global_part is not None and dataset.global_part.has(path) for dataset in datasets
+            dataset.global_part is not None and path in dataset.global_part.matrices for dataset in datasets
         ):
             return Address(None, path)
         if len(modalities) == 1:
@@ -167,7 +165,7 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
 
 def _open_element(dataset: Dataset, address: Address) -> Element | None:
     modality = dataset.global_part if address.modality is None else dataset.modalities.get(address.modality)
-    return None if modality is None else open_element(modality, address.path)
+    return None if modality is None else modality.open(address.path)
 
 
 def _place(pairing: Pairing, address: Address) -> AlignedTable | None:

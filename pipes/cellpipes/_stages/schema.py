@@ -11,10 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cellpipes._catalog.catalog import Catalog
-from cellpipes._catalog.feature_mask import FeatureMask
-from cellpipes._catalog.lazy_mapping import LazyMapping
-from cellpipes._catalog.measured import Measured, Runs
+from cellpipes._catalog.catalog import Catalog, LazyMapping
+from cellpipes._catalog.features import FeatureMask, Measured, Runs
 from cellpipes._engine.feed import Feed
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._imports import pd, scipy

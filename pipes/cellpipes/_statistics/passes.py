@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.encoding import Column
-from cellpipes._catalog.measured import Runs
+from cellpipes._catalog.features import Runs
 from cellpipes._engine.engine import ExecutionOptions
 from cellpipes._engine.feed import EpochSpec
 from cellpipes._engine.stage import BatchInfo, Stage
@@ -134,7 +134,7 @@ class Pass(ABC):
         if rows is None or rows.shape != (count,):
             raise ValueError(
                 f"The batch has {count} cells in {self.key!r}, but no 'index' for each, which tells their "
-                "groups and what they measured. Let the pipe's functions keep 'index' in step with the matrix."
+                "groups and what they measured. Let the pipe's functions keep it in step with the matrix."
             )
         return rows
 
