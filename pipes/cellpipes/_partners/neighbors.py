@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,10 +44,10 @@ _GRAPH_SLICE_BYTES = 16 << 20
 
 
 def neighbors(pipe: IterDataPipe[Any], graph: object, k: int, prefix: str) -> StageNode:
+    if isinstance(k, numbers.Integral) and k > _MOST_NEIGHBORS:
+        raise ValueError(f"k must be at most {_MOST_NEIGHBORS:,}, not {k:,}. Each cell gets k rows.")
     source, k = source_of(pipe, "neighbors", prefix), positive(k, "k")
     cells = alone(source.selection)
-    if k > _MOST_NEIGHBORS:
-        raise ValueError(f"k must be at most {_MOST_NEIGHBORS:,}, not {k:,}. Each cell gets k rows.")
     size, remedy = source.batch_size or 1, "Choose a smaller k or a smaller batch."
     what = f"{k:,} neighbours of each of {size:,} cells"
     require_batch_fits(size * k * cells.schema.row_bytes(), what, remedy)

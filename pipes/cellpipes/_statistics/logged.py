@@ -57,7 +57,7 @@ def _logged_files(cells: Selection, key: str) -> Iterator[str]:
     matrix = cells.reader.matrices.get(key)
     if cells.catalog is None or matrix is None or matrix.dtype.kind != "f" or isinstance(matrix, DeviceCache):
         return
-    files, profile = cells.catalog._pairings, matrix.read_profile
+    files, profile = cells.catalog.pairings, matrix.read_profile
     starts = np.cumsum([0, *(file.n_cells for file in files)])
     rows = None if cells.rows is None else np.sort(cells.rows)
     # Where each file's cells begin among the sorted rows.

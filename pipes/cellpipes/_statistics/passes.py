@@ -134,7 +134,7 @@ class Pass(ABC):
         if rows is None or rows.shape != (count,):
             raise ValueError(
                 f"The batch has {count} cells in {self.key!r}, but no 'index' for each, which tells their "
-                "groups and what they measured. Let the pipe's functions keep it in step with the matrix."
+                "groups and what they measured. Let your functions keep 'index' in step with the matrix."
             )
         return rows
 
