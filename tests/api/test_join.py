@@ -52,6 +52,7 @@ SAME_TABLE = {
     "row numbers": '"","barcode","type","score","n"\n'
     + "".join(f'"{number}",{row}\n' for number, row in enumerate(ROWS.splitlines(), 1)),
     "empty rows": "\n,,,\n" + CLEAN.replace("\n", "\n,,,\n \n"),
+    "wide empty row": CLEAN.replace("\n", "\n,,,,,,\n", 1),
     "empty column": CLEAN.replace("\n", ",\n"),
     "spaces": CLEAN.replace(",", " , "),
     "no suffix": CLEAN.replace("-1", ""),
@@ -89,6 +90,8 @@ def test_one_column_from_r_has_a_header_with_no_separator(saved):
         (CLEAN + "barcode,type,score,n\n", "looks like a header"),
         (CLEAN.replace("None", "T, naive"), "needs quotes"),
         (CLEAN.replace("None", '"T'), "Check its quotes"),
+        (CLEAN.replace("None", '"T').replace(",T,", ',"T,'), "Check its quotes"),
+        pytest.param(CLEAN + "x,T,1,1\n" * 2000 + "y,T, naive,1,1\n", "needs quotes", id="late"),
         (CLEAN.replace("0\n", "0,\n"), "an empty field more"),
         (CLEAN.replace("score", "n"), "Two columns .* 'n'"),
         (CLEAN + "AAC-1,T,1,1\n", "'AAC-1' repeats in"),

@@ -146,7 +146,7 @@ def test_large_sizes_that_are_real_are_taken(cells):
 
 def test_a_window_that_no_memory_holds_is_refused(tmp_path):
     array = zarr.create_array(tmp_path / "x", shape=(10**5, 10**6), chunks=(10, 1000), dtype="f4")
-    cells = cellpipes.open(anndata.AnnData(array))
+    cells = cellpipes.open(anndata.AnnData(array), missing_chunks="fill")
     with pytest.raises(ValueError, match="the limit is 256 GiB"):
         cells.shuffle(0, window=10**15)
 

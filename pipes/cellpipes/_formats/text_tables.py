@@ -10,7 +10,6 @@ import csv
 import io
 import itertools
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
@@ -43,6 +42,10 @@ _NUMBER = rf"{_INTEGER}(?:[eE][-+][0-9]+)?|(?:{_INTEGER}|[-+]?)\.[0-9]+(?:[eE][-
 _LIKE_A_NUMBER = r"\W{0,2}\d[\d.,'\s]*(?:[eE][-+]?\d+)?(?:\W{1,2}|\s\w{1,3})?"
 # The mark may be that of decimals or of thousands.
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?P<mark>[.,])[0-9]{3}")
+_SPACES = " \t\N{NO-BREAK SPACE}"
+# This many rows tell how many fields a table has.
+_HEAD_ROWS = 1000
+_NEEDS_QUOTES = "The header must be the first line, and a field that holds the separator needs quotes."
 _USE_PANDAS = "Read the file with pandas.read_csv, and join the DataFrame."
 
 
@@ -60,7 +63,7 @@ def read_list(location: Location, other_separators: str = "") -> TextRows:
     text = read_text(location)
     lines = [line for line in io.StringIO(text) if not line.isspace()]
     separator = "\t" if "\t" in text else _separator_of_list(lines, other_separators)
-    rows = list(_split(lines, separator, location.name))
+    rows = list(filter(any, _split(lines, separator, location.name)))
     # A row number, an id, a name and a type make four fields.
     if separator == " " and '"' not in text and max(map(len, rows)) > 4:
         raise ValueError(
@@ -70,35 +73,87 @@ def read_list(location: Location, other_separators: str = "") -> TextRows:
     return rows
 
 
-def read_table(location: Location) -> tuple[pd.DataFrame, str]:
-    """Return a table of text, in which an empty field is missing, and its separator."""
+def read_table(location: Location, counts: tuple[str, ...] = ()) -> tuple[pd.DataFrame, str]:
+    """Return a table of text, in which an empty field is missing, and its separator.
+
+    A column whose title ends in one of `counts` is read as integers if it has nothing else, which is faster.
+    """
     text, name = read_text(location), location.name
     line = _LINE_OF_FIELDS.search(text)
-    if line is None or "\0" in line[0]:
+    if line is None or "\0" in text:
         raise ValueError(
             f"{name} is not text with commas, semicolons or tabs between its fields. Save it as CSV or TSV, "
             "with at least two columns."
         )
-    # Most fields repeat, and one string for each would take several times the memory.
-    rows = (tuple(map(sys.intern, row)) for row in _split(io.StringIO(text), line["separator"], name))
-    frame = _apply_header(pd.DataFrame(dict(enumerate(itertools.zip_longest(*rows))), dtype=object), name)
+    separator, file = line["separator"], io.BytesIO(text.encode())
+    rows = _split(map(bytes.decode, file), separator, name)
+    header, start = next(filter(any, rows), []), file.tell()
+    # pandas passes over a misplaced quote, and may then join two rows, so the csv module checks all quotes.
+    shapes = {(len(row), any(row)) for row in itertools.islice(rows, None if '"' in text else _HEAD_ROWS)}
+    if not (widths := {width for width, has_values in shapes if has_values}):
+        raise ValueError(f"{name} has no rows below its header.")
+    is_short = widths == {len(header) + 1}  # R's write.table leaves the row labels out of the header.
+    titles = [ROW_LABELS, *header] if is_short else header
+    titles = titles + [""] * (max(shapes)[0] - len(titles))
+    body = _read_fields(
+        file.getvalue()[start:], separator, [title.endswith(counts) for title in titles], name
+    )
+    if is_short and body[len(header)].isna().all():
+        raise ValueError(
+            f"Each row of {name} has an empty field more than the header, {listing(header, 8)}, so it is "
+            "unclear which columns that names. Give the header as many fields as the rows."
+        )
+    for number in (number for number, title in enumerate(titles) if not title):
+        if (row := body[number].first_valid_index()) is None:
+            del body[number]
+        elif number != body.columns[0]:
+            raise ValueError(
+                f"Column {number + 1} of {name} has no name in the header, {listing(filter(None, header), 8)}"
+                f", but has a value in the row {listing(body.loc[row].dropna(), 8)}. {_NEEDS_QUOTES}"
+            )
+    frame = with_names(body, [titles[number] for number in body.columns], name)
     if text.startswith('"') and '"NA"' not in text:
         # R quotes labels, and writes a bare NA for a missing one.
         for title, column in frame.items():
             labels = column.mask(column == "NA")
             if (row := labels.first_valid_index()) is not None and f'"{labels[row]}"' in text:
                 frame[title] = labels
-    return frame, line["separator"]
+    return frame, separator
 
 
 def _split(lines: Iterable[str], separator: str, name: str) -> Iterator[list[str]]:
-    """Yield the rows that are not empty, with no spaces around their fields."""
+    """Yield the rows, with no spaces around their fields."""
     try:
         for row in csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ", strict=True):
-            if any(fields := list(map(str.strip, row))):
-                yield fields
+            yield list(map(str.strip, row))
     except csv.Error as error:
         raise ValueError(f"{name} is not valid CSV or TSV: {error}. Check its quotes.") from error
+
+
+def _read_fields(rows: bytes, separator: str, are_counts: list[bool], name: str) -> pd.DataFrame:
+    """Split with pandas' parser, for speed. Empty rows are dropped, and an empty field is NaN."""
+    try:
+        fields = pd.read_csv(
+            io.BytesIO(rows),
+            sep=separator,
+            names=range(len(are_counts)),
+            dtype={number: object for number, is_count in enumerate(are_counts) if not is_count},
+            skipinitialspace=True,
+            keep_default_na=False,
+            na_values=[""],
+            low_memory=False,  # In parts, a row that is too long may be cut short.
+        )
+    except pd.errors.ParserError as error:
+        raise ValueError(f"{name} is not valid CSV or TSV: {str(error).strip()}. {_NEEDS_QUOTES}") from error
+    if (fields.dtypes[are_counts] != np.int64).any():
+        return _read_fields(rows, separator, [False] * len(are_counts), name)
+    if any(space.encode() in rows for space in _SPACES if space != separator):
+        for number in fields.select_dtypes(object):
+            codes, texts = pd.factorize(fields[number].to_numpy())
+            stripped = np.array([*(text.strip() or np.nan for text in texts), np.nan], object)
+            fields[number] = pd.Series(stripped[codes], dtype=object)
+    empty = fields[fields[0].isna()].isna().all(axis="columns")
+    return fields.drop(empty.index[empty]).reset_index(drop=True) if empty.any() else fields
 
 
 def _separator_of_list(lines: list[str], others: str) -> str:
@@ -115,36 +170,13 @@ def _separator_of_list(lines: list[str], others: str) -> str:
     return str(marks[0]) if len(set(marks)) == 1 and len(set(firsts)) == len(body) else "\t"
 
 
-def _apply_header(fields: pd.DataFrame, name: str) -> pd.DataFrame:
-    if len(fields) < 2:
-        raise ValueError(f"{name} has no rows below its header.")
-    header, body = fields.iloc[0].dropna().tolist(), fields.iloc[1:].reset_index(drop=True)
-    is_filled = body.notna() & (body != "")
-    if len(header) + 1 == body.shape[1] and body.iloc[:, -1].notna().all():
-        if not is_filled.iloc[:, -1].any():
-            raise ValueError(
-                f"Each row of {name} has an empty field more than the header, {listing(header, 8)}, so it "
-                "is unclear which columns that names. Give the header as many fields as the rows."
-            )
-        header = [ROW_LABELS, *header]  # R's write.table leaves the row labels out of the header.
-    header += [""] * (body.shape[1] - len(header))
-    kept = [number for number, title in enumerate(header) if title or is_filled[number].any()]
-    for number in kept[1:]:
-        if not header[number]:
-            row = body[is_filled[number]].iloc[0].dropna()
-            raise ValueError(
-                f"Column {number + 1} of {name} has no name in the header, {listing(filter(None, header), 8)}"
-                f", but has a value in the row {listing(row, 8)}. The header must be the first line, and a "
-                "field that holds the separator needs quotes."
-            )
-    return with_names(body.where(is_filled)[kept], [header[number] for number in kept], name)
-
-
 def with_names(frame: pd.DataFrame, names: list[str], name: str) -> pd.DataFrame:
     titles = pd.Index([ROW_LABELS if title in NAMES_FOR_NO_NAME else title for title in names])
     if titles.has_duplicates:
         raise ValueError(f"Two columns of {name} are named {titles[titles.duplicated()][0]!r}. Rename one.")
-    return frame.set_axis(titles, axis="columns")
+    frame = frame.copy(deep=False)
+    frame.columns = titles
+    return frame
 
 
 def has_unclear_mark(number: str, separator: str | None) -> bool:
@@ -160,18 +192,21 @@ def typed(column: pd.Series, separator: str, table_name: str, *, refuse_unclear:
     `refuse_unclear` is for a table that the user can read with pandas instead. It refuses labels that may be
     meant as numbers or as missing values, since batches would hold them as codes.
     """
+    if column.dtype != object:
+        return column
     where = f"The column {column.name!r} of {table_name}"
-    is_word = column.isin(MISSING_NUMBERS)
-    codes, distinct = pd.factorize(column.mask(is_word))
+    codes, distinct = pd.factorize(column.to_numpy())
     texts = pd.Series(distinct, dtype=object)
+    words = texts[texts.isin(MISSING_NUMBERS)]
+    texts = texts.drop(words.index)
     if (values := _parse(texts, separator, where)) is not None:
-        if values.dtype.kind != "f" and (codes < 0).any():
+        if values.dtype.kind != "f" and (len(words) or (codes < 0).any()):
             values = values.convert_dtypes()
-        return pd.Series(values.array.take(codes, allow_fill=True))
-    if refuse_unclear and is_word.any():
+        return pd.Series(values.reindex(range(len(distinct))).array.take(codes, allow_fill=True))
+    if refuse_unclear and len(words):
         raise ValueError(
-            f"{where} has {listing(column[is_word].unique())} in {is_word.sum()} rows, which may be a label "
-            f"or a missing value. {_USE_PANDAS} It takes that as missing, unless keep_default_na=False."
+            f"{where} has {listing(words)} in {column.isin(words).sum()} rows, which may be a label or a "
+            f"missing value. {_USE_PANDAS} It takes that as missing, unless keep_default_na=False."
         )
     are_ids = texts.str.fullmatch("[0-9]+").all()
     if 2 * texts.str.fullmatch(_LIKE_A_NUMBER).sum() > len(texts) and not are_ids:
@@ -199,9 +234,9 @@ def _parse(texts: pd.Series, separator: str, where: str) -> pd.Series | None:
     """Return distinct texts as bools, integers or floats, or None if they are labels."""
     if texts.empty:
         return texts.astype(np.float64)
-    if texts.str.lower().isin(["true", "false"]).all():
+    if all(text.lower() in ("true", "false") for text in texts):
         return texts.str.lower() == "true"
-    if texts.str.fullmatch(_INTEGER).all():
+    if all(map(re.compile(_INTEGER).fullmatch, texts.tolist())):
         return texts.astype(np.int64)
     if separator == ";" and texts.str.replace(",", ".").str.fullmatch(_NUMBER).all():
         pointed = texts[texts.str.contains(".", regex=False)]

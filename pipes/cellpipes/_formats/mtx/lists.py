@@ -193,7 +193,7 @@ def role_of(location: Location) -> str:
 def read_obs(location: Location, expected: int) -> Table:
     if role_of(location) != "cell_metadata":
         return NamesTable(read_barcodes(location, expected), location.name)
-    frame, separator = read_table(location)
+    frame, separator = read_table(location, counts=("_count", "_wind"))
     # Anyone else's table of that name need not be in the matrix's order.
     if not (columns := [name for name in _PARSE_BARCODES if name in frame]):
         raise ValueError(
