@@ -19,7 +19,7 @@ import zarr
 import cellpipes
 from cellpipes._cache.build import Build
 from cellpipes._io import local
-from cellpipes._matrix import chunk_reads
+from cellpipes._plan import profile
 from tests.cache.samples import counts, dense
 
 FORK = multiprocessing.get_context("fork")
@@ -28,7 +28,7 @@ DATA = counts()
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunk_reads, "_PART_BYTES", 20_000)
+    monkeypatch.setattr(profile, "_PART_BYTES", 20_000)
     DATA.write_h5ad(tmp_path / "cells.h5ad")
     dense(cellpipes.open(tmp_path / "cells.h5ad").cache())  # Forked processes then inherit the kernels.
     return tmp_path / "cells.h5ad"

@@ -15,7 +15,7 @@ import torch
 
 import cellpipes
 from cellpipes._cache import place as placing
-from cellpipes._matrix import chunk_reads
+from cellpipes._plan import profile
 from tests.cache.samples import ALL_TYPES, any_values, assert_same_bits, counts, dense
 
 
@@ -69,7 +69,7 @@ def test_real_counts_take_two_bytes_each_and_a_little_for_each_cell(shared_data,
 
 
 def test_paired_and_stacked_cells_keep_their_masks_labels_and_features(tmp_path, place, monkeypatch):
-    monkeypatch.setattr(chunk_reads, "_PART_BYTES", 20_000)
+    monkeypatch.setattr(profile, "_PART_BYTES", 20_000)
     counts(90).write_h5ad(tmp_path / "rna.h5ad", compression="gzip")
     counts(90, 1, 70)[::-2].copy().write_h5ad(tmp_path / "atac.h5ad")
     samples = [{"rna": tmp_path / "rna.h5ad", "atac": tmp_path / "atac.h5ad"}, {"rna": counts(40, 2, 600)}]

@@ -10,7 +10,7 @@ from tests.parquet.atlases import check_batches, counts, write_tahoe
 
 # isort: split
 from cellpipes._formats.parquet import cursors, files, matrix
-from cellpipes._matrix import chunk_reads
+from cellpipes._plan import profile
 
 VALUES = counts(2800)
 
@@ -20,8 +20,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(matrix, "_LARGE_GROUP_VALUES", 0)
     monkeypatch.setattr(matrix, "_KEPT_PIECE_VALUES", 300)
     monkeypatch.setattr(files, "_BUFFER_BYTES", 1024)
-    monkeypatch.setattr(chunk_reads, "_PART_BYTES", 1000)
-    monkeypatch.setattr(chunk_reads, "_STEP_BYTES", 4000)
+    monkeypatch.setattr(profile, "_PART_BYTES", 1000)
+    monkeypatch.setattr(profile, "_STEP_BYTES", 4000)
     monkeypatch.setattr(cursors, "_kept", {})
     return write_tahoe(tmp_path / "atlas", VALUES, 14, 200)
 
@@ -59,7 +59,7 @@ def test_a_group_is_cached_and_summed_in_steps(folder):
 
 
 def test_scattered_reads_recommend_a_cache_and_a_shuffle_does_not(folder, monkeypatch):
-    monkeypatch.setattr(chunk_reads, "_LEAST_WASTE_BYTES", 0)
+    monkeypatch.setattr(profile, "_LEAST_WASTE_BYTES", 0)
     cells = cellpipes.open(folder)
     with cells.shuffle(seed=0, window=280).batch(28).loader() as loader:
         assert sum(1 for _ in range(2) for _ in loader) == 200

@@ -297,7 +297,7 @@ class Cells:
         self._require_unordered("shuffle")
         self._check_edits()
         ordering.check_shuffle_seed(seed)
-        cost, rows = self._selection.read_cost(), self._selection.rows
+        cost, rows = self._selection.read_profile(), self._selection.rows
         automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
         given = None if window == "auto" else choosing.positive(window, "window")
         run = defaults.choose_block(cost, given) if block == "auto" else choosing.positive(block, "block")
@@ -340,7 +340,7 @@ class Cells:
         order = Order(
             "sample",
             resolve_seed(seed),
-            window=defaults.choose_window(self._selection.read_cost(), 1),
+            window=defaults.choose_window(self._selection.read_profile(), 1),
             automatic=frozenset({"window"} | _drawn(seed)),
             draws=draws,
             cumulative_weights=choosing.cumulative_weights(self._selection, weights, balance)
@@ -369,7 +369,7 @@ class Cells:
         if min_size > size:
             raise ValueError(f"min_size={min_size} is above size={size}.")
         groups, names = (None, ()) if by is None else self._selection.groups(by)
-        window = defaults.choose_stored_window(self._selection.read_cost())
+        window = defaults.choose_stored_window(self._selection.read_profile())
         order = self._order or Order(window=window, automatic=frozenset({"window"}))
         choosing.check_batch_size(min(size, order.length(len(self))), len(self), "size")
         plan = Plan(len(self), order, Batching(size, bool(drop_last), min_size, groups, names))

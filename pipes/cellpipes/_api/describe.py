@@ -15,6 +15,7 @@ from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.stage import Stage
 from cellpipes._feeds.feeds import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._matrix.matrix import describe_memory
 from cellpipes._partners.reading import partners_of
 from cellpipes._plan.order import Order
 from cellpipes._runtime.sizes import format_bytes
@@ -38,6 +39,8 @@ def describe_batches(pipe: IterDataPipe[Any]) -> str:
         amount = "" if size is None else f", about {format_bytes(size * schema.row_bytes())}"
         caveat = "" if schema.is_complete else " (and whatever your functions change)"
         lines += [f"each batch{amount}{caveat}:", *(f"  {line}" for line in schema.describe(size))]
+    if isinstance(feed, SelectionFeed):
+        lines += describe_memory(feed.reader.inputs())
     if fused := [
         line
         for run in compile_pipe(feed, stages, False).runs

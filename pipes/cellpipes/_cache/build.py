@@ -12,7 +12,6 @@ from cellpipes._cache.matrices import Directory
 from cellpipes._errors import changed
 from cellpipes._io.local import release_files
 from cellpipes._kernels import packing
-from cellpipes._matrix.chunk_reads import divide, in_steps
 from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.resources import Resources
@@ -117,14 +116,14 @@ class Build:
         """Return the slots of each part, in the order in which the source holds them."""
         keys = self.matrix.read_order(self._rows_at(np.arange(self.n_rows)))
         order = np.argsort(keys, kind="stable")
-        return [order[part] for part in divide(self.matrix, keys[order])] if self.n_rows else []
+        return [order[part] for part in self.matrix.read_profile.divide(keys[order])] if self.n_rows else []
 
     def _most_bytes(self, sizes: Rows) -> int:
         matrix = self.matrix
         return packing.most_bytes(len(sizes), int(sizes.sum()), matrix.shape[1], matrix.dtype.itemsize)
 
     def _pack_in_steps(self, slots: Rows, resources: Resources) -> list[_Part]:
-        steps = in_steps(self.matrix, len(slots))
+        steps = self.matrix.read_profile.in_steps(len(slots))
         parts = (self._pack(slots[step], resources) for step in steps)
         # A copy frees the room that the rows did not need.
         return [part if len(steps) == 1 else part._replace(buffer=part.buffer.copy()) for part in parts]

@@ -51,8 +51,7 @@ class PackedMatrix(RowReader):
         self.packed_bytes = int(directory.n_bytes.sum(dtype=np.int64))
         sparse_bytes = self.stored_values * (self.dtype.itemsize + 4) / max(len(directory.sizes), 1)
         row_bytes = sparse_bytes if self.is_sparse else self.shape[1] * self.dtype.itemsize
-        before = source.read_profile.before_cache or source.read_profile
-        self.read_profile = ReadProfile(row_bytes, in_memory=in_memory, before_cache=before)
+        self.read_profile = ReadProfile(self.shape[0], row_bytes, in_memory=in_memory)
         self.directory = directory
         self._rows = rows
         self._provenance = for_a_copy(source.provenance())

@@ -194,7 +194,7 @@ class PackStage(PinningStage):
                     canonical(rows, width, matrix.name, resources)  # Raises: sums of repeats do not fit.
                 rows, width = made.spans(), load.host_pass.widths[-1]
             assert not isinstance(rows, PackedRows)  # With no pass to run, those were copied above.
-            if isinstance(rows, RowSpans) and matrix.read_profile.guesses_sizes:
+            if isinstance(rows, RowSpans) and matrix.guesses_sizes:
                 n_values = int((rows.ends - rows.starts).sum())
                 most = most_bytes(len(rows.starts), n_values, width, rows.data.itemsize)
             writer.make_room(most, most + sum(later for _, later in steps[number + 1 :]))

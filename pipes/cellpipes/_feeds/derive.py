@@ -67,7 +67,11 @@ def cache(
     catalog, folder, target = _catalog_of(selection), _as_folder(path), _as_device(device)
     matrices = cache_matrices(catalog.matrices, _distinct_rows(selection), folder, target)
     where = f"on {target}" if target else f"in {folder or 'memory'}"
-    return replace(selection, source=catalog.with_matrices(matrices, {}), cached_where=where)
+    source, before = (
+        catalog.with_matrices(matrices, {}),
+        selection.uncached_profile or selection.source_profile(),
+    )
+    return replace(selection, source=source, cached_where=where, uncached_profile=before)
 
 
 def _as_folder(path: object) -> Path | None:

@@ -21,7 +21,6 @@ from cellpipes._engine.feed import EpochSpec, Executor, Schedule
 from cellpipes._engine.stage import BatchInfo, BatchKey, InFlight, Job, device_index_of
 from cellpipes._feeds.selection import Selection, SelectionFeed, as_positions
 from cellpipes._feeds.window import WindowCache
-from cellpipes._plan import defaults
 from cellpipes._plan.batching import Window
 from cellpipes._plan.defaults import followed_groups
 from cellpipes._plan.epoch import Plan
@@ -47,17 +46,6 @@ class PlannedFeed(SelectionFeed):
         self.is_constant = selection.catalog is not None
         self.is_shuffled = plan.order.kind != "stored"
         self.plan = plan
-        if selection.can_keep_rows and self._is_scattered():
-            selection.expect_scattered()
-
-    def _is_scattered(self) -> bool:
-        edges, rows = self.selection.read_cost().group_edges, self.selection.rows
-        return edges is None or defaults.is_scattered(
-            self.plan.order,
-            edges,
-            is_sorted=rows is None or not (np.diff(rows) < 0).any(),
-            has_groups=self.plan.batching.groups is not None,
-        )
 
     def over(self, selection: Selection) -> Self:
         """Return the same batches of `selection`, which has the same cells."""
@@ -116,7 +104,11 @@ class PlannedFeed(SelectionFeed):
         # Whether blocks follow row groups is ours to choose. Checkpoints from before a list of CSC files was
         # streamed have none, and a cache takes over those of its source.
         if "block" in settings and (_GROUPS in settings) != (_GROUPS in own):
-            edges = followed_groups(self.selection.read_cost(before_cache=True))
+            profile, rows = (
+                self.selection.uncached_profile or self.selection.source_profile(),
+                self.selection.rows,
+            )
+            edges = followed_groups(profile if rows is None else profile.of_rows(rows))
             changes["group_edges"] = edges if _GROUPS in settings else None
         if not changes:
             return self
@@ -191,7 +183,6 @@ class SamplerFeed(SelectionFeed):
         size = getattr(sampler, "batch_size", None)
         super().__init__(selection, size if isinstance(size, int) else None)
         self.sampler, self._seed = sampler, seed
-        selection.expect_scattered()
         self.is_shuffled = not isinstance(getattr(sampler, "sampler", sampler), Sequence | SequentialSampler)
 
     def over(self, selection: Selection) -> Self:
@@ -241,7 +232,6 @@ def fetch(selection: Selection, positions: Rows) -> Any:
     reader, request = selection.reader, ReadRequest(selection.rows_at(positions), positions, {})
     if isinstance(reader, DatasetReader):
         return reader.read(request)
-    reader.expect_scattered(request.rows)
     reader.watch_waste(request.rows)
     job, stages = [InFlight(request, BatchInfo(BatchKey()))], selection.fetch_stages
     index = device_index_of(stages)

@@ -17,10 +17,9 @@ from cellpipes._compile.compile import compile_reader
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
 from cellpipes._io.local import release_files
-from cellpipes._matrix.matrix import ReadProfile
-from cellpipes._plan.defaults import ReadCost
+from cellpipes._plan.profile import ReadProfile, side_by_side
 from cellpipes._plan.seeds import digest, position_dtype
-from cellpipes._stages.readers import CellReader, DatasetReader, Reader, can_keep
+from cellpipes._stages.readers import CellReader, DatasetReader, Reader
 from cellpipes._stages.schema import DescribedFeed, Schema, schema_of_catalog
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
@@ -62,6 +61,8 @@ class Selection:
     assigned: Mapping[str, tuple[pd.Series, Column]] = field(default_factory=dict)
     # Such as "in memory", if the matrices are cached.
     cached_where: str | None = None
+    # How the source was read before that. A cache takes over its checkpoints.
+    uncached_profile: ReadProfile | None = None
     # The widest first. `assign` numbers a function's labels from them, so that all their parts agree.
     ancestors: tuple[Ancestor, ...] = ()
 
@@ -259,37 +260,16 @@ class Selection:
                     "by barcode."
                 )
 
-    @property
-    def can_keep_rows(self) -> bool:
-        """Whether some matrix is streamed, and small enough to be converted in memory instead."""
-        return any(map(can_keep, self.reader.matrices.values()))
+    def read_profile(self) -> ReadProfile:
+        """Return how these cells are read, over all their own matrices."""
+        profile = self.source_profile()
+        # A cache's rows are small and whole, so even a large one is read as fast as if it were in memory.
+        profile = replace(profile, in_memory=True) if self.cached_where else profile
+        return profile if self.rows is None else profile.of_rows(self.rows)
 
-    def expect_scattered(self) -> None:
-        """Prepare for reads of a few cells at a time. Workers that start afterwards share what this keeps."""
-        if self.can_keep_rows:
-            self.reader.expect_scattered(self.rows_at(np.arange(len(self))))
-
-    def read_cost(self, *, before_cache: bool = False) -> ReadCost:
-        profiles = [matrix.read_profile for matrix in self.reader.matrices.values()]
-        if before_cache:
-            profiles = [read_profile.before_cache or read_profile for read_profile in profiles]
-        # Where matrices differ, the one with the most bytes to decode matters most.
-        chunked = [read_profile for read_profile in profiles if read_profile.chunk_rows > 0]
-        heaviest = max(chunked, key=lambda read_profile: read_profile.row_bytes, default=ReadProfile(0.0))
-        edges = heaviest.group_edges
-        if edges is not None and self.rows is not None:
-            edges = np.unique(np.sort(self.rows).searchsorted(edges.astype(self.rows.dtype)))
-        return ReadCost(
-            len(self),
-            sum(read_profile.row_bytes for read_profile in profiles),
-            heaviest.chunk_rows,
-            # A cache's rows are small and whole, so even a large one is read fast enough row by row.
-            on_disk=self.cached_where is None
-            and not all(read_profile.in_memory for read_profile in profiles),
-            group_edges=edges,
-            restart_rows=heaviest.restart_rows,
-            decodes_whole_groups=heaviest.decodes_whole_groups,
-        )
+    def source_profile(self) -> ReadProfile:
+        matrices = self.catalog.matrices.values() if self.catalog else ()
+        return side_by_side([matrix.read_profile for matrix in matrices], self.n_rows)
 
     def identity(self) -> dict[str, Any]:
         is_whole = self.rows is None or (len(self) == self.n_rows and (np.diff(self.rows) == 1).all())

@@ -12,9 +12,7 @@ import numpy as np
 
 from cellpipes._engine.feed import Executor
 from cellpipes._engine.stage import Future, JobContext
-from cellpipes._kernels.gather import OUT_OF_RANGE, gather
-from cellpipes._matrix.chunk_reads import divide, in_steps
-from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans, index_dtype, refuse_columns
+from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans, copy_rows, index_dtype
 from cellpipes._types import Array, Rows
 
 # The share of a buffer that is kept for rows beyond the guess of their part's size.
@@ -40,7 +38,7 @@ class _CachedRows:
         order = np.argsort(keys, kind="stable")
         self.rows = distinct[order]
         self.slots = np.argsort(order)[inverse]
-        self.parts = divide(matrix, keys[order])
+        self.parts = matrix.read_profile.divide(keys[order])
         self._executor, self._group_edges = executor, matrix.read_profile.group_edges
         width = matrix.shape[1]
         self.indices: Array | None = None
@@ -48,7 +46,7 @@ class _CachedRows:
             self._rooms = np.concatenate([[0], np.cumsum(matrix.row_sizes(self.rows))])
             self._used = int(self._rooms[-1])
             self._starts, self._ends = np.empty((2, len(distinct)), np.int64)
-            size = self._used + int(self._used * _SPARE_SHARE * matrix.read_profile.guesses_sizes)
+            size = self._used + int(self._used * _SPARE_SHARE * matrix.guesses_sizes)
             narrowest = np.dtype(np.uint16) if width <= 1 << 16 else index_dtype(width)
             self.indices = executor.allocate((size,), narrowest)
             self.values = executor.allocate((size,), matrix.dtype)
@@ -98,7 +96,7 @@ class _CachedRows:
 def _fill_dense(context: JobContext, key: str, rows: Rows, out: Array) -> _Filled:
     began = time.perf_counter()
     matrix = context.feed_data.matrices[key]
-    for step in in_steps(matrix, len(rows)):
+    for step in matrix.read_profile.in_steps(len(rows)):
         out[step] = matrix.read(rows[step], context.resources.allocate)
     return _Filled(time.perf_counter() - began)
 
@@ -107,38 +105,19 @@ def _fill_sparse(context: JobContext, key: str, rows: Rows, indices: Array, data
     began = time.perf_counter()
     matrix = context.feed_data.matrices[key]
     sizes, overflow = np.empty(len(rows), np.int64), []
-    for step in in_steps(matrix, len(rows)):
+    for step in matrix.read_profile.in_steps(len(rows)):
         spans = matrix.read(rows[step], context.resources.allocate)
         sizes[step] = spans.ends - spans.starts
         offsets = sizes[: step.start].sum() + np.concatenate([[0], sizes[step].cumsum()])
         n_inside = int(offsets[1:].searchsorted(len(data), side="right"))
-        _copy(matrix, spans, slice(n_inside), offsets, indices, data)
+        copy_rows(matrix, spans.part(slice(n_inside)), offsets, indices, data)
         if n_inside < len(spans.starts):
-            if not matrix.read_profile.guesses_sizes:
+            if not matrix.guesses_sizes:
                 raise RuntimeError(f"{matrix.name} changed while it was being read.")
             offsets = offsets[n_inside:] - offsets[n_inside]
             overflow.append((np.empty(offsets[-1], indices.dtype), np.empty(offsets[-1], data.dtype)))
-            _copy(matrix, spans, slice(n_inside, None), offsets, *overflow[-1])
+            copy_rows(matrix, spans.part(slice(n_inside, None)), offsets, *overflow[-1])
     return _Filled(time.perf_counter() - began, sizes, overflow)
-
-
-def _copy(
-    matrix: RowReader, spans: RowSpans, some: slice, offsets: Rows, indices: Array, data: Array
-) -> None:
-    width = matrix.shape[1]
-    flags = gather(
-        spans.starts[some],
-        spans.ends[some],
-        spans.indices,
-        spans.data,
-        width,
-        offsets,
-        indices,
-        data,
-        past_cache=False,
-    )
-    if flags & OUT_OF_RANGE:
-        refuse_columns(spans, width, matrix.name)
 
 
 def _read_ahead(context: JobContext, key: str, rows: Rows) -> None:

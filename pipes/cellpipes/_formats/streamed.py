@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from cellpipes._api.cells import Columns
 from cellpipes._errors import changed
 from cellpipes._formats.hdf5.classic.nodes import ClassicArray
 from cellpipes._formats.nodes import ArrayNode, Node, is_group
 from cellpipes._formats.stored_matrices import ROLES, OpenArray, SparsePart, check_sparse, open_parts
 from cellpipes._matrix import checks, convert
-from cellpipes._matrix.convert import Columns, StreamedCSC
+from cellpipes._matrix.convert import StreamedCSC
 from cellpipes._matrix.matrix import Provenance
 from cellpipes._matrix.stored import provenance_of
 

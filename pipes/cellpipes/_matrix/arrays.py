@@ -75,6 +75,8 @@ class StoredArray(ABC):
     stored_bytes: int | None = None
     # Differs once the array has been written again. None if nothing would show that.
     version: Version | None = None
+    # What reading it keeps within the shared budget of memory, for people to read.
+    keeps: str | None = None
 
     @abstractmethod
     def read_into(self, starts: Rows, ends: Rows, out: Array) -> None:

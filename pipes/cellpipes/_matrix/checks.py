@@ -40,6 +40,13 @@ def check_whole(positions: Array, name: str) -> None:
         raise ValueError(f"{name} holds numbers that are not whole, where they must be.")
 
 
+def check_positions(positions: Array, size: int, axis: str, name: str) -> None:
+    check_whole(positions, name)
+    if len(positions) and (positions.min() < 0 or positions.max() >= size):
+        worst = positions.min() if positions.min() < 0 else positions.max()
+        raise ValueError(f"{name} is corrupt: the {axis} index {worst} is out of range for {size} {axis}s.")
+
+
 def matrix_shape(shape: object, name: str, *, allow_vector: bool = False) -> tuple[int, int]:
     """Check a declared shape. A vector, where allowed, is one column."""
     sizes = np.asarray(shape if shape is not None else ())

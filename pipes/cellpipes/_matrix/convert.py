@@ -1,47 +1,55 @@
-"""Sorting into rows the matrices that are not stored by row: in memory, or past a limit on disk.
+"""Sorting into rows the matrices that are not stored by row.
 
-A CSC matrix that is converted only when its rows are read.
+One matrix is converted when it is opened: in memory, or past a limit on disk. The CSC files of a long list are
+streamed: each is converted when its rows are read.
 """
 
 import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias
+from typing import Any, BinaryIO, Protocol, TypeAlias
 
 import numpy as np
 
 from cellpipes._errors import changed
 from cellpipes._io.local import LocalFile, release_files
 from cellpipes._matrix import checks
-from cellpipes._matrix.arrays import Header, PlainArray, StoredArray
-from cellpipes._matrix.kernels import claim_slots, count_rows, place_entries
-from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, for_a_copy, index_dtype
+from cellpipes._matrix.arrays import Header, PlainArray
+from cellpipes._matrix.kernels import count_entries, place_entries
+from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, for_a_copy, index_dtype
 from cellpipes._matrix.memory import MemoryCSR, SparseArrays
 from cellpipes._matrix.stored import StoredCSR
+from cellpipes._plan.profile import WHOLE_GROUP, ReadProfile
+from cellpipes._runtime import kept
 from cellpipes._types import Allocate, Array, Rows
 
 # The most bytes that one converted matrix may take in memory, unless CELLPIPES_CONVERT_LIMIT says otherwise.
 CONVERT_LIMIT = 4 << 30
+# Up to this many files, opening takes a second at most, and CSC matrices are converted at once.
+MOST_IN_SHORT_LIST = 32
 # Entries that are read at once, and that are sorted at once on disk. They bound the scratch memory.
 BLOCK = 1 << 20
 BAND = 1 << 22
 # How the names of temporary files and folders begin.
 SCRATCH_PREFIX = ".cellpipes-"
+# The most that an entry of a block takes.
+_ENTRY_BYTES = 24
 # Position 0 would mean an unwritten chunk.
 _PADDING = 64
 
 # Within `converting_on_disk`: its folder and its limit.
 _scratch: ContextVar[tuple[str | None, int]] = ContextVar("scratch", default=(None, sys.maxsize))
 
-# Rows, columns and values.
-Block: TypeAlias = tuple[Array, Array, Array]
+# Rows, columns and values. Counting needs only the rows, so the others may be functions that read them.
+_Deferred: TypeAlias = Array | Callable[[], Array]
+Block: TypeAlias = tuple[Array, _Deferred, _Deferred]
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,48 @@ class Entries:
         return self.count * (self.dtype.itemsize + self.index_dtype.itemsize) + 8 * self.shape[0]
 
 
+def column_blocks(
+    indptr: Array, read_indices: Callable[[int, int], Array], read_data: Callable[[int, int], Array]
+) -> Iterator[Block]:
+    """Yield the entries of a CSC matrix, from functions that slice its arrays."""
+
+    def columns(start: int, stop: int) -> Array:
+        sizes = np.diff(indptr.astype(np.int64, copy=False).clip(start, stop))
+        return np.arange(len(sizes), dtype=index_dtype(len(sizes))).repeat(sizes)
+
+    count = int(indptr[-1])
+    for start in range(0, count, BLOCK):
+        span = start, min(start + BLOCK, count)
+        yield read_indices(*span), partial(columns, *span), partial(read_data, *span)
+
+
+def to_rows(entries: Entries) -> RowReader:
+    """Convert to CSR, keeping repeats and explicit zeros."""
+    size, limit, folder = entries.converted_bytes, convert_limit(), _scratch.get()[0]
+    if size <= limit:
+        return in_memory(entries)
+    if folder is not None:
+        return _on_disk(entries, folder)
+    raise ValueError(
+        f"{entries.name} is stored as {entries.encoding.upper()}, which cannot be read by cell, and "
+        f"converting it in memory would take {size:,} bytes, over the limit of {limit:,}. Convert it "
+        f"once with `cellpipes repack {shlex.quote(entries.origin)} DST`, or raise "
+        "CELLPIPES_CONVERT_LIMIT (in bytes)."
+    )
+
+
+def convert_limit() -> int:
+    return min(users_limit(), _scratch.get()[1])
+
+
+def users_limit() -> int:
+    text = os.environ.get("CELLPIPES_CONVERT_LIMIT", "").strip()
+    try:
+        return int(float(text)) if text else CONVERT_LIMIT
+    except (ValueError, OverflowError):
+        raise ValueError(f"CELLPIPES_CONVERT_LIMIT must be a number of bytes, not {text!r}.") from None
+
+
 @contextmanager
 def converting_on_disk(folder: str | os.PathLike[str], limit: int = sys.maxsize) -> Iterator[None]:
     """Convert oversize matrices into temporary files in `folder`. They can be read until the block ends.
@@ -82,96 +132,66 @@ def converting_on_disk(folder: str | os.PathLike[str], limit: int = sys.maxsize)
             release_files()
 
 
-def convert_limit() -> int:
-    return min(_users_limit(), _scratch.get()[1])
-
-
-def fits_limit(matrix: RowReader) -> bool:
-    """Return whether all rows of a matrix may be in memory at once."""
-    return matrix.read_profile.row_bytes * matrix.shape[0] <= _users_limit()
-
-
-def _users_limit() -> int:
-    text = os.environ.get("CELLPIPES_CONVERT_LIMIT", "").strip()
-    try:
-        return int(float(text)) if text else CONVERT_LIMIT
-    except (ValueError, OverflowError):
-        raise ValueError(f"CELLPIPES_CONVERT_LIMIT must be a number of bytes, not {text!r}.") from None
-
-
-def to_rows(entries: Entries) -> RowReader:
-    """Convert to CSR, keeping repeats and explicit zeros."""
-    size, limit, folder = entries.converted_bytes, convert_limit(), _scratch.get()[0]
-    matrix: RowReader
-    if size <= limit:
-        matrix = in_memory(entries)
-    elif folder is not None:
-        matrix = _on_disk(entries, folder)
-    else:
-        raise ValueError(
-            f"{entries.name} is stored as {entries.encoding.upper()}, which cannot be read by cell, and "
-            f"converting it in memory would take {size:,} bytes, over the limit of {limit:,}. Convert it "
-            f"once with `cellpipes repack {shlex.quote(entries.origin)} DST`, or raise "
-            "CELLPIPES_CONVERT_LIMIT (in bytes)."
-        )
+def in_memory(entries: Entries) -> RowReader:
+    """Convert to CSR in memory, whatever the limit."""
+    matrix = MemoryCSR(_sort(entries), entries.name)
     matrix.encoding, matrix.compression = entries.encoding, entries.compression
+    matrix.converted_bytes = entries.converted_bytes
     return matrix
 
 
-def column_blocks(
-    indptr: Array, read_indices: Callable[[int, int], Array], read_data: Callable[[int, int], Array]
-) -> Iterator[Block]:
-    """Yield the entries of a CSC matrix, from functions that slice its arrays."""
-    count = int(indptr[-1])
-    for start in range(0, count, BLOCK):
-        stop = min(start + BLOCK, count)
-        sizes = np.diff(indptr.clip(start, stop)).astype(np.int64)
-        yield read_indices(start, stop), np.arange(len(sizes)).repeat(sizes), read_data(start, stop)
-
-
-def check_range(positions: Array, size: int, axis: str, name: str) -> None:
-    if len(positions) and (positions.min() < 0 or positions.max() >= size):
-        worst = positions.min() if positions.min() < 0 else positions.max()
-        raise ValueError(f"{name} is corrupt: the {axis} index {worst} is out of range for {size} {axis}s.")
+def _sort(
+    entries: Entries, wanted: Rows | slice = slice(None), allocate: Allocate = np.empty
+) -> SparseArrays:
+    """Count the entries of each row, and then put each in its place. Rows that are not wanted stay empty."""
+    checks.check_fits(entries.converted_bytes // 2, "half of it", entries.name)
+    # Decoding and parsing are slow, so the blocks are kept between the two passes where there is room.
+    has_room = entries.converted_bytes + _ENTRY_BYTES * entries.count <= convert_limit()
+    blocks = list(_checked(entries)) if has_room else []
+    indptr = _count(entries, blocks or _checked(entries), wanted)
+    cursors = np.full(entries.shape[0], -1)
+    cursors[wanted] = indptr[:-1][wanted]
+    size = (int(indptr[-1]),)
+    indices, data = allocate(size, entries.index_dtype), allocate(size, entries.dtype)
+    for block in blocks or _checked(entries):
+        place_entries(*_complete(entries, block), cursors, indices, data)
+    if not np.array_equal(cursors[wanted], indptr[1:][wanted]):
+        raise changed(entries.name, "it was written to")
+    return SparseArrays(entries.shape, indptr, indices, data)
 
 
 def _checked(entries: Entries) -> Iterator[Block]:
+    """Yield the blocks with their rows checked, in a narrow unsigned type."""
+    dtype = np.uint16 if entries.shape[0] <= 1 << 16 else np.uint32
     for rows, columns, values in entries.blocks():
-        for positions, size, axis in zip((rows, columns), entries.shape, ("cell", "feature"), strict=True):
-            checks.check_whole(positions, entries.name)
-            check_range(positions, size, axis, entries.name)
-        yield np.require(rows, np.int64, ["C", "W"]), columns, values
+        checks.check_positions(rows, entries.shape[0], "cell", entries.name)
+        yield rows.astype(dtype), columns, values
 
 
-def _count(entries: Entries, blocks: Iterable[Block]) -> Rows:
-    checks.check_fits(16 * entries.shape[0], "its indptr", entries.name)
-    indptr = np.zeros(entries.shape[0] + 1, np.int64)
+def _complete(entries: Entries, block: Block) -> tuple[Array, Array, Array]:
+    """Read and check the rest of a block."""
+    rows, columns, values = (part() if callable(part) else part for part in block)
+    checks.check_positions(columns, entries.shape[1], "feature", entries.name)
+    return rows, np.require(columns, entries.index_dtype, "CAW"), np.require(values, entries.dtype, "CAW")
+
+
+def _count(entries: Entries, blocks: Iterable[Block], wanted: Rows | slice = slice(None)) -> Rows:
+    """Return the indptr of the wanted rows."""
+    checks.check_fits(24 * entries.shape[0], "its indptr", entries.name)
+    sizes, indptr = np.zeros(entries.shape[0], np.int64), np.zeros(entries.shape[0] + 1, np.int64)
     for rows, _, _ in blocks:
-        claim_slots(rows, indptr[1:])
+        count_entries(rows, sizes)
+    indptr[1:][wanted] = sizes[wanted]
     return np.cumsum(indptr, out=indptr)
-
-
-def in_memory(entries: Entries) -> RowReader:
-    """Count the entries of each row, then read them again and put each in its place."""
-    indptr = _count(entries, _checked(entries))
-    checks.check_fits(entries.converted_bytes // 2, "half of it", entries.name)
-    indices, data = np.empty(indptr[-1], entries.index_dtype), np.empty(indptr[-1], entries.dtype)
-    cursors = indptr[:-1].copy()
-    for rows, columns, values in _checked(entries):
-        slots = claim_slots(rows, cursors)
-        indices[slots], data[slots] = columns, values
-    if not np.array_equal(cursors, indptr[1:]):
-        raise changed(entries.name, "it was written to")
-    return MemoryCSR(SparseArrays(entries.shape, indptr, indices, data), entries.name)
 
 
 def _on_disk(entries: Entries, folder: str) -> RowReader:
     """Deal the entries into bands of rows that fit in memory, then sort each band."""
     indptr = _count(entries, _checked(entries))
-    total = int(indptr[-1])
+    total, dtypes = int(indptr[-1]), (entries.index_dtype, entries.dtype)
     edges = np.unique(np.append(indptr.searchsorted(np.arange(0, total, BAND)), [0, entries.shape[0]]))
-    record = np.dtype([("row", np.uint32), ("column", entries.index_dtype), ("value", entries.dtype)])
-    places = {"column": _PADDING, "value": _PADDING + total * entries.index_dtype.itemsize}
+    record = np.dtype([("row", np.uint32), ("column", dtypes[0]), ("value", dtypes[1])])
+    places = _PADDING, _PADDING + total * dtypes[0].itemsize
     descriptor, path = tempfile.mkstemp(prefix=SCRATCH_PREFIX, dir=folder)
     with open(descriptor, "wb") as out, tempfile.TemporaryFile(dir=folder) as dealt:
         _deal(entries, edges, indptr, record, dealt)
@@ -179,113 +199,76 @@ def _on_disk(entries: Entries, folder: str) -> RowReader:
             first, last = int(indptr[top]), int(indptr[bottom])
             dealt.seek(first * record.itemsize)
             band = np.frombuffer(dealt.read((last - first) * record.itemsize), record)
-            slots = claim_slots(band["row"].astype(np.int64) - top, indptr[top:bottom] - first)
-            for field, place in places.items():
-                ordered = np.empty(len(band), record[field])
-                ordered[slots] = band[field]
-                out.seek(place + first * ordered.itemsize)
-                out.write(ordered.data)
+            ordered = [np.empty(len(band), dtype) for dtype in dtypes]
+            fields = band["row"] - top, band["column"].copy(), band["value"].copy()
+            place_entries(*fields, indptr[top:bottom] - first, *ordered)
+            for array, place in zip(ordered, places, strict=True):
+                out.seek(place + first * array.itemsize)
+                out.write(array.data)
     file = LocalFile(path)
     indices, data = (
-        PlainArray(Header(entries.name, (total,), record[field], (max(1, total),)), file, np.array([place]))
-        for field, place in places.items()
+        PlainArray(Header(entries.name, (total,), dtype, (max(1, total),)), file, np.array([place]))
+        for dtype, place in zip(dtypes, places, strict=True)
     )
-    return StoredCSR(entries.name, entries.shape, indptr, indices, data)
+    matrix = StoredCSR(entries.name, entries.shape, indptr, indices, data)
+    matrix.encoding, matrix.compression = entries.encoding, entries.compression
+    return matrix
 
 
 def _deal(entries: Entries, edges: Rows, indptr: Rows, record: np.dtype[Any], dealt: BinaryIO) -> None:
     cursors = indptr[edges[:-1]]
-    for rows, columns, values in _checked(entries):
-        bands = edges.searchsorted(rows, side="right") - 1
-        counts = np.bincount(bands, minlength=len(cursors))
-        ends = counts.cumsum()
-        slots = claim_slots(bands, ends - counts)
-        block = np.empty(len(rows), record)
-        block["row"][slots], block["column"][slots], block["value"][slots] = rows, columns, values
-        for band in np.flatnonzero(counts):
+    for block in _checked(entries):
+        # In a narrow type, a stable sort takes linear time.
+        bands = (edges.searchsorted(block[0], side="right") - 1).astype(np.min_scalar_type(len(edges)))
+        order, counts = bands.argsort(kind="stable"), np.bincount(bands, minlength=len(cursors))
+        records = np.rec.fromarrays([part[order] for part in _complete(entries, block)], record)
+        for band, end in zip(np.flatnonzero(counts), counts[counts > 0].cumsum(), strict=True):
             dealt.seek(int(cursors[band]) * record.itemsize)
-            dealt.write(block[ends[band] - counts[band] : ends[band]].tobytes())
+            dealt.write(records[end - counts[band] : end].tobytes())
         cursors += counts
     if not np.array_equal(cursors, indptr[edges[1:]]):
         raise changed(entries.name, "it was written to")
 
 
-class Columns(NamedTuple):
-    """The arrays of a CSC matrix. `indptr` has been checked."""
-
-    indptr: Rows
-    indices: StoredArray
-    data: StoredArray
-
-
-class ColumnSource(Protocol):
+class EntrySource(Protocol):
     """Opens the arrays anew for each read: for 35,000 files, the indptrs alone would take 10 GB."""
 
-    def open(self) -> Columns: ...
+    def open(self) -> Entries: ...
 
     def provenance(self) -> Provenance | None: ...
 
 
 class StreamedCSC(RowReader):
-    """Every read goes through all the values, and keeps those of its rows. It is thus one row group."""
+    """Every read goes through all the values, and returns those of its rows. It is thus one row group."""
 
-    is_sparse = True
+    is_sparse = guesses_sizes = True
     encoding = "csc"
 
     def __init__(
-        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], count: int, source: ColumnSource
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], count: int, source: EntrySource
     ) -> None:
         self.name, self.shape, self.dtype, self.stored_values = name, shape, dtype, count
         self._source = source
-        # All rows, once `keep_in_memory` has converted them.
-        self._kept: RowSpans | None = None
-        self.read_profile = ReadProfile(
-            count * (dtype.itemsize + index_dtype(shape[1]).itemsize) / shape[0],
-            float(shape[0]),
-            guesses_sizes=True,
-            group_edges=np.array([0, shape[0]]),
-            decodes_whole_groups=True,
-        )
+        self._kept: kept.Kept[str, SparseArrays] = kept.Kept()
+        row_bytes = count * (dtype.itemsize + index_dtype(shape[1]).itemsize) / shape[0]
+        self.read_profile = ReadProfile(shape[0], row_bytes, shape[0], np.array([0, shape[0]]), WHOLE_GROUP)
+
+    def entries(self) -> Entries:
+        entries = self._source.open()
+        if (entries.shape, entries.dtype, entries.count) != (self.shape, self.dtype, self.stored_values):
+            raise changed(self.name, "its shape or type differs")
+        return entries
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans:
         if not len(rows):
             return RowSpans(rows, rows, np.empty(0, np.int32), np.empty(0, self.dtype), owned=False)
-        found = self._kept or self._convert(rows, allocate)
-        return found._replace(starts=found.starts[rows], ends=found.ends[rows])
-
-    def _convert(self, rows: Rows | slice, allocate: Allocate) -> RowSpans:
-        """Return spans for all rows, of which those not among `rows` are empty."""
-        indptr, stored_rows, stored_values = self._source.open()
-        count, n_rows = self.stored_values, self.shape[0]
-        if (len(indptr) - 1, indptr[-1]) != (self.shape[1], count) or self.dtype != checks.value_dtype(
-            stored_values.header.dtype, self.name
-        ):
-            raise changed(self.name, "its shape or type differs")
-        # The row numbers are kept between counting and placing, so that they are decoded once.
-        firsts, sizes = range(0, count, BLOCK), np.zeros(n_rows, np.int64)
-        blocks = [self._count(_read_block(stored_rows, first), sizes) for first in firsts]
-        is_wanted = np.zeros(n_rows, bool)
-        is_wanted[rows] = True
-        sizes *= is_wanted
-        ends = sizes.cumsum()
-        starts, total = ends - sizes, int(ends[-1])
-        cursors = np.where(is_wanted, starts, -1)
-        columns, data = allocate((total,), index_dtype(self.shape[1])), allocate((total,), self.dtype)
-        for first in firsts:
-            values = _read_block(stored_values, first).astype(self.dtype, copy=False)
-            place_entries(indptr, first, blocks.pop(0), values, cursors, columns, data)
-        return RowSpans(starts, ends, columns, data, owned=True)
-
-    def _count(self, stored: Array, sizes: Rows) -> Array:
-        checks.check_whole(stored, self.name)
-        rows = stored.astype(checks.stored_index_dtype(stored.dtype, self.name), copy=False)
-        if not count_rows(rows, sizes):
-            check_range(rows, len(sizes), "cell", self.name)
-        return rows.astype(np.uint16) if len(sizes) <= 1 << 16 else rows
-
-    def keep_in_memory(self, rows: Rows) -> None:
-        if self._kept is None and len(rows):
-            self._kept = self._convert(slice(None), np.empty)._replace(owned=False)
+        if not self.keeps:
+            found = _sort(self.entries(), rows, allocate)
+        elif (earlier := self._kept.get("rows")) is not None:
+            found = earlier
+        else:
+            self._kept.put("rows", found := _sort(self.entries()), int(self.read_profile.n_bytes))
+        return RowSpans(found.indptr[rows], found.indptr[rows + 1], found.indices, found.data, not self.keeps)
 
     def row_sizes(self, rows: Rows) -> Rows:
         return np.full(len(rows), -(-self.stored_values // self.shape[0]), np.int64)
@@ -298,5 +281,12 @@ class StreamedCSC(RowReader):
         return for_a_copy(self._source.provenance())
 
 
-def _read_block(array: StoredArray, first: int) -> Array:
-    return array.read_slice(first, min(first + BLOCK, array.header.shape[0]))
+def stream_or_convert(matrices: Sequence[RowReader | None]) -> list[RowReader | None]:
+    """Settle how the CSC matrices of one list are read, now that it is known how many there are."""
+    streamed = [matrix for matrix in matrices if isinstance(matrix, StreamedCSC)]
+    if len(streamed) <= MOST_IN_SHORT_LIST:  # A few among many others should not decide the list's shuffle.
+        return [to_rows(each.entries()) if isinstance(each, StreamedCSC) else each for each in matrices]
+    if sum(matrix.read_profile.n_bytes for matrix in matrices if matrix) <= kept.LARGEST:
+        for matrix in streamed:
+            matrix.keeps = "converted CSC files"
+    return list(matrices)

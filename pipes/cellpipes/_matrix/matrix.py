@@ -1,16 +1,16 @@
-"""What every storage offers to the layers above it.
-
-Sparse and dense rows as matrices return them: their index type, their errors, and conversions.
-"""
+"""What every storage offers to the layers above it: a reader, and the rows that it returns."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from cellpipes._kernels.gather import OUT_OF_RANGE, gather
+from cellpipes._plan.profile import ReadProfile
+from cellpipes._runtime import kept
+from cellpipes._runtime.sizes import format_bytes
 from cellpipes._types import Allocate, Array, Rows
 
 # Text that differs once an array has been written again; or a function that finds such text, or None, where
@@ -47,35 +47,15 @@ class RowSpans(NamedTuple):
     # True if `indices` and `data` were made for this call, so that the caller may keep and change them.
     owned: bool
 
+    def part(self, some: slice | Rows) -> "RowSpans":
+        return self._replace(starts=self.starts[some], ends=self.ends[some])
+
 
 class DenseRows(NamedTuple):
     """The rows `values[slots]`."""
 
     values: Array
     slots: Rows
-
-
-@dataclass(frozen=True)
-class ReadProfile:
-    """What reading costs. It follows from the data alone, since it decides the default shuffle."""
-
-    # Mean bytes of a decoded row.
-    row_bytes: float
-    # Mean rows in the unit that is decoded or fetched whole; 0 if a single row is cheap to read.
-    # Above 0, a loader reads a window of many batches at a time, in sorted runs.
-    chunk_rows: float = 0.0
-    in_memory: bool = False
-    # True if only a read shows how many values a row has, so that `row_sizes` may give too few.
-    guesses_sizes: bool = False
-    # For rows in groups that are each decoded from their start: every group's first row, then the number of
-    # rows. No group is empty, and `read_order` is the rows' own.
-    group_edges: Rows | None = field(default=None, compare=False, repr=False)
-    # Rows that a read of part of a group decodes in vain; 0 if it goes on where the last one stopped.
-    restart_rows: float = 0.0
-    # True if any row of a group costs as much as all of them, as in a CSC matrix.
-    decodes_whole_groups: bool = False
-    # For a cache: the profile of the matrix that it was made from, whose checkpoints it takes.
-    before_cache: "ReadProfile | None" = field(default=None, compare=False, repr=False)
 
 
 class RowReader(ABC):
@@ -96,6 +76,13 @@ class RowReader(ABC):
     encoding: str = "dense"
     compression: str | None = None
     stored_values: int = 0
+    # True if only a read shows how many values a row has, so that `row_sizes` may give too few.
+    guesses_sizes: bool = False
+    # False if `read_order` is not the rows' own.
+    is_in_stored_order: bool = True
+    # For `print(pipe)`: the size of a copy that was converted at `open`, and what reading keeps in the budget.
+    converted_bytes: int = 0
+    keeps: str | None = None
 
     @abstractmethod
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
@@ -104,12 +91,9 @@ class RowReader(ABC):
         A dense matrix gives a new C-contiguous array of `len(rows)` rows.
         """
 
-    @abstractmethod
     def row_sizes(self, rows: Rows) -> Rows:
-        """Return an upper bound on the values that `read` returns for each row, with no values read.
-
-        It is only an estimate where `read_profile.guesses_sizes`.
-        """
+        """Return an upper bound on the values that `read` returns for each row, with no values read."""
+        return np.full(len(rows), self.shape[1], np.int64)
 
     def read_order(self, rows: Rows) -> Rows:
         """Return each row a sort key under which rows that are stored together come together."""
@@ -122,13 +106,34 @@ class RowReader(ABC):
     def will_need(self, rows: Rows) -> None:  # noqa: B027
         """Take the hint that `rows` are about to be read. It costs next to nothing if they are cached."""
 
-    def keep_in_memory(self, rows: Rows) -> None:  # noqa: B027
-        """Convert and keep the groups with these rows, where `read_profile.decodes_whole_groups`."""
+    def sources(self) -> "Iterator[RowReader]":
+        """Yield the readers that hold the values, which a view of other matrices does not."""
+        yield self
+
+
+def describe_memory(matrices: Iterable[RowReader]) -> list[str]:
+    """Return lines that say what these matrices keep in memory without having been asked to."""
+    sources = {source for matrix in matrices for source in matrix.sources()}
+    lines = []
+    if converted := [source for source in sources if source.converted_bytes]:
+        size = format_bytes(sum(source.converted_bytes for source in converted))
+        encodings = " and ".join(sorted({source.encoding.upper() for source in converted}))
+        lines.append(f"held in memory: {size}, converted from {encodings}")
+    if kinds := ", ".join(sorted({source.keeps for source in sources if source.keeps})):
+        lines.append(f"kept in memory, within a shared budget of {kept.BUDGET / 2**30:g} GiB: {kinds}")
+    return lines
 
 
 def index_dtype(width: int) -> np.dtype[np.signedinteger]:
     """Return the narrower of the two index types that holds numbers up to `width`."""
     return np.dtype(np.int32 if width < 1 << 31 else np.int64)
+
+
+def copy_rows(matrix: RowReader, spans: RowSpans, offsets: Rows, indices: Array, data: Array) -> None:
+    """Copy rows that were read from `matrix` to these offsets, and check their column numbers."""
+    width = matrix.shape[1]
+    if gather(*spans[:4], width, offsets, indices, data, False) & OUT_OF_RANGE:
+        refuse_columns(spans, width, matrix.name)
 
 
 def refuse_columns(spans: RowSpans, width: int, name: str) -> NoReturn:

@@ -53,7 +53,7 @@ class MemoryCSR(RowReader):
         check_sparse_arrays(source, self.shape[0], name)
         self.stored_values = int(source.indptr[-1])
         size = self.stored_values * (self.dtype.itemsize + source.indices.dtype.itemsize)
-        self.read_profile = ReadProfile(size / max(1, self.shape[0]), in_memory=True)
+        self.read_profile = ReadProfile(self.shape[0], size / max(1, self.shape[0]), in_memory=True)
         self._source = source
         self._stored_dtype = source.data.dtype
 
@@ -115,7 +115,7 @@ class MemoryDense(RowReader):
             self._mask = np.ma.getmaskarray(source).reshape(self.shape)
             self.dtype = np.result_type(self.dtype, np.float32)
         self.read_profile = ReadProfile(
-            self.shape[1] * self.dtype.itemsize, in_memory=not isinstance(source, np.memmap)
+            self.shape[0], self.shape[1] * self.dtype.itemsize, in_memory=not isinstance(source, np.memmap)
         )
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> Array:
@@ -130,9 +130,6 @@ class MemoryDense(RowReader):
         if self._mask is not None:
             out[self._mask[rows]] = np.nan
         return out
-
-    def row_sizes(self, rows: Rows) -> Rows:
-        return np.full(len(rows), self.shape[1], np.int64)
 
 
 def dask_matrix(array: Any, name: str) -> RowReader:
@@ -174,7 +171,7 @@ class DaskSparse(RowReader):
         )
         self.stored_values = round(per_row * self.shape[0])  # An estimate, from the first block.
         self.read_profile = ReadProfile(
-            per_row * (self.dtype.itemsize + 4), self.shape[0] / max(1, len(self._edges) - 1)
+            self.shape[0], per_row * (self.dtype.itemsize + 4), self.shape[0] / max(1, len(self._edges) - 1)
         )
 
     def _compute(self, block: int) -> MemoryCSR:

@@ -57,7 +57,7 @@ class StoredCSR(RowReader):
         self.shape = shape
         self.dtype = checks.value_dtype(data.header.dtype, name)
         self.compression = data.header.compression or indices.header.compression
-        self.stored_values = int(indptr[-1])
+        self.stored_values, self.keeps = int(indptr[-1]), data.keeps or indices.keeps
         self._indptr = indptr
         self._indices = indices
         self._data = data
@@ -67,7 +67,7 @@ class StoredCSR(RowReader):
         per_row = self.stored_values / max(1, shape[0])
         unit = max(indices.unit_rows, data.unit_rows)
         chunk_rows = min(unit / per_row, shape[0]) if per_row else 0.0
-        self.read_profile = ReadProfile(per_row * self._value_bytes, chunk_rows)
+        self.read_profile = ReadProfile(shape[0], per_row * self._value_bytes, chunk_rows)
 
         self._together: tuple[LocalFile, tuple[PlainArray, PlainArray]] | None = None
         if (
@@ -119,10 +119,10 @@ class StoredDense(RowReader):
         self.shape = checks.matrix_shape(header.shape, self.name, allow_vector=True)
         self.dtype = checks.value_dtype(header.dtype, self.name)
         checks.check_fits(header.row_bytes, "one row", self.name)
-        self.compression = header.compression
+        self.compression, self.keeps = header.compression, array.keeps
         self.stored_values = self.shape[0] * self.shape[1]
         self.read_profile = ReadProfile(
-            self.shape[1] * self.dtype.itemsize, float(min(array.unit_rows, self.shape[0]))
+            self.shape[0], self.shape[1] * self.dtype.itemsize, float(min(array.unit_rows, self.shape[0]))
         )
         self._array = array
 
@@ -139,9 +139,6 @@ class StoredDense(RowReader):
         if out.size:
             _read_as(self._array, *self._runs(rows), out)
         return out
-
-    def row_sizes(self, rows: Rows) -> Rows:
-        return np.full(len(rows), self.shape[1], np.int64)
 
     def provenance(self) -> Provenance | None:
         return provenance_of(self._array)

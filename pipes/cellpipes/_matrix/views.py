@@ -1,28 +1,31 @@
-"""Matrices that show another one with other rows or columns.
-
-Matrices one below another, as one.
-"""
+"""Matrices that show others: with other rows, with other columns, or one below another."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from cellpipes._matrix.chunk_reads import stack_group_edges
-from cellpipes._matrix.kernels import columns_fit, copy_spans, fan_out_spans, remap_spans
+from cellpipes._imports import scipy
+from cellpipes._kernels.gather import OUT_OF_RANGE, check_columns
+from cellpipes._matrix.kernels import remap_spans
 from cellpipes._matrix.matrix import (
     Provenance,
-    ReadProfile,
     RowReader,
     RowSpans,
+    copy_rows,
     index_dtype,
     nonzero_spans,
     rearranged,
     refuse_columns,
 )
+from cellpipes._plan.profile import Access, ReadProfile
 from cellpipes._types import Allocate, Array, Rows
+
+# With more parts than this, the calls that each part costs outweigh a batch: read many batches at a time.
+_MANY_PARTS = 8
+# A part's own sort keys stay below 2 to this power.
+_ORDER_BITS = 40
 
 
 def take_rows(matrix: RowReader, rows: Array | None) -> RowReader:
@@ -37,12 +40,17 @@ def move_columns(matrix: RowReader, targets: Array, width: int) -> RowReader:
 
 def take_columns(matrix: RowReader, columns: Array) -> RowReader:
     """Make column `j` the column `columns[j]` of `matrix`. Columns may repeat."""
-    distinct, first = np.unique(columns, return_index=True)
+    distinct, first, inverse = np.unique(columns, return_index=True, return_inverse=True)
     targets = np.full(matrix.shape[1], -1, np.int32)
     targets[distinct] = first
     if len(distinct) == len(columns):
         return move_columns(matrix, targets, len(columns))
-    return ColumnRepeated(matrix, targets, columns)
+    return _ColumnRepeated(ColumnMapped(matrix, targets, len(columns)), first[inverse])
+
+
+def stack(parts: Sequence[RowReader | None], lengths: Sequence[int]) -> RowReader:
+    """Put matrices of one width below each other. None stands for rows of zeros."""
+    return parts[0] if len(parts) == 1 and parts[0] is not None else Stacked(parts, lengths)
 
 
 def is_identity(positions: Array, length: int) -> bool:
@@ -54,26 +62,37 @@ def compact(positions: Array) -> Array:
     return positions.astype(index_dtype(positions.max(initial=0)), copy=False)
 
 
-def span_buffers(size: int, width: int, dtype: np.dtype[Any], allocate: Allocate) -> tuple[Array, Array]:
-    """Allocate the column numbers and the values of sparse rows."""
-    return allocate((size,), index_dtype(width)), allocate((size,), dtype)
+class _View(RowReader):
+    """Is like its base in all that a subclass does not change."""
+
+    def __init__(self, base: RowReader) -> None:
+        self.base, self.name, self.shape, self.dtype = base, base.name, base.shape, base.dtype
+        self.is_sparse, self.read_profile = base.is_sparse, base.read_profile
+        self.guesses_sizes, self.is_in_stored_order = base.guesses_sizes, base.is_in_stored_order
+
+    def read_order(self, rows: Rows) -> Rows:
+        return self.base.read_order(rows)
+
+    def will_need(self, rows: Rows) -> None:
+        self.base.will_need(rows)
+
+    def sources(self) -> Iterator[RowReader]:
+        return self.base.sources()
 
 
-class RowMapped(RowReader):
+class RowMapped(_View):
     """Chosen rows of a matrix, among rows of zeros."""
 
     def __init__(self, base: RowReader, rows: Array) -> None:
-        self.base, self._rows = base, compact(rows)
-        self.name, self.dtype, self.is_sparse = base.name, base.dtype, base.is_sparse
-        self.shape = (len(rows), base.shape[1])
+        super().__init__(base)
+        self._rows, self.shape, profile = compact(rows), (len(rows), base.shape[1]), base.read_profile
         # A sparse row that is absent takes no room.
         share = np.count_nonzero(rows >= 0) / max(len(rows), 1) if base.is_sparse else 1
-        row_bytes = float(base.read_profile.row_bytes * share)
         # One group that is decoded whole stays one, whatever the order of its rows.
-        edges = base.read_profile.group_edges
-        is_one = base.read_profile.decodes_whole_groups and edges is not None and len(edges) == 2
-        edges = np.array([0, len(rows)]) if is_one and len(rows) else None
-        self.read_profile = replace(base.read_profile, row_bytes=row_bytes, group_edges=edges)
+        is_one_group = profile.access is Access.IN_WHOLE_GROUPS and profile.n_groups == 1 and len(rows) > 0
+        edges = np.array([0, len(rows)]) if is_one_group else None
+        row_bytes, self.is_in_stored_order = float(profile.row_bytes * share), is_one_group
+        self.read_profile = replace(profile, n_rows=len(rows), row_bytes=row_bytes, group_edges=edges)
 
     def _locate(self, rows: Rows) -> tuple[Array, Rows]:
         stored = self._rows[rows]
@@ -94,12 +113,12 @@ class RowMapped(RowReader):
 
     def row_sizes(self, rows: Rows) -> Rows:
         if not self.is_sparse:
-            return np.full(len(rows), self.shape[1], np.int64)
+            return super().row_sizes(rows)
         present, stored = self._locate(rows)
         return _spread(self.base.row_sizes(stored), present)
 
     def read_order(self, rows: Rows) -> Rows:
-        if self.read_profile.group_edges is not None:
+        if self.is_in_stored_order:
             return rows
         present, stored = self._locate(rows)
         return _spread(self.base.read_order(stored), present)
@@ -110,9 +129,6 @@ class RowMapped(RowReader):
     def will_need(self, rows: Rows) -> None:
         self.base.will_need(self._locate(rows)[1])
 
-    def keep_in_memory(self, rows: Rows) -> None:
-        self.base.keep_in_memory(self._locate(rows)[1])
-
 
 def _spread(values: Rows, present: Array) -> Rows:
     out = np.zeros(len(present), np.int64)
@@ -120,94 +136,64 @@ def _spread(values: Rows, present: Array) -> Rows:
     return out
 
 
-class ColumnMapped(RowReader):
+class ColumnMapped(_View):
     """A matrix with columns moved, dropped, or added as zeros."""
 
-    # The most columns that one stored value goes to.
-    copies = 1
-
     def __init__(self, base: RowReader, targets: Array, width: int) -> None:
-        self.base, self._targets = base, targets
-        self.name, self.dtype, self.is_sparse = base.name, base.dtype, base.is_sparse
-        self.shape = (base.shape[0], width)
-        self.read_profile = base.read_profile
+        super().__init__(base)
+        self._targets, self.shape = targets, (base.shape[0], width)
         if not base.is_sparse:
             self.read_profile = replace(base.read_profile, row_bytes=float(width * base.dtype.itemsize))
             kept = np.flatnonzero(targets >= 0)
-            self._sources = np.full(width, -1, np.int32)
-            self._sources[targets[kept]] = kept
+            self._origins = np.full(width, -1, np.int32)
+            self._origins[targets[kept]] = kept
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
         found = self.base.read(rows, allocate)
         if not isinstance(found, RowSpans):
             out = allocate((len(rows), self.shape[1]), self.dtype)
             if found.size:
-                np.take(found, self._sources, axis=1, out=out, mode="clip")
-            out[:, self._sources < 0] = 0
+                np.take(found, self._origins, axis=1, out=out, mode="clip")
+            out[:, self._origins < 0] = 0
             return out
-        size = int((found.ends - found.starts).sum()) * self.copies
-        indices, data = span_buffers(size, self.shape[1], self.dtype, allocate)
-        bounds = np.zeros(len(rows) + 1, np.int64)
-        end = self.write(found, bounds[1:], indices, data, 0)
-        return RowSpans(bounds[:-1], bounds[1:], indices[:end], data[:end], owned=True)
+        size, bounds = (int((found.ends - found.starts).sum()),), np.zeros(len(rows) + 1, np.int64)
+        indices, data = allocate(size, index_dtype(self.shape[1])), allocate(size, self.dtype)
+        self.write(found, bounds, indices, data)
+        return RowSpans(bounds[:-1], bounds[1:], indices[: bounds[-1]], data[: bounds[-1]], owned=True)
 
-    def write(self, found: RowSpans, ends: Rows, indices: Array, data: Array, at: int) -> int:
-        """Write rows that were read from `base` to the arrays from `at` on, and return where they end."""
-        end = remap_spans(*found[:4], self._targets, ends, indices, data, at)
-        if end < 0:
+    def write(self, found: RowSpans, bounds: Rows, indices: Array, data: Array) -> None:
+        """Write rows that were read from `base` from `bounds[0]` on, and put their ends in `bounds[1:]`."""
+        if remap_spans(*found[:4], self._targets, bounds[1:], indices, data, bounds[0]) < 0:
             refuse_columns(found, self.base.shape[1], self.base.name)
-        return end
 
     def row_sizes(self, rows: Rows) -> Rows:
-        if not self.is_sparse:
-            return np.full(len(rows), self.shape[1], np.int64)
-        return self.base.row_sizes(rows) * self.copies
-
-    def read_order(self, rows: Rows) -> Rows:
-        return self.base.read_order(rows)
+        return self.base.row_sizes(rows) if self.is_sparse else super().row_sizes(rows)
 
     def provenance(self) -> Provenance | None:
         return rearranged(self.base.provenance(), f"to {self.shape[1]} columns", self._targets)
 
-    def will_need(self, rows: Rows) -> None:
-        self.base.will_need(rows)
 
-    def keep_in_memory(self, rows: Rows) -> None:
-        self.base.keep_in_memory(rows)
+class _ColumnRepeated(_View):
+    """As in `adata[:, [0, 0, 1]]`. Each column is a copy of one that `base` has filled."""
 
+    def __init__(self, base: ColumnMapped, origins: Array) -> None:
+        super().__init__(base)
+        self._origins = origins
 
-class ColumnRepeated(ColumnMapped):
-    """Chosen columns of a matrix, some more than once, as in `adata[:, [0, 0, 1]]`."""
+    def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
+        found = self.base.read(rows, allocate)
+        if not isinstance(found, RowSpans):
+            return np.take(found, self._origins, axis=1, out=allocate(found.shape, self.dtype), mode="clip")
+        parts = found.data, found.indices, np.append(0, found.ends)
+        wide = scipy.sparse.csr_array(parts, (len(rows), self.shape[1]))[:, self._origins]
+        bounds = wide.indptr.astype(np.int64)
+        return RowSpans(bounds[:-1], bounds[1:], wide.indices, wide.data, owned=False)
 
-    def __init__(self, base: RowReader, targets: Array, columns: Array) -> None:
-        super().__init__(base, targets, len(columns))
-        self._sources = columns.astype(np.int32)
-        self.copies = int(np.bincount(columns).max())
-        order = np.argsort(columns, kind="stable")
-        same = np.diff(columns[order]) == 0
-        # For each column, the next one with the same source, or -1.
-        self._twins = np.full(len(columns), -1, np.int32)
-        self._twins[order[:-1][same]] = order[1:][same]
+    def row_sizes(self, rows: Rows) -> Rows:
+        return self.base.row_sizes(rows) * (int(np.bincount(self._origins).max()) if self.is_sparse else 1)
 
     def provenance(self) -> Provenance | None:
-        return rearranged(self.base.provenance(), "from columns", self._sources)
-
-    def write(self, found: RowSpans, ends: Rows, indices: Array, data: Array, at: int) -> int:
-        end = fan_out_spans(*found[:4], self._targets, self._twins, ends, indices, data, at)
-        if end < 0:
-            refuse_columns(found, self.base.shape[1], self.base.name)
-        return end
-
-
-# With more parts than this, the calls that each part costs outweigh a batch: read many batches at a time.
-_MANY_PARTS = 8
-# A part's own sort keys stay below 2 to this power.
-_ORDER_BITS = 40
-
-
-def stack(parts: Sequence[RowReader | None], lengths: Sequence[int]) -> RowReader:
-    """Put matrices of one width below each other. None stands for rows of zeros."""
-    return parts[0] if len(parts) == 1 and parts[0] is not None else Stacked(parts, lengths)
+        return rearranged(self.base.provenance(), "from columns", self._origins)
 
 
 class Stacked(RowReader):
@@ -221,27 +207,32 @@ class Stacked(RowReader):
         self.shape = (int(self._offsets[-1]), real[0].shape[1])
         self.dtype = np.result_type(*{part.dtype for part in real})
         self.is_sparse = any(part.is_sparse for part in real)
-        self._in_stored_order = all(_is_in_stored_order(part) for part in real)
-        self.read_profile = self._profile(real)
-
-    def _profile(self, real: list[RowReader]) -> ReadProfile:
-        n_rows = max(self.shape[0], 1)
-        if self.is_sparse:
-            row_bytes = sum(part.read_profile.row_bytes * part.shape[0] for part in real) / n_rows
-        else:
-            row_bytes = self.shape[1] * self.dtype.itemsize
-        chunk_rows = sum(part.read_profile.chunk_rows * part.shape[0] for part in real) / n_rows
-        if chunk_rows > 0 or len(real) > _MANY_PARTS:
-            chunk_rows = max(chunk_rows, 1)
-        return ReadProfile(
-            float(row_bytes),
-            float(chunk_rows),
-            all(part.read_profile.in_memory for part in real),
-            any(part.read_profile.guesses_sizes for part in real),
-            stack_group_edges(self.parts, self._offsets) if self._in_stored_order else None,
-            max(part.read_profile.restart_rows for part in real),
-            any(part.read_profile.decodes_whole_groups for part in real),
+        self.guesses_sizes = any(part.guesses_sizes for part in real)
+        self.is_in_stored_order = all(part.is_in_stored_order for part in real)
+        profiles, n_rows = [part.read_profile for part in real], max(self.shape[0], 1)
+        row_bytes = sum(each.n_bytes for each in profiles) / n_rows
+        chunk_rows = sum(each.chunk_rows * each.n_rows for each in profiles) / n_rows
+        self.read_profile = ReadProfile(
+            self.shape[0],
+            float(row_bytes if self.is_sparse else self.shape[1] * self.dtype.itemsize),
+            float(max(chunk_rows, 1) if chunk_rows or len(real) > _MANY_PARTS else 0),
+            self._group_edges() if self.is_in_stored_order else None,
+            max(each.restart_rows for each in profiles),
+            all(each.in_memory for each in profiles),
         )
+
+    def _group_edges(self) -> Rows | None:
+        """Return the parts' row groups. Parts that have none are cut as finely as the others."""
+        known = [None if part is None else part.read_profile.group_edges for part in self.parts]
+        sizes = [np.diff(edges) for edges in known if edges is not None]
+        if not sizes:
+            return None
+        usual = int(np.concatenate(sizes).mean())
+        starts = [
+            np.arange(start, stop, usual) if edges is None else start + edges[:-1]
+            for edges, (start, stop) in zip(known, pairwise(self._offsets), strict=True)
+        ]
+        return np.concatenate([*starts, self._offsets[-1:]])
 
     def _split(self, rows: Rows) -> Iterator[tuple[RowReader, Rows, Rows]]:
         """Yield each part that has some of `rows`, their positions in `rows`, and its numbers for them."""
@@ -262,7 +253,7 @@ class Stacked(RowReader):
             if len(local) == len(rows) and (part.dtype, part.is_sparse) == (self.dtype, self.is_sparse):
                 found = part.read(local, allocate)
                 # Checked here, since only here is it known which file to blame.
-                if isinstance(found, RowSpans) and not columns_fit(*found[:3], self.shape[1]):
+                if isinstance(found, RowSpans) and check_columns(*found[:3], self.shape[1]) & OUT_OF_RANGE:
                     refuse_columns(found, self.shape[1], part.name)
                 return found
         if self.is_sparse:
@@ -283,34 +274,33 @@ class Stacked(RowReader):
         early = {i: _to_spans(part, local) for i, (part, _, local) in enumerate(groups) if _hides_sizes(part)}
         size = sum(int((found.ends - found.starts).sum()) for found in early.values())
         size += sum(int(part.row_sizes(local).sum()) for part, _, local in groups if not _hides_sizes(part))
-        indices, data = span_buffers(size, self.shape[1], self.dtype, allocate)
+        indices, data = allocate((size,), index_dtype(self.shape[1])), allocate((size,), self.dtype)
         starts, ends = np.zeros(n_rows, np.int64), np.zeros(n_rows, np.int64)
         at = 0
         for i, (part, positions, local) in enumerate(groups):
-            bounds = np.full(len(local) + 1, at, np.int64)
-            if i not in early and isinstance(part, ColumnMapped):
-                found = _to_spans(part.base, local)
-                _check_room(part, found, (size - at) // part.copies)
-                at = part.write(found, bounds[1:], indices, data, at)
+            # A part whose columns move is copied only once: they are renumbered on the way.
+            mapped = part if i not in early and isinstance(part, ColumnMapped) else None
+            found = early.pop(i) if i in early else _to_spans(mapped.base if mapped else part, local)
+            bounds = np.concatenate([[at], found.ends - found.starts]).cumsum()
+            if bounds[-1] > size:
+                raise RuntimeError(f"{part.name} changed while it was being read. Open it again.")
+            if mapped:
+                mapped.write(found, bounds, indices, data)
             else:
-                found = early.pop(i) if i in early else _to_spans(part, local)
-                _check_room(part, found, size - at)
-                at = copy_spans(*found[:4], self.shape[1], bounds[1:], indices, data, at)
-                if at < 0:
-                    refuse_columns(found, self.shape[1], part.name)
-            starts[positions], ends[positions] = bounds[:-1], bounds[1:]
+                copy_rows(part, found, bounds, indices, data)
+            starts[positions], ends[positions], at = bounds[:-1], bounds[1:], bounds[-1]
         return RowSpans(starts, ends, indices[:at], data[:at], owned=True)
 
     def row_sizes(self, rows: Rows) -> Rows:
         if not self.is_sparse:
-            return np.full(len(rows), self.shape[1], np.int64)
+            return super().row_sizes(rows)
         sizes = np.zeros(len(rows), np.int64)
         for part, positions, local in self._split(rows):
             sizes[positions] = part.row_sizes(local)
         return sizes
 
     def read_order(self, rows: Rows) -> Rows:
-        if self._in_stored_order:
+        if self.is_in_stored_order:
             return rows
         keys = (np.searchsorted(self._offsets, rows, side="right").astype(np.int64) - 1) << _ORDER_BITS
         for part, positions, local in self._split(rows):
@@ -331,26 +321,14 @@ class Stacked(RowReader):
             for part, _, local in self._split(rows):
                 part.will_need(local)
 
-    def keep_in_memory(self, rows: Rows) -> None:
-        for part, _, local in self._split(rows):
-            part.keep_in_memory(local)
-
-
-def _is_in_stored_order(matrix: RowReader) -> bool:
-    if isinstance(matrix, ColumnMapped):
-        return _is_in_stored_order(matrix.base)
-    return type(matrix).read_order is RowReader.read_order or matrix.read_profile.group_edges is not None
+    def sources(self) -> Iterator[RowReader]:
+        return (source for part in self.parts if part is not None for source in part.sources())
 
 
 def _hides_sizes(matrix: RowReader) -> bool:
-    return not matrix.is_sparse or matrix.read_profile.guesses_sizes
+    return not matrix.is_sparse or matrix.guesses_sizes
 
 
 def _to_spans(matrix: RowReader, rows: Rows) -> RowSpans:
     found = matrix.read(rows)
     return found if isinstance(found, RowSpans) else nonzero_spans(found)
-
-
-def _check_room(part: RowReader, found: RowSpans, room: int) -> None:
-    if (found.ends - found.starts).sum() > room:
-        raise RuntimeError(f"{part.name} changed while it was being read. Open it again.")

@@ -22,7 +22,7 @@ from cellpipes._errors import choices, warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection, as_positions
 from cellpipes._imports import pd
-from cellpipes._plan.defaults import ReadCost
+from cellpipes._plan.profile import ReadProfile
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array, holds_tensors, is_mask, mask_array
@@ -65,8 +65,8 @@ def check_batch_size(size: int, n_cells: int, what: str) -> None:
         )
 
 
-def check_window(window: int, cost: ReadCost) -> None:
-    size = min(window, cost.cells) * cost.row_bytes
+def check_window(window: int, cost: ReadProfile) -> None:
+    size = min(window, cost.n_rows) * cost.row_bytes
     if cost.chunk_rows and size > MOST_WINDOW_BYTES:
         raise ValueError(
             f"A window of {window:,} cells would hold {size / 2**30:,.0f} GiB of decoded rows, and the "

@@ -35,7 +35,7 @@ def plan_sets(
     if by is None:
         raise TypeError("by= must name the obs columns whose groups the sets are made from.")
     if order is None:
-        order = Order(window=choose_stored_window(selection.read_cost()), automatic=frozenset({"window"}))
+        order = Order(window=choose_stored_window(selection.read_profile()), automatic=frozenset({"window"}))
     elif "block" in order.automatic:
         # No window mixes the cells of a set afterwards, so with blocks it would be a run of rows.
         order = replace(order, block=1)

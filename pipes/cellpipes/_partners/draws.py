@@ -8,8 +8,8 @@ import numpy as np
 
 from cellpipes._engine.stage import BatchKey
 from cellpipes._io.local import release_files
+from cellpipes._kernels.gather import OUT_OF_RANGE, check_columns
 from cellpipes._kernels.ranking import sort_space
-from cellpipes._matrix.kernels import columns_fit
 from cellpipes._matrix.matrix import RowReader, RowSpans, nonzero_spans, refuse_columns
 from cellpipes._partners.kernels import draw_below, draw_columns, hash_edges
 from cellpipes._plan.batching import sort_by_group
@@ -153,6 +153,6 @@ class FromGraph(Draw):
         graph.will_need(rows)
         found = graph.read(rows)
         spans = found if isinstance(found, RowSpans) else nonzero_spans(found)
-        if not columns_fit(*spans[:3], graph.shape[1]):
+        if check_columns(*spans[:3], graph.shape[1]) & OUT_OF_RANGE:
             refuse_columns(spans, graph.shape[1], graph.name)
         return spans

@@ -26,7 +26,6 @@ from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._partners.draws import Draw, SameCell
-from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
@@ -184,14 +183,6 @@ class PairedSelection(Selection):
     @property
     def schema(self) -> Schema:
         return functools.reduce(lambda schema, each: each.added_to(schema), self.partners, super().schema)
-
-    @property
-    def can_keep_rows(self) -> bool:
-        return alone(self).can_keep_rows
-
-    def read_cost(self, *, before_cache: bool = False) -> ReadCost:
-        """Return the cost of the cells' own rows, since only those follow the plan."""
-        return alone(self).read_cost(before_cache=before_cache)
 
     def identity(self) -> dict[str, Any]:
         return {

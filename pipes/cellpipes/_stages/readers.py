@@ -10,9 +10,8 @@ from cellpipes._cache.matrices import DeviceCache, PackedMatrix
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import BatchInfo, Job, Stage
-from cellpipes._matrix.chunk_reads import WasteWatch
-from cellpipes._matrix.convert import fits_limit
 from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans
+from cellpipes._plan.profile import WasteWatch
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
@@ -90,9 +89,6 @@ class Reader(Stage):
     def watch_waste(self, rows: Rows) -> None:
         """Count a read of these rows towards the warning that recommends a cache."""
 
-    def expect_scattered(self, rows: Rows) -> None:
-        """Prepare for reads of a few of these rows at a time."""
-
     def inputs(self) -> list[RowReader]:
         """Return all that the batches are read from."""
         return list(self.matrices.values())
@@ -121,12 +117,8 @@ class CellReader(Reader):
 
     def watch_waste(self, rows: Rows) -> None:
         for matrix in self.own_matrices.values():
-            if not can_keep(matrix):
-                self._waste.add(matrix, rows)
-
-    def expect_scattered(self, rows: Rows) -> None:
-        for matrix in filter(can_keep, self.own_matrices.values()):
-            matrix.keep_in_memory(rows)
+            if len(rows) and self._waste.watches(matrix.read_profile):
+                self._waste.add(matrix.name, matrix.read_profile, matrix.read_order(rows))
 
     def rows_per_cell(self, key: str) -> int:
         """Return how many rows a matrix has for each cell of a batch."""
@@ -165,11 +157,6 @@ class CellReader(Reader):
         # Slices of chunked rows that no window holds would each decode the same chunks.
         can_slice = not read_profile.chunk_rows or key in request.cached
         return max(1, int(slice_bytes / read_profile.row_bytes)) if is_large and can_slice else None
-
-
-def can_keep(matrix: RowReader) -> bool:
-    """Return whether a matrix is streamed, and may be converted in memory when its rows come scattered."""
-    return matrix.read_profile.decodes_whole_groups and fits_limit(matrix)
 
 
 def slices(part: slice, length: int) -> Iterator[slice]:

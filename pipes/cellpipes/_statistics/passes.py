@@ -122,7 +122,7 @@ class CellPass(Pass):
         else:
             batching = Batching(batching.size if batching else _USUAL_BATCH_SIZE, False, 1, groups, names)
         self.schema, self.selections, self._stages = schemas[-1], [selection], stages
-        order = Order(window=choose_stored_window(selection.read_cost()))
+        order = Order(window=choose_stored_window(selection.read_profile()))
         self._feed = PlannedFeed(selection, Plan(len(selection), order, batching))
 
     def positions(self, info: BatchInfo) -> slice | None:

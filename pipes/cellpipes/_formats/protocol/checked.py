@@ -26,10 +26,13 @@ class CheckedMatrix(RowReader):
         self.stored_values = self._count_values()
         value_bytes = self.dtype.itemsize + (4 if self.is_sparse else 0)
         edges = self._find_group_edges()
+        self.guesses_sizes = self.is_sparse
+        # To go on in a group where the last read stopped, a format must keep that group open.
+        self.keeps = "open row groups" if edges is not None and not source.chunk_rows else None
         self.read_profile = ReadProfile(
+            self.shape[0],
             value_bytes * self.stored_values / max(1, self.shape[0]),
             float(source.chunk_rows) if edges is None else self.shape[0] / (len(edges) - 1),
-            guesses_sizes=self.is_sparse,
             group_edges=edges,
             restart_rows=0.0 if edges is None else float(source.chunk_rows),
         )

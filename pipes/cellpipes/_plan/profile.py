@@ -1,0 +1,159 @@
+"""The one description of how storage is read, and how the reading of many rows is divided and judged."""
+
+import enum
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from cellpipes._errors import warn
+from cellpipes._runtime import kept
+from cellpipes._types import Array, Rows
+
+# The `restart_rows` of groups in which any row costs as much as all of them.
+WHOLE_GROUP = math.inf
+
+# Large enough that the calls for a part cost little, and small enough to hold one for each thread.
+_PART_BYTES = 8 << 20
+# A chunk at a part's edge is decoded twice.
+_LEAST_CHUNKS_IN_PART = 8
+# A row group is read in steps of this size, as it may take gigabytes.
+_STEP_BYTES = 32 << 20
+# Where every step decodes the whole group again, they are fewer.
+_WHOLE_STEP_BYTES = 512 << 20
+# The default shuffle decodes under twice what it delivers, or up to about four times as much of whole groups.
+_WASTEFUL_RATIO, _WASTEFUL_RATIO_OF_WHOLE = 5, 10
+# Waste is mentioned from half the matrix on, but always from the larger size and never below the smaller.
+_LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES = 1 << 20, 64 << 20
+
+
+class Access(enum.Enum):
+    # A single row is cheap to read: from memory, an uncompressed file or a cache.
+    BY_ROW = enum.auto()
+    # Chunks of rows are decoded or fetched whole, as from compressed and remote files.
+    IN_CHUNKS = enum.auto()
+    # Each group of rows is decoded from front to back, as in parquet.
+    IN_GROUPS = enum.auto()
+    # Each group is decoded whole for any of its rows, as a CSC file is.
+    IN_WHOLE_GROUPS = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class ReadProfile:
+    """How some rows are read. It follows from the data alone, since it decides the default shuffle."""
+
+    n_rows: int
+    # Mean bytes of a decoded row.
+    row_bytes: float
+    # Mean rows in a chunk or a group. Above 0, a loader reads a window of many batches at a time.
+    chunk_rows: float = 0.0
+    # Every group's first row, then the number of rows. No group is empty, and the rows are in stored order.
+    group_edges: Rows | None = field(default=None, repr=False)
+    # Rows that a read of part of a group decodes in vain; 0 if it goes on where the last one stopped.
+    restart_rows: float = 0.0
+    in_memory: bool = False
+
+    @property
+    def access(self) -> Access:
+        if self.group_edges is None:
+            return Access.IN_CHUNKS if self.chunk_rows else Access.BY_ROW
+        return Access.IN_WHOLE_GROUPS if self.restart_rows == WHOLE_GROUP else Access.IN_GROUPS
+
+    @property
+    def n_groups(self) -> int:
+        return 0 if self.group_edges is None else len(self.group_edges) - 1
+
+    @property
+    def n_bytes(self) -> float:
+        return self.n_rows * self.row_bytes
+
+    def rows_in(self, n_bytes: int) -> int:
+        return int(n_bytes / max(self.row_bytes, 1.0))
+
+    def of_rows(self, rows: Array) -> Self:
+        """Return the profile of some rows, counted in stored order."""
+        edges = self.group_edges
+        if edges is not None:
+            edges = np.unique(np.sort(rows).searchsorted(edges.astype(rows.dtype)))
+        return replace(self, n_rows=len(rows), group_edges=edges)
+
+    def divide(self, keys: Rows) -> list[slice]:
+        """Cut rows, given by their sorted `read_order`, into parts for threads. Few parts share a chunk."""
+        if self.group_edges is not None:
+            # Whole groups, and a large one by itself.
+            together = max(int(_PART_BYTES / max(self.chunk_rows * self.row_bytes, 1.0)), 1)
+            starts = np.unique(keys.searchsorted(self.group_edges))[:-1:together].tolist()
+        else:
+            length = max(self.rows_in(_PART_BYTES), int(_LEAST_CHUNKS_IN_PART * self.chunk_rows), 4)
+            starts = [0]
+            while len(keys) - starts[-1] > length * 3 // 2:
+                first = starts[-1] + length * 3 // 4  # Cut at the widest gap near the length.
+                starts.append(first + 1 + int(np.argmax(np.diff(keys[first : first + length // 2 + 1]))))
+        return [slice(start, stop) for start, stop in itertools.pairwise([*starts, len(keys)])]
+
+    def in_steps(self, n_rows: int) -> list[slice]:
+        """Cut one part into reads that take little memory, to be made one after another."""
+        if self.group_edges is None:
+            return [slice(0, n_rows)]
+        step_bytes = _WHOLE_STEP_BYTES if self.access is Access.IN_WHOLE_GROUPS else _STEP_BYTES
+        n_steps = min(max(round(n_rows * self.row_bytes / step_bytes), 1), max(n_rows, 1))
+        return [slice(n_rows * step // n_steps, n_rows * (step + 1) // n_steps) for step in range(n_steps)]
+
+
+def side_by_side(profiles: Sequence[ReadProfile], n_rows: int) -> ReadProfile:
+    """Return the profile of matrices that are read together. The heaviest of the chunked ones decides it."""
+    chunked = [each for each in profiles if each.chunk_rows]
+    heaviest = max(chunked, key=lambda each: each.row_bytes, default=ReadProfile(n_rows, 0.0))
+    row_bytes = sum(each.row_bytes for each in profiles)
+    return replace(heaviest, row_bytes=row_bytes, in_memory=all(each.in_memory for each in profiles))
+
+
+class WasteWatch:
+    """Warns, once, when reads have decoded many times the bytes that they delivered."""
+
+    def __init__(self) -> None:
+        self._decoded = self._delivered = 0.0
+        self._has_warned = False
+        # By matrix: the row up to which each row group has been read, or -1.
+        self._reached: dict[str, Rows] = {}
+
+    def watches(self, profile: ReadProfile) -> bool:
+        is_kept = profile.restart_rows == WHOLE_GROUP and profile.n_bytes <= kept.LARGEST
+        return profile.chunk_rows > 1 and not is_kept and not self._has_warned
+
+    def add(self, name: str, profile: ReadProfile, keys: Rows) -> None:
+        """Count one read of some rows of the matrix `name`, given by their `read_order`."""
+        self._decoded += self._rows_decoded(name, profile, np.sort(keys)) * profile.row_bytes
+        self._delivered += len(keys) * profile.row_bytes
+        enough = np.clip(profile.n_bytes / 2, _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES)
+        ratio = _WASTEFUL_RATIO_OF_WHOLE if profile.restart_rows == WHOLE_GROUP else _WASTEFUL_RATIO
+        if self._decoded >= max(enough, ratio * self._delivered):
+            self._has_warned = True
+            warn(
+                f"Reading these cells decodes about {self._decoded / self._delivered:,.0f} times the bytes "
+                f"that it delivers, because {name} is stored in chunks of about {profile.chunk_rows:,.0f} "
+                "rows. If you read them more than once, call .cache() on them, before any .shuffle() or "
+                ".sample()."
+            )
+
+    def _rows_decoded(self, name: str, profile: ReadProfile, keys: Rows) -> float:
+        edges, restarts = profile.group_edges, 0 < profile.restart_rows < WHOLE_GROUP
+        if edges is None or restarts:
+            chunk_rows = profile.restart_rows if restarts else profile.chunk_rows
+            # A row brings in a chunk of its own, unless the row before it has brought in part of that.
+            return float(min(chunk_rows + np.minimum(np.diff(keys), chunk_rows).sum(), profile.n_rows))
+        bounds = keys.searchsorted(edges)
+        groups = np.flatnonzero(np.diff(bounds))
+        if profile.access is Access.IN_WHOLE_GROUPS:
+            return float(np.diff(edges)[groups].sum())
+        firsts, ends = keys[bounds[groups]], keys[bounds[groups + 1] - 1] + 1
+        reached = self._reached.setdefault(f"{name} {len(edges)}", np.full(len(edges), -1))
+        # A group goes on from where it was left, or else starts again. The first way into it is not counted,
+        # since a shuffle that then reads on wastes nothing more.
+        before = reached[groups]
+        starts = np.select([before < 0, before <= firsts], [firsts, before], edges[groups])
+        reached[groups] = ends
+        return float((ends - starts).sum())
