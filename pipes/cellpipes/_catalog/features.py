@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._errors import listing, warn
-from cellpipes._formats.anndata.stored_names import AnnDataTable
-from cellpipes._formats.dataset import Element, ReadMeasured
+from cellpipes._formats.containers.tables import GroupTable
+from cellpipes._formats.contract import Element, ReadMeasured
 from cellpipes._formats.tables import Table, as_names, read_names
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
@@ -99,7 +99,7 @@ class NamedBy(NamedTuple):
         return np.where(missing, read_names(self.table), names) if missing.any() else names
 
     def stored_bytes(self) -> list[bytes] | None:
-        return self.table.stored_bytes(self.column) if isinstance(self.table, AnnDataTable) else None
+        return self.table.stored_bytes(self.column) if isinstance(self.table, GroupTable) else None
 
     def frame(self) -> pd.DataFrame:
         with self.table.opened():

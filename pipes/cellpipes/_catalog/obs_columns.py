@@ -15,7 +15,7 @@ from cellpipes._catalog.encoding import is_numeric, parts
 from cellpipes._catalog.obs_values import ObsValues, ascending, concatenate, holds_text, read_rows
 from cellpipes._catalog.pairing import AlignedTable, Pairing, cells_by_dataset
 from cellpipes._errors import ConflictError
-from cellpipes._formats.dataset import NO_MODALITY
+from cellpipes._formats.contract import NO_MODALITY
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import h5py
 
 from cellpipes._errors import warn
-from cellpipes._formats.zarr.backends import find_metadata
+from cellpipes._formats.containers.zarr.backends import find_metadata
 from cellpipes._io.local import rename_unless_taken
 from cellpipes._io.location import Location
 from cellpipes._matrix.convert import SCRATCH_PREFIX

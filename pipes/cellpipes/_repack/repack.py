@@ -16,7 +16,7 @@ from cellpipes._catalog.open import Address, resolve_matrices
 from cellpipes._catalog.options import fills_gaps
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
-from cellpipes._formats.dataset import NO_MODALITY, Dataset, Modality, open_element
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality, open_element
 from cellpipes._formats.long_lists import opening_list
 from cellpipes._io import urls
 from cellpipes._matrix.convert import converting_on_disk
