@@ -9,6 +9,7 @@ from cellpipes._plan import defaults
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import EpochSegment, Plan
 from cellpipes._plan.order import Order
+from cellpipes._plan.profile import ReadProfile
 
 FILE_ROWS, ROW_BYTES = 28_225, 11_600
 
@@ -16,7 +17,7 @@ FILE_ROWS, ROW_BYTES = 28_225, 11_600
 def default_plan(n_files, group_rows):
     count = n_files * FILE_ROWS
     edges = np.append(np.arange(0, count, FILE_ROWS)[:, None] + np.arange(0, FILE_ROWS, group_rows), count)
-    cost = defaults.ReadCost(count, ROW_BYTES, count / (len(edges) - 1), True, edges)
+    cost = ReadProfile(count, ROW_BYTES, count / (len(edges) - 1), edges)
     block = defaults.choose_block(cost)
     window = defaults.choose_window(cost, block)
     order = Order("shuffle", 0, block, window, group_edges=defaults.followed_groups(cost))

@@ -104,11 +104,7 @@ class PlannedFeed(SelectionFeed):
         # Whether blocks follow row groups is ours to choose. Checkpoints from before a list of CSC files was
         # streamed have none, and a cache takes over those of its source.
         if "block" in settings and (_GROUPS in settings) != (_GROUPS in own):
-            profile, rows = (
-                self.selection.uncached_profile or self.selection.source_profile(),
-                self.selection.rows,
-            )
-            edges = followed_groups(profile if rows is None else profile.of_rows(rows))
+            edges = followed_groups(self.selection.profile_before_cache().of_rows(self.selection.rows))
             changes["group_edges"] = edges if _GROUPS in settings else None
         if not changes:
             return self

@@ -33,6 +33,18 @@ _OTHER_PARTS = {
 ReadMeasured: TypeAlias = Callable[[], tuple[Array, Array] | None]
 
 
+class OpenOptions(NamedTuple):
+    """What a format is told about the source that it opens."""
+
+    # Whether a chunk that may have been lost is read as the fill value, as `missing_chunks="fill"` asks.
+    fills_gaps: bool = False
+    # A file of a long list must be quick to open, and keep little in memory.
+    is_in_long_list: bool = False
+
+
+DEFAULT_OPTIONS = OpenOptions()
+
+
 class Element(NamedTuple):
     """A matrix, and the table of its columns: None if they have no names, as in an obsm array."""
 

@@ -1,7 +1,7 @@
 """Sorting into rows the matrices that are not stored by row.
 
-One matrix is converted when it is opened: in memory, or past a limit on disk. The CSC files of a long list are
-streamed: each is converted when its rows are read.
+One matrix is converted when it is opened: in memory, or past a limit on disk. The CSC files of a long list
+are streamed: each is converted when its rows are read.
 """
 
 import os
@@ -23,7 +23,7 @@ from cellpipes._io.local import LocalFile, release_files
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, PlainArray
 from cellpipes._matrix.kernels import count_entries, place_entries
-from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, for_a_copy, index_dtype
+from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, index_dtype
 from cellpipes._matrix.memory import MemoryCSR, SparseArrays
 from cellpipes._matrix.stored import StoredCSR
 from cellpipes._plan.profile import WHOLE_GROUP, ReadProfile
@@ -278,7 +278,7 @@ class StreamedCSC(RowReader):
 
     @cached_property
     def _provenance(self) -> Provenance | None:
-        return for_a_copy(self._source.provenance())
+        return self._source.provenance()
 
 
 def stream_or_convert(matrices: Sequence[RowReader | None]) -> list[RowReader | None]:

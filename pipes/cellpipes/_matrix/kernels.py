@@ -20,7 +20,7 @@ def remap_spans(
 ) -> int:
     """Copy rows to the output from `at` on. Return where they end, or -1 if a column is out of range.
 
-    Column `c` becomes `targets[c]`, and is dropped where that is -1. The output needs room for dropped values.
+    Column `c` becomes `targets[c]`, and is dropped where that is -1. The output needs room for those too.
     """
     width = np.uint64(len(targets))
     to = np.uint64(at)

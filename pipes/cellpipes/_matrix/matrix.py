@@ -80,7 +80,7 @@ class RowReader(ABC):
     guesses_sizes: bool = False
     # False if `read_order` is not the rows' own.
     is_in_stored_order: bool = True
-    # For `print(pipe)`: the size of a copy that was converted at `open`, and what reading keeps in the budget.
+    # For `print(pipe)`: the size of a copy converted at `open`, and what reading keeps in the budget.
     converted_bytes: int = 0
     keeps: str | None = None
 

@@ -73,8 +73,10 @@ class ReadProfile:
     def rows_in(self, n_bytes: int) -> int:
         return int(n_bytes / max(self.row_bytes, 1.0))
 
-    def of_rows(self, rows: Array) -> Self:
-        """Return the profile of some rows, counted in stored order."""
+    def of_rows(self, rows: Array | None) -> Self:
+        """Return the profile of some rows, counted in stored order. None stands for all."""
+        if rows is None:
+            return self
         edges = self.group_edges
         if edges is not None:
             edges = np.unique(np.sort(rows).searchsorted(edges.astype(rows.dtype)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from cellpipes._formats.contract import OpenOptions
 from cellpipes._formats.graphs import Graphs
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import take_columns, take_rows
@@ -12,9 +13,9 @@ class HeldGraphs(Graphs):
     """The graphs that an object had when it was opened. A view has its parent's, and its `rows` in them."""
 
     def __init__(
-        self, graphs: Mapping[str, object], name: str, fills_gaps: bool, rows: Array | None = None
+        self, graphs: Mapping[str, object], name: str, options: OpenOptions, rows: Array | None = None
     ) -> None:
-        self._graphs, self._name, self._fills_gaps, self._rows = dict(graphs), name, fills_gaps, rows
+        self._graphs, self._name, self._options, self._rows = dict(graphs), name, options, rows
 
     def names(self) -> list[str]:
         return list(self._graphs)
@@ -26,5 +27,5 @@ class HeldGraphs(Graphs):
 
         if name not in self._graphs:
             return None
-        graph, rows = as_matrix(self._graphs[name], f"{self._name}:obsp/{name}", self._fills_gaps), self._rows
+        graph, rows = as_matrix(self._graphs[name], f"{self._name}:obsp/{name}", self._options), self._rows
         return graph if rows is None else take_rows(take_columns(graph, rows), rows)

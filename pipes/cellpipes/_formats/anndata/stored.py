@@ -238,4 +238,4 @@ class StoredGraphs(Graphs):
         with self._container.root() as root:
             # A store that cannot be listed, as over HTTP, still has its members.
             path = f"{self._path}/{self._members().get(name, name)}"
-            return self._container.matrix(path) if name and path in root else None
+            return self._container.matrix(path, may_stream=False) if name and path in root else None
