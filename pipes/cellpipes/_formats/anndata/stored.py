@@ -255,4 +255,4 @@ class _StoredGraphs(Mapping[str, Callable[[], RowReader]]):
             path = f"{self._path}/{self._members().get(name, name)}"
             if not name or path not in root:
                 raise KeyError(name)
-        return partial(self._container.matrix, path)
+        return partial(self._container.matrix, path, may_stream=False)
