@@ -94,4 +94,4 @@ def test_a_really_small_dev_shm_gives_one_warning_and_right_batches(files):
         pytest.skip("private mount namespaces are not permitted here")
     output, errors = run([*confined, *script("small_shm", files["gzip"])])
     assert output == "done\n"
-    assert errors.count("UserWarning: Shared memory (/dev/shm) is full") == 1
+    assert errors.count("CellpipesWarning: Shared memory (/dev/shm) is full") == 1
