@@ -1,7 +1,4 @@
-"""The text of URLs.
-
-The options of fsspec's filesystems. They may hold secrets, so only fsspec is shown their values.
-"""
+"""URLs and their storage options, and how to show both without their secrets."""
 
 import hashlib
 import re
@@ -18,7 +15,7 @@ _ALLOWED = "!#$%&'()*+,/:;=?@[]"
 
 HIDDEN = "***"
 # Shorter text is no key, and turns up in messages by chance.
-SHORTEST_SECRET = 6
+_SHORTEST_SECRET = 6
 # What follows a user's name, up to the host. It may hold an unescaped "/" or "?", unless it could be a port.
 _PASSWORD = r"(?:[^/?]*|(?!\d*[/?#])[^@]*)(?=@)"
 _USER = re.compile(rf"(?P<start>[^/]*:/+)(?:(?P<user>[^/?:\[]*):{_PASSWORD}|(?P<token>[^/?#]+)(?=@))")
@@ -34,6 +31,8 @@ _SECRET_NAME = re.compile(
 _RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20}")
 # In a message: a URL, perhaps with a slash lost to `pathlib`, or a query on its own.
 _IN_TEXT = re.compile(r"""[A-Za-z][A-Za-z0-9+.-]+:/[^\s'"]+|\?[^\s'"]+""")
+# The text of any other storage option is taken for a secret.
+_PUBLIC = {"endpoint", "endpoint_url", "profile", "project", "region_name", "requester_pays"}
 
 
 def is_url(text: str) -> bool:
@@ -64,6 +63,11 @@ def split_host(url: str) -> tuple[str, str]:
 def plain_name(url: str, part: str) -> str:
     """Return the name that a part of the path of `url` spells."""
     return unquote(part) if is_http(url) else part
+
+
+def escape_illegal(text: str) -> str:
+    """Escape spaces and the like. All else stays as it is, since a signature covers the spelling."""
+    return quote(_LONE_PERCENT.sub("%25", text), safe=_ALLOWED)
 
 
 def shown(url: str) -> str:
@@ -98,7 +102,7 @@ def _hide_parameter(found: re.Match[str]) -> str:
         return name + HIDDEN
     if _RANDOM.search(name):  # Base64 with no name, whose padding looks like the end of one.
         return _digest(found[0])
-    is_secret = _RANDOM.search(value) or (_SECRET_NAME.fullmatch(name) and len(value) >= SHORTEST_SECRET)
+    is_secret = _RANDOM.search(value) or (_SECRET_NAME.fullmatch(name) and len(value) >= _SHORTEST_SECRET)
     return name + _digest(value) if is_secret else found[0]
 
 
@@ -108,17 +112,8 @@ def _digest(secret: str) -> str:
     return HIDDEN + hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:12]
 
 
-def escape_illegal(text: str) -> str:
-    """Escape spaces and the like. All else stays as it is, since a signature covers the spelling."""
-    return quote(_LONE_PERCENT.sub("%25", text), safe=_ALLOWED)
-
-
-# Text under any other name is taken for a secret.
-_PUBLIC = {"endpoint", "endpoint_url", "profile", "project", "region_name", "requester_pays"}
-
-
 class StorageOptions(Mapping[str, Any]):
-    """Keyword arguments for a filesystem, or a dict of them for each protocol."""
+    """Keyword arguments for a filesystem, or a dict of them for each protocol. Its repr hides secrets."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         if not isinstance(options, Mapping | None):
@@ -194,7 +189,7 @@ def hide_secrets(text: str, options: Mapping[str, Any]) -> str:
 def _secrets(value: object) -> Iterator[str]:
     if isinstance(value, str):
         # By words, since a message may leave out "Bearer", or escape a line break.
-        yield from (word for word in value.split() if len(word) >= SHORTEST_SECRET)
+        yield from (word for word in value.split() if len(word) >= _SHORTEST_SECRET)
     elif isinstance(value, Mapping):
         yield from _secrets([inner for name, inner in value.items() if name not in _PUBLIC])
     elif isinstance(value, list | tuple):

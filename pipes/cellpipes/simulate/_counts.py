@@ -1,15 +1,11 @@
-"""What the simulations share: how popular features are, and how many reads a cell has.
-
-Paired RNA and ATAC counts, in memory.
-
-A genetic screen in several cell lines, in memory.
-"""
+"""Simulated counts in memory, and the model of expression that all simulations share."""
 
 import warnings
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from numpy.random import Generator
 from numpy.typing import NDArray
 from scipy.optimize import brentq
 from scipy.sparse import csr_matrix, hstack, vstack
@@ -17,57 +13,18 @@ from scipy.sparse import csr_matrix, hstack, vstack
 from cellpipes._mudata import MuData
 
 # Standard deviations, on the scale of natural logarithms.
-POPULARITY_SPREAD = 1.5
-_MARKER_SPREAD = 1.5
-_DEPTH_SPREAD = 0.25
+POPULARITY_SPREAD = _MARKER_SPREAD = 1.5
+_DEPTH_SPREAD = _DONOR_SPREAD = 0.25
+_PLATE_SPREAD = 0.1
 # The share of the features that a cell type raises or lowers.
 _MARKER_SHARE = 0.2
-
-
-def check_sizes(sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int | np.integer):
-            raise TypeError(f"{name} must be an integer, not {size!r}")
-        if size < 1:
-            raise ValueError(f"{name} must be at least 1, not {size}")
-
-
-def checked_non_zeros(name: str, asked: float | None, n_features: int) -> float:
-    if asked is None:
-        return n_features / 10
-    if not 0 < asked <= n_features / 2:
-        raise ValueError(f"{name} must be above 0 and at most half of the {n_features} features, not {asked}")
-    return asked
-
-
-def with_markers(popularity: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.float64]:
-    """Return the profile of one kind of cell."""
-    is_marker = rng.random(len(popularity)) < _MARKER_SHARE
-    return popularity * np.exp(is_marker * rng.normal(0, _MARKER_SPREAD, len(popularity)))
-
-
-def draw_depths(n_cells: int, rng: np.random.Generator) -> NDArray[np.float64]:
-    """Return each cell's reads, relative to their mean."""
-    return rng.lognormal(-(_DEPTH_SPREAD**2) / 2, _DEPTH_SPREAD, n_cells)
-
-
-def reads_that_hit(non_zeros: float, profile: NDArray[np.float64]) -> float:
-    """Return the number of reads at which a cell is expected to have this many non-zero features."""
-    shares = profile / profile.sum()
-
-    def excess(reads: float) -> float:
-        return float(-np.expm1(-reads * shares).sum() - non_zeros)
-
-    # At the upper end even the rarest feature is more likely to be hit than not.
-    return float(brentq(excess, 0, 1 / shares.min(), rtol=1e-4))
-
-
-# A standard deviation, on the scale of natural logarithms.
-_DONOR_SPREAD = 0.25
 # A sound cell's mitochondrial counts for each of its other counts.
 _MITOCHONDRIAL_RATIO = 0.04
 # The share of its other counts that a cell of low quality keeps. About 30% of its RNA is then mitochondrial.
 _KEPT_SHARE = 0.1
+_CONTROL, _CONTROL_SHARE = "non-targeting", 0.2
+# The share of its target's expression that a knock-down leaves.
+_RESIDUAL = 0.1
 
 
 def multiome(
@@ -117,8 +74,7 @@ def multiome(
     >>> data["rna"].shape
     (100, 50)
     """
-    sizes = {"n_cells": n_cells, "n_genes": n_genes, "n_peaks": n_peaks}
-    check_sizes(sizes | {"n_types": n_types, "n_donors": n_donors})
+    check_sizes(n_cells=n_cells, n_genes=n_genes, n_peaks=n_peaks, n_types=n_types, n_donors=n_donors)
     genes_per_cell = checked_non_zeros("genes_per_cell", genes_per_cell, n_genes)
     peaks_per_cell = checked_non_zeros("peaks_per_cell", peaks_per_cell, n_peaks)
     if not isinstance(n_mito_genes, int | np.integer) or n_mito_genes < 0:
@@ -150,67 +106,6 @@ def multiome(
         data = MuData(modalities)
     data.obs = obs
     return data
-
-
-def _labels(prefix: str, codes: NDArray[np.int64], n: int) -> pd.Categorical:
-    return pd.Categorical.from_codes(codes, [f"{prefix}_{i}" for i in range(n)])
-
-
-def _modality(
-    obs: pd.DataFrame, features: list[str], non_zeros: float, rng: np.random.Generator, n_mito: int = 0
-) -> AnnData:
-    matrix = _counts(obs, len(features), non_zeros, rng)
-    totals = np.asarray(matrix.sum(axis=1))
-    if "low_quality" in obs:
-        is_thinned = np.repeat(obs["low_quality"].to_numpy(), np.diff(matrix.indptr))
-        matrix.data[is_thinned] = rng.binomial(matrix.data[is_thinned].astype(np.int64), _KEPT_SHARE)
-        matrix.eliminate_zeros()
-    if n_mito:
-        mito = rng.poisson(totals * _MITOCHONDRIAL_RATIO / n_mito, (len(obs), n_mito))
-        matrix = hstack([matrix, csr_matrix(mito, dtype=np.float32)], format="csr")
-    names = [*features, *(f"MT-{i}" for i in range(n_mito))]
-    return AnnData(matrix, obs=obs.copy(), var=pd.DataFrame(index=names))
-
-
-def _counts(obs: pd.DataFrame, n_features: int, non_zeros: float, rng: np.random.Generator) -> csr_matrix:
-    types, donors = obs["cell_type"].cat, obs["donor"].cat
-    popularity = rng.lognormal(0, POPULARITY_SPREAD, n_features)
-    donor_effects = rng.lognormal(0, _DONOR_SPREAD, (len(donors.categories), n_features))
-
-    groups = []
-    for cell_type in np.unique(types.codes):
-        profile = with_markers(popularity, rng)
-        donor_of_cell = donors.codes.to_numpy()[types.codes == cell_type]
-        depth = draw_depths(len(donor_of_cell), rng)
-        reads = rng.poisson(depth * reads_that_hit(non_zeros, profile))
-        groups.append((profile, donor_of_cell, reads))
-
-    # Room for the most non-zeros possible: pages that are never written cost no memory.
-    room = sum(int(np.minimum(reads, n_features).sum()) for _, _, reads in groups)
-    indices, values = np.empty(room, np.int32), np.empty(room, np.float32)
-    indptr = [0]
-    for profile, donor_of_cell, reads in groups:
-        cumulative = np.cumsum(profile * donor_effects, axis=1)
-        cumulative /= cumulative[:, -1:]
-        for donor, n_reads in zip(donor_of_cell, reads, strict=True):
-            # Sorted keys make the search several times as fast.
-            hits = cumulative[donor].searchsorted(np.sort(rng.random(n_reads)))
-            start = indptr[-1]
-            columns, counts = np.unique(hits, return_counts=True)
-            indptr.append(start + len(columns))
-            indices[start : indptr[-1]], values[start : indptr[-1]] = columns, counts
-    indices.resize(indptr[-1], refcheck=False)
-    values.resize(indptr[-1], refcheck=False)
-
-    return csr_matrix((values, indices, np.array(indptr)), shape=(len(obs), n_features))
-
-
-_CONTROL = "non-targeting"
-_CONTROL_SHARE = 0.2
-# The share of its target's expression that a knock-down leaves.
-_RESIDUAL = 0.1
-# A standard deviation, on the scale of natural logarithms.
-_PLATE_SPREAD = 0.1
 
 
 def screen(
@@ -248,8 +143,8 @@ def screen(
         Float32 counts in a CSR ``X``. ``obs`` has the categorical columns ``cell_line``, ``plate`` and
         ``gene``, which is the target's name or ``non-targeting``.
     """
-    sizes = {"n_cells": n_cells, "n_genes": n_genes, "n_targets": n_targets}
-    check_sizes(sizes | {"n_cell_lines": n_cell_lines, "n_plates": n_plates})
+    check_sizes(n_cells=n_cells, n_genes=n_genes, n_targets=n_targets)
+    check_sizes(n_cell_lines=n_cell_lines, n_plates=n_plates)
     non_zeros = checked_non_zeros("genes_per_cell", genes_per_cell, n_genes)
     if n_targets > n_genes:
         raise ValueError(f"n_targets must be at most the {n_genes} genes, not {n_targets}")
@@ -272,24 +167,113 @@ def screen(
     reads = rng.poisson(depths[line] * draw_depths(n_cells, rng))
     groups = pd.Series(reads).groupby([line, plate, gene]).indices
     parts = [
-        _draw_counts(lines[i] * plates[j] * effects[k], reads[cells], rng)
+        _group_counts(lines[i] * plates[j] * effects[k], reads[cells], rng)
         for (i, j, k), cells in groups.items()
     ]
     matrix = vstack(parts, format="csr")[np.argsort(np.concatenate(list(groups.values())))]
 
     names = pd.Index([f"gene_{i}" for i in range(n_genes)])
     columns = {
-        "cell_line": pd.Categorical.from_codes(line, [f"line_{i}" for i in range(n_cell_lines)]),
-        "plate": pd.Categorical.from_codes(plate, [f"plate_{i}" for i in range(n_plates)]),
+        "cell_line": _labels("line", line, n_cell_lines),
+        "plate": _labels("plate", plate, n_plates),
         "gene": pd.Categorical.from_codes(gene, [_CONTROL, *names[targets]]),
     }
     obs = pd.DataFrame(columns, index=[f"cell_{i}" for i in range(n_cells)])
     return AnnData(matrix, obs=obs, var=pd.DataFrame(index=names))
 
 
-def _draw_counts(
-    profile: NDArray[np.float64], reads: NDArray[np.int64], rng: np.random.Generator
-) -> csr_matrix:
+def _group_counts(profile: NDArray[np.float64], reads: NDArray[np.int64], rng: Generator) -> csr_matrix:
+    """Draw the counts of cells that have one profile."""
     hits = rng.choice(len(profile), reads.sum(), p=profile / profile.sum())
     rows = np.repeat(np.arange(len(reads)), reads)
     return csr_matrix((np.ones(len(hits), np.float32), (rows, hits)), shape=(len(reads), len(profile)))
+
+
+def _labels(prefix: str, codes: NDArray[np.int64], n: int) -> pd.Categorical:
+    return pd.Categorical.from_codes(codes, [f"{prefix}_{i}" for i in range(n)])
+
+
+def _modality(
+    obs: pd.DataFrame, features: list[str], non_zeros: float, rng: Generator, n_mito: int = 0
+) -> AnnData:
+    matrix = _sorted_counts(obs, len(features), non_zeros, rng)
+    totals = np.asarray(matrix.sum(axis=1))
+    if "low_quality" in obs:
+        is_thinned = np.repeat(obs["low_quality"].to_numpy(), np.diff(matrix.indptr))
+        matrix.data[is_thinned] = rng.binomial(matrix.data[is_thinned].astype(np.int64), _KEPT_SHARE)
+        matrix.eliminate_zeros()
+    if n_mito:
+        mito = rng.poisson(totals * _MITOCHONDRIAL_RATIO / n_mito, (len(obs), n_mito))
+        matrix = hstack([matrix, csr_matrix(mito, dtype=np.float32)], format="csr")
+    names = [*features, *(f"MT-{i}" for i in range(n_mito))]
+    return AnnData(matrix, obs=obs.copy(), var=pd.DataFrame(index=names))
+
+
+def _sorted_counts(obs: pd.DataFrame, n_features: int, non_zeros: float, rng: Generator) -> csr_matrix:
+    """Draw the counts of cells that are sorted by type."""
+    types, donors = obs["cell_type"].cat, obs["donor"].cat
+    popularity = rng.lognormal(0, POPULARITY_SPREAD, n_features)
+    donor_effects = rng.lognormal(0, _DONOR_SPREAD, (len(donors.categories), n_features))
+
+    groups = []
+    for cell_type in np.unique(types.codes):
+        profile = with_markers(popularity, rng)
+        donor_of_cell = donors.codes.to_numpy()[types.codes == cell_type]
+        depth = draw_depths(len(donor_of_cell), rng)
+        reads = rng.poisson(depth * reads_that_hit(non_zeros, profile))
+        groups.append((profile, donor_of_cell, reads))
+
+    # Room for the most non-zeros possible: pages that are never written cost no memory.
+    room = sum(int(np.minimum(reads, n_features).sum()) for _, _, reads in groups)
+    indices, values = np.empty(room, np.int32), np.empty(room, np.float32)
+    indptr = [0]
+    for profile, donor_of_cell, reads in groups:
+        cumulative = np.cumsum(profile * donor_effects, axis=1)
+        cumulative /= cumulative[:, -1:]
+        for donor, n_reads in zip(donor_of_cell, reads, strict=True):
+            # Sorted keys make the search several times as fast.
+            hits = cumulative[donor].searchsorted(np.sort(rng.random(n_reads)))
+            start = indptr[-1]
+            columns, counts = np.unique(hits, return_counts=True)
+            indptr.append(start + len(columns))
+            indices[start : indptr[-1]], values[start : indptr[-1]] = columns, counts
+    indices.resize(indptr[-1], refcheck=False)
+    values.resize(indptr[-1], refcheck=False)
+
+    return csr_matrix((values, indices, np.array(indptr)), shape=(len(obs), n_features))
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int | np.integer):
+            raise TypeError(f"{name} must be an integer, not {size!r}")
+        if size < 1:
+            raise ValueError(f"{name} must be at least 1, not {size}")
+
+
+def checked_non_zeros(name: str, asked: float | None, n_features: int) -> float:
+    if asked is None:
+        return n_features / 10
+    if not 0 < asked <= n_features / 2:
+        raise ValueError(f"{name} must be above 0 and at most half of the {n_features} features, not {asked}")
+    return asked
+
+
+def with_markers(popularity: NDArray[np.float64], rng: Generator) -> NDArray[np.float64]:
+    """Return the profile of one kind of cell."""
+    is_marker = rng.random(len(popularity)) < _MARKER_SHARE
+    return popularity * np.exp(is_marker * rng.normal(0, _MARKER_SPREAD, len(popularity)))
+
+
+def draw_depths(n_cells: int, rng: Generator) -> NDArray[np.float64]:
+    """Return each cell's reads, relative to their mean."""
+    return rng.lognormal(-(_DEPTH_SPREAD**2) / 2, _DEPTH_SPREAD, n_cells)
+
+
+def reads_that_hit(non_zeros: float, profile: NDArray[np.float64]) -> float:
+    """Return the number of reads at which a cell is expected to have this many non-zero features."""
+    shares = profile / profile.sum()
+    # At the upper end even the rarest feature is more likely to be hit than not.
+    return float(
+        brentq(lambda reads: -np.expm1(-reads * shares).sum() - non_zeros, 0, 1 / shares.min(), rtol=1e-4)
+    )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cellpipes._formats.parquet.source import require_pyarrow
 from cellpipes._imports import LazyModule
-from cellpipes.simulate import _counts as profiles
+from cellpipes.simulate import _counts
 
 _pa, _pq = LazyModule("pyarrow"), LazyModule("pyarrow.parquet")
 
@@ -64,11 +64,10 @@ def tahoe(
     Path
         `folder`, for `cellpipes.open`. Its obs has ``drug``, ``sample``, ``cell_line_id`` and ``plate``.
     """
-    sizes = {"n_cells": n_cells, "n_genes": n_genes, "n_plates": n_plates, "n_cell_lines": n_cell_lines}
-    profiles.check_sizes(sizes | {"n_drugs": n_drugs, "row_group_rows": row_group_rows})
+    _counts.check_sizes(n_cells=n_cells, n_genes=n_genes, n_plates=n_plates, n_cell_lines=n_cell_lines)
     file_rows = min(-(-n_cells // (2 * n_plates)), _LARGEST_FILE_ROWS) if file_rows is None else file_rows
-    profiles.check_sizes({"file_rows": file_rows})
-    non_zeros = profiles.checked_non_zeros("genes_per_cell", genes_per_cell, n_genes)
+    _counts.check_sizes(n_drugs=n_drugs, file_rows=file_rows, row_group_rows=row_group_rows)
+    non_zeros = _counts.checked_non_zeros("genes_per_cell", genes_per_cell, n_genes)
     require_pyarrow("Writing parquet")
     root = Path(folder)
     if root.is_dir() and any(root.iterdir()):
@@ -76,7 +75,7 @@ def tahoe(
     for part in ("data", "metadata"):
         (root / part).mkdir(parents=True)
 
-    screen = _Screen(n_genes, n_plates, n_cell_lines, n_drugs, non_zeros, np.random.default_rng(seed))
+    screen = _Screen(n_genes, n_plates, n_cell_lines, n_drugs, non_zeros, seed)
     _pq.write_table(_pa.table(screen.genes), root / "metadata" / "gene_metadata.parquet")
     samples = screen.samples[["sample", "plate", "drug", "drugname_drugconc"]].to_dict("list")
     _pq.write_table(_pa.table(samples), root / "metadata" / "sample_metadata.parquet")
@@ -93,15 +92,12 @@ def tahoe(
 
 
 class _Screen:
+    """The wells and the expression profiles, from which cells are drawn in turn."""
+
     def __init__(
-        self,
-        n_genes: int,
-        n_plates: int,
-        n_lines: int,
-        n_drugs: int,
-        non_zeros: float,
-        rng: np.random.Generator,
+        self, n_genes: int, n_plates: int, n_lines: int, n_drugs: int, non_zeros: float, seed: int
     ) -> None:
+        rng = np.random.default_rng(seed)
         self._n_genes, self._n_plates, self._n_lines, self._rng = n_genes, n_plates, n_lines, rng
         self.genes = {
             "gene_symbol": [f"gene_{i}" for i in range(n_genes)],
@@ -111,9 +107,9 @@ class _Screen:
         self.samples = pd.DataFrame(
             [_well(plate, drug, n_drugs) for plate in range(n_plates) for drug in range(n_drugs + 1)]
         )
-        popularity = rng.lognormal(0, profiles.POPULARITY_SPREAD, n_genes)
-        lines = [profiles.with_markers(popularity, rng) for _ in range(n_lines)]
-        self._reads = np.array([profiles.reads_that_hit(non_zeros, line) for line in lines])
+        popularity = rng.lognormal(0, _counts.POPULARITY_SPREAD, n_genes)
+        lines = [_counts.with_markers(popularity, rng) for _ in range(n_lines)]
+        self._reads = np.array([_counts.reads_that_hit(non_zeros, line) for line in lines])
         n_raised = max(round(n_genes * _DRUG_GENE_SHARE), 1)
         drugs = [(rng.permutation(n_genes) < n_raised).astype(np.float64) for _ in range(n_drugs + 1)]
         points = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
@@ -126,7 +122,7 @@ class _Screen:
         rng, n_wells = self._rng, len(self.samples) // self._n_plates
         lines, drugs = rng.integers(self._n_lines, size=len(cells)), rng.integers(n_wells, size=len(cells))
         wells = self.samples.iloc[np.array(cells, np.int64) * self._n_plates // n_cells * n_wells + drugs]
-        reads = self._reads[lines] * profiles.draw_depths(len(cells), rng)
+        reads = self._reads[lines] * _counts.draw_depths(len(cells), rng)
         response = wells["response"].to_numpy()
         offsets, tokens, counts = self._count(
             np.column_stack([lines, self._n_lines + drugs]),
@@ -150,9 +146,8 @@ class _Screen:
         """Draw each cell's reads from its two profiles, and count them by token, after a marker."""
         width = self._n_genes + _FIRST_TOKEN
         firsts = np.arange(len(sources) + 1) * width
-        places = np.repeat(sources * _QUANTILES, reads.ravel()) + self._rng.integers(
-            _QUANTILES, size=reads.sum()
-        )
+        places = np.repeat(sources * _QUANTILES, reads.ravel())
+        places += self._rng.integers(_QUANTILES, size=reads.sum())
         keys = np.repeat(firsts[:-1] + _FIRST_TOKEN, reads.sum(axis=1)) + self._quantiles[places]
         keys, counts = np.unique(np.concatenate([keys, firsts[:-1] + _MARKER_TOKEN]), return_counts=True)
         offsets, values = keys.searchsorted(firsts).astype(np.int32), counts.astype(np.float32)
@@ -163,9 +158,8 @@ class _Screen:
 def _well(plate: int, drug: int, n_drugs: int) -> dict[str, object]:
     """Describe a sample. The drug after the last is the control."""
     is_control = drug == n_drugs
-    name, dose = (
-        (_CONTROL, 0.0) if is_control else (f"drug_{drug}", list(_RESPONSES)[plate % len(_RESPONSES)])
-    )
+    name = _CONTROL if is_control else f"drug_{drug}"
+    dose = 0.0 if is_control else list(_RESPONSES)[plate % len(_RESPONSES)]
     return {
         "sample": f"smp_{plate * (n_drugs + 1) + drug}",
         "plate": f"plate{plate + 1}",
