@@ -273,7 +273,5 @@ def draw_depths(n_cells: int, rng: Generator) -> NDArray[np.float64]:
 def reads_that_hit(non_zeros: float, profile: NDArray[np.float64]) -> float:
     """Return the number of reads at which a cell is expected to have this many non-zero features."""
     shares = profile / profile.sum()
-    # At the upper end even the rarest feature is more likely to be hit than not.
-    return float(
-        brentq(lambda reads: -np.expm1(-reads * shares).sum() - non_zeros, 0, 1 / shares.min(), rtol=1e-4)
-    )
+    most = 1 / shares.min()  # With so many, even the rarest feature is more likely to be hit than not.
+    return float(brentq(lambda reads: -np.expm1(-reads * shares).sum() - non_zeros, 0, most, rtol=1e-4))
