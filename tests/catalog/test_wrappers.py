@@ -36,7 +36,7 @@ class Spans(RowReader):
 
     def __init__(self, indices, name="bad.h5ad:X"):
         self.name, self.shape, self.dtype, self.is_sparse = name, (2, 3), np.dtype("f4"), True
-        self.read_profile, self.indices, self.hints = ReadProfile(8), indices, []
+        self.read_profile, self.indices, self.hints = ReadProfile(self.shape[0], 8), indices, []
 
     def read(self, rows, allocate=np.empty):
         return RowSpans(rows * 0, self.row_sizes(rows), self.indices, np.ones(len(self.indices), "f4"), False)

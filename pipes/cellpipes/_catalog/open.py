@@ -14,14 +14,14 @@ from cellpipes._catalog.options import (
     Source,
     by_key,
     check_keys,
-    fills_gaps,
     obs_options,
+    open_options,
     var_column_of_each,
 )
 from cellpipes._catalog.pairing import AlignedTable, DatasetGraphs, Pairing, pair
 from cellpipes._errors import choices, listing
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, check_is_matrix_path, open_element
-from cellpipes._formats.long_lists import is_many, opening_list
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, check_is_matrix_path
+from cellpipes._matrix.convert import stream_or_convert
 from cellpipes._matrix.views import stack, take_rows
 from cellpipes._types import Array
 
@@ -52,7 +52,7 @@ def open_catalog(
     if join not in (None, "inner", "outer"):
         raise ValueError(f'join= must be "inner" or "outer", not {join!r}.')
     options = obs_options(obs, source, categories, unknown)
-    datasets = read_datasets(data, fills_gaps(missing_chunks))
+    datasets = read_datasets(data, open_options(missing_chunks))
     var_columns = var_column_of_each(var_names, len(datasets))
     addresses = resolve_matrices(matrices, datasets)
     masks = not datasets[0].is_plain
@@ -61,7 +61,7 @@ def open_catalog(
     pairings: list[Pairing] = []
     found: dict[str, list[Element | None]] = {key: [] for key in addresses}
     for dataset in datasets:
-        with dataset.opened(), opening_list(len(datasets)):
+        with dataset.opened():
             # Shapes are checked first, so that a damaged length is refused before anything that long is read.
             opened = {
                 address: _open_element(dataset, address) for address in dict.fromkeys(addresses.values())
@@ -69,7 +69,7 @@ def open_catalog(
             pairings.append(pair(dataset))
         for key, address in addresses.items():
             found[key].append(opened[address])
-    found = {key: _convert_few(elements, datasets, addresses[key]) for key, elements in found.items()}
+    found = {key: _settled(elements) for key, elements in found.items()}
 
     lengths = [pairing.n_cells for pairing in pairings]
     stacks, features, measured, present = {}, {}, {}, {}
@@ -95,16 +95,11 @@ def open_catalog(
     return Catalog(options, pairings, elements, stacks, features, measured, present, graphs)
 
 
-def _convert_few(
-    elements: list[Element | None], datasets: Sequence[Dataset], address: Address
-) -> list[Element | None]:
-    """Convert a few CSC matrices among many others now, so that they do not decide the list's shuffle."""
-    are_streamed = [each is not None and each.matrix.read_profile.decodes_whole_groups for each in elements]
-    if is_many(sum(are_streamed)):
-        return elements
+def _settled(elements: list[Element | None]) -> list[Element | None]:
+    matrices = stream_or_convert([element and element.matrix for element in elements])
     return [
-        _open_element(dataset, address) if is_streamed else element
-        for element, dataset, is_streamed in zip(elements, datasets, are_streamed, strict=True)
+        element and matrix and element._replace(matrix=matrix)
+        for element, matrix in zip(elements, matrices, strict=True)
     ]
 
 
@@ -135,7 +130,7 @@ def _with_usual_path(address: Address) -> Address:
 def _has_features(key: str, datasets: Sequence[Dataset]) -> bool:
     """Return whether a modality has a matrix over features in any dataset. Some hold only labels."""
     return any(
-        own.has("X") or any(not path.startswith("obsm/") for path in own.elements())
+        "X" in own.matrices or any(not path.startswith("obsm/") for path in own.matrices)
         for dataset in datasets
         if (own := dataset.modalities.get(key)) is not None
     )
@@ -152,7 +147,7 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
         if key in modalities:
             return Address(key, path)
         if head == "obsm" and any(
-            dataset.global_part is not None and dataset.global_part.has(path) for dataset in datasets
+            dataset.global_part is not None and path in dataset.global_part.matrices for dataset in datasets
         ):
             return Address(None, path)
         if len(modalities) == 1:
@@ -165,7 +160,7 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
 
 def _open_element(dataset: Dataset, address: Address) -> Element | None:
     modality = dataset.global_part if address.modality is None else dataset.modalities.get(address.modality)
-    return None if modality is None else open_element(modality, address.path)
+    return None if modality is None else modality.open(address.path)
 
 
 def _place(pairing: Pairing, address: Address) -> AlignedTable | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.pairing import pair
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality, OpenOptions
 from cellpipes._formats.tables import Table
 from cellpipes._io import urls
 from cellpipes._matrix.convert import Entries, convert_limit
@@ -71,7 +71,7 @@ class Report:
 
 
 def inspect(path: str, missing_chunks: Literal["error", "fill"] = "error") -> Report:
-    dataset = read_dataset(path, fills_gaps=missing_chunks == "fill")
+    dataset = read_dataset(path, options=OpenOptions(fills_gaps=missing_chunks == "fill"))
     report = Report(urls.shown(path), dataset.format, missing_chunks=missing_chunks)
     with dataset.opened():
         if dataset.is_plain:
@@ -81,9 +81,9 @@ def inspect(path: str, missing_chunks: Literal["error", "fill"] = "error") -> Re
         if dataset.global_part is not None:
             _add_columns(report, dataset.global_part, "")
         for key, modality in dataset.modalities.items():
-            _add_matrices(report, modality, modality.elements(), key and f"{key}/")
+            _add_matrices(report, modality, list(modality.matrices), key and f"{key}/")
             _add_columns(report, modality, key and f"{key}:")
-            if not modality.has("X"):
+            if "X" not in modality.matrices:
                 report.notes.append(f"{key or 'The file'} has no X.")
         if dataset.global_part is not None:
             _add_matrices(report, dataset.global_part, dataset.global_matrices(), "")

@@ -38,15 +38,15 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
             ".shuffle() takes a seed, and always shuffles. For the stored order leave it out, as in "
             "`cells.shuffle() if training else cells`."
         )
-    cost, rows = selection.read_cost(), selection.rows
+    profile, rows = selection.read_profile(), selection.rows
     automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
     given = None if window == "auto" else positive(window, "window")
-    block = defaults.choose_block(cost, given) if block == "auto" else positive(block, "block")
+    block = defaults.choose_block(profile, given) if block == "auto" else positive(block, "block")
     if given is not None and given < block:
         raise ValueError(f"window={given} cannot hold a block of {block}. It should hold hundreds.")
-    window = given or defaults.choose_window(cost, block)
-    size = min(window, cost.cells) * cost.row_bytes
-    if len(automatic) < 2 and cost.chunk_rows and size > _MOST_WINDOW_BYTES:
+    window = given or defaults.choose_window(profile, block)
+    size = min(window, profile.n_rows) * profile.row_bytes
+    if len(automatic) < 2 and profile.chunk_rows and size > _MOST_WINDOW_BYTES:
         raise ValueError(
             f"A window of {window:,} cells would hold {size / 2**30:,.0f} GiB of decoded rows, and the "
             f"limit is {_MOST_WINDOW_BYTES >> 30} GiB. Lower window and block, or .cache() the cells."
@@ -58,7 +58,7 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
         window,
         frozenset(automatic | _drawn(seed)),
         by_row=np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None,
-        group_edges=defaults.followed_groups(cost) if block > 1 else None,
+        group_edges=defaults.followed_groups(profile) if block > 1 else None,
     )
 
 
@@ -76,7 +76,7 @@ def sample_order(
     return Order(
         "sample",
         resolve_seed(seed),
-        window=defaults.choose_window(selection.read_cost(), 1),
+        window=defaults.choose_window(selection.read_profile(), 1),
         automatic=frozenset({"window"} | _drawn(seed)),
         draws=draws,
         cumulative_weights=_cumulative_weights(selection, weights, balance) if draws else None,
@@ -161,7 +161,7 @@ def _check_batch_size(size: int, n_cells: int, what: str) -> None:
 def _plan(selection: Selection, order: Order | None, batching: Batching) -> Plan:
     if order is None:
         order = Order(
-            window=defaults.choose_stored_window(selection.read_cost()), automatic=frozenset({"window"})
+            window=defaults.choose_stored_window(selection.read_profile()), automatic=frozenset({"window"})
         )
     plan = Plan(len(selection), order, batching)
     if problem := _lost_cells(plan):
