@@ -5,9 +5,8 @@ from importlib.metadata import version as _version
 from cellpipes import formats
 from cellpipes._api.batches import Batches, Densify, PinMemory
 from cellpipes._api.cells import Cells
-from cellpipes._api.loader import Loader
+from cellpipes._api.loader import Loader, ReadingService
 from cellpipes._api.open import indexed, itemwise, open
-from cellpipes._api.reading_service import ReadingService
 from cellpipes._values.batch import Batch
 from cellpipes._values.csr import CSR
 

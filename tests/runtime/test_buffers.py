@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from cellpipes._engine.workers.channel import SharedPool
-from cellpipes._runtime.buffers import BufferPool
+from cellpipes._engine.channel import SharedPool
+from cellpipes._runtime.resources import BufferPool
 
 SHAPE, FLOAT = (100, 1000), np.dtype(np.float32)
 

@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from cellpipes._torch.opaque import Opaque
+from cellpipes._runtime.pickling import Opaque
 
 
 def tensors(length):

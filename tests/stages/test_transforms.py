@@ -11,7 +11,7 @@ import torch
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
-from cellpipes._runtime.buffers import BufferPool
+from cellpipes._runtime.resources import BufferPool
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some cells have zero counts")
 

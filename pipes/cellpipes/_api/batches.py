@@ -30,10 +30,9 @@ from cellpipes._statistics.features import feature_statistics
 from cellpipes._statistics.normalize import check_totals, find_statistics, median_total, warn_if_logged
 from cellpipes._statistics.scaling import CellClrStage, FeatureClrStage, ScaleStage, TfidfStage
 from cellpipes._tokens.arguments import bin_stage, mask_stage, stages_of, tokenize_stage
-from cellpipes._torch import external
+from cellpipes._torch import datapipes
 from cellpipes._torch.dataset import PipeDataset
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of
 from cellpipes._torch.torchdata import HAS_DATALOADER2
 from cellpipes._values import pinning
 
@@ -472,7 +471,7 @@ class ChainedBatches(Batches):
     def set_seed(self, seed: int) -> ChainedBatches:
         """Seed the third-party stage, if it is random."""
         super().set_seed(seed)
-        if self._stage.value is None and external.is_random(self._upstream):
+        if self._stage.value is None and datapipes.is_random(self._upstream):
             self._upstream.set_seed(seed)
         return self
 

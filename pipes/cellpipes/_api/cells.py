@@ -24,12 +24,12 @@ from cellpipes._obs.join import Keys, TableSource, joined_columns
 from cellpipes._obs.ordering import Columns, Seed
 from cellpipes._obs.results import Results
 from cellpipes._plan.order import Order
+from cellpipes._runtime.pickling import Opaque
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
 from cellpipes._stages.transforms import find_features
 from cellpipes._statistics.qc import cell_qc, find_group
 from cellpipes._statistics.variable import variable_features
 from cellpipes._torch.nodes import SourceNode
-from cellpipes._torch.opaque import Opaque
 
 if TYPE_CHECKING:
     from anndata import AnnData

@@ -18,11 +18,10 @@ from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._matrix.matrix import describe_memory
 from cellpipes._partners.reading import partners_of
 from cellpipes._plan.order import Order
-from cellpipes._runtime.sizes import format_bytes
+from cellpipes._runtime.machine import format_bytes
 from cellpipes._stages.readers import CellReader
-from cellpipes._torch import external
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import StageNode, feed_of, flatten
+from cellpipes._torch import datapipes
+from cellpipes._torch.nodes import StageNode, feed_of, flatten, schema_of
 from cellpipes._values.operations import Operation
 from cellpipes._values.plan_pass import plan_pass
 
@@ -60,7 +59,7 @@ def _steps(pipe: IterDataPipe[Any]) -> list[str]:
             *_batching(feed),
             *(each.description for each in partners_of(feed.selection)),
         ]
-    elif upstream := [node for node in external.walk(root) if isinstance(node, StageNode)]:
+    elif upstream := [node for node in datapipes.walk(root) if isinstance(node, StageNode)]:
         return [*_steps(upstream[0]), type(root).__name__, *map(repr, stages)]
     else:
         lines = [type(root).__name__]
@@ -70,7 +69,7 @@ def _steps(pipe: IterDataPipe[Any]) -> list[str]:
     return [
         *lines,
         *map(repr, stages[:boundary]),
-        *divider * external.is_sharded(root),
+        *divider * datapipes.is_sharded(root),
         *map(repr, stages[boundary:]),
     ]
 

@@ -13,8 +13,7 @@ from cellpipes._errors import changed
 from cellpipes._io.local import release_files
 from cellpipes._kernels import packing
 from cellpipes._matrix.matrix import RowReader, RowSpans
-from cellpipes._runtime.buffers import BufferPool
-from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.resources import BufferPool, Resources
 from cellpipes._runtime.threads import Task, ThreadPool
 from cellpipes._types import Array, Rows
 from cellpipes._values.packed import pack

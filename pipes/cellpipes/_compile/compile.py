@@ -19,7 +19,7 @@ from cellpipes._compile.read import ReadStage
 from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.engine import Compiled, Run
 from cellpipes._engine.stage import Stage
-from cellpipes._runtime.sizes import require_batch_fits
+from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._stages.device import MoveStage, PinningStage, PinStage
 from cellpipes._stages.readers import CellReader, Reader
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along

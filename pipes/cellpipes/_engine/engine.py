@@ -1,21 +1,119 @@
-"""Run one feed and its compiled stages, on threads and perhaps workers."""
+"""Run one feed and its compiled stages, on threads and perhaps workers.
+
+Start jobs before their batches are asked for.
+
+The generators here keep no reference to what they have yielded, so that a batch's buffer is free as soon as
+the training loop drops it.
+
+How fast an epoch went, and where the time was spent.
+"""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from cellpipes._engine.feed import EpochSpec, Executor, Feed
-from cellpipes._engine.prefetch import InFlights, Jobs, Prefetcher, as_jobs, map_inline
-from cellpipes._engine.stage import Future, Job, JobContext, Stage, device_index_of, run_batch, run_job
-from cellpipes._engine.workers.pool import WorkerPool
-from cellpipes._runtime.buffers import BufferPool
+from cellpipes._engine.stage import (
+    EpochSpec,
+    Executor,
+    Feed,
+    Future,
+    InFlight,
+    Job,
+    JobContext,
+    Jobs,
+    Schedule,
+    Stage,
+    device_index_of,
+    run_batch,
+    run_job,
+)
+from cellpipes._engine.workers import WorkerPool
 from cellpipes._runtime.machine import usable_cpus
-from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
+from cellpipes._runtime.resources import DEFAULT_RESOURCES, BufferPool, Resources
 from cellpipes._runtime.threads import ThreadPool
 from cellpipes._types import Allocate
+
+InFlights: TypeAlias = Generator[InFlight, None, None]
+
+
+class Prefetcher:
+    """Keeps `depth` jobs under way, and yields their results in order. An error waits for its batch."""
+
+    def __init__(self, jobs: Schedule, start: Callable[[Job], Future], depth: int) -> None:
+        self._jobs, self._start, self._depth = jobs, start, depth
+        # A job of several batches is kept beside its future, in case it must be run again.
+        self._pending: deque[tuple[Future, Job]] = deque()
+        self._failure: Exception | None = None
+        self._is_exhausted = self._would_wait = False
+
+    def fill(self, depth: int, *, wait: bool = True) -> None:
+        """Have `depth` jobs under way, or without `wait` as many as can start at once."""
+        try:
+            while len(self._pending) < depth and not self._is_exhausted and (wait or not self._would_wait):
+                job = next(self._jobs)
+                self._would_wait = job is None
+                if job is not None:
+                    self._pending.append((self._start(job), job if len(job) > 1 else []))
+        except StopIteration:
+            self._is_exhausted = True
+        except Exception as error:
+            self._failure, self._is_exhausted = error, True
+
+    def results(self, use_room: Callable[[int], None] | None = None) -> Jobs:
+        """Yield the results. Once all jobs have started, `use_room` is told how many more would fit."""
+        try:
+            self.fill(self._depth)
+            while self._pending:
+                future, job = self._pending.popleft()
+                ready = [future.result()]
+                if not ready[0]:
+                    # One of its batches failed. Those before it are due first, and the error names its step.
+                    self._pending.extendleft((self._start([batch]), []) for batch in reversed(job))
+                    continue
+                del future, job
+                self.fill(self._depth)
+                if use_room and self._is_exhausted and self._failure is None:
+                    use_room(self._depth - len(self._pending))
+                yield ready.pop()
+            if self._failure is not None:
+                raise self._failure
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        for future, _ in self._pending:
+            future.cancel()
+        self._pending.clear()
+        self._failure = None
+        self._jobs.close()
+
+
+def map_inline(jobs: Jobs, work: Callable[[InFlight], InFlight] | None = None) -> InFlights:
+    """Yield each batch of each job. The iterating thread does `work` on it, when it is asked for."""
+    try:
+        for job in jobs:
+            job.reverse()
+            while job:
+                yield job.pop() if work is None else work(job.pop())
+    finally:
+        jobs.close()
+
+
+def as_jobs(batches: InFlights) -> Jobs:
+    """Yield each batch as a job of its own."""
+    try:
+        for batch in batches:
+            job = [batch]
+            del batch
+            yield job
+    finally:
+        batches.close()
+
 
 # Jobs that are under way hold at most this much, unless one alone is larger.
 _PREFETCH_BYTES = 1 << 30
@@ -187,3 +285,74 @@ def _scheduled(feed: Feed, spec: EpochSpec, executor: Executor) -> Jobs:
 
 def _launch(launch: Callable[[Callable[[], Any]], Future], work: Callable[..., Any], job: Job) -> Future:
     return launch(functools.partial(work, job.pop()))
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Figures for this rank's current or last epoch.
+
+    Attributes
+    ----------
+    cells, batches : int
+        What was delivered. Third-party datapipes count no cells.
+    seconds : float
+        From the request for the first batch to the last request.
+    wait_seconds : float
+        The part of `seconds` in which the training loop waited for a batch.
+    stage_seconds : dict
+        Time in each stage, summed over threads and workers, so it can exceed `seconds`. Stages that
+        are fused into one pass share its time equally.
+    """
+
+    cells: int
+    batches: int
+    seconds: float
+    wait_seconds: float
+    stage_seconds: dict[str, float]
+
+    @property
+    def cells_per_second(self) -> float:
+        return self.cells / self.seconds if self.seconds else 0.0
+
+    @property
+    def wait_share(self) -> float:
+        """The share of the time in which the training loop waited for data."""
+        return self.wait_seconds / self.seconds if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        stages = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in self.stage_seconds.items())
+        return (
+            f"{self.cells:,} cells in {self.batches:,} batches and {self.seconds:.3f} s: "
+            f"{self.cells_per_second:,.0f} cells/s, {self.wait_share:.1%} waiting for data ({stages})"
+        )
+
+
+class StatsRecorder:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._cells = self._batches = 0
+        self._began: float | None = None
+        self._seconds = self._waited = 0.0
+        self._stages: dict[str, float] = {}
+
+    def expect(self, names: Iterable[str]) -> None:
+        """List these stages, even those that take no time because another does their work."""
+        self._stages = dict.fromkeys(names, 0.0) | self._stages
+
+    def add_work(self, batch: InFlight) -> None:
+        self._cells += 0 if batch.info.rows is None else len(batch.info.rows)
+        for name, seconds in batch.timings:
+            self._stages[name] = self._stages.get(name, 0.0) + seconds
+
+    def add_wait(self, since: float, batches: int) -> None:
+        now = time.perf_counter()
+        if self._began is None:
+            self._began = since
+        self._batches += batches
+        self._waited += now - since
+        self._seconds = now - self._began
+
+    def stats(self) -> Stats:
+        return Stats(self._cells, self._batches, self._seconds, self._waited, dict(self._stages))

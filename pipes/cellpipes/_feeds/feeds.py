@@ -17,8 +17,16 @@ import torch
 from torch.utils.data import SequentialSampler
 
 from cellpipes._cache.matrices import PackedMatrix
-from cellpipes._engine.feed import EpochSpec, Executor, Schedule
-from cellpipes._engine.stage import BatchInfo, BatchKey, InFlight, Job, device_index_of
+from cellpipes._engine.stage import (
+    BatchInfo,
+    BatchKey,
+    EpochSpec,
+    Executor,
+    InFlight,
+    Job,
+    Schedule,
+    device_index_of,
+)
 from cellpipes._feeds.selection import Selection, SelectionFeed, as_positions
 from cellpipes._feeds.window import WindowCache
 from cellpipes._plan.batching import Window

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellpipes._engine.feed import Executor
-from cellpipes._engine.stage import Future, JobContext
+from cellpipes._engine.stage import Executor, Future, JobContext
 from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans, copy_rows, index_dtype
 from cellpipes._types import Array, Rows
 

@@ -13,8 +13,8 @@ import numpy as np
 from cellpipes._errors import changed
 from cellpipes._io.file import File
 from cellpipes._kernels import read_ranges as kernels
-from cellpipes._runtime.shared_memory import Mapping
-from cellpipes._runtime.sizes import PHYSICAL_MEMORY
+from cellpipes._runtime.machine import PHYSICAL_MEMORY
+from cellpipes._runtime.resources import Mapping
 from cellpipes._types import Array, Bytes, Numbers, Rows
 
 # The process's open files: a bounded cache, so that a collection may hold more files than `ulimit -n`.

@@ -23,7 +23,7 @@ from cellpipes._matrix.checks import check_fits
 from cellpipes._matrix.codec_kernels import decode_runs
 from cellpipes._matrix.codecs import native_decoder
 from cellpipes._matrix.matrix import Version
-from cellpipes._runtime.sizes import PHYSICAL_MEMORY
+from cellpipes._runtime.machine import PHYSICAL_MEMORY
 from cellpipes._types import Array, Bytes, Numbers, Rows
 
 # How an error ends, if the chunk that it misses may have been left out on purpose.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._runtime.sizes import PHYSICAL_MEMORY
+from cellpipes._runtime.machine import PHYSICAL_MEMORY
 from cellpipes._types import Array
 
 # Of one source. Opening and shuffling take memory for each cell, and for each feature that has a name or is

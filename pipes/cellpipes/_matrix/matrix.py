@@ -10,7 +10,7 @@ import numpy as np
 from cellpipes._kernels.gather import OUT_OF_RANGE, gather
 from cellpipes._plan.profile import ReadProfile
 from cellpipes._runtime import kept
-from cellpipes._runtime.sizes import format_bytes
+from cellpipes._runtime.machine import format_bytes
 from cellpipes._types import Allocate, Array, Rows
 
 # Text that differs once an array has been written again; or a function that finds such text, or None, where

@@ -18,7 +18,7 @@ from cellpipes._matrix.views import ColumnMapped, is_identity, move_columns
 from cellpipes._obs.choosing import positive
 from cellpipes._partners.draws import FromGraph
 from cellpipes._partners.reading import Partners, add_partners, alone, is_chunked, source_of, warn_if_slow
-from cellpipes._runtime.sizes import format_bytes, require_batch_fits
+from cellpipes._runtime.machine import format_bytes, require_batch_fits
 from cellpipes._torch.nodes import StageNode
 from cellpipes._types import Array
 

@@ -26,8 +26,7 @@ from cellpipes._partners.reading import (
 from cellpipes._plan.batching import count_members, sort_by_group
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._stages.schema import Schema
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import StageNode
+from cellpipes._torch.nodes import StageNode, schema_of
 from cellpipes._types import Array
 
 _MOST_NAMED = 5

@@ -27,12 +27,11 @@ from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._partners.draws import Draw, SameCell
 from cellpipes._plan.seeds import derive_seed
+from cellpipes._runtime.pickling import Opaque
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
 from cellpipes._stages.transforms import DensifyStage
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
-from cellpipes._torch.opaque import Opaque
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.host_pass import SparseRows
 from cellpipes._values.packed import PackedRows

@@ -2,6 +2,8 @@
 
 Containers and SLURM jobs set their limits through Linux control groups (cgroups), of version 1 or 2. A limit
 may be on the process's own group, or on any group above it.
+
+Sizes as people read them, and the most that fits in memory.
 """
 
 import contextlib
@@ -142,3 +144,23 @@ def _text(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text(errors="surrogateescape")
     return ""
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+PHYSICAL_MEMORY = memory_limit()
+
+
+def require_batch_fits(n_bytes: float, what: str, remedy: str) -> None:
+    """Refuse a batch that could never fit. Allocating it may succeed, and filling it then kills the job."""
+    if n_bytes > PHYSICAL_MEMORY:
+        raise ValueError(
+            f"{what} would take {format_bytes(n_bytes)} in each batch, and this process may use "
+            f"{format_bytes(PHYSICAL_MEMORY)} of memory. {remedy}"
+        )

@@ -1,16 +1,25 @@
-"""Pickling that leaves the bytes of arrays and tensors out of the stream, and keeps classes' identity."""
+"""Pickling that leaves the bytes of arrays and tensors out of the stream, and keeps classes' identity.
 
+Send users' objects to spawned processes: lambdas included, and with one copy of their arrays.
+
+Hide a datapipe's data and functions from the graph walks and copies of third-party loaders.
+"""
+
+import contextvars
 import io
+import os
 import pickle
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from multiprocessing import context, reduction
+from typing import Any, Generic, TypeVar
 
+import cloudpickle
 import numpy as np
 import torch
 
-from cellpipes._runtime.buffers import SMALL_BYTES
+from cellpipes._runtime.resources import SMALL_BYTES, Mapping, Segment
 from cellpipes._types import Array
 
 # Any tensor can be viewed as the integers of its item size, which numpy and numba understand.
@@ -113,3 +122,110 @@ def _find_class(address: int, name: str) -> type:
             f"The class {name} was made inside a worker. Define it before the loader starts."
         )
     return kind
+
+
+class _ClassListingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also lists the classes that it meets, since the other process may get copies of them."""
+
+    classes: list[type]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            self.classes.append(value)
+        reduced = reduce_array(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+class SharedPickle:
+    """A value in shared memory. A process that is being spawned gets it as a `ReceivedPickle`."""
+
+    def __init__(self, value: object) -> None:
+        large: list[Array] = []
+
+        def keep_small(buffer: pickle.PickleBuffer) -> bool:
+            raw = bytes_of(buffer)
+            if raw.size >= SMALL_BYTES:
+                large.append(raw)
+            return raw.size < SMALL_BYTES
+
+        file = io.BytesIO()
+        pickler = _ClassListingPickler(file, protocol=5, buffer_callback=keep_small)
+        pickler.classes = []
+        pickler.dump(value)
+        pickler.dump([(kind, id(kind)) for kind in pickler.classes])
+        parts = [bytes_of(pickle.PickleBuffer(file.getbuffer())), *large]
+        self._spans, size = lay_out(parts)
+        self.segment = Segment(size)
+        pack(parts, self._spans, self.segment.array())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReceivedPickle, (reduction.DupFd(self.segment.descriptor), self.segment.size, self._spans)
+
+
+class ReceivedPickle:
+    """A `SharedPickle` on arrival, which is unpickled when the process is ready to report errors."""
+
+    def __init__(self, descriptor: Any, size: int, spans: list[slice]) -> None:
+        number = descriptor.detach()
+        # As after a fork, a process's changes are its own.
+        self._memory = Mapping(number, size, copy_on_write=True).array()
+        self._spans = spans
+        os.close(number)
+
+    def load(self) -> tuple[Any, dict[type, int]]:
+        """Return the value, and the sender's `id` of each class in it."""
+        payload, *buffers = (self._memory[span] for span in self._spans)
+        unpickler = pickle.Unpickler(io.BytesIO(payload.tobytes()), buffers=buffers)
+        return unpickler.load(), dict(unpickler.load())
+
+
+T = TypeVar("T")
+
+# While `copy_sharing_data` runs: the values that its pickle refers to by their place in this list.
+_shared_by_copy: contextvars.ContextVar[list["Opaque[Any]"]] = contextvars.ContextVar("shared_by_copy")
+
+
+class Opaque(Generic[T]):
+    """Holds a value that copies share. It pickles lambdas too, and reaches spawned workers in shared memory.
+
+    Without `changes`, all spawned workers of all epochs map the same copy.
+    """
+
+    def __init__(self, value: T, changes: bool = True) -> None:
+        self.value = value
+        self._changes = changes
+        self._for_spawning: SharedPickle | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Opaque[T]":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (shared := _shared_by_copy.get(None)) is not None:
+            shared.append(self)
+            return _find_shared, (len(shared) - 1,)
+        if context.get_spawning_popen() is None:
+            return _load, (cloudpickle.dumps(self.value), self._changes)
+        if self._for_spawning is None or self._changes:
+            self._for_spawning = SharedPickle(self.value)
+        return _load_spawned, (self._for_spawning, self._changes)
+
+
+def copy_sharing_data(pickle_and_unpickle: Callable[[T], T], graph: T) -> T:
+    """Return a copy that holds the same `Opaque` values as `graph`."""
+    token = _shared_by_copy.set([])
+    try:
+        return pickle_and_unpickle(graph)
+    finally:
+        _shared_by_copy.reset(token)
+
+
+def _find_shared(place: int) -> Opaque[Any]:
+    return _shared_by_copy.get()[place]
+
+
+def _load(payload: bytes, changes: bool) -> Opaque[Any]:
+    return Opaque(pickle.loads(payload), changes)
+
+
+def _load_spawned(received: ReceivedPickle, changes: bool) -> Opaque[Any]:
+    return Opaque(received.load()[0], changes)

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from cellpipes._catalog.catalog import Catalog, LazyMapping
 from cellpipes._catalog.features import FeatureMask, Measured
-from cellpipes._engine.feed import Feed
-from cellpipes._engine.stage import Stage
+from cellpipes._engine.stage import Feed, Stage
 from cellpipes._imports import pd, scipy
 from cellpipes._values.csr import CSR
 from cellpipes._values.tensors import batch_dtype, tensor_if_array

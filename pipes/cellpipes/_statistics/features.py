@@ -33,9 +33,8 @@ from cellpipes._statistics.passes import (
     pass_over,
     source_rows,
 )
-from cellpipes._torch import external
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import StageNode
+from cellpipes._torch import datapipes
+from cellpipes._torch.nodes import StageNode, schema_of
 from cellpipes._types import Array
 
 
@@ -71,7 +70,7 @@ def _last_known(pipe: Any, key: str) -> Iterator[MatrixSchema]:
         return
     stage = pipe._stage.value if isinstance(pipe, StageNode) else None
     earlier_key = stage.key if isinstance(stage, MatrixStage) and stage.out == key else key
-    for source in external.sources(pipe):
+    for source in datapipes.sources(pipe):
         yield from _last_known(source, earlier_key)
 
 

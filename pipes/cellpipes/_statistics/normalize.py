@@ -24,8 +24,7 @@ from cellpipes._stages.schema import MatrixSchema, value_at
 from cellpipes._stages.transforms import MatrixStage, has_names, unknown_names
 from cellpipes._statistics.passes import CellCoverage, Pass, pass_over, source_rows
 from cellpipes._statistics.qc import TOTAL, SumStage
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import StageNode, feed_of, flatten
+from cellpipes._torch.nodes import StageNode, feed_of, flatten, schema_of
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 

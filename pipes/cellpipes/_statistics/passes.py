@@ -21,10 +21,8 @@ import torch
 from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.encoding import Column
-from cellpipes._engine.engine import ExecutionOptions
-from cellpipes._engine.feed import EpochSpec
-from cellpipes._engine.stage import BatchInfo, Stage
-from cellpipes._engine.stats import StatsRecorder
+from cellpipes._engine.engine import ExecutionOptions, StatsRecorder
+from cellpipes._engine.stage import BatchInfo, EpochSpec, Stage
 from cellpipes._feeds.feeds import PlannedFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
@@ -42,11 +40,9 @@ from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._stages.user import AttachStage
 from cellpipes._tokens.mask import MaskTokensStage
 from cellpipes._tokens.tokenize import TokenizeStage
-from cellpipes._torch import external
+from cellpipes._torch import datapipes
 from cellpipes._torch.bind import EngineNode, bind
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
-from cellpipes._torch.outer_loader import run_alone
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, run_alone, schema_of
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 from cellpipes._values.canonical import canonical
@@ -138,7 +134,7 @@ class PipePass(Pass):
     """The first epoch of a pipe with third-party stages. These may choose among batches, so all is kept."""
 
     def __init__(self, pipe: IterDataPipe[Any], key: str) -> None:
-        feeds = [node.feed.value for node in external.walk(pipe) if isinstance(node, SourceNode)]
+        feeds = [node.feed.value for node in datapipes.walk(pipe) if isinstance(node, SourceNode)]
         self.key, self.schema = key, schema_of(pipe)
         self.selections = [feed.selection for feed in feeds if isinstance(feed, SelectionFeed)]
         self._pipe = pipe
@@ -149,12 +145,12 @@ class PipePass(Pass):
             pipe = StageNode(pipe, stage)
         # A copy, so that the user's pipe keeps its epoch and its shard.
         graph = bind(pipe, ExecutionOptions(), StatsRecorder())
-        external.shard(graph, 0, 1)
-        external.seed(graph, (0, 0), 0)
+        datapipes.shard(graph, 0, 1)
+        datapipes.seed(graph, (0, 0), 0)
         try:
             yield from iterate_on_cpu(iter(graph))
         finally:
-            for node in external.walk(graph):
+            for node in datapipes.walk(graph):
                 if isinstance(node, EngineNode):
                     node.abandon()
                     node.engine.stop()

@@ -10,15 +10,14 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import Stage
-from cellpipes._runtime.sizes import require_batch_fits
+from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.format import TokenFormat
 from cellpipes._tokens.mask import MaskTokensStage
 from cellpipes._tokens.tokenize import TokenizeStage, token_bytes
 from cellpipes._tokens.vocabulary import find_tables
-from cellpipes._torch import external
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import StageNode, feed_of
+from cellpipes._torch import datapipes
+from cellpipes._torch.nodes import StageNode, feed_of, schema_of
 from cellpipes._types import Array
 from cellpipes._values.operations import PerFeature
 
@@ -32,7 +31,7 @@ _MOST_BINS = 1 << 14
 
 def stages_of(pipe: IterDataPipe[Any], kind: type[S]) -> list[S]:
     """Return the stages of this kind in a pipe, on either side of third-party stages."""
-    stages = (node._stage.value for node in external.walk(pipe) if isinstance(node, StageNode))
+    stages = (node._stage.value for node in datapipes.walk(pipe) if isinstance(node, StageNode))
     return [stage for stage in stages if isinstance(stage, kind)]
 
 

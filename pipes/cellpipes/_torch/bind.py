@@ -9,17 +9,19 @@ from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.iter import ShardingFilter
 
 from cellpipes._compile.compile import compile_pipe
-from cellpipes._engine.engine import Engine, ExecutionOptions
-from cellpipes._engine.feed import EpochSpec
-from cellpipes._engine.prefetch import InFlights
-from cellpipes._engine.stage import InFlight, Stage
-from cellpipes._engine.stats import StatsRecorder
+from cellpipes._engine.engine import Engine, ExecutionOptions, InFlights, StatsRecorder
+from cellpipes._engine.stage import EpochSpec, InFlight, Stage
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
-from cellpipes._torch import external
-from cellpipes._torch.external_feeds import PipeFeed, ShardedPipeFeed
-from cellpipes._torch.known_batches import DescribedNode
-from cellpipes._torch.nodes import SourceNode, feed_of, flatten
-from cellpipes._torch.outer_loader import NEXT_PASS
+from cellpipes._torch import datapipes
+from cellpipes._torch.nodes import (
+    NEXT_PASS,
+    DescribedNode,
+    PipeFeed,
+    ShardedPipeFeed,
+    SourceNode,
+    feed_of,
+    flatten,
+)
 from cellpipes._torch.torchdata import is_dispatcher
 
 
@@ -71,9 +73,9 @@ class EngineNode(DescribedNode):
 
 def bind(pipe: IterDataPipe[Any], options: ExecutionOptions, recorder: StatsRecorder) -> IterDataPipe[Any]:
     """Return a copy of the graph in which engines replace our nodes and third-party sharded branches."""
-    graph = external.copy_graph(pipe)
-    for node in external.walk(graph):
-        if external.is_sharder(node) and any(map(external.is_sharder, list(external.walk(node))[1:])):
+    graph = datapipes.copy_graph(pipe)
+    for node in datapipes.walk(graph):
+        if datapipes.is_sharder(node) and any(map(datapipes.is_sharder, list(datapipes.walk(node))[1:])):
             raise ValueError(
                 "The pipe is sharded twice, which would lose data. Remove the later .sharding_filter(): "
                 "a cellpipes source shards itself."
@@ -96,7 +98,7 @@ def bind(pipe: IterDataPipe[Any], options: ExecutionOptions, recorder: StatsReco
         if root is not node:
             return EngineNode(feed_of(replace(root)), stages, options, recorder) if stages else replace(root)
         if not is_dispatcher(node):
-            external.replace_sources(node, replace)
+            datapipes.replace_sources(node, replace)
             return node
         return ShardingFilter(replace(node.source_datapipe))
 
@@ -104,7 +106,7 @@ def bind(pipe: IterDataPipe[Any], options: ExecutionOptions, recorder: StatsReco
 
 
 def _count_readers(pipe: IterDataPipe[Any]) -> Counter[int]:
-    return Counter(id(source) for node in external.walk(pipe) for source in external.sources(node))
+    return Counter(id(source) for node in datapipes.walk(pipe) for source in datapipes.sources(node))
 
 
 def _stands_alone(branch: IterDataPipe[Any], readers: Counter[int]) -> bool:
@@ -114,7 +116,7 @@ def _stands_alone(branch: IterDataPipe[Any], readers: Counter[int]) -> bool:
 
 
 def _suits_workers(pipe: IterDataPipe[Any]) -> bool:
-    return external.is_sharded(pipe) and all(
-        external.is_replicable(node) and not isinstance(node, DescribedNode) and not is_dispatcher(node)
-        for node in external.walk(pipe)
+    return datapipes.is_sharded(pipe) and all(
+        datapipes.is_replicable(node) and not isinstance(node, DescribedNode) and not is_dispatcher(node)
+        for node in datapipes.walk(pipe)
     )

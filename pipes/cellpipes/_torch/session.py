@@ -1,25 +1,30 @@
-"""One loader's graph over its whole life: epochs, ranks, checkpoints and the end."""
+"""One loader's graph over its whole life: epochs, ranks, checkpoints and the end.
+
+A `Loader` in the terms of torch's `DataLoader`, for trainers that look inside one.
+
+`accelerate.skip_first_batches` builds a new `DataLoader` from another's batch sampler, `dataset` and
+`collate_fn`. Here the first gives finished batches and the others pass them on, so the new loader has the
+order, ranks and workers of ours. Hugging Face's `Trainer` sets the epoch on that sampler.
+"""
 
 import os
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from torch.utils.data import IterDataPipe
+from torch.utils.data import BatchSampler, IterDataPipe, SequentialSampler
 
 from cellpipes._engine import ranks
-from cellpipes._engine.checkpoint import Position, check_state, identity_of, write_state
-from cellpipes._engine.engine import ExecutionOptions
-from cellpipes._engine.epochs import EpochCounter
-from cellpipes._engine.feed import EpochSpec, Feed
-from cellpipes._engine.stats import StatsRecorder
+from cellpipes._engine.engine import ExecutionOptions, StatsRecorder
+from cellpipes._engine.epochs import EpochCounter, Position, as_epoch, check_state, identity_of, write_state
+from cellpipes._engine.stage import EpochSpec, Feed
 from cellpipes._errors import warn
 from cellpipes._plan.epoch import EpochSegment, Plan
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.seeding import cpu_by_default
-from cellpipes._torch import callers, external
+from cellpipes._torch import callers, datapipes
 from cellpipes._torch.bind import EngineNode, bind
-from cellpipes._torch.external_feeds import PipeFeed, ShardedPipeFeed
+from cellpipes._torch.nodes import PipeFeed, ShardedPipeFeed
 
 
 class Session(IterDataPipe[Any]):
@@ -37,12 +42,12 @@ class Session(IterDataPipe[Any]):
         self._iteration = 0
         self._made_in = os.getpid()
         self._graph = bind(pipe, options, self.recorder)
-        self._engine_nodes = [node for node in external.walk(self._graph) if isinstance(node, EngineNode)]
+        self._engine_nodes = [node for node in datapipes.walk(self._graph) if isinstance(node, EngineNode)]
 
     @property
     def needs_seed(self) -> bool:
         """Whether a third-party source or random stage is there. Our feeds bring their own seeds."""
-        sources = (node for node in external.walk(self._graph) if not external.sources(node))
+        sources = (node for node in datapipes.walk(self._graph) if not datapipes.sources(node))
         return self._has_random_stage or any(
             not isinstance(node, EngineNode) or isinstance(node.engine.feed, PipeFeed) for node in sources
         )
@@ -59,7 +64,7 @@ class Session(IterDataPipe[Any]):
 
     @property
     def _has_random_stage(self) -> bool:
-        return any(map(external.is_random, self._all_nodes()))
+        return any(map(datapipes.is_random, self._all_nodes()))
 
     @property
     def _has_unseeded_feed(self) -> bool:
@@ -93,7 +98,7 @@ class Session(IterDataPipe[Any]):
 
     def __len__(self) -> int:
         own = self._ranks()
-        external.shard(self._graph, own.rank, own.world_size)
+        datapipes.shard(self._graph, own.rank, own.world_size)
         for node in self._engine_nodes:
             node.spec_for_len = EpochSpec(self.epochs.current, own.rank, own.world_size)
         try:
@@ -170,7 +175,7 @@ class Session(IterDataPipe[Any]):
                     shared = derive_seed("replicas", self.seed or 0, own.rank) >> 1
                     self._adopt([{"sampler_seed": shared}] * len(self._engine_nodes))
                 spec = self._set_epoch_spec(start, own)
-                external.seed(self._graph, (spec.seed, spec.epoch), own.rank)
+                datapipes.seed(self._graph, (spec.seed, spec.epoch), own.rank)
                 last = self._graph if isinstance(self._graph, EngineNode) else None
                 values = iter(() if start.finished else self._graph if last is None else last.batches())
         except BaseException as error:
@@ -230,7 +235,7 @@ class Session(IterDataPipe[Any]):
         if not (self._is_seeded or self.needs_seed):  # So a `map` after `header` follows `shuffle`'s seed.
             seed = next((own["seed"] for own in self._settings() if "seed" in own), seed)
         spec = position.spec(own.rank, own.world_size, seed)
-        external.shard(self._graph, own.rank, own.world_size)
+        datapipes.shard(self._graph, own.rank, own.world_size)
         for node in self._engine_nodes:
             node.spec = spec
         return spec
@@ -242,10 +247,10 @@ class Session(IterDataPipe[Any]):
     def _feeds(self) -> list[Feed]:
         return [node.engine.feed for node in self._engine_nodes]
 
-    def _all_nodes(self) -> list[external.Pipe]:
+    def _all_nodes(self) -> list[datapipes.Pipe]:
         """Return the graph's nodes, and those of the branches that workers iterate."""
         branches = [feed.pipe for feed in self._feeds() if isinstance(feed, ShardedPipeFeed)]
-        return [node for pipe in (self._graph, *branches) for node in external.walk(pipe)]
+        return [node for pipe in (self._graph, *branches) for node in datapipes.walk(pipe)]
 
     def _resumable_feed(self) -> Feed:
         if not self.has_position:
@@ -288,11 +293,11 @@ class Session(IterDataPipe[Any]):
         nodes = self._all_nodes()
         if not own.has_replicas:  # Only the shuffles that come before the sharding must agree.
             nodes = [
-                node for sharder in filter(external.is_sharder, nodes) for node in external.walk(sharder)
+                node for sharder in filter(datapipes.is_sharder, nodes) for node in datapipes.walk(sharder)
             ]
         if (
             self._has_unseeded_feed
-            or any(map(external.is_random, nodes))
+            or any(map(datapipes.is_random, nodes))
             or (own.has_replicas and self.needs_seed)
         ):
             given = "a group or mesh of only some ranks" if own.has_replicas else "rank and world_size"
@@ -300,3 +305,44 @@ class Session(IterDataPipe[Any]):
                 f"With {given} given, the ranks cannot share a drawn seed. "
                 "Pass the same seed= to shuffle or sample on every rank, or call loader.seed()."
             )
+
+
+T = TypeVar("T")
+
+
+def unchanged(batch: T) -> T:
+    return batch
+
+
+class FinishedBatches:
+    """Stands where trainers look for a dataset."""
+
+    __getitems__ = staticmethod(unchanged)
+
+
+class LoaderSampler(BatchSampler):
+    """Stands where trainers look for a DistributedSampler or a batch sampler."""
+
+    def __init__(self, loader: Any, session: Session) -> None:
+        self._loader, self._session = loader, session
+
+    def set_epoch(self, epoch: int) -> None:
+        self._session.epochs.set(as_epoch(epoch))
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        session = self._session
+        if session.is_shuffled and (session.has_drawn_seed or not session.epochs.is_start_chosen):
+            raise ValueError(
+                "Skipping batches resumes a run only from the start of that run's epoch and with its seed, "
+                "or else cells are repeated and lost. Pass seed= to shuffle or sample, and call "
+                "loader.set_epoch(epoch) first. Or use loader.state_dict() and load_state_dict(), and skip "
+                "nothing."
+            )
+        yield from self._loader
+
+
+class SequentialLoaderSampler(LoaderSampler, SequentialSampler):
+    """By this class, Lightning knows that every epoch has the same order."""

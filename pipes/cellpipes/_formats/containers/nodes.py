@@ -11,7 +11,7 @@ from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicNode
 from cellpipes._formats.containers.hdf5.guards import load_filters_of
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._imports import is_instance
-from cellpipes._runtime.sizes import PHYSICAL_MEMORY
+from cellpipes._runtime.machine import PHYSICAL_MEMORY
 from cellpipes._types import Array
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any
 import torch.utils.data.datapipes.iter as torch_datapipes
 from torch.utils.data import IterDataPipe
 
+from cellpipes._runtime.pickling import copy_sharing_data
 from cellpipes._runtime.seeding import cpu_by_default
-from cellpipes._torch.opaque import copy_sharing_data
 
 if not hasattr(torch_datapipes, "RoutedDecoder"):
     # torchdata imports this name, which newer torch has dropped, and never uses it.

@@ -1,25 +1,162 @@
-"""Start, feed and stop worker processes. Every wait checks the worker's life and its timeout."""
+"""Carry an error out of a worker, with its type, message, notes and traceback.
+
+A worker process: it does one job at a time, until the training process hangs up.
+
+Start, feed and stop worker processes. Every wait checks the worker's life and its timeout.
+"""
 
 import contextlib
 import copy
+import gc
 import multiprocessing
 import os
+import pickle
+import select
 import signal
 import socket
+import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from cellpipes._engine.prefetch import Jobs
-from cellpipes._engine.stage import Future, JobContext
-from cellpipes._engine.workers.channel import Channel, SharedPool
-from cellpipes._engine.workers.errors import WorkerError
-from cellpipes._engine.workers.process import serve
+import torch
+
+from cellpipes._engine.channel import Channel, Message, SharedPool
+from cellpipes._engine.stage import Future, JobContext, Jobs
 from cellpipes._errors import warn
-from cellpipes._runtime.shared_pickle import SharedPickle
+from cellpipes._runtime import pickling
+from cellpipes._runtime.pickling import ReceivedPickle, SharedPickle
+from cellpipes._runtime.resources import BufferPool, Resources
+from cellpipes._runtime.seeding import cpu_by_default
 from cellpipes._runtime.threads import ThreadPool
 from cellpipes._types import Allocate
+
+
+class WorkerTracebackError(Exception):
+    """The traceback of an error in a worker, shown as that error's cause."""
+
+
+class WorkerError(NamedTuple):
+    """An error on its way out of a worker."""
+
+    # Pickles of it, the most complete first.
+    forms: list[bytes]
+    message: str
+    summary: str
+    traceback: str
+
+    def rebuild(self, worker: int) -> BaseException:
+        error = self._unpickle()
+        error.__cause__ = WorkerTracebackError(f"in worker {worker}\n{self.traceback}")
+        return error
+
+    def _unpickle(self) -> BaseException:
+        reworded = []
+        for form in self.forms:
+            with contextlib.suppress(Exception):
+                error: BaseException = pickle.loads(form)
+                if str(error) == self.message:
+                    return error
+                reworded.append(error)  # Its message may hold an address.
+        return reworded[0] if reworded else RuntimeError(self.summary)
+
+
+class _Uninitialised(NamedTuple):
+    """Unpickles as an error whose `__init__` is skipped: many take other arguments than they store."""
+
+    kind: type[BaseException]
+    arguments: tuple[Any, ...]
+    attributes: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, tuple(self)
+
+
+def _assemble(
+    kind: type[BaseException], arguments: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = arguments
+    vars(error).update(attributes)
+    return error
+
+
+def describe_error(error: Exception, parent_class_ids: dict[type, int] | None) -> WorkerError:
+    message, forms = "", []
+    with contextlib.suppress(Exception):
+        message = str(error)
+    notes = {"__notes__": getattr(error, "__notes__", [])}
+    for form in (
+        error,
+        _Uninitialised(type(error), error.args, vars(error)),
+        _Uninitialised(type(error), error.args, notes),
+        _Uninitialised(type(error), (message,), notes),
+    ):
+        with contextlib.suppress(Exception):
+            forms.append(pickling.dumps(form, parent_class_ids))
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return WorkerError(forms, message, summary, "".join(traceback.format_exception(error)))
+
+
+# Below the time after which the training process kills a worker.
+_GRACE_SECONDS = 0.5
+
+
+def _exit_on_hangup(link: socket.socket) -> None:
+    """End a busy worker whose loader was closed or whose parent was killed."""
+    watch = select.poll()
+    watch.register(link, select.POLLHUP)
+    watch.poll()
+    time.sleep(_GRACE_SECONDS)  # An idle worker ends by itself, and flushes its output.
+    os._exit(0)
+
+
+def _answer(channel: Channel, context: JobContext, job: Any) -> Message:
+    try:
+        function, arguments = job()
+        result = function(context, *arguments)
+        try:
+            return channel.write(result)
+        except OSError:
+            raise
+        except Exception as error:
+            raise TypeError(
+                f"A batch cannot be pickled, so it cannot leave its worker: {error}. "
+                "Leave that value out, add it with .attach(), or use workers=0."
+            ) from error
+    except Exception as error:
+        return channel.write(describe_error(error, channel.parent_class_ids))
+
+
+def serve(link: socket.socket, payload: JobContext | ReceivedPickle) -> None:
+    """Run in the worker. `payload` is inherited after a fork, and pickled otherwise."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The training process decides what Ctrl-C means.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    gc.freeze()  # A collection would copy the parent's pages, and finalize its garbage a second time.
+    torch.set_num_threads(1)  # OpenMP does not survive a fork.
+    threading.Thread(target=_exit_on_hangup, args=(link,), daemon=True).start()
+    shared = SharedPool()
+    channel = Channel(link, shared)
+    with contextlib.suppress(EOFError, ConnectionError), cpu_by_default():
+        try:
+            context, channel.parent_class_ids = (
+                payload.load() if isinstance(payload, ReceivedPickle) else (payload, None)
+            )
+        except Exception as error:
+            channel.send(channel.write(describe_error(error, channel.parent_class_ids)))
+            return
+        # Users' code may keep what it sees, so only our own stages build batches in shared memory.
+        pool = BufferPool() if any(stage.calls_user_code for stage in context.stages) else shared
+        context = context._replace(resources=Resources(pool.allocate))
+        channel.send(channel.write(None))
+        while True:
+            message = _answer(channel, context, channel.receive())
+            channel.send(message)
+            del message
+
 
 # How often a wait checks its worker, and how long a worker may take to exit before it is killed.
 _CHECK_SECONDS, _EXIT_SECONDS = 0.25, 1.0

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._runtime import pickling
-from cellpipes._runtime.buffers import SMALL_BYTES, BufferPool, lease
-from cellpipes._runtime.shared_memory import Mapping, Segment
+from cellpipes._runtime.resources import SMALL_BYTES, BufferPool, Mapping, Segment, lease
 from cellpipes._types import Array
 
 # Smaller arrays cost less inside the pickle than as buffers of their own.

@@ -1,1 +1,0 @@
-"""Worker processes, and the messages that they exchange with the training process."""
