@@ -201,10 +201,12 @@ def read_obs(location: Location, expected: int) -> Table:
             "Its first line must name the columns, between commas, semicolons or tabs. Or give the barcodes "
             "in the matrix's order, with cellpipes.formats.MatrixMarket(barcodes=)."
         )
-    frame = frame.drop(columns=ROW_LABELS, errors="ignore")
+    if ROW_LABELS in frame:
+        del frame[ROW_LABELS]
+    frame.index = frame.pop(columns[0])  # `set_index` would copy the table.
     for name in frame.columns.difference([*columns, "sample"]):  # A sample may be named 1.
         frame[name] = typed(frame[name], separator, location.name, refuse_unclear=False)
-    return FrameTable(frame.set_index(columns[0]), location.name)
+    return FrameTable(frame, location.name)
 
 
 def read_var(location: Location, expected: int) -> pd.DataFrame:
