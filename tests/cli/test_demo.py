@@ -11,9 +11,9 @@ from scipy.spatial import KDTree
 
 import cellpipes
 from cellpipes._cli import demo_picture
-from cellpipes._cli.arguments import best_label
 from cellpipes._cli.demo import Autoencoder, prepare, survey
 from cellpipes._cli.demo_picture import lay_out
+from cellpipes._cli.inspect import best_label
 from cellpipes.simulate import multiome
 from tests.cli.files import cells, dense, save
 

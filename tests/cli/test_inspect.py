@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cellpipes
-from cellpipes._cli import contents as columns
+from cellpipes._cli import inspect as columns
 from tests.cli.files import PUBLIC_FILES, cells, paired, save, save_mtx
 
 

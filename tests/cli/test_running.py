@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import cellpipes
-from cellpipes._cli.arguments import parse_sources
+from cellpipes._cli.sources import parse_sources
 from tests.cli.files import cells, save
 
 COMMANDS = [("demo",), ("inspect",), ("bench",), ("repack", "out.h5ad")]

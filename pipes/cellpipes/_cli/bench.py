@@ -1,7 +1,5 @@
 """`cellpipes bench`: measure speed, memory and shuffle quality, and recommend a setting."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import multiprocessing
@@ -10,9 +8,8 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import psutil
@@ -20,7 +17,7 @@ from numpy.typing import NDArray
 
 import cellpipes
 from cellpipes._cli import output
-from cellpipes._cli.arguments import parse_sources
+from cellpipes._cli.sources import Sources
 from cellpipes._runtime.progress import progress_bar
 
 # A uniform shuffle, and the blocks that usually suit a plain and a compressed file.
@@ -33,42 +30,53 @@ _GOOD_MIXING = 0.97
 # Short trials vary by about this much, so a setting must win by more to displace a simpler one.
 _MARGIN = 1.15
 _LARGEST_DENSE_BATCH = 2 << 30
+# A trial may take this many times its measuring time, and some seconds to start.
+_TIMEOUT_FACTOR = 2
+START_SECONDS = 4.0
+# Between readings of the memory in use.
+_POLL_SECONDS = 0.1
+# Measuring starts at this batch, clear of the wait at a window's edge.
+_LEAD = 2
+# Mixing is judged on this many batches.
+_KEPT_BATCHES = 500
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     block: int
     window: int
     workers: int
     is_default_block: bool
 
 
-@dataclass(frozen=True)
-class Result:
+class Trial(NamedTuple):
+    # Seconds to the first batch, or None if none came in time.
+    first_batch: float | None
+    cells_per_second: float
+    peak_bytes: int
+    # The row numbers of the first batches.
+    batches: list[NDArray[np.int64]]
+    # Whether time ran out within the first window, so that the speed includes the start.
+    is_rough: bool
+
+
+class Result(NamedTuple):
     setting: Setting
     trial: Trial
     mixing: float
 
 
-def run(options: argparse.Namespace) -> None:
-    sources = parse_sources(options.files)
-    data = sources[0] if len(sources) == 1 else sources
-    opening: dict[str, Any] = {
-        "matrices": options.matrix,
-        "obs": [options.label] if options.label else [],
-        "join": "inner" if len(sources) > 1 else None,
-        "missing_chunks": options.missing_chunks,
-    }
-    cells, size = cellpipes.open(data, **opening), options.batch_size
+def run(sources: Sources, options: argparse.Namespace) -> None:
+    join = "inner" if len(sources.data) > 1 else None
+    sources = sources.using(obs=[options.label] if options.label else None, join=join)
+    cells, size = sources.open(), options.batch_size
     if not len(cells):
         raise ValueError("There are no cells to load.")
-    classes = _classes(data, options.label, options.missing_chunks) if options.label else None
+    classes = _classes(sources, options.label) if options.label else None
     widths = {key: measured.shape[1] for key, measured in cells.measured.items()}
     dense = 4 * size * sum(widths.values()) <= _LARGEST_DENSE_BATCH
     shapes = ", ".join(f"{output.plain(key)} ({width:,} features)" for key, width in widths.items())
-    print(
-        f"{len(cells):,} cells: {shapes}, in {'dense' if dense else 'sparse'} batches of {size}", flush=True
-    )
+    form = "dense" if dense else "sparse"
+    print(f"{len(cells):,} cells: {shapes}, in {form} batches of {size}", flush=True)
 
     def pipe_of(chosen: cellpipes.Cells) -> cellpipes.Batches:
         return chosen.batch(size).densify() if dense else chosen.batch(size)
@@ -77,7 +85,7 @@ def run(options: argparse.Namespace) -> None:
     with progress_bar(total=len(settings), desc="measuring", unit=" settings") as bar:
         # Compile the kernels now, outside the measurements.
         list(pipe_of(cells.subset(np.arange(min(len(cells), size))).shuffle(0)))
-        idle = memory_of([psutil.Process()])
+        idle = _memory_of([psutil.Process()])
         for seed, setting in enumerate(settings):
             # Another seed each time, so that no setting finds just its own rows in the page cache.
             pipe = pipe_of(cells.shuffle(seed, block=setting.block))
@@ -86,7 +94,7 @@ def run(options: argparse.Namespace) -> None:
             bar.update()
 
     best = recommend(results)
-    print(f"\n{_table(results, best, time_limit(options.seconds))}\n")
+    print(f"\n{_table(results, best, _time_limit(options.seconds))}\n")
     print(f"Memory is the peak over all processes, with {output.size(idle)} for Python and the open data.")
     what = output.plain(options.label or "the cells' places in the file")
     print(f"Mixing is the entropy of {what} in a batch, as a share of a uniform shuffle's.")
@@ -100,12 +108,12 @@ def run(options: argparse.Namespace) -> None:
         print("No setting that gave batches mixes well. After `cellpipes repack`, block=1 is fast.")
     block = "" if best.setting.is_default_block else f", block={best.setting.block}"
     stages = f".shuffle(seed=0{block}).batch({size}){'.densify()' if dense else ''}.pin()"
-    print(f"\nRecommended:\n\n{output.pipeline_code(data, opening, stages, best.setting.workers)}")
+    print(f"\nRecommended:\n\n{sources.script(stages, best.setting.workers)}")
 
 
-def _classes(data: object, label: str, missing_chunks: Literal["error", "fill"]) -> NDArray[np.intp]:
+def _classes(sources: Sources, label: str) -> NDArray[np.intp]:
     """Read this one column, where `.obs` would read all of an atlas's."""
-    cells = cellpipes.open(data, matrices=[], obs=[label], missing_chunks=missing_chunks)
+    cells = sources.open(matrices=[])
     codes = np.unique(cells.fetch(np.arange(len(cells)))[label].numpy(), return_inverse=True)[1]
     if not codes.any():
         raise ValueError(f"All cells have the same {label!r}, so it cannot show how well they are mixed.")
@@ -153,8 +161,7 @@ def recommend(results: Sequence[Result]) -> Result | None:
 
 def _table(results: Sequence[Result], best: Result | None, limit: float) -> str:
     rows = [["block", "window", "workers", "cells/s", "first batch", "memory", "mixing", ""]]
-    for result in results:
-        setting, trial = result.setting, result.trial
+    for setting, trial, mixed in results:
         in_time = trial.first_batch is not None
         rows.append(
             [
@@ -164,45 +171,21 @@ def _table(results: Sequence[Result], best: Result | None, limit: float) -> str:
                 f"{'~' * trial.is_rough}{trial.cells_per_second:,.0f}" if in_time else "-",
                 f"{trial.first_batch:.2f} s" if in_time else f"over {limit:.0f} s",
                 output.size(trial.peak_bytes),
-                f"{result.mixing:.1%}" if in_time else "-",
-                "<- recommended" if result is best else "",
+                f"{mixed:.1%}" if in_time else "-",
+                "<- recommended" if best and setting is best.setting else "",
             ]
         )
     return output.table(rows, ">>>>>>><")
 
 
-# Measuring one setting in a process of its own, whose memory can be read and which can be ended in time.
-
-# A trial may take this many times its measuring time, and some seconds to start.
-_TIMEOUT_FACTOR = 2
-START_SECONDS = 4.0
-# Between readings of the memory in use.
-_POLL_SECONDS = 0.1
-# Measuring starts at this batch, clear of the wait at a window's edge.
-_LEAD = 2
-# Mixing is judged on this many batches.
-_KEPT_BATCHES = 500
-
-
-@dataclass(frozen=True)
-class Trial:
-    # Seconds to the first batch, or None if none came in time.
-    first_batch: float | None
-    cells_per_second: float
-    peak_bytes: int
-    # The row numbers of the first batches.
-    batches: list[NDArray[np.int64]]
-    # Whether time ran out within the first window, so that the speed includes the start.
-    is_rough: bool
-
-
-def time_limit(seconds: float) -> float:
+def _time_limit(seconds: float) -> float:
     return START_SECONDS + _TIMEOUT_FACTOR * seconds
 
 
 def run_trial(pipe: cellpipes.Batches, workers: int, period: int, seconds: float) -> Trial:
     """Load for about `seconds`, and for a whole number of `period` cells if there is time.
 
+    It runs in a process of its own, whose memory can be read and which can be ended in time.
     A window is read at once and then served from memory, so part of one says little about the speed.
     """
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -216,7 +199,7 @@ def run_trial(pipe: cellpipes.Batches, workers: int, period: int, seconds: float
         while True:
             with contextlib.suppress(psutil.Error):
                 family = [child, *child.children(recursive=True)]
-            peak = max(peak, memory_of([psutil.Process(), *family]))
+            peak = max(peak, _memory_of([psutil.Process(), *family]))
             if receiver.poll(_POLL_SECONDS):
                 break
         answer = receiver.recv()
@@ -239,7 +222,7 @@ def run_trial(pipe: cellpipes.Batches, workers: int, period: int, seconds: float
     return Trial(arrivals[0][0], steady or arrivals[-1][1] / elapsed, peak, batches, steady is None)
 
 
-def memory_of(processes: list[psutil.Process]) -> int:
+def _memory_of(processes: list[psutil.Process]) -> int:
     """Count a shared page once where the system tells who shares it, as Linux does."""
     total = 0
     for process in processes:
@@ -273,7 +256,7 @@ def _load(sender: Connection, pipe: cellpipes.Batches, workers: int, period: int
             os._exit(0)  # Closing the loader would wait for the window that it is reading.
 
     signal.signal(signal.SIGALRM, lambda *_: answer())
-    signal.setitimer(signal.ITIMER_REAL, time_limit(seconds))
+    signal.setitimer(signal.ITIMER_REAL, _time_limit(seconds))
     try:
         loader, cells = pipe.loader(workers=workers), 0
         while True:

@@ -1,7 +1,6 @@
-"""From the command line to a command, and from its errors to one message."""
+"""The command line: each command's options, the two commands that only write, and errors as one message."""
 
 import argparse
-import importlib
 import json
 import math
 import os
@@ -12,18 +11,25 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import cellpipes
-from cellpipes._cli import output
+from cellpipes._cli import bench, demo, inspect, output
+from cellpipes._cli.sources import Sources, parse_sources
 from cellpipes._io.urls import using_storage_options
+from cellpipes._runtime.progress import progress_bar
 
+N = TypeVar("N", int, float)
+_AddArgument = Callable[..., object]
+
+# The options that go to `cellpipes.open` as they are.
+_OPENING = ("matrices", "join", "var_names", "missing_chunks")
 # The library's errors name its keywords. By the option that stands for each: the keyword, and the flag.
 _FLAGS = {
     "join": (r'join="(\w+)"', r"--join \1"),
     "var_names": (r'var_names=(?:"(\w+)")?', lambda found: f"--var-names {found[1] or 'COLUMN'}"),
     "missing_chunks": (r'missing_chunks="(\w+)"', r"--missing-chunks \1"),
-    "matrix": (r"matrices=(?!\{)", "--matrix"),
+    "matrices": (r"matrices=(?!\{)", "--matrix"),
     "storage_options": (
         r'storage_options=(\{"\w+": [^}]+\})?',
         lambda found: "--storage-options" + (f" '{found[1].replace('True', 'true')}'" if found[1] else ""),
@@ -33,14 +39,16 @@ _FLAGS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    parser = make_parser()
+    parser = _make_parser()
     options = parser.parse_args(argv)
     if options.command is None:
         parser.print_help(sys.stderr)
         return 2
     try:
         with _as_a_command(), using_storage_options(options.storage_options):
-            importlib.import_module(f"{__package__}.{COMMANDS[options.command].module}").run(options)
+            data = [options.file] if "file" in options else parse_sources(options.files)
+            given = {name: getattr(options, name, None) for name in _OPENING}
+            options.run(Sources(data, {}).using(**given), options)
             sys.stdout.flush()
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
@@ -97,88 +105,28 @@ def _explain(error: Exception, options: argparse.Namespace) -> str:
     return text
 
 
-# Every command's options. Showing help imports no command, nor what a command needs.
-
-N = TypeVar("N", int, float)
-
-_SOURCES = "files to stack, or NAME=PATH to pair them"
-
-
-def _demo(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files",
-        nargs="*",
-        metavar="FILE",
-        help="files to stack, or NAME=PATH to pair (default: simulated data)",
-    )
-    parser.add_argument("--label", metavar="COLUMN", help="the obs column to colour by (default: a guess)")
-    _add_matrix(parser)
-    parser.add_argument("--steps", type=_at_least(2), default=200, help="training steps (default: 200)")
-    parser.add_argument("--workers", type=_at_least(0), default=2, help="worker processes (default: 2)")
-    parser.add_argument(
-        "--output", default="embedding.png", metavar="PATH", help="the picture (default: embedding.png)"
-    )
+def _cache(sources: Sources, options: argparse.Namespace) -> None:
+    # With FOLDER forgotten, the last source would be taken for it, and a zarr store is a folder too.
+    folder, marks = options.folder, ("zarr.json", ".zgroup", "matrix.mtx", "matrix.mtx.gz")
+    if os.path.isfile(folder) or any(os.path.exists(os.path.join(folder, mark)) for mark in marks):
+        raise ValueError(f"{folder} holds data. The last argument must be the folder for the cache.")
+    cells = sources.open().cache(folder)
+    print(output.plain(f"Cached {', '.join(cells.var)} of {len(cells):,} cells in {folder}. To use it:"))
+    print("\n" + sources.script(f".cache({output.literal(folder)}).shuffle(seed=0).batch(256).densify()"))
 
 
-def _inspect(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a path or URL")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--qc", action="store_true", help="read the counts, and print figures on the cells")
-    parser.add_argument("--plot", metavar="PATH", help="save the plots of --qc as a png, pdf, svg or jpg")
+def _repack(sources: Sources, options: argparse.Namespace) -> None:
+    from cellpipes._repack.repack import repack  # It imports anndata, which is slow.
 
-
-def _cache(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help=_SOURCES)
-    parser.add_argument("folder", metavar="FOLDER", help="the cache folder, which is made if it is missing")
-    _add_matrix(parser)
-    _add_feature_matching(parser)
-
-
-def _repack(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="SRC", help=_SOURCES)
-    parser.add_argument("destination", metavar="DST", help="the .h5ad or .h5mu to write")
-    parser.add_argument(
-        "--matrix",
-        action="append",
-        metavar="[AS=]NAME",
-        help="keep only this matrix, such as layers/counts; X=layers/counts also moves it; can be repeated",
-    )
-    _add_feature_matching(parser)
-    parser.add_argument("--overwrite", action="store_true", help="replace DST if it exists")
-
-
-def _bench(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help=_SOURCES)
-    parser.add_argument(
-        "--label", metavar="COLUMN", help="the obs column to judge shuffling by (default: place in the file)"
-    )
-    _add_matrix(parser)
-    parser.add_argument("--batch-size", type=_at_least(2), default=256, metavar="N", help="default: 256")
-    parser.add_argument(
-        "--seconds", type=_at_least(0.01), default=2.0, help="measuring time for each setting (default: 2)"
-    )
-
-
-class Command(NamedTuple):
-    # The module of this package that has its `run(options)`.
-    module: str
-    add_options: Callable[[argparse.ArgumentParser], None]
-    summary: str
-
-
-COMMANDS = {
-    "demo": Command("demo", _demo, "Train a small autoencoder through the pipeline, and draw the embedding."),
-    "inspect": Command("inspect", _inspect, "Show what is in a file, and print a pipeline that loads it."),
-    "cache": Command("cache", _cache, "Build a cache folder ahead of a job, for `.cache(FOLDER)` to find."),
-    "repack": Command(
-        "repack", _repack, "Write any sources as one uncompressed CSR h5ad or h5mu, which loads fastest."
-    ),
-    "bench": Command(
-        "bench",
-        _bench,
-        "Measure speed, memory and shuffle quality on your data and machine, and recommend a setting.",
-    ),
-}
+    with progress_bar(desc="opening", unit=" rows", unit_scale=True) as bar:
+        summary = repack(sources.data, options.path, bar, overwrite=options.overwrite, **sources.options)
+    lines = [
+        f"Wrote {options.path}: {summary.cells:,} cells, {output.size(summary.size)}.",
+        f"Kept: {', '.join([*summary.written, 'obs', 'var'])}.",
+        f"Left out: {', '.join(dict.fromkeys(summary.left_out)) or 'nothing'}.",
+        *summary.notes,
+    ]
+    print("\n".join(map(output.plain, lines)))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -186,43 +134,67 @@ class _Parser(argparse.ArgumentParser):
         super().error(output.message(message))  # It quotes arguments, which may be signed URLs.
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     # Abbreviations would break when a later flag begins the same way.
     parser = _Parser("cellpipes", description=cellpipes.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"cellpipes {cellpipes.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, (_, add_options, summary) in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        add_options(command)
-        command.add_argument(
-            "--missing-chunks",
-            choices=("error", "fill"),
-            default="error",
-            help="refuse a chunk that may have been lost, or read it as the fill value (default: error)",
-        )
-        command.add_argument(
-            "--storage-options",
-            type=_json_object,
-            metavar="JSON",
-            help="""fsspec's options for URLs, such as '{"anon": true}'""",
-        )
+    files = "files to stack, or NAME=PATH to pair them"
+    matrix = "a matrix such as layers/counts or rna/layers/counts; can be repeated (default: each X)"
+
+    def command(name: str, run: Callable[[Sources, argparse.Namespace], None], summary: str) -> _AddArgument:
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        return subparser.add_argument
+
+    add = command("demo", demo.run, "Train a small autoencoder through the pipeline, and draw the embedding.")
+    add("files", nargs="*", metavar="FILE", help=f"{files} (default: simulated data)")
+    add("--label", metavar="COLUMN", help="the obs column to colour by (default: a guess)")
+    add("--matrix", dest="matrices", action="append", metavar="NAME", help=matrix)
+    add("--steps", type=_at_least(2), default=200, help="training steps (default: 200)")
+    add("--workers", type=_at_least(0), default=2, help="worker processes (default: 2)")
+    add("--output", default="embedding.png", metavar="PATH", help="the picture (default: embedding.png)")
+
+    add = command("inspect", inspect.run, "Show what is in a file, and print a pipeline that loads it.")
+    add("file", metavar="FILE", help="a path or URL")
+    add("--json", action="store_true", help="print JSON")
+    add("--qc", action="store_true", help="read the counts, and print figures on the cells")
+    add("--plot", metavar="PATH", help="save the plots of --qc as a png, pdf, svg or jpg")
+
+    add = command("cache", _cache, "Build a cache folder ahead of a job, for `.cache(FOLDER)` to find.")
+    add("files", nargs="+", metavar="FILE", help=files)
+    add("folder", metavar="FOLDER", help="the cache folder, which is made if it is missing")
+    add("--matrix", dest="matrices", action="append", metavar="NAME", help=matrix)
+    _add_feature_matching(add)
+
+    summary = "Write any sources as one uncompressed CSR h5ad or h5mu, which loads fastest."
+    kept = "keep only this matrix, such as layers/counts; X=layers/counts also moves it; can be repeated"
+    add = command("repack", _repack, summary)
+    add("files", nargs="+", metavar="SRC", help=files)
+    add("path", metavar="DST", help="the .h5ad or .h5mu to write")
+    add("--matrix", dest="matrices", action="append", metavar="[AS=]NAME", help=kept)
+    _add_feature_matching(add)
+    add("--overwrite", action="store_true", help="replace DST if it exists")
+
+    summary = "Measure speed, memory and shuffle quality on your data and machine, and recommend a setting."
+    add = command("bench", bench.run, summary)
+    add("files", nargs="+", metavar="FILE", help=files)
+    add("--label", metavar="COLUMN", help="the obs column to judge shuffling by (default: place in the file)")
+    add("--matrix", dest="matrices", action="append", metavar="NAME", help=matrix)
+    add("--batch-size", type=_at_least(2), default=256, metavar="N", help="default: 256")
+    add("--seconds", type=_at_least(0.01), default=2.0, help="measuring time for each setting (default: 2)")
+
+    missing = "refuse a chunk that may have been lost, or read it as the fill value (default: error)"
+    storage = """fsspec's options for URLs, such as '{"anon": true}'"""
+    for each in commands.choices.values():
+        each.add_argument("--missing-chunks", choices=("error", "fill"), help=missing)
+        each.add_argument("--storage-options", type=_json_object, metavar="JSON", help=storage)
     return parser
 
 
-def _add_matrix(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--matrix",
-        action="append",
-        metavar="NAME",
-        help="a matrix such as layers/counts or rna/layers/counts; can be repeated (default: each X)",
-    )
-
-
-def _add_feature_matching(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--join", choices=("inner", "outer"), help="keep the features that all files have, or that any has"
-    )
-    parser.add_argument("--var-names", metavar="COLUMN", help="name and match features by this var column")
+def _add_feature_matching(add: _AddArgument) -> None:
+    add("--join", choices=("inner", "outer"), help="keep the features that all files have, or that any has")
+    add("--var-names", metavar="COLUMN", help="name and match features by this var column")
 
 
 def _json_object(text: str) -> dict[str, object]:

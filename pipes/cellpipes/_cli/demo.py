@@ -6,23 +6,21 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import cellpipes
 from cellpipes._cli import output
-from cellpipes._cli.arguments import best_label, parse_sources, picture_path
-from cellpipes._cli.contents import kind_of_values
+from cellpipes._cli.inspect import best_label, kind_of_values
+from cellpipes._cli.sources import Sources
 from cellpipes._io.urls import hide_signatures
 from cellpipes._runtime.progress import progress_bar
 from cellpipes._values.arguments import as_array
@@ -32,21 +30,34 @@ _BATCH = 128
 _DRAWN_CELLS = 4000
 # Bounds the cache's memory, however many steps are asked for.
 _CACHED_CELLS = 200_000
+# Enough to rank features by variance.
+_SURVEYED_CELLS = 1024
+# The usual number of highly variable genes.
+_FEATURES = 2000
+# Neighbouring cells that are taken together, and mostly share a chunk.
+_RUN = 16
+# No logarithm of a count comes near this.
+_LARGEST_LOGARITHM = 30
+# Small enough to train in seconds on a CPU.
+_HIDDEN, _LATENT = 64, 16
+_DROPOUT = 0.2
+_LEARNING_RATE = 2e-3
 
 
-def run(options: argparse.Namespace) -> None:
-    picture = picture_path(options.output, "--output")
+def run(sources: Sources, options: argparse.Namespace) -> None:
+    picture = output.picture_path(options.output, "--output")
     with ExitStack() as stack:
         # So small a model gains little from threads, and on busy cores they spin waiting for each other.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        files = options.files or [_simulate(stack.enter_context(tempfile.TemporaryDirectory()))]
-        cells = cellpipes.open(
-            parse_sources(files), matrices=options.matrix, join="inner", missing_chunks=options.missing_chunks
-        )
+        if not sources.data:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            sources = Sources([_simulate(folder)], sources.options)
         names = [Path(hide_signatures(file).partition("?")[0]).name for file in options.files[:2]]
-        names += ["..."] * (len(files) > 2)
-        _train_and_draw(cells, options, picture, ", ".join(names) or "Simulated multiome")
+        names += ["..."] * (len(options.files) > 2)
+        _train_and_draw(
+            sources.open(join="inner"), options, picture, ", ".join(names) or "Simulated multiome"
+        )
 
 
 def _simulate(folder: str) -> str:
@@ -54,8 +65,7 @@ def _simulate(folder: str) -> str:
 
     print("No file was given, so this runs on a simulated multiome h5mu in a temporary folder.")
     path = os.path.join(folder, "simulated.h5mu")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
         multiome().write(path)
     return path
 
@@ -64,11 +74,11 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
     if len(cells) < 3:
         raise ValueError(f"There are {len(cells)} cells, which is too few to train on.")
     # Only as many cells as the steps can use are cached, so that an atlas starts as soon as a small file.
-    used = some_of(cells, max(min(options.steps * _BATCH, _CACHED_CELLS), _DRAWN_CELLS))
-    labels = _labels(some_of(used, _DRAWN_CELLS).obs, options.label)
+    used = _some_of(cells, max(min(options.steps * _BATCH, _CACHED_CELLS), _DRAWN_CELLS))
+    labels = _labels(_some_of(used, _DRAWN_CELLS).obs, options.label)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     used = used.cache(device=device)
-    shown, recipes = some_of(used, _DRAWN_CELLS), survey(used)
+    shown, recipes = _some_of(used, _DRAWN_CELLS), survey(used)
     print(f"{len(cells):,} cells")
     for key, recipe in recipes.items():
         print(
@@ -78,18 +88,16 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
 
     torch.manual_seed(0)
     model = Autoencoder(recipes).to(device)
-    pipe = prepare(used.shuffle(seed=0).batch(_BATCH), recipes).densify(*recipes)
-    with (
-        pipe.loader(workers=options.workers) as loader,
-        progress_bar(total=options.steps, desc="training", unit=" steps") as bar,
-    ):
-        history = train(model, loader, options.steps, bar)
+    with prepare(used.shuffle(seed=0).batch(_BATCH), recipes).loader(workers=options.workers) as loader:
+        losses, speed = _train(model, loader, options.steps)
+    n = max(1, options.steps // 20)
     print(f"Trained for {options.steps} steps on {device.type}, with {options.workers} workers.")
-    print(f"Loss: {history.first_loss:.4f} at the start, {history.last_loss:.4f} at the end.")
-    print(f"Speed: {history.cells_per_second:,.0f} cells/s, training included.")
+    print(f"Loss: {np.mean(losses[:n]):.4f} at the start, {np.mean(losses[-n:]):.4f} at the end.")
+    print(f"Speed: {speed:,.0f} cells/s, training included.")
 
-    batches = prepare(shown.batch(256), recipes).densify(*recipes)
-    latent = shown.collect(*embed(model, batches))
+    model.eval()
+    with torch.no_grad():
+        latent = torch.cat([model(batch)[0] for batch in prepare(shown.batch(256), recipes)]).cpu().numpy()
     # Here, so that training does not wait for matplotlib.
     from cellpipes._cli.demo_picture import draw, lay_out
 
@@ -114,20 +122,10 @@ def _labels(obs: pd.DataFrame, name: str | None) -> pd.Series | None:
     return None if name is None else obs[name]
 
 
-# How the demo prepares each matrix, decided from a sample of the cells.
-
-# Enough to rank features by variance.
-_SURVEYED_CELLS = 1024
-# The usual number of highly variable genes.
-_FEATURES = 2000
-# Neighbouring cells that are taken together, and mostly share a chunk.
-_RUN = 16
-# No logarithm of a count comes near this.
-_LARGEST_LOGARITHM = 30
-
-
 @dataclass(frozen=True)
 class Recipe:
+    """How a matrix is prepared, decided from a sample of the cells."""
+
     # The total to scale each cell to, or None to leave it.
     total: float | None
     takes_log: bool
@@ -143,7 +141,7 @@ class Recipe:
         return "not counts: log1p" if self.takes_log else "binary or normalised: used as it is"
 
 
-def some_of(cells: cellpipes.Cells, most: int) -> cellpipes.Cells:
+def _some_of(cells: cellpipes.Cells, most: int) -> cellpipes.Cells:
     """Keep short runs from all over the data, which are cheap to read even from a compressed file."""
     if len(cells) <= most:
         return cells
@@ -154,7 +152,7 @@ def some_of(cells: cellpipes.Cells, most: int) -> cellpipes.Cells:
 def survey(cells: cellpipes.Cells) -> dict[str, Recipe]:
     """Return a recipe for each matrix that has any values."""
     recipes = {
-        key: _recipe(some_of(cells if present.all() else cells.subset(present), _SURVEYED_CELLS), key)
+        key: _recipe(_some_of(cells if present.all() else cells.subset(present), _SURVEYED_CELLS), key)
         for key, present in cells.present.items()
         if present.any() and len(cells.var[key])
     }
@@ -205,15 +203,7 @@ def prepare(pipe: cellpipes.Batches, recipes: Mapping[str, Recipe]) -> cellpipes
         pipe = pipe.select(key, recipe.features)
         if recipe.takes_log:
             pipe = pipe.log1p(key)
-    return pipe
-
-
-# The demo's model, and the loops that train and apply it.
-
-# Small enough to train in seconds on a CPU.
-_HIDDEN, _LATENT = 64, 16
-_DROPOUT = 0.2
-_LEARNING_RATE = 2e-3
+    return pipe.densify(*recipes)
 
 
 class _Modality(nn.Module):
@@ -255,38 +245,20 @@ class Autoencoder(nn.Module):
         return code, (errors * masks).sum() / masks.sum().clamp(min=1)
 
 
-class History(NamedTuple):
-    # Means over the first and the last twentieth of the steps.
-    first_loss: float
-    last_loss: float
-    # After the first batch, which also starts the workers.
-    cells_per_second: float
-
-
-def train(model: Autoencoder, loader: Iterable[Mapping[str, Tensor]], steps: int, bar: tqdm) -> History:
+def _train(model: Autoencoder, loader: cellpipes.Loader, steps: int) -> tuple[list[float], float]:
+    """Return each step's loss, and the cells per second after the first batch, which starts the workers."""
     optimizer = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
-    losses: list[float] = []
-    cells, began = 0, 0.0
     epochs = itertools.chain.from_iterable(itertools.repeat(loader))
-    for batch in itertools.islice(epochs, steps):
-        _, loss = model(batch)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-        if len(losses) == 1:
-            began = time.perf_counter()
-        else:
-            cells += len(batch["index"])
-        bar.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
-        bar.update()
-    n = max(1, steps // 20)
-    return History(sum(losses[:n]) / n, sum(losses[-n:]) / n, cells / (time.perf_counter() - began))
-
-
-@torch.no_grad()
-def embed(model: Autoencoder, batches: Iterable[Mapping[str, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
-    """Return the codes and the row numbers of each batch."""
-    model.eval()
-    pairs = [(model(batch)[0].cpu(), batch["index"].cpu()) for batch in batches]
-    return [code for code, _ in pairs], [index for _, index in pairs]
+    losses, sizes, times = [], [], []
+    with progress_bar(total=steps, desc="training", unit=" steps") as bar:
+        for batch in itertools.islice(epochs, steps):
+            _, loss = model(batch)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            sizes.append(len(batch["index"]))
+            times.append(time.perf_counter())
+            bar.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
+            bar.update()
+    return losses, sum(sizes[1:]) / (times[-1] - times[0])

@@ -20,6 +20,10 @@ _MOST_CLASSES = 36
 _LEGEND_ROWS = 25
 # Past this many classes, colours alone are hard to tell apart, so they are numbered too.
 _UNNUMBERED = 9
+# Each round of the layout pulls a point to this many neighbours, and pushes it from this many random points.
+_NEIGHBOURS = 10
+_RANDOM_POINTS = 10
+_ROUNDS = 300
 
 
 def draw(points: NDArray[np.float32], labels: pd.Series | None, title: str, path: Path) -> None:
@@ -100,18 +104,12 @@ def _mark(axes: Axes, points: NDArray[np.float32], classes: dict[str, NDArray[np
             taken = np.vstack([taken, clear[0]])
 
 
-# Two dimensions for a latent space: neighbours attract each other, and random pairs repel.
-#
-# It is the idea of UMAP in a few lines, which spares the package a heavy dependency for one picture.
-
-# In each round, a point is pulled by this many neighbours and pushed by this many random points.
-_NEIGHBOURS = 10
-_RANDOM_POINTS = 10
-_ROUNDS = 300
-
-
 def lay_out(latent: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Return x and y for each row, starting from the first two principal components."""
+    """Return x and y for each row, starting from the first two principal components.
+
+    Neighbours attract each other, and random pairs repel. That is the idea of UMAP in a few lines, which
+    spares the package a heavy dependency for one picture.
+    """
     n = len(latent)
     rng = np.random.default_rng(0)
     centred = latent - latent.mean(axis=0)

@@ -1,52 +1,224 @@
-"""`cellpipes inspect`: show what is in a file, and print a pipeline that loads it."""
+"""`cellpipes inspect`: show what is in a file without converting it, and print a pipeline that loads it."""
 
 import argparse
 import json
+import re
 import sys
 import textwrap
-from dataclasses import asdict
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from itertools import combinations
+from typing import Any
 
-from cellpipes._cli import output, qc
-from cellpipes._cli.arguments import best_label, picture_path
-from cellpipes._cli.contents import Report, inspect
+import numpy as np
+
+from cellpipes._catalog.inputs import read_dataset
+from cellpipes._catalog.pairing import pair
+from cellpipes._cli import output
+from cellpipes._cli.sources import Sources
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality
+from cellpipes._formats.tables import Table
+from cellpipes._io import urls
 from cellpipes._io.location import Location
 from cellpipes._io.urls import masked, options_in_force
+from cellpipes._matrix.convert import Entries, convert_limit
+from cellpipes._types import Array
 
 # Past this many features a dense batch of 256 would take over 2 GB.
 _WIDEST_DENSE = 2_000_000
 _KINDS = ("X", "layers", "raw", "obsm")
 _WIDTH = 100
+# Of a longer column, only this many values are read.
+HEAD = 50_000
+_EXAMPLES = 3
+# What one odd or damaged element raises, which is no reason to say nothing of the others.
+_UNREADABLE = (ValueError, TypeError, KeyError, OSError)
+# A genome in bins of 500 bases has 6 million. SnapATAC2's fragments have a column for each base.
+_MOST_QC_FEATURES = 20_000_000
+# Names of label columns, from the most telling to the least.
+_HINTS = (r"cell.?type", r"annot|label|class", r"leiden|louvain|cluster|ident", r"tissue|condition")
+# A column with more is likelier to hold ids than labels.
+_MOST_CLASSES = 500
 
 
-def run(options: argparse.Namespace) -> None:
-    picture = None if options.plot is None else picture_path(options.plot, "--plot")
-    report = inspect(options.file, options.missing_chunks)
-    command, code = _suggest(report)
-    wants_qc = options.qc or picture is not None
-    main_matrices = _choose_matrices(report).values()
-    results = qc.measure(options.file, report, main_matrices, for_plots=bool(picture)) if wants_qc else []
-    if options.json:
-        figures = {"qc": {result.name: qc.as_json(result) for result in results}} if wants_qc else {}
-        print(json.dumps(asdict(report) | {"repack": command, "pipeline": code} | figures, indent=2))
-    else:
-        _print(report, results, command, code)
-    if picture is not None:
-        if not results:
-            raise ValueError(f"{options.plot} was not saved, because no matrix could be read.")
-        from cellpipes._cli.qc_plots import draw  # It imports matplotlib.
-
-        draw(results, picture)
-        print(f"Saved {output.plain(options.plot)}.", file=sys.stderr)
+@dataclass(frozen=True)
+class MatrixReport:
+    shape: tuple[int, int]
+    dtype: str
+    # "csr", "csc", "dense", "mtx" or "table".
+    layout: str
+    compression: str | None
+    # None where several modalities are parts of one stored matrix.
+    stored_values: int | None
+    # Of a sample: "counts", "binary", "non-negative", "signed" or "empty".
+    values: str
+    # Whether it is not stored by cell, and is too large to convert in memory.
+    needs_repack: bool
 
 
-def _print(report: Report, results: list[qc.MatrixQC], command: str | None, code: str | None) -> None:
-    sections = [_heading(report), _matrices(report), _labels(report), _other_columns(report)]
-    sections += map(qc.as_text, results)
+@dataclass(frozen=True)
+class ColumnReport:
+    # "labels", "text", or the type of its numbers.
+    kind: str
+    # For labels: the stored categories, or the distinct strings among those read.
+    classes: int | None = None
+    examples: tuple[str, ...] = ()
+
+
+@dataclass
+class Report:
+    """Matrices and columns are keyed as `cellpipes.open` spells them."""
+
+    path: str
+    format: str
+    # Over all modalities; None if they cannot be paired.
+    cells: int | None = None
+    # Each one's cells. It is empty for an AnnData.
+    modalities: dict[str, int] = field(default_factory=dict)
+    # For each two `modalities`, the `cells` that are in both.
+    overlaps: list[dict[str, Any]] = field(default_factory=list)
+    matrices: dict[str, MatrixReport] = field(default_factory=dict)
+    obs: dict[str, ColumnReport] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    missing_chunks: str = "error"
+
+
+def run(sources: Sources, options: argparse.Namespace) -> None:
+    picture = None if options.plot is None else output.picture_path(options.plot, "--plot")
+    report = _read_report(options.file, options.missing_chunks or "error")
+    command, code = _suggest(report, sources)
+    document: dict[str, object] = {"repack": command, "pipeline": code}
+    sections, results = [_heading(report), _matrices(report), _labels(report), _other_columns(report)], []
+    if options.qc or picture:
+        from cellpipes._cli import qc  # It imports matplotlib.
+
+        for name, are_counts in _matrices_for_qc(report):
+            try:
+                cells = sources.open(matrices=[name])
+                results.append(qc.measure(cells, name, are_counts=are_counts, for_plots=bool(picture)))
+            except (ValueError, OSError, MemoryError) as error:
+                report.notes.append(f"There is no QC of {name}: {error}")
+        document["qc"] = {result.name: qc.as_json(result) for result in results}
+        sections += map(qc.as_text, results)
     sections.append("\n".join(f"Note: {output.message(note)}" for note in report.notes))
     if command:
         sections.append(f"This file is too large to convert in memory. Convert it once:\n\n{command}")
     sections.append(f"A pipeline to paste:\n\n{code}" if code else "There is no matrix that can be loaded.")
-    print("\n\n".join(filter(None, sections)))
+    text = "\n\n".join(filter(None, sections))
+    print(json.dumps(asdict(report) | document, indent=2) if options.json else text)
+    if picture:
+        if not results:
+            raise ValueError(f"{options.plot} was not saved, because no matrix could be read.")
+        qc.draw(results, picture)
+        print(f"Saved {output.plain(options.plot)}.", file=sys.stderr)
+
+
+def _read_report(path: str, missing_chunks: str) -> Report:
+    dataset = read_dataset(path, fills_gaps=missing_chunks == "fill")
+    report = Report(urls.shown(path), dataset.format, missing_chunks=missing_chunks)
+    with dataset.opened():
+        if dataset.is_plain:
+            report.cells = dataset.modalities[NO_MODALITY].obs.n_rows
+        else:
+            _add_overlaps(report, dataset)
+        if dataset.global_part is not None:
+            _add_columns(report, dataset.global_part, "")
+        for key, modality in dataset.modalities.items():
+            _add_matrices(report, modality, list(modality.matrices), key and f"{key}/")
+            _add_columns(report, modality, key and f"{key}:")
+            if "X" not in modality.matrices:
+                report.notes.append(f"{key or 'The file'} has no X.")
+        if dataset.global_part is not None:
+            _add_matrices(report, dataset.global_part, dataset.global_matrices(), "")
+    return report
+
+
+def _add_overlaps(report: Report, dataset: Dataset) -> None:
+    report.modalities = {key: modality.obs.n_rows for key, modality in dataset.modalities.items()}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            pairing = pair(dataset)
+        except ValueError as error:
+            report.notes.append(str(error))
+            return
+    report.notes += [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
+    if pairing.unclear_barcode is not None:
+        report.notes.append(
+            f"The barcode {pairing.unclear_barcode!r} repeats, so the global obs cannot be matched to cells."
+        )
+    report.cells = pairing.n_cells
+    present = {
+        key: np.ones(pairing.n_cells, bool) if rows is None else rows >= 0
+        for key, (_, rows) in pairing.modalities.items()
+    }
+    report.overlaps = [
+        {"modalities": (a, b), "cells": int((present[a] & present[b]).sum())}
+        for a, b in combinations(present, 2)
+    ]
+
+
+def _add_matrices(report: Report, modality: Modality, paths: list[str], prefix: str) -> None:
+    for path in paths:
+        try:
+            found = _matrix_report(modality.describe(path))
+        except _UNREADABLE as error:
+            report.notes.append(f"{prefix}{path} cannot be loaded: {error}")
+            continue
+        if found.shape[0] == modality.obs.n_rows:
+            report.matrices[prefix + path] = found
+        else:
+            report.notes.append(
+                f"{prefix}{path} cannot be loaded: it has {found.shape[0]:,} rows for "
+                f"{modality.obs.n_rows:,} cells."
+            )
+
+
+def _matrix_report(found: Description) -> MatrixReport:
+    entries = Entries("", "", found.shape, found.dtype, found.stored_values, list, found.encoding, None)
+    return MatrixReport(
+        shape=(int(found.shape[0]), int(found.shape[1])),
+        dtype=found.dtype.name,
+        layout=found.encoding,
+        compression=found.compression,
+        stored_values=None if found.is_part else int(found.stored_values),
+        values=kind_of_values(found.sample),
+        needs_repack=found.encoding in ("csc", "mtx") and bool(entries.converted_bytes > convert_limit()),
+    )
+
+
+def kind_of_values(sample: Array) -> str:
+    """Return "counts", "binary", "non-negative", "signed" or "empty", by the finite values."""
+    values = sample[np.isfinite(sample)].astype(np.float64)
+    if not values.any():
+        return "empty"
+    if values.min() < 0:
+        return "signed"
+    if (values % 1).any():
+        return "non-negative"
+    return "binary" if values.max() == 1 else "counts"
+
+
+def _add_columns(report: Report, modality: Modality, prefix: str) -> None:
+    for name in modality.obs.columns:
+        try:
+            report.obs[prefix + name] = _column_report(modality.obs, name)
+        except _UNREADABLE as error:
+            report.notes.append(f"The column {prefix}{name} cannot be loaded: {error}")
+
+
+def _column_report(table: Table, name: str) -> ColumnReport:
+    values = table.column(name, slice(HEAD))
+    if values.dtype == "category":
+        labels = values.cat.categories
+    elif values.dtype.kind in "biufcmM":
+        return ColumnReport(str(values.dtype).lower())
+    else:
+        labels = values.dropna().unique()
+        if len(labels) > max(len(values) // 2, _EXAMPLES):  # Names of cells, and not of classes.
+            return ColumnReport("text")
+    return ColumnReport("labels", len(labels), tuple(str(label) for label in labels[:_EXAMPLES]))
 
 
 def _heading(report: Report) -> str:
@@ -54,7 +226,7 @@ def _heading(report: Report) -> str:
         f"{report.path}: {report.format}" + ("" if report.cells is None else f", {report.cells:,} cells")
     ]
     lines += [f"  {name}: {cells:,} cells" for name, cells in report.modalities.items()]
-    lines += [f"  in both {' and '.join(each.modalities)}: {each.cells:,}" for each in report.overlaps]
+    lines += [f"  in both {' and '.join(each['modalities'])}: {each['cells']:,}" for each in report.overlaps]
     return "\n".join(map(output.plain, lines))
 
 
@@ -68,18 +240,13 @@ def _matrices(report: Report) -> str:
 
 
 def _labels(report: Report) -> str:
-    rows = [
-        [
-            name,
-            f"{column.classes:,}",
-            ", ".join(text if len(text) <= 24 else f"{text[:21]}..." for text in column.examples),
-        ]
-        for name, column in report.obs.items()
-        if column.kind == "labels"
-    ]
-    return (
-        output.table([["label column", "classes", "such as"], *rows], "<><") if rows else "No label columns."
-    )
+    rows = []
+    for name, column in report.obs.items():
+        if column.kind == "labels":
+            examples = (text if len(text) <= 24 else f"{text[:21]}..." for text in column.examples)
+            rows.append([name, f"{column.classes:,}", ", ".join(examples)])
+    heading = ["label column", "classes", "such as"]
+    return output.table([heading, *rows], "<><") if rows else "No label columns."
 
 
 def _other_columns(report: Report) -> str:
@@ -87,7 +254,7 @@ def _other_columns(report: Report) -> str:
     return names and textwrap.fill(f"Other columns: {output.plain(names)}", _WIDTH, subsequent_indent="  ")
 
 
-def _suggest(report: Report) -> tuple[str | None, str | None]:
+def _suggest(report: Report, sources: Sources) -> tuple[str | None, str | None]:
     """Return the command to run first, if one is needed, and the pipeline."""
     chosen = _choose_matrices(report)
     if not chosen or report.cells is None:
@@ -113,8 +280,8 @@ def _suggest(report: Report) -> tuple[str | None, str | None]:
     is_default = chosen == ({key: f"{key}/X" for key in report.modalities} or {"X": "X"})
     dense = all(report.matrices[name].shape[1] <= _WIDEST_DENSE for name in chosen.values())
     stages = f".shuffle(seed=0).batch(256){'.densify()' if dense else ''}.pin()"
-    opening = {"matrices": not is_default and chosen, "obs": label and [label]}
-    return command, output.pipeline_code(path, {**opening, "missing_chunks": report.missing_chunks}, stages)
+    sources = sources.using(matrices=None if is_default else chosen, obs=[label] if label else None)
+    return command, Sources([path], sources.options).script(stages)
 
 
 def _choose_matrices(report: Report) -> dict[str, str]:
@@ -131,3 +298,28 @@ def _choose_matrices(report: Report) -> dict[str, str]:
         if ranked:
             chosen[key or "X"] = min(ranked)[-1]
     return chosen
+
+
+def _matrices_for_qc(report: Report) -> Iterator[tuple[str, bool]]:
+    """Give the pipeline's matrices and all others of counts, each with whether it holds counts."""
+    chosen = _choose_matrices(report).values()
+    for name, matrix in report.matrices.items():
+        are_counts = matrix.values in ("counts", "binary")
+        # In obsm, a table of whole numbers holds proteins, but an array more often holds pixel positions.
+        is_embedding = "obsm" in name.split("/")[:2] and matrix.layout == "dense"
+        if name not in chosen and (is_embedding or not are_counts):
+            continue
+        if matrix.shape[1] > _MOST_QC_FEATURES:
+            report.notes.append(f"There is no QC of {name}: its columns are too many to be features.")
+        else:
+            yield name, are_counts
+
+
+def best_label(classes: Mapping[str, int]) -> str | None:
+    """Guess the column that a user would look at first, given each one's number of classes."""
+
+    def rank(name: str) -> tuple[int, bool, bool]:
+        hint = next((i for i, each in enumerate(_HINTS) if re.search(each, name, re.IGNORECASE)), len(_HINTS))
+        return hint, name.endswith("_id"), classes[name] == 2
+
+    return min((name for name, n in classes.items() if 2 <= n <= _MOST_CLASSES), key=rank, default=None)

@@ -1,17 +1,17 @@
-"""Text, tables, sizes and code, as the commands print them. Names from the data are never trusted."""
+"""Text, tables, code and pictures, as the commands put them out. Names from the data are never trusted."""
 
 import json
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
-from cellpipes._io.urls import hide_signatures, options_in_force, shown
+from cellpipes._io.urls import hide_signatures
 from cellpipes._runtime.progress import plain
 
-__all__ = ["literal", "message", "pipeline_code", "plain", "shell_command", "size", "table"]
+__all__ = ["literal", "message", "picture_path", "plain", "shell_command", "size", "table"]
 
-# Longer calls get a line for each argument.
-_LINE = 100
+_PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
 def message(text: str) -> str:
@@ -35,31 +35,6 @@ def size(n_bytes: float) -> str:
     return f"{n_bytes / scale:,.1f} {unit}"
 
 
-def pipeline_code(data: object, options: Mapping[str, object], stages: str, workers: int = 0) -> str:
-    """Return a script that opens `data` with the options that are not empty, and prints a batch's shapes."""
-    arguments = [literal(_without_secrets(data))]
-    given = {name: value for name, value in options.items() if (name, value) != ("missing_chunks", "error")}
-    arguments += [f"{name}={literal(value)}" for name, value in given.items() if value]
-    if storage_options := options_in_force():
-        arguments.append(f"storage_options={storage_options!r}")  # With its secrets hidden.
-    opening = f"cells = cellpipes.open({', '.join(arguments)})"
-    if len(opening) > _LINE:
-        opening = "".join(["cells = cellpipes.open(\n", *(f"    {each},\n" for each in arguments), ")"])
-    return (
-        f"import cellpipes\n\n{opening}\npipe = cells{stages}\n"
-        f"with pipe.loader({f'workers={workers}' if workers else ''}) as loader:\n"
-        "    for batch in loader:\n"
-        "        print({key: tuple(value.shape) for key, value in batch.items()})\n"
-        "        break\n"
-    )
-
-
-def _without_secrets(data: object) -> object:
-    if isinstance(data, dict):
-        return {name: _without_secrets(each) for name, each in data.items()}
-    return [_without_secrets(each) for each in data] if isinstance(data, list) else shown(str(data))
-
-
 def literal(value: object) -> str:
     # Strings, lists and dicts are spelled alike in JSON and Python, and JSON has the usual double quotes.
     return plain(json.dumps(value, ensure_ascii=False))
@@ -74,3 +49,13 @@ def shell_command(words: Sequence[str]) -> str:
         return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
     return " ".join(map(quoted, words))
+
+
+def picture_path(text: str, flag: str) -> Path:
+    """Return where to save a picture. It is checked before the work that the picture shows."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in _PICTURES or path.is_dir():
+        raise ValueError(f"{flag} must name a file that ends in one of {', '.join(_PICTURES)}, not {text}.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise OSError(f"Cannot write {text}: {path.parent.absolute()} is not a writable folder.")
+    return path

@@ -1,16 +1,21 @@
-"""`cellpipes inspect --qc`: the usual figures on each matrix's cells."""
+"""`cellpipes inspect --qc` and `--plot`: the usual figures on each matrix's cells, and a row of plots."""
 
 import re
 import warnings
-from collections.abc import Collection
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogFormatter
 
 import cellpipes
 from cellpipes._cli import output
-from cellpipes._cli.contents import Report
 from cellpipes._types import Array
 
 # Human MT-ND1, mouse mt-Nd1 and fly mt:ND1, also after a genome's name as in hg19_MT-ND1; and peaks on chrM.
@@ -18,8 +23,13 @@ _MITOCHONDRIAL = re.compile(r"(?:^|_)(?:mt[-:]|chrMT?[-:_]\d)", re.IGNORECASE)
 _QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
 # The usual number of highly variable genes.
 _VARIABLE = 2000
-# A genome in bins of 500 bases has 6 million. SnapATAC2's fragments have a column for each base.
-_MOST_FEATURES = 20_000_000
+
+_BLUE, _GREY, _RED = "#4878a8", "#b0b0b0", "#c8402c"
+_BINS = 50
+# Values that span more than this factor get a logarithmic axis.
+_WIDEST_LINEAR = 50
+# That span is measured from here up, since logarithmic bins of smaller whole numbers look like a comb.
+_LEAST = 10
 
 
 class MatrixQC(NamedTuple):
@@ -32,29 +42,7 @@ class MatrixQC(NamedTuple):
     features: pd.DataFrame | None
 
 
-def measure(path: str, report: Report, main_matrices: Collection[str], *, for_plots: bool) -> list[MatrixQC]:
-    """Read the main matrices and all others that hold counts. One that cannot be read gets a note."""
-    results = []
-    for name, matrix in report.matrices.items():
-        are_counts = matrix.values in ("counts", "binary")
-        # In obsm, a table of whole numbers holds proteins, but an array more often holds pixel positions.
-        is_embedding = "obsm" in name.split("/")[:2] and matrix.layout == "dense"
-        if name not in main_matrices and (is_embedding or not are_counts):
-            continue
-        if matrix.shape[1] > _MOST_FEATURES:
-            report.notes.append(f"There is no QC of {name}: its columns are too many to be features.")
-            continue
-        try:
-            results.append(_measure(path, name, are_counts, for_plots, report.missing_chunks))
-        except (ValueError, OSError, MemoryError) as error:
-            report.notes.append(f"There is no QC of {name}: {error}")
-    return results
-
-
-def _measure(
-    path: str, name: str, are_counts: bool, for_plots: bool, missing_chunks: Literal["error", "fill"]
-) -> MatrixQC:
-    cells = cellpipes.open(path, matrices=[name], missing_chunks=missing_chunks)
+def measure(cells: cellpipes.Cells, name: str, *, are_counts: bool, for_plots: bool) -> MatrixQC:
     # A share of scaled or logged values would mean nothing.
     mitochondrial = _find_mitochondrial(cells.var[name]) if are_counts else np.empty(0, np.int64)
     table = cells.qc(name, **({"mt": mitochondrial} if len(mitochondrial) else {}))
@@ -111,3 +99,89 @@ def as_text(result: MatrixQC) -> str:
     remark = found if result.are_counts else "not counts, so these are sums of the values as they are"
     name = output.plain(result.name)
     return f"QC of {name}: {len(result.cells):,} cells, {remark}\n{output.table(rows, '<>>>>>')}"
+
+
+def draw(results: Sequence[MatrixQC], path: Path) -> None:
+    # A matrix's name may hold dollar signs. A bare Figure needs no display.
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
+        figure = Figure(figsize=(13, 3.1 * len(results)), layout="constrained")
+        for result, row in zip(results, figure.subplots(len(results), 4, squeeze=False), strict=True):
+            _draw_matrix(result, row)
+        figure.savefig(path, dpi=110)
+
+
+def _draw_matrix(result: MatrixQC, row: Sequence[Axes]) -> None:
+    cells = result.cells
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+    row[0].set_title(f"{result.name}: {len(cells):,} cells", loc="left", weight="bold")
+    _histogram(row[0], cells["total_counts"], "total counts" if result.are_counts else "sum of the values")
+    _histogram(row[1], cells["n_genes_by_counts"], "non-zero features")
+    if result.n_mitochondrial:
+        _histogram(row[2], cells["pct_counts_mt"], "mitochondrial counts (%)", may_log=False)
+    else:
+        _say(row[2], "No mitochondrial features found" if result.are_counts else "These are not counts")
+    if result.features is not None:
+        _mean_against_variance(row[3], result.features)
+
+
+def _histogram(axes: Axes, column: pd.Series, label: str, *, may_log: bool = True) -> None:
+    values = column.to_numpy(np.float64)
+    values = values[np.isfinite(values)]
+    positive = values[values > 0]
+    is_wide = (
+        len(positive) and values.min() >= 0 and positive.max() > _WIDEST_LINEAR * max(positive.min(), _LEAST)
+    )
+    if may_log and is_wide:
+        axes.hist(positive, np.geomspace(positive.min(), positive.max(), _BINS + 1).tolist(), color=_BLUE)
+        axes.set_xscale("log")
+        _label_plainly(axes.xaxis)
+        if n_empty := len(values) - len(positive):
+            label += f" ({n_empty:,} cells with 0 not shown)"
+    else:
+        axes.hist(values, _linear_bins(values), color=_BLUE)
+        axes.xaxis.set_major_formatter(EngFormatter(sep="") if values.max(initial=0) > 1e4 else "{x:g}")
+    axes.set(xlabel=label, ylabel="cells")
+
+
+def _linear_bins(values: Array) -> list[float]:
+    """Return edges that give each bin as many whole numbers, since otherwise counts look like a comb."""
+    low, high = (values.min(), values.max()) if len(values) else (0, 0)
+    if (values % 1).any() and not np.isclose(low, high):
+        return list(np.linspace(low, high, _BINS + 1))
+    step = np.ceil((high - low + 1) / _BINS)
+    return list(np.arange(low - 0.5, high + step, step))
+
+
+def _mean_against_variance(axes: Axes, features: pd.DataFrame) -> None:
+    features = features[features["var"] > 0]
+    if features.empty:
+        _say(axes, "No feature varies")
+        return
+    if (features["mean"] > 0).all():
+        axes.set(xscale="log", yscale="log")
+        _label_plainly(axes.xaxis)
+        _label_plainly(axes.yaxis)
+    is_chosen = features["highly_variable"]
+    for part, colour, name in (
+        (features[~is_chosen], _GREY, "other"),
+        (features[is_chosen], _RED, "highly variable"),
+    ):
+        # As pixels, so that a pdf of 200,000 peaks stays small.
+        axes.plot(
+            part["mean"], part["var"], ".", ms=3, color=colour, label=f"{len(part):,} {name}", rasterized=True
+        )
+    if is_chosen.any():
+        axes.legend(loc="upper left", frameon=False, markerscale=3, reverse=True)
+    axes.set(xlabel="mean of each feature", ylabel="variance")
+
+
+def _label_plainly(axis: Axis) -> None:
+    """Label a logarithmic axis without matplotlib's formulas, which are switched off."""
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(LogFormatter())
+
+
+def _say(axes: Axes, text: str) -> None:
+    axes.set_axis_off()
+    axes.text(0.5, 0.5, text, ha="center", va="center", color="grey", transform=axes.transAxes)
