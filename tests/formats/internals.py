@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from cellpipes._formats.contract import OpenOptions
 from cellpipes._formats.registry import open_container
 from cellpipes._io.location import Location
 from cellpipes._io.remote import retries
@@ -17,7 +18,7 @@ def matrix_of(cells):
 
 
 def open_matrix(path, **options):
-    return open_container(Location(path), **options).matrix("X")
+    return open_container(Location(path), OpenOptions(**options)).matrix("X")
 
 
 def _read_dense(matrix, rows=None):

@@ -17,7 +17,7 @@ from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.pairing import pair
 from cellpipes._cli import output
 from cellpipes._cli.sources import Sources
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality, OpenOptions
 from cellpipes._formats.tables import Table
 from cellpipes._io import urls
 from cellpipes._io.location import Location
@@ -115,7 +115,7 @@ def run(sources: Sources, options: argparse.Namespace) -> None:
 
 
 def _read_report(path: str, missing_chunks: str) -> Report:
-    dataset = read_dataset(path, fills_gaps=missing_chunks == "fill")
+    dataset = read_dataset(path, options=OpenOptions(fills_gaps=missing_chunks == "fill"))
     report = Report(urls.shown(path), dataset.format, missing_chunks=missing_chunks)
     with dataset.opened():
         if dataset.is_plain:

@@ -174,6 +174,18 @@ class Matrix(ABC):
         return None
 
 
+class OpenOptions(NamedTuple):
+    """What a format is told about the source that it opens."""
+
+    # Whether a chunk that may have been lost is read as the fill value, as `missing_chunks="fill"` asks.
+    fills_gaps: bool = False
+    # A file of a long list must be quick to open, and keep little in memory.
+    is_in_long_list: bool = False
+
+
+DEFAULT_OPTIONS = OpenOptions()
+
+
 class Element(NamedTuple):
     """An open matrix, and the table of its columns: None if they have no names, as in an obsm array.
 
@@ -332,10 +344,13 @@ class _CheckedMatrix(RowReader):
         self.stored_values = self._count_values()
         value_bytes = self.dtype.itemsize + (4 if self.is_sparse else 0)
         edges = self._find_group_edges()
+        self.guesses_sizes = self.is_sparse
+        # To go on in a group where the last read stopped, a format must keep that group open.
+        self.keeps = "open row groups" if edges is not None and not source.chunk_rows else None
         self.read_profile = ReadProfile(
+            self.shape[0],
             value_bytes * self.stored_values / max(1, self.shape[0]),
             float(source.chunk_rows) if edges is None else self.shape[0] / (len(edges) - 1),
-            guesses_sizes=self.is_sparse,
             group_edges=edges,
             restart_rows=0.0 if edges is None else float(source.chunk_rows),
         )

@@ -10,8 +10,7 @@ from typing import Any
 from cellpipes._errors import reading
 from cellpipes._formats.containers.matrices import SparsePart, describe_element, element_matrix
 from cellpipes._formats.containers.nodes import ArrayNode, Group, Node
-from cellpipes._formats.contract import Description
-from cellpipes._formats.long_lists import is_long_list
+from cellpipes._formats.contract import Description, OpenOptions
 from cellpipes._formats.streamed import StoredColumns
 from cellpipes._io.local import release_files
 from cellpipes._matrix.arrays import StoredArray
@@ -32,8 +31,7 @@ class Container(ABC):
     name: str
     # "hdf5" or "zarr".
     format: str
-    # Whether a chunk that may have been lost is read as the fill value, as `missing_chunks="fill"` asks.
-    fills_gaps: bool
+    options: OpenOptions
 
     @abstractmethod
     def _open_root(self) -> AbstractContextManager[Group]: ...
@@ -64,11 +62,11 @@ class Container(ABC):
             finally:
                 del roots[self]
 
-    def matrix(self, path: str, *, tenx: bool = False) -> RowReader:
+    def matrix(self, path: str, *, tenx: bool = False, may_stream: bool = True) -> RowReader:
         """Open a dense array or a CSR or CSC group; with `tenx`, a Cell Ranger group, by cell."""
         with self._node(path) as (node, name):
-            if is_long_list() and not tenx:
-                source = StoredColumns(partial(self._node, path), self.open_array)
+            if self.options.is_in_long_list and may_stream and not tenx:
+                source = StoredColumns(partial(self._node, path), self.name, self.open_array)
                 if (streamed := source.streamed(node, name)) is not None:
                     return streamed
             return element_matrix(node, name, self.name, self.open_array, tenx=tenx)
