@@ -16,7 +16,7 @@ import zarr
 
 import cellpipes
 from cellpipes._cli import main
-from cellpipes._matrix.convert import StreamedCSC
+from cellpipes._matrix import convert
 from tests.catalog.long_lists import GENES, LONG, dense, read_all, replace, sample, write
 from tests.formats.files import spare_descriptors
 from tests.formats.servers import web_server
@@ -41,20 +41,20 @@ def paths(tmp_path_factory):
 @pytest.fixture
 def conversions(monkeypatch):
     """Return a list that gains the number of rows that each conversion keeps."""
-    kept, real = [], StreamedCSC._convert
+    kept, real = [], convert._sort
 
-    def convert(self, rows, allocate):
-        kept.append(len(np.arange(self.shape[0])[rows]))
-        return real(self, rows, allocate)
+    def sort(entries, wanted=slice(None), *arguments):
+        kept.append(len(np.arange(entries.shape[0])[wanted]))
+        return real(entries, wanted, *arguments)
 
-    monkeypatch.setattr(StreamedCSC, "_convert", convert)
+    monkeypatch.setattr(convert, "_sort", sort)
     return kept
 
 
 @pytest.fixture
 def past_the_limit(monkeypatch):
-    """Allow any one file in memory, but not the list."""
-    monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "50000")
+    """Make the list too large to be kept in memory."""
+    monkeypatch.setattr("cellpipes._runtime.kept.LARGEST", 50_000)
 
 
 def checked(batches, values=VALUES, key="X"):
@@ -71,7 +71,7 @@ def epoch(pipe, **options):
         return checked(loader)
 
 
-def test_files_are_converted_when_read_and_not_kept(paths, conversions):
+def test_files_are_converted_when_read_and_not_kept(paths, conversions, past_the_limit):
     cells = cellpipes.open(paths)
     pipe = cells.shuffle(seed=0).batch(64)
     assert not conversions
@@ -87,8 +87,11 @@ def test_files_are_converted_when_read_and_not_kept(paths, conversions):
 def test_a_few_csc_files_among_others_are_converted_at_once(paths, tmp_path, conversions):
     other = write(sample(9), tmp_path / "csr.h5ad")
     expected = np.vstack([dense(SAMPLES[0]), *[dense(sample(9))] * LONG])
-    np.testing.assert_array_equal(read_all(cellpipes.open([paths[0]] + [other] * LONG)), expected)
-    assert not conversions
+    cells = cellpipes.open([paths[0]] + [other] * LONG)
+    assert conversions == [40]
+    np.testing.assert_array_equal(read_all(cells), expected)
+    assert conversions == [40]
+    assert "held in memory: " in repr(cells.batch(8))
 
 
 @pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
@@ -108,9 +111,9 @@ def test_ranks_share_the_cells(paths):
     assert sorted(np.concatenate(found)) == list(range(len(VALUES)))
 
 
-@pytest.mark.parametrize("limit", ["", "50000"])
+@pytest.mark.parametrize("limit", [1 << 28, 50_000])
 def test_a_released_checkpoint_keeps_its_order(paths, monkeypatch, limit):
-    monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", limit)
+    monkeypatch.setattr("cellpipes._runtime.kept.LARGEST", limit)
     pipe = cellpipes.open(paths).shuffle(seed=3).batch(8)
     with pipe.loader() as loader:
         loader.load_state_dict(json.loads(RELEASED_STATE))
@@ -165,7 +168,12 @@ def test_statistics_and_repack(paths, tmp_path, conversions):
     ],
 )
 def test_scattered_reads_convert_a_list_that_fits_once(paths, conversions, build):
-    assert epoch(build(cellpipes.open(paths, obs="passes")))
+    pipe = build(cellpipes.open(paths, obs="passes"))
+    assert "within a shared budget of 1 GiB: converted CSC files" in repr(pipe)
+    # Two threads may both find a file missing, and convert it.
+    assert epoch(pipe, threads=1)
+    assert len(conversions) == len(paths)
+    assert epoch(pipe)
     assert len(conversions) == len(paths)
 
 

@@ -30,10 +30,9 @@ from cellpipes._statistics.stages import ClrStage, NormalizeStage, ScaleStage, T
 from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.mask import MaskTokensStage
 from cellpipes._tokens.tokenize import TokenizeStage
-from cellpipes._torch import external
+from cellpipes._torch import datapipes
 from cellpipes._torch.dataset import PipeDataset
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, stages_of
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of, stages_of
 from cellpipes._torch.torchdata import HAS_DATALOADER2
 from cellpipes._values import pinning
 
@@ -411,7 +410,7 @@ class ChainedBatches(Batches):
     def set_seed(self, seed: int) -> ChainedBatches:
         """Seed the third-party stage, if it is random."""
         super().set_seed(seed)
-        if self._stage.value is None and external.is_random(self._upstream):
+        if self._stage.value is None and datapipes.is_random(self._upstream):
             self._upstream.set_seed(seed)
         return self
 

@@ -15,13 +15,13 @@ from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.stage import Stage
 from cellpipes._feeds.feeds import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._matrix.matrix import describe_memory
 from cellpipes._partners.reading import partners_of
 from cellpipes._plan.order import Order
-from cellpipes._runtime.sizes import format_bytes
+from cellpipes._runtime.machine import format_bytes
 from cellpipes._stages.readers import CellReader
-from cellpipes._torch import external
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import StageNode, feed_of, flatten
+from cellpipes._torch import datapipes
+from cellpipes._torch.nodes import StageNode, feed_of, flatten, schema_of
 from cellpipes._values.operations import Operation
 from cellpipes._values.plan_pass import plan_pass
 
@@ -38,6 +38,8 @@ def describe_batches(pipe: IterDataPipe[Any]) -> str:
         amount = "" if size is None else f", about {format_bytes(size * schema.row_bytes())}"
         caveat = "" if schema.is_complete else " (and whatever your functions change)"
         lines += [f"each batch{amount}{caveat}:", *(f"  {line}" for line in schema.describe(size))]
+    if isinstance(feed, SelectionFeed):
+        lines += describe_memory(feed.reader.inputs())
     if fused := [
         line
         for run in compile_pipe(feed, stages, False).runs
@@ -57,7 +59,7 @@ def _steps(pipe: IterDataPipe[Any]) -> list[str]:
             *_batching(feed),
             *(each.description for each in partners_of(feed.selection)),
         ]
-    elif upstream := [node for node in external.walk(root) if isinstance(node, StageNode)]:
+    elif upstream := [node for node in datapipes.walk(root) if isinstance(node, StageNode)]:
         return [*_steps(upstream[0]), type(root).__name__, *map(repr, stages)]
     else:
         lines = [type(root).__name__]
@@ -67,7 +69,7 @@ def _steps(pipe: IterDataPipe[Any]) -> list[str]:
     return [
         *lines,
         *map(repr, stages[:boundary]),
-        *divider * external.is_sharded(root),
+        *divider * datapipes.is_sharded(root),
         *map(repr, stages[boundary:]),
     ]
 

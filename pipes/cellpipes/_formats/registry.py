@@ -21,9 +21,8 @@ from cellpipes._formats.containers.zarr.backends import (
     ZipBackend,
     find_metadata,
 )
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality
+from cellpipes._formats.contract import DEFAULT_OPTIONS, NO_MODALITY, Dataset, Modality, OpenOptions
 from cellpipes._formats.hdf5_file import FillingLocation
-from cellpipes._formats.long_lists import is_long_list
 from cellpipes._imports import LazyModule, is_instance
 from cellpipes._io.local import LocalFile
 from cellpipes._io.location import Location
@@ -32,8 +31,8 @@ Reader: TypeAlias = Callable[[Any], Modality | Mapping[str, Modality] | None]
 
 
 class Format(NamedTuple):
-    # Takes a source, its name and `fills_gaps`, and returns None for what is not in this format.
-    read: Callable[[Any, str, bool], Dataset | None]
+    # Takes a source, its name and the options, and returns None for what is not in this format.
+    read: Callable[[Any, str, OpenOptions], Dataset | None]
     # The class of the source: `CONTAINER`, `LOCATION`, or that of a user's object.
     takes: str
     # For the error that lists the file formats.
@@ -45,12 +44,12 @@ def _read_of(module: str) -> Callable[..., Any]:
     return lambda *arguments: import_module(f"{__package__}.{module}").read(*arguments)
 
 
-def _module(module: str) -> Callable[[Any, str, bool], Dataset | None]:
-    """A container or a location knows `fills_gaps` itself."""
+def _module(module: str) -> Callable[[Any, str, OpenOptions], Dataset | None]:
+    """A container or a location knows the options itself."""
     return lambda source, name, _: _read_of(module)(source, name)
 
 
-def _by_protocol(module: str, format_name: str) -> Callable[[Any, str, bool], Dataset | None]:
+def _by_protocol(module: str, format_name: str) -> Callable[[Any, str, OpenOptions], Dataset | None]:
     return lambda source, name, _: read_with(_read_of(module), format_name, source, name)
 
 
@@ -97,19 +96,18 @@ def register(name: str, read: Reader) -> None:
     _registered[name] = read
 
 
-def read_source(source: object, suffix: str = "", *, fills_gaps: bool = False) -> Dataset | None:
+def read_source(source: object, suffix: str = "", options: OpenOptions = DEFAULT_OPTIONS) -> Dataset | None:
     """Return the dataset at a path or URL, or in an object; None for an object that no format takes.
 
-    An object is named after its class in messages, followed by `suffix`. With `fills_gaps`, chunks that may
-    have been lost are read as the fill value.
+    An object is named after its class in messages, followed by `suffix`.
     """
     if not isinstance(source, str | os.PathLike | Location):
         registered = _try_registered(source, type(source).__name__ + suffix)
-        return registered or _try_formats(source, None, suffix, fills_gaps)
-    location = (FillingLocation if fills_gaps else Location)(source)
+        return registered or _try_formats(source, None, suffix, options)
+    location = (FillingLocation if options.fills_gaps else Location)(source)
     if dataset := _try_registered(location, location.name):
         return dataset
-    container = open_container(location, fills_gaps=fills_gaps)
+    container = open_container(location, options)
     with container.root() if container else nullcontext() as root:
         if dataset := _try_formats(container, location.name) or _try_formats(location, location.name):
             return dataset
@@ -143,19 +141,19 @@ def _try_registered(source: object, name: str) -> Dataset | None:
 
 
 def _try_formats(
-    source: object, name: str | None, suffix: str = "", fills_gaps: bool = False
+    source: object, name: str | None, suffix: str = "", options: OpenOptions = DEFAULT_OPTIONS
 ) -> Dataset | None:
     for read, takes, _ in FORMATS:
         if is_instance(source, takes) and (
-            dataset := read(source, name or takes.split(".")[-1] + suffix, fills_gaps)
+            dataset := read(source, name or takes.split(".")[-1] + suffix, options)
         ):
             return dataset
     return None
 
 
-def open_container(location: Location, *, fills_gaps: bool = False) -> Container | None:
+def open_container(location: Location, options: OpenOptions = DEFAULT_OPTIONS) -> Container | None:
     """Return the HDF5 file, or the zarr store in a folder or a zip file; None for anything else."""
-    return _in_file(location, fills_gaps) if _is_file(location) else _in_folder(location, fills_gaps)
+    return _in_file(location, options) if _is_file(location) else _in_folder(location, options)
 
 
 def _is_file(location: Location) -> bool:
@@ -167,29 +165,29 @@ def _is_file(location: Location) -> bool:
         return False
 
 
-def _in_file(location: Location, fills_gaps: bool) -> Container | None:
+def _in_file(location: Location, options: OpenOptions) -> Container | None:
     file = location.file() if location.is_remote else snapshot_local_file(location.name)
     with file.open() as stream:
         start = stream.read(4)
         if start == b"PK\x03\x04":
             backend = ZipBackend.open(file)
-            return _zarr.ZarrContainer(backend, file, fills_gaps=fills_gaps) if backend else None
+            return _zarr.ZarrContainer(backend, file, options) if backend else None
         if is_hdf5(stream, file.size):
             # A file that this process is writing is of a subclass, and is left to h5py.
-            is_quick = is_long_list() and type(file) is LocalFile
+            is_quick = options.is_in_long_list and type(file) is LocalFile
             kind = _classic.ClassicContainer if is_quick else _hdf5.HDF5Container
-            container: Container = kind(file, fills_gaps=fills_gaps)
+            container: Container = kind(file, options)
             return container
     # A web server may answer for a folder with a page that lists it.
-    return _in_folder(location, fills_gaps) if location.is_remote and start.startswith(b"<") else None
+    return _in_folder(location, options) if location.is_remote and start.startswith(b"<") else None
 
 
-def _in_folder(location: Location, fills_gaps: bool) -> Container | None:
+def _in_folder(location: Location, options: OpenOptions) -> Container | None:
     marker = find_metadata(location)
     if marker is None and not location.exists():
         raise location.not_found()
     backend = RemoteBackend(location) if location.is_remote else FolderBackend(location.name)
-    return _zarr.ZarrContainer(backend, marker, fills_gaps=fills_gaps) if marker else None
+    return _zarr.ZarrContainer(backend, marker, options) if marker else None
 
 
 # R compresses with gzip, bzip2 or xz, so the name counts as well as the content.

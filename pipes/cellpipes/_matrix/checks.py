@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._runtime.sizes import PHYSICAL_MEMORY
+from cellpipes._runtime.machine import PHYSICAL_MEMORY
 from cellpipes._types import Array
 
 # Of one source. Opening and shuffling take memory for each cell, and for each feature that has a name or is
@@ -38,6 +38,13 @@ def check_whole(positions: Array, name: str) -> None:
         (np.abs(positions) <= 2**53) & (positions == np.floor(positions))
     ):
         raise ValueError(f"{name} holds numbers that are not whole, where they must be.")
+
+
+def check_positions(positions: Array, size: int, axis: str, name: str) -> None:
+    check_whole(positions, name)
+    if len(positions) and (positions.min() < 0 or positions.max() >= size):
+        worst = positions.min() if positions.min() < 0 else positions.max()
+        raise ValueError(f"{name} is corrupt: the {axis} index {worst} is out of range for {size} {axis}s.")
 
 
 def matrix_shape(shape: object, name: str, *, allow_vector: bool = False) -> tuple[int, int]:

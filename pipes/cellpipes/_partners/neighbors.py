@@ -17,8 +17,8 @@ from cellpipes._catalog.pairing import open_graph
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
 from cellpipes._io.local import release_files
+from cellpipes._kernels.gather import OUT_OF_RANGE, check_columns
 from cellpipes._kernels.ranking import sort_space
-from cellpipes._matrix.kernels import columns_fit
 from cellpipes._matrix.matrix import RowReader, RowSpans, nonzero_spans, refuse_columns
 from cellpipes._matrix.views import ColumnMapped, is_identity, move_columns
 from cellpipes._obs.choosing import positive
@@ -32,7 +32,7 @@ from cellpipes._partners.reading import (
     source_of,
     warn_if_slow,
 )
-from cellpipes._runtime.sizes import format_bytes, require_batch_fits
+from cellpipes._runtime.machine import format_bytes, require_batch_fits
 from cellpipes._stages.readers import slices
 from cellpipes._torch.nodes import StageNode
 from cellpipes._types import Array, Rows
@@ -109,7 +109,7 @@ class _FromGraph(Draw):
         graph.will_need(rows)
         found = graph.read(rows)
         spans = found if isinstance(found, RowSpans) else nonzero_spans(found)
-        if not columns_fit(*spans[:3], graph.shape[1]):
+        if check_columns(*spans[:3], graph.shape[1]) & OUT_OF_RANGE:
             refuse_columns(spans, graph.shape[1], graph.name)
         return spans
 

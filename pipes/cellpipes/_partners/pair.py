@@ -27,8 +27,7 @@ from cellpipes._plan.batching import count_members, sort_by_group
 from cellpipes._plan.seeds import digest, permutation, position_dtype
 from cellpipes._stages.readers import CellReader
 from cellpipes._stages.schema import Schema
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import StageNode
+from cellpipes._torch.nodes import StageNode, schema_of
 from cellpipes._types import Array, Rows
 
 _MOST_NAMED = 5

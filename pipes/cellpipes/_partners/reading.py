@@ -19,14 +19,12 @@ from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans
-from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import derive_seed
+from cellpipes._runtime.pickling import Opaque
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
 from cellpipes._stages.transforms import DensifyStage
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
-from cellpipes._torch.opaque import Opaque
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.host_pass import SparseRows
 from cellpipes._values.packed import PackedRows
@@ -111,14 +109,6 @@ class _PairedSelection(Selection):
     @property
     def schema(self) -> Schema:
         return functools.reduce(lambda schema, each: each.added_to(schema), self.partners, super().schema)
-
-    @property
-    def can_keep_rows(self) -> bool:
-        return alone(self).can_keep_rows
-
-    def read_cost(self, *, before_cache: bool = False) -> ReadCost:
-        """Return the cost of the cells' own rows, since only those follow the plan."""
-        return alone(self).read_cost(before_cache=before_cache)
 
     def identity(self) -> dict[str, Any]:
         return {

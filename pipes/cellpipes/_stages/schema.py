@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from cellpipes._catalog.catalog import Catalog, LazyMapping
 from cellpipes._catalog.features import FeatureMask, Measured, Runs
-from cellpipes._engine.feed import Feed
-from cellpipes._engine.stage import BatchInfo, Stage
+from cellpipes._engine.stage import BatchInfo, Feed, Stage
 from cellpipes._imports import pd, scipy
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._values.csr import CSR

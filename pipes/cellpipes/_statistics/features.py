@@ -17,16 +17,14 @@ from torch.utils.data import IterDataPipe
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._errors import listing, warn
 from cellpipes._imports import pd
-from cellpipes._runtime.machine import free_memory
+from cellpipes._runtime.machine import format_bytes, free_memory
 from cellpipes._runtime.resources import Resources
-from cellpipes._runtime.sizes import format_bytes
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._statistics import sums
 from cellpipes._statistics.passes import Coverage, Groups, HostRows, Pass, Step, pass_over
-from cellpipes._torch import external
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import StageNode
+from cellpipes._torch import datapipes
+from cellpipes._torch.nodes import StageNode, schema_of
 from cellpipes._types import Array
 
 # A thread's share of a batch must outweigh waking it, and its share of a row the search for that share.
@@ -67,7 +65,7 @@ def _last_known(pipe: Any, key: str) -> Iterator[MatrixSchema]:
         return
     stage = pipe._stage.value if isinstance(pipe, StageNode) else None
     earlier_key = stage.key if isinstance(stage, OneMatrixStage) and stage.out == key else key
-    for source in external.sources(pipe):
+    for source in datapipes.sources(pipe):
         yield from _last_known(source, earlier_key)
 
 

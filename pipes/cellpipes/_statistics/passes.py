@@ -14,10 +14,8 @@ from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.encoding import Column
 from cellpipes._catalog.features import Runs
-from cellpipes._engine.engine import ExecutionOptions
-from cellpipes._engine.feed import EpochSpec
-from cellpipes._engine.stage import BatchInfo, Stage
-from cellpipes._engine.stats import StatsRecorder
+from cellpipes._engine.engine import ExecutionOptions, StatsRecorder
+from cellpipes._engine.stage import BatchInfo, EpochSpec, Stage
 from cellpipes._feeds.feeds import PlannedFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
@@ -30,11 +28,9 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.schema import ONE_RUN, DescribedStage, Schema, matrix_at, schemas_along
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
-from cellpipes._torch import external
+from cellpipes._torch import datapipes
 from cellpipes._torch.bind import EngineNode, bind
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
-from cellpipes._torch.outer_loader import run_alone
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, run_alone, schema_of
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
 from cellpipes._values.canonical import canonical
@@ -166,7 +162,7 @@ class CellPass(Pass):
         else:
             batching = Batching(batching.size, False, 1, groups, batching.group_names)
         self.schema, self.selections, self._stages = schemas[-1], [selection], stages
-        order = Order(window=choose_stored_window(selection.read_cost()))
+        order = Order(window=choose_stored_window(selection.read_profile()))
         self._feed = PlannedFeed(selection, Plan(len(selection), order, batching))
 
     def positions(self, info: BatchInfo) -> slice | None:
@@ -182,7 +178,7 @@ class PipePass(Pass):
     """The first epoch of a pipe with third-party stages. These may choose among batches, so all is kept."""
 
     def __init__(self, name: str, key: str, pipe: IterDataPipe[Any]) -> None:
-        feeds = [node.feed.value for node in external.walk(pipe) if isinstance(node, SourceNode)]
+        feeds = [node.feed.value for node in datapipes.walk(pipe) if isinstance(node, SourceNode)]
         self.name, self.key, self.schema = name, key, schema_of(pipe)
         self.selections = [feed.selection for feed in feeds if isinstance(feed, SelectionFeed)]
         self._pipe = pipe
@@ -193,12 +189,12 @@ class PipePass(Pass):
             pipe = StageNode(pipe, stage)
         # A copy, so that the user's pipe keeps its epoch and its shard.
         graph = bind(pipe, ExecutionOptions(), StatsRecorder())
-        external.shard(graph, 0, 1)
-        external.seed(graph, (0, 0), 0)
+        datapipes.shard(graph, 0, 1)
+        datapipes.seed(graph, (0, 0), 0)
         try:
             yield from iterate_on_cpu(iter(graph))
         finally:
-            for node in external.walk(graph):
+            for node in datapipes.walk(graph):
                 if isinstance(node, EngineNode):
                     node.abandon()
                     node.engine.stop()

@@ -21,8 +21,7 @@ from cellpipes._plan.seeds import digest
 from cellpipes._stages.schema import MatrixSchema, RowOrigin, Schema, column_at
 from cellpipes._stages.transforms import MatrixStage, has_names, unknown_names
 from cellpipes._statistics.qc import median_total
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import feed_of
+from cellpipes._torch.nodes import feed_of, schema_of
 from cellpipes._types import Array
 from cellpipes._values.operations import (
     DivideByGeometricMean,

@@ -14,8 +14,7 @@ from cellpipes._stages.schema import RandomStage, Schema, value_at
 from cellpipes._tokens.flat_rows import draw, one_of
 from cellpipes._tokens.kernels import NO_LABEL, Limits, mask_rows
 from cellpipes._tokens.tokenize import TokenizeStage, as_number, as_token
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import stages_of
+from cellpipes._torch.nodes import schema_of, stages_of
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items
 from cellpipes._values.operations import PerFeature

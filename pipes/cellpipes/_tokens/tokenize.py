@@ -12,16 +12,15 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.matrix import refuse_columns
 from cellpipes._plan.seeds import digest
+from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._runtime.resources import Resources
-from cellpipes._runtime.sizes import require_batch_fits
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.schema import RandomStage, Schema, matrix_at
 from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.flat_rows import FlatRows, draw
 from cellpipes._tokens.kernels import NO_TOKEN, Layout, Tables, row_space, tokenize_rows
 from cellpipes._tokens.vocabulary import Vocabulary, find_tables
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import feed_of, stages_of
+from cellpipes._torch.nodes import feed_of, schema_of, stages_of
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items
 from cellpipes._values.operations import require_width

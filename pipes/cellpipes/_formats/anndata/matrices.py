@@ -27,6 +27,7 @@ from cellpipes._formats.containers.zarr.backends import FolderBackend, ZipBacken
 from cellpipes._formats.containers.zarr.chunks import zarr_header
 from cellpipes._formats.containers.zarr.missing_chunks import Files, Gaps, watching_matrix
 from cellpipes._formats.containers.zarr.store import ZarrContainer
+from cellpipes._formats.contract import DEFAULT_OPTIONS, OpenOptions
 from cellpipes._io.local import release_files
 from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert
@@ -35,20 +36,20 @@ from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays, dask_matrix
 
 
-def as_matrix(value: object, name: str, fills_gaps: bool = False) -> RowReader:
+def as_matrix(value: object, name: str, options: OpenOptions = DEFAULT_OPTIONS) -> RowReader:
     """Wrap an array, a sparse matrix, or a backed or lazy one of either. The value is never changed."""
     if isinstance(value, np.ndarray):
         return MemoryDense(value, name)
     if scipy.sparse.issparse(value):
         return _from_scipy(value, name)
     if isinstance(value, anndata.abc.CSRDataset | anndata.abc.CSCDataset):
-        return _from_node(value.group, name, fills_gaps)
+        return _from_node(value.group, name, options)
     if isinstance(value, h5py.Dataset | h5py.Group | zarr.Array | zarr.Group):
-        return _from_node(value, name, fills_gaps)
+        return _from_node(value, name, options)
     if isinstance(value, pd.DataFrame):
         return _from_frame(value, name)
     if hasattr(value, "__dask_graph__") and hasattr(value, "chunksize"):
-        if not fills_gaps:
+        if not options.fills_gaps:
             check_sources(value, name)
         return dask_matrix(value, name)
     raise TypeError(
@@ -100,50 +101,50 @@ def _coordinate_blocks(entries: scipy.sparse.coo_array) -> Iterator[convert.Bloc
         yield entries.row[part], entries.col[part], entries.data[part]
 
 
-def _from_node(node: Any, name: str, fills_gaps: bool) -> RowReader:
+def _from_node(node: Any, name: str, options: OpenOptions) -> RowReader:
     if isinstance(node, h5py.HLObject) and not node.id.valid:
         raise ValueError(
             f"{name} is in an HDF5 file that has been closed. Open the file again, or pass its path."
         )
     try:
         with reading(name):
-            container = (_hdf5_home if isinstance(node, h5py.HLObject) else _zarr_home)(node, fills_gaps)
+            container = (_hdf5_home if isinstance(node, h5py.HLObject) else _zarr_home)(node, options)
             if container is None:
-                return element_matrix(node, name, "SRC", partial(_held_array, fills_gaps=fills_gaps))
+                return element_matrix(node, name, "SRC", partial(_held_array, options=options))
             name = f"{name} ({container.name}:{node.name.strip('/')})"
             return element_matrix(node, name, container.name, container.open_array)
     finally:
         release_files()
 
 
-def _hdf5_home(node: h5py.HLObject, fills_gaps: bool) -> Container | None:
+def _hdf5_home(node: h5py.HLObject, options: OpenOptions) -> Container | None:
     path = os.path.abspath(node.file.filename)
     if node.name is None or not is_handle_of(node.file.id, path):
         return None
-    return HDF5Container(snapshot_local_file(path), fills_gaps=fills_gaps)
+    return HDF5Container(snapshot_local_file(path), options)
 
 
-def _zarr_home(node: "zarr.Array[Any] | zarr.Group", fills_gaps: bool) -> Container | None:
+def _zarr_home(node: "zarr.Array[Any] | zarr.Group", options: OpenOptions) -> Container | None:
     store = node.store_path.store
     if isinstance(store, LocalStore):
         folder = Location(store.root)
         marker = find_metadata(folder / node.path)
-        return ZarrContainer(FolderBackend(folder.name), marker, fills_gaps=fills_gaps) if marker else None
+        return ZarrContainer(FolderBackend(folder.name), marker, options) if marker else None
     if isinstance(store, ZipStore) and store.read_only and store.path is not None:
         file = Location(store.path).file()
         backend = ZipBackend.open(file, find_top=False)
-        return ZarrContainer(backend, file, fills_gaps=fills_gaps) if backend else None
+        return ZarrContainer(backend, file, options) if backend else None
     return None
 
 
-def _held_array(node: Any, name: str, part: SparsePart | None, *, fills_gaps: bool) -> StoredArray:
+def _held_array(node: Any, name: str, part: SparsePart | None, options: OpenOptions) -> StoredArray:
     """Read through the user's own handle, where no file can be found behind it."""
     if not isinstance(node, h5py.Dataset):
-        gaps = Gaps(Files(node), name, part, fills_gaps=fills_gaps)
+        gaps = Gaps(Files(node), name, part, fills_gaps=options.fills_gaps)
         return LibraryArray(zarr_header(node, name), watching_matrix(node, gaps))
     load_filters_of(node)
     array = LibraryArray(hdf5_header(node, name), partial(nullcontext, node))
-    if not fills_gaps and not (part and part.is_all_zeros):
+    if not options.fills_gaps and not (part and part.is_all_zeros):
         check_written(node, name)
         check_end(array, part)
     return array

@@ -23,6 +23,7 @@ from cellpipes._formats.containers.zarr.backends import (
 )
 from cellpipes._formats.containers.zarr.chunks import direct_array, zarr_header
 from cellpipes._formats.containers.zarr.missing_chunks import Files, Gaps, check_column, is_stored, watching
+from cellpipes._formats.contract import OpenOptions
 from cellpipes._io.file import File
 from cellpipes._io.local import release_files
 from cellpipes._io.remote.client import ByteRange, in_thread
@@ -109,8 +110,8 @@ class ZarrContainer(Container):
 
     format = "zarr"
 
-    def __init__(self, backend: ZarrBackend, marker: File, *, fills_gaps: bool) -> None:
-        self.name, self.fills_gaps = backend.name, fills_gaps
+    def __init__(self, backend: ZarrBackend, marker: File, options: OpenOptions) -> None:
+        self.name, self.options = backend.name, options
         self._backend = backend
         self._marker = marker
 
@@ -154,7 +155,7 @@ class ZarrContainer(Container):
             header, partial(_snapshot_array, backend, zarr_format)
         )
         array.version, files = backend.version(), Files(node)
-        gaps = Gaps(files, name, part, fills_gaps=self.fills_gaps)
+        gaps = Gaps(files, name, part, fills_gaps=self.options.fills_gaps)
         if not isinstance(backend, RemoteBackend):
             gaps.check_listing(backend.known_keys() or [])
             return array
@@ -167,7 +168,7 @@ class ZarrContainer(Container):
         return array
 
     def column(self, node: Any, name: str, *, holds_names: bool = False) -> AbstractContextManager[Any]:
-        if self.fills_gaps:
+        if self.options.fills_gaps:
             return nullcontext(node)
         return watching(node, partial(check_column, node, name, holds_names=holds_names))
 
