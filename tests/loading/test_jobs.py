@@ -66,7 +66,7 @@ def test_the_next_epoch_is_begun_early_and_read_only_once(files, wide, jobs, nam
     with pipe.loader(threads=1) as loader:
         batches = iter(loader)
         first = order(next(batches) for _ in range(15))
-        loader.datapipe._engine_nodes[0].engine._threads.submit(
+        loader.datapipe.graph.last_node.engine._threads.submit(
             int
         ).result()  # Wait for what has been started.
         assert any(epoch == 1 for job in jobs for epoch, _ in job)

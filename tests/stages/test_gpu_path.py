@@ -81,7 +81,7 @@ def test_read_ahead_is_budgeted_by_what_the_host_holds():
     wide = scipy.sparse.random(4096, 1_000_000, 1e-5, "csr", "f4", random_state=np.random.default_rng(0))
     for pipe in (cells(wide).batch(4096), cells(wide).batch(4096).map(dict)):
         with pipe.pin().to("cuda").densify().loader() as loader:
-            engine = loader.datapipe._engine_nodes[0].engine
+            engine = loader.datapipe.graph.last_node.engine
         assert engine.compiled.job_bytes < 4096 * 1_000_000 * 4 / 1000
 
 

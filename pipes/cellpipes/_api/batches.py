@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DFIterDataPipe, IterDataPipe
 
 from cellpipes._api.describe import describe_batches
 from cellpipes._api.hints import MISUSE_HINTS, with_hints
@@ -31,9 +30,10 @@ from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.mask import MaskTokensStage
 from cellpipes._tokens.tokenize import TokenizeStage
 from cellpipes._torch import datapipes
+from cellpipes._torch.dataloader2 import HAS_DATALOADER2
+from cellpipes._torch.datapipes import DFIterDataPipe, IterDataPipe
 from cellpipes._torch.dataset import PipeDataset
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of, stages_of
-from cellpipes._torch.torchdata import HAS_DATALOADER2
 from cellpipes._values import pinning
 
 if TYPE_CHECKING:

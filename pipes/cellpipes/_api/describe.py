@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._compile.compile import compile_pipe, count_worker_stages
 from cellpipes._compile.device_route import find_device_route
@@ -21,6 +20,7 @@ from cellpipes._plan.order import Order
 from cellpipes._runtime.machine import format_bytes
 from cellpipes._stages.readers import CellReader
 from cellpipes._torch import datapipes
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode, feed_of, flatten, schema_of
 from cellpipes._values.operations import Operation
 from cellpipes._values.plan_pass import plan_pass

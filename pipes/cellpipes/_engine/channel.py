@@ -82,7 +82,7 @@ class Channel:
         arrays: list[Array] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
-            raw = pickling.bytes_of(buffer)
+            raw = np.frombuffer(buffer.raw(), np.uint8)
             if raw.size < _IN_STREAM_BYTES and not (raw.size and self._pool.locate(raw)):
                 return True
             arrays.append(raw)
@@ -91,10 +91,10 @@ class Channel:
         payload = pickling.dumps(value, self.parent_class_ids, in_band)
         homes = [self._pool.locate(raw) for raw in arrays]
         loose = [raw for raw, home in zip(arrays, homes, strict=True) if home is None]
-        spans, size = pickling.lay_out(loose)
-        if size >= SMALL_BYTES:
-            block = self._pool.allocate_pooled((size,), np.dtype(np.uint8))
-            pickling.pack(loose, spans, block)
+        if sum(raw.size for raw in loose) >= SMALL_BYTES:
+            block, spans = pickling.pack(
+                loose, lambda size: self._pool.allocate_pooled((size,), np.dtype("u1"))
+            )
             copies = iter([block[span] for span in spans])
             arrays = [raw if home else next(copies) for raw, home in zip(arrays, homes, strict=True)]
 

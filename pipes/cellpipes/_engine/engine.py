@@ -1,21 +1,18 @@
-"""Run one feed and its compiled stages, on threads and perhaps workers.
+"""Run one feed and its compiled stages, on threads and perhaps workers, and time them.
 
-Start jobs before their batches are asked for.
-
-The generators here keep no reference to what they have yielded, so that a batch's buffer is free as soon as
-the training loop drops it.
-
-How fast an epoch went, and where the time was spent.
+A feed yields jobs, and each run of stages is one generator over the jobs of the run before it. The generators
+keep no reference to what they have yielded, so a batch's buffer is free once the training loop drops it.
 """
 
 import contextlib
 import functools
+import multiprocessing
+import operator
 import os
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from cellpipes._engine.stage import (
     EpochSpec,
@@ -29,7 +26,6 @@ from cellpipes._engine.stage import (
     Schedule,
     Stage,
     device_index_of,
-    run_batch,
     run_job,
 )
 from cellpipes._engine.workers import WorkerPool
@@ -38,10 +34,170 @@ from cellpipes._runtime.resources import DEFAULT_RESOURCES, BufferPool, Resource
 from cellpipes._runtime.threads import ThreadPool
 from cellpipes._types import Allocate
 
-InFlights: TypeAlias = Generator[InFlight, None, None]
+# Jobs that are under way hold at most this much, unless one alone is larger.
+_PREFETCH_BYTES = 1 << 30
+# Far above any machine's CPUs. Each worker or thread holds memory for its batches.
+_MOST_WORKERS = 1024
 
 
-class Prefetcher:
+@dataclass(frozen=True)
+class ExecutionOptions:
+    """The options of `Loader` that change where batches are made, and never what they hold."""
+
+    workers: int = 0
+    threads: int | None = None
+    start_method: str | None = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, count, least in (("workers", self.workers, 0), ("threads", self.threads, 1)):
+            if count is not None and not least <= operator.index(count) <= _MOST_WORKERS:
+                raise ValueError(
+                    f"{name} must be at most {_MOST_WORKERS:,} and at least {least}, not {count:,}. More "
+                    "than one for each CPU seldom helps."
+                )
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, or None, not {self.timeout}.")
+        methods = multiprocessing.get_all_start_methods()
+        if self.start_method not in (None, *methods):
+            raise ValueError(f"start_method must be one of {methods}, not {self.start_method!r}.")
+
+
+class Run(NamedTuple):
+    """Consecutive stages that run in one place. "inline" is the iterating thread, when a batch is due."""
+
+    place: Literal["workers", "threads", "inline", "device"]
+    stages: tuple[Stage, ...]
+
+
+class Compiled(NamedTuple):
+    """A pipe as an engine runs it. Only the first run may be on workers."""
+
+    runs: list[Run]
+    # The keys of `stats().stage_seconds`.
+    names: list[str]
+    batches_per_job: int = 1
+    # The most host memory that a job takes. If that is not known, two jobs run at a time.
+    job_bytes: int | None = None
+
+
+class Engine:
+    """Owns a pipe's threads, workers and buffers. They start with its first epoch and last until `stop`.
+
+    `compile_pipe` is called at each start, since pin handlers may have been registered in between.
+    """
+
+    def __init__(self, feed: Feed, compile_pipe: Callable[[], Compiled], options: ExecutionOptions) -> None:
+        self.feed = feed
+        self._compile_pipe, self._options = compile_pipe, options
+        self._threads: ThreadPool | None = None
+        self._workers: WorkerPool | None = None
+        # The first reads of the epoch that is expected next, with their feed, epoch and accelerator.
+        self._early: _Prefetcher | None = None
+        self._early_key: tuple[Feed, EpochSpec, int | None] | None = None
+        self._buffers = BufferPool()
+        self._owner = os.getpid()
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        return self._compile_pipe()
+
+    def start_workers(self) -> None:
+        if self._owner != os.getpid():  # After a fork, the threads and workers are the parent's.
+            self.stop()
+        (place, stages), options = self.compiled.runs[0], self._options
+        if place == "workers" and self._workers is None:
+            context = JobContext(stages, DEFAULT_RESOURCES, self.feed.job_data)
+            self._workers = WorkerPool(context, options.workers, options.start_method, options.timeout)
+
+    def stop(self) -> None:
+        for running in (self._early, self._workers, self._threads):
+            if running is not None:
+                running.close()
+        self._early = self._threads = self._workers = None
+        vars(self).pop("compiled", None)
+        self._buffers = BufferPool()
+        self._owner = os.getpid()
+        self.feed.release()
+
+    def run(self, spec: EpochSpec, *, expect_more: bool = False) -> Jobs:
+        """Return one epoch's batches, each as a job of its own.
+
+        With `expect_more`, the next epoch's reads start as these run out.
+        """
+        self.start_workers()
+        threads = self._threads = self._threads or ThreadPool(self._options.threads or usable_cpus())
+        runs, size = list(self.compiled.runs), self.compiled.job_bytes
+        device = device_index_of(stage for run in runs if run.place != "workers" for stage in run.stages)
+        resources = Resources(self._buffers.allocate, threads.split, device)
+        depth = 2 if size is None else min(max(_PREFETCH_BYTES // max(size, 1), 1), threads.count + 1)
+        # With a job for every thread, splitting each as well would only add hand-overs.
+        per_job = resources._replace(split=DEFAULT_RESOURCES.split) if depth > threads.count else resources
+
+        def on_threads(stages: tuple[Stage, ...]) -> Executor:
+            context = JobContext(stages, per_job, self.feed.job_data)
+            return _ThreadExecutor(threads, context, self._buffers.allocate, depth)
+
+        if runs[0].place in ("workers", "threads"):
+            first = runs.pop(0)
+            # Users' code may depend on what happens between epochs, or have effects, so it never runs early.
+            early = expect_more and not any(stage.calls_user_code for stage in first.stages)
+            jobs = self._read(spec, self._workers or on_threads(first.stages), device, early)
+        else:
+            jobs = _when_due(self.feed, spec, on_threads(()))
+
+        for run in runs:
+            context = JobContext(run.stages, resources)
+            if run.place == "threads":
+                start = functools.partial(on_threads(run.stages).submit, run_job)
+                jobs = _Prefetcher(jobs, start, depth).results()
+            elif run.place == "device" and (launch := run.stages[0].launcher()) is not None:
+                jobs = _Prefetcher(
+                    _one_by_one(jobs), functools.partial(_launch, launch, context), 1
+                ).results()
+            else:
+                jobs = _one_by_one(jobs, context)
+        return jobs if runs and runs[-1].place != "threads" else _one_by_one(jobs)
+
+    def _read(self, spec: EpochSpec, executor: Executor, device: int | None, read_early: bool) -> Jobs:
+        """Return the feed's jobs as the first run leaves them."""
+        feed, batches_per_job = self.feed, self.compiled.batches_per_job
+        if feed.drives_workers:
+            return _when_due(feed, spec, executor)
+        following = EpochSpec(spec.epoch + 1, spec.rank, spec.world_size, seed=spec.seed)
+
+        def begin(which: EpochSpec) -> _Prefetcher:
+            schedule = feed.schedule(which, executor, batches_per_job)
+            return _Prefetcher(schedule, functools.partial(executor.submit, run_job), executor.depth)
+
+        def begin_following(room: int) -> None:
+            if self._early is None and feed.can_read_early():
+                self._early, self._early_key = begin(following), (feed, following, device)
+            if self._early is not None:
+                self._early.fill(room, wait=False)
+
+        reads, self._early = self._early, None
+        if reads is not None and self._early_key != (feed, spec, device):
+            reads.close()
+            reads = None
+        return (reads or begin(spec)).results(begin_following if read_early else None)
+
+
+@dataclass
+class _ThreadExecutor:
+    threads: ThreadPool
+    context: JobContext
+    allocate: Allocate
+    depth: int
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
+        return self.threads.submit(function, self.context, *arguments)
+
+    def submit_to(self, number: int, function: Callable[..., Any], *arguments: Any) -> Future:
+        return self.submit(function, *arguments)
+
+
+class _Prefetcher:
     """Keeps `depth` jobs under way, and yields their results in order. An error waits for its batch."""
 
     def __init__(self, jobs: Schedule, start: Callable[[Job], Future], depth: int) -> None:
@@ -93,201 +249,26 @@ class Prefetcher:
         self._jobs.close()
 
 
-def map_inline(jobs: Jobs, work: Callable[[InFlight], InFlight] | None = None) -> InFlights:
-    """Yield each batch of each job. The iterating thread does `work` on it, when it is asked for."""
-    try:
-        for job in jobs:
-            job.reverse()
-            while job:
-                yield job.pop() if work is None else work(job.pop())
-    finally:
-        jobs.close()
-
-
-def as_jobs(batches: InFlights) -> Jobs:
-    """Yield each batch as a job of its own."""
-    try:
-        for batch in batches:
-            job = [batch]
-            del batch
-            yield job
-    finally:
-        batches.close()
-
-
-# Jobs that are under way hold at most this much, unless one alone is larger.
-_PREFETCH_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class ExecutionOptions:
-    """The options of `Loader` that change where batches are made, and never what they hold."""
-
-    workers: int = 0
-    threads: int | None = None
-    start_method: str | None = None
-    timeout: float | None = None
-
-
-class Run(NamedTuple):
-    """Consecutive stages that run in one place. "inline" is the iterating thread, when a batch is due."""
-
-    place: Literal["workers", "threads", "inline", "device"]
-    stages: tuple[Stage, ...]
-
-
-class Compiled(NamedTuple):
-    """A pipe as an engine runs it. Only the first run may be on workers."""
-
-    runs: list[Run]
-    # The keys of `stats().stage_seconds`.
-    names: list[str]
-    batches_per_job: int = 1
-    # The most host memory that a job takes. If that is not known, two jobs run at a time.
-    job_bytes: int | None = None
-
-
-@dataclass
-class _ThreadExecutor:
-    threads: ThreadPool
-    context: JobContext
-    allocate: Allocate
-    depth: int
-
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
-        return self.threads.submit(function, self.context, *arguments)
-
-    def submit_to(self, number: int, function: Callable[..., Any], *arguments: Any) -> Future:
-        return self.submit(function, *arguments)
-
-
-class _EarlyReads(NamedTuple):
-    """The first reads of the epoch that is expected next."""
-
-    # All that they depend on: the feed, the epoch and the accelerator.
-    key: tuple[Feed, EpochSpec, int | None]
-    reads: Prefetcher
-
-
-class Engine:
-    """Owns a pipe's threads, workers and buffers. They start with its first epoch and last until `stop`.
-
-    `compile_pipe` is called at each start, since pin handlers may have been registered in between.
-    """
-
-    def __init__(self, feed: Feed, compile_pipe: Callable[[], Compiled], options: ExecutionOptions) -> None:
-        self.feed = feed
-        self._compile_pipe, self._options = compile_pipe, options
-        self._compiled: Compiled | None = None
-        self._threads: ThreadPool | None = None
-        self._workers: WorkerPool | None = None
-        self._early: _EarlyReads | None = None
-        self._buffers = BufferPool()
-        self._owner = os.getpid()
-
-    @property
-    def compiled(self) -> Compiled:
-        if self._compiled is None:
-            self._compiled = self._compile_pipe()
-        return self._compiled
-
-    def start_workers(self) -> None:
-        if self._owner != os.getpid():  # After a fork, the threads and workers are the parent's.
-            self.stop()
-        (place, stages), options = self.compiled.runs[0], self._options
-        if place == "workers" and self._workers is None:
-            context = JobContext(stages, DEFAULT_RESOURCES, self.feed.job_data)
-            self._workers = WorkerPool(context, options.workers, options.start_method, options.timeout)
-
-    def stop(self) -> None:
-        self._take_early_reads(None)
-        for pool in (self._workers, self._threads):
-            if pool is not None:
-                pool.close()
-        self._threads = self._workers = self._compiled = None
-        self._buffers = BufferPool()
-        self._owner = os.getpid()
-        self.feed.release()
-
-    def run(self, spec: EpochSpec, *, expect_more: bool = False) -> InFlights:
-        """Return one epoch's batches. With `expect_more`, the next epoch's reads start as these run out."""
-        self.start_workers()
-        threads = self._threads = self._threads or ThreadPool(self._options.threads or usable_cpus())
-        runs, size = list(self.compiled.runs), self.compiled.job_bytes
-        device = device_index_of(stage for run in runs if run.place != "workers" for stage in run.stages)
-        resources = Resources(self._buffers.allocate, threads.split, device)
-        depth = 2 if size is None else min(max(_PREFETCH_BYTES // max(size, 1), 1), threads.count + 1)
-        # With a job for every thread, splitting each as well would only add hand-overs.
-        per_job = resources._replace(split=DEFAULT_RESOURCES.split) if depth > threads.count else resources
-
-        def on_threads(stages: tuple[Stage, ...]) -> Executor:
-            context = JobContext(stages, per_job, self.feed.job_data)
-            return _ThreadExecutor(threads, context, self._buffers.allocate, depth)
-
-        if runs[0].place in ("workers", "threads"):
-            first = runs.pop(0)
-            # Users' code may depend on what happens between epochs, or have effects, so it never runs early.
-            early = expect_more and not any(stage.calls_user_code for stage in first.stages)
-            jobs = self._read(spec, self._workers or on_threads(first.stages), device, early)
-        else:
-            jobs = _scheduled(self.feed, spec, on_threads(()))
-        if self._workers is not None:
-            jobs = self._workers.warning_if_spilled(jobs)
-
-        for run in runs:
-            work = functools.partial(run_batch, JobContext(run.stages, resources))
-            if run.place == "threads":
-                jobs = Prefetcher(
-                    jobs, functools.partial(on_threads(run.stages).submit, run_job), depth
-                ).results()
-            elif run.place == "device" and (launch := run.stages[0].launcher()) is not None:
-                start = functools.partial(_launch, launch, work)
-                jobs = Prefetcher(as_jobs(map_inline(jobs)), start, 1).results()
-            elif run is runs[-1]:
-                return map_inline(jobs, work)
-            else:
-                jobs = as_jobs(map_inline(jobs, work))
-        return map_inline(jobs)
-
-    def _read(self, spec: EpochSpec, executor: Executor, device: int | None, read_early: bool) -> Jobs:
-        """Return the feed's jobs as the first run leaves them."""
-        feed, batches_per_job = self.feed, self.compiled.batches_per_job
-        if feed.drives_workers:
-            return _scheduled(feed, spec, executor)
-        following = EpochSpec(spec.epoch + 1, spec.rank, spec.world_size, seed=spec.seed)
-
-        def begin(which: EpochSpec) -> Prefetcher:
-            schedule = feed.schedule(which, executor, batches_per_job)
-            return Prefetcher(schedule, functools.partial(executor.submit, run_job), executor.depth)
-
-        def begin_following(room: int) -> None:
-            if self._early is None and feed.can_read_early():
-                self._early = _EarlyReads((feed, following, device), begin(following))
-            if self._early is not None:
-                self._early.reads.fill(room, wait=False)
-
-        reads = self._take_early_reads((feed, spec, device)) or begin(spec)
-        return reads.results(begin_following if read_early else None)
-
-    def _take_early_reads(self, key: object) -> Prefetcher | None:
-        """Return the reads that were started early if they are the ones wanted, and otherwise drop them."""
-        early, self._early = self._early, None
-        if early is not None and early.key != key:
-            early.reads.close()
-        return early.reads if early is not None and early.key == key else None
-
-
-def _scheduled(feed: Feed, spec: EpochSpec, executor: Executor) -> Jobs:
-    """Yield the feed's jobs when they are due, a batch in each."""
+def _when_due(feed: Feed, spec: EpochSpec, executor: Executor) -> Jobs:
+    """Yield the feed's jobs with no reading ahead, a batch in each."""
     with contextlib.closing(feed.schedule(spec, executor, 1)) as schedule:
         yield from filter(None, schedule)
 
 
-def _launch(launch: Callable[[Callable[[], Any]], Future], work: Callable[..., Any], job: Job) -> Future:
-    return launch(functools.partial(work, job.pop()))
+def _one_by_one(jobs: Jobs, context: JobContext | None = None) -> Jobs:
+    """Yield each batch as a job of its own. The iterating thread runs the stages of `context` on it."""
+    with contextlib.closing(jobs):
+        for job in jobs:
+            job.reverse()
+            while job:
+                yield [job.pop()] if context is None else run_job(context, [job.pop()])
 
 
-@dataclass(frozen=True)
+def _launch(launch: Callable[[Callable[[], InFlight]], Future], context: JobContext, job: Job) -> Future:
+    return launch(lambda: run_job(context, [job.pop()])[0])
+
+
+@dataclass
 class Stats:
     """Figures for this rank's current or last epoch.
 
@@ -304,11 +285,11 @@ class Stats:
         are fused into one pass share its time equally.
     """
 
-    cells: int
-    batches: int
-    seconds: float
-    wait_seconds: float
-    stage_seconds: dict[str, float]
+    cells: int = 0
+    batches: int = 0
+    seconds: float = 0.0
+    wait_seconds: float = 0.0
+    stage_seconds: dict[str, float] = field(default_factory=dict)
 
     @property
     def cells_per_second(self) -> float:
@@ -325,34 +306,3 @@ class Stats:
             f"{self.cells:,} cells in {self.batches:,} batches and {self.seconds:.3f} s: "
             f"{self.cells_per_second:,.0f} cells/s, {self.wait_share:.1%} waiting for data ({stages})"
         )
-
-
-class StatsRecorder:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._cells = self._batches = 0
-        self._began: float | None = None
-        self._seconds = self._waited = 0.0
-        self._stages: dict[str, float] = {}
-
-    def expect(self, names: Iterable[str]) -> None:
-        """List these stages, even those that take no time because another does their work."""
-        self._stages = dict.fromkeys(names, 0.0) | self._stages
-
-    def add_work(self, batch: InFlight) -> None:
-        self._cells += 0 if batch.info.rows is None else len(batch.info.rows)
-        for name, seconds in batch.timings:
-            self._stages[name] = self._stages.get(name, 0.0) + seconds
-
-    def add_wait(self, since: float, batches: int) -> None:
-        now = time.perf_counter()
-        if self._began is None:
-            self._began = since
-        self._batches += batches
-        self._waited += now - since
-        self._seconds = now - self._began
-
-    def stats(self) -> Stats:
-        return Stats(self._cells, self._batches, self._seconds, self._waited, dict(self._stages))

@@ -1,13 +1,9 @@
-"""Count the epochs of a loader, a pipe or a dataset.
-
-Where a loader is in its run, and the checkpoint format that records it.
-"""
+"""The epoch counter, which every way of iterating a pipe uses, and the checkpoint format of its position."""
 
 import json
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from cellpipes._engine.ranks import differences
 from cellpipes._engine.stage import EpochSpec, Feed, Stage
@@ -18,13 +14,19 @@ from cellpipes._plan.seeds import abridge, derive_seed
 FORMAT_VERSION = 1
 # Part of the format: with another value, old states of large pipes would no longer match.
 _IDENTITY_BYTES = 3000
+# Added to the epoch for each further pass within it, as under `.cycle()`, so that each has a new order.
+NEXT_PASS = 1 << 32
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     epoch: int = 0
+    # The steps that were taken in the epoch, for each stretch that ran on one number of ranks.
     segments: tuple[EpochSegment, ...] = ()
     finished: bool = False
+
+    @property
+    def steps(self) -> int:
+        return sum(segment.steps for segment in self.segments)
 
     def spec(self, rank: int, world_size: int, seed: int) -> EpochSpec:
         """Continue the last segment on the same number of ranks, or else begin a new one."""
@@ -35,20 +37,85 @@ class Position:
         return EpochSpec(self.epoch, rank, world_size, self.segments, seed=seed)
 
 
-def as_epoch(epoch: int) -> int:
-    if operator.index(epoch) < 0:
-        raise ValueError(f"The epoch must be 0 or more, not {epoch}.")
-    return operator.index(epoch)
+class EpochCounter:
+    """Holds the epoch and the position in it, and the rules by which `iter`, `set` and `load` move them.
+
+    An iterator takes its position at its first batch, because trainers call `set_epoch` after `iter`.
+    """
+
+    def __init__(self) -> None:
+        # What a checkpoint records.
+        self.position = Position()
+        # The next iterator moves on from `position`.
+        self._advance_on_iter = False
+        # A checkpoint's position, which holds until a batch is asked for.
+        self._loaded: Position | None = None
+        # The epoch that `set` chose while another was running.
+        self._queued: int | None = None
+        self._running = False
+        self._passes = 0
+        # `set` or `load` has chosen the start of an epoch for the next iterator.
+        self.is_start_chosen = False
+
+    @property
+    def upcoming(self) -> int:
+        return self.position.epoch + self._advance_on_iter if self._queued is None else self._queued
+
+    @property
+    def current(self) -> int:
+        """The running epoch, or else the upcoming one."""
+        return self.position.epoch if self._running else self.upcoming
+
+    def set(self, epoch: int) -> None:
+        if (epoch := operator.index(epoch)) < 0:
+            raise ValueError(f"The epoch must be 0 or more, not {epoch}.")
+        if self._running and not self.position.finished:
+            self._queued, self.is_start_chosen = epoch, True
+            return
+        self._queued, self._running = None, False
+        if self._loaded is not None and epoch != self._loaded.epoch:
+            self._loaded = None
+        self.position, self._advance_on_iter = self._loaded or Position(epoch), False
+        self.is_start_chosen = not self.position.segments
+
+    def load(self, position: Position) -> None:
+        self.position = self._loaded = position
+        self.is_start_chosen = position.finished or not position.segments
+        self._advance_on_iter, self._queued, self._running = position.finished, None, False
+
+    def on_iter(self) -> None:
+        """Account for a call of `iter`."""
+        self.is_start_chosen, self._passes = False, 0
+        if self._advance_on_iter:
+            self.position = Position(self.upcoming)
+        self._advance_on_iter, self._queued, self._running = self._loaded is None, None, False
+
+    def begin(self) -> Position:
+        self._advance_on_iter, self._loaded, self._running = True, None, True
+        return self.position
+
+    def next_pass(self) -> int:
+        """Return the number by which to shuffle a pass over the data. That of the first is the epoch."""
+        self._passes += 1
+        return self.position.epoch + (self._passes - 1) * NEXT_PASS
+
+    def on_batch(self, spec: EpochSpec, steps: int, is_last: bool = False) -> None:
+        self.position = Position(
+            spec.epoch, (*spec.done_segments, EpochSegment(spec.world_size, steps)), is_last
+        )
+
+    def finish(self) -> None:
+        if self._running:
+            self.position, self._running = self.position._replace(finished=True), False
 
 
 def identity_of(feed: Feed, stages: Sequence[Stage]) -> dict[str, Any]:
-    """Return what ranks and checkpoints must agree on, apart from the settings."""
-    options = [identity for stage in stages if (identity := stage.identity())]
-    return condense({**feed.identity(), "transforms": abridge(" ".join(options))})
+    """Return what ranks and checkpoints must agree on, apart from the settings.
 
-
-def condense(identity: dict[str, Any]) -> dict[str, Any]:
-    """Keep a state under 4 KB: if the entries do not all fit, the longest share one digest."""
+    A state stays under 4 KB: if the entries do not all fit, the longest share one digest.
+    """
+    options = filter(None, (stage.identity() for stage in stages))
+    identity = {**feed.identity(), "transforms": abridge(" ".join(options))}
     texts = {key: json.dumps({key: value}) for key, value in identity.items()}
     room, folded = _IDENTITY_BYTES, {}
     for key in sorted(texts, key=lambda key: (len(texts[key]), key)):
@@ -71,8 +138,10 @@ def write_state(position: Position, settings: dict[str, int], identity: dict[str
     }
 
 
-def read_state(state: Mapping[str, Any]) -> tuple[Position, dict[str, int], dict[str, Any]]:
-    """Return the position, settings and identity in a state, or say why it cannot be read."""
+def read_state(
+    state: Mapping[str, Any], feed: Feed, identity: dict[str, Any]
+) -> tuple[Position, dict[str, int]]:
+    """Return the position and settings in a state, if it is whole and comes from this feed and identity."""
     if not isinstance(state, Mapping) or "format_version" not in state:
         raise ValueError(
             "This is not a state from a cellpipes Loader's state_dict(): it has no format_version."
@@ -83,27 +152,18 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, dict[str, int], dict
                 f"The state has {key} {state.get(key)!r}, and this release reads {known}. Upgrade cellpipes."
             )
     try:
-        segments = tuple(
-            EpochSegment(_whole(world_size, 1), _whole(steps, 1)) for world_size, steps in state["legs"]
-        )
+        segments = tuple(EpochSegment(_whole(ranks, 1), _whole(steps, 1)) for ranks, steps in state["legs"])
         settings = {
-            name: _whole(value, None if name == "seed" else 1) for name, value in state["settings"].items()
+            key: _whole(value, None if key == "seed" else 1) for key, value in state["settings"].items()
         }
         position = Position(_whole(state["epoch"], 0), segments, state["finished"])
         if not isinstance(position.finished, bool):
             raise ValueError(f"{position.finished!r} is not a bool")
-        return position, settings, dict(state["identity"])
+        theirs = {**state["identity"], **settings}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"The loader's state is damaged: {error!r}.") from error
-
-
-def check_state(
-    state: Mapping[str, Any], feed: Feed, identity: dict[str, Any]
-) -> tuple[Position, dict[str, int]]:
-    """Return the position and settings in a state, if it comes from this feed and identity."""
-    position, settings, theirs = read_state(state)
     here = {**identity, **feed.with_settings(settings).settings()}
-    if found := differences({**theirs, **settings}, here, "in the state", "in this pipe"):
+    if found := differences(theirs, here, "in the state", "in this pipe"):
         raise ValueError(f"The state comes from other data or options:{found}")
     return position, settings
 
@@ -112,65 +172,3 @@ def _whole(value: Any, least: int | None) -> int:
     if not isinstance(value, int) or (least is not None and value < least):
         raise ValueError(f"{value!r} is not a valid count")
     return value
-
-
-class EpochCounter:
-    """Holds the epoch and the position in it, and the rules by which `iter`, `set` and `load` move them.
-
-    An iterator takes its position at its first batch, because trainers call `set_epoch` after `iter`.
-    """
-
-    def __init__(self) -> None:
-        # What a checkpoint records.
-        self.position = Position()
-        # The next iterator moves on from `position`.
-        self._advance_on_iter = False
-        # A checkpoint's position, which holds until a batch is asked for.
-        self._loaded: Position | None = None
-        # The epoch that `set` chose while another was running.
-        self._queued: int | None = None
-        self._running = False
-        # `set` or `load` has chosen the start of an epoch for the next iterator.
-        self.is_start_chosen = False
-
-    @property
-    def upcoming(self) -> int:
-        return self.position.epoch + self._advance_on_iter if self._queued is None else self._queued
-
-    @property
-    def current(self) -> int:
-        """The running epoch, or else the upcoming one."""
-        return self.position.epoch if self._running else self.upcoming
-
-    def set(self, epoch: int) -> None:
-        if self._running and not self.position.finished:
-            self._queued, self.is_start_chosen = epoch, True
-            return
-        self._queued, self._running = None, False
-        if self._loaded is not None and epoch != self._loaded.epoch:
-            self._loaded = None
-        self.position, self._advance_on_iter = self._loaded or Position(epoch), False
-        self.is_start_chosen = not self.position.segments
-
-    def load(self, position: Position) -> None:
-        self.position = self._loaded = position
-        self.is_start_chosen = position.finished or not position.segments
-        self._advance_on_iter, self._queued, self._running = position.finished, None, False
-
-    def on_iter(self) -> None:
-        """Account for a call of `iter`."""
-        self.is_start_chosen = False
-        if self._advance_on_iter:
-            self.position = Position(self.upcoming)
-        self._advance_on_iter, self._queued, self._running = self._loaded is None, None, False
-
-    def begin(self) -> Position:
-        self._advance_on_iter, self._loaded, self._running = True, None, True
-        return self.position
-
-    def on_batch(self, position: Position) -> None:
-        self.position = position
-
-    def finish(self) -> None:
-        if self._running:
-            self.position, self._running = replace(self.position, finished=True), False

@@ -15,7 +15,7 @@ from cellpipes._plan.seeds import derive_seed
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-_PATIENCE = datetime.timedelta(minutes=30)  # As long as gloo waits.
+_PEER_TIMEOUT = datetime.timedelta(minutes=30)  # As long as gloo waits.
 
 
 class Ranks(NamedTuple):
@@ -137,16 +137,16 @@ def _gather_through_store(value: Any, peers: tuple[int, ...]) -> list[Any]:
     receipts = [f"{call}/receipt/{peer}" for peer in peers if peer != leader]
     store.set(f"{call}/offer/{own}", pickle.dumps(value))
     if own == leader:
-        store.wait(offers, _PATIENCE)
+        store.wait(offers, _PEER_TIMEOUT)
         # Equal values become one object, which pickle sends once.
         distinct: dict[bytes, bytes] = {}
         payloads = [distinct.setdefault(payload, payload) for payload in map(store.get, offers)]
         store.set(f"{call}/all", pickle.dumps(payloads))
-        store.wait(receipts, _PATIENCE)  # The store may end with this process.
+        store.wait(receipts, _PEER_TIMEOUT)  # The store may end with this process.
         for key in (*offers, *receipts, f"{call}/all"):
             store.delete_key(key)
     else:
-        store.wait([f"{call}/all"], _PATIENCE)
+        store.wait([f"{call}/all"], _PEER_TIMEOUT)
         payloads = pickle.loads(store.get(f"{call}/all"))
         store.set(f"{call}/receipt/{own}", b"1")
     return list(map(pickle.loads, payloads))

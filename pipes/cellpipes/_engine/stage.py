@@ -1,7 +1,4 @@
-"""A stage, and the batches and jobs that pass through it.
-
-The start of a pipe, which tells an engine what each batch is.
-"""
+"""What an engine runs: a feed, the stages after it, and the batches and jobs that pass through them."""
 
 import itertools
 import time
@@ -47,6 +44,11 @@ class InFlight(NamedTuple):
 
 # Consecutive batches that are made together, so that small ones share Python's cost.
 Job: TypeAlias = list[InFlight]
+
+
+# None comes between jobs where getting the next would wait for work that has been started.
+Schedule: TypeAlias = Generator[Job | None, None, None]
+Jobs: TypeAlias = Generator[Job, None, None]
 
 
 class Future(Protocol):
@@ -134,10 +136,6 @@ def run_job(context: JobContext, job: Job) -> Job:
     return job
 
 
-def run_batch(context: JobContext, batch: InFlight) -> InFlight:
-    return run_job(context, [batch])[0]
-
-
 def device_index_of(stages: Iterable[Stage]) -> int | None:
     """Return the first accelerator that the stages need. Call it on the iterating thread."""
     indices = [stage.device_index() for stage in stages]  # All are asked, since each checks its device.
@@ -169,11 +167,6 @@ class EpochSpec(NamedTuple):
     worker_shard: tuple[int, int] = (0, 1)
     # For feeds that have no seed of their own.
     seed: int = 0
-
-
-# None comes between jobs where getting the next would wait for work that has been started.
-Schedule: TypeAlias = Generator[Job | None, None, None]
-Jobs: TypeAlias = Generator[Job, None, None]
 
 
 class Executor(Protocol):

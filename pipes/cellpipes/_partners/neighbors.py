@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._cache.matrices import FileCache
 from cellpipes._cache.place import cache_matrices
@@ -34,6 +33,7 @@ from cellpipes._partners.reading import (
 )
 from cellpipes._runtime.machine import format_bytes, require_batch_fits
 from cellpipes._stages.readers import slices
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode
 from cellpipes._types import Array, Rows
 

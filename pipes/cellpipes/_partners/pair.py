@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
 
 from cellpipes._errors import listing, warn
 from cellpipes._feeds import derive
@@ -27,6 +26,7 @@ from cellpipes._plan.batching import count_members, sort_by_group
 from cellpipes._plan.seeds import digest, permutation, position_dtype
 from cellpipes._stages.readers import CellReader
 from cellpipes._stages.schema import Schema
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode, schema_of
 from cellpipes._types import Array, Rows
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
@@ -24,6 +23,7 @@ from cellpipes._runtime.pickling import Opaque
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
 from cellpipes._stages.transforms import DensifyStage
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.host_pass import SparseRows

@@ -2,8 +2,6 @@
 
 Containers and SLURM jobs set their limits through Linux control groups (cgroups), of version 1 or 2. A limit
 may be on the process's own group, or on any group above it.
-
-Sizes as people read them, and the most that fits in memory.
 """
 
 import contextlib
@@ -11,17 +9,20 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 _PROCESS = Path("/proc/self")
+# With more, the threads mostly wait for the GIL.
+_MOST_THREADS = 16
 
 
-def _count(name: str) -> int:
-    value = os.environ.get(name, "")
-    return int(value) if value.isdecimal() else 0
+def usable_cpus(*, shared: bool = True, ranks: int | None = None) -> int:
+    """Count the CPUs that this process may use, by default shared among the `ranks` on its machine."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = min([cpus, *_cpu_limits()])
+    return min(max(cpus_of_rank(cpus, ranks) if shared else cpus, 1), _MOST_THREADS)
 
 
 def cpus_of_rank(cpus: int, ranks: int | None = None) -> int:
@@ -56,21 +57,15 @@ def _ranks_by_world() -> int:
     return min(world_size, max(torch.cuda.device_count(), _count("LOCAL_RANK") + 1))
 
 
-# With more, the threads mostly wait for the GIL.
-_MOST_THREADS = 16
-
-
-def usable_cpus(*, shared: bool = True, ranks: int | None = None) -> int:
-    """Count the CPUs that this process may use, by default shared among the `ranks` on its machine."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cpus = min([cpus, *_cpu_limits()])
-    return min(max(cpus_of_rank(cpus, ranks) if shared else cpus, 1), _MOST_THREADS)
+def _count(name: str) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else 0
 
 
 def memory_limit() -> int:
     """Return the bytes that the machine has, or that this process's container or job may use of them."""
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([installed, *(limit.most for limit in _memory_limits())])
+    return min([installed, *(most for most, _ in _memory_limits())])
 
 
 def free_memory() -> int:
@@ -81,35 +76,42 @@ def free_memory() -> int:
     return min([int(psutil.virtual_memory().available), *left])
 
 
-class _MemoryLimit(NamedTuple):
-    most: int
-    # What the group's processes hold, without the cached files that the kernel can drop.
-    used: int
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
 
 
-def _memory_limits() -> Iterator[_MemoryLimit]:
-    """Yield the bytes that each group with a limit allows, and those that it uses."""
-    for folder in _cgroup_folders("memory"):
-        words = _words(folder / "memory.stat")
-        stat = {name: int(value) for name, value in zip(words[::2], words[1::2], strict=False)}
-        used = sum(stat.get(name, 0) for name in ("total_rss", "total_shmem")) or sum(
-            stat.get(name, 0) for name in ("anon", "shmem")
+def require_batch_fits(n_bytes: float, what: str, remedy: str) -> None:
+    """Refuse a batch that could never fit. Allocating it may succeed, and filling it then kills the job."""
+    if n_bytes > PHYSICAL_MEMORY:
+        raise ValueError(
+            f"{what} would take {format_bytes(n_bytes)} in each batch, and this process may use "
+            f"{format_bytes(PHYSICAL_MEMORY)} of memory. {remedy}"
         )
-        for word in (*_words(folder / "memory.max"), *_words(folder / "memory.limit_in_bytes")):
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Yield the bytes that each group with a limit allows, and those that it uses beside cached files."""
+    for folder in _cgroup_folders("memory"):
+        words = _words(folder, "memory.stat")
+        stat = {name: int(value) for name, value in zip(words[::2], words[1::2], strict=False)}
+        names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")  # Version 1, or 2.
+        used = sum(stat.get(name, 0) for name in names)
+        for word in _words(folder, "memory.max", "memory.limit_in_bytes"):
             if word.isdecimal():
-                yield _MemoryLimit(int(word), used)
+                yield int(word), used
         # Version 1 also tells the limit of the groups above, which a container may hide.
         if "hierarchical_memory_limit" in stat:
-            yield _MemoryLimit(stat["hierarchical_memory_limit"], used)
+            yield stat["hierarchical_memory_limit"], used
 
 
 def _cpu_limits() -> Iterator[int]:
     """Yield each group's quota of CPU time, rounded up to whole CPUs. Cpusets show in the affinity mask."""
     for folder in _cgroup_folders("cpu"):
-        words = _words(folder / "cpu.max") or [
-            *_words(folder / "cpu.cfs_quota_us"),
-            *_words(folder / "cpu.cfs_period_us"),
-        ]
+        words = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdecimal():  # With no quota, it is "max" or -1.
             yield -(-int(words[0]) // int(words[1]))
 
@@ -135,8 +137,8 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             yield from (place / level for level in (own, *own.parents))
 
 
-def _words(path: Path) -> list[str]:
-    return _text(path).split()
+def _words(folder: Path, *names: str) -> list[str]:
+    return [word for name in names for word in _text(folder / name).split()]
 
 
 def _text(path: Path) -> str:
@@ -146,21 +148,4 @@ def _text(path: Path) -> str:
     return ""
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
-
-
 PHYSICAL_MEMORY = memory_limit()
-
-
-def require_batch_fits(n_bytes: float, what: str, remedy: str) -> None:
-    """Refuse a batch that could never fit. Allocating it may succeed, and filling it then kills the job."""
-    if n_bytes > PHYSICAL_MEMORY:
-        raise ValueError(
-            f"{what} would take {format_bytes(n_bytes)} in each batch, and this process may use "
-            f"{format_bytes(PHYSICAL_MEMORY)} of memory. {remedy}"
-        )

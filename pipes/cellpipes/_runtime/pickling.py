@@ -1,8 +1,7 @@
-"""Pickling that leaves the bytes of arrays and tensors out of the stream, and keeps classes' identity.
+"""Pickle values for other processes, with the bytes of arrays and tensors left out of the stream.
 
-Send users' objects to spawned processes: lambdas included, and with one copy of their arrays.
-
-Hide a datapipe's data and functions from the graph walks and copies of third-party loaders.
+`dumps` serves the messages between a worker and the training process. `SharedPickle` sends users' objects to
+spawned processes, lambdas included. `Opaque` keeps a pipe's data out of the copies that other loaders make.
 """
 
 import contextvars
@@ -13,7 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing import context, reduction
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import cloudpickle
 import numpy as np
@@ -22,65 +21,15 @@ import torch
 from cellpipes._runtime.resources import SMALL_BYTES, Mapping, Segment
 from cellpipes._types import Array
 
+T = TypeVar("T")
+
+# While `copy_sharing_data` runs: the values that its pickle refers to by their place in this list.
+_shared_by_copy: contextvars.ContextVar[list["Opaque[Any]"]] = contextvars.ContextVar("shared_by_copy")
+# The classes that `_find_class` has found, by their `id`.
+_found: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+
 # Any tensor can be viewed as the integers of its item size, which numpy and numba understand.
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def bytes_of(buffer: pickle.PickleBuffer) -> Array:
-    return np.frombuffer(buffer.raw(), np.uint8)
-
-
-def lay_out(parts: list[Array]) -> tuple[list[slice], int]:
-    """Return each run of bytes an aligned place in one block, and the block's size."""
-    spans, size = [], 0
-    for part in parts:
-        spans.append(slice(size, size + part.size))
-        size += -(-part.size // 64) * 64
-    return spans, size
-
-
-def pack(parts: list[Array], spans: list[slice], block: Array) -> None:
-    for part, span in zip(parts, spans, strict=True):
-        block[span] = part
-
-
-def _as_is(value: Any) -> Any:
-    return value
-
-
-def _tensor(bits: Array, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.from_numpy(bits)
-    return tensor if tensor.dtype == dtype else tensor.view(dtype)
-
-
-def reduce_array(value: Any) -> Any:
-    """Reduce plain tensors and strided arrays to contiguous arrays, which protocol 5 hands out of band."""
-    if type(value) is np.ndarray:
-        if value.nbytes >= SMALL_BYTES and not value.flags.forc:
-            return _as_is, (np.ascontiguousarray(value),)
-    elif (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout == torch.strided
-        and value.dtype.itemsize in INTEGER_OF_SIZE
-        and value.numel() > 0
-        and not (value.requires_grad or value.is_quantized or value.is_nested or vars(value))
-    ):
-        plain = value.resolve_conj().resolve_neg()
-        return _tensor, (plain.view(INTEGER_OF_SIZE[value.dtype.itemsize]).numpy(), value.dtype)
-    return NotImplemented
-
-
-class _Pickler(pickle.Pickler):
-    parent_class_ids: dict[type, int] | None
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, type):
-            return reduce_array(value)
-        if _is_importable(value):
-            return NotImplemented
-        address = id(value) if self.parent_class_ids is None else self.parent_class_ids.get(value)
-        return NotImplemented if address is None else (_find_class, (address, value.__name__))
 
 
 def dumps(
@@ -99,14 +48,58 @@ def dumps(
     return file.getvalue()
 
 
+class _Pickler(pickle.Pickler):
+    parent_class_ids: dict[type, int] | None
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type):
+            return _reduce_array(value)
+        if _is_importable(value):
+            return NotImplemented
+        address = id(value) if self.parent_class_ids is None else self.parent_class_ids.get(value)
+        return NotImplemented if address is None else (_find_class, (address, value.__name__))
+
+
+def pack(parts: list[Array], make_block: Callable[[int], Array]) -> tuple[Array, list[slice]]:
+    """Copy runs of bytes to aligned places in one new block, and return it with those places."""
+    spans, size = [], 0
+    for part in parts:
+        spans.append(slice(size, size + part.size))
+        size += -(-part.size // 64) * 64
+    block = make_block(size)
+    for part, span in zip(parts, spans, strict=True):
+        block[span] = part
+    return block, spans
+
+
+def _tensor(bits: Array, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.from_numpy(bits)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def _reduce_array(value: Any) -> Any:
+    """Reduce plain tensors and strided arrays to contiguous arrays, which protocol 5 hands out of band."""
+    if type(value) is np.ndarray:
+        if value.nbytes >= SMALL_BYTES and not value.flags.forc:
+            return np.asarray, (np.ascontiguousarray(value),)
+    elif (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout == torch.strided
+        and value.dtype.itemsize in INTEGER_OF_SIZE
+        and value.numel() > 0
+        and not (value.requires_grad or value.is_quantized or value.is_nested or vars(value))
+    ):
+        plain = value.resolve_conj().resolve_neg()
+        return _tensor, (plain.view(INTEGER_OF_SIZE[value.dtype.itemsize]).numpy(), value.dtype)
+    return NotImplemented
+
+
 def _is_importable(kind: type) -> bool:
     found: Any = sys.modules.get(kind.__module__)
     for name in kind.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is kind
-
-
-_found: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
 
 
 def _find_class(address: int, name: str) -> type:
@@ -132,7 +125,7 @@ class _ClassListingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             self.classes.append(value)
-        reduced = reduce_array(value)
+        reduced = _reduce_array(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
@@ -143,7 +136,7 @@ class SharedPickle:
         large: list[Array] = []
 
         def keep_small(buffer: pickle.PickleBuffer) -> bool:
-            raw = bytes_of(buffer)
+            raw = np.frombuffer(buffer.raw(), np.uint8)
             if raw.size >= SMALL_BYTES:
                 large.append(raw)
             return raw.size < SMALL_BYTES
@@ -153,10 +146,10 @@ class SharedPickle:
         pickler.classes = []
         pickler.dump(value)
         pickler.dump([(kind, id(kind)) for kind in pickler.classes])
-        parts = [bytes_of(pickle.PickleBuffer(file.getbuffer())), *large]
-        self._spans, size = lay_out(parts)
-        self.segment = Segment(size)
-        pack(parts, self._spans, self.segment.array())
+        block, self._spans = pack(
+            [np.frombuffer(file.getbuffer(), np.uint8), *large], lambda size: Segment(size).array()
+        )
+        self.segment = cast(Segment, block.base)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReceivedPickle, (reduction.DupFd(self.segment.descriptor), self.segment.size, self._spans)
@@ -179,15 +172,10 @@ class ReceivedPickle:
         return unpickler.load(), dict(unpickler.load())
 
 
-T = TypeVar("T")
-
-# While `copy_sharing_data` runs: the values that its pickle refers to by their place in this list.
-_shared_by_copy: contextvars.ContextVar[list["Opaque[Any]"]] = contextvars.ContextVar("shared_by_copy")
-
-
 class Opaque(Generic[T]):
-    """Holds a value that copies share. It pickles lambdas too, and reaches spawned workers in shared memory.
+    """Hides a datapipe's data and functions from the graph walks and copies of third-party loaders.
 
+    Copies share the value. It pickles lambdas too, and reaches spawned workers in shared memory.
     Without `changes`, all spawned workers of all epochs map the same copy.
     """
 
@@ -207,7 +195,7 @@ class Opaque(Generic[T]):
             return _load, (cloudpickle.dumps(self.value), self._changes)
         if self._for_spawning is None or self._changes:
             self._for_spawning = SharedPickle(self.value)
-        return _load_spawned, (self._for_spawning, self._changes)
+        return _load, (self._for_spawning, self._changes)
 
 
 def copy_sharing_data(pickle_and_unpickle: Callable[[T], T], graph: T) -> T:
@@ -223,9 +211,5 @@ def _find_shared(place: int) -> Opaque[Any]:
     return _shared_by_copy.get()[place]
 
 
-def _load(payload: bytes, changes: bool) -> Opaque[Any]:
-    return Opaque(pickle.loads(payload), changes)
-
-
-def _load_spawned(received: ReceivedPickle, changes: bool) -> Opaque[Any]:
-    return Opaque(received.load()[0], changes)
+def _load(sent: bytes | ReceivedPickle, changes: bool) -> Opaque[Any]:
+    return Opaque(pickle.loads(sent) if isinstance(sent, bytes) else sent.load()[0], changes)

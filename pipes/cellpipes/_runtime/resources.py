@@ -1,9 +1,4 @@
-"""What a stage may use while it makes a batch.
-
-Reuse large buffers, since fresh pages cost more than the work of filling them.
-
-Memory that processes share. It has no name, so none is left behind however they end.
-"""
+"""What a stage may use while it makes a batch: reused buffers, shared memory and idle threads."""
 
 import ctypes
 import errno
@@ -20,6 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._types import Allocate, Array
+
+# Below this, the allocator is as fast as the pool, and a copy through a socket as fast as shared memory.
+SMALL_BYTES = 64 << 10
+_ALIGNMENT = 64
+_SHARED_MEMORY_FOLDER = "/dev/shm"
+
+# Python's mmap keeps a descriptor for each map, and a loader holds hundreds of maps.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+_segment_numbers = itertools.count()
 
 
 def _unsplit(work: Callable[[slice], object], length: int, parts: int) -> list[object]:
@@ -41,11 +49,6 @@ class Resources(NamedTuple):
 DEFAULT_RESOURCES = Resources()
 
 
-# Below this, the allocator is as fast as the pool, and a copy through a socket as fast as shared memory.
-SMALL_BYTES = 64 << 10
-_ALIGNMENT = 64
-
-
 def lease(block: Array) -> Array:
     """Return an array over `block` that lives exactly as long as any view or tensor made from it.
 
@@ -55,7 +58,7 @@ def lease(block: Array) -> Array:
     return np.frombuffer(block.data, np.uint8)
 
 
-def private_block(n_bytes: int) -> Array:
+def _private_block(n_bytes: int) -> Array:
     """Return aligned bytes of this process's own memory."""
     block = np.empty(n_bytes + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
@@ -63,9 +66,9 @@ def private_block(n_bytes: int) -> Array:
 
 
 class BufferPool:
-    """Hands out arrays, and reuses a block once nothing refers to the array that was made from it."""
+    """Hands out arrays, and reuses a block once nothing refers to it, since page faults are slow."""
 
-    def __init__(self, make_block: Callable[[int], Array] = private_block, capacity: int = 64) -> None:
+    def __init__(self, make_block: Callable[[int], Array] = _private_block, capacity: int = 64) -> None:
         self._make_block = make_block
         self._capacity = capacity
         # The least recently taken first.
@@ -107,24 +110,6 @@ class BufferPool:
         return None
 
 
-SHARED_MEMORY_FOLDER = "/dev/shm"
-
-# Python's mmap keeps a descriptor for each map, and a loader holds hundreds of maps.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int64,
-]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-_numbers = itertools.count()
-
-
 class Mapping:
     """A file mapped into memory, until the last array over it is gone."""
 
@@ -148,14 +133,14 @@ class Mapping:
 
 
 class Segment(Mapping):
-    """New shared memory, which other processes map through its descriptor."""
+    """New shared memory. It has no name, so none is left behind: other processes map its descriptor."""
 
     def __init__(self, size: int) -> None:
-        self.number = next(_numbers)
+        self.number = next(_segment_numbers)
         # True if shared memory was full, so that this lies in a temporary file.
         self.spilled = False
         try:
-            self.descriptor = _reserve(size, SHARED_MEMORY_FOLDER)
+            self.descriptor = _reserve(size, _SHARED_MEMORY_FOLDER)
         except OSError as error:
             self.spilled = error.errno != errno.ENOENT  # macOS has no such folder to fill.
             self.descriptor = _reserve(size, tempfile.gettempdir())

@@ -1,9 +1,10 @@
 """Seeds and default devices around users' code."""
 
 import contextlib
+import itertools
 import operator
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,18 +19,14 @@ def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
     return torch.device("cpu") if torch.overrides.has_torch_function((None,)) else contextlib.nullcontext()
 
 
-def iterate_on_cpu(items: Iterable[T]) -> Iterator[T]:
-    """Iterate with the CPU as default device for `items` alone."""
-    with cpu_by_default():
-        iterator = iter(items)
+def iterate_on_cpu(items: Iterator[T]) -> Iterator[T]:
+    """Iterate with the CPU as default device for `items` alone, and keep no reference to an item."""
     while True:
         with cpu_by_default():
-            try:
-                item = next(iterator)
-            except StopIteration:
-                return
-        yield item
-        del item
+            ready = list(itertools.islice(items, 1))
+        if not ready:
+            return
+        yield ready.pop()
 
 
 def resolve_seed(seed: int | torch.Generator | None) -> int:

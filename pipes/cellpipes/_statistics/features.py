@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._errors import listing, warn
@@ -24,6 +23,7 @@ from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._statistics import sums
 from cellpipes._statistics.passes import Coverage, Groups, HostRows, Pass, Step, pass_over
 from cellpipes._torch import datapipes
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode, schema_of
 from cellpipes._types import Array
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._cache.matrices import DeviceCache
 from cellpipes._errors import listing, warn
@@ -16,6 +15,7 @@ from cellpipes._io.urls import is_url
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._partners.reading import owner_of
 from cellpipes._stages.transforms import OneMatrixStage
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import feed_of, flatten
 from cellpipes._types import Array
 

@@ -10,11 +10,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.encoding import Column
 from cellpipes._catalog.features import Runs
-from cellpipes._engine.engine import ExecutionOptions, StatsRecorder
+from cellpipes._engine.engine import ExecutionOptions, Stats
 from cellpipes._engine.stage import BatchInfo, EpochSpec, Stage
 from cellpipes._feeds.feeds import PlannedFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
@@ -25,11 +24,12 @@ from cellpipes._plan.defaults import choose_stored_window
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._runtime.resources import Resources
-from cellpipes._runtime.seeding import iterate_on_cpu
+from cellpipes._runtime.seeding import cpu_by_default, iterate_on_cpu
 from cellpipes._stages.schema import ONE_RUN, DescribedStage, Schema, matrix_at, schemas_along
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._torch import datapipes
-from cellpipes._torch.bind import EngineNode, bind
+from cellpipes._torch.bind import BoundGraph
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, run_alone, schema_of
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array
@@ -188,16 +188,13 @@ class PipePass(Pass):
         for stage in stages:
             pipe = StageNode(pipe, stage)
         # A copy, so that the user's pipe keeps its epoch and its shard.
-        graph = bind(pipe, ExecutionOptions(), StatsRecorder())
-        datapipes.shard(graph, 0, 1)
-        datapipes.seed(graph, (0, 0), 0)
+        graph = BoundGraph(pipe, ExecutionOptions())
         try:
-            yield from iterate_on_cpu(iter(graph))
+            with cpu_by_default():
+                batches = graph.run(EpochSpec(0), Stats())
+            yield from iterate_on_cpu(batches)
         finally:
-            for node in datapipes.walk(graph):
-                if isinstance(node, EngineNode):
-                    node.abandon()
-                    node.engine.stop()
+            graph.stop()
 
 
 def pass_over(name: str, key: str, pipe: IterDataPipe[Any]) -> Pass:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.features import OLD_NAMES
 from cellpipes._engine.stage import BatchInfo
@@ -19,6 +18,7 @@ from cellpipes._stages.schema import MatrixSchema, value_at
 from cellpipes._stages.transforms import find_features
 from cellpipes._statistics.passes import CellPass, Coverage, Pass, Step, pass_over
 from cellpipes._statistics.sums import sum_rows
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._types import Array
 from cellpipes._values.arguments import as_array
 

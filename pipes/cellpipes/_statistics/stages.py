@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
 
 from cellpipes._errors import warn
 from cellpipes._feeds.selection import SelectionFeed
@@ -21,6 +20,7 @@ from cellpipes._plan.seeds import digest
 from cellpipes._stages.schema import MatrixSchema, RowOrigin, Schema, column_at
 from cellpipes._stages.transforms import MatrixStage, has_names, unknown_names
 from cellpipes._statistics.qc import median_total
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import feed_of, schema_of
 from cellpipes._types import Array
 from cellpipes._values.operations import (

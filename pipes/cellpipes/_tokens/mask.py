@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.draws import DRAW_BITS
@@ -14,6 +13,7 @@ from cellpipes._stages.schema import RandomStage, Schema, value_at
 from cellpipes._tokens.flat_rows import draw, one_of
 from cellpipes._tokens.kernels import NO_LABEL, Limits, mask_rows
 from cellpipes._tokens.tokenize import TokenizeStage, as_number, as_token
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import schema_of, stages_of
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items

@@ -6,7 +6,6 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.ranking import sort_space
@@ -20,6 +19,7 @@ from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.flat_rows import FlatRows, draw
 from cellpipes._tokens.kernels import NO_TOKEN, Layout, Tables, row_space, tokenize_rows
 from cellpipes._tokens.vocabulary import Vocabulary, find_tables
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import feed_of, schema_of, stages_of
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items

@@ -1,49 +1,51 @@
 """See which third-party loader is calling, and refuse those in which cells would be repeated or lost.
 
 Those loaders tell a dataset nothing about themselves, so the call stack is the only place to see them. A
-forked worker inherits the stack of the call that started it.
+worker sees its own loader's module on any start method. Only a forked one also sees accelerate, which is
+therefore looked for in the training process too.
 """
 
-import inspect
+import itertools
+import sys
 import traceback
-from collections.abc import Iterator
 from types import FrameType
+from typing import Literal
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 _ACCELERATE = "accelerate.data_loader"
 _STATEFUL = "torchdata.stateful_dataloader"
-_TORCH = ("torch.utils.data.dataloader", "torch.utils.data._utils")
+_TORCH_WORKER = "torch.utils.data._utils.worker"
+_LOADERS = ("torch.utils.data.dataloader", "torch.utils.data._utils", _STATEFUL)
+
+ACCELERATE_REFUSAL = (
+    "These batches are in a DataLoader that accelerate has prepared, which would repeat or lose cells: "
+    "it shares out and pads whole batches, and resumes without their epoch and seed. Iterate "
+    "pipe.loader(), or an unprepared DataLoader of pipe.as_dataset(). Both shard by themselves. With "
+    "Hugging Face's Trainer, give the pipe to cellpipes.transformers.Trainer."
+)
 
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+def _stack() -> list[tuple[str, FrameType]]:
+    """Return the callers' frames with their modules' names, the nearest first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    return [(str(frame.f_globals.get("__name__")), frame) for frame in frames]
 
 
-def _loader_frames() -> Iterator[FrameType]:
-    """Yield the frames from the nearest DataLoader outwards.
+def _loader_stack() -> list[tuple[str, FrameType]]:
+    """Return the stack from the nearest DataLoader outwards.
 
     A map-style dataset is asked for items by number, so what it iterates to make one is not the epoch.
     """
-    frame = inspect.currentframe()
-    while frame is not None and not _module(frame).startswith((*_TORCH, _STATEFUL)):
-        frame = frame.f_back
-    while frame is not None and not frame.f_code.co_qualname.startswith("_MapDatasetFetcher."):
-        yield frame
-        frame = frame.f_back
+    calls = itertools.dropwhile(lambda call: not call[0].startswith(_LOADERS), _stack())
+    return list(
+        itertools.takewhile(lambda call: "_MapDatasetFetcher" not in call[1].f_code.co_qualname, calls)
+    )
 
 
-def _is_under(module: str) -> bool:
-    return any(_module(frame).startswith(module) for frame in _loader_frames())
-
-
-def is_under_accelerate() -> bool:
-    return _is_under(_ACCELERATE)
-
-
-def is_called_by_accelerate() -> bool:
-    """Return whether accelerate's loader is calling, even with no DataLoader in between."""
-    return any(_module(frame) == _ACCELERATE for frame, _ in traceback.walk_stack(inspect.currentframe()))
+def is_under_accelerate(*, with_no_loader: bool = False) -> bool:
+    """Return whether accelerate's loader is calling through a DataLoader, or `with_no_loader` in any way."""
+    return any(module == _ACCELERATE for module, _ in (_stack() if with_no_loader else _loader_stack()))
 
 
 def is_in_dataset_worker() -> bool:
@@ -52,46 +54,35 @@ def is_in_dataset_worker() -> bool:
     return worker is not None and isinstance(worker.dataset, IterableDataset)
 
 
-def is_seeding_again() -> bool:
-    """Return whether torch's DataLoader is repeating an epoch's `set_seed`, as it does to start workers."""
-    caller = next(_loader_frames(), None)
-    if caller is not None and _module(caller) == "torch.utils.data._utils.worker":
-        return get_worker_info() is None
-    return _reset_is_first() is True
+def reason_for_seeding() -> Literal["new epoch", "same epoch", "persistent workers"]:
+    """Tell why a datapipe's `set_seed` is being called.
+
+    When torch's DataLoader starts workers, it repeats an epoch's call in each of them and in the training
+    process. When it wakes persistent workers for a later epoch, it calls once in each process.
+    """
+    for module, frame in _loader_stack()[:1]:
+        if module == _TORCH_WORKER and get_worker_info() is None:
+            return "same epoch"
+        if frame.f_code.co_name == "_reset":
+            return "same epoch" if frame.f_locals["first_iter"] else "persistent workers"
+    return "new epoch"
 
 
-def is_waking_workers() -> bool:
-    """Return whether torch's DataLoader is starting a later epoch of its persistent workers."""
-    return _reset_is_first() is False
-
-
-def _reset_is_first() -> bool | None:
-    caller = next(_loader_frames(), None)
-    return caller.f_locals["first_iter"] if caller and caller.f_code.co_name == "_reset" else None
-
-
-def accelerate_error() -> ValueError:
-    return ValueError(
-        "These batches are in a DataLoader that accelerate has prepared, which would repeat or lose cells: "
-        "it shares out and pads whole batches, and resumes without their epoch and seed. Iterate "
-        "pipe.loader(), or an unprepared DataLoader of pipe.as_dataset(). Both shard by themselves. With "
-        "Hugging Face's Trainer, give the pipe to cellpipes.transformers.Trainer."
-    )
-
-
-def worker_error(what: str) -> ValueError:
-    return ValueError(
-        f"The {what} is inside an IterableDataset with workers, so every worker would give every cell, in "
-        "the same order each epoch. Call pipe.as_dataset() in your dataset's __init__ and iterate that, "
-        "or replace the DataLoader with pipe.loader(workers=...)."
-    )
+def refuse_dataset_worker(what: str) -> None:
+    if is_in_dataset_worker():
+        raise ValueError(
+            f"The {what} is inside an IterableDataset with workers, so every worker would give every cell, "
+            "in the same order each epoch. Call pipe.as_dataset() in your dataset's __init__ and iterate "
+            "that, or replace the DataLoader with pipe.loader(workers=...)."
+        )
 
 
 def refuse_resuming_loaders(what: str) -> None:
     """Raise under accelerate or StatefulDataLoader, which cannot reach the state of a pipe or a `Loader`."""
-    if is_under_accelerate():
-        raise accelerate_error()
-    if _is_under(_STATEFUL):
+    modules = [module for module, _ in _loader_stack()]
+    if _ACCELERATE in modules:
+        raise ValueError(ACCELERATE_REFUSAL)
+    if any(module.startswith(_STATEFUL) for module in modules):
         raise ValueError(
             f"StatefulDataLoader cannot save the epoch and seed of a {what}, so a resumed run would repeat "
             "and lose cells. Give it pipe.as_dataset(), or replace it with pipe.loader(), which has "
@@ -104,9 +95,10 @@ def require_reachable_state() -> None:
 
     That loader takes a state as soon as it has called `iter`, before a generator has begun its epoch.
     """
-    if not _is_under(_STATEFUL):
+    stack = _loader_stack()
+    if not any(module.startswith(_STATEFUL) for module, _ in stack):
         return
-    caller = next(_loader_frames())
+    caller = stack[0][1]
     is_at_start = caller.f_code.co_qualname == "_IterableDatasetFetcher.__init__"
     if not (is_at_start and hasattr(caller.f_locals["dataset"], "load_state_dict")):
         raise ValueError(
@@ -115,7 +107,7 @@ def require_reachable_state() -> None:
             "load_state_dict() on, and its __iter__ must return an iterator such as map(fn, dataset) and "
             "not use yield. Or move its code into .map(fn), and use pipe.as_dataset() or pipe.loader() alone."
         )
-    for frame in _loader_frames():
+    for _, frame in stack:
         # With workers, torchdata skips the batches of such a state by itself. With none, it ignores them.
         if frame.f_code.co_qualname == "_StatefulSingleProcessDataLoaderIter.load_state_dict":
             state = frame.f_locals["state_dict"]

@@ -1,55 +1,68 @@
-"""Walk, copy, shard and seed graphs of third-party datapipes, with nothing pickled."""
+"""Walk, copy, shard and seed graphs of datapipes, with nothing pickled.
+
+This is the only module that imports torch's datapipes, which torch has proposed to deprecate. The rest of the
+package takes them from here.
+"""
 
 import copy
 import inspect
+import itertools
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
-from torch.utils.data import IterDataPipe, MapDataPipe
-from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+import torch.utils.data.datapipes.iter as torch_datapipes
+from torch.utils.data import DFIterDataPipe as DFIterDataPipe
+from torch.utils.data import IterDataPipe as IterDataPipe
+from torch.utils.data import MapDataPipe
+from torch.utils.data.datapipes.iter import ShardingFilter as ShardingFilter
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES as SHARDING_PRIORITIES
 
 from cellpipes._plan.seeds import derive_seed
 
 Pipe: TypeAlias = "IterDataPipe[Any] | MapDataPipe[Any]"
 P = TypeVar("P")
 
-_PIPES = (IterDataPipe, MapDataPipe)
-_CONTAINERS = (list, tuple, deque)
+_PIPES = frozenset({IterDataPipe, MapDataPipe})
+
+if not hasattr(torch_datapipes, "RoutedDecoder"):
+    # torchdata imports this name, which newer torch has dropped, and never uses it.
+    vars(torch_datapipes)["RoutedDecoder"] = type("RoutedDecoder", (IterDataPipe,), {})
 
 
 def _is_pipe(value: object) -> bool:
-    # isinstance is slow on these abstract classes, and a datapipe may hold a list of millions.
-    return IterDataPipe in type(value).__mro__ or MapDataPipe in type(value).__mro__
+    return not _PIPES.isdisjoint(type(value).__mro__)  # isinstance is slow on these abstract classes.
 
 
-def _holds_pipes(items: Iterable[object]) -> bool:
-    return any(issubclass(kind, _PIPES) for kind in set(map(type, items)))
+def _items(held: Any) -> list[Any]:
+    """Return the items of an attribute that is a container with a datapipe in it, and otherwise none."""
+    if type(held) not in (list, tuple, deque, dict):
+        return []
+    parts = (held, held.values()) if type(held) is dict else (held,)
+    # By type, since a datapipe may hold a list of millions.
+    kinds = set(map(type, itertools.chain(*parts)))
+    return [] if all(_PIPES.isdisjoint(kind.__mro__) for kind in kinds) else [*itertools.chain(*parts)]
+
+
+def sources(pipe: Pipe) -> list[Pipe]:
+    """Return the datapipes that `pipe` reads from."""
+    return [item for held in list(vars(pipe).values()) for item in (held, *_items(held)) if _is_pipe(item)]
 
 
 def replace_sources(pipe: Pipe, replace: Callable[[Any], Any]) -> None:
     """Put `replace(source)` in the place of each datapipe that `pipe` reads from."""
+
+    def new(item: Any) -> Any:
+        return replace(item) if _is_pipe(item) else item
+
     for name, held in list(vars(pipe).items()):
-        if _is_pipe(held):
-            vars(pipe)[name] = replace(held)
-        elif type(held) in _CONTAINERS and _holds_pipes(held):
-            vars(pipe)[name] = type(held)(replace(item) if _is_pipe(item) else item for item in held)
-        elif type(held) is dict and (_holds_pipes(held) or _holds_pipes(held.values())):
-            pairs = ([replace(part) if _is_pipe(part) else part for part in pair] for pair in held.items())
-            vars(pipe)[name] = dict(pairs)
-
-
-def sources(pipe: Pipe) -> list[Pipe]:
-    """Return the datapipes that `pipe` reads from, and leave it as it is."""
-    found = []
-    for held in list(vars(pipe).values()):
-        if _is_pipe(held):
-            found.append(held)
-        elif type(held) in _CONTAINERS or type(held) is dict:
-            for items in (held, held.values()) if type(held) is dict else (held,):
-                found += filter(_is_pipe, items) if _holds_pipes(items) else ()
-    return found
+        if not _items(held):
+            vars(pipe)[name] = new(held)
+        elif type(held) is dict:
+            vars(pipe)[name] = {new(key): new(value) for key, value in held.items()}
+        else:
+            vars(pipe)[name] = type(held)(map(new, held))
 
 
 def walk(pipe: Pipe, seen: set[int] | None = None) -> Iterator[Pipe]:
@@ -91,6 +104,17 @@ def is_random(pipe: Pipe) -> bool:
 
 def is_replicable(pipe: Pipe) -> bool:
     return not _has_method(pipe, "is_replicable") or bool(pipe.is_replicable())
+
+
+def stock_name(pipe: object) -> str | None:
+    """Return the class of one of torch's or torchdata's datapipes, without its suffix "IterDataPipe"."""
+    is_stock = type(pipe).__module__.partition(".")[0] in ("torch", "torchdata")
+    return type(pipe).__name__.removesuffix("IterDataPipe") if is_stock else None
+
+
+def is_dispatcher(pipe: Pipe) -> bool:
+    """Return whether `pipe` marks its source as one that must not be replicated."""
+    return stock_name(pipe) == "ShardingRoundRobinDispatcher"
 
 
 def is_sharded(pipe: Pipe) -> bool:

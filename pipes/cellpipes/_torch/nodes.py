@@ -1,47 +1,40 @@
 """Our datapipes as nodes of a graph. They describe a pipe, and an engine runs it.
 
-What is still known of the batches after third-party stages.
-
-Run our datapipes with no `Loader`: directly, or in torch's DataLoader or torchdata's DataLoader2.
-
-Feeds over third-party datapipes.
+A `Loader` replaces them with engines of its own (`bind.py`). They run by themselves when a pipe is iterated
+directly, or by torch's DataLoader or by DataLoader2 with one of torchdata's services.
 """
 
 import functools
 import itertools
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch.utils.data import IterDataPipe, get_worker_info
-from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+from torch.utils.data import get_worker_info
 
 from cellpipes._compile.compile import compile_pipe
 from cellpipes._engine.engine import Engine, ExecutionOptions
-from cellpipes._engine.epochs import EpochCounter, as_epoch
+from cellpipes._engine.epochs import EpochCounter
 from cellpipes._engine.stage import (
     BatchInfo,
     BatchKey,
     EpochSpec,
     Executor,
     InFlight,
-    JobContext,
+    Job,
     Schedule,
     Stage,
-    run_batch,
 )
-from cellpipes._engine.workers import WorkerPool
-from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.pickling import Opaque
-from cellpipes._runtime.seeding import iterate_on_cpu, seed_globals
+from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.schema import DescribedFeed, MatrixSchema, Schema, schemas_along
 from cellpipes._torch import callers, datapipes
+from cellpipes._torch.datapipes import SHARDING_PRIORITIES, IterDataPipe
 
 S = TypeVar("S", bound=Stage)
 
-# Classes of torch and torchdata, without their suffix "IterDataPipe", that yield their sources' batches.
+# The datapipes of torch and torchdata that yield their sources' batches.
 _PASS_ON = frozenset(
     {"Concater", "Cycler", "FullSync", "Header", "InMemoryCacheHolder", "LengthSetter", "Multiplexer"}
     | {"MultiplexerLongest", "Prefetcher", "Repeater", "SampleMultiplexerDataPipe", "Shuffler"}
@@ -56,46 +49,6 @@ class DescribedNode(IterDataPipe[Any]):
 
     def _schema(self) -> Schema:
         raise NotImplementedError
-
-
-def schema_of(pipe: object) -> Schema:
-    """Return what is known of any datapipe's batches, which may be nothing."""
-    if isinstance(pipe, DescribedNode):
-        return pipe._schema()
-    if not isinstance(pipe, IterDataPipe):
-        raise TypeError(
-            f"Expected an IterDataPipe, not {type(pipe).__name__}. Call .batch(size) on cells, and wrap any "
-            "other iterable in torch.utils.data.datapipes.iter.IterableWrapper."
-        )
-    name = type(pipe).__name__.removesuffix("IterDataPipe")
-    if name not in _PASS_ON | _SHOW or type(pipe).__module__.partition(".")[0] not in ("torch", "torchdata"):
-        return Schema()
-    first, *others = [schema_of(source) for source in datapipes.sources(pipe)] or [Schema()]
-    if not all(_describe_the_same(first, other) for other in others):
-        return Schema()
-    is_complete = name in _PASS_ON and all(schema.is_complete for schema in (first, *others))
-    for key, matrix in first.matrices.items():
-        if any(other.matrices[key].origin != matrix.origin for other in others):
-            # The cells come from several sources, so their index no longer tells their dataset.
-            origin = matrix.origin._replace(all_present=False, rows=None)
-            first = first.with_matrix(key, replace(matrix, origin=origin))
-    return replace(first, is_complete=is_complete)
-
-
-def _describe_the_same(one: Schema, other: Schema) -> bool:
-    return (
-        (set(one.other_keys), one.has_index) == (set(other.other_keys), other.has_index)
-        and one.matrices.keys() == other.matrices.keys()
-        and all(_is_same_matrix(matrix, other.matrices[key]) for key, matrix in one.matrices.items())
-    )
-
-
-def _is_same_matrix(one: MatrixSchema, other: MatrixSchema) -> bool:
-    return (
-        (one.width, one.is_sparse, one.dtype) == (other.width, other.is_sparse, other.dtype)
-        and one.var().index.equals(other.var().index)
-        and one.measured() == other.measured()
-    )
 
 
 class SourceNode(DescribedNode):
@@ -114,13 +67,36 @@ class SourceNode(DescribedNode):
     ) -> None:
         self.shards = {**self.shards, sharding_group: (number, count)}
 
-    def take_shards(self) -> dict[int, tuple[int, int]]:
-        """Return the shards for one epoch."""
-        shards = self.shards
-        if get_worker_info() is None:
-            # With no workers, torch's DataLoader shards the user's own object, before each epoch.
-            self.shards = {key: own for key, own in shards.items() if key != SHARDING_PRIORITIES.DEFAULT}
-        return shards
+    def own_share(self, epoch: int, loader_seed: int | None) -> tuple[DescribedFeed, EpochSpec]:
+        """Return what this copy of a pipe reads in one epoch."""
+        feed, shards = self.feed.value, self.shards
+        if not shards:
+            callers.refuse_dataset_worker("pipe")
+        if is_torchs := SHARDING_PRIORITIES.DEFAULT in shards:
+            # torch's DataLoader numbers the workers of all ranks together, with the rank varying fastest.
+            number, count = shards[SHARDING_PRIORITIES.DEFAULT]
+            world_size = max(count // own_worker_shard()[1], 1)
+            rank, worker_shard = number % world_size, (number // world_size, count // world_size)
+            if get_worker_info() is None:
+                # With no workers, it shards the user's own object, which must not stay sharded.
+                self.shards = {key: own for key, own in shards.items() if key != SHARDING_PRIORITIES.DEFAULT}
+        else:
+            rank, world_size = shards.get(SHARDING_PRIORITIES.DISTRIBUTED, (0, 1))
+            worker_shard = shards.get(SHARDING_PRIORITIES.MULTIPROCESSING, (0, 1))
+        if world_size > 1 and feed.plan is None:
+            raise ValueError(
+                "This loader shards among the ranks, which the sampler of .batch_from() may do too, so cells "
+                "could be lost. Use pipe.loader(), which leaves the ranks to the sampler."
+            )
+        if world_size > 1 and is_torchs and loader_seed is not None:
+            # Each rank draws its own seed, but the seed of torch's loader is the same on all.
+            feed = feed.with_settings({"seed": loader_seed})
+        elif world_size > 1 and "unseeded" in feed.automatic():
+            raise ValueError(
+                "In this loader, the ranks cannot share a drawn seed. Pass the same seed= to shuffle "
+                "or sample on every rank, or use pipe.loader()."
+            )
+        return feed, EpochSpec(epoch, rank, world_size, worker_shard=worker_shard)
 
     def _schema(self) -> Schema:
         return self.feed.value.schema
@@ -135,23 +111,28 @@ class StageNode(DescribedNode):
     def _link(self, upstream: IterDataPipe[Any], stage: Opaque[Stage | None]) -> None:
         self._upstream = upstream
         self._stage = stage
-        self._outer = OuterLoaderState()
+        self._epochs = EpochCounter()
+        # What an outer loader last gave `set_seed`, and the epoch that this began. None in direct iteration.
+        self._loader_seed: int | None = None
+        self._seeded_epoch = 0
 
     def __iter__(self) -> Iterator[Any]:
         callers.refuse_resuming_loaders("pipe")
         return self._iterate()  # Apart, since torch wraps each subclass's `__iter__` in its checks.
 
     def _iterate(self) -> Iterator[Any]:
-        (root, stages), outer = flatten(self), self._outer
-        feed, epoch = feed_of(root), outer.take_epoch()
+        if self._loader_seed is None:
+            self._epochs.on_iter()
+        (root, stages), epoch = flatten(self), self._epochs.next_pass()
         if isinstance(root, SourceNode):
-            feed, spec = own_share(feed, epoch, root.take_shards(), outer.seed)
+            feed, spec = root.own_share(epoch, self._loader_seed)
         else:
-            spec = EpochSpec(epoch, worker_shard=own_worker_shard(), seed=outer.seed or 0)
+            feed = feed_of(root)
+            spec = EpochSpec(epoch, worker_shard=own_worker_shard(), seed=self._loader_seed or 0)
         return (batch.value for batch in run_alone(feed, stages, spec))
 
     def __len__(self) -> int:
-        return feed_of(self).steps(EpochSpec(self._outer.epochs.upcoming))
+        return feed_of(self).steps(EpochSpec(self._epochs.upcoming))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of this pipe's next iteration, directly or in torch's `DataLoader`.
@@ -160,13 +141,24 @@ class StageNode(DescribedNode):
         """
         for node in datapipes.walk(self):
             if isinstance(node, StageNode):
-                node._outer.set_epoch(as_epoch(epoch))
+                node._epochs.set(epoch)
+                node._loader_seed = None
 
     def set_seed(self, seed: int) -> Any:
         """Begin an epoch. Other loaders call this; to choose a seed, pass it to `shuffle`."""
-        # They call it in the training process of every rank, so no rank is left waiting for one that raised.
+        # They call it on every copy of a pipe, even one that is never iterated, so under them `iter` begins
+        # only a pass. They call it on every rank too, so no rank is left waiting for one that raised.
         callers.refuse_resuming_loaders("pipe")
-        self._outer.set_seed(seed)
+        self._loader_seed, reason = seed, callers.reason_for_seeding()
+        if reason == "persistent workers" and self._epochs.upcoming != self._seeded_epoch + 1:
+            raise ValueError(
+                f"Persistent workers cannot be told of pipe.set_epoch({self._epochs.upcoming}), and would "
+                f"run epoch {self._seeded_epoch + 1}. Give the DataLoader pipe.as_dataset() and call "
+                "set_epoch on that, or use pipe.loader()."
+            )
+        if reason != "same epoch":
+            self._epochs.on_iter()
+            self._seeded_epoch = self._epochs.position.epoch
 
     def is_replicable(self) -> bool:
         """Return whether torchdata may run this stage in its workers."""
@@ -210,80 +202,6 @@ def _own_copy(pipe: IterDataPipe[Any]) -> IterDataPipe[Any]:
     return twin
 
 
-# Added to the epoch for each further pass within it, as under `.cycle()`.
-NEXT_PASS = 1 << 32
-
-
-class OuterLoaderState:
-    """One pipe's epochs, and what outer loaders have told it.
-
-    DataLoader and DataLoader2 call `set_seed` at the start of each epoch on every copy of a pipe, even one
-    that is never iterated. So under them that call begins an epoch, and `iter` only a pass within it.
-    """
-
-    def __init__(self) -> None:
-        self.epochs = EpochCounter()
-        self.seed: int | None = None
-        # The passes since `set_seed`, or None if the pipe is iterated directly.
-        self._passes: int | None = None
-        self._seeded_epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epochs.set(epoch)
-        self._passes = None
-
-    def set_seed(self, seed: int) -> None:
-        self.seed = seed
-        if callers.is_seeding_again():
-            return
-        if callers.is_waking_workers() and self.epochs.upcoming != self._seeded_epoch + 1:
-            raise ValueError(
-                f"Persistent workers cannot be told of pipe.set_epoch({self.epochs.upcoming}), and would run "
-                f"epoch {self._seeded_epoch + 1}. Give the DataLoader pipe.as_dataset() and call set_epoch "
-                "on that, or use pipe.loader()."
-            )
-        self.epochs.on_iter()
-        self._seeded_epoch, self._passes = self.epochs.position.epoch, 0
-
-    def take_epoch(self) -> int:
-        if self._passes is None:
-            self.epochs.on_iter()
-            return self.epochs.position.epoch
-        self._passes += 1
-        return self._seeded_epoch + (self._passes - 1) * NEXT_PASS
-
-
-def own_share(
-    feed: DescribedFeed, epoch: int, shards: Mapping[int, tuple[int, int]], loader_seed: int | None
-) -> tuple[DescribedFeed, EpochSpec]:
-    """Return what this copy of a pipe reads, from its number and the count in each sharding group."""
-    if not shards and callers.is_in_dataset_worker():
-        raise callers.worker_error("pipe")
-    if SHARDING_PRIORITIES.DEFAULT in shards:
-        # torch's DataLoader numbers the workers of all ranks together, with the rank varying fastest.
-        number, count = shards[SHARDING_PRIORITIES.DEFAULT]
-        world_size = max(count // own_worker_shard()[1], 1)
-        rank, worker_shard = number % world_size, (number // world_size, count // world_size)
-    else:
-        rank, world_size = shards.get(SHARDING_PRIORITIES.DISTRIBUTED, (0, 1))
-        worker_shard = shards.get(SHARDING_PRIORITIES.MULTIPROCESSING, (0, 1))
-    if world_size > 1:
-        if feed.plan is None:
-            raise ValueError(
-                "This loader shards among the ranks, which the sampler of .batch_from() may do too, so cells "
-                "could be lost. Use pipe.loader(), which leaves the ranks to the sampler."
-            )
-        if SHARDING_PRIORITIES.DEFAULT in shards and loader_seed is not None:
-            # Each rank draws its own seed, but the seed of torch's loader is the same on all.
-            feed = feed.with_settings({"seed": loader_seed})
-        elif "unseeded" in feed.automatic():
-            raise ValueError(
-                "In this loader, the ranks cannot share a drawn seed. Pass the same seed= to shuffle "
-                "or sample on every rank, or use pipe.loader()."
-            )
-    return feed, EpochSpec(epoch, rank, world_size, worker_shard=worker_shard)
-
-
 def own_worker_shard() -> tuple[int, int]:
     """Return this process's number among the workers of torch's DataLoader, and their count."""
     worker = get_worker_info()
@@ -303,17 +221,13 @@ def run_alone(
         stages = [replacement for stage in stages for replacement in stage.in_torch_worker()]
     options = ExecutionOptions(threads=1 if spec.worker_shard[1] > 1 else None)
     engine = Engine(feed, functools.partial(compile_pipe, feed, stages, False), options)
-    batches = engine.run(spec)
+    jobs = engine.run(spec)
     try:
-        yield from iterate_on_cpu(batches)
+        yield from iterate_on_cpu(map(list.pop, jobs))
     finally:
         if not is_finalizing():
-            batches.close()
+            jobs.close()
             engine.stop()
-
-
-def _in_flight(value: Any, spec: EpochSpec, step: int) -> InFlight:
-    return InFlight(value, BatchInfo(BatchKey(spec.seed, spec.epoch, 0, spec.rank, step)))
 
 
 class PipeFeed(DescribedFeed):
@@ -329,65 +243,47 @@ class PipeFeed(DescribedFeed):
 
     def schedule(self, spec: EpochSpec, executor: Executor, batches_per_job: int) -> Schedule:
         for step, value in zip(itertools.count(*spec.worker_shard), self.pipe):
-            yield [_in_flight(value, spec, step)]
+            yield self.job_of(value, spec, step)
+
+    @staticmethod
+    def job_of(value: Any, spec: EpochSpec, step: int) -> Job:
+        return [InFlight(value, BatchInfo(BatchKey(spec.seed, spec.epoch, 0, spec.rank, step)))]
 
 
-class ShardedPipeFeed(PipeFeed):
-    """A datapipe in which every item passes a sharding filter, so that each worker can iterate a copy."""
-
-    can_use_workers = drives_workers = True
-
-    def __init__(self, pipe: IterDataPipe[Any], workers: int) -> None:
-        super().__init__(pipe, Schema())
-        self._workers = workers
-        # In a worker: its items, with their steps.
-        self._items: Iterator[tuple[int, Any]] = iter(())
-
-    @property
-    def job_data(self) -> "ShardedPipeFeed":
-        return self
-
-    def steps(self, spec: EpochSpec) -> int:
-        """Add up the workers' lengths: each batches, or takes the head of, its own shard."""
-        total = 0
-        for worker in range(self._workers or 1):
-            datapipes.shard(self.pipe, spec.rank, spec.world_size, worker, self._workers or 1)
-            total += super().steps(spec)
-        return total
-
-    def schedule(self, spec: EpochSpec, executor: Executor, batches_per_job: int) -> Schedule:
-        """Take an item from each worker in turn, until all have run out."""
-        if not isinstance(executor, WorkerPool):
-            self._shard_and_seed(spec, 0)
-            yield from super().schedule(spec, executor, 1)
-            return
-        workers = range(self._workers)
-        for begun in [executor.submit_to(worker, _begin, spec, worker) for worker in workers]:
-            begun.result()
-        pending = deque((worker, executor.submit_to(worker, _pull, spec)) for worker in [*workers] * 2)
-        try:
-            while pending:
-                worker, future = pending.popleft()
-                if job := future.result():
-                    pending.append((worker, executor.submit_to(worker, _pull, spec)))
-                    yield job
-        finally:
-            for _, future in pending:
-                future.cancel()
-
-    def _shard_and_seed(self, spec: EpochSpec, worker: int) -> None:
-        datapipes.shard(self.pipe, spec.rank, spec.world_size, worker, self._workers or 1)
-        datapipes.seed(self.pipe, (spec.seed, spec.epoch), spec.rank, worker)
+def schema_of(pipe: object) -> Schema:
+    """Return what is known of any datapipe's batches, which may be nothing."""
+    if isinstance(pipe, DescribedNode):
+        return pipe._schema()
+    if not isinstance(pipe, IterDataPipe):
+        raise TypeError(
+            f"Expected an IterDataPipe, not {type(pipe).__name__}. Call .batch(size) on cells, and wrap any "
+            "other iterable in torch.utils.data.datapipes.iter.IterableWrapper."
+        )
+    if (name := datapipes.stock_name(pipe)) not in _PASS_ON | _SHOW:
+        return Schema()
+    first, *others = [schema_of(source) for source in datapipes.sources(pipe)] or [Schema()]
+    if not all(_describe_the_same(first, other) for other in others):
+        return Schema()
+    is_complete = name in _PASS_ON and all(schema.is_complete for schema in (first, *others))
+    for key, matrix in first.matrices.items():
+        if any(other.matrices[key].origin != matrix.origin for other in others):
+            # The cells come from several sources, so their index no longer tells their dataset.
+            origin = matrix.origin._replace(all_present=False, rows=None)
+            first = first.with_matrix(key, replace(matrix, origin=origin))
+    return replace(first, is_complete=is_complete)
 
 
-def _begin(context: JobContext, spec: EpochSpec, worker: int) -> None:
-    feed: ShardedPipeFeed = context.feed_data
-    feed._shard_and_seed(spec, worker)
-    seed_globals(derive_seed("worker", spec.seed, spec.epoch, spec.rank, worker))
-    feed._items = zip(itertools.count(worker, feed._workers), feed.pipe)
+def _describe_the_same(one: Schema, other: Schema) -> bool:
+    return (
+        (set(one.other_keys), one.has_index) == (set(other.other_keys), other.has_index)
+        and one.matrices.keys() == other.matrices.keys()
+        and all(_is_same_matrix(matrix, other.matrices[key]) for key, matrix in one.matrices.items())
+    )
 
 
-def _pull(context: JobContext, spec: EpochSpec) -> list[InFlight]:
-    """Return the worker's next batch as a job, which is empty at the end."""
-    items = itertools.islice(context.feed_data._items, 1)
-    return [run_batch(context, _in_flight(value, spec, step)) for step, value in items]
+def _is_same_matrix(one: MatrixSchema, other: MatrixSchema) -> bool:
+    return (
+        (one.width, one.is_sparse, one.dtype) == (other.width, other.is_sparse, other.dtype)
+        and one.var().index.equals(other.var().index)
+        and one.measured() == other.measured()
+    )

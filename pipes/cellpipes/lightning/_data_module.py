@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import IterDataPipe
 
 from cellpipes import Loader
 from cellpipes._api.hints import refuse_unknown_options
 from cellpipes._runtime.machine import usable_cpus
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes.lightning._loaders import RepeatingLoader, TrainingLoader, overfits, ranks_of
 
 _Pipe: TypeAlias = IterDataPipe[Any]

@@ -12,10 +12,11 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.utils.data import IterDataPipe, SequentialSampler
+from torch.utils.data import SequentialSampler
 
 from cellpipes import Loader
 from cellpipes._errors import warn
+from cellpipes._torch.datapipes import IterDataPipe
 
 
 def overfits(trainer: Trainer) -> bool:
@@ -57,7 +58,8 @@ class RepeatingLoader(Loader):
 class TrainingLoader(Loader):
     """A loader that keeps step with a Trainer.
 
-    A resumed Trainer may skip an epoch number or split an epoch in two, so the epochs are counted here.
+    A resumed Trainer may skip an epoch number or split an epoch in two. So only the first epoch takes its
+    number from the Trainer, and the loader counts on from there.
     """
 
     def __init__(self, pipe: IterDataPipe[Any], trainer: Trainer, **options: Any) -> None:
@@ -65,9 +67,9 @@ class TrainingLoader(Loader):
         self._trainer = trainer
         # Lightning's annotations omit the count of processed steps.
         self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
-        self._own_epoch: int | None = None
-        self._trainer_epoch: int | None = None
-        self._resuming = self._is_recounted = False
+        # The Trainer's epoch at the latest iteration, by which one that is begun again is known.
+        self._iterated_in: int | None = None
+        self._is_resuming = self._is_recounted = False
         # The number of steps taken when a resumed run began a new epoch, until the next iteration.
         self._resumed_at: int | None = None
         # The states around the latest step, and the number of steps before that one.
@@ -109,19 +111,19 @@ class TrainingLoader(Loader):
             warn(f"Training continues with a pipe that is not the checkpoint's. {error}")
             state_dict = {**state_dict, "loader": None}
         self._before = self._after = dict(state_dict)
-        self._own_epoch, self._step, self._resuming = state_dict["epoch"], None, True
+        self._step, self._is_resuming = None, True
 
     def _snapshot(self) -> dict[str, Any]:
-        position = super().state_dict() if self.datapipe.has_position else None
-        return {"epoch": self._own_epoch, "loader": position}
+        epoch = None if self._iterated_in is None else self.datapipe.epochs.position.epoch
+        return {"epoch": epoch, "loader": None if self.datapipe.graph.plan is None else super().state_dict()}
 
     def _on_epoch_start(self, epoch: int) -> None:
         """Lightning calls this after it has restored its counters, and before it acts on them."""
-        if self._resuming and self._after["unfinished"] and self._after["loader"] is not None:
+        if self._is_resuming and self._after["unfinished"] and self._after["loader"] is not None:
             with contextlib.suppress(ValueError):  # If no cut is possible, iteration explains it.
                 self._recount(self.datapipe.steps_left())
-        elif not overfits(self._trainer):
-            self.set_epoch(epoch)
+        elif self._after["epoch"] is None and self._iterated_in is None and not overfits(self._trainer):
+            self.set_epoch(epoch)  # For `len`, which Lightning asks next.
 
     def _recount(self, steps_left: int | None) -> None:
         """On other devices an epoch has other steps, so move Lightning's count to end with its last cell."""
@@ -147,31 +149,31 @@ class TrainingLoader(Loader):
 
     def _enter_epoch(self) -> bool:
         """Set the epoch and the position, and return whether any batch is due."""
-        is_due, is_continued = True, False
+        trainer, saved, steps = self._trainer, self._after, self._progress.total.processed
+        is_resuming, self._is_resuming = self._is_resuming, False
+        iterated_in, self._iterated_in = self._iterated_in, trainer.current_epoch
         resumed_at, self._resumed_at = self._resumed_at, None
         # Without a length the Trainer reads ahead, before it has reset its count of steps.
-        is_in_epoch = self._progress.current.ready > 0 and math.isfinite(self._trainer.num_training_batches)
-        is_in_epoch, self._is_recounted = is_in_epoch or self._is_recounted, False
-        if self._own_epoch is None or (self._resuming and self._after["loader"] is None):
+        is_in_epoch = self._progress.current.ready > 0 and math.isfinite(trainer.num_training_batches)
+        is_in_epoch, self._is_recounted = is_resuming and (is_in_epoch or self._is_recounted), False
+        if is_in_epoch and saved["unfinished"] and saved["loader"] is not None:
+            super().load_state_dict(saved["loader"])  # A call of `set_epoch` may have dropped it.
+            self.set_epoch(saved["loader"]["epoch"])
+            return True
+
+        if saved["epoch"] is None and (is_resuming or iterated_in is None):
             self._require_epoch_boundary()
-        if self._own_epoch is None:
-            self._own_epoch = self._trainer.current_epoch
-        elif not self._resuming:
+            self.set_epoch(trainer.current_epoch)
+            is_in_epoch = False
+        elif is_resuming:
+            if saved["loader"] is None:
+                self._require_epoch_boundary()
+            self.set_epoch(saved["epoch"] + 1)
+            self._resumed_at = steps
+        elif iterated_in == trainer.current_epoch or resumed_at == steps:
             # Early releases of Lightning 2.5 drop what they read ahead on resuming, and iterate again.
-            was_trained_on = resumed_at != self._progress.total.processed
-            self._own_epoch += was_trained_on and self._trainer_epoch != self._trainer.current_epoch
-        elif is_in_epoch and (not self._after["unfinished"] or self._after["loader"] is None):
-            is_due = False  # The Trainer has gone back into an epoch that was over.
-        elif is_in_epoch:
-            super().load_state_dict(self._after["loader"])  # The Trainer's set_epoch may have dropped it.
-            is_continued = True
-        else:
-            self._own_epoch += 1
-            self._resumed_at = self._progress.total.processed
-        self._trainer_epoch, self._resuming = self._trainer.current_epoch, False
-        if not overfits(self._trainer):
-            self.set_epoch(self._own_epoch)
-        elif not is_continued:
+            self.set_epoch(self.datapipe.epochs.position.epoch)
+        if overfits(trainer):
             self.set_epoch(1)  # Drops a loaded position, which would otherwise be kept in epoch 0.
             self.set_epoch(0)
-        return is_due
+        return not is_in_epoch  # The Trainer may have gone back into an epoch that was over.

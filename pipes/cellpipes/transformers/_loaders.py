@@ -1,9 +1,4 @@
-"""A `Loader` as `Trainer` wants to see it, for training and for evaluation.
-
-From a batch to a model's keyword arguments.
-
-Collect the ranks' results, whose last batches differ in size, and put them in the cells' order.
-"""
+"""A `Loader` as `Trainer` wants to see it: the model's arguments from a batch, and results in the cells' order."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +11,7 @@ from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import find_batch_size, recursively_apply
-from torch.utils.data import BatchSampler, IterDataPipe
+from torch.utils.data import BatchSampler
 from transformers.trainer_utils import EvalLoopOutput
 
 from cellpipes._api.batches import Batches
@@ -27,8 +22,10 @@ from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._tokens.tokenize import TokenizeStage
-from cellpipes._torch import datapipes, session
+from cellpipes._torch import datapipes
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import SourceNode, feed_of, flatten, stages_of
+from cellpipes._torch.session import LikeDataLoader
 from cellpipes._types import Array
 from cellpipes._values.batch import Batch
 
@@ -118,14 +115,12 @@ def refuse_negative_padding(pipe: IterDataPipe[Any]) -> None:
             )
 
 
-class ModelBatches:
+class ModelBatches(LikeDataLoader):
     """A loader's batches as a model's keyword arguments."""
-
-    dataset = session.FinishedBatches()
 
     def __init__(self, loader: Loader, inputs: ModelInputs) -> None:
         self.loader, self._inputs = loader, inputs
-        self.feed = feed_of(loader._pipe)
+        self.feed = feed_of(loader.datapipe.pipe)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -143,16 +138,11 @@ class TrainingBatches(ModelBatches):
     The loader has already moved past them, so the sampler gives placeholders that cost no read.
     """
 
-    collate_fn = staticmethod(session.unchanged)
-    batch_sampler = prefetch_factor = None
-
     def __init__(self, loader: Loader, inputs: ModelInputs, steps_done: int) -> None:
         super().__init__(loader, inputs)
+        self.set_epoch = loader.set_epoch
         self.sampler = _Sampler(self, steps_done)
         self._steps = None if self.feed.plan is None else len(loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._steps is not None and self._steps != len(self.loader):

@@ -1,6 +1,4 @@
-"""The trainer. Only this module uses private names of transformers.
-
-The loader's position in a `Trainer`'s checkpoint.
+"""The trainer and its checkpoints. Only this module uses private names of transformers.
 
 A pipe with a sampler or a third-party stage has no position. Its checkpoint holds what fixes its order, and
 `Trainer` reads and drops the batches that it has trained on.
@@ -15,15 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from torch.utils.data import IterDataPipe
 from transformers.trainer_utils import EvalLoopOutput, get_last_checkpoint, has_length
 
 from cellpipes._api.batches import Batches
 from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader
-from cellpipes._engine.epochs import read_state
 from cellpipes._engine.ranks import differences
 from cellpipes._errors import warn
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes.transformers._loaders import (
     EvaluationBatches,
     ModelBatches,
@@ -34,6 +31,10 @@ from cellpipes.transformers._loaders import (
     refuse_negative_padding,
     without_unused_matrices,
 )
+
+_STATE_FILE = "cellpipes_loader.json"
+_ORDER_FILE = "cellpipes_order.json"
+_BEGIN_ANEW = "set ignore_data_skip=True to begin an epoch anew"
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -81,7 +82,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().get_train_dataloader()
         loader, steps_done = self._loader(self.train_dataset), 0
         if self._checkpoint is not None and not self.args.ignore_data_skip:
-            steps_done = load_position(loader, self._checkpoint, self.args.gradient_accumulation_steps)
+            steps_done = _load_position(loader, self._checkpoint, self.args.gradient_accumulation_steps)
         batches = TrainingBatches(loader, self._model_inputs(), steps_done)
         if self.is_in_train and self._training is None:  # A callback may ask for another, to look at.
             self._training = batches
@@ -127,7 +128,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             output = super().evaluation_loop(dataloader, *arguments, **options)
         if not dataloader.is_prediction:  # Metrics have been computed, and `evaluate` returns no rows.
             return output
-        return in_cells_order(self.accelerator, output, dataloader.loader._pipe, dataloader.indices)
+        return in_cells_order(self.accelerator, output, dataloader.loader.datapipe.pipe, dataloader.indices)
 
     def prediction_step(self, *arguments: Any, **options: Any) -> tuple[Any, Any, Any]:
         loss, logits, labels = super().prediction_step(*arguments, **options)
@@ -139,7 +140,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Trainer calls this for each checkpoint that can be resumed from, before it marks it complete."""
         super()._save_rng_state(output_dir)
         if self._training is not None and self.args.should_save:
-            save_position(self._training.loader, output_dir, self.args.gradient_accumulation_steps)
+            _save_position(self._training.loader, output_dir, self.args.gradient_accumulation_steps)
 
     def _for_evaluation(
         self, dataset: IterDataPipe[Any] | Loader, is_prediction: bool = False
@@ -182,27 +183,22 @@ def _is_ours(dataset: object) -> bool:
     return isinstance(dataset, Batches | Loader)
 
 
-_STATE_FILE = "cellpipes_loader.json"
-_ORDER_FILE = "cellpipes_order.json"
-_BEGIN_ANEW = "set ignore_data_skip=True to begin an epoch anew"
-
-
-def save_position(loader: Loader, checkpoint: str, accumulation_steps: int) -> None:
+def _save_position(loader: Loader, checkpoint: str, accumulation_steps: int) -> None:
     session = loader.datapipe
-    if session.has_position:
+    if session.graph.plan is not None:
         Path(checkpoint, _STATE_FILE).write_text(json.dumps(loader.state_dict()))
         return
-    position = session.epochs.position
+    position, layout = session.epochs.position, _layout(loader, accumulation_steps)
     state = {
         "epoch": position.epoch,
-        "steps": sum(segment.steps for segment in position.segments),
-        "layout": _layout(loader, accumulation_steps),
+        "steps": position.steps,
+        "layout": layout,
         "order": session.order_state(),
     }
     Path(checkpoint, _ORDER_FILE).write_text(json.dumps(state))
 
 
-def load_position(loader: Loader, checkpoint: str, accumulation_steps: int) -> int:
+def _load_position(loader: Loader, checkpoint: str, accumulation_steps: int) -> int:
     """Prepare the loader to continue the checkpoint's run, and return the steps that it has moved past."""
     progress = _read(checkpoint, "trainer_state.json")
     # Trainer finds its own place from the optimizer's steps, as if every epoch had been like today's.
@@ -212,10 +208,9 @@ def load_position(loader: Loader, checkpoint: str, accumulation_steps: int) -> i
     due = (epoch, updates * accumulation_steps)
 
     if Path(checkpoint, _STATE_FILE).is_file():
-        state = _read(checkpoint, _STATE_FILE)
-        loader.load_state_dict(state)
-        position = read_state(state)[0]
-        steps = 0 if position.finished else sum(segment.steps for segment in position.segments)
+        loader.load_state_dict(_read(checkpoint, _STATE_FILE))
+        position = loader.datapipe.epochs.position
+        steps = 0 if position.finished else position.steps
         if (steps and loader.datapipe.steps_left() is not None) or (loader.epoch, steps) != due:
             raise _misplaced(checkpoint, (loader.epoch, steps), due)
         return steps
@@ -228,7 +223,7 @@ def load_position(loader: Loader, checkpoint: str, accumulation_steps: int) -> i
             "skipping batches could repeat and lose cells. Resume from the end of an epoch, or "
             f"{_BEGIN_ANEW}."
         )
-    if updates and loader.datapipe.has_random_sampler:
+    if updates and loader.datapipe.graph.has_random_sampler:
         raise ValueError(
             f"{checkpoint} is from the middle of an epoch, and the sampler of .batch_from() may not list "
             "that epoch's batches again, so cells could be repeated and lost. Use .batch(), resume from the "
@@ -256,7 +251,7 @@ def _load_order(loader: Loader, checkpoint: str, accumulation_steps: int, due: t
 
 def _may_be_same_run(loader: Loader, epochs_done: float, due: tuple[int, int]) -> bool:
     """Check what can be checked of a checkpoint from a release that saved nothing for such a pipe."""
-    if loader.datapipe.has_position or loader.datapipe.has_drawn_seed:
+    if loader.datapipe.graph.plan is not None or loader.datapipe.has_drawn_seed:
         return False
     return (
         math.isclose(epochs_done, due[0] + due[1] / len(loader)) if has_length(loader) else epochs_done <= 1
@@ -265,7 +260,7 @@ def _may_be_same_run(loader: Loader, epochs_done: float, due: tuple[int, int]) -
 
 def _layout(loader: Loader, accumulation_steps: int) -> dict[str, int | None]:
     return {
-        "ranks": loader.datapipe.world_size,
+        "ranks": loader.datapipe.sharding.ranks().world_size,
         "gradient_accumulation_steps": accumulation_steps,
         "steps in an epoch": len(loader) if has_length(loader) else None,
     }

@@ -4,7 +4,7 @@ import os
 import sys
 
 import cellpipes
-from cellpipes._torch.torchdata.dataloader2 import DataLoader2
+from cellpipes._torch.dataloader2 import DataLoader2
 
 if __name__ == "__main__":
     pipe = cellpipes.open(sys.argv[1]).shuffle(0).batch(32)
