@@ -150,6 +150,15 @@ def test_a_link_to_a_folder_that_is_gone(tmp_path, pattern, link):
         cellpipes.open(f"{tmp_path}/{pattern}")
 
 
+def test_a_broken_link_is_taken_for_a_file_only_by_its_extension(tmp_path):
+    touch(tmp_path, "run.1/a.h5ad")
+    os.symlink(tmp_path / ".unmounted", tmp_path / "reads.bam")
+    assert Location(tmp_path).glob("*/*.h5ad") == [Location(tmp_path / "run.1/a.h5ad")]
+    os.symlink(tmp_path / ".unmounted", tmp_path / "run.2")
+    with pytest.raises(OSError, match=r"run\.2 is a broken link"):
+        Location(tmp_path).glob("*/*.h5ad")
+
+
 @pytest.mark.slow
 def test_folders_of_a_bucket_that_are_empty_or_forbidden(tmp_path, s3, monkeypatch):
     from moto.s3.exceptions import S3ClientError

@@ -111,6 +111,19 @@ def test_replaced_on_a_server_that_shows_no_versions(tmp_path, web, serves_range
     assert_reads(cellpipes.open(web.url(path)).cache(tmp_path / "cache"), VALUES[::-1])
 
 
+def test_a_download_makes_room_and_is_checked_when_it_is_fetched_again(tmp_path, web, monkeypatch):
+    web.sends_tags = False
+    paths = [write_dense(tmp_path / name, VALUES) for name in "ab"]
+    monkeypatch.setattr("cellpipes._runtime.kept.BUDGET", paths[0].stat().st_size * 3 // 2)
+    first, second = (cellpipes.open(web.url(path)) for path in paths)
+    web.requests.clear()
+    assert_reads(second, VALUES)
+    assert not any(wanted != "bytes=0-0" for _, wanted in web.requests)
+    write_dense(paths[0], VALUES[::-1])
+    with raises_changed("replaced"):
+        first.fetch(np.array([3]))
+
+
 def test_what_cannot_be_checked_without_versions_is_refused(tmp_path, web, monkeypatch):
     urls = [web.url(write(tmp_path / write.__name__, VALUES)) for write in (write_dense, write_zarr)]
     opened = cellpipes.open(urls[0])

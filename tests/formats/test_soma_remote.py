@@ -13,7 +13,13 @@ from cellpipes._formats.soma.config import tiledb_config
 
 # In a process of its own: TileDB may keep the GIL from the server's threads, and reads AWS's settings once.
 SCRIPT = """
-import sys
+import os, sys
+from tests.formats.servers import refusing_other_hosts
+
+settings, guard = dict(os.environ), refusing_other_hosts()
+guard.__enter__()
+os.environ.update(settings)  # The guard removes the dead proxy, which is for the native client.
+
 import numpy as np, tiledbsoma as soma
 import cellpipes
 from tests.formats.experiments import DATA, MEASURED
@@ -39,8 +45,30 @@ assert_epoch(cells.batch(100), "RNA", DATA.X, workers=1, start_method="fork", ti
 """
 
 
+def confined_environment(endpoint, closed_port):
+    """Lead every request that is not for loopback to a closed port. Native code gets past Python's guard."""
+    host = "127.0.0.1"
+    dead = f"http://{host}:{closed_port}"
+    proxies = {f"{scheme}_proxy": dead for scheme in ("http", "https", "all")} | {"no_proxy": host}
+    return {
+        # The bucket's fixture has left only dummy AWS settings.
+        **{name: value for name, value in os.environ.items() if not name.startswith("TILEDB_")},
+        **proxies,
+        **{name.upper(): value for name, value in proxies.items()},
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT": dead,
+        "GCE_METADATA_ROOT": f"{host}:{closed_port}",
+        "TILEDB_REST_SERVER_ADDRESS": dead,
+        # AWS's C++ client ignores the usual variables for proxies.
+        "TILEDB_VFS_S3_PROXY_HOST": host,
+        "TILEDB_VFS_S3_PROXY_PORT": str(closed_port),
+        "TILEDB_VFS_S3_PROXY_SCHEME": "http",
+    }
+
+
 @pytest.mark.slow
-def test_a_public_bucket_is_read_with_no_signature(s3, tmp_path, monkeypatch):
+def test_a_public_bucket_is_read_with_no_signature(s3, tmp_path, monkeypatch, closed_port):
     pytest.importorskip("tiledbsoma")
     from werkzeug.serving import WSGIRequestHandler
 
@@ -54,7 +82,7 @@ def test_a_public_bucket_is_read_with_no_signature(s3, tmp_path, monkeypatch):
     seen, serve = [], WSGIRequestHandler.run_wsgi
     monkeypatch.setattr(WSGIRequestHandler, "run_wsgi", lambda self: seen.append(self.headers) or serve(self))
     arguments = [f"{url}/census_data/homo_sapiens", s3.client.meta.endpoint_url, local]
-    environment = {**os.environ, "AWS_ENDPOINT_URL": s3.client.meta.endpoint_url}
+    environment = confined_environment(s3.client.meta.endpoint_url, closed_port)
     try:
         root = Path(__file__).parents[2]
         subprocess.run(

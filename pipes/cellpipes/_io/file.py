@@ -1,4 +1,4 @@
-"""One version of one file, read by byte ranges."""
+"""One version of one file, read by byte ranges or as a stream."""
 
 import io
 import os
@@ -13,6 +13,12 @@ from cellpipes._types import Bytes, Numbers
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
+
+# A block costs little more than a request's round trip. The streams' buffer of recent ones takes 32 MB.
+_BLOCK = 128 << 10
+_KEPT, _LONGEST_RUN = 256, 64
+# For all streams, since a file is opened several times over, and each time its metadata is read again.
+_recent: OrderedDict[tuple["File", int], Bytes] = OrderedDict()
 
 
 class File(ABC):
@@ -50,16 +56,6 @@ class File(ABC):
             raise ValueError(
                 f"{self.name} is truncated or corrupt: it lists data beyond its {self.size:,} bytes."
             )
-
-
-# A remote file as a stream, for a library to parse.
-
-# A block costs little more than a request's round trip. Those that are kept take 32 MB.
-_BLOCK = 128 << 10
-_KEPT, _LONGEST_RUN = 256, 64
-
-# For all streams, since a file is opened several times over, and each time its metadata is read again.
-_recent: OrderedDict[tuple[File, int], Bytes] = OrderedDict()
 
 
 class FileStream(io.RawIOBase):

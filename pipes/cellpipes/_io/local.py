@@ -17,7 +17,23 @@ from cellpipes._runtime.shared_memory import Mapping
 from cellpipes._runtime.sizes import PHYSICAL_MEMORY
 from cellpipes._types import Array, Bytes, Numbers, Rows
 
-# The process's open files: a bounded cache, so that a collection may hold more files than `ulimit -n`.
+_NO_FILL = np.zeros(1, np.uint8)
+# The system's limit on the ranges of one call.
+_MOST_RANGES = 1024
+# A page that is not cached is read while the copy waits. `pread` serves better where that is the rule.
+_LARGEST_MAPPED_FILE = PHYSICAL_MEMORY // 2
+
+_copy_within = getattr(ctypes.CDLL(None), "process_vm_writev", None)
+if _copy_within is not None:
+    _copy_within.restype = ctypes.c_ssize_t
+    _copy_within.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+
+# The open files are a bounded cache, so that a collection may hold more of them than `ulimit -n`.
+# A descriptor is either idle, and here, or lent to one reader. So none is ever closed under a reader.
+_idle: dict[tuple[str, "Stamp"], list[int]] = {}
+_idle_count = 0
+# Reentrant, since a finalizer may release files while its thread is inside the cache.
+_lock = threading.RLock()
 
 
 class Stamp(NamedTuple):
@@ -45,80 +61,8 @@ class Stamp(NamedTuple):
             raise changed(path, "it was written to")
 
 
-# A descriptor is either idle, and here, or lent to one reader. So none is ever closed under a reader.
-_idle: dict[tuple[str, Stamp], list[int]] = {}
-_idle_count = 0
-# Reentrant, since a finalizer may release files while its thread is inside the cache.
-_lock = threading.RLock()
-
-
-def borrow(path: str, stamp: Stamp) -> int:
-    """Return a descriptor of that version of the file, to be passed to `give_back`."""
-    global _idle_count
-    with _lock:
-        if spare := _idle.pop((path, stamp), None):
-            descriptor = spare.pop()
-            _idle_count -= 1
-            if spare:
-                _idle[path, stamp] = spare
-            return descriptor
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        stamp.check(path)
-        raise
-    try:
-        stamp.check(path, descriptor)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-def give_back(path: str, stamp: Stamp, descriptor: int) -> None:
-    global _idle_count
-    with _lock:
-        _idle.setdefault((path, stamp), []).append(descriptor)
-        _idle_count += 1
-        # Keep a quarter of the process's limit, and at most 256. A few need no call to ask for the limit.
-        if _idle_count > 8:
-            allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            _close_down_to(min(allowed // 4, 256) if allowed > 0 else 256)
-
-
-def release_files() -> None:
-    """Close every file that is not being read. The next read opens it again."""
-    with _lock:
-        _close_down_to(0)
-
-
-def _close_down_to(count: int) -> None:
-    global _idle_count
-    while _idle and _idle_count > count:
-        oldest = _idle.pop(next(iter(_idle)), [])
-        _idle_count -= len(oldest)
-        for descriptor in oldest:
-            os.close(descriptor)
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-    release_files()
-
-
-os.register_at_fork(
-    before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
-)
-
-
-# One version of a local file.
-
-_NO_FILL = np.zeros(1, np.uint8)
-
-
 class LocalFile(File):
-    """Read with `pread`: a memory map would kill the process if the file shrank."""
+    """One version of a local file, read with `pread`: a memory map would kill us if the file shrank."""
 
     def __init__(self, path: str, stamp: Stamp | None = None) -> None:
         self.name = path
@@ -135,10 +79,37 @@ class LocalFile(File):
         return open(self.name, "rb")
 
     def borrow(self) -> int:
-        return borrow(self.name, self.stamp)
+        """Return a descriptor of this version of the file, to be passed to `give_back`."""
+        global _idle_count
+        key = self.name, self.stamp
+        with _lock:
+            if spare := _idle.pop(key, None):
+                descriptor = spare.pop()
+                _idle_count -= 1
+                if spare:
+                    _idle[key] = spare
+                return descriptor
+        try:
+            descriptor = os.open(self.name, os.O_RDONLY)
+        except OSError:
+            self.stamp.check(self.name)
+            raise
+        try:
+            self.stamp.check(self.name, descriptor)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
 
     def give_back(self, descriptor: int) -> None:
-        give_back(self.name, self.stamp, descriptor)
+        global _idle_count
+        with _lock:
+            _idle.setdefault((self.name, self.stamp), []).append(descriptor)
+            _idle_count += 1
+            # Keep a quarter of the process's limit, and at most 256. A few are kept without asking.
+            if _idle_count > 8:
+                allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+                _close_down_to(min(allowed // 4, 256) if allowed > 0 else 256)
 
     def advice(self, descriptor: int) -> int:
         """Return when reads should be announced, which depends on whether the file system reports misses."""
@@ -149,10 +120,8 @@ class LocalFile(File):
     def read_into(self, ranges: Numbers, out: Bytes) -> None:
         descriptor = self.borrow()
         try:
-            if (
-                kernels.read_ranges(descriptor, ranges, out, _NO_FILL, self.advice(descriptor))
-                == kernels.FAILED
-            ):
+            outcome = kernels.read_ranges(descriptor, ranges, out, _NO_FILL, self.advice(descriptor))
+            if outcome == kernels.FAILED:
                 self._read_in_python(descriptor, ranges, out)
         finally:
             self.give_back(descriptor)
@@ -184,24 +153,12 @@ def _find_advice(descriptor: int) -> int:
     return kernels.ON_MISS
 
 
-# Copying many small ranges of a file in one system call, in half the time of a `pread` for each.
-#
-# The file is mapped, but this process never touches the map, which would kill it if the file shrank. Linux
-# copies from it, as it would for a debugger, and reports a page that it cannot read as an error.
-
-# The system's limit on the ranges of one call.
-_MOST_RANGES = 1024
-# A page that is not cached is read while the copy waits. `pread` serves better where that is the rule.
-_LARGEST_MAPPED_FILE = PHYSICAL_MEMORY // 2
-
-_copy_within = getattr(ctypes.CDLL(None), "process_vm_writev", None)
-if _copy_within is not None:
-    _copy_within.restype = ctypes.c_ssize_t
-    _copy_within.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
-
-
 class GuardedMap:
-    """It pickles without its map, and makes that on first use."""
+    """Copies many small ranges of a file in one system call, in half the time of a `pread` for each.
+
+    The file is mapped, but this process never touches the map, which would kill it if the file shrank. Linux
+    copies from it, as it would for a debugger, and reports a page that it cannot read as an error.
+    """
 
     def __init__(self, file: LocalFile) -> None:
         self._file = file
@@ -209,7 +166,7 @@ class GuardedMap:
         self._is_usable = file.size <= _LARGEST_MAPPED_FILE
 
     def __reduce__(self) -> tuple[type["GuardedMap"], tuple[LocalFile]]:
-        return GuardedMap, (self._file,)
+        return GuardedMap, (self._file,)  # The map is made again on first use.
 
     def copy(self, starts: Rows, lengths: Rows, out: Array) -> bool:
         """Copy ranges that fill the bytes `out`. After any failure, return False, now and from then on."""
@@ -237,9 +194,6 @@ class GuardedMap:
         return self._map
 
 
-# Giving a finished file a name that another process may want too.
-
-
 def rename_unless_taken(draft: Path, path: Path) -> bool:
     """Move `draft` to `path`. If that name is taken, leave both files alone and return False."""
     try:
@@ -251,3 +205,29 @@ def rename_unless_taken(draft: Path, path: Path) -> bool:
     else:
         draft.unlink()
     return True
+
+
+def release_files() -> None:
+    """Close every file that is not being read. The next read opens it again."""
+    with _lock:
+        _close_down_to(0)
+
+
+def _close_down_to(count: int) -> None:
+    global _idle_count
+    while _idle and _idle_count > count:
+        oldest = _idle.pop(next(iter(_idle)), [])
+        _idle_count -= len(oldest)
+        for descriptor in oldest:
+            os.close(descriptor)
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+    release_files()
+
+
+os.register_at_fork(
+    before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
+)

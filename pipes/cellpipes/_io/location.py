@@ -1,8 +1,13 @@
-"""Where data is: a local path or a URL."""
+"""Where data is: a local path or a URL, and the wildcards in it, with the meaning that a shell gives them.
+
+fsspec's `glob` takes a folder that it fails to list for an empty one, which would silently lose files. It and
+`glob.glob` also take the brackets in a real folder's name for a pattern.
+"""
 
 from __future__ import annotations
 
 import errno
+import fnmatch
 import gzip
 import io
 import os
@@ -10,8 +15,7 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from fnmatch import fnmatchcase
-from functools import partial
+from itertools import compress
 from typing import Any, Protocol, TypeAlias, TypeGuard, TypeVar, runtime_checkable
 from urllib.parse import quote, unquote
 
@@ -23,6 +27,11 @@ from cellpipes._io.remote.retries import RefusedError
 from cellpipes._io.urls import NO_OPTIONS, StorageOptions, for_protocol, options_in_force
 from cellpipes._runtime.threads import ThreadPool
 
+T = TypeVar("T")
+
+_WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
+_REMEDY = "Restore access to it, or give a pattern or a list of files that leaves it out."
+_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
 # What a remote stream reads at once: enough that the round trip costs less than the transfer.
 _STREAM_BYTES = 4 << 20
 
@@ -157,14 +166,34 @@ class Location:
 
     def glob(self, pattern: str) -> list[Location]:
         """Return what matches a pattern such as "data/*.parquet" under this folder, in natural order."""
-        return find(self, [part for part in pattern.split("/") if part])
+        return _find(self, pattern.split("/"))
 
     def expand(self) -> list[Location]:
         """Return what this location's own wildcards match, in natural order, or raise if that is nothing.
 
         A location that has no wildcard, or that exists under this very name, stands for itself.
         """
-        return expand(self)
+        name, query = urls.split_query(self.address)
+        top, path = urls.split_host(name) if self.is_remote else ("", name)
+        wildcard = _WILDCARD.search(path)
+        if wildcard is None:
+            return [self]
+        cut = path.rfind("/", 0, wildcard.start())
+        folder = self._at(f"{top}{path[:cut]}{query}" or "/")
+        refusal = None
+        try:
+            if self.exists():
+                return [self]
+        except (PermissionError, RefusedError) as error:  # A server may take offence at the wildcard itself.
+            refusal = error
+        if "*" not in path and urls.is_http(name) and not folder.is_dir():
+            return [self]  # Perhaps a zarr store on a server that lists nothing.
+        if found := _find(folder, [urls.plain_name(name, part) for part in path[cut:].split("/")]):
+            return found
+        if "*" not in path:  # Perhaps no pattern at all.
+            return [self]
+        advice = " A web server must list its folders for a pattern to work." if urls.is_http(name) else ""
+        raise refusal or FileNotFoundError(f"Nothing matches {self.name}.{advice}")
 
     def file(self) -> File:
         """Return a handle on the present version of the file."""
@@ -191,63 +220,27 @@ class Location:
 
 def _is_lost_folder(entry: os.DirEntry[str]) -> bool:
     """Return whether this is a broken link, as to a disk that is not mounted, with no file's extension."""
-    return entry.is_symlink() and "." not in entry.name and not os.path.exists(entry.path)
+    return entry.is_symlink() and not _EXTENSION.search(entry.name) and not os.path.exists(entry.path)
 
 
-# Wildcards in paths and URLs, with the meaning that a shell gives them.
-#
-# fsspec's `glob` takes a folder that it fails to list for an empty one, which would silently lose files. It
-# and `glob.glob` also take the brackets in a real folder's name for a pattern.
-
-T = TypeVar("T")
-
-_WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
-_REMEDY = "Restore access to it, or give a pattern or a list of files that leaves it out."
-
-
-def expand(location: Location) -> list[Location]:
-    name, query = urls.split_query(location.address)
-    top, path = urls.split_host(name) if location.is_remote else ("", name)
-    wildcard = _WILDCARD.search(path)
-    if wildcard is None:
-        return [location]
-    cut = path.rfind("/", 0, wildcard.start())
-    folder = location._at(f"{top}{path[:cut]}{query}" or "/")
-    refusal = None
-    try:
-        if location.exists():
-            return [location]
-    except (PermissionError, RefusedError) as error:  # A server may take offence at the wildcard itself.
-        refusal = error
-    if "*" not in path and urls.is_http(name) and not folder.is_dir():
-        return [location]  # Perhaps a zarr store on a server that lists nothing.
-    if found := find(folder, [urls.plain_name(name, part) for part in path[cut:].split("/") if part]):
-        return found
-    if "*" not in path:  # Perhaps no pattern at all.
-        return [location]
-    advice = " A web server must list its folders for a pattern to work." if urls.is_http(name) else ""
-    raise refusal or FileNotFoundError(f"Nothing matches {location.name}.{advice}")
-
-
-def find(folder: Location, parts: Sequence[str]) -> list[Location]:
+def _find(folder: Location, parts: Sequence[str]) -> list[Location]:
     """Return what lies at `parts` below `folder`. Numbers in names sort by value: plate2, then plate10."""
     from natsort import natsorted
 
     # Once a listing has named a folder, it is an error if the folder then seems not to exist.
     found, are_listed = [folder], False
-    parts = [*parts, "*"] if parts[-1:] == ["**"] else parts
+    parts = [part for part in parts if part]
+    parts += ["*"] if parts[-1:] == ["**"] else []
     for number, part in enumerate(parts, 1):
         is_last = number == len(parts)
         if part == "**":
             found, are_listed = _with_folders_below(found, are_listed=are_listed), False
         elif _WILDCARD.search(part):
-            match = partial(_matches, pattern=part, only_folders=not is_last, is_listed=are_listed)
-            found, are_listed = [each for some in _each(match, found) for each in some], True
+            found, are_listed = _matches(found, part, only_folders=not is_last, are_listed=are_listed), True
         else:
             found, are_listed = [_child(each, part) for each in found], False
             if is_last:
-                there = _each(_exists, found)
-                found = [each for each, exists in zip(found, there, strict=True) if exists]
+                found = list(compress(found, _each(_exists, found)))
     # Sorted by name first, since "a1" and "a01" tie.
     by_name = sorted(set(found), key=str)
     return natsorted(by_name, lambda each: urls.plain_name(each.name, each.name).split("/"))
@@ -272,20 +265,25 @@ def _unlisted(folder: Location) -> OSError:
     return OSError(f"{folder.name} {reason}, so the pattern's matches there would be left out. {_REMEDY}")
 
 
-def _matches(folder: Location, pattern: str, *, only_folders: bool, is_listed: bool) -> list[Location]:
+def _matches(where: list[Location], pattern: str, *, only_folders: bool, are_listed: bool) -> list[Location]:
+    found = []
+    for folder, entries in zip(where, _each(_listing, where), strict=True):
+        if entries is None and are_listed:
+            raise _unlisted(folder)
+        names = [name for name, is_folder in (entries or {}).items() if is_folder or not only_folders]
+        # Hidden files are left out, such as the "._a.h5ad" that macOS puts beside "a.h5ad".
+        shown = (name for name in names if pattern.startswith(".") or not name.startswith("."))
+        is_literal = pattern in names and "*" not in pattern
+        found += [folder / name for name in ([pattern] if is_literal else fnmatch.filter(shown, pattern))]
+    return found
+
+
+def _listing(folder: Location) -> dict[str, bool] | None:
     try:
-        entries = folder._entries()
+        return folder._entries()
     except (PermissionError, RefusedError) as error:
         error.add_note(f"A pattern needs the listing of {folder.name}. {_REMEDY}")
         raise
-    if entries is None and is_listed:
-        raise _unlisted(folder)
-    names = [name for name, is_folder in (entries or {}).items() if is_folder or not only_folders]
-    if pattern in names and "*" not in pattern:
-        return [folder / pattern]
-    # Hidden files are left out, such as the "._a.h5ad" that macOS puts beside "a.h5ad".
-    shown = (name for name in names if pattern.startswith(".") or not name.startswith("."))
-    return [folder / name for name in shown if fnmatchcase(name, pattern)]
 
 
 def _with_folders_below(folders: list[Location], *, are_listed: bool) -> list[Location]:
@@ -298,8 +296,7 @@ def _with_folders_below(folders: list[Location], *, are_listed: bool) -> list[Lo
         }
         new = {name: each for name, each in real.items() if name not in found}
         found |= new
-        match = partial(_matches, pattern="*", only_folders=True, is_listed=are_listed)
-        folders, are_listed = [each for some in _each(match, list(new.values())) for each in some], True
+        folders, are_listed = _matches([*new.values()], "*", only_folders=True, are_listed=are_listed), True
     return list(found.values())
 
 

@@ -5,7 +5,7 @@ import errno
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import wait
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -13,18 +13,12 @@ import numpy as np
 from cellpipes._errors import changed
 from cellpipes._io import urls
 from cellpipes._io.file import File, FileStream
-from cellpipes._io.remote import retries, web
-from cellpipes._io.remote.drivers import (
-    Driver,
-    discard_driver,
-    driver_for,
-    is_hub,
-    list_hub_folder,
-    resolve_hub_url,
-)
+from cellpipes._io.remote import drivers, retries, web
+from cellpipes._io.remote.drivers import Driver, is_hub
 from cellpipes._io.remote.retries import RefusedError, with_retries
 from cellpipes._io.remote.web import Version, WebResource
 from cellpipes._io.urls import StorageOptions
+from cellpipes._runtime.kept import Kept
 from cellpipes._runtime.threads import raise_if_closed, run_detached
 from cellpipes._types import Bytes, Numbers
 
@@ -36,6 +30,10 @@ IN_FLIGHT = 16
 _POLL_SECONDS = 0.1
 # What fsspec's drivers call the thing that differs once an object is written again, the surest first.
 _VERSION_KEYS = ("ETag", "generation", "etag", "mtime", "created", "LastModified", "last_modified", "modify")
+# A gap this small is cheaper to download than to skip with another request.
+_GAP = 64 << 10
+# Larger ranges go as several requests at once.
+_REQUEST = 4 << 20
 
 
 class ByteRange(NamedTuple):
@@ -46,7 +44,7 @@ class ByteRange(NamedTuple):
     stop: int | None = None
 
 
-def is_web(url: str) -> bool:
+def _is_web(url: str) -> bool:
     """Return whether a URL is read by our own HTTP requests, whose answers each show the file's version."""
     return urls.is_http(url) or is_hub(url)
 
@@ -76,7 +74,7 @@ class Client:
         """Return the size and version of an object, or None if there is none, as for a folder."""
 
         async def request(driver: Driver) -> Version | None:
-            if is_web(url):
+            if _is_web(url):
                 return await web.describe(await self._resource(driver, url))
             info = await _call(driver, "info", url)
             if info["type"] == "directory":
@@ -107,16 +105,14 @@ class Client:
             if urls.is_http(url):
                 return await web.list_folder(await self._resource(driver, url))
             if is_hub(url):
-                return await in_thread(partial(list_hub_folder, driver, url))
+                return await in_thread(partial(drivers.list_hub_folder, driver, url))
             folder = driver._strip_protocol(url).rstrip("/") + "/"
-            entries = {
+            names = {
                 entry["name"].removeprefix(folder).strip("/"): entry["type"] == "directory"
                 for entry in await _call(driver, "ls", url, detail=True)
                 if entry["name"].startswith(folder)
             }
-            return {
-                name: entries[name] for name in entries if name not in ("", ".", "..") and "/" not in name
-            }
+            return {name: names[name] for name in names if name not in ("", ".", "..") and "/" not in name}
 
         return self._run([(url, request)])[0]
 
@@ -124,7 +120,7 @@ class Client:
         """Fetch ranges from one store, with None for a missing object. A web server must have `version`."""
 
         async def request(url: str, start: int, stop: int | None, driver: Driver) -> bytes:
-            if is_web(url):
+            if _is_web(url):
                 body = await web.fetch(await self._resource(driver, url), start, stop, version)
             elif start == 0 and stop is None:
                 body = await _call(driver, "cat_file", url)
@@ -139,12 +135,13 @@ class Client:
 
     async def _resource(self, driver: Driver, url: str) -> WebResource:
         if is_hub(url):
-            return WebResource(*await in_thread(partial(resolve_hub_url, driver, url)), url, self._redirects)
+            client, address = await in_thread(partial(drivers.resolve_hub_url, driver, url))
+            return WebResource(client, address, url, self._redirects)
         return WebResource(driver, url, urls.shown(url), self._redirects)
 
     def _run(self, requests: Sequence[tuple[str, Callable[[Driver], Awaitable[T]]]]) -> list[T | None]:
         """Return the result of each pair of a URL and its request, or None where there is no such object."""
-        driver = driver_for(requests[0][0], self._options)
+        driver = drivers.driver_for(requests[0][0], self._options)
         slots = asyncio.Semaphore(IN_FLIGHT)
 
         async def send(url: str, request: Callable[[Driver], Awaitable[T]]) -> T | None:
@@ -155,7 +152,7 @@ class Client:
                 return None
             except Exception as error:
                 if retries.lacks_credentials(error):
-                    discard_driver(driver)
+                    drivers.discard_driver(driver)
                 explained = retries.explain(error, url, self._options)
             raise explained  # Out here, it does not keep an error that holds a secret as its context.
 
@@ -185,14 +182,6 @@ def _gather(calls: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
         running.cancel()
 
 
-# A file in an object store or on a web server.
-
-# A gap this small is cheaper to download than to skip with another request.
-_GAP = 64 << 10
-# Larger ranges go as several requests at once.
-_REQUEST = 4 << 20
-
-
 def fetch_merged(
     client: Client, requests: Sequence[ByteRange], version: Version | None = None
 ) -> list[Bytes | None]:
@@ -216,17 +205,9 @@ def fetch_merged(
     return pieces
 
 
-# Two, since a batch may read two modalities' files in turn.
-@lru_cache(maxsize=2)
-def _download(client: Client, url: str, version: Version) -> tuple[Bytes, bytes]:
-    """Return a whole file and its digest."""
-    (whole,) = fetch_merged(client, [ByteRange(url, 0, version.size)], version)
-    if whole is None:
-        raise changed(urls.shown(url), "it was deleted")
-    return whole, hashlib.sha256(whole.data).digest()
-
-
 class RemoteFile(File):
+    """One version of a file in an object store or on a web server."""
+
     def __init__(self, url: str, options: StorageOptions) -> None:
         self.name, self._url, self._client = urls.shown(url), url, Client(options)
         version = self._client.describe(url)
@@ -235,8 +216,9 @@ class RemoteFile(File):
         self.size = version.size
         self.version = f"{version.size} {version.tag} {version.modified}" if version.modified else None
         self._version = version
-        # With no tag, only the content tells one version from another, so the file is always read whole.
+        self._download: Kept[str, Bytes] = Kept()
         self._digest: bytes | None = None
+        # With no tag, only the content tells one version from another, so the file is always read whole.
         if version.size and not version.tag:
             if version.size > web.WHOLE_LIMIT:
                 raise RefusedError(
@@ -244,7 +226,7 @@ class RemoteFile(File):
                     "unnoticed if the file were replaced while it is read, and the file is over "
                     f"{web.WHOLE_LIMIT >> 20} MiB. Download it and open the copy."
                 )
-            self._digest = _download(self._client, url, version)[1]
+            self._whole()
 
     def check(self) -> None:
         now = self._client.describe(self._url)
@@ -269,16 +251,27 @@ class RemoteFile(File):
         if not requests:
             return []
         if self._digest or not self._version.serves_ranges:
-            whole, digest = _download(self._client, self._url, self._version)
-            if self._digest not in (None, digest):
-                raise changed(self.name, "it was replaced")
+            whole = self._whole()
             return [whole[start:stop] for _, start, stop in requests]
         try:
             pieces = fetch_merged(self._client, requests, self._version)
         except OSError as error:
-            if not isinstance(error, ConnectionError | PermissionError) and not is_web(self.name):
+            if not isinstance(error, ConnectionError | PermissionError) and not _is_web(self.name):
                 self.check()  # A store refuses a range beyond the end of a file that has shrunk.
             raise
-        if not is_web(self.name):  # There, each answer has shown its version.
+        if not _is_web(self.name):  # There, each answer has shown its version.
             self.check()
         return pieces
+
+    def _whole(self) -> Bytes:
+        """Return the whole file. A download after the first must have the same digest."""
+        if (whole := self._download.get(self._url)) is None:
+            (whole,) = fetch_merged(self._client, [ByteRange(self._url, 0, self.size)], self._version)
+            if whole is None:
+                raise changed(self.name, "it was deleted")
+            digest = hashlib.sha256(whole.data).digest()
+            if self._digest not in (None, digest):
+                raise changed(self.name, "it was replaced")
+            self._digest = digest
+            self._download.put(self._url, whole, self.size)
+        return whole

@@ -2,6 +2,9 @@
 
 fsspec's own cache makes one for each thread, each with its own connections, and goes on using one whose
 credentials have since been set or changed.
+
+The Hugging Face Hub's filesystem only lists files, which are then read as from any web server. Its own reads
+would fetch 5 MB for each range, ask the rate-limited Hub each time where the file is, and miss a new commit.
 """
 
 import os
@@ -66,12 +69,6 @@ def discard_driver(driver: Driver) -> None:
     for key, each in list(_drivers.items()):
         if each is driver and _drivers.pop(key, None):
             _discarded.append(driver)
-
-
-# Files on the Hugging Face Hub. Its fsspec filesystem lists them, and they are read as from any web server.
-#
-# That filesystem's own reads would fetch 5 MB for each range, ask the rate-limited Hub each time where the
-# file is kept, and not notice a new commit.
 
 
 def is_hub(url: str) -> bool:

@@ -1,4 +1,7 @@
-"""What a failed request means: whether to send it again, and what to tell the user."""
+"""What a failed request means: whether to send it again, for how long, and what to tell the user.
+
+fsspec retries nothing over HTTP, and its drivers for object stores give up within seconds.
+"""
 
 import asyncio
 import errno
@@ -21,35 +24,53 @@ from cellpipes._io.urls import StorageOptions, hide_secrets
 if TYPE_CHECKING:
     from tenacity import RetryCallState
 
+T = TypeVar("T")
+
 NO_SUCH_OBJECT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 # Wrong options, URLs and certificates.
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ImportError, NotImplementedError)
 # aiohttp's errors quote a request's headers, and so a URL's password in base64.
 _BASIC_AUTHORIZATION = re.compile(r"(?<=Basic )[A-Za-z0-9+/]+=*(?=['\"])")
-_ANONYMOUS = {
-    "s3": '{"anon": True}',
-    "s3a": '{"anon": True}',
-    "gs": '{"token": "anon"}',
-    "gcs": '{"token": "anon"}',
-}
+_ANONYMOUS = dict.fromkeys(("s3", "s3a"), '{"anon": True}')
+_ANONYMOUS |= dict.fromkeys(("gs", "gcs"), '{"token": "anon"}')
+
+# Seconds of failures to sit through: from a server that has worked, and from one that may be a typing error.
+RETRY_SECONDS, FIRST_RETRY_SECONDS = 180.0, 3.0
+# Seconds that one attempt may take. Requests are a few MB at most, except for whole zarr chunks.
+ATTEMPT_SECONDS = 120.0
+# Seconds before each further attempt, of which the last repeats: few for a dropped connection, then more.
+_PAUSES = (0.05, 0.2, 0.8, 3.0, 5.0, 10.0)
+# Rate limits are counted over minutes. A longer `Retry-After` means that the server is closed.
+_LONGEST_PAUSE = 600.0
+# Seconds for which a server's last answer or outage tells what to expect of it.
+_REMEMBERED_SECONDS = 60.0
+# Seconds of failures after which the user is told why nothing moves.
+_LOG_AFTER_SECONDS = 10.0
+
+_log = logging.getLogger("cellpipes")
+# Not the global generator, which belongs to the user's seed.
+_jitter = random.SystemRandom()
+pause = asyncio.sleep
 
 
 class RefusedError(OSError):
     """An answer that asking again would not change."""
 
 
-class BusyError(ConnectionError):
-    """A server's request to be left alone, for at least `seconds`."""
+class TransientError(ConnectionError):
+    """An answer whose status says to ask again."""
 
-    seconds = 0.0
+    status: int
+    headers: Mapping[str, str]
 
 
 def is_transient_status(status: int) -> bool:
     return status >= 500 or status in (408, 429)
 
 
-def requested_pause(status: int, headers: Mapping[str, str]) -> float | None:
-    """Return the seconds that an answer asks us to wait, or None if it does not ask."""
+def _requested_pause(error: BaseException | None) -> float | None:
+    """Return the seconds that the answer in an error asks us to wait, or None if it does not ask."""
+    status, headers = (0, {}) if error is None else _answer_in(error)
     text = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]*)?", text):
         return float(text)
@@ -67,7 +88,7 @@ def _answer_in(error: BaseException) -> tuple[int, Mapping[str, str]]:
             about = response.get("ResponseMetadata", {})
             headers = {name.title(): value for name, value in about.get("HTTPHeaders", {}).items()}
             return about.get("HTTPStatusCode", 0), headers
-        # As httpx, aiohttp and gcsfs name it.
+        # As httpx, aiohttp, `TransientError` and gcsfs name it.
         for holder, name in ((response, "status_code"), (each, "status"), (each, "code")):
             if isinstance(status := getattr(holder, name, None), int):
                 if status == 400 and type(holder).__module__.startswith("aiohttp"):
@@ -76,15 +97,11 @@ def _answer_in(error: BaseException) -> tuple[int, Mapping[str, str]]:
     return 0, {}
 
 
-def pause_requested_by(error: BaseException) -> float | None:
-    return error.seconds if isinstance(error, BusyError) else requested_pause(*_answer_in(error))
-
-
 def lacks_credentials(error: BaseException) -> bool:
     return "Credential" in type(error).__name__  # Each driver has classes of its own.
 
 
-def is_transient(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Return whether another attempt could succeed."""
     final = (*NO_SUCH_OBJECT, *_MISTAKES, PermissionError, RefusedError, FileChangedError)
     if not isinstance(error, Exception) or isinstance(error, final) or lacks_credentials(error):
@@ -122,8 +139,9 @@ def explain(error: Exception, url: str, options: StorageOptions) -> Exception:
             f"There are no usable credentials for {url} ({shown}).{if_public} To sign in, use the provider's "
             "environment variables or configuration, or give the keys in storage_options=."
         )
-    elif is_transient(error):
-        explained = ConnectionError(f"Could not read {url}: {str(shown) or type(error).__name__}")
+    elif _is_transient(error):
+        asked = f" It asks for a pause of {seconds:,.0f} s." if (seconds := _requested_pause(error)) else ""
+        explained = ConnectionError(f"Could not read {url}: {str(shown) or type(error).__name__}{asked}")
     elif anonymous and (isinstance(error, PermissionError) or _answer_in(error)[0] == 401):
         explained = PermissionError(
             f"Access to {url} is denied ({shown}). Check the name and the credentials.{if_public} If its "
@@ -142,34 +160,8 @@ def explain(error: Exception, url: str, options: StorageOptions) -> Exception:
     return explained
 
 
-# How long to go on asking a server that fails.
-#
-# fsspec retries nothing over HTTP, and its drivers for object stores give up within seconds.
-
-T = TypeVar("T")
-
-# Seconds of failures to sit through: from a server that has worked, and from one that may be a typing error.
-RETRY_SECONDS, FIRST_RETRY_SECONDS = 180.0, 3.0
-# Seconds that one attempt may take. Requests are a few MB at most, except for whole zarr chunks.
-ATTEMPT_SECONDS = 120.0
-# Seconds before each further attempt, of which the last repeats: few for a dropped connection, then more.
-_PAUSES = (0.05, 0.2, 0.8, 3.0, 5.0, 10.0)
-# Rate limits are counted over minutes. A longer `Retry-After` means that the server is closed.
-_LONGEST_PAUSE = 600.0
-# Seconds for which a server's last answer or outage tells what to expect of it.
-_REMEMBERED_SECONDS = 60.0
-# Seconds of failures after which the user is told why nothing moves.
-_LOG_AFTER_SECONDS = 10.0
-
-_log = logging.getLogger("cellpipes")
-# Not the global generator, which belongs to the user's seed.
-_jitter = random.SystemRandom()
-pause = asyncio.sleep
-
-
 def _requested(state: "RetryCallState") -> float | None:
-    error = state.outcome.exception() if state.outcome else None
-    return None if error is None else pause_requested_by(error)
+    return _requested_pause(state.outcome.exception() if state.outcome else None)
 
 
 def _waited(state: "RetryCallState") -> float:
@@ -233,7 +225,7 @@ async def with_retries(url: str, request: Callable[[], Awaitable[T]], *, has_wor
         return result
 
     retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(is_transient),
+        retry=tenacity.retry_if_exception(_is_transient),
         wait=_next_pause,
         stop=partial(server.gives_up, has_worked=has_worked or now - server.answered < _REMEMBERED_SECONDS),
         before_sleep=partial(server.before_pause, host=host),

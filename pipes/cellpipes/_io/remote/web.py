@@ -1,7 +1,9 @@
-"""Send a GET: the URL as it is spelled, by the proxy, and through redirects.
+"""Files and folders on a web server, with each answer checked.
 
 fsspec's HTTP filesystem would respell URLs, which breaks their signatures, ignore `http_proxy`, and send the
-user's headers to any server that a redirect names.
+user's headers to any server that a redirect names. It would also give wrong values. `cat_file` returns
+whatever the server sends: a shorter range, the whole file, or bytes of a file that has been replaced. `info`
+and `exists` take an outage for a missing file, which in a zarr store means a chunk of zeros.
 """
 
 import atexit
@@ -14,11 +16,15 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from cellpipes._errors import changed
 from cellpipes._io import urls
-from cellpipes._io.remote.retries import BusyError, RefusedError, is_transient_status, requested_pause
+from cellpipes._io.remote.retries import RefusedError, TransientError, is_transient_status
+from cellpipes._runtime import kept
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
 
+# The largest object that is downloaded whole, from a server that ignores ranges or shows no versions.
+WHOLE_LIMIT = kept.LARGEST
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 # Of one zarr array's files. A signed URL takes about 1 KB.
@@ -36,6 +42,17 @@ _UNUSED = {
     *("asynchronous", "block_size", "cache_options", "cache_type", "encoded", "listings_expiry_time", "loop"),
     *("max_paths", "same_scheme", "simple_links", "size_policy", "skip_instance_cache", "use_listings_cache"),
 }
+
+
+class Version(NamedTuple):
+    """What tells one version of a remote object from another."""
+
+    size: int
+    # Empty if the server sends nothing that would differ for another file of this size.
+    tag: str
+    serves_ranges: bool = True
+    # When it was written. A tag may follow the content, and so miss that a zarr array was written again.
+    modified: str = ""
 
 
 class WebClient:
@@ -112,7 +129,7 @@ class WebResource(NamedTuple):
 
 
 @asynccontextmanager
-async def get(resource: WebResource, wanted: str | None) -> AsyncIterator["ClientResponse"]:
+async def _get(resource: WebResource, wanted: str | None) -> AsyncIterator["ClientResponse"]:
     """Ask for the range `wanted`, and raise for a failure an error whose type says whether to try again."""
     try:
         async with await _ask_last_target(resource, wanted) or await _follow(resource, wanted) as reply:
@@ -129,7 +146,7 @@ async def _ask_last_target(resource: WebResource, wanted: str | None) -> "Client
         reply = await resource.client.send(target, resource.url, wanted)
         if reply.status == 206 or is_transient_status(reply.status):
             return reply
-        await _discard(reply)
+        reply.release()
     return None
 
 
@@ -144,19 +161,11 @@ async def _follow(resource: WebResource, wanted: str | None) -> "ClientResponse"
                 if len(resource.redirects) > _MOST_REMEMBERED:
                     del resource.redirects[next(iter(resource.redirects))]
             return reply
-        await _discard(reply)
+        reply.release()
         url = urljoin(url, reply.headers["Location"])
         if not urls.is_http(url):
             raise RefusedError(f"{resource.name} redirects to something other than a web address.")
     raise RefusedError(f"{resource.name} redirects more than {_MOST_REDIRECTS} times.")
-
-
-async def _discard(reply: "ClientResponse") -> None:
-    """Read a short answer to its end, which keeps the connection open for the next request."""
-    async with reply:
-        if reply.content_length is not None and reply.content_length < 1 << 16:
-            with suppress(Exception):
-                await reply.read()
 
 
 def _is_same_origin(first: str, second: str) -> bool:
@@ -189,12 +198,9 @@ def _check_status(resource: WebResource, reply: "ClientResponse") -> None:
     if reply.status in (404, 410):
         raise FileNotFoundError(status)
     if is_transient_status(reply.status):
-        seconds = requested_pause(reply.status, reply.headers)
-        if seconds is None:
-            raise ConnectionError(status)
-        busy = BusyError(f"{status} It asks for a pause of {seconds:,.0f} s." if seconds else status)
-        busy.seconds = seconds
-        raise busy
+        error = TransientError(status)
+        error.status, error.headers = reply.status, reply.headers
+        raise error
     if reply.status == 407:
         raise PermissionError(f"The proxy for {resource.name} wants a user and a password in its URL.")
     if reply.status in (400, 401, 403) and urls.split_query(resource.url)[1]:
@@ -202,28 +208,6 @@ def _check_status(resource: WebResource, reply: "ClientResponse") -> None:
     elif reply.status in (401, 403):
         status += " If it needs credentials, give them in storage_options=."
     raise PermissionError(status) if reply.status in (401, 403) else RefusedError(status)
-
-
-# Files and folders on a web server, with each answer checked.
-#
-# fsspec's own calls would give wrong values. `cat_file` returns whatever the server sends: a shorter range,
-# the whole file if it ignores ranges, or bytes of a file that has been replaced. `info` and `exists` take an
-# outage for a missing file, which in a zarr store means a chunk of zeros.
-
-# The largest object that is downloaded whole, from a server that ignores ranges or shows no versions.
-WHOLE_LIMIT = 256 << 20
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
-
-
-class Version(NamedTuple):
-    """What tells one version of a remote object from another."""
-
-    size: int
-    # Empty if the server sends nothing that would differ for another file of this size.
-    tag: str
-    serves_ranges: bool = True
-    # When it was written. A tag may follow the content, and so miss that a zarr array was written again.
-    modified: str = ""
 
 
 def _tag(reply: "ClientResponse") -> str:
@@ -258,7 +242,7 @@ async def list_folder(resource: WebResource) -> dict[str, bool] | None:
     from bs4 import BeautifulSoup
 
     path, query = urls.split_query(resource.url)
-    async with get(resource._replace(url=f"{path.rstrip('/')}/{query}"), None) as reply:
+    async with _get(resource._replace(url=f"{path.rstrip('/')}/{query}"), None) as reply:
         if reply.content_type != "text/html":
             return None
         text, here = await reply.read(), str(reply.url)
@@ -278,7 +262,7 @@ async def list_folder(resource: WebResource) -> dict[str, bool] | None:
 async def describe(resource: WebResource) -> Version | None:
     """Return the file's version, or None for a folder's listing."""
     # Not HEAD, which a signed URL does not allow.
-    async with get(resource, "0-0") as reply:
+    async with _get(resource, "0-0") as reply:
         if reply.content_type == "text/html" and reply.url.path.endswith("/"):
             return None
         modified = reply.headers.get("Last-Modified", "")
@@ -287,9 +271,8 @@ async def describe(resource: WebResource) -> Version | None:
         if reply.status == 206:
             await reply.read()
             return Version(_part(reply)[2], _tag(reply), modified=modified)
-        size = (
-            len(await _whole(reply, resource.name)) if reply.content_length is None else reply.content_length
-        )
+        if (size := reply.content_length) is None:
+            size = len(await _whole(reply, resource.name))
         return Version(size, _tag(reply), serves_ranges=False, modified=modified)
 
 
@@ -302,7 +285,7 @@ async def fetch(resource: WebResource, start: int, stop: int | None, version: Ve
         wanted = f"{start}-{stop - 1}"
     else:
         wanted = str(start) if start < 0 else f"{start}-" if start else ""
-    async with get(resource, wanted) as reply:
+    async with _get(resource, wanted) as reply:
         if version and (reply.status == 416 or (_tag(reply) and _tag(reply) != version.tag)):
             raise changed(resource.name, "it was replaced")
         if reply.status == 416:
