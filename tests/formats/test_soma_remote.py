@@ -46,7 +46,7 @@ assert_epoch(cells.batch(100), "RNA", DATA.X, workers=1, start_method="fork", ti
 
 
 def confined_environment(endpoint, closed_port):
-    """Lead every request that is not for loopback to a closed port. Native code gets past Python's guard."""
+    """Return settings that keep every request on loopback, since native code gets past Python's guard."""
     host = "127.0.0.1"
     dead = f"http://{host}:{closed_port}"
     proxies = {f"{scheme}_proxy": dead for scheme in ("http", "https", "all")} | {"no_proxy": host}
@@ -60,9 +60,10 @@ def confined_environment(endpoint, closed_port):
         "AWS_EC2_METADATA_SERVICE_ENDPOINT": dead,
         "GCE_METADATA_ROOT": f"{host}:{closed_port}",
         "TILEDB_REST_SERVER_ADDRESS": dead,
-        # AWS's C++ client ignores the usual variables for proxies.
+        # TileDB's client for S3 has proxy settings of its own, with no exception for loopback. So its proxy
+        # is the bucket's server, which answers every request itself and forwards none.
         "TILEDB_VFS_S3_PROXY_HOST": host,
-        "TILEDB_VFS_S3_PROXY_PORT": str(closed_port),
+        "TILEDB_VFS_S3_PROXY_PORT": endpoint.rpartition(":")[2],
         "TILEDB_VFS_S3_PROXY_SCHEME": "http",
     }
 
