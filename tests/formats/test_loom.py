@@ -10,7 +10,7 @@ import pytest
 
 import cellpipes
 from cellpipes._cli import main
-from cellpipes._formats.loom import matrix
+from cellpipes._formats import loom as loom_format
 from tests.formats import sources
 from tests.formats.sources import assert_epoch, dense
 
@@ -75,7 +75,7 @@ def test_values_names_and_labels(tmp_path, version):
     ],
 )
 def test_any_storage_and_any_rows(tmp_path, monkeypatch, dtype, storage):
-    monkeypatch.setattr(matrix, "_STRIP_VALUES", 1000)
+    monkeypatch.setattr(loom_format, "_STRIP_VALUES", 1000)
     cells = cellpipes.open(write_loom(tmp_path / "a", COUNTS.astype(dtype), storage=storage))
     assert_epoch(cells.batch(300), "X", COUNTS)
     for rows in ([299], [5, 290, 5, 64, 63], RNG.integers(300, size=40)):

@@ -62,9 +62,9 @@ LOCATION = "cellpipes._io.location.Location"
 FORMATS = [
     Format(_module("anndata.stored"), CONTAINER, "h5ad, h5mu, AnnData or MuData zarr"),
     Format(_module("tenx"), CONTAINER, "Cell Ranger h5"),
-    Format(_by_protocol("loom.file", "loom"), LOCATION, "loom"),
-    Format(_module("mtx.folder"), LOCATION, "Matrix Market folders"),
-    Format(_module("mtx.folder"), "cellpipes._formats.mtx.arguments.MatrixMarket"),
+    Format(_by_protocol("loom", "loom"), LOCATION, "loom"),
+    Format(_by_protocol("mtx.folder", "10x mtx"), LOCATION, "Matrix Market folders"),
+    Format(_by_protocol("mtx.folder", "10x mtx"), "cellpipes._formats.mtx.MatrixMarket"),
     Format(_by_protocol("parquet.source", "parquet"), LOCATION, "Tahoe-100M and Orion parquet"),
     Format(_by_protocol("parquet.source", "parquet"), "cellpipes._formats.parquet.source.Parquet"),
     Format(_by_protocol("soma.experiment", "soma"), LOCATION, "TileDB-SOMA experiments"),
@@ -125,8 +125,8 @@ def read_source(source: object, suffix: str = "", *, fills_gaps: bool = False) -
 def read_with(read: Reader, format_name: str, source: object, name: str) -> Dataset | None:
     """Return the dataset that `read` finds in `source`, or None if it is in another format."""
     found = read(source)
-    if found is None:
-        return None
+    if found is None or isinstance(found, Dataset):
+        return found
     found = {NO_MODALITY: found} if isinstance(found, Modality) else found
     if not isinstance(found, Mapping) or not all(isinstance(each, Modality) for each in found.values()):
         raise TypeError(

@@ -1,8 +1,7 @@
-"""obs and var, from each pipeline's lists of barcodes and features.
+"""The lists of barcodes and features beside a Matrix Market file: which they are, and what they hold.
 
-The lists of barcodes and features beside a Matrix Market file, as Cell Ranger, pandas and R save them.
-
-`expected` is how many names the matrix has a place for.
+A name is a sample's words and a role's, in any order: GSM1_a_barcodes.tsv.gz or GSM1_barcodes_a.tsv.gz.
+Lists are read as Cell Ranger, pandas and R save them. `expected` is how many names the matrix has room for.
 """
 
 import re
@@ -19,12 +18,12 @@ from cellpipes._formats.text_tables import ROW_LABELS, TextRows, read_list, read
 from cellpipes._io.location import Location
 from cellpipes._types import Array
 
-Kind: TypeAlias = Literal["barcodes", "features"]
+_Kind: TypeAlias = Literal["barcodes", "features"]
 Words: TypeAlias = tuple[str, ...]
 
-MATRIX_FILE = re.compile(r"(?!\._)(?P<stem>(?P<prefix>.*?)(matrix)?)\.mtx(\.txt)?(\.gz)?", re.IGNORECASE)
+_MATRIX_FILE = re.compile(r"(?!\._)(?P<stem>(?P<prefix>.*?)(matrix)?)\.mtx(\.txt)?(\.gz)?", re.IGNORECASE)
 # By preference, where a sample has several lists of one kind.
-_ROLES: dict[Kind, Words] = {
+_ROLES: dict[_Kind, Words] = {
     "barcodes": ("barcodes", "barcode", "quants_mat_rows", "cell_metadata"),
     "features": ("features", "genes", "peaks", "motifs", "quants_mat_cols", "all_genes"),
 }
@@ -48,6 +47,23 @@ _LAYER = re.compile(
 _MATRIX_WORDS = {"matrix", "count", "counts", "dge", "sparse", "quants", "mat"}
 _GEO_SAMPLE = re.compile(r"gsm\d+")
 
+_FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
+# Parse's column of barcodes, today and in its first pipelines.
+_PARSE_BARCODES = ("bc_wells", "cell_barcode")
+_HEADINGS = {
+    "0",
+    "barcode",
+    "barcodes",
+    "x",
+    "v1",
+    "id",
+    "gene_id",
+    "gene_ids",
+    "feature_id",
+    "gene",
+    "genes",
+}
+
 
 class MatrixName(NamedTuple):
     sample: Words
@@ -55,7 +71,7 @@ class MatrixName(NamedTuple):
     layer: str
 
 
-class ListName(NamedTuple):
+class _ListName(NamedTuple):
     sample: Words
     role: str
 
@@ -66,19 +82,19 @@ def _words(text: str) -> Words:
 
 @cache
 def matrix_name(basename: str) -> MatrixName | None:
-    if (match := MATRIX_FILE.fullmatch(basename)) is None:
+    if (match := _MATRIX_FILE.fullmatch(basename)) is None:
         return None
     layer = _LAYER.search(match["stem"])
     return MatrixName(_words(match["stem"][: layer.start() if layer else None]), layer[0] if layer else "")
 
 
 @cache
-def list_name(basename: str) -> ListName | None:
+def _list_name(basename: str) -> _ListName | None:
     match = _LIST_FILE.fullmatch(basename)
     if match is None or matrix_name(basename) or not (roles := list(_ROLE.finditer(match["stem"]))):
         return None
     stem, last = match["stem"], roles[-1]
-    return ListName(_words(f"{stem[: last.start()]} {stem[last.end() :]}"), last[0].lower())
+    return _ListName(_words(f"{stem[: last.start()]} {stem[last.end() :]}"), last[0].lower())
 
 
 def without_gzipped_twins(basenames: list[str]) -> list[str]:
@@ -86,7 +102,7 @@ def without_gzipped_twins(basenames: list[str]) -> list[str]:
     return [name for name in basenames if not (name.endswith(".gz") and name[:-3] in there)]
 
 
-def is_there(location: Location) -> bool:
+def _is_there(location: Location) -> bool:
     """Look for a file whose name is a guess. A bucket that may not be listed forbids whatever it lacks."""
     try:
         return location.is_file()
@@ -105,10 +121,10 @@ class Companions:
 
     def __init__(self, matrix: Location) -> None:
         self._matrix, self._folder = matrix, matrix.parent
-        match = MATRIX_FILE.fullmatch(matrix.basename)
+        match = _MATRIX_FILE.fullmatch(matrix.basename)
         self._prefix = match["prefix"] if match else ""
 
-    def find(self, kind: Kind) -> Location:
+    def find(self, kind: _Kind) -> Location:
         """Return the matrix's list of this kind, or raise if there is none or several."""
         if own := self._cell_ranger_list(kind):
             return own
@@ -128,12 +144,12 @@ class Companions:
             f"of {self._matrix.basename} are in another file, name it with {choose}."
         )
 
-    def _cell_ranger_list(self, kind: Kind) -> Location | None:
+    def _cell_ranger_list(self, kind: _Kind) -> Location | None:
         """Look for the usual names first, which spares listing a folder of thousands of samples."""
         prefix = self._prefix
         starts = [prefix, f"{prefix}_", f"{prefix}."] if prefix[-1:].isalnum() else [prefix]
         names = (a + name + z for a in starts for name in _CELL_RANGER_LISTS[kind] for z in ("", ".gz"))
-        return next((self._folder / name for name in names if is_there(self._folder / name)), None)
+        return next((self._folder / name for name in names if _is_there(self._folder / name)), None)
 
     @cached_property
     def _basenames(self) -> list[str]:
@@ -144,14 +160,14 @@ class Companions:
         if not names:
             stem = self._matrix.basename.partition(".")[0]
             usual = (name.format(stem) + end for name in _USUAL_LISTS for end in ("", ".gz"))
-            names = [name for name in usual if is_there(self._folder / name)]
+            names = [name for name in usual if _is_there(self._folder / name)]
         return without_gzipped_twins(names)
 
-    def _lists(self, kind: Kind) -> dict[str, ListName]:
-        names = {basename: list_name(basename) for basename in self._basenames}
+    def _lists(self, kind: _Kind) -> dict[str, _ListName]:
+        names = {basename: _list_name(basename) for basename in self._basenames}
         return {basename: name for basename, name in names.items() if name and name.role in _ROLES[kind]}
 
-    def _candidates(self, kind: Kind) -> list[str]:
+    def _candidates(self, kind: _Kind) -> list[str]:
         """Return the lists that fit best: the layer's own, the sample's, then those that samples share."""
         own = matrix_name(self._matrix.basename) or MatrixName(_words(self._matrix.basename), "")
         lists = self._lists(kind)
@@ -179,20 +195,15 @@ class Companions:
         return best
 
 
-FEATURE_FIELDS = ("gene_ids", "name", "feature_types", "chromosome", "start", "end")
-# Parse's column of barcodes, today and in its first pipelines.
-_PARSE_BARCODES = ("bc_wells", "cell_barcode")
-
-
 def role_of(location: Location) -> str:
     """Return the word that names a list's content, such as "barcodes" or "motifs"."""
-    name = list_name(location.basename)
+    name = _list_name(location.basename)
     return name.role if name else ""
 
 
 def read_obs(location: Location, expected: int) -> Table:
     if role_of(location) != "cell_metadata":
-        return NamesTable(read_barcodes(location, expected), location.name)
+        return _NamesTable(_read_barcodes(location, expected), location.name)
     frame, separator = read_table(location)
     # Anyone else's table of that name need not be in the matrix's order.
     if not (columns := [name for name in _PARSE_BARCODES if name in frame]):
@@ -209,7 +220,7 @@ def read_obs(location: Location, expected: int) -> Table:
 
 def read_var(location: Location, expected: int) -> pd.DataFrame:
     role, basename = role_of(location), location.basename.removesuffix(".gz")
-    rows = (read_peaks if basename.endswith(".bed") else read_features)(location, expected)
+    rows = (_read_peaks if basename.endswith(".bed") else _read_features)(location, expected)
     if role == "motifs":
         rows = [[row[0], "".join(row[1:2]), "Motifs"] for row in rows]
     elif basename.endswith(".genes.txt"):
@@ -221,8 +232,8 @@ def read_var(location: Location, expected: int) -> pd.DataFrame:
 
 
 def _with_kallisto_names(rows: list[list[str]], plain: Location) -> list[list[str]]:
-    location = plain if is_there(plain) else plain.parent / f"{plain.basename}.gz"
-    if not is_there(location):
+    location = plain if _is_there(plain) else plain.parent / f"{plain.basename}.gz"
+    if not _is_there(location):
         return rows
     names = read_text(location).splitlines()  # A gene with no name has an empty line.
     if len(names) < len(rows) or any(names[len(rows) :]):
@@ -238,14 +249,14 @@ def _features_frame(rows: list[list[str]], location: Location) -> pd.DataFrame:
             raise ValueError(f"{location.name}: feature {number}, {row[0]!r}, has no type in column 3.")
     fields = {
         field: [row[i] if i < len(row) else "" for row in rows]
-        for i, field in enumerate(FEATURE_FIELDS[:width])
+        for i, field in enumerate(_FEATURE_FIELDS[:width])
     }
     ids = fields["gene_ids"]
     names = [name or id_ for name, id_ in zip(fields.pop("name", ids), ids, strict=True)]
     return pd.DataFrame(fields, index=pd.Index(names, dtype=object))
 
 
-class NamesTable(Table):
+class _NamesTable(Table):
     """Barcodes alone, in one string: a Python string for each would take several times the memory."""
 
     def __init__(self, names: list[str], name: str) -> None:
@@ -263,10 +274,7 @@ class NamesTable(Table):
         raise KeyError(f"{self.name} has no column {name!r}.")
 
 
-HEADINGS = {"0", "barcode", "barcodes", "x", "v1", "id", "gene_id", "gene_ids", "feature_id", "gene", "genes"}
-
-
-def read_barcodes(location: Location, expected: int) -> list[str]:
+def _read_barcodes(location: Location, expected: int) -> list[str]:
     heading, rows = _split_heading(read_list(location), expected)
     is_numbered = _starts_with_numbers(rows) and (
         _starts_unnamed(heading, rows)
@@ -275,7 +283,7 @@ def read_barcodes(location: Location, expected: int) -> list[str]:
     return _column(rows, int(is_numbered))
 
 
-def read_features(location: Location, expected: int) -> TextRows:
+def _read_features(location: Location, expected: int) -> TextRows:
     """Return rows of id, name, type and so on, as far as the file has them."""
     heading, rows = _split_heading(read_list(location, ",;"), expected)
     if _has_row_labels(heading, rows):
@@ -289,8 +297,8 @@ def read_features(location: Location, expected: int) -> TextRows:
     return [[row[0], *row] for row in rows] if _holds_types(rows, 1) else rows
 
 
-def read_peaks(location: Location, expected: int) -> TextRows:
-    """Return the intervals of a BED file as `read_features` would."""
+def _read_peaks(location: Location, expected: int) -> TextRows:
+    """Return the intervals of a BED file as `_read_features` would."""
     rows = [row for row in read_list(location, ",;") if not row[0].startswith("#")]
     rows = [row for row in _split_heading(rows, expected)[1] if len(row) >= 3]
     # The chromosome may be a number too, so it is told from a row number by what follows.
@@ -307,7 +315,7 @@ def _split_heading(rows: TextRows, expected: int) -> tuple[list[str], TextRows]:
         return [], rows
     first, rest = rows[0], rows[1:]
     is_likely = (
-        first[0].lower() in HEADINGS
+        first[0].lower() in _HEADINGS
         or _starts_unnamed(first, rest)
         or (not first[0].isdecimal() and _starts_with_numbers(rest))
     )

@@ -1,6 +1,4 @@
-"""Matrix Market text files.
-
-Parse the entries of a Matrix Market file, a block of whole lines at a time.
+"""The text of a Matrix Market file, parsed a block of whole lines at a time.
 
 `scipy.io.mmread` is about four times as fast as `numpy.loadtxt`, but it checks little. It reads the integer
 7e+01 as 7, ignores the rest of a line, and crashes the process on a NUL byte or an unfinished last line.
@@ -31,6 +29,16 @@ from cellpipes._matrix.checks import check_whole
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._types import Array
 
+# The type of the values, by the field that the first line of the file names.
+_DTYPES: dict[str, type[np.number]] = {
+    "integer": np.int64,
+    "unsigned-integer": np.uint64,
+    "real": np.float64,
+    "pattern": np.float64,
+}
+_REAL_LINES = re.compile(rb"(?:\d++ \d++ -?+\d++(?:\.\d++)?+(?:[eE][+-]?+\d++)?+\n)*+")
+# scipy 1.15 added this argument, and has announced that its default will change.
+_AS_ARRAY = {"spmatrix": False} if "spmatrix" in inspect.signature(mmread).parameters else {}
 # The factor by which an entry appears across the diagonal.
 _MIRRORS = {"general": 0, "symmetric": 1, "skew-symmetric": -1}
 # A binary file may have no line ends, and must not be read whole in search of one.
@@ -42,27 +50,63 @@ _ENTRY_BYTES = 24
 _SAMPLED_ENTRIES = 4096
 
 
-class _Banner(NamedTuple):
+class Banner(NamedTuple):
     shape: tuple[int, int]
     lines: int
     field: str
     mirror: int
     is_dense: bool
     compression: str | None
+    is_by_cell_ranger: bool
+
+
+def read_mtx(location: Location, *, transpose: bool) -> RowReader:
+    """Convert a Matrix Market file, gzipped or not. Cell Ranger's are features by cells: transpose them."""
+    entries = _entries(location, transpose)
+    # Parsing is slow, so keep the entries between the two passes where there is room for both copies.
+    if entries.converted_bytes + _ENTRY_BYTES * entries.count <= convert.convert_limit():
+        parsed = list(entries.blocks())
+        entries = replace(entries, blocks=lambda: parsed)
+    return convert.to_rows(entries)
+
+
+def describe_mtx(location: Location, *, transpose: bool) -> Description:
+    """Return a description of what `read_mtx` would return, from the first lines alone."""
+    entries, blocks = _entries(location, transpose), _blocks(location, transpose, _SAMPLED_ENTRIES)
+    sample = next((values for _, _, values in blocks), np.empty(0, entries.dtype))
+    return Description(entries.shape, entries.dtype, "mtx", entries.compression, entries.count, sample)
+
+
+def read_banner(location: Location) -> Banner:
+    with _opened(location) as (_, banner):
+        return banner
+
+
+def _entries(location: Location, transpose: bool) -> convert.Entries:
+    banner = read_banner(location)
+    return convert.Entries(
+        name=location.name,
+        origin=location.name,
+        shape=banner.shape[::-1] if transpose else banner.shape,
+        dtype=np.dtype(_DTYPES[banner.field]),
+        count=banner.lines * (2 if banner.mirror else 1),
+        blocks=lambda: _blocks(location, transpose, convert.BLOCK),
+        encoding="mtx",
+        compression=banner.compression,
+    )
 
 
 @contextmanager
-def _opened(location: Location) -> Iterator[tuple[BufferedIOBase, _Banner]]:
+def _opened(location: Location) -> Iterator[tuple[BufferedIOBase, Banner]]:
     """Open the text, and read up to its first entry."""
     with reading(location.name), location.open_decompressed() as stream:
-        compression = "gzip" if isinstance(stream, gzip.GzipFile) else None
         try:
-            yield stream, _read_banner(stream, location.name, compression)
+            yield stream, _parse_banner(stream, location.name)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{location.name} is truncated or corrupt: {error}") from error
 
 
-def _read_banner(stream: BufferedIOBase, name: str, compression: str | None) -> _Banner:
+def _parse_banner(stream: BufferedIOBase, name: str) -> Banner:
     words = stream.readline(_LONGEST_LINE).decode("utf-8-sig", errors="replace").lower().split()
     if len(words) != 5 or words[0].lstrip("%") != "matrixmarket" or words[1] != "matrix":
         raise ValueError(
@@ -71,12 +115,13 @@ def _read_banner(stream: BufferedIOBase, name: str, compression: str | None) -> 
     _, _, form, field, symmetry = words
     field = "real" if field == "double" else field
     is_dense = (form, symmetry) == ("array", "general") and field != "pattern"
-    if field not in DTYPES or symmetry not in _MIRRORS or not (is_dense or form == "coordinate"):
+    if field not in _DTYPES or symmetry not in _MIRRORS or not (is_dense or form == "coordinate"):
         raise ValueError(
             f"{name} holds a `{form} {field} {symmetry}` matrix. Save it as `coordinate real general`."
         )
-    line = b"%"
+    line, is_by_cell_ranger = b"%", False
     while line and (line.isspace() or line.lstrip().startswith(b"%")):
+        is_by_cell_ranger |= line.startswith(b"%metadata_json")
         line = stream.readline(_LONGEST_LINE)
     sizes = [int(word) for word in line.split() if word.isdigit() and len(word) < 40]
     if not len(sizes) == len(line.split()) == (2 if is_dense else 3):
@@ -88,7 +133,8 @@ def _read_banner(stream: BufferedIOBase, name: str, compression: str | None) -> 
     # Entries may repeat, so a small matrix can have more of them than places.
     if lines > max(1 << 20, 2 * shape[0] * shape[1]):
         raise ValueError(f"{name} claims an absurd size: {lines:,} entries in a matrix of shape {shape}.")
-    return _Banner(shape, lines, field, _MIRRORS[symmetry], is_dense, compression)
+    compression = "gzip" if isinstance(stream, gzip.GzipFile) else None
+    return Banner(shape, lines, field, _MIRRORS[symmetry], is_dense, compression, is_by_cell_ranger)
 
 
 def _blocks(location: Location, transpose: bool, size: int) -> Iterator[convert.Block]:
@@ -97,10 +143,12 @@ def _blocks(location: Location, transpose: bool, size: int) -> Iterator[convert.
         seen = 0
         while text := stream.read(size * _LINE_BYTES) + stream.readline():
             if banner.is_dense:
-                values = parse_dense(text, banner.field, location.name)
+                values = _load_table(text, np.dtype([("value", _DTYPES[banner.field])]), location.name)[
+                    "value"
+                ]
                 columns, rows = np.divmod(np.arange(seen, seen + len(values)), max(1, banner.shape[0]))
             else:
-                rows, columns, values = parse_sparse(text, banner.field, banner.shape, location.name)
+                rows, columns, values = _parse_sparse(text, banner.field, banner.shape, location.name)
             seen += len(values)
             if seen > banner.lines:
                 raise ValueError(
@@ -119,64 +167,7 @@ def _blocks(location: Location, transpose: bool, size: int) -> Iterator[convert.
             )
 
 
-def _entries(location: Location, transpose: bool) -> convert.Entries:
-    with _opened(location) as (_, banner):
-        return convert.Entries(
-            name=location.name,
-            origin=location.name,
-            shape=banner.shape[::-1] if transpose else banner.shape,
-            dtype=np.dtype(DTYPES[banner.field]),
-            count=banner.lines * (2 if banner.mirror else 1),
-            blocks=lambda: _blocks(location, transpose, convert.BLOCK),
-            encoding="mtx",
-            compression=banner.compression,
-        )
-
-
-def stored_shape(location: Location) -> tuple[int, int]:
-    """Return the rows and columns that the file declares."""
-    with _opened(location) as (_, banner):
-        return banner.shape
-
-
-def is_by_cell_ranger(location: Location) -> bool:
-    with location.open_decompressed() as stream:
-        return b"%metadata_json" in stream.read(512)
-
-
-def read_mtx(location: Location, *, transpose: bool) -> RowReader:
-    """Convert a Matrix Market file, gzipped or not. Cell Ranger's are features by cells: transpose them."""
-    entries = _entries(Location(location), transpose)
-    # Parsing is slow, so keep the entries between the two passes where there is room for both copies.
-    if entries.converted_bytes + _ENTRY_BYTES * entries.count <= convert.convert_limit():
-        parsed = list(entries.blocks())
-        entries = replace(entries, blocks=lambda: parsed)
-    return convert.to_rows(entries)
-
-
-def describe_mtx(location: Location, *, transpose: bool) -> Description:
-    """Return a description of what `read_mtx` would return, from the first lines alone."""
-    entries = _entries(Location(location), transpose)
-    sample = next(
-        (values for _, _, values in _blocks(Location(location), transpose, _SAMPLED_ENTRIES)),
-        np.empty(0, entries.dtype),
-    )
-    return Description(entries.shape, entries.dtype, "mtx", entries.compression, entries.count, sample)
-
-
-# The type of the values, by the field that the first line of the file names.
-DTYPES: dict[str, type[np.number]] = {
-    "integer": np.int64,
-    "unsigned-integer": np.uint64,
-    "real": np.float64,
-    "pattern": np.float64,
-}
-_REAL_LINES = re.compile(rb"(?:\d++ \d++ -?+\d++(?:\.\d++)?+(?:[eE][+-]?+\d++)?+\n)*+")
-# scipy 1.15 added this argument, and has announced that its default will change.
-_AS_ARRAY = {"spmatrix": False} if "spmatrix" in inspect.signature(mmread).parameters else {}
-
-
-def parse_sparse(text: bytes, field: str, shape: tuple[int, int], name: str) -> tuple[Array, Array, Array]:
+def _parse_sparse(text: bytes, field: str, shape: tuple[int, int], name: str) -> tuple[Array, Array, Array]:
     """Return the rows and columns, counted from 0, and the values."""
     if field != "pattern" and (n_lines := _count_usual_lines(text, field)):
         header = f"%%MatrixMarket matrix coordinate {field} general\n{shape[0]} {shape[1]} {n_lines}\n"
@@ -185,15 +176,10 @@ def parse_sparse(text: bytes, field: str, shape: tuple[int, int], name: str) -> 
             # Its threads end before it returns, so a later fork finds none.
             matrix = mmread(io.BytesIO(header.encode() + text), **_AS_ARRAY)
             return matrix.row, matrix.col, matrix.data
-    columns = [("row", np.int64), ("column", np.int64), ("value", DTYPES[field])]
+    columns = [("row", np.int64), ("column", np.int64), ("value", _DTYPES[field])]
     table = _load_table(text, np.dtype(columns[:2] if field == "pattern" else columns), name)
     values = np.ones(len(table)) if field == "pattern" else table["value"].copy()
     return table["row"] - 1, table["column"] - 1, values
-
-
-def parse_dense(text: bytes, field: str, name: str) -> Array:
-    """Return the values of lines that hold one each."""
-    return _load_table(text, np.dtype([("value", DTYPES[field])]), name)["value"]
 
 
 def _count_usual_lines(text: bytes, field: str) -> int:

@@ -1,1 +1,0 @@
-"""loom files, versions 2 and 3."""
