@@ -3,7 +3,7 @@
 from cellpipes._formats.contract import Matrix, Modality
 from cellpipes._formats.hdf5_file import HDF5File, HDF5Matrix
 from cellpipes._formats.mtx import MatrixMarket
-from cellpipes._formats.parquet.source import Parquet
+from cellpipes._formats.parquet import Parquet
 from cellpipes._formats.registry import register
 from cellpipes._formats.tables import Table
 from cellpipes._io.file import File

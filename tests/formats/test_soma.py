@@ -207,7 +207,7 @@ def test_stacked_queries_keep_their_datasets_genes(census):
 def test_a_long_obs_is_the_same_read_in_slices(plain, monkeypatch):
     whole = cellpipes.open(plain).obs
     monkeypatch.setattr("cellpipes._formats.tables.SLICE_ROWS", 8)
-    monkeypatch.setattr("cellpipes._formats.soma.tables.SomaTable.chunk_rows", lambda self: 100)
+    monkeypatch.setattr("cellpipes._formats.soma.arrays.SomaTable.chunk_rows", lambda self: 100)
     cells = cellpipes.open(plain)
     pd.testing.assert_frame_equal(cells.obs, whole)
     rows = [290, 0, 101]
@@ -226,7 +226,7 @@ def test_a_column_has_one_type_whichever_cells_are_read(tmp_path, monkeypatch):
     )
     uri = tiledbsoma.io.from_anndata(str(tmp_path / "a"), ad.AnnData(DATA.X, obs), "RNA")
     monkeypatch.setattr("cellpipes._formats.tables.SLICE_ROWS", 8)
-    monkeypatch.setattr("cellpipes._formats.soma.tables.SomaTable.chunk_rows", lambda self: 100)
+    monkeypatch.setattr("cellpipes._formats.soma.arrays.SomaTable.chunk_rows", lambda self: 100)
     for rows in ([3, 150], [299]):
         found = cellpipes.open(uri).subset(rows).obs[list(obs)]
         pd.testing.assert_frame_equal(found, obs.iloc[rows], check_index_type=False)

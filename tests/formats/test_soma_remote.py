@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import cellpipes
-from cellpipes._formats.soma.config import tiledb_config
+from cellpipes._formats.soma.store import tiledb_config
 
 # In a process of its own: TileDB may keep the GIL from the server's threads, and reads AWS's settings once.
 SCRIPT = """

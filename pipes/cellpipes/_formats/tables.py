@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -84,6 +85,11 @@ def as_names(values: ArrayLike) -> Array:
 def read_names(table: Table, rows: slice = ALL_ROWS) -> Array:
     """Read a table's names as an object array of strings, whatever its format holds them in."""
     return as_names(table.names(rows))
+
+
+def nullable_series(values: Any) -> pd.Series:
+    """Return Arrow's integers or bools in pandas' nullable type. As floats, integers could lose digits."""
+    return pd.Series(pd.array(np.empty(0, values.type.to_pandas_dtype())).dtype.__from_arrow__(values))
 
 
 class FrameTable(Table):

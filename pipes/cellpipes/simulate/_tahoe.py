@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cellpipes._formats.parquet.source import require_pyarrow
+from cellpipes._formats.parquet import require_pyarrow
 from cellpipes._imports import LazyModule
 from cellpipes.simulate import _counts as profiles
 

@@ -1,1 +1,116 @@
-"""Parquet files with a list of features and a list of values for each cell, on the public protocol alone."""
+"""Parquet files with a row for each cell. This module finds them, and so imports no pyarrow."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, TypeAlias
+
+from cellpipes._formats.contract import Modality
+from cellpipes._io.location import Location
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike: TypeAlias = str | os.PathLike[str] | Location
+
+_MAGIC = b"PAR1"
+
+
+@dataclass(frozen=True, eq=False)
+class Parquet:
+    """Parquet files in which each row is a cell, with a list of features and a list of values.
+
+    Give it to `cellpipes.open`. The matrix is `X`, and the columns that hold no lists are `obs`.
+
+    Parameters
+    ----------
+    files
+        A file, a folder, a glob, or a list of these; local or remote.
+    features, values
+        The two list columns. A feature is a row number of `var`, a name in its index, or a `token`.
+    var
+        The features: a DataFrame, a parquet file, or their names. A table that is indexed by numbers takes
+        its names from its first column of text.
+    token
+        The column of `var` that holds what `features` lists. By default, one that has the same name.
+    barcode
+        The column that names the cells. By default it is the index that pandas wrote, or else row numbers.
+    marker
+        A token that is dropped, with its value, where it comes first in a cell.
+    """
+
+    files: PathLike | Sequence[PathLike] = field(repr=False)  # A URL may be signed.
+    _: KW_ONLY
+    features: str
+    values: str
+    var: pd.DataFrame | PathLike | Sequence[str] = field(repr=False)
+    token: str | None = None
+    barcode: str | None = None
+    marker: int | str | None = None
+
+
+def read(source: Location | Parquet) -> Modality | None:
+    """Open a `Parquet`, or a file or folder in a known layout."""
+    files = _listed_files(source.files) if isinstance(source, Parquet) else _find_files(source)
+    if not files:
+        return None
+    require_pyarrow(f"Reading {files[0]}")
+    from cellpipes._formats.parquet import layouts
+
+    if isinstance(source, Parquet):
+        return layouts.open_described(source, files)
+    return layouts.open_known(source, files)
+
+
+def require_pyarrow(purpose: str) -> None:
+    try:
+        import_module("pyarrow.parquet")
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs pyarrow: run `pip install '.[parquet]'` in the cellpipes folder."
+        ) from error
+
+
+def _find_files(location: Location) -> list[Location]:
+    """Return a parquet file itself, or those in a folder's `data`, or else those in the folder."""
+    if location.is_file():
+        file = location.file()
+        if file.size >= len(_MAGIC) and (start := file.read_many([0], [len(_MAGIC)])[0].tobytes()) == _MAGIC:
+            return [location]
+        # A web server may answer for a folder with a page that lists it.
+        if not location.is_remote or file.size < len(_MAGIC) or not start.startswith(b"<"):
+            return []
+    # A web server may refuse the listing of a folder that it lacks, which is an error for a glob.
+    for folder in filter(Location.is_dir, (location / "data", location)):
+        # Writers leave notes under names that begin with these, and the atlases' tables are not cells.
+        found = [
+            each
+            for each in folder.glob("*.parquet")
+            if not each.basename.startswith((".", "_")) and not each.basename.endswith("_metadata.parquet")
+        ]
+        if found:
+            return found
+    return []
+
+
+def _listed_files(given: PathLike | Sequence[PathLike]) -> list[Location]:
+    if isinstance(given, set | frozenset):
+        raise TypeError("A set of files has no fixed order, so its cells would have none. Give sorted(...).")
+    is_one = isinstance(given, str) or not hasattr(given, "__iter__")
+    items: list[PathLike] = [given] if is_one else list(given)  # type: ignore[arg-type, list-item]
+    files: list[Location] = []
+    for location in (found for item in items for found in Location(item).expand()):
+        # Going by the name saves thousands of remote files a request each. Their footers are checked later.
+        is_file = location.basename.endswith(".parquet") and (location.is_remote or location.is_file())
+        found = [location] if is_file and len(items) + len(files) > 1 else _find_files(location)
+        if not found and not location.exists():
+            raise location.not_found()
+        if not found:
+            raise ValueError(f"{location} is neither a parquet file nor a folder that holds some.")
+        files += found
+    if not files:
+        raise ValueError("The list of parquet files is empty. If it comes from a glob, check the pattern.")
+    return files

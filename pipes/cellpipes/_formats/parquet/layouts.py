@@ -1,21 +1,19 @@
-"""The atlases whose layouts are known, and opening files in any layout."""
+"""Which columns hold the cells' lists, and which table names the features: by atlas, or as a user says."""
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from cellpipes._formats.contract import Modality
-from cellpipes._formats.parquet.files import ParquetFile, map_files
-from cellpipes._formats.parquet.lists import Lists, entry_type
-from cellpipes._formats.parquet.matrix import ListMatrix, Part
-from cellpipes._formats.parquet.obs import ParquetTable
-from cellpipes._formats.parquet.source import Parquet
-from cellpipes._formats.parquet.vocabulary import Vocabulary, as_table, describe_features, with_names
+from cellpipes._formats.parquet import Parquet
+from cellpipes._formats.parquet.files import ParquetFile, ParquetTable, entry_type, map_files
+from cellpipes._formats.parquet.matrix import ListMatrix, Lists, Part, Vocabulary
 from cellpipes._io.location import Location
 
 _GENES = "gene_metadata.parquet"
@@ -72,7 +70,7 @@ def open_described(source: Parquet, locations: Sequence[Location]) -> Modality:
         field.name == source.features and entry_type(field.type) == pa.large_string()
         for field in first.schema
     )
-    vocabulary = describe_features(as_table(var), source.features, source.token, name, is_text=is_text)
+    vocabulary = _describe_features(_as_table(var), source.features, source.token, name, is_text=is_text)
     lists = Lists(source.features, source.values, vocabulary, source.marker)
     return _open(first, others, lists, source.barcode)
 
@@ -144,4 +142,58 @@ def _read_genes(location: Location, version: object, layout: _Layout) -> Vocabul
                 f"{location} lacks the column {column!r} that it has in {layout.title}: it has "
                 f"{list(table)}. For another layout, open cellpipes.formats.Parquet(...)."
             )
-    return Vocabulary(with_names(table, layout.gene_name), pd.Index(table[layout.token]), location.name)
+    return Vocabulary(_with_names(table, layout.gene_name), pd.Index(table[layout.token]), location.name)
+
+
+def _as_table(var: Any) -> pd.DataFrame:
+    """Return `var=` as a table. Refuse what would be read in an order that is not that of its tokens."""
+    if isinstance(var, pd.DataFrame):
+        return var
+    if isinstance(var, Mapping | Set) or (
+        isinstance(var, pd.Series) and var.index.dtype.kind not in "iu" and var.dtype.kind in "iuf"
+    ):
+        raise TypeError(
+            f"var= takes names in the order of their numbers, which this {type(var).__name__} lacks. For "
+            'names with tokens, pass var=pd.DataFrame({"token": tokens}, index=names) and token="token".'
+        )
+    names = pd.Index([str(each) for each in var], dtype=object)
+    index = var.index if isinstance(var, pd.Series) else pd.RangeIndex(len(names))
+    if index.dtype.kind in "iu" and not index.equals(pd.RangeIndex(len(names))):
+        return pd.DataFrame({"name": names}, index=index)  # It may hold the tokens, as a table's may.
+    return pd.DataFrame(index=names)
+
+
+def _describe_features(
+    table: pd.DataFrame, features: str, token: str | None, name: str, *, is_text: bool
+) -> Vocabulary:
+    """Return the vocabulary of a user's table. `is_text` says whether cells list text, or else numbers."""
+    index, table = table.index, table.rename(columns=str)
+    numbers = {str(key): pd.Index(values) for key, values in table.items()}
+    if index.dtype.kind in "iu":
+        numbers.setdefault(str(index.name or "index"), index)
+    if token is None and features in numbers and is_text != (numbers[features].dtype.kind in "iuf"):
+        token = features
+    if token is None and is_text:
+        named = _with_names(table)
+        return Vocabulary(named, named.index, name)
+    if token is not None and token == index.name:
+        numbers.setdefault(token, index)
+    if token is not None and token not in numbers:
+        raise KeyError(f"{name} has no column {token!r} for token=. It has {list(numbers)}.")
+    positions = pd.RangeIndex(len(table))
+    for key, values in numbers.items() if token is None else ():
+        may_be_meant = values is index or ("token" in key.lower() and values.dtype.kind in "iuf")
+        if may_be_meant and not np.array_equal(values, positions):
+            raise ValueError(
+                f"The numbers in {features!r} may be row numbers of {name}, or its {key!r}. Pass "
+                f"token={key!r} for the latter. For row numbers, give a var without it."
+            )
+    return Vocabulary(_with_names(table), positions if token is None else numbers[token], name)
+
+
+def _with_names(table: pd.DataFrame, column: str | None = None) -> pd.DataFrame:
+    """Index a table by a column: by default its first of text, unless it has names already."""
+    if column is None and table.index.dtype.kind in "iu":
+        texts = (key for key, values in table.items() if pd.api.types.is_string_dtype(values))
+        column = next(texts, None)
+    return table if column is None else table.set_axis(pd.Index(table[column]).rename(None))

@@ -1,21 +1,23 @@
-"""TileDB's contexts and open arrays, which can be neither pickled nor used after a fork."""
+"""How TileDB reaches an experiment. Its contexts and arrays can be neither pickled nor used after a fork."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import re
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
+from cellpipes._imports import LazyModule
 from cellpipes._io.location import Location
-
-if TYPE_CHECKING:
-    import tiledbsoma
 
 # With 1 GiB for each column, which is TileDB's default and is also set in the Census's context, reads spend
 # most of their time on fresh pages.
@@ -24,44 +26,23 @@ _BUFFERS = {"soma.init_buffer_bytes": str(16 << 20)}
 _OPEN_ARRAYS = 64
 # A write's file in __commits starts with the first and the last time that it covers.
 _COMMIT = re.compile(r"__(\d+)_(\d+)_")
+# TileDB has clients of its own. These are its settings for fsspec's `storage_options`.
+_S3 = {
+    "anon": "vfs.s3.no_sign_request",
+    "requester_pays": "vfs.s3.requester_pays",
+    "key": "vfs.s3.aws_access_key_id",
+    "secret": "vfs.s3.aws_secret_access_key",
+    "token": "vfs.s3.aws_session_token",
+}
+_S3_SYNONYMS = {
+    "username": "key",
+    "password": "secret",
+    "aws_access_key_id": "key",
+    "aws_secret_access_key": "secret",
+    "aws_session_token": "token",
+}
 
-
-class _Process(NamedTuple):
-    context: Callable[[tuple[tuple[str, str], ...]], tiledbsoma.SOMATileDBContext]
-    array: Callable[[StoredArray], Any]
-
-
-# A forked child has none of the threads of its parent's contexts, so to use or to free one would hang it.
-# It leaves them here, and makes its own.
-_processes: dict[int, _Process] = {}
-
-
-def _this_process() -> _Process:
-    if (pid := os.getpid()) not in _processes:
-        _processes.setdefault(pid, _Process(lru_cache(8)(_new_context), lru_cache(_OPEN_ARRAYS)(_open_array)))
-    return _processes[pid]
-
-
-def _new_context(config: tuple[tuple[str, str], ...]) -> tiledbsoma.SOMATileDBContext:
-    import tiledbsoma
-
-    # Given no configuration, tiledbsoma would share one context with the parent.
-    return tiledbsoma.SOMATileDBContext(tiledb_config={**dict(config), **_BUFFERS})
-
-
-def _open_array(array: StoredArray) -> Any:
-    # TileDB shows an array that was replaced as it was at our timestamp: missing, or empty.
-    try:
-        opened = array.store.open(array.uri)
-    except FileNotFoundError as error:
-        raise _changed(array.uri) from error
-    if array.store.state_of(opened) != array.state:
-        raise _changed(array.uri)
-    return opened
-
-
-def _changed(uri: str) -> OSError:
-    return OSError(f"{uri} has changed since it was opened. Open it again to read it.")
+_tiledbsoma = LazyModule("tiledbsoma")
 
 
 @dataclass(frozen=True)
@@ -75,23 +56,38 @@ class Store:
     # Arrays are shared between the copies of one store, and not with a later `open`.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
+    @classmethod
+    def at(cls, location: Location) -> Store:
+        try:
+            import tiledbsoma  # noqa: F401
+        except ImportError as error:
+            raise ImportError(
+                f"{location} is a TileDB-SOMA store, which needs tiledbsoma: run `pip install '.[soma]'` in "
+                "the cellpipes folder."
+            ) from error
+        options = location.storage_options
+        config = tiledb_config(location.name, options) if location.is_remote else {}
+        return cls(time.time_ns() // 1_000_000, config, options)
+
+    @classmethod
+    def of(cls, opened: Any) -> Store:
+        """Take the configuration and the timestamp of a user's object, which may then close."""
+        config = {name: str(value) for name, value in opened.context.tiledb_config.items()}
+        scheme = opened.uri.partition("://")[0] if "://" in opened.uri else "file"
+        return cls(opened.tiledb_timestamp_ms, config, {"file": {}, "s3": _s3_options(config)}.get(scheme))
+
     def open(self, uri: str) -> Any:
         """Open any SOMA object, for use in this process."""
-        import tiledbsoma
-
         context = _this_process().context(tuple(sorted(self.config.items())))
         try:
-            return tiledbsoma.open(uri, context=context, tiledb_timestamp=self.timestamp_ms)
-        except tiledbsoma.DoesNotExistError as error:
+            return _tiledbsoma.open(uri, context=context, tiledb_timestamp=self.timestamp_ms)
+        except _tiledbsoma.DoesNotExistError as error:
             raise FileNotFoundError(f"TileDB finds no SOMA object at {uri}: {error}") from error
-        except tiledbsoma.SOMAError as error:
+        except _tiledbsoma.SOMAError as error:
             raise OSError(f"TileDB cannot open {uri}: {error}") from error
 
-    def array(self, opened: Any) -> StoredArray:
-        return StoredArray(self, opened.uri, self.state_of(opened))
-
-    def state_of(self, opened: Any) -> State:
-        return State(repr(opened.non_empty_domain()), self.writes(opened.uri))
+    def array(self, opened: Any) -> SomaArray:
+        return SomaArray(self, opened.uri, repr(opened.non_empty_domain()), self.writes(opened.uri))
 
     def writes(self, uri: str) -> str | None:
         """Return a digest of the writes that we see, or None if they cannot be listed.
@@ -112,26 +108,119 @@ class Store:
         return hashlib.sha256("\n".join(seen).encode()).hexdigest() if seen else None
 
 
-class State(NamedTuple):
-    extent: str
-    writes: str | None
-
-
 @dataclass(frozen=True)
-class StoredArray:
+class SomaArray:
     """A SOMA table or matrix. It is picklable, and is opened once in each process that reads it."""
 
     store: Store
     uri: str
-    state: State
+    # What it held when it was first opened.
+    extent: str
+    writes: str | None
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
-        import tiledbsoma
-
         try:
             yield _this_process().array(self)
-        except tiledbsoma.SOMAError as error:
-            if self.store.writes(self.uri) != self.state.writes:
+        except _tiledbsoma.SOMAError as error:
+            if self.store.writes(self.uri) != self.writes:
                 raise _changed(self.uri) from error
             raise OSError(f"TileDB cannot read {self.uri}: {error}") from error
+
+
+class _Process(NamedTuple):
+    context: Callable[[tuple[tuple[str, str], ...]], Any]
+    array: Callable[[SomaArray], Any]
+
+
+# A forked child has none of the threads of its parent's contexts, so to use or to free one would hang it.
+# It leaves them here, and makes its own.
+_processes: dict[int, _Process] = {}
+
+
+def _this_process() -> _Process:
+    if (pid := os.getpid()) not in _processes:
+        _processes.setdefault(pid, _Process(lru_cache(8)(_new_context), lru_cache(_OPEN_ARRAYS)(_open_array)))
+    return _processes[pid]
+
+
+def _new_context(config: tuple[tuple[str, str], ...]) -> Any:
+    # Given no configuration, tiledbsoma would share one context with the parent.
+    return _tiledbsoma.SOMATileDBContext(tiledb_config={**dict(config), **_BUFFERS})
+
+
+def _open_array(array: SomaArray) -> Any:
+    # TileDB shows an array that was replaced as it was at our timestamp: missing, or empty.
+    try:
+        opened = array.store.open(array.uri)
+    except FileNotFoundError as error:
+        raise _changed(array.uri) from error
+    now = array.store.array(opened)
+    if (now.extent, now.writes) != (array.extent, array.writes):
+        raise _changed(array.uri)
+    return opened
+
+
+def _changed(uri: str) -> OSError:
+    return OSError(f"{uri} has changed since it was opened. Open it again to read it.")
+
+
+def tiledb_config(url: str, storage_options: Mapping[str, Any]) -> dict[str, str]:
+    """Return the settings that lead TileDB to where fsspec found `url`."""
+    import fsspec.config
+
+    scheme = urlsplit(url).scheme
+    if scheme not in ("s3", "gs", "gcs"):
+        raise ValueError(
+            f"{url} is a TileDB-SOMA experiment, and only s3:// and gs:// URLs of those are opened. Download "
+            "it, or open it with tiledbsoma and give cellpipes the Experiment."
+        )
+    options = {**fsspec.config.conf.get("s3" if scheme == "s3" else "gcs", {}), **storage_options}
+    options |= options.pop("client_kwargs", None) or {}
+    options = {name: value for name, value in options.items() if value is not None}
+    config = _take_s3(options) if scheme == "s3" else _take_gcs(options)
+    if options:
+        # Ignoring one, such as a profile, could lead TileDB to another server or bill another account.
+        raise ValueError(
+            f"TileDB, which reads {url}, has no setting for the storage options {sorted(options)}. Leave "
+            "them out, or open the experiment with a tiledbsoma context and give cellpipes the Experiment."
+        )
+    return config
+
+
+def _take_s3(options: dict[str, Any]) -> dict[str, str]:
+    config = {}
+    for name in list(options):
+        if setting := _S3.get(_S3_SYNONYMS.get(name, name)):
+            value = options.pop(name)
+            config[setting] = str(value).lower() if isinstance(value, bool) else str(value)
+    if region := options.pop("region_name", None):
+        config["vfs.s3.region"] = region
+    default = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if endpoint := options.pop("endpoint_url", default):
+        parts = urlsplit(endpoint)
+        config["vfs.s3.scheme"], config["vfs.s3.endpoint_override"] = parts.scheme, parts.netloc + parts.path
+        config["vfs.s3.use_virtual_addressing"] = "false"
+    return config
+
+
+def _take_gcs(options: dict[str, Any]) -> dict[str, str]:
+    settings = {"project": "vfs.gcs.project_id", "endpoint_url": "vfs.gcs.endpoint"}
+    config = {setting: str(options.pop(name)) for name, setting in settings.items() if name in options}
+    if isinstance(token := options.get("token"), str) and os.path.isfile(token):
+        config["vfs.gcs.service_account_key"] = Path(options.pop("token")).read_text()
+    return config
+
+
+def _s3_options(config: Mapping[str, str]) -> dict[str, Any]:
+    """Return the options that lead fsspec to where TileDB reads."""
+    flags = {"true": True, "false": False}
+    options: dict[str, Any] = {
+        name: flags.get(value, value) for name, setting in _S3.items() if (value := config.get(setting))
+    }
+    if endpoint := config.get("vfs.s3.endpoint_override"):
+        scheme = config.get("vfs.s3.scheme", "https")
+        options["endpoint_url"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
+    if region := config.get("vfs.s3.region"):
+        options["client_kwargs"] = {"region_name": region}
+    return options
