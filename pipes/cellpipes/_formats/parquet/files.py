@@ -12,12 +12,12 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from numpy.typing import ArrayLike
 import pyarrow.parquet as pq
+from numpy.typing import ArrayLike
 
+from cellpipes._formats.tables import ALL_ROWS, Table, nullable_series
 from cellpipes._io.file import File
 from cellpipes._io.location import Location
-from cellpipes._formats.tables import ALL_ROWS, Table, nullable_series
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -268,9 +268,7 @@ class _BadRow(Exception):
         self.row, self.problem = row, problem
 
 
-def _first_among(
-    is_bad: Array, starts: Rows, ends: Rows
-) -> tuple[int, int]:
+def _first_among(is_bad: Array, starts: Rows, ends: Rows) -> tuple[int, int]:
     """Return the row and the place of the first bad entry that is no marker."""
     places = np.flatnonzero(is_bad)
     rows = ends.searchsorted(places, side="right")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -67,7 +66,9 @@ def _read_measurement(
         return {key: partial(open_matrix, store, found[key][0], obs.ids, columns) for key in sorted(found)}
 
     layers = members("X", var.ids)
-    defaults = [name for name in _DEFAULT_LAYERS if name in layers] or (list(layers) if len(layers) == 1 else [])
+    defaults = [name for name in _DEFAULT_LAYERS if name in layers] or (
+        list(layers) if len(layers) == 1 else []
+    )
     matrices = {"X": layers[defaults[0]]} if defaults else {}
     matrices |= {f"layers/{name}": matrix for name, matrix in layers.items()}
     matrices |= {f"obsm/{name}": matrix for name, matrix in members("obsm", None).items()}
