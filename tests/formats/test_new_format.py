@@ -1,7 +1,10 @@
 """A third party's format, written against `cellpipes.formats` alone: a folder of .npy arrays."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import anndata as ad
 import numpy as np
@@ -133,6 +136,82 @@ def test_a_wrong_answer_is_refused(answer, error, message):
 def test_a_reader_that_returns_something_else_is_named():
     with pytest.raises(TypeError, match="format 'objects' returned a list"):
         open_object([])
+
+
+def test_its_graphs_give_neighbours():
+    following = sp.csr_array(np.roll(np.eye(50, dtype=np.float32), 1, axis=1))
+    graphs = {"next": following, "never": lambda: 1 / 0}
+    cells = open_object(formats.Modality(OBS, VAR, {"X": VALUES}, graphs=graphs))
+    (batch,) = cells.batch(50).neighbors("obsp/next", 1)
+    np.testing.assert_array_equal(batch["neighbor_X"].reshape(50, 6), np.roll(VALUES, -1, axis=0))
+    with pytest.raises(KeyError, match=r"no graph 'obsp/nxt'.*Did you mean 'obsp/next'"):
+        cells.batch(50).neighbors("obsp/nxt", 1)
+
+
+def test_repack_reports_its_graphs_as_left_out(tmp_path, capsys):
+    modality = formats.Modality(
+        OBS, lambda: VAR, {"X": VALUES}, unread=["notes"], graphs={"g": sp.eye_array(50)}
+    )
+    formats.register("any", lambda source: modality if str(source).endswith(".any") else None)
+    (tmp_path / "a.any").touch()
+    assert main(["repack", str(tmp_path / "a.any"), str(tmp_path / "a.h5ad")]) == 0
+    assert "notes, obsp" in "".join(capsys.readouterr())
+    assert list(ad.read_h5ad(tmp_path / "a.h5ad").var_names) == list(VAR.index)
+
+
+PLUGIN = """
+import pandas as pd
+from cellpipes import formats
+
+def read(source):
+    if not isinstance(source, formats.Location) or not source.name.endswith(".table"):
+        return None
+    table = pd.read_csv(source.address, index_col=0)
+    return formats.Modality(table[[]], table.T[[]], {"X": table.to_numpy()})
+"""
+
+
+def install(folder, value):
+    """Lay out a package as pip leaves it."""
+    info = folder / "lab_formats-1.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: lab-formats\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[cellpipes.formats]\nlab table = {value}\n")
+    (folder / "lab_formats.py").write_text(PLUGIN)
+    return str(folder)
+
+
+def test_the_command_sees_a_format_that_is_installed(tmp_path):
+    pd.DataFrame(VALUES, OBS.index, VAR.index).to_csv(tmp_path / "a.table")
+    paths = [install(tmp_path / "site", "lab_formats:read"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    command = [sys.executable, "-m", "cellpipes", "inspect", str(tmp_path / "a.table"), "--json"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    report = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    assert (report["format"], report["matrices"]["X"]["shape"]) == ("lab table", [50, 6])
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    registry._installed.cache_clear()
+    yield lambda value: monkeypatch.syspath_prepend(install(tmp_path / "site", value))
+    registry._installed.cache_clear()
+    sys.modules.pop("lab_formats", None)
+
+
+def test_an_installed_format_is_read_until_its_name_is_registered(installed, tmp_path):
+    installed("lab_formats:read")
+    pd.DataFrame(VALUES, OBS.index, VAR.index).to_csv(tmp_path / "a.table")
+    np.testing.assert_array_equal(cellpipes.open(tmp_path / "a.table").fetch(range(50))["X"], VALUES)
+    formats.register("lab table", lambda source: None)
+    with pytest.raises(ValueError, match="not in a known format"):
+        cellpipes.open(tmp_path / "a.table")
+
+
+@pytest.mark.parametrize("value", ["no_lab_formats:read", "lab_formats:raed", "lab_formats"])
+def test_a_package_whose_format_cannot_be_loaded_is_named(installed, value):
+    installed(value)
+    with pytest.raises(ImportError, match=r"package lab-formats adds the format 'lab table'.*uninstall"):
+        cellpipes.open(ad.AnnData(VALUES))
 
 
 def test_groups_as_the_census_has_them_are_shuffled_in_long_blocks_that_still_mix():

@@ -66,6 +66,18 @@ def test_layers_obsm_and_labels(census):
     pd.testing.assert_frame_equal(cells.obs[list(OBS)].reset_index(drop=True), OBS, check_dtype=False)
 
 
+def test_obsp_gives_neighbours_within_a_query(tmp_path):
+    ids = np.arange(300) * 2
+    uri = write_experiment(tmp_path / "graph", cells=ids)
+    following = np.roll(np.eye(300, dtype=np.float32), 1, axis=1)
+    with soma.open(uri, "w") as experiment:
+        experiments.add_matrix(experiment.ms["RNA"].add_new_collection("obsp"), "next", following, ids, ids)
+    cells = open_query(uri, {"coords": [ids[100:200]]})
+    (batch,) = cells.batch(100).neighbors("RNA/obsp/next", 1).densify()
+    np.testing.assert_array_equal(batch["neighbor_RNA"].reshape(100, 40)[:99], COUNTS[101:200])
+    assert batch["neighbor_mask"].ravel().tolist() == [True] * 99 + [False]
+
+
 def test_a_query_of_cells_and_genes(census):
     obs, var = (
         "is_primary_data == True and dataset_id != 'a'",

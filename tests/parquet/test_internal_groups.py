@@ -1,6 +1,7 @@
 """Large row groups, which are read on from where they were left, with the sizes scaled down."""
 
 import gc
+import weakref
 from itertools import islice
 
 import pytest
@@ -9,8 +10,9 @@ import cellpipes
 from tests.parquet.atlases import check_batches, counts, write_tahoe
 
 # isort: split
-from cellpipes._formats.parquet import cursors, files, matrix
+from cellpipes._formats.parquet import files, matrix
 from cellpipes._plan import profile
+from cellpipes._runtime import kept
 
 VALUES = counts(2800)
 
@@ -22,7 +24,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_BUFFER_BYTES", 1024)
     monkeypatch.setattr(profile, "_PART_BYTES", 1000)
     monkeypatch.setattr(profile, "_STEP_BYTES", 4000)
-    monkeypatch.setattr(cursors, "_kept", {})
     return write_tahoe(tmp_path / "atlas", VALUES, 14, 200)
 
 
@@ -43,13 +44,17 @@ def test_a_group_is_opened_at_most_twice_in_an_epoch(folder, tmp_path, monkeypat
 
 
 def test_few_groups_are_kept_and_none_outlives_its_cells(folder, monkeypatch):
-    monkeypatch.setattr(cursors, "_MOST_KEPT", 5)
+    monkeypatch.setattr(kept, "BUDGET", matrix._CURSOR_BYTES * 11 // 2)
+    alive, start = weakref.WeakSet(), matrix._Cursor.__init__
+    monkeypatch.setattr(
+        matrix._Cursor, "__init__", lambda self, pieces: alive.add(self) or start(self, pieces)
+    )
     cells = cellpipes.open(folder)
     cells.fetch(range(0, 2800, 100))
-    assert len(cursors._kept) == 5
+    assert len(alive) == 5
     del cells
     gc.collect()
-    assert not cursors._kept
+    assert not alive
 
 
 def test_a_group_is_cached_and_summed_in_steps(folder):

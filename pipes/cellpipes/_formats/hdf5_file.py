@@ -22,13 +22,6 @@ if TYPE_CHECKING:
 _hdf5 = LazyModule("cellpipes._formats.containers.hdf5.file")
 
 
-class FillingLocation(Location):
-    """What a format's reader is given under `missing_chunks="fill"`, which so reaches `HDF5File.at`."""
-
-    def _at(self, address: str) -> Location:
-        return FillingLocation(address, self.storage_options)
-
-
 class HDF5File:
     """A local or remote HDF5 file. It is picklable, and raises if the file changes."""
 
@@ -44,7 +37,7 @@ class HDF5File:
         with file.open() as stream:
             if not is_hdf5(stream, file.size):
                 return None
-        return cls(_hdf5.HDF5Container(file, OpenOptions(fills_gaps=isinstance(location, FillingLocation))))
+        return cls(_hdf5.HDF5Container(file, OpenOptions(fills_gaps=location.fills_gaps)))
 
     def root(self) -> AbstractContextManager[h5py.File]:
         """Open the file with h5py, to look at its structure. Reads within the block share the handle."""

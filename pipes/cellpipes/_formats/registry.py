@@ -1,14 +1,15 @@
-"""The list of formats, and finding by its content which one a source is in.
-
-What to tell people about files that no format reads.
-"""
+"""The list of formats, finding by its content which one a source is in, and advice where it is in none."""
 
 import os
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import cache
 from importlib import import_module
+from importlib.metadata import entry_points
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from cellpipes._errors import listing
@@ -22,66 +23,61 @@ from cellpipes._formats.containers.zarr.backends import (
     find_metadata,
 )
 from cellpipes._formats.contract import DEFAULT_OPTIONS, NO_MODALITY, Dataset, Modality, OpenOptions
-from cellpipes._formats.hdf5_file import FillingLocation
 from cellpipes._imports import LazyModule, is_instance
 from cellpipes._io.local import LocalFile
 from cellpipes._io.location import Location
 
 Reader: TypeAlias = Callable[[Any], Modality | Mapping[str, Modality] | None]
 
-
-class Format(NamedTuple):
-    # Takes a source, its name and the options, and returns None for what is not in this format.
-    read: Callable[[Any, str, OpenOptions], Dataset | None]
-    # The class of the source: `CONTAINER`, `LOCATION`, or that of a user's object.
-    takes: str
-    # For the error that lists the file formats.
-    title: str = ""
-
-
-def _read_of(module: str) -> Callable[..., Any]:
-    """Return the `read` of a module in this package, which is imported only once a source gets that far."""
-    return lambda *arguments: import_module(f"{__package__}.{module}").read(*arguments)
-
-
-def _module(module: str) -> Callable[[Any, str, OpenOptions], Dataset | None]:
-    """A container or a location knows the options itself."""
-    return lambda source, name, _: _read_of(module)(source, name)
-
-
-def _by_protocol(module: str, format_name: str) -> Callable[[Any, str, OpenOptions], Dataset | None]:
-    return lambda source, name, _: read_with(_read_of(module), format_name, source, name)
-
-
+_ENTRY_POINTS = "cellpipes.formats"
 # A path or URL comes first as a container, if it is an HDF5 file or a zarr store, and then as a location.
-CONTAINER = "cellpipes._formats.containers.container.Container"
-LOCATION = "cellpipes._io.location.Location"
-
-# Tried in order.
-FORMATS = [
-    Format(_module("anndata.stored"), CONTAINER, "h5ad, h5mu, AnnData or MuData zarr"),
-    Format(_module("tenx"), CONTAINER, "Cell Ranger h5"),
-    Format(_by_protocol("loom", "loom"), LOCATION, "loom"),
-    Format(_by_protocol("mtx.folder", "10x mtx"), LOCATION, "Matrix Market folders"),
-    Format(_by_protocol("mtx.folder", "10x mtx"), "cellpipes._formats.mtx.MatrixMarket"),
-    Format(_by_protocol("parquet", "parquet"), LOCATION, "Tahoe-100M and Orion parquet"),
-    Format(_by_protocol("parquet", "parquet"), "cellpipes._formats.parquet.Parquet"),
-    Format(_by_protocol("soma", "soma"), LOCATION, "TileDB-SOMA experiments"),
-    Format(_by_protocol("soma", "soma"), "tiledbsoma.ExperimentAxisQuery"),
-    Format(_by_protocol("soma", "soma"), "somacore.SOMAObject"),
-    Format(_read_of("anndata.objects"), "mudata.MuData"),
-    Format(_read_of("anndata.objects"), "anndata.AnnData"),
-]
-# Third parties' readers by name, tried before ours.
-_registered: dict[str, Reader] = {}
+_LOCATION = "cellpipes._io.location.Location"
+_CONTAINER = "cellpipes._formats.containers.container.Container"
+# R compresses with gzip, bzip2 or xz, so the name counts as well as the content.
+_R_NAME = re.compile(r".*\.(rds|rdata|rda|robj|qs2?)(\.gz)?", re.IGNORECASE)
+_R_STARTS = (b"X\n\0\0\0", b"RDX2\n", b"RDX3\n")
 
 _classic = LazyModule("cellpipes._formats.containers.hdf5.classic_container")
 _hdf5 = LazyModule("cellpipes._formats.containers.hdf5.file")
 _zarr = LazyModule("cellpipes._formats.containers.zarr.store")
 
 
+class _Format(NamedTuple):
+    # For messages and `cellpipes inspect`.
+    name: str
+    # The reader, or the module of this package that has it as `read`, which is imported only when needed.
+    read: Reader | str
+    # The classes of the sources that it is asked about.
+    takes: tuple[str, ...] = ("builtins.object",)
+    # For the error that lists the file formats.
+    title: str = ""
+    # A container or a location knows its name and the options. An object's reader must be given them.
+    takes_options: bool = False
+
+
+# Tried in order, after those of third parties.
+_BUILT_IN = (
+    _Format("AnnData", "anndata.stored", (_CONTAINER,), "h5ad, h5mu, AnnData or MuData zarr"),
+    _Format("Cell Ranger h5", "tenx", (_CONTAINER,), "Cell Ranger h5"),
+    _Format("loom", "loom", (_LOCATION,), "loom"),
+    _Format("10x mtx", "mtx.folder", (_LOCATION, "cellpipes.formats.MatrixMarket"), "Matrix Market folders"),
+    _Format("parquet", "parquet", (_LOCATION, "cellpipes.formats.Parquet"), "Tahoe-100M and Orion parquet"),
+    _Format(
+        "soma",
+        "soma",
+        (_LOCATION, "tiledbsoma.ExperimentAxisQuery", "somacore.SOMAObject"),
+        "TileDB-SOMA experiments",
+    ),
+    _Format("AnnData", "anndata.objects", ("mudata.MuData", "anndata.AnnData"), takes_options=True),
+)
+_registered: dict[str, _Format] = {}
+
+
 def register(name: str, read: Reader) -> None:
     """Let `cellpipes.open` read another format. A name that is registered again is replaced.
+
+    An installed package does the same with an entry point in the group `cellpipes.formats`, which the
+    `cellpipes` command sees too.
 
     Parameters
     ----------
@@ -93,7 +89,25 @@ def register(name: str, read: Reader) -> None:
     """
     if not isinstance(name, str) or not callable(read):
         raise TypeError(f"register takes a name and a function, not {name!r} and {read!r}.")
-    _registered[name] = read
+    _registered[name] = _Format(name, read, title=name)
+
+
+@cache
+def _installed() -> dict[str, _Format]:
+    found = {}
+    for entry in sorted(entry_points(group=_ENTRY_POINTS), key=attrgetter("name", "value")):
+        try:
+            read = entry.load()
+            if not callable(read):
+                raise TypeError(f"It is a {type(read).__name__}, not a function.")
+        except Exception as error:
+            # To go on without it could leave one of its files to a format that reads it otherwise.
+            raise ImportError(
+                f"The package {entry.dist and entry.dist.name} adds the format {entry.name!r} to cellpipes, "
+                f"but {entry.value} cannot be loaded. Update or uninstall that package. The cause: {error}"
+            ) from error
+        found[entry.name] = _Format(entry.name, read, title=entry.name)
+    return found
 
 
 def read_source(source: object, suffix: str = "", options: OpenOptions = DEFAULT_OPTIONS) -> Dataset | None:
@@ -101,53 +115,48 @@ def read_source(source: object, suffix: str = "", options: OpenOptions = DEFAULT
 
     An object is named after its class in messages, followed by `suffix`.
     """
+    added = list({**_installed(), **_registered}.values())
     if not isinstance(source, str | os.PathLike | Location):
-        registered = _try_registered(source, type(source).__name__ + suffix)
-        return registered or _try_formats(source, None, suffix, options)
-    location = (FillingLocation if options.fills_gaps else Location)(source)
-    if dataset := _try_registered(location, location.name):
+        return _read([*added, *_BUILT_IN], source, type(source).__name__ + suffix, options)
+    location = Location(source, fills_gaps=options.fills_gaps)
+    # A third party's location need not be a file, so none is looked for until they have declined.
+    if dataset := _read(added, location, location.name, options):
         return dataset
     container = open_container(location, options)
     with container.root() if container else nullcontext() as root:
-        if dataset := _try_formats(container, location.name) or _try_formats(location, location.name):
-            return dataset
+        for form in (container, location):
+            if dataset := _read(_BUILT_IN, form, location.name, options):
+                return replace(dataset, name=location.name)
         if root is None:
-            problem = f"is not in a known format. {advice_on_file(location)}"
+            problem = f"is not in a known format. {_advice_on_file(location)}"
         else:
-            refuse_h5seurat(root, location.name)
+            _refuse_h5seurat(root, location.name)
             problem = f"has no obs, mod or Cell Ranger matrix: it holds {listing(root, 10)}. "
-    *titles, last = [*(each.title for each in FORMATS if each.title), *_registered]
+    *titles, last = [each.title for each in (*_BUILT_IN, *added) if each.title]
     raise ValueError(f"{location.name} {problem}These are read: {', '.join(titles)}, and {last}.")
 
 
-def read_with(read: Reader, format_name: str, source: object, name: str) -> Dataset | None:
-    """Return the dataset that `read` finds in `source`, or None if it is in another format."""
-    found = read(source)
-    if found is None or isinstance(found, Dataset):
-        return found
-    found = {NO_MODALITY: found} if isinstance(found, Modality) else found
-    if not isinstance(found, Mapping) or not all(isinstance(each, Modality) for each in found.values()):
-        raise TypeError(
-            f"The reader of the format {format_name!r} returned a {type(found).__name__} for {name}. "
-            "It must return a cellpipes.formats.Modality, a dict of them by name, or None."
+def _read(formats: Iterable[_Format], source: object, name: str, options: OpenOptions) -> Dataset | None:
+    """Return what the first of `formats` that knows the source finds in it."""
+    for each in formats:
+        if not any(is_instance(source, kind) for kind in each.takes):
+            continue
+        read: Any = (
+            import_module(f"{__package__}.{each.read}").read if isinstance(each.read, str) else each.read
         )
-    modalities = {key: each.named(f"{name}:{key}" if key else name) for key, each in found.items()}
-    return Dataset(name, modalities, format=format_name)
-
-
-def _try_registered(source: object, name: str) -> Dataset | None:
-    found = (read_with(read, format_name, source, name) for format_name, read in _registered.items())
-    return next(filter(None, found), None)
-
-
-def _try_formats(
-    source: object, name: str | None, suffix: str = "", options: OpenOptions = DEFAULT_OPTIONS
-) -> Dataset | None:
-    for read, takes, _ in FORMATS:
-        if is_instance(source, takes) and (
-            dataset := read(source, name or takes.split(".")[-1] + suffix, options)
-        ):
-            return dataset
+        found = read(source, name, options) if each.takes_options else read(source)
+        if isinstance(found, Dataset):
+            return found
+        if isinstance(found, Modality):
+            found = {NO_MODALITY: found}
+        if isinstance(found, Mapping) and all(isinstance(own, Modality) for own in found.values()):
+            modalities = {key: own.named(f"{name}:{key}" if key else name) for key, own in found.items()}
+            return Dataset(name, modalities, format=each.name)
+        if found is not None:
+            raise TypeError(
+                f"The reader of the format {each.name!r} returned a {type(found).__name__} for {name}. "
+                "It must return a cellpipes.formats.Modality, a dict of them by name, or None."
+            )
     return None
 
 
@@ -190,12 +199,7 @@ def _in_folder(location: Location, options: OpenOptions) -> Container | None:
     return _zarr.ZarrContainer(backend, marker, options) if marker else None
 
 
-# R compresses with gzip, bzip2 or xz, so the name counts as well as the content.
-_R_NAME = re.compile(r".*\.(rds|rdata|rda|robj|qs2?)(\.gz)?", re.IGNORECASE)
-_R_STARTS = (b"X\n\0\0\0", b"RDX2\n", b"RDX3\n")
-
-
-def refuse_h5seurat(root: Group, name: str) -> None:
+def _refuse_h5seurat(root: Group, name: str) -> None:
     if "assays" in root and ("meta.data" in root or "cell.names" in root):
         raise ValueError(
             f"{name} is a Seurat h5Seurat file, which cellpipes does not read. Convert it in R, with "
@@ -204,7 +208,7 @@ def refuse_h5seurat(root: Group, name: str) -> None:
         )
 
 
-def advice_on_file(location: Location) -> str:
+def _advice_on_file(location: Location) -> str:
     """Return what to do about the things that downloads most often leave in place of the data."""
     if location.is_dir():
         return "To stack the files of a folder, give a list of them. "

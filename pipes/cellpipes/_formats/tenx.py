@@ -11,7 +11,7 @@ import pandas as pd
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
 from cellpipes._formats.containers.tables import GroupTable
-from cellpipes._formats.contract import Dataset, LazyMatrix, Modality
+from cellpipes._formats.contract import LazyMatrix, Modality
 from cellpipes._formats.tables import Table, TableRows
 from cellpipes._matrix.views import take_columns
 from cellpipes._types import Array
@@ -74,14 +74,12 @@ def _some_columns(whole: Modality, path: str, features: Array) -> LazyMatrix:
     )
 
 
-def read(container: Container, name: str) -> Dataset | None:
-    """Return the dataset, or None if the file is not from Cell Ranger."""
+def read(container: Container) -> dict[str, Modality] | None:
+    """Return the modalities, or None if the file is not from Cell Ranger."""
     with container.root() as root:
         if nodes.is_group(nodes.child(root, "matrix")) and "matrix/features" in root:
-            modalities = _by_feature_type(container, root)
-        else:
-            modalities = _by_genome(container, root)
-    return Dataset(name, modalities, format="Cell Ranger h5") if modalities else None
+            return _by_feature_type(container, root)
+        return _by_genome(container, root) or None
 
 
 def _by_feature_type(container: Container, root: nodes.Group) -> dict[str, Modality]:

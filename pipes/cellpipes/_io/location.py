@@ -65,9 +65,18 @@ class Location:
     storage_options
         A mapping to pass on as `**storage_options`, whose `repr` hides secrets. It is empty for a local path.
         Locations that are derived from this one have the same.
+    fills_gaps
+        Whether the user passed `missing_chunks="fill"`. Derived locations have this too.
     """
 
-    def __init__(self, path_or_url: PathOrURL, storage_options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        path_or_url: PathOrURL,
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        fills_gaps: bool = False,
+    ) -> None:
+        self.fills_gaps = fills_gaps
         own = getattr(path_or_url, "storage_options", NO_OPTIONS)
         if isinstance(path_or_url, Location):
             path_or_url = path_or_url.address
@@ -106,7 +115,7 @@ class Location:
         return self._at(f"{path.rstrip('/')}/{quote(child) if urls.is_http(path) else child}{query}")
 
     def _at(self, address: str) -> Location:
-        return Location(address, self.storage_options)
+        return Location(address, self.storage_options, fills_gaps=self.fills_gaps)
 
     @property
     def basename(self) -> str:

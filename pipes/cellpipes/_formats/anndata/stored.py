@@ -33,9 +33,9 @@ MAPPINGS = ("layers", "obsm")
 _KNOWN = {"X", "layers", "obs", "var", "obsm", "raw", "raw.X", "raw.var", "mod", "obsmap", "varmap"}
 
 
-def read(container: Container, name: str) -> Dataset | None:
+def read(container: Container) -> Dataset | None:
     """Return the MuData or AnnData in the container, or None if it holds neither."""
-    is_zarr = container.format == "zarr"
+    name, is_zarr = container.name, container.format == "zarr"
     with container.root() as root:
         group = nodes.child(root, "mod")
         if not nodes.is_group(group):
