@@ -72,7 +72,7 @@ def test_obsp_gives_neighbours_within_a_query(tmp_path):
     following = np.roll(np.eye(300, dtype=np.float32), 1, axis=1)
     with soma.open(uri, "w") as experiment:
         experiments.add_matrix(experiment.ms["RNA"].add_new_collection("obsp"), "next", following, ids, ids)
-    cells = open_query(uri, {"coords": [ids[100:200]]})
+    cells = open_query(uri, {"coords": [ids[100:200]]}).cache()
     (batch,) = cells.batch(100).neighbors("RNA/obsp/next", 1).densify()
     np.testing.assert_array_equal(batch["neighbor_RNA"].reshape(100, 40)[:99], COUNTS[101:200])
     assert batch["neighbor_mask"].ravel().tolist() == [True] * 99 + [False]
