@@ -24,12 +24,12 @@ from cellpipes._obs.join import Keys, TableSource, joined_columns
 from cellpipes._obs.ordering import Columns, Seed
 from cellpipes._obs.results import Results
 from cellpipes._plan.order import Order
+from cellpipes._runtime.pickling import Opaque
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
 from cellpipes._stages.transforms import find_features
-from cellpipes._statistics.qc import cell_qc, find_group
+from cellpipes._statistics.qc import cell_qc
 from cellpipes._statistics.variable import variable_features
 from cellpipes._torch.nodes import SourceNode
-from cellpipes._torch.opaque import Opaque
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -205,9 +205,8 @@ class Cells:
         Each group adds `total_counts_<group>` and `pct_counts_<group>`. It is a prefix of feature names, as
         in `mt="MT-"`, a tuple of prefixes, or features as `select` takes them.
         """
-        matrix = choosing.matrix_of(self._selection, key, "qc")
-        columns = {name: find_group(key, matrix, name, group) for name, group in groups.items()}
-        return cell_qc(self._selection, key, columns)
+        choosing.matrix_of(self._selection, key, "qc")
+        return cell_qc(self._selection, key, groups)
 
     def highly_variable(
         self,

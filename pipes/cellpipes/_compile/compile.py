@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -19,7 +18,7 @@ from cellpipes._compile.read import ReadStage
 from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.engine import Compiled, Run
 from cellpipes._engine.stage import Stage
-from cellpipes._runtime.sizes import require_batch_fits
+from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._stages.device import MoveStage, PinningStage, PinStage
 from cellpipes._stages.readers import CellReader, Reader
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
@@ -157,7 +156,7 @@ def _pinned_in_place(stages: list[Stage]) -> tuple[Stage, ...]:
         if isinstance(stage, PinStage) and stage.pins_every_tensor:
             at = len(placed)
             while at and isinstance(earlier := placed[at - 1], PinningStage):
-                placed[at - 1], at = replace(earlier, pinned=True), at - 1
+                placed[at - 1], at = earlier.pinned_copy(), at - 1
             last = placed[-1] if placed else None
             if isinstance(last, ReadStage) and last.needs_one_pass and not stage.calls_user_code:
                 continue
