@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cellpipes
-from cellpipes._compile import read
+from cellpipes._compile import fused
 from cellpipes._engine import engine
 
 
@@ -11,7 +11,7 @@ from cellpipes._engine import engine
 def test_a_large_batch_is_read_in_slices_and_split_over_threads(
     adata, tmp_path, monkeypatch, slice_bytes, few_batches_fit
 ):
-    monkeypatch.setattr(read, "_SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(fused, "_SLICE_BYTES", slice_bytes)
     if few_batches_fit:
         monkeypatch.setattr(engine, "_PREFETCH_BYTES", 1)
     adata.write_h5ad(tmp_path / "cells.h5ad")

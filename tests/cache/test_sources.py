@@ -12,7 +12,7 @@ import zarr
 import cellpipes
 from cellpipes._cache import folder as files
 from cellpipes._cache.build import Build
-from cellpipes._kernels.packing import PACKING_VERSION
+from cellpipes._packed.codec import PACKING_VERSION
 from tests.cache.samples import dense
 from tests.formats import servers
 from tests.formats.files import counts, write_hdf5, write_zarr

@@ -6,7 +6,7 @@ import scvi
 import torch
 
 import cellpipes
-from cellpipes._values.device_pass import DevicePass
+from cellpipes._rowpass.triton_pass import DevicePass
 from cellpipes.scvi import MULTIVI, PEAKVI, SCANVI
 from tests.integrations.scvi_samples import (
     QUIET,

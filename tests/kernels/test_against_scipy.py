@@ -6,10 +6,10 @@ import scipy.sparse
 import torch
 
 from cellpipes._matrix.matrix import RowSpans
+from cellpipes._rowpass.numba_pass import densify_spans
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._runtime.threads import ThreadPool
 from cellpipes._values.canonical import canonical
-from cellpipes._values.csr import densify_spans
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 VALUES = ["bool", *INTEGERS, "float32", "float64"]

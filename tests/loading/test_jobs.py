@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cellpipes
-from cellpipes._compile.read import ReadStage
+from cellpipes._compile.fused import ReadStage
 from tests.loading.data import counts, order, right_epoch
 
 

@@ -10,9 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import cellpipes
-from cellpipes._compile import device_route
+from cellpipes._compile import transfer
 from cellpipes._feeds import derive
-from cellpipes._values import accelerator, csr, device_pass
+from cellpipes._rowpass import triton_pass
+from cellpipes._values import accelerator, csr
 
 
 class PretendAccelerator:
@@ -102,18 +103,18 @@ def device(request, monkeypatch):
 def packed_device(request, monkeypatch):
     """A device to which rows go packed. The CPU stands in for a GPU, with either way of decoding them."""
     if request.param != "cuda":
-        monkeypatch.setattr(device_route, "takes_packed_rows", lambda device: True)
+        monkeypatch.setattr(transfer, "takes_packed_rows", lambda device: True)
         monkeypatch.setattr(derive, "_as_device", lambda device: device and torch.device(device))
     if request.param == "Triton's interpreter":
         pytest.importorskip("triton")
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("Triton runs on the GPU here")
-        monkeypatch.setattr(device_pass, "runs_triton", lambda device: True)
+        monkeypatch.setattr(triton_pass, "runs_triton", lambda device: True)
     name = "cuda" if request.param == "cuda" else "cpu"
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Triton kernel")  # Falling back would hide a wrong kernel.
         warnings.simplefilter("ignore", RuntimeWarning)  # The interpreter computes masked lanes too.
         prove_path(request.param, name)
-        device_pass._choose_decoder.cache_clear()
+        triton_pass._choose_decoder.cache_clear()
         yield name
-    device_pass._choose_decoder.cache_clear()
+    triton_pass._choose_decoder.cache_clear()

@@ -15,8 +15,9 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from cellpipes._compile import pack, transfer
-from cellpipes._values import device_pass, streams
+from cellpipes._compile import transfer
+from cellpipes._rowpass import triton_pass
+from cellpipes._values import streams
 from tests.cache.samples import ALL_TYPES, any_values, assert_same_bits
 
 COUNTS = scipy.sparse.random(
@@ -63,7 +64,7 @@ def test_a_job_is_read_in_slices_and_crosses_in_one_copy(
 ):
     matrix = COUNTS[:48] * np.float32(1 if values == "counts" else 1 / 16)
     anndata.AnnData(matrix).write_h5ad(tmp_path / "cells.h5ad", compression=compression)
-    monkeypatch.setattr(pack, "_SLICE_BYTES", 1300)
+    monkeypatch.setattr(transfer, "_PACK_SLICE_BYTES", 1300)
     sizes, arrange = [], transfer.SendStage._arrange
     monkeypatch.setattr(
         transfer.SendStage, "_arrange", lambda *given: sizes.append(len(given[2])) or arrange(*given)
@@ -111,10 +112,10 @@ def test_a_kernel_that_fails_its_check_gives_way_to_torch(packed_device, monkeyp
     def broken_kernel(row_pass, stored, device):
         if fault == "no compiler":
             raise RuntimeError("Failed to find C compiler")
-        return lambda rows: device_pass.unpack(rows, row_pass.width, stored).to_dense() * 1.001
+        return lambda rows, numbers: triton_pass.unpack(rows, row_pass.width, stored).to_dense() * 1.001
 
-    monkeypatch.setattr(device_pass, "runs_triton", lambda device: True)
-    monkeypatch.setattr(device_pass, "dense_kernel", broken_kernel)
+    monkeypatch.setattr(triton_pass, "runs_triton", lambda device: True)
+    monkeypatch.setattr(triton_pass, "dense_kernel", broken_kernel)
     with pytest.warns(UserWarning, match="other values" if fault == "wrong values" else "C compiler") as seen:
         batches = list(cells().batch(100).to(packed_device).densify())
     assert len([each for each in seen if "Triton" in str(each.message)]) == 1
@@ -195,10 +196,11 @@ import json
 import numpy as np, torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from cellpipes._kernels import gpu, instructions
-from cellpipes._values.device_kernels import dense_constants
-from cellpipes._values.operations import *
-from cellpipes._values.plan_pass import plan_pass
+from cellpipes._packed import triton_decoder
+from cellpipes._rowpass import instructions, triton_kernels
+from cellpipes._rowpass.triton_pass import dense_constants
+from cellpipes._rowpass.operations import *
+from cellpipes._rowpass.plan import plan_pass
 
 def source(kernel, types, constants):
     names = kernel.arg_names
@@ -211,7 +213,7 @@ def dense(out, stored, *operations):
     row_pass = plan_pass(operations, 9, np.dtype(stored), False)
     given, weights, measured = ("*fp64", out, "*u8") if row_pass.reads_tables else [None] * 3
     types = ["*u8", "*i64", "i32", out, given, "*i32", "*fp64", weights, measured, "i32", "i32"]
-    return source(gpu.decode_dense, types, dense_constants(row_pass, np.dtype(stored)))
+    return source(triton_kernels.decode_dense, types, dense_constants(row_pass, np.dtype(stored)))
 
 ones, per_cell = PerFeature(np.ones(9)), object()
 with_tables = (
@@ -225,10 +227,14 @@ sources = [
     dense("*bf16", "float32", *prepare, Densify(torch.bfloat16)),
     dense("*fp16", "int64", *elementwise, *prepare, Normalize(1.0), Densify(torch.float16)),
     dense("*fp32", "float32", *with_tables, prepare[2]),
-    source(gpu.decode_sparse, ["*u8", "*i64", "i32", "*i64", "*i32", "*fp32"], [triton.language.float32]),
+    source(
+        triton_decoder.decode_sparse,
+        ["*u8", "*i64", "i32", "*i64", "*i32", "*fp32"],
+        [triton.language.float32],
+    ),
 ]
 built = [
-    triton.compile(each, target=GPUTarget("cuda", card, 32), options={"num_warps": gpu.WARPS})
+    triton.compile(each, target=GPUTarget("cuda", card, 32), options={"num_warps": triton_decoder.WARPS})
     for card in (75, 80, 90) for each in sources
 ]
 print(json.dumps([[each.metadata.target.arch, each.asm["cubin"][:4].hex()] for each in built]))

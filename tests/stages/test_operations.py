@@ -7,9 +7,9 @@ import pytest
 import scipy.sparse
 
 import cellpipes
-from cellpipes._kernels.instructions import KINDS
+from cellpipes._rowpass.instructions import KINDS
+from cellpipes._rowpass.operations import Densify, Operation
 from cellpipes._torch.nodes import flatten
-from cellpipes._values.operations import Densify, Operation
 
 # The rows are sorted, empty, unsorted, and then have a repeated column.
 ENTRIES = [[(0, 1), (2, 4), (3, 9)], [], [(3, 2), (1, 7)], [(1, 3), (0, 2), (1, 5)], [(2, -0.5), (2, 3.5)]]

@@ -18,8 +18,8 @@ from cellpipes._api.loader import Loader
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
-from cellpipes._kernels import instructions as codes
 from cellpipes._partners import neighbors, pair
+from cellpipes._rowpass import instructions as codes
 from cellpipes._stages import transforms
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.downsample import DownsampleStage

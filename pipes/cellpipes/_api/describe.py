@@ -7,23 +7,20 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from cellpipes._compile.compile import compile_pipe, count_worker_stages
-from cellpipes._compile.device_route import find_device_route
-from cellpipes._compile.fused import FusedStage
-from cellpipes._compile.pack import PackStage
-from cellpipes._compile.read import ReadStage
-from cellpipes._compile.transfer import DecodeStage, SendStage
+from cellpipes._compile.fused import FusedStage, ReadStage
+from cellpipes._compile.transfer import DecodeStage, PackStage, SendStage, find_device_route
 from cellpipes._engine.stage import Stage
 from cellpipes._feeds.feeds import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._partners.reading import partners_of
 from cellpipes._plan.order import Order
+from cellpipes._rowpass.operations import Operation
+from cellpipes._rowpass.plan import plan_pass
 from cellpipes._runtime.sizes import format_bytes
 from cellpipes._stages.readers import CellReader
 from cellpipes._torch import external
 from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import StageNode, feed_of, flatten
-from cellpipes._values.operations import Operation
-from cellpipes._values.plan_pass import plan_pass
 
 
 def describe_cells(selection: Selection, order: Order) -> str:

@@ -11,14 +11,14 @@ import numpy as np
 from cellpipes._cache.matrices import Directory
 from cellpipes._errors import changed
 from cellpipes._io.local import release_files
-from cellpipes._kernels import packing
 from cellpipes._matrix.chunk_reads import divide, in_steps
 from cellpipes._matrix.matrix import RowReader, RowSpans
+from cellpipes._packed import codec
+from cellpipes._packed.rows import pack
 from cellpipes._runtime.buffers import BufferPool
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.threads import Task, ThreadPool
 from cellpipes._types import Array, Rows
-from cellpipes._values.packed import pack
 
 # Parts that are packed to estimate the size of all. At about 8 MB each, they take a fraction of a second.
 _SAMPLED_PARTS = 8
@@ -121,7 +121,7 @@ class Build:
 
     def _most_bytes(self, sizes: Rows) -> int:
         matrix = self.matrix
-        return packing.most_bytes(len(sizes), int(sizes.sum()), matrix.shape[1], matrix.dtype.itemsize)
+        return codec.most_bytes(len(sizes), int(sizes.sum()), matrix.shape[1], matrix.dtype.itemsize)
 
     def _pack_in_steps(self, slots: Rows, resources: Resources) -> list[_Part]:
         steps = in_steps(self.matrix, len(slots))
@@ -137,7 +137,7 @@ class Build:
         buffer = resources.allocate((self._most_bytes(room),), np.dtype(np.uint8))
         offsets, checksums = np.zeros(len(slots) + 1, np.int64), np.empty(len(slots), np.uint32)
         sizes = pack(found, matrix.shape[1], matrix.name, resources, offsets, buffer)
-        packing.checksum_rows(offsets, buffer.view(np.uint32), checksums)
+        codec.checksum_rows(offsets, buffer.view(np.uint32), checksums)
         return _Part(slots, offsets, sizes, checksums, buffer[: offsets[-1]])
 
     def _pack_all(self, parts: list[Rows], n_threads: int) -> Generator[_Part, None, None]:

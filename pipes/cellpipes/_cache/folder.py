@@ -24,8 +24,8 @@ import numpy as np
 from cellpipes._cache.build import Build, Versions
 from cellpipes._cache.matrices import Directory, FileCache
 from cellpipes._io.local import LocalFile, Stamp, rename_unless_taken
-from cellpipes._kernels.packing import ALIGNMENT, PACKING_VERSION
 from cellpipes._matrix.matrix import RowReader
+from cellpipes._packed.codec import ALIGNMENT, PACKING_VERSION
 from cellpipes._types import Rows
 
 _MAGIC = b"cellpipes cache\n"

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from cellpipes._io.local import GuardedMap, LocalFile
-from cellpipes._kernels import packing
 from cellpipes._matrix.arrays import Header, PlainArray
 from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, for_a_copy
+from cellpipes._packed import codec
+from cellpipes._packed.rows import PackedRows
+from cellpipes._rowpass.numba_pass import fill_dense, run_pass
+from cellpipes._rowpass.plan import RowPass
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import CSRArrays
-from cellpipes._values.host_pass import fill_dense, run_pass
-from cellpipes._values.packed import PackedRows
 from cellpipes._values.ranges import ValueRange
-from cellpipes._values.row_pass import RowPass
 
 _BYTE = np.dtype(np.uint8)
 _REMEDY = "Call .cache() again to build it anew."
@@ -105,7 +105,7 @@ class MemoryCache(PackedMatrix):
 
     def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
         starts = self.directory.starts[slots]
-        packing.copy_rows(starts, offsets, self._buffer.view(np.uint64), buffer.view(np.uint64))
+        codec.copy_rows(starts, offsets, self._buffer.view(np.uint64), buffer.view(np.uint64))
 
     def read_packed(self, rows: Rows, allocate: Allocate) -> PackedRows:
         slots, directory = self.slots(rows), self.directory
@@ -138,7 +138,7 @@ class FileCache(PackedMatrix):
                 self.file.check()
             elif len(slots):
                 self._bytes.read_into(starts, ends, target)
-            packing.checksum_rows(offsets, buffer.view(np.uint32), found)
+            codec.checksum_rows(offsets, buffer.view(np.uint32), found)
             if (found != self.directory.checksums[slots]).any():
                 self._is_damaged = True
                 os.remove(self.file.name)  # Or the next run would take it for whole.
@@ -168,8 +168,8 @@ class DeviceCache(PackedMatrix):
         self.buffer, self.known = buffer, known
 
     def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
-        first, last = offsets[0] // packing.ALIGNMENT, offsets[-1] // packing.ALIGNMENT
-        shifts = (self.directory.starts[slots] - offsets[:-1]) // packing.ALIGNMENT
-        places = np.arange(first, last) + shifts.repeat(np.diff(offsets) // packing.ALIGNMENT)
+        first, last = offsets[0] // codec.ALIGNMENT, offsets[-1] // codec.ALIGNMENT
+        shifts = (self.directory.starts[slots] - offsets[:-1]) // codec.ALIGNMENT
+        places = np.arange(first, last) + shifts.repeat(np.diff(offsets) // codec.ALIGNMENT)
         taken = self.buffer.view(torch.int64)[torch.from_numpy(places).to(self.buffer.device)]
         buffer.view(np.int64)[first:last] = taken.cpu().numpy()

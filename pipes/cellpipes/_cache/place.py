@@ -14,10 +14,10 @@ from cellpipes._cache import folder as files
 from cellpipes._cache.build import Build
 from cellpipes._cache.matrices import DeviceCache, Directory, MemoryCache, PackedMatrix
 from cellpipes._matrix.matrix import RowReader, RowSpans
+from cellpipes._packed.rows import range_of_packed
 from cellpipes._runtime.machine import free_memory, usable_cpus
 from cellpipes._runtime.sizes import format_bytes
 from cellpipes._types import Rows
-from cellpipes._values.packed import range_of_packed
 from cellpipes._values.ranges import ValueRange
 
 # Bounds the host memory that an upload takes.

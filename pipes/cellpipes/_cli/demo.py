@@ -25,7 +25,7 @@ from cellpipes._cli.arguments import best_label, parse_sources, picture_path
 from cellpipes._cli.contents import kind_of_values
 from cellpipes._io.urls import hide_signatures
 from cellpipes._runtime.progress import progress_bar
-from cellpipes._values.arguments import as_array
+from cellpipes._values.tensors import as_array
 
 _BATCH = 128
 # More cells would only crowd the picture, and slow its layout.

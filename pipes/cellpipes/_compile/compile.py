@@ -8,23 +8,23 @@ from typing import Literal
 import torch
 
 from cellpipes._cache.matrices import DeviceCache
-from cellpipes._compile.device_route import (
+from cellpipes._compile.fused import FusedStage, MeasureStage, ReadStage, Recipe, recipes_after
+from cellpipes._compile.transfer import (
+    DecodeStage,
+    PackStage,
+    SendStage,
     find_device_route,
     plan_loads,
     untouched_recipes,
 )
-from cellpipes._compile.fused import FusedStage, MeasureStage, Recipe, recipes_after
-from cellpipes._compile.pack import PackStage
-from cellpipes._compile.read import ReadStage
-from cellpipes._compile.transfer import DecodeStage, SendStage
 from cellpipes._engine.engine import Compiled, Run
 from cellpipes._engine.stage import Stage
+from cellpipes._rowpass.operations import Densify, PerCell, given_totals
 from cellpipes._runtime.sizes import require_batch_fits
 from cellpipes._stages.device import MoveStage, PinningStage, PinStage
 from cellpipes._stages.readers import CellReader, Reader
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
-from cellpipes._values.operations import Densify, PerCell, given_totals
 
 # Handing a job to a thread and back costs about 100 µs, so it should hold a few milliseconds of work.
 _HOST_JOB_BYTES = 20_000_000
@@ -200,7 +200,7 @@ def _compile_for_device(
 
     totals: list[list[PerCell]] = [[] for _ in loads]
     for load, plan in outputs.values():
-        totals[load] += given_totals(plan.fused + plan.rest)
+        totals[load] += given_totals(plan.operations)
     pack = PackStage(reader, loads, (names[0],), totals, pinned=not packs_in_workers)
     resident = [matrix.buffer if isinstance(matrix, DeviceCache) else None for matrix in matrices]
     send = SendStage(device, resident, moving, pinned=True)

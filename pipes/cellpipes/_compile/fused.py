@@ -1,22 +1,47 @@
-"""A run of row stages, such as `select`, `normalize` and `densify`, as one stage."""
+"""A run of row stages, such as `select`, `normalize` and `densify`, as one stage.
 
-from collections.abc import Mapping, Sequence
+Read batches on the host, with the transforms that follow done in the same pass.
+"""
+
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from cellpipes._engine.stage import BatchInfo, Stage
+from cellpipes._cache.matrices import PackedMatrix
+from cellpipes._engine.stage import BatchInfo, Job, RunSinglyError, Stage, replace_values, shared_among
+from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES
+from cellpipes._matrix.matrix import RowSpans
+from cellpipes._rowpass import transforms
+from cellpipes._rowpass.numba_pass import SparseRows, fill_dense
+from cellpipes._rowpass.operations import (
+    CellNumbers,
+    Densify,
+    Operation,
+    PerCell,
+    cell_numbers,
+    given_totals,
+    is_safe,
+    per_cell_sources,
+)
+from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
+from cellpipes._stages.per_cell import numbers_from_labels
+from cellpipes._stages.readers import CellReader, ReadRequest, slices
 from cellpipes._stages.schema import matrix_at
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
-from cellpipes._values import transforms
+from cellpipes._types import Allocate, Array
 from cellpipes._values.batch import Batch
+from cellpipes._values.canonical import CSRArrays
 from cellpipes._values.containers import with_items
 from cellpipes._values.csr import CSR
-from cellpipes._values.operations import Densify, Operation, cell_numbers, given_totals, is_safe
 from cellpipes._values.ranges import ValueRange
+from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor
 
 
 class Recipe(NamedTuple):
@@ -112,3 +137,131 @@ class FusedStage(PinningStage):
             numbers = cell_numbers(operations, batch, len(matrix), matrix.device)
             made[key] = transforms.apply(matrix, operations, resources, numbers, known.get(key))
         return with_items(batch, made) if made else batch
+
+
+# This much of a file is still in the CPU cache when it is transformed.
+_SLICE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ReadStage(PinningStage):
+    """Reads all of a job's batches at once, and runs the transforms that follow the read as it does."""
+
+    reader: CellReader
+    # For each matrix of the batch, transformed or not.
+    recipes: Mapping[str, Recipe]
+    # The stages that it stands for, the reader first, and their names in `stats()`.
+    stages: Sequence[Stage]
+    names: tuple[str, ...]
+    # By source: the key and the pass of each result. One that may keep the rows that were read comes last.
+    _passes: dict[str, list[tuple[str, RowPass]]] = field(init=False)
+    _per_cell: dict[str, list[PerCell]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        passes: dict[str, list[tuple[str, RowPass]]] = {}
+        per_cell: dict[str, list[PerCell]] = {}
+        for key, (source, operations, _) in self.recipes.items():
+            per_cell.setdefault(source, []).extend(per_cell_sources(operations))
+            matrix = self.reader.matrices[source]
+            row_pass = plan_pass(operations, matrix.shape[1], matrix.dtype, not matrix.is_sparse)
+            passes.setdefault(source, []).append((key, row_pass))
+        for results in passes.values():
+            results.sort(key=lambda result: _keeps_rows(result[1]))
+        object.__setattr__(self, "_passes", passes)
+        object.__setattr__(self, "_per_cell", per_cell)
+
+    def __repr__(self) -> str:
+        return "+".join(map(repr, self.stages))
+
+    @property
+    def needs_one_pass(self) -> bool:
+        return not any(row_pass.rest for results in self._passes.values() for _, row_pass in results)
+
+    def run(self, job: Job, resources: Resources) -> Job:
+        began, resources = time.perf_counter(), self.with_pinning(resources)
+        read = self.reader.prepare(job)
+        columns: dict[str, list[transforms.AnyMatrix]] = {key: [] for key in self.reader.matrices}
+        for key, values in read.labels.items():
+            edges = itertools.pairwise(read.bounds_of(len(values)))
+            columns[key] = [output_tensor(values[start:stop], resources) for start, stop in edges]
+        columns |= {key: [] for key in self.recipes}
+        reading: list[float] = []
+        for source, results in self._passes.items():
+            request = read.requests[source]
+            parts = [slice(*edges) for edges in itertools.pairwise(read.bounds_of(len(request.rows)))]
+            numbers = numbers_from_labels(self._per_cell[source], read.labels, len(request.rows))
+            for key, row_pass, result in self._make(source, results, request, numbers, resources, reading):
+                if len(job) > 1 and isinstance(result, CSRArrays) and result.data.dtype != row_pass.dtype:
+                    raise RunSinglyError("Sums of repeats widen the type, of their own batch alone.")
+                for part in parts:
+                    made = transforms.from_result(result, row_pass, resources, part)
+                    if row_pass.rest:
+                        own = {each: values[part] for each, values in numbers.items()}
+                        made = transforms.apply(made, row_pass.rest, resources, own)
+                    columns[key].append(made)
+        batches = [Batch(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        # Idle threads may have shared the reading, so its seconds can add up to more than have passed.
+        transforming = max(time.perf_counter() - began - sum(reading), 0.0)
+        spent = ((self.names[0], sum(reading)), *shared_among(self.names[1:] or self.names, transforming))
+        return replace_values(job, batches, spent)
+
+    def _make(
+        self,
+        source: str,
+        results: list[tuple[str, RowPass]],
+        request: ReadRequest,
+        numbers: CellNumbers,
+        resources: Resources,
+        reading: list[float],
+    ) -> Iterator[tuple[str, RowPass, CSRArrays | Array]]:
+        """Yield the results that come from one matrix, and add the seconds of each read to `reading`."""
+        matrix, (key, last) = self.reader.matrices[source], results[-1]
+
+        def read(wanted: ReadRequest, allocate: Allocate) -> SparseRows | Array:
+            began = time.perf_counter()
+            found = self.reader.rows(source, wanted, allocate)
+            reading.append(time.perf_counter() - began)
+            return found
+
+        # Only rows that are copied from a plain file gain from slices. Packed ones are small.
+        is_copied = not (
+            matrix.read_profile.in_memory
+            or matrix.read_profile.chunk_rows
+            or isinstance(matrix, PackedMatrix)
+        )
+        length = self.reader.slice_length(source, request, _SLICE_BYTES) if is_copied else None
+        if length and len(results) == 1 and last.densify in NUMPY_FLOATS:
+            out = output_allocator(resources)(
+                (len(request.rows), last.widths[-1]), NUMPY_FLOATS[last.densify]
+            )
+            past_cache = out.nbytes > CACHED_OUTPUT_BYTES
+
+            def fill_part(part: slice) -> None:
+                for some in slices(part, length):
+                    rows = read(request.part(some), resources.allocate)
+                    assert not isinstance(rows, np.ndarray)  # Dense rows need no densify.
+                    tables = last.tables(numbers, some)
+                    if fill_dense(last, rows, out[some], past_cache, matrix.name, resources, tables):
+                        own = {each: values[some] for each, values in numbers.items()}
+                        transforms.review(last, rows, matrix.name, own)
+
+            resources.split(fill_part, len(out), len(out) // length)
+            yield key, last, out
+            return
+        is_kept = _keeps_rows(last) and not (isinstance(matrix, PackedMatrix) and matrix.is_sparse)
+        rows = read(request, output_allocator(resources) if is_kept else resources.allocate)
+        for key, row_pass in results:
+            is_last = key == results[-1][0]
+            shared = rows._replace(owned=False) if isinstance(rows, RowSpans) and not is_last else rows
+            result = transforms.run_checked(row_pass, shared, matrix.name, resources, numbers)
+            yield (
+                key,
+                row_pass,
+                result.copy()
+                if isinstance(result, np.ndarray) and result is rows and not is_last
+                else result,
+            )
+
+
+def _keeps_rows(row_pass: RowPass) -> bool:
+    return not row_pass.instructions and row_pass.densify is None

@@ -18,11 +18,11 @@ from cellpipes._io.location import Location
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import ColumnMapped
 from cellpipes._plan.seeds import digest
+from cellpipes._rowpass.operations import new_numbers
 from cellpipes._stages.device import require_cuda
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import selected_var
 from cellpipes._types import Array, Rows
-from cellpipes._values.operations import new_numbers
 
 
 def with_matrices(selection: Selection, method: str) -> Selection:

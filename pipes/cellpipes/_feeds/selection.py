@@ -23,7 +23,7 @@ from cellpipes._plan.seeds import digest, position_dtype
 from cellpipes._stages.readers import CellReader, DatasetReader, Reader, can_keep
 from cellpipes._stages.schema import DescribedFeed, Schema, schema_of_catalog
 from cellpipes._types import Array, Rows
-from cellpipes._values.arguments import as_array
+from cellpipes._values.tensors import as_array
 
 
 @dataclass(frozen=True, eq=False)

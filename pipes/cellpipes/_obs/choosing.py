@@ -22,7 +22,7 @@ from cellpipes._imports import pd
 from cellpipes._plan import splitting
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array, Rows
-from cellpipes._values.arguments import as_array, holds_tensors, is_mask, mask_array
+from cellpipes._values.tensors import as_array, holds_tensors, is_mask, mask_array
 
 # Among more cells than this, a 0 or 1 for each is a mask of the wrong type, and not a list of positions.
 _FEW_CELLS = 16

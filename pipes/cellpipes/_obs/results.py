@@ -13,7 +13,7 @@ from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd, scipy
 from cellpipes._obs.choosing import per_cell
 from cellpipes._types import Array, Rows
-from cellpipes._values.arguments import as_array
+from cellpipes._values.tensors import as_array
 
 
 def labels_of(selection: Selection, key: str, codes: Any) -> Any:

@@ -25,9 +25,11 @@ from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans
+from cellpipes._packed.rows import PackedRows
 from cellpipes._partners.draws import Draw, SameCell
 from cellpipes._plan.defaults import ReadCost
 from cellpipes._plan.seeds import derive_seed
+from cellpipes._rowpass.numba_pass import SparseRows
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
 from cellpipes._stages.transforms import DensifyStage
@@ -35,8 +37,6 @@ from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
 from cellpipes._torch.opaque import Opaque
 from cellpipes._types import Allocate, Array, Rows
-from cellpipes._values.host_pass import SparseRows
-from cellpipes._values.packed import PackedRows
 
 
 class PartnerSource(NamedTuple):

@@ -13,7 +13,7 @@ from cellpipes._stages.schema import DescribedStage, Schema
 from cellpipes._values import accelerator, pinning
 from cellpipes._values.batch import Batch
 from cellpipes._values.csr import CSR
-from cellpipes._values.moving import move
+from cellpipes._values.pinning import move
 from cellpipes._values.streams import Upload
 
 _WRONG_PROCESS = "would run in a worker of torch's DataLoader, where"

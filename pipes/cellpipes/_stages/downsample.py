@@ -9,6 +9,8 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.draws import FEW_READS, count_reads, thin_rows
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._plan.seeds import stream
+from cellpipes._rowpass.numba_pass import densify_spans
+from cellpipes._rowpass.transforms import AnyMatrix, spans_of, suits_kernels
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.drawing import DrawingStage
 from cellpipes._stages.schema import Schema, matrix_at
@@ -16,7 +18,6 @@ from cellpipes._values import csr
 from cellpipes._values.canonical import CSRArrays
 from cellpipes._values.containers import with_items
 from cellpipes._values.tensors import output_allocator, output_tensor
-from cellpipes._values.transforms import AnyMatrix, spans_of, suits_kernels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,7 +60,7 @@ class DownsampleStage(DrawingStage):
             indptr, indices, data = (output_tensor(part, resources) for part in arrays)
             thinned = csr.assemble(indptr, indices, data.to(matrix.dtype), matrix.shape)
         else:
-            thinned = csr.densify_spans(arrays.spans(), matrix.shape[1], self.key, matrix.dtype, resources)
+            thinned = densify_spans(arrays.spans(), matrix.shape[1], self.key, matrix.dtype, resources)
         return with_items(batch, {self.out: thinned.to(matrix.device)})
 
     def _thin(self, spans: RowSpans, seed: int, resources: Resources) -> CSRArrays:

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from cellpipes._catalog.features import Runs
+from cellpipes._rowpass.operations import CellNumbers, PerCell, PerFeature, widest_float
 from cellpipes._stages.schema import RowOrigin, Schema, value_at
 from cellpipes._types import Array
-from cellpipes._values.operations import CellNumbers, PerCell, PerFeature, widest_float
 from cellpipes._values.tensors import tensor_if_array
 
 ONE_RUN = Runs(np.zeros(0, np.int64), np.zeros(1, np.int64))

@@ -14,10 +14,10 @@ from cellpipes._matrix.chunk_reads import WasteWatch
 from cellpipes._matrix.convert import fits_limit
 from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans
 from cellpipes._plan.seeds import derive_seed
+from cellpipes._rowpass.numba_pass import SparseRows
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
 from cellpipes._types import Allocate, Array, Rows
-from cellpipes._values.host_pass import SparseRows
 
 
 class ReadRequest(NamedTuple):

@@ -19,18 +19,18 @@ from cellpipes._catalog.features import FeatureMask
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import warn
 from cellpipes._imports import pd, scipy
-from cellpipes._kernels.instructions import KINDS, LOG1P
 from cellpipes._plan.seeds import digest
+from cellpipes._rowpass.instructions import KINDS, LOG1P
+from cellpipes._rowpass.numba_pass import densify_spans
+from cellpipes._rowpass.operations import Elementwise, Normalize, Operation, Select
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.per_cell import FromKey
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema, value_at
 from cellpipes._types import Array
 from cellpipes._values import csr
-from cellpipes._values.arguments import as_array, is_mask, mask_array
 from cellpipes._values.containers import convert_contents, with_items
-from cellpipes._values.operations import Elementwise, Normalize, Operation, Select
-from cellpipes._values.tensors import cast_dense, tensor_if_array
+from cellpipes._values.tensors import as_array, cast_dense, is_mask, mask_array, tensor_if_array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,7 +92,7 @@ class NormalizeStage(MatrixStage):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ElementwiseStage(MatrixStage):
-    """The stage for any elementwise instruction of `_kernels/instructions.py`."""
+    """The stage for any elementwise instruction of `_rowpass/instructions.py`."""
 
     code: int
 
@@ -320,7 +320,7 @@ class DensifyStage(DescribedStage, PinningStage):
             if value.ndim != 2:
                 return densify_any(value.toarray())
             spans = csr.scipy_spans(value)
-            return csr.densify_spans(spans, value.shape[1], "A scipy matrix", self.dtype, resources)
+            return densify_spans(spans, value.shape[1], "A scipy matrix", self.dtype, resources)
 
         def densify_any(value: Any) -> Any:
             value = tensor_if_array(value)

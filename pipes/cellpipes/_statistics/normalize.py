@@ -27,7 +27,7 @@ from cellpipes._statistics.qc import TOTAL, SumStage
 from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import StageNode, feed_of, flatten
 from cellpipes._types import Array, Rows
-from cellpipes._values.arguments import as_array
+from cellpipes._values.tensors import as_array
 
 # The names of the stages that end in a logarithm, and of those that leave logged values logged.
 _LOGGING, _KEEPING = ("log1p", "clr", "tfidf"), ("select", "normalize")

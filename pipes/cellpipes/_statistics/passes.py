@@ -48,9 +48,9 @@ from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
 from cellpipes._torch.outer_loader import run_alone
 from cellpipes._types import Array, Rows
-from cellpipes._values.arguments import as_array
 from cellpipes._values.canonical import canonical
 from cellpipes._values.csr import CSR, host_spans
+from cellpipes._values.tensors import as_array
 
 # A batch of this size holds milliseconds of work, beside which Python's share is small.
 _BATCH_BYTES = 16 << 20

@@ -13,12 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from cellpipes._kernels.instructions import LOG1P
-from cellpipes._stages.per_cell import Coverage
-from cellpipes._stages.schema import MatrixSchema
-from cellpipes._stages.transforms import MatrixStage, statistics_digest
-from cellpipes._types import Array
-from cellpipes._values.operations import (
+from cellpipes._rowpass.instructions import LOG1P
+from cellpipes._rowpass.operations import (
     DivideByGeometricMean,
     Elementwise,
     Multiply,
@@ -27,6 +23,10 @@ from cellpipes._values.operations import (
     PerFeature,
     Standardize,
 )
+from cellpipes._stages.per_cell import Coverage
+from cellpipes._stages.schema import MatrixSchema
+from cellpipes._stages.transforms import MatrixStage, statistics_digest
+from cellpipes._types import Array
 
 
 @dataclass(frozen=True, eq=False, repr=False)

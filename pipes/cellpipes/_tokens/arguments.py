@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import Stage
+from cellpipes._rowpass.operations import PerFeature
 from cellpipes._runtime.sizes import require_batch_fits
 from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.format import TokenFormat
@@ -20,7 +21,6 @@ from cellpipes._torch import external
 from cellpipes._torch.known_batches import schema_of
 from cellpipes._torch.nodes import StageNode, feed_of
 from cellpipes._types import Array
-from cellpipes._values.operations import PerFeature
 
 S = TypeVar("S", bound=Stage)
 

@@ -12,6 +12,9 @@ import numpy as np
 import torch
 
 from cellpipes._engine.stage import BatchInfo
+from cellpipes._rowpass.numba_pass import densify_spans
+from cellpipes._rowpass.operations import PerFeature
+from cellpipes._rowpass.transforms import AnyMatrix, spans_of, suits_kernels
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.drawing import DrawingStage
 from cellpipes._stages.schema import Schema, matrix_at
@@ -20,9 +23,7 @@ from cellpipes._tokens.kernels import bin_rows, bin_space
 from cellpipes._values import csr
 from cellpipes._values.containers import with_items
 from cellpipes._values.csr import CSR
-from cellpipes._values.operations import PerFeature
 from cellpipes._values.tensors import output_allocator, output_tensor
-from cellpipes._values.transforms import AnyMatrix, spans_of, suits_kernels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,7 +69,7 @@ def bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Reso
     bin_rows(*spans[:4], levels.values, seed, bin_space(longest, len(levels.values)), out)
     if isinstance(matrix, CSR):
         return csr.with_values(matrix, output_tensor(out, resources))
-    return csr.densify_spans(spans._replace(data=out), matrix.shape[1], "The bins", torch.float32, resources)
+    return densify_spans(spans._replace(data=out), matrix.shape[1], "The bins", torch.float32, resources)
 
 
 def _bin_with_torch(flat: FlatRows, levels: torch.Tensor, seed: int) -> torch.Tensor:

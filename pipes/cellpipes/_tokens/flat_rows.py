@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 from cellpipes._kernels.draws import COLUMN_BITS, DRAW_BITS, FIRST_FACTOR, HALF_BITS, SECOND_FACTOR, STEP
+from cellpipes._rowpass.operations import widest_float
 from cellpipes._values.csr import CSR, entries, row_numbers
-from cellpipes._values.operations import widest_float
 
 
 class FlatRows(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from cellpipes._values.operations import PerFeature
+from cellpipes._rowpass.operations import PerFeature
 
 
 class Vocabulary(NamedTuple):

@@ -8,6 +8,8 @@ import torch
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.draws import DRAW_BITS
+from cellpipes._rowpass.operations import PerFeature
+from cellpipes._rowpass.transforms import suits_kernels
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.drawing import DrawingStage
 from cellpipes._stages.schema import Schema, value_at
@@ -15,9 +17,7 @@ from cellpipes._tokens.flat_rows import draw, one_of
 from cellpipes._tokens.format import TokenFormat
 from cellpipes._tokens.kernels import NO_LABEL, NO_TOKEN, Limits, mask_rows
 from cellpipes._values.containers import with_items
-from cellpipes._values.operations import PerFeature
 from cellpipes._values.tensors import output_allocator, output_tensor, tensor_if_array
-from cellpipes._values.transforms import suits_kernels
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,6 +15,8 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.matrix import refuse_columns
 from cellpipes._plan.seeds import digest
+from cellpipes._rowpass.operations import require_width
+from cellpipes._rowpass.transforms import AnyMatrix, spans_of, suits_kernels
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.drawing import DrawingStage
 from cellpipes._stages.schema import Schema, matrix_at
@@ -23,9 +25,7 @@ from cellpipes._tokens.format import TokenFormat, Tokens, Vocabulary, value_dtyp
 from cellpipes._tokens.kernels import NO_TOKEN, Layout, Row, Tables, tokenize_rows
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items
-from cellpipes._values.operations import require_width
 from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor
-from cellpipes._values.transforms import AnyMatrix, spans_of, suits_kernels
 
 
 def token_bytes(form: TokenFormat) -> int:

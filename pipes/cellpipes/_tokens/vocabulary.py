@@ -8,11 +8,11 @@ import numpy as np
 
 from cellpipes._errors import warn
 from cellpipes._imports import pd
+from cellpipes._rowpass.operations import PerFeature
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import find_scale, has_names, require_positive_scale, scale_by_position
 from cellpipes._tokens.format import Vocabulary
 from cellpipes._types import Array
-from cellpipes._values.operations import PerFeature
 
 
 def find_tables(

@@ -6,7 +6,7 @@ import torch
 
 from cellpipes._values import pinning
 from cellpipes._values.containers import convert_contents
-from cellpipes._values.moving import move_contents
+from cellpipes._values.pinning import move_contents
 
 
 class Batch(dict[str, Any]):

@@ -9,16 +9,13 @@ import torch
 
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowSpans
+from cellpipes._rowpass.numba_pass import densify_spans
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._types import Array
 from cellpipes._values import pinning
-from cellpipes._values.canonical import CSRArrays, canonical
-from cellpipes._values.host_pass import run_pass
-from cellpipes._values.moving import move_tensor
-from cellpipes._values.operations import Densify
-from cellpipes._values.plan_pass import plan_pass
-from cellpipes._values.row_pass import RowPass
-from cellpipes._values.tensors import as_tensor, output_tensor, require_room
+from cellpipes._values.canonical import canonical
+from cellpipes._values.pinning import move_tensor
+from cellpipes._values.tensors import as_tensor, require_room
 
 _NAME = "A sparse matrix in the batch"
 _DENSIFY = "Add .densify() to the pipe, or call the matrix's .to_dense(), .to_torch() or .to_scipy()."
@@ -197,26 +194,6 @@ def assemble(indptr: torch.Tensor, indices: torch.Tensor, data: torch.Tensor, sh
     return matrix
 
 
-def from_result(
-    result: CSRArrays | Array, row_pass: RowPass, resources: Resources, rows: slice | None = None
-) -> CSR | torch.Tensor:
-    """Wrap what `run_pass` has made, or some rows of it."""
-    if isinstance(result, np.ndarray):
-        values = output_tensor(result if rows is None else result[rows], resources)
-        return values if row_pass.densify in (None, values.dtype) else values.view(row_pass.densify)
-    indptr, indices, data = result
-    if rows is not None:
-        indptr = indptr[rows.start : rows.stop + 1]
-        start, stop = indptr[0], indptr[-1]
-        indptr, indices, data = indptr - start, indices[start:stop], data[start:stop]
-    parts = (
-        output_tensor(indptr, resources),
-        output_tensor(indices, resources),
-        output_tensor(data, resources),
-    )
-    return assemble(*parts, (len(indptr) - 1, row_pass.widths[-1]))
-
-
 def _convert_parts(matrix: CSR, convert: Callable[[torch.Tensor], torch.Tensor]) -> CSR:
     old = (matrix.indptr, *entries(matrix))
     indptr, indices, data = map(convert, old)
@@ -262,18 +239,6 @@ def row_numbers(matrix: CSR) -> torch.Tensor:
 def runs_on_host(values: torch.Tensor) -> bool:
     """Return whether the numba kernels apply, or torch operations are needed."""
     return values.device.type == "cpu" and not values.requires_grad
-
-
-def densify_spans(
-    spans: RowSpans, width: int, name: str, dtype: torch.dtype, resources: Resources
-) -> torch.Tensor:
-    row_pass = plan_pass((Densify(dtype),), width, spans.data.dtype, False)
-    result, is_doubtful = run_pass(row_pass, spans, name, resources)
-    if is_doubtful:
-        require_room(as_tensor(canonical(spans, width, name, DEFAULT_RESOURCES).data), dtype, name)
-    dense = from_result(result, row_pass, resources)
-    assert isinstance(dense, torch.Tensor)
-    return dense
 
 
 def densify(matrix: CSR, dtype: torch.dtype, resources: Resources) -> torch.Tensor:

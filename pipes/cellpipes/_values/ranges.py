@@ -6,13 +6,17 @@ costs a pass over them, and on a device it makes the host wait.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import types
+from numba.extending import overload
 
-from cellpipes._kernels.arithmetic import widen_range
+from cellpipes._kernels.jit import LOOP_OPTIONS, loop
 from cellpipes._types import Array
+
+_EXPONENT_BITS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F800000}
 
 
 class ValueRange(NamedTuple):
@@ -123,3 +127,79 @@ def can_always_cast(source: torch.dtype, target: torch.dtype) -> bool:
         return True
     keeps_nan = target.is_floating_point or not source.is_floating_point
     return keeps_nan and ValueRange.of_type(source).fits(target)
+
+
+def require_room(values: torch.Tensor, dtype: torch.dtype, name: str) -> None:
+    """Refuse a cast that would wrap around or overflow. On a device this waits, unless no value could."""
+    if can_always_cast(values.dtype, dtype) or not values.numel():
+        return
+    if not dtype.is_floating_point:
+        # torch cannot compare the wide unsigned types.
+        values = values if values.dtype.is_signed or values.dtype.itemsize == 1 else values.double()
+        values = torch.stack(values.detach().aminmax())
+    checks = Checks(name)
+    checks.cast(values, dtype)
+    checks.finish()
+
+
+def cast_into(bits: Array, values: torch.Tensor, dtype: torch.dtype, name: str) -> None:
+    """Cast a tensor on the host into an array of integers of the new type's size, if its values fit."""
+    if not bits.size:
+        return
+    torch.from_numpy(bits).view(dtype).copy_(values)
+    if can_always_cast(values.dtype, dtype):
+        return
+    # Looking for infinity in the narrow result is several times faster than the whole check.
+    if dtype not in _EXPONENT_BITS or _has_all_bits(bits.reshape(-1), _EXPONENT_BITS[dtype]):
+        require_room(values, dtype, name)
+
+
+@loop
+def _has_all_bits(values: Array, mask: int) -> bool:
+    """Return whether an integer has all the bits of `mask`, as the exponent of NaN or infinity has."""
+    bits, highest = values.dtype.type(mask), values.dtype.type(0)
+    for k in range(values.size):
+        highest = max(highest, values.dtype.type(values[k] & bits))
+    return highest == bits  # type: ignore[no-any-return]
+
+
+def _extremes(values: Array) -> tuple[float, float, float]:
+    """Return the lowest, highest and least positive of 0, 1 and the finite values, in a kernel."""
+    raise NotImplementedError
+
+
+@overload(_extremes, jit_options=LOOP_OPTIONS, strict=False)  # type: ignore[untyped-decorator]
+def _extremes_for(values: types.Array) -> Callable[[Array], tuple[Any, Any, Any]]:
+    own: Any = np.dtype(str(values.dtype)).type
+
+    def of_integers(values: Array) -> tuple[Any, Any, Any]:
+        low, high = own(0), own(1)
+        for k in range(values.size):
+            low, high = min(low, values[k]), max(high, values[k])
+        return np.float64(low), np.float64(high), 1.0
+
+    if not isinstance(values.dtype, types.Float):
+        return of_integers
+    whole: Any = np.int32 if own is np.float32 else np.int64
+    zero, one, infinity = (own(each).view(whole) for each in (0, 1, np.inf))
+    all_but_sign = whole(np.iinfo(whole).max)
+
+    def of_floats(values: Array) -> tuple[Any, Any, Any]:
+        # A float's bits are ordered as its size is, and the compiler vectorises only comparisons of integers.
+        low, high, least = zero, one, one
+        for k in range(values.size):
+            bits = own(values[k]).view(whole)
+            size = whole(bits & all_but_sign)
+            size = size if size < infinity else zero
+            low, high = max(low, size if bits < zero else zero), max(high, size if bits > zero else zero)
+            least = min(least, bits if bits > zero else one)
+        return -whole(low).view(own), whole(high).view(own), whole(least).view(own)
+
+    return of_floats
+
+
+@loop
+def widen_range(values: Array, found: Array) -> None:
+    """Make `found`, the lowest, the highest and the least positive value, cover the finite `values` too."""
+    low, high, least = _extremes(values)
+    found[0], found[1], found[2] = min(found[0], low), max(found[1], high), min(found[2], least)

@@ -1,16 +1,21 @@
-"""Arrays to tensors, and the host memory in which results are built."""
+"""Arrays to tensors, and the host memory in which results are built.
+
+Convert the lists, tensors and masks that users give as arguments.
+"""
+
+from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
-from cellpipes._kernels.arithmetic import has_all_bits
+from cellpipes._imports import pd
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array
 from cellpipes._values import accelerator
-from cellpipes._values.ranges import Checks, can_always_cast
+from cellpipes._values.ranges import cast_into, require_room
 
 NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype("f4"),
@@ -33,7 +38,6 @@ TORCH_TYPES: dict[np.dtype[Any], torch.dtype] = {
         "float64",
     ]
 }
-_EXPONENT_BITS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F800000}
 
 
 def batch_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
@@ -96,31 +100,6 @@ def _tensor_behind(values: Array) -> torch.Tensor | None:
     return base if isinstance(base, torch.Tensor) else None
 
 
-def require_room(values: torch.Tensor, dtype: torch.dtype, name: str) -> None:
-    """Refuse a cast that would wrap around or overflow. On a device this waits, unless no value could."""
-    if can_always_cast(values.dtype, dtype) or not values.numel():
-        return
-    if not dtype.is_floating_point:
-        # torch cannot compare the wide unsigned types.
-        values = values if values.dtype.is_signed or values.dtype.itemsize == 1 else values.double()
-        values = torch.stack(values.detach().aminmax())
-    checks = Checks(name)
-    checks.cast(values, dtype)
-    checks.finish()
-
-
-def cast_into(bits: Array, values: torch.Tensor, dtype: torch.dtype, name: str) -> None:
-    """Cast a tensor on the host into an array of integers of the new type's size, if its values fit."""
-    if not bits.size:
-        return
-    torch.from_numpy(bits).view(dtype).copy_(values)
-    if can_always_cast(values.dtype, dtype):
-        return
-    # Looking for infinity in the narrow result is several times faster than the whole check.
-    if dtype not in _EXPONENT_BITS or has_all_bits(bits.reshape(-1), _EXPONENT_BITS[dtype]):
-        require_room(values, dtype, name)
-
-
 def cast_dense(values: torch.Tensor, name: str, dtype: torch.dtype, resources: Resources) -> torch.Tensor:
     """Return a dense tensor in this type, where it lies. One that needs no cast is not pinned here."""
     if values.dtype == dtype or values.device.type != "cpu" or values.requires_grad:
@@ -129,3 +108,32 @@ def cast_dense(values: torch.Tensor, name: str, dtype: torch.dtype, resources: R
     bits = output_allocator(resources)(tuple(values.shape), np.dtype(f"i{dtype.itemsize}"))
     cast_into(bits, values, dtype, name)
     return output_tensor(bits, resources).view(dtype)
+
+
+def holds_tensors(values: object) -> bool:
+    """Return whether this is a tensor or a list of them, which pandas would take for labels."""
+    first = values[0] if isinstance(values, list | tuple) and values else values
+    return isinstance(first, torch.Tensor)
+
+
+def as_array(values: object) -> Array:
+    """Convert a tensor on any device, or any other sequence."""
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, list | tuple) and holds_tensors(values):
+        return np.array([as_array(value) for value in values])
+    return np.asarray(values)
+
+
+def is_mask(values: object) -> TypeGuard[pd.Series]:
+    """Return whether this is a Series of bools. After a join or a reindex, pandas holds them as objects."""
+    return isinstance(values, pd.Series) and (
+        pd.api.types.is_bool_dtype(values)
+        or (values.dtype == object and pd.api.types.infer_dtype(values) == "boolean")
+    )
+
+
+def mask_array(mask: pd.Series, of_what: str) -> Array:
+    if missing := mask.isna().sum():
+        raise ValueError(f"The mask has no value for {missing} of the {of_what}. Fill these in.")
+    return np.asarray(mask.to_numpy(bool))

@@ -1,13 +1,10 @@
-"""Triton kernels that decode packed rows on a GPU. One program makes one row of the batch.
-
-`table` holds two numbers for each row from `first` on, and for one row more: the byte of `packed` at which it
-starts, and the number of values before it. `packing.py` describes a row's bytes.
-"""
+"""The GPU's pass over each packed row: decode it, transform it and write it dense, in one Triton program."""
 
 import triton
 import triton.language as tl
 
-from cellpipes._kernels import instructions
+from cellpipes._packed.triton_decoder import BLOCK, decode_block, find_row
+from cellpipes._rowpass import instructions
 
 SUM, SUM_DENSE = tl.constexpr(instructions.SUM), tl.constexpr(instructions.SUM_DENSE)
 SCALE, SCALE_NONZEROS = tl.constexpr(instructions.SCALE), tl.constexpr(instructions.SCALE_NONZEROS)
@@ -19,62 +16,7 @@ READS_TO_FRAGMENTS = tl.constexpr(instructions.READS_TO_FRAGMENTS)
 SUM_ROW = tl.constexpr(sum(1 << code for code in instructions.SUM_ROW))
 KEEP_VALUES = tl.constexpr(SUM_ROW.value | 1 << instructions.GIVEN_TOTAL | 1 << instructions.SELECT)
 MOST_INSTRUCTIONS = tl.constexpr(16)
-BLOCK = tl.constexpr(1024)
 ZEROING_BLOCK = tl.constexpr(2048)
-WARPS = 8
-
-
-@triton.jit
-def _find_row(
-    packed: tl.tensor, table: tl.tensor, row: tl.tensor, STORED: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Return the row's size and gap bits, and pointers to its words, long gaps and escaped values."""
-    start = tl.load(table + 2 * row)
-    size = (tl.load(table + 2 * row + 3) - tl.load(table + 2 * row + 1)).to(tl.int32)
-    gaps = (packed + start).to(tl.pointer_type(tl.int32))
-    header = tl.load(gaps)
-    before_gaps = 1 + (size + 1) // 2
-    before_escaped = (before_gaps + (header >> 4) + 1) // 2 * 8
-    words = (packed + start + 4).to(tl.pointer_type(tl.uint16))
-    escaped = (packed + start + before_escaped).to(tl.pointer_type(STORED))
-    return size, header & 15, words, gaps + before_gaps, escaped
-
-
-@triton.jit
-def _decode(
-    size: tl.tensor,
-    gap_bits: tl.tensor,
-    words: tl.tensor,
-    gaps: tl.tensor,
-    escaped: tl.tensor,
-    at: tl.tensor,
-    column: tl.tensor,
-    n_long: tl.tensor,
-    n_escaped: tl.tensor,
-    WORK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Return a block's columns, values and mask, and the last column and the counts that the next needs."""
-    lanes = at + tl.arange(0, BLOCK)
-    live = lanes < size
-    word = tl.load(words + lanes, live, 0).to(tl.int32)
-    long_gap = (1 << gap_bits) - 1
-    gap, count = word & long_gap, word >> gap_bits
-    is_long, is_escaped = live & (gap == long_gap), live & (count == 0)
-    # One scan counts both kinds, in the two halves of an integer.
-    marks = is_long.to(tl.int32) + (is_escaped.to(tl.int32) << 16)
-    ranks, marked = tl.cumsum(marks, 0), tl.sum(marks, 0)
-    gap = tl.where(is_long, tl.load(gaps + n_long + (ranks & 0xFFFF) - 1, is_long, 0), gap)
-    stored = tl.load(escaped + n_escaped + (ranks >> 16) - 1, is_escaped, 0)
-    values = tl.where(is_escaped, stored.to(WORK), count.to(WORK))
-    columns = column + tl.cumsum(gap, 0)
-    return (
-        columns,
-        values,
-        live,
-        column + tl.sum(gap, 0),
-        n_long + (marked & 0xFFFF),
-        n_escaped + (marked >> 16),
-    )
 
 
 @triton.jit
@@ -159,7 +101,7 @@ def decode_dense(
     `N_GIVEN` numbers for each row. These two and `measured` are None if no instruction reads them.
     """
     slot = tl.program_id(0).to(tl.int64)
-    size, gap_bits, words, gaps, escaped = _find_row(packed, table, first + slot, STORED)
+    size, gap_bits, words, gaps, escaped = find_row(packed, table, first + slot, STORED)
     row = out + slot * out_width
     steps = tl.arange(0, MOST_INSTRUCTIONS)
     factors = tl.zeros([MOST_INSTRUCTIONS], WORK)
@@ -189,7 +131,7 @@ def decode_dense(
             totals = tl.zeros([BLOCK], tl.float64)
             at, column, n_long, n_escaped = size * 0, size * 0, size * 0, size * 0
             while at < size:
-                stored, values, live, column, n_long, n_escaped = _decode(
+                stored, values, live, column, n_long, n_escaped = decode_block(
                     size, gap_bits, words, gaps, escaped, at, column, n_long, n_escaped, WORK
                 )
                 columns = stored
@@ -227,30 +169,3 @@ def decode_dense(
                 factors = tl.where(steps > step, factor, factors)
                 if (CODES >> (8 * step)) & 255 == SUM_DENSE:
                     background = tl.where(factor != factor, factor, background)
-
-
-@triton.jit(do_not_specialize=["first"])
-def decode_sparse(
-    packed: tl.tensor,
-    table: tl.tensor,
-    first: tl.tensor,
-    indptr: tl.tensor,
-    indices: tl.tensor,
-    data: tl.tensor,
-    STORED: tl.constexpr,
-) -> None:
-    """Decode into the three arrays of a CSR matrix."""
-    slot = tl.program_id(0).to(tl.int64)
-    size, gap_bits, words, gaps, escaped = _find_row(packed, table, first + slot, STORED)
-    before = tl.load(table + 2 * (first + slot) + 1) - tl.load(table + 2 * first + 1)
-    tl.store(indptr + slot, before, slot == 0)
-    tl.store(indptr + slot + 1, before + size)
-    at, column, n_long, n_escaped = size * 0, size * 0, size * 0, size * 0
-    while at < size:
-        columns, values, live, column, n_long, n_escaped = _decode(
-            size, gap_bits, words, gaps, escaped, at, column, n_long, n_escaped, data.dtype.element_ty
-        )
-        places = before + at + tl.arange(0, BLOCK)
-        tl.store(indices + places, columns, live)
-        tl.store(data + places, values, live)
-        at += BLOCK

@@ -1,17 +1,57 @@
-"""Packed rows on a device, and decoding them with torch operations, which any device has."""
+"""Packed rows on the host and on a device, and their decoder in torch. `codec.py` describes their bytes."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from cellpipes._matrix.matrix import index_dtype
+from cellpipes._matrix.matrix import RowSpans, index_dtype, nonzero_spans
+from cellpipes._packed import codec
 from cellpipes._runtime.pickling import INTEGER_OF_SIZE
+from cellpipes._runtime.resources import Resources
 from cellpipes._types import Array, Rows
+from cellpipes._values.canonical import canonical
 from cellpipes._values.csr import CSR, assemble
-from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers
 from cellpipes._values.ranges import ValueRange
 from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
+
+
+class PackedRows(NamedTuple):
+    """Row `i` begins at the byte `starts[i]` of `buffer`, and has `sizes[i]` values."""
+
+    starts: Rows
+    sizes: Rows
+    buffer: Array
+    dtype: np.dtype[Any]
+
+
+def views(buffer: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
+    """Return packed bytes as the kernels take them: as words, gaps and escaped values."""
+    return buffer.view(np.uint16), buffer.view(np.uint32), buffer.view(dtype)
+
+
+def range_of_packed(offsets: Rows, sizes: Array, buffer: Array, dtype: np.dtype[Any]) -> ValueRange:
+    """Return bounds on the values of rows that lie end to end. For counts it reads only the rows' headers."""
+    _, gaps, escaped = views(buffer, dtype)
+    return ValueRange.found_by(lambda found: codec.widen_range_of_rows(offsets, sizes, gaps, escaped, found))
+
+
+def pack(
+    rows: RowSpans | Array, width: int, name: str, resources: Resources, offsets: Rows, buffer: Array
+) -> Rows:
+    """Pack rows into `buffer` from the byte `offsets[0]` on, and write where each ends to the other offsets.
+
+    `buffer` needs room for `packing.most_bytes`. Return each row's number of values.
+    """
+    spans = rows if isinstance(rows, RowSpans) else nonzero_spans(rows)
+    sizes, target = spans.ends - spans.starts, views(buffer, spans.data.dtype)
+    if codec.most_bytes(len(sizes), int(sizes.sum()), width, spans.data.itemsize) > len(buffer) - offsets[0]:
+        raise RuntimeError(f"{name} changed while it was being read. Open it again.")
+    if codec.pack_rows(spans.starts, sizes, spans.indices, spans.data, width, offsets, *target):
+        indptr, indices, data = canonical(spans, width, name, resources)
+        sizes = np.diff(indptr)
+        codec.pack_rows(indptr[:-1], sizes, indices, data, width, offsets, *target)
+    return sizes
 
 
 class DeviceRows(NamedTuple):
@@ -25,7 +65,6 @@ class DeviceRows(NamedTuple):
     n_values: int
     # What the host found out about the values as it packed them.
     known: ValueRange | None = None
-    per_cell: CellNumbers = NO_CELL_NUMBERS
 
 
 def write_table(starts: Rows, sizes: Array, table: Rows) -> None:
@@ -35,7 +74,7 @@ def write_table(starts: Rows, sizes: Array, table: Rows) -> None:
 
 
 def unpack(rows: DeviceRows, width: int, stored: np.dtype[Any]) -> CSR:
-    """Decode, as `_kernels/packing.py` describes, without making the host wait."""
+    """Decode, as `_packed/codec.py` describes, without making the host wait."""
     pairs = rows.table[2 * rows.first : 2 * (rows.first + rows.n_rows + 1)]
     starts, indptr = pairs[:-2:2], pairs[1::2] - pairs[1]
     places = torch.arange(rows.n_values, device=pairs.device)

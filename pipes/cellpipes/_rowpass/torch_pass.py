@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from cellpipes._values.csr import CSR, PaddedCSR, entries, row_numbers, scatter, with_values
-from cellpipes._values.operations import (
+from cellpipes._rowpass.operations import (
     CellNumbers,
     Densify,
     DivideByGeometricMean,
@@ -20,8 +19,10 @@ from cellpipes._values.operations import (
     float_type,
     widest_float,
 )
+from cellpipes._values.csr import CSR, PaddedCSR, entries, row_numbers, scatter, with_values
 from cellpipes._values.ranges import Checks, stage_name
 
+BATCH_MATRIX = "A matrix in the batch"
 _USE_COUNTS = (
     "These values may be scaled already. Open the counts, as with matrices={'X': 'layers/counts'}, "
     "or put this stage before the one that makes values negative."
@@ -29,7 +30,10 @@ _USE_COUNTS = (
 
 
 def apply_checked(
-    operations: Sequence[Operation], matrix: CSR | torch.Tensor, numbers: CellNumbers, name: str
+    operations: Sequence[Operation],
+    matrix: CSR | torch.Tensor,
+    numbers: CellNumbers,
+    name: str = BATCH_MATRIX,
 ) -> CSR | torch.Tensor:
     """Do as `apply`, but raise where finite values give NaN, infinity or a meaningless result."""
     checks = Checks(name)

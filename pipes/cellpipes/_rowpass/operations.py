@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 import torch
 
-from cellpipes._kernels import instructions as codes
+from cellpipes._rowpass import instructions as codes
 from cellpipes._types import Array
 from cellpipes._values.ranges import ValueRange, can_always_cast
 
@@ -63,7 +63,7 @@ NO_CELL_NUMBERS: CellNumbers = MappingProxyType({})
 
 
 class Instruction(NamedTuple):
-    """`_kernels/instructions.py` says what each code does."""
+    """`_rowpass/instructions.py` says what each code does."""
 
     code: int
     target: float = 0.0

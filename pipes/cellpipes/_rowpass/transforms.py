@@ -7,22 +7,21 @@ import numpy as np
 import torch
 
 from cellpipes._matrix.matrix import RowSpans, nonzero_spans
+from cellpipes._packed.rows import PackedRows
+from cellpipes._rowpass import torch_pass
+from cellpipes._rowpass.numba_pass import SparseRows, changes_values_only, new_values, run_pass
+from cellpipes._rowpass.operations import NO_CELL_NUMBERS, CellNumbers, Densify, Operation, is_safe
+from cellpipes._rowpass.plan import RowPass, plan_pass
+from cellpipes._rowpass.torch_pass import BATCH_MATRIX
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._types import Array
-from cellpipes._values import csr, transforms_torch
+from cellpipes._values import csr
 from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.csr import CSR
-from cellpipes._values.host_pass import SparseRows, changes_values_only, new_values, run_pass
-from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers, Densify, Operation, is_safe
-from cellpipes._values.packed import PackedRows
-from cellpipes._values.plan_pass import plan_pass
 from cellpipes._values.ranges import ValueRange
-from cellpipes._values.row_pass import RowPass
 from cellpipes._values.tensors import as_tensor, cast_dense, output_tensor
 
 AnyMatrix: TypeAlias = CSR | torch.Tensor
-
-_NAME = "A matrix in the batch"
 
 
 def suits_kernels(matrix: AnyMatrix) -> bool:
@@ -46,6 +45,26 @@ def run_checked(
     return result
 
 
+def from_result(
+    result: CSRArrays | Array, row_pass: RowPass, resources: Resources, rows: slice | None = None
+) -> CSR | torch.Tensor:
+    """Wrap what `run_pass` has made, or some rows of it."""
+    if isinstance(result, np.ndarray):
+        values = output_tensor(result if rows is None else result[rows], resources)
+        return values if row_pass.densify in (None, values.dtype) else values.view(row_pass.densify)
+    indptr, indices, data = result
+    if rows is not None:
+        indptr = indptr[rows.start : rows.stop + 1]
+        start, stop = indptr[0], indptr[-1]
+        indptr, indices, data = indptr - start, indices[start:stop], data[start:stop]
+    parts = (
+        output_tensor(indptr, resources),
+        output_tensor(indices, resources),
+        output_tensor(data, resources),
+    )
+    return csr.assemble(*parts, (len(indptr) - 1, row_pass.widths[-1]))
+
+
 def review(row_pass: RowPass, rows: SparseRows | Array, name: str, numbers: CellNumbers) -> None:
     """Raise the cause of a kernel's doubt, unless that is only NaN or infinity in the rows themselves."""
     matrix: AnyMatrix
@@ -61,7 +80,7 @@ def review(row_pass: RowPass, rows: SparseRows | Array, name: str, numbers: Cell
         indptr, indices, values = map(as_tensor, arrays)
         matrix = csr.assemble(indptr, indices, values, (len(indptr) - 1, row_pass.width))
     if not is_safe(row_pass.operations, values.dtype, row_pass.reads_dense, ValueRange.of(values.numpy())):
-        transforms_torch.apply_checked(row_pass.operations, matrix, numbers, name)
+        torch_pass.apply_checked(row_pass.operations, matrix, numbers, name)
 
 
 def apply(
@@ -87,10 +106,10 @@ def apply(
                         row_pass, np.append(0, rows.ends), rows.data, resources, row_pass.tables(numbers)
                     )
                     if is_doubtful:
-                        review(row_pass, rows, _NAME, numbers)
+                        review(row_pass, rows, BATCH_MATRIX, numbers)
                     matrix = csr.with_values(matrix, output_tensor(values, resources))
-                elif (result := run_checked(row_pass, rows, _NAME, resources, numbers)) is not rows:
-                    matrix = csr.from_result(result, row_pass, resources)
+                elif (result := run_checked(row_pass, rows, BATCH_MATRIX, resources, numbers)) is not rows:
+                    matrix = from_result(result, row_pass, resources)
                 operations = row_pass.rest
                 continue
         if matrix.device.type != "cpu":
@@ -102,7 +121,7 @@ def apply(
         if isinstance(matrix, CSR):
             matrix = csr.densify(matrix, first.dtype, resources)
         elif not first.only_sparse:
-            matrix = cast_dense(matrix, _NAME, first.dtype, resources)
+            matrix = cast_dense(matrix, BATCH_MATRIX, first.dtype, resources)
         operations = operations[1:]
     return matrix
 
@@ -111,5 +130,5 @@ def _apply_with_torch(
     operations: tuple[Operation, ...], matrix: AnyMatrix, numbers: CellNumbers, known: ValueRange | None
 ) -> AnyMatrix:
     if is_safe(operations, matrix.dtype, not isinstance(matrix, CSR), known):
-        return transforms_torch.apply(operations, matrix, numbers)
-    return transforms_torch.apply_checked(operations, matrix, numbers, _NAME)
+        return torch_pass.apply(operations, matrix, numbers)
+    return torch_pass.apply_checked(operations, matrix, numbers)

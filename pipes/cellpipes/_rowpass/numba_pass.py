@@ -10,18 +10,23 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from cellpipes._kernels.fused import DOUBTFUL, transform_sparse_rows
-from cellpipes._kernels.fused_dense import transform_dense_rows, transform_values
-from cellpipes._kernels.instructions import LOG1P, Tables
 from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES, LINE_BYTES
 from cellpipes._matrix.matrix import RowSpans, index_dtype
-from cellpipes._runtime.resources import Resources
+from cellpipes._packed.rows import PackedRows, views
+from cellpipes._rowpass.instructions import LOG1P, Tables
+from cellpipes._rowpass.numba_kernels import (
+    DOUBTFUL,
+    transform_dense_rows,
+    transform_sparse_rows,
+    transform_values,
+)
+from cellpipes._rowpass.operations import NO_CELL_NUMBERS, CellNumbers, Densify
+from cellpipes._rowpass.plan import RowPass, plan_pass
+from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._types import Array
 from cellpipes._values.canonical import CSRArrays, canonical
-from cellpipes._values.operations import NO_CELL_NUMBERS, CellNumbers
-from cellpipes._values.packed import PackedRows, views
-from cellpipes._values.row_pass import RowPass
-from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, cast_into, output_allocator
+from cellpipes._values.ranges import require_room
+from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, cast_into, output_allocator, output_tensor
 
 SparseRows: TypeAlias = RowSpans | PackedRows
 
@@ -74,6 +79,17 @@ def run_pass(
 
     resources.split(fill_part, len(out), out.nbytes // _BYTES_PER_PART)
     return out, any(doubts)
+
+
+def densify_spans(
+    spans: RowSpans, width: int, name: str, dtype: torch.dtype, resources: Resources
+) -> torch.Tensor:
+    row_pass = plan_pass((Densify(dtype),), width, spans.data.dtype, False)
+    result, is_doubtful = run_pass(row_pass, spans, name, resources)
+    if is_doubtful:
+        require_room(as_tensor(canonical(spans, width, name, DEFAULT_RESOURCES).data), dtype, name)
+    assert isinstance(result, np.ndarray)
+    return output_tensor(result, resources).view(dtype)
 
 
 def fill_dense(

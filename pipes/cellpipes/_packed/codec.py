@@ -13,10 +13,10 @@ Kernels take the same bytes three times: as uint16 `words`, as uint32 `gaps`, an
 
 import numpy as np
 
-from cellpipes._kernels.arithmetic import widen_range
 from cellpipes._kernels.gather import check_row, copy, find_kept
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._types import Array
+from cellpipes._values.ranges import widen_range
 
 # Part of every cache file's key. Raise it with any change to the bytes of a row.
 PACKING_VERSION = 1

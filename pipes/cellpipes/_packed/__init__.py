@@ -1,0 +1,1 @@
+"""The packed row: its codec, and its decoders in numba, torch and Triton."""

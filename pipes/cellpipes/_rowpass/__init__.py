@@ -1,0 +1,1 @@
+"""Operations on rows, their fusing into one pass, and the numba, torch and Triton code that runs them."""

@@ -1,0 +1,244 @@
+"""From packed rows on a device to a batch's matrix: by a Triton kernel that has proved right, or by torch.
+
+Triton is imported only where it is used, since it may be missing and takes long to import.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from cellpipes._errors import warn
+from cellpipes._matrix.matrix import RowSpans
+from cellpipes._packed import codec
+from cellpipes._packed.rows import DeviceRows, pack, unpack, write_table
+from cellpipes._rowpass import torch_pass
+from cellpipes._rowpass.instructions import MULTIPLY, SELECT, STANDARDIZE
+from cellpipes._rowpass.operations import (
+    CellNumbers,
+    Densify,
+    Operation,
+    cell_numbers,
+    is_safe,
+    new_numbers,
+    widest_float,
+)
+from cellpipes._rowpass.plan import RowPass, plan_pass
+from cellpipes._runtime.resources import DEFAULT_RESOURCES
+from cellpipes._types import Array
+from cellpipes._values.csr import CSR, assemble
+from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
+
+Decode: TypeAlias = Callable[[DeviceRows, CellNumbers], CSR | torch.Tensor]
+
+# The kernel's results for each type, and how far they may lie from torch's. Others must be equal.
+_TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+# Rows for the check: empty, short enough for long gaps, and longer than the kernel's block.
+_CHECKED_SIZES = (0, 3, 40, 2500)
+# Their given numbers. Every instruction that takes one accepts these.
+_CHECKED_NUMBERS = (1, 0, 1, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class DevicePass:
+    """How one matrix of a batch is made on a device."""
+
+    width: int
+    stored: np.dtype[Any]
+    operations: tuple[Operation, ...]
+    # What the kernel does as it decodes, if that ends in a dense matrix, and what torch does after it.
+    row_pass: RowPass | None
+    rest: tuple[Operation, ...]
+
+    def run(self, rows: DeviceRows, labels: Mapping[str, torch.Tensor]) -> CSR | torch.Tensor:
+        device = rows.packed.device
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):  # Triton launches on the current GPU, wherever its tensors are.
+                return self.run(rows, labels)
+        numbers = cell_numbers(self.operations, labels, rows.n_rows, device)
+        if not is_safe(self.operations, TORCH_TYPES[batch_dtype(self.stored)], False, rows.known):
+            return torch_pass.apply_checked(self.operations, unpack(rows, self.width, self.stored), numbers)
+        matrix = _choose_decoder(self, device)(rows, numbers)
+        return torch_pass.apply(self.rest, matrix, numbers) if self.rest else matrix
+
+    def decode_with_torch(self, rows: DeviceRows, numbers: CellNumbers) -> CSR | torch.Tensor:
+        fused = self.row_pass.operations if self.row_pass else ()
+        return torch_pass.apply(fused, unpack(rows, self.width, self.stored), numbers)
+
+
+@functools.lru_cache(maxsize=128)
+def plan_device_pass(
+    operations: tuple[Operation, ...], width: int, stored: np.dtype[Any], is_dense: bool
+) -> DevicePass:
+    if is_dense:
+        # It was packed as its non-zeros, so it is densified first, which the operations can fuse with.
+        operations = (Densify(TORCH_TYPES[batch_dtype(stored)]), *operations)
+    row_pass = plan_pass(operations, width, batch_dtype(stored), False)
+    if row_pass.densify in _TOLERANCES or is_dense:
+        return DevicePass(width, stored, operations, row_pass, row_pass.rest)
+    return DevicePass(width, stored, operations, None, operations)
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@functools.lru_cache(maxsize=128)
+def _choose_decoder(plan: DevicePass, device: torch.device) -> Decode:
+    """Return the kernel if it compiles and agrees with torch on a few rows. This waits, once."""
+    if not runs_triton(device) or plan.width >= 1 << 31:
+        return plan.decode_with_torch
+    sample = _sample_rows(plan, device)
+    expected = plan.decode_with_torch(*sample)
+    try:
+        decode = (
+            dense_kernel(plan.row_pass, plan.stored, device)
+            if plan.row_pass
+            else sparse_kernel(plan.width, plan.stored, device)
+        )
+        if _agree(decode(*sample), expected, plan.row_pass):
+            return decode
+        cause = "gave other values than torch on a few rows. Please report this"
+    except Exception as error:  # Triton, its compiler and the driver raise errors of many types.
+        cause = f"cannot run here ({type(error).__name__}: {str(error).strip()[-300:]})"
+    warn(
+        f"cellpipes' Triton kernel for {device} {cause}. Batches are made with torch operations instead, "
+        "which give the same values and are slower."
+    )
+    return plan.decode_with_torch
+
+
+def _sample_rows(plan: DevicePass, device: torch.device) -> tuple[DeviceRows, CellNumbers]:
+    random = np.random.default_rng(0)
+    chosen = [
+        np.sort(random.choice(plan.width, min(size, plan.width), replace=False)) for size in _CHECKED_SIZES
+    ]
+    indptr = np.cumsum([0, *map(len, chosen)])
+    values = random.choice([0, 0.5, 1, 1, 2, 3, 100, 30_000], indptr[-1])
+    values = (values if plan.stored.itemsize > 1 else values.clip(max=100)).astype(plan.stored)
+    spans = RowSpans(indptr[:-1], indptr[1:], np.concatenate(chosen).astype(np.int32), values, owned=False)
+    buffer = np.zeros(codec.most_bytes(len(chosen), len(values), plan.width, values.itemsize), np.uint8)
+    offsets, table = np.zeros(len(chosen) + 1, np.int64), np.empty((len(chosen) + 1, 2), np.int64)
+    sizes = pack(spans, plan.width, "A sample", DEFAULT_RESOURCES, offsets, buffer)
+    write_table(offsets[:-1], sizes, table)
+    packed, pairs = (torch.from_numpy(array.ravel()).to(device) for array in (buffer, table))
+    given = torch.tensor(_CHECKED_NUMBERS, dtype=widest_float(device), device=device)
+    per_cell = dict.fromkeys(plan.row_pass.per_cell if plan.row_pass else (), given)
+    return DeviceRows(packed, pairs, 0, len(chosen), len(values)), per_cell
+
+
+def _agree(found: CSR | torch.Tensor, expected: CSR | torch.Tensor, row_pass: RowPass | None) -> bool:
+    if isinstance(found, CSR) and isinstance(expected, CSR):
+        return all(
+            torch.equal(getattr(found, part), getattr(expected, part))
+            for part in ("indptr", "indices", "data")
+        )
+    assert isinstance(found, torch.Tensor)
+    assert isinstance(expected, torch.Tensor)
+    tolerance = _TOLERANCES.get(expected.dtype, 0.0)
+    ours, theirs = (matrix.double().numpy(force=True) for matrix in (found, expected))
+    slack = np.array(tolerance / 1000)
+    last = row_pass.instructions[-1] if row_pass and row_pass.instructions else None
+    if last and last.code == STANDARDIZE and last.weights is not None:
+        # A value near its mean keeps the rounding error that it had before the mean was subtracted.
+        slack = slack + tolerance * np.abs(last.weights.prod(axis=0))
+    return bool(np.isclose(ours, theirs, rtol=tolerance, atol=slack, equal_nan=True).all())
+
+
+def _triton_type(dtype: np.dtype[Any]) -> object:
+    import triton.language
+
+    return getattr(triton.language, "uint8" if dtype.kind == "b" else dtype.name)
+
+
+def dense_constants(row_pass: RowPass, stored: np.dtype[Any]) -> tuple[object, ...]:
+    """Return the constant arguments of `decode_dense`."""
+    from cellpipes._rowpass import triton_kernels
+
+    codes = [each.code for each in row_pass.instructions]
+    if len(codes) > triton_kernels.MOST_INSTRUCTIONS.value:
+        raise ValueError(
+            f"it takes up to {triton_kernels.MOST_INSTRUCTIONS.value} steps, and this pipe has {len(codes)}"
+        )
+    standardizes = int(STANDARDIZE in codes)
+    length, digits, slots, n_given = len(codes) - standardizes, 0, 0, 0
+    for step, each in enumerate(row_pass.instructions[:length]):
+        digits += each.code * 256**step
+        slots += (codes[:step].count(MULTIPLY) if each.code == MULTIPLY else n_given) * 256**step
+        n_given += each.per_cell is not None
+    first_select = codes.index(SELECT) if SELECT in codes else length
+    types = _triton_type(stored), _triton_type(row_pass.dtype)
+    return *types, digits, length, first_select, slots, len(row_pass.per_cell), standardizes
+
+
+def _numbers_by_step(row_pass: RowPass) -> list[Array]:
+    """Return each stored column's number before each instruction, and at the end."""
+    steps, widths = [np.arange(row_pass.width, dtype=np.int32)], iter(row_pass.widths)
+    for sources in (each.sources for each in row_pass.instructions):
+        before = steps[-1]
+        steps.append(
+            before
+            if sources is None
+            else np.where(before >= 0, new_numbers(sources, next(widths))[before], -1)
+        )
+    return steps
+
+
+def _feature_tables(row_pass: RowPass) -> tuple[Array | None, Array | None]:
+    """Return the `weights` and `measured` of `decode_dense`."""
+    weights: list[Array] = []
+    measured = None
+    for each, numbers in zip(row_pass.instructions, _numbers_by_step(row_pass), strict=False):
+        if each.weights is not None and each.measured is not None:
+            weights.insert(0, each.weights.ravel())
+            measured = np.ascontiguousarray(each.measured, np.uint8)
+        elif each.weights is not None:
+            weights.append(each.weights[0, numbers])
+    return np.concatenate(weights).astype(row_pass.dtype) if weights else None, measured
+
+
+def dense_kernel(row_pass: RowPass, stored: np.dtype[Any], device: torch.device) -> Decode:
+    from cellpipes._packed.triton_decoder import WARPS
+    from cellpipes._rowpass.triton_kernels import decode_dense
+
+    dtype, out_width, per_cell = row_pass.densify, row_pass.widths[-1], row_pass.per_cell
+    numbers = np.stack(_numbers_by_step(row_pass)) if len(row_pass.widths) > 1 else np.zeros(1, np.int32)
+    targets = np.array([*(each.target for each in row_pass.instructions), 0.0])
+    tables = [
+        None if array is None else torch.from_numpy(array).to(device)
+        for array in (numbers, targets, *_feature_tables(row_pass))
+    ]
+    fixed = (*tables, row_pass.width, out_width, *dense_constants(row_pass, stored))
+
+    def decode(rows: DeviceRows, given: CellNumbers) -> torch.Tensor:
+        out = torch.empty((rows.n_rows, out_width), dtype=dtype, device=device)
+        stacked = torch.stack([given[source] for source in per_cell], dim=1) if per_cell else None
+        if rows.n_rows and out_width:
+            decode_dense[(rows.n_rows,)](
+                rows.packed, rows.table, rows.first, out, stacked, *fixed, num_warps=WARPS
+            )
+        return out
+
+    return decode
+
+
+def sparse_kernel(width: int, stored: np.dtype[Any], device: torch.device) -> Decode:
+    from cellpipes._packed.triton_decoder import WARPS, decode_sparse
+
+    stored_type, dtype = _triton_type(stored), TORCH_TYPES[batch_dtype(stored)]
+
+    def decode(rows: DeviceRows, given: CellNumbers) -> CSR | torch.Tensor:
+        if not rows.n_values:
+            return unpack(rows, width, stored)  # Triton takes no empty tensors.
+        indptr = torch.empty(rows.n_rows + 1, dtype=torch.int64, device=device)
+        indices = torch.empty(rows.n_values, dtype=torch.int32, device=device)
+        data = torch.empty(rows.n_values, dtype=dtype, device=device)
+        decode_sparse[(rows.n_rows,)](
+            rows.packed, rows.table, rows.first, indptr, indices, data, stored_type, num_warps=WARPS
+        )
+        return assemble(indptr, indices, data, (rows.n_rows, width))
+
+    return decode
