@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from cellpipes._catalog.encoding import check_unknown
+from cellpipes._formats.contract import OpenOptions
 from cellpipes._imports import pd
 
 Names = str | Iterable[str] | Mapping[str, str]
@@ -54,11 +55,11 @@ def obs_options(obs: Names | None, source: Source | None, categories: object, un
     return ObsOptions(by_key(() if obs is None else obs, "obs"), source, labels, unknown, source_labels)
 
 
-def fills_gaps(missing_chunks: object) -> bool:
-    """Return whether chunks that may have been lost are read as the fill value."""
+def open_options(missing_chunks: object) -> OpenOptions:
+    """Return what the formats are to know of the arguments of `open`."""
     if missing_chunks not in ("error", "fill"):
         raise ValueError(f'missing_chunks= must be "error" or "fill", not {missing_chunks!r}.')
-    return missing_chunks == "fill"
+    return OpenOptions(fills_gaps=missing_chunks == "fill")
 
 
 def by_key(names: Names, option: str) -> dict[str, str]:

@@ -99,14 +99,18 @@ def element_matrix(
         _check_dense(node, name)
         return StoredDense(open_array(node, name, None))
     encoding, shape, parts = check_sparse(node, name, tenx)
-    indptr, indices, data = open_parts(parts, shape[encoding == "csr"], name, open_array)
     if encoding == "csr":
-        return StoredCSR(name, shape, indptr, indices, data)
+        return StoredCSR(name, shape, *open_parts(parts, shape[1], name, open_array))
+    return convert.to_rows(csc_entries(parts, shape, name, origin, open_array))
+
+
+def csc_entries(
+    parts: list[ArrayNode], shape: tuple[int, int], name: str, origin: str, open_array: OpenArray
+) -> convert.Entries:
+    indptr, indices, data = open_parts(parts, shape[0], name, open_array)
     blocks = partial(convert.column_blocks, indptr, indices.read_slice, data.read_slice)
     dtype, count = checks.value_dtype(data.header.dtype, name), data.header.shape[0]
-    return convert.to_rows(
-        convert.Entries(name, origin, shape, dtype, count, blocks, "csc", data.header.compression)
-    )
+    return convert.Entries(name, origin, shape, dtype, count, blocks, "csc", data.header.compression)
 
 
 def describe_element(node: Node, name: str, open_array: OpenArray, *, tenx: bool = False) -> Description:
