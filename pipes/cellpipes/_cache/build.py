@@ -14,8 +14,7 @@ from cellpipes._io.local import release_files
 from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._packed import codec
 from cellpipes._packed.rows import pack
-from cellpipes._runtime.buffers import BufferPool
-from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.resources import BufferPool, Resources
 from cellpipes._runtime.threads import Task, ThreadPool
 from cellpipes._types import Array, Rows
 

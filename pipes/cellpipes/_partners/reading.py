@@ -29,12 +29,11 @@ from cellpipes._packed.rows import PackedRows
 from cellpipes._partners.draws import Draw, SameCell
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._rowpass.numba_pass import SparseRows
+from cellpipes._runtime.pickling import Opaque
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
 from cellpipes._stages.transforms import DensifyStage
-from cellpipes._torch.known_batches import schema_of
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten
-from cellpipes._torch.opaque import Opaque
+from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of
 from cellpipes._types import Allocate, Array, Rows
 
 
