@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cellpipes._matrix.matrix import RowSpans, index_dtype, nonzero_spans
 from cellpipes._packed import codec
@@ -11,7 +12,6 @@ from cellpipes._runtime.pickling import INTEGER_OF_SIZE
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Array, Rows
 from cellpipes._values.canonical import canonical
-from cellpipes._values.csr import CSR, assemble
 from cellpipes._values.ranges import ValueRange
 from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
 
@@ -57,9 +57,9 @@ def pack(
 class DeviceRows(NamedTuple):
     """A batch's rows: `n_rows` of `table` from `first` on, which have `n_values` values in `packed`."""
 
-    packed: torch.Tensor
+    packed: Tensor
     # Flat int64: the pairs that `write_table` writes.
-    table: torch.Tensor
+    table: Tensor
     first: int
     n_rows: int
     n_values: int
@@ -73,18 +73,18 @@ def write_table(starts: Rows, sizes: Array, table: Rows) -> None:
     np.cumsum(sizes, dtype=np.int64, out=table[1:, 1])
 
 
-def unpack(rows: DeviceRows, width: int, stored: np.dtype[Any]) -> CSR:
-    """Decode, as `_packed/codec.py` describes, without making the host wait."""
+def decode_with_torch(rows: DeviceRows, width: int, stored: np.dtype[Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the indptr, indices and data of a CSR matrix, without making the host wait."""
     pairs = rows.table[2 * rows.first : 2 * (rows.first + rows.n_rows + 1)]
     starts, indptr = pairs[:-2:2], pairs[1::2] - pairs[1]
     places = torch.arange(rows.n_values, device=pairs.device)
     row_of = torch.searchsorted(indptr[1:], places, right=True)
 
-    def sum_within_rows(numbers: torch.Tensor) -> torch.Tensor:
+    def sum_within_rows(numbers: Tensor) -> Tensor:
         running = torch.nn.functional.pad(numbers.cumsum(0), (1, 0))
         return running[1:] - running[indptr[:-1]][row_of]
 
-    def look_up(pool: torch.Tensor, first_of_row: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    def look_up(pool: Tensor, first_of_row: Tensor, wanted: Tensor) -> Tensor:
         return pool[torch.where(wanted, first_of_row[row_of] + sum_within_rows(wanted) - 1, 0)]
 
     gaps = rows.packed.view(torch.int32)
@@ -103,6 +103,4 @@ def unpack(rows: DeviceRows, width: int, stored: np.dtype[Any]) -> CSR:
     if is_widened:
         escaped = escaped.to(dtype) & int(np.iinfo(stored).max)
     values = torch.where(counts == 0, escaped, counts.to(dtype))
-    return assemble(
-        indptr, sum_within_rows(steps).to(TORCH_TYPES[index_dtype(width)]), values, (rows.n_rows, width)
-    )
+    return indptr, sum_within_rows(steps).to(TORCH_TYPES[index_dtype(width)]), values

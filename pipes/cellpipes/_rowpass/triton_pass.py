@@ -14,7 +14,7 @@ import torch
 from cellpipes._errors import warn
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._packed import codec
-from cellpipes._packed.rows import DeviceRows, pack, unpack, write_table
+from cellpipes._packed.rows import DeviceRows, decode_with_torch, pack, write_table
 from cellpipes._rowpass import torch_pass
 from cellpipes._rowpass.instructions import MULTIPLY, SELECT, STANDARDIZE
 from cellpipes._rowpass.operations import (
@@ -64,7 +64,7 @@ class DevicePass:
         matrix = _choose_decoder(self, device)(rows, numbers)
         return torch_pass.apply(self.rest, matrix, numbers) if self.rest else matrix
 
-    def decode_with_torch(self, rows: DeviceRows, numbers: CellNumbers) -> CSR | torch.Tensor:
+    def run_with_torch(self, rows: DeviceRows, numbers: CellNumbers) -> CSR | torch.Tensor:
         fused = self.row_pass.operations if self.row_pass else ()
         return torch_pass.apply(fused, unpack(rows, self.width, self.stored), numbers)
 
@@ -82,6 +82,10 @@ def plan_device_pass(
     return DevicePass(width, stored, operations, None, operations)
 
 
+def unpack(rows: DeviceRows, width: int, stored: np.dtype[Any]) -> CSR:
+    return assemble(*decode_with_torch(rows, width, stored), (rows.n_rows, width))
+
+
 def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 
@@ -90,9 +94,9 @@ def runs_triton(device: torch.device) -> bool:
 def _choose_decoder(plan: DevicePass, device: torch.device) -> Decode:
     """Return the kernel if it compiles and agrees with torch on a few rows. This waits, once."""
     if not runs_triton(device) or plan.width >= 1 << 31:
-        return plan.decode_with_torch
+        return plan.run_with_torch
     sample = _sample_rows(plan, device)
-    expected = plan.decode_with_torch(*sample)
+    expected = plan.run_with_torch(*sample)
     try:
         decode = (
             dense_kernel(plan.row_pass, plan.stored, device)
@@ -108,7 +112,7 @@ def _choose_decoder(plan: DevicePass, device: torch.device) -> Decode:
         f"cellpipes' Triton kernel for {device} {cause}. Batches are made with torch operations instead, "
         "which give the same values and are slower."
     )
-    return plan.decode_with_torch
+    return plan.run_with_torch
 
 
 def _sample_rows(plan: DevicePass, device: torch.device) -> tuple[DeviceRows, CellNumbers]:
