@@ -31,8 +31,7 @@ from cellpipes._rowpass.operations import (
 from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.per_cell import numbers_from_labels
-from cellpipes._stages.readers import CellReader, ReadRequest, slices
+from cellpipes._stages.readers import CellReader, ReadRequest, numbers_from_labels, slices
 from cellpipes._stages.schema import matrix_at
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._types import Allocate, Array

@@ -29,8 +29,7 @@ from cellpipes._rowpass.transforms import run_checked
 from cellpipes._rowpass.triton_pass import DevicePass, plan_device_pass
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import MoveStage, PinningStage, PinStage, cuda_index
-from cellpipes._stages.per_cell import numbers_from_labels
-from cellpipes._stages.readers import CellReader, ReadRequest, slices
+from cellpipes._stages.readers import CellReader, ReadRequest, numbers_from_labels, slices
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.batch import Batch

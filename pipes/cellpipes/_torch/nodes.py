@@ -13,7 +13,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
@@ -38,6 +38,8 @@ from cellpipes._runtime.pickling import Opaque
 from cellpipes._runtime.seeding import iterate_on_cpu, seed_globals
 from cellpipes._stages.schema import DescribedFeed, MatrixSchema, Schema, schemas_along
 from cellpipes._torch import callers, datapipes
+
+S = TypeVar("S", bound=Stage)
 
 # Classes of torch and torchdata, without their suffix "IterDataPipe", that yield their sources' batches.
 _PASS_ON = frozenset(
@@ -183,6 +185,12 @@ def flatten(pipe: IterDataPipe[Any]) -> tuple[IterDataPipe[Any], tuple[Stage, ..
             stages = (pipe._stage.value, *stages)
         pipe = pipe._upstream
     return pipe, stages
+
+
+def stages_of(pipe: IterDataPipe[Any], kind: type[S]) -> list[S]:
+    """Return the stages of this kind in a pipe, on either side of third-party stages."""
+    stages = (node._stage.value for node in datapipes.walk(pipe) if isinstance(node, StageNode))
+    return [stage for stage in stages if isinstance(stage, kind)]
 
 
 def feed_of(pipe: IterDataPipe[Any]) -> DescribedFeed:
