@@ -14,17 +14,17 @@ from cellpipes._catalog.features import FeatureMask
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import warn
 from cellpipes._imports import pd, scipy
-from cellpipes._kernels.instructions import KINDS, LOG1P
 from cellpipes._plan.seeds import digest
+from cellpipes._rowpass.instructions import KINDS, LOG1P
+from cellpipes._rowpass.numba_pass import densify_spans
+from cellpipes._rowpass.operations import Elementwise, Operation, Select
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema, value_at
 from cellpipes._types import Array
 from cellpipes._values import csr
-from cellpipes._values.arguments import as_array, is_mask, mask_array
 from cellpipes._values.containers import convert_contents, with_items
-from cellpipes._values.operations import Elementwise, Operation, Select
-from cellpipes._values.tensors import cast_dense, tensor_if_array
+from cellpipes._values.tensors import as_array, cast_dense, is_mask, mask_array, tensor_if_array
 
 
 class OneMatrixStage(DescribedStage):
@@ -144,7 +144,7 @@ class DensifyStage(DescribedStage, PinningStage):
             if value.ndim != 2:
                 return densify_any(value.toarray())
             spans = csr.scipy_spans(value)
-            return csr.densify_spans(spans, value.shape[1], "A scipy matrix", self.dtype, resources)
+            return densify_spans(spans, value.shape[1], "A scipy matrix", self.dtype, resources)
 
         def densify_any(value: Any) -> Any:
             value = tensor_if_array(value)

@@ -32,9 +32,9 @@ from cellpipes._torch import datapipes
 from cellpipes._torch.bind import EngineNode, bind
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, run_alone, schema_of
 from cellpipes._types import Array, Rows
-from cellpipes._values.arguments import as_array
 from cellpipes._values.canonical import canonical
 from cellpipes._values.csr import CSR, host_spans
+from cellpipes._values.tensors import as_array
 
 # A batch of this size holds milliseconds of work, beside which Python's share is small.
 _BATCH_BYTES = 16 << 20

@@ -20,7 +20,7 @@ from cellpipes._stages.transforms import find_features
 from cellpipes._statistics.passes import CellPass, Coverage, Pass, Step, pass_over
 from cellpipes._statistics.sums import sum_rows
 from cellpipes._types import Array
-from cellpipes._values.arguments import as_array
+from cellpipes._values.tensors import as_array
 
 _N_GENES, _TOTAL, _FIRST_GROUP = range(3)
 

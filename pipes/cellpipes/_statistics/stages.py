@@ -15,15 +15,10 @@ from torch.utils.data import IterDataPipe
 from cellpipes._errors import warn
 from cellpipes._feeds.selection import SelectionFeed
 from cellpipes._imports import pd
-from cellpipes._kernels.instructions import LOG1P
 from cellpipes._partners.reading import owner_of
 from cellpipes._plan.seeds import digest
-from cellpipes._stages.schema import MatrixSchema, RowOrigin, Schema, column_at
-from cellpipes._stages.transforms import MatrixStage, has_names, unknown_names
-from cellpipes._statistics.qc import median_total
-from cellpipes._torch.nodes import feed_of, schema_of
-from cellpipes._types import Array
-from cellpipes._values.operations import (
+from cellpipes._rowpass.instructions import LOG1P
+from cellpipes._rowpass.operations import (
     DivideByGeometricMean,
     Elementwise,
     Multiply,
@@ -33,6 +28,11 @@ from cellpipes._values.operations import (
     Standardize,
     widest_float,
 )
+from cellpipes._stages.schema import MatrixSchema, RowOrigin, Schema, column_at
+from cellpipes._stages.transforms import MatrixStage, has_names, unknown_names
+from cellpipes._statistics.qc import median_total
+from cellpipes._torch.nodes import feed_of, schema_of
+from cellpipes._types import Array
 
 # The default of both muon and Signac.
 _TFIDF_SCALE = 1e4

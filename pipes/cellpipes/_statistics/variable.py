@@ -11,13 +11,13 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import choices, listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
-from cellpipes._kernels.instructions import LOG1P
+from cellpipes._rowpass.instructions import LOG1P
+from cellpipes._rowpass.operations import Elementwise, Normalize
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.transforms import MatrixStage
 from cellpipes._statistics.features import Moments, find_moments
 from cellpipes._statistics.passes import CellPass, Coverage, Groups, Step
 from cellpipes._types import Array
-from cellpipes._values.operations import Elementwise, Normalize
 
 FLAVORS = ("seurat_v3", "seurat", "cell_ranger")
 _NAME = "highly_variable"

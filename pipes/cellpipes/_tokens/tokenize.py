@@ -12,6 +12,8 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.matrix import refuse_columns
 from cellpipes._plan.seeds import digest
+from cellpipes._rowpass.operations import require_width
+from cellpipes._rowpass.transforms import AnyMatrix, spans_of, suits_kernels
 from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
@@ -23,9 +25,7 @@ from cellpipes._tokens.vocabulary import Vocabulary, find_tables
 from cellpipes._torch.nodes import feed_of, schema_of, stages_of
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items
-from cellpipes._values.operations import require_width
 from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor
-from cellpipes._values.transforms import AnyMatrix, spans_of, suits_kernels
 
 # Models read some thousands of tokens, and a whole genome has 60,000 genes.
 _MOST_TOKENS = 1 << 20
