@@ -66,6 +66,18 @@ def test_layers_obsm_and_labels(census):
     pd.testing.assert_frame_equal(cells.obs[list(OBS)].reset_index(drop=True), OBS, check_dtype=False)
 
 
+def test_obsp_gives_neighbours_within_a_query(tmp_path):
+    ids = np.arange(300) * 2
+    uri = write_experiment(tmp_path / "graph", cells=ids)
+    following = np.roll(np.eye(300, dtype=np.float32), 1, axis=1)
+    with soma.open(uri, "w") as experiment:
+        experiments.add_matrix(experiment.ms["RNA"].add_new_collection("obsp"), "next", following, ids, ids)
+    cells = open_query(uri, {"coords": [ids[100:200]]}).cache()
+    (batch,) = cells.batch(100).neighbors("RNA/obsp/next", 1).densify()
+    np.testing.assert_array_equal(batch["neighbor_RNA"].reshape(100, 40)[:99], COUNTS[101:200])
+    assert batch["neighbor_mask"].ravel().tolist() == [True] * 99 + [False]
+
+
 def test_a_query_of_cells_and_genes(census):
     obs, var = (
         "is_primary_data == True and dataset_id != 'a'",
@@ -207,7 +219,7 @@ def test_stacked_queries_keep_their_datasets_genes(census):
 def test_a_long_obs_is_the_same_read_in_slices(plain, monkeypatch):
     whole = cellpipes.open(plain).obs
     monkeypatch.setattr("cellpipes._formats.tables.SLICE_ROWS", 8)
-    monkeypatch.setattr("cellpipes._formats.soma.tables.SomaTable.chunk_rows", lambda self: 100)
+    monkeypatch.setattr("cellpipes._formats.soma.arrays.SomaTable.chunk_rows", lambda self: 100)
     cells = cellpipes.open(plain)
     pd.testing.assert_frame_equal(cells.obs, whole)
     rows = [290, 0, 101]
@@ -226,7 +238,7 @@ def test_a_column_has_one_type_whichever_cells_are_read(tmp_path, monkeypatch):
     )
     uri = tiledbsoma.io.from_anndata(str(tmp_path / "a"), ad.AnnData(DATA.X, obs), "RNA")
     monkeypatch.setattr("cellpipes._formats.tables.SLICE_ROWS", 8)
-    monkeypatch.setattr("cellpipes._formats.soma.tables.SomaTable.chunk_rows", lambda self: 100)
+    monkeypatch.setattr("cellpipes._formats.soma.arrays.SomaTable.chunk_rows", lambda self: 100)
     for rows in ([3, 150], [299]):
         found = cellpipes.open(uri).subset(rows).obs[list(obs)]
         pd.testing.assert_frame_equal(found, obs.iloc[rows], check_index_type=False)

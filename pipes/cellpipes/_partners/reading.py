@@ -18,7 +18,9 @@ from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader, RowSpans
+from cellpipes._packed.rows import PackedRows
 from cellpipes._plan.seeds import derive_seed
+from cellpipes._rowpass.numba_pass import SparseRows
 from cellpipes._runtime.pickling import Opaque
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
@@ -26,8 +28,6 @@ from cellpipes._stages.transforms import DensifyStage
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of
 from cellpipes._types import Allocate, Array, Rows
-from cellpipes._values.host_pass import SparseRows
-from cellpipes._values.packed import PackedRows
 
 
 class Draw:

@@ -9,10 +9,10 @@ import numpy as np
 
 from cellpipes._errors import warn
 from cellpipes._imports import pd
+from cellpipes._rowpass.operations import PerFeature
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import flat_list, has_names, look_up, unknown_names
 from cellpipes._types import Array
-from cellpipes._values.operations import PerFeature
 
 
 class Vocabulary(NamedTuple):
