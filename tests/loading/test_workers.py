@@ -274,4 +274,6 @@ def test_full_shared_memory_gives_one_warning_and_right_batches(files, wide, mon
         warnings.simplefilter("always", UserWarning)
         with shuffled(files[kind]).loader(workers=2) as loader:
             assert right_epoch(loader, wide) != right_epoch(loader, wide)
-    assert ["--shm-size" in str(w.message) for w in caught if w.category is UserWarning] == [True]
+    assert ["--shm-size" in str(w.message) for w in caught if w.category is cellpipes.CellpipesWarning] == [
+        True
+    ]

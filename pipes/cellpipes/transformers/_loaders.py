@@ -1,4 +1,4 @@
-"""A `Loader` as `Trainer` wants to see it: the model's arguments from a batch, and results in the cells' order."""
+"""A `Loader` as `Trainer` wants to see it: batches as keyword arguments, and results in the cells' order."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
