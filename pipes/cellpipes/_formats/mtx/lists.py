@@ -203,9 +203,9 @@ def read_obs(location: Location, expected: int) -> Table:
         )
     if ROW_LABELS in frame:
         del frame[ROW_LABELS]
-    frame.index = frame.pop(columns[0])  # `set_index` would copy the table.
     for name in frame.columns.difference([*columns, "sample"]):  # A sample may be named 1.
         frame[name] = typed(frame[name], separator, location.name, refuse_unclear=False)
+    frame.index = frame.pop(columns[0])  # `set_index` would copy the table.
     return FrameTable(frame, location.name)
 
 
