@@ -1,25 +1,21 @@
-"""What `open` knows about the cells, as the layers above see it.
-
-A mapping whose values are computed on first use.
-"""
+"""What `open` knows about the cells, as the layers above see it."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cellpipes._catalog.encoding import Column, checked_labels, encode_column
-from cellpipes._catalog.features import FeatureMask, Features, Measured, name_bytes
+from cellpipes._catalog.encoding import Column, encode_column
+from cellpipes._catalog.features import FeatureMask, Measured, name_bytes
 from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
 from cellpipes._catalog.obs_values import ObsValues
-from cellpipes._catalog.options import ObsOptions
-from cellpipes._catalog.pairing import DatasetGraphs, Pairing, cells_by_dataset
+from cellpipes._catalog.pairing import Pairing, cells_by_dataset
 from cellpipes._errors import choices
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
@@ -27,6 +23,25 @@ from cellpipes._types import Array
 
 # Hexadecimal digits. Checkpoints store digests of this length.
 DIGEST_LENGTH = 16
+
+T = TypeVar("T")
+
+
+class ObsOptions(NamedTuple):
+    """The arguments of `open` that are about obs columns, checked."""
+
+    # Batch key to column.
+    obs: dict[str, str]
+    categories: dict[str, pd.Index]
+    # Whether a label outside `categories` gets the code -1.
+    drops_unknown: bool
+    source: str | None
+    # The user's label for each list item. By default they are labelled with their paths.
+    source_labels: list[Hashable] | None
+
+    @property
+    def column_keys(self) -> list[str]:
+        return [*self.obs, *([] if self.source is None else [self.source])]
 
 
 class Narrowing(NamedTuple):
@@ -51,12 +66,13 @@ class Catalog:
         pairings: list[Pairing],
         elements: dict[str, str],
         matrices: dict[str, RowReader],
-        features: dict[str, Features],
         measured: dict[str, Measured],
         present: dict[str, NDArray[np.bool_]],
-        graphs: list[DatasetGraphs],
     ) -> None:
-        self._options, self.pairings, self._elements, self._features = options, pairings, elements, features
+        self._options, self.pairings, self._elements = options, pairings, elements
+        self.source_column, self.drops_unknown = options.source, options.drops_unknown
+        # The `source=` column again, if its labels are the items' paths.
+        self.path_column = options.source if options.source_labels is None else None
         self._fingerprint: dict[str, str] | None = None
         self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
         self.n_cells = sum(pairing.n_cells for pairing in pairings)
@@ -64,9 +80,8 @@ class Catalog:
         self.matrices: Mapping[str, RowReader] = matrices
         # By the matrices' keys. Empty if batches carry no presence masks.
         self.present: Mapping[str, NDArray[np.bool_]] = present
-        self.graphs = graphs
         # By the matrices' keys: a table indexed by feature name, and a mask of datasets by features.
-        self.var: LazyMapping[pd.DataFrame] = LazyMapping({key: own.var for key, own in features.items()})
+        self.var = LazyMapping({key: own.features.var for key, own in measured.items()})
         self.measured = LazyMapping({key: own.mask for key, own in measured.items()})
         # By the matrices' keys: what tells each cell's row of that mask.
         self.measured_rows: Mapping[str, Measured] = measured
@@ -123,16 +138,6 @@ class Catalog:
             raise KeyError(f"There is no obs column {column!r} in {where}. {choices(column, names)}")
         return values
 
-    @property
-    def source_column(self) -> str | None:
-        """The name of the `source=` column."""
-        return self._options.source
-
-    @property
-    def path_column(self) -> str | None:
-        """The name of the `source=` column, if its labels are the items' paths."""
-        return self._options.source if self._options.source_labels is None else None
-
     def _source(self, cells: Array | None) -> ObsValues:
         names = pd.Index([pairing.name for pairing in self.pairings])
         if (labels := self._options.source_labels) is not None:
@@ -143,24 +148,17 @@ class Catalog:
             names = pd.Index([f"{name} (item {i})" for i, name in enumerate(names)])
         datasets = np.arange(len(names), dtype=np.min_scalar_type(-len(names)))
         codes = np.repeat(datasets, [pairing.n_cells for pairing in self.pairings])
-        return ObsValues(
-            pd.Series(pd.Categorical.from_codes(codes if cells is None else codes[cells], names))
-        )
+        column = pd.Categorical.from_codes(codes if cells is None else codes[cells], names)
+        return ObsValues(pd.Series(column))
 
     def fixed_labels(self, name: str) -> pd.Index | None:
         """Return the labels that `categories=` lists for a column, by its batch key or its stored name."""
-        options = self._options
-        labels = options.categories.get(name, options.categories.get(options.obs.get(name, name)))
-        return None if labels is None else checked_labels(labels, name)
-
-    @property
-    def drops_unknown(self) -> bool:
-        """Whether a label outside `fixed_labels` gets the code -1."""
-        return self._options.unknown == "missing"
+        categories = self._options.categories
+        return categories.get(name, categories.get(self._options.obs.get(name, name)))
 
     def _encode(self, name: str) -> Column:
         series = self.obs_values(name, code_text=True).series
-        return encode_column(series, name, categories=self.fixed_labels(name), unknown=self._options.unknown)
+        return encode_column(series, name, self.fixed_labels(name), drops_unknown=self.drops_unknown)
 
     def obs(self, cells: Array | None = None) -> pd.DataFrame:
         """Read all columns, indexed by barcode, less those about which modalities or files conflict."""
@@ -188,15 +186,12 @@ class Catalog:
         for barcodes in self.barcode_slices():
             digest.update(name_bytes(barcodes))
         described = {"barcodes": f"{self.n_cells} cells, {digest.hexdigest()[:DIGEST_LENGTH]}"}
-        for key, features in self._features.items():
-            names = features.names()
+        for key, measured in self.measured_rows.items():
+            names = measured.features.names()
             mark = "unnamed" if names is None else hashlib.sha256(name_bytes(names)).hexdigest()
-            text = f"{self._elements[key]}, {features.width} features, {mark[:DIGEST_LENGTH]}"
+            text = f"{self._elements[key]}, {measured.features.width} features, {mark[:DIGEST_LENGTH]}"
             described[f"matrix {key}"] = text
         return described
-
-
-T = TypeVar("T")
 
 
 class LazyMapping(Mapping[str, T]):

@@ -1,11 +1,11 @@
-"""From an obs column to the numbers that a batch holds.
+"""From an obs column to the numbers that a batch holds, and work on such codes.
 
-Work on a code for each cell, a part at a time: numpy and pandas would widen them all to 8 bytes.
+Codes take a byte or two each. They are worked on in parts, since numpy and pandas widen them to 8 bytes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +17,15 @@ from cellpipes._types import Array
 LAST_EXACT_FLOAT64 = 2**53
 # Any larger float is whole too, but is a measurement.
 _LARGEST_ID = 2.0**64
-NULLABLE_OF_CONTENT = {
+_NULLABLE_OF_CONTENT = {
     "boolean": "boolean",
     "integer": "Int64",
     "floating": "Float64",
     "mixed-integer-float": "Float64",
     "integer-na": "Int64",
 }
+# A few arrays of 8-byte numbers of this length take some MB, and Python's own time is lost among them.
+_CELLS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -37,25 +39,16 @@ class Column:
 
 
 def encode_column(
-    series: pd.Series, name: str, categories: Iterable[Hashable] | None = None, unknown: str = "error"
+    series: pd.Series, name: str, categories: pd.Index | None = None, *, drops_unknown: bool = False
 ) -> Column:
-    """Encode labels as codes, and numbers as integers, bools or floats.
+    """Encode labels as codes, and numbers as integers, bools or floats. `name` is for messages.
 
-    Parameters
-    ----------
-    series
-        One value for each cell.
-    name
-        The column's name, for error messages.
-    categories
-        The label of each code. By default these are the stored categories, or the sorted strings.
-    unknown
-        What a label outside `categories` gives: "error", or "missing" for the code -1.
+    `categories` has the label of each code, in place of the stored categories or the sorted strings. A label
+    outside them raises, or with `drops_unknown` gets the code -1.
     """
-    check_unknown(unknown)
     series = unbox(series)
     if categories is not None:
-        return _encode_as(series, name, checked_labels(categories, name), unknown)
+        return _encode_as(series, name, categories, drops_unknown)
     if is_numeric(series):
         return Column(_numbers(series, name))
     if series.dtype.kind in "mMc":
@@ -67,37 +60,19 @@ def encode_column(
     return Column(narrow(labels.codes), labels.categories)
 
 
-def check_unknown(unknown: str) -> None:
-    if unknown not in ("error", "missing"):
-        raise ValueError(f'unknown= must be "error" or "missing", not {unknown!r}.')
-
-
-def is_numeric(values: pd.Series | pd.Index) -> bool:
-    return values.dtype.kind in "biuf"
-
-
-def unbox(series: pd.Series) -> pd.Series:
-    """Return the column with a numeric type, if it is sparse or holds Python numbers as objects."""
-    if isinstance(series.dtype, pd.SparseDtype):
-        return series.sparse.to_dense()
-    if series.dtype == object and (dtype := NULLABLE_OF_CONTENT.get(pd.api.types.infer_dtype(series))):
-        if dtype == "Float64" and has_large_integers(series):
-            raise ConflictError(
-                "A column mixes floats with integers that a float would round. Give its values one type."
-            )
-        return series.astype(dtype) if series.hasnans else series.infer_objects()
-    return series
-
-
-def as_labels(series: pd.Series, name: str) -> pd.Categorical:
-    """Keep stored categories, and sort other values."""
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        return series.array
-    try:
-        codes, labels = pd.factorize(series, sort=True)
-    except TypeError as error:
-        raise TypeError(f"The column {name!r} holds neither numbers nor labels: {error}.") from error
-    return pd.Categorical.from_codes(codes, pd.Index(np.asarray(labels)))
+def _encode_as(series: pd.Series, name: str, labels: pd.Index, drops_unknown: bool) -> Column:
+    found = without_unused(as_labels(series, name))
+    codes = find_labels(labels, found.categories)
+    if len(unseen := found.categories[codes < 0]):
+        problem = (
+            f"The column {name!r} has labels that are not in its categories: {listing(unseen, 10)}. "
+            f"The categories are {listing(labels, 10)}."
+        )
+        if not drops_unknown:
+            raise ValueError(f'{problem} Add them, or pass unknown="missing" to give them the code -1.')
+        if len(unseen) == len(codes):
+            warn(f"{problem} None matches, so every code is -1.")
+    return Column(recode(found.codes, codes), labels)
 
 
 def _numbers(series: pd.Series, name: str) -> Array:
@@ -115,20 +90,6 @@ def _numbers(series: pd.Series, name: str) -> Array:
     if int(values.max(initial=0)) >= 2**63:
         raise OverflowError(f"The column {name!r} holds integers too large for int64. Use categories=.")
     return narrow(values)
-
-
-def exceeds_float64(series: pd.Series) -> bool:
-    """Return whether the column has integers that a float64 may round."""
-    if series.dtype.kind not in "iu" or not series.count():
-        return False
-    return max(int(series.max()), -int(series.min())) > LAST_EXACT_FLOAT64
-
-
-def has_large_integers(values: Iterable[object]) -> bool:
-    """Do as `exceeds_float64` for Python objects."""
-    return any(
-        isinstance(value, int | np.integer) and abs(int(value)) > LAST_EXACT_FLOAT64 for value in values
-    )
 
 
 def _floats(series: pd.Series) -> Array:
@@ -149,20 +110,46 @@ def _floats(series: pd.Series) -> Array:
     return floats
 
 
-def checked_labels(categories: Iterable[Hashable], name: str) -> pd.Index:
-    if isinstance(categories, Mapping):
-        raise TypeError(
-            f"The categories of {name!r} must be a list of labels, in the order of their codes. For a dict "
-            "from label to code, that is sorted(codes, key=codes.get)."
-        )
-    if isinstance(categories, str | set | frozenset) or not isinstance(categories, Iterable):
-        raise TypeError(f"The categories of {name!r} must be a list of labels, in the order of their codes.")
-    labels = pd.Index(list(categories), tupleize_cols=False)
-    if labels.hasnans:
-        raise ValueError(f"The categories of {name!r} include a missing value. Leave it out: its code is -1.")
-    if not labels.is_unique:
-        raise ValueError(f"The categories of {name!r} repeat {listing(labels[labels.duplicated()], 5)}.")
-    return labels
+def is_numeric(values: pd.Series | pd.Index) -> bool:
+    return values.dtype.kind in "biuf"
+
+
+def unbox(series: pd.Series) -> pd.Series:
+    """Return the column with a numeric type, if it is sparse or holds Python numbers as objects."""
+    if isinstance(series.dtype, pd.SparseDtype):
+        return series.sparse.to_dense()
+    if series.dtype == object and (dtype := _NULLABLE_OF_CONTENT.get(pd.api.types.infer_dtype(series))):
+        if dtype == "Float64" and has_large_integers(series):
+            raise ConflictError(
+                "A column mixes floats with integers that a float would round. Give its values one type."
+            )
+        return series.astype(dtype) if series.hasnans else series.infer_objects()
+    return series
+
+
+def as_labels(series: pd.Series, name: str) -> pd.Categorical:
+    """Keep stored categories, and sort other values."""
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return series.array
+    try:
+        codes, labels = pd.factorize(series, sort=True)
+    except TypeError as error:
+        raise TypeError(f"The column {name!r} holds neither numbers nor labels: {error}.") from error
+    return pd.Categorical.from_codes(codes, pd.Index(np.asarray(labels)))
+
+
+def exceeds_float64(series: pd.Series) -> bool:
+    """Return whether the column has integers that a float64 may round."""
+    if series.dtype.kind not in "iu" or not series.count():
+        return False
+    return max(int(series.max()), -int(series.min())) > LAST_EXACT_FLOAT64
+
+
+def has_large_integers(values: Iterable[object]) -> bool:
+    """Do as `exceeds_float64` for Python objects."""
+    return any(
+        isinstance(value, int | np.integer) and abs(int(value)) > LAST_EXACT_FLOAT64 for value in values
+    )
 
 
 def find_labels(labels: pd.Index, wanted: pd.Index) -> Array:
@@ -187,25 +174,6 @@ def find_labels(labels: pd.Index, wanted: pd.Index) -> Array:
 def _spelled(labels: pd.Index, float_ending: str) -> pd.Index:
     ending = float_ending if labels.dtype.kind == "f" else ""
     return pd.Index([str(label).removesuffix(ending) for label in labels.to_numpy()], dtype=object)
-
-
-def _encode_as(series: pd.Series, name: str, labels: pd.Index, unknown: str) -> Column:
-    found = without_unused(as_labels(series, name))
-    codes = find_labels(labels, found.categories)
-    if len(unseen := found.categories[codes < 0]):
-        problem = (
-            f"The column {name!r} has labels that are not in its categories: {listing(unseen, 10)}. "
-            f"The categories are {listing(labels, 10)}."
-        )
-        if unknown == "error":
-            raise ValueError(f'{problem} Add them, or pass unknown="missing" to give them the code -1.')
-        if len(unseen) == len(codes):
-            warn(f"{problem} None matches, so every code is -1.")
-    return Column(recode(found.codes, codes), labels)
-
-
-# A few arrays of 8-byte numbers of this length take some MB, and Python's own time is lost among them.
-_CELLS_AT_ONCE = 1 << 18
 
 
 def parts(length: int) -> Iterator[slice]:

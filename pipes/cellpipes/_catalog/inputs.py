@@ -107,7 +107,7 @@ def _read_dict(data: Mapping[object, object], number: str, options: OpenOptions)
                 f"{dataset.name} has no modality {key!r}. Use one of its own as the key: "
                 f"{listing(dataset.modalities)}."
             )
-        modalities[key] = _take_modality(
+        modalities[key] = take_modality(
             dataset, key if key in dataset.modalities else next(iter(dataset.modalities))
         )
         datasets.append(dataset)
@@ -115,7 +115,7 @@ def _read_dict(data: Mapping[object, object], number: str, options: OpenOptions)
     return Dataset(name, modalities)
 
 
-def _take_modality(dataset: Dataset, key: str) -> Modality:
+def take_modality(dataset: Dataset, key: str) -> Modality:
     """Return one modality of a dataset, with the global columns that it lacks."""
     modality = dataset.modalities[key]
     if dataset.global_part is not None:
@@ -124,11 +124,11 @@ def _take_modality(dataset: Dataset, key: str) -> Modality:
         }
         known = copies.union(modality.obs.columns)
         if extra := [column for column in dataset.global_part.obs.columns if column not in known]:
-            return replace(modality, obs=WithGlobalColumns(modality.obs, dataset.global_part.obs, extra))
+            return replace(modality, obs=_WithGlobalColumns(modality.obs, dataset.global_part.obs, extra))
     return modality
 
 
-class WithGlobalColumns(Table):
+class _WithGlobalColumns(Table):
     """A modality's obs, then `extra` columns of the global obs, matched by barcode when first read."""
 
     def __init__(self, own: Table, global_part: Table, extra: list[str]) -> None:

@@ -52,11 +52,7 @@ def read_column(
     global_part = pairing.global_part
     if global_part is None or name not in global_part.table.columns:
         return read(holders, name) if holders else None
-    if pairing.unclear_barcode is not None:
-        raise ConflictError(
-            f"{global_part.table.name}/{name} cannot be matched to the cells, since the barcode "
-            f"{pairing.unclear_barcode!r} repeats. Make the barcodes unique, or name a modality's column."
-        )
+    pairing.require_clear_barcodes(f"{global_part.table.name}/{name}")
     if holders and global_part.rows is not None and (global_part.rows < 0).any():
         # Modalities know the cells that the global table lacks, if they mean the same by the name.
         with suppress(ConflictError):

@@ -1,8 +1,6 @@
-"""The values of an obs column, and how those of several tables are put end to end.
+"""The values of an obs column: read from a table in slices, and put end to end over several tables.
 
-Read all or some rows of a table in slices, so that its strings are never all Python objects at once.
-
-`rows` ascend and do not repeat, and None stands for all of them.
+Strings are never all Python objects at once. `rows` ascend and do not repeat, and None stands for all.
 """
 
 from __future__ import annotations
@@ -17,6 +15,9 @@ from cellpipes._errors import ConflictError, listing
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names, row_slices
 from cellpipes._imports import pd
 from cellpipes._types import Array
+
+# Numbers and codes are small, and each read of codes decodes their labels again.
+_SLICES_OF_NUMBERS_AT_ONCE = 16
 
 
 class ObsValues(NamedTuple):
@@ -146,10 +147,6 @@ def _as_text(labels: pd.Index, source: str, text_source: str, name: str) -> pd.I
     if not all(float(label).is_integer() for label in labels):
         raise ConflictError(f"The column {name!r} holds numbers in {source}, but text in {text_source}.")
     return pd.Index([str(int(label)) for label in labels], dtype=object)
-
-
-# Numbers and codes are small, and each read of codes decodes their labels again.
-_SLICES_OF_NUMBERS_AT_ONCE = 16
 
 
 def ascending(rows: Array) -> tuple[Array, Array | None]:

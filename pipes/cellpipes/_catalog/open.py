@@ -1,29 +1,33 @@
 """From the arguments of `open` to a catalog."""
 
+from __future__ import annotations
+
 import hashlib
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog
-from cellpipes._catalog.features import Item, Measured, join_features
+from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog, ObsOptions
+from cellpipes._catalog.features import Item, stack_items
 from cellpipes._catalog.inputs import read_datasets
-from cellpipes._catalog.options import (
-    Names,
-    Source,
-    by_key,
-    check_keys,
-    obs_options,
-    open_options,
-    var_column_of_each,
-)
-from cellpipes._catalog.pairing import AlignedTable, DatasetGraphs, Pairing, pair
+from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import choices, listing
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, check_is_matrix_path
+from cellpipes._formats.contract import (
+    NO_MODALITY,
+    Dataset,
+    Element,
+    Modality,
+    OpenOptions,
+    check_is_matrix_path,
+)
+from cellpipes._imports import pd
 from cellpipes._matrix.convert import stream_or_convert
-from cellpipes._matrix.views import stack, take_rows
 from cellpipes._types import Array
+
+Names = str | Iterable[str] | Mapping[str, str]
+Source = str | Mapping[str, Iterable[Hashable]]
 
 
 class Address(NamedTuple):
@@ -34,6 +38,9 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.modality}/{self.path}" if self.modality else self.path
+
+    def holder(self, dataset: Dataset) -> Modality | None:
+        return dataset.global_part if self.modality is None else dataset.modalities.get(self.modality)
 
 
 def open_catalog(
@@ -49,50 +56,48 @@ def open_catalog(
     missing_chunks: str = "error",
 ) -> Catalog:
     """Open `data`, with the options of `cellpipes.open`."""
-    if join not in (None, "inner", "outer"):
-        raise ValueError(f'join= must be "inner" or "outer", not {join!r}.')
-    options = obs_options(obs, source, categories, unknown)
+    if join is not None:
+        _check_choice("join", join, "inner", "outer")
+    options = _obs_options(obs, source, categories, unknown)
     datasets = read_datasets(data, open_options(missing_chunks))
-    var_columns = var_column_of_each(var_names, len(datasets))
+    var_columns = _var_column_of_each(var_names, len(datasets))
     addresses = resolve_matrices(matrices, datasets)
     masks = not datasets[0].is_plain
-    check_keys(options, addresses, masks=masks)
+    _check_keys(options, addresses, masks=masks)
 
     pairings: list[Pairing] = []
     found: dict[str, list[Element | None]] = {key: [] for key in addresses}
+    distinct = dict.fromkeys(addresses.values())
     for dataset in datasets:
         with dataset.opened():
             # Shapes are checked first, so that a damaged length is refused before anything that long is read.
-            opened = {
-                address: _open_element(dataset, address) for address in dict.fromkeys(addresses.values())
-            }
+            opened = {at: own.open(at.path) for at in distinct if (own := at.holder(dataset))}
             pairings.append(pair(dataset))
         for key, address in addresses.items():
-            found[key].append(opened[address])
+            found[key].append(opened.get(address))
     found = {key: _settled(elements) for key, elements in found.items()}
 
-    lengths = [pairing.n_cells for pairing in pairings]
-    stacks, features, measured, present = {}, {}, {}, {}
+    stacks, measured, present = {}, {}, {}
     for key, columns in _naming_columns(found, var_columns).items():
-        features[key], parts = join_features(found[key], columns, join)
-        places = [
-            None if part is None else _place(pairing, addresses[key])
-            for part, pairing in zip(parts, pairings, strict=True)
-        ]
-        parts = [
-            part and place and take_rows(part, place.rows) for part, place in zip(parts, places, strict=True)
-        ]
-        stacks[key] = stack(parts, lengths)
-        items = [
-            Item(length, element and element.measured, place and place.rows)
-            for length, element, place in zip(lengths, found[key], places, strict=True)
-        ]
-        measured[key] = Measured(features[key], items)
+        items = [_item(addresses[key], *each) for each in zip(pairings, found[key], columns, strict=True)]
+        stacks[key], measured[key] = stack_items(items, join)
         if masks:
-            present[key] = np.concatenate([_mask(*each) for each in zip(places, lengths, strict=True)])
+            present[key] = np.concatenate(list(map(_presence, items)))
     elements = {key: f"{address}{_revisions(found[key])}" for key, address in addresses.items()}
-    graphs = list(map(DatasetGraphs.of, datasets, pairings))
-    return Catalog(options, pairings, elements, stacks, features, measured, present, graphs)
+    return Catalog(options, pairings, elements, stacks, measured, present)
+
+
+def _item(address: Address, pairing: Pairing, element: Element | None, column: str | None) -> Item:
+    if element is None:
+        return Item(None, pairing.n_cells)
+    if address.modality is None:
+        pairing.require_clear_barcodes(f"{pairing.name}: {address}")
+    place = pairing.global_part if address.modality is None else pairing.modalities[address.modality]
+    return Item(element, pairing.n_cells, place and place.rows, column)
+
+
+def _presence(item: Item) -> Array:
+    return np.full(item.n_cells, item.element is not None) if item.rows is None else item.rows >= 0
 
 
 def _settled(elements: list[Element | None]) -> list[Element | None]:
@@ -115,16 +120,11 @@ def resolve_matrices(matrices: Names | None, datasets: Sequence[Dataset]) -> dic
     if matrices is None:
         measured = [key for key in modalities if _has_features(key, datasets)]
         return {key or "X": Address(key, "X") for key in measured or modalities}
-    return {
-        key: _with_usual_path(_resolve(key, path, modalities, datasets))
-        for key, path in by_key(matrices, "matrices").items()
-    }
-
-
-def _with_usual_path(address: Address) -> Address:
-    """Take X/NAME, as SOMA spells a layer, for layers/NAME."""
-    is_layer = address.path.startswith("X/")
-    return address._replace(path=f"layers/{address.path.removeprefix('X/')}") if is_layer else address
+    addresses = {}
+    for key, name in _by_key(matrices, "matrices").items():
+        modality, path = _resolve(key, name, modalities, datasets)
+        addresses[key] = Address(modality, re.sub("^X/", "layers/", path))  # SOMA spells a layer X/NAME.
+    return addresses
 
 
 def _has_features(key: str, datasets: Sequence[Dataset]) -> bool:
@@ -158,28 +158,6 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
     raise KeyError(f"There is no modality {head!r} in {datasets[0].name}. {choices(head, modalities)}")
 
 
-def _open_element(dataset: Dataset, address: Address) -> Element | None:
-    modality = dataset.global_part if address.modality is None else dataset.modalities.get(address.modality)
-    return None if modality is None else modality.open(address.path)
-
-
-def _place(pairing: Pairing, address: Address) -> AlignedTable | None:
-    if address.modality is not None:
-        return pairing.modalities[address.modality]
-    if pairing.unclear_barcode is not None:
-        raise ValueError(
-            f"{pairing.name}: {address} cannot be matched to the cells, since the barcode "
-            f"{pairing.unclear_barcode!r} repeats. Make the barcodes unique."
-        )
-    return pairing.global_part
-
-
-def _mask(place: AlignedTable | None, n_cells: int) -> Array:
-    if place is None or place.rows is None:
-        return np.full(n_cells, place is not None)
-    return place.rows >= 0
-
-
 def _naming_columns(
     found: dict[str, list[Element | None]], asked: list[str | None]
 ) -> dict[str, list[str | None]]:
@@ -201,3 +179,105 @@ def _naming_columns(
                     "A list gives a column for each file, with None for the index."
                 )
     return {key: asked if key in applies else [None] * len(asked) for key in found}
+
+
+def _obs_options(obs: Names | None, source: Source | None, categories: object, unknown: str) -> ObsOptions:
+    _check_choice("unknown", unknown, "error", "missing")
+    source_labels: list[Hashable] | None = None
+    if isinstance(source, Mapping) and len(source) == 1:
+        ((source, given),) = source.items()
+        source_labels = [given] if isinstance(given, str) else list(given)
+    if source is not None and not isinstance(source, str):
+        raise TypeError(f'source= names the column to add, as in source="file", and cannot be {source!r}.')
+    if categories is not None and not isinstance(categories, Mapping):
+        raise TypeError('categories= maps columns to labels, as in categories={"cell_type": ["B", "T"]}.')
+    labels = {name: _checked_labels(given, name) for name, given in (categories or {}).items()}
+    columns = _by_key(() if obs is None else obs, "obs")
+    return ObsOptions(columns, labels, unknown == "missing", source, source_labels)
+
+
+def _checked_labels(categories: object, name: str) -> pd.Index:
+    if isinstance(categories, pd.DataFrame):  # Iterating it would give its column names.
+        raise TypeError(f"categories= takes a list of labels for {name!r}, not a DataFrame. Pass one column.")
+    if isinstance(categories, str | set | frozenset | Mapping) or not isinstance(categories, Iterable):
+        hint = " For a dict from label to code, that is sorted(codes, key=codes.get)."
+        raise TypeError(
+            f"The categories of {name!r} must be a list of labels, in the order of their codes."
+            + (hint if isinstance(categories, Mapping) else "")
+        )
+    labels = pd.Index(list(categories), tupleize_cols=False)
+    if labels.hasnans:
+        raise ValueError(f"The categories of {name!r} include a missing value. Leave it out: its code is -1.")
+    if not labels.is_unique:
+        raise ValueError(f"The categories of {name!r} repeat {listing(labels[labels.duplicated()], 5)}.")
+    return labels
+
+
+def _check_choice(option: str, value: object, first: str, second: str) -> None:
+    if value not in (first, second):
+        raise ValueError(f'{option}= must be "{first}" or "{second}", not {value!r}.')
+
+
+def open_options(missing_chunks: object) -> OpenOptions:
+    """Return what the formats are to know of the arguments of `open`."""
+    _check_choice("missing_chunks", missing_chunks, "error", "fill")
+    return OpenOptions(fills_gaps=missing_chunks == "fill")
+
+
+def _by_key(names: Names, option: str) -> dict[str, str]:
+    """Key a name, or each of a list, as it is spelled."""
+    if isinstance(names, pd.DataFrame):  # Iterating it would give its column names.
+        raise TypeError(f"{option}= takes names of what the data holds, not a DataFrame. {_remedy(option)}")
+    if isinstance(names, Mapping):
+        pairs = list(names.items())
+    elif isinstance(names, str) or not isinstance(names, Iterable):
+        pairs = [(names, names)]
+    else:
+        pairs = [(name, name) for name in (sorted(names) if isinstance(names, set | frozenset) else names)]
+    if not all(isinstance(key, str) and isinstance(name, str) for key, name in pairs):
+        raise TypeError(
+            f"{option}= takes a name, a list of names or a dict from batch key to name: {names!r}. "
+            + _remedy(option)
+        )
+    return {str(key): str(name) for key, name in pairs}
+
+
+def _remedy(option: str) -> str:
+    if option == "obs":
+        return "To add columns of your own, write cells.join(table) or cells.assign(name=values)."
+    return "To add a matrix of your own, put it in an AnnData, and open that."
+
+
+def _check_keys(options: ObsOptions, matrices: Iterable[str], *, masks: bool) -> None:
+    """Refuse two things under one batch key."""
+    claims = [("index", "the cells' row numbers")]
+    for key in matrices:
+        claims.append((key, "a matrix"))
+        if masks:
+            claims.append((f"{key}_present", f"the presence mask of {key!r}"))
+    claims += [(key, "an obs column") for key in options.obs]
+    if options.source is not None:
+        claims.append((options.source, "source="))
+    taken: dict[str, str] = {}
+    for key, what in claims:
+        if key in taken:
+            raise ValueError(
+                f"Batch keys collide: {key!r} would be both {taken[key]} and {what}. Rename one, as in "
+                'obs={"new_key": "column"} or matrices={"new_key": "X"}.'
+            )
+        taken[key] = what
+
+
+def _var_column_of_each(var_names: object, n_datasets: int) -> list[str | None]:
+    """Return for each dataset the var column that names its features, or None for the index."""
+    if var_names is None or isinstance(var_names, str):
+        return [var_names] * n_datasets
+    columns = (
+        list(var_names) if isinstance(var_names, Iterable) and not isinstance(var_names, Mapping) else []
+    )
+    if len(columns) != n_datasets or not all(column is None or isinstance(column, str) for column in columns):
+        raise ValueError(
+            f"var_names= takes the name of a var column, or one for each of the {n_datasets} items with None "
+            "for the index. To choose features, use .select."
+        )
+    return columns

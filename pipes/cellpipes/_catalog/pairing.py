@@ -1,27 +1,22 @@
-"""Which row of each modality is which cell of a dataset.
-
-The barcodes of a dataset's tables as codes, from which the cells follow.
-
-One graph over a catalog's cells, from the obsp of each of its datasets.
-"""
+"""Which row of each modality is which cell of a dataset, for its barcodes and its graphs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from cellpipes._catalog.encoding import parts
-from cellpipes._catalog.numbering import Numbering
 from cellpipes._catalog.obs_values import between, name_slices
-from cellpipes._errors import choices, warn
+from cellpipes._errors import ConflictError, choices, warn
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Matrices, open_matrix
 from cellpipes._formats.tables import Table, opened_together, read_names, row_slices
 from cellpipes._imports import pd
+from cellpipes._kernels.numbering import Numbering
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import compact, is_identity, move_columns, stack, take_rows
 from cellpipes._plan.seeds import position_dtype
@@ -45,13 +40,20 @@ class Pairing:
     global_part: AlignedTable | None = None
     # A repeated barcode that makes it unclear which row of the global obs is which cell.
     unclear_barcode: str | None = None
+    # By modality. A MuData's own are under `NO_MODALITY`, like an AnnData's.
+    graphs: Mapping[str, Matrices] = field(default_factory=dict)
+
+    def require_clear_barcodes(self, what: str) -> None:
+        """Refuse to match something of the global part to the cells by barcodes that repeat."""
+        if self.unclear_barcode is not None:
+            raise ConflictError(
+                f"{what} cannot be matched to the cells, since the barcode {self.unclear_barcode!r} repeats. "
+                "Make the barcodes unique, or use what one modality has."
+            )
 
     def opened(self) -> AbstractContextManager[object]:
         """Keep the dataset's files open within a block."""
         return opened_together(table for table, _ in self.modalities.values())
-
-    def barcodes(self) -> Array:
-        return np.concatenate([np.empty(0, object), *self.barcode_slices()])
 
     def barcode_slices(self, cells: Array | None = None) -> Iterator[Array]:
         """Yield the barcodes of all cells, or of these ascending ones, in pieces that are not empty."""
@@ -96,19 +98,19 @@ def pair(dataset: Dataset) -> Pairing:
     """Pair the modalities by barcode. A stored obsmap may be stale, so it is never read."""
     tables = {key: modality.obs for key, modality in dataset.modalities.items()}
     global_part = None if dataset.global_part is None else dataset.global_part.obs
-    return pair_tables(dataset.name, tables, global_part, dataset.axis)
+    holders = {NO_MODALITY: dataset.global_part, **dataset.modalities}
+    graphs = {key: part.graphs for key, part in holders.items() if part}
+    return replace(pair_tables(dataset.name, tables, global_part, dataset.axis), graphs=graphs)
 
 
 def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, axis: int = 0) -> Pairing:
     """Pair the obs of each modality, and the global one if there is one."""
     everything = [*([] if global_part is None else [global_part]), *tables.values()]
     with opened_together(everything):
-        lists = None if have_same_barcodes(everything) else BarcodeLists(everything)
+        lists = None if _have_same_barcodes(everything) else _BarcodeLists(everything)
     if lists is None:
         aligned = {key: AlignedTable(table, None) for key, table in tables.items()}
-        return Pairing(
-            name, everything[0].n_rows, aligned, AlignedTable(global_part, None) if global_part else None
-        )
+        return Pairing(name, everything[0].n_rows, aligned, global_part and AlignedTable(global_part, None))
     if axis == 1 and global_part is not None:
         own = [lists.coded[lists.number_of(table)] for table in tables.values()]
         if np.array_equal(lists.coded[0], np.concatenate(own)):
@@ -136,9 +138,7 @@ def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, 
     unclear = None if global_part is None or 0 in owners else _unclear_barcode(lists, list(owners))
     n_cells, maps = lists.rows(list(owners))
     aligned = {key: AlignedTable(table, maps[lists.number_of(table)]) for key, table in tables.items()}
-    return Pairing(
-        name, n_cells, aligned, AlignedTable(global_part, maps[0]) if global_part else None, unclear
-    )
+    return Pairing(name, n_cells, aligned, global_part and AlignedTable(global_part, maps[0]), unclear)
 
 
 def _one_after_another(name: str, tables: dict[str, Table], global_part: Table) -> Pairing:
@@ -152,7 +152,7 @@ def _one_after_another(name: str, tables: dict[str, Table], global_part: Table) 
     return Pairing(name, global_part.n_rows, aligned, AlignedTable(global_part, None))
 
 
-def _unclear_barcode(lists: BarcodeLists, modalities: list[int]) -> str | None:
+def _unclear_barcode(lists: _BarcodeLists, modalities: list[int]) -> str | None:
     """Find a repeated barcode of a modality whose cells the global obs, list 0, does not list in order."""
     coded, counts = lists.coded, lists.counts
     for i in modalities:
@@ -162,7 +162,7 @@ def _unclear_barcode(lists: BarcodeLists, modalities: list[int]) -> str | None:
     return None
 
 
-def have_same_barcodes(tables: list[Table]) -> bool:
+def _have_same_barcodes(tables: list[Table]) -> bool:
     """Return whether the tables list the same barcodes, holding only a slice of each in memory."""
     first, *others = {id(table): table for table in tables}.values()
     if any(table.n_rows != first.n_rows for table in others):
@@ -174,7 +174,7 @@ def have_same_barcodes(tables: list[Table]) -> bool:
     return True
 
 
-class BarcodeLists:
+class _BarcodeLists:
     """The lists of barcodes that differ among some tables. Codes follow first appearance."""
 
     def __init__(self, tables: list[Table]) -> None:
@@ -246,61 +246,44 @@ class BarcodeLists:
         return coded, n_codes
 
 
-class DatasetGraphs(NamedTuple):
-    pairing: Pairing
-    # By modality. A MuData's own are under `NO_MODALITY`, like an AnnData's.
-    graphs: dict[str, Matrices]
-
-    @classmethod
-    def of(cls, dataset: Dataset, pairing: Pairing) -> DatasetGraphs:
-        parts = {NO_MODALITY: dataset.global_part, **dataset.modalities}
-        return cls(pairing, {key: part.graphs for key, part in parts.items() if part})
-
-    def paths(self) -> list[str]:
-        found = [f"{key}/obsp/{name}" for key, graphs in self.graphs.items() for name in graphs]
-        return [path.removeprefix("/") for path in found]
-
-    def open(self, modality: str, name: str, targets: Array, width: int) -> RowReader | None:
-        """Return a row for each cell, with each neighbour at its entry of `targets`, or None for no edges."""
-        pairing = self.pairing
-        if modality and modality not in pairing.modalities:
-            return None
-        place = pairing.modalities.get(modality, pairing.global_part)
-        path, stored = f"{modality}/obsp/{name}".removeprefix("/"), self.graphs.get(modality, {}).get(name)
-        if stored is None or place is None:
-            raise self.missing(path)
-        graph = open_matrix(stored, f"{pairing.name}:{path}")
-        if modality not in pairing.modalities and pairing.unclear_barcode is not None:
-            raise ValueError(
-                f"{graph.name} cannot be matched to the cells, since the barcode "
-                f"{pairing.unclear_barcode!r} repeats. Make the barcodes unique."
-            )
-        table, rows = place
-        if graph.shape != (table.n_rows, table.n_rows):
-            raise ValueError(
-                f"{graph.name} has shape {graph.shape}, but {table.name} lists {table.n_rows} cells."
-            )
-        if rows is not None:
-            by_cell, targets = targets, np.full(table.n_rows, -1, targets.dtype)
-            targets[rows[rows >= 0]] = by_cell[rows >= 0]
-        return take_rows(move_columns(graph, targets, width), rows)
-
-    def missing(self, path: str) -> KeyError:
-        return KeyError(
-            f"There is no graph {path!r} in {self.pairing.name}. {choices(path, self.paths())} "
-            "A graph from elsewhere, or one made after cellpipes.open(), can be passed as a scipy matrix."
-        )
-
-
-def open_graph(datasets: Sequence[DatasetGraphs], path: str, targets: Array, width: int) -> RowReader:
-    """Return the graph at "obsp/NAME" or "MODALITY/obsp/NAME", with a row for each of the catalog's cells.
+def open_graph(pairings: Sequence[Pairing], path: str, targets: Array, width: int) -> RowReader:
+    """Return the graph at "obsp/NAME" or "MODALITY/obsp/NAME", with a row for each of the stacked cells.
 
     Each cell's column is its entry of `targets`, and is dropped where that is -1. No edge joins two datasets.
     """
     modality, found, name = f"/{path.strip('/').removeprefix('mod/')}".partition("/obsp/")
-    modality, lengths = modality.removeprefix("/"), [each.pairing.n_cells for each in datasets]
-    if not found or (modality and not any(modality in each.pairing.modalities for each in datasets)):
-        raise datasets[0].missing(path)
-    own_targets = np.split(targets, np.cumsum(lengths)[:-1])
-    parts = [each.open(modality, name, own, width) for each, own in zip(datasets, own_targets, strict=True)]
-    return stack(parts, lengths)
+    modality, lengths = modality.removeprefix("/"), [each.n_cells for each in pairings]
+    if not found or (modality and not any(modality in each.modalities for each in pairings)):
+        raise _no_graph(pairings[0], path)
+    graphs = [
+        _own_graph(each, modality, name, own, width) if not modality or modality in each.modalities else None
+        for each, own in zip(pairings, np.split(targets, np.cumsum(lengths)[:-1]), strict=True)
+    ]
+    return stack(graphs, lengths)
+
+
+def _own_graph(pairing: Pairing, modality: str, name: str, targets: Array, width: int) -> RowReader:
+    place = pairing.modalities.get(modality, pairing.global_part)
+    path, stored = f"{modality}/obsp/{name}".removeprefix("/"), pairing.graphs.get(modality, {}).get(name)
+    if stored is None or place is None:
+        raise _no_graph(pairing, path)
+    graph = open_matrix(stored, f"{pairing.name}:{path}")
+    if modality not in pairing.modalities:
+        pairing.require_clear_barcodes(graph.name)
+    table, rows = place
+    if graph.shape != (table.n_rows, table.n_rows):
+        raise ValueError(
+            f"{graph.name} has shape {graph.shape}, but {table.name} lists {table.n_rows} cells."
+        )
+    if rows is not None:
+        by_cell, targets = targets, np.full(table.n_rows, -1, targets.dtype)
+        targets[rows[rows >= 0]] = by_cell[rows >= 0]
+    return take_rows(move_columns(graph, targets, width), rows)
+
+
+def _no_graph(pairing: Pairing, path: str) -> KeyError:
+    paths = [f"{key}/obsp/{name}".removeprefix("/") for key, own in pairing.graphs.items() for name in own]
+    return KeyError(
+        f"There is no graph {path!r} in {pairing.name}. {choices(path, paths)} "
+        "A graph from elsewhere, or one made after cellpipes.open(), can be passed as a scipy matrix."
+    )

@@ -125,7 +125,7 @@ def _encode_labels(selection: Selection, name: str, labels: pd.Series, widest: p
     if known is None:
         return encode_column(labels, name, None if offered.equals(labels.cat.categories) else offered)
     if _drops_unknown(selection, name):
-        return encode_column(labels, name, known, unknown="missing")
+        return encode_column(labels, name, known, drops_unknown=True)
     new = offered[find_labels(known, offered) < 0]
     return encode_column(labels, name, known.append(new) if len(new) else known)
 

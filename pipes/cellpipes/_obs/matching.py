@@ -25,13 +25,13 @@ from cellpipes._catalog.encoding import (
     unbox,
     without_unused,
 )
-from cellpipes._catalog.numbering import Numbering
 from cellpipes._errors import choices, listing
 from cellpipes._feeds.selection import Selection
 from cellpipes._formats.text_tables import ROW_LABELS, has_unclear_mark
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
 from cellpipes._io.urls import shown
+from cellpipes._kernels.numbering import Numbering
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 

@@ -163,7 +163,7 @@ def to_anndata(
     for name, values in () if obs is None else obs.items():
         columns[name] = per_cell(selection, values, f"obs[{name!r}]")
     index = pd.Index(stored.index.astype(str), dtype=object)
-    frame = dict(zip(_writable_names(columns), map(_writable, columns.values()), strict=True))
+    frame = dict(zip(_writable_names(columns), map(writable, columns.values()), strict=True))
     adata = AnnData(obs=pd.DataFrame(frame, index=index))
     obsm = obsm or {}
     for key, (name, values) in zip(_writable_names(obsm), obsm.items(), strict=True):
@@ -182,7 +182,7 @@ def _rows(selection: Selection, values: object, name: str, index: pd.Index) -> o
                 "Subset the cells, or fill it in with .reindex(cells.obs.index)."
             )
         frame = frame.take(rows)
-        columns = [_writable(column) for _, column in frame.items()]
+        columns = [writable(column) for _, column in frame.items()]
         return pd.DataFrame(dict(zip(_writable_names(frame.columns), columns, strict=True)), index=index)
     array = scipy.sparse.csr_matrix(values) if scipy.sparse.issparse(values) else as_array(values)
     if array.shape[:1] != (len(selection),):
@@ -209,17 +209,18 @@ def _writable_names(names: Collection[object]) -> list[str]:
     return texts
 
 
-def _writable(column: pd.Series) -> object:
+def writable(column: pd.Series) -> Any:
     """Return the values in a type that `write_h5ad` takes: numbers, bools, or categories of these or text."""
     column = unbox(column)
-    if column.dtype.kind == "f":
+    if column.dtype.kind in "fc":
         return column.to_numpy(getattr(column.dtype, "numpy_dtype", column.dtype), na_value=np.nan, copy=True)
+    if column.dtype.kind in "biu" and isinstance(column.dtype, np.dtype):
+        return column.to_numpy(copy=True)
     if column.dtype.kind in "biu":
-        is_arrow = isinstance(column.dtype, pd.ArrowDtype)
-        return (column.convert_dtypes(dtype_backend="numpy_nullable") if is_arrow else column).array.copy()
+        return column.convert_dtypes(dtype_backend="numpy_nullable").array.copy()
     if not isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(str).where(column.notna()).astype("category")
     labels = column.cat.categories
     if not (isinstance(labels.dtype, np.dtype) and labels.dtype.kind in "biuf"):
-        labels = labels.astype(str)
+        labels = labels.astype(str).astype(object)  # Older anndata cannot read pandas' type for strings.
     return pd.Categorical.from_codes(column.cat.codes.to_numpy(copy=True), labels, column.cat.ordered)

@@ -118,7 +118,7 @@ def _open(graph: object, cells: Selection) -> tuple[RowReader, Array | None]:
     """Return the graph, and each position's row in it unless that is the position."""
     assert cells.catalog is not None
     if isinstance(graph, str):
-        return open_graph(cells.catalog.graphs, graph, _positions(cells), len(cells)), cells.rows
+        return open_graph(cells.catalog.pairings, graph, _positions(cells), len(cells)), cells.rows
     if not scipy.sparse.issparse(graph):
         raise TypeError(
             f'The graph must be a path such as "obsp/connectivities", or a scipy sparse matrix of cells by '

@@ -1,8 +1,7 @@
 """Make a file appear whole or not at all, and never in the place of a source.
 
-Hidden folders for unfinished files, and clearing those that a killed process left.
-
-A folder's owner holds a lock on a file in it, which the system releases however the process ends.
+It is written in a hidden folder, whose owner holds a lock that the system releases however the process ends.
+So the folders that killed processes left can be told from those in use, and cleared.
 """
 
 import errno
@@ -21,6 +20,10 @@ from cellpipes._formats.containers.zarr.backends import find_metadata
 from cellpipes._io.local import rename_unless_taken
 from cellpipes._io.location import Location
 from cellpipes._matrix.convert import SCRATCH_PREFIX
+
+_DRAFT = "draft"
+_LOCK = "lock"
+_MARK = b"cellpipes is writing here, on "
 
 
 def check_destination(destination: str, sources: Iterable[str], *, overwrite: bool) -> Path:
@@ -57,7 +60,7 @@ def staged(path: Path, *, overwrite: bool) -> Iterator[Path]:
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(f"The folder {path.parent} is not writable.")
     with scratch_folder(path.parent) as folder:
-        draft = folder / DRAFT
+        draft = folder / _DRAFT
         yield draft
         with draft.open("rb") as file:
             os.fsync(file.fileno())
@@ -89,11 +92,6 @@ def new_hdf5(draft: Path, header_bytes: int) -> Iterator[h5py.File]:
             raise OSError(error.errno, os.strerror(error.errno), str(draft.parent.parent)) from error
         raise
     file.close()
-
-
-DRAFT = "draft"
-_LOCK = "lock"
-_MARK = b"cellpipes is writing here, on "
 
 
 @contextmanager
@@ -132,7 +130,7 @@ def _clear_if_abandoned(folder: Path) -> None:
                 )
             return
         # Only by our own names: anything else keeps its folder from being removed.
-        (folder / DRAFT).unlink(missing_ok=True)
+        (folder / _DRAFT).unlink(missing_ok=True)
         for converted in folder.glob(f"{SCRATCH_PREFIX}*"):
             if not converted.is_symlink():
                 for file in converted.glob(f"{SCRATCH_PREFIX}*"):

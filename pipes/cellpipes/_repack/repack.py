@@ -1,7 +1,4 @@
-"""Write any sources as one uncompressed CSR h5ad or h5mu.
-
-Which matrices a repacked file gets, and what of the sources it leaves out.
-"""
+"""Write any sources as one uncompressed CSR h5ad or h5mu: which matrices it gets, and what is left out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,19 +9,20 @@ import numpy as np
 from tqdm import tqdm
 
 from cellpipes._catalog.inputs import read_dataset, read_datasets
-from cellpipes._catalog.open import Address, resolve_matrices
-from cellpipes._catalog.options import open_options
+from cellpipes._catalog.open import Address, open_options, resolve_matrices
 from cellpipes._catalog.pairing import Pairing, pair
-from cellpipes._errors import listing
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality
+from cellpipes._errors import choices, listing
+from cellpipes._formats.contract import NO_MODALITY, Dataset
 from cellpipes._io import urls
 from cellpipes._matrix.convert import converting_on_disk
-from cellpipes._repack import layouts
 from cellpipes._repack.destination import check_destination, new_hdf5, staged
 from cellpipes._repack.layouts import Writer
 
 # The most bytes of converted CSC or mtx data to hold in memory, over all sources.
 _CONVERTED_BYTES = 512 << 20
+# An h5mu starts with a block of text, without which mudata warns.
+_MUDATA_HEADER = "MuData (format-version=0.1.0;creator=cellpipes;creator-version={})"
+_MUDATA_HEADER_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -51,32 +49,34 @@ def repack(
     paths = [path for each in sources for path in ([each] if isinstance(each, str) else each.values())]
     path = check_destination(destination, paths, overwrite=overwrite)
     datasets = read_datasets(list(sources), open_options(missing_chunks))
-    writer = Writer(join, var_names, bool(matrices), bar)
-    chosen = _choose(writer, datasets, matrices)
-    writer.left_out += unnamed_parts(sources)
+    chosen, left_out = _choose(datasets, matrices)
+    left_out += _unnamed_parts(sources)
     keys = list(dict.fromkeys(target.modality for target in chosen if target.modality is not None))
     is_mudata = _is_mudata(path, keys)
     kept = [
         replace(dataset, modalities={k: dataset.modalities[k] for k in keys if k in dataset.modalities})
         for dataset in datasets
     ]
-    writer.left_out += [
-        f"{dataset.name} (it lacks {listing(keys)})" for dataset in kept if not dataset.modalities
-    ]
+    left_out += [f"{dataset.name} (it lacks {listing(keys)})" for dataset in kept if not dataset.modalities]
     datasets = [dataset for dataset in kept if dataset.modalities]
 
+    writer = Writer(chosen, join, var_names, bool(matrices), bar, left_out)
     with (
         staged(path, overwrite=overwrite) as draft,
         converting_on_disk(draft.parent, _CONVERTED_BYTES // len(datasets)),
     ):
-        with new_hdf5(draft, layouts.HEADER_BYTES if is_mudata else 0) as file:
+        with new_hdf5(draft, _MUDATA_HEADER_BYTES if is_mudata else 0) as file:
             pairings = [pair(dataset) for dataset in datasets]
             bar.reset(sum(_n_rows(origin.modality, pairings) for origin in chosen.values()))
-            write = layouts.write_mudata if is_mudata else layouts.write_anndata
-            write(writer, file, datasets, pairings, chosen, keys)
-            writer.check_var_names()
+            if is_mudata:
+                writer.h5mu(file, datasets, pairings, keys)
+            else:
+                writer.h5ad(file, datasets, keys[0])
+        if var_names is not None and var_names not in writer.var_columns:
+            raise KeyError(f"There is no var column {var_names!r}. {choices(var_names, writer.var_columns)}")
         if is_mudata:
-            layouts.write_header(draft, version("cellpipes"))
+            with draft.open("r+b") as header:
+                header.write(_MUDATA_HEADER.format(version("cellpipes")).encode())
     for pairing in pairings:
         table, rows = pairing.global_part or (None, None)
         if table is not None and rows is not None and (lost := table.n_rows - np.count_nonzero(rows >= 0)):
@@ -85,23 +85,28 @@ def repack(
     return Summary(cells, path.stat().st_size, writer.written, writer.left_out, writer.notes)
 
 
-def _choose(writer: Writer, datasets: list[Dataset], names: Sequence[str]) -> dict[Address, Address]:
-    """Return the origin of each matrix to write, and note what is left out."""
-    stored = stored_matrices(datasets)
+def _choose(datasets: list[Dataset], names: Sequence[str]) -> tuple[dict[Address, Address], list[str]]:
+    """Return the origin of each matrix to write, and what is left out."""
+    stored: dict[Address, None] = {}
+    for dataset in datasets:
+        with dataset.opened():
+            stored |= {
+                Address(key, path): None for key, own in dataset.modalities.items() for path in own.matrices
+            }
+            stored |= {Address(None, path): None for path in dataset.global_matrices()}
     if names:
-        chosen = named_matrices(names, datasets)
+        chosen = _named_matrices(names, datasets)
     else:
-        chosen = {address: address for address in stored if in_every_source(address, datasets)}
+        chosen = {address: address for address in stored if _in_every_source(address, datasets)}
     reason = "" if names else " (not in every source)"
-    writer.left_out += [f"{address}{reason}" for address in stored if address not in chosen.values()]
-    writer.left_out += dict.fromkeys(name for dataset in datasets for name in dataset.unread())
+    left_out = [f"{address}{reason}" for address in stored if address not in chosen.values()]
+    left_out += dict.fromkeys(name for dataset in datasets for name in dataset.unread())
     if not any(target.modality is not None for target in chosen):
         problem = "no matrix in common" if len(datasets) > 1 else "no matrix of a modality to write"
         raise ValueError(f"There is {problem}. The sources hold: {listing(map(str, stored))}.")
     kept = {target.modality for target in chosen}
     dropped = dict.fromkeys(key for dataset in datasets for key in dataset.modalities if key not in kept)
-    writer.left_out += [f"obs and var of {key}" for key in dropped]
-    return chosen
+    return chosen, left_out + [f"obs and var of {key}" for key in dropped]
 
 
 def _is_mudata(path: Path, keys: list[str]) -> bool:
@@ -122,38 +127,24 @@ def _n_rows(key: str | None, pairings: list[Pairing]) -> int:
     return sum(each.modalities[key].table.n_rows for each in pairings if key in each.modalities)
 
 
-def holder(dataset: Dataset, modality: str | None) -> Modality | None:
-    """Return the dataset's modality of this name; None names a MuData's global tables."""
-    return dataset.global_part if modality is None else dataset.modalities.get(modality)
-
-
-def stored_matrices(datasets: Sequence[Dataset]) -> list[Address]:
-    found: list[Address] = []
-    for dataset in datasets:
-        with dataset.opened():
-            found += [Address(key, path) for key, own in dataset.modalities.items() for path in own.matrices]
-            found += [Address(None, path) for path in dataset.global_matrices()]
-    return list(dict.fromkeys(found))
-
-
-def in_every_source(address: Address, datasets: Sequence[Dataset]) -> bool:
+def _in_every_source(address: Address, datasets: Sequence[Dataset]) -> bool:
     """Return whether every source with the modality has the matrix, so that no zeros are made up."""
-    holders = [holder(dataset, address.modality) for dataset in datasets]
+    holders = [address.holder(dataset) for dataset in datasets]
     if address.modality is None and None in holders:
         return False
     return all(address.path in own.matrices for own in holders if own is not None)
 
 
-def named_matrices(names: Sequence[str], datasets: Sequence[Dataset]) -> dict[Address, Address]:
+def _named_matrices(names: Sequence[str], datasets: Sequence[Dataset]) -> dict[Address, Address]:
     """Return the origin of each matrix to write, from names such as `layers/counts` and `X=layers/counts`."""
     chosen: dict[Address, Address] = {}
     for name in names:
         left, moves, right = name.partition("=")
         origin = resolve_matrices({left: right if moves else left}, datasets)[left]
-        if origin.modality is None and not in_every_source(origin, datasets):
+        if origin.modality is None and not _in_every_source(origin, datasets):
             raise KeyError(f"Not every source has {origin}.")
         for dataset in datasets:
-            own = holder(dataset, origin.modality)
+            own = origin.holder(dataset)
             if own is not None and origin.path not in own.matrices:
                 own.open(origin.path)  # It raises, with the choices.
         target = _target(left, origin, datasets) if moves else origin
@@ -177,7 +168,7 @@ def _target(name: str, origin: Address, datasets: Sequence[Dataset]) -> Address:
     return target
 
 
-def unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
+def _unnamed_parts(sources: Sequence[str | Mapping[str, str]]) -> list[str]:
     """Return what a file with modalities loses when `NAME=PATH` takes just one of them."""
     found = []
     for named in (source for source in sources if not isinstance(source, str)):
