@@ -1,210 +1,177 @@
-"""Find the bytes of an HDF5 dataset in its file."""
+"""Readers that take a dataset's values straight from its file. h5py lets one thread read at a time."""
 
-import array
-import io
+from __future__ import annotations
+
+import itertools
 import math
 from collections.abc import Sequence
-from functools import cache
 
-import h5py
 import numpy as np
 
+from cellpipes._formats.containers.hdf5 import index, walker
+from cellpipes._formats.containers.hdf5.index import Block, ChunkIndex
+from cellpipes._formats.containers.matrices import SparsePart
+from cellpipes._formats.containers.missing_chunks import unfinished
+from cellpipes._imports import h5py
 from cellpipes._io.file import File
-from cellpipes._matrix import codecs
-from cellpipes._matrix.arrays import ChunkedArray, Header, PlainArray, StoredArray
-from cellpipes._types import Array, Bytes, Numbers
+from cellpipes._io.local import LocalFile
+from cellpipes._io.remote.client import IN_FLIGHT
+from cellpipes._kernels.read_ranges import locate
+from cellpipes._matrix.arrays import ChunkedArray, Header, PlainArray, StoredArray, split_runs
+from cellpipes._matrix.codecs import Codec, can_decode
+from cellpipes._types import Bytes, Numbers, Rows
 
-_FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
-# By the number in the seventh of the filter's values.
-_BLOSC_COMPRESSORS = dict(enumerate(("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")))
-# The filter mask of a chunk that skipped every step.
-_NO_FILTER = -1
-# The table of this many chunks takes 1.5 GiB.
-MOST_CHUNKS = 1 << 26
+# The index of this many chunks takes a request or two to read whole.
+_FEW_CHUNKS = 64
 # Chunks that cut a row into pieces smaller than this are read whole, as a read per piece would cost more.
 _SMALLEST_PIECE = 2048
+# About how much of a dataset is compared with what h5py reads.
+_COMPARED_BYTES = 64 << 10
 
 
-def codecs_of(dataset: h5py.Dataset) -> tuple[codecs.Codec, ...]:
-    options = dataset.id.get_create_plist()
-    steps = []
-    for number in range(options.get_nfilters()):
-        code, _, values, label = options.get_filter(number)
-        name = _FILTERS.get(code) or label.decode(errors="replace").partition(";")[0] or f"filter {code}"
-        if code not in _FILTERS and name in codecs.DECODERS:
-            name = f"filter {code}"
-        if name == "blosc" and len(values) > 6:
-            name = codecs.blosc_codec(_BLOSC_COMPRESSORS.get(values[6], str(values[6])))
-        steps.append(codecs.Codec(name, values[0] if name == "shuffle" and values else 1))
-    return tuple(steps)
+def direct_array(
+    dataset: h5py.Dataset, header: Header, file: File, part: SparsePart | None, may_fill: bool
+) -> StoredArray | None:
+    """Return a reader that needs no h5py, or None if only h5py knows how the dataset is stored."""
+    steps, settings = _codecs_of(dataset), dataset.file.id.get_create_plist()
+    is_plain_type = dataset.id.get_type() == h5py.h5t.py_create(header.dtype, logical=True)
+    if dataset.external or not (is_plain_type and can_decode(steps) and settings.get_sizes() == (8, 8)):
+        return None
+    count = math.prod(header.grid)
+    is_hollow = count > index.MOST_CHUNKS and dataset.id.get_storage_size() < count
+    if is_hollow or header.shape[0] * header.row_bytes >= 2**62:
+        raise ValueError(f"{header.name} claims the absurd shape {header.shape}, so it is probably corrupt.")
+    # Not `h5o.get_info`, which reads the whole index to measure it.
+    address = h5py.h5g.get_objinfo(dataset.id).objno[0]
+    with file.open() as stream:
+        source = walker.Walker(file, stream, settings.get_userblock())
+        try:
+            layout = walker.layout_of(dict(source.messages(address))[walker.LAYOUT])
+            found = ChunkIndex(source, header, layout, bool(steps), dataset.maxshape[-1])
+        except walker.UNSUPPORTED:
+            return None
+        if isinstance(file, LocalFile) or count <= _FEW_CHUNKS or not found.can_be_read_in_part:
+            chunks = ListedChunks(file, found.read_whole(source))
+            if not may_fill and not chunks.table[0].all():
+                raise unfinished(header.name)
+        else:
+            chunks = _RemoteChunks(file, found, may_fill)
+            # An indptr is read whole at once, after a check of the room that it takes.
+            is_whole = part is not None and part.role == "indptr"
+            chunks.find(np.arange(count) if is_whole else np.array([0, count - 1]), ahead=False)
+            chunks.stored_bytes = int(chunks.table[1].sum()) if is_whole else None
+    array = chunks.reader(header, steps)
+    rows = min(header.shape[0], header.chunks[0], max(1, _COMPARED_BYTES // max(1, header.row_bytes)))
+    # Ours reads first: it checks the headers of a corrupt chunk, which HDF5's filter plugins trust.
+    if chunks.table[0, :1].any() and array.read_slice(0, rows).tobytes() != dataset[:rows].tobytes():
+        return None
+    return array
 
 
 def hdf5_header(dataset: h5py.Dataset, name: str) -> Header:
-    names = ["gzip" if step.name == "zlib" else step.name for step in codecs_of(dataset)]
-    compression = "+".join(name for name in names if name not in ("shuffle", "fletcher32")) or None
-    chunks = dataset.chunks or tuple(max(1, size) for size in dataset.shape)
-    options = dataset.id.get_create_plist()
-    undefined = (
-        options.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
-        or options.get_fill_time() == h5py.h5d.FILL_TIME_NEVER
+    settings = dataset.id.get_create_plist()
+    has_no_fill = (
+        settings.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
+        or settings.get_fill_time() == h5py.h5d.FILL_TIME_NEVER
     )
-    return Header(
-        name, dataset.shape, dataset.dtype, chunks, compression, 0 if undefined else dataset.fillvalue
+    chunks = dataset.chunks or tuple(max(1, size) for size in dataset.shape)
+    compression, fill = walker.compression_of(_codecs_of(dataset)), 0 if has_no_fill else dataset.fillvalue
+    return Header(name, dataset.shape, dataset.dtype, chunks, compression, fill)
+
+
+def _codecs_of(dataset: h5py.Dataset) -> tuple[Codec, ...]:
+    settings = dataset.id.get_create_plist()
+    return tuple(
+        walker.codec_of(code, values, label.decode(errors="replace").partition(";")[0])
+        for code, _, values, label in map(settings.get_filter, range(settings.get_nfilters()))
     )
 
 
 class ListedChunks:
-    """Each chunk's position (0 if unwritten), stored size and filter mask."""
+    """A `ChunkSource` with the table that a `ChunkIndex` has filled in."""
 
-    def __init__(self, file: File, positions: Numbers, sizes: Numbers, masks: Numbers) -> None:
-        self.stored_bytes: int | None = int(sizes.sum())
-        self._file = file
-        self._positions, self._sizes, self._masks = positions, sizes, masks
+    def __init__(self, file: File, table: Numbers) -> None:
+        self.file, self.table, self.version = file, table, file.version
+        self.stored_bytes: int | None = int(table[1].sum())
 
     def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
-        positions = self._positions[numbers]
-        chunks = self._file.read_many(positions, self._sizes[numbers])
-        written = [chunk if at else None for chunk, at in zip(chunks, positions.tolist(), strict=True)]
-        return written, self._masks[numbers]
+        positions, sizes, masks = self.table[:, numbers]
+        chunks = self.file.read_many(positions, sizes)
+        return [chunk if at else None for chunk, at in zip(chunks, positions.tolist(), strict=True)], masks
+
+    def reader(self, header: Header, steps: tuple[Codec, ...]) -> StoredArray:
+        piece = header.chunk_bytes // header.chunks[0]
+        is_read_in_pieces = not steps and piece >= min(header.row_bytes, _SMALLEST_PIECE)
+        array = self._plain_array(header) if is_read_in_pieces else ChunkedArray(header, self, steps)
+        array.version = self.version
+        return array
+
+    def _plain_array(self, header: Header) -> StoredArray:
+        return PlainArray(header, self.file, self.table[0].copy())  # A view would keep the whole table.
 
 
-def _list_chunks(dataset: h5py.Dataset, header: Header) -> Numbers:
-    """Return a row of (position, size, filter mask, first index along each axis) for each written chunk."""
-    found = array.array("Q")
-    if dataset.chunks:
-        dataset.id.chunk_iter(lambda c: found.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
-    elif size := dataset.id.get_storage_size():
-        found.extend((dataset.id.get_offset(), size, 0, *[0] * len(header.shape)))
-    listed = np.frombuffer(found, np.int64).reshape(-1, 3 + len(header.shape))
-    if dataset.chunks and dataset.file.userblock_size and not _positions_count_the_user_block():
-        listed[:, 0] += dataset.file.userblock_size
-    return listed
+class _RemoteChunks(ListedChunks):
+    """Reads only those blocks of the index that lead to wanted chunks, and many at once.
 
-
-@cache
-def _positions_count_the_user_block() -> bool:
-    """Ask this version of HDF5 with a file of our own: in a real one, zeros can match at either place."""
-    mark, stream, positions = b"a chunk", io.BytesIO(), []
-    with h5py.File(stream, "w", userblock_size=512) as file:
-        dataset = file.create_dataset("probe", data=np.frombuffer(mark, np.uint8), chunks=(len(mark),))
-        file.flush()
-        dataset.id.chunk_iter(lambda chunk: positions.append(chunk.byte_offset))
-    return stream.getvalue().startswith(mark, positions[0])
-
-
-def can_read_around_h5py(dataset: h5py.Dataset, header: Header, steps: tuple[codecs.Codec, ...]) -> bool:
-    options = dataset.id.get_create_plist()
-    return bool(
-        options.get_layout() in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
-        and not options.get_external_count()
-        and codecs.can_decode(steps)
-        and hasattr(dataset.id, "chunk_iter")
-        and dataset.id.get_type() == h5py.h5t.py_create(header.dtype, logical=True)
-    )
-
-
-def is_read_in_pieces(header: Header, steps: tuple[codecs.Codec, ...]) -> bool:
-    """Return whether rows are best copied out of their chunks, rather than the chunks read whole."""
-    return not steps and header.chunk_bytes // header.chunks[0] >= min(header.row_bytes, _SMALLEST_PIECE)
-
-
-def direct_array(dataset: h5py.Dataset, header: Header, file: File) -> StoredArray | None:
-    """Return a reader that needs no h5py, or None if there is none that agrees with h5py."""
-    steps = codecs_of(dataset)
-    if not can_read_around_h5py(dataset, header, steps):
-        return None
-    count = math.prod(header.grid)
-    if count > MOST_CHUNKS and dataset.id.get_storage_size() >= count:
-        return None  # The chunks are there, but a table of them would take gigabytes.
-    if count > MOST_CHUNKS or header.shape[0] * header.row_bytes >= 2**62:
-        raise ValueError(f"{header.name} claims the absurd shape {header.shape}, so it is probably corrupt.")
-    listed = _list_chunks(dataset, header)
-    file.check_inside(listed[:, 0], listed[:, 1])
-    if not _corners_are_true(dataset, header, file, listed):
-        return None
-    numbers = (
-        np.ravel_multi_index(tuple((listed[:, 3:] // header.chunks).T), header.grid) if len(listed) else []
-    )
-    if len(np.unique(numbers)) != len(numbers) or (not steps and np.any(listed[:, 1] != header.chunk_bytes)):
-        raise ValueError(f"{header.name} is corrupt: its stored chunks do not fit its shape {header.shape}.")
-    if steps:
-        listed[_unfiltered_edges(dataset, header, file, listed, steps), 2] = _NO_FILTER
-
-    positions, sizes, masks = (np.zeros(count, np.int64) for _ in range(3))
-    positions[numbers], sizes[numbers], masks[numbers] = listed[:, :3].T
-    reader: StoredArray
-    if is_read_in_pieces(header, steps):
-        reader = PlainArray(header, file, positions)
-    else:
-        reader = ChunkedArray(header, ListedChunks(file, positions, sizes, masks), steps)
-    return reader if not len(listed) or agrees(dataset, header, file, listed[0], reader) else None
-
-
-def _corners_are_true(dataset: h5py.Dataset, header: Header, file: File, listed: Numbers) -> bool:
-    """Return whether the chunks belong where they are listed.
-
-    Where only the last axis is unlimited, HDF5 can list all chunks along the first row. The last of them is
-    then listed at a place that has none.
+    The blocks are scattered among the chunks, so reading them one after another takes a round trip for every
+    few MB of the file. Threads share this with no lock: at worst, two of them read the same block.
     """
-    corners = listed[:, 3:]
-    if np.any((corners < 0) | (corners >= header.shape) | (corners % header.chunks != 0)):
-        return False
-    sampled = [*listed[1:2], *listed[2:][-1:]] if None in dataset.maxshape[1:] else []
-    return all(_is_found_by_hdf5(dataset, file, chunk) for chunk in sampled)
+
+    def __init__(self, file: File, chunk_index: ChunkIndex, may_fill: bool) -> None:
+        super().__init__(file, np.zeros((3, chunk_index.root.stop), np.int64))
+        self._index, self._may_fill, self.stored_bytes = chunk_index, may_fill, None
+        # It finds a gap only by reading, so a cache that has filled one must not stand in for it.
+        self.version = file.version and file.version + " filled" * may_fill
+        # For each chunk, the key in `_blocks` of the block to read next; 0 once there is none.
+        self._next = np.ones(chunk_index.root.stop, np.int64)
+        self._blocks, self._keys = {1: chunk_index.root}, itertools.count(2)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A spawned worker would get the tables in memory that it cannot write to.
+        return _RemoteChunks, (self.file, self._index, self._may_fill)
+
+    def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
+        self.find(numbers)
+        return super().fetch(numbers)
+
+    def _plain_array(self, header: Header) -> StoredArray:
+        return _RemotePlainArray(header, self)
+
+    def find(self, numbers: Numbers, *, ahead: bool = True) -> None:
+        """Fill in the table for these chunks, with one round of concurrent requests for each level."""
+        while keys := self._unread(numbers):
+            if ahead and len(keys) < IN_FLIGHT:
+                # The same round trip brings what reading in order will need next.
+                last = max((self._blocks[key] for key in keys), key=lambda block: block.first)
+                end = last.stop + (IN_FLIGHT - len(keys)) * (last.stop - last.first)
+                keys = list(dict.fromkeys(keys + self._unread(slice(last.stop, end))))[:IN_FLIGHT]
+            blocks = [self._blocks[key] for key in keys]
+            sizes = [self._index.size_of(block) for block in blocks]
+            starts = [self._index.base + block.address for block in blocks]
+            for block, stored in zip(blocks, self.file.read_many(starts, sizes), strict=True):
+                self._enter(block, stored.tobytes())
+
+    def _unread(self, numbers: Numbers | slice) -> list[int]:
+        keys = self._next[numbers]
+        return np.unique(keys[keys != 0]).tolist()  # type: ignore[no-any-return]
+
+    def _enter(self, block: Block, stored: bytes) -> None:
+        keys = np.zeros(block.stop - block.first, np.int64)
+        for child in self._index.enter(block, stored, self.table):
+            keys[child.first - block.first : child.stop - block.first] = key = next(self._keys)
+            self._blocks[key] = child
+        if not self._may_fill and not (keys | self.table[0, block.first : block.stop]).all():
+            raise unfinished(self._index.header.name)
+        self._next[block.first : block.stop] = keys  # Last, as it tells other threads that the rest is there.
 
 
-def _is_found_by_hdf5(dataset: h5py.Dataset, file: File, chunk: Numbers) -> bool:
-    """Return whether looking up a listed chunk's corner, as a read does, leads to the same bytes."""
-    position, size, _, *corner = chunk.tolist()
-    try:
-        _, found = dataset.id.read_direct_chunk(tuple(corner))
-    except RuntimeError:  # There is no chunk.
-        return False
-    return bool(file.read_many([position], [size])[0].tobytes() == found)
+class _RemotePlainArray(PlainArray):
+    def __init__(self, header: Header, chunks: _RemoteChunks) -> None:
+        super().__init__(header, chunks.file, np.empty(0, np.int64))
+        self._chunks, self.stored_bytes = chunks, chunks.stored_bytes
 
-
-def _unfiltered_edges(
-    dataset: h5py.Dataset, header: Header, file: File, listed: Numbers, steps: tuple[codecs.Codec, ...]
-) -> Numbers:
-    """Return the rows of `listed` that HDF5's option not to filter partial chunks has left as they were.
-
-    Neither h5py nor the filter masks show the option. It holds for all such chunks or none, so the first
-    whose values tell the two readings apart decides.
-    """
-    edges: Numbers = np.flatnonzero((listed[:, 3:] + header.chunks > header.shape).any(axis=1))
-    if np.any(listed[edges, 1] != header.chunk_bytes):
-        return edges[:0]
-    for position, size, mask, *corner in listed[edges].tolist():
-        (stored,) = file.read_many([position], [size])
-        values = dataset[tuple(slice(at, at + n) for at, n in zip(corner, header.chunks, strict=True))]
-        if not _holds(stored, header, values):
-            return edges[:0]
-        try:
-            decoded = codecs.decode(stored, steps, size, mask)
-        except Exception:  # Each decoder has errors of its own.
-            break
-        if not _holds(decoded, header, values):
-            break
-    return edges
-
-
-def _holds(chunk: Bytes, header: Header, values: Array) -> bool:
-    """Return whether a whole chunk starts with `values` along each axis."""
-    inside = chunk.view(header.dtype).reshape(header.chunks)[tuple(map(slice, values.shape))]
-    return inside.tobytes() == values.tobytes()
-
-
-def is_in_place(dataset: h5py.Dataset, file: File, chunk: Numbers) -> bool:
-    """Return whether HDF5 finds the same bytes for a listed chunk. A large one costs too much to compare."""
-    return bool(chunk[1] > 4 << 20) or _is_found_by_hdf5(dataset, file, chunk)
-
-
-def agrees(dataset: h5py.Dataset, header: Header, file: File, chunk: Numbers, reader: StoredArray) -> bool:
-    """Compare the first written chunk with what h5py reads, as stored and as values."""
-    if dataset.chunks and not is_in_place(dataset, file, chunk):
-        return False
-    rows = min(header.chunks[0], max(1, (64 << 10) // header.row_bytes))
-    first = int(chunk[3])
-    last = min(first + rows, header.shape[0])
-    # Ours first: it checks the headers of a corrupt chunk, which HDF5's filter plugins trust.
-    return bool(reader.read_slice(first, last).tobytes() == dataset[first:last].tobytes())
+    def _locate(self, starts: Rows, ends: Rows) -> Numbers:
+        across = math.prod(self.header.grid[1:])
+        bands = split_runs(starts, ends, self.header.chunks[0])[:, :1]
+        self._chunks.find((bands * across + np.arange(across)).ravel())
+        return locate(starts, ends, self._chunks.table[0], self._layout[1])

@@ -1,88 +1,92 @@
-"""Groups and arrays of a classic file, which behave as h5py's do.
+"""Groups and arrays that behave as h5py's do, for the h5ad files of a long list.
 
-The messages of an object's header, by "HDF5 File Format Specification", section IV.A.2.
+Even through its low-level API, h5py takes over 10 ms for a file's 36,601 gene names, as it allocates each.
+These nodes read the classic HDF5 layout, which anndata writes, and get the names' bytes in about 1 ms.
+Whatever they do not fully know, damage included, they hand to h5py: a node, an attribute or one read.
 """
 
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellpipes._formats.containers.hdf5 import guards
-from cellpipes._formats.containers.hdf5.walker import UNACCOUNTED, ClassicFile, Unaccounted, require
+from cellpipes._formats.containers.hdf5 import guards, walker
+from cellpipes._formats.containers.hdf5.index import ChunkIndex
+from cellpipes._formats.containers.hdf5.kernels import MOST_BYTES
+from cellpipes._formats.containers.hdf5.walker import UNSUPPORTED, Walker, require
 from cellpipes._imports import h5py
-from cellpipes._kernels.classic_hdf5 import MOST_BYTES
 from cellpipes._matrix import codecs
-from cellpipes._matrix.codecs import Codec
+from cellpipes._matrix.arrays import Header
 from cellpipes._types import Array, Numbers
 
 # Longer lists of strings go to h5py, whose fixed costs are nothing beside them.
 _MOST_STRINGS = 10**6
+# The messages with a fill value, which only unwritten data needs, and with the time of the last change.
+_IGNORED = {0x04, 0x05, 0x12}
+_OF_ARRAY = {walker.SHAPE, walker.TYPE, walker.LAYOUT}
+# The members of a categorical column and of a nullable one.
+_ENCODINGS = (["categories", "codes"], ["mask", "values"])
 
 
-class Attributes(Mapping[str, Any]):
-    def __init__(self, node: ClassicNode, stored: dict[str, bytes]) -> None:
-        self._file, self._name, self._h5py_root, self._stored = node.file, node.name, node.h5py_root, stored
+class ClassicFile(NamedTuple):
+    walker: Walker
+    # Opens the same file with h5py, the first time that something is left to it.
+    h5py_root: Callable[[], h5py.File]
+
+    def node(self, address: int, name: str) -> ClassicNode:
+        own: dict[int, bytes] = {}
+        attributes = {}
+        for kind, message in self.walker.messages(address):
+            if kind == walker.ATTRIBUTE:
+                attributes[walker.attribute_name(message)] = message
+            elif kind not in _IGNORED:
+                require(kind not in own)
+                own[kind] = message
+        node = ClassicGroup(self, own) if own.keys() == {walker.SYMBOL_TABLE} else ClassicArray(self, own)
+        node.file, node.name, node.attrs = self, name, _Attributes(self, name, attributes)
+        return node
+
+
+class _Attributes(Mapping[str, Any]):
+    def __init__(self, file: ClassicFile, path: str, messages: dict[str, bytes]) -> None:
+        self._file, self._path, self._messages = file, path, messages
         self._values: dict[str, object] = {}
 
     def __contains__(self, name: object) -> bool:
-        return name in self._stored
+        return name in self._messages
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            message = self._stored[name]
+            message = self._messages[name]
             try:
-                self._values[name] = attribute_value(message, self._file)
-            except UNACCOUNTED:
-                self._values[name] = guards.read_attribute(self._h5py_root()[self._name], name)
+                self._values[name] = self._file.walker.attribute(message)
+            except UNSUPPORTED:
+                self._values[name] = guards.read_attribute(self._file.h5py_root()[self._path], name)
         return self._values[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
+        return iter(self._messages)
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self._messages)
 
 
 class ClassicNode:
-    """`h5py_root` opens the same file with h5py, the first time that something is left to it."""
-
+    file: ClassicFile
+    name: str
     attrs: Mapping[str, Any]
 
-    def __init__(self, file: ClassicFile, name: str, h5py_root: Callable[[], h5py.File]) -> None:
-        self.file, self.name, self.h5py_root = file, name, h5py_root
-
     def in_h5py(self) -> Any:
-        return self.h5py_root()[self.name]
-
-
-def open_node(file: ClassicFile, address: int, name: str, h5py_root: Callable[[], h5py.File]) -> ClassicNode:
-    own: dict[int, bytes] = {}
-    attributes = {}
-    for kind, message in file.messages(address):
-        if kind == ATTRIBUTE:
-            attributes[attribute_name(message)] = message
-        elif kind not in IGNORED:
-            require(kind not in own)
-            own[kind] = message
-    is_group = own.keys() == {SYMBOL_TABLE}
-    node = (ClassicGroup if is_group else ClassicArray)(file, name, h5py_root, own)
-    node.attrs = Attributes(node, attributes)
-    return node
+        return self.file.h5py_root()[self.name]
 
 
 class ClassicGroup(ClassicNode):
-    def __init__(
-        self, file: ClassicFile, name: str, h5py_root: Callable[[], h5py.File], own: dict[int, bytes]
-    ) -> None:
-        super().__init__(file, name, h5py_root)
-        self._addresses = file.members(*struct.unpack_from("<QQ", own[SYMBOL_TABLE]))
+    def __init__(self, file: ClassicFile, messages: dict[int, bytes]) -> None:
+        self._addresses = file.walker.members(messages[walker.SYMBOL_TABLE])
         # Tables from before anndata 0.8 point to their categories in ways that need h5py's own nodes.
         require("__categories" not in self._addresses)
         self._opened: dict[str, Any] = {}
@@ -111,9 +115,8 @@ class ClassicGroup(ClassicNode):
     def _open(self, path: str) -> Any:
         first, _, rest = str(path).partition("/")
         if first in self._addresses and not rest:
-            with suppress(*UNACCOUNTED):
-                name = f"{self.name.rstrip('/')}/{first}"
-                return open_node(self.file, self._addresses[first], name, self.h5py_root)
+            with suppress(*UNSUPPORTED):
+                return self.file.node(self._addresses[first], f"{self.name.rstrip('/')}/{first}")
         elif first in self._addresses and isinstance(member := self[first], ClassicGroup):
             return member[rest]
         return self.in_h5py()[path]
@@ -122,164 +125,79 @@ class ClassicGroup(ClassicNode):
 class ClassicArray(ClassicNode):
     """A vector or a matrix that is not empty."""
 
-    def __init__(
-        self, file: ClassicFile, name: str, h5py_root: Callable[[], h5py.File], own: dict[int, bytes]
-    ) -> None:
-        super().__init__(file, name, h5py_root)
-        require(own.keys() - {FILTERS} == _OF_ARRAY)
-        self.shape, self.dtype = shape_of(own[SHAPE]), dtype_of(own[TYPE])
-        self.address, self.chunks = layout_of(own[LAYOUT], self.shape, self.dtype)
-        self.codecs = codecs_of(own[FILTERS]) if FILTERS in own else ()
-        size = math.prod(self.shape)
+    def __init__(self, file: ClassicFile, messages: dict[int, bytes]) -> None:
+        require(messages.keys() - {walker.FILTERS} == _OF_ARRAY)
+        self.shape, self.dtype = walker.shape_of(messages[walker.SHAPE]), walker.dtype_of(messages[walker.TYPE])
+        self.codecs = walker.codecs_of(messages[walker.FILTERS]) if walker.FILTERS in messages else ()
+        self._layout = layout = walker.layout_of(messages[walker.LAYOUT])
+        self.chunks = layout.chunks[:-1] or None
+        self._stored_dtype = walker.REFERENCE if self.dtype.hasobject else self.dtype
+        self._table: Numbers | None = None
+        size, item = math.prod(self.shape), self._stored_dtype.itemsize
         require(len(self.shape) in (1, 2) and size and not (self.dtype.hasobject and size > _MOST_STRINGS))
-        require(not self.codecs or (self.chunks and codecs.can_decode(self.codecs)))
-
-    def list_chunks(self) -> Numbers:
-        """Return rows of the chunks' addresses, stored sizes and filter masks. All are in the file."""
-        chunk_bytes = math.prod(self.chunks or self.shape) * item_bytes(self.dtype)
-        if self.chunks is None:
-            require(self.address + chunk_bytes <= self.file.size)
-            return np.array([[self.address], [chunk_bytes], [0]])
-        table = self.file.chunks(self.address, self.shape, self.chunks)
-        require(self.codecs or (table[1] == chunk_bytes).all())
-        return table
-
-    def read_bytes(self, rows: slice) -> bytes:
-        """Return some rows of a vector: its numbers as stored, or each string followed by a zero byte."""
-        start, stop, step = rows.indices(self.shape[0])
-        require(len(self.shape) == 1 and step == 1 and start < stop)
-        item = item_bytes(self.dtype)
-        if self.chunks is None:
-            stored = self.file.read(self.address + start * item, (stop - start) * item)
+        if self.chunks:
+            require(layout.chunks[len(self.shape) :] == (item,) and all(self.chunks))
+            require(codecs.can_decode(self.codecs))
         else:
-            stored = self._read_chunks(start * item, stop * item, self.chunks[0] * item)
-        return self.file.strings(stored) if self.dtype.hasobject else stored
+            require(layout.size == size * item and 0 < layout.address <= file.walker.size - size * item)
+            require(not self.codecs)
 
-    def _read_chunks(self, start: int, stop: int, chunk_bytes: int) -> bytes:
-        require(chunk_bytes <= MOST_BYTES)
-        some = slice(start // chunk_bytes, -(-stop // chunk_bytes))
-        listed = self.list_chunks()[:, some].T.tolist()
-        stored = [(np.frombuffer(self.file.read(at, size), np.uint8), mask) for at, size, mask in listed]
-        try:
-            decoded = [codecs.decode(chunk, self.codecs, chunk_bytes, mask).data for chunk, mask in stored]
-        except Exception as error:  # Each decoder has errors of its own.
-            raise Unaccounted from error
-        return b"".join(decoded)[start % chunk_bytes :][: stop - start]
+    def header(self, name: str) -> Header:
+        chunks, compression = self.chunks or self.shape, walker.compression_of(self.codecs)
+        return Header(name, self.shape, self._stored_dtype, chunks, compression)
+
+    def chunk_table(self) -> Numbers | None:
+        """Return the table of a `ChunkIndex`, or None unless every chunk is found."""
+        if self.chunks is None:
+            return np.array([[self._layout.address], [self._layout.size], [0]])
+        if self._table is None:
+            with suppress(*UNSUPPORTED):
+                index = ChunkIndex(self.file.walker, self.header(self.name), self._layout, bool(self.codecs))
+                table = index.read_whole(self.file.walker)
+                self._table = table if np.count_nonzero(table[0]) == table.shape[1] else None
+        return self._table
 
     def read(self, rows: slice) -> Array | None:
         """Return what h5py gives for `rows`, or None if h5py must read them."""
         try:
             stored = self.read_bytes(rows)
-        except UNACCOUNTED:
+        except UNSUPPORTED:
             return None
         if self.dtype.hasobject:
             return np.array(stored.split(b"\0")[:-1], object)
         return np.frombuffer(bytearray(stored), self.dtype)
 
+    def read_bytes(self, rows: slice) -> bytes:
+        """Return some rows of a vector: its numbers as stored, or each string followed by a zero byte."""
+        start, stop, step = rows.indices(self.shape[0])
+        require(len(self.shape) == 1 and step == 1 and start < stop)
+        item = self._stored_dtype.itemsize
+        if self.chunks is None:
+            stored = self.file.walker.read(self._layout.address + start * item, (stop - start) * item)
+        else:
+            stored = self._read_chunks(start * item, stop * item, self.chunks[0] * item)
+        return self.file.walker.strings(stored) if self.dtype.hasobject else stored
 
-SHAPE, TYPE, LAYOUT, FILTERS, ATTRIBUTE, SYMBOL_TABLE = 0x01, 0x03, 0x08, 0x0B, 0x0C, 0x11
-# The two kinds of fill value, which only unwritten data needs, and the time of the last change.
-IGNORED = frozenset({0x04, 0x05, 0x12})
-# What is stored for a string: its length, its collection's address, and its number there.
-_REFERENCE_BYTES = 16
-_CONTIGUOUS, _CHUNKED = b"\3\1", b"\3\2"
-_CODECS = {1: "zlib", 2: "shuffle", 32000: "lzf"}
-
-
-def _known_types() -> dict[bytes, np.dtype[Any]]:
-    """Return little-endian numbers, h5py's bool and strings of variable length, by their messages."""
-
-    def integer(size: int, signed: bool) -> bytes:
-        return struct.pack("<BBxxIHH", 0x10, 8 * signed, size, 0, 8 * size)
-
-    def real(size: int, exponent: int, mantissa: int) -> bytes:
-        bits, bias = 8 * size, 2 ** (exponent - 1) - 1
-        head = struct.pack("<BBBxIHH", 0x11, 0x20, bits - 1, size, 0, bits)
-        return head + struct.pack("<BBBBI", mantissa, exponent, 0, mantissa, bias)
-
-    types = {integer(size, kind == "i"): f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)}
-    types |= {real(4, 8, 23): "<f4", real(8, 11, 52): "<f8"}
-    types[b"\x18\2\0\0\1\0\0\0" + integer(1, True) + b"FALSE\0\0\0TRUE\0\0\0\0\0\1"] = "?"
-    types |= {struct.pack("<BBBxI", 0x19, 1, utf8, 16) + integer(1, False): "O" for utf8 in (0, 1)}
-    # Messages are padded with zeros.
-    return {message.rstrip(b"\0"): np.dtype(name) for message, name in types.items()}
+    def _read_chunks(self, start: int, stop: int, chunk_bytes: int) -> bytes:
+        if chunk_bytes > MOST_BYTES or (table := self.chunk_table()) is None:
+            raise ValueError("its chunks are left to h5py.")
+        listed = table[:, start // chunk_bytes : -(-stop // chunk_bytes)].T.tolist()
+        stored = [(np.frombuffer(self.file.walker.read(at, size), np.uint8), mask) for at, size, mask in listed]
+        try:
+            decoded = [codecs.decode(chunk, self.codecs, chunk_bytes, mask).data for chunk, mask in stored]
+        except Exception as error:  # Each decoder has errors of its own.
+            raise ValueError("a chunk cannot be decoded.") from error
+        return b"".join(decoded)[start % chunk_bytes :][: stop - start]
 
 
-_TYPES = _known_types()
+def column_bytes(node: object) -> list[bytes]:
+    """Return all that a column is decoded from, or raise one of `UNSUPPORTED`.
 
-
-def dtype_of(message: bytes) -> np.dtype[Any]:
-    return _TYPES[message.rstrip(b"\0")]
-
-
-def item_bytes(dtype: np.dtype[Any]) -> int:
-    return _REFERENCE_BYTES if dtype.hasobject else dtype.itemsize
-
-
-@lru_cache(256)
-def shape_of(message: bytes) -> tuple[int, ...]:
-    version, rank, has_limits = struct.unpack_from("<BBB", message)
-    require(version == 1 and has_limits <= 1)
-    sizes = struct.unpack_from(f"<{rank << has_limits}Q", message, 8)
-    require(all(size <= limit for size, limit in zip(sizes, sizes[rank:], strict=False)))
-    return sizes[:rank]
-
-
-class Layout(NamedTuple):
-    # Of the values, or of the tree that lists the chunks.
-    address: int
-    chunks: tuple[int, ...] | None
-
-
-def layout_of(message: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
-    if message.startswith(_CONTIGUOUS):
-        address, length = struct.unpack_from("<qQ", message, 2)
-        require(address > 0 and length == math.prod(shape) * item_bytes(dtype))
-        return Layout(address, None)
-    count, address, *chunks, item = struct.unpack_from(f"<Bq{len(shape) + 1}I", message, 2)
-    require(message.startswith(_CHUNKED) and count == len(shape) + 1)
-    require(item == item_bytes(dtype) and all(chunks))
-    return Layout(address, tuple(chunks))
-
-
-@lru_cache(256)
-def codecs_of(message: bytes) -> tuple[Codec, ...]:
-    version, count = struct.unpack_from("<BB", message)
-    require(version == 1)
-    at, steps = 8, []
-    for _ in range(count):
-        code, name_bytes, _, n_values = struct.unpack_from("<4H", message, at)
-        at += 8 + name_bytes
-        name = _CODECS[code]
-        steps.append(Codec(name, struct.unpack_from("<I", message, at)[0] if name == "shuffle" else 1))
-        at += 4 * (n_values + n_values % 2)
-    return tuple(steps)
-
-
-def attribute_name(message: bytes) -> str:
-    version, length = struct.unpack_from("<HH", message)
-    require(version == 1 and message.index(0, 8) == 7 + length)
-    return message[8 : 7 + length].decode()
-
-
-def attribute_value(message: bytes, file: ClassicFile) -> object:
-    """Return what h5py does: a string, a numpy scalar or an array."""
-    name_bytes, type_bytes, shape_bytes = struct.unpack_from("<3H", message, 2)
-    type_at = 8 + _padded(name_bytes)
-    shape_at = type_at + _padded(type_bytes)
-    dtype = dtype_of(message[type_at : type_at + type_bytes])
-    shape = shape_of(message[shape_at : shape_at + shape_bytes])
-    length = math.prod(shape) * item_bytes(dtype)
-    stored = message[shape_at + _padded(shape_bytes) :][:length]
-    require(len(stored) == length)
-    if not dtype.hasobject:
-        return np.frombuffer(stored, dtype).reshape(shape)[()]
-    texts = file.strings(stored).decode().split("\0")[:-1]
-    return np.array(texts, object).reshape(shape) if shape else texts[0]
-
-
-def _padded(length: int) -> int:
-    return (length + 7) & ~7
-
-
-_OF_ARRAY = {SHAPE, TYPE, LAYOUT}
+    Columns with equal bytes have equal values. The strings themselves are among the bytes: an array holds
+    only references to the file's heap, which are the same for any other names of the same lengths.
+    """
+    if isinstance(node, ClassicGroup) and list(node) in _ENCODINGS:
+        return [piece for member in node for piece in (member.encode(), *column_bytes(node[member]))]
+    if not isinstance(node, ClassicArray) or "categories" in node.attrs:
+        raise ValueError("the column is left to h5py.")
+    return [node.dtype.str.encode(), node.read_bytes(slice(None))]

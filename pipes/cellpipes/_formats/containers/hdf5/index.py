@@ -1,43 +1,39 @@
-"""An index of chunks as a tree of blocks, of which only those that lead to wanted chunks are read.
+"""A dataset's index of chunks, of any of HDF5's kinds, as a tree of blocks.
 
-HDF5 lists an index by reading its blocks one after another. They are scattered among the chunks, so that
-takes a round trip for every few MB of the file.
-
-Find the root of a dataset's chunk index in its object header, which h5py does not show.
-
-The version 1 B-tree: the index of every chunked dataset, unless a writer asks for a newer format.
-
-The indexes that `libver="latest"` gives: a fixed array, or an extensible one if rows can be added.
+Each kind has functions that parse a block's bytes into the chunks and the further blocks that it lists. They
+read nothing, so a local index can be walked whole, and a remote one only as far as it is needed.
 """
 
 import itertools
-import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import h5py
 import numpy as np
 
-from cellpipes._formats.containers.hdf5.unwritten import unfinished
+from cellpipes._formats.containers.hdf5 import kernels, walker
+from cellpipes._formats.containers.hdf5.walker import NODE_HEAD, NOWHERE, UNSUPPORTED, Layout, Walker, require
 from cellpipes._imports import LazyModule
-from cellpipes._io.file import File
-from cellpipes._io.remote.client import IN_FLIGHT
 from cellpipes._matrix.arrays import Header
 from cellpipes._types import Bytes, Numbers
 
-# HDF5's address of what has not been written, as a signed number.
-NOWHERE = -1
-NO_CHUNKS = np.empty((0, 4), np.int64)
+jenkins = LazyModule("numcodecs.jenkins")
 
+# The table of this many chunks takes 1.5 GiB.
+MOST_CHUNKS = 1 << 26
+_NO_CHUNKS = np.empty((0, 4), np.int64)
+# What a node of a version 1 B-tree has room for by default.
+_USUAL_ENTRIES = 64
+# Blocks of the newer kinds start with a signature, a version and a type, and end in a checksum. Those of an
+# array also have the address of its header.
+_HEAD, _ARRAY_HEAD, _CHECKSUM, _ADDRESS = 6, 14, 4, 8
+_FIXED = struct.Struct("<BBqq")
+_EXTENSIBLE = struct.Struct("<6B48xq")
+_BTREE_2 = struct.Struct("<IHH2xqH8x")
 
-class Contents(NamedTuple):
-    """What a block leads to. A chunk in its range that is neither here nor in a child is unwritten."""
-
-    # Rows of (number, address, stored size, filter mask).
-    chunks: Numbers = NO_CHUNKS
-    children: Sequence["Block"] = ()
+# Rows of (number, address, stored size, filter mask), and further blocks. Any other chunk is unwritten.
+_Contents: TypeAlias = tuple[Numbers, Sequence["Block"]]
 
 
 class Block(NamedTuple):
@@ -47,235 +43,116 @@ class Block(NamedTuple):
     stop: int
     address: int
     size: int
-    # Raises ValueError for what it does not account for. It must be picklable.
-    parse: Callable[["Block", Bytes], Contents]
-
-
-class Tree(NamedTuple):
-    file: File
-    header: Header
-    root: Block
-    # The place in the file that addresses count from.
-    base: int
-    is_filtered: bool
+    # It must be picklable.
+    parse: Callable[["Block", bytes], _Contents]
 
 
 class ChunkIndex:
-    """A `ChunkSource`. Threads share it with no lock: at worst, two of them read the same block."""
+    """It fills in a table with three rows: each chunk's position (0 if unwritten), size and filter mask.
 
-    stored_bytes: int | None = None
+    `most_columns` is the width to which a matrix may grow, or None for any.
+    """
 
-    def __init__(self, tree: Tree, fills_gaps: bool) -> None:
-        self._tree = tree
-        self._fills_gaps = fills_gaps
-        count = tree.root.stop
-        # Of the chunks that have been found. The position of an unwritten one is 0.
-        self.positions, self.sizes, self.masks = (np.zeros(count, np.int64) for _ in range(3))
-        # For each chunk, the key in `_blocks` of the block to read next; 0 once it has been found.
-        self._next = np.ones(count, np.int64)
-        self._blocks, self._keys = {1: tree.root}, itertools.count(2)
+    def __init__(
+        self, file: Walker, header: Header, layout: Layout, is_filtered: bool, most_columns: int | None = None
+    ) -> None:
+        self.header, self.base, self.room = header, file.base, file.size
+        self._plain_size = 0 if is_filtered else header.chunk_bytes
+        kind, (down, self._across) = layout.index_kind, (*header.grid, 1)[:2]
+        across = self._across
+        if kind in (walker.IMPLICIT, walker.FIXED_ARRAY, walker.EXTENSIBLE_ARRAY) and len(header.shape) == 2:
+            # These number the chunks as if the matrix were that wide, or by column if it has no limit.
+            require(most_columns is not None)
+            across = -(-(most_columns or 0) // header.chunks[1])
+        require(down * across <= MOST_CHUNKS)
+        self._grid = down, across
+        size, parse = 0, partial(_parse_run, header.chunk_bytes if layout.size is None else layout.size, layout.mask)
+        if kind == walker.BTREE:
+            tree = _BTree(len(header.shape) + 3, *(*header.chunks, 1)[:2], across)
+            size, parse = tree.node_size(_USUAL_ENTRIES), partial(tree.parse, None)
+        elif kind in _ROOTS:
+            fields, parse_root = _ROOTS[kind]
+            size, parse = _HEAD + fields.size + _CHECKSUM, partial(parse_root, header)
+        self.root = Block(0, down * across, layout.address, size, parse)
+        # Whether there are blocks to read, which number the chunks as the header does.
+        self.can_be_read_in_part = size > 0 and layout.address != NOWHERE and across == self._across
 
-    def __reduce__(self) -> tuple[object, ...]:
-        # A spawned worker would get the tables in memory that it cannot write to.
-        return ChunkIndex, (self._tree, self._fills_gaps)
+    def read_whole(self, file: Walker) -> Numbers:
+        table = np.zeros((3, self.root.stop), np.int64)
+        blocks = [self.root] if self.root.stop and self.root.address != NOWHERE else []
+        for block in blocks:
+            blocks += self.enter(block, file.read(block.address, self.size_of(block)), table)
+        if self._grid[1] == self._across:
+            return table
+        return np.ascontiguousarray(table.reshape(3, *self._grid)[:, :, : self._across]).reshape(3, -1)
 
-    def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
-        self.find(numbers)
-        positions = self.positions[numbers]
-        chunks = self._tree.file.read_many(positions, self.sizes[numbers])
-        written = [chunk if at else None for chunk, at in zip(chunks, positions, strict=True)]
-        return written, self.masks[numbers]
+    def size_of(self, block: Block) -> int:
+        """Return how much to read. A node's size is a guess, which may reach past the end of the file."""
+        if not 0 < block.address < self.room or not 0 <= block.size <= kernels.MOST_BYTES:
+            raise self._corrupt(block, "it is not within the file, which may be truncated.")
+        return min(block.size, self.room - block.address)
 
-    def find(self, numbers: Numbers, *, ahead: bool = True) -> None:
-        """Fill in the tables for these chunks, with one round of concurrent requests for each level."""
-        file, header, _, base, _ = self._tree
-        while keys := self._unread(numbers):
-            if ahead and len(keys) < IN_FLIGHT:
-                # The same round trip brings what reading in order will need next.
-                last = max((self._blocks[key] for key in keys), key=lambda block: block.first)
-                end = last.stop + (IN_FLIGHT - len(keys)) * (last.stop - last.first)
-                keys = list(dict.fromkeys(keys + self._unread(slice(last.stop, end))))[:IN_FLIGHT]
-            blocks = [self._blocks[key] for key in keys]
-            starts = np.array([block.address for block in blocks]) + base
-            sizes = np.minimum([block.size for block in blocks], file.size - starts)
-            for block, stored in zip(blocks, file.read_many(starts, sizes), strict=True):
-                try:
-                    self._enter(block, block.parse(block, stored))
-                except ValueError as error:
-                    raise ValueError(f"The index of chunks of {header.name} is corrupt: {error}") from error
-        if not self._fills_gaps and not self.positions[numbers].all():
-            raise unfinished(header.name)
+    def enter(self, block: Block, stored: bytes, table: Numbers) -> Sequence[Block]:
+        """Put the chunks that a block lists into the table, and return the blocks that it leads to."""
+        first, stop = block[:2]
+        try:
+            chunks, children = block.parse(block, stored)
+        except UNSUPPORTED as error:
+            raise self._corrupt(block, str(error)) from error
+        if not kernels.enter_chunks(chunks, first, stop, self.base, self.room, self._plain_size, table):
+            raise self._corrupt(block, "a chunk is out of order, of a wrong size, or beyond the file's end.")
+        if not all(first <= child.first < child.stop <= stop for child in children):
+            raise self._corrupt(block, "its entries are out of order.")
+        return children
 
-    def _unread(self, numbers: Numbers | slice) -> list[int]:
-        keys = self._next[numbers]
-        return np.unique(keys[keys != 0]).tolist()  # type: ignore[no-any-return]
-
-    def _enter(self, block: Block, contents: Contents) -> None:
-        file, header, _, base, is_filtered = self._tree
-        stop = min(block.stop, len(self._next))
-        numbers, addresses, sizes, masks = contents.chunks[contents.chunks[:, 0] < len(self._next)].T
-        if np.any((numbers < block.first) | (numbers >= stop) | (addresses <= 0)):
-            raise ValueError("a chunk is listed out of its place.")
-        if not is_filtered and np.any(sizes != header.chunk_bytes):
-            raise ValueError("an uncompressed chunk has the wrong size.")
-        file.check_inside(addresses + base, sizes)
-        self.positions[numbers], self.sizes[numbers], self.masks[numbers] = addresses + base, sizes, masks
-        keys = np.zeros(stop - block.first, np.int64)
-        for child in contents.children:
-            if not block.first <= child.first < child.stop <= block.stop or child.address <= 0:
-                raise ValueError("a block is listed out of its place.")
-            key = next(self._keys)
-            self._blocks[key] = child
-            keys[child.first - block.first : child.stop - block.first] = key
-        self._next[block.first : stop] = keys  # Last, as it tells other threads that the rest is there.
+    def _corrupt(self, block: Block, fault: str) -> ValueError:
+        return ValueError(
+            f"The index of chunks of {self.header.name} is corrupt at byte {block.address:,}: {fault}"
+        )
 
 
-# Types of message.
-_LAYOUT, _CONTINUATION = 0x08, 0x10
-_CHUNKED = 2
+def _parse_run(size: int, mask: int, block: Block, _: bytes) -> _Contents:
+    """List chunks of one size that follow each other, and so need no index."""
+    return np.arange(block.stop)[:, None] * (1, size, 0, 0) + (0, block.address, size, mask), ()
 
 
-def find_tree(dataset: h5py.Dataset, header: Header, file: File) -> Tree | None:
-    """Return the index, or None if it is empty or of a kind that is not read here."""
-    options = dataset.file.id.get_create_plist()
-    if options.get_sizes() != (8, 8):
-        return None
-    base = options.get_userblock()
-    # Not `h5o.get_info`, which reads the whole index to measure it.
-    address = h5py.h5g.get_objinfo(dataset.id).objno[0]
-    with file.open() as stream:
-        message = next((body for kind, body in _messages(stream, base, address) if kind == _LAYOUT), b"\0\0")
-    version, kind = message[:2]
-    if kind == _CHUNKED and version == 3:
-        make_root, at = root_node, 3
-    elif kind == _CHUNKED and version in (4, 5):
-        flags, axes, axis_bytes = message[2:5]
-        at = 5 + axes * axis_bytes
-        # A flag leaves partial chunks unfiltered. Room for more columns changes how chunks are numbered.
-        if flags or message[at] not in _ARRAYS or dataset.maxshape[1:] != dataset.shape[1:]:
-            return None
-        make_root, parameter_bytes = _ARRAYS[message[at]]
-        at += 1 + parameter_bytes
-    else:
-        return None
-    (address,) = struct.unpack_from("<q", message, at)
-    if address == NOWHERE:
-        return None
-    root = make_root(header, address, math.prod(header.grid))
-    return Tree(file, header, root, base, dataset.id.get_create_plist().get_nfilters() > 0)
+class _BTree(NamedTuple):
+    """The version 1 B-tree: the index of every chunked dataset, unless a writer asks for a newer format."""
+
+    entry_words: int
+    # Of a chunk.
+    height: int
+    width: int
+    across: int
+
+    def node_size(self, n_entries: int) -> int:
+        return NODE_HEAD + 8 * self.entry_words * n_entries
+
+    def parse(self, expected_level: int | None, node: Block, stored: bytes) -> _Contents:
+        level, count = walker.node_head(stored, walker.CHUNK_NODE, expected_level)
+        if self.node_size(count) > node.size:
+            return _NO_CHUNKS, [node._replace(size=self.node_size(count))]
+        entries = np.ndarray((count, self.entry_words), "<i8", stored[NODE_HEAD:].ljust(node.size, b"\0"))
+        chunks = kernels.number_chunks(entries, self.height, self.width, self.across, level == 0)
+        if level == 0:
+            return chunks, ()
+        # An entry's corner is where its child's range starts.
+        numbers, addresses = chunks.T[:2].tolist()
+        ranges = zip([node.first, *numbers[1:]], [*numbers[1:], node.stop], addresses, strict=True)
+        size, parse = self.node_size(_USUAL_ENTRIES), partial(self.parse, level - 1)
+        return _NO_CHUNKS, [Block(first, stop, address, size, parse) for first, stop, address in ranges]
 
 
-def _messages(stream: BinaryIO, base: int, address: int) -> Iterator[tuple[int, bytes]]:
-    """Yield the type and body of each message of an object header. HDF5 has read it, so it is sound."""
-
-    def read(start: int, size: int) -> bytes:
-        stream.seek(base + start)
-        return stream.read(size)
-
-    prefix = read(address, 34)
-    if is_version_2 := prefix.startswith(b"OHDR"):
-        # The flags tell of optional fields: four times, two limits, and each message's place in order.
-        flags = prefix[5]
-        at, width = 6 + 16 * bool(flags & 0x20) + 4 * bool(flags & 0x10), 1 << (flags & 3)
-        pieces = [(address + at + width, int.from_bytes(prefix[at : at + width], "little"))]
-        head = struct.Struct("<BH3x" if flags & 0x04 else "<BHx")
-    else:
-        pieces, head = [(address + 16, int.from_bytes(prefix[8:12], "little"))], struct.Struct("<HH4x")
-    while pieces:
-        piece = read(*pieces.pop())
-        while len(piece) >= head.size:
-            kind, size = head.unpack_from(piece)
-            body, piece = piece[head.size : head.size + size], piece[head.size + size :]
-            if kind == _CONTINUATION:
-                start, size = struct.unpack_from("<qq", body)
-                # In version 2, a further piece has a signature and a checksum around it.
-                pieces.append((start + 4, size - 8) if is_version_2 else (start, size))
-            yield kind, body
+# The kinds that `libver="latest"` gives: a fixed array, an extensible one if one axis has no limit, and a
+# version 2 B-tree if two have none.
 
 
-# The signature with the type of node, the level, the number of entries, and two siblings' addresses.
-_SIGNATURE, _HEAD_BYTES = b"TREE\x01", 24
-# What a node has room for by default.
-_USUAL_ENTRIES = 64
-
-
-def root_node(header: Header, address: int, count: int) -> Block:
-    return _node(header, None, 0, count, address, _USUAL_ENTRIES)
-
-
-def _entry_type(header: Header) -> np.dtype[np.void]:
-    # The corner has one more axis than the array, for the bytes of a value.
-    corner = ("corner", "<i8", len(header.shape) + 1)
-    return np.dtype([("size", "<u4"), ("mask", "<u4"), corner, ("address", "<i8")])
-
-
-def _node(header: Header, level: int | None, first: int, stop: int, address: int, entries: int) -> Block:
-    size = _HEAD_BYTES + entries * _entry_type(header).itemsize
-    return Block(first, stop, address, size, partial(_parse, header, level))
-
-
-def _parse(header: Header, expected_level: int | None, node: Block, stored: Bytes) -> Contents:
-    head, entry = stored[:_HEAD_BYTES].tobytes(), _entry_type(header)
-    if len(head) < _HEAD_BYTES or not head.startswith(_SIGNATURE) or expected_level not in (None, head[5]):
-        raise ValueError(f"there is no node at byte {node.address:,}.")
-    level, count = head[5], int.from_bytes(head[6:8], "little")
-    if _HEAD_BYTES + count * entry.itemsize > node.size:
-        return Contents(children=[_node(header, level, node.first, node.stop, node.address, count)])
-    entries = np.frombuffer(stored, entry, count, _HEAD_BYTES)
-    places, within = np.divmod(entries["corner"][:, :-1], header.chunks)
-    numbers = np.ravel_multi_index(tuple(places.T), header.grid)
-    if within.any() or np.any(np.diff(numbers) <= 0):
-        raise ValueError(f"the node at byte {node.address:,} is out of order.")
-    if level == 0:
-        return Contents(np.stack([numbers, entries["address"], entries["size"], entries["mask"]], axis=1))
-    # An entry's corner is where its child's range starts.
-    edges = [node.first, *numbers[1:].tolist(), node.stop]
-    return Contents(
-        children=[
-            _node(header, level - 1, edges[i], edges[i + 1], address, _USUAL_ENTRIES)
-            for i, address in enumerate(entries["address"].tolist())
-        ]
-    )
-
-
-jenkins = LazyModule("numcodecs.jenkins")
-
-# A block starts with a signature, a version, a kind and its array's address. All end in a checksum.
-_HEAD, _CHECKSUM, _ADDRESS = 14, 4, 8
-_FIXED = struct.Struct("<6xBBqq")
-_EXTENSIBLE = struct.Struct("<6x6B48xq")
-
-
-class _Entries(NamedTuple):
-    """How an array stores each chunk's address, and after it any stored size and filter mask."""
-
-    size: int
-    in_page: int
-    chunk_bytes: int
-
-    def chunks(self, first: int, stored: Bytes) -> Numbers:
-        rows = stored.reshape(-1, self.size)
-        addresses = _integers(rows[:, :_ADDRESS])
-        sizes, masks = np.full(len(rows), self.chunk_bytes), np.zeros(len(rows), np.int64)
-        if self.size > _ADDRESS:
-            sizes, masks = _integers(rows[:, _ADDRESS:-4]), _integers(rows[:, -4:])
-        listed: Numbers = np.stack([first + np.arange(len(rows)), addresses, sizes, masks], axis=1)
-        return listed.compress(addresses != NOWHERE, axis=0)
-
-    def block(self, first: int, count: int, address: int, head: int = 0, signature: bytes = b"") -> Block:
-        """Return the block, or by default the page, that lists `count` chunks after `head` bytes."""
-        size = head + count * self.size + _CHECKSUM
-        return Block(first, first + count, address, size, partial(self._parse, head, signature))
-
-    def _parse(self, head: int, signature: bytes, block: Block, stored: Bytes) -> Contents:
-        return Contents(self.chunks(block.first, _checked(block, stored, signature)[head:]))
-
-    def pages(self, first: int, count: int, address: int, are_written: Bytes) -> Iterator[Block]:
-        """Return the pages, from `address` on, of a block that lists too many chunks for one."""
-        for page, start in enumerate(range(0, count, self.in_page)):
-            if are_written[page]:
-                at = address + start * self.size + page * _CHECKSUM
-                yield self.block(first + start, min(self.in_page, count - start), at)
+def _body(stored: bytes, signature: bytes, head: int) -> Bytes:
+    """Return what lies between a block's head and its checksum."""
+    checksum = int.from_bytes(stored[-_CHECKSUM:], "little")
+    is_sound = stored.startswith(signature) and jenkins.jenkins_lookup3(stored[:-_CHECKSUM]) == checksum
+    require(is_sound, "it fails its checksum.")
+    return np.frombuffer(stored, np.uint8)[head:-_CHECKSUM]
 
 
 def _integers(columns: Bytes) -> Numbers:
@@ -284,113 +161,164 @@ def _integers(columns: Bytes) -> Numbers:
     return padded.view("<i8")[:, 0]
 
 
-def _checked(block: Block, stored: Bytes, signature: bytes) -> Bytes:
-    """Return a block less its checksum."""
-    body, checksum = stored[:-_CHECKSUM], int.from_bytes(stored[-_CHECKSUM:].tobytes(), "little")
-    if not body[:5].tobytes().startswith(signature) or jenkins.jenkins_lookup3(body.tobytes()) != checksum:
-        raise ValueError(f"the block at byte {block.address:,} fails its checksum.")
-    return body
+def _listed(numbers: Numbers, entries: Bytes, chunk_bytes: int) -> Numbers:
+    """Read rows that hold a chunk's address, and then its stored size and filter mask if it is filtered."""
+    addresses = _integers(entries[:, :_ADDRESS])
+    sizes, masks = np.full(len(entries), chunk_bytes), np.zeros(len(entries), np.int64)
+    if entries.shape[1] > _ADDRESS:
+        sizes, masks = _integers(entries[:, _ADDRESS:-4]), _integers(entries[:, -4:])
+    return np.stack([numbers, addresses, sizes, masks], axis=1).compress(addresses != NOWHERE, axis=0)
 
 
-def _within(block: Block, children: Iterator[Block]) -> list[Block]:
-    """Leave out the room that an array has for chunks beyond the dataset's end."""
-    return [each._replace(stop=min(each.stop, block.stop)) for each in children if each.first < block.stop]
+def _within(block: Block, children: Iterable[Block]) -> list[Block]:
+    """Leave out what is unwritten, and the room that an array has for chunks beyond the dataset's end."""
+    used = (each for each in children if each.address != NOWHERE and each.first < block.stop)
+    return [each._replace(stop=min(each.stop, block.stop)) for each in used]
 
 
-def fixed_array(header: Header, address: int, count: int) -> Block:
-    return Block(0, count, address, _FIXED.size + _CHECKSUM, partial(_parse_fixed, header))
+class _Array(NamedTuple):
+    """How a fixed or extensible array stores its entries."""
+
+    entry_size: int
+    in_page: int
+    chunk_bytes: int
+
+    def chunks(self, block: Block, stored: Bytes) -> Numbers:
+        entries = stored.reshape(-1, self.entry_size)[: block.stop - block.first]
+        return _listed(block.first + np.arange(len(entries)), entries, self.chunk_bytes)
+
+    def block(self, first: int, count: int, address: int, signature: bytes = b"", head: int = 0) -> Block:
+        """Return the block, or by default the page, that lists `count` chunks after `head` bytes."""
+        size = head + count * self.entry_size + _CHECKSUM
+        return Block(first, first + count, address, size, partial(self._parse, signature, head))
+
+    def _parse(self, signature: bytes, head: int, block: Block, stored: bytes) -> _Contents:
+        return self.chunks(block, _body(stored, signature, head)), ()
+
+    def pages(self, first: int, count: int, address: int, are_written: Bytes) -> Iterator[Block]:
+        """Return the pages, from `address` on, of a block that lists too many chunks for one."""
+        for page, start in enumerate(range(0, count, self.in_page)):
+            if are_written[page]:
+                at = address + start * self.entry_size + page * _CHECKSUM
+                yield self.block(first + start, min(self.in_page, count - start), at)
 
 
-def _parse_fixed(header: Header, block: Block, stored: Bytes) -> Contents:
-    size, page_bits, count, address = _FIXED.unpack(_checked(block, stored, b"FAHD\0").tobytes())
-    entries = _Entries(size, 1 << page_bits, header.chunk_bytes)
-    if count <= entries.in_page:
-        data = entries.block(0, count, address, _HEAD, b"FADB\0")
-    else:
-        bitmap = -(-count // (8 * entries.in_page))
-        data = Block(0, count, address, _HEAD + bitmap + _CHECKSUM, partial(_parse_paged, entries, count))
-    return Contents(children=_within(block, iter([data])))
+def _parse_fixed(header: Header, block: Block, stored: bytes) -> _Contents:
+    entry_size, page_bits, count, address = _FIXED.unpack(_body(stored, b"FAHD\0", _HEAD).data)
+    array = _Array(entry_size, 1 << page_bits, header.chunk_bytes)
+    if count <= array.in_page:
+        return _NO_CHUNKS, _within(block, [array.block(0, count, address, b"FADB\0", _ARRAY_HEAD)])
+    size = _ARRAY_HEAD + -(-count // (8 * array.in_page)) + _CHECKSUM  # It has a bit for each page.
+    return _NO_CHUNKS, _within(block, [Block(0, count, address, size, partial(_parse_paged, array, count))])
 
 
-def _parse_paged(entries: _Entries, count: int, block: Block, stored: Bytes) -> Contents:
-    are_written = np.unpackbits(_checked(block, stored, b"FADB\0")[_HEAD:])
-    return Contents(children=_within(block, entries.pages(0, count, block.address + block.size, are_written)))
-
-
-def extensible_array(header: Header, address: int, count: int) -> Block:
-    return Block(0, count, address, _EXTENSIBLE.size + _CHECKSUM, partial(_parse_extensible, header))
+def _parse_paged(array: _Array, count: int, block: Block, stored: bytes) -> _Contents:
+    are_written = np.unpackbits(_body(stored, b"FADB\0", _ARRAY_HEAD))
+    return _NO_CHUNKS, _within(block, array.pages(0, count, block.address + block.size, are_written))
 
 
 class _Group(NamedTuple):
-    """Data blocks of one size. From group to group, their size and their number double in turn."""
+    """An extensible array's data blocks of one size. From group to group, size and number double in turn."""
 
-    first: int
-    blocks: int
-    in_block: int
-
-
-class _Extensible(NamedTuple):
-    entries: _Entries
-    # The index block lists the first few chunks, then the data blocks of the first groups, and then a
-    # secondary block for each further group.
-    own_chunks: int
-    own_groups: list[_Group]
-    further_groups: list[_Group]
+    array: _Array
     # Of data and secondary blocks, whose head also holds their offset in the array.
     head: int
+    first: int
+    n_blocks: int
+    in_block: int
 
-    def parse_index(self, block: Block, stored: Bytes) -> Contents:
-        body, end = _checked(block, stored, b"EAIB\0")[_HEAD:], self.own_chunks * self.entries.size
-        addresses = np.frombuffer(body[end:], "<i8").tolist()
-        children: list[Block] = []
-        for group in self.own_groups:
-            children += self._data_blocks(group, addresses[: group.blocks], np.empty(0, np.uint8))
-            addresses = addresses[group.blocks :]
-        for group, address in zip(self.further_groups, addresses, strict=True):
-            if address != NOWHERE:
-                bitmap = -(-self._pages(group) // 8) * group.blocks
-                size = self.head + bitmap + _ADDRESS * group.blocks + _CHECKSUM
-                stop = group.first + group.blocks * group.in_block
-                children.append(
-                    Block(group.first, stop, address, size, partial(self._parse_secondary, group))
-                )
-        return Contents(self.entries.chunks(0, body[:end]), _within(block, iter(children)))
+    @property
+    def n_pages(self) -> int:
+        return self.in_block // self.array.in_page if self.in_block > self.array.in_page else 0
 
-    def _parse_secondary(self, group: _Group, block: Block, stored: Bytes) -> Contents:
-        body, cut = _checked(block, stored, b"EASB\0")[self.head :], -_ADDRESS * group.blocks
-        addresses = np.frombuffer(body[cut:], "<i8").tolist()
-        return Contents(
-            children=_within(block, self._data_blocks(group, addresses, np.unpackbits(body[:cut])))
-        )
+    def secondary_block(self, address: int) -> Block:
+        size = self.head + (-(-self.n_pages // 8) + _ADDRESS) * self.n_blocks + _CHECKSUM
+        return Block(self.first, self.first + self.n_blocks * self.in_block, address, size, self._parse)
 
-    def _pages(self, group: _Group) -> int:
-        return group.in_block // self.entries.in_page if group.in_block > self.entries.in_page else 0
+    def _parse(self, block: Block, stored: bytes) -> _Contents:
+        bitmap, addresses = np.split(_body(stored, b"EASB\0", self.head), [-_ADDRESS * self.n_blocks])
+        blocks = self.data_blocks(np.frombuffer(addresses, "<i8").tolist(), np.unpackbits(bitmap))
+        return _NO_CHUNKS, _within(block, blocks)
 
-    def _data_blocks(self, group: _Group, addresses: list[int], are_written: Bytes) -> Iterator[Block]:
-        pages = self._pages(group)
-        for number, address in enumerate(addresses):
-            first = group.first + number * group.in_block
-            if address != NOWHERE and pages:
-                start = address + self.head + _CHECKSUM
-                yield from self.entries.pages(first, group.in_block, start, are_written[number * pages :])
+    def data_blocks(self, addresses: Iterable[int], are_written: Bytes) -> Iterator[Block]:
+        for number, address in enumerate(itertools.islice(addresses, self.n_blocks)):
+            first = self.first + number * self.in_block
+            if not self.n_pages:
+                yield self.array.block(first, self.in_block, address, b"EADB\0", self.head)
             elif address != NOWHERE:
-                yield self.entries.block(first, group.in_block, address, self.head, b"EADB\0")
+                start = address + self.head + _CHECKSUM
+                yield from self.array.pages(first, self.in_block, start, are_written[number * self.n_pages :])
 
 
-def _parse_extensible(header: Header, block: Block, stored: Bytes) -> Contents:
-    fields = _EXTENSIBLE.unpack(_checked(block, stored, b"EAHD\0").tobytes())
-    size, bits, own_chunks, least_in_block, least_blocks, page_bits, address = fields
-    groups, first = [], own_chunks
+def _parse_extensible(header: Header, block: Block, stored: bytes) -> _Contents:
+    fields = _EXTENSIBLE.unpack(_body(stored, b"EAHD\0", _HEAD).data)
+    entry_size, bits, n_own_chunks, least_in_block, least_blocks, page_bits, address = fields
+    array, head = _Array(entry_size, 1 << page_bits, header.chunk_bytes), _ARRAY_HEAD + -(-bits // 8)
+    groups, first = [], n_own_chunks
     for number in range(bits - least_in_block.bit_length() + 2):
-        groups.append(_Group(first, 1 << number // 2, least_in_block << (number + 1) // 2))
-        first += groups[-1].blocks * groups[-1].in_block
+        groups.append(_Group(array, head, first, 1 << number // 2, least_in_block << (number + 1) // 2))
+        first += groups[-1].n_blocks * groups[-1].in_block
     cut = 2 * (least_blocks.bit_length() - 1)
-    entries = _Entries(size, 1 << page_bits, header.chunk_bytes)
-    array = _Extensible(entries, own_chunks, groups[:cut], groups[cut:], _HEAD + -(-bits // 8))
-    addresses = sum(group.blocks for group in array.own_groups) + len(array.further_groups)
-    index_bytes = _HEAD + own_chunks * size + _ADDRESS * addresses + _CHECKSUM
-    return Contents(children=[Block(0, block.stop, address, index_bytes, array.parse_index)])
+    n_addresses = sum(group.n_blocks for group in groups[:cut]) + len(groups[cut:])
+    size = _ARRAY_HEAD + n_own_chunks * entry_size + _ADDRESS * n_addresses + _CHECKSUM
+    parse = partial(_parse_index_block, groups[:cut], groups[cut:])
+    return _NO_CHUNKS, _within(block, [Block(0, block.stop, address, size, parse)])
 
 
-# By the type of index: its root, and the bytes of its parameters in the message.
-_ARRAYS = {3: (fixed_array, 1), 4: (extensible_array, 5)}
+def _parse_index_block(own: list[_Group], further: list[_Group], block: Block, stored: bytes) -> _Contents:
+    """It lists a few chunks, the data blocks of the first groups, and a secondary block for each other."""
+    array, _, n_own_chunks, _, _ = (own + further)[0]
+    entries, rest = np.split(_body(stored, b"EAIB\0", _ARRAY_HEAD), [n_own_chunks * array.entry_size])
+    addresses = iter(np.frombuffer(rest, "<i8").tolist())
+    children = [each for group in own for each in group.data_blocks(addresses, np.empty(0, np.uint8))]
+    children += [group.secondary_block(address) for group, address in zip(further, addresses, strict=True)]
+    return array.chunks(block, entries), _within(block, children)
+
+
+class _BTree2(NamedTuple):
+    """A node has records, which end in a chunk's place in the grid, and a pointer around each of them."""
+
+    header: Header
+    record_size: int
+    # A pointer has its child's address and number of records, and then a total that is not needed here.
+    count_size: int
+    # By level, from the leaves up.
+    pointer_sizes: list[int]
+
+    def node(self, level: int, first: int, stop: int, address: int, count: int) -> Block:
+        size = _HEAD + count * self.record_size + (count + 1) * self.pointer_sizes[level] + _CHECKSUM
+        return Block(first, stop, address, size, partial(self._parse, level, count))
+
+    def _parse(self, level: int, count: int, node: Block, stored: bytes) -> _Contents:
+        body, end = _body(stored, b"BTIN\0" if level else b"BTLF\0", _HEAD), count * self.record_size
+        records, pointers = body[:end].reshape(count, self.record_size), body[end:].reshape(count + 1, -1)
+        places = _integers(records[:, -16:-8]), _integers(records[:, -8:])
+        numbers = np.asarray(np.ravel_multi_index(places, self.header.grid))
+        chunks = _listed(numbers, records[:, :-16], self.header.chunk_bytes)
+        if level == 0:
+            return chunks, ()
+        counts = _integers(pointers[:, _ADDRESS : _ADDRESS + self.count_size])
+        fields = [[node.first, *numbers + 1], [*numbers, node.stop], _integers(pointers[:, :_ADDRESS]), counts]
+        return chunks, [self.node(level - 1, *child) for child in np.transpose(fields).tolist()]
+
+
+def _parse_btree_2(header: Header, block: Block, stored: bytes) -> _Contents:
+    node_size, record_size, depth, address, count = _BTREE_2.unpack(_body(stored, b"BTHD\0", _HEAD).data)
+    # Each count has just the bytes that its largest value needs.
+    room = node_size - _HEAD - _CHECKSUM
+    most_below = room // record_size
+    count_size, pointer_sizes = -(-most_below.bit_length() // 8), [0]
+    for level in range(depth):
+        pointer_sizes.append(_ADDRESS + count_size + (-(-most_below.bit_length() // 8) if level else 0))
+        most = (room - pointer_sizes[-1]) // (record_size + pointer_sizes[-1])
+        most_below = (most + 1) * most_below + most
+    tree = _BTree2(header, record_size, count_size, pointer_sizes)
+    return _NO_CHUNKS, _within(block, [tree.node(depth, 0, block.stop, address, count)])
+
+
+# The fields of each kind's first block, and its parser.
+_ROOTS = {
+    walker.FIXED_ARRAY: (_FIXED, _parse_fixed),
+    walker.EXTENSIBLE_ARRAY: (_EXTENSIBLE, _parse_extensible),
+    walker.BTREE_2: (_BTREE_2, _parse_btree_2),
+}

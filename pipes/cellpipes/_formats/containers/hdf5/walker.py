@@ -1,119 +1,256 @@
-"""The structures of a classic HDF5 file: version 0 of the superblock, and version 1 of the others."""
+"""HDF5's own structures, read without h5py, by the "HDF5 File Format Specification".
+
+Only files whose addresses and lengths have 8 bytes are read. For anything that is not known here, damage
+included, the code raises one of `UNSUPPORTED`, and its caller turns to h5py.
+"""
 
 import math
 import os
 import struct
+from functools import lru_cache
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from cellpipes._formats.containers.hdf5.local import SIGNATURE
-from cellpipes._kernels import classic_hdf5 as kernels
-from cellpipes._types import Numbers
+from cellpipes._formats.containers.hdf5 import kernels
+from cellpipes._io.file import File
+from cellpipes._io.local import LocalFile
+from cellpipes._matrix import codecs
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+UNSUPPORTED = (ValueError, LookupError, OverflowError, struct.error)
+# The address of what has not been written, as a signed number.
+NOWHERE = -1
+# The types of message in an object's header.
+SHAPE, TYPE, LAYOUT, FILTERS, ATTRIBUTE, CONTINUATION, SYMBOL_TABLE = 0x01, 0x03, 0x08, 0x0B, 0x0C, 0x10, 0x11
+# The kinds of chunk index, as the layout message numbers them.
+BTREE, ONE_CHUNK, IMPLICIT, FIXED_ARRAY, EXTENSIBLE_ARRAY, BTREE_2 = range(6)
+# What is stored for a string of variable length.
+REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
+# The types of node in a version 1 B-tree, and the bytes before a node's entries.
+GROUP_NODE, CHUNK_NODE, NODE_HEAD = 0, 1, 24
 
 # Version 0 of everything, with addresses and lengths of 8 bytes.
-_SUPERBLOCK = SIGNATURE + b"\0\0\0\0\0\x08\x08"
-_CONTINUATION = 0x10
+_CLASSIC_SUPERBLOCK = SIGNATURE + b"\0\0\0\0\0\x08\x08"
+# Real headers and groups have far fewer. This bounds what a damaged one can cost.
+_MOST_BLOCKS = 1024
+# The type, size and flags of a message: in version 1, in version 2, and there with its place in order.
+_MESSAGE_HEADS = [struct.Struct(fields) for fields in ("<HHB3x", "<BHB", "<BHB2x")]
 # The flag of a message that is stored elsewhere.
 _SHARED = 2
-# Real structures are far smaller and shallower. These bound what a damaged one can cost.
-_MOST_BLOCKS, _MOST_LEVELS = 256, 8
-_MESSAGE = struct.Struct("<HHB")
 _SYMBOL = struct.Struct("<QQ24x")
+# By the kind of index.
+_PARAMETER_BYTES = {ONE_CHUNK: 0, IMPLICIT: 0, FIXED_ARRAY: 1, EXTENSIBLE_ARRAY: 5, BTREE_2: 6}
+_FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
+# By the seventh of the filter's values.
+_BLOSC_COMPRESSORS = dict(enumerate(("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")))
 
 
-class Unaccounted(Exception):
-    """The file holds something that is left to h5py."""
-
-
-# What parsing raises for bytes that it does not account for.
-UNACCOUNTED = (Unaccounted, struct.error, ValueError, LookupError, OverflowError)
-
-
-def require(condition: object) -> None:
+def require(condition: object, fault: str = "a structure is not as expected.") -> None:
     if not condition:
-        raise Unaccounted
+        raise ValueError(fault)
 
 
-class ClassicFile:
-    """An open file, on one thread."""
+class Walker:
+    """Reads an open file, on one thread. Addresses count from `base`, where the user block ends."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor, self.size = descriptor, size
-        block = self.read(0, 96)
-        base, _, end, driver, _, self.root_address = struct.unpack_from("<6q", block, 24)
-        require(block.startswith(_SUPERBLOCK) and base == 0 and 0 < end <= size and driver == -1)
+    def __init__(self, file: File, stream: BinaryIO, base: int = 0) -> None:
+        self.base, self.size = base, file.size - base
+        self._stream = stream
+        self._descriptor = stream.fileno() if isinstance(file, LocalFile) else -1
 
     def read(self, address: int, length: int) -> bytes:
-        if 0 <= address <= self.size - length and length <= kernels.MOST_BYTES:
-            found = os.pread(self._descriptor, length, address)
-            if len(found) == length:
-                return found
-        raise Unaccounted
-
-    def messages(self, address: int) -> list[tuple[int, bytes]]:
-        """Return the type and the body of each message in an object's header."""
-        version, count, _, length = struct.unpack_from("<HHII", self.read(address, 16))
-        require(version == 1)
-        blocks, found = [(address + 16, length)], []
-        for place in blocks:
-            block, at = self.read(*place), 0
-            while at < len(block):
-                kind, length, flags = _MESSAGE.unpack_from(block, at)
-                at += 8 + length
-                if flags & _SHARED or length % 8 or at > len(block) or len(blocks) > _MOST_BLOCKS:
-                    raise Unaccounted
-                count -= 1
-                if kind == _CONTINUATION:
-                    blocks.append(struct.unpack_from("<QQ", block, at - length))
-                elif kind:
-                    found.append((kind, block[at - length : at]))
-        require(count == 0)
+        if not (0 <= address <= self.size - length and 0 <= length <= kernels.MOST_BYTES):
+            raise ValueError(f"byte {address:,} is not within the file.")
+        if self._descriptor >= 0:  # The stream would fill its buffer, of megabytes on some file systems.
+            found = os.pread(self._descriptor, length, self.base + address)
+        else:
+            self._stream.seek(self.base + address)
+            found = self._stream.read(length)
+        require(len(found) == length)
         return found
 
-    def _leaves(self, address: int, kind: int, entry_bytes: int) -> bytes:
-        """Return a B-tree's entries, in order. Each is a key and then an address."""
-        addresses, above = [address], _MOST_LEVELS
-        while True:
-            entries, levels = [], set()
-            for node in addresses:
-                mark, node_kind, level, count = struct.unpack("<4sBBH", self.read(node, 8))
-                require(mark == b"TREE" and node_kind == kind and level < above)
-                entries.append(self.read(node + 24, count * entry_bytes))
-                levels.add(level)
-            (above,) = levels
-            joined = b"".join(entries)
-            if above == 0:
-                return joined
-            addresses = np.frombuffer(joined, "<i8")[entry_bytes // 8 - 1 :: entry_bytes // 8].tolist()
-            require(len(set(addresses)) == len(addresses))
+    def classic_root(self) -> int:
+        """Return the address of the top group, in a file with the first version of the superblock."""
+        block = self.read(0, 96)
+        base, _, end, driver, _, address = struct.unpack_from("<6q", block, 24)
+        require(block.startswith(_CLASSIC_SUPERBLOCK) and base == 0 < end <= self.size and driver == NOWHERE)
+        return int(address)
 
-    def members(self, tree: int, heap: int) -> dict[str, int]:
+    def messages(self, address: int) -> list[tuple[int, bytes]]:
+        """Return the type and the body of each message in an object's header. A shared one has no body."""
+        prefix = self.read(address, 34)
+        if is_new := prefix.startswith(b"OHDR\2"):
+            # The flags tell of optional fields: four times, two limits, and each message's place in order.
+            flags, count = prefix[5], 0
+            at, width = 6 + 16 * bool(flags & 0x20) + 4 * bool(flags & 0x10), 1 << (flags & 3)
+            blocks = [(address + at + width, int.from_bytes(prefix[at : at + width], "little"))]
+            head = _MESSAGE_HEADS[1 + bool(flags & 0x04)]
+        else:
+            version, count, _, length = struct.unpack_from("<HHII", prefix)
+            require(version == 1)
+            blocks, head = [(address + 16, length)], _MESSAGE_HEADS[0]
+        found, head_size = [], head.size
+        for place in blocks:
+            block, at = self.read(*place), 0
+            while at + head_size <= place[1]:
+                kind, length, flags = head.unpack_from(block, at)
+                at += head_size + length
+                count -= 1
+                if kind == CONTINUATION:
+                    start, size = struct.unpack_from("<QQ", block, at - length)
+                    # In version 2, a further block has a signature and a checksum around it.
+                    blocks.append((start + 4, size - 8) if is_new else (start, size))
+                elif kind:
+                    found.append((kind, b"" if flags & _SHARED else block[at - length : at]))
+            require(len(blocks) <= _MOST_BLOCKS and (at <= len(block) if is_new else at == len(block)))
+        require(is_new or count == 0)
+        return found
+
+    def members(self, symbol_table: bytes) -> dict[str, int]:
         """Return the address of each member of a group. That of a soft link is no address in the file."""
+        tree, heap = struct.unpack_from("<QQ", symbol_table)
         mark, length, _, start = struct.unpack("<8sQQQ", self.read(heap, 32))
         require(mark == b"HEAP\0\0\0\0")
         names, found = self.read(start, length), []
-        for _, node in struct.iter_unpack("<QQ", self._leaves(tree, 0, 16)):
-            mark, count = struct.unpack("<6sH", self.read(node, 8))
-            require(mark == b"SNOD\1\0")
-            for at, address in _SYMBOL.iter_unpack(self.read(node + 8, count * _SYMBOL.size)):
-                found.append((names[at : names.index(0, at)].decode(), address))
+        nodes: list[tuple[int, int | None]] = [(tree, None)]
+        for node, expected_level in nodes:
+            head = self.read(node, 8)
+            if expected_level == -1:  # Below the leaves are the symbols.
+                require(head.startswith(b"SNOD\1\0"))
+                symbols = self.read(node + 8, int.from_bytes(head[6:], "little") * _SYMBOL.size)
+                found += [(names[at : names.index(0, at)].decode(), to) for at, to in _SYMBOL.iter_unpack(symbols)]
+            else:
+                level, count = node_head(head, GROUP_NODE, expected_level)
+                entries = struct.iter_unpack("<QQ", self.read(node + NODE_HEAD, 16 * count))
+                nodes += [(child, level - 1) for _, child in entries]
+                require(len(nodes) <= _MOST_BLOCKS)
         members = dict(found)
         require(list(members.items()) == sorted(found))
         return members
 
-    def chunks(self, tree: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> Numbers:
-        """Return rows of the addresses, sizes and filter masks of all chunks of a vector or a matrix."""
-        n_words = len(shape) + 3
-        entries = np.frombuffer(self._leaves(tree, 1, 8 * n_words), "<i8").reshape(-1, n_words)
-        grid = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
-        require(math.prod(grid) == len(entries))
-        table = kernels.chunk_table(entries, (*grid, 1)[:2], (*chunk, 1)[:2], self.size)
-        require(len(table))
-        return table
-
     def strings(self, references: bytes) -> bytes:
-        """Return the strings that these refer to, each followed by a zero byte."""
+        """Return the strings that these refer to, each followed by a zero byte. The file must be local."""
         fields = np.frombuffer(references, "<u4").reshape(-1, 4)
         found = kernels.read_strings(self._descriptor, self.size, fields)
         require(len(found) - np.count_nonzero(found) == len(fields))
         return found.tobytes()
+
+    def attribute(self, message: bytes) -> object:
+        """Return the value as h5py does: a string, a numpy scalar or an array."""
+        name_bytes, type_bytes, shape_bytes = struct.unpack_from("<3H", message, 2)
+        type_at = 8 + _padded(name_bytes)
+        shape_at = type_at + _padded(type_bytes)
+        dtype = dtype_of(message[type_at : type_at + type_bytes])
+        shape = shape_of(message[shape_at : shape_at + shape_bytes])
+        length = math.prod(shape) * (REFERENCE if dtype.hasobject else dtype).itemsize
+        stored = message[shape_at + _padded(shape_bytes) :][:length]
+        require(len(stored) == length)
+        if not dtype.hasobject:
+            return np.frombuffer(stored, dtype).reshape(shape)[()]
+        texts = self.strings(stored).decode().split("\0")[:-1]
+        return np.array(texts, object).reshape(shape) if shape else texts[0]
+
+
+def node_head(stored: bytes, kind: int, expected_level: int | None) -> tuple[int, int]:
+    """Return the level and the number of entries of a node in a version 1 B-tree."""
+    mark, found_kind, level, count = struct.unpack_from("<4sBBH", stored)
+    require(mark == b"TREE" and found_kind == kind and expected_level in (None, level), "it is no node.")
+    return level, count
+
+
+def attribute_name(message: bytes) -> str:
+    version, length = struct.unpack_from("<HH", message)
+    require(version == 1 and message.index(0, 8) == 7 + length)
+    return message[8 : 7 + length].decode()
+
+
+def _padded(length: int) -> int:
+    return (length + 7) & ~7
+
+
+@lru_cache(256)
+def dtype_of(message: bytes) -> np.dtype[Any]:
+    """Read the type of little-endian numbers, of h5py's bool, or of strings of variable length."""
+
+    def integer(size: int, signed: bool) -> bytes:
+        return struct.pack("<BBxxIHH", 0x10, 8 * signed, size, 0, 8 * size)
+
+    def real(size: int, exponent: int, mantissa: int) -> bytes:
+        bits, bias = 8 * size, 2 ** (exponent - 1) - 1
+        head = struct.pack("<BBBxIHH", 0x11, 0x20, bits - 1, size, 0, bits)
+        return head + struct.pack("<BBBBI", mantissa, exponent, 0, mantissa, bias)
+
+    types = {integer(size, kind == "i"): f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)}
+    types |= {real(4, 8, 23): "<f4", real(8, 11, 52): "<f8"}
+    types[b"\x18\2\0\0\1\0\0\0" + integer(1, True) + b"FALSE\0\0\0TRUE\0\0\0\0\0\1"] = "?"
+    types |= {struct.pack("<BBBxI", 0x19, 1, utf8, 16) + integer(1, False): "O" for utf8 in (0, 1)}
+    # Messages are padded with zeros.
+    return np.dtype({known.rstrip(b"\0"): name for known, name in types.items()}[message.rstrip(b"\0")])
+
+
+@lru_cache(256)
+def shape_of(message: bytes) -> tuple[int, ...]:
+    version, rank, has_limits = struct.unpack_from("<BBB", message)
+    require(version == 1 and has_limits <= 1)
+    sizes = struct.unpack_from(f"<{rank << has_limits}Q", message, 8)
+    require(all(size <= limit for size, limit in zip(sizes, sizes[rank:], strict=False)))
+    return sizes[:rank]
+
+
+@lru_cache(256)
+def codecs_of(message: bytes) -> tuple[codecs.Codec, ...]:
+    version, count = struct.unpack_from("<BB", message)
+    require(version == 1)
+    at, steps = 8, []
+    for _ in range(count):
+        code, name_bytes, _, n_values = struct.unpack_from("<4H", message, at)
+        steps.append(codec_of(code, struct.unpack_from(f"<{n_values}I", message, at + 8 + name_bytes)))
+        at += 8 + name_bytes + _padded(4 * n_values)
+    return tuple(steps)
+
+
+def codec_of(code: int, values: tuple[int, ...], label: str = "") -> codecs.Codec:
+    """Return the codec of a filter. One that we cannot decode is named by its label, for messages."""
+    name = _FILTERS.get(code) or (label if label and label not in codecs.DECODERS else f"filter {code}")
+    if name == "blosc" and len(values) > 6:
+        name = codecs.blosc_codec(_BLOSC_COMPRESSORS.get(values[6], str(values[6])))
+    return codecs.Codec(name, values[0] if name == "shuffle" and values else 1)
+
+
+def compression_of(steps: tuple[codecs.Codec, ...]) -> str | None:
+    names = ["gzip" if step.name == "zlib" else step.name for step in steps]
+    return "+".join(name for name in names if name not in ("shuffle", "fletcher32")) or None
+
+
+class Layout(NamedTuple):
+    """Where a dataset's values are. One that has no chunks counts as `ONE_CHUNK`."""
+
+    index_kind: int
+    # Of the index, or of the values if they need none.
+    address: int
+    # A chunk's shape and then the bytes of a value, or nothing if there are no chunks.
+    chunks: tuple[int, ...]
+    # The stored size and the filter mask of `ONE_CHUNK`, where the message has them.
+    size: int | None = None
+    mask: int = 0
+
+
+def layout_of(message: bytes) -> Layout:
+    version, kind = message[:2]
+    require(version in (3, 4, 5) and kind in (1, 2))
+    if kind == 1:
+        address, size = struct.unpack_from("<qq", message, 2)
+        return Layout(ONE_CHUNK, address, (), size)
+    if version == 3:
+        fields = struct.unpack_from(f"<q{message[2]}I", message, 3)
+        return Layout(BTREE, fields[0], fields[1:])
+    flags, n_axes, width = message[2:5]
+    at = 5 + n_axes * width
+    chunks = tuple(int.from_bytes(message[start : start + width], "little") for start in range(5, at, width))
+    if flags == 2 and message[at] == ONE_CHUNK:  # It is filtered.
+        size, mask, address = struct.unpack_from("<qIq", message, at + 1)
+        return Layout(ONE_CHUNK, address, chunks, size, mask)
+    require(not flags)  # The other flag leaves partial chunks unfiltered.
+    (address,) = struct.unpack_from("<q", message, at + 1 + _PARAMETER_BYTES[message[at]])
+    return Layout(message[at], address, chunks)

@@ -1,13 +1,13 @@
-"""The loops that read classic HDF5 files. They return an empty array for what they cannot account for."""
+"""The loops over HDF5's heaps of strings and its lists of chunks."""
 
 import numpy as np
 from numba import types
 
-from cellpipes._kernels.jit import inner_loop, kernel
+from cellpipes._kernels.jit import inner_loop, kernel, loop
 from cellpipes._types import Array, Bytes, Numbers
 
 # "GCOL" and version 1: the first word of a collection in the global heap.
-_COLLECTION = int.from_bytes(b"GCOL\1", "little")
+COLLECTION = int.from_bytes(b"GCOL\1", "little")
 # Real collections and lists of names are far smaller. This bounds what a damaged size can cost.
 MOST_BYTES = 1 << 26
 # HDF5 fills a few collections by turns, so this many earlier ones are kept.
@@ -18,26 +18,14 @@ _pread = types.ExternalFunction("pread", _long(types.int32, types.uintp, _long, 
 _memcpy = types.ExternalFunction("memcpy", types.uintp(_long, _long, _long))
 
 
-@kernel
-def _read_collection(descriptor: int, address: int) -> Numbers:
-    """Return the words of a collection, and two more that a copy may run into."""
-    words = np.zeros(2, np.int64)
-    _pread(descriptor, words.ctypes.data, 16, address)
-    size = words[1]
-    if words[0] != _COLLECTION or size % 8 or not 16 <= size <= MOST_BYTES:
-        return words[:0]
-    words = np.empty(size // 8 + 2, np.int64)
-    return words if _pread(descriptor, words.ctypes.data, size, address) == size else words[:0]
+@loop
+def find_strings(words: Numbers, places: Array) -> bool:
+    """Note by number the word at which each string of a collection starts. Return whether it is sound.
 
-
-@inner_loop
-def _find_objects(words: Numbers, places: Array) -> bool:
-    """Note by number the word at which each object's bytes start. Return whether the collection is sound.
-
-    The collection and each object begin with two words, of which the second is the size. An object's first
-    word begins with its number, and its bytes are padded to whole words. Object 0 is the free space.
+    The collection and each string begin with two words, of which the second is the size. A string's first
+    word begins with its number, and its bytes are padded to whole words. Number 0 is the free space.
     """
-    at, end = 2, len(words) - 2
+    at, end = 2, len(words)
     while at + 2 <= end:
         # Unsigned, so that numba does not look for a negative index.
         number, length = np.uint64(words[np.uint64(at)] & 0xFFFF), words[np.uint64(at + 1)]
@@ -48,6 +36,18 @@ def _find_objects(words: Numbers, places: Array) -> bool:
         places[number] = at + 2
         at += (length + 23) >> 3
     return end > 0
+
+
+@kernel
+def _read_collection(descriptor: int, address: int) -> Numbers:
+    """Return the words of a collection, or none if it is not there."""
+    words = np.zeros(2, np.int64)
+    _pread(descriptor, words.ctypes.data, 16, address)
+    size = words[1]
+    if words[0] != COLLECTION or size % 8 or not 16 <= size <= MOST_BYTES:
+        return words[:0]
+    words = np.empty(size // 8 + 2, np.int64)  # A copy may run into the last two.
+    return words[:-2] if _pread(descriptor, words.ctypes.data, size, address) == size else words[:0]
 
 
 @inner_loop
@@ -76,7 +76,7 @@ def _copy_run(
 
 @kernel
 def read_strings(descriptor: int, file_size: int, references: Array) -> Bytes:
-    """Return strings of variable length, each followed by a zero byte.
+    """Return strings of variable length, each followed by a zero byte, or nothing if any is not found.
 
     A reference is a row of four: the length, the halves of a collection's address, and a number there.
     """
@@ -92,10 +92,10 @@ def read_strings(descriptor: int, file_size: int, references: Array) -> Bytes:
         address = int(np.int64(references[done, 1]) | np.int64(references[done, 2]) << 32)
         if address not in addresses:
             words = _read_collection(descriptor, address)
-            places = np.zeros(len(words) // 2, np.uint32)
+            places = np.zeros(len(words) // 2 + 1, np.uint32)
             bytes_read += 8 * len(words)
             # Where strings jump about among many collections, h5py's cache is the faster.
-            if bytes_read > 4 * file_size or not _find_objects(words, places):
+            if bytes_read > 4 * file_size or not find_strings(words, places):
                 return out[:0]
             addresses, kept = addresses[-_KEPT:], kept[-_KEPT:]
             addresses.append(address)
@@ -108,18 +108,37 @@ def read_strings(descriptor: int, file_size: int, references: Array) -> Bytes:
 
 
 @kernel
-def chunk_table(entries: Numbers, grid: tuple[int, ...], chunk: tuple[int, ...], file_size: int) -> Numbers:
-    """Return rows of the chunks' addresses, sizes and filter masks, if every chunk is listed, in order.
+def number_chunks(entries: Numbers, height: int, width: int, across: int, is_leaf: bool) -> Numbers:
+    """Return rows of (number, address, stored size, filter mask) for the entries of a B-tree's node.
 
-    An entry has a word with the size and the mask, then the chunk's corner, a zero and the address.
+    An entry has a word with the size and the mask, then a chunk's corner, a zero and an address. The number
+    is -1 if no chunk has that corner. Above the leaves, it may be of a chunk that a shrinking has removed.
     """
-    table = np.empty((3, len(entries)), np.int64)
-    if len(entries) != grid[0] * grid[1]:
-        return table[:0]
+    chunks = np.empty((len(entries), 4), np.int64)
     for i in range(len(entries)):
-        size, address = entries[i, 0] & 0xFFFFFFFF, entries[i, -1]
-        is_next = entries[i, 1] == i // grid[1] * chunk[0] and entries[i, 2] == i % grid[1] * chunk[1]
-        if not is_next or entries[i, -2] or not 0 < address <= file_size - size:
-            return table[:0]
-        table[0, i], table[1, i], table[2, i] = address, size, entries[i, 0] >> 32 & 0xFFFFFFFF
-    return table
+        top, left = entries[i, 1], entries[i, 2] if entries.shape[1] == 5 else 0
+        is_outside = is_leaf and (left // width >= across or entries[i, -2] != 0)
+        is_corner = top >= 0 and left >= 0 and top % height == 0 and left % width == 0 and not is_outside
+        chunks[i, 0] = top // height * across + min(left // width, across) if is_corner else -1
+        chunks[i, 1], chunks[i, 2] = entries[i, -1], entries[i, 0] & 0xFFFFFFFF
+        chunks[i, 3] = entries[i, 0] >> 32 & 0xFFFFFFFF
+    return chunks
+
+
+@loop
+def enter_chunks(
+    chunks: Numbers, first: int, stop: int, base: int, room: int, plain_size: int, table: Numbers
+) -> bool:
+    """Put rows of (number, address, stored size, filter mask) into `table`. Return whether they are sound.
+
+    The numbers must rise within `first:stop`. Each chunk must lie in the `room` bytes that follow `base`,
+    and must have `plain_size` bytes unless that is 0.
+    """
+    for i in range(len(chunks)):
+        number, address, size = chunks[i, 0], chunks[i, 1], chunks[i, 2]
+        is_inside = first <= number < stop and size >= 0 and 0 < address <= room - size
+        if not is_inside or (plain_size and size != plain_size):
+            return False
+        table[0, number], table[1, number], table[2, number] = base + address, size, chunks[i, 3]
+        first = number + 1
+    return True
