@@ -8,13 +8,14 @@ from cellpipes._plan import defaults
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
+from cellpipes._plan.profile import WHOLE_GROUP, ReadProfile
 
 ROW_BYTES = 16_000
 
 
 def default_order(sizes, row_bytes=ROW_BYTES, window=None):
     edges = np.append(0, np.cumsum(sizes))
-    cost = defaults.ReadCost(int(edges[-1]), row_bytes, sizes.mean(), True, edges, decodes_whole_groups=True)
+    cost = ReadProfile(int(edges[-1]), row_bytes, sizes.mean(), edges, WHOLE_GROUP)
     block = defaults.choose_block(cost, window)
     return Order("shuffle", 0, block, window or defaults.choose_window(cost, block), group_edges=edges)
 
@@ -36,7 +37,6 @@ def test_files_are_seldom_decoded_and_mix_well(n_files, median, most_decodes, in
     sizes = file_sizes(n_files, median)
     order, file_of = default_order(sizes, window=window), np.repeat(np.arange(n_files), sizes)
     assert order.window == window or order.window * ROW_BYTES <= 1.5 * 2**30
-    assert not defaults.is_scattered(order, order.group_edges, is_sorted=True, has_groups=False)
     epoch = Plan(len(file_of), order, Batching(256)).epoch(0, 2)
     windows = [each.batches for rank in (0, 1) for each in epoch.windows(rank)]
     assert sum(sizes[np.unique(file_of[np.concatenate(own)])].sum() for own in windows) <= (

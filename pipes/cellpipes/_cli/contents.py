@@ -9,7 +9,7 @@ import numpy as np
 
 from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.pairing import pair
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality
+from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality, OpenOptions
 from cellpipes._formats.tables import Table
 from cellpipes._io import urls
 from cellpipes._matrix.convert import Entries, convert_limit
@@ -71,7 +71,7 @@ class Report:
 
 
 def inspect(path: str, missing_chunks: Literal["error", "fill"] = "error") -> Report:
-    dataset = read_dataset(path, fills_gaps=missing_chunks == "fill")
+    dataset = read_dataset(path, options=OpenOptions(fills_gaps=missing_chunks == "fill"))
     report = Report(urls.shown(path), dataset.format, missing_chunks=missing_chunks)
     with dataset.opened():
         if dataset.is_plain:

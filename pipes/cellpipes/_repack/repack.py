@@ -13,11 +13,10 @@ from tqdm import tqdm
 
 from cellpipes._catalog.inputs import read_dataset, read_datasets
 from cellpipes._catalog.open import Address, resolve_matrices
-from cellpipes._catalog.options import fills_gaps
+from cellpipes._catalog.options import open_options
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import listing
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Modality
-from cellpipes._formats.long_lists import opening_list
 from cellpipes._io import urls
 from cellpipes._matrix.convert import converting_on_disk
 from cellpipes._repack import layouts
@@ -51,7 +50,7 @@ def repack(
     """Stack `sources`, each a path or a dict of modalities, into a new file."""
     paths = [path for each in sources for path in ([each] if isinstance(each, str) else each.values())]
     path = check_destination(destination, paths, overwrite=overwrite)
-    datasets = read_datasets(list(sources), fills_gaps(missing_chunks))
+    datasets = read_datasets(list(sources), open_options(missing_chunks))
     writer = Writer(join, var_names, bool(matrices), bar)
     chosen = _choose(writer, datasets, matrices)
     writer.left_out += unnamed_parts(sources)
@@ -69,7 +68,6 @@ def repack(
     with (
         staged(path, overwrite=overwrite) as draft,
         converting_on_disk(draft.parent, _CONVERTED_BYTES // len(datasets)),
-        opening_list(len(datasets)),
     ):
         with new_hdf5(draft, layouts.HEADER_BYTES if is_mudata else 0) as file:
             pairings = [pair(dataset) for dataset in datasets]

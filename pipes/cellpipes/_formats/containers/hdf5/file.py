@@ -17,6 +17,7 @@ from cellpipes._formats.containers.hdf5.local import is_handle_of, snapshot_loca
 from cellpipes._formats.containers.hdf5.unwritten import check_end, check_written, written_share
 from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._formats.containers.nodes import is_group
+from cellpipes._formats.contract import OpenOptions
 from cellpipes._io.file import File
 from cellpipes._io.local import LocalFile
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
@@ -57,8 +58,8 @@ def _external_lengths(dataset: h5py.Dataset) -> dict[str, int]:
 class HDF5Container(Container):
     format = "hdf5"
 
-    def __init__(self, file: File, *, fills_gaps: bool) -> None:
-        self.name, self.fills_gaps = file.name, fills_gaps
+    def __init__(self, file: File, options: OpenOptions) -> None:
+        self.name, self.options = file.name, options
         self._file = file
         # The names and paths of columns that have no gap. A long one is read in many slices.
         self._whole: set[tuple[str, str]] = set()
@@ -97,7 +98,7 @@ class HDF5Container(Container):
 
     @contextmanager
     def column(self, node: Any, name: str, *, holds_names: bool = False) -> Iterator[Any]:
-        if not self.fills_gaps and (name, node.name) not in self._whole:
+        if not self.options.fills_gaps and (name, node.name) not in self._whole:
             for array in [node[member] for member in node] if is_group(node) else [node]:
                 if not is_group(array):
                     self._check_written(array, name)
@@ -112,7 +113,7 @@ class HDF5Container(Container):
 
     def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
         array = self._open_array(node, name, part)
-        if not self.fills_gaps:
+        if not self.options.fills_gaps:
             check_end(array, part)
         return array
 
@@ -122,13 +123,13 @@ class HDF5Container(Container):
             self._file.check()
             # The dataset is in another file, behind an external link.
             file = snapshot_local_file(os.path.abspath(home.filename))
-            return HDF5Container(file, fills_gaps=self.fills_gaps)._open_own_array(node, name, part)
+            return HDF5Container(file, self.options)._open_own_array(node, name, part)
         return self._open_own_array(node, name, part)
 
     def _open_own_array(self, node: h5py.Dataset, name: str, part: SparsePart | None) -> StoredArray:
         load_filters_of(node)
         header, file = hdf5_header(node, name), self._file
-        fills_gaps = self.fills_gaps or (part is not None and part.is_all_zeros)
+        fills_gaps = self.options.fills_gaps or (part is not None and part.is_all_zeros)
         if not isinstance(file, LocalFile) and (
             indexed := indexed_array(node, header, file, part, fills_gaps=fills_gaps)
         ):
@@ -168,7 +169,7 @@ class HDF5Container(Container):
             if files[-1].size < lengths.get(path, 0):
                 raise ValueError(f"{name} keeps its values in {found}, which is truncated. Copy it again.")
             if path in members:
-                with HDF5Container(files[-1], fills_gaps=self.fills_gaps)._open_file() as root:
+                with HDF5Container(files[-1], self.options)._open_file() as root:
                     self._check_members(root, members[path], name, f"{found}:")
         return files
 
@@ -176,7 +177,7 @@ class HDF5Container(Container):
         for member in dict.fromkeys(members):
             if member not in root:
                 raise ValueError(f"{name} keeps its values in {prefix}{member}, which is missing.")
-            if not self.fills_gaps:
+            if not self.options.fills_gaps:
                 check_written(root[member], f"{prefix}{member}, a source of {name},")
 
     @contextmanager
