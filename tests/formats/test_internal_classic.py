@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicGroup, ClassicNode
-from cellpipes._formats.containers.hdf5.classic_container import ClassicContainer
+from cellpipes._formats.containers.hdf5.file import HDF5Container
 from cellpipes._formats.contract import OpenOptions
 from cellpipes._io.local import LocalFile
 
@@ -37,7 +37,7 @@ def compare(node, reference, container):
 def test_every_node_of_the_public_files(shared_data):
     n_arrays = 0
     for path in sorted(filter(h5py.is_hdf5, shared_data.glob("*.*"))):
-        container = ClassicContainer(LocalFile(str(path)), OpenOptions())
+        container = HDF5Container(LocalFile(str(path)), OpenOptions(is_in_long_list=True))
         with container.root() as root, h5py.File(path, locking=False) as reference:
             n_arrays += compare(root, reference, container)
     assert n_arrays > 100

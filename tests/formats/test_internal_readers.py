@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cellpipes._formats.containers.hdf5 import chunks as hdf5_arrays
+from cellpipes._formats.containers.hdf5 import index
 from cellpipes._formats.containers.zarr import chunks as zarr_arrays
 from cellpipes._formats.mtx.matrix import describe_mtx
 from cellpipes._formats.registry import open_container
@@ -108,7 +108,7 @@ def test_a_user_block_before_a_large_chunk_that_starts_with_zeros(tmp_path):
 
 
 def test_more_chunks_than_a_table_should_hold(tmp_path, monkeypatch):
-    monkeypatch.setattr(hdf5_arrays, "MOST_CHUNKS", 5)
+    monkeypatch.setattr(index, "MOST_CHUNKS", 5)
     assert_matrix_reads(open_matrix(write_hdf5(tmp_path / "x", VALUES, "dense")), VALUES)
 
 
@@ -132,3 +132,42 @@ def test_each_chunk_is_fetched_once_in_a_read(tmp_path, monkeypatch):
     monkeypatch.setattr(zarr_arrays._Chunks, "fetch", lambda self, n: fetched.extend(n) or fetch(self, n))
     assert_matrix_reads(matrix, VALUES, [1, 50, 2, 51, 1])
     assert sorted(fetched) == [0, 1, 2, 3, 28, 29, 30, 31]
+
+
+def test_a_deep_version_2_b_tree(tmp_path, web):
+    """Two axes with no limit give this index, and 12,000 chunks give it three levels."""
+    values = counts((120, 100)) + 1
+    for name, compression in (("plain", None), ("gzip", "gzip")):
+        options = {"chunks": (1, 1), "maxshape": (None, None), "compression": compression}
+        path = write_hdf5(tmp_path / name, values, "dense", file_options={"libver": "latest"}, **options)
+        content = path.read_bytes()
+        assert content[content.index(b"BTHD") + 12] == 2
+        for matrix, rows in ((open_matrix(path), None), (open_matrix(web.url(path)), [119, 3, 60, 61])):
+            assert not isinstance(matrix._array, LibraryArray)
+            assert_matrix_reads(matrix, values, rows)
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize(
+    ("chunks", "maxshape"), [(VALUES.shape, VALUES.shape), ((7, 5), VALUES.shape), ((7, 5), (90, 90))]
+)
+def test_chunks_that_get_their_room_at_once(tmp_path, chunks, maxshape, compression):
+    """In the newest format, one chunk needs no index, and neither do such chunks if they have no filter."""
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    with h5py.File(tmp_path / "x", "w", libver="latest") as file:
+        options = {"chunks": chunks, "maxshape": maxshape, "compression": compression, "dcpl": settings}
+        file.create_dataset("X", data=VALUES, **options)
+    matrix = open_matrix(tmp_path / "x")
+    assert not isinstance(matrix._array, LibraryArray)
+    assert_matrix_reads(matrix, VALUES)
+
+
+@pytest.mark.parametrize("libver", [None, "latest"])
+def test_a_matrix_whose_columns_were_cut_off(tmp_path, libver):
+    values = counts((90, 60)) + 1
+    with h5py.File(tmp_path / "x", "w", libver=libver) as file:
+        file.create_dataset("X", data=values, chunks=(1, 2), maxshape=(None, 60)).resize((80, 11))
+    matrix = open_matrix(tmp_path / "x")
+    assert not isinstance(matrix._array, LibraryArray)
+    assert_matrix_reads(matrix, values[:80, :11])

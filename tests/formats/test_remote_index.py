@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cellpipes
+from cellpipes._formats.containers.hdf5.index import ChunkIndex
 from tests.formats.files import assert_reads, counts, read_dense, write_hdf5
 
 LATEST = {"libver": "latest"}
@@ -25,16 +26,15 @@ INDEXES = {
 
 @pytest.fixture
 def no_listing(monkeypatch):
-    """Fail if HDF5 is asked to list many chunks, which would give right values too."""
-    from cellpipes._formats.containers.hdf5 import chunks
+    """Fail if a long index is read whole or left to h5py, either of which would give right values too."""
 
-    def few_only(dataset, header):
-        listed = list_chunks(dataset, header)
-        assert len(listed) <= 64
-        return listed
+    def few_only(index, file):
+        assert index.root.stop <= 64
+        return read_whole(index, file)
 
-    list_chunks = chunks._list_chunks
-    monkeypatch.setattr(chunks, "_list_chunks", few_only)
+    read_whole = ChunkIndex.read_whole
+    monkeypatch.setattr(ChunkIndex, "read_whole", few_only)
+    monkeypatch.delattr("cellpipes._formats.containers.hdf5.file.LibraryArray")
 
 
 @pytest.mark.usefixtures("no_listing")
@@ -50,7 +50,9 @@ def test_each_kind_of_index(tmp_path, web, kind):
 
 
 @pytest.mark.usefixtures("no_listing")
-@pytest.mark.parametrize("options", [{}, GZIP, {"maxshape": (None, 1100)}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, GZIP, {"maxshape": (None, 1100)}, {"maxshape": (None, None)}], ids=str
+)
 @pytest.mark.parametrize("file_options", [{}, LATEST], ids=str)
 def test_dense_with_unwritten_chunks_after_shrinking(tmp_path, web, file_options, options):
     values = counts((300, 1100))

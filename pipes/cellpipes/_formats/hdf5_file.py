@@ -8,18 +8,15 @@ from typing import TYPE_CHECKING, cast
 from cellpipes._errors import reading
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.local import is_hdf5, snapshot_local_file
+from cellpipes._formats.containers.hdf5.file import HDF5Container, is_hdf5, snapshot_local_file
 from cellpipes._formats.contract import OpenOptions
 from cellpipes._formats.tables import ALL_ROWS
-from cellpipes._imports import LazyModule
 from cellpipes._io.location import Location
 from cellpipes._matrix.arrays import ChunkedArray
 from cellpipes._types import Array
 
 if TYPE_CHECKING:
     import h5py
-
-_hdf5 = LazyModule("cellpipes._formats.containers.hdf5.file")
 
 
 class FillingLocation(Location):
@@ -44,7 +41,7 @@ class HDF5File:
         with file.open() as stream:
             if not is_hdf5(stream, file.size):
                 return None
-        return cls(_hdf5.HDF5Container(file, OpenOptions(fills_gaps=isinstance(location, FillingLocation))))
+        return cls(HDF5Container(file, OpenOptions(fills_gaps=isinstance(location, FillingLocation))))
 
     def root(self) -> AbstractContextManager[h5py.File]:
         """Open the file with h5py, to look at its structure. Reads within the block share the handle."""

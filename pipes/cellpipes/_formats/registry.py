@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cellpipes._errors import listing
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.local import is_hdf5, snapshot_local_file
+from cellpipes._formats.containers.hdf5.file import HDF5Container, is_hdf5, snapshot_local_file
 from cellpipes._formats.containers.nodes import Group
 from cellpipes._formats.containers.zarr.backends import (
     FolderBackend,
@@ -24,7 +24,6 @@ from cellpipes._formats.containers.zarr.backends import (
 from cellpipes._formats.contract import DEFAULT_OPTIONS, NO_MODALITY, Dataset, Modality, OpenOptions
 from cellpipes._formats.hdf5_file import FillingLocation
 from cellpipes._imports import LazyModule, is_instance
-from cellpipes._io.local import LocalFile
 from cellpipes._io.location import Location
 
 Reader: TypeAlias = Callable[[Any], Modality | Mapping[str, Modality] | None]
@@ -75,8 +74,6 @@ FORMATS = [
 # Third parties' readers by name, tried before ours.
 _registered: dict[str, Reader] = {}
 
-_classic = LazyModule("cellpipes._formats.containers.hdf5.classic_container")
-_hdf5 = LazyModule("cellpipes._formats.containers.hdf5.file")
 _zarr = LazyModule("cellpipes._formats.containers.zarr.store")
 
 
@@ -173,11 +170,7 @@ def _in_file(location: Location, options: OpenOptions) -> Container | None:
             backend = ZipBackend.open(file)
             return _zarr.ZarrContainer(backend, file, options) if backend else None
         if is_hdf5(stream, file.size):
-            # A file that this process is writing is of a subclass, and is left to h5py.
-            is_quick = options.is_in_long_list and type(file) is LocalFile
-            kind = _classic.ClassicContainer if is_quick else _hdf5.HDF5Container
-            container: Container = kind(file, options)
-            return container
+            return HDF5Container(file, options)
     # A web server may answer for a folder with a page that lists it.
     return _in_folder(location, options) if location.is_remote and start.startswith(b"<") else None
 

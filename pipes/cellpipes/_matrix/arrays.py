@@ -26,9 +26,6 @@ from cellpipes._matrix.matrix import Version
 from cellpipes._runtime.sizes import PHYSICAL_MEMORY
 from cellpipes._types import Array, Bytes, Numbers, Rows
 
-# How an error ends, if the chunk that it misses may have been left out on purpose.
-TO_FILL = 'If you know that it is whole, pass missing_chunks="fill" to read the gap as the fill value.'
-
 
 @dataclass(frozen=True)
 class Header:

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import anndata.abc
@@ -15,21 +17,20 @@ import zarr
 from zarr.storage import LocalStore, ZipStore
 
 from cellpipes._errors import reading
-from cellpipes._formats.anndata.lazy_sources import check_sources
 from cellpipes._formats.containers.container import Container
 from cellpipes._formats.containers.hdf5.chunks import hdf5_header
-from cellpipes._formats.containers.hdf5.file import HDF5Container
+from cellpipes._formats.containers.hdf5.file import HDF5Container, is_handle_of, snapshot_local_file
 from cellpipes._formats.containers.hdf5.guards import load_filters_of
-from cellpipes._formats.containers.hdf5.local import is_handle_of, snapshot_local_file
-from cellpipes._formats.containers.hdf5.unwritten import check_end, check_written
-from cellpipes._formats.containers.matrices import SparsePart, element_matrix
+from cellpipes._formats.containers.matrices import ROLES, SparsePart, check_sparse, element_matrix
+from cellpipes._formats.containers.missing_chunks import ZarrFiles, check_end, check_written, may_fill
+from cellpipes._formats.containers.nodes import is_group
 from cellpipes._formats.containers.zarr.backends import FolderBackend, ZipBackend, find_metadata
 from cellpipes._formats.containers.zarr.chunks import zarr_header
-from cellpipes._formats.containers.zarr.missing_chunks import Files, Gaps, watching_matrix
-from cellpipes._formats.containers.zarr.store import ZarrContainer
+from cellpipes._formats.containers.zarr.store import ZarrContainer, is_stored, watching
 from cellpipes._formats.contract import DEFAULT_OPTIONS, OpenOptions
 from cellpipes._io.local import release_files
 from cellpipes._io.location import Location
+from cellpipes._io.remote.client import IN_FLIGHT
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 from cellpipes._matrix.matrix import RowReader
@@ -50,7 +51,7 @@ def as_matrix(value: object, name: str, options: OpenOptions = DEFAULT_OPTIONS) 
         return _from_frame(value, name)
     if hasattr(value, "__dask_graph__") and hasattr(value, "chunksize"):
         if not options.fills_gaps:
-            check_sources(value, name)
+            _check_dask_sources(value, name)
         return dask_matrix(value, name)
     raise TypeError(
         f"{name} is a {type(value).__name__}, but a matrix must be a numpy, scipy, h5py, zarr or dask "
@@ -140,11 +141,50 @@ def _zarr_home(node: "zarr.Array[Any] | zarr.Group", options: OpenOptions) -> Co
 def _held_array(node: Any, name: str, part: SparsePart | None, options: OpenOptions) -> StoredArray:
     """Read through the user's own handle, where no file can be found behind it."""
     if not isinstance(node, h5py.Dataset):
-        gaps = Gaps(Files(node), name, part, fills_gaps=options.fills_gaps)
-        return LibraryArray(zarr_header(node, name), watching_matrix(node, gaps))
+        files = ZarrFiles(node, name, part, options.fills_gaps)
+        check = partial(files.check_missing, exists=partial(is_stored, node))
+        return LibraryArray(zarr_header(node, name), partial(watching, node, check))
     load_filters_of(node)
     array = LibraryArray(hdf5_header(node, name), partial(nullcontext, node))
-    if not options.fills_gaps and not (part and part.is_all_zeros):
+    if not may_fill(part, options.fills_gaps):
         check_written(node, name)
         check_end(array, part)
     return array
+
+
+def _check_dask_sources(array: Any, name: str) -> None:
+    """Check the stored arrays behind a dask array, as from `read_lazy`. dask reads a lost chunk as zeros."""
+    constants = []
+    for layer in getattr(array.dask, "layers", {}).values():
+        constants += getattr(layer, "mapping", {}).values()
+        constants += [value for value, index in getattr(layer, "indices", ()) if index is None]
+    for value in constants:
+        # anndata binds its reader to a backed matrix, or to an HDF5 file's path and an element.
+        match value.args if isinstance(value, partial) else (value,):
+            case (anndata.abc.CSRDataset() | anndata.abc.CSCDataset() as backed, *_):
+                _check_stored(backed.group, name)
+            case (zarr.Array() | h5py.Dataset() as node, *_):
+                _check_stored(node, name)
+            case (Path() as path, str(element)) if h5py.is_hdf5(path):
+                with h5py.File(path, "r") as file:
+                    if element in file:
+                        _check_stored(file[element], name)
+
+
+def _check_stored(node: Any, name: str, part: SparsePart | None = None) -> None:
+    if is_group(node):
+        encoding, shape, arrays = check_sparse(node, name, tenx=False)
+        for role, array in zip(ROLES, arrays, strict=True):
+            part = SparsePart(role, shape[encoding == "csr"], arrays[2].shape[0])
+            if not part.is_all_zeros:
+                _check_stored(array, f"{name}/{role}", part)
+    elif isinstance(node, h5py.Dataset):
+        check_written(node, name)
+    elif node.ndim in (1, 2):
+        files = ZarrFiles(node, name, part)
+
+        def first_stored(band: int) -> str | None:
+            return next(filter(partial(is_stored, node), files.keys([band])), None)
+
+        with ThreadPoolExecutor(IN_FLIGHT) as threads:
+            files.check_listing(filter(None, threads.map(first_stored, range(files.grid[0]))))

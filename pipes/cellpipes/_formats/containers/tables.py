@@ -6,7 +6,7 @@ Table columns in HDF5 and zarr, in the encodings of anndata and of R's writers.
 from __future__ import annotations
 
 from abc import abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from cellpipes._errors import ConflictError, reading
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicGroup
-from cellpipes._formats.containers.hdf5.walker import UNACCOUNTED, Unaccounted, require
+from cellpipes._formats.containers.hdf5.classic import ClassicGroup, column_bytes
+from cellpipes._formats.containers.hdf5.walker import UNSUPPORTED
 from cellpipes._formats.containers.nodes import ArrayNode, Group, Node, is_group
 from cellpipes._formats.tables import ALL_ROWS, Table, as_names
 from cellpipes._imports import LazyModule, is_instance, pd
@@ -111,22 +111,12 @@ class GroupTable(StoredTable):
             return _chunk_rows(root[f"{self._path}/{self._index}"])
 
     def stored_bytes(self, column: str | None) -> list[bytes] | None:
-        """Return all that the index and `column` are decoded from, or None if that takes h5py.
-
-        Tables with equal bytes have equal values. The strings themselves are among the bytes: an array holds
-        only references to the file's heap, which are the same for any other names of the same lengths.
-        """
-        if self._index is None:
-            return None
+        """Return all that the index and `column` are decoded from, or None if that takes h5py or zarr."""
         members = [self._index, *([] if column is None else [self._members[column]])]
-        with self._container.root() as root:
-            try:
-                require(isinstance(root, ClassicGroup))
-                table = root[self._path]
-                require(isinstance(table, ClassicGroup) and all(member in table for member in members))
-                return [piece for member in members for piece in _bytes_of(table[member])]
-            except UNACCOUNTED:
-                return None
+        with self._container.root() as root, suppress(*UNSUPPORTED):
+            if isinstance(root, ClassicGroup) and self._index is not None:
+                return [piece for member in members for piece in column_bytes(root[f"{self._path}/{member}"])]
+        return None
 
     def _read(self, root: Group, column: str | None, name: str, rows: slice) -> Values:
         member = self._index if column is None else self._members[column]
@@ -269,16 +259,3 @@ def categorical(codes: Array, labels: Node, name: str, *, ordered: bool = False)
             "The file is damaged."
         )
     return pd.Categorical.from_codes(codes, categories, ordered=ordered)
-
-
-# The members of a categorical column and of a nullable one.
-_ENCODINGS = (["categories", "codes"], ["mask", "values"])
-
-
-def _bytes_of(node: object) -> list[bytes]:
-    if isinstance(node, ClassicGroup):
-        require(list(node) in _ENCODINGS)
-        return [piece for member in node for piece in (member.encode(), *_bytes_of(node[member]))]
-    if not isinstance(node, ClassicArray) or "categories" in node.attrs:
-        raise Unaccounted
-    return [node.dtype.str.encode(), node.read_bytes(ALL_ROWS)]

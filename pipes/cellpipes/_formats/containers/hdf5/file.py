@@ -1,73 +1,70 @@
-"""HDF5 files. h5py reads their metadata, and the values are read around it where that can be verified."""
+"""HDF5 files. h5py reads their metadata, and the values are read around it wherever that is possible."""
+
+from __future__ import annotations
 
 import os
+import sys
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
-import h5py
+import numpy as np
 
-from cellpipes._errors import reading
+from cellpipes._errors import FileChangedError, reading
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.chunks import direct_array, hdf5_header
+from cellpipes._formats.containers.hdf5.chunks import ListedChunks, direct_array, hdf5_header
+from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicFile, ClassicGroup
 from cellpipes._formats.containers.hdf5.guards import guarding, load_filters_of
-from cellpipes._formats.containers.hdf5.indexed import indexed_array
-from cellpipes._formats.containers.hdf5.local import is_handle_of, snapshot_local_file
-from cellpipes._formats.containers.hdf5.unwritten import check_end, check_written, written_share
+from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Walker
 from cellpipes._formats.containers.matrices import SparsePart
+from cellpipes._formats.containers.missing_chunks import check_end, check_written, is_written, may_fill
 from cellpipes._formats.containers.nodes import is_group
 from cellpipes._formats.contract import OpenOptions
+from cellpipes._formats.tables import ALL_ROWS
+from cellpipes._imports import h5py
 from cellpipes._io.file import File
-from cellpipes._io.local import LocalFile
-from cellpipes._matrix.arrays import LibraryArray, StoredArray
+from cellpipes._io.local import LocalFile, Stamp
+from cellpipes._matrix.arrays import Header, LibraryArray, StoredArray
+from cellpipes._types import Array, Rows
 
-
-def _open_local(path: str) -> h5py.File:
-    # HDF5 refuses locking options that differ from those of a handle that this process already has.
-    for locking in (False, None, True):
-        try:
-            return h5py.File(path, "r", locking=locking)
-        except OSError as error:
-            if "locking" not in str(error):
-                raise
-    return h5py.File(path, "r", locking="best-effort")
-
-
-def _virtual_members(dataset: h5py.Dataset) -> dict[str, list[str]]:
-    """Return the datasets that a virtual one is made of, by file."""
-    members: dict[str, list[str]] = {}
-    for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        members.setdefault(source.file_name, []).extend(
-            [] if "%b" in source.dset_name else [source.dset_name]
-        )
-    return members
-
-
-def _external_lengths(dataset: h5py.Dataset) -> dict[str, int]:
-    """Return the length that each raw file of a dataset with external storage must have."""
-    lengths: dict[str, int] = {}
-    left = dataset.nbytes
-    for path, offset, size in dataset.external or ():
-        if used := min(size, left):
-            lengths[os.fsdecode(path)] = max(offset + used, lengths.get(os.fsdecode(path), 0))
-        left -= used
-    return lengths
+# The part of a superblock that holds its "open for writing" flag and its checksum.
+_FLAG_BYTES = 48
+# The pieces that `_FileWithWriter` compares.
+_SAMPLES = 256
+_SAMPLE_BYTES = 64 << 10
 
 
 class HDF5Container(Container):
     format = "hdf5"
 
     def __init__(self, file: File, options: OpenOptions) -> None:
-        self.name, self.options = file.name, options
-        self._file = file
+        self.name, self.options, self._file = file.name, options, file
         # The names and paths of columns that have no gap. A long one is read in many slices.
         self._whole: set[tuple[str, str]] = set()
 
     @contextmanager
-    def _open_root(self) -> Iterator[h5py.File]:
-        with self._open_file() as root, guarding(root, self._file):
-            yield root
+    def _open_root(self) -> Iterator[Any]:
+        file, opened = self._file, []
+        with ExitStack() as stack:
+
+            def h5py_root() -> h5py.File:
+                if not opened:
+                    root = stack.enter_context(self._open_file())
+                    stack.enter_context(guarding(root, file))
+                    opened.append(root)
+                return opened[0]
+
+            classic = None
+            # A file that this process is writing is of a subclass, and is left to h5py.
+            if self.options.is_in_long_list and type(file) is LocalFile:
+                walker = Walker(file, stack.enter_context(file.open()))
+                stack.callback(file.check)
+                with suppress(*UNSUPPORTED):
+                    classic = ClassicFile(walker, h5py_root).node(walker.classic_root(), "/")
+            # Other formats' readers expect h5py's own nodes.
+            yield classic if isinstance(classic, ClassicGroup) and "obs" in classic else h5py_root()
 
     @contextmanager
     def _open_file(self) -> Iterator[h5py.File]:
@@ -101,50 +98,46 @@ class HDF5Container(Container):
         if not self.options.fills_gaps and (name, node.name) not in self._whole:
             for array in [node[member] for member in node] if is_group(node) else [node]:
                 if not is_group(array):
-                    self._check_written(array, name)
+                    check_written(array, name)
             self._whole.add((name, node.name))
         yield node
 
-    def _check_written(self, node: Any, name: str) -> None:
-        check_written(node, name)
-
     def stores_names(self, node: Any) -> bool:
-        return written_share(node) >= 1
+        return is_written(node)
 
     def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
-        array = self._open_array(node, name, part)
-        if not self.options.fills_gaps:
+        fills = may_fill(part, self.options.fills_gaps)
+        if not isinstance(node, ClassicArray):
+            array = self._open_dataset(node, name, part, fills)
+        elif part is not None and part.role == "indptr" and (values := node.read(ALL_ROWS)) is not None:
+            array = _ReadVector(node.header(name), values, self._file.version)
+        elif (table := node.chunk_table()) is not None:
+            array = ListedChunks(self._file, table).reader(node.header(name), node.codecs)
+        else:
+            array = self._open_dataset(node.in_h5py(), name, part, fills)
+        if not fills:
             check_end(array, part)
         return array
 
-    def _open_array(self, node: Any, name: str, part: SparsePart | None) -> StoredArray:
-        home = node.file
-        if isinstance(self._file, LocalFile) and not is_handle_of(home.id, self.name):
+    def _open_dataset(
+        self, dataset: h5py.Dataset, name: str, part: SparsePart | None, fills: bool
+    ) -> StoredArray:
+        home = self
+        if isinstance(self._file, LocalFile) and not is_handle_of(dataset.file.id, self.name):
             self._file.check()
             # The dataset is in another file, behind an external link.
-            file = snapshot_local_file(os.path.abspath(home.filename))
-            return HDF5Container(file, self.options)._open_own_array(node, name, part)
-        return self._open_own_array(node, name, part)
-
-    def _open_own_array(self, node: h5py.Dataset, name: str, part: SparsePart | None) -> StoredArray:
-        load_filters_of(node)
-        header, file = hdf5_header(node, name), self._file
-        fills_gaps = self.options.fills_gaps or (part is not None and part.is_all_zeros)
-        if not isinstance(file, LocalFile) and (
-            indexed := indexed_array(node, header, file, part, fills_gaps=fills_gaps)
-        ):
-            # It finds a gap only by reading, so a cache that has filled one must not stand in for it.
-            indexed.version = file.version and file.version + " filled" * fills_gaps
-            return indexed
-        if not fills_gaps:
-            check_written(node, name)
-        if direct := direct_array(node, header, file):
-            direct.version = file.version
+            home = HDF5Container(snapshot_local_file(os.path.abspath(dataset.file.filename)), self.options)
+        load_filters_of(dataset)
+        header = hdf5_header(dataset, name)
+        if direct := direct_array(dataset, header, home._file, part, fills):
             return direct
-        other_files = self._other_files(node, name)
-        array = LibraryArray(header, partial(self._checked_element, node.name, other_files))
+        if not fills:
+            check_written(dataset, name)
+        array = LibraryArray(
+            header, partial(home._checked_element, dataset.name, home._other_files(dataset, name))
+        )
         # A virtual dataset can draw on files that are not listed here.
-        array.version = None if node.is_virtual or node.external else self._file.version
+        array.version = None if dataset.is_virtual or dataset.external else home._file.version
         return array
 
     def _other_files(self, dataset: h5py.Dataset, name: str) -> list[LocalFile]:
@@ -188,3 +181,121 @@ class HDF5Container(Container):
             yield dataset
         for file in other_files:
             file.check()
+
+
+class _ReadVector(StoredArray):
+    """A vector that has been read. For a short one, setting up any other reader costs more."""
+
+    def __init__(self, header: Header, values: Array, version: str | None) -> None:
+        self.header, self._values, self.version = header, values, version
+
+    def read_into(self, starts: Rows, ends: Rows, out: Array) -> None:
+        np.concatenate([self._values[start:end] for start, end in zip(starts, ends, strict=True)], out=out)
+
+
+def _open_local(path: str) -> h5py.File:
+    # HDF5 refuses locking options that differ from those of a handle that this process already has.
+    for locking in (False, None, True):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+    return h5py.File(path, "r", locking="best-effort")
+
+
+def _virtual_members(dataset: h5py.Dataset) -> dict[str, list[str]]:
+    """Return the datasets that a virtual one is made of, by file."""
+    members: dict[str, list[str]] = {}
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        members.setdefault(source.file_name, []).extend(
+            [] if "%b" in source.dset_name else [source.dset_name]
+        )
+    return members
+
+
+def _external_lengths(dataset: h5py.Dataset) -> dict[str, int]:
+    """Return the length that each raw file of a dataset with external storage must have."""
+    lengths: dict[str, int] = {}
+    left = dataset.nbytes
+    for path, offset, size in dataset.external or ():
+        if used := min(size, left):
+            lengths[os.fsdecode(path)] = max(offset + used, lengths.get(os.fsdecode(path), 0))
+        left -= used
+    return lengths
+
+
+def is_hdf5(stream: BinaryIO, size: int) -> bool:
+    """Look for the signature, which follows a user block of 0, 512, 1024, ... bytes."""
+    position = 0
+    while position < min(size, 1 << 24):
+        stream.seek(position)
+        if stream.read(len(SIGNATURE)) == SIGNATURE:
+            return True
+        position = 2 * position or 512
+    return False
+
+
+def is_handle_of(identifier: h5py.h5f.FileID, path: str) -> bool:
+    """Return whether an open HDF5 file is the one now at `path`."""
+    if identifier.get_access_plist().get_driver() != h5py.h5fd.SEC2 or not os.path.exists(path):
+        return False
+    return os.path.samestat(os.fstat(identifier.get_vfd_handle()), os.stat(path))
+
+
+def snapshot_local_file(path: str) -> LocalFile:
+    """Return the file as it is now. If this process has it open for writing, h5py first flushes it."""
+    if "h5py" not in sys.modules:
+        return LocalFile(path)
+    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
+    for identifier in h5py.h5f.get_obj_ids(types=kinds):
+        with suppress(OSError, ValueError, RuntimeError):  # Closed meanwhile.
+            # A dataset keeps its file open after the h5py.File is gone.
+            file = h5py.h5i.get_file_id(identifier)
+            if file.get_intent() & h5py.h5f.ACC_RDWR and is_handle_of(file, path):
+                h5py.h5f.flush(file)
+                break
+    else:
+        return LocalFile(path)
+    return _FileWithWriter(path)
+
+
+class _FileWithWriter(LocalFile):
+    """Merely closing the writer rewrites the superblock, so a new time is excused if the content is the same.
+
+    Up to 16 MiB are compared: the whole of a small file, and evenly spread pieces of a larger one.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.version = None  # The writer may change it within one tick of the clock.
+        self._digest = self._sample()
+
+    def _sample(self) -> int:
+        digest = 0
+        with open(self.name, "rb") as stream:
+            for start in range(0, self.size, max(_SAMPLE_BYTES, self.size // _SAMPLES)):
+                stream.seek(start)
+                piece = stream.read(_SAMPLE_BYTES)
+                if (at := piece.find(SIGNATURE)) >= 0:
+                    piece = piece[:at] + piece[at + _FLAG_BYTES :]
+                digest = zlib.crc32(piece, digest)
+        return digest
+
+    def check(self) -> None:
+        try:
+            super().check()
+        except FileChangedError:
+            if not os.path.isfile(self.name):
+                raise
+            now = Stamp.of(os.stat(self.name))
+            if (now.inode, now.size) != (self.stamp.inode, self.size) or self._sample() != self._digest:
+                raise
+            self.stamp = now
+
+    def borrow(self) -> int:
+        try:
+            return super().borrow()
+        except FileChangedError:
+            self.check()
+            return super().borrow()

@@ -1,12 +1,10 @@
-"""Refuse the damage that makes the HDF5 library hang or crash while it reads strings.
+"""Read with h5py safely: load its filters, and refuse the damage that makes HDF5 hang or crash.
 
 Variable-length strings, such as barcodes and most attributes, are stored in global heap collections. The
 library walks one by its objects' sizes, and never returns from a size of zero, which a zeroed stretch of a
 file has. It holds the GIL meanwhile, so not even Ctrl-C helps. Strings are therefore read through a second
 handle, whose stream walks each collection first. The first handle stays, since one that reads through a
 stream cannot follow links to other files.
-
-The compression filters of an HDF5 dataset.
 """
 
 from __future__ import annotations
@@ -19,76 +17,24 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
+from cellpipes._formats.containers.hdf5.kernels import COLLECTION, find_strings
+from cellpipes._formats.containers.hdf5.walker import REFERENCE
 from cellpipes._imports import h5py, load_hdf5_filters
 from cellpipes._io.file import File
-from cellpipes._kernels.jit import kernel
-from cellpipes._types import Array
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
-SIGNATURE = b"GCOL\x01\0\0\0"
-# A collection and each of its objects start with two 8-byte words, of which the second is the size.
-HEADER_BYTES = 16
 # Real collections are far smaller. This bounds what a damaged size makes the guard read.
-MOST_BYTES_CHECKED = 1 << 28
-# What a dataset stores for each string.
-REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("object", "<u4")])
-
-
-@kernel
-def _walk_ends(words: Array) -> bool:
-    at = 2
-    while at + 2 <= len(words):
-        size, is_free_space = words[at + 1], words[at] & 0xFFFF == 0
-        # The size of free space includes its header, and that of a string is not yet rounded up to words.
-        if size < 0 or (is_free_space and (size == 0 or size % 8 != 0)):
-            return bool(size >= 8 * (len(words) - at))
-        at += size // 8 if is_free_space else 3 + (size - 1) // 8
-    return True
-
-
-class HeapGuard(io.RawIOBase):
-    """A stream for `h5py.File` that raises in place of handing over a collection with no proper end."""
-
-    def __init__(self, stream: BinaryIO, name: str) -> None:
-        self._stream, self._name = stream, name
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._stream.seek(offset, whence)
-
-    def readinto(self, buffer: Buffer) -> int:
-        start = self._stream.tell()
-        count: int = self._stream.readinto(buffer)  # type: ignore[attr-defined]
-        head = bytes(memoryview(buffer)[: min(count, HEADER_BYTES)])
-        if head.startswith(SIGNATURE):
-            size = int.from_bytes(head[len(SIGNATURE) :], "little")
-            self._stream.seek(start)
-            collection = self._stream.read(min(size, MOST_BYTES_CHECKED))
-            self._stream.seek(start + count)
-            if not _walk_ends(np.frombuffer(collection, "<i8", len(collection) // 8)):
-                raise OSError(f"{self._name} is corrupt: the heap of strings at byte {start:,} is damaged.")
-        return count
-
-    def check_lengths(self, dataset: h5py.Dataset, rows: slice) -> None:
-        """Refuse strings longer than the file: the library would first fill gigabytes of memory for each."""
-        start = dataset.id.get_offset()
-        size = 0 if start is None else dataset.id.get_storage_size()  # Of chunks, it reads their whole index.
-        if dataset.dtype != object or not size or size != dataset.size * REFERENCE.itemsize:
-            return
-        file_size = self._stream.seek(0, io.SEEK_END)
-        span = range(dataset.size)[rows if dataset.ndim == 1 else slice(None)]
-        self._stream.seek(start + span.start * REFERENCE.itemsize)
-        stored = self._stream.read(min(len(span) * REFERENCE.itemsize, file_size))
-        references = np.frombuffer(stored, REFERENCE, len(stored) // REFERENCE.itemsize)
-        if int(references["length"].max(initial=0)) > file_size:
-            raise OSError(f"{self._name} is corrupt: {dataset.name} claims a string longer than the file.")
+_MOST_BYTES_CHECKED = 1 << 28
+# The filters that come with h5py: deflate, shuffle, Fletcher-32, szip, n-bit, scale-offset and LZF.
+_BUILT_IN = {1, 2, 3, 4, 5, 6, 32000}
 
 
 class _GuardedFiles(threading.local):
     def __init__(self) -> None:
         # The second handle and its stream, by HDF5's number for the open file.
-        self.by_number: dict[object, tuple[h5py.File, HeapGuard]] = {}
+        self.by_number: dict[object, tuple[h5py.File, _HeapGuard]] = {}
 
 
 _guarded_files = _GuardedFiles()
@@ -101,7 +47,7 @@ def guarding(root: h5py.File, file: File) -> Iterator[None]:
     if number in files:
         yield
         return
-    with file.open() as stream, h5py.File(guard := HeapGuard(stream, file.name), "r") as handle:
+    with file.open() as stream, h5py.File(guard := _HeapGuard(stream, file), "r") as handle:
         files[number] = handle, guard
         try:
             yield
@@ -142,10 +88,6 @@ def _check_type(stored: h5py.h5t.TypeID, what: str) -> None:
         raise ValueError(f"{what} holds sequences in place of text or numbers.")
 
 
-# The filters that come with h5py: deflate, shuffle, Fletcher-32, szip, n-bit, scale-offset and LZF.
-_BUILT_IN = {1, 2, 3, 4, 5, 6, 32000}
-
-
 def load_filters_of(node: h5py.HLObject) -> None:
     """Import hdf5plugin if h5py may need it to read `node`. Groups and virtual datasets do not show that."""
     if isinstance(node, h5py.Dataset):
@@ -154,3 +96,41 @@ def load_filters_of(node: h5py.HLObject) -> None:
         if used <= _BUILT_IN and options.get_layout() != h5py.h5d.VIRTUAL:
             return
     load_hdf5_filters()
+
+
+class _HeapGuard(io.RawIOBase):
+    """A stream for `h5py.File` that raises in place of handing over a collection with no proper end."""
+
+    def __init__(self, stream: BinaryIO, file: File) -> None:
+        self._stream, self._name, self._size = stream, file.name, file.size
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def readinto(self, buffer: Buffer) -> int:
+        start = self._stream.tell()
+        count: int = self._stream.readinto(buffer)  # type: ignore[attr-defined]
+        head = bytes(memoryview(buffer)[: min(count, 16)])
+        if int.from_bytes(head[:8], "little") == COLLECTION:
+            self._stream.seek(start)
+            stored = bytearray(
+                self._stream.read(min(int.from_bytes(head[8:], "little"), _MOST_BYTES_CHECKED))
+            )
+            self._stream.seek(start + count)
+            places = np.zeros(1 << 16, np.uint32)  # For every number that a string can have.
+            if not find_strings(np.frombuffer(stored, "<i8", len(stored) // 8), places):
+                raise OSError(f"{self._name} is corrupt: the heap of strings at byte {start:,} is damaged.")
+        return count
+
+    def check_lengths(self, dataset: h5py.Dataset, rows: slice) -> None:
+        """Refuse strings longer than the file: the library would first fill gigabytes of memory for each."""
+        start = dataset.id.get_offset()
+        size = 0 if start is None else dataset.id.get_storage_size()  # Of chunks, it reads their whole index.
+        if dataset.dtype != object or not size or size != dataset.size * REFERENCE.itemsize:
+            return
+        span = range(dataset.size)[rows if dataset.ndim == 1 else slice(None)]
+        self._stream.seek(start + span.start * REFERENCE.itemsize)
+        stored = self._stream.read(min(len(span) * REFERENCE.itemsize, self._size))
+        references = np.frombuffer(stored, REFERENCE, len(stored) // REFERENCE.itemsize)
+        if int(references["length"].max(initial=0)) > self._size:
+            raise OSError(f"{self._name} is corrupt: {dataset.name} claims a string longer than the file.")

@@ -66,7 +66,10 @@ class ChunkIndex:
             across = -(-(most_columns or 0) // header.chunks[1])
         require(down * across <= MOST_CHUNKS)
         self._grid = down, across
-        size, parse = 0, partial(_parse_run, header.chunk_bytes if layout.size is None else layout.size, layout.mask)
+        size, parse = (
+            0,
+            partial(_parse_run, header.chunk_bytes if layout.size is None else layout.size, layout.mask),
+        )
         if kind == walker.BTREE:
             tree = _BTree(len(header.shape) + 3, *(*header.chunks, 1)[:2], across)
             size, parse = tree.node_size(_USUAL_ENTRIES), partial(tree.parse, None)
@@ -298,7 +301,12 @@ class _BTree2(NamedTuple):
         if level == 0:
             return chunks, ()
         counts = _integers(pointers[:, _ADDRESS : _ADDRESS + self.count_size])
-        fields = [[node.first, *numbers + 1], [*numbers, node.stop], _integers(pointers[:, :_ADDRESS]), counts]
+        fields = [
+            [node.first, *numbers + 1],
+            [*numbers, node.stop],
+            _integers(pointers[:, :_ADDRESS]),
+            counts,
+        ]
         return chunks, [self.node(level - 1, *child) for child in np.transpose(fields).tolist()]
 
 

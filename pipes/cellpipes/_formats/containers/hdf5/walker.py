@@ -119,7 +119,9 @@ class Walker:
             if expected_level == -1:  # Below the leaves are the symbols.
                 require(head.startswith(b"SNOD\1\0"))
                 symbols = self.read(node + 8, int.from_bytes(head[6:], "little") * _SYMBOL.size)
-                found += [(names[at : names.index(0, at)].decode(), to) for at, to in _SYMBOL.iter_unpack(symbols)]
+                found += [
+                    (names[at : names.index(0, at)].decode(), to) for at, to in _SYMBOL.iter_unpack(symbols)
+                ]
             else:
                 level, count = node_head(head, GROUP_NODE, expected_level)
                 entries = struct.iter_unpack("<QQ", self.read(node + NODE_HEAD, 16 * count))

@@ -1,9 +1,7 @@
-"""The named objects of a zarr store: what every backend offers, and local and remote folders.
-
-A zarr store in a zip file.
-"""
+"""The named objects of a zarr store, in a local folder, in a zip file or on a server."""
 
 import hashlib
+import math
 import os
 import zipfile
 import zlib
@@ -16,15 +14,19 @@ from itertools import groupby
 import numpy as np
 
 from cellpipes._errors import changed
+from cellpipes._formats.containers.missing_chunks import ZarrFiles
 from cellpipes._io.file import File
 from cellpipes._io.local import LocalFile, Stamp
 from cellpipes._io.location import Location
 from cellpipes._io.remote.client import IN_FLIGHT, ByteRange, Client, fetch_merged
 from cellpipes._io.remote.retries import RefusedError
 from cellpipes._matrix.checks import check_fits
+from cellpipes._matrix.matrix import Version
 from cellpipes._types import Bytes
 
-METADATA = ("zarr.json", ".zgroup", ".zarray")
+_METADATA = ("zarr.json", ".zgroup", ".zarray")
+# A cache folder asks for the version of each file of a remote array, up to this many. Past it, it reads them.
+_MOST_FILES_ASKED = 1 << 20
 
 
 class ZarrBackend(ABC):
@@ -36,55 +38,43 @@ class ZarrBackend(ABC):
     def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         """Return the bytes asked for, or None where there is no such object."""
 
-    def exists(self, key: str) -> bool:
-        return self.read([ByteRange(key)])[0] is not None
-
-    @abstractmethod
-    def list_dir(self, prefix: str) -> list[str]: ...
-
     @abstractmethod
     def snapshot(self, prefix: str) -> "ZarrBackend":
         """Return the part under `prefix` as it is now: reading it raises once it has changed."""
 
-    def check(self) -> None:  # noqa: B027
+    @abstractmethod
+    def check(self) -> None:
         """Raise if this snapshot's objects have changed."""
 
-    def stored_bytes(self) -> int | None:
-        return None
-
-    def known_keys(self) -> list[str] | None:
-        """Return every key of this snapshot, if that takes no request."""
-        return None
-
     @abstractmethod
-    def version(self) -> str | None:
-        """Return text that differs once this snapshot's objects are written again, if anything shows it."""
+    def version(self) -> Version | None:
+        """Return what differs once this snapshot's objects are written again, if anything shows it."""
 
+    def sizes(self) -> dict[str, int]:
+        """Return the stored size of each object of this snapshot, or nothing if that takes requests."""
+        return {}
 
-def bounds(request: ByteRange, size: int, name: str) -> tuple[int, int]:
-    """Return the start and length of a request for an object of `size` bytes."""
-    start = max(0, size + request.start) if request.start < 0 else request.start
-    stop = size if request.stop is None else request.stop
-    if not start <= stop <= size:
-        raise ValueError(
-            f"{name} is truncated or corrupt: it has {size:,} bytes, but needs {max(start, stop):,}."
-        )
-    return start, stop - start
+    def expect(self, files: ZarrFiles) -> None:
+        """Raise if this snapshot's array has lost a file: now if its keys are known, or else on reading."""
+        files.check_listing(self.sizes())
+
+    def exists(self, key: str) -> bool:
+        return self.read([ByteRange(key)])[0] is not None
+
+    def list_dir(self, prefix: str) -> list[str]:
+        return sorted({key.partition("/")[0] for key in self.snapshot(prefix).sizes()})
 
 
 class FolderBackend(ZarrBackend):
-    """Knows every file from the start, since a chunk that vanished would otherwise read as zeros."""
+    """A snapshot lists every file at once, since a chunk that vanished would otherwise read as zeros."""
 
     def __init__(self, path: str) -> None:
         self.name = path
-        self._stamps: dict[str, Stamp] | None = None
+        self._stamps: dict[str, Stamp] = {}
 
     def snapshot(self, prefix: str) -> ZarrBackend:
-        part = FolderBackend(os.path.join(self.name, prefix).rstrip("/"))
-        part._stamps = {}
-        folders = [""]
-        while folders:
-            folder = folders.pop()
+        part, folders = FolderBackend(os.path.join(self.name, prefix).rstrip("/")), [""]
+        for folder in folders:
             with os.scandir(f"{part.name}/{folder}") as entries:
                 for entry in entries:
                     if entry.is_dir():
@@ -94,124 +84,30 @@ class FolderBackend(ZarrBackend):
         return part
 
     def check(self) -> None:
-        for key in METADATA:
-            if self._stamps and key in self._stamps:
+        for key in _METADATA:
+            if key in self._stamps:
                 self._stamps[key].check(f"{self.name}/{key}")
 
-    def stored_bytes(self) -> int | None:
-        return sum(stamp.size for stamp in self._stamps.values()) if self._stamps else None
-
-    def known_keys(self) -> list[str] | None:
-        return None if self._stamps is None else list(self._stamps)
-
-    def version(self) -> str | None:
-        if not self._stamps:
-            return None
+    def version(self) -> str:
         return hashlib.sha256(repr(sorted(self._stamps.items())).encode()).hexdigest()
 
-    def list_dir(self, prefix: str) -> list[str]:
-        folder = os.path.join(self.name, prefix)
-        return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    def sizes(self) -> dict[str, int]:
+        return {key: stamp.size for key, stamp in self._stamps.items()}
 
     def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         pieces: list[Bytes | None] = []
         for key, group in groupby(requests, lambda request: request.name):
             path = f"{self.name}/{key}"
-            stamp = self._stamps.get(key) if self._stamps else None
-            if stamp is None and not os.path.isfile(path):
-                pieces.extend(None for _ in group)
-            elif stamp is None and self._stamps is not None:
+            if key in self._stamps:
+                file = LocalFile(path, self._stamps[key])
+                pieces.extend(
+                    file.read_many(*zip(*(_bounds(r, file.size, path) for r in group), strict=True))
+                )
+            elif os.path.isfile(path):
                 raise changed(self.name, f"{key} was added")
             else:
-                file = LocalFile(path, stamp)
-                pieces.extend(file.read_many(*zip(*(bounds(r, file.size, path) for r in group), strict=True)))
+                pieces.extend(None for _ in group)
         return pieces
-
-
-class RemoteBackend(ZarrBackend):
-    """Reads detect a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
-
-    def __init__(self, location: Location, marker: File | None = None) -> None:
-        self.name = location.name
-        # Called with each key that a read does not find, and with `exists`.
-        self.on_missing: Callable[[str, Callable[[str], bool]], None] | None = None
-        self._surveyed: frozenset[str] = frozenset()
-        self._location = location
-        self._marker = marker
-        self._client = Client(location.storage_options)
-
-    def snapshot(self, prefix: str) -> ZarrBackend:
-        part = self._location / prefix if prefix else self._location
-        return RemoteBackend(part, find_metadata(part))
-
-    def check(self) -> None:
-        if self._marker:
-            self._marker.check()
-
-    def version(self) -> str | None:
-        return self._marker.version if self._marker else None
-
-    def exists(self, key: str) -> bool:
-        return self._client.fetch([ByteRange((self._location / key).address, 0, 1)])[0] is not None
-
-    def survey(self, keys: Sequence[str]) -> dict[str, str | None]:
-        """Return the version of each of these objects that exists. From then on, a read must find them."""
-
-        def find(key: str) -> File | None:
-            try:
-                return (self._location / key).file()
-            except FileNotFoundError:
-                return None
-
-        with ThreadPoolExecutor(IN_FLIGHT) as threads:
-            found = zip(keys, threads.map(find, keys), strict=True)
-            versions = {key: file.version for key, file in found if file is not None}
-        self.check()
-        self._surveyed = frozenset(versions)
-        return versions
-
-    def list_dir(self, prefix: str) -> list[str]:
-        return sorted(self._client.list_folder((self._location / prefix).address))
-
-    def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
-        pieces = fetch_merged(
-            self._client,
-            [request._replace(name=(self._location / request.name).address) for request in requests],
-        )
-        for request, piece in zip(requests, pieces, strict=True):
-            if piece is None and self.on_missing:
-                self.check()  # A store that was deleted or written again has an error of its own.
-                if request.name in self._surveyed:
-                    raise changed(self.name, f"its chunk {request.name} is no longer found")
-                self.on_missing(request.name, self.exists)
-        return pieces
-
-
-@dataclass(frozen=True)
-class ChunkVersions:
-    """The version of a remote array, from that of each chunk: new values leave its metadata alone."""
-
-    metadata: str
-    survey: Callable[[], dict[str, str | None]] | None = field(compare=False)
-
-    def __call__(self) -> str | None:
-        if self.survey is None or None in (versions := self.survey()).values():
-            return None
-        return hashlib.sha256(repr((self.metadata, versions)).encode()).hexdigest()
-
-
-def find_metadata(folder: Location) -> File | None:
-    """Return the file that makes `folder` a zarr group or array."""
-    for key in METADATA:
-        try:
-            return (folder / key).file()
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except (PermissionError, RefusedError):
-            # A server may say this of any name that it lacks, or that a link was not signed for.
-            if not folder.is_remote:
-                raise
-    return None
 
 
 class ZipBackend(ZarrBackend):
@@ -231,7 +127,7 @@ class ZipBackend(ZarrBackend):
                 entries = {info.filename: info for info in archive.infolist() if not info.is_dir()}
         except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
             raise ValueError(f"{file.name} is a zip file, but is truncated or corrupt: {error}") from error
-        tops = [name.rpartition("/")[0] for name in entries if name.rpartition("/")[2] in METADATA]
+        tops = [name.rpartition("/")[0] for name in entries if name.rpartition("/")[2] in _METADATA]
         return cls(file, entries).snapshot(min(tops, key=len) if find_top else "") if tops else None
 
     def snapshot(self, prefix: str) -> "ZipBackend":
@@ -245,14 +141,8 @@ class ZipBackend(ZarrBackend):
     def version(self) -> str | None:
         return self._file.version
 
-    def stored_bytes(self) -> int | None:
-        return sum(info.compress_size for info in self._entries.values())
-
-    def known_keys(self) -> list[str] | None:
-        return list(self._entries)
-
-    def list_dir(self, prefix: str) -> list[str]:
-        return sorted({key.partition("/")[0] for key in self.snapshot(prefix)._entries})
+    def sizes(self) -> dict[str, int]:
+        return {key: info.compress_size for key, info in self._entries.items()}
 
     def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
         present = [request for request in requests if request.name in self._entries]
@@ -260,7 +150,9 @@ class ZipBackend(ZarrBackend):
         # A compressed entry is read whole, once.
         wanted = {r: ByteRange(r.name) if self._entries[r.name].compress_type else r for r in present}
         spans = {
-            request: bounds(request, self._entries[request.name].compress_size, f"{self.name}:{request.name}")
+            request: _bounds(
+                request, self._entries[request.name].compress_size, f"{self.name}:{request.name}"
+            )
             for request in wanted.values()
         }
         starts = [self._starts[request.name] + start for request, (start, _) in spans.items()]
@@ -272,7 +164,7 @@ class ZipBackend(ZarrBackend):
                 found[request] = self._unpack(request.name, found[request])
         for request, whole in wanted.items():
             if request != whole:
-                start, length = bounds(request, len(found[whole]), f"{self.name}:{request.name}")
+                start, length = _bounds(request, len(found[whole]), f"{self.name}:{request.name}")
                 found[request] = found[whole][start : start + length]
         return [found.get(request) for request in requests]
 
@@ -309,3 +201,104 @@ class ZipBackend(ZarrBackend):
                 f"{self.name} is corrupt: the checksum of the entry {info.filename} does not match."
             )
         return stored
+
+
+@dataclass(frozen=True)
+class _ChunkVersions:
+    """The version of a remote array, from that of each chunk: new values leave its metadata alone."""
+
+    metadata: str
+    survey: Callable[[], dict[str, str | None] | None] = field(compare=False)
+
+    def __call__(self) -> str | None:
+        if (versions := self.survey()) is None or None in versions.values():
+            return None
+        return hashlib.sha256(repr((self.metadata, versions)).encode()).hexdigest()
+
+
+class RemoteBackend(ZarrBackend):
+    """Reads detect a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
+
+    def __init__(self, location: Location, marker: File | None = None) -> None:
+        self.name, self._location, self._marker = location.name, location, marker
+        self._client = Client(location.storage_options)
+        self._files: ZarrFiles | None = None
+        self._surveyed: frozenset[str] = frozenset()
+
+    def snapshot(self, prefix: str) -> ZarrBackend:
+        part = self._location / prefix if prefix else self._location
+        return RemoteBackend(part, find_metadata(part))
+
+    def check(self) -> None:
+        if self._marker:
+            self._marker.check()
+
+    def version(self) -> Version | None:
+        metadata = self._marker.version if self._marker else None
+        return None if metadata is None else _ChunkVersions(metadata, self._survey)
+
+    def expect(self, files: ZarrFiles) -> None:
+        self._files = files
+
+    def exists(self, key: str) -> bool:
+        return self._client.fetch([ByteRange((self._location / key).address, 0, 1)])[0] is not None
+
+    def list_dir(self, prefix: str) -> list[str]:
+        return sorted(self._client.list_folder((self._location / prefix).address))
+
+    def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
+        addressed = [request._replace(name=(self._location / request.name).address) for request in requests]
+        pieces = fetch_merged(self._client, addressed)
+        for request, piece in zip(requests, pieces, strict=True):
+            if piece is None and self._files:
+                self.check()  # A store that was deleted or written again has an error of its own.
+                if request.name in self._surveyed:
+                    raise changed(self.name, f"its chunk {request.name} is no longer found")
+                self._files.check_missing(request.name, self.exists)
+        return pieces
+
+    def _survey(self) -> dict[str, str | None] | None:
+        """Return the version of each file that the array has. From then on, a read must find them."""
+        files = self._files
+        if files is None or not files.is_regular or math.prod(files.grid) > _MOST_FILES_ASKED:
+            return None
+
+        def find(key: str) -> File | None:
+            try:
+                return (self._location / key).file()
+            except FileNotFoundError:
+                return None
+
+        keys = list(files.keys(range(files.grid[0])))
+        with ThreadPoolExecutor(IN_FLIGHT) as threads:
+            found = zip(keys, threads.map(find, keys), strict=True)
+            versions = {key: file.version for key, file in found if file is not None}
+        self.check()
+        self._surveyed = frozenset(versions)
+        files.check_listing(versions)  # A cache of it may have been made with missing_chunks="fill".
+        return versions
+
+
+def find_metadata(folder: Location) -> File | None:
+    """Return the file that makes `folder` a zarr group or array."""
+    for key in _METADATA:
+        try:
+            return (folder / key).file()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except (PermissionError, RefusedError):
+            # A server may say this of any name that it lacks, or that a link was not signed for.
+            if not folder.is_remote:
+                raise
+    return None
+
+
+def _bounds(request: ByteRange, size: int, name: str) -> tuple[int, int]:
+    """Return the start and length of a request for an object of `size` bytes."""
+    start = max(0, size + request.start) if request.start < 0 else request.start
+    stop = size if request.stop is None else request.stop
+    if not start <= stop <= size:
+        raise ValueError(
+            f"{name} is truncated or corrupt: it has {size:,} bytes, but needs {max(start, stop):,}."
+        )
+    return start, stop - start

@@ -83,7 +83,7 @@ class _Chunks:
         key: Callable[[tuple[int, ...]], str],
         sharding: _Sharding | None,
     ) -> None:
-        self.stored_bytes = backend.stored_bytes()
+        self.stored_bytes = sum(backend.sizes().values()) or None
         self._header = header
         self._backend = backend
         self._key = key
