@@ -23,7 +23,7 @@ from cellpipes._cli.inspect import best_label, kind_of_values
 from cellpipes._cli.sources import Sources
 from cellpipes._io.urls import hide_signatures
 from cellpipes._runtime.progress import progress_bar
-from cellpipes._values.arguments import as_array
+from cellpipes._values.tensors import as_array
 
 _BATCH = 128
 # More cells would only crowd the picture, and slow its layout.

@@ -14,11 +14,11 @@ from cellpipes._engine.stage import BatchInfo, Job, Stage
 from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans
 from cellpipes._plan.profile import WasteWatch
 from cellpipes._plan.seeds import derive_seed
+from cellpipes._rowpass.numba_pass import SparseRows
+from cellpipes._rowpass.operations import CellNumbers, PerCell
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
 from cellpipes._types import Allocate, Array, Rows
-from cellpipes._values.host_pass import SparseRows
-from cellpipes._values.operations import CellNumbers, PerCell
 
 
 class ReadRequest(NamedTuple):

@@ -8,6 +8,8 @@ from torch.utils.data import IterDataPipe
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.draws import DRAW_BITS
+from cellpipes._rowpass.operations import PerFeature
+from cellpipes._rowpass.transforms import suits_kernels
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.schema import RandomStage, Schema, value_at
@@ -17,9 +19,7 @@ from cellpipes._tokens.tokenize import TokenizeStage, as_number, as_token
 from cellpipes._torch.nodes import schema_of, stages_of
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items
-from cellpipes._values.operations import PerFeature
 from cellpipes._values.tensors import output_allocator, output_tensor, tensor_if_array
-from cellpipes._values.transforms import suits_kernels
 
 
 class MaskTokensStage(RandomStage, PinningStage):
