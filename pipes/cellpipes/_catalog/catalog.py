@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from cellpipes._catalog.encoding import Column, encode_column
 from cellpipes._catalog.features import FeatureMask, Measured, name_bytes
-from cellpipes._catalog.obs_columns import column_names, stack_all_columns, stack_column
-from cellpipes._catalog.obs_values import ObsValues
+from cellpipes._catalog.obs_columns import ObsValues, column_names, stack_all_columns, stack_column
 from cellpipes._catalog.pairing import Pairing, cells_by_dataset
 from cellpipes._errors import choices
 from cellpipes._imports import pd

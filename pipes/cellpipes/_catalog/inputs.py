@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TypeGuard
 
-from cellpipes._catalog.obs_columns import read_column
-from cellpipes._catalog.obs_values import ObsValues
+from cellpipes._catalog.obs_columns import ObsValues, read_column
 from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
 from cellpipes._formats.contract import DEFAULT_OPTIONS, NO_MODALITY, Dataset, Modality, OpenOptions

@@ -2,20 +2,34 @@
 
 `cells` ascend and do not repeat, and None stands for all of them. Some cells' values have the type and the
 categories of the whole column.
+
+The values of an obs column: read from a table in slices, and put end to end over several tables.
+
+Strings are never all Python objects at once. `rows` ascend and do not repeat, and None stands for all.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellpipes._catalog.encoding import is_numeric, parts
-from cellpipes._catalog.obs_values import ObsValues, ascending, concatenate, holds_text, read_rows
-from cellpipes._catalog.pairing import AlignedTable, Pairing, cells_by_dataset
-from cellpipes._errors import ConflictError
+from cellpipes._catalog.encoding import (
+    as_labels,
+    exceeds_float64,
+    is_numeric,
+    parts,
+    recode,
+    unbox,
+    without_unused,
+)
+from cellpipes._catalog.pairing import AlignedTable, Pairing, cells_by_dataset, spans_of
+from cellpipes._errors import ConflictError, listing
 from cellpipes._formats.contract import NO_MODALITY
+from cellpipes._formats.tables import ALL_ROWS, Table, read_names, row_slices
+from cellpipes._imports import pd
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
 
@@ -177,3 +191,190 @@ def _kind(piece: ObsValues) -> object:
     if series.dtype == object and not holds_text(series):
         return object()
     return "numbers" if is_numeric(series) else str(series.dtype if text_dtype is None else text_dtype)
+
+
+# Numbers and codes are small, and each read of codes decodes their labels again.
+_SLICES_OF_NUMBERS_AT_ONCE = 16
+
+
+class ObsValues(NamedTuple):
+    """A column with a default index. Its strings may be held as codes, at a byte or two each."""
+
+    series: pd.Series
+    # The stored type of such strings. `series` is then a categorical of those that occur, sorted.
+    text_dtype: np.dtype[np.object_] | pd.api.extensions.ExtensionDtype | None = None
+
+    def as_stored(self) -> pd.Series:
+        if self.text_dtype is None:
+            return self.series
+        labels = pd.Series([*self.series.cat.categories, np.nan], dtype=self.text_dtype)
+        return pd.Series(labels.array[self.series.array.codes], dtype=self.text_dtype, copy=False)
+
+    def take(self, rows: Array, *, nullable: bool = False) -> ObsValues:
+        """Pick rows, with a missing value for -1. Integers and bools are then `nullable`, to stay exact."""
+        taken = _take(self.series, rows, nullable or bool((rows < 0).any()))
+        taken = taken if self.text_dtype is None else without_unused(taken)
+        return self._replace(series=pd.Series(taken, copy=False))
+
+
+def _take(series: pd.Series, rows: Array, nullable: bool) -> Array | pd.api.extensions.ExtensionArray:
+    # numpy's indexing leaves the rows as narrow as they are, where pandas' `take` widens them.
+    if series.dtype == "category":
+        codes = np.append(series.array.codes, np.int8(-1))[rows]
+        return pd.Categorical.from_codes(codes, dtype=series.dtype)
+    if not (isinstance(series.dtype, np.dtype) and is_numeric(series)):
+        return series.array.take(rows, allow_fill=True)
+    values: Array = series.to_numpy()[rows] if len(series) else np.zeros(len(rows), series.dtype)
+    if series.dtype.kind == "f":
+        values[rows < 0] = np.nan
+    elif nullable:
+        masked = pd.arrays.BooleanArray if series.dtype.kind == "b" else pd.arrays.IntegerArray
+        return masked(values, rows < 0)
+    return values
+
+
+def holds_text(series: pd.Series) -> bool:
+    if series.dtype == object:
+        return pd.api.types.infer_dtype(series) in ("string", "empty")
+    return isinstance(series.dtype, pd.StringDtype) or series.dtype.kind == "U"  # The last is Arrow's.
+
+
+def concatenate(pieces: list[ObsValues], sources: list[str], name: str) -> ObsValues:
+    """Join columns whose types may differ. Categories keep their order, and then follow first appearance."""
+    if len(pieces) == 1:
+        return pieces[0]
+    pieces = [piece._replace(series=unbox(piece.series)) for piece in pieces]
+    # A column with no value has whatever type its writer chose, which says nothing.
+    has_values = [piece.series.notna().any() for piece in pieces]
+    telling = [piece for piece, has in zip(pieces, has_values, strict=True) if has] or pieces[:1]
+    if all(is_numeric(piece.series) for piece in telling):
+        return ObsValues(_concatenate_numbers([piece.series for piece in pieces], name))
+    if any(text is None and (own.dtype == "category" or is_numeric(own)) for own, text in telling):
+        return ObsValues(_concatenate_labels([piece.series for piece in pieces], sources, name))
+
+    filled = [
+        piece if has else telling[0].take(np.full(len(piece.series), -1, np.int8))
+        for piece, has in zip(pieces, has_values, strict=True)
+    ]
+    if any(piece.text_dtype is None for piece in filled):
+        joined = pd.concat([piece.as_stored() for piece in filled], ignore_index=True)
+        if joined.dtype == object:  # Missing values are spelled alike, as they are after coding.
+            joined = pd.Series(np.where(joined.isna(), np.nan, joined.to_numpy()), dtype=object, copy=False)
+        return ObsValues(joined)
+    labels = _concatenate_labels([piece.series for piece in filled], sources, name).cat
+    dtype = pd.concat([pd.Series([""], dtype=own) for own in {piece.text_dtype for piece in filled}]).dtype
+    return ObsValues(labels.reorder_categories(labels.categories.sort_values()), dtype)
+
+
+def _concatenate_labels(pieces: list[pd.Series], sources: list[str], name: str) -> pd.Series:
+    parts = [as_labels(piece, name) for piece in pieces]
+    labels = [part.categories for part in parts]
+    if len({own.dtype for own in labels if own.dtype.kind == "f"}) > 1:
+        # Widened as they are spelled, so that float32's 0.1 is the same label as float64's.
+        labels = [
+            pd.Index(own.to_numpy().astype(str).astype(np.float64)) if own.dtype == np.float32 else own
+            for own in labels
+        ]
+    texts = [source for source, own in zip(sources, labels, strict=True) if len(own) and not is_numeric(own)]
+    if texts:
+        labels = [_as_text(own, source, texts[0], name) for own, source in zip(labels, sources, strict=True)]
+    else:
+        _common_type([own for own in labels if len(own)], name)
+    union = pd.Index(list(dict.fromkeys(label for own in labels for label in own)), tupleize_cols=False)
+    codes = [
+        recode(part.codes, union.get_indexer(own.tolist())) for part, own in zip(parts, labels, strict=True)
+    ]
+    ordered = all(part.ordered and part.categories.equals(union) for part in parts)
+    return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), union, ordered=ordered), copy=False)
+
+
+def _common_type(pieces: Sequence[pd.Series | pd.Index], name: str) -> np.dtype[Any]:
+    """Return the type that holds the numbers of all pieces, or raise if it would round an integer."""
+    types = {getattr(piece.dtype, "numpy_dtype", piece.dtype) for piece in pieces if is_numeric(piece)}
+    dtype = np.result_type(bool, *types)
+    if dtype.kind == "f" and any(exceeds_float64(pd.Series(piece)) for piece in pieces):
+        raise ConflictError(
+            f"The column {name!r} is stored as {listing(sorted(map(str, types)))}, and no one type holds all "
+            "its integers exactly. Store it in the same type everywhere."
+        )
+    return dtype
+
+
+def _concatenate_numbers(pieces: list[pd.Series], name: str) -> pd.Series:
+    dtype = _common_type(pieces, name)
+    values = np.concatenate(
+        [
+            piece.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else dtype.type(0))
+            if is_numeric(piece)
+            else np.full(len(piece), np.nan if dtype.kind == "f" else 0, dtype)
+            for piece in pieces
+        ]
+    )
+    if dtype.kind == "f" or all(isinstance(piece.dtype, np.dtype) and is_numeric(piece) for piece in pieces):
+        return pd.Series(values, copy=False)
+    return pd.Series(pd.array(values)).mask(np.concatenate([piece.isna().to_numpy() for piece in pieces]))
+
+
+def _as_text(labels: pd.Index, source: str, text_source: str, name: str) -> pd.Index:
+    """Spell whole numbers, so that donor 1 of one file is donor "1" of another."""
+    if not is_numeric(labels):
+        return labels
+    if labels.dtype.kind != "f":
+        return labels.astype(str)
+    if not all(float(label).is_integer() for label in labels):
+        raise ConflictError(f"The column {name!r} holds numbers in {source}, but text in {text_source}.")
+    return pd.Index([str(int(label)) for label in labels], dtype=object)
+
+
+def ascending(rows: Array) -> tuple[Array, Array | None]:
+    """Return the distinct rows in order, and each given row's place among them if that is not its own."""
+    if (rows[1:] > rows[:-1]).all():
+        return rows, None
+    distinct, places = np.unique(rows, return_inverse=True)
+    return distinct, places
+
+
+def read_rows(table: Table, name: str, rows: Array | None, *, code_text: bool) -> ObsValues:
+    """Read a column. With `code_text`, strings are held as codes."""
+    with table.opened():
+        if code_text:
+            return _coded(_column_slices(table, name, rows)) or read_rows(table, name, rows, code_text=False)
+        return ObsValues(_joined(_column_slices(table, name, rows)))
+
+
+def _joined(slices: Iterable[pd.Series]) -> pd.Series:
+    first, *others = slices
+    if others:
+        return pd.concat([first, *others], ignore_index=True)
+    return pd.Series(first.array, dtype=first.dtype, name=first.name, copy=False)
+
+
+def _column_slices(table: Table, name: str, rows: Array | None) -> Iterator[pd.Series]:
+    """Yield at least one slice, so that the type shows even with no rows."""
+    slices = list(row_slices(table))
+    if len(slices) <= 1:
+        yield table.column(name).iloc[ALL_ROWS if rows is None else rows]
+        return
+    first = table.column(name, slice(1))
+    if rows is not None and not len(rows):
+        yield first.iloc[:0]
+    if not holds_text(first):
+        step = table.n_rows if rows is None else slices[0].stop * _SLICES_OF_NUMBERS_AT_ONCE
+        slices = [slice(start, start + step) for start in range(0, table.n_rows, step)]
+    for span, wanted in spans_of(slices, rows, table.n_rows):
+        yield table.column(name, span).iloc[wanted]
+
+
+def _coded(slices: Iterator[pd.Series]) -> ObsValues | None:
+    """Return the column with any strings as codes, or None if it turns out to mix them with other values."""
+    numbers: dict[str, int] = {}
+    codes: list[Array] = []
+    for part in slices:
+        if not holds_text(part):
+            return None if codes else ObsValues(_joined([part, *slices]))
+        own, labels = pd.factorize(part)
+        new = [numbers.setdefault(label, len(numbers)) for label in labels.tolist()]
+        codes.append(recode(own, np.array(new, np.int64)))
+    ranks, labels = pd.factorize(np.array(list(numbers), dtype=object), sort=True)
+    coded = pd.Categorical.from_codes(recode(np.concatenate(codes), ranks), pd.Index(labels))
+    return ObsValues(pd.Series(coded, copy=False), part.dtype)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from collections.abc import Iterable
+from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._catalog.encoding import parts
-from cellpipes._catalog.obs_values import between, name_slices
 from cellpipes._errors import ConflictError, choices, warn
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Matrices, open_matrix
 from cellpipes._formats.tables import Table, opened_together, read_names, row_slices
@@ -59,15 +60,15 @@ class Pairing:
         """Yield the barcodes of all cells, or of these ascending ones, in pieces that are not empty."""
         for table, rows in filter(None, (*self.modalities.values(), self.global_part)):
             if rows is None:
-                yield from name_slices(table, cells)
+                yield from _name_slices(table, cells)
                 return
         # Cells are in order of first appearance, so each table has a run of new ones, in its own order.
         start = 0
         for table, rows in filter(None, (self.global_part, *self.modalities.values())):
             assert rows is not None
             stop = start + int(np.count_nonzero(rows[start:] >= 0))
-            yield from name_slices(
-                table, rows[start:stop] if cells is None else rows[between(cells, start, stop)]
+            yield from _name_slices(
+                table, rows[start:stop] if cells is None else rows[_between(cells, start, stop)]
             )
             start = stop
 
@@ -90,7 +91,7 @@ def cells_by_dataset(
     """Yield each of the stacked datasets with its part of some ascending cells, counted from its first."""
     start = 0
     for pairing in pairings:
-        yield pairing, None if cells is None else between(cells, start, start + pairing.n_cells) - start
+        yield pairing, None if cells is None else _between(cells, start, start + pairing.n_cells) - start
         start += pairing.n_cells
 
 
@@ -287,3 +288,26 @@ def _no_graph(pairing: Pairing, path: str) -> KeyError:
         f"There is no graph {path!r} in {pairing.name}. {choices(path, paths)} "
         "A graph from elsewhere, or one made after cellpipes.open(), can be passed as a scipy matrix."
     )
+
+
+def _name_slices(table: Table, rows: Array | None = None) -> Iterator[Array]:
+    if rows is not None and not len(rows):
+        return
+    with table.opened():
+        for span, wanted in spans_of(row_slices(table), rows, table.n_rows):
+            yield read_names(table, span)[wanted]
+
+
+def spans_of(slices: Iterable[slice], rows: Array | None, n_rows: int) -> Iterator[tuple[slice, Array | slice]]:
+    """Yield the part of each slice that must be read, and the places of the ascending `rows` in that."""
+    for part in slices:
+        if rows is None:
+            yield part, ALL_ROWS
+        elif len(own := _between(rows, part.start, min(part.stop, n_rows))):
+            yield slice(int(own[0]), int(own[-1]) + 1), own - own[0]
+
+
+def _between(rows: Array, start: int, stop: int) -> Array:
+    # With bounds of another type, numpy would convert all the rows for each search.
+    first, last = np.searchsorted(rows, np.array([start, stop], rows.dtype))
+    return rows[first:last]

@@ -12,7 +12,7 @@ import numpy as np
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column, number_pairs, without_unused
-from cellpipes._catalog.obs_values import ObsValues, ascending
+from cellpipes._catalog.obs_columns import ObsValues, ascending
 from cellpipes._compile.compile import compile_reader
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd

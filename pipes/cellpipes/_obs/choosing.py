@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._catalog.encoding import exceeds_float64, has_large_integers, narrow, parts, recode
-from cellpipes._catalog.obs_values import ObsValues
+from cellpipes._catalog.obs_columns import ObsValues
 from cellpipes._errors import warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection, as_positions
