@@ -132,6 +132,17 @@ def test_a_function_that_cannot_number_all_cells_labels_is_refused(function, cau
         assert list(part.categories["y"]) == ["one", "two"]
 
 
+def test_a_function_that_gives_a_subset_no_new_label_may_read_any_column():
+    subset = opened(obs="drug").subset("drug != 'c'").assign(hidden=[True, False, False, False, True])
+    assert codes(subset.assign(drug=lambda obs: obs["drug"].mask(obs["hidden"])), "drug") == [-1, 2, 1, 2, -1]
+
+
+def test_a_function_is_not_numbered_from_the_old_values_of_a_replaced_column():
+    subset = opened().subset("drug != 'a'").assign(drug="b")
+    with pytest.raises(ValueError, match=r"KeyError\('drug'\)"):
+        subset.assign(y=lambda obs: obs["drug"].str.upper())
+
+
 def test_a_function_on_a_subset_does_not_read_the_obs_of_a_huge_source():
     few = cellpipes.indexed(range(10**9)).subset([0, 1])
     with pytest.raises(ValueError, match="more than the limit"):

@@ -1,11 +1,7 @@
-"""Find an obs column in a dataset's tables, and join it over modalities and datasets.
+"""Read an obs column from the tables that have it, and join it over modalities and datasets.
 
-`cells` ascend and do not repeat, and None stands for all of them. Some cells' values have the type and the
-categories of the whole column.
-
-The values of an obs column: read from a table in slices, and put end to end over several tables.
-
-Strings are never all Python objects at once. `rows` ascend and do not repeat, and None stands for all.
+`cells` and `rows` ascend and do not repeat, and None stands for all. Some cells' values have the type and the
+categories of the whole column. Tables are read in slices, so strings are never all Python objects at once.
 """
 
 from __future__ import annotations
@@ -28,10 +24,114 @@ from cellpipes._catalog.encoding import (
 from cellpipes._catalog.pairing import AlignedTable, Pairing, cells_by_dataset, spans_of
 from cellpipes._errors import ConflictError, listing
 from cellpipes._formats.contract import NO_MODALITY
-from cellpipes._formats.tables import ALL_ROWS, Table, read_names, row_slices
+from cellpipes._formats.tables import ALL_ROWS, Table, row_slices
 from cellpipes._imports import pd
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
+
+# Numbers and codes are small, and each read of codes decodes their labels again.
+_SLICES_OF_NUMBERS_AT_ONCE = 16
+
+
+class ObsValues(NamedTuple):
+    """A column with a default index. Its strings may be held as codes, at a byte or two each."""
+
+    series: pd.Series
+    # The stored type of such strings. `series` is then a categorical of those that occur, sorted.
+    text_dtype: np.dtype[np.object_] | pd.api.extensions.ExtensionDtype | None = None
+
+    def as_stored(self) -> pd.Series:
+        if self.text_dtype is None:
+            return self.series
+        labels = pd.Series([*self.series.cat.categories, np.nan], dtype=self.text_dtype)
+        return pd.Series(labels.array[self.series.array.codes], dtype=self.text_dtype, copy=False)
+
+    def take(self, rows: Array, *, nullable: bool = False) -> ObsValues:
+        """Pick rows, with a missing value for -1. Integers and bools are then `nullable`, to stay exact."""
+        taken = _take(self.series, rows, nullable or bool((rows < 0).any()))
+        taken = taken if self.text_dtype is None else without_unused(taken)
+        return self._replace(series=pd.Series(taken, copy=False))
+
+
+def _take(series: pd.Series, rows: Array, nullable: bool) -> Array | pd.api.extensions.ExtensionArray:
+    # numpy's indexing leaves the rows as narrow as they are, where pandas' `take` widens them.
+    if series.dtype == "category":
+        codes = np.append(series.array.codes, np.int8(-1))[rows]
+        return pd.Categorical.from_codes(codes, dtype=series.dtype)
+    if not (isinstance(series.dtype, np.dtype) and is_numeric(series)):
+        return series.array.take(rows, allow_fill=True)
+    values: Array = series.to_numpy()[rows] if len(series) else np.zeros(len(rows), series.dtype)
+    if series.dtype.kind == "f":
+        values[rows < 0] = np.nan
+    elif nullable:
+        masked = pd.arrays.BooleanArray if series.dtype.kind == "b" else pd.arrays.IntegerArray
+        return masked(values, rows < 0)
+    return values
+
+
+def stack_column(
+    pairings: Sequence[Pairing], name: str, cells: Array | None = None, *, code_text: bool = False
+) -> ObsValues | None:
+    """Read a column from every dataset. It is missing for the cells of those that lack it."""
+    pieces = [
+        read_column(pairing, name, own, code_text=code_text)
+        for pairing, own in cells_by_dataset(pairings, cells)
+    ]
+    return _stack(pieces, pairings, name, cells, code_text)
+
+
+def stack_all_columns(
+    pairings: Sequence[Pairing], names: Iterable[str], cells: Array | None
+) -> dict[str, ObsValues]:
+    """Read many columns with one visit to each file, and leave out those that are in conflict."""
+    pieces: dict[str, list[ObsValues | None]] = {name: [] for name in names}
+    for pairing, own in cells_by_dataset(pairings, cells):
+        with pairing.opened():
+            for name in list(pieces):
+                try:
+                    pieces[name].append(read_column(pairing, name, own))
+                except ConflictError:
+                    del pieces[name]
+    columns = {}
+    for name in list(pieces):
+        with suppress(ConflictError):
+            if stacked := _stack(pieces.pop(name), pairings, name, cells, False):
+                columns[name] = stacked
+    return columns
+
+
+def _stack(
+    pieces: list[ObsValues | None],
+    pairings: Sequence[Pairing],
+    name: str,
+    cells: Array | None,
+    code_text: bool,
+) -> ObsValues | None:
+    real = [(piece, pairing.name) for piece, pairing in zip(pieces, pairings, strict=True) if piece]
+    if not real:
+        return None
+    if cells is not None and len({_kind(piece) for piece, _ in real}) > 1:
+        # What the column becomes then depends on the values of the other cells too.
+        whole = stack_column(pairings, name, code_text=True)
+        return whole and _pick(whole, cells, code_text)
+    values = _concatenate([piece for piece, _ in real], [source for _, source in real], name)
+    if len(real) == len(pieces):
+        return values
+    sizes = [each.n_cells if own is None else len(own) for each, own in cells_by_dataset(pairings, cells)]
+    rows = np.full(sum(sizes), -1, position_dtype(sum(sizes)))
+    rows[np.repeat([bool(piece) for piece in pieces], sizes)] = np.arange(
+        len(values.series), dtype=rows.dtype
+    )
+    nullable = any(each.n_cells for piece, each in zip(pieces, pairings, strict=True) if not piece)
+    return values.take(rows, nullable=nullable)
+
+
+def _kind(piece: ObsValues) -> object:
+    """Return something equal for pieces that are joined in the same way whatever their values."""
+    series, text_dtype = piece
+    if series.dtype == object and not holds_text(series):
+        return object()
+    return "numbers" if is_numeric(series) else str(series.dtype if text_dtype is None else text_dtype)
 
 
 def column_names(pairing: Pairing) -> list[str]:
@@ -82,14 +182,14 @@ def _pick(whole: ObsValues, cells: Array | None, code_text: bool) -> ObsValues:
 def _read_aligned(holder: AlignedTable, name: str, cells: Array | None, code_text: bool) -> ObsValues:
     table, rows = holder
     if rows is None:
-        return read_rows(table, name, cells, code_text=code_text)
+        return _read_rows(table, name, cells, code_text=code_text)
     if cells is None:
-        return read_rows(table, name, None, code_text=code_text).take(rows)
+        return _read_rows(table, name, None, code_text=code_text).take(rows)
     wanted = rows[cells]
     has = wanted >= 0
     distinct, places = ascending(wanted[has])
     wanted[has] = np.arange(len(distinct), dtype=wanted.dtype) if places is None else places
-    return read_rows(table, name, distinct, code_text=code_text).take(
+    return _read_rows(table, name, distinct, code_text=code_text).take(
         wanted, nullable=rows.min(initial=0) < 0
     )
 
@@ -97,8 +197,8 @@ def _read_aligned(holder: AlignedTable, name: str, cells: Array | None, code_tex
 def _merge(holders: list[AlignedTable], name: str, pairing: Pairing, code_text: bool) -> ObsValues:
     """Return for each cell the value that its tables agree on."""
     tables = [table for table, _ in holders]
-    values = concatenate(
-        [read_rows(table, name, None, code_text=code_text) for table in tables],
+    values = _concatenate(
+        [_read_rows(table, name, None, code_text=code_text) for table in tables],
         [table.name for table in tables],
         name,
     )
@@ -128,118 +228,13 @@ def _merge(holders: list[AlignedTable], name: str, pairing: Pairing, code_text: 
     return values.take(merged)
 
 
-def stack_column(
-    pairings: Sequence[Pairing], name: str, cells: Array | None = None, *, code_text: bool = False
-) -> ObsValues | None:
-    """Read a column from every dataset. It is missing for the cells of those that lack it."""
-    pieces = [
-        read_column(pairing, name, own, code_text=code_text)
-        for pairing, own in cells_by_dataset(pairings, cells)
-    ]
-    return _stack(pieces, pairings, name, cells, code_text)
-
-
-def stack_all_columns(
-    pairings: Sequence[Pairing], names: Iterable[str], cells: Array | None
-) -> dict[str, ObsValues]:
-    """Read many columns with one visit to each file, and leave out those that are in conflict."""
-    pieces: dict[str, list[ObsValues | None]] = {name: [] for name in names}
-    for pairing, own in cells_by_dataset(pairings, cells):
-        with pairing.opened():
-            for name in list(pieces):
-                try:
-                    pieces[name].append(read_column(pairing, name, own))
-                except ConflictError:
-                    del pieces[name]
-    columns = {}
-    for name in list(pieces):
-        with suppress(ConflictError):
-            if stacked := _stack(pieces.pop(name), pairings, name, cells, False):
-                columns[name] = stacked
-    return columns
-
-
-def _stack(
-    pieces: list[ObsValues | None],
-    pairings: Sequence[Pairing],
-    name: str,
-    cells: Array | None,
-    code_text: bool,
-) -> ObsValues | None:
-    real = [(piece, pairing.name) for piece, pairing in zip(pieces, pairings, strict=True) if piece]
-    if not real:
-        return None
-    if cells is not None and len({_kind(piece) for piece, _ in real}) > 1:
-        # What the column becomes then depends on the values of the other cells too.
-        whole = stack_column(pairings, name, code_text=True)
-        return whole and _pick(whole, cells, code_text)
-    values = concatenate([piece for piece, _ in real], [source for _, source in real], name)
-    if len(real) == len(pieces):
-        return values
-    sizes = [each.n_cells if own is None else len(own) for each, own in cells_by_dataset(pairings, cells)]
-    rows = np.full(sum(sizes), -1, position_dtype(sum(sizes)))
-    rows[np.repeat([bool(piece) for piece in pieces], sizes)] = np.arange(
-        len(values.series), dtype=rows.dtype
-    )
-    nullable = any(each.n_cells for piece, each in zip(pieces, pairings, strict=True) if not piece)
-    return values.take(rows, nullable=nullable)
-
-
-def _kind(piece: ObsValues) -> object:
-    """Return something equal for pieces that are joined in the same way whatever their values."""
-    series, text_dtype = piece
-    if series.dtype == object and not holds_text(series):
-        return object()
-    return "numbers" if is_numeric(series) else str(series.dtype if text_dtype is None else text_dtype)
-
-
-# Numbers and codes are small, and each read of codes decodes their labels again.
-_SLICES_OF_NUMBERS_AT_ONCE = 16
-
-
-class ObsValues(NamedTuple):
-    """A column with a default index. Its strings may be held as codes, at a byte or two each."""
-
-    series: pd.Series
-    # The stored type of such strings. `series` is then a categorical of those that occur, sorted.
-    text_dtype: np.dtype[np.object_] | pd.api.extensions.ExtensionDtype | None = None
-
-    def as_stored(self) -> pd.Series:
-        if self.text_dtype is None:
-            return self.series
-        labels = pd.Series([*self.series.cat.categories, np.nan], dtype=self.text_dtype)
-        return pd.Series(labels.array[self.series.array.codes], dtype=self.text_dtype, copy=False)
-
-    def take(self, rows: Array, *, nullable: bool = False) -> ObsValues:
-        """Pick rows, with a missing value for -1. Integers and bools are then `nullable`, to stay exact."""
-        taken = _take(self.series, rows, nullable or bool((rows < 0).any()))
-        taken = taken if self.text_dtype is None else without_unused(taken)
-        return self._replace(series=pd.Series(taken, copy=False))
-
-
-def _take(series: pd.Series, rows: Array, nullable: bool) -> Array | pd.api.extensions.ExtensionArray:
-    # numpy's indexing leaves the rows as narrow as they are, where pandas' `take` widens them.
-    if series.dtype == "category":
-        codes = np.append(series.array.codes, np.int8(-1))[rows]
-        return pd.Categorical.from_codes(codes, dtype=series.dtype)
-    if not (isinstance(series.dtype, np.dtype) and is_numeric(series)):
-        return series.array.take(rows, allow_fill=True)
-    values: Array = series.to_numpy()[rows] if len(series) else np.zeros(len(rows), series.dtype)
-    if series.dtype.kind == "f":
-        values[rows < 0] = np.nan
-    elif nullable:
-        masked = pd.arrays.BooleanArray if series.dtype.kind == "b" else pd.arrays.IntegerArray
-        return masked(values, rows < 0)
-    return values
-
-
 def holds_text(series: pd.Series) -> bool:
     if series.dtype == object:
         return pd.api.types.infer_dtype(series) in ("string", "empty")
     return isinstance(series.dtype, pd.StringDtype) or series.dtype.kind == "U"  # The last is Arrow's.
 
 
-def concatenate(pieces: list[ObsValues], sources: list[str], name: str) -> ObsValues:
+def _concatenate(pieces: list[ObsValues], sources: list[str], name: str) -> ObsValues:
     """Join columns whose types may differ. Categories keep their order, and then follow first appearance."""
     if len(pieces) == 1:
         return pieces[0]
@@ -334,11 +329,11 @@ def ascending(rows: Array) -> tuple[Array, Array | None]:
     return distinct, places
 
 
-def read_rows(table: Table, name: str, rows: Array | None, *, code_text: bool) -> ObsValues:
+def _read_rows(table: Table, name: str, rows: Array | None, *, code_text: bool) -> ObsValues:
     """Read a column. With `code_text`, strings are held as codes."""
     with table.opened():
         if code_text:
-            return _coded(_column_slices(table, name, rows)) or read_rows(table, name, rows, code_text=False)
+            return _coded(_column_slices(table, name, rows)) or _read_rows(table, name, rows, code_text=False)
         return ObsValues(_joined(_column_slices(table, name, rows)))
 
 

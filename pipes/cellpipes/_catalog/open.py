@@ -101,9 +101,10 @@ def _presence(item: Item) -> Array:
 
 
 def _settled(elements: list[Element | None]) -> list[Element | None]:
+    """Decide for the whole list whether its CSC matrices are streamed or converted."""
     matrices = stream_or_convert([element and element.matrix for element in elements])
     return [
-        element and matrix and element._replace(matrix=matrix)
+        element._replace(matrix=matrix) if element and matrix else None
         for element, matrix in zip(elements, matrices, strict=True)
     ]
 

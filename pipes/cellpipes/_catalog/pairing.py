@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import combinations
@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collections.abc import Iterable
-from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._catalog.encoding import parts
 from cellpipes._errors import ConflictError, choices, warn
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Matrices, open_matrix
-from cellpipes._formats.tables import Table, opened_together, read_names, row_slices
+from cellpipes._formats.tables import ALL_ROWS, Table, opened_together, read_names, row_slices
 from cellpipes._imports import pd
 from cellpipes._kernels.numbering import Numbering
 from cellpipes._matrix.matrix import RowReader
@@ -111,7 +109,8 @@ def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, 
         lists = None if _have_same_barcodes(everything) else _BarcodeLists(everything)
     if lists is None:
         aligned = {key: AlignedTable(table, None) for key, table in tables.items()}
-        return Pairing(name, everything[0].n_rows, aligned, global_part and AlignedTable(global_part, None))
+        whole = AlignedTable(global_part, None) if global_part else None
+        return Pairing(name, everything[0].n_rows, aligned, whole)
     if axis == 1 and global_part is not None:
         own = [lists.coded[lists.number_of(table)] for table in tables.values()]
         if np.array_equal(lists.coded[0], np.concatenate(own)):
@@ -139,7 +138,8 @@ def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, 
     unclear = None if global_part is None or 0 in owners else _unclear_barcode(lists, list(owners))
     n_cells, maps = lists.rows(list(owners))
     aligned = {key: AlignedTable(table, maps[lists.number_of(table)]) for key, table in tables.items()}
-    return Pairing(name, n_cells, aligned, global_part and AlignedTable(global_part, maps[0]), unclear)
+    whole = AlignedTable(global_part, maps[0]) if global_part else None
+    return Pairing(name, n_cells, aligned, whole, unclear)
 
 
 def _one_after_another(name: str, tables: dict[str, Table], global_part: Table) -> Pairing:
@@ -298,7 +298,9 @@ def _name_slices(table: Table, rows: Array | None = None) -> Iterator[Array]:
             yield read_names(table, span)[wanted]
 
 
-def spans_of(slices: Iterable[slice], rows: Array | None, n_rows: int) -> Iterator[tuple[slice, Array | slice]]:
+def spans_of(
+    slices: Iterable[slice], rows: Array | None, n_rows: int
+) -> Iterator[tuple[slice, Array | slice]]:
     """Yield the part of each slice that must be read, and the places of the ascending `rows` in that."""
     for part in slices:
         if rows is None:

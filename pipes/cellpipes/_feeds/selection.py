@@ -41,7 +41,7 @@ class Selection:
     uncached_profile: ReadProfile | None = None
     # After `subset` or `split`: the assigned columns that are known for every row of the source. `assign`
     # numbers a function's labels from all rows, so that all parts agree.
-    source_columns: Mapping[str, pd.Series] | None = None
+    source_columns: Mapping[str, pd.Series] = field(default_factory=dict)
     is_split: bool = False
 
     def __len__(self) -> int:

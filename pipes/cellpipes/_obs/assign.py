@@ -10,14 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._catalog.encoding import (
-    Column,
-    as_labels,
-    encode_column,
-    find_labels,
-    is_numeric,
-    unbox,
-)
+from cellpipes._catalog.encoding import Column, as_labels, encode_column, find_labels, is_numeric, unbox
 from cellpipes._errors import ConflictError, listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
@@ -43,17 +36,25 @@ def assign(selection: Selection, name: str, given: Any) -> Selection:
         own = pd.Series(as_labels(own, name))
     # The labels are numbered from `widest`, which may have values for other cells too.
     widest = values if isinstance(values, pd.Series) else own
-    if callable(given) and selection.source_columns is not None:
-        # Intervals, as `pandas.qcut` makes them of a subset's values, are numbered by their bounds.
-        if selection.is_split or (are_labels and not isinstance(own.cat.categories, pd.IntervalIndex)):
-            widest = _call_on_source(selection, name, given, own)
-            selection = replace(selection, source_columns={**selection.source_columns, name: widest})
+    known_for_all = {key: each for key, each in selection.source_columns.items() if key != name}
+    if callable(given) and selection.rows is not None:
+        if selection.is_split or (are_labels and _needs_numbering(selection, name, own)):
+            widest = known_for_all[name] = _call_on_source(selection, name, given, own)
     elif selection.is_split and are_labels and not is_one and series.dtype != "category":
         has_other_cells = widest is not own and not widest.index.isin(selection.barcodes()).all()
         if not has_other_cells:
             require_known_labels(selection, name, own.cat.categories)
     column = _encode_labels(selection, name, own, widest) if are_labels else encode_column(own, name)
-    return replace(selection, assigned={**selection.assigned, name: (series, column)})
+    assigned = {**selection.assigned, name: (series, column)}
+    return replace(selection, assigned=assigned, source_columns=known_for_all)
+
+
+def _needs_numbering(selection: Selection, name: str, labels: pd.Series) -> bool:
+    """Return whether another subset could give these labels other codes."""
+    # Intervals, as `pandas.qcut` makes them of a subset's values, are numbered by their bounds.
+    if isinstance(labels.cat.categories, pd.IntervalIndex):
+        return False
+    return len(_new_labels(known_labels(selection, name), labels.cat.categories)) > 0
 
 
 def _call_on_source(
@@ -73,8 +74,8 @@ def _call_on_source(
     if selection.n_rows > _MOST_SOURCE_CELLS:
         raise refusal(f"they are more than the limit of {_MOST_SOURCE_CELLS:,}")
     source = Selection(selection.source, selection.n_rows)
-    obs = source.obs()
-    for key, column in (selection.source_columns or {}).items():
+    obs = source.obs().drop(columns=list(selection.assigned), errors="ignore")
+    for key, column in selection.source_columns.items():
         obs[key] = column.array
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about cells that the user left out.
@@ -93,9 +94,9 @@ def _count_differences(first: pd.Series, second: pd.Series) -> int:
     if first.dtype.kind == second.dtype.kind == "f":
         # Sums may round otherwise over other rows.
         one, other = (each.to_numpy(np.float64, na_value=np.nan) for each in (first, second))
-        return np.count_nonzero(~np.isclose(one, other, rtol=1e-5, atol=1e-6, equal_nan=True))
+        return int((~np.isclose(one, other, rtol=1e-5, atol=1e-6, equal_nan=True)).sum())
     one, other = (each.to_numpy(object, na_value=None) for each in (first, second))
-    return np.count_nonzero((one != other) & (first.notna() | second.notna()).to_numpy())
+    return int(((one != other) & (first.notna() | second.notna())).sum())
 
 
 def _are_labels(selection: Selection, name: str, series: pd.Series, *, is_one: bool) -> bool:
@@ -126,20 +127,23 @@ def _encode_labels(selection: Selection, name: str, labels: pd.Series, widest: p
         return encode_column(labels, name, None if offered.equals(labels.cat.categories) else offered)
     if _drops_unknown(selection, name):
         return encode_column(labels, name, known, drops_unknown=True)
-    new = offered[find_labels(known, offered) < 0]
+    new = _new_labels(known, offered)
     return encode_column(labels, name, known.append(new) if len(new) else known)
 
 
 def require_known_labels(selection: Selection, name: str, labels: pd.Index) -> None:
     """Refuse to number new labels from one part of a split alone."""
-    known = known_labels(selection, name)
-    new = labels if known is None else labels[find_labels(known, labels) < 0]
+    new = _new_labels(known_labels(selection, name), labels)
     if len(new) and not _drops_unknown(selection, name):
         raise ValueError(
             f"These cells are one part of a split, and another part could give the new {name!r} labels "
             f"{listing(new, 5)} other codes. Add the column before .split(), or list the labels of all "
             "parts, as in pandas.Categorical(values, categories=labels)."
         )
+
+
+def _new_labels(known: pd.Index | None, labels: pd.Index) -> pd.Index:
+    return labels if known is None else labels[find_labels(known, labels) < 0]
 
 
 def known_labels(selection: Selection, name: str) -> pd.Index | None:

@@ -1,7 +1,4 @@
-"""`Cells.join`: a table's columns, with a value for each cell.
-
-From what `join` is given to a table of plain columns.
-"""
+"""`Cells.join`: read a table, and take its columns with a value for each cell."""
 
 from __future__ import annotations
 
@@ -25,11 +22,50 @@ from cellpipes._obs.matching import BARCODE, BARCODE_TITLE, LabelTable, Match, m
 from cellpipes._types import Array
 
 TableSource: TypeAlias = "pd.DataFrame | pd.Series | PathOrURL"
+Keys: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
 
 _PARQUET_FILE = re.compile(r".*\.(parquet|parq|pq)(\.gz|\.gzip)?", re.IGNORECASE)
 
 
-def read_table(table: TableSource) -> LabelTable:
+def joined_columns(
+    selection: Selection, source: TableSource, on: Keys
+) -> dict[str, pd.api.extensions.ExtensionArray | Array]:
+    """Return each column of the table but its keys, in the order of the cells."""
+    keys, table = _as_keys(on), _read_table(source)
+    if on is None and isinstance(source, pd.DataFrame | pd.Series) and selection.has_barcodes(source.index):
+        # As with a result of `qc`. Barcodes may then repeat.
+        require_same_files(selection, table)
+        width = source.shape[1] if isinstance(source, pd.DataFrame) else 1
+        rows, used = np.arange(len(selection)), list(table.frame.columns[:-width])
+    else:
+        found = match(selection, table, keys)
+        _check_header(selection, table, found)
+        _check_repeats(selection, table, found)
+        _check_coverage(selection, table, found)
+        rows, used = found.rows, list(found.columns.values())
+    names = [name for name in table.frame.columns if name not in (*used, ROW_LABELS)]
+    if not names:
+        raise ValueError(f"There is no column to add: {table.name} has only the keys {listing(used)}.")
+    # A table of these cells alone says nothing of the labels that other cells have.
+    is_own = BARCODE in keys and selection.is_split and len(np.unique(rows[rows >= 0])) == len(table.frame)
+    columns = {}
+    for name in names:
+        column = _values(selection, table, name)
+        columns[name] = taken = _take(column, rows, name, is_text=table.separator is not None)
+        if is_own and isinstance(taken, pd.Categorical) and table.frame[name].dtype != "category":
+            require_known_labels(selection, name, taken.categories)
+    return columns
+
+
+def _as_keys(on: Keys) -> dict[str, str | None]:
+    """Return the table's column for each key, or None where it goes by the key's own name."""
+    names = [BARCODE] if on is None else [on] if isinstance(on, str) else list(on)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f'on= takes names of obs columns, as in on=["file", "barcode"], not {on!r}.')
+    return {name: on[name] if isinstance(on, Mapping) else None for name in names}
+
+
+def _read_table(table: TableSource) -> LabelTable:
     if isinstance(table, pd.Series):
         if table.name is None:
             raise ValueError('The Series has no name for its column. Pass series.rename("cell_type").')
@@ -78,38 +114,6 @@ def _index_as_columns(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     return with_names(frame.reset_index(allow_duplicates=True), [*levels, *names], name)
 
 
-Keys: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
-
-
-def joined_columns(
-    selection: Selection, source: TableSource, on: Keys
-) -> dict[str, pd.api.extensions.ExtensionArray | Array]:
-    """Return each column of the table but its keys, in the order of the cells."""
-    keys, table = _as_keys(on), read_table(source)
-    if on is None and _has_own_index(selection, source):
-        # As with a result of `qc`. Barcodes may then repeat.
-        require_same_files(selection, table)
-        rows, used = np.arange(len(selection)), list(table.frame.columns[: -_width(source)])
-    else:
-        found = match(selection, table, keys)
-        _check_header(selection, table, found)
-        _check_repeats(selection, table, found)
-        _check_coverage(selection, table, found)
-        rows, used = found.rows, list(found.columns.values())
-    names = [name for name in table.frame.columns if name not in (*used, ROW_LABELS)]
-    if not names:
-        raise ValueError(f"There is no column to add: {table.name} has only the keys {listing(used)}.")
-    # A table of these cells alone says nothing of the labels that other cells have.
-    is_own = BARCODE in keys and selection.is_split and len(np.unique(rows[rows >= 0])) == len(table.frame)
-    columns = {}
-    for name in names:
-        column = _values(selection, table, name)
-        columns[name] = taken = _take(column, rows, name, is_text=table.separator is not None)
-        if is_own and isinstance(taken, pd.Categorical) and table.frame[name].dtype != "category":
-            require_known_labels(selection, name, taken.categories)
-    return columns
-
-
 def _values(selection: Selection, table: LabelTable, name: str) -> pd.Series:
     """Return a column of the table. Numbers that are labels of the column which it replaces stay labels."""
     column, known = table.frame[name], labels_in_use(selection, name)
@@ -126,22 +130,6 @@ def _values(selection: Selection, table: LabelTable, name: str) -> pd.Series:
         if (find_labels(known, labels.categories) >= 0).any():
             return pd.Series(labels)
     return column
-
-
-def _as_keys(on: Keys) -> dict[str, str | None]:
-    """Return the table's column for each key, or None where it goes by the key's own name."""
-    names = [BARCODE] if on is None else [on] if isinstance(on, str) else list(on)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise TypeError(f'on= takes names of obs columns, as in on=["file", "barcode"], not {on!r}.')
-    return {name: on[name] if isinstance(on, Mapping) else None for name in names}
-
-
-def _has_own_index(selection: Selection, source: TableSource) -> bool:
-    return isinstance(source, pd.DataFrame | pd.Series) and selection.has_barcodes(source.index)
-
-
-def _width(source: TableSource) -> int:
-    return source.shape[1] if isinstance(source, pd.DataFrame) else 1
 
 
 def _take(

@@ -1,9 +1,4 @@
-"""Find a table's key columns, and its row for each cell.
-
-Compare a key column of the cells with one of a table, whatever their types and spellings.
-
-Match the names that a table has for files to the labels of a `source=` column, which are whole paths.
-"""
+"""Find a table's key columns, and its row for each cell, whatever the keys' types and spellings."""
 
 from __future__ import annotations
 
@@ -40,6 +35,13 @@ BARCODE_TITLE = re.compile(
     r"(cell[ ._-]?)?(barcodes?|bc|ids?|names?|index)|cells?|cb|obs[._]?names?|row[._]?names?|_index",
     re.IGNORECASE,
 )
+# Stricter than Python, which reads the subcluster 1_1 as 11.
+_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,99}\.?[0-9]{0,99}|\.[0-9]{1,99})(?:[eE][-+]?[0-9]{1,3})?")
+_DECIMAL_COMMA = r"[-+]?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))"
+_EXTENSION = re.compile(r"(\.(h5ad|h5mu|h5|hdf5|loom|zarr|mtx|mtx\.txt|parquet|zip|gz))+$")
+# What Cell Ranger and GEO put after a sample's name.
+_AFTER_SAMPLE = re.compile(r"[._-]((filtered|raw)_(feature|gene|peak)_bc_)?matri(x|ces)$")
+_LEADING_DOTS = re.compile(r"^(\.\.?/)+")
 
 
 class LabelTable(NamedTuple):
@@ -50,6 +52,32 @@ class LabelTable(NamedTuple):
     name: str
     # That of a text file, whose fields are all still text. None where the columns have their own types.
     separator: str | None = None
+
+
+class Codes(NamedTuple):
+    """A number for the key of each cell and of each table row, equal where the keys are. -1 is no key."""
+
+    cells: Array
+    rows: Array
+
+    def combined(self, other: Codes) -> Codes:
+        """Return the codes of the pairs of keys."""
+        first, second = np.concatenate(self), np.concatenate(other)
+        codes = number_pairs(first, second, int(second.max(initial=0)) + 1)[0]
+        codes[(first < 0) | (second < 0)] = -1
+        return Codes(*np.split(codes, [len(self.cells)]))
+
+    def row_of_each_cell(self) -> Array:
+        """Return the table row that has each cell's key, or -1."""
+        row_of_code = np.full(
+            max(int(codes.max(initial=0)) for codes in self) + 2, -1, position_dtype(len(self.rows))
+        )
+        row_of_code[self.rows] = np.arange(len(self.rows))
+        row_of_code[-1] = -1
+        return row_of_code[self.cells]
+
+    def n_distinct(self) -> tuple[int, int]:
+        return len(pd.unique(self.cells)), len(pd.unique(self.rows))
 
 
 class Match(NamedTuple):
@@ -72,7 +100,7 @@ def match(selection: Selection, table: LabelTable, on: Mapping[str, str | None])
     """Match by the keys of `on`, each in the table column that it names. None leaves that to be found."""
     columns = {key: _find_column(table, key, title) for key, title in on.items() if key != BARCODE or title}
     others = [
-        compare(
+        _compare(
             selection.values(key).series,
             table.frame[column],
             are_files=_holds_files(selection, key),
@@ -114,7 +142,7 @@ def require_same_files(selection: Selection, table: LabelTable) -> None:
     key = selection.catalog.source_column if selection.catalog else None
     if key is None or key not in table.frame.columns:
         return
-    codes = compare(selection.values(key).series, table.frame[key], are_files=_holds_files(selection, key))
+    codes = _compare(selection.values(key).series, table.frame[key], are_files=_holds_files(selection, key))
     if ((codes.rows != codes.cells) & np.isin(codes.rows, codes.cells)).any():
         raise ValueError(
             f"The table has these cells' barcodes, but its column {key!r} has their files in another order. "
@@ -164,17 +192,17 @@ def _match_barcodes(
 ) -> Match:
     """Match barcodes as they are spelled, or without Cell Ranger's "-1" where that has one reading."""
     given = table.frame[columns[BARCODE]]
-    codes = functools.reduce(Codes.combined, others, compare_barcodes(selection, given))
+    codes = functools.reduce(Codes.combined, others, _compare_barcodes(selection, given))
     exact = Match(columns, codes, codes.row_of_each_cell())
     if exact.n_matched == len(selection):
         return exact
-    codes = functools.reduce(Codes.combined, others, compare_barcodes(selection, given, ignore="-1"))
+    codes = functools.reduce(Codes.combined, others, _compare_barcodes(selection, given, ignore="-1"))
     loose = Match(columns, codes, codes.row_of_each_cell())
     if np.array_equal(loose.rows, exact.rows):
         return exact
     # The whole source counts: a subset may hold only the first sample of an aggregated run.
     everyone = map(pd.Series, (selection.catalog or selection).barcode_slices())
-    if (example := other_suffix(chain(everyone, [given]))) is not None:
+    if (example := _other_suffix(chain(everyone, [given]))) is not None:
         why = f"there are other suffixes too, as in {example!r}, and a barcode with none could be either"
     elif loose.codes.n_distinct() != exact.codes.n_distinct():
         why = "some barcodes occur both with it and without it"
@@ -183,38 +211,7 @@ def _match_barcodes(
     return exact._replace(note=f' The suffix "-1" is not ignored, because {why}. Spell both sides alike.')
 
 
-# Stricter than Python, which reads the subcluster 1_1 as 11.
-_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,99}\.?[0-9]{0,99}|\.[0-9]{1,99})(?:[eE][-+]?[0-9]{1,3})?")
-_DECIMAL_COMMA = r"[-+]?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))"
-
-
-class Codes(NamedTuple):
-    """A number for the key of each cell and of each table row, equal where the keys are. -1 is no key."""
-
-    cells: Array
-    rows: Array
-
-    def combined(self, other: Codes) -> Codes:
-        """Return the codes of the pairs of keys."""
-        first, second = np.concatenate(self), np.concatenate(other)
-        codes = number_pairs(first, second, int(second.max(initial=0)) + 1)[0]
-        codes[(first < 0) | (second < 0)] = -1
-        return Codes(*np.split(codes, [len(self.cells)]))
-
-    def row_of_each_cell(self) -> Array:
-        """Return the table row that has each cell's key, or -1."""
-        row_of_code = np.full(
-            max(int(codes.max(initial=0)) for codes in self) + 2, -1, position_dtype(len(self.rows))
-        )
-        row_of_code[self.rows] = np.arange(len(self.rows))
-        row_of_code[-1] = -1
-        return row_of_code[self.cells]
-
-    def n_distinct(self) -> tuple[int, int]:
-        return len(pd.unique(self.cells)), len(pd.unique(self.rows))
-
-
-def compare(
+def _compare(
     own: pd.Series, given: pd.Series, *, are_files: bool = False, separator: str | None = None
 ) -> Codes:
     """Code the cells' keys and the table's, as text. `separator` is that of the table's file."""
@@ -223,7 +220,7 @@ def compare(
     own_texts, given_texts = _as_text(own_labels), _as_text(given_labels)
     if are_files:
         files = own.cat.categories  # Also those of no cell here, so that a subset reads a name alike.
-        found = find_files(given_texts, files)
+        found = _find_files(given_texts, files)
         given_texts = given_texts.where(found < 0, files[found])
     elif own_labels.dtype == bool:
         given_texts = given_texts.str.capitalize()
@@ -235,10 +232,10 @@ def compare(
     return Codes(recode(own_codes, shared[: len(own_texts)]), recode(given_codes, shared[len(own_texts) :]))
 
 
-def compare_barcodes(selection: Selection, given: pd.Series, *, ignore: str = "") -> Codes:
-    """Do as `compare` for the cells' barcodes, less the suffix `ignore`. They are read in slices."""
+def _compare_barcodes(selection: Selection, given: pd.Series, *, ignore: str = "") -> Codes:
+    """Do as `_compare` for the cells' barcodes, less the suffix `ignore`. They are read in slices."""
     if selection.catalog is None:
-        return compare(pd.Series(selection.barcodes()), given)
+        return _compare(pd.Series(selection.barcodes()), given)
     given_codes, given_labels = _factorize(given)
     numbering = Numbering([len(selection), len(given_labels)])
 
@@ -292,7 +289,7 @@ def _respell_number(text: str) -> str:
     return str(int(number) if number == number.to_integral_value() else float(number))
 
 
-def other_suffix(barcodes: Iterable[pd.Series]) -> str | None:
+def _other_suffix(barcodes: Iterable[pd.Series]) -> str | None:
     """Return a barcode that ends in -2, -3 and so on, as those of an aggregated run do, if there is one."""
     for values in barcodes:
         texts = values.dropna().astype(str)
@@ -301,14 +298,8 @@ def other_suffix(barcodes: Iterable[pd.Series]) -> str | None:
     return None
 
 
-_EXTENSION = re.compile(r"(\.(h5ad|h5mu|h5|hdf5|loom|zarr|mtx|mtx\.txt|parquet|zip|gz))+$")
-# What Cell Ranger and GEO put after a sample's name.
-_AFTER_SAMPLE = re.compile(r"[._-]((filtered|raw)_(feature|gene|peak)_bc_)?matri(x|ces)$")
-_LEADING_DOTS = re.compile(r"^(\.\.?/)+")
-
-
-def find_files(spellings: pd.Index, labels: pd.Index) -> Array:
-    """Return for each spelling the position of the label that it stands for, or -1.
+def _find_files(spellings: pd.Index, labels: pd.Index) -> Array:
+    """Return for each name of a file the position of the `source=` path that it stands for, or -1.
 
     A whole path is tried first, then the end of a path with or without its extension, then a folder on the
     way. A path that disagrees about a folder matches nothing: it may be another sample's file of that name.

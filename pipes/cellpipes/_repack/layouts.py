@@ -1,8 +1,6 @@
-"""Lay stacked sources out as an AnnData or as a MuData.
+"""Write stacked sources as an AnnData or a MuData: a table by columns, and a matrix by slabs of rows.
 
-Write AnnData's elements a piece at a time: a table by columns, and a matrix by slabs of rows.
-
-anndata's own writers for these take them whole, and would store strings in encodings that older readers lack.
+anndata's own writers take these whole, and may store strings in encodings that older readers lack.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,7 +29,18 @@ from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._types import Array, Rows
 from cellpipes._values.canonical import canonical
 
+# Values that are in memory at once.
+SLAB = 1 << 22
+# A slab grows up to this to span a stored chunk, which would otherwise be decoded again and again.
+_LARGEST_SLAB = 1 << 25
+# Values in a chunk of the output, which needs chunks only because its length is not known in advance.
+_CHUNK = 1 << 16
+# The most values that 32-bit offsets can address.
+NARROW_OFFSETS = np.iinfo(np.int32).max
+
 NamedColumns = Iterable[tuple[str, pd.Series]]
+# Called with the number of rows that have just been written.
+Advance = Callable[[int], object]
 
 
 @dataclass
@@ -80,10 +89,10 @@ class Writer:
 
         axes = {dataset.axis for dataset in datasets}
         axis = axes.pop() if len(axes) == 1 else 0
-        tag(file, "MuData").attrs.update({"axis": axis, "encoder": "cellpipes"})
+        _tag(file, "MuData").attrs.update({"axis": axis, "encoder": "cellpipes"})
         file["mod"].attrs["mod-order"] = keys
         for name in ("obsm", "obsp", "uns", "varp"):
-            mapping(file, name)
+            _mapping(file, name)
         global_parts = [dataset.global_part for dataset in datasets if dataset.global_part is not None]
         barcodes = _index(names, suffixes, global_parts)
         # A source that has a global column only in its modalities supplies it from there.
@@ -100,14 +109,14 @@ class Writer:
         self._table(file, "var", var.index, var.items())
         for table, maps in (("obs", {key: _rows_in(key, pairings) for key in keys}), ("var", var_rows)):
             for key, own in maps.items():
-                write_elem(mapping(file, f"{table}map"), key, (own + 1).astype(np.uint32))
-                write_elem(mapping(file, f"{table}m"), key, own >= 0)
+                write_elem(_mapping(file, f"{table}map"), key, (own + 1).astype(np.uint32))
+                write_elem(_mapping(file, f"{table}m"), key, own >= 0)
 
     def _anndata(self, group: h5py.Group, key: str, parts: list[Modality], suffixes: list[str]) -> pd.Index:
         """Write the parts' cells one after another, and return the features' names."""
-        tag(group, "anndata")
+        _tag(group, "anndata")
         for name in ("layers", "obsm", "obsp", "uns", "varm", "varp"):
-            mapping(group, name)
+            _mapping(group, name)
         barcodes = _index([read_names(part.obs) for part in parts], suffixes, parts)
         pairings = [pair_tables(part.name, {NO_MODALITY: part.obs}, None) for part in parts]
         self._table(group, "obs", barcodes, self._columns(pairings, parts))
@@ -116,8 +125,8 @@ class Writer:
             if path.startswith("obsm/"):
                 self._obsm(group, path, origin, parts, [None] * len(parts), barcodes)
             elif path == "raw/X":
-                raw = tag(group.create_group("raw"), "raw")
-                mapping(raw, "varm")
+                raw = _tag(group.create_group("raw"), "raw")
+                _mapping(raw, "varm")
                 own = self._matrix(group, path, origin, parts, None)
                 self._table(raw, "var", own.index, own.items())
             else:
@@ -130,7 +139,7 @@ class Writer:
 
     def _table(self, group: h5py.Group, name: str, index: pd.Index, columns: NamedColumns) -> None:
         where = f"{group.name}/{name}".removeprefix("/mod").lstrip("/")
-        refused = write_table(group, name, index, columns)
+        refused = _write_table(group, name, index, columns)
         self.left_out += [f"the column {column!r} of {where} (HDF5 cannot name it)" for column in refused]
 
     def _columns(self, pairings: list[Pairing], parts: list[Modality]) -> NamedColumns:
@@ -201,7 +210,7 @@ class Writer:
         if matrix.is_sparse:
             write_csr(group, path, matrix, self.bar.update)
         elif not origin.path.startswith("obsm/") or (names := measured.features.names()) is None:
-            write_dense(group, path, matrix, self.bar.update)
+            _write_dense(group, path, matrix, self.bar.update)
         else:
             frame = pd.DataFrame(matrix.read(np.arange(len(barcodes))), columns=names)
             self._table(group, path, barcodes, frame.items())
@@ -291,33 +300,18 @@ def _feature_maps(features: dict[str, pd.Index], axis: int) -> tuple[pd.Index, d
     return distinct, maps
 
 
-# Values that are in memory at once.
-SLAB = 1 << 22
-# A slab grows up to this to span a stored chunk, which would otherwise be decoded again and again.
-_LARGEST_SLAB = 1 << 25
-# Values in a chunk of the output, which needs chunks only because its length is not known in advance.
-_CHUNK = 1 << 16
-# The most values that 32-bit offsets can address.
-NARROW_OFFSETS = np.iinfo(np.int32).max
-
-# Called with the number of rows that have just been written.
-Advance = Callable[[int], object]
-
-
-def tag(node: h5py.HLObject, encoding: str, version: str = "0.1.0") -> h5py.HLObject:
+def _tag(node: h5py.HLObject, encoding: str, version: str = "0.1.0") -> h5py.HLObject:
     node.attrs.update({"encoding-type": encoding, "encoding-version": version})
     return node
 
 
-def mapping(parent: h5py.Group, name: str) -> h5py.Group:
-    return tag(parent.require_group(name), "dict")
+def _mapping(parent: h5py.Group, name: str) -> h5py.Group:
+    return _tag(parent.require_group(name), "dict")
 
 
-def write_table(
-    parent: h5py.Group, name: str, index: pd.Index, columns: Iterable[tuple[str, pd.Series]]
-) -> list[str]:
+def _write_table(parent: h5py.Group, name: str, index: pd.Index, columns: NamedColumns) -> list[str]:
     """Write one column at a time, and return the names of those that HDF5 has no place for."""
-    group = tag(parent.create_group(name), "dataframe", "0.2.0")
+    group = _tag(parent.create_group(name), "dataframe", "0.2.0")
     written, refused = [], []
     for column, values in columns:
         if _is_free(group, column):
@@ -347,7 +341,7 @@ def _is_free(group: h5py.Group, name: str) -> bool:
 
 def write_csr(parent: h5py.Group, name: str, matrix: RowReader, advance: Advance) -> None:
     """Write rows with sorted columns and repeats summed."""
-    group = tag(parent.create_group(name), "csr_matrix")
+    group = _tag(parent.create_group(name), "csr_matrix")
     group.attrs["shape"] = matrix.shape
     sizes = matrix.row_sizes(np.arange(matrix.shape[0]))
     chunks = (int(np.clip(sizes.sum(), 1, _CHUNK)),)
@@ -370,8 +364,8 @@ def write_csr(parent: h5py.Group, name: str, matrix: RowReader, advance: Advance
     group.create_dataset("indptr", data=indptr.astype(np.int32) if is_narrow else indptr)
 
 
-def write_dense(parent: h5py.Group, name: str, matrix: RowReader, advance: Advance) -> None:
-    dataset = tag(parent.create_dataset(name, matrix.shape, matrix.dtype), "array", "0.2.0")
+def _write_dense(parent: h5py.Group, name: str, matrix: RowReader, advance: Advance) -> None:
+    dataset = _tag(parent.create_dataset(name, matrix.shape, matrix.dtype), "array", "0.2.0")
     for rows in _slabs(matrix, np.full(matrix.shape[0], matrix.shape[1])):
         dataset[rows[0] : rows[-1] + 1] = matrix.read(rows)
         advance(len(rows))
