@@ -162,19 +162,14 @@ def recommend(results: Sequence[Result]) -> Result | None:
 def _table(results: Sequence[Result], best: Result | None, limit: float) -> str:
     rows = [["block", "window", "workers", "cells/s", "first batch", "memory", "mixing", ""]]
     for setting, trial, mixed in results:
-        in_time = trial.first_batch is not None
-        rows.append(
-            [
-                f"{'auto: ' if setting.is_default_block else ''}{setting.block}",
-                f"{setting.window:,}",
-                str(setting.workers),
-                f"{'~' * trial.is_rough}{trial.cells_per_second:,.0f}" if in_time else "-",
-                f"{trial.first_batch:.2f} s" if in_time else f"over {limit:.0f} s",
-                output.size(trial.peak_bytes),
-                f"{mixed:.1%}" if in_time else "-",
-                "<- recommended" if best and setting is best.setting else "",
-            ]
-        )
+        block = f"{'auto: ' if setting.is_default_block else ''}{setting.block}"
+        speed, start, share = "-", f"over {limit:.0f} s", "-"
+        if trial.first_batch is not None:
+            speed = f"{'~' * trial.is_rough}{trial.cells_per_second:,.0f}"
+            start, share = f"{trial.first_batch:.2f} s", f"{mixed:.1%}"
+        memory = output.size(trial.peak_bytes)
+        mark = "<- recommended" if best and setting is best.setting else ""
+        rows.append([block, f"{setting.window:,}", str(setting.workers), speed, start, memory, share, mark])
     return output.table(rows, ">>>>>>><")
 
 

@@ -162,6 +162,7 @@ def survey(cells: cellpipes.Cells) -> dict[str, Recipe]:
 
 
 def _recipe(cells: cellpipes.Cells, key: str) -> Recipe:
+    """Choose the highly variable features of counts, and of other values those with the most variance."""
     matrix = cells.fetch(np.arange(len(cells)))[key]
     values = as_array(matrix.data if isinstance(matrix, cellpipes.CSR) else matrix)
     kind, is_finite = kind_of_values(values), np.isfinite(values)
@@ -179,21 +180,16 @@ def _recipe(cells: cellpipes.Cells, key: str) -> Recipe:
     if not is_finite.all():
         pipe = pipe.densify(key).map(lambda batch: {**batch, key: batch[key].nan_to_num(0, 0, 0)})
     statistics = pipe.statistics(key).fillna(0)
-    features = _choose_features(cells, key, statistics["var"], are_counts=bool(are_counts))
-    chosen = statistics.iloc[features]
-    spread = float(np.sqrt(chosen["var"].mean())) or 1.0
-    return Recipe(total, takes_log, features, chosen["mean"].to_numpy(np.float32), spread)
-
-
-def _choose_features(
-    cells: cellpipes.Cells, key: str, variance: pd.Series, *, are_counts: bool
-) -> NDArray[np.intp]:
-    """Return the highly variable features of counts, and of other values those with the most variance."""
+    variance = statistics["var"]
     if are_counts and (variance[~variance.index.duplicated(keep=False)] > 0).sum() > _FEATURES:
         # Its advice on repeated names and small samples is for an analysis, not for a demo.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return np.flatnonzero(variance.index.isin(cells.highly_variable(key, _FEATURES)))
-    return np.sort(np.argsort(-variance.to_numpy(), kind="stable")[:_FEATURES])
+            features = np.flatnonzero(variance.index.isin(cells.highly_variable(key, _FEATURES)))
+    else:
+        features = np.sort(np.argsort(-variance.to_numpy(), kind="stable")[:_FEATURES])
+    chosen = statistics.iloc[features]
+    spread = float(np.sqrt(chosen["var"].mean())) or 1.0
+    return Recipe(total, takes_log, features, chosen["mean"].to_numpy(np.float32), spread)
 
 
 def prepare(pipe: cellpipes.Batches, recipes: Mapping[str, Recipe]) -> cellpipes.Batches:

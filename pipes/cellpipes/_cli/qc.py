@@ -129,10 +129,8 @@ def _histogram(axes: Axes, column: pd.Series, label: str, *, may_log: bool = Tru
     values = column.to_numpy(np.float64)
     values = values[np.isfinite(values)]
     positive = values[values > 0]
-    is_wide = (
-        len(positive) and values.min() >= 0 and positive.max() > _WIDEST_LINEAR * max(positive.min(), _LEAST)
-    )
-    if may_log and is_wide:
+    span = positive.max() / max(positive.min(), _LEAST) if len(positive) and values.min() >= 0 else 0
+    if may_log and span > _WIDEST_LINEAR:
         axes.hist(positive, np.geomspace(positive.min(), positive.max(), _BINS + 1).tolist(), color=_BLUE)
         axes.set_xscale("log")
         _label_plainly(axes.xaxis)
@@ -163,14 +161,10 @@ def _mean_against_variance(axes: Axes, features: pd.DataFrame) -> None:
         _label_plainly(axes.xaxis)
         _label_plainly(axes.yaxis)
     is_chosen = features["highly_variable"]
-    for part, colour, name in (
-        (features[~is_chosen], _GREY, "other"),
-        (features[is_chosen], _RED, "highly variable"),
-    ):
+    for which, colour, name in ((~is_chosen, _GREY, "other"), (is_chosen, _RED, "highly variable")):
+        part, label = features[which], f"{which.sum():,} {name}"
         # As pixels, so that a pdf of 200,000 peaks stays small.
-        axes.plot(
-            part["mean"], part["var"], ".", ms=3, color=colour, label=f"{len(part):,} {name}", rasterized=True
-        )
+        axes.plot(part["mean"], part["var"], ".", ms=3, color=colour, label=label, rasterized=True)
     if is_chosen.any():
         axes.legend(loc="upper left", frameon=False, markerscale=3, reverse=True)
     axes.set(xlabel="mean of each feature", ylabel="variance")

@@ -219,7 +219,8 @@ class PEAKVI(Model):
         The options are `batch_size` and `missing`, as for `batches`, and scvi-tools' `region_list`,
         `transform_batch` and so on. The result is an array, or with `threshold` a sparse matrix.
         """
-        return self._apply("get_normalized_accessibility", cells, **options | {"return_numpy": True})
+        options["return_numpy"] = True
+        return self._apply("get_normalized_accessibility", cells, **options)
 
     def get_library_size_factors(self, cells: Cells | None = None, **options: Any) -> Any:
         """Return each cell's factor for its depth. See `batches` for `batch_size` and `missing`."""
