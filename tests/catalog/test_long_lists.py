@@ -24,7 +24,7 @@ def h5py_opens(monkeypatch):
 @pytest.fixture
 def two_are_many(monkeypatch):
     """Spare the time that h5py would take for a long list."""
-    monkeypatch.setattr("cellpipes._matrix.convert.MOST_IN_SHORT_LIST", 1)
+    monkeypatch.setattr("cellpipes._formats.containers.streamed.MOST_IN_SHORT_LIST", 1)
 
 
 def assert_holds_the_sample(path):

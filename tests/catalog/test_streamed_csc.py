@@ -41,13 +41,13 @@ def paths(tmp_path_factory):
 @pytest.fixture
 def conversions(monkeypatch):
     """Return a list that gains the number of rows that each conversion keeps."""
-    kept, real = [], convert._sort
+    kept, real = [], convert.sort_entries
 
     def sort(entries, wanted=slice(None), *arguments):
         kept.append(len(np.arange(entries.shape[0])[wanted]))
         return real(entries, wanted, *arguments)
 
-    monkeypatch.setattr(convert, "_sort", sort)
+    monkeypatch.setattr(convert, "sort_entries", sort)
     return kept
 
 
@@ -238,6 +238,15 @@ def test_zarr_and_remote_files(tmp_path, conversions):
         with pipe.loader() as loader:
             assert sum(map(len, checked(loader, np.tile(VALUES[:115], (17, 1))))) == 17 * 115
     assert len(conversions) >= 34
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*zarr.*")
+def test_remote_zarr_stores(tmp_path):
+    SAMPLES[0].write_zarr(tmp_path / "a.zarr")
+    with web_server(tmp_path) as server:
+        cells = cellpipes.open([server.url(tmp_path / "a.zarr")] * LONG)
+        np.testing.assert_array_equal(cells.fetch([41, 0])["X"].to_dense(), VALUES[[1, 0]])
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,10 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from cellpipes._plan import defaults
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import EpochSegment, Plan
 from cellpipes._plan.order import Order
-from cellpipes._plan.profile import ReadProfile
+from cellpipes._plan.profile import ReadProfile, choose_block, choose_window, followed_groups
 
 FILE_ROWS, ROW_BYTES = 28_225, 11_600
 
@@ -18,9 +17,9 @@ def default_plan(n_files, group_rows):
     count = n_files * FILE_ROWS
     edges = np.append(np.arange(0, count, FILE_ROWS)[:, None] + np.arange(0, FILE_ROWS, group_rows), count)
     cost = ReadProfile(count, ROW_BYTES, count / (len(edges) - 1), edges)
-    block = defaults.choose_block(cost)
-    window = defaults.choose_window(cost, block)
-    order = Order("shuffle", 0, block, window, group_edges=defaults.followed_groups(cost))
+    block = choose_block(cost)
+    window = choose_window(cost, block)
+    order = Order("shuffle", 0, block, window, group_edges=followed_groups(cost))
     return Plan(count, order, Batching(256))
 
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from scipy.stats import entropy
 
-from cellpipes._plan import defaults
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
-from cellpipes._plan.profile import WHOLE_GROUP, ReadProfile
+from cellpipes._plan.profile import WHOLE_GROUP, ReadProfile, choose_block, choose_window
 
 ROW_BYTES = 16_000
 
@@ -16,8 +15,8 @@ ROW_BYTES = 16_000
 def default_order(sizes, row_bytes=ROW_BYTES, window=None):
     edges = np.append(0, np.cumsum(sizes))
     cost = ReadProfile(int(edges[-1]), row_bytes, sizes.mean(), edges, WHOLE_GROUP)
-    block = defaults.choose_block(cost, window)
-    return Order("shuffle", 0, block, window or defaults.choose_window(cost, block), group_edges=edges)
+    block = choose_block(cost, window)
+    return Order("shuffle", 0, block, window or choose_window(cost, block), group_edges=edges)
 
 
 def file_sizes(n_files, median):

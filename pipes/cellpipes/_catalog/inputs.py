@@ -12,12 +12,12 @@ from cellpipes._catalog.obs_columns import read_column
 from cellpipes._catalog.obs_values import ObsValues
 from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
+from cellpipes._formats.containers import streamed
 from cellpipes._formats.contract import DEFAULT_OPTIONS, NO_MODALITY, Dataset, Modality, OpenOptions
 from cellpipes._formats.registry import read_source
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
-from cellpipes._matrix import convert
 from cellpipes._types import Array
 
 
@@ -26,7 +26,7 @@ def read_datasets(data: object, options: OpenOptions = DEFAULT_OPTIONS) -> list[
     if not _is_list(data) and not is_location(data):
         return [read_dataset(data, "", options)]
     items = [found for each in (data if _is_list(data) else [data]) for found in _expand(each)]
-    options = options._replace(is_in_long_list=len(items) > convert.MOST_IN_SHORT_LIST)
+    options = options._replace(is_in_long_list=len(items) > streamed.MOST_IN_SHORT_LIST)
     datasets = [_read_item(each, f" {i}", options) for i, each in enumerate(items)]
     if not datasets:
         raise ValueError("The list to open is empty. If it comes from a glob, check the pattern.")

@@ -20,8 +20,8 @@ from cellpipes._catalog.options import (
 )
 from cellpipes._catalog.pairing import AlignedTable, DatasetGraphs, Pairing, pair
 from cellpipes._errors import choices, listing
+from cellpipes._formats.containers.streamed import stream_or_convert
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, check_is_matrix_path
-from cellpipes._matrix.convert import stream_or_convert
 from cellpipes._matrix.views import stack, take_rows
 from cellpipes._types import Array
 

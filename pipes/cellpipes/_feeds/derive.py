@@ -11,7 +11,7 @@ import torch
 
 from cellpipes._cache.matrices import DeviceCache
 from cellpipes._cache.place import cache_matrices
-from cellpipes._catalog.catalog import Catalog, Narrowing
+from cellpipes._catalog.catalog import Narrowing
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
@@ -33,11 +33,6 @@ def with_matrices(selection: Selection, method: str) -> Selection:
     return selection
 
 
-def _catalog_of(selection: Selection) -> Catalog:
-    assert selection.catalog is not None
-    return selection.catalog
-
-
 def _distinct_rows(selection: Selection) -> Rows | None:
     """Return the rows in ascending order, or None if they are all of the source's."""
     if selection.rows is None:
@@ -50,7 +45,8 @@ def _distinct_rows(selection: Selection) -> Rows | None:
 def select(
     selection: Selection, key: str, schema: MatrixSchema, sources: Array, names: pd.Index | None
 ) -> Selection:
-    catalog = _catalog_of(selection)
+    catalog = selection.catalog
+    assert catalog is not None
     matrix = catalog.matrices[key]
     narrow: RowReader = ColumnMapped(matrix, new_numbers(sources, matrix.shape[1]), len(sources))
     if isinstance(matrix, DeviceCache):  # Kernels read only packed rows, so the narrow ones are packed anew.
@@ -64,7 +60,8 @@ def select(
 def cache(
     selection: Selection, path: str | os.PathLike[str] | None, device: torch.device | str | int | None
 ) -> Selection:
-    catalog, folder, target = _catalog_of(selection), _as_folder(path), _as_device(device)
+    catalog, folder, target = selection.catalog, _as_folder(path), _as_device(device)
+    assert catalog is not None
     matrices = cache_matrices(catalog.matrices, _distinct_rows(selection), folder, target)
     where = f"on {target}" if target else f"in {folder or 'memory'}"
     source, before = catalog.with_matrices(matrices, {}), selection.profile_before_cache()

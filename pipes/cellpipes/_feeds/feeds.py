@@ -1,9 +1,4 @@
-"""The feed that `.batch` puts at the start of a pipe.
-
-The feed that `.batch_from` puts at the start of a pipe.
-
-Read one batch now, with no engine.
-"""
+"""The feeds that `.batch` and `.batch_from` put at the start of a pipe, and `fetch`, which needs none."""
 
 import contextlib
 import functools
@@ -20,10 +15,10 @@ from cellpipes._cache.matrices import PackedMatrix
 from cellpipes._engine.feed import EpochSpec, Executor, Schedule
 from cellpipes._engine.stage import BatchInfo, BatchKey, InFlight, Job, device_index_of
 from cellpipes._feeds.selection import Selection, SelectionFeed, as_positions
-from cellpipes._feeds.window import WindowCache
+from cellpipes._feeds.window import WindowRows
 from cellpipes._plan.batching import Window
-from cellpipes._plan.defaults import followed_groups
 from cellpipes._plan.epoch import Plan
+from cellpipes._plan.profile import followed_groups
 from cellpipes._plan.seeds import derive_seed, digest
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import user_code
@@ -157,7 +152,7 @@ class PlannedFeed(SelectionFeed):
 
     def _open(
         self, windows: Iterator[Window], spec: EpochSpec, executor: Executor
-    ) -> Iterator[tuple[list[tuple[int, ReadRequest]], WindowCache]]:
+    ) -> Iterator[tuple[list[tuple[int, ReadRequest]], WindowRows]]:
         own, among = spec.worker_shard
         for first_step, batches, repeats in windows:
             marked = itertools.zip_longest(batches, repeats or ())
@@ -169,7 +164,7 @@ class PlannedFeed(SelectionFeed):
             if steps:
                 rows = np.concatenate([request.rows for _, request in steps])
                 self.reader.watch_waste(rows)
-                yield steps, WindowCache(self.reader.own_matrices, rows, executor)
+                yield steps, WindowRows(self.reader.own_matrices, rows, executor)
 
 
 class SamplerFeed(SelectionFeed):

@@ -13,6 +13,7 @@ import numpy as np
 from cellpipes._engine.feed import Executor
 from cellpipes._engine.stage import Future, JobContext
 from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans, copy_rows, index_dtype
+from cellpipes._plan.profile import Access
 from cellpipes._types import Array, Rows
 
 # The share of a buffer that is kept for rows beyond the guess of their part's size.
@@ -24,9 +25,9 @@ class _Filled(NamedTuple):
 
     seconds: float
     # The values in each sparse row. Rows lie end to end in the part's room, as far as they fit.
-    sizes: Rows | None = None
+    sizes: Rows
     # The columns and values of the remaining rows, in pieces.
-    overflow: Sequence[tuple[Array, Array]] = ()
+    overflow: Sequence[tuple[Array, Array]]
 
 
 class _CachedRows:
@@ -55,10 +56,10 @@ class _CachedRows:
 
     def submit(self, key: str, part: slice) -> Future:
         rows = self.rows[part]
-        job: tuple[Any, ...] = _fill_dense, key, rows, self.values[part]
+        job: tuple[Any, ...] = _fill, key, rows, None, self.values[part]
         if self.indices is not None:
             room = slice(self._rooms[part.start], self._rooms[part.stop])
-            job = _fill_sparse, key, rows, self.indices[room], self.values[room]
+            job = _fill, key, rows, self.indices[room], self.values[room]
         if self._group_edges is None:
             return self._executor.submit(*job)
         # The process that has read the start of a row group can go on from there.
@@ -72,7 +73,6 @@ class _CachedRows:
         if needed > len(self.values):
             self.indices, self.values = self._grown(self.indices, needed), self._grown(self.values, needed)
         for part, (_, sizes, overflow) in zip(self.parts, results, strict=True):
-            assert sizes is not None
             ends = self._rooms[part.start] + sizes.cumsum()
             is_outside = ends > self._rooms[part.stop]
             ends[is_outside] = self._used + sizes[is_outside].cumsum()
@@ -93,30 +93,26 @@ class _CachedRows:
         return RowSpans(self._starts[slots], self._ends[slots], self.indices, self.values, owned=False)
 
 
-def _fill_dense(context: JobContext, key: str, rows: Rows, out: Array) -> _Filled:
+def _fill(context: JobContext, key: str, rows: Rows, indices: Array | None, data: Array) -> _Filled:
+    """Read rows into their part's room. A dense matrix has no `indices`."""
     began = time.perf_counter()
     matrix = context.feed_data.matrices[key]
+    sizes, overflow = np.zeros(len(rows), np.int64), []
     for step in matrix.read_profile.in_steps(len(rows)):
-        out[step] = matrix.read(rows[step], context.resources.allocate)
-    return _Filled(time.perf_counter() - began)
-
-
-def _fill_sparse(context: JobContext, key: str, rows: Rows, indices: Array, data: Array) -> _Filled:
-    began = time.perf_counter()
-    matrix = context.feed_data.matrices[key]
-    sizes, overflow = np.empty(len(rows), np.int64), []
-    for step in matrix.read_profile.in_steps(len(rows)):
-        spans = matrix.read(rows[step], context.resources.allocate)
-        sizes[step] = spans.ends - spans.starts
+        found = matrix.read(rows[step], context.resources.allocate)
+        if indices is None:
+            data[step] = found
+            continue
+        sizes[step] = found.ends - found.starts
         offsets = sizes[: step.start].sum() + np.concatenate([[0], sizes[step].cumsum()])
         n_inside = int(offsets[1:].searchsorted(len(data), side="right"))
-        copy_rows(matrix, spans.part(slice(n_inside)), offsets, indices, data)
-        if n_inside < len(spans.starts):
+        copy_rows(matrix, found.part(slice(n_inside)), offsets, indices, data)
+        if n_inside < len(found.starts):
             if not matrix.guesses_sizes:
                 raise RuntimeError(f"{matrix.name} changed while it was being read.")
             offsets = offsets[n_inside:] - offsets[n_inside]
             overflow.append((np.empty(offsets[-1], indices.dtype), np.empty(offsets[-1], data.dtype)))
-            copy_rows(matrix, spans.part(slice(n_inside, None)), offsets, *overflow[-1])
+            copy_rows(matrix, found.part(slice(n_inside, None)), offsets, *overflow[-1])
     return _Filled(time.perf_counter() - began, sizes, overflow)
 
 
@@ -124,14 +120,14 @@ def _read_ahead(context: JobContext, key: str, rows: Rows) -> None:
     context.feed_data.matrices[key].will_need(rows)
 
 
-class WindowCache:
+class WindowRows:
     """The rows of one window's batches, laid end to end, for the matrices that need a cache."""
 
     def __init__(self, matrices: Mapping[str, RowReader], rows: Rows, executor: Executor) -> None:
         self._cached: dict[str, _CachedRows] = {}
         self._hints: list[Future] = []
         for key, matrix in matrices.items():
-            if matrix.read_profile.chunk_rows > 0:
+            if matrix.read_profile.access is not Access.BY_ROW:
                 self._cached[key] = _CachedRows(matrix, rows, executor)
             elif not matrix.read_profile.in_memory:
                 self._hints.append(executor.submit(_read_ahead, key, rows))

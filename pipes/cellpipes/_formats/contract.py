@@ -19,7 +19,7 @@ from cellpipes._formats.tables import FrameTable, Table, opened_together
 from cellpipes._imports import LazyModule, pd, scipy
 from cellpipes._matrix import checks
 from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans
-from cellpipes._matrix.memory import check_sparse_arrays
+from cellpipes._matrix.readers import check_sparse_arrays
 from cellpipes._types import Allocate, Array, Rows
 
 # The one key in `Dataset.modalities` of an AnnData.

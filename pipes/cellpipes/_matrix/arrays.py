@@ -1,9 +1,4 @@
-"""Stored arrays of one or two dimensions, read by runs of rows. Matrices are made of them.
-
-Uncompressed arrays, whose rows are copied straight from the file.
-
-Arrays whose chunks are fetched and decoded whole.
-"""
+"""Stored arrays of one or two dimensions, read by runs of rows: uncompressed, in chunks, or by a library."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,14 +15,23 @@ from cellpipes._io.local import LocalFile
 from cellpipes._kernels import read_ranges
 from cellpipes._matrix import codecs
 from cellpipes._matrix.checks import check_fits
-from cellpipes._matrix.codec_kernels import decode_runs
 from cellpipes._matrix.codecs import native_decoder
+from cellpipes._matrix.kernels import decode_runs
 from cellpipes._matrix.matrix import Version
 from cellpipes._runtime.sizes import PHYSICAL_MEMORY
 from cellpipes._types import Array, Bytes, Numbers, Rows
 
 # How an error ends, if the chunk that it misses may have been left out on purpose.
 TO_FILL = 'If you know that it is whole, pass missing_chunks="fill" to read the gap as the fill value.'
+# What a remote request should bring at least, to be worth its round trip.
+_REMOTE_UNIT = 256 << 10
+# A file up to this size is brought into the system's cache whole, a step at each read that misses it.
+_SMALL_FILE = min(PHYSICAL_MEMORY // 4, 4 << 30)
+_READ_AHEAD_STEP = 16 << 20
+# Runs that are probed, with a system call each, to learn whether a read would miss the cache.
+_SAMPLED_RUNS = 16
+# Chunks are fetched in groups that decode to about this much, which bounds the scratch memory.
+_GROUP_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -139,15 +143,6 @@ class LibraryArray(StoredArray):
                     out[target : target + length] = values[low - first : low - first + length]
 
 
-# What a remote request should bring at least, to be worth its round trip.
-_REMOTE_UNIT = 256 << 10
-# A file up to this size is brought into the system's cache whole, a step at each read that misses it.
-_SMALL_FILE = min(PHYSICAL_MEMORY // 4, 4 << 30)
-_READ_AHEAD_STEP = 16 << 20
-# Runs that are probed, with a system call each, to learn whether a read would miss the cache.
-_SAMPLED_RUNS = 16
-
-
 class PlainArray(StoredArray):
     """`positions` holds each chunk's place in `file`, inside it, or 0 for an unwritten chunk."""
 
@@ -220,10 +215,6 @@ def read_together(
         for array, out in zip(arrays, outs, strict=True):
             array._read_through_file(starts, ends, out)
     file.check()
-
-
-# Chunks are fetched in groups that decode to about this much, which bounds the scratch memory.
-_GROUP_BYTES = 16 << 20
 
 
 class ChunkSource(Protocol):

@@ -1,11 +1,8 @@
-"""Decoders of single chunks. Each releases the GIL, and allocates no more than the chunk should hold.
+"""Decoders of single chunks, and the C decompressors for a kernel that decodes many at once.
 
-Finding the C decompressors inside the `deflate` and `numcodecs` packages, for a kernel to call.
-
-Their wheels export them, but promise nothing. Where one is missing, chunks go through `codecs.py` singly.
-
-Measured on shuffled epochs with two threads, on a machine with other load: this is 15 to 55% faster for
-Blosc, 10 to 50% for zstd in small chunks, and up to 15% for gzip and LZF. Large zstd chunks gain nothing.
+No decoder allocates more than its chunk should hold. The wheels of `deflate` and `numcodecs` export their
+decompressors, but promise nothing, so where one is missing the chunks are decoded singly. On shuffled epochs
+the kernel is 15 to 55% faster for Blosc, 10 to 50% for zstd in small chunks, and up to 15% for gzip and LZF.
 """
 
 import ctypes
@@ -18,7 +15,7 @@ import deflate
 import numpy as np
 
 from cellpipes._imports import LazyModule
-from cellpipes._matrix import codec_kernels as kernels
+from cellpipes._matrix import kernels
 from cellpipes._types import Bytes, Numbers
 
 try:
@@ -27,6 +24,19 @@ except ImportError:  # Early releases of zarr 3.1 depend on the other package.
     from crc32c import crc32c  # type: ignore[import-not-found,no-redef]
 
 blosc, zstd = LazyModule("numcodecs.blosc"), LazyModule("numcodecs.zstd")
+fletcher32 = LazyModule("numcodecs.fletcher32")
+
+COMPRESSORS = frozenset({"zlib", "gzip", "lzf", "blosc", "zstd"})
+# For each compressor: its number in the kernel, and the module and names of its C functions.
+_DEFLATE_STATE = ("libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
+_NATIVE: dict[str | None, tuple[int, str, tuple[str, ...]]] = {
+    None: (kernels.RAW, "", ()),
+    "lzf": (kernels.LZF, "", ()),
+    "zlib": (kernels.DEFLATE, "deflate._deflate", ("libdeflate_zlib_decompress", *_DEFLATE_STATE)),
+    "gzip": (kernels.DEFLATE, "deflate._deflate", ("libdeflate_gzip_decompress", *_DEFLATE_STATE)),
+    "zstd": (kernels.ZSTD, "numcodecs.zstd", ("ZSTD_decompress",)),
+    "blosc": (kernels.BLOSC, "numcodecs.blosc", ("blosc_getitem",)),
+}
 
 
 class Codec(NamedTuple):
@@ -88,7 +98,7 @@ def _unshuffle(source: Bytes, _: int, itemsize: int) -> Bytes:
 
 
 def _fletcher32(source: Bytes, _: int, __: int) -> Bytes:
-    if len(source) < 4 or kernels.fletcher32(source[:-4]) != int.from_bytes(source[-4:].tobytes(), "little"):
+    if len(source) <= 4 or fletcher32.Fletcher32().encode(source[:-4])[-4:] != source[-4:].tobytes():
         raise ValueError("its Fletcher-32 checksum does not match")
     return source[:-4]
 
@@ -109,7 +119,6 @@ DECODERS: dict[str, Callable[[Bytes, int, int], Bytes]] = {
     "fletcher32": _fletcher32,
     "crc32c": _crc32c,
 }
-COMPRESSORS = frozenset({"zlib", "gzip", "lzf", "blosc", "zstd"})
 
 
 def blosc_codec(compressor: str) -> str:
@@ -135,17 +144,6 @@ def decode(source: Bytes, codecs: tuple[Codec, ...], size: int, skipped: int = 0
     return source
 
 
-_DEFLATE_STATE = ("libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
-_COMPRESSORS: dict[str | None, tuple[int, str, tuple[str, ...]]] = {
-    None: (kernels.RAW, "", ()),
-    "lzf": (kernels.LZF, "", ()),
-    "zlib": (kernels.DEFLATE, "deflate._deflate", ("libdeflate_zlib_decompress", *_DEFLATE_STATE)),
-    "gzip": (kernels.DEFLATE, "deflate._deflate", ("libdeflate_gzip_decompress", *_DEFLATE_STATE)),
-    "zstd": (kernels.ZSTD, "numcodecs.zstd", ("ZSTD_decompress",)),
-    "blosc": (kernels.BLOSC, "numcodecs.blosc", ("blosc_getitem",)),
-}
-
-
 class NativeDecoder(NamedTuple):
     """The first arguments of `decode_runs`. Addresses hold in one process only, so never pickle it."""
 
@@ -160,9 +158,9 @@ def native_decoder(codecs: tuple[Codec, ...]) -> NativeDecoder | None:
     shuffled = codecs[0].itemsize if codecs and codecs[0].name == "shuffle" else 0
     rest = codecs[1:] if shuffled else codecs
     compressor = rest[0].name if rest else None
-    if len(rest) > 1 or compressor not in _COMPRESSORS:
+    if len(rest) > 1 or compressor not in _NATIVE:
         return None
-    codec, module, names = _COMPRESSORS[compressor]
+    codec, module, names = _NATIVE[compressor]
     try:
         found = [ctypes.CDLL(importlib.import_module(module).__file__)[name] for name in names]
     except (ImportError, OSError, AttributeError):

@@ -1,20 +1,16 @@
-"""Sorting into rows the matrices that are not stored by row.
-
-One matrix is converted when it is opened: in memory, or past a limit on disk. The CSC files of a long list
-are streamed: each is converted when its rows are read.
-"""
+"""Sorting into rows the matrices that are not stored by row: in memory, or past a limit on disk."""
 
 import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
-from typing import Any, BinaryIO, Protocol, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -23,17 +19,12 @@ from cellpipes._io.local import LocalFile, release_files
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, PlainArray
 from cellpipes._matrix.kernels import count_entries, place_entries
-from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, index_dtype
-from cellpipes._matrix.memory import MemoryCSR, SparseArrays
-from cellpipes._matrix.stored import StoredCSR
-from cellpipes._plan.profile import WHOLE_GROUP, ReadProfile
-from cellpipes._runtime import kept
+from cellpipes._matrix.matrix import RowReader, index_dtype
+from cellpipes._matrix.readers import MemoryCSR, SparseArrays, StoredCSR
 from cellpipes._types import Allocate, Array, Rows
 
 # The most bytes that one converted matrix may take in memory, unless CELLPIPES_CONVERT_LIMIT says otherwise.
 CONVERT_LIMIT = 4 << 30
-# Up to this many files, opening takes a second at most, and CSC matrices are converted at once.
-MOST_IN_SHORT_LIST = 32
 # Entries that are read at once, and that are sorted at once on disk. They bound the scratch memory.
 BLOCK = 1 << 20
 BAND = 1 << 22
@@ -134,13 +125,13 @@ def converting_on_disk(folder: str | os.PathLike[str], limit: int = sys.maxsize)
 
 def in_memory(entries: Entries) -> RowReader:
     """Convert to CSR in memory, whatever the limit."""
-    matrix = MemoryCSR(_sort(entries), entries.name)
+    matrix = MemoryCSR(sort_entries(entries), entries.name)
     matrix.encoding, matrix.compression = entries.encoding, entries.compression
     matrix.converted_bytes = entries.converted_bytes
     return matrix
 
 
-def _sort(
+def sort_entries(
     entries: Entries, wanted: Rows | slice = slice(None), allocate: Allocate = np.empty
 ) -> SparseArrays:
     """Count the entries of each row, and then put each in its place. Rows that are not wanted stay empty."""
@@ -228,65 +219,3 @@ def _deal(entries: Entries, edges: Rows, indptr: Rows, record: np.dtype[Any], de
         cursors += counts
     if not np.array_equal(cursors, indptr[edges[1:]]):
         raise changed(entries.name, "it was written to")
-
-
-class EntrySource(Protocol):
-    """Opens the arrays anew for each read: for 35,000 files, the indptrs alone would take 10 GB."""
-
-    def open(self) -> Entries: ...
-
-    def provenance(self) -> Provenance | None: ...
-
-
-class StreamedCSC(RowReader):
-    """Every read goes through all the values, and returns those of its rows. It is thus one row group."""
-
-    is_sparse = guesses_sizes = True
-    encoding = "csc"
-
-    def __init__(
-        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], count: int, source: EntrySource
-    ) -> None:
-        self.name, self.shape, self.dtype, self.stored_values = name, shape, dtype, count
-        self._source = source
-        self._kept: kept.Kept[str, SparseArrays] = kept.Kept()
-        row_bytes = count * (dtype.itemsize + index_dtype(shape[1]).itemsize) / shape[0]
-        self.read_profile = ReadProfile(shape[0], row_bytes, shape[0], np.array([0, shape[0]]), WHOLE_GROUP)
-
-    def entries(self) -> Entries:
-        entries = self._source.open()
-        if (entries.shape, entries.dtype, entries.count) != (self.shape, self.dtype, self.stored_values):
-            raise changed(self.name, "its shape or type differs")
-        return entries
-
-    def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans:
-        if not len(rows):
-            return RowSpans(rows, rows, np.empty(0, np.int32), np.empty(0, self.dtype), owned=False)
-        if not self.keeps:
-            found = _sort(self.entries(), rows, allocate)
-        elif (earlier := self._kept.get("rows")) is not None:
-            found = earlier
-        else:
-            self._kept.put("rows", found := _sort(self.entries()), int(self.read_profile.n_bytes))
-        return RowSpans(found.indptr[rows], found.indptr[rows + 1], found.indices, found.data, not self.keeps)
-
-    def row_sizes(self, rows: Rows) -> Rows:
-        return np.full(len(rows), -(-self.stored_values // self.shape[0]), np.int64)
-
-    def provenance(self) -> Provenance | None:
-        return self._provenance
-
-    @cached_property
-    def _provenance(self) -> Provenance | None:
-        return self._source.provenance()
-
-
-def stream_or_convert(matrices: Sequence[RowReader | None]) -> list[RowReader | None]:
-    """Settle how the CSC matrices of one list are read, now that it is known how many there are."""
-    streamed = [matrix for matrix in matrices if isinstance(matrix, StreamedCSC)]
-    if len(streamed) <= MOST_IN_SHORT_LIST:  # A few among many others should not decide the list's shuffle.
-        return [to_rows(each.entries()) if isinstance(each, StreamedCSC) else each for each in matrices]
-    if sum(matrix.read_profile.n_bytes for matrix in matrices if matrix) <= kept.LARGEST:
-        for matrix in streamed:
-            matrix.keeps = "converted CSC files"
-    return list(matrices)

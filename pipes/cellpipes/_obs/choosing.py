@@ -19,7 +19,7 @@ from cellpipes._errors import warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection, as_positions
 from cellpipes._imports import pd
-from cellpipes._plan import splitting
+from cellpipes._plan import batching
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array, Rows
 from cellpipes._values.arguments import as_array, holds_tensors, is_mask, mask_array
@@ -70,7 +70,7 @@ def split(
     seed: int,
 ) -> list[Selection]:
     groups, strata = (None if names is None else selection.groups(names)[0] for names in (by, stratify))
-    chosen = splitting.split(len(selection), _as_fractions(fractions, len(selection)), groups, strata, seed)
+    chosen = batching.split(len(selection), _as_fractions(fractions, len(selection)), groups, strata, seed)
     return [selection.part(positions, of_split=True) for positions in chosen]
 
 

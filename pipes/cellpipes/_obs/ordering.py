@@ -14,10 +14,10 @@ from cellpipes._errors import warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection
 from cellpipes._obs.choosing import per_cell, positive
-from cellpipes._plan import defaults
 from cellpipes._plan.batching import Batching, count_members
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
+from cellpipes._plan.profile import choose_block, choose_stored_window, choose_window, followed_groups
 from cellpipes._runtime.seeding import resolve_seed
 from cellpipes._types import Array
 
@@ -41,10 +41,10 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
     profile, rows = selection.read_profile(), selection.rows
     automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
     given = None if window == "auto" else positive(window, "window")
-    block = defaults.choose_block(profile, given) if block == "auto" else positive(block, "block")
+    block = choose_block(profile, given) if block == "auto" else positive(block, "block")
     if given is not None and given < block:
         raise ValueError(f"window={given} cannot hold a block of {block}. It should hold hundreds.")
-    window = given or defaults.choose_window(profile, block)
+    window = given or choose_window(profile, block)
     size = min(window, profile.n_rows) * profile.row_bytes
     if len(automatic) < 2 and profile.chunk_rows and size > _MOST_WINDOW_BYTES:
         raise ValueError(
@@ -58,7 +58,7 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
         window,
         frozenset(automatic | _drawn(seed)),
         by_row=np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None,
-        group_edges=defaults.followed_groups(profile) if block > 1 else None,
+        group_edges=followed_groups(profile) if block > 1 else None,
     )
 
 
@@ -76,7 +76,7 @@ def sample_order(
     return Order(
         "sample",
         resolve_seed(seed),
-        window=defaults.choose_window(selection.read_profile(), 1),
+        window=choose_window(selection.read_profile(), 1),
         automatic=frozenset({"window"} | _drawn(seed)),
         draws=draws,
         cumulative_weights=_cumulative_weights(selection, weights, balance) if draws else None,
@@ -160,9 +160,7 @@ def _check_batch_size(size: int, n_cells: int, what: str) -> None:
 
 def _plan(selection: Selection, order: Order | None, batching: Batching) -> Plan:
     if order is None:
-        order = Order(
-            window=defaults.choose_stored_window(selection.read_profile()), automatic=frozenset({"window"})
-        )
+        order = Order(window=choose_stored_window(selection.read_profile()), automatic=frozenset({"window"}))
     plan = Plan(len(selection), order, batching)
     if problem := _lost_cells(plan):
         warn(problem)

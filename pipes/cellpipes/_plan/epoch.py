@@ -1,7 +1,4 @@
-"""One epoch's batches for one rank, from any position.
-
-Cutting an epoch into sets of equal size, each of one group's cells, and sharing those among the ranks.
-"""
+"""One epoch's batches for one rank, from any position: of cells, or of sets of one group's cells."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,7 +44,7 @@ class Plan:
         drawn = self.order.sequence(self.count, epoch) if self.order.kind == "sample" else None
         sizes = count_members(drawn, groups, len(self.batching.group_names))
         if self.batching.set_size:
-            return count_set_steps(int(count_sets(sizes, self.batching).sum()), self.batching, world_size)
+            return _count_set_steps(int(_count_sets(sizes, self.batching).sum()), self.batching, world_size)
         return int(count_group_batches(sizes, self.batching, world_size).sum()) // world_size
 
     def epoch(
@@ -128,7 +125,7 @@ class EpochPlan:
         return slots
 
 
-class Sets(NamedTuple):
+class _Sets(NamedTuple):
     """An entry for each set. It has `n_new` cells of its group from the place `first` on, and then fillers.
 
     The fillers are the group's next cells, round and round. In a shuffled order that is a random draw, and
@@ -143,31 +140,31 @@ class Sets(NamedTuple):
         return type(self)(*(column[which] for column in self))
 
 
-def count_sets(group_sizes: Array, batching: Batching) -> Array:
+def _count_sets(group_sizes: Array, batching: Batching) -> Array:
     """Return each group's sets."""
     size = batching.set_size
     return np.asarray(group_sizes // size if batching.drop_last else -(-group_sizes // size))
 
 
-def count_set_steps(n_sets: int, batching: Batching, world_size: int) -> int:
+def _count_set_steps(n_sets: int, batching: Batching, world_size: int) -> int:
     in_step = batching.size // batching.set_size * world_size
     return n_sets // in_step if batching.drop_last else -(-n_sets // in_step)
 
 
-def _cut_sets(group_sizes: Array, batching: Batching) -> Sets:
-    counts, size = count_sets(group_sizes, batching), batching.set_size
+def _cut_sets(group_sizes: Array, batching: Batching) -> _Sets:
+    counts, size = _count_sets(group_sizes, batching), batching.set_size
     dtype = position_dtype(int(group_sizes.sum()) + size)
     group = np.repeat(np.arange(len(counts), dtype=dtype), counts)
     first = (np.arange(len(group), dtype=dtype) - (np.cumsum(counts) - counts).astype(dtype)[group]) * size
-    return Sets(group, first, np.minimum(group_sizes.astype(dtype)[group] - first, size))
+    return _Sets(group, first, np.minimum(group_sizes.astype(dtype)[group] - first, size))
 
 
-def _divide_fullest(sets: Sets, lacking: int) -> Sets:
+def _divide_fullest(sets: _Sets, lacking: int) -> _Sets:
     """Make `lacking` more sets. One of fillers alone comes about only if a set has too few cells to share."""
     fullest = np.argsort(-sets.n_new, kind="stable")[:lacking]
     pieces = np.ones(len(sets.group), np.int64)
     pieces[fullest] += np.bincount(np.arange(lacking) % len(fullest))
-    divided = Sets(*(np.repeat(column, pieces) for column in sets))
+    divided = _Sets(*(np.repeat(column, pieces) for column in sets))
     for start, count in zip((np.cumsum(pieces) - pieces)[fullest], pieces[fullest], strict=True):
         edges = np.arange(count + 1) * divided.n_new[start] // count
         divided.first[start : start + count] += edges[:-1]
@@ -195,7 +192,7 @@ class SetEpoch:
         n_sets = len(self._sets.group)
         if (lacking := -n_sets % world_size) and not self._batching.drop_last:
             self._sets = _divide_fullest(self._sets, lacking)
-        self._world_size, self.steps = world_size, count_set_steps(n_sets, self._batching, world_size)
+        self._world_size, self.steps = world_size, _count_set_steps(n_sets, self._batching, world_size)
 
     def skip(self, steps: int) -> None:
         """Drop the sets of every rank's first `steps` batches."""

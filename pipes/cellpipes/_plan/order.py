@@ -1,11 +1,4 @@
-"""The order in which an epoch visits positions.
-
-The shuffle for storage whose rows lie in groups that are each decoded from their start.
-
-The groups are shared among lanes, each of which covers one stretch of the rows and visits its groups in a
-random order. All lanes advance together, a block at a time and at speeds that make them end together. Any run
-of the order thus holds the stretches in their true shares, and each group is read from front to back.
-"""
+"""The order in which an epoch visits positions."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -20,6 +13,10 @@ PLAN_VERSION = 1
 
 # Bounds scratch memory. Weighted draws are shuffled in parts of this size, so it is part of the order.
 _DRAWS_AT_ONCE = 1 << 20
+# A lane keeps a row group open. This many mix 14 labels to 98% even if each group has one, in random order.
+MOST_LANES = 128
+# Bounds scratch memory.
+_BLOCKS_AT_ONCE = 1 << 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +57,7 @@ class Order:
         if self.group_edges is None:
             sequence = _shuffle_blocks(count, min(self.block, max(count, 1)), self.window, random)
         else:
-            sequence = shuffle_row_groups(self.group_edges, self.block, self.window, random)
+            sequence = _shuffle_row_groups(self.group_edges, self.block, self.window, random)
         return sequence if self.by_row is None else self.by_row[sequence]
 
 
@@ -110,14 +107,13 @@ def _draw(count: int, draws: int, cumulative_weights: Array | None, random: np.r
     return sequence
 
 
-# A lane keeps a row group open. This many mix 14 labels to 98% even if each group has one, in random order.
-MOST_LANES = 128
-# Bounds scratch memory.
-_BLOCKS_AT_ONCE = 1 << 12
+def _shuffle_row_groups(edges: Rows, block: int, window: int, random: np.random.RandomState) -> Array:
+    """Return the positions below `edges[-1]`, in blocks of about `block` that never cross an edge.
 
-
-def shuffle_row_groups(edges: Rows, block: int, window: int, random: np.random.RandomState) -> Array:
-    """Return the positions below `edges[-1]`, in blocks of about `block` that never cross an edge."""
+    The groups are shared among lanes, each of which covers one stretch of the rows and visits its groups in a
+    random order. All lanes advance together, a block at a time and at speeds that make them end together. Any
+    run of the order thus holds the stretches in their true shares, and each group is read from front to back.
+    """
     sizes = np.diff(edges)
     lanes = _share_among_lanes(edges, min(max(window // block, 1), MOST_LANES))
     groups = random.permutation(len(sizes))

@@ -1,13 +1,9 @@
-"""Random numbers that follow from a seed and a position.
-
-numpy's `RandomState.shuffle`, step for step, without the GIL and several times as fast.
-"""
+"""Random numbers and digests that follow from a seed and a position."""
 
 import hashlib
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cellpipes._kernels.jit import loop
 from cellpipes._types import Array
@@ -44,7 +40,7 @@ def permutation(count: int, *key: int | str) -> Array:
     while last:
         # numpy takes the low half of each 64 bits first.
         draws = bits.random_raw(_DRAWS_AT_ONCE // 2).astype("<u8", copy=False).view("<u4")
-        last = continue_shuffle(values, last, draws)
+        last = _continue_shuffle(values, last, draws)
     return values
 
 
@@ -74,10 +70,11 @@ def abridge(text: str, limit: int = 200) -> str:
 
 
 @loop
-def continue_shuffle(values: NDArray[Any], last: int, draws: NDArray[np.uint32]) -> int:
-    """Swap each place from `last` down with a random one at or below it, until `draws` run out.
+def _continue_shuffle(values: Array, last: int, draws: Array) -> int:
+    """Do numpy's `RandomState.shuffle` step for step, without the GIL and several times as fast.
 
-    Return the place to go on from, which is 0 at the end. `draws` is overwritten.
+    Swap each place from `last` down with a random one at or below it, until `draws` run out. Return the place
+    to go on from, which is 0 at the end. `draws` is overwritten.
     """
     mask = 1
     while mask < last:

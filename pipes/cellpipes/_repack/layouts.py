@@ -24,7 +24,7 @@ from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, Modality
 from cellpipes._formats.tables import read_names
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.memory import MemoryCSR
+from cellpipes._matrix.readers import MemoryCSR
 from cellpipes._matrix.views import stack, take_rows
 from cellpipes._repack.elements import mapping, tag, write_array, write_csr, write_dense, write_table
 from cellpipes._types import Array

@@ -30,9 +30,9 @@ from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
 from cellpipes._partners.reading import partners_of, with_only
 from cellpipes._plan.batching import Batching
-from cellpipes._plan.defaults import choose_stored_window
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
+from cellpipes._plan.profile import choose_stored_window
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.device import MoveStage, PinStage

@@ -9,7 +9,7 @@ from cellpipes._errors import listing
 from cellpipes._formats.contract import Element
 from cellpipes._formats.tables import ALL_ROWS, FrameTable, Table, as_names
 from cellpipes._imports import load_hdf5_filters
-from cellpipes._matrix.memory import MemoryDense
+from cellpipes._matrix.readers import MemoryDense
 from cellpipes._types import Array
 
 if TYPE_CHECKING:

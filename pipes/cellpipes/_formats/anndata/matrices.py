@@ -33,7 +33,7 @@ from cellpipes._io.location import Location
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import LibraryArray, StoredArray
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.memory import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays, dask_matrix
+from cellpipes._matrix.readers import MemoryCSR, MemoryDense, SparseArrays, check_sparse_arrays, dask_matrix
 
 
 def as_matrix(value: object, name: str, options: OpenOptions = DEFAULT_OPTIONS) -> RowReader:

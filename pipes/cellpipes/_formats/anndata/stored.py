@@ -26,7 +26,7 @@ from cellpipes._formats.containers.tables import GroupTable, RecordTable, read_c
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Element, LazyMatrix, Modality
 from cellpipes._formats.tables import Table
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.memory import MemoryDense
+from cellpipes._matrix.readers import MemoryDense
 
 MAPPINGS = ("layers", "obsm")
 # The members of an AnnData or MuData that are read, or that follow from those.

@@ -10,8 +10,8 @@ from typing import Any
 from cellpipes._errors import reading
 from cellpipes._formats.containers.matrices import SparsePart, describe_element, element_matrix
 from cellpipes._formats.containers.nodes import ArrayNode, Group, Node
+from cellpipes._formats.containers.streamed import StreamedCSC
 from cellpipes._formats.contract import Description, OpenOptions
-from cellpipes._formats.streamed import StoredColumns
 from cellpipes._io.local import release_files
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import RowReader
@@ -66,8 +66,8 @@ class Container(ABC):
         """Open a dense array or a CSR or CSC group; with `tenx`, a Cell Ranger group, by cell."""
         with self._node(path) as (node, name):
             if self.options.is_in_long_list and may_stream and not tenx:
-                source = StoredColumns(partial(self._node, path), self.name, self.open_array)
-                if (streamed := source.streamed(node, name)) is not None:
+                streamed = StreamedCSC.of(node, name, partial(self._node, path), self.open_array)
+                if streamed is not None:
                     return streamed
             return element_matrix(node, name, self.name, self.open_array, tenx=tenx)
 

@@ -13,7 +13,7 @@ from cellpipes._formats.contract import Description
 from cellpipes._matrix import checks, convert
 from cellpipes._matrix.arrays import StoredArray
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.stored import StoredCSR, StoredDense, read_indptr
+from cellpipes._matrix.readers import StoredCSR, StoredDense, read_indptr
 from cellpipes._types import Rows
 
 Role: TypeAlias = Literal["indptr", "indices", "data"]

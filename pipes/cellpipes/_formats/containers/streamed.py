@@ -1,0 +1,121 @@
+"""The CSC matrices of a long list of files, each of which is converted only when its rows are read."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from cellpipes._errors import changed
+from cellpipes._formats.containers.hdf5.classic import ClassicArray
+from cellpipes._formats.containers.matrices import ROLES, OpenArray, SparsePart, check_sparse, csc_entries
+from cellpipes._formats.containers.nodes import ArrayNode, Node, is_group
+from cellpipes._matrix import convert
+from cellpipes._matrix.checks import value_dtype
+from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, for_a_copy, index_dtype
+from cellpipes._matrix.readers import SparseArrays, provenance_of
+from cellpipes._plan.profile import WHOLE_GROUP, ReadProfile
+from cellpipes._runtime import kept
+from cellpipes._types import Allocate, Rows
+
+# Up to this many files, opening takes a second at most, and CSC matrices are converted at once.
+MOST_IN_SHORT_LIST = 32
+
+# Gives the matrix's group and its name.
+_Reopen: TypeAlias = Callable[[], AbstractContextManager[tuple[Node, str]]]
+
+
+def stream_or_convert(matrices: Sequence[RowReader | None]) -> list[RowReader | None]:
+    """Settle how the CSC matrices of one list are read, now that it is known how many there are."""
+    streamed = [matrix for matrix in matrices if isinstance(matrix, StreamedCSC)]
+    if len(streamed) <= MOST_IN_SHORT_LIST:  # A few among many others should not decide the list's shuffle.
+        return [convert.to_rows(m.entries()) if isinstance(m, StreamedCSC) else m for m in matrices]
+    if sum(matrix.read_profile.n_bytes for matrix in matrices if matrix) <= kept.LARGEST:
+        for matrix in streamed:
+            matrix.keeps = "converted CSC files"
+    return list(matrices)
+
+
+class StreamedCSC(RowReader):
+    """Every read goes through all the values, so the matrix is one group that is decoded whole.
+
+    It opens its arrays anew for each read: for 35,000 files, the indptrs alone would take 10 GB.
+    """
+
+    is_sparse = guesses_sizes = True
+    encoding = "csc"
+
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        parts: list[ArrayNode],
+        reopen: _Reopen,
+        open_array: OpenArray,
+    ) -> None:
+        self.name, self.shape, self._reopen, self._open_array = name, shape, reopen, open_array
+        self.dtype, self.stored_values = value_dtype(parts[2].dtype, name), parts[2].shape[0]
+        row_bytes = self.stored_values * (self.dtype.itemsize + index_dtype(shape[1]).itemsize) / shape[0]
+        self.read_profile = ReadProfile(shape[0], row_bytes, shape[0], np.array([0, shape[0]]), WHOLE_GROUP)
+        self._kept: kept.Kept[str, SparseArrays] = kept.Kept()
+        # Other arrays may lie in files of their own, whose changes the container does not notice.
+        is_in_one_file = all(isinstance(part, ClassicArray) for part in parts)
+        self._at_first = None if is_in_one_file else self._provenance_of(parts)
+
+    @classmethod
+    def of(cls, node: Node, name: str, reopen: _Reopen, open_array: OpenArray) -> Self | None:
+        """Return None unless the node is a CSC matrix that has values, and is small enough to convert."""
+        if not is_group(node):
+            return None
+        encoding, shape, parts = check_sparse(node, name, tenx=False)
+        if encoding != "csc" or not (shape[0] and parts[2].shape[0]):
+            return None
+        matrix = cls(name, shape, parts, reopen, open_array)
+        with_indptr = matrix.read_profile.n_bytes + 8 * shape[0]
+        return matrix if with_indptr <= convert.users_limit() else None
+
+    def _parts(self, group: Node) -> list[ArrayNode]:
+        assert is_group(group)
+        _, shape, parts = check_sparse(group, self.name, tenx=False)
+        dtype = value_dtype(parts[2].dtype, self.name)
+        if (shape, dtype, parts[2].shape[0]) != (self.shape, self.dtype, self.stored_values):
+            raise changed(self.name, "its shape or type differs")
+        return parts
+
+    def _provenance_of(self, parts: list[ArrayNode]) -> Provenance | None:
+        arrays = (
+            self._open_array(node, f"{self.name}/{role}", SparsePart(role, self.shape[0], self.stored_values))
+            for node, role in zip(parts, ROLES, strict=True)
+        )
+        return for_a_copy(provenance_of(*arrays))
+
+    def entries(self) -> convert.Entries:
+        with self._reopen() as (group, name):
+            parts = self._parts(group)
+            if self._at_first is not None and self._provenance_of(parts) != self._at_first:
+                raise changed(name, "it was written to")
+            return csc_entries(parts, self.shape, name, name, self._open_array)
+
+    def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans:
+        if not len(rows):
+            return RowSpans(rows, rows, np.empty(0, np.int32), np.empty(0, self.dtype), owned=False)
+        if not self.keeps:
+            found = convert.sort_entries(self.entries(), rows, allocate)
+        elif (earlier := self._kept.get("rows")) is not None:
+            found = earlier
+        else:
+            found = convert.sort_entries(self.entries())
+            self._kept.put("rows", found, int(self.read_profile.n_bytes))
+        return RowSpans(found.indptr[rows], found.indptr[rows + 1], found.indices, found.data, not self.keeps)
+
+    def row_sizes(self, rows: Rows) -> Rows:
+        return np.full(len(rows), -(-self.stored_values // self.shape[0]), np.int64)
+
+    def provenance(self) -> Provenance | None:
+        return self._at_first or self._later_provenance
+
+    @cached_property
+    def _later_provenance(self) -> Provenance | None:
+        with self._reopen() as (group, _):
+            return self._provenance_of(self._parts(group))
