@@ -271,7 +271,7 @@ def test_a_file_that_changes_or_is_too_large(paths, tmp_path, monkeypatch):
     write(sample(7, 40, layout="csc"), last)
     with pytest.raises(OSError, match=r"last\.h5ad has changed"):
         read_all(cells)
-    monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "8000")
+    monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "9000")
     with pytest.raises(ValueError, match=r"cellpipes repack \S*3\.h5ad"):
         cellpipes.open(paths)
 
