@@ -1,14 +1,9 @@
-"""The stages that transform one matrix of a batch.
-
-From the features and scales that users name to column numbers.
-
-The stage that turns sparse values into dense tensors.
-"""
+"""The bases of the stages that rewrite a matrix, and three that fuse: elementwise, `select`, `densify`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,44 +14,44 @@ from cellpipes._catalog.features import FeatureMask
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import warn
 from cellpipes._imports import pd, scipy
-from cellpipes._kernels.instructions import KINDS, LOG1P
 from cellpipes._plan.seeds import digest
+from cellpipes._rowpass.instructions import KINDS, LOG1P
+from cellpipes._rowpass.numba_pass import densify_spans
+from cellpipes._rowpass.operations import Elementwise, Operation, Select
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.per_cell import FromKey
 from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema, value_at
 from cellpipes._types import Array
 from cellpipes._values import csr
-from cellpipes._values.arguments import as_array, is_mask, mask_array
 from cellpipes._values.containers import convert_contents, with_items
-from cellpipes._values.operations import Elementwise, Normalize, Operation, Select
-from cellpipes._values.tensors import cast_dense, tensor_if_array
+from cellpipes._values.tensors import as_array, cast_dense, is_mask, mask_array, tensor_if_array
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class MatrixStage(DescribedStage):
-    """Reads the matrix `key` and writes the matrix `out`. `compile_pipe` fuses these into stages that run."""
+class OneMatrixStage(DescribedStage):
+    """Reads the matrix `key` and writes the matrix `out`, which is `key` unless it is given."""
 
-    key: str
-    out: str
+    # The other arguments, as `print` shows them and as a checkpoint must match them.
+    printed: Sequence[str] = ()
+    checkpointed: Sequence[object] = ()
+    # For the warning about values that are logged twice.
+    takes_log = False
+    keeps_log = False
 
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        """What it does to the matrix. Passes are cached by these, so they must be equal at each call."""
-        raise NotImplementedError
-
-    def options(self) -> list[str]:
-        return []
-
-    def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        return matrix if "float" in matrix.dtype else replace(matrix, dtype="float32")
+    def __init__(self, schema: Schema, key: str, out: str | None) -> None:
+        schema.require_matrix(key, self.name)
+        if out is not None and out != key:
+            schema.require_free(out, self.name)
+        self.key, self.out = key, key if out is None else out
 
     def __repr__(self) -> str:
         out = [f"out={self.out!r}"] * (self.out != self.key)
-        return f"{self.name}({', '.join([repr(self.key), *self.options(), *out])})"
+        return f"{self.name}({', '.join([repr(self.key), *self.printed, *out])})"
 
     def identity(self) -> str:
-        return f"{self.name}:{self.key}:{self.out}"
+        return ":".join(map(str, (self.name, self.key, self.out, *self.checkpointed)))
+
+    def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
+        return matrix if "float" in matrix.dtype else replace(matrix, dtype="float32")
 
     def schema_after(self, schema: Schema) -> Schema:
         if self.key not in schema.matrices:
@@ -64,52 +59,104 @@ class MatrixStage(DescribedStage):
         return schema.with_matrix(self.out, self.matrix_after(schema.matrices[self.key]))
 
 
-def statistics_digest(*columns: Array) -> str:
-    """Return a digest for checkpoints. It ignores the last bits, in which two machines' sums may differ."""
-    return digest(np.nan_to_num(np.concatenate(columns).astype(np.float32), nan=np.inf))
+class MatrixStage(OneMatrixStage):
+    """Only lists its operations. `compile_pipe` fuses runs of these into stages that run."""
+
+    operations: tuple[Operation, ...]
+
+    is_cellwise = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class NormalizeStage(MatrixStage):
-    target_sum: float
-    # The batch key of each cell's total, or None for the sum of its row.
-    totals: str | None = None
-
-    name = "normalize"
-
-    def options(self) -> list[str]:
-        return [f"target_sum={self.target_sum:g}", *[f"totals={self.totals!r}"] * (self.totals is not None)]
-
-    def identity(self) -> str:
-        return f"{super().identity()}:{self.target_sum!r}" + (
-            "" if self.totals is None else f":{self.totals}"
-        )
-
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        return (Normalize(self.target_sum, None if self.totals is None else FromKey(self.totals, self.name)),)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class ElementwiseStage(MatrixStage):
-    """The stage for any elementwise instruction of `_kernels/instructions.py`."""
+    """The stage for any elementwise instruction of the row pass."""
 
-    code: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", KINDS[self.code].word)
+    def __init__(self, schema: Schema, key: str, out: str | None, code: int) -> None:
+        self.name, self._makes_floats = KINDS[code].word, KINDS[code].makes_floats
+        super().__init__(schema, key, out)
+        self.operations, self.takes_log = (Elementwise(code, self.name),), code == LOG1P
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        return super().matrix_after(matrix) if KINDS[self.code].makes_floats else matrix
+        return super().matrix_after(matrix) if self._makes_floats else matrix
 
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        return (Elementwise(self.code, self.name),)
+
+class SelectStage(MatrixStage):
+    name = "select"
+    keeps_log = True
+
+    def __init__(self, schema: Schema, key: str, out: str | None, features: object, missing: str) -> None:
+        super().__init__(schema, key, out)
+        self._sources, self._features, width = find_features(key, schema.matrices.get(key), features, missing)
+        self.printed, self.checkpointed = [f"{len(self._sources)} features"], [digest(self._sources)]
+        self.operations = (Select(self._sources, width, repr(self)),)
+
+    def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
+        sources = self._sources
+        return replace(
+            matrix,
+            width=len(sources),
+            row_bytes=matrix.row_bytes * len(sources) / max(matrix.width, 1),
+            var=functools.partial(selected_var, matrix.var, sources, self._features),
+            measured=functools.partial(_selected_measured, matrix.measured, sources),
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Log1pStage(ElementwiseStage):
-    code: int = LOG1P
+class DensifyStage(DescribedStage, PinningStage):
+    # These keys are also cast if they are dense already.
+    keys: tuple[str, ...]
+    dtype: torch.dtype
+    # No key was named, so every sparse value is meant, however deep it lies.
+    everything: bool
+
+    name = "densify"
+    grows_batch = True
+    is_cellwise = True
+
+    @classmethod
+    def of(cls, schema: Schema, keys: tuple[str, ...], dtype: torch.dtype) -> DensifyStage:
+        if not isinstance(dtype, torch.dtype) or dtype.itemsize > 8:
+            raise TypeError(f"dtype must be a torch type such as torch.float32, not {dtype!r}.")
+        for key in keys:
+            if not isinstance(key, str | int):
+                raise TypeError(f'{key!r} is not a key. Write .densify("a", "b", dtype=...).')
+            schema.require_matrix(key, cls.name)
+        return cls(keys or tuple(schema.matrices), dtype, everything=not keys)
+
+    def __repr__(self) -> str:
+        named = "" if self.everything else "".join(f"{key!r}, " for key in self.keys)
+        return f"densify({named}dtype={self.dtype})"
+
+    def schema_after(self, schema: Schema) -> Schema:
+        dtype = str(self.dtype).removeprefix("torch.")
+        dense = {key: matrix.as_dense(dtype) for key, matrix in schema.matrices.items() if key in self.keys}
+        return replace(schema, matrices={**schema.matrices, **dense})
+
+    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
+        resources = self.with_pinning(resources)
+
+        def densify_sparse(value: Any) -> Any:
+            if isinstance(value, csr.CSR):
+                return csr.densify(value, self.dtype, resources)
+            if isinstance(value, torch.Tensor):
+                return value if value.layout == torch.strided else densify_any(value.to_dense())
+            if not scipy.sparse.issparse(value):
+                return convert_contents(value, densify_sparse)
+            if value.ndim != 2:
+                return densify_any(value.toarray())
+            spans = csr.scipy_spans(value)
+            return densify_spans(spans, value.shape[1], "A scipy matrix", self.dtype, resources)
+
+        def densify_any(value: Any) -> Any:
+            value = tensor_if_array(value)
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                return cast_dense(value, "A matrix in the batch", self.dtype, resources)
+            return densify_sparse(value)
+
+        if not self.everything:
+            return with_items(batch, {key: densify_any(value_at(batch, key, self.name)) for key in self.keys})
+        if self.keys and isinstance(batch, Mapping):
+            batch = with_items(batch, {key: densify_any(batch[key]) for key in self.keys if key in batch})
+        return densify_sparse(batch)
 
 
 def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Index | None) -> pd.DataFrame:
@@ -118,76 +165,8 @@ def selected_var(var: Callable[[], pd.DataFrame], sources: Array, names: pd.Inde
     return table.reset_index(drop=True).reindex(sources).set_axis(index)
 
 
-def selected_measured(measured: Callable[[], FeatureMask], sources: Array) -> FeatureMask:
+def _selected_measured(measured: Callable[[], FeatureMask], sources: Array) -> FeatureMask:
     return measured().select(sources)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class SelectStage(MatrixStage):
-    # The old number of each new column, or -1 for one of zeros.
-    sources: Array
-    features: pd.Index | None
-    width: int | None
-
-    name = "select"
-
-    def options(self) -> list[str]:
-        return [f"{len(self.sources)} features"]
-
-    def identity(self) -> str:
-        return f"{super().identity()}:{digest(self.sources)}"
-
-    def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        sources = self.sources
-        return replace(
-            matrix,
-            width=len(sources),
-            row_bytes=matrix.row_bytes * len(sources) / max(matrix.width, 1),
-            var=functools.partial(selected_var, matrix.var, sources, self.features),
-            measured=functools.partial(selected_measured, matrix.measured, sources),
-        )
-
-    @functools.cached_property
-    def operations(self) -> tuple[Operation, ...]:
-        return (Select(self.sources, self.width, repr(self)),)
-
-
-def has_names(values: object) -> bool:
-    """Return whether `values` has an entry for each feature by name, and not by position."""
-    if isinstance(values, pd.Series | pd.DataFrame):
-        return not values.index.equals(pd.RangeIndex(len(values)))
-    return isinstance(values, Mapping)
-
-
-def unknown_names(key: str, argument: str, by_position: str) -> ValueError:
-    return ValueError(
-        f"{argument} goes by name, but the features of {key!r} have no known names here: a .map() or a "
-        "third-party stage made it, or pipes that differ were combined. Add this stage earlier, to each "
-        f"pipe. Or, if you know that the order is right, pass {by_position}."
-    )
-
-
-def _flat(values: object, what: str) -> Array:
-    if isinstance(values, range) and values[50_000_000:]:  # A genome has 6 million tiles of 500 bases.
-        raise ValueError(f"{what} is {values}, and a range may list at most 50,000,000 features.")
-    array = as_array(values)
-    if array.ndim != 1:
-        raise TypeError(
-            f"{what} must be a flat, ordered list, not a {type(values).__name__} of shape {array.shape}."
-        )
-    return array
-
-
-def _look_up(known: pd.Index, names: pd.Index, owner: str) -> Array:
-    """Return each name's place in `known`, or -1. A repeated name is an error only if it is asked for."""
-    repeats = known.duplicated(keep=False)
-    if (ambiguous := names[names.isin(known[repeats])]).size:
-        raise ValueError(
-            f"{owner} has the feature name {ambiguous[0]!r} more than once. Use positions, or open the data "
-            "with var_names= set to a column of unique ids."
-        )
-    places = np.append(np.flatnonzero(~repeats), -1)
-    return np.asarray(places[known[~repeats].get_indexer(names)])
 
 
 def find_features(
@@ -205,7 +184,7 @@ def find_features(
             features = features.index[mask]  # A mask from another table.
         else:
             features = mask
-    wanted = _flat(features, "features")
+    wanted = flat_list(features, "features")
     if wanted.dtype == object and is_mask(boxed := pd.Series(wanted)):
         wanted = mask_array(boxed, "features")
     if wanted.dtype == bool:
@@ -228,7 +207,7 @@ def find_features(
             f"The features of {key!r} have no known names. Select them by position or with a mask."
         )
     known = matrix.var().index
-    sources = _look_up(known, names, repr(key))
+    sources = look_up(known, names, repr(key))
     _report_absent(key, names[sources < 0], len(names), known, missing)
     return sources, names, width
 
@@ -247,89 +226,39 @@ def _report_absent(key: str, absent: pd.Index, asked: int, known: pd.Index, miss
     warn(f"{lack}. They are filled with zeros.")
 
 
-def find_scale(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
-    """Return a positive number for each feature. A mapping or a Series is aligned by feature name."""
-    if isinstance(scale, Mapping):
-        scale = pd.Series(dict(scale))
-    if isinstance(scale, pd.Series) and has_names(scale):
-        if matrix is None:
-            raise unknown_names(key, "scale", "its values as an array")
-        known = matrix.var().index
-        if not scale.index.equals(known):
-            places = _look_up(scale.index, known, "scale")
-            if (places < 0).any():
-                raise KeyError(
-                    f"scale lacks {(places < 0).sum()} features of {key!r}, such as {known[places < 0][0]!r}."
-                )
-            scale = scale.iloc[places]
-    values = scale_by_position(key, matrix, scale)
-    require_positive_scale(values)
-    return values
+def has_names(values: object) -> bool:
+    """Return whether `values` has an entry for each feature by name, and not by position."""
+    if isinstance(values, pd.Series | pd.DataFrame):
+        return not values.index.equals(pd.RangeIndex(len(values)))
+    return isinstance(values, Mapping)
 
 
-def scale_by_position(key: str, matrix: MatrixSchema | None, scale: object) -> Array:
-    values = _flat(scale, "scale").astype(np.float64)
-    if matrix is not None and len(values) != matrix.width:
-        raise ValueError(f"scale has {len(values)} entries, but {key!r} has {matrix.width} features.")
-    return values
+def unknown_names(key: str, argument: str, by_position: str) -> ValueError:
+    return ValueError(
+        f"{argument} goes by name, but the features of {key!r} have no known names here: a .map() or a "
+        "third-party stage made it, or pipes that differ were combined. Add this stage earlier, to each "
+        f"pipe. Or, if you know that the order is right, pass {by_position}."
+    )
 
 
-def require_positive_scale(values: Array) -> None:
-    if not (np.isfinite(values) & (values > 0)).all():
+def flat_list(values: object, what: str) -> Array:
+    if isinstance(values, range) and values[50_000_000:]:  # A genome has 6 million tiles of 500 bases.
+        raise ValueError(f"{what} is {values}, and a range may list at most 50,000,000 features.")
+    array = as_array(values)
+    if array.ndim != 1:
+        raise TypeError(
+            f"{what} must be a flat, ordered list, not a {type(values).__name__} of shape {array.shape}."
+        )
+    return array
+
+
+def look_up(known: pd.Index, names: pd.Index, owner: str) -> Array:
+    """Return each name's place in `known`, or -1. A repeated name is an error only if it is asked for."""
+    repeats = known.duplicated(keep=False)
+    if (ambiguous := names[names.isin(known[repeats])]).size:
         raise ValueError(
-            "scale must be positive and finite. Give features that were never seen a scale of 1."
+            f"{owner} has the feature name {ambiguous[0]!r} more than once. Use positions, or open the data "
+            "with var_names= set to a column of unique ids."
         )
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class DensifyStage(DescribedStage, PinningStage):
-    # These keys are also cast if they are dense already.
-    keys: tuple[str, ...]
-    dtype: torch.dtype
-    # No key was named, so every sparse value is meant, however deep it lies.
-    everything: bool
-
-    name = "densify"
-    grows_batch = True
-
-    def __repr__(self) -> str:
-        return (
-            f"densify({', '.join([*map(repr, () if self.everything else self.keys), f'dtype={self.dtype}'])})"
-        )
-
-    def schema_after(self, schema: Schema) -> Schema:
-        dtype = str(self.dtype).removeprefix("torch.")
-        for key, matrix in schema.matrices.items():
-            if key in self.keys:
-                row_bytes = matrix.width * self.dtype.itemsize
-                schema = schema.with_matrix(
-                    key, replace(matrix, is_sparse=False, dtype=dtype, row_bytes=row_bytes)
-                )
-        return schema
-
-    def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        resources = self.with_pinning(resources)
-
-        def densify_sparse(value: Any) -> Any:
-            if isinstance(value, csr.CSR):
-                return csr.densify(value, self.dtype, resources)
-            if isinstance(value, torch.Tensor):
-                return value if value.layout == torch.strided else densify_any(value.to_dense())
-            if not scipy.sparse.issparse(value):
-                return convert_contents(value, densify_sparse)
-            if value.ndim != 2:
-                return densify_any(value.toarray())
-            spans = csr.scipy_spans(value)
-            return csr.densify_spans(spans, value.shape[1], "A scipy matrix", self.dtype, resources)
-
-        def densify_any(value: Any) -> Any:
-            value = tensor_if_array(value)
-            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                return cast_dense(value, "A matrix in the batch", self.dtype, resources)
-            return densify_sparse(value)
-
-        if not self.everything:
-            return with_items(batch, {key: densify_any(value_at(batch, key, self.name)) for key in self.keys})
-        if self.keys and isinstance(batch, Mapping):
-            batch = with_items(batch, {key: densify_any(batch[key]) for key in self.keys if key in batch})
-        return densify_sparse(batch)
+    places = np.append(np.flatnonzero(~repeats), -1)
+    return np.asarray(places[known[~repeats].get_indexer(names)])

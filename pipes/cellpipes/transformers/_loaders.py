@@ -26,10 +26,9 @@ from cellpipes._errors import listing
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema
-from cellpipes._tokens.arguments import stages_of
 from cellpipes._tokens.tokenize import TokenizeStage
 from cellpipes._torch import datapipes, session
-from cellpipes._torch.nodes import SourceNode, feed_of, flatten
+from cellpipes._torch.nodes import SourceNode, feed_of, flatten, stages_of
 from cellpipes._types import Array
 from cellpipes._values.batch import Batch
 
@@ -112,9 +111,9 @@ def refuse_negative_padding(pipe: IterDataPipe[Any]) -> None:
     if any(stage.name == "map" for stage in stages):
         return
     for stage in stages:
-        if isinstance(stage, TokenizeStage) and stage.form.pad < 0:
+        if isinstance(stage, TokenizeStage) and stage.layout.pad < 0:
             raise ValueError(
-                f"{stage!r} pads with {stage.form.pad}, which no embedding has. Pass the model's own: "
+                f"{stage!r} pads with {stage.layout.pad}, which no embedding has. Pass the model's own: "
                 "tokenize(..., pad=model.config.pad_token_id)."
             )
 
