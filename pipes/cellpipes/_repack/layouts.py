@@ -23,7 +23,7 @@ from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, Modality
 from cellpipes._formats.tables import as_names, read_names
 from cellpipes._imports import scipy
 from cellpipes._matrix.matrix import RowReader, RowSpans, index_dtype, nonzero_spans
-from cellpipes._matrix.memory import MemoryCSR
+from cellpipes._matrix.readers import MemoryCSR
 from cellpipes._obs.results import writable
 from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._types import Array, Rows
