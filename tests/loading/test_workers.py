@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import cellpipes
+from cellpipes._errors import CellpipesWarning
 from tests.loading.data import assert_right, epochs, numbers, order, right_epoch, slow
 from tests.loading.processes import needs_proc, nothing_left, shared_maps
 
@@ -274,6 +275,4 @@ def test_full_shared_memory_gives_one_warning_and_right_batches(files, wide, mon
         warnings.simplefilter("always", UserWarning)
         with shuffled(files[kind]).loader(workers=2) as loader:
             assert right_epoch(loader, wide) != right_epoch(loader, wide)
-    assert ["--shm-size" in str(w.message) for w in caught if w.category is cellpipes.CellpipesWarning] == [
-        True
-    ]
+    assert ["--shm-size" in str(w.message) for w in caught if w.category is CellpipesWarning] == [True]
