@@ -28,8 +28,7 @@ from cellpipes._statistics.features import feature_statistics
 from cellpipes._statistics.logged import warn_if_logged
 from cellpipes._statistics.stages import ClrStage, NormalizeStage, ScaleStage, TfidfStage
 from cellpipes._tokens.bin import BinStage
-from cellpipes._tokens.mask import MaskTokensStage
-from cellpipes._tokens.tokenize import TokenizeStage
+from cellpipes._tokens.tokenize import MaskTokensStage, TokenizeStage
 from cellpipes._torch import datapipes
 from cellpipes._torch.dataset import PipeDataset
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of, stages_of
