@@ -47,6 +47,12 @@ OUTCOMES = {
         "ValueError: 60,000 neighbours of each of 400,000 cells would take"
     ),
     "many.batch(20_000).neighbors(large_graph, 1000).densify()": "ValueError: The dense matrices would take",
+    "many.assign(own=np.arange(400_000)).batch().statistics('X', by='own')": (
+        "MemoryError: .statistics() would take 800 GB for 400,000 groups of 50,000 features"
+    ),
+    "many.assign(own=np.arange(400_000)).highly_variable('X', batch='own')": (
+        "MemoryError: .highly_variable() would take 2.4 TB for 400,000 groups"
+    ),
     "few.loader(workers=10**6)": "ValueError: workers must be at most 1,024",
     "few.loader(threads=10**6)": "ValueError: threads must be at most 1,024",
     # These large numbers take no memory.

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import cellpipes._statistics.passes
+from tests.formats.servers import web  # noqa: F401
 from tests.statistics.samples import counts
 
 

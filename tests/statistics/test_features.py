@@ -184,9 +184,10 @@ def test_a_large_mean_does_not_swamp_a_tiny_variance():
 def test_sums_hold_over_a_hundred_million_simulated_cells():
     # On the kernels alone, since a pipe takes several times as long over rows of one value.
     values, moments = 1e9 + np.random.default_rng(0).normal(0, 1e-3, 10_000), np.zeros((1, 1, 4))
-    rows, order = (np.arange(10_001), np.zeros(1, np.int32), values, True), np.arange(10_000)
+    rows = sums.HostRows(np.arange(10_001), np.zeros(1, np.int32), values, True, 10_000, 1)
+    order = np.arange(10_000)
     for _ in range(10_000):
-        sums.add_moments(*rows, order, 0 * order, 0, 1, np.empty((0, 0)), moments)
+        sums.add_moments(rows, order, 0 * order, 0, 1, np.empty((0, 0)), moments)
     sums.finish_moments(moments[0], moments[0].view(np.int64), np.array([1e8]))
     offsets = values - 1e9
     np.testing.assert_allclose(moments[0, 0, sums.MEAN], 1e9 + offsets.mean(), rtol=1e-15)

@@ -73,3 +73,16 @@ def test_every_stage_that_takes_logarithms_warns_after_another(data):
         with pytest.warns(CellpipesWarning, match=r"already logged, by \.log1p"):
             add("logged")
         add("X")
+
+
+def test_few_files_of_a_remote_list_are_read(tmp_path, web):
+    paths = [tmp_path / f"part{number:02}.h5ad" for number in range(12)]
+    for path in paths:
+        holding(np.log1p(np.random.default_rng(0).poisson(2, (600, 400)))).write_h5ad(path)
+    pipe = cellpipes.open([web.url(path) for path in paths]).batch(50)
+    web.requests.clear()
+    with pytest.warns(CellpipesWarning, match=r"part00.* and 1 more"):
+        pipe.log1p("X")
+    assert 0 < len(web.requests) <= 12
+    print(web.requests)
+    assert len({path for path, _ in web.requests}) <= 4

@@ -9,7 +9,7 @@ import skmisc.loess
 
 import cellpipes
 from cellpipes._statistics.variable import FLAVORS, loess, variable_features
-from tests.statistics.samples import by_scanpy, chosen, counts, dense, with_gaps
+from tests.statistics.samples import by_scanpy, chosen, counts, dense
 
 
 @pytest.mark.parametrize("batch", [None, "donor"])
@@ -25,8 +25,6 @@ def test_as_scanpy(data, flavor, batch):
     pd.testing.assert_index_equal(found, chosen(expected))
     table = variable_features(cells._selection, "X", 60, flavor, batch)
     np.testing.assert_allclose(table["score"], expected["score"], rtol=1e-4, atol=1e-4)
-    if flavor == "seurat_v3":
-        np.testing.assert_allclose(table[["mean", "var"]], expected[["means", "variances"]], rtol=1e-10)
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)
@@ -41,9 +39,6 @@ def test_each_file_of_an_outer_join_scores_what_it_measured(parts, flavor):
     table = variable_features(cells._selection, "X", 60, flavor, "file")
     scores = pd.concat([by_scanpy(part, 60, flavor)["score"] for part in parts], axis=1)
     np.testing.assert_allclose(table["score"], scores.mean(axis=1)[table.index], rtol=1e-4, atol=1e-4)
-    if flavor == "seurat_v3":
-        whole = variable_features(cells._selection, "X", 60, flavor, None)
-        np.testing.assert_allclose(whole["var"], np.nanvar(with_gaps(parts, whole.index), axis=0, ddof=1))
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)

@@ -3,6 +3,8 @@
 The generator keeps no state, so a GPU computes the same numbers in any order: see `_tokens/flat_rows.py`.
 """
 
+from typing import TypeAlias
+
 import numpy as np
 
 from cellpipes._kernels.jit import inner_loop, loop
@@ -16,6 +18,9 @@ COLUMN_BITS = 36
 STEP, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 # Up to this count, a draw for each read is faster than numpy's binomial. Nearly all counts are.
 FEW_READS = 32
+
+# Sparse rows, as the first fields of `RowSpans`: starts, ends, indices and data.
+Spans: TypeAlias = tuple[Array, Array, Array, Array]
 
 
 @inner_loop
@@ -48,19 +53,10 @@ def count_reads(starts: Array, ends: Array, data: Array, totals: Array, n_large:
 
 
 @loop
-def thin_rows(
-    starts: Array,
-    ends: Array,
-    indices: Array,
-    data: Array,
-    shares: Array,
-    seed: int,
-    large: Array,
-    out_indptr: Array,
-    out_indices: Array,
-    out_data: Array,
-) -> None:
+def thin_rows(spans: Spans, shares: Array, seed: int, large: Array, out: tuple[Array, Array, Array]) -> None:
     """Write the counts that are left, with no zeros. `large` has the results for those above `FEW_READS`."""
+    starts, ends, indices, data = spans
+    out_indptr, out_indices, out_data = out
     at = next_large = out_indptr[0] = 0
     for row in range(len(starts)):
         limit = np.int64(shares[row] * 2.0**DRAW_BITS)

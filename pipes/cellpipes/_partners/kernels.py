@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cellpipes._kernels.draws import DRAW_BITS, draw
+from cellpipes._kernels.draws import DRAW_BITS, Spans, draw
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.ranking import SortSpace, rank
 from cellpipes._types import Array
@@ -40,21 +40,13 @@ def _lowest_draws(
 
 
 @loop
-def draw_columns(
-    seeds: Array,
-    starts: Array,
-    ends: Array,
-    indices: Array,
-    data: Array,
-    kept: Array,
-    space: SortSpace,
-    out: Array,
-) -> None:
+def draw_columns(seeds: Array, spans: Spans, kept: Array, space: SortSpace, out: Array) -> None:
     """Fill each row of `out` with distinct columns of that row's non-zeros, and then with -1.
 
     The columns with the lowest draws win, so their stored order plays no part. `kept` and `space` have room
     for the longest row.
     """
+    starts, ends, indices, data = spans
     k = out.shape[1]
     for row in range(len(out)):
         columns, values = indices[starts[row] : ends[row]], data[starts[row] : ends[row]]

@@ -79,7 +79,7 @@ class _FromGraph(Draw):
             spans = self._read(cells[some])
             longest = int((spans.ends - spans.starts).max(initial=0))
             scratch = np.empty(longest, np.int64), sort_space(longest)
-            draw_columns(seeds[some], *spans[:4], *scratch, drawn[some])
+            draw_columns(seeds[some], spans[:4], *scratch, drawn[some])
         return drawn.reshape(-1)
 
     def identity(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import IterDataPipe
@@ -67,13 +67,6 @@ class Partners:
     # The cells as the user gave them, if their features were then matched. Checkpoints describe these.
     given: Selection | None = None
 
-    def source(self) -> _Source:
-        cells, reader = self.cells, self.cells.reader
-        assert isinstance(reader, CellReader)
-        coded = frozenset({"index", *cells.categories})
-        new_codes = {key: np.append(codes, -1) for key, (_, codes) in self.recoded.items()}
-        return _Source(self.prefix, self.draw, reader, cells.rows, coded, new_codes)
-
     def added_to(self, schema: Schema) -> Schema:
         """Return the schema of the batches with these partners in them."""
         own, prefix, draw = self.cells.schema, f"{self.prefix}_", self.draw
@@ -104,31 +97,27 @@ class _PairedSelection(Selection):
     def reader(self) -> _PairedReader:
         assert self.catalog is not None
         assigned = {key: column for key, (_, column) in self.assigned.items()}
-        return _PairedReader(self.catalog, assigned, [each.source() for each in self.partners])
+        return _PairedReader(self.catalog, assigned, [_Source(each) for each in self.partners])
 
     @property
     def schema(self) -> Schema:
         return functools.reduce(lambda schema, each: each.added_to(schema), self.partners, super().schema)
 
     def identity(self) -> dict[str, Any]:
-        return {
-            **super().identity(),
-            **{f"partners {each.prefix}": each.identity() for each in self.partners},
-        }
+        return super().identity() | {f"partners {each.prefix}": each.identity() for each in self.partners}
 
 
-class _Source(NamedTuple):
-    """What a job needs in order to add one kind of partner. Their keys begin with `prefix` and "_"."""
+class _Source:
+    """What a job needs of `Partners`. It holds no barcodes or tables, since workers get a copy of it."""
 
-    prefix: str
-    draw: Draw
-    reader: CellReader
-    # The row at each of their positions, or None for all rows in order.
-    rows: Array | None
-    # The labels in which -1 stands for no cell: the index, and the columns of codes.
-    coded: frozenset[str]
-    # By column: the batch's code for each of the partners' own. The last entry keeps -1 as it is.
-    new_codes: Mapping[str, Array]
+    def __init__(self, partners: Partners) -> None:
+        cells, self.prefix, self.draw = partners.cells, partners.prefix, partners.draw
+        assert isinstance(cells.reader, CellReader)
+        self.reader, self.rows = cells.reader, cells.rows
+        # The labels in which -1 stands for no cell.
+        self.coded = {"index", *cells.categories}
+        # The added entry keeps the code -1 as it is.
+        self.new_codes = {key: np.append(codes, -1) for key, (_, codes) in partners.recoded.items()}
 
     def request(self, positions: Rows, cells: Rows) -> ReadRequest:
         padding = positions < 0 if self.draw.may_lack else None

@@ -71,7 +71,7 @@ class DownsampleStage(OneMatrixStage, RandomStage, PinningStage):
         allocate = output_allocator(resources)
         indptr = allocate((len(totals) + 1,), np.dtype(np.int64))
         indices, data = (allocate(each.shape, each.dtype) for each in (spans.indices, spans.data))
-        thin_rows(*spans[:4], shares, seed, large, indptr, indices, data)
+        thin_rows(spans[:4], shares, seed, large, (indptr, indices, data))
         return CSRArrays(indptr, indices[: indptr[-1]], data[: indptr[-1]])
 
 

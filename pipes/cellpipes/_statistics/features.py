@@ -22,7 +22,8 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._statistics import sums
-from cellpipes._statistics.passes import Coverage, Groups, HostRows, Pass, Step, pass_over
+from cellpipes._statistics.passes import Coverage, Groups, Pass, Step, pass_over
+from cellpipes._statistics.sums import HostRows
 from cellpipes._torch import datapipes
 from cellpipes._torch.nodes import StageNode, schema_of
 from cellpipes._types import Array
@@ -86,9 +87,8 @@ def _require_like_columns(known: Sequence[MatrixSchema], key: str) -> None:
 
 def _warn_of_absent_cells(over: Pass) -> None:
     is_new = not any(over.key in each.schema.matrices for each in over.selections)
-    masks = (
-        each.pick(mask) for each in over.selections if each.catalog for mask in each.catalog.present.values()
-    )
+    catalogs = [(each, each.catalog) for each in over.selections if each.catalog]
+    masks = (cells.pick(mask) for cells, catalog in catalogs for mask in catalog.present.values())
     if is_new and not all(mask.all() for mask in masks):
         warn(
             f"Some cells lack a modality, but a .map() or a third-party stage made {over.key!r}, so all "
@@ -147,7 +147,7 @@ def find_moments(
         if rows.width != table.shape[1]:
             raise ValueError(f"This batch has {rows.width} features, and earlier ones had {table.shape[1]}.")
         resources.split(
-            lambda part: sums.add_moments(*rows[:4], order, group_of, part.start, part.stop, limits, moments),
+            lambda part: sums.add_moments(rows, order, group_of, part.start, part.stop, limits, moments),
             rows.width,
             len(rows.data) // max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * rows.n_rows),
         )
@@ -176,9 +176,9 @@ def _new_table(over: Pass, n_groups: int, width: int, entry_bytes: int) -> Array
     """Refuse what cannot fit. Allocating it may succeed, and filling it then kills the job."""
     if (needed := n_groups * width * entry_bytes) > (free := free_memory()):
         raise MemoryError(
-            f".{over.name}() of {n_groups:,} groups of {width:,} features would take {format_bytes(needed)}, "
-            f"and {format_bytes(free)} of memory is free. Keep fewer features with .select(), or take fewer "
-            "groups at a time with .subset()."
+            f".{over.name}() would take {format_bytes(needed)} for {n_groups:,} groups of {width:,} "
+            f"features, and {format_bytes(free)} of memory is free. Keep fewer features with .select(), or "
+            "take fewer groups at a time with .subset()."
         )
     return np.zeros((n_groups, width, 4))
 
@@ -194,10 +194,8 @@ def _label_rows(
     elif groups is not None:
         group_of = groups.of_rows(over.source_rows(batch, info, rows.n_rows)).astype(np.int64)
     if not coverage.is_complete:
-        pattern_of, masks = (
-            coverage.patterns_of(over.source_rows(batch, info, rows.n_rows)),
-            coverage.patterns,
-        )
+        pattern_of = coverage.patterns_of(over.source_rows(batch, info, rows.n_rows))
+        masks = coverage.patterns
         # Our sparse stages leave unmeasured features zero, but dense ones and users' code need not.
         if masks.shape[1] == rows.width and rows.is_dense:
             rows = rows._replace(data=np.where(masks[pattern_of].reshape(-1), rows.data, 0))

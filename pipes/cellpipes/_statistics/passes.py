@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import IterDataPipe
@@ -28,6 +28,7 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.schema import ONE_RUN, DescribedStage, Schema, matrix_at, schemas_along
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
+from cellpipes._statistics.sums import HostRows
 from cellpipes._torch import datapipes
 from cellpipes._torch.bind import EngineNode, bind
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, run_alone, schema_of
@@ -54,18 +55,6 @@ class Step(Stage):
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         return self._function(batch, info, resources)
-
-
-class HostRows(NamedTuple):
-    """A batch's matrix. The first four fields are the arguments that the kernels in `sums.py` take."""
-
-    indptr: Array
-    indices: Array
-    # float32 or float64, so that each kernel is compiled at most twice.
-    data: Array
-    is_dense: bool
-    n_rows: int
-    width: int
 
 
 class Pass(ABC):

@@ -103,7 +103,7 @@ def _sum_rows(
     """Return a table of each cell's non-zeros, its total, and its total over each mask in `members`."""
     rows = over.host_rows(batch, resources)
     table = np.empty((rows.n_rows, _FIRST_GROUP + len(members)))
-    sum_rows(*rows[:4], members, *bounds, table)
+    sum_rows(rows, members, *bounds, table)
     return table
 
 

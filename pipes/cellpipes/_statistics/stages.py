@@ -75,9 +75,9 @@ class ScaleStage(MatrixStage):
     ) -> None:
         super().__init__(schema, key, out)
         means, variances = _by_feature(schema, key, statistics, ("mean", "var"))
-        limit = math.inf if max_value is None else max_value
-        if not (isinstance(limit, numbers.Real) and (limit := float(limit)) > 0):
+        if max_value is not None and not (isinstance(max_value, numbers.Real) and float(max_value) > 0):
             raise ValueError(f"max_value must be a positive number or None, not {max_value!r}.")
+        limit = math.inf if max_value is None else float(max_value)
         if (variances < 0).any():
             raise ValueError(f"statistics has a negative var, {np.nanmin(variances):g}.")
         self.printed = [f"max_value={limit:g}"] * (max_value is not None)

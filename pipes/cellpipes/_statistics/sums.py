@@ -1,8 +1,6 @@
-"""Sums along rows, and running moments of columns, in float64.
+"""Kernels for sums along rows, and for running moments of columns, in float64."""
 
-Row `i` has the values `data[indptr[i]:indptr[i + 1]]`. Its columns, in ascending order, are the same span
-of `indices`, or all of `indices` where the rows are dense.
-"""
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +13,19 @@ from cellpipes._types import Array
 COUNT, FIRST, OFFSETS, SQUARES = range(4)
 # `finish_moments` puts its results in the same places. The count becomes an integer.
 MEAN, TOTAL, VARIANCE = FIRST, OFFSETS, SQUARES
+
+
+class HostRows(NamedTuple):
+    """Row `i` has the values `data[indptr[i]:indptr[i + 1]]`."""
+
+    indptr: Array
+    # The values' columns, in ascending order within a row. Dense rows share one list of all columns.
+    indices: Array
+    # float32 or float64, so that each kernel is compiled at most twice.
+    data: Array
+    is_dense: bool
+    n_rows: int
+    width: int
 
 
 def _sum_and_count(values: Array) -> tuple[float, int]:
@@ -30,7 +41,7 @@ sum_and_count = inner_loop(_sum_and_count, fastmath={"reassoc"})
 
 
 @inner_loop
-def count_below(columns: Array, bound: int) -> int:
+def _count_below(columns: Array, bound: int) -> int:
     """Do as `np.searchsorted`, which takes numba several times as long to compile."""
     low, high = 0, columns.size
     while low < high:
@@ -43,33 +54,23 @@ def count_below(columns: Array, bound: int) -> int:
 
 
 @inner_loop
-def part_of_row(
-    indptr: Array, indices: Array, data: Array, is_dense: bool, i: int, start: int, stop: int
-) -> tuple[Array, Array]:
+def _part_of_row(rows: HostRows, i: int, start: int, stop: int) -> tuple[Array, Array]:
     """Return the columns and the values of row `i`, from the column `start` up to `stop`."""
-    columns = indices[:] if is_dense else indices[indptr[i] : indptr[i + 1]]
-    low, high = count_below(columns, start), count_below(columns, stop)
-    return columns[low:high], data[indptr[i] + low : indptr[i] + high]
+    first, last = rows.indptr[i], rows.indptr[i + 1]
+    columns = rows.indices[:] if rows.is_dense else rows.indices[first:last]
+    low, high = _count_below(columns, start), _count_below(columns, stop)
+    return columns[low:high], rows.data[first + low : first + high]
 
 
 @loop
-def sum_rows(
-    indptr: Array,
-    indices: Array,
-    data: Array,
-    is_dense: bool,
-    members: Array,
-    start: int,
-    stop: int,
-    out: Array,
-) -> None:
+def sum_rows(rows: HostRows, members: Array, start: int, stop: int, out: Array) -> None:
     """Put in `out[i]` the row's non-zeros, its total, and its total over each mask in `members`.
 
     The masks are False outside the columns from `start` to `stop`.
     """
-    for i in range(indptr.size - 1):
-        out[i, 1], out[i, 0] = sum_and_count(data[indptr[i] : indptr[i + 1]])
-        columns, values = part_of_row(indptr, indices, data, is_dense, i, start, stop)
+    for i in range(rows.n_rows):
+        out[i, 1], out[i, 0] = sum_and_count(rows.data[rows.indptr[i] : rows.indptr[i + 1]])
+        columns, values = _part_of_row(rows, i, start, stop)
         for group in range(members.shape[0]):
             mask, total = members[group], 0.0
             for k in range(values.size):
@@ -80,16 +81,7 @@ def sum_rows(
 
 @loop
 def add_moments(
-    indptr: Array,
-    indices: Array,
-    data: Array,
-    is_dense: bool,
-    order: Array,
-    groups: Array,
-    start: int,
-    stop: int,
-    caps: Array,
-    moments: Array,
+    rows: HostRows, order: Array, groups: Array, start: int, stop: int, caps: Array, moments: Array
 ) -> None:
     """Add the columns from `start` to `stop` of the rows `order` to `moments[group, column]`.
 
@@ -97,7 +89,7 @@ def add_moments(
     """
     is_capped = caps.size > 0
     for i in order:
-        columns, values = part_of_row(indptr, indices, data, is_dense, i, start, stop)
+        columns, values = _part_of_row(rows, i, start, stop)
         group = groups[i]
         own = moments[group]
         for k in range(values.size):

@@ -54,11 +54,7 @@ class _Prepare(MatrixStage):
 def variable_features(
     selection: Selection, key: str, n: int, flavor: str, batch: str | Sequence[str] | None
 ) -> pd.DataFrame:
-    """Return a table by feature, with `mean`, `var`, `score` and `highly_variable`.
-
-    The mean and variance are over all cells, of the values that the flavor scores. The score is the mean
-    over the batches.
-    """
+    """Return a table by feature, with the mask `highly_variable` and the mean `score` over the batches."""
     if flavor not in FLAVORS:
         raise ValueError(f"There is no flavor {flavor!r}. {choices(flavor, FLAVORS)}")
     over = CellPass(_NAME, key, selection)
@@ -97,9 +93,9 @@ def variable_features(
     else:
         by_batch = _dispersions(moments, flavor, is_batched=groups is not None)
         order = _order_by_votes(by_batch, moments, n)
-    table = pd.DataFrame(_pooled(moments) | {"score": _mean_over_batches(by_batch)})
-    table.index = selection.schema.matrices[key].var().index
-    return table.assign(highly_variable=_choose(order[varies[order]], table.index, n))
+    names = selection.schema.matrices[key].var().index
+    is_chosen = _choose(order[varies[order]], names, n)
+    return pd.DataFrame({"score": _mean_over_batches(by_batch), "highly_variable": is_chosen}, names)
 
 
 def _require_batches(over: CellPass, groups: Groups) -> None:
@@ -172,16 +168,6 @@ def _order_by_votes(by_batch: Array, moments: Moments, n: int) -> Array:
 def _mean_over_batches(by_batch: Array) -> Array:
     with np.errstate(invalid="ignore"):
         return np.asarray(np.nansum(by_batch, axis=0) / (~np.isnan(by_batch)).sum(axis=0))
-
-
-def _pooled(moments: Moments) -> dict[str, Array]:
-    cells = moments.n_measured()
-    n_cells = cells.sum(axis=0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        mean = moments.total.sum(axis=0) / n_cells
-        within = np.nansum(moments.var * (cells - 1), axis=0)
-        between = np.nansum((moments.mean - mean) ** 2 * cells, axis=0)
-        return {"mean": mean, "var": np.where(n_cells > 1, (within + between) / (n_cells - 1), np.nan)}
 
 
 def _choose(order: Array, names: pd.Index, n: int) -> Array:

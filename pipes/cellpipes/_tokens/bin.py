@@ -56,7 +56,7 @@ def _bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Res
     longest = int((spans.ends - spans.starts).max(initial=0))
     allocate = output_allocator(resources) if isinstance(matrix, CSR) else resources.allocate
     out = allocate(spans.data.shape, np.dtype(np.float32))
-    bin_rows(*spans[:4], levels.values, seed, bin_space(longest, len(levels.values)), out)
+    bin_rows(spans[:4], levels.values, seed, bin_space(longest, len(levels.values)), out)
     if isinstance(matrix, CSR):
         return csr.with_values(matrix, output_tensor(out, resources))
     return densify_spans(spans._replace(data=out), matrix.shape[1], "The bins", torch.float32, resources)

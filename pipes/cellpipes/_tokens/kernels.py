@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._kernels.draws import DRAW_BITS, draw, one_of
+from cellpipes._kernels.draws import DRAW_BITS, Spans, draw, one_of
 from cellpipes._kernels.gather import NOT_CANONICAL, OUT_OF_RANGE, check_row, copy, sort_and_sum
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.ranking import SortSpace, rank, sort_space
@@ -149,24 +149,21 @@ def _write_values(row: Row, order: Array, layout: Layout, values: Array) -> None
 
 @loop
 def tokenize_rows(
-    starts: Array,
-    ends: Array,
-    indices: Array,
-    data: Array,
+    spans: Spans,
     width: int,
     tables: Tables,
     layout: Layout,
     seed: int,
     row: Row,
     space: SortSpace,
-    tokens: Array,
-    mask: Array,
-    values: Array,
+    out: tuple[Array, Array, Array],
 ) -> int:
-    """Fill `tokens`, `mask` and, unless it is empty, `values`.
+    """Fill `out`: the tokens, their mask and, unless that array is empty, their values.
 
     Return the length of the longest sequence, or -1 if a column is out of range.
     """
+    starts, ends, indices, data = spans
+    tokens, mask, values = out
     n_special = int(layout.cls != NO_TOKEN) + int(layout.eos != NO_TOKEN)
     room, longest = tokens.shape[1] - n_special, 0
     for i in range(starts.size):
@@ -371,17 +368,9 @@ def _bin_by_sorting(
 
 
 @loop
-def bin_rows(
-    starts: Array,
-    ends: Array,
-    indices: Array,
-    data: Array,
-    levels: Array,
-    seed: int,
-    space: BinSpace,
-    out: Array,
-) -> None:
+def bin_rows(spans: Spans, levels: Array, seed: int, space: BinSpace, out: Array) -> None:
     """Write the bin of each of `data` to `out`. Zeros and NaN stay as they are."""
+    starts, ends, indices, data = spans
     for i in range(starts.size):
         columns, stored, own_out = indices[starts[i] : ends[i]], data[starts[i] : ends[i]], out[starts[i] :]
         highest = _highest_count(stored)

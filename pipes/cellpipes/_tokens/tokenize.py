@@ -1,6 +1,6 @@
-"""`tokenize`: each cell as a sequence of tokens, by a kernel on the CPU and by torch operations elsewhere.
+"""`tokenize`, which turns each cell into a sequence of tokens, and `mask_tokens`, which hides some of them.
 
-`mask_tokens`: hide some tokens, or their values, and keep them as labels.
+Each runs as a kernel on the CPU, and as torch operations with the same result elsewhere.
 """
 
 import numbers
@@ -70,9 +70,9 @@ class TokenizeStage(RandomStage, PinningStage):
         self.length, self.width = _as_integer("length", length), matrix.width if matrix else None
         self.layout = Layout(
             _as_integer("pad", pad),
-            NO_TOKEN if cls is None else as_token("cls", cls),
-            NO_TOKEN if eos is None else as_token("eos", eos),
-            as_number("pad_value", pad_value),
+            NO_TOKEN if cls is None else _as_token("cls", cls),
+            NO_TOKEN if eos is None else _as_token("eos", eos),
+            _as_number("pad_value", pad_value),
             by_rank=order == "rank",
         )
         self.n_special = (cls is not None) + (eos is not None)
@@ -163,7 +163,7 @@ class TokenizeStage(RandomStage, PinningStage):
             self.scale.values if self.scale else np.empty(0),
         )
         scratch = row_space(size, len(tables.tokens) if self._has_sums else 0), sort_space(size)
-        longest = tokenize_rows(*spans[:4], width, tables, self.layout, seed, *scratch, tokens, mask, values)
+        longest = tokenize_rows(spans[:4], width, tables, self.layout, seed, *scratch, (tokens, mask, values))
         if longest < 0:
             refuse_columns(spans, width, "A matrix in the batch")
         results = [tokens, mask, values][: len(self._new_keys)]
@@ -227,34 +227,6 @@ class TokenizeStage(RandomStage, PinningStage):
         return slice(None), torch.empty_like(is_kept).scatter_(0, order, is_kept)
 
 
-def _trimmed(result: Array, length: int, resources: Resources) -> Array:
-    """Return a contiguous copy, since models call `view` on their inputs."""
-    trimmed = output_allocator(resources)((len(result), length), result.dtype)
-    trimmed[...] = result[:, :length]
-    return trimmed
-
-
-def _as_integer(name: str, value: object) -> int:
-    if not isinstance(value, SupportsIndex):
-        example = f" Write {name}=vocabulary[{value!r}]." * isinstance(value, str)
-        raise TypeError(f"{name} must be a token's number, not {value!r}.{example}")
-    if not -(1 << 63) <= (number := operator.index(value)) < 1 << 63:
-        raise ValueError(f"{name} must fit in an int64, and {number} does not.")
-    return number
-
-
-def as_token(name: str, value: object) -> int:
-    if isinstance(value, bool) or (token := _as_integer(name, value)) < 0:
-        raise ValueError(f"{name} must be a token's number, which is 0 or more, not {value}.")
-    return token
-
-
-def as_number(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    return float(value)
-
-
 class MaskTokensStage(RandomStage, PinningStage):
     name = "mask_tokens"
     is_cellwise = True
@@ -271,14 +243,18 @@ class MaskTokensStage(RandomStage, PinningStage):
     ) -> None:
         makers = _tokenizers(pipe, key, values)
         schema_of(pipe).require_free(f"{key}_labels", self.name)
-        share, keep, randomize = _share("share", share), _share("keep", keep), _share("randomize", randomize)
+        share, keep, randomize = (
+            _as_share("share", share),
+            _as_share("keep", keep),
+            _as_share("randomize", randomize),
+        )
         if keep + randomize > 1:
             raise ValueError(
                 f"keep and randomize are shares of the chosen tokens, but sum to {keep + randomize}."
             )
         if values and randomize:
             raise ValueError("randomize puts in other features' tokens, so it cannot go with values=True.")
-        self.token = as_number("token", token) if values else as_token("token", token)
+        self.token = _as_number("token", token) if values else _as_token("token", token)
         for maker in () if values else makers:
             maker.refuse_taken(maker.width, token=int(self.token))
         self.key, self.share, self.values, self._maker = key, share, bool(values), makers[0]
@@ -355,7 +331,35 @@ def _feature_tokens(stage: TokenizeStage) -> Array:
     return np.arange(stage.width, dtype=np.int64)
 
 
-def _share(name: str, value: object) -> float:
-    if not 0 <= (share := as_number(name, value)) <= 1:
+def _as_share(name: str, value: object) -> float:
+    if not 0 <= (share := _as_number(name, value)) <= 1:
         raise ValueError(f"{name} must be from 0 to 1, not {value}.")
     return share
+
+
+def _trimmed(result: Array, length: int, resources: Resources) -> Array:
+    """Return a contiguous copy, since models call `view` on their inputs."""
+    trimmed = output_allocator(resources)((len(result), length), result.dtype)
+    trimmed[...] = result[:, :length]
+    return trimmed
+
+
+def _as_integer(name: str, value: object) -> int:
+    if not isinstance(value, SupportsIndex):
+        example = f" Write {name}=vocabulary[{value!r}]." * isinstance(value, str)
+        raise TypeError(f"{name} must be a token's number, not {value!r}.{example}")
+    if not -(1 << 63) <= (number := operator.index(value)) < 1 << 63:
+        raise ValueError(f"{name} must fit in an int64, and {number} does not.")
+    return number
+
+
+def _as_token(name: str, value: object) -> int:
+    if isinstance(value, bool) or (token := _as_integer(name, value)) < 0:
+        raise ValueError(f"{name} must be a token's number, which is 0 or more, not {value}.")
+    return token
+
+
+def _as_number(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    return float(value)
