@@ -84,5 +84,4 @@ def test_few_files_of_a_remote_list_are_read(tmp_path, web):
     with pytest.warns(CellpipesWarning, match=r"part00.* and 1 more"):
         pipe.log1p("X")
     assert 0 < len(web.requests) <= 12
-    print(web.requests)
     assert len({path for path, _ in web.requests}) <= 4

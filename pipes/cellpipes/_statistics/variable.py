@@ -22,8 +22,8 @@ from cellpipes._types import Array
 FLAVORS = ("seurat_v3", "seurat", "cell_ranger")
 _NAME = "highly_variable"
 _TARGET_SUM = 1e4
-# For each batch and feature: the moments of two passes, and the scores and ranks that are made from them.
-_ENTRY_BYTES = 120
+# For each batch and feature: the moments, and the scores that are made from them. seurat_v3 has two passes.
+_ENTRY_BYTES = {"seurat_v3": 120, "seurat": 56, "cell_ranger": 56}
 # The constants of Seurat and Cell Ranger, as scanpy has them.
 _SPAN, _DEGREE, _N_BINS = 0.3, 2, 20
 _PERCENTILES = np.arange(10, 105, 5)
@@ -74,7 +74,7 @@ def variable_features(
         return batch
 
     stages = [] if flavor == "seurat_v3" else [_Prepare(over, flavor)]
-    moments = find_moments(over, groups, _ENTRY_BYTES, Step(_NAME, check_counts), *stages)
+    moments = find_moments(over, groups, _ENTRY_BYTES[flavor], Step(_NAME, check_counts), *stages)
     if not moments.is_finite:
         raise _not_counts(key)
     if not (varies := np.asarray((moments.var > 0).any(axis=0))).any():
