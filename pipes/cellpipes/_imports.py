@@ -5,7 +5,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["LazyModule", "h5py", "is_instance", "load_hdf5_filters", "pd", "scipy"]
+__all__ = ["LazyModule", "h5py", "is_instance", "load_hdf5_filters", "pd", "require", "scipy"]
 
 
 class LazyModule(ModuleType):
@@ -22,6 +22,17 @@ def is_instance(value: object, class_path: str) -> bool:
     """
     module, _, name = class_path.rpartition(".")
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def require(module: str, extra: str, purpose: str) -> None:
+    """Import a library that comes with one of our extras, or say how to install it."""
+    try:
+        import_module(module)
+    except ImportError as error:
+        library = module.partition(".")[0]
+        raise ImportError(
+            f"{purpose} needs {library}: run `pip install '.[{extra}]'` in the cellpipes folder."
+        ) from error
 
 
 def load_hdf5_filters() -> None:

@@ -4,6 +4,7 @@ import copy
 import shutil
 import tarfile
 import time
+from functools import cache
 
 import anndata as ad
 import numpy as np
@@ -135,7 +136,7 @@ def test_what_tiledbsoma_wrote_from_an_anndata(tmp_path, kind, index_name):
 @pytest.mark.parametrize("kind", [soma.SparseNDArray, soma.DenseNDArray])
 def test_reads_that_are_larger_than_tiledbs_buffers(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(store, "_BUFFERS", {"soma.init_buffer_bytes": "2000"})
-    monkeypatch.setattr(store, "_processes", {})
+    monkeypatch.setattr(store, "_process", cache(store._Process))
     data = ad.AnnData(COUNTS, OBS.set_axis([f"cell {i}" for i in range(300)]), DATA.var)
     cells = cellpipes.open(tiledbsoma.io.from_anndata(str(tmp_path / "a"), data, "RNA", X_kind=kind))
     assert_epoch(cells.batch(300), "RNA", COUNTS)

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cellpipes._formats.parquet import require_pyarrow
-from cellpipes._imports import LazyModule
+from cellpipes._imports import LazyModule, require
 from cellpipes.simulate import _counts
 
 _pa, _pq = LazyModule("pyarrow"), LazyModule("pyarrow.parquet")
@@ -68,7 +67,7 @@ def tahoe(
     file_rows = min(-(-n_cells // (2 * n_plates)), _LARGEST_FILE_ROWS) if file_rows is None else file_rows
     _counts.check_sizes(n_drugs=n_drugs, file_rows=file_rows, row_group_rows=row_group_rows)
     non_zeros = _counts.checked_non_zeros("genes_per_cell", genes_per_cell, n_genes)
-    require_pyarrow("Writing parquet")
+    require("pyarrow.parquet", "parquet", "Writing parquet")
     root = Path(folder)
     if root.is_dir() and any(root.iterdir()):
         raise FileExistsError(f"{root} is not empty. Give a new folder.")

@@ -5,14 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from importlib import import_module
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from cellpipes._formats.contract import Modality
+from cellpipes._imports import pd, require
 from cellpipes._io.location import Location
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 PathLike: TypeAlias = str | os.PathLike[str] | Location
 
@@ -57,21 +54,12 @@ def read(source: Location | Parquet) -> Modality | None:
     files = _listed_files(source.files) if isinstance(source, Parquet) else _find_files(source)
     if not files:
         return None
-    require_pyarrow(f"Reading {files[0]}")
+    require("pyarrow.parquet", "parquet", f"Reading {files[0]}")
     from cellpipes._formats.parquet import layouts
 
     if isinstance(source, Parquet):
         return layouts.open_described(source, files)
     return layouts.open_known(source, files)
-
-
-def require_pyarrow(purpose: str) -> None:
-    try:
-        import_module("pyarrow.parquet")
-    except ImportError as error:
-        raise ImportError(
-            f"{purpose} needs pyarrow: run `pip install '.[parquet]'` in the cellpipes folder."
-        ) from error
 
 
 def _find_files(location: Location) -> list[Location]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -159,19 +159,20 @@ class Lists:
         columns, data = out.add(ends - starts)
         width = len(self.vocabulary.var)
         is_outside, is_negative = copy_lists(starts, ends, numbered, values, first, width, columns, data)
-        if is_outside:
-            is_bad = (numbered - first).view(np.uint64) >= width
-            row, at = _first_among(is_bad, starts, ends)
-            problem = f"lists the feature {tokens[at].as_py()!r}, which is not in {self.vocabulary.name}."
-            self._refuse(row, at == starts[row], f"{problem} Check that the table belongs to these files.")
-        if is_negative and self.are_counts:
-            row, at = _first_among(values < 0, starts, ends)
-            self._refuse(
-                row, at == starts[row], f"has the count {values[at]} for token {tokens[at].as_py()!r}."
+        if is_outside or (is_negative and self.are_counts):
+            places = np.flatnonzero((numbered - first).view(np.uint64) >= width if is_outside else values < 0)
+            rows = ends.searchsorted(places, side="right")
+            chosen = np.argmax(places >= starts[rows])  # The first that is no marker.
+            row, at = int(rows[chosen]), int(places[chosen])
+            token = tokens[at].as_py()
+            problem = (
+                f"lists the feature {token!r}, which is not in {self.vocabulary.name}. Check that the table "
+                "belongs to these files."
+                if is_outside
+                else f"has the count {values[at]} for token {token!r}."
             )
-
-    def _refuse(self, row: int, is_first: bool, problem: str) -> NoReturn:
-        raise _BadRow(row, f"{problem} {_MARKER_ADVICE}" if is_first and self.marker is None else problem)
+            may_be_marker = at == starts[row] and self.marker is None
+            raise _BadRow(row, f"{problem} {_MARKER_ADVICE}" if may_be_marker else problem)
 
 
 class Vocabulary:
@@ -266,14 +267,6 @@ class _BadRow(Exception):
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(row, problem)
         self.row, self.problem = row, problem
-
-
-def _first_among(is_bad: Array, starts: Rows, ends: Rows) -> tuple[int, int]:
-    """Return the row and the place of the first bad entry that is no marker."""
-    places = np.flatnonzero(is_bad)
-    rows = ends.searchsorted(places, side="right")
-    first = np.argmax(places >= starts[rows])
-    return int(rows[first]), int(places[first])
 
 
 def _flat(piece: pa.RecordBatch, column: str) -> tuple[Rows, pa.Array]:

@@ -213,23 +213,20 @@ class _Coordinates(_SomaMatrix):
         TileDB is ten times slower if it has to sort them by cell.
         """
         runs = []
-        for table in self._tables(ids):
-            cells, features, values = (
-                table[name].to_numpy() for name in ("soma_dim_0", "soma_dim_1", "soma_data")
-            )
-            columns = positions(self._features, features).astype(np.int32, copy=False)
-            if columns.min(initial=0) < 0:
-                kept = np.flatnonzero(columns >= 0)
-                cells, columns, values = cells[kept], columns[kept], values[kept]
-            if len(cells):
-                starts = np.append(0, np.flatnonzero(cells[1:] != cells[:-1]) + 1)
-                lengths = np.diff(starts, append=len(cells))
-                runs.append((ids.searchsorted(cells[starts]), lengths, columns, values))
-        return runs
-
-    def _tables(self, ids: Array) -> Iterator[Any]:
         with self._array.opened() as array:
-            yield from array.read((ids if _has_gaps(ids) else _bounds(ids),)).tables()
+            for table in array.read((ids if _has_gaps(ids) else _bounds(ids),)).tables():
+                cells, features, values = (
+                    table[name].to_numpy() for name in ("soma_dim_0", "soma_dim_1", "soma_data")
+                )
+                columns = positions(self._features, features).astype(np.int32, copy=False)
+                if columns.min(initial=0) < 0:
+                    kept = np.flatnonzero(columns >= 0)
+                    cells, columns, values = cells[kept], columns[kept], values[kept]
+                if len(cells):
+                    starts = np.append(0, np.flatnonzero(cells[1:] != cells[:-1]) + 1)
+                    lengths = np.diff(starts, append=len(cells))
+                    runs.append((ids.searchsorted(cells[starts]), lengths, columns, values))
+        return runs
 
 
 def _as_joinids(values: Array, name: str) -> JoinIds:

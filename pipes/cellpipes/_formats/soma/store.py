@@ -7,15 +7,15 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
-from cellpipes._imports import LazyModule
+from cellpipes._imports import LazyModule, require
 from cellpipes._io.location import Location
 
 # With 1 GiB for each column, which is TileDB's default and is also set in the Census's context, reads spend
@@ -57,13 +57,7 @@ class Store:
 
     @classmethod
     def at(cls, location: Location) -> Store:
-        try:
-            import tiledbsoma  # noqa: F401
-        except ImportError as error:
-            raise ImportError(
-                f"{location} is a TileDB-SOMA store, which needs tiledbsoma: run `pip install '.[soma]'` in "
-                "the cellpipes folder."
-            ) from error
+        require("tiledbsoma", "soma", f"Reading the TileDB-SOMA store {location}")
         options = location.storage_options
         config = tiledb_config(location.name, options) if location.is_remote else {}
         return cls(time.time_ns() // 1_000_000, config, options)
@@ -77,7 +71,7 @@ class Store:
 
     def open(self, uri: str) -> Any:
         """Open any SOMA object, for use in this process."""
-        context = _this_process().context(tuple(sorted(self.config.items())))
+        context = _process(os.getpid()).context(tuple(sorted(self.config.items())))
         try:
             return _tiledbsoma.open(uri, context=context, tiledb_timestamp=self.timestamp_ms)
         except _tiledbsoma.DoesNotExistError as error:
@@ -120,27 +114,23 @@ class SomaArray:
     @contextmanager
     def opened(self) -> Iterator[Any]:
         try:
-            yield _this_process().array(self)
+            yield _process(os.getpid()).array(self)
         except _tiledbsoma.SOMAError as error:
             if self.store.writes(self.uri) != self.writes:
                 raise _changed(self.uri) from error
             raise OSError(f"TileDB cannot read {self.uri}: {error}") from error
 
 
-class _Process(NamedTuple):
-    context: Callable[[tuple[tuple[str, str], ...]], Any]
-    array: Callable[[SomaArray], Any]
+class _Process:
+    """What one process has opened."""
+
+    def __init__(self, pid: int) -> None:
+        self.context, self.array = lru_cache(8)(_new_context), lru_cache(_OPEN_ARRAYS)(_open_array)
 
 
-# A forked child has none of the threads of its parent's contexts, so to use or to free one would hang it.
-# It leaves them here, and makes its own.
-_processes: dict[int, _Process] = {}
-
-
-def _this_process() -> _Process:
-    if (pid := os.getpid()) not in _processes:
-        _processes.setdefault(pid, _Process(lru_cache(8)(_new_context), lru_cache(_OPEN_ARRAYS)(_open_array)))
-    return _processes[pid]
+# By process id. A forked child has none of the threads of its parent's contexts, so to use or to free one
+# would hang it. It leaves them here, and makes its own.
+_process = cache(_Process)
 
 
 def _new_context(config: tuple[tuple[str, str], ...]) -> Any:
