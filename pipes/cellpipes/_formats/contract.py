@@ -18,8 +18,9 @@ from cellpipes._errors import listing, reading
 from cellpipes._formats.tables import FrameTable, Table, opened_together
 from cellpipes._imports import LazyModule, pd, scipy
 from cellpipes._matrix import checks
-from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans
+from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans
 from cellpipes._matrix.memory import check_sparse_arrays
+from cellpipes._plan.profile import ReadProfile
 from cellpipes._types import Allocate, Array, Rows
 
 # The one key in `Dataset.modalities` of an AnnData.

@@ -137,7 +137,7 @@ def _parse_banner(stream: BufferedIOBase, name: str) -> Banner:
     return Banner(shape, lines, field, _MIRRORS[symmetry], is_dense, compression, is_by_cell_ranger)
 
 
-def _blocks(location: Location, transpose: bool, size: int) -> Iterator[convert.Block]:
+def _blocks(location: Location, transpose: bool, size: int) -> Iterator[tuple[Array, Array, Array]]:
     """Yield about `size` entries at a time, so that a file larger than memory can be converted."""
     with _opened(location) as (stream, banner):
         seen = 0
