@@ -8,16 +8,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TypeGuard
 
-from cellpipes._catalog.obs_columns import read_column
-from cellpipes._catalog.obs_values import ObsValues
+from cellpipes._catalog.obs_columns import ObsValues, read_column
 from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
+from cellpipes._formats.containers import streamed
 from cellpipes._formats.contract import DEFAULT_OPTIONS, NO_MODALITY, Dataset, Modality, OpenOptions
 from cellpipes._formats.registry import read_source
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
-from cellpipes._matrix import convert
 from cellpipes._types import Array
 
 
@@ -26,7 +25,7 @@ def read_datasets(data: object, options: OpenOptions = DEFAULT_OPTIONS) -> list[
     if not _is_list(data) and not is_location(data):
         return [read_dataset(data, "", options)]
     items = [found for each in (data if _is_list(data) else [data]) for found in _expand(each)]
-    options = options._replace(is_in_long_list=len(items) > convert.MOST_IN_SHORT_LIST)
+    options = options._replace(is_in_long_list=len(items) > streamed.MOST_IN_SHORT_LIST)
     datasets = [_read_item(each, f" {i}", options) for i, each in enumerate(items)]
     if not datasets:
         raise ValueError("The list to open is empty. If it comes from a glob, check the pattern.")
@@ -107,7 +106,7 @@ def _read_dict(data: Mapping[object, object], number: str, options: OpenOptions)
                 f"{dataset.name} has no modality {key!r}. Use one of its own as the key: "
                 f"{listing(dataset.modalities)}."
             )
-        modalities[key] = _take_modality(
+        modalities[key] = take_modality(
             dataset, key if key in dataset.modalities else next(iter(dataset.modalities))
         )
         datasets.append(dataset)
@@ -115,7 +114,7 @@ def _read_dict(data: Mapping[object, object], number: str, options: OpenOptions)
     return Dataset(name, modalities)
 
 
-def _take_modality(dataset: Dataset, key: str) -> Modality:
+def take_modality(dataset: Dataset, key: str) -> Modality:
     """Return one modality of a dataset, with the global columns that it lacks."""
     modality = dataset.modalities[key]
     if dataset.global_part is not None:
@@ -124,11 +123,11 @@ def _take_modality(dataset: Dataset, key: str) -> Modality:
         }
         known = copies.union(modality.obs.columns)
         if extra := [column for column in dataset.global_part.obs.columns if column not in known]:
-            return replace(modality, obs=WithGlobalColumns(modality.obs, dataset.global_part.obs, extra))
+            return replace(modality, obs=_WithGlobalColumns(modality.obs, dataset.global_part.obs, extra))
     return modality
 
 
-class WithGlobalColumns(Table):
+class _WithGlobalColumns(Table):
     """A modality's obs, then `extra` columns of the global obs, matched by barcode when first read."""
 
     def __init__(self, own: Table, global_part: Table, extra: list[str]) -> None:

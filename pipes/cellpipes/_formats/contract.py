@@ -19,7 +19,7 @@ from cellpipes._formats.tables import FrameTable, Table, opened_together
 from cellpipes._imports import LazyModule, pd, scipy
 from cellpipes._matrix import checks
 from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans
-from cellpipes._matrix.memory import check_sparse_arrays
+from cellpipes._matrix.readers import check_sparse_arrays
 from cellpipes._plan.profile import ReadProfile
 from cellpipes._types import Allocate, Array, Rows
 

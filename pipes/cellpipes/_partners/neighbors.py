@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._cache.matrices import FileCache
 from cellpipes._cache.place import cache_matrices
@@ -34,6 +33,7 @@ from cellpipes._partners.reading import (
 )
 from cellpipes._runtime.machine import format_bytes, require_batch_fits
 from cellpipes._stages.readers import slices
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode
 from cellpipes._types import Array, Rows
 
@@ -118,7 +118,7 @@ def _open(graph: object, cells: Selection) -> tuple[RowReader, Array | None]:
     """Return the graph, and each position's row in it unless that is the position."""
     assert cells.catalog is not None
     if isinstance(graph, str):
-        return open_graph(cells.catalog.graphs, graph, _positions(cells), len(cells)), cells.rows
+        return open_graph(cells.catalog.pairings, graph, _positions(cells), len(cells)), cells.rows
     if not scipy.sparse.issparse(graph):
         raise TypeError(
             f'The graph must be a path such as "obsp/connectivities", or a scipy sparse matrix of cells by '
