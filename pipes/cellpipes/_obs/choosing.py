@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellpipes._catalog.encoding import exceeds_float64, has_large_integers, narrow, parts, recode
-from cellpipes._catalog.obs_values import ObsValues
+from cellpipes._catalog.obs_columns import ObsValues
 from cellpipes._errors import warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection, as_positions
 from cellpipes._imports import pd
-from cellpipes._plan import splitting
+from cellpipes._plan import batching
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._types import Array, Rows
 from cellpipes._values.tensors import as_array, holds_tensors, is_mask, mask_array
@@ -70,7 +70,7 @@ def split(
     seed: int,
 ) -> list[Selection]:
     groups, strata = (None if names is None else selection.groups(names)[0] for names in (by, stratify))
-    chosen = splitting.split(len(selection), _as_fractions(fractions, len(selection)), groups, strata, seed)
+    chosen = batching.split(len(selection), _as_fractions(fractions, len(selection)), groups, strata, seed)
     return [selection.part(positions, of_split=True) for positions in chosen]
 
 
