@@ -87,7 +87,10 @@ class Holder(IterableDataset):
         (lambda pipe: pipe.as_dataset(), None),
         (Holder, None),
         (lambda pipe: Holder(pipe.loader()), None),
-        *((lambda pipe: Holder(pipe.as_dataset()), method) for method in (None, "fork", "spawn")),
+        *(
+            (lambda pipe: Holder(pipe.as_dataset()), method)
+            for method in (None, "fork", "spawn", "forkserver")
+        ),
     ],
 )
 @pytest.mark.parametrize("dispatch", [True, False])

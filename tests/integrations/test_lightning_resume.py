@@ -130,6 +130,17 @@ def test_resume_in_an_epoch_at_its_last_step_and_after_it(tmp_path, unbroken, wo
         assert resumed.steps == unbroken.steps[taken:]
 
 
+def test_a_hook_that_sets_the_epoch_out_of_habit_changes_nothing(tmp_path, unbroken):
+    class Setting(lightning.Callback):
+        def on_train_epoch_start(self, fitter, model):
+            fitter.train_dataloader.set_epoch(fitter.current_epoch)
+            fitter.train_dataloader.sampler.set_epoch(fitter.current_epoch)
+
+    for name, taken in (("step-2", 2), ("step-5", 5), ("epoch_end-5", 5)):
+        resumed = resume(tmp_path, f"{name}.ckpt", unseeded(), max_epochs=3, callbacks=[Setting()])
+        assert resumed.steps == unbroken.steps[taken:]
+
+
 def test_a_checkpoint_from_the_start_of_an_epoch_skips_no_batch(tmp_path):
     class SavingAtStart(lightning.Callback):
         def on_train_epoch_start(self, fitter, model):

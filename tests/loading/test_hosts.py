@@ -61,6 +61,18 @@ def test_dataloader2_starts_a_whole_epoch_after_a_break(small, service):
         assert right_epoch(loader, small) == epochs(pipe)[1]
 
 
+def test_a_loaders_iterator_is_limited_and_resumed_like_dataloader2s(small):
+    pipe = cellpipes.open(small).shuffle(0).batch(10)
+    with pipe.loader() as loader:
+        batches = iter(loader)
+        batches.limit(4)
+        first = order(batches)
+        batches.limit(None)
+        batches.resume()
+        assert len(first) == 4
+        assert first + order(batches) == order(pipe)
+
+
 def test_dataloader2_with_more_workers_than_batches(small):
     pipe = cellpipes.open(small).shuffle(0).batch(60)
     with DataLoader2(pipe, reading_service=MultiProcessingReadingService(3)) as loader:

@@ -11,9 +11,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from tests.loading.data import assert_refused, epochs, flat, numbers, order, rows_of, slow
 
+# The refusals read names in torch's call stack.
+pytestmark = pytest.mark.newest
+
 FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
 LASTING = {**FORKED, "persistent_workers": True}
 SPAWNED = {**LASTING, "multiprocessing_context": "spawn"}
+SERVED = {**LASTING, "multiprocessing_context": "forkserver"}
 WORKER_SETUPS = pytest.mark.parametrize(
     "setup", [{}, FORKED, slow(LASTING)], ids=["none", "forked", "lasting"]
 )
@@ -114,6 +118,15 @@ def test_a_dataset_resumes_through_one_that_passes_its_state_on(stateful, setup)
     assert order(loader) + order(loader) == seen[8:]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.filterwarnings("ignore:.*_StatefulMultiProcessingDataLoaderIter.__del__")
+def test_a_worker_that_inherits_no_call_stack_tells_the_same_cases_apart(stateful, method):
+    setup = {"num_workers": 1, "multiprocessing_context": method}
+    assert_refused(stateful(StatefulHolder(pipe_of().as_dataset()), **setup), REMEDIES)
+    assert order(stateful(EagerHolder(pipe_of().as_dataset()), **setup)) == order(pipe_of())
+
+
 def test_a_state_of_another_dataset_is_refused(stateful):
     other, loader = stateful(Holder(range(9))), stateful(pipe_of().as_dataset())
     next(iter(other))
@@ -163,7 +176,9 @@ def test_a_pipe_counts_on_from_its_set_epoch(setup):
 
 
 @pytest.mark.parametrize(
-    "setup", [{}, FORKED, LASTING, slow(SPAWNED)], ids=["none", "forked", "lasting", "spawned"]
+    "setup",
+    [{}, FORKED, LASTING, slow(SPAWNED), slow(SERVED)],
+    ids=["none", "forked", "lasting", "spawned", "served"],
 )
 def test_a_pipe_in_torchs_loader_has_a_loaders_epochs(setup):
     pipe, same_seeds, seen = pipe_of(), torch.Generator(), []

@@ -1,6 +1,8 @@
 """What must hold whether or not torchdata has DataLoader2. CI also runs this file on torchdata 0.11."""
 
 import importlib.util
+import re
+from pathlib import Path
 
 import pytest
 from torch.utils.data.datapipes.iter import IterableWrapper
@@ -20,6 +22,19 @@ def pipe(small):
 def test_the_classes_are_torchdatas_wherever_it_has_them():
     for ours in (cellpipes.Loader, cellpipes.ReadingService):
         assert any(base.__module__.startswith("torchdata.") for base in ours.__mro__) == HAS_DATALOADER2
+
+
+@pytest.mark.parametrize(
+    ("statement", "module"),
+    [
+        (r"torch\.utils\.data(\.datapipes| import .*DataPipe)", "datapipes.py"),
+        ("torchdata", "dataloader2.py"),
+    ],
+)
+def test_one_module_imports_what_torch_may_remove(statement, module):
+    sources = Path(cellpipes.__file__).parent.rglob("*.py")
+    pattern = re.compile(rf"^ *(from|import) {statement}", re.MULTILINE)
+    assert [path.name for path in sources if pattern.search(path.read_text())] == [module]
 
 
 def test_order_values_and_resume(pipe, small, workers):

@@ -12,11 +12,13 @@ import torch
 
 T = TypeVar("T")
 
+_NO_CHANGE = contextlib.nullcontext()
+
 
 def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
     """Make the CPU the default device. Never hold this across a `yield`: it would reach the caller."""
     # A default device is a torch function mode. With none active, adding one would only slow torch down.
-    return torch.device("cpu") if torch.overrides.has_torch_function((None,)) else contextlib.nullcontext()
+    return torch.device("cpu") if torch.overrides.has_torch_function((None,)) else _NO_CHANGE
 
 
 def iterate_on_cpu(items: Iterator[T]) -> Iterator[T]:
