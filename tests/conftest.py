@@ -1,5 +1,6 @@
 # ruff: noqa: E402
 import gc
+import multiprocessing
 import os
 import random
 from collections import defaultdict
@@ -17,6 +18,10 @@ import torch
 import cellpipes._mudata  # noqa: F401  # Lets tests import mudata beside the newest anndata.
 from tests.forkserver import ForkServer
 from tests.formats.servers import loopback_only, s3_bucket  # noqa: F401
+
+# From Python 3.14, workers are by default forked from a server. That imports a user's script once for
+# them all, and here it imports what the tests' modules do.
+multiprocessing.set_forkserver_preload(["cellpipes", "anndata", "pytest"])
 
 if not torch.cuda.device_count():  # Unlike `is_available`, this does not start CUDA before tests fork.
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and then runs kernels on CPU tensors.
