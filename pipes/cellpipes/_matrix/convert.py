@@ -18,7 +18,7 @@ from cellpipes._errors import changed
 from cellpipes._io.local import LocalFile, release_files
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, PlainArray
-from cellpipes._matrix.kernels import count_entries, place_entries
+from cellpipes._matrix.kernels import count_entries, number_runs, place_entries
 from cellpipes._matrix.matrix import RowReader, index_dtype
 from cellpipes._matrix.readers import MemoryCSR, SparseArrays, StoredCSR
 from cellpipes._types import Allocate, Array, Rows
@@ -72,8 +72,9 @@ def column_blocks(
     """Yield the entries of a CSC matrix, from functions that slice its arrays."""
 
     def columns(start: int, stop: int) -> Array:
-        sizes = np.diff(indptr.astype(np.int64, copy=False).clip(start, stop))
-        return np.arange(len(sizes), dtype=index_dtype(len(sizes))).repeat(sizes)
+        out = np.empty(stop - start, index_dtype(len(indptr) - 1))
+        number_runs(indptr.astype(np.int64, copy=False).clip(start, stop) - start, out)
+        return out
 
     count = int(indptr[-1])
     for start in range(0, count, BLOCK):
@@ -162,7 +163,8 @@ def _checked(entries: Entries) -> Iterator[Block]:
 def _complete(entries: Entries, block: Block) -> tuple[Array, Array, Array]:
     """Read and check the rest of a block."""
     rows, columns, values = (part() if callable(part) else part for part in block)
-    checks.check_positions(columns, entries.shape[1], "feature", entries.name)
+    if not callable(block[1]):  # Those of `column_blocks` are counted off, and cannot be out of range.
+        checks.check_positions(columns, entries.shape[1], "feature", entries.name)
     return rows, np.require(columns, entries.index_dtype, "CAW"), np.require(values, entries.dtype, "CAW")
 
 

@@ -64,6 +64,13 @@ def remap_spans(
 
 
 @loop
+def number_runs(edges: Rows, out: Array) -> None:
+    """Set `out[edges[i]:edges[i + 1]]` to `i`. It is several times as fast as `np.repeat`."""
+    for i in range(len(edges) - 1):
+        out[edges[i] : edges[i + 1]] = i
+
+
+@loop
 def count_entries(rows: Array, counts: Rows) -> None:
     """Add each row's entries to `counts`. The rows are unsigned and in range."""
     for i in range(len(rows)):

@@ -13,7 +13,6 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from io import BufferedIOBase
 from typing import NamedTuple
@@ -45,8 +44,6 @@ _MIRRORS = {"general": 0, "symmetric": 1, "skew-symmetric": -1}
 _LONGEST_LINE = 1 << 20
 # About the shortest line, so that a block rarely has more entries than were asked for.
 _LINE_BYTES = 8
-# An entry as parsed: a row, a column and a value.
-_ENTRY_BYTES = 24
 _SAMPLED_ENTRIES = 4096
 
 
@@ -62,12 +59,7 @@ class Banner(NamedTuple):
 
 def read_mtx(location: Location, *, transpose: bool) -> RowReader:
     """Convert a Matrix Market file, gzipped or not. Cell Ranger's are features by cells: transpose them."""
-    entries = _entries(location, transpose)
-    # Parsing is slow, so keep the entries between the two passes where there is room for both copies.
-    if entries.converted_bytes + _ENTRY_BYTES * entries.count <= convert.convert_limit():
-        parsed = list(entries.blocks())
-        entries = replace(entries, blocks=lambda: parsed)
-    return convert.to_rows(entries)
+    return convert.to_rows(_entries(location, transpose))
 
 
 def describe_mtx(location: Location, *, transpose: bool) -> Description:
