@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cellpipes._formats.anndata.matrices import as_matrix
+from cellpipes._formats.anndata.objects import as_matrix
 from cellpipes._matrix.matrix import ReadProfile, RowReader, RowSpans
 from cellpipes._matrix.views import move_columns, stack, take_columns, take_rows
 from tests.catalog.samples import counts

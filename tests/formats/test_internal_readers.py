@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 from cellpipes._formats.containers.hdf5 import index
-from cellpipes._formats.containers.zarr import chunks as zarr_arrays
+from cellpipes._formats.containers.zarr import store as zarr_arrays
 from cellpipes._formats.mtx.matrix import describe_mtx
 from cellpipes._formats.registry import open_container
 from cellpipes._io.location import Location

@@ -38,7 +38,7 @@ Matrices: TypeAlias = "Mapping[str, MatrixLike | Callable[[], MatrixLike]]"
 # Returns a mask of datasets by features and each cell's row of it, or None if all cells measured all.
 ReadMeasured: TypeAlias = Callable[[], tuple[Array, Array] | None]
 
-_in_memory = LazyModule("cellpipes._formats.anndata.matrices")
+_in_memory = LazyModule("cellpipes._formats.anndata.objects")
 
 
 @dataclass(frozen=True, eq=False)

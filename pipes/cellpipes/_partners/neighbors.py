@@ -124,7 +124,7 @@ def _open(graph: object, cells: Selection) -> tuple[RowReader, Array | None]:
             f'The graph must be a path such as "obsp/connectivities", or a scipy sparse matrix of cells by '
             f"cells, not {type(graph).__name__}."
         )
-    from cellpipes._formats.anndata.matrices import as_matrix  # It imports anndata, which files do not need.
+    from cellpipes._formats.anndata.objects import as_matrix  # It imports anndata, which files do not need.
 
     matrix, n_cells, n_rows = as_matrix(graph, "The graph"), len(cells), cells.n_rows
     if n_cells == n_rows and cells.rows is not None and not is_identity(cells.rows, n_rows):

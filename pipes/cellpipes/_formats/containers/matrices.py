@@ -44,13 +44,55 @@ ROLES: tuple[Role, ...] = ("indptr", "indices", "data")
 _SAMPLE = 4096
 
 
-def _check_dense(node: ArrayNode, name: str) -> tuple[int, int]:
-    if nodes.is_null(node):
-        raise ValueError(f"{name} is not a matrix: it was saved as None.")
-    shape = checks.matrix_shape(getattr(node, "shape", None), name, allow_vector=True)
-    checks.check_counts(name, features=shape[1])
-    checks.value_dtype(node.dtype, name)
-    return shape
+def element_matrix(
+    node: Node, name: str, origin: str, open_array: OpenArray, *, tenx: bool = False
+) -> RowReader:
+    """Open a dense array or a sparse group of the file `origin`."""
+    if not is_group(node):
+        _check_dense(node, name)
+        return StoredDense(open_array(node, name, None))
+    encoding, shape, parts = check_sparse(node, name, tenx)
+    if encoding == "csr":
+        return StoredCSR(name, shape, *open_parts(parts, shape[1], name, open_array))
+    return convert.to_rows(csc_entries(parts, shape, name, origin, open_array))
+
+
+def describe_element(node: Node, name: str, open_array: OpenArray, *, tenx: bool = False) -> Description:
+    if not is_group(node):
+        encoding, shape = "dense", _check_dense(node, name)
+        values, count = open_array(node, name, None), shape[0] * shape[1]
+        step = max(1, _SAMPLE // max(1, shape[1]))
+    else:
+        encoding, shape, parts = check_sparse(node, name, tenx)
+        count = parts[2].shape[0]
+        values = open_array(parts[2], f"{name}/data", SparsePart("data", shape[encoding == "csr"], count))
+        step = _SAMPLE // 2
+    length = values.header.shape[0]
+    # From the start and the middle: a file may begin with odd cells, or rare features.
+    spans = [(0, length)] if length <= 2 * step else [(0, step), (length // 2, length // 2 + step)]
+    dtype = checks.value_dtype(values.header.dtype, name)
+    sample = np.concatenate([values.read_slice(*span).ravel() for span in spans]).astype(dtype)
+    return Description(shape, dtype, encoding, values.header.compression, count, sample)
+
+
+def csc_entries(
+    parts: list[ArrayNode], shape: tuple[int, int], name: str, origin: str, open_array: OpenArray
+) -> convert.Entries:
+    indptr, indices, data = open_parts(parts, shape[0], name, open_array)
+    blocks = partial(convert.column_blocks, indptr, indices.read_slice, data.read_slice)
+    dtype, count = checks.value_dtype(data.header.dtype, name), data.header.shape[0]
+    return convert.Entries(name, origin, shape, dtype, count, blocks, "csc", data.header.compression)
+
+
+def open_parts(
+    parts: list[ArrayNode], width: int, name: str, open_array: OpenArray
+) -> tuple[Rows, StoredArray, StoredArray]:
+    """Return the checked indptr, and the readers of the indices, which are below `width`, and of the data."""
+    count = parts[2].shape[0]
+    stored_indptr = open_array(parts[0], f"{name}/indptr", SparsePart("indptr", width, count))
+    indptr = read_indptr(stored_indptr, count, name)
+    indices = open_array(parts[1], f"{name}/indices", SparsePart("indices", width, count, indptr))
+    return indptr, indices, open_array(parts[2], f"{name}/data", SparsePart("data", width, count, indptr))
 
 
 def check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, int], list[ArrayNode]]:
@@ -80,52 +122,10 @@ def check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, i
     return encoding, shape, parts
 
 
-def open_parts(
-    parts: list[ArrayNode], width: int, name: str, open_array: OpenArray
-) -> tuple[Rows, StoredArray, StoredArray]:
-    """Return the checked indptr, and the readers of the indices, which are below `width`, and of the data."""
-    count = parts[2].shape[0]
-    stored_indptr = open_array(parts[0], f"{name}/indptr", SparsePart("indptr", width, count))
-    indptr = read_indptr(stored_indptr, count, name)
-    indices = open_array(parts[1], f"{name}/indices", SparsePart("indices", width, count, indptr))
-    return indptr, indices, open_array(parts[2], f"{name}/data", SparsePart("data", width, count, indptr))
-
-
-def element_matrix(
-    node: Node, name: str, origin: str, open_array: OpenArray, *, tenx: bool = False
-) -> RowReader:
-    """Open a dense array or a sparse group of the file `origin`."""
-    if not is_group(node):
-        _check_dense(node, name)
-        return StoredDense(open_array(node, name, None))
-    encoding, shape, parts = check_sparse(node, name, tenx)
-    if encoding == "csr":
-        return StoredCSR(name, shape, *open_parts(parts, shape[1], name, open_array))
-    return convert.to_rows(csc_entries(parts, shape, name, origin, open_array))
-
-
-def csc_entries(
-    parts: list[ArrayNode], shape: tuple[int, int], name: str, origin: str, open_array: OpenArray
-) -> convert.Entries:
-    indptr, indices, data = open_parts(parts, shape[0], name, open_array)
-    blocks = partial(convert.column_blocks, indptr, indices.read_slice, data.read_slice)
-    dtype, count = checks.value_dtype(data.header.dtype, name), data.header.shape[0]
-    return convert.Entries(name, origin, shape, dtype, count, blocks, "csc", data.header.compression)
-
-
-def describe_element(node: Node, name: str, open_array: OpenArray, *, tenx: bool = False) -> Description:
-    if not is_group(node):
-        encoding, shape = "dense", _check_dense(node, name)
-        values, count = open_array(node, name, None), shape[0] * shape[1]
-        step = max(1, _SAMPLE // max(1, shape[1]))
-    else:
-        encoding, shape, parts = check_sparse(node, name, tenx)
-        count = parts[2].shape[0]
-        values = open_array(parts[2], f"{name}/data", SparsePart("data", shape[encoding == "csr"], count))
-        step = _SAMPLE // 2
-    length = values.header.shape[0]
-    # From the start and the middle: a file may begin with odd cells, or rare features.
-    spans = [(0, length)] if length <= 2 * step else [(0, step), (length // 2, length // 2 + step)]
-    dtype = checks.value_dtype(values.header.dtype, name)
-    sample = np.concatenate([values.read_slice(*span).ravel() for span in spans]).astype(dtype)
-    return Description(shape, dtype, encoding, values.header.compression, count, sample)
+def _check_dense(node: ArrayNode, name: str) -> tuple[int, int]:
+    if nodes.is_null(node):
+        raise ValueError(f"{name} is not a matrix: it was saved as None.")
+    shape = checks.matrix_shape(getattr(node, "shape", None), name, allow_vector=True)
+    checks.check_counts(name, features=shape[1])
+    checks.value_dtype(node.dtype, name)
+    return shape

@@ -18,6 +18,7 @@ import numpy as np
 
 from cellpipes._formats.containers.hdf5.classic import ClassicArray
 from cellpipes._formats.containers.matrices import SparsePart
+from cellpipes._formats.containers.nodes import is_group
 from cellpipes._imports import h5py, pd
 from cellpipes._matrix.arrays import StoredArray
 
@@ -48,8 +49,13 @@ def unfinished(name: str) -> OSError:
     )
 
 
-def check_written(dataset: h5py.Dataset | ClassicArray, name: str) -> None:
-    if not is_written(dataset):
+def check_written(node: Any, name: str) -> None:
+    """Check an HDF5 dataset, or those of a column's group."""
+    if is_group(node):
+        for member in ("categories", "codes", "levels", "mask", "values"):
+            if member in node:
+                check_written(node[member], name)
+    elif not is_written(node):
         raise unfinished(name)
 
 

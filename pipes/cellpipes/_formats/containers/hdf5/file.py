@@ -20,7 +20,6 @@ from cellpipes._formats.containers.hdf5.guards import guarding, load_filters_of
 from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Walker
 from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._formats.containers.missing_chunks import check_end, check_written, is_written, may_fill
-from cellpipes._formats.containers.nodes import is_group
 from cellpipes._formats.contract import OpenOptions
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._imports import h5py
@@ -96,9 +95,7 @@ class HDF5Container(Container):
     @contextmanager
     def column(self, node: Any, name: str, *, holds_names: bool = False) -> Iterator[Any]:
         if not self.options.fills_gaps and (name, node.name) not in self._whole:
-            for array in [node[member] for member in node] if is_group(node) else [node]:
-                if not is_group(array):
-                    check_written(array, name)
+            check_written(node, name)
             self._whole.add((name, node.name))
         yield node
 

@@ -64,6 +64,17 @@ class ZarrBackend(ABC):
     def list_dir(self, prefix: str) -> list[str]:
         return sorted({key.partition("/")[0] for key in self.snapshot(prefix).sizes()})
 
+    def _bounds(self, request: ByteRange, size: int) -> tuple[int, int]:
+        """Return the start and length of a request for an object of `size` bytes."""
+        start = max(0, size + request.start) if request.start < 0 else request.start
+        stop = size if request.stop is None else request.stop
+        if not start <= stop <= size:
+            raise ValueError(
+                f"{self.name}/{request.name} is truncated or corrupt: it has {size:,} bytes, but needs "
+                f"{max(start, stop):,}."
+            )
+        return start, stop - start
+
 
 class FolderBackend(ZarrBackend):
     """A snapshot lists every file at once, since a chunk that vanished would otherwise read as zeros."""
@@ -100,9 +111,8 @@ class FolderBackend(ZarrBackend):
             path = f"{self.name}/{key}"
             if key in self._stamps:
                 file = LocalFile(path, self._stamps[key])
-                pieces.extend(
-                    file.read_many(*zip(*(_bounds(r, file.size, path) for r in group), strict=True))
-                )
+                spans = [self._bounds(request, file.size) for request in group]
+                pieces.extend(file.read_many(*zip(*spans, strict=True)))
             elif os.path.isfile(path):
                 raise changed(self.name, f"{key} was added")
             else:
@@ -145,26 +155,22 @@ class ZipBackend(ZarrBackend):
         return {key: info.compress_size for key, info in self._entries.items()}
 
     def read(self, requests: Sequence[ByteRange]) -> list[Bytes | None]:
-        present = [request for request in requests if request.name in self._entries]
+        entries, present = self._entries, [request for request in requests if request.name in self._entries]
         self._find_starts({request.name for request in present})
         # A compressed entry is read whole, once.
-        wanted = {r: ByteRange(r.name) if self._entries[r.name].compress_type else r for r in present}
-        spans = {
-            request: _bounds(
-                request, self._entries[request.name].compress_size, f"{self.name}:{request.name}"
-            )
-            for request in wanted.values()
+        wanted = {
+            each: ByteRange(each.name) if entries[each.name].compress_type else each for each in present
         }
+        spans = {each: self._bounds(each, entries[each.name].compress_size) for each in wanted.values()}
         starts = [self._starts[request.name] + start for request, (start, _) in spans.items()]
-        found = dict(
-            zip(spans, self._file.read_many(starts, [length for _, length in spans.values()]), strict=True)
-        )
-        for request in found:
-            if request == ByteRange(request.name):
-                found[request] = self._unpack(request.name, found[request])
+        stored = self._file.read_many(starts, [length for _, length in spans.values()])
+        found = {
+            request: self._unpack(request.name, piece) if request == ByteRange(request.name) else piece
+            for request, piece in zip(spans, stored, strict=True)
+        }
         for request, whole in wanted.items():
             if request != whole:
-                start, length = _bounds(request, len(found[whole]), f"{self.name}:{request.name}")
+                start, length = self._bounds(request, len(found[whole]))
                 found[request] = found[whole][start : start + length]
         return [found.get(request) for request in requests]
 
@@ -174,9 +180,8 @@ class ZipBackend(ZarrBackend):
         if not new:
             return
         places = [self._entries[key].header_offset for key in new]
-        for key, place, header in zip(
-            new, places, self._file.read_many(places, [30] * len(new)), strict=True
-        ):
+        headers = self._file.read_many(places, [30] * len(new))
+        for key, place, header in zip(new, places, headers, strict=True):
             if header[:4].tobytes() != b"PK\x03\x04":
                 raise ValueError(f"{self.name} is corrupt: the entry {key} is not where its directory says.")
             self._starts[key] = place + 30 + int(header[26:].view("<u2").sum())
@@ -291,14 +296,3 @@ def find_metadata(folder: Location) -> File | None:
             if not folder.is_remote:
                 raise
     return None
-
-
-def _bounds(request: ByteRange, size: int, name: str) -> tuple[int, int]:
-    """Return the start and length of a request for an object of `size` bytes."""
-    start = max(0, size + request.start) if request.start < 0 else request.start
-    stop = size if request.stop is None else request.stop
-    if not start <= stop <= size:
-        raise ValueError(
-            f"{name} is truncated or corrupt: it has {size:,} bytes, but needs {max(start, stop):,}."
-        )
-    return start, stop - start
