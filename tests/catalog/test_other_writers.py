@@ -121,7 +121,8 @@ def test_anndata_0_6_22_has_strings_of_any_length_in_its_compounds(tmp_path, com
 def test_true_sequences_in_a_compound_are_still_refused(tmp_path):
     with h5py.File(save(make("a"), tmp_path / "a.h5ad"), "r+") as file:
         del file["obs"]
-        file.create_dataset("obs", (1,), [("index", TEXT), ("list", h5py.vlen_dtype("i4"))])
+        records = file.create_dataset("obs", (1,), [("index", TEXT), ("list", h5py.vlen_dtype("i4"))])
+        records[0] = ("a", np.arange(3, dtype="i4"))
     with pytest.raises(ValueError, match="holds sequences"):
         len(cellpipes.open(tmp_path / "a.h5ad").obs)
 

@@ -107,6 +107,22 @@ def test_links_and_layouts_that_only_hdf5_knows(tmp_path):
         assert_reads(cellpipes.open(tmp_path / "x", matrices={"X": f"layers/{element}"}), VALUES)
 
 
+@pytest.mark.parametrize(
+    ("link", "target"),
+    [("layers/a", "X"), ("obs/a", "obs/b"), ("obs/c", "obs/d"), ("obs/c/codes", "obs/d/codes")],
+)
+def test_a_remote_link_to_another_file_is_refused(tmp_path, web, link, target):
+    """h5py would read the element of that name in the remote file itself."""
+    obs = {"a": [1, 2], "b": [3, 4], "c": ["x", "x"], "d": ["y", "y"]}
+    for name in ("x.h5ad", "other.h5ad"):
+        ad.AnnData(np.ones((2, 2)), obs, layers={"a": np.ones((2, 2))}).write_h5ad(tmp_path / name)
+    with h5py.File(tmp_path / "x.h5ad", "r+") as file:
+        del file[link]
+        file[link] = h5py.ExternalLink("other.h5ad", target)
+    with pytest.raises(ValueError, match="is a link to another file"):
+        cellpipes.open(web.url(tmp_path / "x.h5ad"), matrices="layers/a", obs=["a", "c"])
+
+
 def test_virtual_dataset_whose_source_is_gone_is_refused(tmp_path):
     with h5py.File(tmp_path / "x", "w") as file:
         layout = h5py.VirtualLayout(VALUES.shape, "f4")

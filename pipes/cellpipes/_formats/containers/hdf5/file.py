@@ -20,6 +20,7 @@ from cellpipes._formats.containers.hdf5.guards import guarding, load_filters_of
 from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Walker
 from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._formats.containers.missing_chunks import check_end, check_written, is_written, may_fill
+from cellpipes._formats.containers.nodes import is_group
 from cellpipes._formats.contract import OpenOptions
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._imports import h5py
@@ -94,6 +95,7 @@ class HDF5Container(Container):
 
     @contextmanager
     def column(self, node: Any, name: str, *, holds_names: bool = False) -> Iterator[Any]:
+        self._refuse_remote_link(node, name)
         if not self.options.fills_gaps and (name, node.name) not in self._whole:
             check_written(node, name)
             self._whole.add((name, node.name))
@@ -119,6 +121,7 @@ class HDF5Container(Container):
     def _open_dataset(
         self, dataset: h5py.Dataset, name: str, part: SparsePart | None, fills: bool
     ) -> StoredArray:
+        self._refuse_remote_link(dataset, name)
         home = self
         if isinstance(self._file, LocalFile) and not is_handle_of(dataset.file.id, self.name):
             self._file.check()
@@ -136,6 +139,18 @@ class HDF5Container(Container):
         # A virtual dataset can draw on files that are not listed here.
         array.version = None if dataset.is_virtual or dataset.external else home._file.version
         return array
+
+    def _refuse_remote_link(self, node: Any, name: str) -> None:
+        """h5py follows a stream's link to another file into that same stream, and so to other values."""
+        if not isinstance(self._file, LocalFile):
+            top: Any
+            with self.root() as top:
+                if any(
+                    each.id.fileno != top.id.fileno for each in (node.values() if is_group(node) else [node])
+                ):
+                    raise ValueError(
+                        f"{name} is a link to another file, so it cannot be read remotely. Download both."
+                    )
 
     def _other_files(self, dataset: h5py.Dataset, name: str) -> list[LocalFile]:
         """Snapshot the files that hold a dataset's values: HDF5 silently reads what they lack as zeros."""
