@@ -14,7 +14,7 @@ import scipy.sparse
 import torch
 
 import cellpipes
-from cellpipes._cache import place as placing
+from cellpipes._cache import build as placing
 from cellpipes._plan import profile
 from tests.cache.samples import ALL_TYPES, any_values, assert_same_bits, counts, dense
 

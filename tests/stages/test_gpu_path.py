@@ -16,6 +16,7 @@ import torch
 
 import cellpipes
 from cellpipes._compile import transfer
+from cellpipes._packed.rows import Shipment
 from cellpipes._rowpass import triton_pass
 from cellpipes._values import streams
 from tests.cache.samples import ALL_TYPES, any_values, assert_same_bits
@@ -65,10 +66,8 @@ def test_a_job_is_read_in_slices_and_crosses_in_one_copy(
     matrix = COUNTS[:48] * np.float32(1 if values == "counts" else 1 / 16)
     anndata.AnnData(matrix).write_h5ad(tmp_path / "cells.h5ad", compression=compression)
     monkeypatch.setattr(transfer, "_PACK_SLICE_BYTES", 1300)
-    sizes, arrange = [], transfer.SendStage._arrange
-    monkeypatch.setattr(
-        transfer.SendStage, "_arrange", lambda *given: sizes.append(len(given[2])) or arrange(*given)
-    )
+    sizes, arrange = [], Shipment.arrange
+    monkeypatch.setattr(Shipment, "arrange", lambda *given: sizes.append(len(given[1])) or arrange(*given))
     pipe = cellpipes.open(tmp_path / "cells.h5ad").batch(4).pin().to(packed_device).densify()
     batches = list(pipe.loader(threads=1))
     np.testing.assert_array_equal(torch.cat([batch["X"] for batch in batches]).cpu(), matrix.toarray())
@@ -169,9 +168,9 @@ def test_each_stream_that_receives_a_copy_waits_for_it_once(monkeypatch):
 
 def test_only_the_iterating_thread_calls_a_device_that_is_not_cuda(monkeypatch):
     """Metal aborts if two threads call it at once."""
-    threads, arrange = set(), transfer.SendStage._arrange
+    threads, arrange = set(), Shipment.arrange
     monkeypatch.setattr(
-        transfer.SendStage, "_arrange", lambda *given: threads.add(threading.get_ident()) or arrange(*given)
+        Shipment, "arrange", lambda *given: threads.add(threading.get_ident()) or arrange(*given)
     )
     assert len(list(cells().cache(device="meta").batch(8).densify().loader(threads=2))) == 75
     assert threads == {threading.get_ident()}
@@ -322,7 +321,7 @@ def test_memory_is_bounded_while_the_host_runs_ahead(monkeypatch, packed):
 @pytest.mark.parametrize("place", ["source", "host", "device"])
 def test_reading_ahead_does_not_break_a_graph_capture(monkeypatch, place):
     require_a_real_card()
-    capturing, done, arrange = threading.Event(), threading.Semaphore(0), transfer.SendStage._arrange
+    capturing, done, arrange = threading.Event(), threading.Semaphore(0), Shipment.arrange
 
     def arrange_during_the_capture(*given):
         if threading.current_thread() in holding:
@@ -333,7 +332,7 @@ def test_reading_ahead_does_not_break_a_graph_capture(monkeypatch, place):
         return arrange(*given)
 
     holding = set()
-    monkeypatch.setattr(transfer.SendStage, "_arrange", arrange_during_the_capture)
+    monkeypatch.setattr(Shipment, "arrange", arrange_during_the_capture)
     total, graph = torch.zeros(3000, device="cuda"), torch.cuda.CUDAGraph()
     with on_gpu(place).batch(1).to("cuda").densify().loader(threads=1) as loader:
         batches = iter(loader)

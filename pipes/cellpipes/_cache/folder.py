@@ -15,13 +15,12 @@ import re
 import secrets
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import TypeAlias
 
 import numpy as np
 
-from cellpipes._cache.build import Build, Versions
 from cellpipes._cache.matrices import Directory, FileCache
 from cellpipes._io.local import LocalFile, Stamp, rename_unless_taken
 from cellpipes._matrix.matrix import RowReader
@@ -34,6 +33,12 @@ _FOLDER_VERSION = 2
 _OURS = re.compile(r"cellpipes-[0-9a-f]{32}\.(packed|[0-9a-f]{8}\.partial)")
 _SEAL_BYTES = hashlib.sha256().digest_size
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+# A `Provenance` whose versions have all been found.
+Versions: TypeAlias = list[tuple[str, str]]
+# Takes packed bytes, one part after another.
+Sink: TypeAlias = Callable[[memoryview], object]
 
 
 class Entry:
@@ -74,37 +79,29 @@ class Entry:
         if self.path.exists() and self.open() is None:
             self.path.unlink(missing_ok=True)
 
-    def write(self, build: Build, n_threads: int) -> FileCache:
+    def write(self, write_rows: Callable[[Sink], Directory]) -> FileCache:
         """Write the file, and return the cache. Without locks, the first process to finish gives the file."""
-        self._write_file(build, n_threads)
-        if cache := self.open():
-            return cache
-        raise OSError(f"{self.path} was removed or damaged as it was being built. Call .cache() again.")
-
-    def _write_file(self, build: Build, n_threads: int) -> None:
         partial = self.path.with_suffix(f".{secrets.token_hex(4)}.partial")
+        header = json.dumps({"host": socket.gethostname(), "sources": self.versions}).encode()
         try:
             with partial.open("xb") as file:
-                _write_header(file, self.versions)
-                directory = build.write(file.write, n_threads)
-                end = file.tell()
-                file.writelines([*(column.data for column in directory), self._seal(directory, end)])
+                file.write(_MAGIC + header + b" " * (-(len(header) + 1) % ALIGNMENT) + b"\n")
+                directory = write_rows(file.write)
+                file.writelines([*(column.data for column in directory), self._seal(directory, file.tell())])
                 file.flush()
                 os.fsync(file.fileno())
             rename_unless_taken(partial, self.path)
         finally:
             partial.unlink(missing_ok=True)
+        if cache := self.open():
+            return cache
+        raise OSError(f"{self.path} was removed or damaged as it was being built. Call .cache() again.")
 
     def _seal(self, directory: Directory, end: int) -> bytes:
         digest = hashlib.sha256(f"{self._key} {end}".encode())
         for column in directory:
             digest.update(column.data)
         return digest.digest()
-
-
-def _write_header(file: BinaryIO, versions: dict[str, str]) -> None:
-    text = json.dumps({"host": socket.gethostname(), "sources": versions})
-    file.write(_MAGIC + text.encode() + b" " * (-(len(text) + 1) % ALIGNMENT) + b"\n")
 
 
 def _is_stale(path: Path, versions: dict[str, str]) -> bool:

@@ -1,8 +1,12 @@
 """Matrices of packed rows. Each has the shape, type and row numbers of its source, and some of its rows."""
 
+import itertools
 import os
+import threading
+import weakref
 from abc import abstractmethod
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +15,21 @@ from cellpipes._io.local import GuardedMap, LocalFile
 from cellpipes._matrix.arrays import Header, PlainArray
 from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, for_a_copy
 from cellpipes._packed import codec
-from cellpipes._packed.rows import PackedRows
-from cellpipes._rowpass.numba_pass import fill_dense, run_pass
+from cellpipes._packed.rows import BYTE, PackedRows, ShipmentWriter, ShippedRows, range_of_packed
+from cellpipes._rowpass.numba_pass import fill_dense, unpack
 from cellpipes._rowpass.plan import RowPass
+from cellpipes._runtime.machine import format_bytes
 from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array, Rows
-from cellpipes._values.canonical import CSRArrays
 from cellpipes._values.ranges import ValueRange
 
-_BYTE = np.dtype(np.uint8)
+# As a cache's device: the GPU that the loader uses, which is not known until it runs.
+ANY_GPU = torch.device("cuda")
+KEEP_LESS = "keep less, with .select() or .subset() before .cache()"
+# Bounds the host memory that an upload takes.
+_UPLOAD_BYTES = 64 << 20
+# Several threads may find that a cache must be uploaded, or read it. Metal aborts if two call it at once.
+_DEVICE_LOCK = threading.RLock()
 _REMEDY = "Call .cache() again to build it anew."
 
 
@@ -41,6 +51,9 @@ class PackedMatrix(RowReader):
     """`rows` are the sorted, distinct rows of `source` that it holds, or None for all."""
 
     encoding = "packed"
+    # Where it is, unless that is the host's memory.
+    folder: Path | None = None
+    device: torch.device | None = None
 
     def __init__(
         self, source: RowReader, rows: Rows | None, directory: Directory, *, in_memory: bool
@@ -73,20 +86,31 @@ class PackedMatrix(RowReader):
     def read_packed(self, rows: Rows, allocate: Allocate) -> PackedRows:
         slots = self.slots(rows)
         offsets = self.offsets(slots)
-        buffer = allocate((int(offsets[-1]),), _BYTE)
+        buffer = allocate((int(offsets[-1]),), BYTE)
         self.copy_into(slots, offsets, buffer)
         return PackedRows(offsets[:-1], self.directory.sizes[slots].astype(np.int64), buffer, self.dtype)
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
         packed, resources = self.read_packed(rows, allocate), Resources(allocate)
-        unpacking = RowPass(self.shape[1], False, self.dtype)
         if self.is_sparse:
-            arrays, _ = run_pass(unpacking, packed, self.name, resources)
-            assert isinstance(arrays, CSRArrays)
-            return arrays.spans()._replace(owned=True)
+            return unpack(packed, self.shape[1], resources).spans()._replace(owned=True)
         out = allocate((len(rows), self.shape[1]), self.dtype)
-        fill_dense(unpacking, packed, out, False, self.name, resources)
+        fill_dense(RowPass(self.shape[1], False, self.dtype), packed, out, False, self.name, resources)
         return out
+
+    def bytes_to_ship(self, slots: Rows) -> int:
+        return int(self.directory.n_bytes[slots].sum(dtype=np.int64))
+
+    def ship(self, slots: Rows, writer: ShipmentWriter, gpu: int | None) -> ShippedRows:
+        """Add rows to a shipment. If that is bound for a CUDA GPU, `gpu` is its index."""
+        offsets = self.offsets(slots, writer.end)
+        writer.make_room(offsets[-1] - offsets[0])
+        self.copy_into(slots, offsets, writer.buffer)
+        return writer.keep_rows(offsets, self.directory.sizes.take(slots), self.dtype)
+
+    def without_upload(self) -> "PackedMatrix":
+        """Return a cache of the same rows that can be used without filling a device."""
+        return self
 
     def row_sizes(self, rows: Rows) -> Rows:
         if not self.is_sparse:
@@ -95,6 +119,15 @@ class PackedMatrix(RowReader):
 
     def provenance(self) -> Provenance | None:
         return self._provenance
+
+
+def as_cache(matrix: RowReader) -> PackedMatrix | None:
+    return matrix if isinstance(matrix, PackedMatrix) else None
+
+
+def device_of(matrix: RowReader) -> torch.device | None:
+    """Return the device on which a matrix is cached, if there is one."""
+    return matrix.device if isinstance(matrix, PackedMatrix) else None
 
 
 class MemoryCache(PackedMatrix):
@@ -120,8 +153,8 @@ class FileCache(PackedMatrix):
         self, source: RowReader, rows: Rows | None, directory: Directory, file: LocalFile, position: int
     ) -> None:
         super().__init__(source, rows, directory, in_memory=False)
-        self.file, self._is_damaged = file, False
-        header = Header(file.name, (self.packed_bytes,), _BYTE, (max(self.packed_bytes, 1),))
+        self.file, self.folder, self._is_damaged = file, Path(file.name).parent, False
+        header = Header(file.name, (self.packed_bytes,), BYTE, (max(self.packed_bytes, 1),))
         self._bytes = PlainArray(header, file, np.array([position]))
         self._map, self._position = GuardedMap(file), position
 
@@ -153,22 +186,93 @@ class FileCache(PackedMatrix):
 
 
 class DeviceCache(PackedMatrix):
-    """Pipes decode `buffer` where it lies. Only making another cache from this one reads it on the host."""
+    """Pipes decode its rows where they lie. Only making another cache from it reads them on the host.
 
-    def __init__(
-        self,
-        source: RowReader,
-        rows: Rows | None,
-        directory: Directory,
-        buffer: torch.Tensor,
-        known: ValueRange | None = None,
-    ) -> None:
-        super().__init__(source, rows, directory, in_memory=True)
-        self.buffer, self.known = buffer, known
+    With `ANY_GPU`, the rows stay in `host` until a loader runs, and then follow the loaders' GPU. Lightning
+    sets each rank's GPU only after the user's script has made the cache.
+    """
+
+    def __init__(self, host: PackedMatrix, rows: Rows | None, device: torch.device) -> None:
+        slots = host.slots(np.arange(host.shape[0]) if rows is None else rows)
+        directory = Directory(host.offsets(slots)[:-1], *(column[slots] for column in host.directory[1:]))
+        super().__init__(host, rows, directory, in_memory=True)
+        # The rows on the device. Until the upload: the cache that has them, and their slots in it.
+        self._source: tuple[PackedMatrix, Rows] | torch.Tensor = host, slots
+        self._known = ValueRange(0, 0, 1)
+        # A copy on an earlier GPU lasts while jobs use it, so that two loaders do not move it to and fro.
+        self._copies: dict[torch.device, weakref.ref[torch.Tensor]] = {}
+        self.device = device if device == ANY_GPU else self._buffer_on(device).device
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_copies": {}}
+
+    def without_upload(self) -> PackedMatrix:
+        return self if isinstance(source := self._source, torch.Tensor) else source[0]
+
+    def bytes_to_ship(self, slots: Rows) -> int:
+        return 0
+
+    def ship(self, slots: Rows, writer: ShipmentWriter, gpu: int | None) -> ShippedRows:
+        buffer = self._buffer_on(torch.device("cuda", gpu)) if self.device == ANY_GPU else self._source
+        assert isinstance(buffer, torch.Tensor)
+        return ShippedRows(
+            self.directory.starts.take(slots), self.directory.sizes.take(slots), self._known, buffer
+        )
 
     def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
+        if not isinstance(source := self._source, torch.Tensor):
+            source[0].copy_into(source[1][slots], offsets, buffer)
+            return
         first, last = offsets[0] // codec.ALIGNMENT, offsets[-1] // codec.ALIGNMENT
         shifts = (self.directory.starts[slots] - offsets[:-1]) // codec.ALIGNMENT
-        places = np.arange(first, last) + shifts.repeat(np.diff(offsets) // codec.ALIGNMENT)
-        taken = self.buffer.view(torch.int64)[torch.from_numpy(places).to(self.buffer.device)]
-        buffer.view(np.int64)[first:last] = taken.cpu().numpy()
+        places = torch.from_numpy(np.arange(first, last) + shifts.repeat(np.diff(offsets) // codec.ALIGNMENT))
+        with _DEVICE_LOCK:
+            buffer.view(np.int64)[first:last] = (
+                source.view(torch.int64)[places.to(source.device)].cpu().numpy()
+            )
+
+    def _buffer_on(self, device: torch.device) -> torch.Tensor:
+        with _DEVICE_LOCK:
+            buffer = self._copies[device]() if device in self._copies else None
+            if buffer is None:
+                self._source = buffer = self._upload(device)
+                self._copies[device] = weakref.ref(buffer)
+                if len(self._copies) > 1:
+                    torch.cuda.empty_cache()  # The GPU that it has left may be another rank's.
+            return buffer
+
+    def _upload(self, device: torch.device) -> torch.Tensor:
+        try:
+            with torch.inference_mode(False):
+                buffer = torch.empty(self.packed_bytes, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError:
+            raise no_device_room(f"The cells of {self.name}", self.packed_bytes, device) from None
+        offsets, sizes = np.append(self.directory.starts, self.packed_bytes), self.directory.sizes
+        edges = np.unique([*offsets.searchsorted(np.arange(0, offsets[-1], _UPLOAD_BYTES)), len(sizes)])
+        for start, stop in itertools.pairwise(edges.tolist()):
+            own = offsets[start : stop + 1] - offsets[start]
+            piece = PackedRows(
+                own[:-1], sizes[start:stop].astype(np.int64), np.empty(own[-1], BYTE), self.dtype
+            )
+            self.copy_into(np.arange(start, stop), own, piece.buffer)
+            if (
+                self.dtype == np.uint64
+                and (most := unpack(piece, self.shape[1]).data.max(initial=0)) >= 1 << 63
+            ):
+                raise OverflowError(f"{self.name} holds {most}, and a device has no integer type that large.")
+            self._known = self._known.union(range_of_packed(own, sizes[start:stop], piece.buffer, self.dtype))
+            buffer[offsets[start] : offsets[stop]].copy_(torch.from_numpy(piece.buffer))
+        return buffer
+
+
+def free_on(device: torch.device) -> int:
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def no_device_room(cells: str, needed: int, device: torch.device) -> MemoryError:
+    return MemoryError(
+        f"{cells} need about {format_bytes(needed)} in a cache, and {device} has "
+        f"{format_bytes(free_on(device))} free. Cache them in host memory with .cache(), or on disk with "
+        f'.cache("folder"), and add .to("{device}") to the pipe. Or {KEEP_LESS}.'
+    )

@@ -6,15 +6,19 @@ from typing import Literal
 
 import torch
 
-from cellpipes._cache.matrices import DeviceCache
-from cellpipes._compile.fused import FusedStage, MeasureStage, ReadStage, Recipe, recipes_after
+from cellpipes._compile.fused import (
+    FusedStage,
+    MeasureStage,
+    ReadStage,
+    Recipe,
+    recipes_after,
+)
 from cellpipes._compile.transfer import (
     DecodeStage,
     PackStage,
     SendStage,
     find_device_route,
     plan_loads,
-    untouched_recipes,
 )
 from cellpipes._engine.engine import Compiled, Run
 from cellpipes._engine.stage import Stage
@@ -103,20 +107,14 @@ def _fuse(reader: Stage | None, stages: Sequence[Stage], schemas: Sequence[Schem
     at = 0
     if isinstance(reader, CellReader):
         run = list(itertools.takewhile(_is_row_stage, stages))
-        fused.append(
-            ReadStage(
-                reader,
-                recipes_after(run, untouched_recipes(reader)),
-                (reader, *run),
-                tuple(_stats_names(reader, run)),
-            )
-        )
+        fused.append(ReadStage(reader, run))
         at = len(run)
     elif reader is not None:
         fused.append(reader)
     while at < len(stages):
         run = _next_run(stages[at:], schemas[at])
-        recipes = recipes_after(run, {key: Recipe(key, (), "densify") for key in _sure_matrices(schemas[at])})
+        sure = schemas[at].matrices if schemas[at].is_complete else {}
+        recipes = recipes_after(run, {key: Recipe(key, (), "densify") for key in sure})
         changed = {key: recipe for key, recipe in recipes.items() if recipe.operations}
         last, if_measured = run[-1] if run else stages[at], {}
         if at and isinstance(move := stages[at - 1], MoveStage) and move.device.type != "cpu":
@@ -126,17 +124,12 @@ def _fuse(reader: Stage | None, stages: Sequence[Stage], schemas: Sequence[Schem
             if changed or if_measured:
                 fused.insert(-1, MeasureStage(changed | if_measured))
         if run or if_measured:
-            own = run or [last]
-            fused.append(FusedStage(changed, own, tuple(stage.name for stage in own), if_measured))
+            fused.append(FusedStage(changed, run or [last], if_measured))
         if not run or (isinstance(run[-1], DensifyStage) and not schemas[at].is_complete):
             # In a batch of unknown make, a densify has more to look for than the run's own matrices.
             fused.append(last)
         at += len(run) or 1
     return _pinned_in_place(fused)
-
-
-def _sure_matrices(schema: Schema) -> Sequence[str]:
-    return list(schema.matrices) if schema.is_complete else ()
 
 
 def _next_run(stages: Sequence[Stage], schema: Schema) -> list[Stage]:
@@ -200,9 +193,8 @@ def _compile_for_device(
     totals: list[list[PerCell]] = [[] for _ in loads]
     for load, plan in outputs.values():
         totals[load] += given_totals(plan.operations)
-    pack = PackStage(reader, loads, (names[0],), totals, pinned=not packs_in_workers)
-    resident = [matrix.buffer if isinstance(matrix, DeviceCache) else None for matrix in matrices]
-    send = SendStage(device, resident, moving, pinned=True)
+    pack = PackStage(reader, loads, totals, (names[0],), pinned=not packs_in_workers)
+    send = SendStage(device, moving, pinned=True)
     decode = DecodeStage(tuple(reader.matrices), outputs, computing)
     local = (send, decode, *_fuse(None, stages[count:], schemas[count:]))
     if packs_in_workers:

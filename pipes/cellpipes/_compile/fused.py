@@ -1,18 +1,15 @@
-"""A run of row stages, such as `select`, `normalize` and `densify`, as one stage.
-
-Read batches on the host, with the transforms that follow done in the same pass.
-"""
+"""The stages that run a series of row stages, such as `normalize` and `densify`, as one pass."""
 
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from cellpipes._cache.matrices import PackedMatrix
+from cellpipes._cache.matrices import as_cache
 from cellpipes._engine.stage import BatchInfo, Job, RunSinglyError, Stage, replace_values, shared_among
 from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES
 from cellpipes._matrix.matrix import RowSpans
@@ -26,6 +23,7 @@ from cellpipes._rowpass.operations import (
     cell_numbers,
     given_totals,
     is_safe,
+    part_of,
     per_cell_sources,
 )
 from cellpipes._rowpass.plan import RowPass, plan_pass
@@ -42,6 +40,9 @@ from cellpipes._values.csr import CSR
 from cellpipes._values.ranges import ValueRange
 from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor
 
+# This much of a file is still in the CPU cache when it is transformed.
+_SLICE_BYTES = 2 << 20
+
 
 class Recipe(NamedTuple):
     """How a matrix comes from one that the batch had before the run."""
@@ -55,6 +56,11 @@ class Recipe(NamedTuple):
         return self._replace(operations=self.operations + operations)
 
 
+def untouched_recipes(reader: CellReader) -> dict[str, Recipe]:
+    """Return a recipe for each matrix as it is read."""
+    return {key: Recipe(key, (), reader.name) for key in reader.matrices}
+
+
 def recipes_after(stages: Sequence[Stage], recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
     """Extend the recipes by these stages, and add one for each matrix that they transform or make.
 
@@ -63,9 +69,8 @@ def recipes_after(stages: Sequence[Stage], recipes: Mapping[str, Recipe]) -> dic
     recipes = dict(recipes)
     for stage in stages:
         if isinstance(stage, MatrixStage):
-            recipes[stage.out] = recipes.get(stage.key, Recipe(stage.key, (), stage.name)).then(
-                *stage.operations
-            )
+            before = recipes.get(stage.key, Recipe(stage.key, (), stage.name))
+            recipes[stage.out] = before.then(*stage.operations)
         elif isinstance(stage, DensifyStage):
             for key in recipes:
                 if stage.everything or key in stage.keys:
@@ -112,17 +117,20 @@ def _measure(matrix: CSR | torch.Tensor, operations: tuple[Operation, ...], batc
     return ValueRange.of(values.numpy()).with_totals(totals)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class FusedStage(PinningStage):
-    recipes: Mapping[str, Recipe]
-    # The stages that it stands for, and their names in `stats()`.
-    stages: Sequence[Stage]
-    names: tuple[str, ...]
-    # More recipes, for keys that may hold anything. They are used where a `MeasureStage` has found a matrix.
-    if_measured: Mapping[str, Recipe] = field(default_factory=dict)
+    """Makes the matrices of `recipes`, in the place of `stages`.
+
+    `if_measured` has recipes for keys that may hold anything, to use where a `MeasureStage` found a matrix.
+    """
+
+    def __init__(
+        self, recipes: Mapping[str, Recipe], stages: Sequence[Stage], if_measured: Mapping[str, Recipe]
+    ) -> None:
+        self.recipes, self._stages, self._if_measured = recipes, stages, if_measured
+        self.names = tuple(stage.name for stage in stages)
 
     def __repr__(self) -> str:
-        return "+".join(map(repr, self.stages))
+        return "+".join(map(repr, self._stages))
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         resources = self.with_pinning(resources)
@@ -130,7 +138,7 @@ class FusedStage(PinningStage):
         known: Mapping[str, ValueRange] = {}
         if isinstance(batch, Measured):
             batch, known = batch
-            recipes = {**recipes, **{key: each for key, each in self.if_measured.items() if key in known}}
+            recipes = {**recipes, **{key: each for key, each in self._if_measured.items() if key in known}}
         for key, (source, operations, first_stage) in recipes.items():
             matrix = matrix_at(batch, source, first_stage)
             numbers = cell_numbers(operations, batch, len(matrix), matrix.device)
@@ -138,39 +146,27 @@ class FusedStage(PinningStage):
         return with_items(batch, made) if made else batch
 
 
-# This much of a file is still in the CPU cache when it is transformed.
-_SLICE_BYTES = 2 << 20
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class ReadStage(PinningStage):
-    """Reads all of a job's batches at once, and runs the transforms that follow the read as it does."""
+    """Reads all of a job's batches at once, and runs the `stages` that follow the read as it does."""
 
-    reader: CellReader
-    # For each matrix of the batch, transformed or not.
-    recipes: Mapping[str, Recipe]
-    # The stages that it stands for, the reader first, and their names in `stats()`.
-    stages: Sequence[Stage]
-    names: tuple[str, ...]
-    # By source: the key and the pass of each result. One that may keep the rows that were read comes last.
-    _passes: dict[str, list[tuple[str, RowPass]]] = field(init=False)
-    _per_cell: dict[str, list[PerCell]] = field(init=False)
-
-    def __post_init__(self) -> None:
-        passes: dict[str, list[tuple[str, RowPass]]] = {}
-        per_cell: dict[str, list[PerCell]] = {}
+    def __init__(self, reader: CellReader, stages: Sequence[Stage]) -> None:
+        self.reader, self._stages = reader, (reader, *stages)
+        self.names = tuple(stage.name for stage in self._stages)
+        # For each matrix of the batch, transformed or not.
+        self.recipes = recipes_after(stages, untouched_recipes(reader))
+        # By source: the key and the pass of each result. One that may keep the rows as read comes last.
+        self._passes: dict[str, list[tuple[str, RowPass]]] = {}
+        self._per_cell: dict[str, list[PerCell]] = {}
         for key, (source, operations, _) in self.recipes.items():
-            per_cell.setdefault(source, []).extend(per_cell_sources(operations))
-            matrix = self.reader.matrices[source]
+            matrix = reader.matrices[source]
             row_pass = plan_pass(operations, matrix.shape[1], matrix.dtype, not matrix.is_sparse)
-            passes.setdefault(source, []).append((key, row_pass))
-        for results in passes.values():
+            self._passes.setdefault(source, []).append((key, row_pass))
+            self._per_cell.setdefault(source, []).extend(per_cell_sources(operations))
+        for results in self._passes.values():
             results.sort(key=lambda result: _keeps_rows(result[1]))
-        object.__setattr__(self, "_passes", passes)
-        object.__setattr__(self, "_per_cell", per_cell)
 
     def __repr__(self) -> str:
-        return "+".join(map(repr, self.stages))
+        return "+".join(map(repr, self._stages))
 
     @property
     def needs_one_pass(self) -> bool:
@@ -195,8 +191,7 @@ class ReadStage(PinningStage):
                 for part in parts:
                     made = transforms.from_result(result, row_pass, resources, part)
                     if row_pass.rest:
-                        own = {each: values[part] for each, values in numbers.items()}
-                        made = transforms.apply(made, row_pass.rest, resources, own)
+                        made = transforms.apply(made, row_pass.rest, resources, part_of(numbers, part))
                     columns[key].append(made)
         batches = [Batch(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         # Idle threads may have shared the reading, so its seconds can add up to more than have passed.
@@ -223,43 +218,32 @@ class ReadStage(PinningStage):
             return found
 
         # Only rows that are copied from a plain file gain from slices. Packed ones are small.
-        is_copied = not (
-            matrix.read_profile.in_memory
-            or matrix.read_profile.chunk_rows
-            or isinstance(matrix, PackedMatrix)
-        )
+        is_copied = not (matrix.read_profile.in_memory or matrix.read_profile.chunk_rows or as_cache(matrix))
         length = self.reader.slice_length(source, request, _SLICE_BYTES) if is_copied else None
         if length and len(results) == 1 and last.densify in NUMPY_FLOATS:
-            out = output_allocator(resources)(
-                (len(request.rows), last.widths[-1]), NUMPY_FLOATS[last.densify]
-            )
+            shape = len(request.rows), last.widths[-1]
+            out = output_allocator(resources)(shape, NUMPY_FLOATS[last.densify])
             past_cache = out.nbytes > CACHED_OUTPUT_BYTES
 
             def fill_part(part: slice) -> None:
                 for some in slices(part, length):
                     rows = read(request.part(some), resources.allocate)
                     assert not isinstance(rows, np.ndarray)  # Dense rows need no densify.
-                    tables = last.tables(numbers, some)
-                    if fill_dense(last, rows, out[some], past_cache, matrix.name, resources, tables):
-                        own = {each: values[some] for each, values in numbers.items()}
+                    own = part_of(numbers, some)
+                    if fill_dense(last, rows, out[some], past_cache, matrix.name, resources, own):
                         transforms.review(last, rows, matrix.name, own)
 
             resources.split(fill_part, len(out), len(out) // length)
             yield key, last, out
             return
-        is_kept = _keeps_rows(last) and not (isinstance(matrix, PackedMatrix) and matrix.is_sparse)
+        is_kept = _keeps_rows(last) and not (as_cache(matrix) and matrix.is_sparse)
         rows = read(request, output_allocator(resources) if is_kept else resources.allocate)
         for key, row_pass in results:
             is_last = key == results[-1][0]
             shared = rows._replace(owned=False) if isinstance(rows, RowSpans) and not is_last else rows
             result = transforms.run_checked(row_pass, shared, matrix.name, resources, numbers)
-            yield (
-                key,
-                row_pass,
-                result.copy()
-                if isinstance(result, np.ndarray) and result is rows and not is_last
-                else result,
-            )
+            is_shared = isinstance(result, np.ndarray) and result is rows and not is_last
+            yield key, row_pass, np.copy(result) if is_shared else result
 
 
 def _keeps_rows(row_pass: RowPass) -> bool:

@@ -67,6 +67,8 @@ class Stage:
     grows_batch = False
     # Its results lie on a device, whose work is queued from the iterating thread.
     moves_to_device = False
+    # It sends batches to its `device_index`, so the stages that only pin must work for that GPU.
+    chooses_device = False
     # It keeps state from batch to batch, so the iterating thread gives it each batch once, in order.
     needs_order = False
 
@@ -139,8 +141,9 @@ def run_batch(context: JobContext, batch: InFlight) -> InFlight:
 
 
 def device_index_of(stages: Iterable[Stage]) -> int | None:
-    """Return the first accelerator that the stages need. Call it on the iterating thread."""
-    indices = [stage.device_index() for stage in stages]  # All are asked, since each checks its device.
+    """Return the GPU that batches go to, or else the one to pin for. Call it on the iterating thread."""
+    ordered = sorted(stages, key=lambda stage: not stage.chooses_device)
+    indices = [stage.device_index() for stage in ordered]  # All are asked, since each checks its device.
     return next((index for index in indices if index is not None), None)
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cellpipes._cache.matrices import DeviceCache
-from cellpipes._cache.place import cache_matrices
+from cellpipes._cache.build import cache_matrices
+from cellpipes._cache.matrices import as_cache, device_of
 from cellpipes._catalog.catalog import Catalog, Narrowing
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
@@ -53,8 +53,8 @@ def select(
     catalog = _catalog_of(selection)
     matrix = catalog.matrices[key]
     narrow: RowReader = ColumnMapped(matrix, new_numbers(sources, matrix.shape[1]), len(sources))
-    if isinstance(matrix, DeviceCache):  # Kernels read only packed rows, so the narrow ones are packed anew.
-        narrow = cache_matrices({key: narrow}, _distinct_rows(selection), None, matrix.buffer.device)[key]
+    if device := device_of(matrix):  # Kernels read only packed rows, so the narrow ones are packed anew.
+        narrow = cache_matrices({key: narrow}, _distinct_rows(selection), None, device)[key]
     kept = Narrowing(
         selected_var(schema.var, sources, names), schema.measured().select(sources), digest(sources)
     )
@@ -69,6 +69,12 @@ def cache(
     where = f"on {target}" if target else f"in {folder or 'memory'}"
     source, before = catalog.with_matrices(matrices, {}), selection.profile_before_cache()
     return replace(selection, source=source, cached_where=where, uncached_profile=before)
+
+
+def without_upload(catalog: Catalog) -> Catalog:
+    """Return the same matrices, for a pass that should not fill a GPU that no loader has chosen yet."""
+    caches = {key: as_cache(matrix) for key, matrix in catalog.matrices.items()}
+    return catalog.with_matrices({key: cache.without_upload() for key, cache in caches.items() if cache}, {})
 
 
 def _as_folder(path: object) -> Path | None:
@@ -95,5 +101,6 @@ def _as_device(device: torch.device | str | int | None) -> torch.device | None:
     target = torch.device("cpu" if device is None else device)
     if target.type == "cuda":
         require_cuda(target)
-        return torch.device("cuda", torch.cuda.current_device()) if target.index is None else target
+        # Among several GPUs, a launcher may choose this rank's only later.
+        return torch.device("cuda", 0) if target.index is None and torch.cuda.device_count() == 1 else target
     return None if target.type == "cpu" else target

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import SequentialSampler
 
-from cellpipes._cache.matrices import PackedMatrix
+from cellpipes._cache.matrices import as_cache
 from cellpipes._engine.stage import (
     BatchInfo,
     BatchKey,
@@ -87,9 +87,7 @@ class PlannedFeed(SelectionFeed):
     def _can_read_early(self) -> bool:
         # Data in memory belongs to the user, who may change it between epochs.
         matrices = self.reader.inputs()
-        return self.is_constant and all(
-            isinstance(each, PackedMatrix) or each.provenance() for each in matrices
-        )
+        return self.is_constant and all(as_cache(each) or each.provenance() for each in matrices)
 
     def settings(self) -> dict[str, int]:
         order = self.plan.order

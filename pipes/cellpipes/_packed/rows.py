@@ -1,19 +1,26 @@
-"""Packed rows on the host and on a device, and their decoder in torch. `codec.py` describes their bytes."""
+"""Pack rows on the host, and ship them to a device. `codec.py` describes their bytes.
 
+A shipment is one buffer with the labels and the rows of several batches, so that they cross in one copy.
+"""
+
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from cellpipes._matrix.matrix import RowSpans, index_dtype, nonzero_spans
+from cellpipes._matrix.matrix import RowSpans, nonzero_spans
 from cellpipes._packed import codec
-from cellpipes._runtime.pickling import INTEGER_OF_SIZE
+from cellpipes._packed.torch_decoder import DeviceRows
 from cellpipes._runtime.resources import Resources
-from cellpipes._types import Array, Rows
+from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import canonical
 from cellpipes._values.ranges import ValueRange
-from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
+from cellpipes._values.tensors import TORCH_TYPES
+
+BYTE = np.dtype(np.uint8)
+# The size of one row's entry in a `row_table`. Each part of a shipment starts at a multiple of this.
+PAIR_BYTES = 16
 
 
 class PackedRows(NamedTuple):
@@ -24,16 +31,8 @@ class PackedRows(NamedTuple):
     buffer: Array
     dtype: np.dtype[Any]
 
-
-def views(buffer: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
-    """Return packed bytes as the kernels take them: as words, gaps and escaped values."""
-    return buffer.view(np.uint16), buffer.view(np.uint32), buffer.view(dtype)
-
-
-def range_of_packed(offsets: Rows, sizes: Array, buffer: Array, dtype: np.dtype[Any]) -> ValueRange:
-    """Return bounds on the values of rows that lie end to end. For counts it reads only the rows' headers."""
-    _, gaps, escaped = views(buffer, dtype)
-    return ValueRange.found_by(lambda found: codec.widen_range_of_rows(offsets, sizes, gaps, escaped, found))
+    def part(self, some: slice) -> "PackedRows":
+        return self._replace(starts=self.starts[some], sizes=self.sizes[some])
 
 
 def pack(
@@ -54,53 +53,121 @@ def pack(
     return sizes
 
 
-class DeviceRows(NamedTuple):
-    """A batch's rows: `n_rows` of `table` from `first` on, which have `n_values` values in `packed`."""
-
-    packed: Tensor
-    # Flat int64: the pairs that `write_table` writes.
-    table: Tensor
-    first: int
-    n_rows: int
-    n_values: int
-    # What the host found out about the values as it packed them.
-    known: ValueRange | None = None
+def views(buffer: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
+    """Return packed bytes as the kernels take them: as words, gaps and escaped values."""
+    return buffer.view(np.uint16), buffer.view(np.uint32), buffer.view(dtype)
 
 
-def write_table(starts: Rows, sizes: Array, table: Rows) -> None:
-    """Write each row's first byte and the number of values before it, and last the total, as pairs."""
-    table[:-1, 0], table[-1, 0], table[0, 1] = starts, 0, 0
+def range_of_packed(offsets: Rows, sizes: Array, buffer: Array, dtype: np.dtype[Any]) -> ValueRange:
+    """Return bounds on the values of rows that lie end to end. For counts it reads only the rows' headers."""
+    _, gaps, escaped = views(buffer, dtype)
+    return ValueRange.found_by(lambda found: codec.widen_range_of_rows(offsets, sizes, gaps, escaped, found))
+
+
+def row_table(starts: Rows, sizes: Array) -> Rows:
+    """Return each row's first byte and the number of values before it, and last the total, as pairs."""
+    table = np.zeros((len(starts) + 1, 2), np.int64)
+    table[:-1, 0] = starts
     np.cumsum(sizes, dtype=np.int64, out=table[1:, 1])
+    return table
 
 
-def decode_with_torch(rows: DeviceRows, width: int, stored: np.dtype[Any]) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the indptr, indices and data of a CSR matrix, without making the host wait."""
-    pairs = rows.table[2 * rows.first : 2 * (rows.first + rows.n_rows + 1)]
-    starts, indptr = pairs[:-2:2], pairs[1::2] - pairs[1]
-    places = torch.arange(rows.n_values, device=pairs.device)
-    row_of = torch.searchsorted(indptr[1:], places, right=True)
+class ShippedRows(NamedTuple):
+    """Where a device will find some rows: in the shipment, unless it holds them already in `resident`."""
 
-    def sum_within_rows(numbers: Tensor) -> Tensor:
-        running = torch.nn.functional.pad(numbers.cumsum(0), (1, 0))
-        return running[1:] - running[indptr[:-1]][row_of]
+    starts: Rows
+    sizes: Array
+    # From this the device's work is proved safe without a wait.
+    known: ValueRange
+    resident: torch.Tensor | None = None
 
-    def look_up(pool: Tensor, first_of_row: Tensor, wanted: Tensor) -> Tensor:
-        return pool[torch.where(wanted, first_of_row[row_of] + sum_within_rows(wanted) - 1, 0)]
 
-    gaps = rows.packed.view(torch.int32)
-    header = gaps[starts // 4].long() & 0xFFFFFFFF
-    gap_bits = (header & 15)[row_of]
-    words = rows.packed.view(torch.int16)[(starts // 2 + 2 - indptr[:-1])[row_of] + places].long() & 0xFFFF
-    counts = words >> gap_bits
-    steps = words - (counts << gap_bits)
-    is_long, gaps_start = steps + 1 == 1 << gap_bits, starts // 4 + 1 + (indptr.diff() + 1) // 2
-    steps = torch.where(is_long, look_up(gaps, gaps_start, is_long).long() & 0xFFFFFFFF, steps)
+class _Table(NamedTuple):
+    """A `row_table` in a shipment: its first pair, the batches' bounds, and the values before each bound."""
 
-    # Unsigned types are read as signed ones, which every device can index, and widened.
-    dtype, is_widened = TORCH_TYPES[batch_dtype(stored)], batch_dtype(stored).itemsize > stored.itemsize
-    pool = rows.packed.view(INTEGER_OF_SIZE[stored.itemsize] if is_widened else dtype)
-    escaped = look_up(pool, (gaps_start + (header >> 4) + 1) // 2 * (8 // stored.itemsize), counts == 0)
-    if is_widened:
-        escaped = escaped.to(dtype) & int(np.iinfo(stored).max)
-    values = torch.where(counts == 0, escaped, counts.to(dtype))
-    return indptr, sum_within_rows(steps).to(TORCH_TYPES[index_dtype(width)]), values
+    first: int
+    bounds: list[int]
+    before: list[int]
+    known: ValueRange
+    resident: torch.Tensor | None
+
+
+class Arrival(NamedTuple):
+    """A shipment on its device."""
+
+    # Every tensor that was made for these batches.
+    tensors: list[torch.Tensor]
+    # For each batch.
+    labels: list[dict[str, torch.Tensor]]
+    rows: list[tuple[DeviceRows, ...]]
+
+
+class Shipment(NamedTuple):
+    buffer: Array
+    # The bytes of each label, its type, and the batches' bounds in it.
+    labels: dict[str, tuple[slice, np.dtype[Any], list[int]]]
+    tables: list[_Table]
+
+    def arrange(self, copy: torch.Tensor) -> Arrival:
+        """Make every batch's views of the buffer's `copy` on the device."""
+        # Copies of their own, or a user who keeps each batch's index would keep all the rows too.
+        labels = [copy[place].view(TORCH_TYPES[dtype]).clone() for place, dtype, _ in self.labels.values()]
+        # Unlike plain views these count their changes apart, so changing one batch upsets no other's graph.
+        columns = [
+            column.unsafe_split_with_sizes(_lengths(bounds))
+            for column, (*_, bounds) in zip(labels, self.labels.values(), strict=True)
+        ]
+        pairs, loads = copy.view(torch.int64), []
+        for first, bounds, before, known, resident in self.tables:
+            packed = copy if resident is None else resident
+            batches = zip(bounds, _lengths(bounds), _lengths(before), strict=False)
+            loads.append([DeviceRows(packed, pairs, first + at, *counts, known) for at, *counts in batches])
+        by_batch = [dict(zip(self.labels, own, strict=True)) for own in zip(*columns, strict=True)]
+        return Arrival([copy, *labels], by_batch, list(zip(*loads, strict=True)))
+
+
+class ShipmentWriter:
+    """Fills a buffer up to `end`, and moves to a larger one if it must."""
+
+    def __init__(self, expected_bytes: float, allocate: Allocate) -> None:
+        self.buffer, self.end = allocate((_aligned(expected_bytes),), BYTE), 0
+        self._allocate = allocate
+        self._labels: dict[str, tuple[slice, np.dtype[Any], list[int]]] = {}
+        self._tables: list[_Table] = []
+
+    def make_room(self, n_bytes: int, later: int = 0) -> None:
+        """Have `n_bytes` free. If that takes a new buffer, have `later` bytes more."""
+        if self.end + n_bytes > len(self.buffer):
+            old, self.buffer = self.buffer, self._allocate((_aligned(self.end + n_bytes + later),), BYTE)
+            self.buffer[: self.end] = old[: self.end]
+
+    def keep_rows(self, offsets: Rows, sizes: Array, dtype: np.dtype[Any]) -> ShippedRows:
+        """Take note of rows that have been written from `end` on."""
+        self.end = int(offsets[-1])
+        return ShippedRows(offsets[:-1], sizes, range_of_packed(offsets, sizes, self.buffer, dtype))
+
+    def add_label(self, key: str, values: Array, bounds: list[int]) -> None:
+        self._labels[key] = self._append(values), values.dtype, bounds
+
+    def add_table(self, rows: ShippedRows, bounds: list[int]) -> None:
+        table = row_table(rows.starts, rows.sizes)
+        first, before = self._append(table.reshape(-1)).start // PAIR_BYTES, table[bounds, 1].tolist()
+        self._tables.append(_Table(first, bounds, before, rows.known, rows.resident))
+
+    def finish(self) -> Shipment:
+        return Shipment(self.buffer[: self.end], self._labels, self._tables)
+
+    def _append(self, values: Array) -> slice:
+        self.end = _aligned(self.end)
+        self.make_room(values.nbytes)
+        place = slice(self.end, self.end + values.nbytes)
+        self.buffer[place], self.end = values.view(BYTE), _aligned(place.stop)
+        return place
+
+
+def _aligned(n_bytes: float) -> int:
+    return -(-int(n_bytes) // PAIR_BYTES) * PAIR_BYTES
+
+
+def _lengths(bounds: list[int]) -> list[int]:
+    return [stop - start for start, stop in itertools.pairwise(bounds)]

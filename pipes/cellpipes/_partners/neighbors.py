@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from cellpipes._cache.matrices import FileCache
-from cellpipes._cache.place import cache_matrices
+from cellpipes._cache.build import cache_matrices
+from cellpipes._cache.matrices import as_cache
 from cellpipes._catalog.pairing import open_graph
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
@@ -20,7 +20,7 @@ from cellpipes._io.local import release_files
 from cellpipes._kernels.gather import OUT_OF_RANGE, check_columns
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.matrix import RowReader, RowSpans, nonzero_spans, refuse_columns
-from cellpipes._matrix.views import ColumnMapped, is_identity, move_columns
+from cellpipes._matrix.views import is_identity, move_columns
 from cellpipes._obs.choosing import positive
 from cellpipes._partners.kernels import draw_columns, hash_edges
 from cellpipes._partners.reading import (
@@ -154,9 +154,5 @@ def _positions(cells: Selection) -> Array:
 
 def _cache_folder(cells: Selection) -> Path | None:
     """Return the folder from which the cells are read, if they are cached in one."""
-    for matrix in cells.reader.matrices.values():
-        while isinstance(matrix, ColumnMapped):  # Each select adds one.
-            matrix = matrix.base
-        if isinstance(matrix, FileCache):
-            return Path(matrix.file.name).parent
-    return None
+    caches = (as_cache(source) for matrix in cells.reader.matrices.values() for source in matrix.sources())
+    return next((cache.folder for cache in caches if cache and cache.folder), None)

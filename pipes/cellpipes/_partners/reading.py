@@ -15,6 +15,7 @@ from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import BatchKey, Job
 from cellpipes._errors import warn
 from cellpipes._feeds import derive
+from cellpipes._feeds.derive import without_upload
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
@@ -273,10 +274,10 @@ def owner_of(selection: Selection, key: str) -> tuple[Selection, str]:
 
 
 def with_only(selection: Selection, key: str) -> Selection:
-    """Return the cells that bring `key`, with no other matrix. Partners keep their prefix."""
+    """Return the cells that bring `key`, with no other matrix, for statistics. Partners keep their prefix."""
     cells, prefix = owner_of(selection, key)
     assert cells.catalog is not None
-    narrow = replace(cells, source=cells.catalog.with_only(key.removeprefix(prefix)))
+    narrow = replace(cells, source=without_upload(cells.catalog.with_only(key.removeprefix(prefix))))
     for owner in partners_of(selection):
         if f"{owner.prefix}_" == prefix:
             bare = replace(cells, source=cells.catalog.with_only("index"))

@@ -1,6 +1,6 @@
 """Run a `RowPass` on the CPU. Results do not depend on the number of threads.
 
-Each function also returns whether the kernels doubt a result. `transforms.review` settles that.
+Most functions also return whether the kernels doubt a result. `transforms.review` settles that.
 """
 
 import sys
@@ -13,14 +13,14 @@ import torch
 from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES, LINE_BYTES
 from cellpipes._matrix.matrix import RowSpans, index_dtype
 from cellpipes._packed.rows import PackedRows, views
-from cellpipes._rowpass.instructions import LOG1P, Tables
+from cellpipes._rowpass.instructions import LOG1P
 from cellpipes._rowpass.numba_kernels import (
     DOUBTFUL,
     transform_dense_rows,
     transform_sparse_rows,
     transform_values,
 )
-from cellpipes._rowpass.operations import NO_CELL_NUMBERS, CellNumbers, Densify
+from cellpipes._rowpass.operations import NO_CELL_NUMBERS, CellNumbers, Densify, part_of
 from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._types import Array
@@ -45,40 +45,34 @@ def run_pass(
 ) -> tuple[CSRArrays | Array, bool]:
     """Return the transformed rows. A dense result in a type that numba lacks comes as its bits."""
     if isinstance(rows, np.ndarray):
-        return _from_dense(row_pass, rows, resources, row_pass.tables(numbers))
+        return _from_dense(row_pass, rows, resources, numbers)
     if row_pass.densify is None:
-        return _to_sparse(row_pass, rows, name, resources, row_pass.tables(numbers))
+        return _to_sparse(row_pass, rows, name, resources, numbers)
     dtype, doubts = NUMPY_FLOATS.get(row_pass.densify), []
     if dtype is None:
         # torch casts the few stored values, and the kernel places their bits.
-        found, doubt = _to_sparse(
-            row_pass, rows, name, resources._replace(pins=False), row_pass.tables(numbers)
-        )
-        dtype = np.dtype(f"i{row_pass.densify.itemsize}")
+        found, doubt = _to_sparse(row_pass, rows, name, resources._replace(pins=False), numbers)
+        dtype, doubts = np.dtype(f"i{row_pass.densify.itemsize}"), [doubt]
         bits = np.empty(len(found.data), dtype)
         cast_into(bits, as_tensor(found.data), row_pass.densify, name)
-        rows, row_pass = (
-            found._replace(data=bits).spans(),
-            RowPass(row_pass.widths[-1], False, dtype, (), row_pass.densify),
-        )
-        doubts.append(doubt)
+        rows = found._replace(data=bits).spans()
+        row_pass = RowPass(row_pass.widths[-1], False, dtype, (), row_pass.densify)
     out = output_allocator(resources)((len(rows.starts), row_pass.widths[-1]), dtype)
     past_cache = out.nbytes > CACHED_OUTPUT_BYTES
-    if out.nbytes < 2 * _BYTES_PER_PART:
-        doubt = fill_dense(row_pass, rows, out, past_cache, name, resources, row_pass.tables(numbers))
-        return out, doubt or any(doubts)
 
     def fill_part(part: slice) -> None:
-        some = (
-            rows._replace(starts=rows.starts[part], sizes=rows.sizes[part])
-            if isinstance(rows, PackedRows)
-            else rows._replace(starts=rows.starts[part], ends=rows.ends[part])
-        )
-        tables = row_pass.tables(numbers, part)
-        doubts.append(fill_dense(row_pass, some, out[part], past_cache, name, resources, tables))
+        own = part_of(numbers, part)
+        doubts.append(fill_dense(row_pass, rows.part(part), out[part], past_cache, name, resources, own))
 
-    resources.split(fill_part, len(out), out.nbytes // _BYTES_PER_PART)
+    if out.nbytes < 2 * _BYTES_PER_PART:
+        doubts.append(fill_dense(row_pass, rows, out, past_cache, name, resources, numbers))
+    else:
+        resources.split(fill_part, len(out), out.nbytes // _BYTES_PER_PART)
     return out, any(doubts)
+
+
+def unpack(rows: PackedRows, width: int, resources: Resources = DEFAULT_RESOURCES) -> CSRArrays:
+    return _to_sparse(RowPass(width, False, rows.dtype), rows, "A cache", resources, NO_CELL_NUMBERS)[0]
 
 
 def densify_spans(
@@ -99,39 +93,18 @@ def fill_dense(
     past_cache: bool,
     name: str,
     resources: Resources,
-    tables: Tables | None = None,
+    numbers: CellNumbers = NO_CELL_NUMBERS,
 ) -> bool:
     """Write the transformed rows over `out`, whatever it holds."""
     sizes = _sizes(rows)
     longest = int(sizes.max(initial=0))
     columns, values = np.empty(longest, index_dtype(row_pass.width)), np.empty(longest, row_pass.dtype)
     zeros = np.zeros(out.shape[1] + LINE_BYTES if past_cache else 0, out.dtype)
-    any_order = row_pass.takes_any_order
-    flags = _run_kernel(row_pass, tables, rows, sizes, any_order, columns, values, None, out, zeros)
+    flags = _run_kernel(row_pass, numbers, rows, sizes, columns, values, None, out, zeros)
     if flags & ~DOUBTFUL:
         mended = _mended(rows, row_pass.width, name, resources)
-        return fill_dense(row_pass, mended, out, past_cache, name, resources, tables)
+        return fill_dense(row_pass, mended, out, past_cache, name, resources, numbers)
     return bool(flags)
-
-
-def _to_sparse(
-    row_pass: RowPass, rows: SparseRows, name: str, resources: Resources, tables: Tables | None
-) -> tuple[CSRArrays, bool]:
-    if isinstance(rows, RowSpans) and not row_pass.instructions:
-        return canonical(rows, row_pass.width, name, resources, may_widen=True), False
-    sizes, selects = _sizes(rows), len(row_pass.widths) > 1
-    allocate, shape = resources.allocate if selects else output_allocator(resources), (int(sizes.sum()),)
-    columns, values = allocate(shape, index_dtype(row_pass.width)), allocate(shape, row_pass.dtype)
-    indptr = np.zeros(len(sizes) + 1, np.int64)
-    flags = _run_kernel(row_pass, tables, rows, sizes, False, columns, values, indptr, None, values[:0])
-    if flags & ~DOUBTFUL:
-        mended = _mended(rows, row_pass.width, name, resources)
-        if row_pass.dtype.kind != "f":
-            row_pass = replace(row_pass, dtype=mended.data.dtype)
-        return _to_sparse(row_pass, mended, name, resources, tables)
-    result = CSRArrays(indptr, columns, values)
-    # This sorts what a select has reordered, and copies the few values kept out of the large buffers.
-    return canonical(result.spans(), row_pass.widths[-1], name, resources) if selects else result, bool(flags)
 
 
 def changes_values_only(row_pass: RowPass) -> bool:
@@ -143,7 +116,7 @@ def changes_values_only(row_pass: RowPass) -> bool:
 
 
 def new_values(
-    row_pass: RowPass, indptr: Array, data: Array, resources: Resources, tables: Tables | None = None
+    row_pass: RowPass, indptr: Array, data: Array, resources: Resources, numbers: CellNumbers
 ) -> tuple[Array, bool]:
     """Run a pass that `changes_values_only` on canonical rows, whose columns then need no copy."""
     assert row_pass.program is not None
@@ -153,10 +126,48 @@ def new_values(
         with np.errstate(divide="call", invalid="call", call=lambda fault, _: faults.append(fault)):
             return np.log1p(data, out=out, dtype=out.dtype), bool(faults)
     spare = np.empty(int(np.diff(indptr).max(initial=0)) + LINE_BYTES, row_pass.dtype)
-    past_cache = out.nbytes > CACHED_OUTPUT_BYTES
+    tables, past_cache = row_pass.tables(numbers), out.nbytes > CACHED_OUTPUT_BYTES
     doubt = transform_values(indptr, data, row_pass.program, tables, row_pass.limit, spare, past_cache, out)
     out[indptr[-1] :] = 0  # Room that the rows do not use.
     return out, doubt
+
+
+def _to_sparse(
+    row_pass: RowPass, rows: SparseRows, name: str, resources: Resources, numbers: CellNumbers
+) -> tuple[CSRArrays, bool]:
+    if isinstance(rows, RowSpans) and not row_pass.instructions:
+        return canonical(rows, row_pass.width, name, resources, may_widen=True), False
+    sizes, selects = _sizes(rows), len(row_pass.widths) > 1
+    allocate, shape = resources.allocate if selects else output_allocator(resources), (int(sizes.sum()),)
+    columns, values = allocate(shape, index_dtype(row_pass.width)), allocate(shape, row_pass.dtype)
+    indptr = np.zeros(len(sizes) + 1, np.int64)
+    flags = _run_kernel(row_pass, numbers, rows, sizes, columns, values, indptr, None, values[:0])
+    if flags & ~DOUBTFUL:
+        mended = _mended(rows, row_pass.width, name, resources)
+        if row_pass.dtype.kind != "f":
+            row_pass = replace(row_pass, dtype=mended.data.dtype)
+        return _to_sparse(row_pass, mended, name, resources, numbers)
+    result = CSRArrays(indptr, columns, values)
+    # This sorts what a select has reordered, and copies the few values kept out of the large buffers.
+    return canonical(result.spans(), row_pass.widths[-1], name, resources) if selects else result, bool(flags)
+
+
+def _from_dense(
+    row_pass: RowPass, rows: Array, resources: Resources, numbers: CellNumbers
+) -> tuple[Array, bool]:
+    if row_pass.program is None and rows.dtype == row_pass.dtype:
+        return rows, False
+    if changes_values_only(row_pass):
+        bounds = np.arange(len(rows) + 1) * row_pass.width
+        values, doubt = new_values(row_pass, bounds, rows.reshape(-1), resources, numbers)
+        return values.reshape(rows.shape), doubt
+    out = output_allocator(resources)((len(rows), row_pass.widths[-1]), row_pass.dtype)
+    if row_pass.program is None:
+        out[...] = rows
+        return out, False
+    spare = np.empty((2, max(row_pass.widths[:-1])), row_pass.dtype)
+    tables = row_pass.tables(numbers)
+    return out, transform_dense_rows(rows, row_pass.program, tables, row_pass.limit, spare, out)
 
 
 def _sizes(rows: SparseRows) -> Array:
@@ -165,10 +176,9 @@ def _sizes(rows: SparseRows) -> Array:
 
 def _run_kernel(
     row_pass: RowPass,
-    tables: Tables | None,
+    numbers: CellNumbers,
     rows: SparseRows,
     sizes: Array,
-    any_order: bool,
     columns: Array,
     values: Array,
     indptr: Array | None,
@@ -182,42 +192,13 @@ def _run_kernel(
     longest = len(columns) if indptr is None else int(sizes.max(initial=0))
     found = np.empty(longest if len(row_pass.widths) > 1 else 0, np.int64)
     source = rows.starts, sizes, indices, data, gaps, row_pass.width
-    return transform_sparse_rows(
-        *source,
-        row_pass.program,
-        tables,
-        row_pass.limit,
-        any_order,
-        columns,
-        values,
-        found,
-        indptr,
-        dense,
-        zeros,
-    )
+    work = row_pass.program, row_pass.tables(numbers), row_pass.limit
+    any_order = dense is not None and row_pass.takes_any_order
+    return transform_sparse_rows(*source, *work, any_order, columns, values, found, indptr, dense, zeros)
 
 
 def _mended(rows: SparseRows, width: int, name: str, resources: Resources) -> RowSpans:
     """Sort and sum the rows that the kernel has refused. This also reports a column that is out of range."""
     assert isinstance(rows, RowSpans)  # Packed rows are canonical.
-    # Not in place: other results may be made from the same rows.
-    return canonical(
-        rows._replace(owned=False), width, name, Resources(resources.allocate), may_widen=True
-    ).spans()
-
-
-def _from_dense(
-    row_pass: RowPass, rows: Array, resources: Resources, tables: Tables | None
-) -> tuple[Array, bool]:
-    if row_pass.program is None and rows.dtype == row_pass.dtype:
-        return rows, False
-    if changes_values_only(row_pass):
-        bounds = np.arange(len(rows) + 1) * row_pass.width
-        values, doubt = new_values(row_pass, bounds, rows.reshape(-1), resources, tables)
-        return values.reshape(rows.shape), doubt
-    out = output_allocator(resources)((len(rows), row_pass.widths[-1]), row_pass.dtype)
-    if row_pass.program is None:
-        out[...] = rows
-        return out, False
-    spare = np.empty((2, max(row_pass.widths[:-1])), row_pass.dtype)
-    return out, transform_dense_rows(rows, row_pass.program, tables, row_pass.limit, spare, out)
+    shared = rows._replace(owned=False)  # Other results may be made from the same rows.
+    return canonical(shared, width, name, Resources(resources.allocate), may_widen=True).spans()

@@ -1,6 +1,7 @@
 """The operations out of which row stages are composed. Each says here all that the passes know of it."""
 
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -63,7 +64,7 @@ NO_CELL_NUMBERS: CellNumbers = MappingProxyType({})
 
 
 class Instruction(NamedTuple):
-    """`_rowpass/instructions.py` says what each code does."""
+    """`instructions.py` says what each code does."""
 
     code: int
     target: float = 0.0
@@ -80,16 +81,14 @@ class Instruction(NamedTuple):
 
 
 class Operation(ABC):
-    """Something that is done to each row. A `label` names the operation's stage in errors."""
+    """Something that is done to each row.
+
+    A `label` names the operation's stage in errors. One that takes a number for each cell has a `per_cell`.
+    """
 
     @property
     def word(self) -> str:
         return type(self).__name__.lower()
-
-    @property
-    def cell_source(self) -> PerCell | None:
-        """Where its number for each cell comes from, if it takes one."""
-        return None
 
     def dtype_after(self, dtype: torch.dtype, is_dense: bool) -> torch.dtype:
         return float_type(dtype)
@@ -152,10 +151,6 @@ class Normalize(Operation):
     per_cell: PerCell | None = None
     label: str = "normalize"
 
-    @property
-    def cell_source(self) -> PerCell | None:
-        return self.per_cell
-
     def instructions(self, width: int, is_dense: bool) -> list[Instruction]:
         if self.per_cell is None:
             total = Instruction(codes.SUM_DENSE if is_dense else codes.SUM, self.target_sum)
@@ -204,10 +199,6 @@ class DivideByGeometricMean(Operation):
     def word(self) -> str:
         return "divide by geometric mean"
 
-    @property
-    def cell_source(self) -> PerCell:
-        return self.per_cell
-
     def check_width(self, width: int) -> None:
         require_width(width, self.width, self.label)
 
@@ -231,10 +222,6 @@ class Standardize(Operation):
     measured: PerFeature
     per_cell: PerCell
     label: str
-
-    @property
-    def cell_source(self) -> PerCell:
-        return self.per_cell
 
     def check_width(self, width: int) -> None:
         require_width(width, len(self.means.values), self.label)
@@ -329,8 +316,12 @@ def is_safe(
     return True
 
 
+def before_densify(operations: Iterable[Operation]) -> tuple[Operation, ...]:
+    return tuple(itertools.takewhile(lambda operation: not isinstance(operation, Densify), operations))
+
+
 def per_cell_sources(operations: Iterable[Operation]) -> list[PerCell]:
-    return [source for operation in operations if (source := operation.cell_source) is not None]
+    return [source for operation in operations if (source := getattr(operation, "per_cell", None))]
 
 
 def given_totals(operations: Iterable[Operation]) -> list[PerCell]:
@@ -342,6 +333,10 @@ def cell_numbers(
 ) -> CellNumbers:
     """Return the numbers for each cell that these operations take from the batch."""
     return {source: source(batch, n_rows, device) for source in per_cell_sources(operations)}
+
+
+def part_of(numbers: CellNumbers, cells: slice) -> CellNumbers:
+    return {source: values[cells] for source, values in numbers.items()}
 
 
 def new_numbers(sources: Array, width: int) -> Array:

@@ -1,7 +1,4 @@
-"""One pass over each row: its instructions, and the arrays in which the CPU kernels take them.
-
-Turn a run of operations into the instructions of one pass over each row, for the CPU and GPU kernels.
-"""
+"""Turn a series of operations into one pass over each row, as instructions for the CPU and GPU kernels."""
 
 import functools
 import itertools
@@ -101,11 +98,11 @@ class RowPass:
             np.empty((0, 0), np.uint8) if measured is None else np.ascontiguousarray(measured, np.uint8),
         )
 
-    def tables(self, numbers: CellNumbers, rows: slice = slice(None)) -> Tables | None:
-        """Return what the CPU kernels need beside the program, for these of the cells."""
+    def tables(self, numbers: CellNumbers) -> Tables | None:
+        """Return what the CPU kernels need beside the program."""
         if not self.reads_tables:
             return None
-        columns = [numbers[source].numpy(force=True)[rows] for source in self.per_cell]
+        columns = [numbers[source].numpy(force=True) for source in self.per_cell]
         return np.stack(columns, axis=1) if columns else np.empty((0, 0)), *self._feature_tables
 
     def describe(self) -> list[str]:

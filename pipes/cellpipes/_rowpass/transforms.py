@@ -1,6 +1,5 @@
-"""Transforms of a batch's sparse and dense matrices, wherever they lie. None changes its input."""
+"""Transform a batch's matrices, wherever they lie, with numba or torch. Inputs stay intact."""
 
-import itertools
 from typing import TypeAlias
 
 import numpy as np
@@ -9,8 +8,15 @@ import torch
 from cellpipes._matrix.matrix import RowSpans, nonzero_spans
 from cellpipes._packed.rows import PackedRows
 from cellpipes._rowpass import torch_pass
-from cellpipes._rowpass.numba_pass import SparseRows, changes_values_only, new_values, run_pass
-from cellpipes._rowpass.operations import NO_CELL_NUMBERS, CellNumbers, Densify, Operation, is_safe
+from cellpipes._rowpass.numba_pass import SparseRows, changes_values_only, new_values, run_pass, unpack
+from cellpipes._rowpass.operations import (
+    NO_CELL_NUMBERS,
+    CellNumbers,
+    Densify,
+    Operation,
+    before_densify,
+    is_safe,
+)
 from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._rowpass.torch_pass import BATCH_MATRIX
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
@@ -22,6 +28,60 @@ from cellpipes._values.ranges import ValueRange
 from cellpipes._values.tensors import as_tensor, cast_dense, output_tensor
 
 AnyMatrix: TypeAlias = CSR | torch.Tensor
+
+
+def apply(
+    matrix: AnyMatrix,
+    operations: tuple[Operation, ...],
+    resources: Resources,
+    numbers: CellNumbers = NO_CELL_NUMBERS,
+    known: ValueRange | None = None,
+) -> AnyMatrix:
+    """Run the operations: on the CPU in as few passes as they allow, and elsewhere one by one.
+
+    A device checks the results, which makes the host wait, unless their type or `known` proves them safe.
+    """
+    while operations:
+        if suits_kernels(matrix) and (done := _apply_one_pass(matrix, operations, resources, numbers)):
+            matrix, operations = done
+        elif matrix.device.type != "cpu":
+            return _apply_with_torch(operations, matrix, numbers, known)
+        elif isinstance(first := operations[0], Densify):
+            if isinstance(matrix, CSR):
+                matrix = csr.densify(matrix, first.dtype, resources)
+            elif not first.only_sparse:
+                matrix = cast_dense(matrix, BATCH_MATRIX, first.dtype, resources)
+            operations = operations[1:]
+        else:
+            run = before_densify(operations)
+            matrix, operations = _apply_with_torch(run, matrix, numbers, None), operations[len(run) :]
+    return matrix
+
+
+def _apply_one_pass(
+    matrix: AnyMatrix, operations: tuple[Operation, ...], resources: Resources, numbers: CellNumbers
+) -> tuple[AnyMatrix, tuple[Operation, ...]] | None:
+    """Return the result and the operations that are left, or None if the kernels cannot run the first."""
+    rows = csr.host_spans(matrix) if isinstance(matrix, CSR) else matrix.contiguous().numpy()
+    dtype = rows.data.dtype if isinstance(rows, RowSpans) else rows.dtype
+    row_pass = plan_pass(operations, matrix.shape[1], dtype, not isinstance(rows, RowSpans))
+    if not row_pass.operations:
+        return None
+    if isinstance(matrix, CSR) and isinstance(rows, RowSpans) and changes_values_only(row_pass):
+        values, is_doubtful = new_values(row_pass, np.append(0, rows.ends), rows.data, resources, numbers)
+        if is_doubtful:
+            review(row_pass, rows, BATCH_MATRIX, numbers)
+        return csr.with_values(matrix, output_tensor(values, resources)), row_pass.rest
+    result = run_checked(row_pass, rows, BATCH_MATRIX, resources, numbers)
+    return matrix if result is rows else from_result(result, row_pass, resources), row_pass.rest
+
+
+def _apply_with_torch(
+    operations: tuple[Operation, ...], matrix: AnyMatrix, numbers: CellNumbers, known: ValueRange | None
+) -> AnyMatrix:
+    if is_safe(operations, matrix.dtype, not isinstance(matrix, CSR), known):
+        return torch_pass.apply(operations, matrix, numbers)
+    return torch_pass.apply_checked(operations, matrix, numbers)
 
 
 def suits_kernels(matrix: AnyMatrix) -> bool:
@@ -57,12 +117,8 @@ def from_result(
         indptr = indptr[rows.start : rows.stop + 1]
         start, stop = indptr[0], indptr[-1]
         indptr, indices, data = indptr - start, indices[start:stop], data[start:stop]
-    parts = (
-        output_tensor(indptr, resources),
-        output_tensor(indices, resources),
-        output_tensor(data, resources),
-    )
-    return csr.assemble(*parts, (len(indptr) - 1, row_pass.widths[-1]))
+    offsets, columns, values = (output_tensor(part, resources) for part in (indptr, indices, data))
+    return csr.assemble(offsets, columns, values, (len(indptr) - 1, row_pass.widths[-1]))
 
 
 def review(row_pass: RowPass, rows: SparseRows | Array, name: str, numbers: CellNumbers) -> None:
@@ -72,63 +128,11 @@ def review(row_pass: RowPass, rows: SparseRows | Array, name: str, numbers: Cell
         matrix = values = as_tensor(np.require(rows, requirements="W"))
     else:
         if isinstance(rows, PackedRows):
-            arrays, _ = run_pass(RowPass(row_pass.width, False, rows.dtype), rows, name, DEFAULT_RESOURCES)
+            arrays = unpack(rows, row_pass.width)
         else:
-            arrays = canonical(
-                rows._replace(owned=False), row_pass.width, name, DEFAULT_RESOURCES, may_widen=True
-            )
+            shared = rows._replace(owned=False)
+            arrays = canonical(shared, row_pass.width, name, DEFAULT_RESOURCES, may_widen=True)
         indptr, indices, values = map(as_tensor, arrays)
         matrix = csr.assemble(indptr, indices, values, (len(indptr) - 1, row_pass.width))
     if not is_safe(row_pass.operations, values.dtype, row_pass.reads_dense, ValueRange.of(values.numpy())):
         torch_pass.apply_checked(row_pass.operations, matrix, numbers, name)
-
-
-def apply(
-    matrix: AnyMatrix,
-    operations: tuple[Operation, ...],
-    resources: Resources,
-    numbers: CellNumbers = NO_CELL_NUMBERS,
-    known: ValueRange | None = None,
-) -> AnyMatrix:
-    """Run the operations: on the CPU in as few passes as they allow, and elsewhere one by one.
-
-    A device checks the results, which makes the host wait, unless their type or `known` proves them safe.
-    """
-    while operations:
-        if suits_kernels(matrix):
-            rows = csr.host_spans(matrix) if isinstance(matrix, CSR) else matrix.contiguous().numpy()
-            is_dense = isinstance(rows, np.ndarray)
-            dtype = rows.dtype if isinstance(rows, np.ndarray) else rows.data.dtype
-            row_pass = plan_pass(operations, matrix.shape[1], dtype, is_dense)
-            if len(row_pass.rest) < len(operations):
-                if isinstance(matrix, CSR) and isinstance(rows, RowSpans) and changes_values_only(row_pass):
-                    values, is_doubtful = new_values(
-                        row_pass, np.append(0, rows.ends), rows.data, resources, row_pass.tables(numbers)
-                    )
-                    if is_doubtful:
-                        review(row_pass, rows, BATCH_MATRIX, numbers)
-                    matrix = csr.with_values(matrix, output_tensor(values, resources))
-                elif (result := run_checked(row_pass, rows, BATCH_MATRIX, resources, numbers)) is not rows:
-                    matrix = from_result(result, row_pass, resources)
-                operations = row_pass.rest
-                continue
-        if matrix.device.type != "cpu":
-            return _apply_with_torch(operations, matrix, numbers, known)
-        if not isinstance(first := operations[0], Densify):
-            run = tuple(itertools.takewhile(lambda operation: not isinstance(operation, Densify), operations))
-            matrix, operations = _apply_with_torch(run, matrix, numbers, None), operations[len(run) :]
-            continue
-        if isinstance(matrix, CSR):
-            matrix = csr.densify(matrix, first.dtype, resources)
-        elif not first.only_sparse:
-            matrix = cast_dense(matrix, BATCH_MATRIX, first.dtype, resources)
-        operations = operations[1:]
-    return matrix
-
-
-def _apply_with_torch(
-    operations: tuple[Operation, ...], matrix: AnyMatrix, numbers: CellNumbers, known: ValueRange | None
-) -> AnyMatrix:
-    if is_safe(operations, matrix.dtype, not isinstance(matrix, CSR), known):
-        return torch_pass.apply(operations, matrix, numbers)
-    return torch_pass.apply_checked(operations, matrix, numbers)

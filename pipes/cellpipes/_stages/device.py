@@ -109,7 +109,8 @@ class PinStage(DescribedStage):
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         if self.calls_user_code or _starts_pinning(resources):
-            return pinning.pin(batch, self.handlers)
+            with accelerator.using(resources.device_index):
+                return pinning.pin(batch, self.handlers)
         return batch
 
 
@@ -119,7 +120,7 @@ class MoveStage(DescribedStage):
 
     name = "to"
     main_process_only = True
-    moves_to_device = True
+    moves_to_device = chooses_device = True
     is_cellwise = True
 
     def __repr__(self) -> str:

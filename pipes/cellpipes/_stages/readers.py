@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cellpipes._cache.matrices import DeviceCache, PackedMatrix
+from cellpipes._cache.matrices import as_cache, device_of
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import BatchInfo, Job, Stage
@@ -105,9 +105,8 @@ class CellReader(Reader):
         self._by_row = {f"{key}_present": mask for key, mask in catalog.present.items()}
         self._by_row |= {key: column.values for key, column in catalog.columns.items() if key not in assigned}
         self._by_position = {key: column.values for key, column in assigned.items()}
-        held = [matrix.buffer for matrix in self.matrices.values() if isinstance(matrix, DeviceCache)]
         # Where the rows are, if they are cached on a device.
-        self.device = held[0].device if held else None
+        self.device = next(filter(None, map(device_of, self.matrices.values())), None)
 
     def in_torch_worker(self) -> tuple[Stage, ...]:
         if self.device is not None:
@@ -148,8 +147,8 @@ class CellReader(Reader):
         if isinstance(found, DenseRows):
             room = allocate((len(found.slots), matrix.shape[1]), matrix.dtype)
             return np.take(found.values, found.slots, axis=0, out=room, mode="clip")
-        if found is None and isinstance(matrix, PackedMatrix) and matrix.is_sparse:
-            return matrix.read_packed(request.rows, allocate)
+        if found is None and matrix.is_sparse and (cache := as_cache(matrix)):
+            return cache.read_packed(request.rows, allocate)
         return matrix.read(request.rows, allocate) if found is None else found
 
     def slice_length(self, key: str, request: ReadRequest, slice_bytes: int) -> int | None:

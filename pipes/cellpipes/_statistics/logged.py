@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from cellpipes._cache.matrices import DeviceCache
+from cellpipes._cache.matrices import device_of
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._io.urls import is_url
@@ -55,7 +55,7 @@ def warn_if_logged(pipe: IterDataPipe[Any], stage: OneMatrixStage) -> None:
 
 def _logged_files(cells: Selection, key: str) -> Iterator[str]:
     matrix = cells.reader.matrices.get(key)
-    if cells.catalog is None or matrix is None or matrix.dtype.kind != "f" or isinstance(matrix, DeviceCache):
+    if cells.catalog is None or matrix is None or matrix.dtype.kind != "f" or device_of(matrix):
         return
     files, profile = cells.catalog.pairings, matrix.read_profile
     starts = np.cumsum([0, *(file.n_cells for file in files)])

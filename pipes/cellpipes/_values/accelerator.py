@@ -1,5 +1,6 @@
 """Every call that needs an accelerator in order to pin."""
 
+import contextlib
 import ctypes
 import functools
 
@@ -30,6 +31,11 @@ def use_index(index: int) -> None:
     if torch.version.cuda:
         mode = ctypes.c_int(_IGNORE_OTHER_THREADS_CAPTURES)
         _cuda_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def using(index: int | None) -> contextlib.AbstractContextManager[object]:
+    """Work for this GPU for a while, since pinning for the current one would start a context there."""
+    return contextlib.nullcontext() if index is None or index == current_index() else torch.cuda.device(index)
 
 
 @functools.cache

@@ -1,7 +1,4 @@
-"""The dispatch table that pins a value of any type.
-
-Move a value of any type to a device.
-"""
+"""Pin a value of any type, or move it to a device."""
 
 import functools
 import inspect

@@ -1,10 +1,8 @@
-"""Arrays to tensors, and the host memory in which results are built.
-
-Convert the lists, tensors and masks that users give as arguments.
-"""
+"""Convert between arrays and tensors, and allocate the host memory in which results are built."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, TypeGuard
 
@@ -22,21 +20,8 @@ NUMPY_FLOATS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float64: np.dtype("f8"),
 }
 TORCH_TYPES: dict[np.dtype[Any], torch.dtype] = {
-    np.dtype(name): getattr(torch, name)
-    for name in [
-        "bool",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-        "uint16",
-        "uint32",
-        "uint64",
-        "float16",
-        "float32",
-        "float64",
-    ]
+    dtype: getattr(torch, dtype.name)
+    for dtype in map(np.dtype, [bool, *np.typecodes["AllInteger"], np.float16, np.float32, np.float64])
 }
 
 
@@ -65,17 +50,16 @@ def tensor_if_array(value: Any) -> Any:
     return value
 
 
-def pinned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Do as `np.empty`, in pinned memory."""
-    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-    return (
-        accelerator.pinned_empty((max(n_bytes, 1),), torch.uint8).numpy()[:n_bytes].view(dtype).reshape(shape)
-    )
-
-
 def output_allocator(resources: Resources) -> Allocate:
     """Return the allocator for arrays that become part of a batch."""
-    return pinned_array if resources.pins else resources.allocate
+    return functools.partial(_pinned_array, resources.device_index) if resources.pins else resources.allocate
+
+
+def _pinned_array(device_index: int | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    with accelerator.using(device_index):
+        block = accelerator.pinned_empty((max(n_bytes, 1),), torch.uint8)
+    return block.numpy()[:n_bytes].view(dtype).reshape(shape)
 
 
 def output_tensor(values: Array, resources: Resources) -> torch.Tensor:
@@ -84,7 +68,7 @@ def output_tensor(values: Array, resources: Resources) -> torch.Tensor:
     if not resources.pins:
         return torch.from_numpy(values)
     if (owner := _tensor_behind(values)) is None:
-        copy = pinned_array(values.shape, values.dtype)
+        copy = _pinned_array(resources.device_index, values.shape, values.dtype)
         copy[...] = values
         return output_tensor(copy, resources)
     # It must rest on the storage that torch allocated, or the allocator would lose track of its copies.
