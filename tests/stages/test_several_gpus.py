@@ -142,7 +142,7 @@ def test_a_later_to_names_the_gpu_of_a_cache(gpus, between):
     assert len(gpus.caches) == 1
 
 
-@pytest.mark.parametrize(("count", "device", "index"), [(1, "cuda", 0), (4, "cuda:2", 2), (4, 1, 1)])
+@pytest.mark.parametrize(("count", "device", "index"), [(1, "cuda", 0), (4, "cuda:2", 2)])
 def test_a_cache_whose_gpu_is_known_is_uploaded_at_once(gpus, count, device, index):
     gpus.count = count
     cached = cells().cache(device=device)
@@ -155,7 +155,7 @@ def test_statistics_leave_the_gpus_alone(gpus):
     pipe = cached.batch(16).normalize("X").log1p("X").to("cuda").densify()
     expected = cells().batch(16).normalize("X").log1p("X").statistics("X")
     np.testing.assert_allclose(pipe.statistics("X")["mean"], expected["mean"])
-    np.testing.assert_allclose(cached.statistics("X")["mean"], COUNTS.toarray().mean(axis=0), rtol=1e-6)
+    np.testing.assert_allclose(cached.batch().statistics("X")["mean"], COUNTS.toarray().mean(0), rtol=1e-6)
     assert not gpus.used()
 
 

@@ -241,7 +241,8 @@ class Cells:
             A folder in which to keep them, for later runs and other ranks too. By default they are kept in
             memory, which workers share.
         device
-            A device on which to keep them. Batches are then made and delivered there.
+            A device on which to keep them. Batches are then made and delivered there. Among several GPUs,
+            "cuda" means the one that is current when a loader runs.
 
         Raises
         ------
