@@ -13,9 +13,10 @@ import torch
 
 from cellpipes._io.local import GuardedMap, LocalFile
 from cellpipes._matrix.arrays import Header, PlainArray
-from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, for_a_copy
+from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, for_a_copy
 from cellpipes._packed import codec
 from cellpipes._packed.rows import BYTE, PackedRows, ShipmentWriter, ShippedRows, range_of_packed
+from cellpipes._plan.profile import ReadProfile
 from cellpipes._rowpass.numba_pass import fill_dense, unpack
 from cellpipes._rowpass.plan import RowPass
 from cellpipes._runtime.machine import format_bytes
@@ -213,7 +214,7 @@ class DeviceCache(PackedMatrix):
         return 0
 
     def ship(self, slots: Rows, writer: ShipmentWriter, gpu: int | None) -> ShippedRows:
-        buffer = self._buffer_on(torch.device("cuda", gpu)) if self.device == ANY_GPU else self._source
+        buffer = self._buffer_on(torch.device(f"cuda:{gpu}")) if self.device == ANY_GPU else self._source
         assert isinstance(buffer, torch.Tensor)
         return ShippedRows(
             self.directory.starts.take(slots), self.directory.sizes.take(slots), self._known, buffer

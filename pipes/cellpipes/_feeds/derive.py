@@ -11,7 +11,7 @@ import torch
 
 from cellpipes._cache.build import cache_matrices
 from cellpipes._cache.matrices import as_cache, device_of
-from cellpipes._catalog.catalog import Narrowing
+from cellpipes._catalog.catalog import Catalog, Narrowing
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._io.location import Location

@@ -121,7 +121,7 @@ class Shipment(NamedTuple):
         for first, bounds, before, known, resident in self.tables:
             packed = copy if resident is None else resident
             batches = zip(bounds, _lengths(bounds), _lengths(before), strict=False)
-            loads.append([DeviceRows(packed, pairs, first + at, *counts, known) for at, *counts in batches])
+            loads.append([DeviceRows(packed, pairs, first + at, n, size, known) for at, n, size in batches])
         by_batch = [dict(zip(self.labels, own, strict=True)) for own in zip(*columns, strict=True)]
         return Arrival([copy, *labels], by_batch, list(zip(*loads, strict=True)))
 

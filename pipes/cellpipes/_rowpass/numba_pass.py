@@ -25,8 +25,8 @@ from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._types import Array
 from cellpipes._values.canonical import CSRArrays, canonical
-from cellpipes._values.ranges import require_room
-from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, cast_into, output_allocator, output_tensor
+from cellpipes._values.ranges import cast_into, require_room
+from cellpipes._values.tensors import NUMPY_FLOATS, as_tensor, output_allocator, output_tensor
 
 SparseRows: TypeAlias = RowSpans | PackedRows
 

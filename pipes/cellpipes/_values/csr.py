@@ -15,7 +15,8 @@ from cellpipes._types import Array
 from cellpipes._values import pinning
 from cellpipes._values.canonical import canonical
 from cellpipes._values.pinning import move_tensor
-from cellpipes._values.tensors import as_tensor, require_room
+from cellpipes._values.ranges import require_room
+from cellpipes._values.tensors import as_tensor
 
 _NAME = "A sparse matrix in the batch"
 _DENSIFY = "Add .densify() to the pipe, or call the matrix's .to_dense(), .to_torch() or .to_scipy()."
