@@ -1,7 +1,4 @@
-"""A stage, and the batches and jobs that pass through it.
-
-The start of a pipe, which tells an engine what each batch is.
-"""
+"""What an engine runs: a feed, the stages after it, and the batches and jobs that pass through them."""
 
 import itertools
 import time
@@ -49,6 +46,11 @@ class InFlight(NamedTuple):
 Job: TypeAlias = list[InFlight]
 
 
+# None comes between jobs where getting the next would wait for work that has been started.
+Schedule: TypeAlias = Generator[Job | None, None, None]
+Jobs: TypeAlias = Generator[Job, None, None]
+
+
 class Future(Protocol):
     def result(self) -> Any: ...
 
@@ -67,6 +69,8 @@ class Stage:
     grows_batch = False
     # Its results lie on a device, whose work is queued from the iterating thread.
     moves_to_device = False
+    # It sends batches to its `device_index`, so the stages that only pin must work for that GPU.
+    chooses_device = False
     # It keeps state from batch to batch, so the iterating thread gives it each batch once, in order.
     needs_order = False
 
@@ -134,13 +138,10 @@ def run_job(context: JobContext, job: Job) -> Job:
     return job
 
 
-def run_batch(context: JobContext, batch: InFlight) -> InFlight:
-    return run_job(context, [batch])[0]
-
-
 def device_index_of(stages: Iterable[Stage]) -> int | None:
-    """Return the first accelerator that the stages need. Call it on the iterating thread."""
-    indices = [stage.device_index() for stage in stages]  # All are asked, since each checks its device.
+    """Return the GPU that batches go to, or else the one to pin for. Call it on the iterating thread."""
+    ordered = sorted(stages, key=lambda stage: not stage.chooses_device)
+    indices = [stage.device_index() for stage in ordered]  # All are asked, since each checks its device.
     return next((index for index in indices if index is not None), None)
 
 
@@ -169,11 +170,6 @@ class EpochSpec(NamedTuple):
     worker_shard: tuple[int, int] = (0, 1)
     # For feeds that have no seed of their own.
     seed: int = 0
-
-
-# None comes between jobs where getting the next would wait for work that has been started.
-Schedule: TypeAlias = Generator[Job | None, None, None]
-Jobs: TypeAlias = Generator[Job, None, None]
 
 
 class Executor(Protocol):

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
-from cellpipes._cache.matrices import FileCache
-from cellpipes._cache.place import cache_matrices
+from cellpipes._cache.build import cache_matrices
+from cellpipes._cache.matrices import as_cache
 from cellpipes._catalog.pairing import open_graph
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
@@ -20,7 +19,7 @@ from cellpipes._io.local import release_files
 from cellpipes._kernels.gather import OUT_OF_RANGE, check_columns
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.matrix import RowReader, RowSpans, nonzero_spans, refuse_columns
-from cellpipes._matrix.views import ColumnMapped, is_identity, move_columns
+from cellpipes._matrix.views import is_identity, move_columns
 from cellpipes._obs.choosing import positive
 from cellpipes._partners.kernels import draw_columns, hash_edges
 from cellpipes._partners.reading import (
@@ -34,6 +33,7 @@ from cellpipes._partners.reading import (
 )
 from cellpipes._runtime.machine import format_bytes, require_batch_fits
 from cellpipes._stages.readers import slices
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode
 from cellpipes._types import Array, Rows
 
@@ -79,7 +79,7 @@ class _FromGraph(Draw):
             spans = self._read(cells[some])
             longest = int((spans.ends - spans.starts).max(initial=0))
             scratch = np.empty(longest, np.int64), sort_space(longest)
-            draw_columns(seeds[some], *spans[:4], *scratch, drawn[some])
+            draw_columns(seeds[some], spans[:4], *scratch, drawn[some])
         return drawn.reshape(-1)
 
     def identity(self) -> str:
@@ -154,9 +154,5 @@ def _positions(cells: Selection) -> Array:
 
 def _cache_folder(cells: Selection) -> Path | None:
     """Return the folder from which the cells are read, if they are cached in one."""
-    for matrix in cells.reader.matrices.values():
-        while isinstance(matrix, ColumnMapped):  # Each select adds one.
-            matrix = matrix.base
-        if isinstance(matrix, FileCache):
-            return Path(matrix.file.name).parent
-    return None
+    caches = (as_cache(source) for matrix in cells.reader.matrices.values() for source in matrix.sources())
+    return next((cache.folder for cache in caches if cache and cache.folder), None)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
 
 from cellpipes._errors import warn
 from cellpipes._feeds.selection import SelectionFeed
@@ -31,6 +30,7 @@ from cellpipes._rowpass.operations import (
 from cellpipes._stages.schema import MatrixSchema, RowOrigin, Schema, column_at
 from cellpipes._stages.transforms import MatrixStage, has_names, unknown_names
 from cellpipes._statistics.qc import median_total
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import feed_of, schema_of
 from cellpipes._types import Array
 
@@ -75,9 +75,9 @@ class ScaleStage(MatrixStage):
     ) -> None:
         super().__init__(schema, key, out)
         means, variances = _by_feature(schema, key, statistics, ("mean", "var"))
-        limit = math.inf if max_value is None else max_value
-        if not (isinstance(limit, numbers.Real) and (limit := float(limit)) > 0):
+        if max_value is not None and not (isinstance(max_value, numbers.Real) and float(max_value) > 0):
             raise ValueError(f"max_value must be a positive number or None, not {max_value!r}.")
+        limit = math.inf if max_value is None else float(max_value)
         if (variances < 0).any():
             raise ValueError(f"statistics has a negative var, {np.nanmin(variances):g}.")
         self.printed = [f"max_value={limit:g}"] * (max_value is not None)
