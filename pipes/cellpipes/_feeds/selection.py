@@ -12,7 +12,7 @@ import numpy as np
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column, number_pairs, without_unused
-from cellpipes._catalog.obs_values import ObsValues, ascending
+from cellpipes._catalog.obs_columns import ObsValues, ascending
 from cellpipes._compile.compile import compile_reader
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
@@ -41,7 +41,7 @@ class Selection:
     uncached_profile: ReadProfile | None = None
     # After `subset` or `split`: the assigned columns that are known for every row of the source. `assign`
     # numbers a function's labels from all rows, so that all parts agree.
-    source_columns: Mapping[str, pd.Series] | None = None
+    source_columns: Mapping[str, pd.Series] = field(default_factory=dict)
     is_split: bool = False
 
     def __len__(self) -> int:
