@@ -1,6 +1,5 @@
 import gzip
 import io
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -55,8 +54,12 @@ def test_text_as_editors_save_it(tmp_path, text, pack):
 def test_as_scipy_reads_it(tmp_path, values, options):
     scipy.io.mmwrite(tmp_path / "matrix.mtx", values, **options)
     expected = sp.coo_array(scipy.io.mmread(tmp_path / "matrix.mtx")).toarray().T
-    with pytest.warns(UserWarning, match="Cell Ranger's") if "symmetry" in options else nullcontext():
-        assert_reads(from_bytes(tmp_path, (tmp_path / "matrix.mtx").read_bytes(), expected.shape), expected)
+    source = write_mtx(tmp_path, (tmp_path / "matrix.mtx").read_bytes(), expected.shape)
+    if options.get("symmetry") == "skew-symmetric":  # Unlike a symmetric one, it differs from its transpose.
+        with pytest.raises(ValueError, match="is square"):
+            cellpipes.open(source)
+        source = cellpipes.formats.MatrixMarket(tmp_path / "matrix.mtx", rows="features")
+    assert_reads(cellpipes.open(source), expected)
 
 
 @pytest.mark.parametrize(

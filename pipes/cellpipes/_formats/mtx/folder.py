@@ -140,7 +140,8 @@ def _read_lists(file: Location, lists: _Lists, rows: str | None) -> tuple[Table,
     banner, has_parse_cells = read_banner(file), role_of(lists.barcodes) == "cell_metadata"
     is_alevin_or_kallisto = lists.are_of_alevin or "cells_x_" in file.basename
     choose = f"To say how to read it, open cellpipes.formats.MatrixMarket({file.basename!r}, "
-    if rows is None and banner.shape[0] == banner.shape[1] > 1:
+    is_symmetric = banner.mirror == 1  # It is then the same either way round.
+    if rows is None and banner.shape[0] == banner.shape[1] > 1 and not is_symmetric:
         # Go by what only one pipeline writes. Cell Ranger's file names prove nothing, as everyone uses them.
         if banner.is_by_cell_ranger:
             rows = "features"
