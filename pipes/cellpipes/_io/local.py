@@ -62,7 +62,7 @@ class Stamp(NamedTuple):
 
 
 class LocalFile(File):
-    """One version of a local file, read with `pread`: a memory map would kill us if the file shrank."""
+    """One version of a file, read with `pread`: a memory map would kill the process if the file shrank."""
 
     def __init__(self, path: str, stamp: Stamp | None = None) -> None:
         self.name = path

@@ -16,6 +16,7 @@ from cellpipes import Batches, Cells
 from cellpipes._errors import ConflictError, warn
 
 Missing = Literal["error", "zero"]
+# By column, the labels that a model has weights for, but has had no cells of.
 Untrained: TypeAlias = Mapping[str, Sequence[object]]
 # A pipe that lacks only its device, which a Trainer chooses late. None leaves the batches where they are.
 PipeFor: TypeAlias = Callable[[torch.device | None], Batches]
@@ -31,7 +32,6 @@ class Notes(TypedDict, total=False):
     # Where each modality's features were found.
     modalities: dict[str, dict[str, Any]]
     missing: Missing
-    # By column, the labels that the model has weights for, but has had no cells of.
     untrained: dict[str, list[object]]
     # The digest of the cells that have a weight each.
     barcodes: str
