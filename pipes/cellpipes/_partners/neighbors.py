@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._cache.matrices import FileCache
-from cellpipes._cache.place import cache_matrices
+from cellpipes._cache.build import cache_matrices
+from cellpipes._cache.matrices import as_cache
 from cellpipes._catalog.pairing import open_graph
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import scipy
@@ -19,7 +19,7 @@ from cellpipes._io.local import release_files
 from cellpipes._kernels.gather import OUT_OF_RANGE, check_columns
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.matrix import RowReader, RowSpans, nonzero_spans, refuse_columns
-from cellpipes._matrix.views import ColumnMapped, is_identity, move_columns
+from cellpipes._matrix.views import is_identity, move_columns
 from cellpipes._obs.choosing import positive
 from cellpipes._partners.kernels import draw_columns, hash_edges
 from cellpipes._partners.reading import (
@@ -79,7 +79,7 @@ class _FromGraph(Draw):
             spans = self._read(cells[some])
             longest = int((spans.ends - spans.starts).max(initial=0))
             scratch = np.empty(longest, np.int64), sort_space(longest)
-            draw_columns(seeds[some], *spans[:4], *scratch, drawn[some])
+            draw_columns(seeds[some], spans[:4], *scratch, drawn[some])
         return drawn.reshape(-1)
 
     def identity(self) -> str:
@@ -124,7 +124,7 @@ def _open(graph: object, cells: Selection) -> tuple[RowReader, Array | None]:
             f'The graph must be a path such as "obsp/connectivities", or a scipy sparse matrix of cells by '
             f"cells, not {type(graph).__name__}."
         )
-    from cellpipes._formats.anndata.matrices import as_matrix  # It imports anndata, which files do not need.
+    from cellpipes._formats.anndata.objects import as_matrix  # It imports anndata, which files do not need.
 
     matrix, n_cells, n_rows = as_matrix(graph, "The graph"), len(cells), cells.n_rows
     if n_cells == n_rows and cells.rows is not None and not is_identity(cells.rows, n_rows):
@@ -154,9 +154,5 @@ def _positions(cells: Selection) -> Array:
 
 def _cache_folder(cells: Selection) -> Path | None:
     """Return the folder from which the cells are read, if they are cached in one."""
-    for matrix in cells.reader.matrices.values():
-        while isinstance(matrix, ColumnMapped):  # Each select adds one.
-            matrix = matrix.base
-        if isinstance(matrix, FileCache):
-            return Path(matrix.file.name).parent
-    return None
+    caches = (as_cache(source) for matrix in cells.reader.matrices.values() for source in matrix.sources())
+    return next((cache.folder for cache in caches if cache and cache.folder), None)
