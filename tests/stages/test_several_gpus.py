@@ -156,6 +156,9 @@ def test_statistics_leave_the_gpus_alone(gpus):
     expected = cells().batch(16).normalize("X").log1p("X").statistics("X")
     np.testing.assert_allclose(pipe.statistics("X")["mean"], expected["mean"])
     np.testing.assert_allclose(cached.batch().statistics("X")["mean"], COUNTS.toarray().mean(0), rtol=1e-6)
+    np.testing.assert_array_equal(cached.qc("X"), cells().qc("X"))
+    np.testing.assert_array_equal(cached.highly_variable("X", 5), cells().highly_variable("X", 5))
+    cached.batch().normalize("X", None)  # It takes the median of the totals.
     assert not gpus.used()
 
 
@@ -233,3 +236,14 @@ def test_threads_read_a_cache_on_a_device_one_at_a_time(monkeypatch):
     assert_gives(cached.select("X", [5, 1]).batch(16).densify(), COUNTS[:, [5, 1]].toarray())
     assert len(threads) > 1
     assert max(most) == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_cache_follows_the_current_one_of_real_gpus():
+    pipe = cells().cache(device="cuda").batch(16).densify()
+    for index in (1, 0):
+        with torch.cuda.device(index):
+            found = torch.cat([batch["X"] for batch in pipe])
+        assert found.device == torch.device("cuda", index)
+        np.testing.assert_array_equal(found.cpu(), COUNTS.toarray())

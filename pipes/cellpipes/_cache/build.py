@@ -47,9 +47,7 @@ def cache_matrices(
     """Pack `rows`, which are sorted and distinct, or None for all. A device's come by way of the host."""
     builds = [Build(key, matrix, rows) for key, matrix in matrices.items()]
     caches = _in_memory(builds, device) if folder is None else _in_folder(builds, folder)
-    return (
-        caches if device is None else {key: DeviceCache(each, rows, device) for key, each in caches.items()}
-    )
+    return {key: DeviceCache(cache, rows, device) if device else cache for key, cache in caches.items()}
 
 
 class _Part(NamedTuple):

@@ -30,7 +30,7 @@ from cellpipes._rowpass.operations import (
 from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._types import Array
-from cellpipes._values.csr import CSR, assemble
+from cellpipes._values.csr import CSR, assemble, entries
 from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
 
 Decode: TypeAlias = Callable[[DeviceRows, CellNumbers], CSR | torch.Tensor]
@@ -102,7 +102,7 @@ def _choose_decoder(plan: DevicePass, device: torch.device) -> Decode:
         decode = (
             dense_kernel(plan.row_pass, plan.stored, device)
             if plan.row_pass
-            else sparse_kernel(plan.width, plan.stored, device)
+            else _sparse_kernel(plan.width, plan.stored, device)
         )
         if _agree(decode(*sample), expected, plan.row_pass):
             return decode
@@ -137,10 +137,8 @@ def _sample_rows(plan: DevicePass, device: torch.device) -> tuple[DeviceRows, Ce
 
 def _agree(found: CSR | torch.Tensor, expected: CSR | torch.Tensor, row_pass: RowPass | None) -> bool:
     if isinstance(found, CSR) and isinstance(expected, CSR):
-        return all(
-            torch.equal(getattr(found, part), getattr(expected, part))
-            for part in ("indptr", "indices", "data")
-        )
+        parts = zip((found.indptr, *entries(found)), (expected.indptr, *entries(expected)), strict=True)
+        return all(torch.equal(ours, theirs) for ours, theirs in parts)
     assert isinstance(found, torch.Tensor)
     assert isinstance(expected, torch.Tensor)
     tolerance = _TOLERANCES.get(expected.dtype, 0.0)
@@ -161,13 +159,11 @@ def _triton_type(dtype: np.dtype[Any]) -> object:
 
 def dense_constants(row_pass: RowPass, stored: np.dtype[Any]) -> tuple[object, ...]:
     """Return the constant arguments of `decode_dense`."""
-    from cellpipes._rowpass import triton_kernels
+    from cellpipes._rowpass.triton_kernels import MOST_INSTRUCTIONS
 
     codes = [each.code for each in row_pass.instructions]
-    if len(codes) > triton_kernels.MOST_INSTRUCTIONS.value:
-        raise ValueError(
-            f"it takes up to {triton_kernels.MOST_INSTRUCTIONS.value} steps, and this pipe has {len(codes)}"
-        )
+    if len(codes) > MOST_INSTRUCTIONS.value:
+        raise ValueError(f"it takes up to {MOST_INSTRUCTIONS.value} steps, and this pipe has {len(codes)}")
     standardizes = int(STANDARDIZE in codes)
     length, digits, slots, n_given = len(codes) - standardizes, 0, 0, 0
     for step, each in enumerate(row_pass.instructions[:length]):
@@ -182,13 +178,11 @@ def dense_constants(row_pass: RowPass, stored: np.dtype[Any]) -> tuple[object, .
 def _numbers_by_step(row_pass: RowPass) -> list[Array]:
     """Return each stored column's number before each instruction, and at the end."""
     steps, widths = [np.arange(row_pass.width, dtype=np.int32)], iter(row_pass.widths)
-    for sources in (each.sources for each in row_pass.instructions):
-        before = steps[-1]
-        steps.append(
-            before
-            if sources is None
-            else np.where(before >= 0, new_numbers(sources, next(widths))[before], -1)
-        )
+    for each in row_pass.instructions:
+        numbers = steps[-1]
+        if each.sources is not None:
+            numbers = np.where(numbers >= 0, new_numbers(each.sources, next(widths))[numbers], -1)
+        steps.append(numbers)
     return steps
 
 
@@ -230,7 +224,7 @@ def dense_kernel(row_pass: RowPass, stored: np.dtype[Any], device: torch.device)
     return decode
 
 
-def sparse_kernel(width: int, stored: np.dtype[Any], device: torch.device) -> Decode:
+def _sparse_kernel(width: int, stored: np.dtype[Any], device: torch.device) -> Decode:
     from cellpipes._packed.triton_decoder import WARPS, decode_sparse
 
     stored_type, dtype = _triton_type(stored), TORCH_TYPES[batch_dtype(stored)]

@@ -1,1 +1,1 @@
-"""What a batch holds, and how it is converted, pinned and moved."""
+"""What a batch holds, and how it is allocated, checked, pinned and moved."""
