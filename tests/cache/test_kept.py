@@ -13,6 +13,8 @@ import scipy.sparse as sp
 
 import cellpipes
 from cellpipes._runtime import kept
+from tests.formats.files import write_zarr
+from tests.formats.servers import web_server
 
 MB = 1 << 20
 
@@ -81,3 +83,23 @@ def test_a_pipe_shows_a_matrix_that_was_converted(tmp_path, layout):
     cells = cellpipes.open(tmp_path / "a.h5ad").select("X", [3, 1])
     assert ("held in memory: 1.6 KB, converted from CSC" in repr(cells.batch(8))) == (layout == "csc")
     assert "held in memory" not in repr(cells.cache().batch(8))
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_pipe_shows_a_download(tmp_path, serves_ranges):
+    anndata.AnnData(sp.eye(100, dtype="f4", format="csr")).write_h5ad(tmp_path / "a.h5ad")
+    with web_server(tmp_path) as server:
+        server.serves_ranges = serves_ranges
+        shown = repr(cellpipes.open(server.url(tmp_path / "a.h5ad")).batch(8))
+    assert ("budget of 1 GiB: downloaded files" in shown) != serves_ranges
+
+
+@pytest.mark.parametrize("budget", [kept.BUDGET, 0])
+def test_shard_indexes_are_shown_and_can_be_read_again(tmp_path, monkeypatch, budget):
+    monkeypatch.setattr(kept, "BUDGET", budget)
+    values = np.arange(1, 2001, dtype="f4").reshape(100, 20)
+    write_zarr(tmp_path / "a.zarr", values, shards=3)
+    pipe = cellpipes.open(tmp_path / "a.zarr").batch(100)
+    assert "shard indexes" in repr(pipe)
+    for _ in range(2):
+        np.testing.assert_array_equal(next(iter(pipe))["X"].to_dense(), values)

@@ -28,6 +28,8 @@ class File(ABC):
     size: int
     # Differs once the file has been written again. None if nothing would show that.
     version: str | None
+    # What reading it keeps within the shared budget of memory, for people to read.
+    keeps: str | None = None
 
     @abstractmethod
     def check(self) -> None:

@@ -217,6 +217,7 @@ class RemoteFile(File):
         self.version = f"{version.size} {version.tag} {version.modified}" if version.modified else None
         self._version = version
         self._download: Kept[str, Bytes] = Kept()
+        self.keeps = None if version.tag and version.serves_ranges else "downloaded files"
         self._digest: bytes | None = None
         # With no tag, only the content tells one version from another, so the file is always read whole.
         if version.size and not version.tag:

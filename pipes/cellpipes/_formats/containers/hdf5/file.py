@@ -116,6 +116,7 @@ class HDF5Container(Container):
             array = self._open_dataset(node.in_h5py(), name, part, fills)
         if not fills:
             check_end(array, part)
+        array.keeps = self._file.keeps
         return array
 
     def _open_dataset(

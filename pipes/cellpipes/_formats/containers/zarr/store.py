@@ -28,10 +28,8 @@ from cellpipes._io.remote.client import ByteRange, in_thread
 from cellpipes._matrix import codecs
 from cellpipes._matrix.arrays import ChunkedArray, Header, LibraryArray, StoredArray
 from cellpipes._matrix.checks import check_fits
+from cellpipes._runtime.kept import Kept
 from cellpipes._types import Bytes, Numbers
-
-# Shard indexes are cached up to this size, which is that of a million chunks.
-_KEPT_INDEX_BYTES = 16 << 20
 
 
 class ZarrContainer(Container):
@@ -137,7 +135,9 @@ def _direct_array(array: "zarr.Array[Any]", header: Header, backend: ZarrBackend
     chunks = _Chunks(
         header, backend, array.metadata.encode_chunk_key, sharding, sum(backend.sizes().values()) or None
     )
-    return ChunkedArray(header, chunks, steps)
+    reader = ChunkedArray(header, chunks, steps)
+    reader.keeps = "shard indexes" if sharding else None
+    return reader
 
 
 def _settings(array: "zarr.Array[Any]") -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
@@ -185,7 +185,7 @@ class _Chunks:
     key: Callable[[tuple[int, ...]], str]
     sharding: _Sharding | None
     stored_bytes: int | None
-    _indexes: dict[str, Numbers] = field(default_factory=dict)
+    _indexes: Kept[str, Numbers] = field(default_factory=Kept)
 
     def fetch(self, numbers: Numbers) -> tuple[Sequence[Bytes | None], Numbers]:
         places = np.stack(np.unravel_index(numbers, self.header.grid), axis=1)
@@ -217,26 +217,25 @@ class _Chunks:
         return [found.get(i) for i in range(len(keys))]
 
     def _read_indexes(self, keys: set[str], sharding: _Sharding) -> dict[str, Numbers | None]:
-        kept = self._indexes
-        indexes: dict[str, Numbers | None] = {key: kept[key] for key in keys if key in kept}
-        new = [key for key in keys if key not in indexes]
+        indexes = {key: self._indexes.get(key) for key in keys}
+        new = [key for key, index in indexes.items() if index is None]
         size = 16 * math.prod(sharding.grid)
         stored = size + 4 * len(sharding.index_steps)
         requests = [
             ByteRange(key, -stored) if sharding.index_at_end else ByteRange(key, 0, stored) for key in new
         ]
         for key, raw in zip(new, self.backend.read(requests), strict=True):
+            # A shard that is missing is asked for again, since a server may have lacked it only for a moment.
+            if raw is None:
+                continue
             try:
-                index = None if raw is None else codecs.decode(raw, sharding.index_steps, size).copy()
+                index = codecs.decode(raw, sharding.index_steps, size).copy().view("<i8").reshape(-1, 2)
             except ValueError as error:
                 raise ValueError(
                     f"The index of shard {key} of {self.header.name} is corrupt: {error}"
                 ) from error
-            indexes[key] = None if index is None else index.view("<i8").reshape(-1, 2)
-        # A shard that is missing is asked for again, since a server may have lacked it only for a moment.
-        if found := {key: slots for key in new if (slots := indexes[key]) is not None}:
-            # A new dict, so that other threads never see one change.
-            self._indexes = (kept if len(kept) * size < _KEPT_INDEX_BYTES else {}) | found
+            indexes[key] = index
+            self._indexes.put(key, index, size)
         return indexes
 
 
