@@ -14,7 +14,8 @@ import torch
 from cellpipes._errors import warn
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._packed import codec
-from cellpipes._packed.rows import DeviceRows, decode_with_torch, pack, write_table
+from cellpipes._packed.rows import pack, row_table
+from cellpipes._packed.torch_decoder import DeviceRows, decode_with_torch
 from cellpipes._rowpass import torch_pass
 from cellpipes._rowpass.instructions import MULTIPLY, SELECT, STANDARDIZE
 from cellpipes._rowpass.operations import (
@@ -29,7 +30,7 @@ from cellpipes._rowpass.operations import (
 from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._runtime.resources import DEFAULT_RESOURCES
 from cellpipes._types import Array
-from cellpipes._values.csr import CSR, assemble
+from cellpipes._values.csr import CSR, assemble, entries
 from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
 
 Decode: TypeAlias = Callable[[DeviceRows, CellNumbers], CSR | torch.Tensor]
@@ -101,7 +102,7 @@ def _choose_decoder(plan: DevicePass, device: torch.device) -> Decode:
         decode = (
             dense_kernel(plan.row_pass, plan.stored, device)
             if plan.row_pass
-            else sparse_kernel(plan.width, plan.stored, device)
+            else _sparse_kernel(plan.width, plan.stored, device)
         )
         if _agree(decode(*sample), expected, plan.row_pass):
             return decode
@@ -125,9 +126,9 @@ def _sample_rows(plan: DevicePass, device: torch.device) -> tuple[DeviceRows, Ce
     values = (values if plan.stored.itemsize > 1 else values.clip(max=100)).astype(plan.stored)
     spans = RowSpans(indptr[:-1], indptr[1:], np.concatenate(chosen).astype(np.int32), values, owned=False)
     buffer = np.zeros(codec.most_bytes(len(chosen), len(values), plan.width, values.itemsize), np.uint8)
-    offsets, table = np.zeros(len(chosen) + 1, np.int64), np.empty((len(chosen) + 1, 2), np.int64)
+    offsets = np.zeros(len(chosen) + 1, np.int64)
     sizes = pack(spans, plan.width, "A sample", DEFAULT_RESOURCES, offsets, buffer)
-    write_table(offsets[:-1], sizes, table)
+    table = row_table(offsets[:-1], sizes)
     packed, pairs = (torch.from_numpy(array.ravel()).to(device) for array in (buffer, table))
     given = torch.tensor(_CHECKED_NUMBERS, dtype=widest_float(device), device=device)
     per_cell = dict.fromkeys(plan.row_pass.per_cell if plan.row_pass else (), given)
@@ -136,10 +137,8 @@ def _sample_rows(plan: DevicePass, device: torch.device) -> tuple[DeviceRows, Ce
 
 def _agree(found: CSR | torch.Tensor, expected: CSR | torch.Tensor, row_pass: RowPass | None) -> bool:
     if isinstance(found, CSR) and isinstance(expected, CSR):
-        return all(
-            torch.equal(getattr(found, part), getattr(expected, part))
-            for part in ("indptr", "indices", "data")
-        )
+        parts = zip((found.indptr, *entries(found)), (expected.indptr, *entries(expected)), strict=True)
+        return all(torch.equal(ours, theirs) for ours, theirs in parts)
     assert isinstance(found, torch.Tensor)
     assert isinstance(expected, torch.Tensor)
     tolerance = _TOLERANCES.get(expected.dtype, 0.0)
@@ -160,13 +159,11 @@ def _triton_type(dtype: np.dtype[Any]) -> object:
 
 def dense_constants(row_pass: RowPass, stored: np.dtype[Any]) -> tuple[object, ...]:
     """Return the constant arguments of `decode_dense`."""
-    from cellpipes._rowpass import triton_kernels
+    from cellpipes._rowpass.triton_kernels import MOST_INSTRUCTIONS
 
     codes = [each.code for each in row_pass.instructions]
-    if len(codes) > triton_kernels.MOST_INSTRUCTIONS.value:
-        raise ValueError(
-            f"it takes up to {triton_kernels.MOST_INSTRUCTIONS.value} steps, and this pipe has {len(codes)}"
-        )
+    if len(codes) > MOST_INSTRUCTIONS.value:
+        raise ValueError(f"it takes up to {MOST_INSTRUCTIONS.value} steps, and this pipe has {len(codes)}")
     standardizes = int(STANDARDIZE in codes)
     length, digits, slots, n_given = len(codes) - standardizes, 0, 0, 0
     for step, each in enumerate(row_pass.instructions[:length]):
@@ -181,13 +178,11 @@ def dense_constants(row_pass: RowPass, stored: np.dtype[Any]) -> tuple[object, .
 def _numbers_by_step(row_pass: RowPass) -> list[Array]:
     """Return each stored column's number before each instruction, and at the end."""
     steps, widths = [np.arange(row_pass.width, dtype=np.int32)], iter(row_pass.widths)
-    for sources in (each.sources for each in row_pass.instructions):
-        before = steps[-1]
-        steps.append(
-            before
-            if sources is None
-            else np.where(before >= 0, new_numbers(sources, next(widths))[before], -1)
-        )
+    for each in row_pass.instructions:
+        numbers = steps[-1]
+        if each.sources is not None:
+            numbers = np.where(numbers >= 0, new_numbers(each.sources, next(widths))[numbers], -1)
+        steps.append(numbers)
     return steps
 
 
@@ -229,7 +224,7 @@ def dense_kernel(row_pass: RowPass, stored: np.dtype[Any], device: torch.device)
     return decode
 
 
-def sparse_kernel(width: int, stored: np.dtype[Any], device: torch.device) -> Decode:
+def _sparse_kernel(width: int, stored: np.dtype[Any], device: torch.device) -> Decode:
     from cellpipes._packed.triton_decoder import WARPS, decode_sparse
 
     stored_type, dtype = _triton_type(stored), TORCH_TYPES[batch_dtype(stored)]
