@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing.forkserver
 import os
 import socket
 import subprocess
@@ -58,6 +59,8 @@ def holdings():
 @contextlib.contextmanager
 def nothing_left():
     """Fail if the block leaves anything behind. The cycle collector is off, so it cannot tidy up for us."""
+    if multiprocessing.get_all_start_methods()[0] == "forkserver":
+        multiprocessing.forkserver.ensure_running()  # Its pipes last as long as we do.
     before = holdings()
     gc.disable()
     try:

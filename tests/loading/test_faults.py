@@ -98,7 +98,8 @@ def test_a_worker_dies_while_its_own_child_holds_the_socket(small):
         os._exit(4)
 
     try:
-        with striking(cellpipes.open(small).batch(5), leave_an_heir).loader(workers=1) as loader:
+        pipe = striking(cellpipes.open(small).batch(5), leave_an_heir)
+        with pipe.loader(workers=1, start_method="fork") as loader:  # The worker inherits the descriptors.
             fail(loader, RuntimeError, "exited with code 4")
     finally:
         os.close(reading), os.close(writing)

@@ -129,7 +129,8 @@ def test_a_fork_waits_for_reading_threads_without_blocking_them(files, wide):
 def test_a_forked_process_can_use_its_parents_running_loader(wide, workers):
     pipe = shuffled(wide)
     expected = epochs(pipe)
-    with pipe.loader(workers) as loader:
+    # Python does not let a forked process use its parent's fork server.
+    with pipe.loader(workers, start_method="fork") as loader:
         batches = iter(loader)
         first = next(batches)
         if (child := os.fork()) == 0:

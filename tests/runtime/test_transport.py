@@ -38,8 +38,10 @@ def arrays(length):
     ]
 
 
-def from_worker(make):
-    with cellpipes.indexed(np.arange(2)).batch(1).map(lambda _: make()).loader(workers=1) as loader:
+def from_worker(make, **options):
+    with (
+        cellpipes.indexed(np.arange(2)).batch(1).map(lambda _: make()).loader(workers=1, **options) as loader
+    ):
         first, _ = loader
     return first
 
@@ -72,9 +74,16 @@ def test_a_local_enum_keeps_its_identity():
     assert from_worker(lambda: Colour.RED) is Colour.RED
 
 
-def test_a_class_made_in_the_worker_is_named():
-    with pytest.raises(pickle.UnpicklingError, match="Late was made inside a worker"):
-        from_worker(lambda: type("Late", (), {})())
+@pytest.mark.parametrize(
+    ("method", "kind", "message"),
+    [
+        ("fork", pickle.UnpicklingError, "Late was made inside a worker"),
+        pytest.param("forkserver", TypeError, "cannot leave its worker.*Late", marks=pytest.mark.slow),
+    ],
+)
+def test_a_class_made_in_the_worker_is_named(method, kind, message):
+    with pytest.raises(kind, match=message):
+        from_worker(lambda: type("Late", (), {})(), start_method=method)
 
 
 def test_a_sealed_value_is_shared_by_copies_and_carried_by_pickles():

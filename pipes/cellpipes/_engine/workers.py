@@ -43,7 +43,14 @@ _MOST_BORROWED = 16
 
 # A forked child closes these, or a worker would not see its parent hang up.
 _parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [link.close() for link in list(_parent_ends)])
+
+
+def _close_parent_ends() -> None:
+    for link in list(_parent_ends):
+        link.close()
+
+
+os.register_at_fork(after_in_child=_close_parent_ends)
 
 
 class WorkerPool:
