@@ -1,7 +1,6 @@
 """Pack matrices on all cores, and put them in memory, in a folder or on a device, if they fit there."""
 
 import errno
-import functools
 import hashlib
 import io
 import shutil
@@ -227,9 +226,7 @@ def _build_files(entries: dict[Build, files.Entry], folder: Path) -> dict[str, P
             # The machine's other ranks are waiting, so their cores are free.
             n_threads = usable_cpus(shared=not is_alone)
             return {
-                build.key: found[build]
-                or entry.open()
-                or entry.write(functools.partial(build.write, n_threads=n_threads))
+                build.key: found[build] or entry.open() or entry.write(build.write, n_threads)
                 for build, entry in entries.items()
             }
         except OSError as error:

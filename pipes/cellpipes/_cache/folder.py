@@ -79,14 +79,14 @@ class Entry:
         if self.path.exists() and self.open() is None:
             self.path.unlink(missing_ok=True)
 
-    def write(self, write_rows: Callable[[Sink], Directory]) -> FileCache:
+    def write(self, write_rows: Callable[[Sink, int], Directory], n_threads: int) -> FileCache:
         """Write the file, and return the cache. Without locks, the first process to finish gives the file."""
         partial = self.path.with_suffix(f".{secrets.token_hex(4)}.partial")
         header = json.dumps({"host": socket.gethostname(), "sources": self.versions}).encode()
         try:
             with partial.open("xb") as file:
                 file.write(_MAGIC + header + b" " * (-(len(header) + 1) % ALIGNMENT) + b"\n")
-                directory = write_rows(file.write)
+                directory = write_rows(file.write, n_threads)
                 file.writelines([*(column.data for column in directory), self._seal(directory, file.tell())])
                 file.flush()
                 os.fsync(file.fileno())

@@ -40,7 +40,7 @@ def pack(
 ) -> Rows:
     """Pack rows into `buffer` from the byte `offsets[0]` on, and write where each ends to the other offsets.
 
-    `buffer` needs room for `packing.most_bytes`. Return each row's number of values.
+    `buffer` needs room for `codec.most_bytes`. Return each row's number of values.
     """
     spans = rows if isinstance(rows, RowSpans) else nonzero_spans(rows)
     sizes, target = spans.ends - spans.starts, views(buffer, spans.data.dtype)
