@@ -192,6 +192,8 @@ class DescribedStage(Stage, ABC):
     # True if it treats each cell alone, with no user's code, and puts no random numbers in a matrix.
     # Statistics may then take batches of any size, and leave out what they do not need.
     is_cellwise = False
+    # What it pads with, if it makes sequences of tokens.
+    pad_token: int | None = None
 
     @abstractmethod
     def schema_after(self, schema: Schema) -> Schema: ...

@@ -68,8 +68,9 @@ class TokenizeStage(RandomStage, PinningStage):
         matrix = schema.matrices.get(key)
         self.key, self.has_values, self.trim = key, bool(values), bool(trim)
         self.length, self.width = _as_integer("length", length), matrix.width if matrix else None
+        self.pad_token = _as_integer("pad", pad)
         self.layout = Layout(
-            _as_integer("pad", pad),
+            self.pad_token,
             NO_TOKEN if cls is None else _as_token("cls", cls),
             NO_TOKEN if eos is None else _as_token("eos", eos),
             _as_number("pad_value", pad_value),

@@ -21,7 +21,6 @@ from cellpipes._errors import listing
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema
-from cellpipes._tokens.tokenize import TokenizeStage
 from cellpipes._torch import datapipes
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import SourceNode, feed_of, flatten, stages_of
@@ -99,7 +98,8 @@ def without_unused_matrices(pipe: Batches, inputs: ModelInputs) -> Batches:
     A pipe with no tokens is left alone: its rows may go to a GPU packed, which a stage here would prevent.
     """
     unused = frozenset(key for key in pipe.var if not inputs.takes(key))
-    return pipe._then(_DropStage(unused)) if unused and stages_of(pipe, TokenizeStage) else pipe
+    has_tokens = any(stage.pad_token is not None for stage in stages_of(pipe, DescribedStage))
+    return pipe._then(_DropStage(unused)) if unused and has_tokens else pipe
 
 
 def refuse_negative_padding(pipe: IterDataPipe[Any]) -> None:
@@ -108,9 +108,9 @@ def refuse_negative_padding(pipe: IterDataPipe[Any]) -> None:
     if any(stage.name == "map" for stage in stages):
         return
     for stage in stages:
-        if isinstance(stage, TokenizeStage) and stage.layout.pad < 0:
+        if isinstance(stage, DescribedStage) and (stage.pad_token or 0) < 0:
             raise ValueError(
-                f"{stage!r} pads with {stage.layout.pad}, which no embedding has. Pass the model's own: "
+                f"{stage!r} pads with {stage.pad_token}, which no embedding has. Pass the model's own: "
                 "tokenize(..., pad=model.config.pad_token_id)."
             )
 
