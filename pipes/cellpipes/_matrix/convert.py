@@ -138,7 +138,9 @@ def sort_entries(
     """Count the entries of each row, and then put each in its place. Rows that are not wanted stay empty."""
     checks.check_fits(entries.converted_bytes // 2, "half of it", entries.name)
     # Decoding and parsing are slow, so the blocks are kept between the two passes where there is room.
-    has_room = entries.converted_bytes + _ENTRY_BYTES * entries.count <= convert_limit()
+    # Those of CSC hold only their rows, for which even `repack` has room.
+    limit = users_limit() if entries.encoding == "csc" else convert_limit()
+    has_room = entries.converted_bytes + _ENTRY_BYTES * entries.count <= limit
     blocks = list(_checked(entries)) if has_room else []
     indptr = _count(entries, blocks or _checked(entries), wanted)
     cursors = np.full(entries.shape[0], -1)
@@ -165,7 +167,8 @@ def _complete(entries: Entries, block: Block) -> tuple[Array, Array, Array]:
     rows, columns, values = (part() if callable(part) else part for part in block)
     if not callable(block[1]):  # Those of `column_blocks` are counted off, and cannot be out of range.
         checks.check_positions(columns, entries.shape[1], "feature", entries.name)
-    return rows, np.require(columns, entries.index_dtype, "CAW"), np.require(values, entries.dtype, "CAW")
+    columns = np.require(columns, entries.index_dtype, ["C", "A", "W"])
+    return rows, columns, np.require(values, entries.dtype, ["C", "A", "W"])
 
 
 def _count(entries: Entries, blocks: Iterable[Block], wanted: Rows | slice = slice(None)) -> Rows:

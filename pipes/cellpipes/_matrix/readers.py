@@ -12,7 +12,8 @@ from cellpipes._imports import load_hdf5_filters, scipy
 from cellpipes._io.local import LocalFile
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, LibraryArray, PlainArray, StoredArray, read_together
-from cellpipes._matrix.matrix import Provenance, ReadProfile, RowReader, RowSpans, rearranged
+from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, rearranged
+from cellpipes._plan.profile import ReadProfile
 from cellpipes._types import Allocate, Array, Rows
 
 
@@ -310,7 +311,7 @@ class _DaskSparse(RowReader):
     def _compute(self, block: int) -> "csr_array":
         top, bottom = self._edges[block : block + 2].tolist()
         with reading(self.name):
-            part = self._array[top:bottom]
+            part: Any = self._array[top:bottom]
             if getattr(part, "format", None) == "csc":  # scipy's conversion would write out of bounds.
                 check_sparse_arrays(part, part.shape[1], self.name)
                 checks.check_positions(part.indices[: part.indptr[-1]], part.shape[0], "cell", self.name)
