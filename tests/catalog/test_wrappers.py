@@ -7,8 +7,9 @@ import pytest
 import scipy.sparse as sp
 
 from cellpipes._formats.anndata.objects import as_matrix
-from cellpipes._matrix.matrix import ReadProfile, RowReader, RowSpans
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._matrix.views import move_columns, stack, take_columns, take_rows
+from cellpipes._plan.profile import ReadProfile
 from tests.catalog.samples import counts
 
 
