@@ -18,7 +18,7 @@ from cellpipes._errors import changed
 from cellpipes._io.local import LocalFile, release_files
 from cellpipes._matrix import checks
 from cellpipes._matrix.arrays import Header, PlainArray
-from cellpipes._matrix.kernels import count_entries, place_entries
+from cellpipes._matrix.kernels import count_entries, number_runs, place_entries
 from cellpipes._matrix.matrix import RowReader, index_dtype
 from cellpipes._matrix.readers import MemoryCSR, SparseArrays, StoredCSR
 from cellpipes._types import Allocate, Array, Rows
@@ -72,8 +72,9 @@ def column_blocks(
     """Yield the entries of a CSC matrix, from functions that slice its arrays."""
 
     def columns(start: int, stop: int) -> Array:
-        sizes = np.diff(indptr.astype(np.int64, copy=False).clip(start, stop))
-        return np.arange(len(sizes), dtype=index_dtype(len(sizes))).repeat(sizes)
+        out = np.empty(stop - start, index_dtype(len(indptr) - 1))
+        number_runs(indptr.astype(np.int64, copy=False).clip(start, stop) - start, out)
+        return out
 
     count = int(indptr[-1])
     for start in range(0, count, BLOCK):
@@ -137,7 +138,9 @@ def sort_entries(
     """Count the entries of each row, and then put each in its place. Rows that are not wanted stay empty."""
     checks.check_fits(entries.converted_bytes // 2, "half of it", entries.name)
     # Decoding and parsing are slow, so the blocks are kept between the two passes where there is room.
-    has_room = entries.converted_bytes + _ENTRY_BYTES * entries.count <= convert_limit()
+    # Those of CSC hold only their rows, for which even `repack` has room.
+    limit = users_limit() if entries.encoding == "csc" else convert_limit()
+    has_room = entries.converted_bytes + _ENTRY_BYTES * entries.count <= limit
     blocks = list(_checked(entries)) if has_room else []
     indptr = _count(entries, blocks or _checked(entries), wanted)
     cursors = np.full(entries.shape[0], -1)
@@ -162,8 +165,10 @@ def _checked(entries: Entries) -> Iterator[Block]:
 def _complete(entries: Entries, block: Block) -> tuple[Array, Array, Array]:
     """Read and check the rest of a block."""
     rows, columns, values = (part() if callable(part) else part for part in block)
-    checks.check_positions(columns, entries.shape[1], "feature", entries.name)
-    return rows, np.require(columns, entries.index_dtype, "CAW"), np.require(values, entries.dtype, "CAW")
+    if not callable(block[1]):  # Those of `column_blocks` are counted off, and cannot be out of range.
+        checks.check_positions(columns, entries.shape[1], "feature", entries.name)
+    columns = np.require(columns, entries.index_dtype, ["C", "A", "W"])
+    return rows, columns, np.require(values, entries.dtype, ["C", "A", "W"])
 
 
 def _count(entries: Entries, blocks: Iterable[Block], wanted: Rows | slice = slice(None)) -> Rows:
