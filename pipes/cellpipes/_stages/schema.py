@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -186,7 +185,7 @@ def schema_of_catalog(catalog: Catalog, assigned: Iterable[str]) -> Schema:
     return Schema(matrices, tuple(dict.fromkeys(keys)), is_complete=True, has_index=True)
 
 
-class DescribedStage(Stage, ABC):
+class DescribedStage(Stage):
     """A stage that a user adds. Its constructor checks the arguments, against the schema so far."""
 
     # True if it treats each cell alone, with no user's code, and puts no random numbers in a matrix.
@@ -195,8 +194,8 @@ class DescribedStage(Stage, ABC):
     # What it pads with, if it makes sequences of tokens.
     pad_token: int | None = None
 
-    @abstractmethod
-    def schema_after(self, schema: Schema) -> Schema: ...
+    def schema_after(self, schema: Schema) -> Schema:
+        raise NotImplementedError
 
 
 class RandomStage(DescribedStage):
