@@ -265,7 +265,7 @@ def _held_array(node: Any, name: str, part: SparsePart | None, options: OpenOpti
 
 def _check_dask_sources(array: Any, name: str) -> None:
     """Check the stored arrays behind a dask array, as from `read_lazy`. dask reads a lost chunk as zeros."""
-    constants = []
+    constants: list[object] = []
     for layer in getattr(array.dask, "layers", {}).values():
         constants += getattr(layer, "mapping", {}).values()
         constants += [value for value, index in getattr(layer, "indices", ()) if index is None]

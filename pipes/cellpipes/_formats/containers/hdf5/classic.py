@@ -127,10 +127,8 @@ class ClassicArray(ClassicNode):
 
     def __init__(self, file: ClassicFile, messages: dict[int, bytes]) -> None:
         require(messages.keys() - {walker.FILTERS} == _OF_ARRAY)
-        self.shape, self.dtype = (
-            walker.shape_of(messages[walker.SHAPE]),
-            walker.dtype_of(messages[walker.TYPE]),
-        )
+        self.shape = walker.shape_of(messages[walker.SHAPE])
+        self.dtype = walker.dtype_of(messages[walker.TYPE])
         self.codecs = walker.codecs_of(messages[walker.FILTERS]) if walker.FILTERS in messages else ()
         self._layout = layout = walker.layout_of(messages[walker.LAYOUT])
         self.chunks = layout.chunks[:-1] or None
@@ -185,9 +183,8 @@ class ClassicArray(ClassicNode):
         if chunk_bytes > MOST_BYTES or (table := self.chunk_table()) is None:
             raise ValueError("its chunks are left to h5py.")
         listed = table[:, start // chunk_bytes : -(-stop // chunk_bytes)].T.tolist()
-        stored = [
-            (np.frombuffer(self.file.walker.read(at, size), np.uint8), mask) for at, size, mask in listed
-        ]
+        read = self.file.walker.read
+        stored = [(np.frombuffer(read(at, size), np.uint8), mask) for at, size, mask in listed]
         try:
             decoded = [codecs.decode(chunk, self.codecs, chunk_bytes, mask).data for chunk, mask in stored]
         except Exception as error:  # Each decoder has errors of its own.

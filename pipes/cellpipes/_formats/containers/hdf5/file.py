@@ -46,7 +46,8 @@ class HDF5Container(Container):
 
     @contextmanager
     def _open_root(self) -> Iterator[Any]:
-        file, opened = self._file, []
+        file = self._file
+        opened: list[h5py.File] = []
         with ExitStack() as stack:
 
             def h5py_root() -> h5py.File:
@@ -142,15 +143,14 @@ class HDF5Container(Container):
 
     def _refuse_remote_link(self, node: Any, name: str) -> None:
         """h5py follows a stream's link to another file into that same stream, and so to other values."""
-        if not isinstance(self._file, LocalFile):
-            top: Any
-            with self.root() as top:
-                if any(
-                    each.id.fileno != top.id.fileno for each in (node.values() if is_group(node) else [node])
-                ):
-                    raise ValueError(
-                        f"{name} is a link to another file, so it cannot be read remotely. Download both."
-                    )
+        if isinstance(self._file, LocalFile):
+            return
+        members = [node[member] for member in node] if is_group(node) else [node]
+        with self.root() as root:
+            if any(member.id.fileno != root["/"].id.fileno for member in members):
+                raise ValueError(
+                    f"{name} is a link to another file, so it cannot be read remotely. Download both."
+                )
 
     def _other_files(self, dataset: h5py.Dataset, name: str) -> list[LocalFile]:
         """Snapshot the files that hold a dataset's values: HDF5 silently reads what they lack as zeros."""

@@ -1,7 +1,7 @@
 """A dataset's index of chunks, of any of HDF5's kinds, as a tree of blocks.
 
-Each kind has functions that parse a block's bytes into the chunks and the further blocks that it lists. They
-read nothing, so a local index can be walked whole, and a remote one only as far as it is needed.
+Each kind has functions that parse a block's bytes into the chunks and the further blocks that it lists. The
+caller reads the blocks: all of a local index, and of a remote one only those that lead to wanted chunks.
 """
 
 import itertools
@@ -56,7 +56,7 @@ class ChunkIndex:
     def __init__(
         self, file: Walker, header: Header, layout: Layout, is_filtered: bool, most_columns: int | None = None
     ) -> None:
-        self.header, self.base, self.room = header, file.base, file.size
+        self.header, self.base, self._room = header, file.base, file.size
         self._plain_size = 0 if is_filtered else header.chunk_bytes
         kind, (down, self._across) = layout.index_kind, (*header.grid, 1)[:2]
         across = self._across
@@ -65,35 +65,38 @@ class ChunkIndex:
             require(most_columns is not None)
             across = -(-(most_columns or 0) // header.chunks[1])
         require(down * across <= MOST_CHUNKS)
-        self._grid = down, across
-        size, parse = (
-            0,
-            partial(_parse_run, header.chunk_bytes if layout.size is None else layout.size, layout.mask),
-        )
+        self._grid, self._tree = (down, across), None
         if kind == walker.BTREE:
-            tree = _BTree(len(header.shape) + 3, *(*header.chunks, 1)[:2], across)
-            size, parse = tree.node_size(_USUAL_ENTRIES), partial(tree.parse, None)
+            height, width = (*header.chunks, 1)[:2]
+            self._tree = _BTree(len(header.shape) + 3, height, width, across)
+            size, parse = self._tree.node_size(_USUAL_ENTRIES), partial(self._tree.parse, None)
         elif kind in _ROOTS:
             fields, parse_root = _ROOTS[kind]
             size, parse = _HEAD + fields.size + _CHECKSUM, partial(parse_root, header)
+        else:
+            chunk_size = header.chunk_bytes if layout.size is None else layout.size
+            size, parse = 0, partial(_parse_run, chunk_size, layout.mask)
         self.root = Block(0, down * across, layout.address, size, parse)
         # Whether there are blocks to read, which number the chunks as the header does.
         self.can_be_read_in_part = size > 0 and layout.address != NOWHERE and across == self._across
 
     def read_whole(self, file: Walker) -> Numbers:
-        table = np.zeros((3, self.root.stop), np.int64)
-        blocks = [self.root] if self.root.stop and self.root.address != NOWHERE else []
+        root, table = self.root, np.zeros((3, self.root.stop), np.int64)
+        if self._tree:  # All of its leaves as one block, which is quicker for the files of a long list.
+            root = Block(0, root.stop, root.address, 0, partial(self._tree.parse_leaves, file))
+        blocks = [root] if root.stop and root.address != NOWHERE else []
         for block in blocks:
-            blocks += self.enter(block, file.read(block.address, self.size_of(block)), table)
+            stored = file.read(block.address, self.size_of(block)) if block.size else b""
+            blocks += self.enter(block, stored, table)
         if self._grid[1] == self._across:
             return table
         return np.ascontiguousarray(table.reshape(3, *self._grid)[:, :, : self._across]).reshape(3, -1)
 
     def size_of(self, block: Block) -> int:
         """Return how much to read. A node's size is a guess, which may reach past the end of the file."""
-        if not 0 < block.address < self.room or not 0 <= block.size <= kernels.MOST_BYTES:
+        if not 0 < block.address < self._room or not 0 <= block.size <= kernels.MOST_BYTES:
             raise self._corrupt(block, "it is not within the file, which may be truncated.")
-        return min(block.size, self.room - block.address)
+        return min(block.size, self._room - block.address)
 
     def enter(self, block: Block, stored: bytes, table: Numbers) -> Sequence[Block]:
         """Put the chunks that a block lists into the table, and return the blocks that it leads to."""
@@ -102,9 +105,9 @@ class ChunkIndex:
             chunks, children = block.parse(block, stored)
         except UNSUPPORTED as error:
             raise self._corrupt(block, str(error)) from error
-        if not kernels.enter_chunks(chunks, first, stop, self.base, self.room, self._plain_size, table):
+        if not kernels.enter_chunks(chunks, first, stop, self.base, self._room, self._plain_size, table):
             raise self._corrupt(block, "a chunk is out of order, of a wrong size, or beyond the file's end.")
-        if not all(first <= child.first < child.stop <= stop for child in children):
+        if children and not all(first <= child.first < child.stop <= stop for child in children):
             raise self._corrupt(block, "its entries are out of order.")
         return children
 
@@ -131,12 +134,20 @@ class _BTree(NamedTuple):
     def node_size(self, n_entries: int) -> int:
         return NODE_HEAD + 8 * self.entry_words * n_entries
 
+    def _chunks(self, stored: bytes, *, is_leaf: bool) -> Numbers:
+        entries = np.frombuffer(stored, "<i8").reshape(-1, self.entry_words)
+        return kernels.number_chunks(entries, self.height, self.width, self.across, is_leaf)
+
+    def parse_leaves(self, file: Walker, root: Block, _: bytes) -> _Contents:
+        entries = file.leaves(root.address, walker.CHUNK_NODE, 8 * self.entry_words)
+        return self._chunks(entries, is_leaf=True), ()
+
     def parse(self, expected_level: int | None, node: Block, stored: bytes) -> _Contents:
         level, count = walker.node_head(stored, walker.CHUNK_NODE, expected_level)
         if self.node_size(count) > node.size:
             return _NO_CHUNKS, [node._replace(size=self.node_size(count))]
-        entries = np.ndarray((count, self.entry_words), "<i8", stored[NODE_HEAD:].ljust(node.size, b"\0"))
-        chunks = kernels.number_chunks(entries, self.height, self.width, self.across, level == 0)
+        require(len(stored) >= self.node_size(count), "the file ends within a node.")
+        chunks = self._chunks(stored[NODE_HEAD : self.node_size(count)], is_leaf=level == 0)
         if level == 0:
             return chunks, ()
         # An entry's corner is where its child's range starts.
@@ -300,14 +311,10 @@ class _BTree2(NamedTuple):
         chunks = _listed(numbers, records[:, :-16], self.header.chunk_bytes)
         if level == 0:
             return chunks, ()
-        counts = _integers(pointers[:, _ADDRESS : _ADDRESS + self.count_size])
-        fields = [
-            [node.first, *numbers + 1],
-            [*numbers, node.stop],
-            _integers(pointers[:, :_ADDRESS]),
-            counts,
-        ]
-        return chunks, [self.node(level - 1, *child) for child in np.transpose(fields).tolist()]
+        addresses, counts = pointers[:, :_ADDRESS], pointers[:, _ADDRESS : _ADDRESS + self.count_size]
+        ranges = np.append(node.first, numbers + 1), np.append(numbers, node.stop)
+        children = np.stack([*ranges, _integers(addresses), _integers(counts)], axis=1).tolist()
+        return chunks, [self.node(level - 1, *child) for child in children]
 
 
 def _parse_btree_2(header: Header, block: Block, stored: bytes) -> _Contents:

@@ -28,12 +28,12 @@ BTREE, ONE_CHUNK, IMPLICIT, FIXED_ARRAY, EXTENSIBLE_ARRAY, BTREE_2 = range(6)
 # What is stored for a string of variable length.
 REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
 # The types of node in a version 1 B-tree, and the bytes before a node's entries.
-GROUP_NODE, CHUNK_NODE, NODE_HEAD = 0, 1, 24
+_GROUP_NODE, CHUNK_NODE, NODE_HEAD = 0, 1, 24
 
 # Version 0 of everything, with addresses and lengths of 8 bytes.
 _CLASSIC_SUPERBLOCK = SIGNATURE + b"\0\0\0\0\0\x08\x08"
-# Real headers and groups have far fewer. This bounds what a damaged one can cost.
-_MOST_BLOCKS = 1024
+# Real headers have far fewer. This bounds what a damaged one can cost.
+_MOST_BLOCKS = 256
 # The type, size and flags of a message: in version 1, in version 2, and there with its place in order.
 _MESSAGE_HEADS = [struct.Struct(fields) for fields in ("<HHB3x", "<BHB", "<BHB2x")]
 # The flag of a message that is stored elsewhere.
@@ -61,13 +61,14 @@ class Walker:
 
     def read(self, address: int, length: int) -> bytes:
         if not (0 <= address <= self.size - length and 0 <= length <= kernels.MOST_BYTES):
-            raise ValueError(f"byte {address:,} is not within the file.")
-        if self._descriptor >= 0:  # The stream would fill its buffer, of megabytes on some file systems.
+            found = None
+        elif self._descriptor >= 0:  # The stream would fill its buffer, of megabytes on some file systems.
             found = os.pread(self._descriptor, length, self.base + address)
         else:
             self._stream.seek(self.base + address)
             found = self._stream.read(length)
-        require(len(found) == length)
+        if found is None or len(found) != length:
+            raise ValueError(f"byte {address:,} is not within the file, which may be truncated.")
         return found
 
     def classic_root(self) -> int:
@@ -107,26 +108,31 @@ class Walker:
         require(is_new or count == 0)
         return found
 
+    def leaves(self, address: int, kind: int, entry_bytes: int) -> bytes:
+        """Return all entries of a version 1 B-tree's leaves, in order. Each is a key and then an address."""
+        addresses, expected_level = [address], None
+        while True:
+            entries = []
+            for node in addresses:
+                expected_level, count = node_head(self.read(node, 8), kind, expected_level)
+                entries.append(self.read(node + NODE_HEAD, count * entry_bytes))
+            if not expected_level:
+                return b"".join(entries)
+            addresses = np.frombuffer(b"".join(entries), "<i8").reshape(-1, entry_bytes // 8)[:, -1].tolist()
+            require(0 < len(addresses) == len(set(addresses)), "a node is empty or listed twice.")
+            expected_level -= 1
+
     def members(self, symbol_table: bytes) -> dict[str, int]:
         """Return the address of each member of a group. That of a soft link is no address in the file."""
         tree, heap = struct.unpack_from("<QQ", symbol_table)
         mark, length, _, start = struct.unpack("<8sQQQ", self.read(heap, 32))
         require(mark == b"HEAP\0\0\0\0")
         names, found = self.read(start, length), []
-        nodes: list[tuple[int, int | None]] = [(tree, None)]
-        for node, expected_level in nodes:
-            head = self.read(node, 8)
-            if expected_level == -1:  # Below the leaves are the symbols.
-                require(head.startswith(b"SNOD\1\0"))
-                symbols = self.read(node + 8, int.from_bytes(head[6:], "little") * _SYMBOL.size)
-                found += [
-                    (names[at : names.index(0, at)].decode(), to) for at, to in _SYMBOL.iter_unpack(symbols)
-                ]
-            else:
-                level, count = node_head(head, GROUP_NODE, expected_level)
-                entries = struct.iter_unpack("<QQ", self.read(node + NODE_HEAD, 16 * count))
-                nodes += [(child, level - 1) for _, child in entries]
-                require(len(nodes) <= _MOST_BLOCKS)
+        for _, node in struct.iter_unpack("<QQ", self.leaves(tree, _GROUP_NODE, 16)):
+            mark, count = struct.unpack("<6sH", self.read(node, 8))
+            require(mark == b"SNOD\1\0")
+            for at, address in _SYMBOL.iter_unpack(self.read(node + 8, count * _SYMBOL.size)):
+                found.append((names[at : names.index(0, at)].decode(), address))
         members = dict(found)
         require(list(members.items()) == sorted(found))
         return members
@@ -157,10 +163,12 @@ class Walker:
 def node_head(stored: bytes, kind: int, expected_level: int | None) -> tuple[int, int]:
     """Return the level and the number of entries of a node in a version 1 B-tree."""
     mark, found_kind, level, count = struct.unpack_from("<4sBBH", stored)
-    require(mark == b"TREE" and found_kind == kind and expected_level in (None, level), "it is no node.")
+    if mark != b"TREE" or found_kind != kind or expected_level not in (None, level):
+        raise ValueError("a node of its tree is damaged.")
     return level, count
 
 
+@lru_cache(256)
 def attribute_name(message: bytes) -> str:
     version, length = struct.unpack_from("<HH", message)
     require(version == 1 and message.index(0, 8) == 7 + length)
@@ -220,6 +228,7 @@ def codec_of(code: int, values: tuple[int, ...], label: str = "") -> codecs.Code
     return codecs.Codec(name, values[0] if name == "shuffle" and values else 1)
 
 
+@lru_cache(256)
 def compression_of(steps: tuple[codecs.Codec, ...]) -> str | None:
     names = ["gzip" if step.name == "zlib" else step.name for step in steps]
     return "+".join(name for name in names if name not in ("shuffle", "fletcher32")) or None
