@@ -45,10 +45,10 @@ def builds(monkeypatch, tmp_path):
     log, write = tmp_path / "builds", Build.write
     log.touch()
 
-    def logged(build, sink, n_threads, verb="caching"):
+    def logged(build, sink, n_threads):
         with log.open("a") as file:
-            file.write(f"{verb}\n")
-        return write(build, sink, n_threads, verb)
+            file.write("caching\n")
+        return write(build, sink, n_threads)
 
     monkeypatch.setattr(Build, "write", logged)
     return lambda: log.read_text().count("caching")
