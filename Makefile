@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Each file stays in one process, which builds its fixtures once. A process takes up to 3 GB, hence the limit.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-all lint gpu bench
+.PHONY: demo test test-slow test-all lint docs gpu bench
 
 demo: $(VENV)/.package
 	$(BIN)/cellpipes demo
@@ -28,6 +28,13 @@ lint: $(VENV)/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# A broken link is a warning, and a warning fails the build. Sphinx warns only of pages that it reads again,
+# so every build starts afresh.
+docs: $(VENV)/.docs
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs/html --doctree-dir build/docs/doctrees
+	@echo "Open build/docs/html/index.html"
 
 # The benchmark goes first, since with no GPU it stops with an error where the tests would only skip.
 gpu: $(VENV)/.development
@@ -54,6 +61,11 @@ $(VENV)/.package: pyproject.toml $(VENV)/.torch
 $(VENV)/.development: pyproject.toml $(wildcard requirements/*.txt) $(VENV)/.torch
 	$(INSTALL) --editable ".[remote,lightning,scvi,soma]" --requirement requirements/development.txt
 	touch $@ $(VENV)/.package
+
+# The reference imports the integrations, so it needs their libraries.
+$(VENV)/.docs: $(VENV)/.development
+	$(INSTALL) --requirement requirements/docs.txt
+	touch $@
 
 # The peers need Python 3.12.
 $(BENCH_VENV)/.peers: pyproject.toml benchmarks/requirements.txt | $(BIN)/uv

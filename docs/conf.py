@@ -1,0 +1,62 @@
+"""Sphinx's settings for `make docs`.
+
+The source folder is the repository's root, so that the same relative links work on GitHub and on the site.
+"""
+
+import re
+from importlib import metadata
+from pathlib import Path
+
+from sphinx.application import Sphinx
+
+project = "cellpipes"
+release = metadata.version(project)
+extensions = [
+    "myst_nb",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinx_copybutton",
+]
+
+root_doc = "docs/index"
+include_patterns = ["docs/**", "notebooks/*", "CHANGELOG.md", "CONTRIBUTING.md", "benchmarks/README.md"]
+exclude_patterns = [".*", "build", "benchmarks/data", "**/.ipynb_checkpoints"]  # Not even searched.
+myst_heading_anchors = 4
+nb_execution_mode = "off"  # The tests run the notebooks. The site shows their stored output.
+
+default_role = "literal"  # The docstrings put code in single backticks.
+autodoc_default_options = {"members": True}
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented_params"
+autodoc_inherit_docstrings = False  # Lightning and transformers document their own methods.
+napoleon_use_ivar = True
+napoleon_use_rtype = False
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_title = project
+html_copy_source = html_show_copyright = False
+copybutton_exclude = ".linenos, .gp, .go"  # Prompts and output are not copied.
+
+
+def add_navigation(app: Sphinx, name: str, source: list[str]) -> None:
+    """Make the sidebar from the front page's lists of links, since GitHub cannot show a toctree."""
+    if name != root_doc:
+        return
+    for section in source[0].split("\n## ")[1:]:
+        links = re.findall(r"^- \[(.+?)\]\((.+?)\.(?:md|ipynb)\)", section, re.MULTILINE)
+        entries = "".join(f"{title} <{page}>\n" for title, page in links)
+        source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {section.splitlines()[0]}\n\n{entries}```\n"
+
+
+def add_entrance(app: Sphinx, error: Exception | None) -> None:
+    """Lead from the top of the site to its front page."""
+    redirect = f'<!doctype html><meta http-equiv="refresh" content="0; url={root_doc}.html">\n'
+    Path(app.outdir, "index.html").write_text(redirect)
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("source-read", add_navigation)
+    app.connect("build-finished", add_entrance)
