@@ -174,7 +174,7 @@ class Location:
             return None
 
     def glob(self, pattern: str) -> list[Location]:
-        """Return what matches a pattern such as "data/*.parquet" under this folder, in natural order."""
+        """Return what matches a pattern such as `data/*.parquet` under this folder, in natural order."""
         return _find(self, pattern.split("/"))
 
     def expand(self) -> list[Location]:
