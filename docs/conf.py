@@ -23,6 +23,7 @@ include_patterns = ["docs/**", "notebooks/*", "CHANGELOG.md", "CONTRIBUTING.md",
 exclude_patterns = [".*", "build", "benchmarks/data", "**/.ipynb_checkpoints"]  # Not even searched.
 myst_heading_anchors = 4
 nb_execution_mode = "off"  # The tests run the notebooks. The site shows their stored output.
+nb_output_stderr = "remove"
 
 default_role = "literal"  # The docstrings put code in single backticks.
 autodoc_default_options = {"members": True}

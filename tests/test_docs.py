@@ -9,7 +9,7 @@ import cellpipes.simulate
 from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 TRAINS_WITH_AN_EXTRA = {"lightning", "scvi", "transformers"}
 
@@ -38,7 +38,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(
         r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text())
@@ -48,3 +48,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in headings]
+
+
+@pytest.mark.parametrize("name", cellpipes.__all__)
+def test_the_reference_has_each_public_name(name):
+    reference = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
+    assert re.search(rf"^\.\. auto\w+:: cellpipes\.{name}$", reference, re.MULTILINE)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_has_a_stored_picture_for_the_site(path):
+    assert '"image/png"' in path.read_text(), f"Run `jupyter execute --inplace notebooks/{path.name}`."
