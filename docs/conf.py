@@ -29,11 +29,10 @@ default_role = "literal"  # The docstrings put code in single backticks.
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+python_maximum_signature_line_length = 90
 autodoc_inherit_docstrings = False  # Lightning and transformers document their own methods.
 napoleon_use_ivar = True
-napoleon_use_rtype = False
+napoleon_use_param = napoleon_use_rtype = False  # Parameters that share a description show it once.
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
