@@ -239,3 +239,17 @@ def test_file_larger_than_the_memory_cap(tmp_path):
     (tmp_path / "x").unlink()
     assert cap < size
     assert total == rows * sum(range(width))
+
+
+def test_heaps_of_strings_that_were_edited_many_times(tmp_path):
+    """Overwriting leaves heaps with gaps in their numbers, and with any amount of free space."""
+    random, path = np.random.default_rng(0), tmp_path / "x.h5ad"
+    ad.AnnData(VALUES).write_h5ad(path)
+    for _ in range(4):
+        with h5py.File(path, "r+") as file:
+            names = file["obs/_index"]
+            for row in random.integers(len(names), size=500):
+                names[row] = f"{row} " + "x" * random.choice([0, 5, 40, 5000], p=[0.4, 0.3, 0.28, 0.02])
+            expected = names.asstr()[:].tolist()
+        assert cellpipes.open(path).obs.index.tolist() == expected
+        assert cellpipes.open([path] * 33).obs.index.tolist() == expected * 33
