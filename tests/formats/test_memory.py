@@ -44,7 +44,7 @@ def test_csr_spoiled_after_opening(spoil):
     source = sp.csr_array(VALUES)
     cells = open_object(source)
     spoil(source)
-    with pytest.raises(ValueError, match="AnnData:X has changed"):
+    with pytest.raises(ValueError, match="_Holder:X has changed"):
         cells.fetch(np.arange(61))
 
 
@@ -76,7 +76,7 @@ def test_masked_and_missing_values_are_nan():
     ],
 )
 def test_not_a_matrix(value, error, message):
-    with pytest.raises(error, match=f"AnnData:X.*{message}"):
+    with pytest.raises(error, match=f"_Holder:X.*{message}"):
         open_object(value, (2, 2))
 
 
