@@ -14,6 +14,7 @@ from cellpipes._catalog.features import Item, stack_items
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import choices, listing
+from cellpipes._formats.containers.streamed import stream_or_convert
 from cellpipes._formats.contract import (
     NO_MODALITY,
     Dataset,
@@ -23,7 +24,6 @@ from cellpipes._formats.contract import (
     check_is_matrix_path,
 )
 from cellpipes._imports import pd
-from cellpipes._matrix.convert import stream_or_convert
 from cellpipes._types import Array
 
 Names = str | Iterable[str] | Mapping[str, str]
@@ -101,9 +101,10 @@ def _presence(item: Item) -> Array:
 
 
 def _settled(elements: list[Element | None]) -> list[Element | None]:
+    """Decide for the whole list whether its CSC matrices are streamed or converted."""
     matrices = stream_or_convert([element and element.matrix for element in elements])
     return [
-        element and matrix and element._replace(matrix=matrix)
+        element._replace(matrix=matrix) if element and matrix else None
         for element, matrix in zip(elements, matrices, strict=True)
     ]
 

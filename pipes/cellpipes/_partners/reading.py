@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import BatchKey, Job
 from cellpipes._errors import warn
 from cellpipes._feeds import derive
+from cellpipes._feeds.derive import without_upload
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
@@ -26,6 +26,7 @@ from cellpipes._runtime.pickling import Opaque
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
 from cellpipes._stages.transforms import DensifyStage
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of
 from cellpipes._types import Allocate, Array, Rows
 
@@ -67,13 +68,6 @@ class Partners:
     # The cells as the user gave them, if their features were then matched. Checkpoints describe these.
     given: Selection | None = None
 
-    def source(self) -> _Source:
-        cells, reader = self.cells, self.cells.reader
-        assert isinstance(reader, CellReader)
-        coded = frozenset({"index", *cells.categories})
-        new_codes = {key: np.append(codes, -1) for key, (_, codes) in self.recoded.items()}
-        return _Source(self.prefix, self.draw, reader, cells.rows, coded, new_codes)
-
     def added_to(self, schema: Schema) -> Schema:
         """Return the schema of the batches with these partners in them."""
         own, prefix, draw = self.cells.schema, f"{self.prefix}_", self.draw
@@ -104,31 +98,27 @@ class _PairedSelection(Selection):
     def reader(self) -> _PairedReader:
         assert self.catalog is not None
         assigned = {key: column for key, (_, column) in self.assigned.items()}
-        return _PairedReader(self.catalog, assigned, [each.source() for each in self.partners])
+        return _PairedReader(self.catalog, assigned, [_Source(each) for each in self.partners])
 
     @property
     def schema(self) -> Schema:
         return functools.reduce(lambda schema, each: each.added_to(schema), self.partners, super().schema)
 
     def identity(self) -> dict[str, Any]:
-        return {
-            **super().identity(),
-            **{f"partners {each.prefix}": each.identity() for each in self.partners},
-        }
+        return super().identity() | {f"partners {each.prefix}": each.identity() for each in self.partners}
 
 
-class _Source(NamedTuple):
-    """What a job needs in order to add one kind of partner. Their keys begin with `prefix` and "_"."""
+class _Source:
+    """What a job needs of `Partners`. It holds no barcodes or tables, since workers get a copy of it."""
 
-    prefix: str
-    draw: Draw
-    reader: CellReader
-    # The row at each of their positions, or None for all rows in order.
-    rows: Array | None
-    # The labels in which -1 stands for no cell: the index, and the columns of codes.
-    coded: frozenset[str]
-    # By column: the batch's code for each of the partners' own. The last entry keeps -1 as it is.
-    new_codes: Mapping[str, Array]
+    def __init__(self, partners: Partners) -> None:
+        cells, self.prefix, self.draw = partners.cells, partners.prefix, partners.draw
+        assert isinstance(cells.reader, CellReader)
+        self.reader, self.rows = cells.reader, cells.rows
+        # The labels in which -1 stands for no cell.
+        self.coded = {"index", *cells.categories}
+        # The added entry keeps the code -1 as it is.
+        self.new_codes = {key: np.append(codes, -1) for key, (_, codes) in partners.recoded.items()}
 
     def request(self, positions: Rows, cells: Rows) -> ReadRequest:
         padding = positions < 0 if self.draw.may_lack else None
@@ -273,10 +263,10 @@ def owner_of(selection: Selection, key: str) -> tuple[Selection, str]:
 
 
 def with_only(selection: Selection, key: str) -> Selection:
-    """Return the cells that bring `key`, with no other matrix. Partners keep their prefix."""
+    """Return the cells that bring `key`, with no other matrix, for statistics. Partners keep their prefix."""
     cells, prefix = owner_of(selection, key)
     assert cells.catalog is not None
-    narrow = replace(cells, source=cells.catalog.with_only(key.removeprefix(prefix)))
+    narrow = replace(cells, source=without_upload(cells.catalog.with_only(key.removeprefix(prefix))))
     for owner in partners_of(selection):
         if f"{owner.prefix}_" == prefix:
             bare = replace(cells, source=cells.catalog.with_only("index"))
