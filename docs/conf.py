@@ -31,7 +31,7 @@ autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 python_maximum_signature_line_length = 90
 autodoc_inherit_docstrings = False  # Lightning and transformers document their own methods.
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
 napoleon_use_param = napoleon_use_rtype = False  # Parameters that share a description show it once.
 toc_object_entries_show_parents = "hide"
 
