@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterDataPipe
-from torch.utils.data.datapipes.iter import IterableWrapper
+from torch.utils.data.datapipes.iter import Concater, IterableWrapper
 from torch.utils.data.graph_settings import apply_sharding
 
 import cellpipes
@@ -93,11 +93,33 @@ def test_features_are_known_after_concat_only_if_both_sources_have_them(pipe, sm
     np.testing.assert_array_equal(run(both)[-1]["X"], other[:, GENES].X.toarray())
     reversed_genes = cellpipes.open(other[:, ::-1].copy(), obs=["donor"]).batch(20)
     with pytest.raises(ValueError, match="no known names"):
-        pipe.concat(reversed_genes).select("X", GENES)
+        pipe.concat(reversed_genes.map(dict)).select("X", GENES)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda a, b: a.concat(b),
+        lambda a, b: a.concat(a).mux(b),
+        lambda a, b: cellpipes.Loader(Concater(a, b)),
+    ],
+)
+def test_pipes_are_combined_only_if_their_columns_and_codes_mean_the_same(combine):
+    def opened(labels, genes=slice(None), **options):
+        data = counts(4)[:, genes].copy()
+        data.obs["kind"] = list(labels)
+        return cellpipes.open(data, obs=["kind"], **options).batch(4)
+
+    with pytest.raises(ValueError, match="code 0 of 'kind' stands for both 'a' and 'b'"):
+        combine(opened("aabb"), opened("bbcc"))
+    with pytest.raises(ValueError, match="differ in the features of 'X'"):
+        combine(opened("aabb"), opened("aabb", slice(None, None, -1)))
+    first, second = combine(opened("aabb"), opened("bbcc", categories={"kind": list("abc")}))
+    assert (first["kind"].tolist(), second["kind"].tolist()) == ([0, 0, 1, 1], [1, 1, 2, 2])
 
 
 def test_named_statistics_are_not_matched_by_position(pipe, small):
-    mixed = pipe.concat(cellpipes.open(small[:, ::-1].copy(), obs=["donor"]).batch(20))
+    mixed = pipe.concat(cellpipes.open(small[:, ::-1].copy(), obs=["donor"]).batch(20).map(dict))
     with pytest.raises(ValueError, match="no known names"):
         mixed.scale("X", small.var.assign(mean=1.0, var=2.0))
 

@@ -176,7 +176,7 @@ def test_pipes_in_different_orders_are_refused_until_they_select_alike(data):
     one, turned = cellpipes.open(data).batch(), cellpipes.open(data[:, ::-1].copy()).batch()
     for key in ("X", "logged"):
         with pytest.raises(ValueError, match="differ in the features"):
-            one.concat(turned).log1p("X", out="logged").statistics(key)
+            one.concat(turned.map(dict)).log1p("X", out="logged").statistics(key)
     table = one.concat(turned.select("X", data.var_names)).statistics("X")
     assert table.index.equals(data.var_names)
     assert_statistics(table, np.tile(dense(data.X), (2, 1)))

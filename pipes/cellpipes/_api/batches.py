@@ -32,7 +32,15 @@ from cellpipes._torch import datapipes
 from cellpipes._torch.dataloader2 import HAS_DATALOADER2
 from cellpipes._torch.datapipes import DFIterDataPipe, IterDataPipe
 from cellpipes._torch.dataset import PipeDataset
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of, stages_of
+from cellpipes._torch.nodes import (
+    SourceNode,
+    StageNode,
+    feed_of,
+    flatten,
+    require_like_sources,
+    schema_of,
+    stages_of,
+)
 from cellpipes._values import pinning
 
 if TYPE_CHECKING:
@@ -429,7 +437,10 @@ def _as_batches(made: object) -> object:
     if isinstance(made, list):  # From `fork`, `demux` and their like.
         return [_as_batches(each) for each in made]
     is_plain = isinstance(made, IterDataPipe) and not isinstance(made, Batches | DFIterDataPipe)
-    return ChainedBatches(cast("IterDataPipe[Any]", made)) if is_plain else made
+    if not is_plain:
+        return made
+    require_like_sources(pipe := cast("IterDataPipe[Any]", made))
+    return ChainedBatches(pipe)
 
 
 class Densify(Batches):

@@ -280,5 +280,8 @@ class SelectionFeed(DescribedFeed):
         self.batch_size = batch_size
         self.n_rows = selection.n_rows
 
+    def categories(self) -> Mapping[str, pd.Index]:
+        return self.selection.categories
+
     def release(self) -> None:
         release_files()

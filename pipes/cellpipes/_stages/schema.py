@@ -223,6 +223,10 @@ class DescribedFeed(Feed):
     # The rows of its source, unless that is a third-party datapipe.
     n_rows: int | None = None
 
+    def categories(self) -> Mapping[str, pd.Index]:
+        """Return the labels of each key that its batches hold as codes."""
+        return {}
+
 
 def require_mapping(batch: object, stage: str) -> None:
     if not isinstance(batch, Mapping):

@@ -17,13 +17,15 @@ from cellpipes._runtime.seeding import seed_globals
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
 from cellpipes._torch import datapipes
 from cellpipes._torch.datapipes import IterDataPipe, ShardingFilter
-from cellpipes._torch.nodes import DescribedNode, PipeFeed, SourceNode, feed_of, flatten
+from cellpipes._torch.nodes import DescribedNode, PipeFeed, SourceNode, feed_of, flatten, require_like_sources
 
 
 class BoundGraph:
     """Runs any graph of datapipes, and knows where its randomness comes from."""
 
     def __init__(self, pipe: IterDataPipe[Any], options: ExecutionOptions) -> None:
+        for node in datapipes.walk(pipe):
+            require_like_sources(node)
         self._pipe = _bind(pipe, options)
         nodes = list(datapipes.walk(self._pipe))
         self.engine_nodes = [node for node in nodes if isinstance(node, EngineNode)]

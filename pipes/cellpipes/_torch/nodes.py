@@ -4,6 +4,8 @@ A `Loader` replaces them with engines of its own (`bind.py`). They run by themse
 directly, or by torch's DataLoader or by DataLoader2 with one of torchdata's services.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 import sys
@@ -26,6 +28,7 @@ from cellpipes._engine.stage import (
     Schedule,
     Stage,
 )
+from cellpipes._imports import pd
 from cellpipes._runtime.pickling import Opaque
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.schema import DescribedFeed, MatrixSchema, Schema, schemas_along
@@ -34,11 +37,12 @@ from cellpipes._torch.datapipes import SHARDING_PRIORITIES, IterDataPipe
 
 S = TypeVar("S", bound=Stage)
 
-# The datapipes of torch and torchdata that yield their sources' batches.
-_PASS_ON = frozenset(
-    {"Concater", "Cycler", "FullSync", "Header", "InMemoryCacheHolder", "LengthSetter", "Multiplexer"}
-    | {"MultiplexerLongest", "Prefetcher", "Repeater", "SampleMultiplexerDataPipe", "Shuffler"}
-    | {"_RandomSplitter", "SplitterIterator"}
+# The datapipes of torch and torchdata that make one stream of several sources' batches.
+_MIX = frozenset({"Concater", "Multiplexer", "MultiplexerLongest", "SampleMultiplexerDataPipe"})
+# All those that yield their sources' batches.
+_PASS_ON = _MIX.union(
+    {"Cycler", "FullSync", "Header", "InMemoryCacheHolder", "LengthSetter", "Prefetcher", "Repeater"},
+    {"Shuffler", "_RandomSplitter", "SplitterIterator"},
 )
 # So do these, but first show them to a user's function or to another branch, which may change them.
 _SHOW = frozenset({"Filter", "_ChildDataPipe", "_Demultiplexer", "_Forker", "_RoundRobinDemultiplexer"})
@@ -271,6 +275,44 @@ def schema_of(pipe: object) -> Schema:
             origin = matrix.origin._replace(all_present=False, rows=None)
             first = first.with_matrix(key, replace(matrix, origin=origin))
     return replace(first, is_complete=is_complete)
+
+
+def require_like_sources(pipe: IterDataPipe[Any]) -> None:
+    """Refuse a stream in which one column is two features, or one code is two labels.
+
+    A source in which a user's function has had a hand is left out, since that may have matched them.
+    """
+    if datapipes.stock_name(pipe) in _MIX:
+        known = [source for source in datapipes.sources(pipe) if schema_of(source).is_complete]
+        _require_like_features([schema_of(source) for source in known])
+        nodes = (node for source in known for node in datapipes.walk(source))
+        _require_like_codes([node.feed.value for node in nodes if isinstance(node, SourceNode)])
+
+
+def _require_like_features(schemas: Sequence[Schema]) -> None:
+    # Matrices of different widths cannot pass for each other.
+    first_names: dict[tuple[str, int], pd.Index] = {}
+    for key, matrix in (item for schema in schemas for item in schema.matrices.items()):
+        names = matrix.var().index
+        if not first_names.setdefault((key, matrix.width), names).equals(names):
+            raise ValueError(
+                f"The pipes that are combined here differ in the features of {key!r} or in their order, so a "
+                "column is not one feature. Open the files in one call, as a list, or give each pipe the "
+                f"same .select({key!r}, names) before you combine them."
+            )
+
+
+def _require_like_codes(feeds: Sequence[DescribedFeed]) -> None:
+    longest: dict[str, list[object]] = {}
+    for key, labels in (item for feed in feeds for item in feed.categories().items()):
+        shorter, longest[key] = sorted([longest.get(key, []), labels.tolist()], key=len)
+        for code, (one, other) in enumerate(zip(shorter, longest[key], strict=False)):
+            if one != other:
+                raise ValueError(
+                    f"In the pipes that are combined here, the code {code} of {key!r} stands for both "
+                    f"{one!r} and {other!r}. Open the files in one call, as a list, or give each the same "
+                    "categories=. Assign a column before you take the subsets."
+                )
 
 
 def _describe_the_same(one: Schema, other: Schema) -> bool:
