@@ -12,6 +12,8 @@ class LazyModule(ModuleType):
     """Stands for the module of this name, and imports it when one of its attributes is used."""
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":  # doctest and inspect probe for it, also where the library is missing.
+            raise AttributeError(name)
         return getattr(import_module(self.__name__), name)
 
 
