@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, get_worker_info
 
 from tests.loading.data import assert_refused, epochs, flat, numbers, order, rows_of, slow
 
@@ -18,6 +18,9 @@ FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
 LASTING = {**FORKED, "persistent_workers": True}
 SPAWNED = {**LASTING, "multiprocessing_context": "spawn"}
 SERVED = {**LASTING, "multiprocessing_context": "forkserver"}
+needs_prefetch = pytest.mark.skipif(
+    "prefetch" not in IterDataPipe.functions, reason="this torchdata has no datapipes"
+)
 WORKER_SETUPS = pytest.mark.parametrize(
     "setup", [{}, FORKED, slow(LASTING)], ids=["none", "forked", "lasting"]
 )
@@ -95,7 +98,7 @@ class EagerHolder(StatefulHolder):
         lambda pipe: pipe,
         lambda pipe: pipe.filter(bool),
         Holder,
-        lambda pipe: Holder(pipe.prefetch(2)),
+        pytest.param(lambda pipe: Holder(pipe.prefetch(2)), marks=needs_prefetch),
         lambda pipe: Holder(pipe.loader()),
         lambda pipe: Holder(pipe.as_dataset()),
         lambda pipe: StatefulHolder(pipe.as_dataset()),
@@ -227,7 +230,7 @@ class Making(Holder):
     ("make", "message"),
     [
         (lambda: Holder(pipe_of()), REMEDIES),
-        (lambda: Holder(pipe_of().header(3)), REMEDIES),
+        (lambda: Holder(pipe_of().filter(bool)), REMEDIES),
         (lambda: Holder(pipe_of().loader(rank=0, world_size=1)), REMEDIES),
         (lambda: Making(pipe_of().loader), REMEDIES),
         (lambda: Making(pipe_of().as_dataset), "__init__"),
