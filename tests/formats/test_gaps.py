@@ -178,6 +178,8 @@ def test_columns_that_zarr_leaves_out_are_read_and_lost_ones_are_not(tmp_path, o
     assert not (path / "obs/blank/categories/0").exists()
     pd.testing.assert_frame_equal(opener(path).obs, obs, check_index_type=False, check_categorical=False)
     for lost in ("_index/2", "mixed/codes/1", "mixed/categories/0", "depth/3", "nullable/values/0"):
+        if (values := (path / "obs" / lost).with_name("values")).exists():  # Text, as pandas 3 holds it.
+            lost = f"{values.relative_to(path / 'obs')}/{lost[-1]}"
         (path / "obs" / lost).rename(tmp_path / "aside")
         with pytest.raises(FileNotFoundError, match=f"is missing chunk {lost[-1]}" + NAMES_THE_ARGUMENT):
             print(opener(path).obs)
@@ -332,6 +334,7 @@ def test_the_other_commands_take_the_flag_too(tmp_path, capsys):
 @pytest.mark.parametrize(
     "member", ["layers/counts/data", "raw/X/data", "obsm/dense", "obsm/table/p", "obsp/connectivities/data"]
 )
+@pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
 def test_the_other_elements(tmp_path, suffix, member):
     ones = np.ones((20, 20), "f4")
     adata = ad.AnnData(sp.csr_matrix(ones), layers={"counts": sp.csr_matrix(ones)}, obsm={"dense": ones})

@@ -247,7 +247,7 @@ def test_heaps_of_strings_that_were_edited_many_times(tmp_path):
     ad.AnnData(VALUES).write_h5ad(path)
     for _ in range(4):
         with h5py.File(path, "r+") as file:
-            names = file["obs/_index"]
+            names = file.get("obs/_index/values", file["obs/_index"])  # pandas 3 has nullable text.
             for row in random.integers(len(names), size=500):
                 names[row] = f"{row} " + "x" * random.choice([0, 5, 40, 5000], p=[0.4, 0.3, 0.28, 0.02])
             expected = names.asstr()[:].tolist()

@@ -209,7 +209,7 @@ def _writable_names(names: Collection[object]) -> list[str]:
     return texts
 
 
-def writable(column: pd.Series) -> Any:
+def writable(column: pd.Series, text_dtype: type = str) -> Any:
     """Return the values in a type that `write_h5ad` takes: numbers, bools, or categories of these or text."""
     column = unbox(column)
     if column.dtype.kind in "fc":
@@ -222,5 +222,5 @@ def writable(column: pd.Series) -> Any:
         column = column.astype(str).where(column.notna()).astype("category")
     labels = column.cat.categories
     if not (isinstance(labels.dtype, np.dtype) and labels.dtype.kind in "biuf"):
-        labels = labels.astype(str).astype(object)  # Older anndata cannot read pandas' type for strings.
+        labels = labels.astype(str).astype(text_dtype)
     return pd.Categorical.from_codes(column.cat.codes.to_numpy(copy=True), labels, column.cat.ordered)

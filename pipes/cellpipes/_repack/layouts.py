@@ -317,8 +317,11 @@ def _write_table(parent: h5py.Group, name: str, index: pd.Index, columns: NamedC
         if _is_free(group, column):
             above, _, last = column.rpartition("/")
             is_text = holds_text(values) and not values.hasnans
+            # Text as objects, since older anndata cannot read pandas' own type for it.
             write_elem(
-                group.require_group(above or "."), last, as_names(values) if is_text else writable(values)
+                group.require_group(above or "."),
+                last,
+                as_names(values) if is_text else writable(values, object),
             )
             written.append(column)
         else:

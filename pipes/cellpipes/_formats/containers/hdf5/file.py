@@ -91,6 +91,10 @@ class HDF5Container(Container):
                 raise OSError(f"{self.name} is an HDF5 file, but is {fault}: {error}") from error
             try:
                 yield root
+            except KeyError as error:  # Older versions of HDF5 cannot follow a stream's link at all.
+                if isinstance(file, LocalFile) or "external file" not in str(error):
+                    raise
+                raise _remote_link(f"An element of {self.name}") from error
             finally:
                 file.check()
 
@@ -149,9 +153,7 @@ class HDF5Container(Container):
         members = [node[member] for member in node] if is_group(node) else [node]
         with self.root() as root:
             if any(member.id.fileno != root["/"].id.fileno for member in members):
-                raise ValueError(
-                    f"{name} is a link to another file, so it cannot be read remotely. Download both."
-                )
+                raise _remote_link(name)
 
     def _other_files(self, dataset: h5py.Dataset, name: str) -> list[LocalFile]:
         """Snapshot the files that hold a dataset's values: HDF5 silently reads what they lack as zeros."""
@@ -312,3 +314,7 @@ class _FileWithWriter(LocalFile):
         except FileChangedError:
             self.check()
             return super().borrow()
+
+
+def _remote_link(name: str) -> ValueError:
+    return ValueError(f"{name} is a link to another file, so it cannot be read remotely. Download both.")
