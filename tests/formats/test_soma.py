@@ -340,6 +340,7 @@ def test_an_experiment_written_by_r(pbmc):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("source", "label"), [("census", "dataset_id"), ("pbmc", "RNA_snn_res.1")])
+@pytest.mark.filterwarnings("ignore:.* already logged")  # The public experiment's values are.
 def test_training_that_resumes_in_mid_epoch_ends_with_the_same_weights(request, source, label):
     uri = request.getfixturevalue(source)
 
