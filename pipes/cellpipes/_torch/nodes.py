@@ -277,7 +277,7 @@ def schema_of(pipe: object) -> Schema:
     return replace(first, is_complete=is_complete)
 
 
-def require_like_sources(pipe: IterDataPipe[Any]) -> None:
+def require_like_sources(pipe: datapipes.Pipe) -> None:
     """Refuse a stream in which one column is two features, or one code is two labels.
 
     A source in which a user's function has had a hand is left out, since that may have matched them.
