@@ -25,7 +25,7 @@ from cellpipes._statistics.passes import Coverage, Groups, Pass, Step, pass_over
 from cellpipes._statistics.sums import HostRows
 from cellpipes._torch import datapipes
 from cellpipes._torch.datapipes import IterDataPipe
-from cellpipes._torch.nodes import StageNode, schema_of
+from cellpipes._torch.nodes import StageNode, require_same_features, schema_of
 from cellpipes._types import Array
 
 # A thread's share of a batch must outweigh waking it, and its share of a row the search for that share.
@@ -72,12 +72,7 @@ def _last_known(pipe: Any, key: str) -> Iterator[MatrixSchema]:
 
 def _require_like_columns(known: Sequence[MatrixSchema], key: str) -> None:
     """Refuse to add up a matrix's columns by position where what was known of it shows that to be wrong."""
-    if any(not matrix.var().index.equals(known[0].var().index) for matrix in known[1:]):
-        raise ValueError(
-            f"The pipes that are combined here differ in the features of {key!r} or in their order, so a "
-            "column is not one feature. Open the files in one call, as a list, or give each pipe the same "
-            f".select({key!r}, names) before you combine them."
-        )
+    require_same_features(known, key)
     if any(matrix.has_gaps() for matrix in known):
         raise ValueError(
             f"Some cells did not measure all features of {key!r}, and a .map() or a third-party stage hides "

@@ -28,7 +28,6 @@ from cellpipes._engine.stage import (
     Schedule,
     Stage,
 )
-from cellpipes._imports import pd
 from cellpipes._runtime.pickling import Opaque
 from cellpipes._runtime.seeding import iterate_on_cpu
 from cellpipes._stages.schema import DescribedFeed, MatrixSchema, Schema, schemas_along
@@ -289,17 +288,21 @@ def require_like_sources(pipe: datapipes.Pipe) -> None:
         _require_like_codes([node.feed.value for node in nodes if isinstance(node, SourceNode)])
 
 
+def require_same_features(matrices: Sequence[MatrixSchema], key: str) -> None:
+    """Refuse matrices of combined pipes that differ in their features' names or order."""
+    if any(not matrix.var().index.equals(matrices[0].var().index) for matrix in matrices[1:]):
+        raise ValueError(
+            f"The pipes that are combined here differ in the features of {key!r} or in their order, so a "
+            "column is not one feature. Open the files in one call, as a list, or give each pipe the same "
+            f".select({key!r}, names) before you combine them."
+        )
+
+
 def _require_like_features(schemas: Sequence[Schema]) -> None:
     # Matrices of different widths cannot pass for each other.
-    first_names: dict[tuple[str, int], pd.Index] = {}
+    first: dict[tuple[str, int], MatrixSchema] = {}
     for key, matrix in (item for schema in schemas for item in schema.matrices.items()):
-        names = matrix.var().index
-        if not first_names.setdefault((key, matrix.width), names).equals(names):
-            raise ValueError(
-                f"The pipes that are combined here differ in the features of {key!r} or in their order, so a "
-                "column is not one feature. Open the files in one call, as a list, or give each pipe the "
-                f"same .select({key!r}, names) before you combine them."
-            )
+        require_same_features([first.setdefault((key, matrix.width), matrix), matrix], key)
 
 
 def _require_like_codes(feeds: Sequence[DescribedFeed]) -> None:
