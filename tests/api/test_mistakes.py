@@ -1,18 +1,16 @@
 """Mistakes that name their remedy, and the right calls beside them, which stay silent."""
 
 import difflib
-import multiprocessing
-import resource
 
 import anndata
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import torch
 import zarr
 
 import cellpipes
+from tests.caps import run_within_caps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -88,22 +86,6 @@ def test_a_new_column_of_obs_warns(cells):
 def test_the_remedy_for_an_edit_keeps_the_codes(cells):
     cells.obs["label"] = "T"
     assert cells.assign(**cells.obs[["label"]]).fetch([0, 1])["label"].tolist() == [2, 2]
-
-
-def run_within_caps(work):
-    """Run it in a fork that may take 1 GiB more, and 20 seconds of CPU time."""
-
-    def capped():
-        room = psutil.Process().memory_info().vms + (1 << 30)
-        resource.setrlimit(resource.RLIMIT_AS, (room, room))
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-        work()
-
-    process = multiprocessing.get_context("fork").Process(target=capped)
-    process.start()
-    process.join(300)
-    process.kill()
-    assert process.exitcode == 0
 
 
 ABSURD = {

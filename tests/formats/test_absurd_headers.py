@@ -1,15 +1,12 @@
 """Tiny files that claim huge shapes are refused before memory or time is spent on them."""
 
-import multiprocessing
-import resource
-
 import h5py
 import numpy as np
-import psutil
 import pytest
 import zarr
 
 import cellpipes
+from tests.caps import run_within_caps
 from tests.formats.files import write_mtx
 
 
@@ -55,21 +52,12 @@ def write(path, kind, shape):
 
 
 def assert_refused_within_caps(source, message):
-    """Open it in a fork that may take 512 MiB more, and 20 seconds of CPU time."""
-
-    def capped():
-        room = psutil.Process().memory_info().vms + (512 << 20)
-        resource.setrlimit(resource.RLIMIT_AS, (room, room))
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+    def refused():
         for missing_chunks in ("error", "fill"):
             with pytest.raises(ValueError, match=message):
                 cellpipes.open(source, missing_chunks=missing_chunks)
 
-    process = multiprocessing.get_context("fork").Process(target=capped)
-    process.start()
-    process.join(300)
-    process.kill()
-    assert process.exitcode == 0
+    run_within_caps(refused, 512 << 20)
 
 
 @pytest.mark.parametrize("shape", [(2 * 10**9, 3), (3, 2 * 10**9)], ids=["cells", "features"])
