@@ -1,0 +1,1 @@
+"""Genomic regions: their table, the files that hold them, and their overlaps."""
