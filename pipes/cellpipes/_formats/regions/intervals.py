@@ -27,11 +27,11 @@ _ASSEMBLY = re.compile("|".join([*_ASSEMBLIES, *_ASSEMBLIES.values()]))
 
 def make_regions(chroms: Array, starts: Array, ends: Array, names: Array | None = None) -> pd.DataFrame:
     """Return a table of regions, which are named as `chr1:100-600` unless `names` are given."""
+    starts, ends = starts.astype(np.int64), ends.astype(np.int64)
     if names is None:
         triples = zip(chroms.tolist(), starts.tolist(), ends.tolist(), strict=True)
         names = np.array([f"{chrom}:{start}-{end}" for chrom, start, end in triples], object)
-    columns = {"chrom": chroms, "start": starts.astype(np.int64), "end": ends.astype(np.int64)}
-    return pd.DataFrame(columns, index=pd.Index(names))
+    return pd.DataFrame({"chrom": chroms, "start": starts, "end": ends}, index=pd.Index(names))
 
 
 def is_interval(name: object) -> bool:
