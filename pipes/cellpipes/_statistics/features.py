@@ -1,14 +1,12 @@
 """`Batches.statistics`: the mean and variance of each feature in each group.
 
 Threads read and transform the batches. These are then added in order, with the features divided among the
-threads. Each feature so meets its cells in one order, whatever the batches and the number of threads, and
-there are no partial results to hold.
+threads. Each feature so meets a part's cells in one order, whatever the number of threads.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +19,7 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._statistics import sums
-from cellpipes._statistics.passes import Coverage, Groups, Pass, Step, pass_over
+from cellpipes._statistics.passes import Coverage, Groups, Pass, Reduction, pass_over
 from cellpipes._statistics.sums import HostRows
 from cellpipes._torch import datapipes
 from cellpipes._torch.datapipes import IterDataPipe
@@ -32,6 +30,8 @@ from cellpipes._types import Array
 _FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW = 100_000, 64
 # For each group and feature: four numbers, and the table's index.
 _TABLE_BYTES = 40
+# A stage before `find_moments` may put a bool under this key. `is_flagged` tells whether any was True.
+FLAG = "cellpipes flag"
 
 
 def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None) -> pd.DataFrame:
@@ -114,6 +114,7 @@ class Moments(NamedTuple):
     cells: Array
     patterns: Array
     is_finite: bool
+    is_flagged: bool
 
     def n_measured(self) -> Array:
         """Return the number of each group's cells that measured each feature."""
@@ -124,6 +125,54 @@ def _n_measured(cells: Array, patterns: Array) -> Array:
     return np.asarray(cells[cells > 0].astype(np.float64) @ patterns[cells > 0])
 
 
+class _Sums(NamedTuple):
+    table: Array
+    cells: Array
+    is_flagged: bool
+
+
+class _AddMoments(Reduction[_Sums]):
+    def __init__(self, over: Pass, groups: Groups | None, entry_bytes: int, caps: Array | None) -> None:
+        self._over, self._groups, self._entry_bytes = over, groups, entry_bytes
+        self.coverage, self._caps = Coverage(over), np.empty((0, 0)) if caps is None else caps
+        self._n_groups = 1 if groups is None else len(groups)
+        matrix = over.schema.matrices.get(over.key)
+        self.known_width = 0 if matrix is None else matrix.width
+        # A map hides the width, which the widest matrix of the source then stands for.
+        widths = [each.width for cells in over.selections for each in cells.schema.matrices.values()]
+        self.n_bytes = 32 * self._n_groups * (self.known_width or max(widths, default=0))
+
+    def empty(self, width: int) -> _Sums:
+        table = _new_table(self._over, self._n_groups, width, self._entry_bytes)
+        return _Sums(table, np.zeros((self._n_groups, len(self.coverage.patterns)), np.int64), False)
+
+    def prepare(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
+        labelled = _label_rows(self._over, self.coverage, self._groups, batch, info, resources)
+        return *labelled, isinstance(batch, Mapping) and batch.get(FLAG, False)
+
+    def add(self, found: _Sums | None, prepared: Any, resources: Resources) -> _Sums:
+        rows, group_of, pattern_of, order, is_flagged = prepared
+        table, cells, was_flagged = found or self.empty(rows.width)  # A map may have changed the width.
+        _require_width(rows.width, table)
+        resources.split(
+            lambda part: sums.add_moments(rows, order, group_of, part.start, part.stop, self._caps, table),
+            rows.width,
+            len(rows.data) // max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * rows.n_rows),
+        )
+        np.add.at(cells, (group_of[order], pattern_of[order]), 1)
+        return _Sums(table, cells, was_flagged or is_flagged)
+
+    def merge(self, earlier: _Sums, later: _Sums) -> _Sums:
+        _require_width(later.table.shape[1], earlier.table)
+        sums.merge_moments(earlier.table.reshape(-1, 4), later.table.reshape(-1, 4))
+        return _Sums(earlier.table, earlier.cells + later.cells, earlier.is_flagged or later.is_flagged)
+
+
+def _require_width(width: int, table: Array) -> None:
+    if width != table.shape[1]:
+        raise ValueError(f"This batch has {width} features, and earlier ones had {table.shape[1]}.")
+
+
 def find_moments(
     over: Pass, groups: Groups | None, entry_bytes: int, *before: Stage, caps: Array | None = None
 ) -> Moments:
@@ -131,31 +180,9 @@ def find_moments(
 
     It is refused unless the memory has `entry_bytes` for each group and feature.
     """
-    coverage, limits = Coverage(over), np.empty((0, 0)) if caps is None else caps
-    cells = np.zeros((1 if groups is None else len(groups), len(coverage.patterns)), np.int64)
-    table: Array | None = None  # The first batch tells its width, since a map may change that.
-
-    def add(batch: tuple[HostRows, Array, Array, Array], info: BatchInfo, resources: Resources) -> Array:
-        nonlocal table
-        rows, group_of, pattern_of, order = batch
-        moments = table = _new_table(over, len(cells), rows.width, entry_bytes) if table is None else table
-        if rows.width != table.shape[1]:
-            raise ValueError(f"This batch has {rows.width} features, and earlier ones had {table.shape[1]}.")
-        resources.split(
-            lambda part: sums.add_moments(rows, order, group_of, part.start, part.stop, limits, moments),
-            rows.width,
-            len(rows.data) // max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * rows.n_rows),
-        )
-        np.add.at(cells, (group_of[order], pattern_of[order]), 1)
-        return group_of
-
-    label = functools.partial(_label_rows, over, coverage, groups)
-    for _ in over.run(*before, Step(over.name, label), Step(over.name, add, needs_order=True)):
-        pass
-    if table is None:
-        matrix = over.schema.matrices.get(over.key)
-        table = _new_table(over, len(cells), 0 if matrix is None else matrix.width, entry_bytes)
-    patterns = coverage.patterns
+    adding = _AddMoments(over, groups, entry_bytes, caps)
+    table, cells, is_flagged = over.reduce(adding, *before) or adding.empty(adding.known_width)
+    patterns = adding.coverage.patterns
     if patterns.shape[1] != table.shape[1]:
         patterns = np.ones((len(patterns), table.shape[1]), bool)
     integers = table.view(np.int64)
@@ -164,7 +191,7 @@ def find_moments(
         for group in range(len(table))
     )
     mean, var, total = (table[..., place] for place in (sums.MEAN, sums.VARIANCE, sums.TOTAL))
-    return Moments(mean, var, integers[..., sums.COUNT], total, cells, patterns, not spoiled)
+    return Moments(mean, var, integers[..., sums.COUNT], total, cells, patterns, not spoiled, is_flagged)
 
 
 def _new_table(over: Pass, n_groups: int, width: int, entry_bytes: int) -> Array:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._plan.profile import choose_stored_window
+from cellpipes._runtime.parts import Progress, Work, complete
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import cpu_by_default, iterate_on_cpu
 from cellpipes._stages.schema import ONE_RUN, DescribedStage, Schema, matrix_at, schemas_along
@@ -37,10 +38,16 @@ from cellpipes._values.canonical import canonical
 from cellpipes._values.csr import CSR, host_spans
 from cellpipes._values.tensors import as_array
 
+S = TypeVar("S")
+
 # A batch of this size holds milliseconds of work, beside which Python's share is small.
 _BATCH_BYTES = 16 << 20
 # For users' code, where a sampler does not tell its batch size. It is the default of `Cells.batch`.
 _USUAL_BATCHING = Batching(256)
+# A part reads at least this many times the bytes of its sums, so that making and merging those costs little.
+_PART_TO_SUMS = 16
+# Each doubling of the parts has one more of their sums wait for a merge. Those take at most this much.
+_WAITING_BYTES = 4 << 30
 # A pass that is over sooner shows no bar.
 _QUIET_SECONDS = 1.0
 
@@ -57,8 +64,80 @@ class Step(Stage):
         return self._function(batch, info, resources)
 
 
+class Reduction(ABC, Generic[S]):
+    """Turns a pass's batches into sums of type `S`. A *part* is a run of batches with sums of its own.
+
+    Batches and parts follow from the data alone. Other processes may get a pickled copy of this object, and
+    send their sums back, so whatever a method finds must go in the sums, or be raised.
+    """
+
+    # The size of one part's sums, if it does not grow with the cells. Larger sums make longer parts.
+    n_bytes = 0
+
+    @abstractmethod
+    def prepare(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
+        """Do the work on one batch that needs no other. Threads call this, in any order."""
+
+    @abstractmethod
+    def add(self, sums: S | None, prepared: Any, resources: Resources) -> S:
+        """Add a part's next batch; its first comes with None. `resources.split` reaches all threads."""
+
+    @abstractmethod
+    def merge(self, earlier: S, later: S) -> S:
+        """Return the sums of two adjacent runs of parts. It may change and reuse either."""
+
+
+class Collect(Reduction[list[Any]]):
+    """Lists what `function` makes of each batch, in order."""
+
+    def __init__(self, function: Callable[[Any, BatchInfo, Resources], Any]) -> None:
+        self._function = function
+
+    def prepare(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
+        return self._function(batch, info, resources)
+
+    def add(self, sums: list[Any] | None, prepared: Any, resources: Resources) -> list[Any]:
+        return self.merge(sums or [], [prepared])
+
+    def merge(self, earlier: list[Any], later: list[Any]) -> list[Any]:
+        earlier.extend(later)
+        return earlier
+
+
+class _Reducing(Work[S | None]):
+    """A pass with its reduction, cut into parts. A part with no batch has None for its sums."""
+
+    def __init__(self, over: Pass, reduction: Reduction[S], before: Sequence[Stage]) -> None:
+        self._over, self._reduction, self._before = over, reduction, before
+        size = max(reduction.n_bytes, 1)
+        most = 1 << min(_WAITING_BYTES // size, 32)
+        self.n_parts = max(min(int(over.n_bytes / (_PART_TO_SUMS * size)), over.n_batches, most), 1)
+
+    def results(self, parts: range, progress: Progress) -> Generator[S | None, None, None]:
+        over, reduction = self._over, self._reduction
+        edges = [part * over.n_batches // self.n_parts for part in range(parts.start, parts.stop + 1)]
+        sums: list[S] = []
+
+        def add(prepared: Any, info: BatchInfo, resources: Resources) -> None:
+            sums.append(reduction.add(sums.pop() if sums else None, prepared, resources))
+            progress(0 if info.rows is None else len(info.rows))
+
+        stages = *self._before, Step(over.name, reduction.prepare), Step(over.name, add, needs_order=True)
+        ends = set(edges[1:-1])
+        with closing(over.batches(stages, range(edges[0], edges[-1]))) as added:
+            for step, _ in enumerate(added, edges[0] + 1):
+                if step in ends:
+                    yield sums.pop()
+        yield sums.pop() if sums else None
+
+    def merge(self, earlier: S | None, later: S | None) -> S | None:
+        assert earlier is not None  # Only a sole part can be empty.
+        assert later is not None
+        return self._reduction.merge(earlier, later)
+
+
 class Pass(ABC):
-    """A pipe's batches, for the sake of `key`. Every rank reads them all, and none waits for another."""
+    """A pipe's batches, for the sake of `key`."""
 
     # The public method that makes the pass.
     name: str
@@ -68,26 +147,24 @@ class Pass(ABC):
     # The cells at the start of the pipe.
     selections: list[Selection]
     n_cells: int | None = None
+    # Both are 0 if they are not known beforehand. The pass is then one part.
+    n_batches, n_bytes = 0, 0.0
 
-    def run(self, *stages: Stage) -> Iterator[Any]:
-        """Yield what `stages` make of each batch, in order. Its length must be the number of cells."""
+    def reduce(self, reduction: Reduction[S], *before: Stage) -> S | None:
+        """Return the sums of all batches as the stages `before` leave them, or None if there is no batch."""
         from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
 
         options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS, "disable": not is_watched()}
-        with (
-            progress_bar(total=self.n_cells, desc=f"{self.name} {self.key}", **options) as bar,
-            closing(self._reduce(stages)) as results,
-        ):
-            for result in results:
-                bar.update(len(result))
-                yield result
+        with progress_bar(total=self.n_cells, desc=f"{self.name} {self.key}", **options) as bar:
+            return complete(_Reducing(self, reduction, before), bar.update)
 
     def positions(self, info: BatchInfo) -> slice | None:
         """Return the batch's places in the only selection, if no user's code can have changed its cells."""
         return None
 
     @abstractmethod
-    def _reduce(self, stages: Sequence[Stage]) -> Generator[Any, None, None]: ...
+    def batches(self, stages: Sequence[Stage], steps: range) -> Generator[Any, None, None]:
+        """Yield what `stages` make of the batches `steps`, or of all if their number is not known."""
 
     def host_rows(self, batch: Any, resources: Resources) -> HostRows:
         matrix = matrix_at(batch, self.key, self.name)
@@ -153,13 +230,15 @@ class CellPass(Pass):
         self.schema, self.selections, self._stages = schemas[-1], [selection], stages
         order = Order(window=choose_stored_window(selection.read_profile()))
         self._feed = PlannedFeed(selection, Plan(len(selection), order, batching))
+        self.n_batches = self._feed.steps(EpochSpec(0))
+        self.n_bytes = len(selection) * max(each.row_bytes() for each in schemas)
 
     def positions(self, info: BatchInfo) -> slice | None:
         size = self._feed.plan.batching.size
         return slice(info.key.step * size, (info.key.step + 1) * size) if self._is_pruned else None
 
-    def _reduce(self, stages: Sequence[Stage]) -> Generator[Any, None, None]:
-        for batch in run_alone(self._feed, (*self._stages, *stages), EpochSpec(0)):
+    def batches(self, stages: Sequence[Stage], steps: range) -> Generator[Any, None, None]:
+        for batch in run_alone(self._feed, (*self._stages, *stages), EpochSpec(0, first_step=steps.start)):
             yield batch.value
 
 
@@ -172,7 +251,7 @@ class PipePass(Pass):
         self.selections = [feed.selection for feed in feeds if isinstance(feed, SelectionFeed)]
         self._pipe = pipe
 
-    def _reduce(self, stages: Sequence[Stage]) -> Generator[Any, None, None]:
+    def batches(self, stages: Sequence[Stage], steps: range) -> Generator[Any, None, None]:
         pipe = self._pipe
         for stage in stages:
             pipe = StageNode(pipe, stage)

@@ -16,7 +16,7 @@ from cellpipes._imports import pd
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import MatrixSchema, value_at
 from cellpipes._stages.transforms import find_features
-from cellpipes._statistics.passes import CellPass, Coverage, Pass, Step, pass_over
+from cellpipes._statistics.passes import CellPass, Collect, Coverage, Pass, pass_over
 from cellpipes._statistics.sums import sum_rows
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._types import Array
@@ -35,7 +35,7 @@ def cell_qc(selection: Selection, key: str, groups: Mapping[str, object]) -> pd.
     used = np.flatnonzero(members.any(axis=0)).tolist()
     over, bounds = CellPass("qc", key, selection), (used[0], used[-1] + 1) if used else (0, 0)
     table, start = np.empty((len(selection), _FIRST_GROUP + len(groups))), 0
-    for part in over.run(Step(over.name, functools.partial(_sum_rows, over, members, bounds))):
+    for part in over.reduce(Collect(functools.partial(_sum_rows, over, members, bounds))) or ():
         places = slice(start, start := start + len(part))
         table[places if over.order is None else over.order[places]] = part
     _blank_unmeasured(table, selection, Coverage(over), dict(zip(groups, members, strict=True)))
@@ -86,10 +86,9 @@ def median_total(pipe: IterDataPipe[Any], key: str, totals: str | None) -> float
             found = as_array(value_at(batch, totals, over.name)).astype(np.float64).reshape(-1)
         if coverage.has_absent_cells:
             found[coverage.patterns_of(over.source_rows(batch, info, len(found))) < 0] = 0
-        return found
+        return np.asarray(found[(found > 0) & np.isfinite(found)])
 
-    parts = over.run(Step(over.name, find_totals))
-    found = np.concatenate([np.empty(0), *(part[(part > 0) & np.isfinite(part)] for part in parts)])
+    found = np.concatenate([np.empty(0), *(over.reduce(Collect(find_totals)) or ())])
     if not len(found):
         raise ValueError(
             f"No cell has a positive total in {over.key!r}, so there is no median. Pass a target_sum."

@@ -110,6 +110,21 @@ def add_moments(
 
 
 @loop
+def merge_moments(moments: Array, later: Array) -> None:
+    """Add the moments of later cells, by the formula of Chan, Golub and LeVeque. Each row is a feature's."""
+    for k in range(len(moments)):
+        count, more = moments[k, COUNT], later[k, COUNT]
+        if count == 0:
+            for place in range(4):
+                moments[k, place] = later[k, place]
+        elif more > 0:
+            offsets = later[k, OFFSETS] + more * (later[k, FIRST] - moments[k, FIRST])
+            gap = count * offsets - more * moments[k, OFFSETS]
+            moments[k, SQUARES] += later[k, SQUARES] + gap * gap / (count * more * (count + more))
+            moments[k, COUNT], moments[k, OFFSETS] = count + more, moments[k, OFFSETS] + offsets
+
+
+@loop
 def finish_moments(moments: Array, as_integers: Array, cells: Array) -> int:
     """Turn one group's moments into results, where `cells[column]` cells measured each feature.
 

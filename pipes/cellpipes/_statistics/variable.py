@@ -15,9 +15,10 @@ from cellpipes._rowpass.instructions import LOG1P
 from cellpipes._rowpass.operations import Elementwise, Normalize
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.transforms import MatrixStage
-from cellpipes._statistics.features import Moments, find_moments
+from cellpipes._statistics.features import FLAG, Moments, find_moments
 from cellpipes._statistics.passes import CellPass, Coverage, Groups, Step
 from cellpipes._types import Array
+from cellpipes._values.containers import with_items
 
 FLAVORS = ("seurat_v3", "seurat", "cell_ranger")
 _NAME = "highly_variable"
@@ -61,17 +62,13 @@ def variable_features(
     groups = None if batch is None else Groups(over, batch)
     if groups is not None:
         _require_batches(over, groups)
-    has_fractions = False
 
     def check_counts(batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        nonlocal has_fractions
         values = over.host_rows(batch, resources).data
         if values.min(initial=0) < 0:
             raise _not_counts(key)
         whole = np.rint(values, out=resources.allocate(values.shape, values.dtype))
-        if not np.array_equal(values, whole):
-            has_fractions = True
-        return batch
+        return with_items(batch, {FLAG: not np.array_equal(values, whole)})
 
     stages = [] if flavor == "seurat_v3" else [_Prepare(over, flavor)]
     moments = find_moments(over, groups, _ENTRY_BYTES[flavor], Step(_NAME, check_counts), *stages)
@@ -82,7 +79,7 @@ def variable_features(
             f"No feature of {key!r} varies among these {moments.cells.sum()} cells"
             f"{', within any batch' * (len(moments.cells) > 1)}, so none can be chosen."
         )
-    if has_fractions:
+    if moments.is_flagged:
         warn(
             f"highly_variable takes raw counts for every flavor, but {key!r} has fractions. "
             'If the counts are in a layer, open that, as in matrices={"X": "layers/counts"}.'
