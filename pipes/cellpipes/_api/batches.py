@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -42,6 +42,7 @@ from cellpipes._torch.nodes import (
     stages_of,
 )
 from cellpipes._values import pinning
+from cellpipes._values.batch import BatchT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -50,12 +51,15 @@ if TYPE_CHECKING:
     from cellpipes._api.cells import Cells
 
 H = TypeVar("H", bound=pinning.Handler)
+R = TypeVar("R")
 
 # Far above what hides any delay. An endless pipe fills the whole buffer.
 _MOST_PREFETCHED = 100_000
+# The third-party stages that the manual shows, which completion offers beside ours.
+_USUAL_STAGES = ("concat", "cycle", "filter", "header", "mux")
 
 
-class Batches(StageNode):
+class Batches(StageNode, Generic[BatchT]):
     """An `IterDataPipe` of batches. Each stage returns a new pipe, and leaves this one as it is.
 
     Parameters
@@ -72,6 +76,15 @@ class Batches(StageNode):
         return describe_batches(self)
 
     __str__ = __repr__
+
+    def __dir__(self) -> list[str]:
+        """Leave out torch's own machinery, and the hundred stages that torchdata registers."""
+        inherited = {name for name in dir(StageNode) if not name.startswith("_")} - {
+            *vars(Batches),
+            "set_epoch",
+        }
+        usual = IterDataPipe.functions.keys() & _USUAL_STAGES
+        return sorted({*object.__dir__(self)} - inherited | usual)
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
@@ -91,7 +104,7 @@ class Batches(StageNode):
         fallback: str | Sequence[str] | None = None,
         fixed: bool = False,
         prefix: str = "control",
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Add to each cell a random one of `partners` that agrees in the `on` columns.
 
         Its matrices, columns and index come as `control_X`, `control_index` and so on. Earlier stages do not
@@ -107,7 +120,7 @@ class Batches(StageNode):
         """
         return Batches(pair.pair(self, partners, on, fallback, fixed, prefix))
 
-    def neighbors(self, graph: Any, k: int, *, prefix: str = "neighbor") -> Batches:
+    def neighbors(self, graph: Any, k: int, *, prefix: str = "neighbor") -> Batches[BatchT]:
         """Draw `k` of each cell's neighbours, and add them as `k` rows of `neighbor_X` and so on.
 
         Only these cells are drawn, none twice. Where there are fewer, `neighbor_mask` is False and the
@@ -124,7 +137,7 @@ class Batches(StageNode):
     @with_hints
     def normalize(
         self, key: str, target_sum: float | None = 1e4, *, totals: str | None = None, out: str | None = None
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Scale each cell to `target_sum` over the features that it has here, as `scanpy.pp.normalize_total`.
 
         Like the other transforms, it writes to `out` if that is given, and then keeps `key` as it was.
@@ -141,24 +154,24 @@ class Batches(StageNode):
         return self._then(NormalizeStage(self, key, out, target_sum, totals))
 
     @with_hints
-    def log1p(self, key: str, *, out: str | None = None) -> Batches:
+    def log1p(self, key: str, *, out: str | None = None) -> Batches[BatchT]:
         """Take `log(1 + x)`, as `scanpy.pp.log1p`. It warns if the values seem to be logged already."""
         return self._then(ElementwiseStage(schema_of(self), key, out, codes.LOG1P))
 
     @with_hints
-    def binarize(self, key: str, *, out: str | None = None) -> Batches:
+    def binarize(self, key: str, *, out: str | None = None) -> Batches[BatchT]:
         """Set every non-zero value to 1, as `muon.atac.pp.binarize`."""
         return self._then(ElementwiseStage(schema_of(self), key, out, codes.BINARIZE))
 
     @with_hints
-    def reads_to_fragments(self, key: str, *, out: str | None = None) -> Batches:
+    def reads_to_fragments(self, key: str, *, out: str | None = None) -> Batches[BatchT]:
         """Turn ATAC read counts into fragment counts: `ceil(x / 2)`, as `scvi.data.reads_to_fragments`."""
         return self._then(ElementwiseStage(schema_of(self), key, out, codes.READS_TO_FRAGMENTS))
 
     @with_hints
     def scale(
         self, key: str, statistics: pd.DataFrame, *, max_value: float | None = None, out: str | None = None
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Give each feature a mean of 0 and a variance of 1, as `scanpy.pp.scale`. The result is dense.
 
         A cell that lacks the matrix stays zero, and so does a feature that the cell's file did not measure.
@@ -180,7 +193,7 @@ class Batches(StageNode):
         *,
         method: Literal["muon", "signac"] = "muon",
         out: str | None = None,
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Weigh counts by TF-IDF, as `muon.atac.pp.tfidf` or Signac's `RunTFIDF` does by default.
 
         `statistics` has each feature's `mean` count, matched by name. Where that is 0, the result is too.
@@ -188,7 +201,9 @@ class Batches(StageNode):
         return self._then(TfidfStage(schema_of(self), key, out, statistics, method))
 
     @with_hints
-    def clr(self, key: str, statistics: pd.DataFrame | None = None, *, out: str | None = None) -> Batches:
+    def clr(
+        self, key: str, statistics: pd.DataFrame | None = None, *, out: str | None = None
+    ) -> Batches[BatchT]:
         """Take the centred log ratio, as `muon.prot.pp.clr`: within each cell, over its measured features.
 
         With `statistics`, which has each feature's `mean` of the logged counts, take it for each feature.
@@ -197,7 +212,7 @@ class Batches(StageNode):
 
     def select(
         self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error", out: str | None = None
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Keep these features in this order: names, positions or a mask.
 
         `missing="zero"` fills names that the matrix lacks with zeros, and warns with their share.
@@ -206,14 +221,14 @@ class Batches(StageNode):
 
     def downsample(
         self, key: str, share: float | None = None, *, depth: float | None = None, out: str | None = None
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Thin raw counts at random: each read is kept with the probability `share`.
 
         With `depth`, a cell keeps that many reads on average, or all if it has fewer.
         """
         return self._then(DownsampleStage(schema_of(self), key, out, share, depth))
 
-    def bin(self, key: str, bins: int = 51, *, out: str | None = None) -> Batches:
+    def bin(self, key: str, bins: int = 51, *, out: str | None = None) -> Batches[BatchT]:
         """Replace each cell's non-zero values by their quantile bins, from 1 to `bins - 1`, as scGPT does.
 
         A value that equals several of the bins' edges gets one of those bins at random.
@@ -234,7 +249,7 @@ class Batches(StageNode):
         values: bool = False,
         pad_value: float = 0,
         trim: bool = False,
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Add `key_tokens`, each cell's non-zero features as a sequence, and `key_mask`, its attention mask.
 
         Parameters
@@ -269,7 +284,7 @@ class Batches(StageNode):
         values: bool = False,
         keep: float = 0,
         randomize: float = 0,
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Replace each of the features in `key_tokens` by `token`, with the probability `share`.
 
         It adds `key_labels`, with what was there, and -100 elsewhere. It comes after `tokenize(key, ...)`.
@@ -284,7 +299,7 @@ class Batches(StageNode):
         """
         return self._then(MaskTokensStage(self, key, share, token, values, keep, randomize))
 
-    def map(self, fn: Callable[..., Any], *, rng: bool = False) -> Batches:  # type: ignore[override]
+    def map(self, fn: Callable[..., R], *, rng: bool = False) -> Batches[R]:  # type: ignore[override]
         """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
 
         That numpy generator, and the global CPU generators during the call, follow from the seed, the epoch
@@ -292,22 +307,22 @@ class Batches(StageNode):
         """
         return self._then(MapStage(fn, rng))
 
-    def attach(self, key: str, objects: Any) -> Batches:
+    def attach(self, key: str, objects: Any) -> Batches[BatchT]:
         """Add the list `[objects[i] for i in batch["index"]]`, in the training process and with no copy.
 
         `objects` has an entry for each row of the whole source, even if the pipe is over a subset.
         """
         return self._then(AttachStage(schema_of(self), key, objects, feed_of(self).n_rows))
 
-    def densify(self, *keys: str, dtype: torch.dtype = torch.float32) -> Batches:
+    def densify(self, *keys: str, dtype: torch.dtype = torch.float32) -> Batches[BatchT]:
         """Turn these matrices, by default all, into dense tensors of `dtype` on the device where they are."""
         return Densify(self, *keys, dtype=dtype)
 
-    def pin(self, handlers: Mapping[type, pinning.Handler] | None = None) -> Batches:
+    def pin(self, handlers: Mapping[type, pinning.Handler] | None = None) -> Batches[BatchT]:
         """Pin what can be pinned, and pass the rest. See `PinMemory`."""
         return PinMemory(self, handlers)
 
-    def to(self, device: torch.device | str | int) -> Batches:
+    def to(self, device: torch.device | str | int) -> Batches[BatchT]:
         """Move each batch to `device`. A copy to a CUDA GPU overlaps with the training step before it."""
         if isinstance(device, torch.dtype):
             raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
@@ -326,9 +341,59 @@ class Batches(StageNode):
         """
         return feature_statistics(self, key, by)
 
-    def loader(self, workers: int = 0, **options: Any) -> Loader:
-        """Return `Loader(self, workers=workers, **options)`."""
-        return Loader(self, workers=workers, **options)
+    @with_hints
+    def loader(
+        self,
+        workers: int = 0,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: ProcessGroup | None = None,
+        mesh: DeviceMesh | None = None,
+        mesh_dims: str | Sequence[str] | None = None,
+        start_method: str | None = None,
+        timeout: float | None = None,
+        threads: int | None = None,
+    ) -> Loader[BatchT]:
+        """Return a `Loader`, which runs this pipe on threads or workers, and divides it among ranks.
+
+        Parameters
+        ----------
+        workers
+            Processes that read and map. With 0, our stages run on threads, which is the fastest unless a
+            `map` or a dataset is heavy Python.
+        rank, world_size
+            By default those of `torch.distributed` when iteration starts. Giving them turns collectives off.
+        group
+            The data-parallel process group, where ranks in other groups are to get the same batches.
+        mesh, mesh_dims
+            Or a device mesh, and the names of its data-parallel dimensions if it has several.
+        start_method
+            `"fork"`, `"spawn"` or `"forkserver"`; by default that of `multiprocessing`.
+        timeout
+            Seconds that a worker may spend on one job before it is stopped and `TimeoutError` is raised.
+        threads
+            Threads in the training process; by default this rank's share of the CPUs, up to 16.
+
+        Examples
+        --------
+        >>> import cellpipes
+        >>> with cellpipes.indexed(np.arange(4)).batch(2).loader(rank=1, world_size=2) as loader:
+        ...     len(loader)
+        1
+        """
+        return Loader(
+            self,
+            workers=workers,
+            rank=rank,
+            world_size=world_size,
+            group=group,
+            mesh=mesh,
+            mesh_dims=mesh_dims,
+            start_method=start_method,
+            timeout=timeout,
+            threads=threads,
+        )
 
     def as_dataset(
         self,
@@ -378,7 +443,20 @@ class Batches(StageNode):
 
         return chained
 
-    if not TYPE_CHECKING:  # Type checkers should still see these mistakes.
+    if TYPE_CHECKING:
+        # torch's `__getattr__` would let every misspelt stage pass.
+        __getattr__: None  # type: ignore[assignment, misc]
+
+        def __iter__(self) -> Iterator[BatchT]: ...
+        def concat(self, *others: IterDataPipe[Any]) -> Self: ...
+        def cycle(self, count: int | None = None) -> Self: ...
+        def filter(self, filter_fn: Callable[..., Any], input_col: Any = None) -> Self: ...
+        def header(self, limit: int | None = 10) -> Self: ...
+        def mux(self, *others: IterDataPipe[Any]) -> Self: ...
+        def prefetch(self, buffer_size: int = 10) -> Self: ...
+        def repeat(self, times: int) -> Self: ...
+
+    else:
 
         def __getattr__(self, name: str) -> Any:
             if name in vars(Batches):

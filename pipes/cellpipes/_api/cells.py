@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cellpipes._api.batches import Batches
 from cellpipes._api.describe import describe_cells
-from cellpipes._api.hints import with_hints
+from cellpipes._api.hints import ANNDATA_HINTS, Categories, with_hints
 from cellpipes._feeds import derive
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed, fetch
 from cellpipes._feeds.selection import Selection, SelectionFeed
@@ -30,12 +30,13 @@ from cellpipes._stages.transforms import find_features
 from cellpipes._statistics.qc import cell_qc
 from cellpipes._statistics.variable import variable_features
 from cellpipes._torch.nodes import SourceNode
+from cellpipes._values.batch import BatchT
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
 
-class Cells:
+class Cells(Generic[BatchT]):
     """Rows of a source, from `open`, `indexed` or `itemwise`. Every method leaves it unchanged.
 
     Masks, positions and weights are relative to these cells.
@@ -80,7 +81,7 @@ class Cells:
     @property
     def categories(self) -> Mapping[str, pd.Index]:
         """For each coded column in the batches, the label of each code. To decode a batch, use `labels`."""
-        return self._selection.categories
+        return Categories(self._selection.categories)
 
     @property
     def present(self) -> Mapping[str, NDArray[np.bool_]]:
@@ -123,7 +124,7 @@ class Cells:
         """
         return results.positions_of(self._selection, index)
 
-    def assign(self, /, **columns: Any) -> Cells:
+    def assign(self, /, **columns: Any) -> Cells[BatchT]:
         """Add columns to obs and to the batches, or replace them.
 
         Each is one value, a value for every cell, a Series that is aligned by barcode, or a function of
@@ -145,7 +146,7 @@ class Cells:
             selection = assign(selection, name, values)
         return Cells(selection, self._order)
 
-    def join(self, table: TableSource, *, on: Keys = None) -> Cells:
+    def join(self, table: TableSource, *, on: Keys = None) -> Cells[BatchT]:
         """Add a table's columns, as `assign` does. Repeated keys or no match raise; a partial match warns.
 
         Parameters
@@ -158,7 +159,7 @@ class Cells:
         """
         return self.assign(**joined_columns(self._selection, table, on))
 
-    def subset(self, which: Any) -> Cells:
+    def subset(self, which: Any) -> Cells[BatchT]:
         """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
         self._require_unordered("subset")
         variables = choosing.callers_variables(which) if isinstance(which, str) else {}
@@ -172,7 +173,7 @@ class Cells:
         by: Columns | None = None,
         stratify: Columns | None = None,
         seed: Seed = 0,
-    ) -> tuple[Cells, ...]:
+    ) -> tuple[Cells[BatchT], ...]:
         """Divide into disjoint parts that cover all cells.
 
         Parameters
@@ -188,7 +189,9 @@ class Cells:
         parts = choosing.split(self._selection, fractions, by, stratify, resolve_seed(seed))
         return tuple(map(Cells, parts))
 
-    def select(self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error") -> Cells:
+    def select(
+        self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error"
+    ) -> Cells[BatchT]:
         """Narrow a matrix at the source, to these features in this order: names, positions or a mask.
 
         Later stages see only them, so `normalize` sums over them alone. `missing="zero"` fills names that
@@ -232,7 +235,7 @@ class Cells:
 
     def cache(
         self, path: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
-    ) -> Cells:
+    ) -> Cells[BatchT]:
         """Read these cells' matrices once, and keep them packed. The batches stay the same.
 
         Parameters
@@ -267,7 +270,7 @@ class Cells:
         *,
         block: int | Literal["auto"] = "auto",
         window: int | Literal["auto"] = "auto",
-    ) -> Cells:
+    ) -> Cells[BatchT]:
         """Visit the cells in a new order each epoch.
 
         Parameters
@@ -285,7 +288,7 @@ class Cells:
     @with_hints
     def sample(
         self, n: int | None = None, *, weights: Any = None, balance: Columns | None = None, seed: Seed = None
-    ) -> Cells:
+    ) -> Cells[BatchT]:
         """Draw `n` cells an epoch with replacement, over all ranks; by default as many as there are.
 
         Parameters
@@ -302,7 +305,7 @@ class Cells:
     @with_hints
     def batch(
         self, size: int = 256, *, drop_last: bool = False, min_size: int = 1, by: Columns | None = None
-    ) -> Batches:
+    ) -> Batches[BatchT]:
         """Cut into batches, each fetched in one go.
 
         Parameters
@@ -319,7 +322,7 @@ class Cells:
         return _pipe_from(PlannedFeed(self._selection, plan))
 
     @with_hints
-    def batch_sets(self, sets: int, size: int, *, by: Columns, drop_last: bool = False) -> Batches:
+    def batch_sets(self, sets: int, size: int, *, by: Columns, drop_last: bool = False) -> Batches[BatchT]:
         """Cut into batches of `sets` sets of exactly `size` cells, end to end, each from one group of `by`.
 
         A shuffle makes new sets each epoch. Every cell comes at least once: a short set is filled by drawing
@@ -335,7 +338,7 @@ class Cells:
         plan = ordering.plan_sets(self._selection, self._order, sets, size, by, bool(drop_last))
         return _pipe_from(PlannedFeed(self._selection, plan))
 
-    def batch_from(self, sampler: Iterable[Any]) -> Batches:
+    def batch_from(self, sampler: Iterable[Any]) -> Batches[BatchT]:
         """Make a batch of each list of positions that `sampler` gives: a `BatchSampler`, datapipe or list.
 
         Each rank iterates its own sampler, whose `set_epoch` is called if it has one.
@@ -400,6 +403,8 @@ class Cells:
         def __getattr__(self, name: str) -> Any:
             if not name.startswith("_") and name in vars(Batches):
                 raise AttributeError(f".{name}() works on batches: write .batch(256).{name}(...).")
+            if name in ANNDATA_HINTS:
+                raise AttributeError(f"Cells have no .{name}. {ANNDATA_HINTS[name]}")
             return object.__getattribute__(self, name)  # Raises the first error again, also a property's.
 
         def __getitem__(self, which: Any) -> NoReturn:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,6 +48,29 @@ def with_hints(function: Callable[P, T]) -> Callable[P, T]:
 
     return checked
 
+
+class Categories(dict[str, Any]):
+    """The labels of each coded column."""
+
+    def __missing__(self, key: object) -> NoReturn:
+        raise KeyError(
+            f"The batches have no codes for {key!r}; they have them for {list(self)}. A column is coded only "
+            f"if it holds labels and is asked for, as in cellpipes.open(data, obs=[{key!r}]). For any "
+            f"column's values, see cells.obs[{key!r}]."
+        )
+
+
+_SIZES = "Write len(cells) for the number of cells, and len(cells.var[key]) for a matrix's features."
+# What an AnnData has, and `Cells` has not.
+ANNDATA_HINTS = {
+    **dict.fromkeys(("shape", "n_obs", "n_vars"), _SIZES),
+    "obs_names": "Write cells.obs.index.",
+    "var_names": "Write cells.var[key].index.",
+    **dict.fromkeys(
+        ("X", "layers", "obsm"),
+        "Name the matrices in cellpipes.open(data, matrices=...), and read rows with cells.fetch(positions).",
+    ),
+}
 
 _ON_CELLS = "works on cells, before .batch(): write cells.{name}(...).batch(256)."
 MISUSE_HINTS = {

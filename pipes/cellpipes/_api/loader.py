@@ -1,7 +1,7 @@
 """`Loader` and `ReadingService`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 import torch
 
@@ -12,34 +12,22 @@ from cellpipes._runtime.seeding import resolve_seed
 from cellpipes._torch.dataloader2 import LoaderBase, ServiceBase
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.session import LikeDataLoader, Session
+from cellpipes._values.batch import BatchT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class Loader(LikeDataLoader, LoaderBase):
+class Loader(LikeDataLoader, LoaderBase, Generic[BatchT]):
     """A torchdata `DataLoader2` with a length, epochs, ranks and exact resume.
 
     Parameters
     ----------
     pipe
         Any `IterDataPipe`. The loader does not change it, nor copy its data.
-    workers
-        Processes that read and map. With 0, our stages run on threads, which is the fastest unless a
-        `map` or a dataset is heavy Python.
-    rank, world_size
-        By default those of `torch.distributed` when iteration starts. Giving them turns collectives off.
-    group
-        The data-parallel process group, where ranks in other groups are to get the same batches.
-    mesh, mesh_dims
-        Or a device mesh, and the names of its data-parallel dimensions if it has several.
-    start_method
-        `"fork"`, `"spawn"` or `"forkserver"`; by default that of `multiprocessing`.
-    timeout
-        Seconds that a worker may spend on one job before it is stopped and `TimeoutError` is raised.
-    threads
-        Threads in the training process; by default this rank's share of the CPUs, up to 16.
+    workers, rank, world_size, group, mesh, mesh_dims, start_method, timeout, threads
+        As `Batches.loader` describes them.
     """
 
     datapipe: Session
@@ -81,7 +69,7 @@ class Loader(LikeDataLoader, LoaderBase):
     def __enter__(self) -> Self:
         return self
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[BatchT]:
         """Start the next epoch. An earlier iterator of this loader ends."""
         return super().__iter__()
 
@@ -137,7 +125,8 @@ class Loader(LikeDataLoader, LoaderBase):
 class ReadingService(ServiceBase):
     """A `MultiProcessingReadingService` that gives one order for any number of workers, and never hangs.
 
-    `Loader` makes one for you, and describes the parameters. It also serves a stock `DataLoader2`.
+    `Loader` makes one for you, and `Batches.loader` describes the parameters. It also serves a
+    stock `DataLoader2`.
     """
 
     @with_hints

@@ -13,6 +13,7 @@ from cellpipes._catalog.open import open_catalog
 from cellpipes._feeds.selection import Selection
 from cellpipes._io.urls import using_storage_options
 from cellpipes._stages.readers import DatasetReader
+from cellpipes._values.batch import Batch
 
 
 @with_hints
@@ -28,7 +29,7 @@ def open(
     unknown: Literal["error", "missing"] = "error",
     missing_chunks: Literal["error", "fill"] = "error",
     storage_options: Mapping[str, Any] | None = None,
-) -> Cells:
+) -> Cells[Batch]:
     """Open single-cell data where it is, reading only what is named.
 
     Parameters

@@ -45,6 +45,11 @@ def choose(selection: Selection, which: Any, variables: Mapping[str, Any]) -> Ro
         return np.arange(*which.indices(len(selection)), dtype=np.int64)
     if isinstance(which, str):
         return as_positions(_evaluate(selection, which, variables), len(selection))
+    if callable(which):
+        raise TypeError(
+            "subset takes no function. Call it yourself, as in cells.subset(function(cells.obs)), or pass a "
+            'query, such as cells.subset("n_genes > 200").'
+        )
     positions = locate(selection, which)
     if len(positions) == len(selection) > _FEW_CELLS and positions.max() <= 1:
         raise TypeError(

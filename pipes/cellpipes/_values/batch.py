@@ -1,16 +1,38 @@
 """The dict that a pipe over cells yields."""
 
-from typing import Any, NoReturn, cast
+import reprlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
+import numpy as np
 import torch
+from torch.utils import _pytree
 
 from cellpipes._values import pinning
 from cellpipes._values.containers import convert_contents
+from cellpipes._values.csr import CSR
 from cellpipes._values.pinning import move_contents
 
 
 class Batch(dict[str, Any]):
-    """A dict of matrices, presence masks, obs columns and `"index"`, with one row for each cell."""
+    """A dict of matrices, presence masks, obs columns and `"index"`, with one row for each cell.
+
+    Printing it shows each value's shape, type and device. Like a dict, it is a pytree for torch.
+
+    Examples
+    --------
+    >>> Batch(X=torch.zeros(256, 2000), index=torch.arange(256))
+    Batch(
+        X:      Tensor  (256, 2000)  float32  cpu
+        index:  Tensor  (256,)       int64    cpu
+    )
+    """
+
+    def __repr__(self) -> str:
+        rows = [(f"{key}:", *_summary(value)) for key, value in self.items()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("    " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([f"{type(self).__name__}(", *lines, ")"])
 
     def __missing__(self, key: object) -> NoReturn:
         hint = (
@@ -38,4 +60,36 @@ class Batch(dict[str, Any]):
         return cast(Batch, move_contents(self, torch.device(device), non_blocking))
 
 
+def _summary(value: object) -> tuple[str, str, str, str]:
+    """Return a value's kind, shape, type and device. No value is read, so a GPU is not waited for."""
+    kind = "CSR" if isinstance(value, CSR) else type(value).__name__
+    if isinstance(value, torch.Tensor | CSR | np.ndarray):
+        return kind, str(tuple(value.shape)), str(value.dtype).removeprefix("torch."), str(value.device)
+    if isinstance(value, list | tuple | dict):
+        return kind, f"({len(value)},)", "", ""
+    return kind, reprlib.repr(value) if np.isscalar(value) else "", "", ""
+
+
+def _from_leaves(values: Iterable[Any], keys: list[str]) -> Batch:
+    return Batch(zip(keys, values, strict=True))
+
+
 pinning.BUILT_IN[Batch] = convert_contents
+_pytree.register_pytree_node(
+    Batch,
+    lambda batch: (list(batch.values()), list(batch)),
+    _from_leaves,
+    serialized_type_name="cellpipes.Batch",
+    flatten_with_keys_fn=lambda batch: (
+        [(_pytree.MappingKey(key), value) for key, value in batch.items()],
+        list(batch),
+    ),
+)
+
+# What a pipe yields. Python's own TypeVar takes a default only from 3.13.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    BatchT = typing_extensions.TypeVar("BatchT", default=Any, covariant=True)
+else:
+    BatchT = TypeVar("BatchT", covariant=True)

@@ -134,6 +134,9 @@ class CSR:
             name = getattr(function, "__name__", function)
             raise TypeError(f"torch's {name}() takes tensors, but got a sparse cellpipes.CSR. {_DENSIFY}")
 
+        def __getitem__(self, which: Any) -> NoReturn:
+            raise TypeError(f"A CSR is a sparse matrix that cannot be indexed or iterated. {_DENSIFY}")
+
         # What layers and first lines of a model ask of their input.
         dim, size, float, sum, mean, view, reshape, unsqueeze, numpy, toarray = (
             _NotATensor() for _ in range(10)
