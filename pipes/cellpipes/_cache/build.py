@@ -54,6 +54,7 @@ class _Part(NamedTuple):
     offsets: Rows
     sizes: Rows
     checksums: Array
+    sums: Array
     buffer: Array
 
 
@@ -98,18 +99,19 @@ class Build:
     def _write(self, sink: files.Sink, n_threads: int, verb: str, *, hashes: bool) -> tuple[Directory, str]:
         from cellpipes._runtime.progress import progress_bar  # It imports tqdm.
 
-        directory, at, digest = Directory.empty(self.n_rows), 0, hashlib.sha256()
+        directory, at, digest = Directory.empty(self.n_rows, self.matrix.n_sums), 0, hashlib.sha256()
         options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS}
         with (
             progress_bar(total=self.n_rows, desc=f"{verb} {self.key}", **options) as bar,
             closing(self._pack_all(self._divide(), n_threads)) as parts,
         ):
-            for slots, offsets, sizes, checksums, buffer in parts:
+            for slots, offsets, sizes, checksums, sums, buffer in parts:
                 sink(buffer.data)
                 if hashes:
                     digest.update(buffer.data)
                 directory.starts[slots], directory.n_bytes[slots] = at + offsets[:-1], np.diff(offsets)
                 directory.sizes[slots], directory.checksums[slots] = sizes, checksums
+                directory.sums[slots] = sums
                 at += len(buffer)
                 bar.update(len(slots))
         for column in directory if hashes else ():
@@ -138,13 +140,13 @@ class Build:
     def _pack(self, slots: Rows, resources: Resources) -> _Part:
         matrix = self.matrix
         rows = self._rows_at(slots)
-        found = matrix.read(rows, resources.allocate)
+        found, sums = matrix.read_with_sums(rows, resources.allocate)
         room = found.ends - found.starts if isinstance(found, RowSpans) else matrix.row_sizes(rows)
         buffer = resources.allocate((self._most_bytes(room),), BYTE)
         offsets, checksums = np.zeros(len(slots) + 1, np.int64), np.empty(len(slots), np.uint32)
         sizes = pack(found, matrix.shape[1], matrix.name, resources, offsets, buffer)
         codec.checksum_rows(offsets, buffer.view(np.uint32), checksums)
-        return _Part(slots, offsets, sizes, checksums, buffer[: offsets[-1]])
+        return _Part(slots, offsets, sizes, checksums, sums, buffer[: offsets[-1]])
 
     def _pack_all(self, parts: list[Rows], n_threads: int) -> Generator[_Part, None, None]:
         threads, resources = ThreadPool(n_threads), Resources(BufferPool().allocate)

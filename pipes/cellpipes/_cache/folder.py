@@ -57,7 +57,8 @@ class Entry:
 
     def open(self) -> FileCache | None:
         """Return the cache, or None if the file is missing or not whole."""
-        directory = Directory.empty(self._matrix.shape[0] if self._rows is None else len(self._rows))
+        n_rows = self._matrix.shape[0] if self._rows is None else len(self._rows)
+        directory = Directory.empty(n_rows, self._matrix.n_sums)
         try:
             with self.path.open("rb") as file:
                 stamp = Stamp.of(os.fstat(file.fileno()))

@@ -35,17 +35,20 @@ _REMEDY = "Call .cache() again to build it anew."
 
 
 class Directory(NamedTuple):
-    """Where the packed rows are, by ascending row. `starts` is int64, and the others are uint32."""
+    """Where the packed rows are, by ascending row. `starts` is int64, and the next three are uint32."""
 
     starts: Array
     n_bytes: Array
     # The number of values.
     sizes: Array
     checksums: Array
+    # What `RowReader.read_with_sums` gave for each row.
+    sums: Array
 
     @classmethod
-    def empty(cls, n_rows: int) -> "Directory":
-        return cls(np.zeros(n_rows, np.int64), *(np.zeros(n_rows, np.uint32) for _ in range(3)))
+    def empty(cls, n_rows: int, n_sums: int) -> "Directory":
+        counts = (np.zeros(n_rows, np.uint32) for _ in range(3))
+        return cls._make([np.zeros(n_rows, np.int64), *counts, np.zeros((n_rows, n_sums))])
 
 
 class PackedMatrix(RowReader):

@@ -83,6 +83,8 @@ class RowReader(ABC):
     # For `print(pipe)`: the size of a copy converted at `open`, and what reading keeps in the budget.
     converted_bytes: int = 0
     keeps: str | None = None
+    # How many numbers `read_with_sums` gives for each row.
+    n_sums: int = 0
 
     @abstractmethod
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
@@ -90,6 +92,10 @@ class RowReader(ABC):
 
         A dense matrix gives a new C-contiguous array of `len(rows)` rows.
         """
+
+    def read_with_sums(self, rows: Rows, allocate: Allocate) -> tuple[RowSpans | Array, Array]:
+        """Do as `read`, and add a float64 table of the sums that a cache is to keep beside the rows."""
+        return self.read(rows, allocate), np.empty((len(rows), 0))
 
     def row_sizes(self, rows: Rows) -> Rows:
         """Return an upper bound on the values that `read` returns for each row, with no values read."""

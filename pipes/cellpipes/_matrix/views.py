@@ -149,14 +149,17 @@ class ColumnMapped(_View):
             self._origins[targets[kept]] = kept
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
-        found = self.base.read(rows, allocate)
+        return self.mapped(self.base.read(rows, allocate), allocate)
+
+    def mapped(self, found: RowSpans | Array, allocate: Allocate) -> RowSpans | Array:
+        """Return rows that were read from `base`, with their new columns."""
         if not isinstance(found, RowSpans):
-            out = allocate((len(rows), self.shape[1]), self.dtype)
+            out = allocate((len(found), self.shape[1]), self.dtype)
             if found.size:
                 np.take(found, self._origins, axis=1, out=out, mode="clip")
             out[:, self._origins < 0] = 0
             return out
-        size, bounds = (int((found.ends - found.starts).sum()),), np.zeros(len(rows) + 1, np.int64)
+        size, bounds = (int((found.ends - found.starts).sum()),), np.zeros(len(found.ends) + 1, np.int64)
         indices, data = allocate(size, index_dtype(self.shape[1])), allocate(size, self.dtype)
         self.write(found, bounds, indices, data)
         return RowSpans(bounds[:-1], bounds[1:], indices[: bounds[-1]], data[: bounds[-1]], owned=True)
