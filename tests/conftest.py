@@ -36,6 +36,15 @@ def shared_data():
     return folder
 
 
+@pytest.fixture(scope="session")
+def shared_samples():
+    """The folder of public files that vendors' pipelines and portals wrote."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "samples"
+    if not folder.is_dir():
+        pytest.skip("the public test files are not in ../shared/samples")
+    return folder
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _faster_python_startup():
     with pytest.MonkeyPatch.context() as patch:

@@ -17,6 +17,7 @@ import numpy as np
 from cellpipes._errors import listing, reading
 from cellpipes._formats.tables import FrameTable, Table, opened_together
 from cellpipes._imports import LazyModule, pd, scipy
+from cellpipes._io.location import Location
 from cellpipes._matrix import checks
 from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans
 from cellpipes._matrix.readers import check_sparse_arrays
@@ -254,6 +255,8 @@ class Dataset:
     axis: int = 0
     # The file format, as `cellpipes inspect` names it.
     format: str = ""
+    # The file or folder that holds the values, for finding what lies beside it.
+    location: Location | None = None
 
     def __post_init__(self) -> None:
         for part in filter(None, [*self.modalities.values(), self.global_part]):

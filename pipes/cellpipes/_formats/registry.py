@@ -58,6 +58,8 @@ _BUILT_IN = (
     _Format("Cell Ranger h5", "tenx", (_CONTAINER,), "Cell Ranger h5"),
     _Format("loom", "loom", (_LOCATION,), "loom"),
     _Format("10x mtx", "mtx.folder", (_LOCATION, "cellpipes.formats.MatrixMarket"), "Matrix Market folders"),
+    # Before parquet, since a Xenium folder has tables in that format.
+    _Format("vendor", "vendors", (_CONTAINER, _LOCATION), "10x output folders, SpatialData stores"),
     _Format("parquet", "parquet", (_LOCATION, "cellpipes.formats.Parquet"), "Tahoe-100M and Orion parquet"),
     _Format(
         "soma",
@@ -123,7 +125,7 @@ def read_source(source: object, suffix: str = "", options: OpenOptions = DEFAULT
     with container.root() if container else nullcontext() as root:
         for form in (container, location):
             if dataset := _read(_BUILT_IN, form, location.name, options):
-                return replace(dataset, name=location.name)
+                return replace(dataset, name=location.name, location=dataset.location or location)
         if root is None:
             problem = f"is not in a known format. {_advice_on_file(location)}"
         else:
@@ -142,6 +144,8 @@ def _read(formats: Iterable[_Format], source: object, name: str, options: OpenOp
             import_module(f"{__package__}.{each.read}").read if isinstance(each.read, str) else each.read
         )
         found = read(source, name, options) if each.takes_options else read(source)
+        if isinstance(found, Location) and isinstance(each.read, str):  # A folder stands for what is there.
+            return read_source(found, options=options)
         if isinstance(found, Dataset):
             return found
         if isinstance(found, Modality):

@@ -35,21 +35,19 @@ def read(container: Container) -> Dataset | None:
         if not is_group(group):
             if "obs" not in root:
                 return None
-            only = _StoredAnnData(container, "").modality()
+            only = StoredAnnData(container, "").modality()
             return Dataset(name, {NO_MODALITY: only}, format="AnnData zarr" if is_zarr else "h5ad")
         there = _members_of(group, name)
         order = nodes.text_list_attribute(group, "mod-order") or []
         # A store that cannot be listed, as over HTTP, still has the modalities that it names.
         keys = dict.fromkeys([*(key for key in order if key in there or key in group), *there])
-        modalities = {
-            key: _StoredAnnData(container, f"mod/{there.get(key, key)}/").modality() for key in keys
-        }
-        global_part = _StoredAnnData(container, "").modality(keys) if "obs" in root else None
+        modalities = {key: StoredAnnData(container, f"mod/{there.get(key, key)}/").modality() for key in keys}
+        global_part = StoredAnnData(container, "").modality(keys) if "obs" in root else None
         axis = nodes.integer_attribute(root, "axis")
         return Dataset(name, modalities, global_part, axis, "MuData zarr" if is_zarr else "h5mu")
 
 
-class _StoredAnnData:
+class StoredAnnData:
     """The AnnData in the group at `prefix`, which is empty or ends in a slash."""
 
     def __init__(self, container: Container, prefix: str) -> None:
