@@ -55,11 +55,12 @@ class _Format(NamedTuple):
 # Tried in order, after those of third parties.
 _BUILT_IN = (
     _Format("AnnData", "anndata.stored", (_CONTAINER,), "h5ad, h5mu, AnnData or MuData zarr"),
+    _Format("SpatialData", "vendors", (_CONTAINER,), "SpatialData stores"),
     _Format("Cell Ranger h5", "tenx", (_CONTAINER,), "Cell Ranger h5"),
     _Format("loom", "loom", (_LOCATION,), "loom"),
     _Format("10x mtx", "mtx.folder", (_LOCATION, "cellpipes.formats.MatrixMarket"), "Matrix Market folders"),
     # Before parquet, since a Xenium folder has tables in that format.
-    _Format("vendor", "vendors", (_CONTAINER, _LOCATION), "10x output folders, SpatialData stores"),
+    _Format("10x folder", "vendors", (_LOCATION,), "10x output folders"),
     _Format("parquet", "parquet", (_LOCATION, "cellpipes.formats.Parquet"), "Tahoe-100M and Orion parquet"),
     _Format(
         "soma",
