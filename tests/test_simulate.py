@@ -7,8 +7,10 @@ import mudata
 import numpy as np
 import pandas as pd
 import pytest
+import scanpy as sc
 
 from cellpipes import simulate
+from tests.catalog.samples import quietly
 
 
 @pytest.fixture(scope="module")
@@ -110,3 +112,26 @@ def test_mitochondrial_genes_and_poor_cells_leave_the_rest_as_it_was(data):
         assert changed[is_poor].sum() / own.X[is_poor].sum() == pytest.approx(0.1, abs=0.02)
     share = other["rna"].X[:, 2000:].toarray().sum(axis=1) / other["rna"].X.toarray().sum(axis=1)
     assert np.median(share[~is_poor]) < 0.05 < 0.25 < np.median(share[is_poor])
+
+
+def test_arc_runs_have_their_own_peaks_and_the_cut_sites_of_their_fragments(tmp_path):
+    study = simulate.arc(tmp_path, 45, n_samples=2, n_rna_only=1, n_genes=20, n_peaks=40)
+    runs = [
+        quietly(sc.read_10x_h5, outs / "filtered_feature_bc_matrix.h5", gex_only=False)
+        for outs in sorted(study.glob("*/outs"))
+    ]
+    assert [run.shape for run in runs] == [(15, 54), (15, 54), (15, 20)]
+    assert runs[0].var_names.intersection(runs[1].var_names).equals(runs[2].var_names)
+    barcodes = pd.read_csv(study / "cell_types.csv")["barcode"]
+    assert sorted(barcodes) == sorted({barcode for run in runs for barcode in run.obs_names})
+
+    path = study / "sample_1/outs/atac_fragments.tsv.gz"
+    lines = pd.read_csv(path, sep="\t", comment="#", names=["chrom", "start", "end", "barcode", "reads"])
+    assert lines["barcode"].nunique() > 15
+    cuts = lines.melt(["chrom", "barcode"], ["start", "end"])
+    for chrom, start, end in pd.read_csv(path.with_name("atac_peaks.bed"), sep="\t", header=None).to_numpy():
+        inside = cuts[(cuts["chrom"] == chrom) & cuts["value"].between(start, end - 1)]
+        expected = inside["barcode"].value_counts().reindex(runs[1].obs_names, fill_value=0)
+        np.testing.assert_array_equal(runs[1][:, f"{chrom}:{start}-{end}"].X.toarray().ravel(), expected)
+    with pytest.raises(FileExistsError, match="not empty"):
+        simulate.arc(study)
