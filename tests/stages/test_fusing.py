@@ -54,6 +54,11 @@ def test_random_pipes_equal_numpy_fused_or_not_and_cached_or_not(seed, tmp_path)
     for cells in (held, stored, stored.cache(), held.cache(tmp_path / "cache")):
         pipe = add_stages(batched(cells), stages)
         assert_batches(pipe.loader(threads=1), data, expected, order)
+    # The cache may come after any stage, and again at the end.
+    split = rng.integers(len(stages) + 1)
+    early = add_stages(add_stages(batched(stored), stages[:split]).cache(tmp_path / "cache"), stages[split:])
+    for narrow in (add_stages(batched(stored), stages).cache(), early, early.cache(tmp_path / "cache")):
+        assert_batches(narrow.loader(threads=1), data, expected, order)
     # A map keeps the stages on either side of it apart.
     assert_batches(add_stages(batched(held).map(dict), stages), data, expected, order)
     assert_batches(
@@ -77,6 +82,8 @@ def test_random_pipes_equal_numpy_on_a_device(seed, packed_device, tmp_path):
     assert "[decode" in repr(pipe)
     with pipe.loader(workers=int(seed % 5 == 0), threads=1) as loader:
         assert_batches(loader, data, expected, order, packed_device)
+    narrow = pipe.cache(device=packed_device if seed % 4 > 1 else None)
+    assert_batches(narrow.loader(threads=1), data, expected, order, packed_device)
 
 
 @pytest.mark.parametrize("seed", seeds(2000, 20, 12))

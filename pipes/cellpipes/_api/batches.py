@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar, cast
 
@@ -16,8 +17,10 @@ from cellpipes._api.loader import Loader
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
+from cellpipes._narrow.cache import cache_pipe
 from cellpipes._partners import neighbors, pair
 from cellpipes._rowpass import instructions as codes
+from cellpipes._runtime.seeding import cpu_by_default
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.downsample import DownsampleStage
 from cellpipes._stages.schema import RandomStage
@@ -33,6 +36,7 @@ from cellpipes._torch.dataloader2 import HAS_DATALOADER2
 from cellpipes._torch.datapipes import DFIterDataPipe, IterDataPipe
 from cellpipes._torch.dataset import PipeDataset
 from cellpipes._torch.nodes import (
+    DescribedNode,
     SourceNode,
     StageNode,
     feed_of,
@@ -327,6 +331,34 @@ class Batches(StageNode, Generic[BatchT]):
         if isinstance(device, torch.dtype):
             raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
         return self._then(MoveStage(torch.device(device)))
+
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
+    ) -> Batches[BatchT]:
+        """Read the cells once, keep only what this pipe needs of them, and return the pipe over that cache.
+
+        It keeps the features that survive each `select`, and each cell's sums over the others, such as the
+        total for `normalize`. It holds rows and not batches, so each epoch has a new order and new random
+        draws. Batches and checkpoints are those that `Cells.cache` would give. `print` shows what is kept.
+
+        A `map`, a random stage or a third-party stage needs all features that reach it, so select first.
+
+        Parameters
+        ----------
+        path, device
+            A folder or a device in which to keep the rows, as for `Cells.cache`. The default is memory.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> batches = cellpipes.open(cellpipes.simulate.multiome(300)["rna"]).shuffle(seed=0).batch(64)
+        >>> pipe = batches.normalize("X").log1p("X").select("X", range(100)).densify().cache()
+        >>> next(iter(pipe))["X"].shape
+        torch.Size([64, 100])
+        """
+        with cpu_by_default():
+            cached = cache_pipe(self, path, device)
+        return Batches(cached) if isinstance(cached, DescribedNode) else ChainedBatches(cached)
 
     def statistics(self, key: str, *, by: str | Sequence[str] | None = None) -> pd.DataFrame:
         """Return each feature's `mean`, `var`, `n_cells` (non-zero) and `total`, as the stages leave it.

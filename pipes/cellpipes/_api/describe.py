@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cellpipes._cache.matrices import PackedMatrix, as_cache
 from cellpipes._compile.compile import compile_pipe, count_worker_stages
 from cellpipes._compile.fused import FusedStage, ReadStage
 from cellpipes._compile.transfer import DecodeStage, PackStage, SendStage, find_device_route
@@ -12,7 +13,7 @@ from cellpipes._engine.stage import Stage
 from cellpipes._feeds.feeds import SamplerFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._matrix.matrix import describe_memory
-from cellpipes._partners.reading import partners_of
+from cellpipes._partners.reading import owner_of, partners_of
 from cellpipes._plan.order import Order
 from cellpipes._rowpass.operations import Operation
 from cellpipes._rowpass.plan import plan_pass
@@ -53,6 +54,7 @@ def _steps(pipe: IterDataPipe[Any]) -> list[str]:
     if isinstance(feed, SelectionFeed):
         lines = [
             _source(feed.selection),
+            *_cached(feed.selection),
             *_batching(feed),
             *(each.description for each in partners_of(feed.selection)),
         ]
@@ -76,6 +78,24 @@ def _source(selection: Selection) -> str:
     part = "" if selection.rows is None else f" of {selection.n_rows:,}"
     place = f", cached {selection.cached_where}" if selection.cached_where else ""
     return f"{name}: {len(selection):,}{part} {'cells' if selection.catalog else 'items'}{place}"
+
+
+def _cached(selection: Selection) -> Iterator[str]:
+    """Yield a line for each cache that is read, with what it keeps and its size."""
+    seen: dict[PackedMatrix, str] = {}
+    for key, matrix in selection.reader.matrices.items():
+        if not (cache := as_cache(matrix)):
+            continue
+        if seen.setdefault(cache, key) != key:
+            yield f"  {key}: shares the cache of {seen[cache]}"
+            continue
+        cells, prefix = owner_of(selection, key)
+        width = cells.with_all_features().schema.matrices[key.removeprefix(prefix)].width
+        kept = f"{cache.shape[1]:,} of {width:,}" if cache.shape[1] < width else f"all {width:,}"
+        n_sums = cache.n_sums - 1  # The first column only counts the values.
+        sums = f" and {n_sums} sum{'s' * (n_sums > 1)} for each cell" * (n_sums > 0)
+        size = cache.packed_bytes + sum(column.nbytes for column in cache.directory)
+        yield f"  {key}: keeps {kept} features{sums}, {format_bytes(size)}"
 
 
 def _order(order: Order) -> list[str]:

@@ -63,7 +63,7 @@ class PackedMatrix(RowReader):
         self, source: RowReader, rows: Rows | None, directory: Directory, *, in_memory: bool
     ) -> None:
         self.name, self.shape, self.dtype = source.name, source.shape, source.dtype
-        self.is_sparse = source.is_sparse
+        self.is_sparse, self.n_sums = source.is_sparse, source.n_sums
         self.stored_values = int(directory.sizes.sum(dtype=np.int64))
         self.packed_bytes = int(directory.n_bytes.sum(dtype=np.int64))
         sparse_bytes = self.stored_values * (self.dtype.itemsize + 4) / max(len(directory.sizes), 1)
@@ -101,6 +101,9 @@ class PackedMatrix(RowReader):
         out = allocate((len(rows), self.shape[1]), self.dtype)
         fill_dense(RowPass(self.shape[1], False, self.dtype), packed, out, False, self.name, resources)
         return out
+
+    def read_with_sums(self, rows: Rows, allocate: Allocate) -> tuple[RowSpans | Array, Array]:
+        return self.read(rows, allocate), self.directory.sums[self.slots(rows)]
 
     def bytes_to_ship(self, slots: Rows) -> int:
         return int(self.directory.n_bytes[slots].sum(dtype=np.int64))

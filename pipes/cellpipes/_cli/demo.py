@@ -77,7 +77,6 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
     used = _some_of(cells, max(min(options.steps * _BATCH, _CACHED_CELLS), _DRAWN_CELLS))
     labels = _labels(_some_of(used, _DRAWN_CELLS).obs, options.label)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    used = used.cache(device=device)
     shown, recipes = _some_of(used, _DRAWN_CELLS), survey(used)
     print(f"{len(cells):,} cells")
     for key, recipe in recipes.items():
@@ -88,7 +87,8 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
 
     torch.manual_seed(0)
     model = Autoencoder(recipes).to(device)
-    with prepare(used.shuffle(seed=0).batch(_BATCH), recipes).loader(workers=options.workers) as loader:
+    pipe = prepare(used.shuffle(seed=0).batch(_BATCH), recipes).cache(device=device)
+    with pipe.loader(workers=options.workers) as loader:
         losses, speed = _train(model, loader, options.steps)
     n = max(1, options.steps // 20)
     print(f"Trained for {options.steps} steps on {device.type}, with {options.workers} workers.")
@@ -97,7 +97,8 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
 
     model.eval()
     with torch.no_grad():
-        latent = torch.cat([model(batch)[0] for batch in prepare(shown.batch(256), recipes)]).cpu().numpy()
+        batches = prepare(shown.batch(256), recipes).to(device)
+        latent = torch.cat([model(batch)[0] for batch in batches]).cpu().numpy()
     # Here, so that training does not wait for matplotlib.
     from cellpipes._cli.demo_picture import draw, lay_out
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +27,17 @@ from cellpipes._stages.transforms import selected_var
 from cellpipes._types import Array, Rows
 
 
+class Place(NamedTuple):
+    """Where a cache is kept. With neither, it is in memory."""
+
+    folder: Path | None
+    device: torch.device | None
+
+    @classmethod
+    def of(cls, path: object, device: torch.device | str | int | None) -> Place:
+        return cls(_as_folder(path), _as_device(device))
+
+
 def with_matrices(selection: Selection, method: str) -> Selection:
     if selection.catalog is None:
         raise TypeError(
@@ -33,7 +46,7 @@ def with_matrices(selection: Selection, method: str) -> Selection:
     return selection
 
 
-def _distinct_rows(selection: Selection) -> Rows | None:
+def distinct_rows(selection: Selection) -> Rows | None:
     """Return the rows in ascending order, or None if they are all of the source's."""
     if selection.rows is None:
         return None
@@ -50,7 +63,7 @@ def select(
     matrix = catalog.matrices[key]
     narrow: RowReader = ColumnMapped(matrix, new_numbers(sources, matrix.shape[1]), len(sources))
     if device := device_of(matrix):  # Kernels read only packed rows, so the narrow ones are packed anew.
-        narrow = cache_matrices({key: narrow}, _distinct_rows(selection), None, device)[key]
+        narrow = cache_matrices({key: narrow}, distinct_rows(selection), None, device)[key]
     kept = Narrowing(
         selected_var(schema.var, sources, names), schema.measured().select(sources), digest(sources)
     )
@@ -60,11 +73,19 @@ def select(
 def cache(
     selection: Selection, path: str | os.PathLike[str] | None, device: torch.device | str | int | None
 ) -> Selection:
-    catalog, folder, target = selection.catalog, _as_folder(path), _as_device(device)
+    catalog, place = selection.catalog, Place.of(path, device)
     assert catalog is not None
-    matrices = cache_matrices(catalog.matrices, _distinct_rows(selection), folder, target)
-    where = f"on {target}" if target else f"in {folder or 'memory'}"
-    source, before = catalog.with_matrices(matrices, {}), selection.profile_before_cache()
+    return over_caches(
+        selection, cache_matrices(catalog.matrices, distinct_rows(selection), *place), {}, place
+    )
+
+
+def over_caches(
+    selection: Selection, caches: Mapping[str, RowReader], narrowed: Mapping[str, Narrowing], place: Place
+) -> Selection:
+    assert selection.catalog is not None
+    where = f"on {place.device}" if place.device else f"in {place.folder or 'memory'}"
+    source, before = selection.catalog.with_matrices(caches, narrowed), selection.profile_before_cache()
     return replace(selection, source=source, cached_where=where, uncached_profile=before)
 
 

@@ -39,6 +39,8 @@ class Selection:
     cached_where: str | None = None
     # How the source was read before that. A cache takes over its checkpoints.
     uncached_profile: ReadProfile | None = None
+    # After a `Batches.cache` that dropped features: the cells with all of them, as checkpoints know them.
+    before_narrowing: Selection | None = None
     # After `subset` or `split`: the assigned columns that are known for every row of the source. `assign`
     # numbers a function's labels from all rows, so that all parts agree.
     source_columns: Mapping[str, pd.Series] = field(default_factory=dict)
@@ -72,6 +74,9 @@ class Selection:
     def fetch_stages(self) -> Sequence[Stage]:
         """The stages that read a batch and do nothing else to it."""
         return compile_reader(self.reader)
+
+    def with_all_features(self) -> Selection:
+        return self if self.before_narrowing is None else self.before_narrowing
 
     def rows_at(self, positions: Rows) -> Rows:
         return positions if self.rows is None else self.rows[positions].astype(np.int64)
@@ -229,8 +234,9 @@ class Selection:
 
     def identity(self) -> dict[str, Any]:
         is_whole = self.rows is None or (len(self) == self.n_rows and (np.diff(self.rows) == 1).all())
+        catalog = self.with_all_features().catalog
         return {
-            **(self.catalog.fingerprint() if self.catalog else {}),
+            **(catalog.fingerprint() if catalog else {}),
             "cells": len(self),
             "rows": "all" if self.rows is None or is_whole else f"{digest(self.rows)} of {self.n_rows}",
         }

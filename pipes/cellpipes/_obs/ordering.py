@@ -17,7 +17,13 @@ from cellpipes._obs.choosing import per_cell, positive
 from cellpipes._plan.batching import Batching, count_members
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
-from cellpipes._plan.profile import choose_block, choose_stored_window, choose_window, followed_groups
+from cellpipes._plan.profile import (
+    ReadProfile,
+    choose_block,
+    choose_stored_window,
+    choose_window,
+    followed_groups,
+)
 from cellpipes._runtime.seeding import resolve_seed
 from cellpipes._types import Array
 
@@ -80,6 +86,15 @@ def sample_order(
         automatic=frozenset({"window"} | _drawn(seed)),
         draws=draws,
         cumulative_weights=_cumulative_weights(selection, weights, balance) if draws else None,
+    )
+
+
+def order_for_cache(order: Order, profile: ReadProfile) -> Order:
+    """Return the order that the same calls would have given over a cache with this profile."""
+    block = 1 if "block" in order.automatic else order.block
+    window = choose_stored_window(profile) if order.kind == "stored" else choose_window(profile, block)
+    return replace(
+        order, block=block, window=window if "window" in order.automatic else order.window, group_edges=None
     )
 
 

@@ -47,7 +47,7 @@ def neighbors(pipe: IterDataPipe[Any], graph: object, k: int, prefix: str) -> St
     if isinstance(k, numbers.Integral) and k > _MOST_NEIGHBORS:
         raise ValueError(f"k must be at most {_MOST_NEIGHBORS:,}, not {k:,}. Each cell gets k rows.")
     source, k = source_of(pipe, "neighbors", prefix), positive(k, "k")
-    cells = alone(source.selection)
+    cells = alone(source.selection).with_all_features()
     size, remedy = source.batch_size or 1, "Choose a smaller k or a smaller batch."
     what = f"{k:,} neighbours of each of {size:,} cells"
     require_batch_fits(size * k * cells.schema.row_bytes(), what, remedy)

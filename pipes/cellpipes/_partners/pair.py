@@ -239,7 +239,8 @@ def _match_features(cells: Selection, partners: Selection, staged: Schema) -> Se
     """
     assert cells.catalog is not None
     assert partners.catalog is not None
-    stored, is_one_source = alone(cells).schema.matrices, partners.catalog.has_cells_of(cells.catalog)
+    stored = alone(cells).with_all_features().schema.matrices
+    is_one_source = partners.catalog.has_cells_of(cells.catalog)
     for key, matrix in partners.schema.matrices.items():
         ours = [each[key] for each in (stored, staged.matrices) if key in each]
         as_wide = [each.var().index for each in ours if each.width == matrix.width]

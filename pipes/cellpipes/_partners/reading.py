@@ -214,7 +214,7 @@ def add_partners(pipe: IterDataPipe[Any], source: PlannedFeed | SamplerFeed, par
                 f"The batches would have the key {key!r} twice. Choose another prefix=, or rename the column."
             )
         keys.append(key)
-    feed = source.over(_with_partners(source.selection, partners))
+    feed = source.over(with_partners(source.selection, partners))
     node = StageNode(SourceNode(Opaque(feed, changes=not feed.is_constant)))
     for stage in flatten(pipe)[1]:
         # An earlier densify means the matrices that there were then.
@@ -240,7 +240,7 @@ def _own_fields(selection: Selection) -> dict[str, Any]:
     return {each.name: getattr(selection, each.name) for each in fields(Selection) if each.init}
 
 
-def _with_partners(selection: Selection, partners: Partners) -> _PairedSelection:
+def with_partners(selection: Selection, partners: Partners) -> _PairedSelection:
     return _PairedSelection(**_own_fields(selection), partners=(*partners_of(selection), partners))
 
 
@@ -270,5 +270,5 @@ def with_only(selection: Selection, key: str) -> Selection:
     for owner in partners_of(selection):
         if f"{owner.prefix}_" == prefix:
             bare = replace(cells, source=cells.catalog.with_only("index"))
-            return _with_partners(bare, replace(owner, cells=narrow, draw=Draw(may_lack=owner.draw.may_lack)))
+            return with_partners(bare, replace(owner, cells=narrow, draw=Draw(may_lack=owner.draw.may_lack)))
     return narrow

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from cellpipes._catalog.features import FeatureMask
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import warn
 from cellpipes._imports import pd, scipy
+from cellpipes._matrix.views import is_identity
 from cellpipes._plan.seeds import digest
 from cellpipes._rowpass.instructions import KINDS, LOG1P
 from cellpipes._rowpass.numba_pass import densify_spans
@@ -65,6 +67,15 @@ class MatrixStage(OneMatrixStage):
     operations: tuple[Operation, ...]
 
     is_cellwise = True
+    # For a twin: the stage as the user wrote it, and what its operations refer to only weakly.
+    written: MatrixStage | None = None
+    held: tuple[object, ...] = ()
+
+    def twin(self) -> Self:
+        """Return a copy that prints and is checkpointed alike, for a cache to give other operations."""
+        twin = copy.copy(self)
+        twin.written = self.written or self
+        return twin
 
 
 class ElementwiseStage(MatrixStage):
@@ -85,12 +96,20 @@ class SelectStage(MatrixStage):
 
     def __init__(self, schema: Schema, key: str, out: str | None, features: object, missing: str) -> None:
         super().__init__(schema, key, out)
-        self._sources, self._features, width = find_features(key, schema.matrices.get(key), features, missing)
-        self.printed, self.checkpointed = [f"{len(self._sources)} features"], [digest(self._sources)]
-        self.operations = (Select(self._sources, width, repr(self)),)
+        self.sources, self._features, width = find_features(key, schema.matrices.get(key), features, missing)
+        self.printed, self.checkpointed = [f"{len(self.sources)} features"], [digest(self.sources)]
+        self.operations = (Select(self.sources, width, repr(self)),)
+
+    def narrowed(self, sources: Array, kept: Array, width: int) -> SelectStage:
+        """Return a twin that makes only the columns `kept`, from `sources` among `width` columns."""
+        twin = self.twin()
+        twin.sources, twin._features = sources, None if self._features is None else self._features[kept]
+        changes_nothing = self.out == self.key and is_identity(sources, width)
+        twin.operations = () if changes_nothing else (Select(sources, width, repr(self)),)
+        return twin
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        sources = self._sources
+        sources = self.sources
         return replace(
             matrix,
             width=len(sources),
