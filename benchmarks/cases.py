@@ -46,7 +46,8 @@ def _annbatch(work: Work, *chunks: int, wide: bool = False) -> Contender:
 
 
 def _cellstream(work: Work) -> Contender:
-    work = replace(work, dataset="rna.cellstream.shad")
+    store = "multiome.cellstream.stores" if work.dataset == "multiome.h5mu" else "rna.cellstream.shad"
+    work = replace(work, dataset=store)
     return Contender("cellstream", "cellstream", work, ({"threads": 2}, {"threads": 3}))
 
 
@@ -63,6 +64,7 @@ _TOKENS = Work("rna.h5ad", output="tokens")
 _GZIP = Work("rna.gzip.h5ad", block=32)
 _HELD = Work("rna.h5ad", in_memory=True)
 _MULTIOME = Work("multiome.h5mu")
+_BOTH_PREPARED = replace(_MULTIOME, output="prepared")
 _NARROW = Work("narrow.h5ad")
 _TENFOLD = Work("tenfold.gzip.h5ad", output="prepared", cache="folder")
 
@@ -75,15 +77,26 @@ HEADLINE = [
     ),
     Case(
         "prepared-narrow",
-        "A cache of the 2,000 genes → prepared",
+        "`Batches.cache()` → prepared",
         (
             ours(replace(_PREPARED, cache="narrow"), "narrow cache"),
             ours(replace(_PREPARED, cache="narrow"), "narrow cache and `.map`", mapped=True),
             _cellstream(_PREPARED),
             _scipy(_PREPARED, "prepared beforehand", beforehand=True),
         ),
-        note="cellpipes caches those genes in memory, and gives `normalize` each cell's total from `qc`. Its "
-        "`.map` comes last and does nothing. scipy only slices and densifies the finished sparse matrix.",
+        note="cellpipes keeps the 2,000 genes and each cell's total in memory. Its `.map` comes last and "
+        "does nothing. scipy only slices and densifies the finished sparse matrix.",
+    ),
+    Case(
+        "prepared-multiome",
+        "`Batches.cache()` → prepared multiome",
+        (
+            ours(replace(_BOTH_PREPARED, cache="narrow"), "narrow cache"),
+            _cellstream(_BOTH_PREPARED),
+            _scipy(_BOTH_PREPARED, "prepared beforehand", beforehand=True),
+        ),
+        note="RNA is prepared as above, and ATAC is binarised, narrowed to 20,000 peaks and dense. "
+        "cellstream reads one store for each.",
     ),
     Case("cached-sparse", "RNA cache → sparse", (*_cached(_SPARSE), _cellstream(_SPARSE))),
     Case(

@@ -58,7 +58,8 @@ class Datasets:
 
     def truth(self, name: str) -> Truth:
         cells = name.partition(".")[0]
-        return Truth.load(self.folder / f"{cells}.truth.npz", self.folder / f"{cells}.h5ad")
+        counts = "multiome.h5mu" if cells == "multiome" else f"{cells}.h5ad"
+        return Truth.load(self.folder / f"{cells}.truth.npz", self.folder / counts)
 
     def cache_folder(self, work: Work) -> Path:
         return self._caches / f"{work.dataset}.cache"
@@ -102,6 +103,8 @@ class Datasets:
                 data.write(path)
             case ["rna", "h5ad"]:
                 _write_h5ad(path, mudata.read_h5mu(self.path("multiome.h5mu"))["rna"])
+            case ["atac", "h5ad"]:
+                mudata.read_h5mu(self.path("multiome.h5mu"))["atac"].write_h5ad(path)
             case ["narrow", "h5ad"]:
                 _write_h5ad(path, _simulate(scale.cells, scale.narrow_genes, scale.narrow_genes // 10)["rna"])
             case ["tenfold", "h5ad"]:
@@ -114,6 +117,12 @@ class Datasets:
                 Truth(labels, {"X": len(objects[0].values)}, {"X": checksums}).save(_truth_file(path))
             case [cells, "gzip", "h5ad"]:
                 anndata.read_h5ad(self.path(f"{cells}.h5ad")).write_h5ad(path, compression="gzip")
+            case ["multiome", peer, "stores"]:  # For a peer that has one store for each modality.
+                path.mkdir()
+                for key in ("rna", "atac"):
+                    import_module(f"benchmarks.contenders.{peer}").convert(
+                        [self.path(f"{key}.h5ad")], path / key
+                    )
             case [cells, peer, _]:
                 import_module(f"benchmarks.contenders.{peer}").convert([self.path(f"{cells}.h5ad")], path)
             case _:

@@ -11,12 +11,13 @@ import cellpipes
 from benchmarks.work import Output
 
 GENES = 2000
+PEAKS = 20_000
 TOKENS = 2048
 
 
 @cache
-def chosen_genes(width: int) -> NDArray[np.int64]:
-    return np.sort(np.random.default_rng(0).permutation(width)[:GENES])
+def chosen(key: str, width: int) -> NDArray[np.int64]:
+    return np.sort(np.random.default_rng(0).permutation(width)[: PEAKS if key == "atac" else GENES])
 
 
 @cache
@@ -27,16 +28,22 @@ def gene_scale(width: int) -> NDArray[np.float64]:
 
 def with_stages(pipe: cellpipes.Batches, output: Output) -> cellpipes.Batches:
     if output == "prepared":
-        return pipe.normalize("X").log1p("X").select("X", chosen_genes(len(pipe.var["X"]))).densify()
+        for key, features in pipe.var.items():
+            pipe = pipe.binarize(key) if key == "atac" else pipe.normalize(key).log1p(key)
+            pipe = pipe.select(key, chosen(key, len(features)))
+        return pipe.densify()
     if output == "tokens":
         return pipe.tokenize("X", TOKENS, scale=gene_scale(len(pipe.var["X"])))
     return pipe if output == "sparse" else pipe.densify()
 
 
-def prepare(rows: csr_matrix) -> csr_matrix:
-    """Sum the rows, take the genes, and only then scale and log, which is scipy's fastest order."""
+def prepare(rows: csr_matrix, key: str = "X") -> csr_matrix:
+    """Take the features first, and only then scale and log, or binarize, which is scipy's fastest order."""
+    kept = rows[:, chosen(key, rows.shape[1])]
+    if key == "atac":
+        kept.data[:] = 1  # The simulated matrices store no zeros.
+        return kept
     totals = np.asarray(rows.sum(axis=1)).ravel()
-    kept = rows[:, chosen_genes(rows.shape[1])]
     kept.data *= np.repeat(1e4 / np.maximum(totals, 1), np.diff(kept.indptr))
     np.log1p(kept.data, out=kept.data)
     return kept
@@ -53,12 +60,13 @@ def tokenize(matrix: csr_matrix, rows: NDArray[np.int64]) -> NDArray[np.int64]:
     return tokens
 
 
-def agrees(output: Output, found: Any, rows: csr_matrix) -> bool:
+def agrees(output: Output, found: Any, rows: csr_matrix, key: str = "X") -> bool:
     """Compare dense values or tokens with those that follow from the rows' counts."""
     if output == "tokens":
         return np.array_equal(found, tokenize(rows, np.arange(rows.shape[0])))
     counts = rows.toarray()
     if output != "prepared":
         return np.array_equal(found, counts)
-    expected = np.log1p(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1) * 1e4)
-    return np.allclose(found, expected[:, chosen_genes(rows.shape[1])], rtol=1e-5, atol=0)
+    totals = np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    expected = counts != 0 if key == "atac" else np.log1p(counts / totals * 1e4)
+    return np.allclose(found, expected[:, chosen(key, rows.shape[1])], rtol=1e-5, atol=0)

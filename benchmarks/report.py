@@ -14,14 +14,12 @@ from benchmarks.tables import markdown, of_rows, rounded, times
 from benchmarks.targets import scorecard
 
 ROOT = Path(__file__).parent.parent
+_CACHED = "cellpipes, narrow cache"
 # The README's rows: the text, the study, and which of its rows.
 _HEADLINES = [
-    (
-        "**Prepared** (normalised, logged, 2,000 genes, dense), from a cache folder",
-        "prepared",
-        "cellpipes, gzip h5ad cached in a folder",
-    ),
-    ("Prepared, from a cache in memory", "prepared", "cellpipes, gzip h5ad cached in memory"),
+    ("**Prepared** (normalised, logged, 2,000 genes, dense), with `.cache()`", "prepared-narrow", _CACHED),
+    ("**Prepared multiome** (that, and 20,000 binarised peaks)", "prepared-multiome", _CACHED),
+    ("**Prepared, at ten million cells** (one file, listed 500 times)", "ten-million", OURS),
     ("Prepared, straight from an h5ad", "prepared", OURS),
     ("Sparse, from a cache folder", "cached-sparse", "cellpipes, gzip h5ad cached in a folder"),
     ("Dense, all genes, straight from an h5ad", "h5ad-dense", OURS),
@@ -33,19 +31,27 @@ _CHARTED = ("prepared", "cached-sparse", "h5ad-dense", "gzip")
 
 
 def headline(results: Results) -> list[str]:
-    """Set cellpipes beside the fastest peer. A read from disk is compared only with reads from disk."""
+    """Set cellpipes beside the fastest peer that reads files. A cache in memory also stands beside scipy."""
     rows = []
     for text, study, ours in _HEADLINES:
-        peers = [row for row in _peers(results[study]) if "in memory" in ours or "in memory" not in row.label]
-        peer = max(peers, key=lambda row: row.speed)
-        name = f"{peer.label}, after converting" if peer.label in _CONVERTING else peer.label
-        rows.append([text, rounded(results[study].figure(ours)), f"{rounded(peer.speed)} ({name})"])
-    machines = dict.fromkeys(results[study].machine.partition(";")[0] for _, study, _ in _HEADLINES)
+        if study not in results:
+            rows.append([text, "not measured", ""])
+            continue
+        peers = sorted(_peers(results[study]), key=lambda row: -row.speed)
+        in_memory = [row for row in peers if row.label.startswith("scipy")]
+        shown = [next(row for row in peers if row not in in_memory), *in_memory[: ours == _CACHED]]
+        rows.append([text, rounded(results[study].figure(ours)), "; ".join(map(_named, shown))])
+    studies = [results[study] for _, study, _ in _HEADLINES if study in results]
+    machines = dict.fromkeys(each.machine.partition(";")[0] for each in studies)
     return [
-        "Cells per second in shuffled batches of 256 simulated cells with 36,601 genes, with `workers=0`, "
-        f"on {' and on '.join(machines)}:",
+        "Cells per second in shuffled batches of 256, from 20,000 simulated cells with 36,601 genes, with "
+        f"`workers=0`, on {' and on '.join(machines)}:",
         markdown(["Work", "cellpipes", "Fastest other loader measured"], rows),
     ]
+
+
+def _named(peer: Row) -> str:
+    return f"{rounded(peer.speed)} ({peer.label}{', after converting' * peer.label.startswith(_CONVERTING)})"
 
 
 def comparison(results: Results) -> list[str]:

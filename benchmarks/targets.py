@@ -38,6 +38,8 @@ TARGETS = [
     Target("prepared-narrow", "cellpipes, narrow cache", 15, ("cellstream",)),
     Target("prepared-narrow", "cellpipes, narrow cache", 1.5, ("scipy, prepared beforehand",)),
     Target("prepared-narrow", "cellpipes, narrow cache and `.map`", 0.8, ("cellpipes, narrow cache",)),
+    Target("prepared-multiome", "cellpipes, narrow cache", 11, ("cellstream",)),
+    Target("ten-million", OURS, 0.8, ("cellpipes, 20,000 cells",)),
     Target("cached-sparse", _FOLDER, 2.2, ("cellstream",)),
     Target("h5ad-sparse", OURS, 3.5, ("annbatch",)),
     Target("h5ad-dense", OURS, 5, ("scDataset",)),

@@ -31,7 +31,7 @@ class Truth:
     labels: NDArray[np.int64]
     widths: dict[str, int]
     checksums: dict[str, NDArray[np.uint32]]
-    # An h5ad of the counts, from which the outputs of a recipe are worked out.
+    # An h5ad or h5mu of the counts, from which the outputs of a recipe are worked out.
     counts_file: Path | None = None
 
     @classmethod
@@ -58,17 +58,10 @@ class Truth:
         if not np.array_equal(np.asarray(batch["cell_type"]).ravel(), self.labels[rows]):
             raise WrongBatchError("the labels are not those of the batch's cells")
         checked = np.unique(np.linspace(0, len(rows) - 1, ROWS_CHECKED_PER_BATCH).astype(int))
-        if work.output in ("prepared", "tokens"):
-            found = batch["X_tokens" if work.output == "tokens" else "X"]
-            with h5py.File(self.counts_file) as file:
-                counts = anndata.io.sparse_dataset(file["X"])[rows[checked]]
-            dtype = torch.int64 if work.output == "tokens" else torch.float32
-            if (len(found), found.dtype) != (len(rows), dtype) or not recipes.agrees(
-                work.output, found[checked], counts
-            ):
-                raise WrongBatchError(f"X differs from what numpy makes of the counts, as {work.output}")
-            return
         for key, width in self.widths.items():
+            if work.output in ("prepared", "tokens"):
+                self._check_recipe(batch, work, key, rows, checked)
+                continue
             value = batch[key]
             if work.output != "objects":
                 layout = torch.strided if work.output == "dense" else torch.sparse_csr
@@ -79,6 +72,17 @@ class Truth:
             for i in checked:
                 if _checksum(*_non_zeros(value, i)) != self.checksums[key][rows[i]]:
                     raise WrongBatchError(f"{key} differs from scipy for cell {rows[i]}")
+
+    def _check_recipe(
+        self, batch: Mapping[str, Any], work: Work, key: str, rows: NDArray[Any], checked: NDArray[Any]
+    ) -> None:
+        found = batch[f"{key}_tokens" if work.output == "tokens" else key]
+        with h5py.File(self.counts_file) as file:
+            counts = anndata.io.sparse_dataset(file["X" if key == "X" else f"mod/{key}/X"])[rows[checked]]
+        dtype = torch.int64 if work.output == "tokens" else torch.float32
+        is_right = (len(found), found.dtype) == (len(rows), dtype)
+        if not (is_right and recipes.agrees(work.output, found[checked], counts, key)):
+            raise WrongBatchError(f"{key} differs from what numpy makes of the counts, as {work.output}")
 
     def check_rows(self, batches: Sequence[NDArray[np.int64]], *, whole_epoch: bool) -> None:
         rows = np.concatenate(batches)

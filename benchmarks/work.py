@@ -19,7 +19,7 @@ class Work:
     batch_size: int = 256
     block: int | Literal["auto"] = 1
     # Where cellpipes caches the rows. A folder is built before any timing, and memory as it opens the data.
-    # "narrow" is in memory too, and holds only the prepared genes.
+    # "narrow" is `Batches.cache()`, in memory too.
     cache: Literal["memory", "folder", "narrow"] | None = None
 
 

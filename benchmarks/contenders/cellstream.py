@@ -30,7 +30,9 @@ def build(work: Work, data: Datasets, *, threads: int) -> Feed:
 
 class _Batches:
     def __init__(self, work: Work, data: Datasets, threads: int) -> None:
-        self.work, self.store = work, cellstream.open(data.path(work.dataset))
+        self.work, path = work, data.path(work.dataset)
+        paths = {key: path / key for key in ("rna", "atac")} if path.suffix == ".stores" else {"X": path}
+        self.stores = {key: cellstream.open(each) for key, each in paths.items()}
         with h5py.File(data.path("rna.h5ad")) as file:
             self.columns = columns(anndata.io.read_elem(file["obs"]))
         self.pool, self.depth, self.rng = ThreadPoolExecutor(threads), 2 * threads, np.random.default_rng(0)
@@ -46,9 +48,9 @@ class _Batches:
             yield pending.popleft().result()
 
     def _batch(self, rows: NDArray[np.int64]) -> dict[str, torch.Tensor]:
-        counts = self.store.gather_rows(rows, n_threads=1)
-        if self.work.output == "prepared":
-            values = torch.from_numpy(recipes.prepare(counts).toarray())
-        else:
-            values = as_tensor(counts, dense=self.work.output == "dense")
-        return {"X": values} | {key: torch.from_numpy(column[rows]) for key, column in self.columns.items()}
+        batch = {key: torch.from_numpy(column[rows]) for key, column in self.columns.items()}
+        for key, store in self.stores.items():
+            counts = store.gather_rows(rows, n_threads=1)
+            values = recipes.prepare(counts, key) if self.work.output == "prepared" else counts
+            batch[key] = as_tensor(values, dense=self.work.output != "sparse")
+        return batch

@@ -24,7 +24,8 @@ class _Slices:
         self.work, self.matrices, self.columns = work, matrices(held), columns(held.obs)
         self.rng = np.random.default_rng(0)
         if beforehand:
-            self.work, self.matrices = replace(work, output="dense"), {"X": recipes.prepare(held.X)}
+            self.work = replace(work, output="dense")
+            self.matrices = {key: recipes.prepare(x, key) for key, x in self.matrices.items()}
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         order = self.rng.permutation(len(self.columns["row"]))
@@ -37,7 +38,9 @@ class _Slices:
         if self.work.output == "tokens":
             return {"X_tokens": torch.from_numpy(recipes.tokenize(self.matrices["X"], rows))}
         if self.work.output == "prepared":
-            return {"X": torch.from_numpy(recipes.prepare(self.matrices["X"][rows]).toarray())}
+            return {
+                key: as_tensor(recipes.prepare(x[rows], key), dense=True) for key, x in self.matrices.items()
+            }
         return {
             key: as_tensor(x[rows], dense=self.work.output != "sparse") for key, x in self.matrices.items()
         }

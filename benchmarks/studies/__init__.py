@@ -4,7 +4,17 @@ from functools import partial
 
 from benchmarks.cases import CASES
 from benchmarks.race import race
-from benchmarks.studies import atlas, latency, many_files, parquet, remote, screens, scvi_tools, summaries
+from benchmarks.studies import (
+    atlas,
+    latency,
+    many_files,
+    parquet,
+    remote,
+    screens,
+    scvi_tools,
+    summaries,
+    ten_million,
+)
 from benchmarks.study import Study
 from benchmarks.work import Case
 
@@ -21,6 +31,7 @@ def _as_study(case: Case) -> Study:
 
 STUDIES = [
     *map(_as_study, CASES),
+    ten_million.STUDY,
     *screens.STUDIES,
     parquet.STUDY,
     summaries.STUDY,

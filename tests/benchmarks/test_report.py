@@ -67,16 +67,19 @@ def test_an_upper_bound_is_missed_from_above(size, verdict):
 
 
 def test_the_headline_names_the_fastest_peer_that_does_the_same_work():
-    cached = {f"{OURS}, gzip h5ad cached in {where}": 900 for where in ("a folder", "memory")}
     found = {
-        "prepared": speeds(cached | {OURS: 500, "cellstream": 100, SCIPY: 200}),
+        "prepared-narrow": speeds({f"{OURS}, narrow cache": 900, "cellstream": 100, SCIPY: 200}),
+        "ten-million": speeds({OURS: 800, f"{OURS}, 20,000 cells": 900, "cellstream, 20,000 cells": 100}),
+        "prepared": speeds({OURS: 500, "cellstream": 100, SCIPY: 200}),
         "h5ad-dense": speeds({OURS: 50, f"{OURS}, 2 workers": 90, "scDataset": 70, "scvi-tools": 10}),
     }
-    rows = lines(report.headline(report.saved() | found)[1])
-    assert [rows[1], rows[2], rows[4]] == [
-        "Prepared, from a cache in memory | 900 | 200 (scipy, in memory)",
-        "Prepared, straight from an h5ad | 500 | 100 (cellstream, after converting)",
-        "Dense, all genes, straight from an h5ad | 50 | 70 (scDataset)",
+    assert [line.partition(" | ")[2] for line in lines(report.headline(found)[1])] == [
+        "900 | 100 (cellstream, after converting); 200 (scipy, in memory)",
+        "not measured",
+        "800 | 100 (cellstream, 20,000 cells, after converting)",
+        "500 | 100 (cellstream, after converting)",
+        "not measured",
+        "50 | 70 (scDataset)",
     ]
 
 
