@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from cellpipes import formats
+from cellpipes import formats, regions
 from cellpipes._api.batches import Batches, Densify, PinMemory
 from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader, ReadingService
@@ -24,4 +24,5 @@ __all__ = [
     "indexed",
     "itemwise",
     "open",
+    "regions",
 ]

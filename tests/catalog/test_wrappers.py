@@ -25,7 +25,7 @@ def read(matrix, rows=None):
         return found
     assert found.data.dtype == matrix.dtype
     assert found.starts.dtype == found.ends.dtype == np.int64
-    assert (found.ends - found.starts <= matrix.row_sizes(rows)).all()
+    assert matrix.guesses_sizes or (found.ends - found.starts <= matrix.row_sizes(rows)).all()
     out = np.zeros((len(rows), matrix.shape[1]), matrix.dtype)
     for row, start, end in zip(out, found.starts, found.ends, strict=True):
         np.add.at(row, found.indices[start:end], found.data[start:end])

@@ -17,6 +17,7 @@ from cellpipes._api.hints import ANNDATA_HINTS, Categories, with_hints
 from cellpipes._feeds import derive
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed, fetch
 from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._formats.regions.inputs import Regions
 from cellpipes._imports import pd
 from cellpipes._obs import choosing, ordering, results
 from cellpipes._obs.assign import assign, check_edits
@@ -201,6 +202,57 @@ class Cells(Generic[BatchT]):
         matrix = choosing.matrix_of(self._selection, key, "select")
         sources, names, _ = find_features(key, matrix, features, missing)
         return Cells(derive.select(self._selection, key, matrix, sources, names), self._order)
+
+    def map_features(self, key: str, to: Any, *, out: str | None = None) -> Cells[BatchT]:
+        """Give a matrix's features new names. Those that get one name are summed, as rows are read.
+
+        A feature that gets no name is dropped. New names come in the order of their first features.
+
+        Parameters
+        ----------
+        to
+            A var column, a function of a name, a mapping or a Series from old names to new, or a table of
+            (old, new) pairs. A feature that gets several names counts in full for each.
+        out
+            A key for the result, which then leaves `key` as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> adata = anndata.AnnData(np.array([[1.0, 2.0, 4.0]]), var={"var_names": ["a.1", "b.1", "a.2"]})
+        >>> cells = cellpipes.open(adata).map_features("X", lambda name: name.split(".")[0])
+        >>> cells.var["X"].index.tolist(), cells.fetch([0])["X"].tolist()
+        (['a', 'b'], [[5.0, 2.0]])
+        """
+        self._check_edits()
+        choosing.matrix_of(self._selection, key, "map_features")
+        return Cells(derive.map_features(self._selection, key, to, out), self._order)
+
+    def map_regions(self, key: str, regions: Regions, *, out: str | None = None) -> Cells[BatchT]:
+        """Add each peak's count to every region that it overlaps, as rows are read.
+
+        With `cellpipes.regions.genes`, that is gene activity. A region that no peak of a cell's file overlaps
+        is not `measured` in that cell.
+
+        Parameters
+        ----------
+        regions
+            A DataFrame with `chrom`, `start` and `end`, the path of a BED file, or names such as
+            `"chr1:100-600"`.
+        out
+            A key for the result, which then leaves `key` as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> adata = anndata.AnnData(np.array([[1.0, 2.0]]), var={"var_names": ["chr1:0-50", "chr1:90-140"]})
+        >>> cells = cellpipes.open(adata).map_regions("X", ["chr1:0-100", "chr1:100-200"])
+        >>> cells.fetch([0])["X"].tolist()
+        [[3.0, 2.0]]
+        """
+        self._check_edits()
+        choosing.matrix_of(self._selection, key, "map_regions")
+        return Cells(derive.map_regions(self._selection, key, regions, out), self._order)
 
     def qc(self, key: str, **groups: Any) -> pd.DataFrame:
         """Return scanpy's `n_genes_by_counts` and `total_counts` by barcode, or NaN for a cell without `key`.

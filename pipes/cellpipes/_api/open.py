@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from torch.utils.data import default_collate
 
@@ -11,9 +11,14 @@ from cellpipes._api.cells import Cells
 from cellpipes._api.hints import with_hints
 from cellpipes._catalog.open import open_catalog
 from cellpipes._feeds.selection import Selection
+from cellpipes._formats.regions.inputs import Regions
+from cellpipes._imports import pd
 from cellpipes._io.urls import using_storage_options
 from cellpipes._stages.readers import DatasetReader
 from cellpipes._values.batch import Batch
+
+Join: TypeAlias = Literal["inner", "outer"] | None
+VarNames: TypeAlias = "str | Callable[[str], str | None] | Mapping[str, str] | pd.Series | None"
 
 
 @with_hints
@@ -22,8 +27,10 @@ def open(
     *,
     matrices: Mapping[str, str] | Sequence[str] | str | None = None,
     obs: Mapping[str, str] | Sequence[str] | str = (),
-    join: Literal["inner", "outer"] | None = None,
-    var_names: str | Sequence[str | None] | None = None,
+    join: Join | Mapping[str, Join] = None,
+    var_names: VarNames | Sequence[VarNames] = None,
+    duplicates: Literal["error", "sum"] = "error",
+    peaks: Literal["merge", "exact"] | Regions | None = None,
     source: str | Mapping[str, Sequence[str]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     unknown: Literal["error", "missing"] = "error",
@@ -44,9 +51,17 @@ def open(
     obs
         Columns to put in each batch; `{key: column}` renames, and `"rna:cell_type"` names a modality's.
     join
-        How to match stacked files whose features differ.
+        How to match stacked files whose features differ. A dict gives a join for each modality.
     var_names
-        The var column to match features by, or one for each list item, instead of their names.
+        The var column to match features by, instead of their names; or a function or a mapping that gives
+        a feature's new name from its old one. A list has one for each item. A feature that gets no new name
+        keeps its own.
+    duplicates
+        With `"sum"`, a file's features of one name are added up.
+    peaks
+        For features that are intervals. Regions: map every file onto them. `"merge"`: map every file onto
+        the merged peaks of all, to which `join` then applies. `"exact"`: match by name. By default, files
+        whose peaks mostly overlap without being equal are refused.
     source
         The name of a new column that tells which list item each cell came from, by its path.
         `{name: labels}` gives each item a label of your own.
@@ -75,6 +90,8 @@ def open(
             obs=obs,
             join=join,
             var_names=var_names,
+            duplicates=duplicates,
+            peaks=peaks,
             source=source,
             categories=categories,
             unknown=unknown,

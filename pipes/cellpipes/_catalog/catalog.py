@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._catalog.encoding import Column, encode_column
-from cellpipes._catalog.features import FeatureMask, Measured, name_bytes
+from cellpipes._catalog.features import FeatureMask, Measured
+from cellpipes._catalog.naming import name_bytes
 from cellpipes._catalog.obs_columns import ObsValues, column_names, stack_all_columns, stack_column
 from cellpipes._catalog.pairing import Pairing, cells_by_dataset
 from cellpipes._errors import choices
@@ -44,12 +45,13 @@ class ObsOptions(NamedTuple):
 
 
 class Narrowing(NamedTuple):
-    """The features that `select` has kept of a matrix."""
+    """The features that `select` has kept of a matrix, or that a map has given it."""
 
     var: pd.DataFrame
     measured: FeatureMask
     # Identifies this choice in a checkpoint.
     digest: str
+    verb: str = "selected"
 
 
 class Catalog:
@@ -98,6 +100,20 @@ class Catalog:
         other.var = self.var.updated({key: kept.var for key, kept in narrowed.items()})
         other.measured = self.measured.updated({key: kept.measured for key, kept in narrowed.items()})
         other._narrowings = (*self._narrowings, *narrowed.items())
+        return other
+
+    def with_copy(self, key: str, out: str) -> Catalog:
+        """Return the same cells with the matrix `key` under the key `out` too."""
+
+        def both(by_key: Mapping[str, T]) -> dict[str, T]:
+            return {**by_key, out: by_key[key]} if key in by_key else dict(by_key)
+
+        other = copy.copy(self)
+        other.matrices, other.present = both(self.matrices), both(self.present)
+        other.measured_rows, other._elements = both(self.measured_rows), both(self._elements)
+        other.var, other.measured = self.var.with_copy(key, out), self.measured.with_copy(key, out)
+        other._narrowings += tuple((out, kept) for name, kept in self._narrowings if name == key)
+        other._fingerprint = None
         return other
 
     def with_only(self, key: str) -> Catalog:
@@ -177,7 +193,7 @@ class Catalog:
             self._fingerprint = self._digests()
         described = dict(self._fingerprint)
         for key, kept in self._narrowings:
-            described[f"matrix {key}"] += f"; {len(kept.var)} selected, {kept.digest}"
+            described[f"matrix {key}"] += f"; {len(kept.var)} {kept.verb}, {kept.digest}"
         return described
 
     def _digests(self) -> dict[str, str]:
@@ -189,7 +205,7 @@ class Catalog:
             names = measured.features.names()
             mark = "unnamed" if names is None else hashlib.sha256(name_bytes(names)).hexdigest()
             text = f"{self._elements[key]}, {measured.features.width} features, {mark[:DIGEST_LENGTH]}"
-            described[f"matrix {key}"] = text
+            described[f"matrix {key}"] = text + measured.features.describe_maps()
         return described
 
 
@@ -225,3 +241,6 @@ class LazyMapping(Mapping[str, T]):
         """Return a mapping that has `values` in place of these keys' own."""
         replaced = {key: partial(values.__getitem__, key) for key in values}
         return LazyMapping({key: self.loader(key) for key in self} | replaced)
+
+    def with_copy(self, key: str, out: str) -> LazyMapping[T]:
+        return LazyMapping({name: self.loader(name) for name in self} | {out: self.loader(key)})

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cellpipes._catalog import peaks as peak_lists
+from cellpipes._catalog.naming import NamedBy, NameLists, Naming, Renaming, with_old_names
 from cellpipes._errors import listing, warn
-from cellpipes._formats.containers.tables import GroupTable
-from cellpipes._formats.contract import Element
-from cellpipes._formats.tables import Table, as_names, read_names
+from cellpipes._formats.contract import Element, ReadMeasured
+from cellpipes._formats.regions.intervals import merge_checked
+from cellpipes._formats.tables import read_names
 from cellpipes._imports import pd
+from cellpipes._matrix.columns import ColumnMap
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.views import move_columns, stack, take_rows
+from cellpipes._matrix.views import map_columns, stack, take_rows
+from cellpipes._plan.seeds import digest
 from cellpipes._types import Array
 
-# The column of var that keeps the names which `var_names=` replaced. If it is taken, underscores are added.
-OLD_NAMES = "original_name"
+# Regions, "merge", "exact" or None.
+Peaks: TypeAlias = "pd.DataFrame | str | None"
+
+_BY_COLUMN = "If the files name their features in different ways, match them by a var column with var_names=."
 
 
 class Item(NamedTuple):
@@ -32,39 +37,77 @@ class Item(NamedTuple):
     n_cells: int
     # Each cell's row in the matrix, or -1. None if its rows are the cells.
     rows: Array | None = None
-    # The var column that names the features, or None for the index.
-    column: str | None = None
+    # What names the features.
+    column: Naming = None
+    # For an item that is itself a stack, in place of the element's: its mask, and each row's row of that.
+    measured: Callable[[], tuple[FeatureMask, Array]] | None = None
 
 
-def stack_items(items: Sequence[Item], join: str | None) -> tuple[RowReader, Measured]:
-    """Return one matrix of all the items' cells over their joined features, and what describes those."""
-    features = _join_features(items, join)
+def stack_items(
+    items: Sequence[Item], join: str | None, peaks: Peaks = None, *, sums: bool = False
+) -> tuple[RowReader, Measured]:
+    """Return one matrix of all the items' cells over their joined features, and what describes those.
+
+    With `sums`, an item's features of one name are added up.
+    """
+    features = _join_features(items, join, peaks, sums)
     matrices = []
-    for (element, _, rows, _), number in zip(items, features.list_of, strict=True):
-        matrix = None if element is None else element.matrix
-        if matrix is not None and features.targets:
-            matrix = move_columns(matrix, features.targets[number], features.width)
-        matrices.append(None if matrix is None else take_rows(matrix, rows))
+    for item, number in zip(items, features.list_of, strict=True):
+        matrix = None if item.element is None else item.element.matrix
+        if matrix is not None and features.maps:
+            matrix = map_columns(matrix, features.maps[number])
+        matrices.append(None if matrix is None else take_rows(matrix, item.rows))
     return stack(matrices, [item.n_cells for item in items]), Measured(features, items)
 
 
-def _join_features(items: Sequence[Item], join: str | None) -> Features:
+def _join_features(items: Sequence[Item], join: str | None, peaks: Peaks, sums: bool) -> Features:
     real = {i: item.element for i, item in enumerate(items) if item.element is not None}
-    named = {i: _NamedBy(each.var, items[i].column) for i, each in real.items() if each.var is not None}
+    named = {i: (each.var, items[i].column) for i, each in real.items() if each.var is not None}
     list_of = [0 if i in real else -1 for i in range(len(items))]
     width = next(iter(real.values())).matrix.shape[1]
-    if len(real) == 1 or len(named) < len(real):
+    if len(named) < len(real):
         _check_unnamed(list(real.values()))
-        return Features(width, list_of, list(named.values()), [])
-    lists = _NameLists()
-    for i, table in named.items():
-        list_of[i] = lists.add(table)
-    targets: list[Array] = []
-    if len(lists.tables) > 1:
-        targets, width = _place(
-            lists.coded, lists.vocabulary, [each.table.name for each in lists.tables], join
-        )
-    return Features(width, list_of, lists.tables, targets)
+        return Features(width, list_of, [], [])
+    is_exact = isinstance(peaks, str) and peaks == "exact"
+    table, naming = next(iter(named.values()))
+    if len(real) == 1 and not (sums or isinstance(naming, Renaming)) and (peaks is None or is_exact):
+        return Features(width, list_of, [NamedBy(table, naming)], [])  # No name is read.
+
+    lists = NameLists(may_merge=sums)
+    for i, (table, naming) in named.items():
+        list_of[i] = lists.add(table, naming)
+    coded, vocabulary = lists.coded, lists.vocabulary.to_numpy()
+    sources = [each.table.name for each in lists.tables]
+    if not is_exact and peak_lists.has_peaks(coded, vocabulary):
+        peak_lists.require_one_genome(table for table, _ in named.values())
+        if peaks is not None:
+            regions, maps = _onto_regions(lists, peaks, join)
+            return Features(len(regions), list_of, lists.tables, maps, regions)
+        if len(coded) > 1:
+            coded = peak_lists.matched_by_position(coded, vocabulary, sources)
+    if len(coded) == 1 and not (sums and len(vocabulary) < width):
+        return Features(width, list_of, lists.tables, [])
+    maps = _place(coded, vocabulary, sources, join, sums)
+    return Features(maps[0].width, list_of, lists.tables, maps)
+
+
+def _onto_regions(lists: NameLists, peaks: Peaks, join: str | None) -> tuple[pd.DataFrame, list[ColumnMap]]:
+    """Return the regions that `peaks=` asks for, and each list's map onto them."""
+    sources = [each.table.name for each in lists.tables]
+    own = [peak_lists.peaks_of(each) for each in lists.tables]
+    regions = merge_checked(own, sources) if isinstance(peaks, str) else peaks
+    assert regions is not None
+    maps = [peak_lists.onto_regions(each, source, regions) for each, source in zip(own, sources, strict=True)]
+    if not isinstance(peaks, str):
+        return regions, maps
+    hint = (
+        "These are merged peaks, and one that a sample did not call is unknown there, not closed. For Cell "
+        "Ranger folders, fragments=True counts every peak in every sample."
+    )
+    reached = [np.unique(each.pairs()[1]) for each in maps]
+    kept, _ = _choose(reached, regions.index.to_numpy(object), sources, join, hint)
+    narrowing = ColumnMap.taking(np.flatnonzero(kept), len(regions))
+    return regions[kept], [each.then(narrowing) for each in maps]
 
 
 def _check_unnamed(elements: list[Element]) -> None:
@@ -83,115 +126,54 @@ def _check_unnamed(elements: list[Element]) -> None:
             )
 
 
-def _place(
-    coded: list[Array], vocabulary: pd.Index, sources: list[str], join: str | None
-) -> tuple[list[Array], int]:
-    """Return the column of each name of each list, in order of first appearance, and the width."""
+def _choose(
+    coded: list[Array], vocabulary: Array, sources: list[str], join: str | None, hint: str
+) -> tuple[Array, Array]:
+    """Return which names the join keeps, and how many lists have each."""
     lists_with = np.zeros(len(vocabulary), np.int64)
     for codes in coded:
         lists_with[codes] += 1  # Once for a name that repeats.
-    in_all = lists_with == len(coded)
-    hint = "If the files name their features in different ways, match them by a var column with var_names=."
-    if join is None and not in_all.all():
+    in_all, in_any = lists_with == len(coded), lists_with > 0
+    if (in_all == in_any).all():
+        return in_all, lists_with
+    if join is None:
         other = next(i for i, codes in enumerate(coded) if len(np.setxor1d(codes, coded[0])))
         odd = vocabulary[np.setxor1d(coded[other], coded[0])]
         raise ValueError(
             f"{sources[0]} and {sources[other]} have different features: {listing(odd, 3)} are in only one. "
             f'Pass join="inner" to keep the {in_all.sum()} that all files have, or join="outer" to keep all '
-            f"{len(vocabulary)} and fill with zeros. {hint}"
+            f"{in_any.sum()} and fill with zeros. {hint}"
         )
     examples = " and ".join(f"{listing(vocabulary[coded[i]], 1)} in {sources[i]}" for i in (0, 1))
     if join == "inner" and not in_all.any():
         raise ValueError(f"No feature is in every file: there are {examples}. {hint}")
-    if lists_with.max(initial=0) == 1:
+    if lists_with.max() == 1:
         warn(f"The files have no feature in common: there are {examples}. {hint}")
+    return in_all if join == "inner" else in_any, lists_with
 
-    kept = in_all if join == "inner" else np.ones(len(vocabulary), bool)
+
+def _place(
+    coded: list[Array], vocabulary: Array, sources: list[str], join: str | None, sums: bool
+) -> list[ColumnMap]:
+    """Return the map of each list onto the joined names, which are in order of first appearance."""
+    kept, lists_with = _choose(coded, vocabulary, sources, join, _BY_COLUMN)
     column_of = np.full(len(vocabulary), -1, np.int32)
     targets, width = [], 0
     for codes, source in zip(coded, sources, strict=True):
         unclear = (np.bincount(codes, minlength=len(vocabulary)) > 1) & (lists_with > 1) & kept
-        if unclear.any():
+        if unclear.any() and not sums:
             raise ValueError(
                 f"{source} repeats the feature names {listing(vocabulary[unclear], 3)}, so they cannot be "
-                'matched between files. Match by a column of unique ids, such as var_names="gene_ids".'
+                'matched between files. Match by a column of unique ids, such as var_names="gene_ids", or '
+                'add them up with duplicates="sum".'
             )
         columns = column_of[codes]
         new = np.flatnonzero((columns < 0) & kept[codes])
-        columns[new] = column_of[codes[new]] = np.arange(width, width + len(new))
-        width += len(new)
+        numbers = pd.factorize(codes[new])[0] if sums else np.arange(len(new))
+        columns[new] = column_of[codes[new]] = width + numbers
+        width += int(numbers.max(initial=-1)) + 1
         targets.append(columns)
-    return targets, width
-
-
-class _NameLists:
-    """The distinct lists of feature names. Each is kept as codes, once, however many files have it."""
-
-    def __init__(self) -> None:
-        self.vocabulary = pd.Index([], dtype=object)
-        self.tables: list[_NamedBy] = []
-        self.coded: list[Array] = []
-        # The lists' numbers, by a digest of the names, and by one of the bytes that store them.
-        self._by_names: dict[bytes, int] = {}
-        self._by_bytes: dict[bytes, int] = {}
-        # Most files are like the one before, and comparing bytes is twenty times faster than hashing them.
-        self._last: tuple[list[bytes], int] = [], -1
-
-    def add(self, table: _NamedBy) -> int:
-        """Return the number of the table's list. Names are decoded only if their stored bytes are new."""
-        stored = table.stored_bytes()
-        if stored is None:
-            return self._add_names(table)
-        if stored != self._last[0]:
-            digest = b"".join(hashlib.sha256(piece).digest() for piece in stored)
-            if digest not in self._by_bytes:
-                self._by_bytes[digest] = self._add_names(table)
-            self._last = stored, self._by_bytes[digest]
-        return self._last[1]
-
-    def _add_names(self, table: _NamedBy) -> int:
-        names = table.names()
-        number = self._by_names.setdefault(hashlib.sha256(name_bytes(names)).digest(), len(self.tables))
-        if number == len(self.tables):
-            codes = self.vocabulary.get_indexer(pd.Index(names, dtype=object))
-            if (new := codes < 0).any():
-                fresh, distinct = pd.factorize(names[new])
-                codes[new] = len(self.vocabulary) + fresh
-                self.vocabulary = pd.Index(
-                    np.concatenate([self.vocabulary.to_numpy(), distinct]), dtype=object
-                )
-            self.tables.append(table)
-            self.coded.append(codes.astype(np.int32))
-        return number
-
-
-def name_bytes(names: Array) -> bytes:
-    """Return names as bytes to hash. A list's bytes are those of its slices, joined."""
-    return "\0".join([*names.tolist(), ""]).encode(errors="surrogatepass")
-
-
-class _NamedBy(NamedTuple):
-    """A var table, and the column that names its features: None for its index."""
-
-    table: Table
-    column: str | None
-
-    def names(self) -> Array:
-        if self.column is None:
-            return read_names(self.table)
-        values = self.table.column(self.column)
-        names = as_names(values)
-        # Features without an id are not one and the same feature.
-        missing = values.isna().to_numpy() | (names == "")
-        return np.where(missing, read_names(self.table), names) if missing.any() else names
-
-    def stored_bytes(self) -> list[bytes] | None:
-        return self.table.stored_bytes(self.column) if isinstance(self.table, GroupTable) else None
-
-    def frame(self) -> pd.DataFrame:
-        with self.table.opened():
-            frame = self.table.frame()
-            return frame if self.column is None else frame.set_axis(pd.Index(self.names()))
+    return [ColumnMap(columns, width) for columns in targets]
 
 
 @dataclass(frozen=True)
@@ -202,58 +184,76 @@ class Features:
     # For each dataset, the number of its list of names; -1 if it lacks the matrix.
     list_of: list[int]
     # For each distinct list: the first table that has it. Empty if the features have no names.
-    tables: list[_NamedBy]
-    # For each distinct list: the column of each name, or -1. Empty if there is one list.
-    targets: list[Array]
+    tables: list[NamedBy]
+    # For each distinct list: where its features go. Empty if there is one list, which stays as it is.
+    maps: list[ColumnMap]
+    # What `peaks=` has mapped the lists onto. Otherwise each name goes to one column at most.
+    regions: pd.DataFrame | None = None
 
-    def _firsts(self) -> list[tuple[_NamedBy, Array]]:
+    @property
+    def is_renamed(self) -> bool:
+        """Whether a function or a mapping has changed any name."""
+        return any(isinstance(table.naming, np.ndarray) for table in self.tables)
+
+    def describe_maps(self) -> str:
+        """Return what a checkpoint must match beside the names, where those leave open what a column is."""
+        if self.regions is None and not self.is_renamed and all(each.most_summed == 1 for each in self.maps):
+            return ""
+        numbers = [np.array(self.list_of), *(each.numbers() for each in self.maps)]
+        return f", mapped {digest(np.concatenate(numbers))}"
+
+    def _firsts(self) -> list[tuple[NamedBy, Array]]:
         """Return each table with those of its rows that are the first to describe a feature, in order."""
         firsts, described = [], 0
-        for table, targets in zip(self.tables, self.targets, strict=True):
-            if len(rows := np.flatnonzero(targets >= described)):
+        for table, own in zip(self.tables, self.maps, strict=True):
+            if len(rows := np.flatnonzero(own.targets >= described)):
+                rows = rows[np.unique(own.targets[rows], return_index=True)[1]]
                 firsts.append((table, rows))
                 described += len(rows)
         return firsts
 
     def names(self) -> Array | None:
-        if not self.targets:
+        if self.regions is not None:
+            return np.asarray(self.regions.index, object)
+        if not self.maps:
             return self.tables[0].names() if self.tables else None
         return np.concatenate([table.names()[rows] for table, rows in self._firsts()])
 
     def var(self) -> pd.DataFrame:
+        if self.regions is not None:
+            return self.regions
         if not self.tables:
             return pd.DataFrame(index=pd.RangeIndex(self.width))
-        if self.targets:
+        if self.maps:
             frame = pd.concat([table.frame().iloc[rows] for table, rows in self._firsts()])
         else:
             frame = self.tables[0].frame()
-        if all(table.column is None for table in self.tables):
+        if all(table.naming is None for table in self.tables):
             return frame
-        column = OLD_NAMES
-        while column in frame:
-            column += "_"
-        return frame.assign(**{column: self._old_names(frame.index)})
+        return with_old_names(frame, self._old_names(frame.index))
 
     def _old_names(self, names: pd.Index) -> Array:
         """Return each feature's name in the first table that renames it, or else its present name."""
         old: Array = names.to_numpy(object, copy=True)
         is_known = np.zeros(self.width, bool)
-        for table, targets in zip(self.tables, self.targets or [np.arange(self.width)], strict=False):
-            rows = np.flatnonzero(targets >= 0)
+        all_targets = [each.targets for each in self.maps] or [np.arange(self.width)]
+        for table, targets in zip(self.tables, all_targets, strict=False):
+            # Backwards, so that of the features that are summed, the first is written last.
+            rows = np.flatnonzero(targets >= 0)[::-1]
             rows = rows[~is_known[targets[rows]]]
-            if table.column is not None and len(rows):
+            if table.naming is not None and len(rows):
                 old[targets[rows]] = read_names(table.table)[rows]
                 is_known[targets[rows]] = True
         return old
 
     def measured(self) -> FeatureMask:
         list_of = np.array(self.list_of)
-        if not self.targets:
+        if not self.maps:
             return FeatureMask.all_or_none(list_of >= 0, self.width)
         # The last row, which -1 picks, stays False.
-        by_list = np.zeros((len(self.targets) + 1, self.width), bool)
-        for row, targets in zip(by_list, self.targets, strict=False):
-            row[targets[targets >= 0]] = True
+        by_list = np.zeros((len(self.maps) + 1, self.width), bool)
+        for row, own in zip(by_list, self.maps, strict=False):
+            row[own.targets[own.targets >= 0]] = True
         return FeatureMask.of(by_list, list_of)
 
 
@@ -293,6 +293,10 @@ class FeatureMask:
         """Return the mask of the columns `sources`, where -1 is one that no dataset measured."""
         return self.of(self.patterns[:, sources] & (sources >= 0), self.pattern_of)
 
+    def mapped(self, columns: ColumnMap) -> FeatureMask:
+        """Return the mask of the new columns. One is measured where any of its sources is."""
+        return self.of(columns.reached_from(self.patterns), self.pattern_of)
+
     def table(self) -> NDArray[np.bool_]:
         """Return a row for each dataset: a read-only view, where one can stand for the whole."""
         shape = len(self.pattern_of), self.patterns.shape[1]
@@ -323,7 +327,7 @@ class Measured:
     def __init__(self, features: Features, items: Sequence[Item]) -> None:
         self.features = features
         # An item may itself be made of datasets that measured different features, as the Census is.
-        self._items = [(item.n_cells, item.element and item.element.measured, item.rows) for item in items]
+        self._items = [(item.n_cells, _own_mask(item), item.rows) for item in items]
 
     def __eq__(self, other: object) -> bool:
         """Return whether a batch's index means the same row in both."""
@@ -332,41 +336,33 @@ class Measured:
         )
 
     @cached_property
-    def _inner(self) -> dict[int, tuple[NDArray[np.bool_], Runs]]:
-        """The tables and runs of the items that are made of several datasets."""
+    def _inner(self) -> dict[int, tuple[FeatureMask, Runs]]:
+        """The masks and runs of the items that are made of several datasets."""
         inner = {}
         for i, (n_cells, read, rows) in enumerate(self._items):
             if read is not None and n_cells and (found := read()) is not None:
-                table, row_of = found
+                own, row_of = found
                 row_of = row_of if rows is None else row_of[rows]  # `present` masks the cells at -1.
                 firsts = np.flatnonzero(row_of[1:] != row_of[:-1]) + 1
-                inner[i] = table, Runs(firsts, row_of[np.append(0, firsts)].astype(np.int64))
+                inner[i] = own, Runs(firsts, row_of[np.append(0, firsts)].astype(np.int64))
         return inner
 
     def mask(self) -> FeatureMask:
-        by_item = self.features.measured()
+        features, by_item = self.features, self.features.measured()
         if not self._inner:
             return by_item
         tables, n_rows = [by_item.patterns], len(by_item.patterns)
         row_of: list[int] = []
         for i, pattern in enumerate(by_item.pattern_of.tolist()):
             if i in self._inner:
-                tables.append(self._joined(i))
-                row_of += range(n_rows, n_rows + len(tables[-1]))
-                n_rows += len(tables[-1])
+                own = self._inner[i][0]
+                own = own.mapped(features.maps[features.list_of[i]]) if features.maps else own
+                tables.append(own.patterns)
+                row_of += (n_rows + own.pattern_of).tolist()
+                n_rows += len(own.patterns)
             else:
                 row_of.append(pattern)
         return FeatureMask.of(np.vstack(tables), np.array(row_of, np.int64))
-
-    def _joined(self, item: int) -> NDArray[np.bool_]:
-        """Return an item's own table over the features of the stack."""
-        own, features = self._inner[item][0], self.features
-        if not features.targets:
-            return own
-        targets = features.targets[features.list_of[item]]
-        table = np.zeros((len(own), features.width), bool)
-        table[:, targets[targets >= 0]] = own[:, targets >= 0]
-        return table
 
     @cached_property
     def runs(self) -> Runs:
@@ -376,12 +372,22 @@ class Measured:
         for i, (n_cells, _, _) in enumerate(self._items):
             starts.append(cell)
             if i in self._inner:
-                table, own = self._inner[i]
+                mask, own = self._inner[i]
                 starts += (cell + own.starts).tolist()
                 rows += (row + own.rows).tolist()
-                row += len(table)
+                row += len(mask.pattern_of)
             else:
                 rows.append(row)
                 row += 1
             cell += n_cells
         return Runs(np.array(starts[1:], np.int64), np.array(rows, np.int64))
+
+
+def _own_mask(item: Item) -> Callable[[], tuple[FeatureMask, Array] | None] | None:
+    read = item.element and item.element.measured
+    return partial(_as_mask, read) if read else item.measured
+
+
+def _as_mask(read: ReadMeasured) -> tuple[FeatureMask, Array] | None:
+    found = read()
+    return found and (FeatureMask.of(found[0], np.arange(len(found[0]))), found[1])

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog, ObsOptions
-from cellpipes._catalog.features import Item, stack_items
+from cellpipes._catalog.features import Item, Measured, Peaks, stack_items
 from cellpipes._catalog.inputs import read_datasets
+from cellpipes._catalog.naming import Naming, Renaming
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import choices, listing
 from cellpipes._formats.containers.streamed import stream_or_convert
@@ -23,10 +24,14 @@ from cellpipes._formats.contract import (
     OpenOptions,
     check_is_matrix_path,
 )
+from cellpipes._formats.regions.inputs import as_regions
+from cellpipes._formats.tables import read_names
 from cellpipes._imports import pd
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._types import Array
 
 Names = str | Iterable[str] | Mapping[str, str]
+Join = str | Mapping[str, str | None] | None
 Source = str | Mapping[str, Iterable[Hashable]]
 
 
@@ -48,22 +53,27 @@ def open_catalog(
     *,
     matrices: Names | None = None,
     obs: Names | None = (),
-    join: str | None = None,
-    var_names: str | Sequence[str | None] | None = None,
+    join: Join = None,
+    var_names: object = None,
+    duplicates: str = "error",
+    peaks: object = None,
     source: Source | None = None,
     categories: Mapping[str, Iterable[Hashable]] | None = None,
     unknown: str = "error",
     missing_chunks: str = "error",
 ) -> Catalog:
     """Open `data`, with the options of `cellpipes.open`."""
-    if join is not None:
-        _check_choice("join", join, "inner", "outer")
+    _check_choice("duplicates", duplicates, "error", "sum")
+    check_join(join)
+    onto = as_peaks(peaks)
     options = _obs_options(obs, source, categories, unknown)
     datasets = read_datasets(data, open_options(missing_chunks))
-    var_columns = _var_column_of_each(var_names, len(datasets))
+    namings = _naming_of_each(var_names, len(datasets))
     addresses = resolve_matrices(matrices, datasets)
     masks = not datasets[0].is_plain
-    _check_keys(options, addresses, masks=masks)
+    check_keys(options, addresses, masks=masks)
+    known = [name for dataset in datasets for name in dataset.modalities if name]
+    joins = join_of_each(join, {key: address.modality for key, address in addresses.items()}, known)
 
     pairings: list[Pairing] = []
     found: dict[str, list[Element | None]] = {key: [] for key in addresses}
@@ -77,17 +87,63 @@ def open_catalog(
             found[key].append(opened.get(address))
     found = {key: _settled(elements) for key, elements in found.items()}
 
-    stacks, measured, present = {}, {}, {}
-    for key, columns in _naming_columns(found, var_columns).items():
-        items = [_item(addresses[key], *each) for each in zip(pairings, found[key], columns, strict=True)]
-        stacks[key], measured[key] = stack_items(items, join)
-        if masks:
-            present[key] = np.concatenate(list(map(_presence, items)))
+    items = {
+        key: [_item(addresses[key], *each) for each in zip(pairings, found[key], own, strict=True)]
+        for key, own in _namings_by_matrix(found, namings).items()
+    }
+    stacks, measured = stack_matrices(items, joins, onto, sums=duplicates == "sum")
+    present = {key: np.concatenate(list(map(_presence, own))) for key, own in items.items() if masks}
     elements = {key: f"{address}{_revisions(found[key])}" for key, address in addresses.items()}
     return Catalog(options, pairings, elements, stacks, measured, present)
 
 
-def _item(address: Address, pairing: Pairing, element: Element | None, column: str | None) -> Item:
+def stack_matrices(
+    items: Mapping[str, Sequence[Item]], joins: Mapping[str, str | None], peaks: Peaks, *, sums: bool = False
+) -> tuple[dict[str, RowReader], dict[str, Measured]]:
+    stacks, measured = {}, {}
+    for key, own in items.items():
+        stacks[key], measured[key] = stack_items(own, joins[key], peaks, sums=sums)
+    asks_for_regions = peaks is not None and not (isinstance(peaks, str) and peaks == "exact")
+    if asks_for_regions and all(each.features.regions is None for each in measured.values()):
+        names = {key: each.features.var().index[:1] for key, each in measured.items()}
+        examples = ", and ".join(f"{key!r} has {listing(own)}" for key, own in names.items())
+        raise ValueError(
+            f"peaks= is for features with names such as 'chr1:100-600', and no matrix has them: {examples}. "
+            "Leave it out, or name the var column that holds such names with var_names=."
+        )
+    return stacks, measured
+
+
+def as_peaks(peaks: object) -> Peaks:
+    if peaks is None or (isinstance(peaks, str) and peaks in ("merge", "exact")):
+        return peaks
+    try:
+        return as_regions(peaks)
+    except (FileNotFoundError, TypeError) as error:
+        error.add_note('peaks= takes "merge", "exact", or regions, such as the path of a BED file.')
+        raise
+
+
+def check_join(join: Join) -> None:
+    for each in join.values() if isinstance(join, Mapping) else [join]:
+        if each is not None:
+            _check_choice("join", each, "inner", "outer")
+
+
+def join_of_each(
+    join: Join, modalities: Mapping[str, str | None], others: Iterable[str] = ()
+) -> dict[str, str | None]:
+    """Return each batch key's join. A dict names batch keys or modalities, which may be unused `others`."""
+    if not isinstance(join, Mapping):
+        return dict.fromkeys(modalities, join)
+    known = list(dict.fromkeys([*modalities, *filter(None, modalities.values()), *others]))
+    for name in join:
+        if name not in known:
+            raise KeyError(f"join= names {name!r}, which is no modality or matrix. {choices(name, known)}")
+    return {key: join.get(key, join.get(modality or key)) for key, modality in modalities.items()}
+
+
+def _item(address: Address, pairing: Pairing, element: Element | None, column: Naming) -> Item:
     if element is None:
         return Item(None, pairing.n_cells)
     if address.modality is None:
@@ -159,15 +215,20 @@ def _resolve(key: str, path: str, modalities: list[str], datasets: Sequence[Data
     raise KeyError(f"There is no modality {head!r} in {datasets[0].name}. {choices(head, modalities)}")
 
 
-def _naming_columns(
-    found: dict[str, list[Element | None]], asked: list[str | None]
-) -> dict[str, list[str | None]]:
-    """Apply `var_names` to each matrix that has such a column in any dataset: peaks have no gene ids."""
+def _namings_by_matrix(
+    found: dict[str, list[Element | None]], asked: list[Naming]
+) -> dict[str, list[Naming]]:
+    """Apply a column to each matrix that has it in any dataset: peaks have no gene ids."""
+    for renaming in {each for each in asked if isinstance(each, Renaming)}:
+        pairs = (pair for elements in found.values() for pair in zip(elements, asked, strict=True))
+        tables = [each.var for each, own in pairs if own is renaming and each and each.var is not None]
+        if tables and not any(len(renaming.pairs(read_names(table))[0]) for table in tables):
+            raise renaming.unmatched(read_names(tables[0]), tables[0].name)
     wanted = {
         key: [
             (element.var, column)
             for element, column in zip(elements, asked, strict=True)
-            if element is not None and element.var is not None and column is not None
+            if element is not None and element.var is not None and isinstance(column, str)
         ]
         for key, elements in found.items()
     }
@@ -179,7 +240,8 @@ def _naming_columns(
                     f"{var.name} has no column {column!r} for var_names=. {choices(column, var.columns)} "
                     "A list gives a column for each file, with None for the index."
                 )
-    return {key: asked if key in applies else [None] * len(asked) for key in found}
+    without_columns = [None if isinstance(each, str) else each for each in asked]
+    return {key: asked if key in applies else without_columns for key in found}
 
 
 def _obs_options(obs: Names | None, source: Source | None, categories: object, unknown: str) -> ObsOptions:
@@ -249,7 +311,7 @@ def _remedy(option: str) -> str:
     return "To add a matrix of your own, put it in an AnnData, and open that."
 
 
-def _check_keys(options: ObsOptions, matrices: Iterable[str], *, masks: bool) -> None:
+def check_keys(options: ObsOptions, matrices: Iterable[str], *, masks: bool) -> None:
     """Refuse two things under one batch key."""
     claims = [("index", "the cells' row numbers")]
     for key in matrices:
@@ -269,16 +331,22 @@ def _check_keys(options: ObsOptions, matrices: Iterable[str], *, masks: bool) ->
         taken[key] = what
 
 
-def _var_column_of_each(var_names: object, n_datasets: int) -> list[str | None]:
-    """Return for each dataset the var column that names its features, or None for the index."""
-    if var_names is None or isinstance(var_names, str):
-        return [var_names] * n_datasets
-    columns = (
-        list(var_names) if isinstance(var_names, Iterable) and not isinstance(var_names, Mapping) else []
-    )
-    if len(columns) != n_datasets or not all(column is None or isinstance(column, str) for column in columns):
+def _naming_of_each(var_names: object, n_datasets: int) -> list[Naming]:
+    """Return for each dataset what names its features."""
+
+    def is_one(given: object) -> bool:
+        return given is None or callable(given) or isinstance(given, str | Mapping | pd.Series)
+
+    def naming(given: object) -> Naming:
+        return given if given is None or isinstance(given, str) else Renaming(given, "var_names=")
+
+    if is_one(var_names):
+        return [naming(var_names)] * n_datasets
+    is_list = isinstance(var_names, Iterable) and not isinstance(var_names, pd.DataFrame)
+    each = list(var_names) if is_list else []  # type: ignore[call-overload]
+    if len(each) != n_datasets or not all(map(is_one, each)):
         raise ValueError(
-            f"var_names= takes the name of a var column, or one for each of the {n_datasets} items with None "
-            "for the index. To choose features, use .select."
+            "var_names= takes the name of a var column, a function or a mapping; or a list with one for each "
+            f"of the {n_datasets} items, and None for the index. To choose features, use .select."
         )
-    return columns
+    return list(map(naming, each))

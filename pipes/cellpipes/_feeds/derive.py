@@ -1,4 +1,4 @@
-"""`Cells.select` and `Cells.cache`: the same cells, over other matrices."""
+"""`select`, `map_features`, `map_regions` and `cache`: the same cells, over other matrices."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ import torch
 from cellpipes._cache.build import cache_matrices
 from cellpipes._cache.matrices import as_cache, device_of
 from cellpipes._catalog.catalog import Catalog, Narrowing
+from cellpipes._catalog.naming import rename_features
+from cellpipes._catalog.peaks import map_onto
 from cellpipes._feeds.selection import Selection
+from cellpipes._formats.regions.inputs import as_regions
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
+from cellpipes._matrix.columns import ColumnMap
 from cellpipes._matrix.matrix import RowReader
-from cellpipes._matrix.views import ColumnMapped
+from cellpipes._matrix.views import map_columns
 from cellpipes._plan.seeds import digest
-from cellpipes._rowpass.operations import new_numbers
 from cellpipes._stages.device import require_cuda
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import selected_var
@@ -58,16 +61,48 @@ def distinct_rows(selection: Selection) -> Rows | None:
 def select(
     selection: Selection, key: str, schema: MatrixSchema, sources: Array, names: pd.Index | None
 ) -> Selection:
-    catalog = selection.catalog
-    assert catalog is not None
-    matrix = catalog.matrices[key]
-    narrow: RowReader = ColumnMapped(matrix, new_numbers(sources, matrix.shape[1]), len(sources))
-    if device := device_of(matrix):  # Kernels read only packed rows, so the narrow ones are packed anew.
-        narrow = cache_matrices({key: narrow}, distinct_rows(selection), None, device)[key]
     kept = Narrowing(
         selected_var(schema.var, sources, names), schema.measured().select(sources), digest(sources)
     )
-    return replace(selection, source=catalog.with_matrices({key: narrow}, {key: kept}))
+    return _with_columns(selection, key, ColumnMap.taking(sources, schema.width), kept)
+
+
+def map_features(selection: Selection, key: str, to: object, out: str | None) -> Selection:
+    columns, var = rename_features(selection.schema.matrices[key].var(), to, repr(key))
+    return _mapped(selection, key, out, columns, var, "map_features")
+
+
+def map_regions(selection: Selection, key: str, regions: object, out: str | None) -> Selection:
+    var = as_regions(regions)
+    columns = map_onto(selection.schema.matrices[key].var(), repr(key), var)
+    return _mapped(selection, key, out, columns, var, "map_regions")
+
+
+def _mapped(
+    selection: Selection, key: str, out: str | None, columns: ColumnMap, var: pd.DataFrame, method: str
+) -> Selection:
+    catalog, schema = selection.catalog, selection.schema
+    assert catalog is not None
+    if out is not None and out != key:
+        for new in [out, f"{out}_present"] if key in catalog.present else [out]:
+            schema.require_free(new, method)
+        selection = replace(selection, source=catalog.with_copy(key, out))
+    measured = schema.matrices[key].measured().mapped(columns)
+    features = Narrowing(var, measured, digest(columns.numbers()), "mapped")
+    return _with_columns(selection, key if out is None else out, columns, features)
+
+
+def _with_columns(selection: Selection, key: str, columns: ColumnMap, features: Narrowing) -> Selection:
+    catalog = selection.catalog
+    assert catalog is not None
+    matrix = _in_place_of(catalog.matrices[key], map_columns(catalog.matrices[key], columns), key, selection)
+    return replace(selection, source=catalog.with_matrices({key: matrix}, {key: features}))
+
+
+def _in_place_of(old: RowReader, new: RowReader, key: str, selection: Selection) -> RowReader:
+    """Return a view of a matrix. A device's kernels read only packed rows, so there it is packed anew."""
+    device = None if new is old else device_of(old)
+    return cache_matrices({key: new}, distinct_rows(selection), None, device)[key] if device else new
 
 
 def cache(

@@ -1,4 +1,4 @@
-"""Kernels that renumber columns, sort entries into rows, and decode chunks.
+"""Kernels that sort entries into rows, and decode chunks.
 
 `decode_runs` decodes many chunks and copies rows out of them in one call, so that the GIL is taken back only
 once. Its decompressors are C functions whose addresses come as arguments, which keeps it cacheable.
@@ -27,40 +27,6 @@ BLOSC = 4  # blosc_getitem
 _memcpy = types.ExternalFunction("memcpy", types.uintp(types.int64, types.int64, types.int64))
 # In a kernel `int` leaves a number unsigned, and mixing that with a signed one gives a float.
 _as_int: Callable[[Any], Any] = np.int64
-
-
-@loop
-def remap_spans(
-    starts: Rows,
-    ends: Rows,
-    indices: Array,
-    data: Array,
-    targets: Array,
-    out_ends: Rows,
-    out_indices: Array,
-    out_data: Array,
-    at: int,
-) -> int:
-    """Copy rows to the output from `at` on. Return where they end, or -1 if a column is out of range.
-
-    Column `c` becomes `targets[c]`, and is dropped where that is -1. The output needs room for those too.
-    """
-    width = np.uint64(len(targets))
-    to = np.uint64(at)
-    for row in range(len(starts)):
-        columns, values = indices[starts[row] : ends[row]], data[starts[row] : ends[row]]
-        for i in range(len(columns)):
-            # As unsigned, a negative number is too large: one comparison checks both ends.
-            column = np.uint64(np.int64(columns[i]))
-            if column >= width:
-                return -1
-            # Writing always and advancing sometimes avoids a branch that cannot be predicted.
-            target = targets[column]
-            out_indices[to] = target
-            out_data[to] = values[i]
-            to += np.uint64(target >= 0)
-        out_ends[row] = to
-    return np.int64(to)  # type: ignore[return-value]
 
 
 @loop

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from cellpipes._imports import scipy
 from cellpipes._kernels.gather import OUT_OF_RANGE, check_columns
-from cellpipes._matrix.kernels import remap_spans
+from cellpipes._matrix.columns import ColumnMap
 from cellpipes._matrix.matrix import (
     Provenance,
     RowReader,
@@ -33,19 +33,24 @@ def take_rows(matrix: RowReader, rows: Array | None) -> RowReader:
     return matrix if rows is None or is_identity(rows, matrix.shape[0]) else RowMapped(matrix, rows)
 
 
+def map_columns(matrix: RowReader, columns: ColumnMap) -> RowReader:
+    """Give a matrix new columns. Maps that follow each other become one, so that rows are copied once."""
+    if columns.bounds is None and is_identity(columns.targets, columns.width):
+        return matrix
+    if type(matrix) is ColumnMapped:
+        both = matrix.columns.then(columns)
+        return ColumnMapped(matrix.base, both, columns.dtype_for(matrix.dtype))
+    return ColumnMapped(matrix, columns)
+
+
 def move_columns(matrix: RowReader, targets: Array, width: int) -> RowReader:
-    """Move column `c` to `targets[c]`, or drop it where that is -1. No target repeats."""
-    return matrix if is_identity(targets, width) else ColumnMapped(matrix, targets, width)
+    """Move column `c` to `targets[c]`, or drop it where that is -1."""
+    return map_columns(matrix, ColumnMap(targets, width))
 
 
 def take_columns(matrix: RowReader, columns: Array) -> RowReader:
     """Make column `j` the column `columns[j]` of `matrix`. Columns may repeat."""
-    distinct, first, inverse = np.unique(columns, return_index=True, return_inverse=True)
-    targets = np.full(matrix.shape[1], -1, np.int32)
-    targets[distinct] = first
-    if len(distinct) == len(columns):
-        return move_columns(matrix, targets, len(columns))
-    return _ColumnRepeated(ColumnMapped(matrix, targets, len(columns)), first[inverse])
+    return map_columns(matrix, ColumnMap.taking(columns, matrix.shape[1]))
 
 
 def stack(parts: Sequence[RowReader | None], lengths: Sequence[int]) -> RowReader:
@@ -137,66 +142,34 @@ def _spread(values: Rows, present: Array) -> Rows:
 
 
 class ColumnMapped(_View):
-    """A matrix with columns moved, dropped, or added as zeros."""
+    """A matrix with columns moved, dropped, repeated, summed, or added as zeros."""
 
-    def __init__(self, base: RowReader, targets: Array, width: int) -> None:
+    def __init__(self, base: RowReader, columns: ColumnMap, dtype: np.dtype[Any] | None = None) -> None:
         super().__init__(base)
-        self._targets, self.shape = targets, (base.shape[0], width)
-        if not base.is_sparse:
-            self.read_profile = replace(base.read_profile, row_bytes=float(width * base.dtype.itemsize))
-            kept = np.flatnonzero(targets >= 0)
-            self._origins = np.full(width, -1, np.int32)
-            self._origins[targets[kept]] = kept
+        self.columns, self.shape = columns, (base.shape[0], columns.width)
+        self.dtype = columns.dtype_for(base.dtype) if dtype is None else dtype
+        self.guesses_sizes |= base.is_sparse and columns.bounds is not None
+        growth = columns.growth * (self.dtype.itemsize + 4) / (base.dtype.itemsize + 4)
+        dense_bytes = float(columns.width * self.dtype.itemsize)
+        row_bytes = base.read_profile.row_bytes * growth if base.is_sparse else dense_bytes
+        self.read_profile = replace(base.read_profile, row_bytes=row_bytes)
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
         return self.mapped(self.base.read(rows, allocate), allocate)
 
     def mapped(self, found: RowSpans | Array, allocate: Allocate) -> RowSpans | Array:
         """Return rows that were read from `base`, with their new columns."""
-        if not isinstance(found, RowSpans):
-            out = allocate((len(found), self.shape[1]), self.dtype)
-            if found.size:
-                np.take(found, self._origins, axis=1, out=out, mode="clip")
-            out[:, self._origins < 0] = 0
-            return out
-        size, bounds = (int((found.ends - found.starts).sum()),), np.zeros(len(found.ends) + 1, np.int64)
-        indices, data = allocate(size, index_dtype(self.shape[1])), allocate(size, self.dtype)
-        self.write(found, bounds, indices, data)
-        return RowSpans(bounds[:-1], bounds[1:], indices[: bounds[-1]], data[: bounds[-1]], owned=True)
-
-    def write(self, found: RowSpans, bounds: Rows, indices: Array, data: Array) -> None:
-        """Write rows that were read from `base` from `bounds[0]` on, and put their ends in `bounds[1:]`."""
-        if remap_spans(*found[:4], self._targets, bounds[1:], indices, data, bounds[0]) < 0:
-            refuse_columns(found, self.base.shape[1], self.base.name)
+        return self.columns.apply(found, self.dtype, self.base.name, allocate)
 
     def row_sizes(self, rows: Rows) -> Rows:
-        return self.base.row_sizes(rows) if self.is_sparse else super().row_sizes(rows)
+        if not self.is_sparse:
+            return super().row_sizes(rows)
+        sizes = self.base.row_sizes(rows)
+        return sizes if self.columns.bounds is None else np.ceil(sizes * self.columns.growth).astype(np.int64)
 
     def provenance(self) -> Provenance | None:
-        return rearranged(self.base.provenance(), f"to {self.shape[1]} columns", self._targets)
-
-
-class _ColumnRepeated(_View):
-    """As in `adata[:, [0, 0, 1]]`. Each column is a copy of one that `base` has filled."""
-
-    def __init__(self, base: ColumnMapped, origins: Array) -> None:
-        super().__init__(base)
-        self._origins = origins
-
-    def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
-        found = self.base.read(rows, allocate)
-        if not isinstance(found, RowSpans):
-            return np.take(found, self._origins, axis=1, out=allocate(found.shape, self.dtype), mode="clip")
-        parts = found.data, found.indices, np.append(0, found.ends)
-        wide = scipy.sparse.csr_array(parts, (len(rows), self.shape[1]))[:, self._origins]
-        bounds = wide.indptr.astype(np.int64)
-        return RowSpans(bounds[:-1], bounds[1:], wide.indices, wide.data, owned=False)
-
-    def row_sizes(self, rows: Rows) -> Rows:
-        return self.base.row_sizes(rows) * (int(np.bincount(self._origins).max()) if self.is_sparse else 1)
-
-    def provenance(self) -> Provenance | None:
-        return rearranged(self.base.provenance(), "from columns", self._origins)
+        how = f"{self.base.shape[1]} to {self.shape[1]} columns"
+        return rearranged(self.base.provenance(), how, self.columns.numbers())
 
 
 class Stacked(RowReader):
@@ -288,7 +261,7 @@ class Stacked(RowReader):
             if bounds[-1] > size:
                 raise RuntimeError(f"{part.name} changed while it was being read. Open it again.")
             if mapped:
-                mapped.write(found, bounds, indices, data)
+                mapped.columns.write(found, bounds, indices, data, mapped.name)
             else:
                 copy_rows(part, found, bounds, indices, data)
             starts[positions], ends[positions], at = bounds[:-1], bounds[1:], bounds[-1]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cellpipes._catalog.features import OLD_NAMES
+from cellpipes._catalog.naming import OLD_NAMES
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection

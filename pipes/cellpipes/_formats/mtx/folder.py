@@ -23,7 +23,7 @@ from cellpipes._formats.mtx.matrix import describe_mtx, read_banner, read_mtx
 from cellpipes._formats.tables import FrameTable, Table
 from cellpipes._formats.tenx import split_by_type
 from cellpipes._io.location import Location
-from cellpipes._matrix.views import ColumnMapped
+from cellpipes._matrix.views import move_columns
 
 _FORMAT = "10x mtx"
 # The thirds of the columns that make each matrix, in alevin-fry's USA mode. X is as its own loaders make it.
@@ -123,11 +123,10 @@ def _read_sample(name: str, files: dict[str, Location], lists: _Lists, rows: str
     if lists.are_of_alevin and (genes := _usa_genes(var, width)):
 
         def add_up(thirds: list[int]) -> LazyMatrix:
-            # A row may repeat a column, and repeats are summed.
             targets = np.full((3, genes), -1, np.int32)
             targets[thirds] = np.arange(genes)
             return LazyMatrix(
-                lambda: ColumnMapped(convert(first), targets.ravel(), genes),
+                lambda: move_columns(convert(first), targets.ravel(), genes),
                 lambda: describe(first).of_columns(genes),
             )
 

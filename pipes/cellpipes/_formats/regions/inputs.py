@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import csv
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,6 +22,8 @@ from cellpipes._formats.text_tables import read_text
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
 from cellpipes._types import Array
+
+Regions: TypeAlias = "pd.DataFrame | str | os.PathLike[str] | Iterable[str]"
 
 # The columns' titles in UCSC's tables, PyRanges and papers' supplements, in lower case.
 _TITLES = {"chr": "chrom", "chromosome": "chrom", "chromstart": "start", "chromend": "end", "stop": "end"}

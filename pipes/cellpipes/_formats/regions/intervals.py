@@ -11,9 +11,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from cellpipes._imports import pd
+from cellpipes._matrix.columns import pairs_in_ranges
 from cellpipes._types import Array
 
 COLUMNS = ["chrom", "start", "end"]
+# The column in which Cell Ranger names the reference.
+GENOME = "genome"
 # Positions stay below this, so that one integer holds a chromosome's number and a position on it.
 POSITION_LIMIT = 1 << 40
 
@@ -21,8 +24,7 @@ POSITION_LIMIT = 1 << 40
 _POSITION = r"\d{1,3}(?:,\d{3})+|\d+|\d(?:\.\d+)?e\+\d\d"
 _NAME = re.compile(rf"\s*(\S+?)(?::({_POSITION})[-:]|([-_.])({_POSITION})\3)({_POSITION})\s*")
 # UCSC's names of the usual assemblies, and those of the Genome Reference Consortium.
-_ASSEMBLIES = {"hg19": "grch37", "hg38": "grch38", "mm9": "ncbim37", "mm10": "grcm38", "mm39": "grcm39"}
-_ASSEMBLY = re.compile("|".join([*_ASSEMBLIES, *_ASSEMBLIES.values()]))
+_ASSEMBLIES = {"hg19": "GRCh37", "hg38": "GRCh38", "mm9": "NCBIM37", "mm10": "GRCm38", "mm39": "GRCm39"}
 
 
 def make_regions(chroms: Array, starts: Array, ends: Array, names: Array | None = None) -> pd.DataFrame:
@@ -71,7 +73,8 @@ def require_shared_chromosome(
 
 def assemblies_in(text: str) -> set[str]:
     """Return the well-known assemblies that a text names, with one spelling for each."""
-    return {_ASSEMBLIES.get(found, found) for found in _ASSEMBLY.findall(text.lower())}
+    text = text.lower()
+    return {name for short, name in _ASSEMBLIES.items() if short in text or name.lower() in text}
 
 
 def require_one_genome(genomes: Iterable[tuple[str, Iterable[object]]]) -> None:
@@ -85,7 +88,9 @@ def require_one_genome(genomes: Iterable[tuple[str, Iterable[object]]]) -> None:
         elif keys and first is not None and keys.isdisjoint(first[2]):
             raise ValueError(
                 f"{first[0]} is on the genome {first[1]!r} and {name} is on {labels[0]!r}, so their "
-                "positions cannot be compared. Align all samples to one reference, or lift the peaks over."
+                "positions cannot be compared. Align all samples to one reference, or lift the peaks over. "
+                "If these are two names of one genome, open each sample alone, give all the same regions "
+                "with .map_regions(), and stack them with cellpipes.concat()."
             )
 
 
@@ -109,6 +114,25 @@ def merge(sets: Sequence[pd.DataFrame]) -> pd.DataFrame:
     return make_regions(chroms[numbers], starts, reach[np.roll(is_first, -1)] % POSITION_LIMIT)
 
 
+def merge_checked(sets: Sequence[pd.DataFrame], names: Sequence[str]) -> pd.DataFrame:
+    """Do as `merge`, unless the sets are on different genomes. The result names the genome if they do."""
+    labelled = {
+        name: own[GENOME].dropna().unique() for name, own in zip(names, sets, strict=True) if GENOME in own
+    }
+    require_one_genome(labelled.items())
+    for own, name in zip(sets[1:], names[1:], strict=True):
+        require_shared_chromosome(sets[0]["chrom"].unique(), names[0], own["chrom"].unique(), name)
+    merged, genomes = merge(sets), next(iter(labelled.values()), [])
+    return merged.assign(**{GENOME: genomes[0]}) if len(genomes) == 1 else merged
+
+
+def first_equal(regions: pd.DataFrame) -> Array:
+    """Return for each region the first row that has the same place, however its chromosome is spelled."""
+    _, starts, ends = _on_one_axis([regions])
+    codes = pd.DataFrame({"start": starts, "end": ends}).groupby(COLUMNS[1:], sort=False).ngroup().to_numpy()
+    return np.asarray(np.unique(codes, return_index=True)[1][codes])
+
+
 def overlaps(first: pd.DataFrame, second: pd.DataFrame) -> tuple[Array, Array]:
     """Return the row numbers of every pair of regions that share a base, one array for each table."""
     _, starts, ends = _on_one_axis([first, second])
@@ -122,7 +146,5 @@ def overlaps(first: pd.DataFrame, second: pd.DataFrame) -> tuple[Array, Array]:
 def _starting_inside(starts: Array, ends: Array, points: Array) -> tuple[Array, Array]:
     """Return the pairs of an interval and a point that lies in it."""
     order = np.argsort(points, kind="stable")
-    low, high = np.searchsorted(points[order], [starts, ends])
-    counts = high - low
-    places = np.arange(counts.sum()) + np.repeat(low - (np.cumsum(counts) - counts), counts)
-    return np.repeat(np.arange(len(starts)), counts), order[places]
+    intervals, places = pairs_in_ranges(*np.searchsorted(points[order], [starts, ends]))
+    return intervals, order[places]

@@ -1,0 +1,136 @@
+"""Features that are intervals: whether files can be matched by their names, and their maps onto regions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from cellpipes._catalog.naming import NamedBy
+from cellpipes._errors import listing
+from cellpipes._formats.regions import intervals
+from cellpipes._formats.regions.inputs import as_intervals
+from cellpipes._formats.regions.intervals import GENOME
+from cellpipes._formats.tables import Table
+from cellpipes._imports import pd
+from cellpipes._matrix.columns import ColumnMap
+from cellpipes._types import Array
+
+# Names such as "hsa-mir-1-2" read as intervals too, but as shorter ones than any peak.
+_NARROWEST_PEAK = 20
+
+
+def has_peaks(coded: Sequence[Array], vocabulary: Array) -> bool:
+    """Return whether any list starts or ends with a peak. Some files list their genes and peaks together."""
+    ends = np.concatenate([np.append(codes[:1], codes[-1:]) for codes in coded])
+    return bool(_peaks_among(vocabulary[np.unique(ends)])[0].size)
+
+
+def _peaks_among(names: Array) -> tuple[Array, pd.DataFrame]:
+    """Return the places of the names that are peaks, and their regions."""
+    places = np.arange(len(names))
+    if (regions := intervals.parse_names(names)) is None:
+        places = np.flatnonzero([intervals.is_interval(name) for name in names])
+        regions = intervals.parse_names(names[places])
+        assert regions is not None
+    widths = (regions["end"] - regions["start"]).to_numpy()
+    is_plain = np.array([":" in name or name.startswith("chr") for name in names[places]], bool)
+    is_peak = widths >= np.where(is_plain, 1, _NARROWEST_PEAK)
+    return places[is_peak], regions[is_peak]
+
+
+def require_one_genome(tables: Iterable[Table]) -> None:
+    labelled = (table for table in tables if GENOME in table.columns)
+    intervals.require_one_genome((table.name, table.column(GENOME, slice(1))) for table in labelled)
+
+
+def matched_by_position(coded: Sequence[Array], vocabulary: Array, sources: Sequence[str]) -> list[Array]:
+    """Give each peak the code of its first spelling, and refuse lists whose peaks were called apart.
+
+    `coded` has each list's names as places in `vocabulary`.
+    """
+    places, regions = _peaks_among(vocabulary)
+    first_spelling, row_of = np.arange(len(vocabulary)), np.full(len(vocabulary), -1)
+    first_spelling[places], row_of[places] = places[intervals.first_equal(regions)], np.arange(len(places))
+    coded = [first_spelling[codes] for codes in coded]
+
+    def rows_in(number: int) -> Array:
+        rows: Array = row_of[coded[number]]
+        return rows[rows >= 0]
+
+    for later in range(1, len(coded)):
+        # All pairs would take too long in a long list.
+        for earlier in dict.fromkeys([0, later - 1]):
+            _require_shared_peaks(regions, rows_in(earlier), sources[earlier], rows_in(later), sources[later])
+    return coded
+
+
+def _require_shared_peaks(
+    regions: pd.DataFrame, ours: Array, our_name: str, theirs: Array, their_name: str
+) -> None:
+    first, second = regions.iloc[ours], regions.iloc[theirs]
+    intervals.require_shared_chromosome(
+        first["chrom"].unique(), our_name, second["chrom"].unique(), their_name
+    )
+    first, second = first[~np.isin(ours, theirs)], second[~np.isin(theirs, ours)]
+    (left, right), n_equal = intervals.overlaps(first, second), len(theirs) - len(second)
+    if (n_shifted := len(np.unique(right))) > n_equal:
+        raise ValueError(
+            f"{our_name} and {their_name} each have their own peaks: {n_equal:,} are equal, and "
+            f"{n_shifted:,} only overlap, as {first.index[left[0]]!r} and {second.index[right[0]]!r} do. A "
+            'join by name would drop most peaks, or give each sample its own columns. Pass peaks="merge" to '
+            "map all files onto their merged peaks, or peaks=regions for regions of your own. For Cell "
+            'Ranger folders, add fragments=True, which gives exact counts. peaks="exact" matches by name.'
+        )
+
+
+def peaks_of(named: NamedBy) -> pd.DataFrame:
+    """Return the regions of a file's features, which must all be intervals."""
+    table, names = named.table, named.names()
+    try:
+        peaks = as_intervals(names)
+    except ValueError as error:
+        odd = [name for name in names if not intervals.is_interval(name)]
+        if not odd:
+            error.add_note(f"These are the features of {table.name}.")
+            raise
+        raise ValueError(
+            f"peaks= needs features with names such as 'chr1:100-600', but {table.name} has "
+            f"{listing(odd, 3)}. Open each file alone, keep its peaks with .select(), and stack the files "
+            "with cellpipes.concat(parts, peaks=...)."
+        ) from None
+    return peaks.assign(**{GENOME: table.column(GENOME).array}) if GENOME in table.columns else peaks
+
+
+def merged_peaks(tables: Sequence[Table]) -> pd.DataFrame:
+    """Return the merged peaks of these var tables."""
+    peaks = [peaks_of(NamedBy(table, None)) for table in tables]
+    return intervals.merge_checked(peaks, [table.name for table in tables])
+
+
+def onto_regions(peaks: pd.DataFrame, source: str, regions: pd.DataFrame) -> ColumnMap:
+    """Return the map that adds each peak to every region that it overlaps."""
+    # A custom reference has any name, so only well-known assemblies tell that regions do not fit.
+    labels = [each[GENOME].dropna().unique() if GENOME in each else [] for each in (peaks, regions)]
+    known = [[label for label in own if intervals.assemblies_in(str(label))] for own in labels]
+    intervals.require_one_genome(zip([source, "the table of regions"], known, strict=True))
+    intervals.require_shared_chromosome(
+        peaks["chrom"].unique(), source, regions["chrom"].unique(), "the table of regions"
+    )
+    return ColumnMap.of_pairs(*intervals.overlaps(peaks, regions), len(peaks), len(regions))
+
+
+def map_onto(var: pd.DataFrame, source: str, regions: pd.DataFrame) -> ColumnMap:
+    """Return the map of `Cells.map_regions`. Features are intervals by their names, or else by their var."""
+    names = var.index.to_numpy(object)
+    by_name = all(map(intervals.is_interval, names))
+    try:
+        peaks = as_intervals(var.filter([GENOME]) if by_name else var)
+    except ValueError as error:
+        odd = [name for name in names if not intervals.is_interval(name)]
+        error.add_note(
+            f"map_regions() needs the features of {source} to be intervals."
+            + f" If only some are, unlike {listing(odd, 3)}, keep those with .select()." * bool(odd)
+        )
+        raise
+    return onto_regions(peaks, source, regions)
