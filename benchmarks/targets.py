@@ -57,6 +57,10 @@ TARGETS = [
     Target("statistics", "`statistics`", 0.55, (_READING,)),
     Target("statistics", "`highly_variable`", 0.3, (_READING,)),
     Target("statistics", "`statistics` of 1,000 groups", 1.5, ("scanpy's `aggregate` of 1,000 groups",)),
+    *(
+        Target("mapping", f"{title}: cellpipes", 1.5, (f"{title}: scipy, all cells at once",))
+        for title in ("Gene ids to symbols", "Merged peaks", "Gene activity", "Tiles of 500 bases")
+    ),
     Target("scvi-tools", "SCVI, on cellpipes", 1, ("SCVI, on its own loader",)),
     Target("scvi-tools", "PEAKVI, on cellpipes", 1, ("PEAKVI, on its own loader",)),
     Target("compiling", "Compiling, which is the difference", 8, field="seconds", at_most=True),

@@ -8,6 +8,7 @@ from benchmarks.studies import (
     atlas,
     latency,
     many_files,
+    mapping,
     parquet,
     remote,
     screens,
@@ -38,6 +39,7 @@ STUDIES = [
     *latency.STUDIES,
     atlas.STUDY,
     many_files.STUDY,
+    mapping.STUDY,
     remote.STUDY,
     scvi_tools.STUDY,
 ]

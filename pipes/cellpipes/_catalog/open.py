@@ -240,7 +240,7 @@ def _namings_by_matrix(
                     f"{var.name} has no column {column!r} for var_names=. {choices(column, var.columns)} "
                     "A list gives a column for each file, with None for the index."
                 )
-    without_columns = [None if isinstance(each, str) else each for each in asked]
+    without_columns: list[Naming] = [None if isinstance(each, str) else each for each in asked]
     return {key: asked if key in applies else without_columns for key in found}
 
 

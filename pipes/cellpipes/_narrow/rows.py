@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from cellpipes._kernels.gather import check_columns
+from cellpipes._matrix.columns import ColumnMap
 from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans
 from cellpipes._matrix.views import ColumnMapped
 from cellpipes._narrow.kernels import sum_spans
@@ -24,7 +25,6 @@ from cellpipes._rowpass.operations import (
     PerCell,
     PerFeature,
     Standardize,
-    new_numbers,
     part_of,
     per_cell_sources,
 )
@@ -110,7 +110,7 @@ class NarrowRows(ColumnMapped):
     def __init__(
         self, base: RowReader, columns: Array, rows: Rows | None, sums: Mapping[str, RowSum]
     ) -> None:
-        super().__init__(base, new_numbers(columns, base.shape[1]), len(columns))
+        super().__init__(base, ColumnMap.taking(columns, base.shape[1]))
         self._rows, self._sums, self.n_sums = rows, sums, 1 + len(sums)
 
     def provenance(self) -> Provenance | None:

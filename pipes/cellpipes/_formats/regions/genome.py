@@ -121,11 +121,12 @@ def _spans(parts: pd.DataFrame) -> pd.DataFrame:
 
 def _read_genes(location: Location, *, whole_genes: bool) -> tuple[pd.DataFrame, str]:
     """Return the lines of genes, or else all lines, and the comments. A file may have gigabytes of text."""
-    found, comments = [], []
+    found: list[_Gene] = []
+    comments: list[str] = []
     with (
         reading(location.name),
         location.open_decompressed() as file,
-        io.TextIOWrapper(file, "utf-8-sig", "replace") as lines,
+        io.TextIOWrapper(file, "utf-8-sig", "replace") as lines,  # type: ignore[type-var]
     ):
         for number, line in enumerate(lines, 1):
             fields = line.split("\t", 8)

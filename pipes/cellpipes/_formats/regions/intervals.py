@@ -77,6 +77,10 @@ def assemblies_in(text: str) -> set[str]:
     return {name for short, name in _ASSEMBLIES.items() if short in text or name.lower() in text}
 
 
+def genomes_of(regions: pd.DataFrame) -> list[str]:
+    return [str(label) for label in regions[GENOME].dropna().unique()] if GENOME in regions else []
+
+
 def require_one_genome(genomes: Iterable[tuple[str, Iterable[object]]]) -> None:
     """Refuse sources on different genomes. Each gives its name and its genomes' labels, if it has any."""
     first: tuple[str, str, set[str]] | None = None
@@ -116,14 +120,12 @@ def merge(sets: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
 def merge_checked(sets: Sequence[pd.DataFrame], names: Sequence[str]) -> pd.DataFrame:
     """Do as `merge`, unless the sets are on different genomes. The result names the genome if they do."""
-    labelled = {
-        name: own[GENOME].dropna().unique() for name, own in zip(names, sets, strict=True) if GENOME in own
-    }
-    require_one_genome(labelled.items())
+    labelled = [(name, labels) for name, own in zip(names, sets, strict=True) if (labels := genomes_of(own))]
+    require_one_genome(labelled)
     for own, name in zip(sets[1:], names[1:], strict=True):
         require_shared_chromosome(sets[0]["chrom"].unique(), names[0], own["chrom"].unique(), name)
-    merged, genomes = merge(sets), next(iter(labelled.values()), [])
-    return merged.assign(**{GENOME: genomes[0]}) if len(genomes) == 1 else merged
+    is_named = labelled and len(labelled[0][1]) == 1
+    return merge(sets).assign(**{GENOME: labelled[0][1][0]}) if is_named else merge(sets)
 
 
 def first_equal(regions: pd.DataFrame) -> Array:
