@@ -20,6 +20,8 @@ class Row:
     speed: float | None = None  # Cells a second.
     speed_range: tuple[float, float] | None = None
     seconds: float | None = None
+    microseconds: float | None = None  # Of CPU time, for a batch.
+    operations: float | None = None  # Of torch, for a batch.
     requests: int | None = None
     first_batch: float | None = None  # Seconds.
     memory: float | None = None  # Bytes at the peak.

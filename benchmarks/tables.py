@@ -21,6 +21,8 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "speed": ("Cells/s", rounded),
     "speed_range": ("Range", lambda ends: " to ".join(map(rounded, ends))),
     "seconds": ("Time", "{:.1f} s".format),
+    "microseconds": ("CPU time for a batch", "{:.0f} µs".format),
+    "operations": ("torch operations for a batch", "{:.0f}".format),
     "requests": ("Requests", "{:,}".format),
     "first_batch": ("First batch", "{:.2f} s".format),
     "memory": ("Memory", lambda size: f"{size / 1e6:,.0f} MB"),

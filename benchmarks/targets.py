@@ -67,6 +67,11 @@ TARGETS = [
     Target("waiting", "cellpipes, 2 workers", 0.05, field="wait_share", at_most=True),
     Target("many-files", "cellpipes, gzip files", 3, field="seconds", at_most=True),
     Target("atlas", "Shuffled", 40, field="bytes_per_cell", at_most=True),
+    Target("launches", "Dense", 1 / 3, ("Dense, at a9abab3",), "microseconds", at_most=True),
+    Target("launches", "Prepared", 1 / 3, ("Prepared, at a9abab3",), "microseconds", at_most=True),
+    Target(
+        "launches", "Added by `.map`", 0.2, ("Added by `.map`, at a9abab3",), "microseconds", at_most=True
+    ),
     Target("gpu/256", "`.cache()` → dense", 2e6),
     Target("gpu/256", '`.cache(device="cuda")` → prepared', 6e6),
     Target("gpu/256", '`.cache(device="cuda")` → dense', 0.9, field="training_share"),

@@ -7,6 +7,7 @@ from benchmarks.race import race
 from benchmarks.studies import (
     atlas,
     latency,
+    launches,
     many_files,
     mapping,
     parquet,
@@ -37,6 +38,7 @@ STUDIES = [
     parquet.STUDY,
     summaries.STUDY,
     *latency.STUDIES,
+    launches.STUDY,
     atlas.STUDY,
     many_files.STUDY,
     mapping.STUDY,

@@ -163,6 +163,7 @@ def test_each_stream_that_receives_a_copy_waits_for_it_once(monkeypatch):
     for current in (first, first, second):
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device, current=current: current)
         assert upload.receive(lambda value: ()) == "rows"
+        assert upload.is_shared == (current is second)
     assert waits == [(2, "copied"), (3, "copied")]
 
 

@@ -70,6 +70,8 @@ def gpus(monkeypatch):
         return tensor
 
     class Upload:
+        is_shared = False
+
         def __init__(self, device, copy, **options):
             gpus.sent_to.add(device.index)
             self._value = copy()

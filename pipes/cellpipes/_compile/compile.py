@@ -18,6 +18,7 @@ from cellpipes._compile.transfer import (
     PackStage,
     SendStage,
     find_device_route,
+    joinable,
     plan_loads,
 )
 from cellpipes._engine.engine import Compiled, Run
@@ -183,6 +184,8 @@ def _compile_for_device(
     has_workers: bool,
 ) -> Compiled:
     loads, outputs = plan_loads(reader, stages[:count])
+    joined = joinable(stages[count:])
+    count += len(joined)
     matrices = [reader.matrices[load.source] for load in loads]
     packs_in_workers = has_workers and reader.device is None
     names = _stats_names(reader, stages)
@@ -193,9 +196,9 @@ def _compile_for_device(
     totals: list[list[PerCell]] = [[] for _ in loads]
     for load, plan in outputs.values():
         totals[load] += given_totals(plan.operations)
-    pack = PackStage(reader, loads, totals, (names[0],), pinned=not packs_in_workers)
+    pack = PackStage(reader, loads, totals, joined, (names[0],), pinned=not packs_in_workers)
     send = SendStage(device, moving, pinned=True)
-    decode = DecodeStage(tuple(reader.matrices), outputs, computing)
+    decode = DecodeStage(tuple(reader.matrices), outputs, joined, computing)
     local = (send, decode, *_fuse(None, stages[count:], schemas[count:]))
     if packs_in_workers:
         runs = [Run("workers", (pack,)), *_divide(local, use_threads=True)]

@@ -1,12 +1,14 @@
 """The route by which rows cross packed to a device, and batches are made there.
 
 `PackStage` writes a job's labels and rows into one shipment, and `SendStage` copies that. `DecodeStage`
-launches a batch's kernels when the loop asks for it. Until then, a batch is its shipment and a number.
+launches the kernels for several batches when the loop asks for the first of them, and hands out views. Until
+then, a batch is its shipment and a number.
 """
 
+import contextlib
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ import torch
 
 from cellpipes._cache.matrices import ANY_GPU, as_cache
 from cellpipes._compile.fused import recipes_after, untouched_recipes
-from cellpipes._engine.stage import BatchInfo, Job, Stage, replace_values, shared_among
+from cellpipes._engine.stage import InFlight, Job, Stage, replace_values, shared_among
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._packed.codec import most_bytes
 from cellpipes._packed.rows import (
@@ -25,26 +27,32 @@ from cellpipes._packed.rows import (
     Shipment,
     ShipmentWriter,
     ShippedRows,
+    lengths,
     pack,
 )
+from cellpipes._packed.torch_decoder import DeviceRows
 from cellpipes._rowpass.operations import PerCell, before_densify, part_of
 from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._rowpass.transforms import run_checked
-from cellpipes._rowpass.triton_pass import DevicePass, plan_device_pass
+from cellpipes._rowpass.triton_pass import TORCH_BYTES, DevicePass, plan_device_pass
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import MoveStage, PinningStage, PinStage, cuda_index
 from cellpipes._stages.readers import CellReader, ReadRequest, numbers_from_labels, slices
+from cellpipes._stages.schema import JoinableStage
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._types import Array, Rows
 from cellpipes._values.batch import Batch
 from cellpipes._values.canonical import CSRArrays, canonical
+from cellpipes._values.csr import CSR, split_evenly
 from cellpipes._values.streams import Upload
-from cellpipes._values.tensors import output_allocator, output_tensor
+from cellpipes._values.tensors import output_allocator, output_tensor, split
 
 # Larger than for batches on the host: many threads read at once here, and each read takes the GIL.
 _PACK_SLICE_BYTES = 8 << 20
 # Counts take a little over 2 bytes each. The buffer grows if the values turn out to be something else.
 _EXPECTED_BYTES_PER_VALUE = 2.25
+# The device memory for batches that are made at once. Work of this size outweighs the cost of launching it.
+_LAUNCH_BYTES = 256 << 20
 
 
 class Load(NamedTuple):
@@ -81,6 +89,16 @@ def find_device_route(reader: CellReader, stages: Sequence[Stage]) -> tuple[torc
     # Whether uint64 values become integers or floats shows only on the host.
     is_plain = all(matrix.dtype != np.uint64 for matrix in reader.matrices.values())
     return (device, count) if device is not None and reader.matrices and (is_plain or reader.device) else None
+
+
+def joinable(stages: Sequence[Stage]) -> list[JoinableStage]:
+    """Return the leading stages that can run on several batches at once."""
+    found = []
+    for stage in stages:
+        if not isinstance(stage, JoinableStage):
+            break
+        found.append(stage)
+    return found
 
 
 def _is_same(asked: torch.device, device: torch.device) -> bool:
@@ -127,6 +145,8 @@ class PackStage(PinningStage):
     loads: Sequence[Load]
     # For each load: the totals by which the device will divide it.
     totals: Sequence[Sequence[PerCell]]
+    # The stages whose seeds the device needs.
+    joined: Sequence[JoinableStage]
     names: tuple[str, ...]
 
     name = "read"
@@ -139,7 +159,8 @@ class PackStage(PinningStage):
         read = self.reader.prepare(job)
         requests = [read.requests[load.source] for load in self.loads]
         plans = list(map(self._plan, self.loads, requests))
-        expected = sum(values.nbytes + PAIR_BYTES for values in read.labels.values())
+        seeds = np.array([stage.seed(item.info) for stage in self.joined for item in job], np.int64)
+        expected = sum(values.nbytes + PAIR_BYTES for values in (seeds, *read.labels.values()))
         expected += sum(PAIR_BYTES * (len(request.rows) + 2) for request in requests)
         writer = ShipmentWriter(
             expected + sum(plan.expected_bytes for plan in plans), output_allocator(resources)
@@ -158,7 +179,7 @@ class PackStage(PinningStage):
             if request.padding is not None:
                 rows = rows._replace(sizes=rows.sizes * ~request.padding)
             writer.add_table(rows, read.bounds_of(len(request.rows)))
-        batches = zip(itertools.repeat(writer.finish()), range(len(job)))
+        batches = zip(itertools.repeat(writer.finish(seeds)), range(len(job)))
         return replace_values(job, batches, shared_among(self.names, time.perf_counter() - began))
 
     def _plan(self, load: Load, request: ReadRequest) -> _Plan:
@@ -248,16 +269,74 @@ class DecodeStage(Stage):
     stored_keys: tuple[str, ...]
     # For each matrix of the batch: the number of its load, and how it is made from that.
     outputs: Mapping[str, tuple[int, DevicePass]]
+    # The stages that follow, and that run with the kernels.
+    joined: Sequence[JoinableStage]
     names: tuple[str, ...]
 
     name = "decode"
     moves_to_device = True
 
-    def __call__(self, batch: tuple[Upload[Arrival], int], info: BatchInfo, resources: Resources) -> Batch:
-        upload, number = batch
-        arrival = upload.receive(lambda arrival: arrival.tensors)
-        rows, made = arrival.rows[number], Batch.fromkeys(self.stored_keys)
-        made.update(arrival.labels[number])
-        for key, (load, device_pass) in self.outputs.items():
-            made[key] = device_pass.run(rows[load], arrival.labels[number])
-        return made  # type: ignore[return-value]
+    def run(self, job: Job, resources: Resources) -> Job:
+        [((upload, number), info, timings)] = job  # The iterating thread runs stages on one batch at a time.
+        arrival: Arrival = upload.receive(Arrival.tensors)
+        # Batches that were made on another stream are made again, since this one does not wait for that.
+        if upload.is_shared or number not in arrival.waiting:
+            began = time.perf_counter()
+            # Triton launches on the current GPU. The later batches may be taken outside inference mode.
+            with _current(arrival.copy.device), torch.inference_mode(False):
+                if not arrival.launches:
+                    arrival.launches.update((each.start, each) for each in self._divide(arrival))
+                batches = range(number, number + 1) if upload.is_shared else arrival.launches[number]
+                arrival.waiting.update(zip(batches, self._launch(arrival, batches), strict=True))
+            timings += shared_among(self.names, time.perf_counter() - began)
+        return [InFlight(arrival.waiting.pop(number), info, timings)]
+
+    def _divide(self, arrival: Arrival) -> Iterator[range]:
+        """Yield the batches to make at once: consecutive ones of one size, as far as memory allows."""
+        most, stop = self._most_at_once(arrival.largest_rows()), 0
+        for _, alike in itertools.groupby(lengths(arrival.tables[0].bounds)):
+            start, stop = stop, stop + len(list(alike))
+            yield from (range(first, min(first + most, stop)) for first in range(start, stop, most))
+
+    def _most_at_once(self, rows: Sequence[DeviceRows]) -> int:
+        keys, needed = [stage.key for stage in self.joined], 1
+        for key, (load, plan) in self.outputs.items():
+            if plan.needs_checks(rows[load]):
+                return 1  # An error must not come before the batches that have none.
+            needed += plan.working_bytes(rows[load], is_final=key not in keys)
+        for stage in self.joined:
+            needed = max(needed, TORCH_BYTES * stage.entries_per_row * max(each.n_rows for each in rows))
+        return max(_LAUNCH_BYTES // needed, 1)
+
+    def _launch(self, arrival: Arrival, batches: range) -> list[Batch]:
+        rows, labels = arrival.rows_of(batches), arrival.labels_of(batches)
+        made = {key: plan.run(rows[load], labels) for key, (load, plan) in self.outputs.items()}
+        loads, widths = {key: load for key, (load, _) in self.outputs.items()}, dict[str, list[int]]()
+        for number, stage in enumerate(self.joined):
+            changes = stage.run_joined(made, arrival.seeds_of(batches, number), widths)
+            made |= changes
+            loads |= dict.fromkeys(changes, loads[stage.key])
+
+        columns: dict[str, Sequence[object]] = dict.fromkeys(self.stored_keys, ())
+        columns |= {key: label.views[batches.start : batches.stop] for key, label in arrival.labels.items()}
+        for key, whole in made.items():
+            n_values = lengths(arrival.tables[loads[key]].before[batches.start : batches.stop + 1])
+            columns[key] = _cut(whole, n_values, widths.get(key))
+        return [Batch(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _cut(whole: CSR | torch.Tensor, n_values: list[int], widths: list[int] | None) -> Sequence[object]:
+    """Return each batch's part of a result, given the number of its packed values and of its columns."""
+    if len(n_values) == 1:
+        return [whole]
+    if isinstance(whole, CSR):
+        return split_evenly(whole, n_values)
+    parts = split(whole, [whole.shape[0] // len(n_values)] * len(n_values))
+    if widths is None:
+        return parts
+    # Contiguous, since models call `view` on their inputs.
+    return [part[:, :width].contiguous() for part, width in zip(parts, widths, strict=True)]
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()

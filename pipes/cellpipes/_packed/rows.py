@@ -3,7 +3,8 @@
 A shipment is one buffer with the labels and the rows of several batches, so that they cross in one copy.
 """
 
-import itertools
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import canonical
 from cellpipes._values.ranges import ValueRange
-from cellpipes._values.tensors import TORCH_TYPES
+from cellpipes._values.tensors import TORCH_TYPES, split
 
 BYTE = np.dtype(np.uint8)
 # The size of one row's entry in a `row_table`. Each part of a shipment starts at a multiple of this.
@@ -92,14 +93,61 @@ class _Table(NamedTuple):
     resident: torch.Tensor | None
 
 
+class _Label(NamedTuple):
+    """A label on a device: all of it, the batches' bounds in it, and each batch's view."""
+
+    column: torch.Tensor
+    bounds: list[int]
+    views: Sequence[torch.Tensor]
+
+
 class Arrival(NamedTuple):
     """A shipment on its device."""
 
-    # Every tensor that was made for these batches.
-    tensors: list[torch.Tensor]
-    # For each batch.
-    labels: list[dict[str, torch.Tensor]]
-    rows: list[tuple[DeviceRows, ...]]
+    copy: torch.Tensor
+    # The same bytes, as int64.
+    numbers: torch.Tensor
+    labels: dict[str, _Label]
+    tables: list[_Table]
+    first_seed: int
+    # The batches that are made at once, by the number of the first. The others then wait until they are due.
+    launches: dict[int, range]
+    waiting: dict[int, Any]
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Return every tensor that was made on arrival."""
+        return [self.copy, *(label.column for label in self.labels.values())]
+
+    def labels_of(self, batches: range) -> dict[str, torch.Tensor]:
+        """Return the labels of consecutive batches, end to end."""
+        start, stop = batches.start, batches.stop
+        return {key: column[bounds[start] : bounds[stop]] for key, (column, bounds, _) in self.labels.items()}
+
+    def rows_of(self, batches: range) -> list[DeviceRows]:
+        """Return each table's rows of consecutive batches, end to end."""
+        start, stop = batches.start, batches.stop
+        return [
+            DeviceRows(
+                self.copy if resident is None else resident,
+                self.numbers,
+                first + bounds[start],
+                bounds[stop] - bounds[start],
+                before[stop] - before[start],
+                known,
+            )
+            for first, bounds, before, known, resident in self.tables
+        ]
+
+    def largest_rows(self) -> list[DeviceRows]:
+        """Return for each table rows that have the sizes of its largest batch."""
+        return [
+            rows._replace(n_rows=max(lengths(table.bounds)), n_values=max(lengths(table.before)))
+            for rows, table in zip(self.rows_of(range(1)), self.tables, strict=True)
+        ]
+
+    def seeds_of(self, batches: range, stage: int) -> torch.Tensor:
+        first = self.first_seed + stage * (len(self.tables[0].bounds) - 1)
+        return self.numbers[first + batches.start : first + batches.stop]
 
 
 class Shipment(NamedTuple):
@@ -107,23 +155,17 @@ class Shipment(NamedTuple):
     # The bytes of each label, its type, and the batches' bounds in it.
     labels: dict[str, tuple[slice, np.dtype[Any], list[int]]]
     tables: list[_Table]
+    # The place among its int64 of a table that has a seed for each random stage and each batch.
+    first_seed: int
 
     def arrange(self, copy: torch.Tensor) -> Arrival:
-        """Make every batch's views of the buffer's `copy` on the device."""
-        # Copies of their own, or a user who keeps each batch's index would keep all the rows too.
-        labels = [copy[place].view(TORCH_TYPES[dtype]).clone() for place, dtype, _ in self.labels.values()]
-        # Unlike plain views these count their changes apart, so changing one batch upsets no other's graph.
-        columns = [
-            column.unsafe_split_with_sizes(_lengths(bounds))
-            for column, (*_, bounds) in zip(labels, self.labels.values(), strict=True)
-        ]
-        pairs, loads = copy.view(torch.int64), []
-        for first, bounds, before, known, resident in self.tables:
-            packed = copy if resident is None else resident
-            batches = zip(bounds, _lengths(bounds), _lengths(before), strict=False)
-            loads.append([DeviceRows(packed, pairs, first + at, n, size, known) for at, n, size in batches])
-        by_batch = [dict(zip(self.labels, own, strict=True)) for own in zip(*columns, strict=True)]
-        return Arrival([copy, *labels], by_batch, list(zip(*loads, strict=True)))
+        """Make every batch's views of the labels in the buffer's `copy` on the device."""
+        labels = {}
+        for key, (place, dtype, bounds) in self.labels.items():
+            # A copy of its own, or a user who keeps each batch's index would keep all the rows too.
+            column = copy[place].view(TORCH_TYPES[dtype]).clone()
+            labels[key] = _Label(column, bounds, split(column, lengths(bounds)))
+        return Arrival(copy, copy.view(torch.int64), labels, self.tables, self.first_seed, {}, {})
 
 
 class ShipmentWriter:
@@ -154,8 +196,9 @@ class ShipmentWriter:
         first, before = self._append(table.reshape(-1)).start // PAIR_BYTES, table[bounds, 1].tolist()
         self._tables.append(_Table(first, bounds, before, rows.known, rows.resident))
 
-    def finish(self) -> Shipment:
-        return Shipment(self.buffer[: self.end], self._labels, self._tables)
+    def finish(self, seeds: Rows) -> Shipment:
+        first_seed = self._append(seeds).start // seeds.itemsize
+        return Shipment(self.buffer[: self.end], self._labels, self._tables, first_seed)
 
     def _append(self, values: Array) -> slice:
         self.end = _aligned(self.end)
@@ -169,5 +212,5 @@ def _aligned(n_bytes: float) -> int:
     return -(-int(n_bytes) // PAIR_BYTES) * PAIR_BYTES
 
 
-def _lengths(bounds: list[int]) -> list[int]:
-    return [stop - start for start, stop in itertools.pairwise(bounds)]
+def lengths(bounds: list[int]) -> list[int]:
+    return list(map(operator.sub, bounds[1:], bounds))

@@ -22,6 +22,8 @@ from cellpipes._rowpass.operations import (
     CellNumbers,
     Densify,
     Operation,
+    Select,
+    Standardize,
     cell_numbers,
     is_safe,
     new_numbers,
@@ -35,6 +37,8 @@ from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
 
 Decode: TypeAlias = Callable[[DeviceRows, CellNumbers], CSR | torch.Tensor]
 
+# About the memory that a series of torch operations takes for each entry: eight arrays of wide numbers.
+TORCH_BYTES = 64
 # The kernel's results for each type, and how far they may lie from torch's. Others must be equal.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Rows for the check: empty, short enough for long gaps, and longer than the kernel's block.
@@ -54,13 +58,27 @@ class DevicePass:
     row_pass: RowPass | None
     rest: tuple[Operation, ...]
 
+    def needs_checks(self, rows: DeviceRows) -> bool:
+        return not is_safe(self.operations, TORCH_TYPES[batch_dtype(self.stored)], False, rows.known)
+
+    def working_bytes(self, rows: DeviceRows, is_final: bool) -> int:
+        """Estimate the memory that it takes. Unless the result `is_final`, torch operations work on it."""
+        if self.rest or _choose_decoder(self, rows.packed.device) == self.run_with_torch:
+            is_dense = any(isinstance(each, Densify | Standardize) for each in self.operations)
+            widest = max([self.width, *(len(each) for each in self.operations if isinstance(each, Select))])
+            return TORCH_BYTES * (rows.n_rows * widest if is_dense else rows.n_values)
+        if self.row_pass is None or self.row_pass.densify is None:
+            entries, size = rows.n_values, 4 + batch_dtype(self.stored).itemsize
+        else:
+            entries, size = rows.n_rows * self.row_pass.widths[-1], self.row_pass.densify.itemsize
+        # The training loop still holds a view of the result before this one.
+        return entries * (2 * size if is_final else TORCH_BYTES)
+
     def run(self, rows: DeviceRows, labels: Mapping[str, torch.Tensor]) -> CSR | torch.Tensor:
+        """Make the matrix. On a GPU, that of the rows must be the current one."""
         device = rows.packed.device
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):  # Triton launches on the current GPU, wherever its tensors are.
-                return self.run(rows, labels)
         numbers = cell_numbers(self.operations, labels, rows.n_rows, device)
-        if not is_safe(self.operations, TORCH_TYPES[batch_dtype(self.stored)], False, rows.known):
+        if self.needs_checks(rows):
             return torch_pass.apply_checked(self.operations, unpack(rows, self.width, self.stored), numbers)
         matrix = _choose_decoder(self, device)(rows, numbers)
         return torch_pass.apply(self.rest, matrix, numbers) if self.rest else matrix
@@ -104,7 +122,8 @@ def _choose_decoder(plan: DevicePass, device: torch.device) -> Decode:
             if plan.row_pass
             else _sparse_kernel(plan.width, plan.stored, device)
         )
-        if _agree(decode(*sample), expected, plan.row_pass):
+        results = decode(*sample), decode(*sample)  # A `_Launcher` starts its first launch in another way.
+        if all(_agree(result, expected, plan.row_pass) for result in results):
             return decode
         cause = "gave other values than torch on a few rows. Please report this"
     except Exception as error:  # Triton, its compiler and the driver raise errors of many types.
@@ -149,6 +168,29 @@ def _agree(found: CSR | torch.Tensor, expected: CSR | torch.Tensor, row_pass: Ro
         # A value near its mean keeps the rounding error that it had before the mean was subtracted.
         slack = slack + tolerance * np.abs(last.weights.prod(axis=0))
     return bool(np.isclose(ours, theirs, rtol=tolerance, atol=slack, equal_nan=True).all())
+
+
+class _Launcher:
+    """Launches a kernel on one GPU, with the same types and constants each time, and with whole allocations.
+
+    For such arguments Triton's JIT always finds the same compiled kernel, which takes it some 30 µs.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._compiled: Any = None
+
+    def __call__(self, n_rows: int, *arguments: object) -> None:
+        if self._compiled is not None:
+            self._compiled[n_rows, 1, 1](*arguments)
+            return
+        from cellpipes._packed.triton_decoder import WARPS
+
+        # Triton 3.9 warns unless it is told whether to fuse.
+        compiled = self._kernel[(n_rows,)](*arguments, num_warps=WARPS, enable_fp_fusion=True)
+        # The interpreter compiles nothing, and Triton 3.2 compiles a kernel that takes no constants.
+        if compiled is not None and len(compiled.src.signature) == len(arguments):
+            self._compiled = compiled
 
 
 def _triton_type(dtype: np.dtype[Any]) -> object:
@@ -200,7 +242,6 @@ def _feature_tables(row_pass: RowPass) -> tuple[Array | None, Array | None]:
 
 
 def dense_kernel(row_pass: RowPass, stored: np.dtype[Any], device: torch.device) -> Decode:
-    from cellpipes._packed.triton_decoder import WARPS
     from cellpipes._rowpass.triton_kernels import decode_dense
 
     dtype, out_width, per_cell = row_pass.densify, row_pass.widths[-1], row_pass.per_cell
@@ -211,23 +252,23 @@ def dense_kernel(row_pass: RowPass, stored: np.dtype[Any], device: torch.device)
         for array in (numbers, targets, *_feature_tables(row_pass))
     ]
     fixed = (*tables, row_pass.width, out_width, *dense_constants(row_pass, stored))
+    launch = _Launcher(decode_dense)
 
     def decode(rows: DeviceRows, given: CellNumbers) -> torch.Tensor:
         out = torch.empty((rows.n_rows, out_width), dtype=dtype, device=device)
         stacked = torch.stack([given[source] for source in per_cell], dim=1) if per_cell else None
         if rows.n_rows and out_width:
-            decode_dense[(rows.n_rows,)](
-                rows.packed, rows.table, rows.first, out, stacked, *fixed, num_warps=WARPS
-            )
+            launch(rows.n_rows, rows.packed, rows.table, rows.first, out, stacked, *fixed)
         return out
 
     return decode
 
 
 def _sparse_kernel(width: int, stored: np.dtype[Any], device: torch.device) -> Decode:
-    from cellpipes._packed.triton_decoder import WARPS, decode_sparse
+    from cellpipes._packed.triton_decoder import decode_sparse
 
     stored_type, dtype = _triton_type(stored), TORCH_TYPES[batch_dtype(stored)]
+    launch = _Launcher(decode_sparse)
 
     def decode(rows: DeviceRows, given: CellNumbers) -> CSR | torch.Tensor:
         if not rows.n_values:
@@ -235,9 +276,7 @@ def _sparse_kernel(width: int, stored: np.dtype[Any], device: torch.device) -> D
         indptr = torch.empty(rows.n_rows + 1, dtype=torch.int64, device=device)
         indices = torch.empty(rows.n_values, dtype=torch.int32, device=device)
         data = torch.empty(rows.n_values, dtype=dtype, device=device)
-        decode_sparse[(rows.n_rows,)](
-            rows.packed, rows.table, rows.first, indptr, indices, data, stored_type, num_warps=WARPS
-        )
+        launch(rows.n_rows, rows.packed, rows.table, rows.first, indptr, indices, data, stored_type)
         return assemble(indptr, indices, data, (rows.n_rows, width))
 
     return decode

@@ -207,6 +207,22 @@ class RandomStage(DescribedStage):
         return derive_seed(self.name, self.ordinal, *info.key) >> 1  # It must fit an int64.
 
 
+class JoinableStage(RandomStage):
+    """A random stage that a device runs on several batches at once, to share the cost of its launches."""
+
+    # The matrix that it works on.
+    key: str
+    # The most entries that it makes for a row, apart from one for each of the matrix's.
+    entries_per_row: int
+
+    def run_joined(self, batch: Any, seeds: torch.Tensor, widths: dict[str, list[int]]) -> dict[str, Any]:
+        """Return the changes to batches of one size that lie end to end, and have a seed each.
+
+        `widths` has each batch's number of columns, for the keys whose batches are to be cut to that.
+        """
+        raise NotImplementedError
+
+
 def schemas_along(schema: Schema, stages: Sequence[Stage]) -> list[Schema]:
     """Return `schema`, and the schema after each stage."""
     schemas = [schema]

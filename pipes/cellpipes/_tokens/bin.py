@@ -13,9 +13,9 @@ from cellpipes._rowpass.operations import PerFeature
 from cellpipes._rowpass.transforms import AnyMatrix, spans_of, suits_kernels
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.schema import MatrixSchema, RandomStage, Schema, matrix_at
+from cellpipes._stages.schema import JoinableStage, MatrixSchema, Schema, matrix_at
 from cellpipes._stages.transforms import OneMatrixStage
-from cellpipes._tokens.flat_rows import FlatRows, draw, one_of
+from cellpipes._tokens.flat_rows import FlatRows, Seeds, one_of
 from cellpipes._tokens.kernels import bin_rows, bin_space
 from cellpipes._values import csr
 from cellpipes._values.containers import with_items
@@ -26,7 +26,7 @@ from cellpipes._values.tensors import output_allocator, output_tensor
 _MOST_BINS = 1 << 14
 
 
-class BinStage(OneMatrixStage, RandomStage, PinningStage):
+class BinStage(OneMatrixStage, JoinableStage, PinningStage):
     name = "bin"
 
     def __init__(self, schema: Schema, key: str, out: str | None, bins: int) -> None:
@@ -38,6 +38,7 @@ class BinStage(OneMatrixStage, RandomStage, PinningStage):
         self.printed = self.checkpointed = [str(int(bins))]
         # The bins' edges are the quantiles of each row's non-zero values at these levels.
         self._levels = PerFeature(np.linspace(0, 1, int(bins) - 1))
+        self.entries_per_row = int(bins)
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
         return replace(matrix, dtype="float32")
@@ -47,11 +48,13 @@ class BinStage(OneMatrixStage, RandomStage, PinningStage):
         bins = _bin_values(matrix, self._levels, self.seed(info), self.with_pinning(resources))
         return with_items(batch, {self.out: bins})
 
+    def run_joined(self, batch: Any, seeds: torch.Tensor, widths: dict[str, list[int]]) -> dict[str, Any]:
+        return {self.out: _bin_with_torch(batch[self.key], self._levels, seeds)}
+
 
 def _bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Resources) -> AnyMatrix:
     if not suits_kernels(matrix):
-        bins = _bin_with_torch(FlatRows.of(matrix), levels.on(matrix.device), seed)
-        return csr.with_values(matrix, bins) if isinstance(matrix, CSR) else bins.view(matrix.shape)
+        return _bin_with_torch(matrix, levels, seed)
     spans = spans_of(matrix)
     longest = int((spans.ends - spans.starts).max(initial=0))
     allocate = output_allocator(resources) if isinstance(matrix, CSR) else resources.allocate
@@ -62,13 +65,15 @@ def _bin_values(matrix: AnyMatrix, levels: PerFeature, seed: int, resources: Res
     return densify_spans(spans._replace(data=out), matrix.shape[1], "The bins", torch.float32, resources)
 
 
-def _bin_with_torch(flat: FlatRows, levels: torch.Tensor, seed: int) -> torch.Tensor:
+def _bin_with_torch(matrix: AnyMatrix, levels: PerFeature, seed: Seeds) -> AnyMatrix:
+    flat = FlatRows.of(matrix)
     is_counted, largest = flat.values.abs() > 0, torch.finfo(flat.values.dtype).max / 2
     values = flat.values.clamp(-largest, largest).where(is_counted, torch.inf)
-    edges = _find_edges(flat, values[flat.order_by(values)], flat.count_in_rows(is_counted)[1], levels)
+    counts = flat.count_in_rows(is_counted)[1]
+    edges = _find_edges(flat, values[flat.order_by(values)], counts, levels.on(matrix.device))
     below, up_to = (_count_edges(edges, flat.rows, values, compare) for compare in (torch.lt, torch.le))
-    bins = up_to - one_of(up_to - below, draw(seed, flat.rows, flat.columns))
-    return bins.float().where(is_counted, flat.values.float())
+    bins = (up_to - one_of(up_to - below, flat.draw(seed))).float().where(is_counted, flat.values.float())
+    return csr.with_values(matrix, bins) if isinstance(matrix, CSR) else bins.view(matrix.shape)
 
 
 def _find_edges(

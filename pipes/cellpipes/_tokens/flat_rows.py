@@ -1,12 +1,15 @@
 """Sorting, counting and drawing within rows as torch operations, none of which waits for a device."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from cellpipes._kernels.draws import COLUMN_BITS, DRAW_BITS, FIRST_FACTOR, HALF_BITS, SECOND_FACTOR, STEP
 from cellpipes._rowpass.operations import widest_float
 from cellpipes._values.csr import CSR, entries, row_numbers
+
+# A batch's seed, or one for each of several batches of one size that lie end to end.
+Seeds: TypeAlias = int | torch.Tensor
 
 
 class FlatRows(NamedTuple):
@@ -32,6 +35,10 @@ class FlatRows(NamedTuple):
         values = matrix.detach().to(wide).flatten()
         return cls(indptr, places // width, places % width, values, (n_rows, width))
 
+    def draw(self, seed: Seeds) -> torch.Tensor:
+        """Return a random number for each entry."""
+        return draw(seed, len(self.indptr) - 1, self.rows, self.columns)
+
     def order_by(self, keys: torch.Tensor) -> torch.Tensor:
         """Return the entries' places by row, then by rising key, then as they are."""
         if self.dense_shape is not None:
@@ -48,8 +55,11 @@ class FlatRows(NamedTuple):
         return before[:-1] - at_starts[self.rows], at_starts.diff()
 
 
-def draw(seed: int, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+def draw(seed: Seeds, n_rows: int, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     """Return the numbers of `_kernels/draws.py`. Products wrap around alike with and without a sign."""
+    if isinstance(seed, torch.Tensor):
+        size = n_rows // len(seed)
+        seed, rows = seed[(rows // size).clamp_(max=len(seed) - 1)], rows % size
     bits = (rows * (1 << COLUMN_BITS) + columns) * _signed(STEP) + seed
     bits = (bits ^ _shifted(bits, 30)) * _signed(FIRST_FACTOR)
     bits = (bits ^ _shifted(bits, 27)) * _signed(SECOND_FACTOR)

@@ -20,9 +20,9 @@ from cellpipes._rowpass.transforms import AnyMatrix, spans_of, suits_kernels
 from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
-from cellpipes._stages.schema import RandomStage, Schema, matrix_at, value_at
+from cellpipes._stages.schema import JoinableStage, Schema, matrix_at, value_at
 from cellpipes._tokens.bin import BinStage
-from cellpipes._tokens.flat_rows import FlatRows, draw, one_of
+from cellpipes._tokens.flat_rows import FlatRows, Seeds, draw, one_of
 from cellpipes._tokens.kernels import (
     NO_LABEL,
     NO_TOKEN,
@@ -44,7 +44,7 @@ from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_ten
 _MOST_TOKENS = 1 << 20
 
 
-class TokenizeStage(RandomStage, PinningStage):
+class TokenizeStage(JoinableStage, PinningStage):
     name = "tokenize"
     is_cellwise = True
 
@@ -100,6 +100,7 @@ class TokenizeStage(RandomStage, PinningStage):
                 raise ValueError(f"length must be at most {_MOST_TOKENS:,}, not {self.length:,}. {remedy}")
             rows = (feed_of(pipe).batch_size or 1) * (matrix.origin.rows_per_cell if matrix else 1)
             require_batch_fits(rows * self._row_bytes, f"{rows:,} cells of {self.length:,} tokens", remedy)
+        self.entries_per_row = min(self.length, (self.width or 0) + self.n_special) if trim else self.length
         self.refuse_taken(self.width, cls=self.layout.cls, eos=self.layout.eos)
         self._new_keys = [f"{key}_tokens", f"{key}_mask", *[f"{key}_values"] * self.has_values]
         for new_key in self._new_keys:
@@ -142,21 +143,28 @@ class TokenizeStage(RandomStage, PinningStage):
             require_width(matrix.shape[1], len(table.values), repr(self))
         if matrix.shape[1] != self.width:
             self.refuse_taken(matrix.shape[1], cls=self.layout.cls, eos=self.layout.eos)
-        floats = torch.float64 if matrix.dtype == torch.float64 else torch.float32
         if suits_kernels(matrix):
-            made = self._with_kernel(matrix, floats, seed, self.with_pinning(resources))
+            made = self._with_kernel(matrix, seed, self.with_pinning(resources))
         else:
-            made = self._with_torch(matrix, floats, seed)
+            made, _ = self._with_torch(matrix, seed)
         return with_items(batch, dict(zip(self._new_keys, made, strict=True)))
 
-    def _with_kernel(
-        self, matrix: AnyMatrix, floats: torch.dtype, seed: int, resources: Resources
-    ) -> list[torch.Tensor]:
+    def run_joined(self, batch: Any, seeds: torch.Tensor, widths: dict[str, list[int]]) -> dict[str, Any]:
+        made, own_widths = self._with_torch(batch[self.key], seeds)
+        if self.trim:
+            widths |= dict.fromkeys(self._new_keys, own_widths)
+        return dict(zip(self._new_keys, made, strict=True))
+
+    def _trimmed_length(self, longest: int) -> int:
+        """Return the length of a batch whose longest cell has this many tokens."""
+        return min(self.length, max(longest, 1)) if self.trim else self.length
+
+    def _with_kernel(self, matrix: AnyMatrix, seed: int, resources: Resources) -> list[torch.Tensor]:
         spans, width, allocate = spans_of(matrix), matrix.shape[1], output_allocator(resources)
         size = int((spans.ends - spans.starts).max(initial=0))
-        length = min(self.length, max(size + self.n_special, 1)) if self.trim else self.length
+        length = self._trimmed_length(size + self.n_special)
         tokens, mask = (allocate((len(matrix), length), np.dtype(kind)) for kind in (np.int64, bool))
-        dtype = NUMPY_FLOATS[floats]
+        dtype = NUMPY_FLOATS[_value_type(matrix)]
         values = allocate(tokens.shape, dtype) if self.has_values else np.empty((0, 0), dtype)
         tables = Tables(
             self.vocabulary.slots.values if self.vocabulary else np.empty(0, np.int32),
@@ -168,20 +176,23 @@ class TokenizeStage(RandomStage, PinningStage):
         if longest < 0:
             refuse_columns(spans, width, "A matrix in the batch")
         results = [tokens, mask, values][: len(self._new_keys)]
-        if self.trim and max(longest, 1) < length:  # Some of the longest row's entries have no token.
-            results = [_trimmed(result, max(longest, 1), resources) for result in results]
+        if (needed := self._trimmed_length(longest)) < length:  # Some entries have no token.
+            results = [_trimmed(result, needed, resources) for result in results]
         return [output_tensor(result, resources) for result in results]
 
-    def _with_torch(self, matrix: AnyMatrix, floats: torch.dtype, seed: int) -> list[torch.Tensor]:
-        """Do as the kernel does. Only trimming waits for the device."""
+    def _with_torch(self, matrix: AnyMatrix, seed: Seeds) -> tuple[list[torch.Tensor], list[int]]:
+        """Do as the kernel does, and return each batch's length too. Only trimming waits for the device."""
         flat, device, (pad, cls, eos, pad_value, _) = FlatRows.of(matrix), matrix.device, self.layout
         if self.vocabulary is not None:
             flat = self._in_slots(flat, self.vocabulary)
         order, is_kept = self._choose(flat, seed)
         places, counts = flat.count_in_rows(is_kept)
-        lengths, length = counts + self.n_special, self.length
+        lengths, widths = counts + self.n_special, [self.length]
         if self.trim:
-            length = int(torch.nn.functional.pad(lengths, (0, 1), value=1).max())
+            by_batch = lengths.unflatten(0, (1 if isinstance(seed, int) else len(seed), -1))
+            longest = torch.nn.functional.pad(by_batch, (0, 1)).amax(dim=1)
+            widths = [self._trimmed_length(each) for each in longest.tolist()]
+        length = max(widths)
         # What is not kept goes to a spare row, as padding does, which spares the host a count of what is.
         rows = flat.rows.where(is_kept, len(matrix))
         places = (places + int(cls != NO_TOKEN)).where(is_kept, 0)
@@ -195,8 +206,8 @@ class TokenizeStage(RandomStage, PinningStage):
             tokens[:, 0].fill_(cls)
         if eos != NO_TOKEN:
             tokens.scatter_(1, lengths[:, None] - 1, eos)
-        values = [lay_out(flat.values[order].to(floats), pad_value)] if self.has_values else []
-        return [tokens, torch.arange(length, device=device) < lengths[:, None], *values]
+        values = [lay_out(flat.values[order].to(_value_type(matrix)), pad_value)] if self.has_values else []
+        return [tokens, torch.arange(length, device=device) < lengths[:, None], *values], widths
 
     def _in_slots(self, flat: FlatRows, vocabulary: Vocabulary) -> FlatRows:
         """Put slots in the place of columns. An entry that is dropped, or added to another, becomes zero."""
@@ -212,14 +223,14 @@ class TokenizeStage(RandomStage, PinningStage):
             values = torch.zeros_like(values).index_add_(0, groups, values)[groups].where(is_first, 0)
         return flat._replace(columns=slots, values=values)
 
-    def _choose(self, flat: FlatRows, seed: int) -> tuple[torch.Tensor | slice, torch.Tensor]:
+    def _choose(self, flat: FlatRows, seed: Seeds) -> tuple[torch.Tensor | slice, torch.Tensor]:
         """Return the order of the entries, and which of them, in that order, become tokens."""
         if self.layout.by_rank:
             values = flat.values
             scores = values / self.scale.on(values.device)[flat.columns] if self.scale else values
             order = flat.order_by(0.0 - scores)  # Unlike negation, this gives both zeros one sign.
         else:
-            order = flat.order_by(draw(seed, flat.rows, flat.columns))
+            order = flat.order_by(flat.draw(seed))
         is_counted = (flat.values.abs() > 0)[order]
         is_kept = is_counted & (flat.count_in_rows(is_counted)[0] < self.length - self.n_special)
         is_kept &= flat.rows < len(flat.indptr) - 1
@@ -228,7 +239,7 @@ class TokenizeStage(RandomStage, PinningStage):
         return slice(None), torch.empty_like(is_kept).scatter_(0, order, is_kept)
 
 
-class MaskTokensStage(RandomStage, PinningStage):
+class MaskTokensStage(JoinableStage, PinningStage):
     name = "mask_tokens"
     is_cellwise = True
 
@@ -259,6 +270,8 @@ class MaskTokensStage(RandomStage, PinningStage):
         for maker in () if values else makers:
             maker.refuse_taken(maker.width, token=int(self.token))
         self.key, self.share, self.values, self._maker = key, share, bool(values), makers[0]
+        self._hidden = f"{key}_values" if values else f"{key}_tokens"
+        self.entries_per_row = self._maker.entries_per_row
         self._identity = f"mask_tokens:{key}:{share}:{self.token}:{self.values}:{keep}:{randomize}"
         parts = 1, 1 - keep, max(1 - keep - randomize, 0)
         self._limits = Limits(*(round(share * part * (1 << DRAW_BITS)) for part in parts))
@@ -276,7 +289,7 @@ class MaskTokensStage(RandomStage, PinningStage):
         return schema.with_keys(f"{self.key}_labels", row_bytes=row_bytes)
 
     def __call__(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        hidden = f"{self.key}_values" if self.values else f"{self.key}_tokens"
+        hidden = self._hidden
         keys = f"{self.key}_tokens", f"{self.key}_mask", hidden
         tokens, is_real, source = inputs = [tensor_if_array(value_at(batch, key, self.name)) for key in keys]
         if not all(isinstance(x, torch.Tensor) and x.ndim == 2 and x.shape == tokens.shape for x in inputs):
@@ -295,15 +308,32 @@ class MaskTokensStage(RandomStage, PinningStage):
             mask_rows(ids, flags, cls, eos, shown, self.token, others.values, limits, seed, *made)
             out, labels = (output_tensor(each, resources) for each in made)
         else:
-            rows, places = (torch.arange(size, device=tokens.device) for size in tokens.shape)
-            is_gene = is_real & (tokens != cls) & (tokens != eos)
-            drawn, out = draw(seed, rows[:, None], places).where(is_gene, limits.chosen), source
-            if len(others.values):
-                table = others.on(tokens.device, source.dtype)
-                out = table[one_of(len(table), drawn)].where(drawn < limits.changed, source)
-            labels = source.where(drawn < limits.chosen, NO_LABEL)
-            out = out.masked_fill(drawn < limits.masked, self.token)
+            out, labels = self._with_torch(tokens, is_real, source, seed)
         return with_items(batch, {hidden: out, f"{self.key}_labels": labels})
+
+    def run_joined(self, batch: Any, seeds: torch.Tensor, widths: dict[str, list[int]]) -> dict[str, Any]:
+        tokens, is_real, source = batch[f"{self.key}_tokens"], batch[f"{self.key}_mask"], batch[self._hidden]
+        out, labels = self._with_torch(tokens, is_real, source, seeds)
+        if self._hidden in widths:
+            widths[f"{self.key}_labels"] = widths[self._hidden]
+        return {self._hidden: out, f"{self.key}_labels": labels}
+
+    def _with_torch(
+        self, tokens: torch.Tensor, is_real: torch.Tensor, source: torch.Tensor, seed: Seeds
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        layout, limits, others = self._maker.layout, self._limits, self._random_tokens
+        rows, places = (torch.arange(size, device=tokens.device) for size in tokens.shape)
+        is_gene = is_real & (tokens != layout.cls) & (tokens != layout.eos)
+        drawn, out = draw(seed, len(rows), rows[:, None], places).where(is_gene, limits.chosen), source
+        if len(others.values):
+            table = others.on(tokens.device, source.dtype)
+            out = table[one_of(len(table), drawn)].where(drawn < limits.changed, source)
+        labels = source.where(drawn < limits.chosen, NO_LABEL)
+        return out.masked_fill(drawn < limits.masked, self.token), labels
+
+
+def _value_type(matrix: AnyMatrix) -> torch.dtype:
+    return torch.float64 if matrix.dtype == torch.float64 else torch.float32
 
 
 def _tokenizers(pipe: IterDataPipe[Any], key: str, values: bool) -> list[TokenizeStage]:

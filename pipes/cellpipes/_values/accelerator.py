@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import threading
 
 import torch
 
 # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: only a capture of the thread's own restricts its calls.
 _IGNORE_OTHER_THREADS_CAPTURES = 1
+# Has the `index` that this thread works for. Users' code, which might change it, never runs on our threads.
+_prepared = threading.local()
 
 
 def can_pin() -> bool:
@@ -27,10 +30,13 @@ def use_index(index: int) -> None:
 
     By default too, a thread that allocates memory breaks a `torch.cuda.graph` capture on any other thread.
     """
+    if getattr(_prepared, "index", None) == index:
+        return
     torch.accelerator.set_device_index(index)
     if torch.version.cuda:
         mode = ctypes.c_int(_IGNORE_OTHER_THREADS_CAPTURES)
         _cuda_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    _prepared.index = index
 
 
 def using(index: int | None) -> contextlib.AbstractContextManager[object]:

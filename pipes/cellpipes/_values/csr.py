@@ -16,7 +16,7 @@ from cellpipes._values import pinning
 from cellpipes._values.canonical import canonical
 from cellpipes._values.pinning import move_tensor
 from cellpipes._values.ranges import require_room
-from cellpipes._values.tensors import as_tensor
+from cellpipes._values.tensors import as_tensor, split
 
 _NAME = "A sparse matrix in the batch"
 _DENSIFY = "Add .densify() to the pipe, or call the matrix's .to_dense(), .to_torch() or .to_scipy()."
@@ -196,6 +196,25 @@ def assemble(indptr: torch.Tensor, indices: torch.Tensor, data: torch.Tensor, sh
     matrix = object.__new__(CSR)
     matrix.indptr, matrix.indices, matrix.data, matrix.shape = indptr, indices, data, shape
     return matrix
+
+
+def split_evenly(matrix: CSR, n_values: list[int]) -> list[CSR]:
+    """Cut a matrix into parts with equally many rows and these numbers of values, with no wait for a device.
+
+    For a padded matrix the numbers are only bounds, and the parts are padded too.
+    """
+    count, (indices, data) = len(n_values), entries(matrix)
+    size, make = len(matrix) // count, PaddedCSR if _is_padded(matrix) else assemble
+    indptr = matrix.indptr.unfold(0, size + 1, size)
+    if _is_padded(matrix):
+        places = indptr[:, :1] + torch.arange(max(n_values), device=matrix.device)
+        is_padding = places >= indptr[:, -1:]
+        places.masked_fill_(is_padding, 0)
+        indices, data = indices[places].flatten(), data[places].masked_fill_(is_padding, 0).flatten()
+        n_values = [places.shape[1]] * count
+    offsets = split((indptr - indptr[:, :1]).flatten(), [size + 1] * count)
+    parts = zip(offsets, split(indices, n_values), split(data, n_values), strict=True)
+    return [make(*arrays, (size, matrix.shape[1])) for arrays in parts]
 
 
 def _convert_parts(matrix: CSR, convert: Callable[[torch.Tensor], torch.Tensor]) -> CSR:

@@ -76,6 +76,8 @@ class Upload(Generic[T]):
     ) -> None:
         self._device, self._resident = device, resident
         self._receiver: torch.cuda.Stream | None = None
+        # Whether more than one stream has received it.
+        self.is_shared = False
         self._deferred = None if device.type == "cuda" else copy
         if self._deferred is not None:
             return
@@ -93,7 +95,7 @@ class Upload(Generic[T]):
         if self._deferred is not None:
             self._value, self._deferred = self._deferred(), None
         elif self._device.type == "cuda":
-            stream = torch.cuda.current_stream(self._device)
+            stream = torch.cuda.current_stream(self._device.index)
             # To torch, a stream is neither equal nor unequal to None.
             if self._receiver is None or stream != self._receiver:
                 stream.wait_event(self._copied)
@@ -102,7 +104,7 @@ class Upload(Generic[T]):
                 _keep_for(stream, tensors_of(self._value), sizes)
                 if self._receiver is None:
                     _backlog(self._device).add(stream.record_event(), sum(sizes))
-                self._receiver = stream
+                self._receiver, self.is_shared = stream, self._receiver is not None
         return self._value
 
 

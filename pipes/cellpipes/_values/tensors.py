@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -92,6 +93,14 @@ def cast_dense(values: torch.Tensor, name: str, dtype: torch.dtype, resources: R
     bits = output_allocator(resources)(tuple(values.shape), np.dtype(f"i{dtype.itemsize}"))
     cast_into(bits, values, dtype, name)
     return output_tensor(bits, resources).view(dtype)
+
+
+def split(values: torch.Tensor, lengths: Sequence[int]) -> Sequence[torch.Tensor]:
+    """Cut a tensor into the views of several batches.
+
+    Unlike plain views these count their changes apart, so changing one batch upsets no other's graph.
+    """
+    return values.unsafe_split_with_sizes(lengths)
 
 
 def holds_tensors(values: object) -> bool:
