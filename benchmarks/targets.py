@@ -61,6 +61,8 @@ TARGETS = [
         Target("mapping", f"{title}: cellpipes", 1.5, (f"{title}: scipy, all cells at once",))
         for title in ("Gene ids to symbols", "Merged peaks", "Gene activity", "Tiles of 500 bases")
     ),
+    Target("writing", "`write`", 0.5, ("anndata's `write_h5ad`",)),
+    Target("writing", "`write`, ten times the cells", 1.5, ("`write`",), field="memory", at_most=True),
     Target("scvi-tools", "SCVI, on cellpipes", 1, ("SCVI, on its own loader",)),
     Target("scvi-tools", "PEAKVI, on cellpipes", 1, ("PEAKVI, on its own loader",)),
     Target("compiling", "Compiling, which is the difference", 8, field="seconds", at_most=True),

@@ -16,6 +16,7 @@ from benchmarks.studies import (
     scvi_tools,
     summaries,
     ten_million,
+    writing,
 )
 from benchmarks.study import Study
 from benchmarks.work import Case
@@ -37,6 +38,7 @@ STUDIES = [
     *screens.STUDIES,
     parquet.STUDY,
     summaries.STUDY,
+    writing.STUDY,
     *latency.STUDIES,
     launches.STUDY,
     atlas.STUDY,

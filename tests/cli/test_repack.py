@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 import cellpipes
 from cellpipes._matrix import convert
-from cellpipes._repack import layouts
+from cellpipes._write import elements
 from tests.cli.files import (
     PUBLIC_FILES,
     assert_same_cells,
@@ -88,7 +88,7 @@ def test_cell_ranger_files_equal_scanpys(run, shared_data):
 
 
 def test_everything_about_cells_is_kept_and_the_rest_is_named(run, monkeypatch):
-    monkeypatch.setattr(layouts, "SLAB", 7)
+    monkeypatch.setattr(elements, "SLAB", 7)
     data = cells(
         kind=pd.Categorical(["b", "a", None, "b", "é", "a"], ["é", "b", "unused", "a"], ordered=True),
         count=pd.array([1, None, 2**60 + 1, 4, 5, 6], "Int64"),
@@ -142,7 +142,7 @@ def test_repeats_are_summed_and_columns_sorted(run):
 
 def test_offsets_widen_when_they_must(run, monkeypatch):
     data = cells()
-    monkeypatch.setattr(layouts, "NARROW_OFFSETS", data.X.nnz - 1)
+    monkeypatch.setattr(elements, "NARROW_OFFSETS", data.X.nnz - 1)
     run("repack", save(data, "in.h5ad"), "out.h5ad")
     with h5py.File("out.h5ad") as file:
         assert file["X/indptr"].dtype == np.int64
@@ -281,7 +281,7 @@ def test_the_suggested_command_works_for_mtx(run, monkeypatch):
 
 @pytest.mark.parametrize("form", ["csr", "csc"])
 def test_memory_does_not_follow_the_matrix(run, monkeypatch, form):
-    for module, name in [(layouts, "SLAB"), (convert, "BLOCK"), (convert, "BAND")]:
+    for module, name in [(elements, "SLAB"), (convert, "BLOCK"), (convert, "BAND")]:
         monkeypatch.setattr(module, name, 20_000)
     monkeypatch.setenv("CELLPIPES_CONVERT_LIMIT", "100")
     for n_cells in (2, 1500):  # The first loads the kernels.

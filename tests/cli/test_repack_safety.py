@@ -10,7 +10,7 @@ import h5py
 import pytest
 
 from cellpipes._repack import layouts
-from cellpipes._repack.destination import scratch_folder
+from cellpipes._write.destination import scratch_folder
 from tests.cli.files import cells, paired, read, save
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from cellpipes._api.describe import describe_batches
 from cellpipes._api.hints import MISUSE_HINTS, with_hints
 from cellpipes._api.loader import Loader
+from cellpipes._catalog.open import Names
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
@@ -49,6 +50,7 @@ from cellpipes._values import pinning
 from cellpipes._values.batch import BatchT
 
 if TYPE_CHECKING:
+    from anndata import AnnData
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -374,6 +376,71 @@ class Batches(StageNode, Generic[BatchT]):
         return feature_statistics(self, key, by)
 
     @with_hints
+    def to_anndata(
+        self, *, X: str | None = None, layers: Names = (), obsm: Names = (), obs: Names = ()
+    ) -> AnnData:
+        """Run the pipe once over each cell, and return the results with the cells' obs, in its order.
+
+        A shuffle, a sample, a sampler and `drop_last` are set aside. Batches keep their size and groups.
+        With no key named, it takes the pipe's matrices.
+
+        A `.map` may reorder cells, if it reorders `batch["index"]` with them. It may not drop or repeat any.
+
+        Parameters
+        ----------
+        X
+            The batch key of a matrix. It stays sparse if it is, and keeps its features' names if they are
+            known.
+        layers, obsm, obs
+            A batch key, a list of keys, or a dict from the new name to the key. In `obs`, a key that holds
+            the codes of a column becomes its labels.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> pipe = cellpipes.open(cellpipes.simulate.multiome(300)["rna"]).shuffle().batch(64).densify()
+        >>> adata = pipe.map(lambda batch: {"z": batch["X"][:, :8]}).to_anndata(obsm={"X_model": "z"})
+        >>> adata.obsm["X_model"].shape
+        (300, 8)
+        """
+        from cellpipes._write import request, results  # They import anndata, which is slow.
+
+        return results.to_anndata(request.Request(self, "to_anndata", X, layers, obsm, obs))
+
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        X: str | None = None,
+        layers: Names = (),
+        obsm: Names = (),
+        obs: Names = (),
+        overwrite: bool = False,
+    ) -> None:
+        """Do as `to_anndata`, but stream the results to a file, which appears whole or not at all.
+
+        Parameters
+        ----------
+        path
+            A local `.h5ad`, `.h5mu` or `.zarr`. With no key named, several modalities make a MuData.
+        X, layers, obsm, obs
+            As in `to_anndata`.
+        overwrite
+            Replace a file or zarr store of that name. One that the pipe reads is never replaced.
+
+        Examples
+        --------
+        >>> import tempfile, cellpipes, cellpipes.simulate
+        >>> pipe = cellpipes.open(cellpipes.simulate.multiome(300)).batch().normalize("rna").log1p("rna")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     pipe.write(f"{folder}/logged.h5mu")
+        ...     list(cellpipes.open(f"{folder}/logged.h5mu").var)
+        ['rna', 'atac']
+        """
+        from cellpipes._write import request, results
+
+        results.write(request.Request(self, "write", X, layers, obsm, obs), path, overwrite=overwrite)
+
     def loader(
         self,
         workers: int = 0,

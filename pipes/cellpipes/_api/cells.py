@@ -131,6 +131,8 @@ class Cells(Generic[BatchT]):
         Each is one value, a value for every cell, a Series that is aligned by barcode, or a function of
         `obs`. A column that is replaced keeps its labels' codes, and new labels are added at the end.
 
+        A 2-D array or tensor, with a row for each cell, is copied and becomes a dense matrix of the batches.
+
         On a subset or a part of a split, a function is also called on all cells that were opened, so that
         all parts number its labels alike. If it fails there, or gives other labels, that raises.
 

@@ -116,6 +116,15 @@ class Catalog:
         other._fingerprint = None
         return other
 
+    def with_new_matrix(self, key: str, element: str, matrix: RowReader, measured: Measured) -> Catalog:
+        """Return the same cells with one more matrix, which all have. Checkpoints call it `element`."""
+        other = self.with_matrices({key: matrix}, {})
+        other.var = self.var.updated({key: measured.features.var()})
+        other.measured = self.measured.updated({key: measured.mask()})
+        other.measured_rows = {**self.measured_rows, key: measured}
+        other._elements, other._fingerprint = {**self._elements, key: element}, None
+        return other
+
     def with_only(self, key: str) -> Catalog:
         """Return the same cells with no matrix but `key`, and with none if that is a column."""
         other = copy.copy(self)

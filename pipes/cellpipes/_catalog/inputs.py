@@ -76,7 +76,7 @@ def _read_item(data: object, number: str, options: OpenOptions) -> Dataset:
         )
     if not dataset.modalities:
         raise ValueError(f"{dataset.name} has no modality.")
-    return dataset
+    return replace(dataset, paths=(Location(data).name,)) if is_location(data) else dataset
 
 
 def _is_list(data: object) -> TypeGuard[Iterable[object]]:
@@ -111,7 +111,7 @@ def _read_dict(data: Mapping[object, object], number: str, options: OpenOptions)
         )
         datasets.append(dataset)
     name = " + ".join(dataset.name for dataset in datasets) or "The dict"
-    return Dataset(name, modalities)
+    return Dataset(name, modalities, paths=tuple(path for each in datasets for path in each.paths))
 
 
 def take_modality(dataset: Dataset, key: str) -> Modality:

@@ -41,6 +41,8 @@ class Pairing:
     unclear_barcode: str | None = None
     # By modality. A MuData's own are under `NO_MODALITY`, like an AnnData's.
     graphs: Mapping[str, Matrices] = field(default_factory=dict)
+    # Those of the dataset.
+    paths: tuple[str, ...] = ()
 
     def require_clear_barcodes(self, what: str) -> None:
         """Refuse to match something of the global part to the cells by barcodes that repeat."""
@@ -99,7 +101,9 @@ def pair(dataset: Dataset) -> Pairing:
     global_part = None if dataset.global_part is None else dataset.global_part.obs
     holders = {NO_MODALITY: dataset.global_part, **dataset.modalities}
     graphs = {key: part.graphs for key, part in holders.items() if part}
-    return replace(pair_tables(dataset.name, tables, global_part, dataset.axis), graphs=graphs)
+    return replace(
+        pair_tables(dataset.name, tables, global_part, dataset.axis), graphs=graphs, paths=dataset.paths
+    )
 
 
 def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, axis: int = 0) -> Pairing:

@@ -3,7 +3,7 @@
 import datetime
 import operator
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -150,6 +150,30 @@ def _gather_through_store(value: Any, peers: tuple[int, ...]) -> list[Any]:
         payloads = pickle.loads(store.get(f"{call}/all"))
         store.set(f"{call}/receipt/{own}", b"1")
     return list(map(pickle.loads, payloads))
+
+
+class SameCall:
+    """Tells, with no waiting, whether another rank has begun the call that `describe` names.
+
+    Each rank numbers its own calls of that name, so a second call is not taken for another rank's first.
+    """
+
+    def __init__(self, describe: Callable[[], str]) -> None:
+        self._store: Any = None
+        self._has_joined = self._has_peers = False
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            c10d: Any = dist.distributed_c10d
+            self._store = c10d.PrefixStore(f"cellpipes/{describe()}", c10d._get_default_store())
+            self._key = f"ranks/{self._store.add(f'calls/{dist.get_rank()}', 1)}"
+
+    def join(self) -> None:
+        self._has_joined = True
+        self._has_peers = self._store is not None and self._store.add(self._key, 1) > 1
+
+    def has_peers(self) -> bool:
+        return self._has_peers or (
+            self._store is not None and self._store.add(self._key, 0) > self._has_joined
+        )
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any], our_name: str, their_name: str) -> str:

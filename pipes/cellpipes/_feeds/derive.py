@@ -1,4 +1,4 @@
-"""`select`, `map_features`, `map_regions` and `cache`: the same cells, over other matrices."""
+"""`select`, mapped features, an assigned array and `cache`: the same cells, over other matrices."""
 
 from __future__ import annotations
 
@@ -14,16 +14,19 @@ import torch
 from cellpipes._cache.build import cache_matrices
 from cellpipes._cache.matrices import as_cache, device_of
 from cellpipes._catalog.catalog import Catalog, Narrowing
+from cellpipes._catalog.features import Item, stack_items
 from cellpipes._catalog.naming import rename_features
 from cellpipes._catalog.peaks import map_onto
 from cellpipes._feeds.selection import Selection
+from cellpipes._formats.contract import Element
 from cellpipes._formats.regions.inputs import as_regions
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
 from cellpipes._matrix.columns import ColumnMap
 from cellpipes._matrix.matrix import RowReader
+from cellpipes._matrix.readers import MemoryDense
 from cellpipes._matrix.views import map_columns
-from cellpipes._plan.seeds import digest
+from cellpipes._plan.seeds import digest, position_dtype
 from cellpipes._stages.device import require_cuda
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import selected_var
@@ -103,6 +106,30 @@ def _in_place_of(old: RowReader, new: RowReader, key: str, selection: Selection)
     """Return a view of a matrix. A device's kernels read only packed rows, so there it is packed anew."""
     device = None if new is old else device_of(old)
     return cache_matrices({key: new}, distinct_rows(selection), None, device)[key] if device else new
+
+
+def add_array(selection: Selection, key: str, values: Array) -> Selection:
+    """Return the cells with a copy of `values`, which has a row for each position, as a dense matrix."""
+    catalog, rows = with_matrices(selection, "assign").catalog, selection.rows
+    assert catalog is not None
+    if len(values) != len(selection):
+        raise ValueError(f"{key} has the shape {values.shape}, but there are {len(selection)} cells.")
+    if key in selection.schema.other_keys:
+        raise ValueError(f"The batches already have the column {key!r}. Choose another name for the matrix.")
+    stored, row_of = MemoryDense(values.copy(), f"The array {key!r}"), None
+    if rows is not None:
+        row_of = np.full(selection.n_rows, -1, position_dtype(len(rows)))
+        row_of[rows] = np.arange(len(rows))
+        copies = np.flatnonzero(row_of[rows] != np.arange(len(rows)))
+        if not np.array_equal(values[copies], values[row_of[rows[copies]]], equal_nan=True):
+            raise ValueError(
+                f"{key} has different rows for copies of one cell, and a matrix has one row for each cell. "
+                "Assign its columns one by one, which may differ between copies."
+            )
+    matrix, measured = stack_items([Item(Element(stored, None), selection.n_rows, row_of)], None)
+    if device := next(filter(None, map(device_of, catalog.matrices.values())), None):
+        matrix = cache_matrices({key: matrix}, distinct_rows(selection), None, device)[key]
+    return replace(selection, source=catalog.with_new_matrix(key, "assigned", matrix, measured))
 
 
 def cache(

@@ -257,6 +257,8 @@ class Dataset:
     format: str = ""
     # The file or folder that holds the values, for finding what lies beside it.
     location: Location | None = None
+    # The files and folders that it is read from, as far as they are known. Nothing may be written there.
+    paths: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for part in filter(None, [*self.modalities.values(), self.global_part]):

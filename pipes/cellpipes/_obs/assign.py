@@ -9,12 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from cellpipes._catalog.encoding import Column, as_labels, encode_column, find_labels, is_numeric, unbox
 from cellpipes._errors import ConflictError, listing, warn
+from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._obs.choosing import per_cell
+from cellpipes._values.tensors import as_array
 
 # A function on a subset reads the obs of all cells. For this many, that takes a few GB.
 _MOST_SOURCE_CELLS = 1 << 24
@@ -28,6 +31,8 @@ def assign(selection: Selection, name: str, given: Any) -> Selection:
     if catalog and name in {"index", *catalog.matrices, *(f"{key}_present" for key in catalog.present)}:
         raise ValueError(f"The batches already have the key {name!r}. Choose another name.")
     values = given(selection.obs()) if callable(given) else given
+    if isinstance(values, np.ndarray | torch.Tensor) and values.ndim == 2:
+        return derive.add_array(selection, name, as_array(values))
     series = per_cell(selection, values, name)
     own = unbox(series)
     is_one = pd.api.types.is_scalar(values) or getattr(values, "ndim", None) == 0

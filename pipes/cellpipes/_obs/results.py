@@ -20,7 +20,10 @@ def labels_of(selection: Selection, key: str, codes: Any) -> Any:
     categories = selection.categories
     if key not in categories:
         raise KeyError(f"The batches have no codes under {key!r}. {choices(key, categories)}")
-    labels = categories[key]
+    return decode(categories[key], key, codes)
+
+
+def decode(labels: pd.Index, key: str, codes: Any) -> Any:
     array = _as_whole_numbers(codes, "The codes", len(labels) + 1)
     if len(wrong := array[(array < -1) | (array >= len(labels))]):
         raise ValueError(
@@ -66,7 +69,7 @@ def collect(rows: Rows, outputs: Any, index: Any, fill: object = ...) -> Any:
             f"and the index's {expected[:8]}."
         )
     given = np.concatenate([part.ravel() for part in index]) if index else np.empty(0, np.int64)
-    places = _places(rows, given)
+    places = find_places(rows, given)
     if places is None or (fill is ... and len(given) < len(rows)):
         raise ValueError(_mismatch(rows, given, may_lack=fill is not ...))
     joined = np.concatenate(values) if values else np.empty(0)
@@ -98,7 +101,7 @@ def _fill_of(fill: object, key: str) -> object:
     return fill.get(key, ...) if isinstance(fill, Mapping) else fill
 
 
-def _places(rows: Rows, given: Array) -> Array | None:
+def find_places(rows: Rows, given: Array) -> Array | None:
     """Return the position in `rows` of each given row, or None if one has none. Repeats pair up in order."""
     by_given, by_wanted = np.argsort(given, kind="stable"), np.argsort(rows, kind="stable")
     found, wanted = given[by_given], rows[by_wanted]
@@ -163,10 +166,10 @@ def to_anndata(
     for name, values in () if obs is None else obs.items():
         columns[name] = per_cell(selection, values, f"obs[{name!r}]")
     index = pd.Index(stored.index.astype(str), dtype=object)
-    frame = dict(zip(_writable_names(columns), map(writable, columns.values()), strict=True))
+    frame = dict(zip(writable_names(columns), map(writable, columns.values()), strict=True))
     adata = AnnData(obs=pd.DataFrame(frame, index=index))
     obsm = obsm or {}
-    for key, (name, values) in zip(_writable_names(obsm), obsm.items(), strict=True):
+    for key, (name, values) in zip(writable_names(obsm), obsm.items(), strict=True):
         adata.obsm[key] = _rows(selection, values, f"obsm[{name!r}]", adata.obs_names)
     return adata
 
@@ -183,7 +186,7 @@ def _rows(selection: Selection, values: object, name: str, index: pd.Index) -> o
             )
         frame = frame.take(rows)
         columns = [writable(column) for _, column in frame.items()]
-        return pd.DataFrame(dict(zip(_writable_names(frame.columns), columns, strict=True)), index=index)
+        return pd.DataFrame(dict(zip(writable_names(frame.columns), columns, strict=True)), index=index)
     array = scipy.sparse.csr_matrix(values) if scipy.sparse.issparse(values) else as_array(values)
     if array.shape[:1] != (len(selection),):
         raise ValueError(
@@ -195,7 +198,7 @@ def _rows(selection: Selection, values: object, name: str, index: pd.Index) -> o
     return array.astype(np.float32 if array.dtype == np.float16 else array.dtype)
 
 
-def _writable_names(names: Collection[object]) -> list[str]:
+def writable_names(names: Collection[object]) -> list[str]:
     """Return the names without what h5ad reserves, and still distinct: HDF5 reads a slash as a group."""
     texts = [str(name) for name in names]
     for place, text in enumerate(texts):

@@ -1,46 +1,37 @@
-"""Write stacked sources as an AnnData or a MuData: a table by columns, and a matrix by slabs of rows.
+"""Lay stacked sources out as an AnnData or a MuData."""
 
-anndata's own writers take these whole, and may store strings in encodings that older readers lack.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 import h5py
 import numpy as np
 import pandas as pd
-from anndata.io import write_elem
 from tqdm import tqdm
 
 from cellpipes._catalog.features import Item, Measured, stack_items
 from cellpipes._catalog.inputs import take_modality
-from cellpipes._catalog.obs_columns import holds_text, stack_column
+from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address
 from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import ConflictError
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Element, Modality
-from cellpipes._formats.tables import as_names, read_names
+from cellpipes._formats.tables import read_names
 from cellpipes._imports import scipy
-from cellpipes._matrix.matrix import RowReader, RowSpans, index_dtype, nonzero_spans
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.readers import MemoryCSR
-from cellpipes._obs.results import writable
-from cellpipes._runtime.resources import DEFAULT_RESOURCES
-from cellpipes._types import Array, Rows
-from cellpipes._values.canonical import canonical
-
-# Values that are in memory at once.
-SLAB = 1 << 22
-# A slab grows up to this to span a stored chunk, which would otherwise be decoded again and again.
-_LARGEST_SLAB = 1 << 25
-# Values in a chunk of the output, which needs chunks only because its length is not known in advance.
-_CHUNK = 1 << 16
-# The most values that 32-bit offsets can address.
-NARROW_OFFSETS = np.iinfo(np.int32).max
-
-NamedColumns = Iterable[tuple[str, pd.Series]]
-# Called with the number of rows that have just been written.
-Advance = Callable[[int], object]
+from cellpipes._types import Array
+from cellpipes._write.elements import (
+    NamedColumns,
+    feature_maps,
+    mapping,
+    start_anndata,
+    start_mudata,
+    tag,
+    write_csr,
+    write_dense,
+    write_maps,
+    write_table,
+)
 
 
 @dataclass
@@ -89,10 +80,7 @@ class Writer:
 
         axes = {dataset.axis for dataset in datasets}
         axis = axes.pop() if len(axes) == 1 else 0
-        _tag(file, "MuData").attrs.update({"axis": axis, "encoder": "cellpipes"})
-        file["mod"].attrs["mod-order"] = keys
-        for name in ("obsm", "obsp", "uns", "varp"):
-            _mapping(file, name)
+        start_mudata(file, keys, axis)
         global_parts = [dataset.global_part for dataset in datasets if dataset.global_part is not None]
         barcodes = _index(names, suffixes, global_parts)
         # A source that has a global column only in its modalities supplies it from there.
@@ -104,19 +92,14 @@ class Writer:
                 self._skip(f"{origin} (it does not have one row for each cell)", len(barcodes))
             else:
                 self._obsm(file, path, origin, global_parts, rows, barcodes)
-        var_names, var_rows = _feature_maps(features, axis)
+        var_names, var_rows = feature_maps(features, axis)
         var = self._global_var(global_parts, var_names)
         self._table(file, "var", var.index, var.items())
-        for table, maps in (("obs", {key: _rows_in(key, pairings) for key in keys}), ("var", var_rows)):
-            for key, own in maps.items():
-                write_elem(_mapping(file, f"{table}map"), key, (own + 1).astype(np.uint32))
-                write_elem(_mapping(file, f"{table}m"), key, own >= 0)
+        write_maps(file, {key: _rows_in(key, pairings) for key in keys}, var_rows)
 
     def _anndata(self, group: h5py.Group, key: str, parts: list[Modality], suffixes: list[str]) -> pd.Index:
         """Write the parts' cells one after another, and return the features' names."""
-        _tag(group, "anndata")
-        for name in ("layers", "obsm", "obsp", "uns", "varm", "varp"):
-            _mapping(group, name)
+        start_anndata(group)
         barcodes = _index([read_names(part.obs) for part in parts], suffixes, parts)
         pairings = [pair_tables(part.name, {NO_MODALITY: part.obs}, None) for part in parts]
         self._table(group, "obs", barcodes, self._columns(pairings, parts))
@@ -125,8 +108,8 @@ class Writer:
             if path.startswith("obsm/"):
                 self._obsm(group, path, origin, parts, [None] * len(parts), barcodes)
             elif path == "raw/X":
-                raw = _tag(group.create_group("raw"), "raw")
-                _mapping(raw, "varm")
+                raw = tag(group.create_group("raw"), "raw")
+                mapping(raw, "varm")
                 own = self._matrix(group, path, origin, parts, None)
                 self._table(raw, "var", own.index, own.items())
             else:
@@ -139,7 +122,7 @@ class Writer:
 
     def _table(self, group: h5py.Group, name: str, index: pd.Index, columns: NamedColumns) -> None:
         where = f"{group.name}/{name}".removeprefix("/mod").lstrip("/")
-        refused = _write_table(group, name, index, columns)
+        refused = write_table(group, name, index, columns)
         self.left_out += [f"the column {column!r} of {where} (HDF5 cannot name it)" for column in refused]
 
     def _columns(self, pairings: list[Pairing], parts: list[Modality]) -> NamedColumns:
@@ -210,7 +193,7 @@ class Writer:
         if matrix.is_sparse:
             write_csr(group, path, matrix, self.bar.update)
         elif not origin.path.startswith("obsm/") or (names := measured.features.names()) is None:
-            _write_dense(group, path, matrix, self.bar.update)
+            write_dense(group, path, matrix, self.bar.update)
         else:
             frame = pd.DataFrame(matrix.read(np.arange(len(barcodes))), columns=names)
             self._table(group, path, barcodes, frame.items())
@@ -284,102 +267,3 @@ def _rows_in(modality: str, pairings: Sequence[Pairing]) -> Array:
         found.append(np.where(rows < 0, -1, rows + start))
         start += table.n_rows
     return np.concatenate(found)
-
-
-def _feature_maps(features: dict[str, pd.Index], axis: int) -> tuple[pd.Index, dict[str, Array]]:
-    """Return the names of a MuData's features, and the row of each in every modality, or -1."""
-    names = pd.Index(np.concatenate([own.to_numpy(object) for own in features.values()]), dtype=object)
-    # Features of one name are one feature where the modalities share that axis.
-    merges = axis != 0 and all(own.is_unique for own in features.values())
-    places, distinct = pd.factorize(names) if merges else (np.arange(len(names)), names)
-    maps, start = {}, 0
-    for key, own in features.items():
-        maps[key] = np.full(len(distinct), -1)
-        maps[key][places[start : start + len(own)]] = np.arange(len(own))
-        start += len(own)
-    return distinct, maps
-
-
-def _tag(node: h5py.HLObject, encoding: str, version: str = "0.1.0") -> h5py.HLObject:
-    node.attrs.update({"encoding-type": encoding, "encoding-version": version})
-    return node
-
-
-def _mapping(parent: h5py.Group, name: str) -> h5py.Group:
-    return _tag(parent.require_group(name), "dict")
-
-
-def _write_table(parent: h5py.Group, name: str, index: pd.Index, columns: NamedColumns) -> list[str]:
-    """Write one column at a time, and return the names of those that HDF5 has no place for."""
-    group = _tag(parent.create_group(name), "dataframe", "0.2.0")
-    written, refused = [], []
-    for column, values in columns:
-        if _is_free(group, column):
-            above, _, last = column.rpartition("/")
-            is_text = holds_text(values) and not values.hasnans
-            # Text as objects, since older anndata cannot read pandas' own type for it.
-            write_elem(
-                group.require_group(above or "."),
-                last,
-                as_names(values) if is_text else writable(values, object),
-            )
-            written.append(column)
-        else:
-            refused.append(column)
-    key = index.name if isinstance(index.name, str) and _is_free(group, index.name) else "_index"
-    write_elem(group, key, as_names(index))
-    group.attrs["_index"] = key
-    group.attrs.create("column-order", written, dtype=h5py.string_dtype())
-    return refused
-
-
-def _is_free(group: h5py.Group, name: str) -> bool:
-    """Return whether the name can be written. A slash makes a subgroup, unless a column is in the way."""
-    parts = name.split("/")
-    if name == "_index" or {"", "."} & set(parts):
-        return False
-    above = (group.get("/".join(parts[:end])) for end in range(1, len(parts)))
-    return not any(node is not None and "encoding-type" in node.attrs for node in above) and name not in group
-
-
-def write_csr(parent: h5py.Group, name: str, matrix: RowReader, advance: Advance) -> None:
-    """Write rows with sorted columns and repeats summed."""
-    group = _tag(parent.create_group(name), "csr_matrix")
-    group.attrs["shape"] = matrix.shape
-    sizes = matrix.row_sizes(np.arange(matrix.shape[0]))
-    chunks = (int(np.clip(sizes.sum(), 1, _CHUNK)),)
-    datasets = [
-        group.create_dataset(part, (0,), dtype, maxshape=(None,), chunks=chunks)
-        for part, dtype in (("indices", index_dtype(matrix.shape[1])), ("data", matrix.dtype))
-    ]
-    indptr = np.zeros(matrix.shape[0] + 1, np.int64)
-    for rows in _slabs(matrix, sizes):
-        found = matrix.read(rows)
-        spans = found if isinstance(found, RowSpans) else nonzero_spans(found)
-        offsets, *parts = canonical(spans, matrix.shape[1], matrix.name, DEFAULT_RESOURCES)
-        start = indptr[rows[0]]
-        indptr[rows + 1] = start + offsets[1:]
-        for dataset, values in zip(datasets, parts, strict=True):
-            dataset.resize((start + len(values),))
-            dataset[start:] = values
-        advance(len(rows))
-    is_narrow = indptr[-1] <= NARROW_OFFSETS and datasets[0].dtype == np.int32
-    group.create_dataset("indptr", data=indptr.astype(np.int32) if is_narrow else indptr)
-
-
-def _write_dense(parent: h5py.Group, name: str, matrix: RowReader, advance: Advance) -> None:
-    dataset = _tag(parent.create_dataset(name, matrix.shape, matrix.dtype), "array", "0.2.0")
-    for rows in _slabs(matrix, np.full(matrix.shape[0], matrix.shape[1])):
-        dataset[rows[0] : rows[-1] + 1] = matrix.read(rows)
-        advance(len(rows))
-
-
-def _slabs(matrix: RowReader, sizes: Rows) -> Iterator[Rows]:
-    # Each row counts for one more, so that a slab of empty rows ends too.
-    ends = np.cumsum(sizes + 1)
-    if not len(ends):
-        return
-    size = int(max(SLAB, min(matrix.read_profile.chunk_rows * ends[-1] / len(ends), _LARGEST_SLAB)))
-    edges = np.unique([0, *ends.searchsorted(np.arange(size, ends[-1], size), side="right"), len(ends)])
-    for start, stop in pairwise(edges):
-        yield np.arange(start, stop)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +14,12 @@ from cellpipes._errors import choices, listing
 from cellpipes._formats.contract import NO_MODALITY, Dataset
 from cellpipes._io import urls
 from cellpipes._matrix.convert import converting_on_disk
-from cellpipes._repack.destination import check_destination, new_hdf5, staged
 from cellpipes._repack.layouts import Writer
+from cellpipes._write.destination import check_destination, require_free, staged
+from cellpipes._write.elements import new_store
 
 # The most bytes of converted CSC or mtx data to hold in memory, over all sources.
 _CONVERTED_BYTES = 512 << 20
-# An h5mu starts with a block of text, without which mudata warns.
-_MUDATA_HEADER = "MuData (format-version=0.1.0;creator=cellpipes;creator-version={})"
-_MUDATA_HEADER_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,8 @@ def repack(
 ) -> Summary:
     """Stack `sources`, each a path or a dict of modalities, into a new file."""
     paths = [path for each in sources for path in ([each] if isinstance(each, str) else each.values())]
-    path = check_destination(destination, paths, overwrite=overwrite)
+    path = check_destination(destination, paths, (".h5ad", ".h5mu", ""))
+    require_free(path, overwrite=overwrite)
     datasets = read_datasets(list(sources), open_options(missing_chunks))
     chosen, left_out = _choose(datasets, matrices)
     left_out += _unnamed_parts(sources)
@@ -65,7 +63,7 @@ def repack(
         staged(path, overwrite=overwrite) as draft,
         converting_on_disk(draft.parent, _CONVERTED_BYTES // len(datasets)),
     ):
-        with new_hdf5(draft, _MUDATA_HEADER_BYTES if is_mudata else 0) as file:
+        with new_store(draft, is_mudata=is_mudata) as file:
             pairings = [pair(dataset) for dataset in datasets]
             bar.reset(sum(_n_rows(origin.modality, pairings) for origin in chosen.values()))
             if is_mudata:
@@ -74,9 +72,6 @@ def repack(
                 writer.h5ad(file, datasets, keys[0])
         if var_names is not None and var_names not in writer.var_columns:
             raise KeyError(f"There is no var column {var_names!r}. {choices(var_names, writer.var_columns)}")
-        if is_mudata:
-            with draft.open("r+b") as header:
-                header.write(_MUDATA_HEADER.format(version("cellpipes")).encode())
     for pairing in pairings:
         table, rows = pairing.global_part or (None, None)
         if table is not None and rows is not None and (lost := table.n_rows - np.count_nonzero(rows >= 0)):

@@ -48,13 +48,33 @@ if TYPE_CHECKING:
 
 def read(data: "AnnData | MuData", name: str, options: OpenOptions) -> Dataset:
     if not hasattr(data, "mod"):
-        return Dataset(name, {NO_MODALITY: _read_anndata(data, name, options)})
+        return Dataset(name, {NO_MODALITY: _read_anndata(data, name, options)}, paths=_files_of(data))
     modalities: dict[str, Modality] = {}
     for key, adata in data.mod.items():
         if hasattr(adata, "mod"):
             raise ValueError(f"{name}:mod/{key} is itself a MuData. Open that one instead.")
         modalities[key] = _read_anndata(adata, f"{name}:mod/{key}", options)
-    return Dataset(name, modalities, _read_global_part(data, name, options), int(data.axis))
+    paths = tuple(path for adata in data.mod.values() for path in _files_of(adata))
+    return Dataset(name, modalities, _read_global_part(data, name, options), int(data.axis), paths=paths)
+
+
+def _files_of(adata: AnnData) -> tuple[str, ...]:
+    """Return the local files and stores that a backed or lazy object reads its matrices from."""
+    whole = adata._adata_ref if adata.is_view else adata
+    if whole.isbacked:
+        return (os.path.abspath(whole.filename),)
+    paths = []
+    for value in (whole.X, *whole.layers.values(), *whole.obsm.values()):
+        for node in (
+            _dask_sources(value) if hasattr(value, "__dask_graph__") else [getattr(value, "group", value)]
+        ):
+            if isinstance(node, h5py.HLObject):
+                paths.append(node.file.filename)
+            elif isinstance(node, zarr.Array | zarr.Group) and isinstance(
+                node.store, zarr.storage.LocalStore
+            ):
+                paths.append(node.store.root)
+    return tuple(map(os.path.abspath, paths))
 
 
 def _read_anndata(adata: AnnData, name: str, options: OpenOptions) -> Modality:
@@ -173,7 +193,8 @@ def as_matrix(value: object, name: str, options: OpenOptions = DEFAULT_OPTIONS) 
         return frame_element(value, name).matrix
     if hasattr(value, "__dask_graph__") and hasattr(value, "chunksize"):
         if not options.fills_gaps:
-            _check_dask_sources(value, name)
+            for node in _dask_sources(value):  # dask reads a lost chunk as zeros.
+                _check_stored(node, name)
         return dask_matrix(value, name)
     raise TypeError(
         f"{name} is a {type(value).__name__}, but a matrix must be a numpy, scipy, h5py, zarr or dask "
@@ -263,8 +284,8 @@ def _held_array(node: Any, name: str, part: SparsePart | None, options: OpenOpti
     return array
 
 
-def _check_dask_sources(array: Any, name: str) -> None:
-    """Check the stored arrays behind a dask array, as from `read_lazy`. dask reads a lost chunk as zeros."""
+def _dask_sources(array: Any) -> Iterator[Any]:
+    """Yield the stored arrays and groups behind a dask array, as from `read_lazy`."""
     constants: list[object] = []
     for layer in getattr(array.dask, "layers", {}).values():
         constants += getattr(layer, "mapping", {}).values()
@@ -273,13 +294,13 @@ def _check_dask_sources(array: Any, name: str) -> None:
         # anndata binds its reader to a backed matrix, or to an HDF5 file's path and an element.
         match value.args if isinstance(value, partial) else (value,):
             case (anndata.abc.CSRDataset() | anndata.abc.CSCDataset() as backed, *_):
-                _check_stored(backed.group, name)
+                yield backed.group
             case (zarr.Array() | h5py.Dataset() as node, *_):
-                _check_stored(node, name)
+                yield node
             case (Path() as path, str(element)) if h5py.is_hdf5(path):
                 with h5py.File(path, "r") as file:
                     if element in file:
-                        _check_stored(file[element], name)
+                        yield file[element]
 
 
 def _check_stored(node: Any, name: str, part: SparsePart | None = None) -> None:

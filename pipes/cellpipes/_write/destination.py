@@ -4,38 +4,42 @@ It is written in a hidden folder, whose owner holds a lock that the system relea
 So the folders that killed processes left can be told from those in use, and cleared.
 """
 
-import errno
+import ctypes
 import fcntl
 import os
+import shutil
 import socket
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import h5py
 
 from cellpipes._errors import warn
 from cellpipes._formats.containers.zarr.backends import find_metadata
 from cellpipes._io.local import rename_unless_taken
-from cellpipes._io.location import Location
+from cellpipes._io.location import Location, PathOrURL
 from cellpipes._matrix.convert import SCRATCH_PREFIX
 
 _DRAFT = "draft"
 _LOCK = "lock"
 _MARK = b"cellpipes is writing here, on "
+# From Linux's headers.
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def check_destination(destination: str, sources: Iterable[str], *, overwrite: bool) -> Path:
-    """Return the absolute path, if a file may be written there."""
+def check_destination(destination: PathOrURL, sources: Iterable[str], suffixes: Sequence[str]) -> Path:
+    """Return the absolute path, if it has one of `suffixes` and writing there can harm no source."""
     location = Location(destination)
     if location.is_remote:
-        raise ValueError(f"{destination} is not a local path. Write the file here, and then upload it.")
+        raise ValueError(f"{location} is not a local path. Write the file here, and then upload it.")
     path = Path(location.name)
-    if path.is_dir() or destination.endswith("/"):
-        raise IsADirectoryError(f"{destination} is a folder. The last argument names the file to write.")
-    if path.suffix.lower() not in (".h5ad", ".h5mu", ""):
-        raise ValueError(f"The last argument names the file to write, an .h5ad or .h5mu, not {destination}.")
+    is_zarr = path.suffix.lower() == ".zarr" and ".zarr" in suffixes
+    if not is_zarr and (path.is_dir() or str(destination).endswith("/")):
+        raise IsADirectoryError(f"{destination} is a folder. Name the file to write.")
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(
+            f"Name the file to write, an {' or '.join(filter(None, suffixes))}, not {destination}."
+        )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in.")
     for source in map(Location, sources):
@@ -43,55 +47,65 @@ def check_destination(destination: str, sources: Iterable[str], *, overwrite: bo
             continue
         if path.exists() and path.samefile(source.name):
             raise ValueError(f"{destination} is a source, and is never replaced. Choose another name.")
-        if path.resolve().is_relative_to(Path(source.name).resolve()) and find_metadata(source):
+        if _is_inside(path, Path(source.name)) and find_metadata(source):
             raise ValueError(f"{destination} is inside the source {source.name}. Choose another folder.")
-    if os.path.lexists(path) and not overwrite:
-        raise _exists(path)
+        if path.is_dir() and _is_inside(Path(source.name), path):
+            raise ValueError(f"{destination} holds the source {source.name}. Choose another name.")
+    if path.is_dir() and not find_metadata(location) and any(path.iterdir()):
+        raise IsADirectoryError(f"{destination} is a folder but no zarr store, and is never replaced.")
     return path
 
 
-def _exists(path: Path) -> FileExistsError:
-    return FileExistsError(f"{path} exists. Choose another name, or replace it with --overwrite.")
+def _is_inside(path: Path, folder: Path) -> bool:
+    """Return whether `folder` holds the path, or what that links to."""
+    above = {*path.resolve().parents, *(path.parent.resolve() / path.name).parents}
+    return any(each.exists() and each.samefile(folder) for each in above)
+
+
+def require_free(path: Path, *, overwrite: bool, is_shared: Callable[[], bool] = lambda: False) -> None:
+    """Refuse a name that is taken, unless `is_shared` says that another process writes the same there."""
+    if os.path.lexists(path) and not overwrite and not is_shared():
+        raise FileExistsError(
+            f"{path} exists. Choose another name, or replace it with overwrite=True or --overwrite."
+        )
 
 
 @contextmanager
-def staged(path: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Yield a path to write to, in a scratch folder, and move the file into place if the block succeeds."""
+def staged(path: Path, *, overwrite: bool, is_shared: Callable[[], bool] = lambda: False) -> Iterator[Path]:
+    """Yield a path in a scratch folder, and move the file or folder made there into place on success."""
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(f"The folder {path.parent} is not writable.")
     with scratch_folder(path.parent) as folder:
         draft = folder / _DRAFT
         yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        if overwrite:
+        for each in (draft, *draft.rglob("*")):
+            if each.is_file():
+                with each.open("rb") as file:
+                    os.fsync(file.fileno())
+        if overwrite and not draft.is_dir():
             os.replace(draft, path)
         elif not rename_unless_taken(draft, path):
-            raise _exists(path)
+            require_free(path, overwrite=overwrite, is_shared=is_shared)
+            if overwrite:
+                _replace_folder(draft, path)
 
 
-@contextmanager
-def new_hdf5(draft: Path, header_bytes: int) -> Iterator[h5py.File]:
-    """Create a file whose failed writes raise at once.
-
-    HDF5 would otherwise hold values back until a dataset is dropped. If the disk is full by then, h5py can
-    only print the error, and the process crashes later.
-    """
-    creation, access = h5py.h5p.create(h5py.h5p.FILE_CREATE), h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-    creation.set_userblock(header_bytes)
-    access.set_cache(0, 0, 0, 0)
-    access.set_sieve_buf_size(0)
-    file = h5py.File(h5py.h5f.create(os.fsencode(draft), h5py.h5f.ACC_EXCL, creation, access))
+def _replace_folder(draft: Path, path: Path) -> None:
+    """Put `draft` in the place of `path`, which moves to the scratch folder. No rename replaces a folder."""
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and not exchange(
+        _AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(path), _RENAME_EXCHANGE
+    ):
+        return
+    # Some file systems cannot swap two names. A kill between these steps leaves the old store in the scratch
+    # folder, under a name that is never cleared.
+    old = draft.with_name(f"previous-{path.name}")
     try:
-        yield file
-    except BaseException as error:
-        with suppress(Exception):
-            os.truncate(draft, 0)  # Closing writes too, and needs room.
-            file.close()
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise OSError(error.errno, os.strerror(error.errno), str(draft.parent.parent)) from error
-        raise
-    file.close()
+        path.rename(old)
+        draft.rename(path)
+    finally:
+        if not os.path.lexists(path):
+            old.rename(path)
 
 
 @contextmanager
@@ -130,6 +144,8 @@ def _clear_if_abandoned(folder: Path) -> None:
                 )
             return
         # Only by our own names: anything else keeps its folder from being removed.
+        if (folder / _DRAFT).is_dir():
+            shutil.rmtree(folder / _DRAFT)
         (folder / _DRAFT).unlink(missing_ok=True)
         for converted in folder.glob(f"{SCRATCH_PREFIX}*"):
             if not converted.is_symlink():
