@@ -28,6 +28,7 @@ def test_of_the_matrix_as_the_stages_leave_it(data):
 
 def test_order_batches_and_threads_change_no_bit(monkeypatch):
     monkeypatch.setattr("cellpipes._statistics.features._FEWEST_VALUES_IN_PART", 1)
+    monkeypatch.setattr("cellpipes._statistics.features._FEWEST_VALUES_IN_ENTRY", 1000)
     cells = cellpipes.open(counts(200, 900))
     starts = [
         cells.shuffle(seed=3).batch(7, drop_last=True),
@@ -42,6 +43,47 @@ def test_order_batches_and_threads_change_no_bit(monkeypatch):
         pd.testing.assert_frame_equal(start.log1p("X").statistics("X"), expected, check_exact=True)
     mapped = cells.shuffle().batch(33, drop_last=True).log1p("X").map(dict)
     pd.testing.assert_frame_equal(mapped.statistics("X"), expected, check_exact=True)
+
+
+@pytest.mark.parametrize("n_groups", [1, 3, 700])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_batches_of_small_counts_and_other_values(monkeypatch, n_groups, dtype):
+    monkeypatch.setattr("cellpipes._statistics.passes._BATCH_BYTES", 1 << (22 if n_groups < 700 else 20))
+    monkeypatch.setattr("cellpipes._statistics.features._CACHED_ENTRIES", 5000)
+    monkeypatch.setattr("cellpipes._statistics.features._LARGE_TABLE_BYTES", 0)
+    rng = np.random.default_rng(0)
+    values = rng.poisson(1.0, (7000, 520)).astype(dtype)
+    values[:, 0], values[:, 1] = 2047, 2047 - values[:, 1]  # The most that a tally holds.
+    values[rng.integers(7000, size=400), rng.integers(2, 520, 400)] = [2048, -1, 0.5, 2**32 + 1] * 100
+    values[:, -1] += 1e7
+    groups = np.arange(7000) % n_groups
+    pipe = cellpipes.open(anndata.AnnData(scipy.sparse.csr_matrix(values))).assign(group=groups).batch()
+    tables = []
+    for threads in (1, 3):
+        for module in ("_engine.engine", "_statistics.features"):
+            monkeypatch.setattr(f"cellpipes.{module}.usable_cpus", lambda threads=threads: threads)
+        tables.append(pipe.statistics("X", by="group"))
+    pd.testing.assert_frame_equal(*tables, check_exact=True)
+    by_group = [values[groups == group].astype(np.longdouble) for group in range(n_groups)]
+    for name, expected, rtol in [
+        ("total", [own.sum(axis=0) for own in by_group], 0),
+        ("n_cells", [(own != 0).sum(axis=0) for own in by_group], 0),
+        ("var", [own.var(axis=0, ddof=1) for own in by_group], 1e-13),
+    ]:
+        np.testing.assert_allclose(tables[0][name], np.concatenate(expected).astype(np.float64), rtol)
+
+
+class Reusing(torch.utils.data.IterDataPipe):
+    values = np.random.default_rng(0).random((8, 50), np.float32)
+
+    def __iter__(self):
+        reused = torch.empty(1, 50)
+        return ({"X": reused.copy_(torch.from_numpy(row))} for row in self.values)
+
+
+def test_a_source_may_reuse_its_array():
+    table = cellpipes.Batches(Reusing()).statistics("X")
+    np.testing.assert_allclose(table["mean"], Reusing.values.mean(axis=0, dtype=np.float64))
 
 
 def test_by_a_column_that_is_not_in_the_batches(data):
@@ -187,8 +229,8 @@ def test_sums_hold_over_a_hundred_million_simulated_cells():
     rows = sums.HostRows(np.arange(10_001), np.zeros(1, np.int32), values, True, 10_000, 1)
     order = np.arange(10_000)
     for _ in range(10_000):
-        sums.add_moments(rows, order, 0 * order, 0, 1, np.empty((0, 0)), moments)
-    sums.finish_moments(moments[0], moments[0].view(np.int64), np.array([1e8]))
+        sums.add_moments(rows, order, 0 * order, 0, 1, np.empty(0, np.int64), moments)
+    sums.finish_moments(moments[0], np.array([[10**8]]), np.ones((1, 1), bool), np.empty(1))
     offsets = values - 1e9
     np.testing.assert_allclose(moments[0, 0, sums.MEAN], 1e9 + offsets.mean(), rtol=1e-15)
     np.testing.assert_allclose(moments[0, 0, sums.VARIANCE], offsets.var() * 1e8 / (1e8 - 1), rtol=1e-10)

@@ -1,12 +1,15 @@
 """`Batches.statistics`: the mean and variance of each feature in each group.
 
-Threads read and transform the batches. These are then added in order, with the features divided among the
-threads. Each feature so meets a part's cells in one order, whatever the number of threads.
+Each thread sums the batch that it has read, and those sums are merged in order. With many groups they would
+be larger than the batch, so the batches are added to one table, whose entries are divided among the threads.
+Either way, no bit depends on the number of threads.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +17,10 @@ import numpy as np
 from cellpipes._engine.stage import BatchInfo, Stage
 from cellpipes._errors import listing, warn
 from cellpipes._imports import pd
-from cellpipes._runtime.machine import format_bytes, free_memory
-from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.machine import format_bytes, free_memory, usable_cpus
+from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
+from cellpipes._runtime.threads import ThreadPool
+from cellpipes._stages.readers import slices
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._statistics import sums
@@ -26,10 +31,17 @@ from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode, require_same_features, schema_of
 from cellpipes._types import Array
 
-# A thread's share of a batch must outweigh waking it, and its share of a row the search for that share.
+# A thread's share of the work must outweigh waking it, and its share of a row the search for that share.
 _FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW = 100_000, 64
-# For each group and feature: four numbers, and the table's index.
-_TABLE_BYTES = 40
+# This many entries of the table stay in the CPU cache while several batches are added to them.
+_CACHED_ENTRIES = 1 << 17
+# A batch is summed apart if it has this many values for each entry of those sums, which must then be merged.
+_FEWEST_VALUES_IN_ENTRY = 4
+# For a smaller table it does not pay to ask how much memory is free, or to start threads.
+_LARGE_TABLE_BYTES = 32 << 20
+_NO_TALLY = np.empty(0, np.int64)
+# For each group and feature: four numbers, and the batches that wait or, later, the table's index.
+_TABLE_BYTES = 43
 # A stage before `find_moments` may put a bool under this key. `is_flagged` tells whether any was True.
 FLAG = "cellpipes flag"
 
@@ -118,24 +130,53 @@ class Moments(NamedTuple):
 
     def n_measured(self) -> Array:
         """Return the number of each group's cells that measured each feature."""
-        return np.array([_n_measured(cells, self.patterns) for cells in self.cells])
+        return np.array([own[own > 0].astype(np.float64) @ self.patterns[own > 0] for own in self.cells])
 
 
-def _n_measured(cells: Array, patterns: Array) -> Array:
-    return np.asarray(cells[cells > 0].astype(np.float64) @ patterns[cells > 0])
+class LabelledRows(NamedTuple):
+    rows: HostRows
+    group_of: Array
+    pattern_of: Array
+    # The rows that have the matrix, group by group.
+    order: Array
 
 
 class _Sums(NamedTuple):
     table: Array
     cells: Array
+    # Batches that `cells` counts, and that are yet to be added to the table.
+    waiting: list[LabelledRows]
     is_flagged: bool
+
+    def add_waiting(self, resources: Resources = DEFAULT_RESOURCES) -> None:
+        n_values = sum(len(each.rows.data) for each in self.waiting)
+        n_rows = sum(each.rows.n_rows for each in self.waiting)
+        share = max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * n_rows // max(len(self.table), 1))
+        resources.split(self._add_waiting_to, self.table.size // 4, n_values // share)
+        self.waiting.clear()
+
+    def _add_waiting_to(self, part: slice) -> None:
+        entries, n_values = self.table.reshape(-1, 4), sum(len(each.rows.data) for each in self.waiting)
+        for some in slices(part, _CACHED_ENTRIES):
+            if 8 * n_values > len(entries):  # Reading in order fills the cache several times as fast.
+                entries[some][::2, sums.COUNT].sum()
+            for rows, group_of, _, order in self.waiting:
+                sums.add_moments(rows, order, group_of, some.start, some.stop, _NO_TALLY, self.table)
+
+    def finish(self, patterns: Array, groups: slice) -> int:
+        """Turn these groups' moments into results. Return how many of those are not finite."""
+        width, spoiled = self.table.shape[1], 0
+        for some in slices(groups, max(_CACHED_ENTRIES // max(width, 1), 1)):
+            self._add_waiting_to(slice(some.start * width, some.stop * width))
+            flat = self.table[some].reshape(some.stop - some.start, 4 * width)
+            spoiled += sums.finish_moments(flat, self.cells[some], patterns, np.empty(width))
+        return spoiled
 
 
 class _AddMoments(Reduction[_Sums]):
-    def __init__(self, over: Pass, groups: Groups | None, entry_bytes: int, caps: Array | None) -> None:
+    def __init__(self, over: Pass, groups: Groups | None, entry_bytes: int) -> None:
         self._over, self._groups, self._entry_bytes = over, groups, entry_bytes
-        self.coverage, self._caps = Coverage(over), np.empty((0, 0)) if caps is None else caps
-        self._n_groups = 1 if groups is None else len(groups)
+        self.coverage, self._n_groups = Coverage(over), 1 if groups is None else len(groups)
         matrix = over.schema.matrices.get(over.key)
         self.known_width = 0 if matrix is None else matrix.width
         # A map hides the width, which the widest matrix of the source then stands for.
@@ -144,28 +185,43 @@ class _AddMoments(Reduction[_Sums]):
 
     def empty(self, width: int) -> _Sums:
         table = _new_table(self._over, self._n_groups, width, self._entry_bytes)
-        return _Sums(table, np.zeros((self._n_groups, len(self.coverage.patterns)), np.int64), False)
+        return _Sums(table, np.zeros((self._n_groups, len(self.coverage.patterns)), np.int64), [], False)
 
     def prepare(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        labelled = _label_rows(self._over, self.coverage, self._groups, batch, info, resources)
-        return *labelled, isinstance(batch, Mapping) and batch.get(FLAG, False)
+        labelled = label_rows(self._over, self.coverage, self._groups, batch, info, resources)
+        rows, group_of, _, order = labelled
+        present, places = np.unique(group_of, return_inverse=True)
+        own = {}
+        if len(rows.data) >= max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ENTRY * len(present) * rows.width):
+            table = resources.allocate((len(present), rows.width, 4), np.dtype(np.float64))
+            table[:] = 0
+            sums.add_moments(rows, order, places, 0, table.size // 4, np.zeros(rows.width, np.int64), table)
+            own = dict(zip(present, table, strict=True))
+        return labelled, own, isinstance(batch, Mapping) and batch.get(FLAG, False)
 
     def add(self, found: _Sums | None, prepared: Any, resources: Resources) -> _Sums:
-        rows, group_of, pattern_of, order, is_flagged = prepared
-        table, cells, was_flagged = found or self.empty(rows.width)  # A map may have changed the width.
-        _require_width(rows.width, table)
-        resources.split(
-            lambda part: sums.add_moments(rows, order, group_of, part.start, part.stop, self._caps, table),
-            rows.width,
-            len(rows.data) // max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * rows.n_rows),
-        )
-        np.add.at(cells, (group_of[order], pattern_of[order]), 1)
-        return _Sums(table, cells, was_flagged or is_flagged)
+        labelled, own, is_flagged = prepared
+        rows, group_of, pattern_of, order = labelled
+        found = found or self.empty(rows.width)  # A map may have changed the width.
+        _require_width(rows.width, found.table)
+        np.add.at(found.cells, (group_of[order], pattern_of[order]), 1)
+        for group, moments in own.items():
+            sums.merge_moments(found.table[group], moments)
+        if not own:
+            found.waiting.append(labelled)
+            # A trip through a large table is slow, so several batches share one. Users' code may reuse its
+            # arrays, so its batches cannot wait.
+            n_bytes = sum(each.rows.data.nbytes + each.rows.indices.nbytes for each in found.waiting)
+            if 3 * n_bytes >= found.table.nbytes or not self._over.schema.is_complete:
+                found.add_waiting(resources)
+        return found._replace(is_flagged=found.is_flagged or is_flagged)
 
     def merge(self, earlier: _Sums, later: _Sums) -> _Sums:
         _require_width(later.table.shape[1], earlier.table)
+        later.add_waiting()
         sums.merge_moments(earlier.table.reshape(-1, 4), later.table.reshape(-1, 4))
-        return _Sums(earlier.table, earlier.cells + later.cells, earlier.is_flagged or later.is_flagged)
+        is_flagged = earlier.is_flagged or later.is_flagged
+        return earlier._replace(cells=earlier.cells + later.cells, is_flagged=is_flagged)
 
 
 def _require_width(width: int, table: Array) -> None:
@@ -173,30 +229,28 @@ def _require_width(width: int, table: Array) -> None:
         raise ValueError(f"This batch has {width} features, and earlier ones had {table.shape[1]}.")
 
 
-def find_moments(
-    over: Pass, groups: Groups | None, entry_bytes: int, *before: Stage, caps: Array | None = None
-) -> Moments:
-    """Run the pass, with the further stages `before`. `caps` limit each group's values of each feature.
+def find_moments(over: Pass, groups: Groups | None, entry_bytes: int, *before: Stage) -> Moments:
+    """Run the pass, with the further stages `before`.
 
     It is refused unless the memory has `entry_bytes` for each group and feature.
     """
-    adding = _AddMoments(over, groups, entry_bytes, caps)
-    table, cells, is_flagged = over.reduce(adding, *before) or adding.empty(adding.known_width)
-    patterns = adding.coverage.patterns
+    adding = _AddMoments(over, groups, entry_bytes)
+    found = over.reduce(adding, *before) or adding.empty(adding.known_width)
+    table, cells, patterns = found.table, found.cells, adding.coverage.patterns
     if patterns.shape[1] != table.shape[1]:
         patterns = np.ones((len(patterns), table.shape[1]), bool)
-    integers = table.view(np.int64)
-    spoiled = sum(
-        sums.finish_moments(table[group], integers[group], _n_measured(cells[group], patterns))
-        for group in range(len(table))
-    )
+    with closing(ThreadPool(usable_cpus() if table.nbytes > _LARGE_TABLE_BYTES else 0)) as threads:
+        finish = functools.partial(found.finish, np.ascontiguousarray(patterns))
+        spoiled = sum(threads.split(finish, len(table), 2 * threads.count))
     mean, var, total = (table[..., place] for place in (sums.MEAN, sums.VARIANCE, sums.TOTAL))
-    return Moments(mean, var, integers[..., sums.COUNT], total, cells, patterns, not spoiled, is_flagged)
+    n_nonzero = table.view(np.int64)[..., sums.COUNT]
+    return Moments(mean, var, n_nonzero, total, cells, patterns, not spoiled, found.is_flagged)
 
 
 def _new_table(over: Pass, n_groups: int, width: int, entry_bytes: int) -> Array:
     """Refuse what cannot fit. Allocating it may succeed, and filling it then kills the job."""
-    if (needed := n_groups * width * entry_bytes) > (free := free_memory()):
+    needed = n_groups * width * entry_bytes
+    if needed > _LARGE_TABLE_BYTES and needed > (free := free_memory()):
         raise MemoryError(
             f".{over.name}() would take {format_bytes(needed)} for {n_groups:,} groups of {width:,} "
             f"features, and {format_bytes(free)} of memory is free. Keep fewer features with .select(), or "
@@ -205,10 +259,9 @@ def _new_table(over: Pass, n_groups: int, width: int, entry_bytes: int) -> Array
     return np.zeros((n_groups, width, 4))
 
 
-def _label_rows(
+def label_rows(
     over: Pass, coverage: Coverage, groups: Groups | None, batch: Any, info: BatchInfo, resources: Resources
-) -> tuple[HostRows, Array, Array, Array]:
-    """Return a batch's rows, their groups and patterns, and the order in which to add them."""
+) -> LabelledRows:
     rows = over.host_rows(batch, resources)
     group_of = pattern_of = np.zeros(rows.n_rows, np.int64)
     if groups is not None and (positions := over.positions(info)) is not None:
@@ -226,4 +279,4 @@ def _label_rows(
             rows = rows._replace(data=np.where(is_measured, rows.data, 0))
     # Group by group, so that a group's moments stay in the CPU cache. Cells that lack the matrix drop out.
     order = np.argsort(group_of, kind="stable")
-    return rows, group_of, pattern_of, order[pattern_of[order] >= 0]
+    return LabelledRows(rows, group_of, pattern_of, order[pattern_of[order] >= 0])

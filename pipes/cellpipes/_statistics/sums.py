@@ -5,14 +5,28 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._kernels.jit import inner_loop, loop
+from cellpipes._kernels.streaming import LINE_BYTES, prefetch_line
 from cellpipes._types import Array
 
-# A feature's running moments, of its non-zero values: their number, the first, the sum of their offsets
-# from that one, and the sum of their squared deviations. Offsets stay small where the mean is large, and
-# whole where the values are counts.
-COUNT, FIRST, OFFSETS, SQUARES = range(4)
+# A feature's running moments, of its non-zero values: their number, an origin, the sum of their offsets
+# from that, and the sum of their squared deviations. The origin is the first value, or 0 for small counts.
+# So offsets stay small where the mean is large, and whole where the values are counts.
+COUNT, ORIGIN, OFFSETS, SQUARES = range(4)
 # `finish_moments` puts its results in the same places. The count becomes an integer.
-MEAN, TOTAL, VARIANCE = FIRST, OFFSETS, SQUARES
+MEAN, TOTAL, VARIANCE = ORIGIN, OFFSETS, SQUARES
+
+# A feature's *tally* holds the number, the sum and the sum of squares of its small counts in one word of 64
+# bits, so that one exact addition does for a value. That is three times as fast as updating the moments.
+_VALUE_BITS, _COUNT_BITS = 11, 10
+_SUM_BITS = _COUNT_BITS + _VALUE_BITS
+_ROWS_IN_TALLY, _LARGEST_TALLIED = (1 << _COUNT_BITS) - 1, (1 << _VALUE_BITS) - 1
+_WORDS = np.array(
+    [(n > 0) | n << _COUNT_BITS | n * n << _COUNT_BITS + _SUM_BITS for n in range(1 << _VALUE_BITS)]
+)
+# The moments of many groups lie beyond the CPU cache, and are asked for this many values early.
+_AHEAD = 32
+# Rows are worked on in blocks, which vector instructions check first. The values this far on are asked for.
+_BLOCK, _AHEAD_BYTES = 256, 4096
 
 
 class HostRows(NamedTuple):
@@ -54,12 +68,28 @@ def _count_below(columns: Array, bound: int) -> int:
 
 
 @inner_loop
-def _part_of_row(rows: HostRows, i: int, start: int, stop: int) -> tuple[Array, Array]:
-    """Return the columns and the values of row `i`, from the column `start` up to `stop`."""
+def row_of(rows: HostRows, i: int) -> tuple[Array, Array]:
+    """Return the columns and the values of row `i`."""
     first, last = rows.indptr[i], rows.indptr[i + 1]
-    columns = rows.indices[:] if rows.is_dense else rows.indices[first:last]
-    low, high = _count_below(columns, start), _count_below(columns, stop)
-    return columns[low:high], rows.data[first + low : first + high]
+    return rows.indices[:] if rows.is_dense else rows.indices[first:last], rows.data[first:last]
+
+
+@inner_loop
+def _part_of_row(rows: HostRows, i: int, start: int, stop: int) -> tuple[Array, Array]:
+    """Do as `row_of`, from the column `start` up to `stop`."""
+    columns, values = row_of(rows, i)
+    low = _count_below(columns, start) if start > 0 else 0
+    high = _count_below(columns, stop) if stop < rows.width else columns.size
+    return columns[low:high], values[low:high]
+
+
+@inner_loop
+def _block(row: tuple[Array, Array], start: int) -> tuple[Array, Array]:
+    columns, values = row[0][start : start + _BLOCK], row[1][start : start + _BLOCK]
+    for offset in range(_AHEAD_BYTES, _AHEAD_BYTES + values.nbytes, LINE_BYTES):
+        prefetch_line(np.int64(columns.ctypes.data) + offset)
+        prefetch_line(np.int64(values.ctypes.data) + offset)
+    return columns, values
 
 
 @loop
@@ -80,68 +110,132 @@ def sum_rows(rows: HostRows, members: Array, start: int, stop: int, out: Array) 
 
 
 @loop
-def add_moments(
-    rows: HostRows, order: Array, groups: Array, start: int, stop: int, caps: Array, moments: Array
-) -> None:
-    """Add the columns from `start` to `stop` of the rows `order` to `moments[group, column]`.
+def judge_counts(values: Array) -> tuple[bool, bool]:
+    """Return whether any value is negative, and whether any is not whole."""
+    is_negative = has_fraction = False
+    for k in range(values.size):
+        is_negative |= values[k] < 0
+        has_fraction |= values[k] != np.floor(values[k])
+    return is_negative, has_fraction
 
-    Unless `caps` is empty, a value counts as at most `caps[group, column]`.
-    """
-    is_capped = caps.size > 0
+
+@loop
+def find_above(rows: HostRows, order: Array, groups: Array, caps: Array, places: Array, found: Array) -> int:
+    """List the values above `caps[group, column]`, and their flat places in `caps`. Return their number."""
+    count = 0
     for i in order:
-        columns, values = _part_of_row(rows, i, start, stop)
-        group = groups[i]
-        own = moments[group]
-        for k in range(values.size):
-            value, column = np.float64(values[k]), np.uint64(columns[k])
-            if value == 0:
+        row, own = row_of(rows, i), caps[groups[i]]
+        for start in range(0, row[1].size, _BLOCK):
+            columns, values = _block(row, start)
+            has_any = False
+            for k in range(values.size):
+                has_any |= values[k] > own[np.uint32(columns[k])]
+            for k in range(values.size if has_any else 0):
+                if values[k] > own[np.uint32(columns[k])]:
+                    places[count], found[count] = groups[i] * rows.width + columns[k], values[k]
+                    count += 1
+    return count
+
+
+@inner_loop
+def _join(own: Array, more: float, origin: float, offsets: float, squares: float) -> None:
+    """Add the moments of `more` values to one feature's, by the formula of Chan, Golub and LeVeque.
+
+    It only ever adds squares, so nothing cancels.
+    """
+    count, earlier = own[COUNT], own[OFFSETS]
+    kept = own[ORIGIN] + origin * (count == 0)  # A branch could not be predicted.
+    offsets += more * (origin - kept)
+    gap = count * offsets - more * earlier
+    own[SQUARES] += squares + gap * gap / max(count * more * (count + more), 1.0)
+    own[COUNT], own[ORIGIN], own[OFFSETS] = count + more, kept, earlier + offsets
+
+
+@inner_loop
+def _add_to_tally(columns: Array, values: Array, tally: Array) -> bool:
+    """Add the values if all are small counts, and return whether they are."""
+    differs = False
+    for k in range(values.size):
+        differs |= np.float32(np.int32(np.int32(values[k]) & _LARGEST_TALLIED)) != values[k]
+    for k in range(0 if differs else values.size):
+        tally[np.uint32(columns[k])] += _WORDS[np.uint32(np.int32(values[k]))]
+    return not differs
+
+
+@inner_loop
+def _empty_tally(tally: Array, moments: Array) -> None:
+    for column in range(tally.size):
+        word, tally[column] = tally[column], 0
+        count, total = word & _ROWS_IN_TALLY, word >> _COUNT_BITS & (1 << _SUM_BITS) - 1
+        squares = word >> _COUNT_BITS + _SUM_BITS & (1 << _SUM_BITS + _VALUE_BITS) - 1
+        _join(
+            moments[column],
+            float(count),
+            0.0,
+            float(total),
+            (count * squares - total * total) / max(count, 1),
+        )
+
+
+@loop
+def add_moments(
+    rows: HostRows, order: Array, groups: Array, start: int, stop: int, tally: Array, moments: Array
+) -> None:
+    """Add the rows `order` to `moments[group, column]`, in its flat entries from `start` to `stop`.
+
+    `tally` has a zero for each column, or is empty if too few rows share a group for a tally to pay.
+    """
+    for at, i in enumerate(order):
+        before = groups[i] * rows.width
+        if before >= stop or before + rows.width <= start:
+            continue
+        row, own = _part_of_row(rows, i, start - before, stop - before), moments[groups[i]]
+        for first in range(0, row[1].size, _BLOCK):
+            columns, values = _block(row, first)
+            if tally.size and _add_to_tally(columns, values, tally):
                 continue
-            if is_capped and value > caps[group, column]:
-                value = caps[group, column]
-            count, offsets = own[column, COUNT], own[column, OFFSETS]
-            if count == 0:
-                own[column, COUNT], own[column, FIRST] = 1, value
-                continue
-            # The update of Youngs and Cramer, which only ever adds squares, so nothing cancels.
-            offset, squares = value - own[column, FIRST], own[column, SQUARES]
-            gap = count * offset - offsets
-            own[column, COUNT], own[column, OFFSETS] = count + 1, offsets + offset
-            own[column, SQUARES] = squares + gap * gap / (count * (count + 1))
+            for k in range(values.size):
+                prefetch_line(
+                    np.int64(own.ctypes.data) + 32 * row[0][min(first + k + _AHEAD, row[1].size - 1)]
+                )
+                if values[k] != 0:
+                    _join(own[np.uint32(columns[k])], 1.0, np.float64(values[k]), 0.0, 0.0)
+        if (at + 1) % _ROWS_IN_TALLY == 0 or at + 1 == order.size or groups[order[at + 1]] != groups[i]:
+            _empty_tally(tally, own)
 
 
 @loop
 def merge_moments(moments: Array, later: Array) -> None:
-    """Add the moments of later cells, by the formula of Chan, Golub and LeVeque. Each row is a feature's."""
+    """Add the moments of later cells. Each row is a feature's."""
     for k in range(len(moments)):
-        count, more = moments[k, COUNT], later[k, COUNT]
-        if count == 0:
-            for place in range(4):
-                moments[k, place] = later[k, place]
-        elif more > 0:
-            offsets = later[k, OFFSETS] + more * (later[k, FIRST] - moments[k, FIRST])
-            gap = count * offsets - more * moments[k, OFFSETS]
-            moments[k, SQUARES] += later[k, SQUARES] + gap * gap / (count * more * (count + more))
-            moments[k, COUNT], moments[k, OFFSETS] = count + more, moments[k, OFFSETS] + offsets
+        _join(moments[k], later[k, COUNT], later[k, ORIGIN], later[k, OFFSETS], later[k, SQUARES])
 
 
 @loop
-def finish_moments(moments: Array, as_integers: Array, cells: Array) -> int:
-    """Turn one group's moments into results, where `cells[column]` cells measured each feature.
+def finish_moments(moments: Array, cells: Array, patterns: Array, n_measured: Array) -> int:
+    """Turn moments into results. `cells[group, i]` cells measured the features of `patterns[i]`.
 
-    Return the number of features that met a NaN or an infinite value.
+    `n_measured` is scratch. Return the number of entries that met a NaN or an infinite value.
     """
     spoiled = 0
-    for column in range(cells.size):
-        count, n = moments[column, COUNT], cells[column]
-        total = count * moments[column, FIRST] + moments[column, OFFSETS]
-        squares = moments[column, SQUARES]
-        if 0 < count < n:  # The zeros join as a second sample.
-            squares += (total / count) ** 2 * (count * (n - count) / n)
-        if not np.isfinite(total):
-            total = squares = np.nan
-            spoiled += 1
-        as_integers[column, COUNT] = np.int64(count)
-        moments[column, MEAN] = total / n
-        moments[column, TOTAL] = total
-        moments[column, VARIANCE] = squares / (n - 1) if n > 1 else np.nan
+    for group in range(len(moments)):
+        own = moments[group]
+        for column in range(n_measured.size):
+            n_measured[column] = 0
+        for i in range(len(patterns)):
+            n_cells, pattern = cells[group, i], patterns[i]
+            for column in range(pattern.size if n_cells else 0):
+                n_measured[column] += n_cells * pattern[column]
+        for column in range(n_measured.size):
+            at = 4 * column  # With a stride that is known to it, the compiler uses vector instructions.
+            count, n = own[at + COUNT], n_measured[column]
+            total = count * own[at + ORIGIN] + own[at + OFFSETS]
+            # The zeros join as a second sample.
+            squares = own[at + SQUARES] + total * ((n - count) / (max(count, 1.0) * n)) * total
+            is_spoiled = not np.isfinite(total)
+            spoiled += is_spoiled
+            total = np.nan if is_spoiled else total
+            own[at + COUNT] = np.int64(count).view(np.float64)
+            own[at + MEAN], own[at + TOTAL] = total / n, total
+            own[at + VARIANCE] = np.nan if is_spoiled | (n < 2) else squares / (n - 1)
     return spoiled

@@ -15,8 +15,9 @@ from cellpipes._rowpass.instructions import LOG1P
 from cellpipes._rowpass.operations import Elementwise, Normalize
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.transforms import MatrixStage
-from cellpipes._statistics.features import FLAG, Moments, find_moments
-from cellpipes._statistics.passes import CellPass, Coverage, Groups, Step
+from cellpipes._statistics import sums
+from cellpipes._statistics.features import FLAG, Moments, find_moments, label_rows
+from cellpipes._statistics.passes import CellPass, Collect, Coverage, Groups, Step
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items
 
@@ -64,11 +65,10 @@ def variable_features(
         _require_batches(over, groups)
 
     def check_counts(batch: Any, info: BatchInfo, resources: Resources) -> Any:
-        values = over.host_rows(batch, resources).data
-        if values.min(initial=0) < 0:
+        is_negative, has_fraction = sums.judge_counts(over.host_rows(batch, resources).data)
+        if is_negative:
             raise _not_counts(key)
-        whole = np.rint(values, out=resources.allocate(values.shape, values.dtype))
-        return with_items(batch, {FLAG: not np.array_equal(values, whole)})
+        return with_items(batch, {FLAG: has_fraction})
 
     stages = [] if flavor == "seurat_v3" else [_Prepare(over, flavor)]
     moments = find_moments(over, groups, _ENTRY_BYTES[flavor], Step(_NAME, check_counts), *stages)
@@ -127,10 +127,22 @@ def _standardized_variances(over: CellPass, groups: Groups | None, moments: Mome
             f"There are too few cells or features{where} for the usual loess fit of variance to mean, "
             "so a smoother trend is fitted."
         )
-    capped = find_moments(over, groups, 0, caps=moments.mean + deviation * np.sqrt(cells))
+    caps, coverage = moments.mean + deviation * np.sqrt(cells), Coverage(over)
+    # Vector instructions compare twice as many of these at once. None is above its cap.
+    bounds = np.nextafter(np.minimum(caps, np.finfo(np.float32).max).astype(np.float32), np.float32(0))
+
+    def find_capped(batch: Any, info: BatchInfo, resources: Resources) -> tuple[Array, Array]:
+        rows, group_of, _, order = label_rows(over, coverage, groups, batch, info, resources)
+        places, values = np.empty(len(rows.data), np.int64), np.empty(len(rows.data))
+        count = sums.find_above(rows, order, group_of, bounds, places, values)
+        return places[:count].copy(), values[:count].copy()
+
+    # By Chebyshev's inequality, a feature has fewer of these than its variance is a multiple of the trend's.
+    places, values = map(np.concatenate, zip(*over.reduce(Collect(find_capped)) or (), strict=True))
     # The squares are taken about the mean of the counts as they were.
-    shift = (capped.mean - moments.mean) ** 2 * cells / np.maximum(cells - 1, 1)
-    return np.asarray((capped.var + shift) / deviation**2)
+    mean, cap = moments.mean.flat[places], np.minimum(caps.flat[places], values)
+    excess = np.bincount(places, (values - cap) * (values + cap - 2 * mean), caps.size).reshape(caps.shape)
+    return np.asarray((moments.var - excess / np.maximum(cells - 1, 1)) / deviation**2)
 
 
 def _dispersions(moments: Moments, flavor: str, *, is_batched: bool) -> Array:
@@ -145,7 +157,8 @@ def _dispersions(moments: Moments, flavor: str, *, is_batched: bool) -> Array:
 
 def _order_by_rank(by_batch: Array, n: int) -> Array:
     """Order by the median rank in the batches that have a feature in their top `n`, then by their number."""
-    ranks = np.argsort(np.argsort(-by_batch, axis=1, kind="stable"), axis=1)
+    ranks = np.empty(by_batch.shape, np.int64)
+    np.put_along_axis(ranks, np.argsort(-by_batch, axis=1, kind="stable"), np.arange(ranks.shape[1])[None], 1)
     is_top = (ranks < n) & (by_batch > 0)
     votes, median = is_top.sum(axis=0), np.full(by_batch.shape[1], np.inf)
     median[votes > 0] = np.nanmedian(np.where(is_top, ranks, np.nan)[:, votes > 0], axis=0)
@@ -212,21 +225,21 @@ def loess(x: Array, y: Array, span: float) -> Array | None:
 
     A parabola is fitted at each of a few knots, and cubics join their values and slopes. The result is that
     of netlib's loess, which scanpy and Seurat call. Its time grows with the square of the number of tied
-    values, and the mean counts of features are mostly ties. Here one sort serves every search among them.
+    values, and the mean counts of features are mostly ties. Here each run of ties is one weighted point.
     """
     from scipy.interpolate import CubicHermiteSpline
 
-    order = np.argsort(x, kind="stable")
-    xs, ys = x[order], y[order]
+    distinct, places, counts = np.unique(x, return_inverse=True, return_counts=True)
+    xs, means = distinct.repeat(counts), np.bincount(places, y) / counts
     margin = _MARGIN * (xs[-1] - xs[0])
     bounds = xs[0] - margin, xs[-1] + margin
     steps = np.flatnonzero(xs[1:] != xs[:-1])
     inner = _cuts(xs, steps, 0, len(xs) - 1, bounds, int(len(xs) * span * _CELL))
     knots = np.unique([*bounds, *inner])
-    fits = [_parabola(xs - knot, ys, int(len(xs) * span + 1e-5)) for knot in knots]
+    fits = [_parabola(distinct - knot, means, counts, int(len(xs) * span + 1e-5)) for knot in knots]
     if any(fit is None for fit in fits):
         return None
-    return np.asarray(CubicHermiteSpline(knots, *np.array(fits).T)(x))
+    return np.asarray(CubicHermiteSpline(knots, *np.array(fits).T)(distinct))[places]
 
 
 def _cuts(
@@ -247,12 +260,13 @@ def _cuts(
     yield from _cuts(xs, steps, middle + 1, last, (cut, bounds[1]), most)
 
 
-def _parabola(offsets: Array, ys: Array, n_nearest: int) -> Array | None:
+def _parabola(offsets: Array, ys: Array, counts: Array, n_nearest: int) -> Array | None:
     """Return the value and the slope at offset 0, from the nearest points with tricube weights."""
     distances = np.abs(offsets)
-    radius = np.partition(distances, n_nearest - 1)[n_nearest - 1]
+    order = np.argsort(distances, kind="stable")
+    radius = distances[order[np.searchsorted(counts[order].cumsum(), n_nearest)]]
     is_near = distances < radius
-    roots = np.sqrt((1 - (distances[is_near] / radius) ** 3) ** 3)
+    roots = np.sqrt(counts[is_near] * (1 - (distances[is_near] / radius) ** 3) ** 3)
     powers = np.vander(offsets[is_near], _DEGREE + 1, increasing=True) * roots[:, None]
     norms = np.linalg.norm(powers, axis=0)
     if not norms.all():
