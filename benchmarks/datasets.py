@@ -107,8 +107,9 @@ class Datasets:
                 mudata.read_h5mu(self.path("multiome.h5mu"))["atac"].write_h5ad(path)
             case ["narrow", "h5ad"]:
                 _write_h5ad(path, _simulate(scale.cells, scale.narrow_genes, scale.narrow_genes // 10)["rna"])
-            case ["tenfold", "h5ad"]:
-                _write_h5ad(path, _simulate(10 * scale.cells, scale.genes, scale.genes_per_cell)["rna"])
+            case [("fivefold" | "tenfold") as name, "h5ad"]:
+                n_cells = (5 if name == "fivefold" else 10) * scale.cells
+                _write_h5ad(path, _simulate(n_cells, scale.genes, scale.genes_per_cell)["rna"])
             case ["objects"]:  # They are quick to make again, so only their truth is kept.
                 objects = self._specimens()
                 labels = np.array([each.cell_type for each in objects])

@@ -57,6 +57,12 @@ TARGETS = [
     Target("statistics", "`statistics`", 0.55, (_READING,)),
     Target("statistics", "`highly_variable`", 0.3, (_READING,)),
     Target("statistics", "`statistics` of 1,000 groups", 1.5, ("scanpy's `aggregate` of 1,000 groups",)),
+    Target(
+        "statistics",
+        "`statistics` of 1,000 groups, five times the cells",
+        1.5,
+        ("scanpy's `aggregate` of 1,000 groups, five times the cells",),
+    ),
     *(
         Target("mapping", f"{title}: cellpipes", 1.5, (f"{title}: scipy, all cells at once",))
         for title in ("Gene ids to symbols", "Merged peaks", "Gene activity", "Tiles of 500 bases")

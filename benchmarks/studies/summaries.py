@@ -18,7 +18,7 @@ from benchmarks.work import Work
 _GROUP = np.arange(13)
 # One gene in so many is chosen as variable, which is about 2,000 at full scale.
 _ONE_IN = 18
-_FILES = ("rna.h5ad", "tenfold.h5ad")
+_FILES = ("rna.h5ad", "fivefold.h5ad", "tenfold.h5ad")
 
 Call = Callable[[cellpipes.Cells], object]
 _CALLS: dict[str, Call] = {
@@ -31,11 +31,16 @@ _CALLS: dict[str, Call] = {
 def run(data: Datasets) -> list[Row]:
     for name in _FILES:
         data.prepare(Work(name))
-    small, large = map(data.path, _FILES)
+    small, medium, large = map(data.path, _FILES)
     seconds = in_fresh_process(partial(_seconds, small, data.scale.max_repeats))
+    grouped = in_fresh_process(partial(_seconds, medium, data.scale.max_repeats, "1,000 groups"))
     memory = {label: _memory(call, small) for label, call in _CALLS.items()}
     return [
         *(Row(label, speed=data.scale.cells / s, memory=memory.get(label)) for label, s in seconds.items()),
+        *(
+            Row(f"{label}, five times the cells", speed=5 * data.scale.cells / s)
+            for label, s in grouped.items()
+        ),
         *(
             Row(f"{label}, ten times the cells", memory=_memory(call, large))
             for label, call in _CALLS.items()
@@ -43,7 +48,7 @@ def run(data: Datasets) -> list[Row]:
     ]
 
 
-def _seconds(path: Path, repeats: int) -> dict[str, float]:
+def _seconds(path: Path, repeats: int, only: str = "") -> dict[str, float]:
     import scanpy
 
     keep_freed_memory()
@@ -71,7 +76,7 @@ def _seconds(path: Path, repeats: int) -> dict[str, float]:
             scanpy.get.aggregate, grouped, "group", ["mean", "var", "count_nonzero", "sum"]
         ),
     }
-    return median_seconds(actions, repeats)
+    return median_seconds({label: action for label, action in actions.items() if only in label}, repeats)
 
 
 def _memory(call: Call, path: Path) -> int:

@@ -177,7 +177,11 @@ class Pass(ABC):
             indptr, indices, data = np.append(0, spans.ends), spans.indices, spans.data
         else:
             indptr, indices, data = np.arange(n_rows + 1) * width, np.arange(width), as_array(matrix)
-        floats = np.ascontiguousarray(data.reshape(-1), np.result_type(data.dtype, np.float32))
+        # Integers that float32 holds exactly need no kernels of their own.
+        is_small = data.dtype.kind in "iu" and data.min(initial=0) >= 0 and data.max(initial=0) <= 1 << 24
+        floats = np.ascontiguousarray(
+            data.reshape(-1), np.result_type("f4" if is_small else data.dtype, "f4")
+        )
         return HostRows(indptr, indices.astype(np.int32, copy=False), floats, is_dense, n_rows, width)
 
     def source_rows(self, batch: Any, info: BatchInfo, count: int) -> Rows:

@@ -20,9 +20,8 @@ MEAN, TOTAL, VARIANCE = ORIGIN, OFFSETS, SQUARES
 _VALUE_BITS, _COUNT_BITS = 11, 10
 _SUM_BITS = _COUNT_BITS + _VALUE_BITS
 _ROWS_IN_TALLY, _LARGEST_TALLIED = (1 << _COUNT_BITS) - 1, (1 << _VALUE_BITS) - 1
-_WORDS = np.array(
-    [(n > 0) | n << _COUNT_BITS | n * n << _COUNT_BITS + _SUM_BITS for n in range(1 << _VALUE_BITS)]
-)
+_SQUARES_AT = _COUNT_BITS + _SUM_BITS
+_WORDS = np.array([(n > 0) | n << _COUNT_BITS | n * n << _SQUARES_AT for n in range(_LARGEST_TALLIED + 1)])
 # The moments of many groups lie beyond the CPU cache, and are asked for this many values early.
 _AHEAD = 32
 # Rows are worked on in blocks, which vector instructions check first. The values this far on are asked for.
@@ -167,14 +166,9 @@ def _empty_tally(tally: Array, moments: Array) -> None:
     for column in range(tally.size):
         word, tally[column] = tally[column], 0
         count, total = word & _ROWS_IN_TALLY, word >> _COUNT_BITS & (1 << _SUM_BITS) - 1
-        squares = word >> _COUNT_BITS + _SUM_BITS & (1 << _SUM_BITS + _VALUE_BITS) - 1
-        _join(
-            moments[column],
-            float(count),
-            0.0,
-            float(total),
-            (count * squares - total * total) / max(count, 1),
-        )
+        squares = word >> _SQUARES_AT & (1 << _SUM_BITS + _VALUE_BITS) - 1
+        deviations = (count * squares - total * total) / max(count, 1)
+        _join(moments[column], float(count), 0.0, float(total), deviations)
 
 
 @loop
@@ -195,9 +189,8 @@ def add_moments(
             if tally.size and _add_to_tally(columns, values, tally):
                 continue
             for k in range(values.size):
-                prefetch_line(
-                    np.int64(own.ctypes.data) + 32 * row[0][min(first + k + _AHEAD, row[1].size - 1)]
-                )
+                later = row[0][min(first + k + _AHEAD, row[1].size - 1)]
+                prefetch_line(np.int64(own.ctypes.data) + later * own.strides[0])
                 if values[k] != 0:
                     _join(own[np.uint32(columns[k])], 1.0, np.float64(values[k]), 0.0, 0.0)
         if (at + 1) % _ROWS_IN_TALLY == 0 or at + 1 == order.size or groups[order[at + 1]] != groups[i]:

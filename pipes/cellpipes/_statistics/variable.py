@@ -157,7 +157,7 @@ def _dispersions(moments: Moments, flavor: str, *, is_batched: bool) -> Array:
 
 def _order_by_rank(by_batch: Array, n: int) -> Array:
     """Order by the median rank in the batches that have a feature in their top `n`, then by their number."""
-    ranks = np.empty(by_batch.shape, np.int64)
+    ranks: Array = np.empty(by_batch.shape, np.int64)
     np.put_along_axis(ranks, np.argsort(-by_batch, axis=1, kind="stable"), np.arange(ranks.shape[1])[None], 1)
     is_top = (ranks < n) & (by_batch > 0)
     votes, median = is_top.sum(axis=0), np.full(by_batch.shape[1], np.inf)
