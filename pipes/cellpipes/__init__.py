@@ -6,7 +6,7 @@ from cellpipes import formats, regions
 from cellpipes._api.batches import Batches, Densify, PinMemory
 from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader, ReadingService
-from cellpipes._api.open import indexed, itemwise, open
+from cellpipes._api.open import concat, indexed, itemwise, open
 from cellpipes._values.batch import Batch
 from cellpipes._values.csr import CSR
 
@@ -20,6 +20,7 @@ __all__ = [
     "Loader",
     "PinMemory",
     "ReadingService",
+    "concat",
     "formats",
     "indexed",
     "itemwise",

@@ -73,7 +73,7 @@ def read(cells, key="X"):
     found = dense(fetch_all(cells))
     assert found.shape == (len(cells), len(cells.var[key]))
     (shuffled,) = cells.shuffle(seed=0).batch(len(cells))
-    np.testing.assert_array_equal(dense(shuffled), found[shuffled["index"].numpy()], strict=True)
+    np.testing.assert_array_equal(dense(shuffled), found[cells.positions(shuffled["index"])], strict=True)
     return found
 
 

@@ -256,6 +256,31 @@ class Cells(Generic[BatchT]):
         choosing.matrix_of(self._selection, key, "map_regions")
         return Cells(derive.map_regions(self._selection, key, regions, out), self._order)
 
+    def mask(self, key: str, which: Any) -> Cells[BatchT]:
+        """Take a modality from some cells, as after it failed QC. They keep their other modalities.
+
+        Their rows are empty, `batch[key + "_present"]` is False, and statistics leave them out.
+
+        Parameters
+        ----------
+        key
+            A matrix. The other matrices of its modality, such as its layers, are masked too.
+        which
+            The cells that lose it, given as `subset` takes them.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> cells = cellpipes.open(cellpipes.simulate.multiome(300)).mask("atac", [1])
+        >>> cells.fetch([0, 1])["atac_present"].tolist()
+        [True, False]
+        """
+        self._check_edits()
+        choosing.matrix_of(self._selection, key, "mask")
+        variables = choosing.callers_variables(which) if isinstance(which, str) else {}
+        positions = choosing.choose(self._selection, which, variables)
+        return Cells(derive.mask(self._selection, key, positions), self._order)
+
     def qc(self, key: str, **groups: Any) -> pd.DataFrame:
         """Return scanpy's `n_genes_by_counts` and `total_counts` by barcode, or NaN for a cell without `key`.
 

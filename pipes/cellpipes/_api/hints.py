@@ -75,6 +75,7 @@ ANNDATA_HINTS = {
 _ON_CELLS = "works on cells, before .batch(): write cells.{name}(...).batch(256)."
 MISUSE_HINTS = {
     **dict.fromkeys(("shuffle", "sample", "subset", "assign", "join"), _ON_CELLS),
+    **dict.fromkeys(("map_features", "map_regions", "mask"), _ON_CELLS),
     "split": "works on cells, before .batch(): write train, test = cells.split(...), and batch each.",
     **dict.fromkeys(
         ("batch", "batch_sets", "batch_from"), "is called once, and this pipe is already batched."

@@ -1,8 +1,8 @@
-"""The three sources of `Cells`."""
+"""The sources of `Cells`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, Literal, TypeAlias
 
 from torch.utils.data import default_collate
@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 from cellpipes._api.cells import Cells
 from cellpipes._api.hints import with_hints
 from cellpipes._catalog.open import open_catalog
+from cellpipes._feeds import concat as stacking
 from cellpipes._feeds.selection import Selection
 from cellpipes._formats.regions.inputs import Regions
 from cellpipes._imports import pd
@@ -98,6 +99,56 @@ def open(
             missing_chunks=missing_chunks,
         )
     return Cells(Selection(catalog, catalog.n_cells))
+
+
+@with_hints
+def concat(
+    parts: Iterable[Cells[Batch]] | Mapping[Any, Cells[Batch]],
+    *,
+    join: Join | Mapping[str, Join] = None,
+    peaks: Literal["merge", "exact"] | Regions | None = None,
+    source: str | Mapping[str, Sequence[str]] | None = None,
+) -> Cells[Batch]:
+    """Stack cells that were opened apart, as `open` stacks files. No values are copied.
+
+    Each part keeps its own matrices, columns, subset, masks, cache and mapped features. Matrices and columns
+    are matched by batch key, and labels by name. `batch["index"]` numbers the stacked rows.
+
+    Parameters
+    ----------
+    parts
+        A list or a dict of `Cells`.
+    join, peaks
+        As in `open`.
+    source
+        The name of a new column that tells which part each cell came from. A dict's keys are its labels.
+
+    Examples
+    --------
+    >>> import cellpipes, cellpipes.simulate
+    >>> first = cellpipes.open(cellpipes.simulate.multiome(300)).subset(slice(100))
+    >>> second = cellpipes.open(cellpipes.simulate.multiome(200), matrices="rna")
+    >>> cells = cellpipes.concat({"a": first, "b": second}, source="study")
+    >>> len(cells), int(cells.present["atac"].sum()), cells.categories["study"].tolist()
+    (300, 100, ['a', 'b'])
+    """
+    if isinstance(parts, Cells | str | set | frozenset) or not isinstance(parts, Iterable):
+        raise TypeError(f"concat() takes a list or a dict of Cells, not a {type(parts).__name__}.")
+    labels, listed = (
+        (list(parts), list(parts.values())) if isinstance(parts, Mapping) else (None, list(parts))
+    )
+    if not listed:
+        raise ValueError("concat() needs at least one part.")
+    for part in listed:
+        if not isinstance(part, Cells):
+            raise TypeError(
+                f"concat() stacks Cells, not a {type(part).__name__}. Give it what cellpipes.open() returns, "
+                "before .batch()."
+            )
+        part._check_edits()
+        if part._order is not None:
+            raise ValueError(f"Stack cells before their order: write concat(parts).{part._order.kind}(...).")
+    return Cells(stacking.concat([part._selection for part in listed], labels, join, peaks, source))
 
 
 @with_hints

@@ -19,6 +19,7 @@ from cellpipes._catalog.pairing import Pairing, cells_by_dataset
 from cellpipes._errors import choices
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
+from cellpipes._plan.seeds import digest
 from cellpipes._types import Array
 
 # Hexadecimal digits. Checkpoints store digests of this length.
@@ -55,7 +56,7 @@ class Narrowing(NamedTuple):
 
 
 class Catalog:
-    """The cells of one `open` call: its datasets, stacked. Row `i` of every matrix and column is cell `i`.
+    """The stacked datasets of one `open` or `concat` call. Row `i` of every matrix and column is cell `i`.
 
     It keeps only the datasets' tables, graphs and chosen matrices. It is picklable, and holds no open file.
     Where a method takes `cells`, they ascend and do not repeat, and None stands for all.
@@ -65,10 +66,11 @@ class Catalog:
         self,
         options: ObsOptions,
         pairings: list[Pairing],
-        elements: dict[str, str],
+        elements: Mapping[str, str],
         matrices: dict[str, RowReader],
         measured: dict[str, Measured],
         present: dict[str, NDArray[np.bool_]],
+        modality_of: Mapping[str, str],
     ) -> None:
         self._options, self.pairings, self._elements = options, pairings, elements
         self.source_column, self.drops_unknown = options.source, options.drops_unknown
@@ -76,6 +78,9 @@ class Catalog:
         self.path_column = options.source if options.source_labels is None else None
         self._fingerprint: dict[str, str] | None = None
         self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
+        self._masked: frozenset[str] = frozenset()
+        # By the matrices' keys. One that is missing here is a modality of its own.
+        self.modality_of = modality_of
         self.n_cells = sum(pairing.n_cells for pairing in pairings)
         # By batch key. A cell that lacks the matrix has a row of zeros.
         self.matrices: Mapping[str, RowReader] = matrices
@@ -112,6 +117,7 @@ class Catalog:
         other.matrices, other.present = both(self.matrices), both(self.present)
         other.measured_rows, other._elements = both(self.measured_rows), both(self._elements)
         other.var, other.measured = self.var.with_copy(key, out), self.measured.with_copy(key, out)
+        other.modality_of = {**self.modality_of, out: self.modality_of.get(key, key)}
         other._narrowings += tuple((out, kept) for name, kept in self._narrowings if name == key)
         other._fingerprint = None
         return other
@@ -123,6 +129,16 @@ class Catalog:
         other.measured = self.measured.updated({key: measured.mask()})
         other.measured_rows = {**self.measured_rows, key: measured}
         other._elements, other._fingerprint = {**self._elements, key: element}, None
+        return other
+
+    def without_rows(self, matrices: Mapping[str, RowReader], is_absent: NDArray[np.bool_]) -> Catalog:
+        """Return the same cells with some matrices replaced by ones that the cells `is_absent` lack."""
+        other = self.with_matrices(matrices, {})
+        other.present = {
+            **self.present,
+            **{key: self.present.get(key, True) & ~is_absent for key in matrices},
+        }
+        other._masked = self._masked.union(matrices)
         return other
 
     def with_only(self, key: str) -> Catalog:
@@ -203,13 +219,15 @@ class Catalog:
         described = dict(self._fingerprint)
         for key, kept in self._narrowings:
             described[f"matrix {key}"] += f"; {len(kept.var)} {kept.verb}, {kept.digest}"
+        for key in self._masked:
+            described[f"matrix {key}"] += f"; masked, {digest(np.packbits(self.present[key]))}"
         return described
 
     def _digests(self) -> dict[str, str]:
-        digest = hashlib.sha256()
+        summary = hashlib.sha256()
         for barcodes in self.barcode_slices():
-            digest.update(name_bytes(barcodes))
-        described = {"barcodes": f"{self.n_cells} cells, {digest.hexdigest()[:DIGEST_LENGTH]}"}
+            summary.update(name_bytes(barcodes))
+        described = {"barcodes": f"{self.n_cells} cells, {summary.hexdigest()[:DIGEST_LENGTH]}"}
         for key, measured in self.measured_rows.items():
             names = measured.features.names()
             mark = "unnamed" if names is None else hashlib.sha256(name_bytes(names)).hexdigest()

@@ -66,7 +66,7 @@ def open_catalog(
     _check_choice("duplicates", duplicates, "error", "sum")
     check_join(join)
     onto = as_peaks(peaks)
-    options = _obs_options(obs, source, categories, unknown)
+    options = obs_options(obs, source, categories, unknown)
     datasets = read_datasets(data, open_options(missing_chunks))
     namings = _naming_of_each(var_names, len(datasets))
     addresses = resolve_matrices(matrices, datasets)
@@ -94,7 +94,13 @@ def open_catalog(
     stacks, measured = stack_matrices(items, joins, onto, sums=duplicates == "sum")
     present = {key: np.concatenate(list(map(_presence, own))) for key, own in items.items() if masks}
     elements = {key: f"{address}{_revisions(found[key])}" for key, address in addresses.items()}
-    return Catalog(options, pairings, elements, stacks, measured, present)
+    return Catalog(options, pairings, elements, stacks, measured, present, _modalities(addresses))
+
+
+def _modalities(addresses: Mapping[str, Address]) -> dict[str, str]:
+    """Return each key's modality. An AnnData's X and layers are one, under the key of the first."""
+    plain = [key for key, at in addresses.items() if not at.modality and not at.path.startswith("obsm/")]
+    return {key: at.modality or (plain[0] if key in plain else key) for key, at in addresses.items()}
 
 
 def stack_matrices(
@@ -244,7 +250,7 @@ def _namings_by_matrix(
     return {key: asked if key in applies else without_columns for key in found}
 
 
-def _obs_options(obs: Names | None, source: Source | None, categories: object, unknown: str) -> ObsOptions:
+def obs_options(obs: Names | None, source: Source | None, categories: object, unknown: str) -> ObsOptions:
     _check_choice("unknown", unknown, "error", "missing")
     source_labels: list[Hashable] | None = None
     if isinstance(source, Mapping) and len(source) == 1:

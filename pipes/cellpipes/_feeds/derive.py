@@ -1,4 +1,4 @@
-"""`select`, mapped features, an assigned array and `cache`: the same cells, over other matrices."""
+"""The same cells over other matrices: with other features, without a modality, or cached."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from cellpipes._io.location import Location
 from cellpipes._matrix.columns import ColumnMap
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.readers import MemoryDense
-from cellpipes._matrix.views import map_columns
+from cellpipes._matrix.views import blank_rows, map_columns
 from cellpipes._plan.seeds import digest, position_dtype
 from cellpipes._stages.device import require_cuda
 from cellpipes._stages.schema import MatrixSchema
@@ -100,6 +100,26 @@ def _with_columns(selection: Selection, key: str, columns: ColumnMap, features: 
     assert catalog is not None
     matrix = _in_place_of(catalog.matrices[key], map_columns(catalog.matrices[key], columns), key, selection)
     return replace(selection, source=catalog.with_matrices({key: matrix}, {key: features}))
+
+
+def mask(selection: Selection, key: str, positions: Rows) -> Selection:
+    """Take the modality of `key` from these cells, in all of its matrices."""
+    catalog, schema = selection.catalog, selection.schema
+    assert catalog is not None
+    is_absent, is_chosen = np.zeros(selection.n_rows, bool), np.zeros(len(selection), bool)
+    is_absent[selection.rows_at(positions)] = is_chosen[positions] = True
+    if (selection.pick(is_absent) != is_chosen).any():
+        raise ValueError(
+            "Some of these cells are here several times, and .mask() was given only some of the copies. "
+            "To keep the others, stack them: cellpipes.concat([cells, cells.mask(...)])."
+        )
+    modality, masked = catalog.modality_of.get(key, key), {}
+    for name, matrix in catalog.matrices.items():
+        if catalog.modality_of.get(name, name) == modality:
+            if name not in catalog.present:
+                schema.require_free(f"{name}_present", "mask")
+            masked[name] = _in_place_of(matrix, blank_rows(matrix, is_absent), name, selection)
+    return replace(selection, source=catalog.without_rows(masked, is_absent))
 
 
 def _in_place_of(old: RowReader, new: RowReader, key: str, selection: Selection) -> RowReader:

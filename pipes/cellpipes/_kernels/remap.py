@@ -65,8 +65,27 @@ def _spread(
 
 
 @inner_loop
+def _sum_runs(slots: Array, values: Array, column_of: Array) -> int:
+    """Do as `_sum` for a row that is in order, as sorted peaks are after a map onto merged ones."""
+    to, last = np.uint64(0), -1
+    for i in range(len(slots)):
+        slot = slots[i]
+        if slot == last:
+            values[to - np.uint64(1)] += values[i]
+        else:
+            slots[to], values[to], last = column_of[np.uint64(slot)], values[i], slot
+            to += np.uint64(1)
+    return np.int64(to)  # type: ignore[return-value]
+
+
+@inner_loop
 def _sum(slots: Array, values: Array, column_of: Array, marks: Array, sums: Array) -> int:
     """Replace a row's entries by the sum for each slot, in order. `marks` and `sums` are left zero again."""
+    descends = False
+    for i in range(len(slots) - 1):  # No early exit, so that it is vectorised.
+        descends |= slots[i] > slots[i + 1]
+    if not descends:
+        return _sum_runs(slots, values, column_of)
     for i in range(len(slots)):
         slot = np.uint64(slots[i])
         sums[slot] += values[i]

@@ -33,6 +33,18 @@ def take_rows(matrix: RowReader, rows: Array | None) -> RowReader:
     return matrix if rows is None or is_identity(rows, matrix.shape[0]) else RowMapped(matrix, rows)
 
 
+def keep_rows(matrix: RowReader, rows: Array | None) -> RowReader:
+    """Do as `take_rows` for a user's subset. If its rows ascend, it is shuffled and read as the matrix is."""
+    if rows is None or is_identity(rows, matrix.shape[0]) or (rows[1:] < rows[:-1]).any():
+        return take_rows(matrix, rows)
+    return _RowsInOrder(matrix, rows, matrix.read_profile.of_rows(rows))
+
+
+def blank_rows(matrix: RowReader, is_blank: Array) -> RowReader:
+    """Put zeros in the place of some rows."""
+    return _RowsInOrder(matrix, np.where(is_blank, -1, np.arange(len(is_blank))), matrix.read_profile)
+
+
 def map_columns(matrix: RowReader, columns: ColumnMap) -> RowReader:
     """Give a matrix new columns. Maps that follow each other become one, so that rows are copied once."""
     if columns.bounds is None and is_identity(columns.targets, columns.width):
@@ -133,6 +145,15 @@ class RowMapped(_View):
 
     def will_need(self, rows: Rows) -> None:
         self.base.will_need(self._locate(rows)[1])
+
+
+class _RowsInOrder(RowMapped):
+    """Its rows ascend, so its base's row groups are still runs of them."""
+
+    def __init__(self, base: RowReader, rows: Array, profile: ReadProfile) -> None:
+        super().__init__(base, rows)
+        self.read_profile = profile if len(rows) else replace(profile, group_edges=None)
+        self.is_in_stored_order = base.is_in_stored_order
 
 
 def _spread(values: Rows, present: Array) -> Rows:
