@@ -1,10 +1,17 @@
 """Copying sparse rows, checking their column numbers, and putting them in canonical form."""
 
+from typing import Any, TypeAlias
+
 import numpy as np
 
-from cellpipes._kernels.jit import inner_loop, loop
-from cellpipes._kernels.streaming import finish_stores, prefetch, stream_row
-from cellpipes._types import Array
+from cellpipes._kernels.jit import c_function, inner_loop, loop
+from cellpipes._kernels.native import address, as_array, call
+from cellpipes._kernels.streaming import finish_stores, prefetch, stream
+from cellpipes._types import Array, Bytes
+
+# An array of any type, as a kernel that is compiled only once takes it: its bytes, the size of an item, and
+# the address of a function that copies items to the kernel's own type.
+Stored: TypeAlias = tuple[Bytes, int, int]
 
 OUT_OF_RANGE = 1
 NOT_CANONICAL = 2  # Some row's columns do not strictly increase.
@@ -19,12 +26,12 @@ def check_row(columns: Array, width: int) -> int:
     irregular = False
     for k in range(columns.size - 1):
         irregular |= columns[k] >= columns[k + 1]
-    lowest, highest = columns[0], columns[-1]
+    # As unsigned, a negative number is too large: one comparison checks both ends.
+    limit = np.uint64(width)
+    outside = (np.uint64(columns[0]) >= limit) | (np.uint64(columns[-1]) >= limit)
     if irregular:
         for k in range(columns.size):
-            lowest = min(lowest, columns[k])
-            highest = max(highest, columns[k])
-    outside = np.uint64(lowest) >= np.uint64(width) or np.uint64(highest) >= np.uint64(width)
+            outside |= np.uint64(columns[k]) >= limit
     return (OUT_OF_RANGE if outside else 0) | (NOT_CANONICAL if irregular else 0)
 
 
@@ -54,20 +61,58 @@ def copy(source: Array, target: Array) -> None:
         target[k] = source[k]
 
 
+@c_function
+def _copy_values(source: Any, target: Any, count: int) -> int:
+    for k in range(count):
+        target[k] = source[k]
+    return 0
+
+
+@c_function
+def _copy_columns(source: Any, target: Any, count: int, width: int, n_copied: int) -> int:
+    for k in range(n_copied):
+        target[k] = source[k]
+    return check_row(as_array(source, count), width)
+
+
+def _as_bytes(array: Array) -> Bytes:
+    view = np.ascontiguousarray(array).view(np.uint8)
+    view.setflags(write=False)  # Some arrays are so already, and each kind would be a signature.
+    return view
+
+
+def stored_values(data: Array, wanted: np.dtype[Any]) -> Stored:
+    """Return values for `load_values` to give in the type `wanted`."""
+    kinds = [np.dtype(np.uint8) if each.kind == "b" else each for each in (data.dtype, wanted)]
+    if data.dtype == wanted:
+        kinds = [np.dtype(f"u{wanted.itemsize}")] * 2
+    return _as_bytes(data), data.itemsize, _copy_values(*kinds, int)
+
+
+def stored_columns(indices: Array, wanted: np.dtype[Any]) -> Stored:
+    """Return column numbers for `load_columns` to give in the type `wanted`."""
+    return _as_bytes(indices), indices.itemsize, _copy_columns(indices.dtype, wanted, int, int, int)
+
+
 @inner_loop
-def find_kept(columns: Array, keeps: Array, found: Array) -> int:
-    """List the selected entries, each as its place above its column in 64 bits. Return how many they are."""
-    count = np.uint64(0)
-    for k in range(columns.size):
-        # Always writing, and then perhaps advancing, avoids a branch that cannot be predicted. `keeps` has
-        # one byte a column, and so stays in a faster cache than a table of new numbers would.
-        column = np.uint32(columns[k])
-        found[count] = k << 32 | column
-        count += keeps[column]
-    return np.int64(count)  # type: ignore[return-value]
+def load_values(data: Stored, start: int, out: Array) -> None:
+    """Fill `out` with the values from `start` on."""
+    call(data[2], (address(data[0]) + start * data[1], address(out), out.size))
 
 
-@loop
+@inner_loop
+def load_columns(indices: Stored, start: int, out: Array, width: int) -> int:
+    """Fill `out` with the column numbers from `start` on, and return their flags."""
+    source = address(indices[0]) + start * indices[1]
+    return call(indices[2], (source, address(out), out.size, width, out.size))  # type: ignore[no-any-return]
+
+
+@inner_loop
+def prefetch_row(indices: Stored, data: Stored, start: int, size: int) -> None:
+    prefetch(indices[0], start * indices[1], size * indices[1])
+    prefetch(data[0], start * data[1], size * data[1])
+
+
 def gather(
     starts: Array,
     ends: Array,
@@ -79,21 +124,40 @@ def gather(
     out_data: Array,
     past_cache: bool,
 ) -> int:
-    """Copy row `i` to offset `targets[i]`, and return the rows' flags. `past_cache` needs equal layouts."""
+    """Copy row `i` to offset `targets[i]`, and return the rows' flags. `past_cache` needs equal types."""
+    sources = stored_columns(indices, out_indices.dtype), stored_values(data, out_data.dtype)
+    outs = out_indices.view(np.uint8), out_indices.itemsize, out_data.view(np.uint8), out_data.itemsize
+    return _gather(starts, ends, *sources, width, targets, *outs, past_cache)
+
+
+@loop
+def _gather(
+    starts: Array,
+    ends: Array,
+    indices: Stored,
+    data: Stored,
+    width: int,
+    targets: Array,
+    out_indices: Bytes,
+    index_bytes: int,
+    out_data: Bytes,
+    value_bytes: int,
+    past_cache: bool,
+) -> int:
     flags = 0
     for i in range(starts.size):
         if i + 1 < starts.size:
-            start, size = starts[i + 1], ends[i + 1] - starts[i + 1]
-            prefetch(indices, start * indices.itemsize, size * indices.itemsize)
-            prefetch(data, start * data.itemsize, size * data.itemsize)
-        columns, values = indices[starts[i] : ends[i]], data[starts[i] : ends[i]]
+            prefetch_row(indices, data, starts[i + 1], ends[i + 1] - starts[i + 1])
+        size = ends[i] - starts[i]
+        columns, values = address(indices[0]) + starts[i] * indices[1], address(data[0]) + starts[i] * data[1]
+        to_columns = address(out_indices) + targets[i] * index_bytes
+        to_values = address(out_data) + targets[i] * value_bytes
         if past_cache:
-            stream_row(columns, out_indices[targets[i] :])
-            stream_row(values, out_data[targets[i] :])
+            stream(to_columns, columns, size * index_bytes)
+            stream(to_values, values, size * value_bytes)
         else:
-            copy(columns, out_indices[targets[i] :])
-            copy(values, out_data[targets[i] :])
-        flags |= check_row(columns, width)
+            call(data[2], (values, to_values, size))
+        flags |= call(indices[2], (columns, to_columns, size, width, 0 if past_cache else size))
     finish_stores()
     return flags
 

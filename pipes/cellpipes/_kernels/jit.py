@@ -1,6 +1,7 @@
 """The one way in which CPU kernels are compiled."""
 
 import functools
+import gc
 import hashlib
 import re
 import sys
@@ -9,8 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba import types
 from numba.core import event
 from numba.core.caching import IndexDataCacheFile
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -49,6 +54,30 @@ class _CacheFiles(IndexDataCacheFile):  # type: ignore[misc]
         self._save_index({**self._load_index(), key: name})
 
 
+class _CodeToLink(JITCodeLibrary):  # type: ignore[misc]
+    """A function that is optimised and turned into machine code only as a part of its callers.
+
+    numba does both for the function alone, and again for each caller above it.
+    """
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = self._final_module.clone()
+        for module, linkage in (
+            (self._shared_module, "linkonce_odr"),
+            (self._final_module, "available_externally"),
+        ):
+            for function in module.functions:
+                if not function.is_declaration:
+                    function.linkage = linkage
+
+
+class _InnerCompiler(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., object]) -> object:
+        self.state.library = _CodeToLink(self.state.targetctx.codegen(), function.__name__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(function)
+
+
 def _cached(function: F, options: dict[str, Any]) -> F:
     try:
         dispatcher = numba.njit(function, cache=True, **options)
@@ -74,18 +103,49 @@ def loop(function: F) -> F:
 
 
 def inner_loop(function: F, **options: Any) -> F:
-    """Do as `loop`, for a function that only other kernels call. It needs no Python entry point."""
-    return _cached(function, {**LOOP_OPTIONS, "no_cpython_wrapper": True, **options})
+    """Do as `loop`, for a function that only other kernels call. Python cannot."""
+    inner = {"no_cpython_wrapper": True, "pipeline_class": _InnerCompiler}
+    return _cached(function, {**LOOP_OPTIONS, **inner, **options})
 
 
-class _CompileNotice(event.Listener):  # type: ignore[misc]
-    """Explains the wait, once. numba sends this event only for code that its disk cache lacks."""
+def c_function(function: Callable[..., object]) -> Callable[..., int]:
+    """Return a function that gives the address of `function` in this process, for `native.call`.
+
+    It takes the type of each argument: `int`, or a numpy type for a pointer to such values.
+    """
+    dispatcher: Any = _cached(
+        function, {**LOOP_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": False}
+    )
+
+    @functools.cache
+    def address_for(*kinds: Any) -> int:
+        taken = [types.int64 if kind is int else types.CPointer(numba.from_dtype(kind)) for kind in kinds]
+        compiled = dispatcher.get_compile_result(types.int64(*taken))
+        with global_compiler_lock:
+            return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
+
+    return address_for
+
+
+class _WhileCompiling(event.Listener):  # type: ignore[misc]
+    """Explains the wait, once, and pauses the garbage collector, which would take a tenth of it.
+
+    numba sends this event only for code that its disk cache lacks, and from one thread at a time.
+    """
 
     has_spoken = False
+    paused_for: object = None
 
     def on_start(self, started: Any) -> None:
-        module = getattr(started.data["dispatcher"].py_func, "__module__", None) or ""
-        if not self.has_spoken and module.startswith("cellpipes.") and sys.stderr is not None:
+        dispatcher = started.data["dispatcher"]
+        if not (getattr(dispatcher.py_func, "__module__", None) or "").startswith("cellpipes."):
+            return
+        if gc.isenabled():
+            gc.disable()
+            self.paused_for = started.data
+        # A `c_function` takes too short a time to notice.
+        is_long = not dispatcher.targetoptions.get("no_cpython_wrapper")
+        if is_long and not self.has_spoken and sys.stderr is not None:
             self.has_spoken = True
             print(
                 "cellpipes: compiling kernels for this kind of data. That takes some seconds, and later runs "
@@ -94,7 +154,9 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
             )
 
     def on_end(self, ended: Any) -> None:
-        pass
+        if ended.data is self.paused_for:
+            self.paused_for = None
+            gc.enable()
 
 
-event.register("numba:compile", _CompileNotice())
+event.register("numba:compile", _WhileCompiling())

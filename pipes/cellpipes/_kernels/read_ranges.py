@@ -92,9 +92,9 @@ def advise(descriptor: int, ranges: Numbers) -> None:
 @kernel
 def any_uncached(descriptor: int, ranges: Numbers) -> bool:
     """Return whether the first byte of any range is missing from the system's cache."""
-    vector = np.ones(3, np.uintp)  # An iovec, then the place that it points to.
+    vector = np.empty(3, np.uintp)  # An iovec, then the place that it points to.
     for i in range(len(ranges)):
-        vector[0] = vector.ctypes.data + np.uintp(16)
+        vector[0], vector[1] = vector.ctypes.data + np.uintp(16), 1
         if (
             ranges[i, 0] != UNWRITTEN
             and _preadv2(descriptor, vector.ctypes.data, 1, ranges[i, 0], _NOWAIT) < 0

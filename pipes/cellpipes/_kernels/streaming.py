@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -12,6 +11,7 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from cellpipes._kernels.jit import inner_loop
+from cellpipes._kernels.native import address, memcpy, memset
 from cellpipes._types import Array
 
 # An intrinsic's signature, and the function that generates its code.
@@ -83,43 +83,45 @@ def scratch_start(row: Array, room: Array) -> int:
 
     From a scratch row that starts there, `drain_row` reads and zeroes whole lines, and straddles none.
     """
-    return int(np.int64(row.ctypes.data) - np.int64(room.ctypes.data)) % LINE_BYTES // row.itemsize
+    return (address(row) - address(room)) % LINE_BYTES // row.itemsize  # type: ignore[no-any-return]
+
+
+@inner_loop
+def _whole_lines(target: int, n_bytes: int) -> tuple[int, int]:
+    """Return the offsets between which these bytes fill whole lines."""
+    head = min(n_bytes, -target % LINE_BYTES)
+    return head, n_bytes - (n_bytes - head) % LINE_BYTES
 
 
 @inner_loop
 def drain_row(scratch: Array, row: Array) -> None:
     """Move `scratch` to `row` without reading `row` into the cache, and zero `scratch`."""
-    target, source = np.int64(row.ctypes.data), np.int64(scratch.ctypes.data)
-    head = min(row.size, int(-target % LINE_BYTES) // row.itemsize)
-    lines = (row.size - head) * row.itemsize // LINE_BYTES
-    for j in range(head):
-        row[j] = scratch[j]
-        scratch[j] = 0
-    for line in range(lines):
-        offset = head * row.itemsize + line * LINE_BYTES
+    target, source, n_bytes = address(row), address(scratch), row.size * row.itemsize
+    head, tail = _whole_lines(target, n_bytes)
+    if head:
+        memcpy(target, source, head)
+        memset(source, 0, head)
+    for offset in range(head, tail, LINE_BYTES):
         drain_line(target + offset, source + offset)
-    for j in range(head + lines * LINE_BYTES // row.itemsize, row.size):
-        row[j] = scratch[j]
-        scratch[j] = 0
+    if tail < n_bytes:
+        memcpy(target + tail, source + tail, n_bytes - tail)
+        memset(source + tail, 0, n_bytes - tail)
 
 
 @inner_loop
-def stream_row(source: Array, row: Array) -> None:
-    """Copy `source` to the start of `row` without reading that into the cache. They have the same layout."""
-    target, origin = np.int64(row.ctypes.data), np.int64(source.ctypes.data)
-    head = min(source.size, int(-target % LINE_BYTES) // row.itemsize)
-    lines = (source.size - head) * row.itemsize // LINE_BYTES
-    for j in range(head):
-        row[j] = source[j]
-    for line in range(lines):
-        offset = head * row.itemsize + line * LINE_BYTES
-        stream_line(target + offset, origin + offset)
-    for j in range(head + lines * LINE_BYTES // row.itemsize, source.size):
-        row[j] = source[j]
+def stream(target: int, source: int, n_bytes: int) -> None:
+    """Do as `memcpy`, without reading the target into the cache."""
+    head, tail = _whole_lines(target, n_bytes)
+    if head:
+        memcpy(target, source, head)
+    for offset in range(head, tail, LINE_BYTES):
+        stream_line(target + offset, source + offset)
+    if tail < n_bytes:
+        memcpy(target + tail, source + tail, n_bytes - tail)
 
 
 @inner_loop
 def prefetch(array: Array, start: int, n_bytes: int) -> None:
     """Start loading a row that begins at the byte `start`, while the row before it is worked on."""
     for offset in range(0, min(n_bytes + LINE_BYTES, _PREFETCHED_BYTES), LINE_BYTES):
-        prefetch_line(np.int64(array.ctypes.data) + start + offset)
+        prefetch_line(address(array) + start + offset)

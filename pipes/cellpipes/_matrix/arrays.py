@@ -203,7 +203,12 @@ def read_together(
     jobs = [(*array._layout, out.reshape(-1).view(np.uint8)) for array, out in zip(arrays, outs, strict=True)]
     descriptor = file.borrow()
     try:
-        outcome = read_ranges.read_rows(descriptor, starts, ends, file.advice(descriptor), *jobs)
+        advice = file.advice(descriptor)
+        if len(jobs) > 1:
+            outcome = read_ranges.read_rows(descriptor, starts, ends, advice, *jobs)
+        else:  # This spares compiling `read_rows` for a second number of arrays.
+            ranges, (*_, fill, out) = arrays[0]._locate(starts, ends), jobs[0]
+            outcome = read_ranges.read_ranges(descriptor, ranges, out, fill, advice)
         if outcome == read_ranges.COLD:
             for array in arrays:
                 array._read_ahead(descriptor)
@@ -267,7 +272,10 @@ class ChunkedArray(StoredArray):
         if decoder := native_decoder(self._codecs):
             table[:, :2] = [(0, 0) if chunk is None else (chunk.ctypes.data, len(chunk)) for chunk in chunks]
             table[masks != 0, 0] = 0
-            left_over = left_over[~decode_runs(*decoder, self._shape, table, pieces, target)]
+            done = np.zeros(len(numbers), np.bool_)
+            scratch = np.empty(self.header.chunk_bytes * (2 if decoder.shuffled else 1), np.uint8)
+            decode_runs(*decoder, self._shape, table, pieces, target, scratch, done)
+            left_over = left_over[~done]
         # Unwritten, unusual and corrupt chunks.
         for i in left_over.tolist():
             values = self._decode(int(numbers[i]), chunks[i], int(masks[i]))

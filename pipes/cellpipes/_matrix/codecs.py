@@ -31,12 +31,15 @@ COMPRESSORS = frozenset({"zlib", "gzip", "lzf", "blosc", "zstd"})
 _DEFLATE_STATE = ("libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
 _NATIVE: dict[str | None, tuple[int, str, tuple[str, ...]]] = {
     None: (kernels.RAW, "", ()),
-    "lzf": (kernels.LZF, "", ()),
+    "lzf": (kernels.SIZED, "", ()),
     "zlib": (kernels.DEFLATE, "deflate._deflate", ("libdeflate_zlib_decompress", *_DEFLATE_STATE)),
     "gzip": (kernels.DEFLATE, "deflate._deflate", ("libdeflate_gzip_decompress", *_DEFLATE_STATE)),
-    "zstd": (kernels.ZSTD, "numcodecs.zstd", ("ZSTD_decompress",)),
+    "zstd": (kernels.SIZED, "numcodecs.zstd", ("ZSTD_decompress",)),
     "blosc": (kernels.BLOSC, "numcodecs.blosc", ("blosc_getitem",)),
 }
+_BYTE = np.dtype(np.uint8)
+# How Python calls the kernels `lzf_decompress` and `unshuffle`.
+_CFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
 
 class Codec(NamedTuple):
@@ -54,9 +57,13 @@ def _gzip(source: Bytes, most: int, _: int) -> Bytes:
     return np.frombuffer(deflate.gzip_decompress(source, most), np.uint8)
 
 
+def _lzf_address() -> int:
+    return kernels.lzf_decompress(_BYTE, int, _BYTE, int)
+
+
 def _lzf(source: Bytes, most: int, _: int) -> Bytes:
     out = np.empty(most, np.uint8)
-    size = kernels.lzf_decompress(source, out)
+    size = _CFunction(_lzf_address())(out.ctypes.data, most, source.ctypes.data, len(source))
     if size < 0:
         raise ValueError("its LZF stream is invalid")
     return out[:size]
@@ -91,9 +98,13 @@ def _zstd_content_size(head: bytes) -> int | None:
     return int.from_bytes(head[start : start + width], "little") + 256 * (width == 2) if width else None
 
 
+def _unshuffle_address(itemsize: int) -> int:
+    return kernels.unshuffle(_BYTE, np.dtype(f"u{itemsize}") if itemsize in (2, 4, 8) else _BYTE, int, int)
+
+
 def _unshuffle(source: Bytes, _: int, itemsize: int) -> Bytes:
     out = np.empty(len(source), np.uint8)
-    kernels.unshuffle(source, out, itemsize)
+    _CFunction(_unshuffle_address(itemsize))(source.ctypes.data, out.ctypes.data, len(source), itemsize)
     return out
 
 
@@ -166,4 +177,7 @@ def native_decoder(codecs: tuple[Codec, ...]) -> NativeDecoder | None:
     except (ImportError, OSError, AttributeError):
         return None
     addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in found]
+    if compressor == "lzf":
+        addresses.append(_lzf_address())
+    addresses.append(_unshuffle_address(shuffled) if shuffled else 0)
     return NativeDecoder(codec, np.array(addresses, np.int64), shuffled)

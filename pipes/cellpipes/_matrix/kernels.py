@@ -1,30 +1,24 @@
 """Kernels that sort entries into rows, and decode chunks.
 
 `decode_runs` decodes many chunks and copies rows out of them in one call, so that the GIL is taken back only
-once. Its decompressors are C functions whose addresses come as arguments, which keeps it cacheable.
+once. Its decompressors are C functions whose addresses come as arguments.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
-from numpy.typing import NDArray
 
-from cellpipes._kernels.jit import kernel, loop
+from cellpipes._kernels.jit import c_function, inner_loop, loop
+from cellpipes._kernels.native import address, as_array, call, memcpy, pointer
 from cellpipes._types import Array, Bytes, Numbers, Rows
 
-# Compressors, and the C functions that each needs.
+# Ways to call a decompressor, and the C functions that each needs.
 RAW = 0
-LZF = 1
-DEFLATE = 2  # libdeflate's decompress, alloc_decompressor and free_decompressor
-ZSTD = 3  # ZSTD_decompress
-BLOSC = 4  # blosc_getitem
+DEFLATE = 1  # libdeflate's decompress, alloc_decompressor and free_decompressor
+SIZED = 2  # ZSTD_decompress, or `lzf_decompress`
+BLOSC = 3  # blosc_getitem
 
-_memcpy = types.ExternalFunction("memcpy", types.uintp(types.int64, types.int64, types.int64))
 # In a kernel `int` leaves a number unsigned, and mixing that with a signed one gives a float.
 _as_int: Callable[[Any], Any] = np.int64
 
@@ -56,126 +50,96 @@ def place_entries(
             cursors[rows[i]] += 1
 
 
-@kernel
-def unshuffle(source: Bytes, out: Bytes, itemsize: int) -> None:
-    """Undo HDF5's byte shuffle, which stores all first bytes, then all second bytes. The sizes match."""
-    count = len(source) // itemsize
-    whole = count * itemsize
-    if itemsize == 2:  # Whole items at a time, which the compiler vectorises.
-        shorts = out[:whole].view(np.uint16)
-        a, b = source[:count], source[count:]
+@c_function
+def unshuffle(source: Any, out: Any, size: int, itemsize: int) -> int:
+    """Undo HDF5's byte shuffle, which stores all first bytes, then all second bytes.
+
+    `out` points to integers of `itemsize` bytes if there are such, and otherwise to bytes.
+    """
+    count = size // itemsize
+    items, whole = as_array(out, count), count * itemsize
+    if items.itemsize > 1:
         for i in range(count):
-            shorts[i] = a[i] | b[i] << 8
-    elif itemsize == 4:
-        words = out[:whole].view(np.uint32)
-        a, b, c, d = source[:count], source[count:], source[2 * count :], source[3 * count :]
-        for i in range(count):
-            words[i] = a[i] | b[i] << 8 | c[i] << 16 | d[i] << 24
-    elif itemsize == 8:
-        longs = out[:whole].view(np.int64)
-        a, b, c, d = source[:count], source[count:], source[2 * count :], source[3 * count :]
-        e, f, g, h = source[4 * count :], source[5 * count :], source[6 * count :], source[7 * count :]
-        for i in range(count):
-            low = a[i] | b[i] << 8 | c[i] << 16 | d[i] << 24
-            longs[i] = low | e[i] << 32 | f[i] << 40 | g[i] << 48 | h[i] << 56
+            item = 0
+            for byte in range(items.itemsize):  # A constant, so the compiler vectorises the outer loop.
+                item |= source[byte * count + i] << 8 * byte
+            out[i] = item
     else:
         for byte in range(itemsize):
             for i in range(count):
                 out[i * itemsize + byte] = source[byte * count + i]
-    for i in range(whole, len(source)):
-        out[i] = source[i]
+    for i in range(whole, size):
+        pointer(address(items))[i] = source[i]
+    return 0
 
 
-@kernel
-def lzf_decompress(source: Bytes, out: Bytes) -> int:
+@c_function
+def lzf_decompress(out: Any, room: int, source: Any, size: int) -> int:
     """Expand an LZF stream, and return the bytes written, or -1 if it is corrupt."""
     read = written = 0
-    while read < len(source):
+    while read < size:
         control = _as_int(source[read])
         read += 1
         if control < 32:
             length = control + 1
-            if read + length > len(source) or written + length > len(out):
+            if read + length > size or written + length > room:
                 return -1
             for i in range(length):
-                out[np.uint64(written + i)] = source[np.uint64(read + i)]
+                out[written + i] = source[read + i]
             read += length
         else:
             length = (control >> 5) + 2
-            if length == 9 and read < len(source):
+            if length == 9 and read < size:
                 length += source[read]
                 read += 1
-            if read >= len(source):
+            if read >= size:
                 return -1
             earlier = written - ((control & 31) << 8) - source[read] - 1
             read += 1
-            if earlier < 0 or written + length > len(out):
+            if earlier < 0 or written + length > room:
                 return -1
             for i in range(length):
-                out[np.uint64(written + i)] = out[np.uint64(earlier + i)]
+                out[written + i] = out[earlier + i]
         written += length
     return written
 
 
-def _type_call(_: Any, address: Any, arguments: Any) -> Any:
-    """Call the C function at `address` with a tuple of integers and pointers, each in a register."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        word = ir.IntType(64)
-        words = [
-            context.cast(builder, builder.extract_value(values[1], i), kind, types.int64)
-            for i, kind in enumerate(arguments)
-        ]
-        function = ir.FunctionType(word, [word] * len(words))
-        return builder.call(builder.inttoptr(values[0], function.as_pointer()), words)
-
-    return types.int64(types.int64, arguments), generate
-
-
-def _type_pointer(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(types.uint8)(types.int64), generate
-
-
-_call = intrinsic(_type_call)
-_pointer = intrinsic(_type_pointer)
-
-
-@kernel
-def _blosc_part(getitem: int, source: Bytes, size: int, start: int, stop: int, out: int) -> bool:
-    """Decode bytes `start:stop` of a chunk of `size` bytes. Blosc skips its blocks outside them."""
-    if len(source) < 16:
-        return False
-    item = _as_int(source[3])
-    declared = packed = 0
-    for i in range(4):
-        declared |= _as_int(source[4 + i]) << 8 * i
-        packed |= _as_int(source[12 + i]) << 8 * i
-    if declared != size or packed > len(source) or item == 0 or start % item or stop % item:
-        return False
-    got = np.int32(_call(getitem, (source.ctypes.data, start // item, (stop - start) // item, out)))
-    return bool(got == stop - start)
-
-
-@kernel
-def _decompress(codec: int, functions: Numbers, state: int, source: Bytes, out: int, size: int) -> bool:
-    address = source.ctypes.data
+@inner_loop
+def _decompress(
+    codec: int,
+    function: int,
+    state: int,
+    source: int,
+    stored: int,
+    size: int,
+    start: int,
+    stop: int,
+    out: int,
+) -> bool:
+    """Decode a chunk of `size` bytes. Blosc decodes only `start:stop`, and skips its blocks outside that."""
     if codec == DEFLATE:  # With no place for the actual size, libdeflate insists on `size`.
-        return bool(np.int32(_call(functions[0], (state, address, len(source), out, size, 0))) == 0)
-    if codec == ZSTD:
-        return bool(_call(functions[0], (out, size, address, len(source))) == size)
-    if codec == BLOSC:
-        return _blosc_part(functions[0], source, size, 0, size, out)
-    if codec == LZF:
-        return lzf_decompress(source, numba.carray(_pointer(out), size)) == size
-    if len(source) == size:
-        _memcpy(out, np.int64(address), size)
-    return len(source) == size
+        return bool(np.int32(call(function, (state, source, stored, out, size, 0))) == 0)
+    if codec == SIZED:
+        return bool(call(function, (out, size, source, stored)) == size)
+    if codec == RAW:
+        if stored == size:
+            memcpy(out, source, size)
+        return stored == size
+    if stored < 16:
+        return False
+    header = pointer(source)
+    item, declared, packed = _as_int(header[3]), 0, 0
+    for i in range(4):
+        declared |= _as_int(header[4 + i]) << 8 * i
+        packed |= _as_int(header[12 + i]) << 8 * i
+    if declared != size or packed > stored or item == 0 or start % item or stop % item:
+        return False
+    return bool(
+        np.int32(call(function, (source, start // item, (stop - start) // item, out))) == stop - start
+    )
 
 
-@kernel
+@loop
 def decode_runs(
     codec: int,
     functions: Numbers,
@@ -184,52 +148,51 @@ def decode_runs(
     chunks: Numbers,
     pieces: Numbers,
     target: Bytes,
-) -> NDArray[np.bool_]:
-    """Decode `chunks` into `target`, a matrix of bytes, and return which ones are done.
+    scratch: Bytes,
+    done: Array,
+) -> None:
+    """Decode `chunks` into `target`, a matrix of bytes, and mark in `done` those that it could.
 
     A chunk is a row of (address, stored size, first byte of its columns, first piece, end of its pieces), and
     is left alone if its address is 0. A piece is a row of (unused, row in the chunk, row in `target`, rows).
-    `shuffled` is the item size of a byte shuffle, or 0. `chunk_shape` is in rows and bytes.
+    `chunk_shape` is in rows and bytes. `shuffled` is the item size of a byte shuffle, or 0. With one, the
+    last of `functions` is `unshuffle`, and `scratch` holds two chunks in place of one.
     """
     height, width = chunk_shape
     size, row_bytes = height * width, target.shape[1]
-    done = np.zeros(len(chunks), np.bool_)
-    scratch = np.empty(2 * size if shuffled else size, np.uint8)
-    state = _call(functions[1], (0,)) if codec == DEFLATE else 1
+    state = call(functions[1], (0,)) if codec == DEFLATE else 1
     if state == 0:
-        return done
+        return
     for c in range(len(chunks)):
-        if chunks[c, 0] == 0:
+        source, stored, left, first, last = (
+            chunks[c, 0],
+            chunks[c, 1],
+            chunks[c, 2],
+            chunks[c, 3],
+            chunks[c, 4],
+        )
+        if source == 0:
             continue
-        source = numba.carray(_pointer(chunks[c, 0]), chunks[c, 1])
-        left, own = chunks[c, 2], pieces[chunks[c, 3] : chunks[c, 4]]
-        corner = _as_int(target.ctypes.data) + left
-        start, stop = size, 0
-        for p in range(len(own)):
-            start, stop = min(start, own[p, 1] * width), max(stop, (own[p, 1] + own[p, 3]) * width)
-        partly = codec == BLOSC and not shuffled
-        if not partly:
-            start, stop = 0, size
-        in_place = len(own) == 1 and width == row_bytes and own[0, 3] * width == stop - start
-        out = corner + own[0, 2] * row_bytes if in_place else _as_int(scratch.ctypes.data)
-
-        if partly:
-            done[c] = _blosc_part(functions[0], source, size, start, stop, out)
-        elif shuffled:
-            done[c] = _decompress(codec, functions, state, source, _as_int(scratch.ctypes.data) + size, size)
-            unshuffle(scratch[size:], numba.carray(_pointer(out), size), shuffled)
-        else:
-            done[c] = _decompress(codec, functions, state, source, out, size)
+        corner, start, stop = address(target) + left, 0, size
+        if codec == BLOSC and not shuffled:
+            start, stop = size, 0
+            for p in range(first, last):
+                start = min(start, pieces[p, 1] * width)
+                stop = max(stop, (pieces[p, 1] + pieces[p, 3]) * width)
+        in_place = last - first == 1 and width == row_bytes and pieces[first, 3] * width == stop - start
+        out = corner + pieces[first, 2] * row_bytes if in_place else address(scratch)
+        decoded = address(scratch) + size if shuffled else out
+        done[c] = _decompress(codec, functions[0], state, source, stored, size, start, stop, decoded)
+        if shuffled:
+            call(functions[-1], (decoded, out, size, shuffled))
         if in_place or not done[c]:
             continue
-        for p in range(len(own)):
-            origin, place = out + own[p, 1] * width - start, corner + own[p, 2] * row_bytes
+        for p in range(first, last):
+            origin, place = out + pieces[p, 1] * width - start, corner + pieces[p, 2] * row_bytes
             if width == row_bytes:
-                _memcpy(place, origin, own[p, 3] * width)
+                memcpy(place, origin, pieces[p, 3] * width)
             else:
-                for row in range(own[p, 3]):
-                    _memcpy(place + row * row_bytes, origin + row * width, min(width, row_bytes - left))
+                for row in range(pieces[p, 3]):
+                    memcpy(place + row * row_bytes, origin + row * width, min(width, row_bytes - left))
     if codec == DEFLATE:
-        _call(functions[2], (state,))
-    scratch[0] = 0  # It was used by address, which alone would not keep it alive.
-    return done
+        call(functions[2], (state,))

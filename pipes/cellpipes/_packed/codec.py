@@ -11,9 +11,14 @@ A row starts at a multiple of 8 bytes. Its number of values is kept outside it. 
 Kernels take the same bytes three times: as uint16 `words`, as uint32 `gaps`, and as `escaped` values.
 """
 
-import numpy as np
+from typing import Any
 
-from cellpipes._kernels.gather import check_row, copy, find_kept
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from cellpipes._kernels.gather import Stored, copy, load_columns, load_values
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._types import Array
 from cellpipes._values.ranges import widen_range
@@ -26,6 +31,8 @@ _LONG_GAP = 16
 _MOST_GAP_BITS = 13
 # Escapes are rare in counts, so rows are searched for them in vectorised blocks of this many values.
 _BLOCK = 128
+# Words are decoded this many at a time. The sum of so many gaps fits in a word.
+_LANES = 8
 
 
 def most_bytes(n_rows: int, n_values: int, width: int, itemsize: int) -> int:
@@ -73,21 +80,28 @@ def _write_words(columns: Array, values: Array, gap_bits: int, words: Array) -> 
 def pack_rows(
     starts: Array,
     sizes: Array,
-    indices: Array,
-    data: Array,
+    indices: Stored,
+    data: Stored,
+    bits: Array,
     width: int,
+    spare_columns: Array,
+    spare_values: Array,
     offsets: Array,
     words: Array,
     gaps: Array,
     escaped: Array,
 ) -> int:
-    """Pack rows from the byte `offsets[0]` on, and write where each ends. Stop at one that has flags."""
+    """Pack rows from the byte `offsets[0]` on, and write where each ends. Stop at one that has flags.
+
+    `bits` is the values again, as unsigned integers like `escaped`. The spare arrays hold the longest row.
+    """
     for i in range(starts.size):
         start, size = offsets[i], sizes[i]
-        columns, values = indices[starts[i] : starts[i] + size], data[starts[i] : starts[i] + size]
-        flags = check_row(columns, width)
+        columns, values = spare_columns[:size], spare_values[:size]
+        flags = load_columns(indices, starts[i], columns, width)
         if flags:
             return flags
+        load_values(data, starts[i], values)
         gap_bits = 1
         while gap_bits < _MOST_GAP_BITS and size << gap_bits < _LONG_GAP * width:
             gap_bits += 1
@@ -104,37 +118,65 @@ def pack_rows(
                 gaps[to] = np.int64(columns[k]) - previous
                 to += 1
             previous = np.int64(columns[k])  # type: ignore[assignment]
-        to = end // data.itemsize
+        to, own_bits = end // bits.itemsize, bits[starts[i] :]
         for first in range(0, size, _BLOCK):
             if _has_escape(own[first : first + _BLOCK], gap_bits):
                 for k in range(first, min(first + _BLOCK, size)):
                     if own[k] >> gap_bits == 0:
-                        escaped[to] = values[k]
+                        escaped[to] = own_bits[k]
                         to += 1
-        while to * data.itemsize % ALIGNMENT:
+        while to * bits.itemsize % ALIGNMENT:
             escaped[to] = 0
             to += 1
-        offsets[i + 1] = to * data.itemsize
+        offsets[i + 1] = to * bits.itemsize
     return 0
 
 
-@inner_loop
-def _parts(start: int, size: int, words: Array, gaps: Array) -> tuple[np.int64, np.int64, Array, Array]:
-    """Return a row's gap bits, its number of long gaps, its words, and those gaps."""
-    header, own = np.int64(gaps[start // 4]), words[start // 2 + 2 : start // 2 + 2 + size]
-    return header & 15, header >> 4, own, gaps[start // 4 + 1 + (size + 1) // 2 :]
+def _decode_lanes(_: Any, words: Any, columns: Any, values: Any, at: Any, gap_bits: Any, before: Any) -> Any:
+    """Decode `_LANES` words from `at` on, as if no gap were long. Return the last column, and the escapes.
+
+    The compiler does not vectorise running sums. LLVM's vector types serve every processor.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        long, lanes = ir.IntType(64), ir.VectorType(ir.IntType(32), _LANES)
+
+        def vector_in(place: int) -> Any:
+            data = context.make_array(signature.args[place])(context, builder, arguments[place]).data
+            kind = ir.VectorType(context.get_data_type(signature.args[place].dtype), _LANES)
+            return builder.bitcast(builder.gep(data, [arguments[3]]), kind.as_pointer()), kind
+
+        def in_all_lanes(number: Any, kind: Any) -> Any:
+            one = builder.insert_element(kind(None), builder.trunc(number, kind.element), long(0))
+            return builder.shuffle_vector(one, one, lanes(None))
+
+        (source, short), (to_columns, column_kind), (to_values, value_kind) = map(vector_in, range(3))
+        word, shift = builder.load(source, align=1), in_all_lanes(arguments[4], short)
+        counts = builder.lshr(word, shift)
+        sums = builder.xor(word, builder.shl(counts, shift))
+        for step in (1, 2, 4):
+            earlier = lanes([k - step if k >= step else _LANES for k in range(_LANES)])
+            sums = builder.add(sums, builder.shuffle_vector(sums, short(None), earlier))
+        found = builder.add(builder.zext(sums, column_kind), in_all_lanes(arguments[5], column_kind))
+        builder.store(found, to_columns, align=1)
+        if isinstance(values.dtype, types.Float):
+            converted = builder.sitofp(builder.zext(counts, lanes), value_kind)
+        else:
+            converted = (builder.zext if value_kind.element.width > 16 else builder.trunc)(counts, value_kind)
+        builder.store(converted, to_values, align=1)
+        last = builder.add(arguments[5], builder.zext(builder.extract_element(sums, long(_LANES - 1)), long))
+        escapes = builder.bitcast(builder.icmp_unsigned("==", counts, short(None)), ir.IntType(_LANES))
+        return context.make_tuple(builder, signature.return_type, [last, builder.zext(escapes, long)])
+
+    return types.UniTuple(types.int64, 2)(words, columns, values, *[types.int64] * 3), generate
+
+
+decode_lanes = intrinsic(_decode_lanes)
 
 
 @inner_loop
-def unpack_columns(start: int, words: Array, gaps: Array, columns: Array) -> None:
-    """Decode the columns of the row at the byte `start`, which has as many as `columns` has room for."""
-    gap_bits, n_long, own, long_gaps = _parts(start, columns.size, words, gaps)
-    long_gap, column, taken = (1 << gap_bits) - 1, 0, 0
-    if not n_long:  # The usual case, and half the work.
-        for k in range(own.size):
-            column += own[k] & long_gap
-            columns[k] = column
-        return
+def _add_up_long_gaps(own: Array, long_gap: np.int64, long_gaps: Array, columns: Array) -> None:
+    column = taken = 0
     for k in range(own.size):
         gap = own[k] & long_gap
         if gap == long_gap:
@@ -145,39 +187,34 @@ def unpack_columns(start: int, words: Array, gaps: Array, columns: Array) -> Non
 
 
 @inner_loop
-def find_kept_in_packed(
-    start: int, words: Array, gaps: Array, keeps: Array, columns: Array, found: Array
-) -> int:
-    """Do as `unpack_columns` and `find_kept`, but mostly in one loop, which leaves `columns` unwritten."""
-    gap_bits, n_long, own, _ = _parts(start, columns.size, words, gaps)
+def unpack_row(
+    start: int, words: Array, gaps: Array, escaped: Stored, columns: Array, values: Array, places: Array
+) -> None:
+    """Decode the row at the byte `start`, which has as many values as `columns`.
+
+    `values` needs room for twice as many, and `places` for as many.
+    """
+    size, header = columns.size, np.int64(gaps[start // 4])
+    gap_bits, n_long, own = header & 15, header >> 4, words[start // 2 + 2 : start // 2 + 2 + size]
+    long_gap, whole, column, n_places = (1 << gap_bits) - 1, size - size % _LANES, 0, np.uint64(0)
+    for k in range(0, whole, _LANES):
+        column, escapes = decode_lanes(own, columns, values, k, gap_bits, column)
+        if escapes:
+            for lane in range(_LANES):
+                # Always writing, and then perhaps advancing, avoids a branch that cannot be predicted.
+                places[n_places] = k + lane
+                n_places += np.uint64(escapes >> lane & 1)
+    for at in range(np.uint64(whole), np.uint64(size)):
+        column += own[at] & long_gap
+        columns[at], values[at], places[n_places] = column, own[at] >> gap_bits, at
+        n_places += np.uint64(own[at] >> gap_bits == 0)
+    if n_places:
+        loaded = values[size : size + np.int64(n_places)]
+        load_values(escaped, _escapes_start(start, size, n_long) // escaped[1], loaded)
+        for k in range(loaded.size):
+            values[np.uint32(places[k])] = loaded[k]
     if n_long:
-        unpack_columns(start, words, gaps, columns)
-        return find_kept(columns, keeps, found)
-    mask, column, count = (1 << gap_bits) - 1, 0, np.uint64(0)
-    for k in range(own.size):
-        column += own[k] & mask
-        found[count] = k << 32 | column
-        count += keeps[np.uint64(column)]
-    return np.int64(count)  # type: ignore[return-value]
-
-
-@inner_loop
-def unpack_values(start: int, words: Array, gaps: Array, escaped: Array, values: Array) -> None:
-    """Decode the values of the row at the byte `start`, which has as many as `values` has room for."""
-    size = values.size
-    gap_bits, n_long, own, _ = _parts(start, size, words, gaps)
-    shift, taken = np.uint16(gap_bits), _escapes_start(start, size, n_long) // escaped.itemsize
-    for first in range(0, size, _BLOCK):
-        block, unpacked = own[first : first + _BLOCK], values[first : first + _BLOCK]
-        has_escape = False
-        for k in range(block.size):
-            count = np.uint16(block[k] >> shift)
-            unpacked[k] = np.int32(count)
-            has_escape |= count == 0
-        for k in range(block.size if has_escape else 0):
-            if block[k] >> shift == 0:
-                unpacked[k] = escaped[taken]
-                taken += 1
+        _add_up_long_gaps(own, long_gap, gaps[start // 4 + 1 + (size + 1) // 2 :], columns)
 
 
 @loop

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cellpipes._matrix.matrix import RowSpans, nonzero_spans
+from cellpipes._kernels.gather import stored_columns, stored_values
+from cellpipes._matrix.matrix import RowSpans, index_dtype, nonzero_spans
 from cellpipes._packed import codec
 from cellpipes._packed.torch_decoder import DeviceRows
 from cellpipes._runtime.resources import Resources
@@ -44,13 +45,23 @@ def pack(
     `buffer` needs room for `codec.most_bytes`. Return each row's number of values.
     """
     spans = rows if isinstance(rows, RowSpans) else nonzero_spans(rows)
-    sizes, target = spans.ends - spans.starts, views(buffer, spans.data.dtype)
-    if codec.most_bytes(len(sizes), int(sizes.sum()), width, spans.data.itemsize) > len(buffer) - offsets[0]:
+    sizes, dtype = spans.ends - spans.starts, spans.data.dtype
+    if codec.most_bytes(len(sizes), int(sizes.sum()), width, dtype.itemsize) > len(buffer) - offsets[0]:
         raise RuntimeError(f"{name} changed while it was being read. Open it again.")
-    if codec.pack_rows(spans.starts, sizes, spans.indices, spans.data, width, offsets, *target):
+    # Counts are told from other values as floats. An integer that a float32 rounds is too large for one.
+    exact, bits = dtype if dtype.kind == "f" else np.dtype(np.float32), np.dtype(f"u{dtype.itemsize}")
+    longest = int(sizes.max(initial=0))
+    spare = np.empty(longest, index_dtype(width)), np.empty(longest, exact)
+
+    def try_packing(starts: Rows, sizes: Rows, indices: Array, data: Array) -> bool:
+        stored = stored_columns(indices, spare[0].dtype), stored_values(data, exact)
+        source = starts, sizes, *stored, stored[1][0].view(bits), width
+        return not codec.pack_rows(*source, *spare, offsets, *views(buffer, bits))
+
+    if not try_packing(spans.starts, sizes, spans.indices, spans.data):
         indptr, indices, data = canonical(spans, width, name, resources)
         sizes = np.diff(indptr)
-        codec.pack_rows(indptr[:-1], sizes, indices, data, width, offsets, *target)
+        try_packing(indptr[:-1], sizes, indices, data)
     return sizes
 
 

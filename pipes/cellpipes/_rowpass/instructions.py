@@ -3,8 +3,8 @@
 A program is (instructions, targets, numbers, keeps). An instruction is a row of (code, start, stop, slot).
 A code is only a place in `KINDS`, and all that is known of an instruction is in its record there.
 
-Some instructions also read tables, which are (given, weights, measured). A program that has none of them runs
-with None for its tables, and numba then leaves their code out, which saves compiling it.
+Some instructions also read tables, which are (given, weights, measured). A pass that works in integers has
+none of them and runs with None for its tables, so numba leaves their code out.
 
 Kernels raise no error about values. They report a doubt, and torch operations then look for its cause.
 The loops at the end work in place, and are written so that the compiler vectorises them.
@@ -92,7 +92,6 @@ STANDARDIZE = _declare(Kind("standardize", "standardizes", reads_tables=True, sh
 
 READ_TABLES = tuple(code for code, kind in enumerate(KINDS) if kind.reads_tables)
 SUM_ROW = tuple(code for code, kind in enumerate(KINDS) if kind.role == "sums row")
-READ_COLUMNS = tuple(code for code, kind in enumerate(KINDS) if kind.role == "weighs")
 # Those that `factor_to_target` runs.
 PLAIN_SUMS = tuple(code for code in SUM_ROW if code not in READ_TABLES)
 

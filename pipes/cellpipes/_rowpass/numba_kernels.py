@@ -5,23 +5,32 @@
 
 import numpy as np
 
-from cellpipes._kernels.gather import NOT_CANONICAL, OUT_OF_RANGE, check_row, copy, find_kept
+from cellpipes._kernels.gather import (
+    NOT_CANONICAL,
+    OUT_OF_RANGE,
+    Stored,
+    copy,
+    load_columns,
+    load_values,
+    prefetch_row,
+)
 from cellpipes._kernels.jit import inner_loop, loop
+from cellpipes._kernels.native import address, memcpy, memset
 from cellpipes._kernels.streaming import (
     drain_row,
     finish_stores,
     prefetch,
     prefetch_line,
     scratch_start,
-    stream_row,
+    stream,
 )
-from cellpipes._packed.codec import find_kept_in_packed, unpack_columns, unpack_values
+from cellpipes._packed.codec import unpack_row
 from cellpipes._rowpass.instructions import (
     GIVEN_TOTAL,
     LARGEST_FACTOR,
+    LOG1P,
     MULTIPLY,
     PLAIN_SUMS,
-    READ_COLUMNS,
     READ_TABLES,
     SELECT,
     STANDARDIZE,
@@ -44,44 +53,40 @@ DOUBTFUL = 4
 _BLOCK = 1024
 # Shorter ones for an output that is written past the cache, so that loading and storing overlap.
 _STREAMED_BLOCK = 256
+# Logarithms are taken of a multiple of this many values. The few that would be left over after the last
+# whole vector are taken one by one, and in a short row they cost more than all the others.
+PADDING = 16
 
 
 @inner_loop
-def _first_select(instructions: Array) -> tuple[int, int]:
-    """Return the bounds of the first SELECT's tables, unless an instruction before it needs the columns."""
-    for step in range(len(instructions)):
-        if instructions[step, 0] in READ_COLUMNS:
-            break
-        if instructions[step, 0] == SELECT:
-            return instructions[step, 1], instructions[step, 2]
-    return 0, 0
+def _select(columns: Array, values: Array, keeps: Array, new_numbers: Array, places: Array) -> int:
+    """Move the selected entries to the front, with their new columns. Return how many they are."""
+    count = np.uint64(0)
+    for k in range(columns.size):
+        # Always writing, and then perhaps advancing, avoids a branch that cannot be predicted. `keeps` has
+        # one byte a column, and so stays in a faster cache than the table of new numbers would.
+        places[count] = k
+        count += keeps[np.uint32(columns[k])]
+    for k in range(np.int64(count)):
+        place = np.uint32(places[k])
+        columns[k], values[k] = new_numbers[np.uint32(columns[place])], values[place]
+    return np.int64(count)  # type: ignore[return-value]
 
 
 @inner_loop
 def _run(
-    program: Program,
-    tables: Tables | None,
-    row: int,
-    columns: Array,
-    values: Array,
-    found: Array,
-    n_found: int,
+    program: Program, tables: Tables | None, row: int, size: int, columns: Array, values: Array, places: Array
 ) -> tuple[int, float, bool]:
-    """Return the number of entries that are left, the value of the row's other columns, and any doubt.
-
-    Unless `n_found` is -1, `found` lists what the first SELECT keeps, and `columns` holds nothing yet.
-    """
+    """Return the number of entries that are left, the value of the row's other columns, and any doubt."""
     instructions, targets, numbers, keeps = program
-    size, factor, background, has_doubt = values.size, 1.0, 0.0, False
+    factor, background, has_doubt = 1.0, 0.0, False
     for step in range(len(instructions)):
         code, start, stop = instructions[step, 0], instructions[step, 1], instructions[step, 2]
         if code == SELECT:
-            size = find_kept(columns[:size], keeps[start:stop], found) if n_found < 0 else n_found
-            new_numbers, n_found = numbers[start:stop], -1
-            for k in range(size):
-                columns[k], values[k] = new_numbers[np.uint32(found[k])], values[np.uint32(found[k] >> 32)]
+            size = _select(columns[:size], values, keeps[start:stop], numbers[start:stop], places)
         elif code not in READ_TABLES:
-            factor, doubt = compute(code, targets[step], values[:size], factor)
+            padded = size + -size % PADDING if code == LOG1P else size
+            factor, doubt = compute(code, targets[step], values[:padded], factor)
             has_doubt |= doubt
             if code == SUM_DENSE and factor != factor:
                 background = factor
@@ -95,9 +100,12 @@ def _run(
 
 
 @inner_loop
-def _fill(row: Array, value: float) -> None:
-    for k in range(row.size):
-        row[k] = value
+def _write(source: Array, size: int, out: Array, at: int, past_cache: bool) -> None:
+    target, n_bytes = address(out) + at * source.itemsize, size * source.itemsize
+    if past_cache:
+        stream(target, address(source), n_bytes)
+    else:
+        memcpy(target, address(source), n_bytes)
 
 
 @inner_loop
@@ -118,86 +126,75 @@ def _scatter(columns: Array, values: Array, may_repeat: bool, row: Array) -> boo
 def transform_sparse_rows(
     starts: Array,
     sizes: Array,
-    indices: Array,
-    data: Array,
-    gaps: Array | None,
+    indices: Stored,
+    data: Stored,
+    words: Array,
+    gaps: Array,
     width: int,
-    program: Program | None,
+    program: Program,
     tables: Tables | None,
     limit: float,
     any_order: bool,
     columns: Array,
     values: Array,
-    found: Array,
-    indptr: Array | None,
-    dense: Array | None,
+    places: Array,
+    past_cache: bool,
+    indptr: Array,
+    out_columns: Array,
+    out_values: Array,
+    dense: Array,
     zeros: Array,
 ) -> int:
     """Transform rows into CSR or into `dense`. Stop, and return flags, at a row that must be mended first.
 
-    With `gaps`, the rows are packed, and `indices` and `data` are their words and escaped values.
-    With `indptr`, `columns` and `values` take the result. Otherwise they need room for one row, as does
-    `found`. `any_order` lets unsorted rows go to `dense`. If `zeros` is not empty, each row is built there
-    and then written past the cache, which is faster for an output that is larger than the cache.
-    It holds a row and a cache line. Unless `limit` is 0, a result that exceeds it is DOUBTFUL.
+    It is compiled once for each type of `values` and `dense`, so the arrays that a call has no use for are
+    empty. With `words` and `gaps`, the rows are packed, and `data` is their escaped values. With `indptr`,
+    the result is sparse. `any_order` lets unsorted rows go to `dense`. Unless `limit` is 0, a result that
+    exceeds it is DOUBTFUL.
+
+    Each row is worked on in `columns`, `values` and `places`, which hold the longest. `values` holds it
+    twice, and `PADDING`. `past_cache` is faster for an output that is larger than the cache. Dense rows are
+    then built in `zeros`, which holds a row and a cache line.
     """
-    at, flags, n_found, selects, has_doubt = 0, 0, -1, False, False
-    if program is not None:
-        first, last = _first_select(program[0])
-        keeps, selects = program[3][first:last], last > first
+    at, flags, has_doubt, last_step = 0, 0, False, len(program[0]) - 1
     for i in range(starts.size):
-        start, size, background, is_unsorted = starts[i], sizes[i], 0.0, False
-        own_columns, own_values = columns[at : at + size], values[at : at + size]
-        later = min(i + 2, starts.size - 1)
-        if gaps is None:
-            prefetch(indices, starts[later] * indices.itemsize, sizes[later] * indices.itemsize)
-            prefetch(data, starts[later] * data.itemsize, sizes[later] * data.itemsize)
-            flags = check_row(indices[start : start + size], width)
-            is_unsorted = flags == NOT_CANONICAL
-            if flags & OUT_OF_RANGE or (is_unsorted and not any_order):
+        size, later, is_unsorted = sizes[i], min(i + 2, starts.size - 1), False
+        if words.size:
+            prefetch(words, starts[later], sizes[later] * words.itemsize)
+            unpack_row(starts[i], words, gaps, data, columns[:size], values, places)
+        else:
+            prefetch_row(indices, data, starts[later], sizes[later])
+            found = load_columns(indices, starts[i], columns[:size], width)
+            is_unsorted = found == NOT_CANONICAL
+            if found & OUT_OF_RANGE or (is_unsorted and not any_order):
+                flags = found
                 break
-            flags = 0
-            if program is not None or dense is None:  # With nothing to compute, no copy is needed.
-                copy(data[start : start + size], own_values)
-                if not selects:
-                    copy(indices[start : start + size], own_columns)
-                elif program is not None:
-                    n_found = find_kept(indices[start : start + size], keeps, found)
-        if gaps is not None:
-            prefetch(indices, starts[later], sizes[later] * indices.itemsize)
-            unpack_values(start, indices, gaps, data, own_values)
-            if not selects:
-                unpack_columns(start, indices, gaps, own_columns)
-            elif program is not None:
-                n_found = find_kept_in_packed(start, indices, gaps, keeps, own_columns, found)
-        if program is not None:
-            size, background, doubt = _run(program, tables, i, own_columns, own_values, found, n_found)
-            has_doubt |= doubt
+            load_values(data, starts[i], values[:size])
+        size, background, doubt = _run(program, tables, i, size, columns, values, places)
+        has_doubt |= doubt
         if limit and not has_doubt:
-            if program is None and gaps is None:
-                has_doubt = exceeds(data[start : start + size], limit)
-            else:
-                has_doubt = exceeds(own_values[:size], limit)
-        if indptr is not None:
+            has_doubt = exceeds(values[:size], limit)
+        if indptr.size:
+            _write(columns, size, out_columns, at, past_cache)
+            _write(values, size, out_values, at, past_cache)
             at += size
             indptr[i + 1] = at
-        if dense is not None:
-            row = zeros[scratch_start(dense[i], zeros) :][: dense.shape[1]] if zeros.size else dense[i]
-            if background != 0 or not zeros.size:
-                _fill(row, background)
-            if program is None and gaps is None:
-                repeats = _scatter(
-                    indices[start : start + size], data[start : start + size], is_unsorted, row
-                )
-            else:
-                repeats = background == 0 and _scatter(own_columns[:size], own_values, is_unsorted, row)
-            if tables is not None and program is not None and program[0][-1, 0] == STANDARDIZE:
-                has_doubt |= compute_with_tables(program, len(program[0]) - 1, tables, i, 0, row, 1.0)[1]
-            if zeros.size:
-                drain_row(row, dense[i])
-            if repeats:
+            continue
+        out = dense[i]
+        row = zeros[scratch_start(out, zeros) :][: out.size] if past_cache else out
+        if background != 0:
+            for k in range(row.size):
+                row[k] = background
+        else:
+            if not past_cache:
+                memset(address(row), 0, row.size * row.itemsize)
+            if _scatter(columns[:size], values, is_unsorted, row):
                 flags = NOT_CANONICAL
                 break
+        if tables is not None and last_step >= 0 and program[0][last_step, 0] == STANDARDIZE:
+            has_doubt |= compute_with_tables(program, last_step, tables, i, 0, row, 1.0)[1]
+        if past_cache:
+            drain_row(row, out)
     finish_stores()
     return flags or DOUBTFUL * has_doubt
 
@@ -255,7 +252,7 @@ def transform_values(
                 has_doubt |= exceeds(block, limit)
             if past_cache:
                 prefetch(data, (start + ahead) * data.itemsize, (stop - start) * data.itemsize)
-                stream_row(block, out[start:stop])
+                stream(address(out) + start * out.itemsize, address(block), block.size * out.itemsize)
             start = stop
     finish_stores()
     return has_doubt
@@ -266,7 +263,7 @@ def _take(sources: Array, values: Array, following: Array, out: Array) -> None:
     """Take columns, and start loading the same ones of the row that follows."""
     for k in range(sources.size):
         source = np.uint32(max(sources[k], 0))
-        prefetch_line(np.int64(following.ctypes.data) + np.int64(source) * following.itemsize)
+        prefetch_line(address(following) + np.int64(source) * following.itemsize)
         out[k] = values[source]
         if sources[k] < 0:
             out[k] = 0

@@ -10,12 +10,14 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
+from cellpipes._kernels.gather import stored_columns, stored_values
 from cellpipes._kernels.streaming import CACHED_OUTPUT_BYTES, LINE_BYTES
 from cellpipes._matrix.matrix import RowSpans, index_dtype
 from cellpipes._packed.rows import PackedRows, views
 from cellpipes._rowpass.instructions import LOG1P
 from cellpipes._rowpass.numba_kernels import (
     DOUBTFUL,
+    PADDING,
     transform_dense_rows,
     transform_sparse_rows,
     transform_values,
@@ -34,6 +36,8 @@ SparseRows: TypeAlias = RowSpans | PackedRows
 _BYTES_PER_PART = 16 << 20
 # numpy has a vectorised log1p only for this, and elsewhere takes several times as long as our kernel.
 _NUMPY_LOG1P_IS_FASTER = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_NO_PROGRAM = np.empty((0, 4), np.int64), np.empty(0), np.empty(0, np.int32), np.empty(0, np.uint8)
+_NOT_PACKED = np.empty(0, np.uint16), np.empty(0, np.uint32)
 
 
 def run_pass(
@@ -96,11 +100,7 @@ def fill_dense(
     numbers: CellNumbers = NO_CELL_NUMBERS,
 ) -> bool:
     """Write the transformed rows over `out`, whatever it holds."""
-    sizes = _sizes(rows)
-    longest = int(sizes.max(initial=0))
-    columns, values = np.empty(longest, index_dtype(row_pass.width)), np.empty(longest, row_pass.dtype)
-    zeros = np.zeros(out.shape[1] + LINE_BYTES if past_cache else 0, out.dtype)
-    flags = _run_kernel(row_pass, numbers, rows, sizes, columns, values, None, out, zeros)
+    flags = _run_kernel(row_pass, numbers, rows, out, past_cache)
     if flags & ~DOUBTFUL:
         mended = _mended(rows, row_pass.width, name, resources)
         return fill_dense(row_pass, mended, out, past_cache, name, resources, numbers)
@@ -140,14 +140,14 @@ def _to_sparse(
     sizes, selects = _sizes(rows), len(row_pass.widths) > 1
     allocate, shape = resources.allocate if selects else output_allocator(resources), (int(sizes.sum()),)
     columns, values = allocate(shape, index_dtype(row_pass.width)), allocate(shape, row_pass.dtype)
-    indptr = np.zeros(len(sizes) + 1, np.int64)
-    flags = _run_kernel(row_pass, numbers, rows, sizes, columns, values, indptr, None, values[:0])
+    result = CSRArrays(np.zeros(len(sizes) + 1, np.int64), columns, values)
+    past_cache = not selects and columns.nbytes + values.nbytes > CACHED_OUTPUT_BYTES
+    flags = _run_kernel(row_pass, numbers, rows, result, past_cache)
     if flags & ~DOUBTFUL:
         mended = _mended(rows, row_pass.width, name, resources)
         if row_pass.dtype.kind != "f":
             row_pass = replace(row_pass, dtype=mended.data.dtype)
         return _to_sparse(row_pass, mended, name, resources, numbers)
-    result = CSRArrays(indptr, columns, values)
     # This sorts what a select has reordered, and copies the few values kept out of the large buffers.
     return canonical(result.spans(), row_pass.widths[-1], name, resources) if selects else result, bool(flags)
 
@@ -175,26 +175,28 @@ def _sizes(rows: SparseRows) -> Array:
 
 
 def _run_kernel(
-    row_pass: RowPass,
-    numbers: CellNumbers,
-    rows: SparseRows,
-    sizes: Array,
-    columns: Array,
-    values: Array,
-    indptr: Array | None,
-    dense: Array | None,
-    zeros: Array,
+    row_pass: RowPass, numbers: CellNumbers, rows: SparseRows, out: CSRArrays | Array, past_cache: bool
 ) -> int:
+    sizes, dtype, column_dtype = _sizes(rows), row_pass.dtype, index_dtype(row_pass.width)
+    longest = int(sizes.max(initial=0))
+    # The padding is computed with, and leftover bits could be floats that the processor is slow at.
+    columns, values = np.empty(longest, column_dtype), np.zeros(2 * longest + PADDING, dtype)
     if isinstance(rows, PackedRows):
-        indices, gaps, data = views(rows.buffer, rows.dtype)
+        words, gaps, escaped = views(rows.buffer, rows.dtype)
+        indices = data = stored_values(escaped, dtype)
     else:
-        indices, gaps, data = rows.indices, None, rows.data
-    longest = len(columns) if indptr is None else int(sizes.max(initial=0))
-    found = np.empty(longest if len(row_pass.widths) > 1 else 0, np.int64)
-    source = rows.starts, sizes, indices, data, gaps, row_pass.width
-    work = row_pass.program, row_pass.tables(numbers), row_pass.limit
-    any_order = dense is not None and row_pass.takes_any_order
-    return transform_sparse_rows(*source, *work, any_order, columns, values, found, indptr, dense, zeros)
+        indices, data = stored_columns(rows.indices, column_dtype), stored_values(rows.data, dtype)
+        words, gaps = _NOT_PACKED
+    if isinstance(out, CSRArrays):
+        sparse, dense, any_order = out, np.empty((0, 0), dtype), False
+    else:
+        sparse = CSRArrays(np.empty(0, np.int64), columns[:0], values[:0])
+        dense, any_order = out, row_pass.takes_any_order
+    source = rows.starts, sizes, indices, data, words, gaps, row_pass.width
+    work = row_pass.program or _NO_PROGRAM, row_pass.tables(numbers), row_pass.limit, any_order
+    spare = columns, values, np.empty(longest, np.uint32)
+    zeros = np.zeros(dense.shape[1] + LINE_BYTES if past_cache else 0, dense.dtype)
+    return transform_sparse_rows(*source, *work, *spare, past_cache, *sparse, dense, zeros)
 
 
 def _mended(rows: SparseRows, width: int, name: str, resources: Resources) -> RowSpans:

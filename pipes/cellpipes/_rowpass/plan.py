@@ -92,7 +92,7 @@ class RowPass:
     @functools.cached_property
     def _feature_tables(self) -> tuple[Array, Array]:
         weights = [each.weights.ravel() for each in self.instructions if each.weights is not None]
-        measured = self.instructions[-1].measured
+        measured = self.instructions[-1].measured if self.instructions else None
         return (
             np.concatenate([np.empty(0), *weights]).astype(self.dtype),
             np.empty((0, 0), np.uint8) if measured is None else np.ascontiguousarray(measured, np.uint8),
@@ -100,7 +100,7 @@ class RowPass:
 
     def tables(self, numbers: CellNumbers) -> Tables | None:
         """Return what the CPU kernels need beside the program."""
-        if not self.reads_tables:
+        if self.dtype.kind != "f":
             return None
         columns = [numbers[source].numpy(force=True) for source in self.per_cell]
         return np.stack(columns, axis=1) if columns else np.empty((0, 0)), *self._feature_tables

@@ -50,9 +50,7 @@ def canonical(
         shape, allocate = (int(indptr[-1]),), output_allocator(resources)
         indices, data = allocate(shape, index_dtype(width)), allocate(shape, data.dtype)
         past_cache = (
-            indices.nbytes + data.nbytes > CACHED_OUTPUT_BYTES
-            and indices.dtype == spans.indices.dtype
-            and all(each.flags.c_contiguous for each in (spans.indices, spans.data))
+            indices.nbytes + data.nbytes > CACHED_OUTPUT_BYTES and indices.dtype == spans.indices.dtype
         )
         flags = gather(starts, ends, spans.indices, spans.data, width, indptr, indices, data, past_cache)
     if flags & OUT_OF_RANGE:

@@ -4,6 +4,7 @@ import numpy as np
 from numba import types
 
 from cellpipes._kernels.jit import inner_loop, kernel, loop
+from cellpipes._kernels.native import memcpy
 from cellpipes._types import Array, Bytes, Numbers
 
 # "GCOL" and version 1: the first word of a collection in the global heap.
@@ -15,7 +16,6 @@ _KEPT = 4
 
 _long = types.int64
 _pread = types.ExternalFunction("pread", _long(types.int32, types.uintp, _long, _long))
-_memcpy = types.ExternalFunction("memcpy", types.uintp(_long, _long, _long))
 
 
 @loop
@@ -67,7 +67,7 @@ def _copy_run(
         # Pieces of a fixed size are single instructions. What they copy too much is overwritten.
         done = 0
         while done < length:
-            _memcpy(target + at + done, source + 8 * np.int64(place) + done, 16)
+            memcpy(target + at + done, source + 8 * np.int64(place) + done, 16)
             done += 16
         out[np.uint64(at + length)] = 0
         at += int(length) + 1
