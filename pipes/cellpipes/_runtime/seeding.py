@@ -1,10 +1,11 @@
 """Seeds and default devices around users' code."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,9 @@ import torch
 T = TypeVar("T")
 
 _NO_CHANGE = contextlib.nullcontext()
+# Stands in for numpy's global bit generator, whose state takes 70 µs to copy out and back.
+_SPARE_BITS = np.random.MT19937(0)
+_SMALL_BITS = np.random.SFC64(0)
 
 
 def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
@@ -50,6 +54,23 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def _set_numpy_aside() -> Callable[[], None]:
+    """Free numpy's global generator for other draws, and return a function that restores it."""
+    numpy: Any = np.random  # Its stubs lack these names.
+    own, generator = numpy.get_bit_generator(), numpy.mtrand._rand
+    if type(own) is np.random.MT19937 and own is not _SPARE_BITS:
+        # Normal numbers come in pairs, and a swap drops the second. Only `get_state` shows whether one waits.
+        generator._bit_generator = _SMALL_BITS
+        try:
+            has_normal = generator.get_state(legacy=False)["has_gauss"]
+        finally:
+            generator._bit_generator = own
+        if not has_normal:
+            numpy.set_bit_generator(_SPARE_BITS)
+            return functools.partial(numpy.set_bit_generator, own)
+    return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
+
+
 @contextlib.contextmanager
 def user_code(seed: int) -> Iterator[None]:
     """Run a user's callable on the CPU, with global generators that are seeded now and restored after.
@@ -57,18 +78,19 @@ def user_code(seed: int) -> Iterator[None]:
     Those of the GPUs are seeded too, once CUDA has started: starting it here would spoil later forks.
     """
     with cpu_by_default():
-        saved = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+        saved = random.getstate(), torch.default_generator.get_state()
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         gpu_states = [generator.get_state() for generator in on_gpus]
-        seed_globals(seed)
-        for generator in on_gpus:
-            generator.manual_seed(seed)
+        restore_numpy = _set_numpy_aside()
         try:
+            seed_globals(seed)
+            for generator in on_gpus:
+                generator.manual_seed(seed)
             yield
         finally:
             random.setstate(saved[0])
-            np.random.set_state(saved[1])
-            torch.default_generator.set_state(saved[2])
+            restore_numpy()
+            torch.default_generator.set_state(saved[1])
             for generator, state in zip(on_gpus, gpu_states, strict=True):
                 generator.set_state(state)
 
