@@ -217,10 +217,12 @@ def test_a_folder_tells_needs_apart_and_is_reused(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in folder.glob("*.packed")} == files
 
 
-@pytest.mark.parametrize("block", ["auto", 8])
-def test_a_compressed_file_gets_the_order_of_cached_cells(tmp_path, block):
-    """The rows are so long that the automatic window depends on them."""
-    counts(1100, n_genes=9000).write_h5ad(tmp_path / "cells.h5ad", compression="lzf")
+@pytest.mark.parametrize(
+    ("n_cells", "n_genes", "block"), [(2100, 260, "auto"), (200, 9000, "auto"), (200, 9000, 32)]
+)
+def test_a_compressed_file_gets_the_order_of_cached_cells(tmp_path, n_cells, n_genes, block):
+    """So many cells are shuffled in blocks unless they are cached, and such long rows size the window."""
+    counts(n_cells, n_genes=n_genes).write_h5ad(tmp_path / "cells.h5ad", compression="lzf")
     cells = cellpipes.open(tmp_path / "cells.h5ad")
     wide, narrow = (prepared(each.shuffle(0, block=block).batch(64)) for each in (cells.cache(), cells))
     (expected, state), (found, own_state) = start(wide, 3), start(narrow.cache(), 3)

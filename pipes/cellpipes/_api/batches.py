@@ -20,6 +20,8 @@ from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
 from cellpipes._narrow.cache import cache_pipe
 from cellpipes._partners import neighbors, pair
+from cellpipes._recipes.apply import apply_recipe
+from cellpipes._recipes.save import recipe_of
 from cellpipes._rowpass import instructions as codes
 from cellpipes._runtime.seeding import cpu_by_default
 from cellpipes._stages.device import MoveStage, PinStage
@@ -361,6 +363,58 @@ class Batches(StageNode, Generic[BatchT]):
         with cpu_by_default():
             cached = cache_pipe(self, path, device)
         return Batches(cached) if isinstance(cached, DescribedNode) else ChainedBatches(cached)
+
+    def recipe(self) -> dict[str, Any]:
+        """Return this pipe's stages and all that they have fitted, as a dict for `json.dump`.
+
+        It has the features, statistics, median, components, vocabularies and label codes. It leaves out
+        which cells are read and in what order, and `cache`, `pin` and `to`, which change no value.
+
+        Raises
+        ------
+        TypeError
+            If the pipe has a `map`, an `attach` or a third-party stage. Take the recipe before those.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> pipe = cellpipes.open(cellpipes.simulate.multiome(300)).batch().normalize("rna", 100)
+        >>> pipe.recipe()["stages"]
+        [{'stage': 'normalize', 'key': 'rna', 'out': 'rna', 'target_sum': 100.0, 'totals': None}]
+        """
+        return recipe_of(self)
+
+    def apply(
+        self,
+        recipe: Mapping[str, Any],
+        *,
+        missing: Literal["error", "zero"] = "error",
+        unknown: Literal["error", "missing"] = "error",
+    ) -> Batches[BatchT]:
+        """Add the stages of a `recipe`, so that these cells are prepared as that pipe's were.
+
+        Features are matched by name. Those that the recipe's cells did not have are dropped first, so they
+        count towards no total. Columns get the recipe's label codes, which `recipe["labels"]` lists. A
+        recipe is data, and applying it runs no code from it.
+
+        Parameters
+        ----------
+        recipe
+            What `recipe` returned, perhaps by way of a JSON file.
+        missing
+            Whether features that the recipe uses and these cells lack raise, or are filled with zeros.
+        unknown
+            Whether a label that the recipe lacks raises, or gets the code -1.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> adata = cellpipes.simulate.multiome(300)["rna"]
+        >>> recipe = cellpipes.open(adata).batch().log1p("X").select("X", range(50)).densify().recipe()
+        >>> next(iter(cellpipes.open(adata[:10, ::-1]).batch().apply(recipe)))["X"].shape
+        torch.Size([10, 50])
+        """
+        return apply_recipe(self, recipe, missing, unknown, Batches)
 
     def statistics(self, key: str, *, by: str | Sequence[str] | None = None) -> pd.DataFrame:
         """Return each feature's `mean`, `var`, `n_cells` (non-zero) and `total`, as the stages leave it.

@@ -41,6 +41,8 @@ class Selection:
     uncached_profile: ReadProfile | None = None
     # After a `Batches.cache` that dropped features: the cells with all of them, as checkpoints know them.
     before_narrowing: Selection | None = None
+    # After `Batches.apply`: the recipe's labels. A model's codes have those even where the column is absent.
+    saved_labels: Mapping[str, pd.Index] = field(default_factory=dict)
     # After `subset` or `split`: the assigned columns that are known for every row of the source. `assign`
     # numbers a function's labels from all rows, so that all parts agree.
     source_columns: Mapping[str, pd.Series] = field(default_factory=dict)
@@ -64,11 +66,16 @@ class Selection:
         return schema_of_catalog(self.catalog, self.assigned) if self.catalog else Schema()
 
     @property
+    def columns(self) -> dict[str, Column]:
+        """The columns in the batches. The values of assigned ones go by position, and the others by row."""
+        columns = dict(self.catalog.columns) if self.catalog else {}
+        return columns | {key: column for key, (_, column) in self.assigned.items()}
+
+    @property
     def categories(self) -> dict[str, pd.Index]:
         """For each coded column in the batches, the label of each code."""
-        columns = dict(self.catalog.columns) if self.catalog else {}
-        columns |= {key: column for key, (_, column) in self.assigned.items()}
-        return {key: column.categories for key, column in columns.items() if column.categories is not None}
+        coded = {key: each.categories for key, each in self.columns.items() if each.categories is not None}
+        return {**self.saved_labels, **coded}
 
     @functools.cached_property
     def fetch_stages(self) -> Sequence[Stage]:

@@ -22,7 +22,7 @@ from cellpipes._matrix.matrix import RowReader
 from cellpipes._narrow.needs import Node, trace, union
 from cellpipes._narrow.rows import CachedSums, NarrowRows, RowSum, SumTable, numbers_by_row
 from cellpipes._obs.ordering import order_for_cache
-from cellpipes._partners.reading import alone, partners_of, with_partners
+from cellpipes._partners.reading import alone, owners, partners_of, with_partners
 from cellpipes._plan.profile import ReadProfile, side_by_side
 from cellpipes._rowpass.operations import (
     DivideByGeometricMean,
@@ -32,12 +32,11 @@ from cellpipes._rowpass.operations import (
     PerFeature,
     per_cell_sources,
 )
-from cellpipes._runtime.pickling import Opaque
 from cellpipes._stages.readers import CellReader, ReadRequest
 from cellpipes._stages.transforms import MatrixStage, selected_var
 from cellpipes._torch import datapipes
 from cellpipes._torch.datapipes import IterDataPipe
-from cellpipes._torch.nodes import SourceNode, StageNode, flatten
+from cellpipes._torch.nodes import SourceNode, StageNode, flatten, pipe_over
 from cellpipes._types import Array, Rows
 
 
@@ -55,13 +54,11 @@ def cache_pipe(
     def convert(node: IterDataPipe[Any]) -> IterDataPipe[Any]:
         root, stages = flatten(node)
         if feed := _feed_of_cells(root):
-            feed, stages = _cached(feed, stages, place)
-            root = SourceNode(Opaque(feed, changes=not feed.is_constant))
-        elif root is node:
-            datapipes.replace_sources(node, convert)
-        else:
-            root = convert(root)
-        return functools.reduce(StageNode, stages, root)
+            return pipe_over(*_cached(feed, stages, place))
+        if root is not node:
+            return functools.reduce(StageNode, stages, convert(root))
+        datapipes.replace_sources(node, convert)
+        return node
 
     return convert(datapipes.copy_graph(pipe))
 
@@ -153,7 +150,7 @@ def _cached(
     feed: PlannedFeed | SamplerFeed, stages: Sequence[Stage], place: derive.Place
 ) -> tuple[PlannedFeed | SamplerFeed, tuple[Stage, ...]]:
     own, partners = alone(feed.selection), partners_of(feed.selection)
-    needs = _needs([(own, ""), *((each.cells, f"{each.prefix}_") for each in partners)], stages)
+    needs = _needs(owners(feed.selection), stages)
     caches = _build(needs, place)
     by_key = {key: (need, caches[need]) for need in needs for key in need.users}
     partners = tuple(
@@ -171,10 +168,10 @@ def _cached(
     return PlannedFeed(selection, replace(feed.plan, order=order)), stages
 
 
-def _needs(owners: Sequence[tuple[Selection, str]], stages: Sequence[Stage]) -> list[_Need]:
-    roots = trace([prefix + key for cells, prefix in owners for key in _matrices(cells)], stages)
+def _needs(everyone: Sequence[tuple[Selection, str]], stages: Sequence[Stage]) -> list[_Need]:
+    roots = trace([prefix + key for cells, prefix in everyone for key in _matrices(cells)], stages)
     needs: list[_Need] = []
-    for cells, prefix in owners:
+    for cells, prefix in everyone:
         rows = derive.distinct_rows(cells)
         for key, matrix in _matrices(cells).items():
             shared = (each for each in needs if each.matrix is matrix and each.has_rows(rows))

@@ -6,6 +6,7 @@ look at, and so does the end of the pipe.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -49,14 +50,18 @@ class Node:
     children: list[Node] = field(default_factory=list)
     is_needed_whole: bool = False
 
-    def needed(self) -> Array | None:
-        """Return the columns that are needed, in the order in which they are selected, or None for all."""
-        return None if self.is_needed_whole else union(child.needed_of_parent() for child in self.children)
+    def needed(self, *, for_sums: bool = False) -> Array | None:
+        """Return the columns that are needed, in the order in which they are selected, or None for all.
 
-    def needed_of_parent(self) -> Array | None:
-        needed = self.needed()
+        Those that only count towards a row's sum are left out, unless `for_sums` is set.
+        """
+        return None if self.is_needed_whole else union(each._needed_above(for_sums) for each in self.children)
+
+    def _needed_above(self, for_sums: bool) -> Array | None:
+        assert self.stage is not None
+        needed = self.needed(for_sums=for_sums)
         if not isinstance(self.stage, SelectStage):
-            return needed
+            return None if for_sums and any(map(_sums_row, self.stage.operations)) else needed
         sources = self.stage.sources if needed is None else self.stage.sources[needed]
         return sources[sources >= 0]
 
@@ -73,7 +78,7 @@ class Node:
                 yield child.place, stage.narrowed(sources, kept, len(columns))
                 yield from child.narrowed(kept, len(stage.sources), find_sum)
                 continue
-            twin, before = stage.twin(), child.before
+            twin, before = copy.copy(stage), child.before
             twin.operations = tuple(
                 _narrowed(operation, (*before, *stage.operations[:at]), columns, width, find_sum)
                 for at, operation in enumerate(stage.operations)
@@ -110,6 +115,11 @@ def trace(keys: Iterable[str], stages: Sequence[Stage]) -> dict[str, Node]:
     for node in current.values():
         node.is_needed_whole = True
     return roots
+
+
+def _sums_row(operation: Operation) -> bool:
+    is_normalize = isinstance(operation, Normalize) and operation.per_cell is None
+    return is_normalize or isinstance(operation, DivideByGeometricMean)
 
 
 def _can_narrow(stage: MatrixStage) -> bool:

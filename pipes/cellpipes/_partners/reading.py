@@ -22,12 +22,11 @@ from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._packed.rows import PackedRows
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._rowpass.numba_pass import SparseRows
-from cellpipes._runtime.pickling import Opaque
 from cellpipes._stages.readers import CellReader, JobRead, ReadRequest
 from cellpipes._stages.schema import Schema
 from cellpipes._stages.transforms import DensifyStage
 from cellpipes._torch.datapipes import IterDataPipe
-from cellpipes._torch.nodes import SourceNode, StageNode, feed_of, flatten, schema_of
+from cellpipes._torch.nodes import StageNode, feed_of, flatten, pipe_over, schema_of
 from cellpipes._types import Allocate, Array, Rows
 
 
@@ -215,11 +214,12 @@ def add_partners(pipe: IterDataPipe[Any], source: PlannedFeed | SamplerFeed, par
             )
         keys.append(key)
     feed = source.over(with_partners(source.selection, partners))
-    node = StageNode(SourceNode(Opaque(feed, changes=not feed.is_constant)))
-    for stage in flatten(pipe)[1]:
-        # An earlier densify means the matrices that there were then.
-        node = StageNode(node, replace(stage, everything=False) if isinstance(stage, DensifyStage) else stage)
-    return node
+    # An earlier densify means the matrices that there were then.
+    stages = [
+        replace(each, everything=False) if isinstance(each, DensifyStage) else each
+        for each in flatten(pipe)[1]
+    ]
+    return StageNode(pipe_over(feed, stages))
 
 
 def warn_if_slow(matrices: Iterable[RowReader], whose: str) -> None:
@@ -251,6 +251,11 @@ def alone(selection: Selection) -> Selection:
 
 def partners_of(selection: Selection) -> tuple[Partners, ...]:
     return selection.partners if isinstance(selection, _PairedSelection) else ()
+
+
+def owners(selection: Selection) -> list[tuple[Selection, str]]:
+    """Return the pipe's own cells and each of their partners, with what their batch keys begin with."""
+    return [(alone(selection), ""), *((each.cells, f"{each.prefix}_") for each in partners_of(selection))]
 
 
 def owner_of(selection: Selection, key: str) -> tuple[Selection, str]:

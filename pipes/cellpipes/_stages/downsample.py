@@ -38,6 +38,7 @@ class DownsampleStage(OneMatrixStage, RandomStage, PinningStage):
         self.share, self.depth = share, depth
         self.printed = [f"{share:g}" if depth is None else f"depth={depth:g}"]
         self.checkpointed = [float(share or 0), float(depth or 0)]
+        self.arguments = {"share": share and float(share), "depth": depth and float(depth)}
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
         return matrix

@@ -197,6 +197,10 @@ class DescribedStage(Stage):
     def schema_after(self, schema: Schema) -> Schema:
         raise NotImplementedError
 
+    def saved(self) -> dict[str, Any] | None:
+        """Return the arguments for a recipe, as `_recipes/format.py` lists them, if it can be saved."""
+        return None
+
 
 class RandomStage(DescribedStage):
     # Its place among the pipe's stages of this kind, so that each has its own random numbers. It is set when

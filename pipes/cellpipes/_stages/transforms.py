@@ -6,7 +6,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ class OneMatrixStage(DescribedStage):
     # The other arguments, as `print` shows them and as a checkpoint must match them.
     printed: Sequence[str] = ()
     checkpointed: Sequence[object] = ()
+    # The same, as a recipe stores them. None if the stage cannot be saved.
+    arguments: Mapping[str, object] | None = None
     # For the warning about values that are logged twice.
     takes_log = False
     keeps_log = False
@@ -52,6 +54,9 @@ class OneMatrixStage(DescribedStage):
     def identity(self) -> str:
         return ":".join(map(str, (self.name, self.key, self.out, *self.checkpointed)))
 
+    def saved(self) -> dict[str, Any] | None:
+        return None if self.arguments is None else {"key": self.key, "out": self.out, **self.arguments}
+
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
         return matrix if "float" in matrix.dtype else replace(matrix, dtype="float32")
 
@@ -67,15 +72,8 @@ class MatrixStage(OneMatrixStage):
     operations: tuple[Operation, ...]
 
     is_cellwise = True
-    # For a twin: the stage as the user wrote it, and what its operations refer to only weakly.
-    written: MatrixStage | None = None
+    # A cache runs a twin: a copy with other operations. It holds what those refer to only weakly.
     held: tuple[object, ...] = ()
-
-    def twin(self) -> Self:
-        """Return a copy that prints and is checkpointed alike, for a cache to give other operations."""
-        twin = copy.copy(self)
-        twin.written = self.written or self
-        return twin
 
 
 class ElementwiseStage(MatrixStage):
@@ -85,6 +83,7 @@ class ElementwiseStage(MatrixStage):
         self.name, self._makes_floats = KINDS[code].word, KINDS[code].makes_floats
         super().__init__(schema, key, out)
         self.operations, self.takes_log = (Elementwise(code, self.name),), code == LOG1P
+        self.arguments = {}
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
         return super().matrix_after(matrix) if self._makes_floats else matrix
@@ -98,11 +97,12 @@ class SelectStage(MatrixStage):
         super().__init__(schema, key, out)
         self.sources, self._features, width = find_features(key, schema.matrices.get(key), features, missing)
         self.printed, self.checkpointed = [f"{len(self.sources)} features"], [digest(self.sources)]
+        self.arguments = {"columns": self.sources, "names": self._features}
         self.operations = (Select(self.sources, width, repr(self)),)
 
     def narrowed(self, sources: Array, kept: Array, width: int) -> SelectStage:
         """Return a twin that makes only the columns `kept`, from `sources` among `width` columns."""
-        twin = self.twin()
+        twin = copy.copy(self)
         twin.sources, twin._features = sources, None if self._features is None else self._features[kept]
         changes_nothing = self.out == self.key and is_identity(sources, width)
         twin.operations = () if changes_nothing else (Select(sources, width, repr(self)),)
@@ -144,6 +144,9 @@ class DensifyStage(DescribedStage, PinningStage):
     def __repr__(self) -> str:
         named = "" if self.everything else "".join(f"{key!r}, " for key in self.keys)
         return f"densify({named}dtype={self.dtype})"
+
+    def saved(self) -> dict[str, Any]:
+        return {"keys": self.keys, "dtype": self.dtype}
 
     def schema_after(self, schema: Schema) -> Schema:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -188,6 +191,13 @@ def _selected_measured(measured: Callable[[], FeatureMask], sources: Array) -> F
     return measured().select(sources)
 
 
+class Columns(NamedTuple):
+    """Features that have been found and checked already: their column numbers or -1, and their names."""
+
+    sources: Array
+    names: pd.Index | None
+
+
 def find_features(
     key: str, matrix: MatrixSchema | None, features: object, missing: str
 ) -> tuple[Array, pd.Index | None, int | None]:
@@ -195,6 +205,8 @@ def find_features(
     if missing not in ("error", "zero"):
         raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
     width = None if matrix is None else matrix.width
+    if isinstance(features, Columns):
+        return *features, width
     if is_mask(features):
         mask = mask_array(features, "features")
         if matrix is None and has_names(features):

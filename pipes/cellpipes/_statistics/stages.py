@@ -63,6 +63,7 @@ class NormalizeStage(MatrixStage):
         given = [] if totals is None else [totals]
         self.printed = [f"target_sum={target_sum:g}", *(f"totals={name!r}" for name in given)]
         self.checkpointed = [target_sum, *given]
+        self.arguments = {"target_sum": target_sum, "totals": totals}
         self.operations = (Normalize(target_sum, None if totals is None else _Totals(totals)),)
 
 
@@ -82,6 +83,7 @@ class ScaleStage(MatrixStage):
             raise ValueError(f"statistics has a negative var, {np.nanmin(variances):g}.")
         self.printed = [f"max_value={limit:g}"] * (max_value is not None)
         self.checkpointed = [_digest(means, variances), limit]
+        self.arguments = {"mean": means, "var": variances, "max_value": None if max_value is None else limit}
         is_known, matrix = ~np.isnan(means), schema.matrices.get(key)
         patterns = is_known if matrix is None else matrix.measured().patterns & is_known
         # What is False here becomes zero. The first row is for cells that lack the matrix.
@@ -108,6 +110,7 @@ class TfidfStage(MatrixStage):
         if (means < 0).any():
             raise ValueError(".tfidf() needs the statistics of counts, but these have a negative mean.")
         self.printed, self.checkpointed = [f"method={method!r}"], [method, _digest(means)]
+        self.arguments = {"mean": means, "method": method}
         # A model that was trained where a feature had no counts has seen only zeros there, and still does.
         idf = 1 / np.where(means > 0, means, np.inf)
         normalize, log1p = Normalize(_TFIDF_SCALE, label=self.name), Elementwise(LOG1P, self.name)
@@ -125,6 +128,7 @@ class ClrStage(MatrixStage):
 
     def __init__(self, schema: Schema, key: str, out: str | None, statistics: object) -> None:
         super().__init__(schema, key, out)
+        self.arguments = {"mean": None}
         divide = self._by_cell(schema) if statistics is None else self._by_table(schema, statistics)
         self.operations = divide, Elementwise(LOG1P, self.name)
 
@@ -142,6 +146,7 @@ class ClrStage(MatrixStage):
                 f"Take them after .log1p({self.key!r})."
             )
         self.printed, self.checkpointed = ["for each feature"], [_digest(means)]
+        self.arguments = {"mean": means}
         return Multiply(PerFeature(np.nan_to_num(np.exp(-means))), repr(self))
 
 

@@ -36,6 +36,7 @@ class BinStage(OneMatrixStage, JoinableStage, PinningStage):
                 f"bins must be an integer from 3 to {_MOST_BINS:,}, the zeros' bin included, not {bins!r}."
             )
         self.printed = self.checkpointed = [str(int(bins))]
+        self.arguments = {"bins": int(bins)}
         # The bins' edges are the quantiles of each row's non-zero values at these levels.
         self._levels = PerFeature(np.linspace(0, 1, int(bins) - 1))
         self.entries_per_row = int(bins)

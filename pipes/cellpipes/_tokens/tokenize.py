@@ -124,6 +124,27 @@ class TokenizeStage(JoinableStage, PinningStage):
         scale = digest(self.scale.values) if self.scale else ""
         return f"tokenize:{self.key}:{self.length}:{pad}:{scale}{given}"
 
+    def saved(self) -> dict[str, Any]:
+        pad, cls, eos, pad_value, by_rank = self.layout
+        tokens, scale = None, None if self.scale is None else self.scale.values
+        if self.vocabulary is not None:  # From slots to columns. The added entries are for dropped ones.
+            slots = self.vocabulary.slots.values
+            tokens = np.append(self.vocabulary.tokens.values, -1)[slots]
+            scale = None if scale is None else np.append(scale, 1)[slots]
+        return {
+            "key": self.key,
+            "length": self.length,
+            "scale": scale,
+            "pad": pad,
+            "vocabulary": tokens,
+            "cls": None if cls == NO_TOKEN else cls,
+            "eos": None if eos == NO_TOKEN else eos,
+            "order": "rank" if by_rank else "feature",
+            "values": self.has_values,
+            "pad_value": pad_value,
+            "trim": self.trim,
+        }
+
     def schema_after(self, schema: Schema) -> Schema:
         return schema.with_keys(*self._new_keys, row_bytes=self._row_bytes)
 
@@ -273,6 +294,7 @@ class MaskTokensStage(JoinableStage, PinningStage):
         self._hidden = f"{key}_values" if values else f"{key}_tokens"
         self.entries_per_row = self._maker.entries_per_row
         self._identity = f"mask_tokens:{key}:{share}:{self.token}:{self.values}:{keep}:{randomize}"
+        self._options = {"share": share, "keep": keep, "randomize": randomize}
         parts = 1, 1 - keep, max(1 - keep - randomize, 0)
         self._limits = Limits(*(round(share * part * (1 << DRAW_BITS)) for part in parts))
         others = [_feature_tokens(maker) for maker in makers] if randomize else [np.empty(0, np.int64)]
@@ -283,6 +305,9 @@ class MaskTokensStage(JoinableStage, PinningStage):
 
     def identity(self) -> str:
         return self._identity
+
+    def saved(self) -> dict[str, Any]:
+        return {"key": self.key, "token": self.token, "values": self.values, **self._options}
 
     def schema_after(self, schema: Schema) -> Schema:
         row_bytes = (4 if self.values else 8) * self._maker.length

@@ -182,6 +182,12 @@ def flatten(pipe: IterDataPipe[Any]) -> tuple[IterDataPipe[Any], tuple[Stage, ..
     return pipe, stages
 
 
+def pipe_over(feed: DescribedFeed, stages: Sequence[Stage]) -> IterDataPipe[Any]:
+    """Return a pipe of these stages, which were made for a feed with the same batches."""
+    source: IterDataPipe[Any] = SourceNode(Opaque(feed, changes=not feed.is_constant))
+    return functools.reduce(StageNode, stages, source)
+
+
 def stages_of(pipe: IterDataPipe[Any], kind: type[S]) -> list[S]:
     """Return the stages of this kind in a pipe, on either side of third-party stages."""
     stages = (node._stage.value for node in datapipes.walk(pipe) if isinstance(node, StageNode))

@@ -1,0 +1,193 @@
+"""Give other cells the features and label codes of a recipe, and then its stages.
+
+Each matrix first gets the features that the recipe's source had, in their order. So a cell gets the same
+values from any file, whatever else that file holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cellpipes._catalog.encoding import encode_column, unbox
+from cellpipes._errors import listing, warn
+from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
+from cellpipes._narrow.needs import Node, trace
+from cellpipes._partners.reading import alone, partners_of, with_partners
+from cellpipes._recipes.format import Recipe, malformed, plain_names, read_recipe
+from cellpipes._recipes.save import cells_feed
+from cellpipes._stages.schema import MatrixSchema
+from cellpipes._stages.transforms import Columns
+from cellpipes._torch.datapipes import IterDataPipe
+from cellpipes._torch.nodes import flatten, pipe_over, schema_of
+from cellpipes._types import Array
+
+P = TypeVar("P", bound=IterDataPipe[Any])
+
+_OTHER_NAMES = "open(var_names=...) picks other names, and open(peaks=...) counts other peaks"
+
+
+def apply_recipe(
+    pipe: IterDataPipe[Any],
+    stored: object,
+    missing: str,
+    unknown: str,
+    wrap: Callable[[IterDataPipe[Any]], P],
+) -> P:
+    """Return the pipe with the recipe's stages. `wrap` gives a datapipe the methods that add them."""
+    if missing not in ("error", "zero"):
+        raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
+    if unknown not in ("error", "missing"):
+        raise ValueError(f'unknown must be "error" or "missing", not {unknown!r}.')
+    recipe, feed, schema = read_recipe(stored), cells_feed(pipe, "apply"), schema_of(pipe)
+    if not schema.is_complete:
+        raise TypeError(".apply() matches features and labels by name, so it comes before any .map().")
+    if absent := [key for key in recipe.features if key not in schema.matrices]:
+        raise KeyError(
+            f"The recipe needs the matrix {absent[0]!r}, and these cells have {list(schema.matrices)}. Give "
+            f"one that key, as in open(data, matrices={{{absent[0]!r}: ...}}). If it holds controls or "
+            "neighbours, call .pair() or .neighbors() before .apply()."
+        )
+    feed = feed.over(_with_codes(feed.selection, recipe, drops_unknown=unknown == "missing"))
+    made: Any = wrap(pipe_over(feed, flatten(pipe)[1]))
+
+    matches = {key: _Match(key, schema.matrices[key], wanted) for key, wanted in recipe.features.items()}
+    for key, match in matches.items():
+        made = made if match.is_same else made.select(key, Columns(match.sources, match.wanted))
+    n_earlier = len(flatten(made)[1])
+    for number, (name, arguments) in enumerate(recipe.stages, 1):
+        try:
+            made = _add_stage(made, name, dict(arguments))
+        except (KeyError, TypeError, ValueError) as error:
+            error.add_note(f"In stage {number} of the recipe, {name}.")
+            raise
+    for key, uses in trace(matches, flatten(made)[1][n_earlier:]).items():
+        matches[key].check(uses, missing)
+    return made  # type: ignore[no-any-return]
+
+
+class _Match:
+    """The column of a matrix for each feature of a recipe, or -1. Repeats of a name are paired in order."""
+
+    def __init__(self, key: str, matrix: MatrixSchema, wanted: pd.Index | int) -> None:
+        self._key, self._own = key, plain_names(matrix.var().index)
+        if isinstance(wanted, int):
+            if wanted != matrix.width:
+                raise ValueError(
+                    f"The recipe has {wanted:,} features of {key!r}, which have no names to be matched by, "
+                    f"and these cells have {matrix.width:,}."
+                )
+            wanted = self._own
+        self.wanted, self.is_same = wanted, wanted.equals(self._own)
+        if not self.is_same:
+            self.sources = _numbered(self._own).get_indexer(_numbered(wanted)).astype(np.int64)
+
+    def check(self, uses: Node, missing: str) -> None:
+        """Refuse what the stages would miss or confuse. A feature that they never look at may be absent."""
+        if self.is_same:
+            return
+        kept, used = (self._as_mask(uses.needed(for_sums=for_sums)) for for_sums in (False, True))
+        self._require_distinct(kept, used)
+        if not (is_lacking := used & (self.sources < 0)).any():
+            return
+        n_lacking, n_used, n_kept = (int(mask.sum()) for mask in (is_lacking, used, is_lacking & kept))
+        lack = (
+            f"{self._key!r} lacks {n_lacking:,} of the {n_used:,} features that the recipe uses "
+            f"({n_lacking / n_used:.1%}), such as {listing(self.wanted[is_lacking], 3)}."
+        )
+        if n_lacking == n_used:
+            raise KeyError(f"{lack} Its own are named like {listing(self._own, 3)}; {_OTHER_NAMES}.")
+        if kept.sum() < n_used:
+            lack += (
+                f" Of the {kept.sum():,} that reach the batches it lacks {n_kept:,} "
+                f"({n_kept / kept.sum():.1%}), and the others count only towards totals."
+            )
+        if missing == "error":
+            raise KeyError(f'{lack} Pass missing="zero" to fill them with zeros.')
+        warn(f"{lack} They are filled with zeros.")
+
+    def _as_mask(self, columns: Array | None) -> Array:
+        mask = np.zeros(len(self.wanted), bool)
+        mask[slice(None) if columns is None else columns] = True
+        return mask
+
+    def _require_distinct(self, kept: Array, used: Array) -> None:
+        """A name may repeat only where all its columns go into the same sums, and so in any order."""
+        wanted, own = self.wanted, self._own
+        is_repeated = wanted.duplicated(keep=False) | wanted.isin(own[own.duplicated()])
+        surplus = own[_numbered(wanted).get_indexer(_numbered(own)) < 0]
+        is_unclear = kept | wanted.isin(wanted[~used]) | wanted.isin(surplus)
+        if len(unclear := wanted[is_repeated & is_unclear & used]):
+            raise ValueError(
+                f"The feature name {unclear[0]!r} occurs more than once in {self._key!r} or in the recipe, "
+                "so they cannot be matched. Open both with var_names= set to a column of unique ids."
+            )
+
+
+def _numbered(names: pd.Index) -> pd.MultiIndex:
+    """Pair each name with the number of times that it has come before."""
+    codes = pd.Series(names.factorize()[0])
+    return pd.MultiIndex.from_arrays([names.astype(object), codes.groupby(codes).cumcount()])
+
+
+def _add_stage(pipe: Any, name: str, arguments: dict[str, Any]) -> Any:
+    """Call the stage's method, with the arguments that are stored by column put back under their names."""
+    if name == "densify":
+        return pipe.densify(*arguments["keys"], dtype=arguments["dtype"])
+    if arguments["key"] not in pipe.var:
+        raise malformed(f"it has no matrix {arguments['key']!r}")
+    names = schema_of(pipe).matrices[arguments["key"]].var().index
+    if name == "select":
+        arguments["features"] = _checked_columns(arguments.pop("columns"), arguments.pop("names"), len(names))
+    for entry, table in arguments.items():
+        if isinstance(table, np.ndarray) and len(table) != len(names):
+            raise malformed(f"{entry!r} has {len(table):,} entries for {len(names):,} features")
+    columns = {column: arguments.pop(column) for column in ("mean", "var") if column in arguments}
+    if columns.get("mean") is not None:
+        arguments["statistics"] = pd.DataFrame(columns, names)
+    if (tokens := arguments.get("vocabulary")) is not None:
+        arguments["vocabulary"] = pd.Series(tokens, names)[(tokens >= 0) & ~names.duplicated()]
+    return getattr(pipe, name)(**arguments)
+
+
+def _checked_columns(sources: Array, names: pd.Index | None, width: int) -> Columns:
+    found = sources[sources != -1]
+    are_valid = len(found) and 0 <= found.min() <= found.max() < width and len(set(found)) == len(found)
+    if not are_valid or (len(found) if names is None else len(names)) != len(sources):
+        raise malformed(f"its columns are not distinct ones of {width:,}, or do not fit its names")
+    return Columns(sources, names)
+
+
+def _with_codes(selection: Selection, recipe: Recipe, *, drops_unknown: bool) -> Selection:
+    """Return the cells and their partners, with the recipe's code for each label."""
+    own = _recoded(alone(selection), "", recipe, drops_unknown)
+    for each in partners_of(selection):
+        cells = _recoded(each.cells, f"{each.prefix}_", recipe, drops_unknown)
+        recoded = {key: codes for key, codes in each.recoded.items() if key not in cells.saved_labels}
+        own = with_partners(own, replace(each, cells=cells, recoded=recoded))
+    return own
+
+
+def _recoded(cells: Selection, prefix: str, recipe: Recipe, drops_unknown: bool) -> Selection:
+    assert cells.catalog is not None
+    drops_unknown |= cells.catalog.drops_unknown
+    assigned, saved = dict(cells.assigned), dict(cells.saved_labels) | ({} if prefix else recipe.labels)
+    for key in cells.columns:
+        if prefix + key in recipe.numeric_columns and key in cells.categories:
+            raise TypeError(
+                f"The recipe has {prefix + key!r} as numbers, and these cells have it as labels, such as "
+                f"{listing(cells.categories[key], 3)}. Convert it, and add it with .assign()."
+            )
+        # A partner's column has the codes of the cells' own, unless the recipe has some for it.
+        if (labels := recipe.labels.get(prefix + key, recipe.labels.get(key))) is not None:
+            series, saved[key] = cells.series(key).reset_index(drop=True), labels
+            own = unbox(series).astype("category")
+            own = own.cat.rename_categories(plain_names(own.cat.categories))
+            assigned[key] = series, encode_column(own, prefix + key, labels, drops_unknown=drops_unknown)
+    wide = cells.before_narrowing
+    wide = None if wide is None else replace(wide, assigned=assigned, saved_labels=saved)
+    return replace(cells, assigned=assigned, saved_labels=saved, before_narrowing=wide)

@@ -1,0 +1,72 @@
+"""From a pipe to its recipe."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cellpipes._engine.stage import Stage
+from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
+from cellpipes._imports import pd
+from cellpipes._partners.reading import owners, partners_of
+from cellpipes._recipes.format import Recipe
+from cellpipes._stages.device import MoveStage, PinStage
+from cellpipes._stages.schema import DescribedStage
+from cellpipes._torch.datapipes import IterDataPipe
+from cellpipes._torch.nodes import feed_of, flatten
+
+_AFTERWARDS = "Take the recipe from the pipe before that stage, and add the stage again after .apply()."
+# Why each of the other stages cannot be saved.
+_REFUSED = {
+    "map": "it runs your function, and a recipe holds no code",
+    "attach": "its objects belong to these cells",
+    "pin": "its handlers are functions, and a recipe holds no code",
+}
+
+
+def recipe_of(pipe: IterDataPipe[Any]) -> dict[str, Any]:
+    selection = cells_feed(pipe, "recipe").selection
+    stages = [_saved(stage) for stage in flatten(pipe)[1] if not _only_moves(stage)]
+    features: dict[str, pd.Index | int] = {}
+    labels: dict[str, pd.Index] = {}
+    numeric = []
+    for cells, prefix in owners(selection):
+        for key, matrix in cells.with_all_features().schema.matrices.items():
+            names = matrix.var().index
+            features[prefix + key] = len(names) if _are_positions(names) else names
+        labels |= {prefix + key: own for key, own in cells.categories.items()}
+        numeric += [prefix + key for key in cells.columns if key not in cells.categories]
+    for partners in partners_of(selection):
+        labels |= {f"{partners.prefix}_{key}": own for key, (own, _) in partners.recoded.items()}
+    return Recipe(features, labels, numeric, stages).as_json()
+
+
+def cells_feed(pipe: IterDataPipe[Any], method: str) -> PlannedFeed | SamplerFeed:
+    """Return the pipe's feed, if it reads cells and only our stages follow it."""
+    feed = feed_of(pipe)
+    if not isinstance(feed, PlannedFeed | SamplerFeed):
+        raise TypeError(
+            f".{method}() cannot follow {type(flatten(pipe)[0]).__name__}, a third-party datapipe, since "
+            f"what that does is not known. Call .{method}() on the pipe before it."
+        )
+    if feed.selection.catalog is None:
+        raise TypeError(f".{method}() needs cells from cellpipes.open, whose features are known.")
+    return feed
+
+
+def _are_positions(names: pd.Index) -> bool:
+    return isinstance(names, pd.RangeIndex) and bool(names.equals(pd.RangeIndex(len(names))))
+
+
+def _only_moves(stage: Stage) -> bool:
+    """Return whether the stage changes no value. Whoever applies a recipe chooses the device."""
+    return isinstance(stage, MoveStage) or (isinstance(stage, PinStage) and not stage.handlers)
+
+
+def _saved(stage: Stage) -> tuple[str, dict[str, Any]]:
+    if not isinstance(stage, DescribedStage) or (arguments := stage.saved()) is None:
+        reason = _REFUSED.get(stage.name, "it has no stored form")
+        raise TypeError(f".recipe() cannot save .{stage!r}: {reason}. {_AFTERWARDS}")
+    for key in (arguments.get("out", ""), *arguments.get("keys", ())):
+        if not isinstance(key, str):
+            raise TypeError(f".recipe() cannot save .{stage!r}: the key {key!r} is not a string.")
+    return stage.name, arguments
