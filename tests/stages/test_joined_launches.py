@@ -45,6 +45,7 @@ PIPES = {
     "dense bins": lambda pipe: pipe.select("X", GENES).densify().bin("X", 4).tokenize("X", 5, values=True),
     "drawn tokens": lambda pipe: masked(pipe, order="feature"),
     "trimmed": lambda pipe: masked(pipe, trim=True),
+    "trimmed to a multiple": lambda pipe: masked(pipe, trim=5),
     "masked values": lambda pipe: (
         pipe.bin("X", 5)
         .tokenize("X", 30, values=True, trim=True)

@@ -1,3 +1,4 @@
+import math
 import types
 
 import numpy as np
@@ -72,7 +73,8 @@ def test_the_sample_is_uniform():
 
 
 @pytest.mark.parametrize("order", ["rank", "feature"])
-def test_trimming_cuts_each_batch_to_its_longest_cell_and_changes_nothing_else(device, order):
+@pytest.mark.parametrize("multiple", [True, 16])
+def test_trimming_cuts_each_batch_to_its_longest_cell_and_changes_nothing_else(device, order, multiple):
     values = counts()
     values = values[np.argsort(np.count_nonzero(values, axis=1))]
     options = {"vocabulary": VOCABULARY, "cls": CLS, "eos": EOS, "order": order, "values": True}
@@ -82,16 +84,22 @@ def test_trimming_cuts_each_batch_to_its_longest_cell_and_changes_nothing_else(d
         .to(device)
         .tokenize("X", 150, trim=trim, **options)
         .mask_tokens("X", token=1)
-        for trim in (False, True)
+        for trim in (False, multiple)
     )
     lengths = []
     for full, short in zip(whole, trimmed, strict=True):
-        lengths.append(int(full["X_mask"].sum(1).max()))
+        lengths.append(min(math.ceil(int(full["X_mask"].sum(1).max()) / multiple) * multiple, 150))
         for key in ("X_tokens", "X_mask", "X_values", "X_labels"):
             assert torch.equal(short[key], full[key][:, : lengths[-1]])
             assert short[key].is_contiguous()
-    assert lengths[0] < 20
+    assert lengths[0] < 19 + multiple
     assert lengths[-1] == 150
+
+
+@pytest.mark.parametrize("trim", [-1, 1.5, "64", 1 << 30])
+def test_a_trim_that_is_no_usable_multiple_is_refused(trim):
+    with pytest.raises(ValueError, match="trim must be"):
+        cells_of(counts()).batch().tokenize("X", 1 << 40, trim=trim)
 
 
 def test_a_batch_of_empty_cells_keeps_one_place(device):

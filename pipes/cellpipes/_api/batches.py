@@ -256,7 +256,7 @@ class Batches(StageNode, Generic[BatchT]):
         order: Literal["rank", "feature"] = "rank",
         values: bool = False,
         pad_value: float = 0,
-        trim: bool = False,
+        trim: bool | int = False,
     ) -> Batches[BatchT]:
         """Add `key_tokens`, each cell's non-zero features as a sequence, and `key_mask`, its attention mask.
 
@@ -277,7 +277,8 @@ class Batches(StageNode, Generic[BatchT]):
         values, pad_value
             Add `key_values`: each token's value, and `pad_value` for special tokens and padding.
         trim
-            Cut each batch to its longest cell. On a GPU, the host must wait to learn that length.
+            Cut each batch to its longest cell. A number such as 64 rounds that length up to a multiple, so
+            that `torch.compile` sees few shapes. On a GPU, the host must wait to learn the length.
         """
         return self._then(
             TokenizeStage(self, key, length, scale, pad, vocabulary, cls, eos, order, values, pad_value, trim)
@@ -499,6 +500,7 @@ class Batches(StageNode, Generic[BatchT]):
         self,
         workers: int = 0,
         *,
+        steps: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: ProcessGroup | None = None,
@@ -515,6 +517,9 @@ class Batches(StageNode, Generic[BatchT]):
         workers
             Processes that read and map. With 0, our stages run on threads, which is the fastest unless a
             `map` or a dataset is heavy Python.
+        steps
+            Each iteration gives exactly this many batches on each rank, running on from epoch to epoch of the
+            data. The loader's `epoch` and `set_epoch` then count such iterations.
         rank, world_size
             By default those of `torch.distributed` when iteration starts. Giving them turns collectives off.
         group
@@ -538,6 +543,7 @@ class Batches(StageNode, Generic[BatchT]):
         return Loader(
             self,
             workers=workers,
+            steps=steps,
             rank=rank,
             world_size=world_size,
             group=group,

@@ -366,9 +366,16 @@ class Cells(Generic[BatchT]):
 
     @with_hints
     def sample(
-        self, n: int | None = None, *, weights: Any = None, balance: Columns | None = None, seed: Seed = None
+        self,
+        n: int | None = None,
+        *,
+        weights: Any = None,
+        balance: Columns | None = None,
+        shares: Mapping[Any, float] | pd.Series | None = None,
+        replace: bool = True,
+        seed: Seed = None,
     ) -> Cells[BatchT]:
-        """Draw `n` cells an epoch with replacement, over all ranks; by default as many as there are.
+        """Draw `n` cells an epoch, over all ranks; by default as many as there are.
 
         Parameters
         ----------
@@ -377,9 +384,23 @@ class Cells(Generic[BatchT]):
         balance
             A column whose classes get equal chances. With `weights`, those apply within each class.
             A cell with no label raises.
+        shares
+            Each label of `balance` with its relative share of the draws, in place of equal ones. With several
+            columns, a label is a tuple.
+        replace
+            If False, no cell comes again until its whole class has come, in this epoch or in later ones.
+
+        Examples
+        --------
+        >>> import cellpipes
+        >>> cells = cellpipes.indexed(np.arange(6)).assign(study=list("aabbbb"))
+        >>> mix = cells.sample(8, balance="study", shares={"a": 0.5, "b": 0.5}, replace=False)
+        >>> sorted(next(iter(mix.batch(8))).tolist())
+        [0, 0, 1, 1, 2, 3, 4, 5]
         """
         self._require_unordered("sample")
-        return Cells(self._selection, ordering.sample_order(self._selection, n, weights, balance, seed))
+        order = ordering.sample_order(self._selection, n, weights, balance, shares, bool(replace), seed)
+        return Cells(self._selection, order)
 
     @with_hints
     def batch(

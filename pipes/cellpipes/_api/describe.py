@@ -103,7 +103,9 @@ def _order(order: Order) -> list[str]:
         return [f"shuffle(seed={order.seed}, block={order.block}, window={order.window})"]
     if order.kind == "sample":
         weighted = "" if order.cumulative_weights is None else ", weighted"
-        return [f"sample({order.draws}, seed={order.seed}{weighted})"]
+        return [
+            f"sample({order.draws}, seed={order.seed}{weighted}{', replace=False' * bool(order.rotation)})"
+        ]
     return []
 
 

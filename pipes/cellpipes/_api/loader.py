@@ -8,7 +8,9 @@ import torch
 from cellpipes._api.hints import with_hints
 from cellpipes._engine.engine import ExecutionOptions, Stats
 from cellpipes._engine.ranks import Sharding
+from cellpipes._obs.choosing import positive
 from cellpipes._runtime.seeding import resolve_seed
+from cellpipes._torch.callers import refuse_fixed_length
 from cellpipes._torch.dataloader2 import LoaderBase, ServiceBase
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.session import LikeDataLoader, Session
@@ -26,7 +28,7 @@ class Loader(LikeDataLoader, LoaderBase, Generic[BatchT]):
     ----------
     pipe
         Any `IterDataPipe`. The loader does not change it, nor copy its data.
-    workers, rank, world_size, group, mesh, mesh_dims, start_method, timeout, threads
+    workers, steps, rank, world_size, group, mesh, mesh_dims, start_method, timeout, threads
         As `Batches.loader` describes them.
     """
 
@@ -38,6 +40,7 @@ class Loader(LikeDataLoader, LoaderBase, Generic[BatchT]):
         pipe: IterDataPipe[Any],
         *,
         workers: int = 0,
+        steps: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: "ProcessGroup | None" = None,
@@ -63,7 +66,9 @@ class Loader(LikeDataLoader, LoaderBase, Generic[BatchT]):
             timeout=timeout,
             threads=threads,
         )
-        super().__init__(service.initialize(pipe), service)
+        super().__init__(
+            service.initialize(pipe, None if steps is None else positive(steps, "steps")), service
+        )
         self.datapipe.draw_seed()
 
     def __enter__(self) -> Self:
@@ -74,7 +79,9 @@ class Loader(LikeDataLoader, LoaderBase, Generic[BatchT]):
         return super().__iter__()
 
     def __len__(self) -> int:
-        """Return this rank's steps in a whole epoch."""
+        """Return this rank's steps in a whole epoch, or else `steps`."""
+        if not self.datapipe.has_equal_epochs:
+            refuse_fixed_length()
         return len(self.datapipe)
 
     def __repr__(self) -> str:

@@ -24,6 +24,11 @@ class Position(NamedTuple):
     segments: tuple[EpochSegment, ...] = ()
     finished: bool = False
 
+    @classmethod
+    def after(cls, spec: EpochSpec, steps: int, finished: bool) -> "Position":
+        """Return the position after this many steps of the segment that `spec` runs."""
+        return cls(spec.epoch, (*spec.done_segments, EpochSegment(spec.world_size, steps)), finished)
+
     @property
     def steps(self) -> int:
         return sum(segment.steps for segment in self.segments)
@@ -100,9 +105,7 @@ class EpochCounter:
         return self.position.epoch + (self._passes - 1) * NEXT_PASS
 
     def on_batch(self, spec: EpochSpec, steps: int, is_last: bool = False) -> None:
-        self.position = Position(
-            spec.epoch, (*spec.done_segments, EpochSegment(spec.world_size, steps)), is_last
-        )
+        self.position = Position.after(spec, steps, is_last)
 
     def finish(self) -> None:
         if self._running:
@@ -152,11 +155,11 @@ def read_state(
                 f"The state has {key} {state.get(key)!r}, and this release reads {known}. Upgrade cellpipes."
             )
     try:
-        segments = tuple(EpochSegment(_whole(ranks, 1), _whole(steps, 1)) for ranks, steps in state["legs"])
+        segments = tuple(EpochSegment(whole(ranks, 1), whole(steps, 1)) for ranks, steps in state["legs"])
         settings = {
-            key: _whole(value, None if key == "seed" else 1) for key, value in state["settings"].items()
+            key: whole(value, None if key == "seed" else 1) for key, value in state["settings"].items()
         }
-        position = Position(_whole(state["epoch"], 0), segments, state["finished"])
+        position = Position(whole(state["epoch"], 0), segments, state["finished"])
         if not isinstance(position.finished, bool):
             raise ValueError(f"{position.finished!r} is not a bool")
         theirs = {**state["identity"], **settings}
@@ -168,7 +171,7 @@ def read_state(
     return position, settings
 
 
-def _whole(value: Any, least: int | None) -> int:
+def whole(value: Any, least: int | None) -> int:
     if not isinstance(value, int) or (least is not None and value < least):
         raise ValueError(f"{value!r} is not a valid count")
     return value

@@ -73,6 +73,7 @@ class PlannedFeed(SelectionFeed):
             "min_size": batching.min_size,
             "by": None if batching.groups is None else digest(batching.groups),
             **({"set size": batching.set_size} if batching.set_size else {}),
+            **({"without replacement": "".join(map(digest, order.rotation))} if order.rotation else {}),
         }
 
     def can_read_early(self) -> bool:

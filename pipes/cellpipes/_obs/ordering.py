@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +12,12 @@ import numpy as np
 import torch
 
 from cellpipes._catalog.encoding import parts
-from cellpipes._errors import warn
+from cellpipes._errors import listing, warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection
+from cellpipes._imports import pd
 from cellpipes._obs.choosing import per_cell, positive
-from cellpipes._plan.batching import Batching, count_members
+from cellpipes._plan.batching import Batching, count_members, sort_by_group
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._plan.profile import (
@@ -24,6 +27,8 @@ from cellpipes._plan.profile import (
     choose_window,
     followed_groups,
 )
+from cellpipes._plan.rotation import Rotation
+from cellpipes._plan.seeds import position_dtype
 from cellpipes._runtime.seeding import resolve_seed
 from cellpipes._types import Array
 
@@ -69,7 +74,13 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
 
 
 def sample_order(
-    selection: Selection, n: int | None, weights: Any, balance: Columns | None, seed: Seed
+    selection: Selection,
+    n: int | None,
+    weights: Any,
+    balance: Columns | None,
+    shares: Any,
+    replaces: bool,
+    seed: Seed,
 ) -> Order:
     draws = len(selection) if n is None else positive(n, "n")
     if draws > max(_MOST_DRAWS, len(selection)):
@@ -79,13 +90,23 @@ def sample_order(
         )
     if draws and not len(selection):
         raise ValueError(f"Cannot draw {draws} cells from none.")
+    if shares is not None and balance is None:
+        raise ValueError('shares= needs the column that has its labels, as in balance="study".')
+    if weights is not None and not replaces:
+        raise ValueError(
+            "With replace=False, the cells of a class all come equally often, so weights= cannot apply. "
+            "Leave one of them out, or give the classes their shares with balance= and shares=."
+        )
     return Order(
         "sample",
         resolve_seed(seed),
         window=choose_window(selection.read_profile(), 1),
         automatic=frozenset({"window"} | _drawn(seed)),
         draws=draws,
-        cumulative_weights=_cumulative_weights(selection, weights, balance) if draws else None,
+        cumulative_weights=_cumulative_weights(selection, weights, balance, shares)
+        if draws and replaces
+        else None,
+        rotation=_rotation(selection, balance, shares) if draws and not replaces else None,
     )
 
 
@@ -103,7 +124,57 @@ def _drawn(seed: Seed) -> set[str]:
     return {"seed", "unseeded"} if seed is None else {"seed"} if isinstance(seed, torch.Generator) else set()
 
 
-def _cumulative_weights(selection: Selection, weights: Any, balance: Columns | None) -> Array | None:
+def _rotation(selection: Selection, balance: Columns | None, shares: Any) -> Rotation:
+    positions = np.arange(len(selection), dtype=position_dtype(len(selection)))
+    if balance is None:
+        return Rotation(positions, np.array([len(positions)]), np.ones(1))
+    classes, labels = selection.groups(balance)
+    selection.require_labels(balance, "balance=")
+    members, sizes = sort_by_group(positions, classes, len(labels))
+    return Rotation(members, sizes, _class_shares(selection, balance, shares, classes, sizes > 0))
+
+
+def _class_shares(
+    selection: Selection, balance: Columns, shares: Any, classes: Array, can_come: Array
+) -> Array:
+    """Return each class's share, as a part of the largest. Those that cannot come need none."""
+    if shares is None:
+        return np.ones(len(can_come))
+    if not isinstance(shares, Mapping | pd.Series):
+        raise TypeError(f"shares must map each label of {balance!r} to its share, and {shares!r} does not.")
+    given = dict(shares.items())
+    if len(given) < len(shares):
+        raise ValueError("shares names a label twice. Give each label one share.")
+    for label, share in given.items():
+        if not (isinstance(share, numbers.Real) and 0 <= float(share) < math.inf):
+            raise ValueError(f"A share must be a finite number, 0 or more, but {label!r} has {share!r}.")
+    if not any(given.values()):
+        raise ValueError("shares must give some label more than 0.")
+
+    examples = np.empty(len(can_come), np.int64)
+    for part in parts(len(classes)):
+        examples[classes[part]] = np.arange(*part.indices(len(classes)))
+    names = [balance] if isinstance(balance, str) else balance
+    columns = [selection.values(name).series.iloc[examples[can_come]].tolist() for name in names]
+    labels = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    known = set(labels)
+    if unknown := [label for label, share in given.items() if share and label not in known]:
+        raise ValueError(
+            f"shares names {listing(unknown, _MOST_NAMED)}, but no cell that can be drawn has that label in "
+            f"{balance!r}. The labels are {listing(labels)}."
+        )
+    if lacking := [label for label in labels if label not in given]:
+        raise ValueError(
+            f"shares lacks {listing(lacking, _MOST_NAMED)} of {balance!r}. To leave a label out, give it 0."
+        )
+    found = np.zeros(len(can_come))
+    found[can_come] = [given[label] for label in labels]
+    return np.asarray(found / found.max())
+
+
+def _cumulative_weights(
+    selection: Selection, weights: Any, balance: Columns | None, shares: Any
+) -> Array | None:
     """Return the running sum of each position's chance. With both, weights apply within each class."""
     if weights is None and balance is None:
         return None
@@ -126,9 +197,10 @@ def _cumulative_weights(selection: Selection, weights: Any, balance: Columns | N
         selection.require_labels(balance, "balance=", among=None if weights is None else chances > 0)
         totals = np.zeros(len(labels))
         np.add.at(totals, classes, chances)
+        own_shares = _class_shares(selection, balance, shares, classes, totals > 0)
         totals[totals == 0] = 1
         for part in parts(len(chances)):
-            chances[part] /= totals[classes[part]]
+            chances[part] = chances[part] / totals[classes[part]] * own_shares[classes[part]]
     return np.asarray(np.cumsum(chances, out=chances))
 
 

@@ -94,16 +94,25 @@ def count_group_batches(group_sizes: Array, batching: Batching, world_size: int)
     return np.asarray(counts)
 
 
-def cut(sequence: Array, batching: Batching, world_size: int, random: np.random.RandomState | None) -> Cut:
+def cut(
+    sequence: Array,
+    batching: Batching,
+    world_size: int,
+    random: np.random.RandomState | None,
+    *,
+    in_turn: bool = False,
+) -> Cut:
     """Cut one stretch of `sequence` for each rank, so that it reads its own part of the data.
 
-    `random` interleaves the groups' batches.
+    With `in_turn`, the ranks take consecutive batches instead. `random` interleaves the groups' batches.
     """
     if batching.groups is not None:
-        return _cut_groups(sequence, batching.groups, batching, world_size, random)
+        return _cut_groups(sequence, batching.groups, batching, world_size, random, in_turn)
     steps = count_steps(len(sequence), batching, world_size)
     by_step = _batch_sizes(len(sequence), steps * world_size, batching, world_size)
     sizes = np.ascontiguousarray(by_step.reshape(steps, world_size).T)
+    if in_turn:
+        return Cut(sequence, (np.cumsum(by_step) - by_step).reshape(steps, world_size).T, sizes)
     return Cut(sequence, np.cumsum(sizes).reshape(sizes.shape) - sizes, sizes)
 
 
@@ -120,7 +129,12 @@ def _batch_sizes(cells: int, count: int, batching: Batching, together: int = 1) 
 
 
 def _cut_groups(
-    sequence: Array, groups: Array, batching: Batching, world_size: int, random: np.random.RandomState | None
+    sequence: Array,
+    groups: Array,
+    batching: Batching,
+    world_size: int,
+    random: np.random.RandomState | None,
+    in_turn: bool,
 ) -> Cut:
     sequence, group_sizes = sort_by_group(sequence, groups, len(batching.group_names))
     counts = count_group_batches(group_sizes, batching, world_size)
@@ -137,7 +151,7 @@ def _cut_groups(
     batches = np.empty(len(batch_groups), np.int64)
     batches[np.argsort(batch_groups, kind="stable")] = np.arange(len(batch_groups))
     steps = len(batches) // world_size
-    by_rank = batches[: steps * world_size].reshape(world_size, steps)
+    by_rank = batches[: steps * world_size].reshape(world_size, steps, order="F" if in_turn else "C")
     return Cut(sequence, starts[by_rank], sizes[by_rank])
 
 

@@ -36,6 +36,11 @@ class Plan:
     order: Order
     batching: Batching
 
+    @property
+    def has_equal_epochs(self) -> bool:
+        """False if the steps depend on how many cells an epoch draws from each group."""
+        return self.order.kind != "sample" or self.batching.groups is None
+
     def steps(self, epoch: int, world_size: int) -> int:
         """Return each rank's steps in a whole epoch."""
         groups = self.batching.groups
@@ -72,7 +77,9 @@ class EpochPlan:
         self._plan = plan
         self._key = (plan.order.seed, epoch, segment_number)
         interleaving = None if plan.order.kind == "stored" else stream("interleave", *self._key)
-        self._cut: Cut = cut(sequence, plan.batching, world_size, interleaving)
+        # Draws without replacement must come in their order, over all ranks.
+        self._in_turn = plan.order.rotation is not None
+        self._cut: Cut = cut(sequence, plan.batching, world_size, interleaving, in_turn=self._in_turn)
         self.steps: int = self._cut.sizes.shape[1]
         # Windows hold whole batches and are of equal length, as a short last one would mix badly.
         n_windows = max(1, -(-self.steps // max(1, plan.order.window // plan.batching.size)))
@@ -111,7 +118,7 @@ class EpochPlan:
         """Return the places in the sequence of one window's cells, in the order that they are served."""
         steps = slice(self._edges[number], self._edges[number + 1])
         starts, sizes = self._cut.starts[rank, steps], self._cut.sizes[rank, steps]
-        if not self._plan.order.mixes and self._plan.batching.groups is None:
+        if not (self._plan.order.mixes or self._in_turn) and self._plan.batching.groups is None:
             return np.arange(starts[0], starts[-1] + sizes[-1])  # A rank's batches lie end to end.
         slots: Array = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         if not self._plan.order.mixes:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from cellpipes._plan.rotation import Rotation
 from cellpipes._plan.seeds import golden_points, permutation, position_dtype, stream
 from cellpipes._types import Array, Rows
 
@@ -21,7 +22,7 @@ _BLOCKS_AT_ONCE = 1 << 12
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """How positions are visited: as stored, shuffled, or drawn with replacement."""
+    """How positions are visited: as stored, shuffled, or drawn."""
 
     kind: Literal["stored", "shuffle", "sample"] = "stored"
     seed: int = 0
@@ -32,6 +33,8 @@ class Order:
     automatic: frozenset[str] = frozenset()
     draws: int = 0
     cumulative_weights: Array | None = field(default=None, repr=False)
+    # In their place, for draws without replacement.
+    rotation: Rotation | None = field(default=None, repr=False)
     # The positions by ascending row, where that is not their own order: blocks are runs of this.
     by_row: Array | None = field(default=None, repr=False)
     # The edges of the storage's row groups among those positions, if blocks are to lie within them.
@@ -51,6 +54,8 @@ class Order:
             return np.arange(count, dtype=position_dtype(count))
         if self.kind == "shuffle" and not self.mixes:
             return permutation(count, self.kind, self.seed, epoch)
+        if self.rotation is not None:
+            return self.rotation.sequence(self.draws, self.seed, epoch)
         random = stream(self.kind, self.seed, epoch)
         if self.kind == "sample":
             return _draw(count, self.draws, self.cumulative_weights, random)

@@ -61,12 +61,14 @@ class TokenizeStage(JoinableStage, PinningStage):
         order: str,
         values: bool,
         pad_value: float,
-        trim: bool,
+        trim: bool | int,
     ) -> None:
         schema = schema_of(pipe)
         schema.require_matrix(key, self.name)
         matrix = schema.matrices.get(key)
-        self.key, self.has_values, self.trim = key, bool(values), bool(trim)
+        self.key, self.has_values = key, bool(values)
+        # A batch's length is a multiple of this. With 0, it is not trimmed.
+        self.trim = _as_multiple(trim)
         self.length, self.width = _as_integer("length", length), matrix.width if matrix else None
         self.pad_token = _as_integer("pad", pad)
         self.layout = Layout(
@@ -94,13 +96,15 @@ class TokenizeStage(JoinableStage, PinningStage):
             )
         # A token and its mask take 9 bytes, and a value 4.
         self._row_bytes = (9 + 4 * self.has_values) * self.length
-        if not trim:  # A trimmed batch is only as long as its longest cell.
-            remedy = "Choose a shorter length, or pass trim=True to cut each batch to its longest cell."
-            if self.length > _MOST_TOKENS:
-                raise ValueError(f"length must be at most {_MOST_TOKENS:,}, not {self.length:,}. {remedy}")
-            rows = (feed_of(pipe).batch_size or 1) * (matrix.origin.rows_per_cell if matrix else 1)
-            require_batch_fits(rows * self._row_bytes, f"{rows:,} cells of {self.length:,} tokens", remedy)
-        self.entries_per_row = min(self.length, (self.width or 0) + self.n_special) if trim else self.length
+        shortest = self._trimmed_length(0)
+        remedy = "Choose a shorter length, or pass trim=True to cut each batch to its longest cell."
+        if shortest > _MOST_TOKENS:
+            name = "trim" if shortest == self.trim else "length"
+            raise ValueError(f"{name} must be at most {_MOST_TOKENS:,}, not {shortest:,}. {remedy}")
+        rows = (feed_of(pipe).batch_size or 1) * (matrix.origin.rows_per_cell if matrix else 1)
+        least_bytes = rows * shortest * self._row_bytes // self.length
+        require_batch_fits(least_bytes, f"{rows:,} cells of {shortest:,} tokens", remedy)
+        self.entries_per_row = self._trimmed_length((self.width or 0) + self.n_special)
         self.refuse_taken(self.width, cls=self.layout.cls, eos=self.layout.eos)
         self._new_keys = [f"{key}_tokens", f"{key}_mask", *[f"{key}_values"] * self.has_values]
         for new_key in self._new_keys:
@@ -117,7 +121,7 @@ class TokenizeStage(JoinableStage, PinningStage):
             "eos": None if eos == NO_TOKEN else eos,
             "order": None if by_rank else "feature",
             "values": pad_value if self.has_values else None,
-            "trim": self.trim or None,
+            "trim": True if self.trim == 1 else self.trim or None,
         }
         # An option at its default adds nothing, so that checkpoints from before it existed still match.
         given = "".join(f":{name}={value}" for name, value in options.items() if value is not None)
@@ -178,7 +182,7 @@ class TokenizeStage(JoinableStage, PinningStage):
 
     def _trimmed_length(self, longest: int) -> int:
         """Return the length of a batch whose longest cell has this many tokens."""
-        return min(self.length, max(longest, 1)) if self.trim else self.length
+        return min(self.length, -(-max(longest, 1) // self.trim) * self.trim) if self.trim else self.length
 
     def _with_kernel(self, matrix: AnyMatrix, seed: int, resources: Resources) -> list[torch.Tensor]:
         spans, width, allocate = spans_of(matrix), matrix.shape[1], output_allocator(resources)
@@ -385,6 +389,14 @@ def _feature_tokens(stage: TokenizeStage) -> Array:
             f"randomize draws among the features of {stage.key!r}, which the pipe does not know."
         )
     return np.arange(stage.width, dtype=np.int64)
+
+
+def _as_multiple(trim: object) -> int:
+    if trim is None or isinstance(trim, bool | np.bool_):
+        return int(bool(trim))
+    if not isinstance(trim, SupportsIndex) or operator.index(trim) < 0:
+        raise ValueError(f"trim must be True, False or a whole number such as 64, not {trim!r}.")
+    return operator.index(trim)
 
 
 def _as_share(name: str, value: object) -> float:

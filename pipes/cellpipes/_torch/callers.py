@@ -90,6 +90,18 @@ def refuse_resuming_loaders(what: str) -> None:
         )
 
 
+def refuse_fixed_length() -> None:
+    """Raise if Lightning's fit is asking for the length of a pipe whose epochs differ. It asks only once."""
+    stack = _stack()
+    if any(module.endswith(".loops.fit_loop") for module, _ in stack) and any(
+        frame.f_code.co_name == "sized_len" for _, frame in stack
+    ):
+        raise ValueError(
+            "The epochs of .sample() with by= differ in length, and Lightning would cut the longer ones "
+            "short. Give the pipe to cellpipes.lightning.DataModule, or use pipe.loader(steps=...)."
+        )
+
+
 def require_reachable_state() -> None:
     """Raise if a StatefulDataLoader is starting a dataset whose state it would not save, or save too early.
 

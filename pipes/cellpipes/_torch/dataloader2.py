@@ -97,9 +97,9 @@ class ServiceBase(MultiProcessingReadingService):
     def __init__(self, options: ExecutionOptions, sharding: Sharding) -> None:
         self.num_workers, self._options, self._sharding = options.workers, options, sharding
 
-    def initialize(self, datapipe: IterDataPipe[Any]) -> Session:
+    def initialize(self, datapipe: IterDataPipe[Any], steps: int | None = None) -> Session:
         """Take over a graph. Its workers start with the first epoch."""
-        self._session = Session(datapipe, self._options, self._sharding)
+        self._session = Session(datapipe, self._options, self._sharding, steps)
         return self._session
 
     def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> None:

@@ -58,9 +58,10 @@ class PipeDataset(IterableDataset[Any]):
         return vars(self) | {"_sharding": sharding, "_under_accelerate": callers.is_under_accelerate()}
 
     def __len__(self) -> int:
-        return self._own_feed().steps(
-            EpochSpec(self._epochs.upcoming, world_size=self._sharding.ranks().world_size)
-        )
+        feed = self._own_feed()
+        if feed.plan is not None and not feed.plan.has_equal_epochs:
+            callers.refuse_fixed_length()
+        return feed.steps(EpochSpec(self._epochs.upcoming, world_size=self._sharding.ranks().world_size))
 
     def __iter__(self) -> Iterator[Any]:
         if self._under_accelerate or callers.is_under_accelerate():

@@ -135,7 +135,10 @@ class StageNode(DescribedNode):
         return (batch.value for batch in run_alone(feed, stages, spec))
 
     def __len__(self) -> int:
-        return feed_of(self).steps(EpochSpec(self._epochs.upcoming))
+        feed = feed_of(self)
+        if feed.plan is not None and not feed.plan.has_equal_epochs:
+            callers.refuse_fixed_length()
+        return feed.steps(EpochSpec(self._epochs.upcoming))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of this pipe's next iteration, directly or in torch's `DataLoader`.

@@ -11,8 +11,9 @@ from torch.utils.data import BatchSampler, SequentialSampler
 
 from cellpipes._engine import ranks
 from cellpipes._engine.engine import ExecutionOptions, Stats
-from cellpipes._engine.epochs import EpochCounter, read_state, write_state
+from cellpipes._engine.epochs import EpochCounter, Position, read_state, write_state
 from cellpipes._engine.stage import EpochSpec
+from cellpipes._engine.steps import StepCounter, no_steps
 from cellpipes._errors import warn
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
@@ -26,10 +27,14 @@ T = TypeVar("T")
 class Session:
     """What the reading service hands DataLoader2 to iterate, in place of the user's datapipe."""
 
-    def __init__(self, pipe: IterDataPipe[Any], options: ExecutionOptions, sharding: ranks.Sharding) -> None:
+    def __init__(
+        self, pipe: IterDataPipe[Any], options: ExecutionOptions, sharding: ranks.Sharding, steps: int | None
+    ) -> None:
         self.pipe, self.sharding = pipe, sharding
         self.graph = BoundGraph(pipe, options)
         self.epochs = EpochCounter()
+        # With `steps`, `epochs` counts iterations, and this has the position in the data.
+        self.by_steps = None if steps is None else StepCounter(steps)
         # For third-party random stages. It is drawn if they need it and none is given.
         self.seed: int | None = None
         self.has_failed = False
@@ -41,8 +46,19 @@ class Session:
         self._made_in = os.getpid()
 
     def __len__(self) -> int:
+        if self.by_steps is not None:
+            return self.by_steps.steps
         own = self.sharding.ranks()
         return self.graph.steps(EpochSpec(self.epochs.current, own.rank, own.world_size))
+
+    @property
+    def has_equal_epochs(self) -> bool:
+        """False if it is known that the iterations may differ in length."""
+        return self.by_steps is not None or self.graph.plan is None or self.graph.plan.has_equal_epochs
+
+    @property
+    def _data_position(self) -> Position:
+        return (self.by_steps or self.epochs).position
 
     def __iter__(self) -> Iterator[Any]:
         callers.refuse_resuming_loaders("Loader")
@@ -60,8 +76,8 @@ class Session:
             )
         self.epochs.on_iter()
         for engine in (node.engine for node in self.graph.engine_nodes):
-            if engine.feed.plan is not None and not own.communicates and not self.epochs.position.segments:
-                engine.feed.plan.steps(self.epochs.position.epoch, own.world_size)  # Raises if no cut fits.
+            if engine.feed.plan is not None and not own.communicates and not self._data_position.segments:
+                engine.feed.plan.steps(self._data_position.epoch, own.world_size)  # Raises if no cut fits.
             engine.start_workers()
         return self._batches(self._iteration, own)
 
@@ -73,7 +89,7 @@ class Session:
             try:
                 with cpu_by_default():
                     if values is None:
-                        spec, values = self._begin_epoch(own)
+                        spec, values = self._begin_iteration(own)
                     ready = list(itertools.islice(values, 1))
             except BaseException as error:
                 self.has_failed = isinstance(error, Exception)
@@ -86,17 +102,49 @@ class Session:
                 self._end_epoch(own)
                 return
             stats.batches += 1
-            last = self.graph.last_node
-            self.epochs.on_batch(spec, spec.first_step + stats.batches, last is not None and last.gave_last)
+            is_last = self.by_steps is None and self._gave_last()
+            self.epochs.on_batch(spec, spec.first_step + stats.batches, is_last)
             yield ready.pop()
         self.has_failed = True
         raise RuntimeError(
             "This iterator is invalidated: its loader was closed, loaded a state, or began another epoch."
         )
 
-    def _begin_epoch(self, own: ranks.Ranks) -> tuple[EpochSpec, Iterator[Any]]:
-        start, graph = self.epochs.begin(), self.graph
-        self._stats = Stats()
+    def _gave_last(self) -> bool:
+        return self.graph.last_node is not None and self.graph.last_node.gave_last
+
+    def _begin_iteration(self, own: ranks.Ranks) -> tuple[EpochSpec, Iterator[Any]]:
+        start, self._stats = self.epochs.begin(), Stats()
+        if self.by_steps is None:
+            return self._begin_epoch(start, own)
+        self.by_steps.begin(start, self.graph.plan, own.world_size)
+        return start.spec(own.rank, own.world_size, 0), self._run_on(self.by_steps, own)
+
+    def _run_on(self, counter: StepCounter, own: ranks.Ranks) -> Iterator[Any]:
+        """Yield the steps that are left, from as many epochs as that takes."""
+        spec = None
+        while counter.left:
+            if counter.position.finished:
+                counter.position = Position(counter.position.epoch + 1)
+            start = counter.position
+            if spec is None or self.graph.plan is not None:
+                spec, values = self._begin_epoch(start, own)
+            else:  # With no plan, the ranks' epochs may end at different steps, so they cannot synchronise.
+                spec = spec._replace(epoch=start.epoch)
+                values = self.graph.run(spec, self._stats)
+            step = spec.first_step
+            while counter.left and (ready := list(itertools.islice(values, 1))):
+                step += 1
+                counter.on_batch(Position.after(spec, step, self._gave_last()))
+                yield ready.pop()
+            if counter.left:
+                if not counter.position.segments:
+                    raise no_steps(spec.epoch, own.world_size)
+                counter.position = counter.position._replace(finished=True)
+        self.graph.abandon()
+
+    def _begin_epoch(self, start: Position, own: ranks.Ranks) -> tuple[EpochSpec, Iterator[Any]]:
+        graph = self.graph
         if self._next_seed is not None:
             self.reseed(self._next_seed)
         if own.communicates:
@@ -104,6 +152,8 @@ class Session:
             self.seed, settings = ranks.gather((self.seed, graph.settings()), own.peers)[0]
             graph.adopt(settings)
             where = {"epoch": start.epoch, "steps taken": [*map(list, start.segments)]}
+            if self.by_steps is not None:
+                where["steps left"] = self.by_steps.left
             ranks.require_agreement(where | graph.description(), own.peers)
         seed = self.seed or 0
         if own.has_replicas or len(own.peers) > own.world_size:
@@ -114,7 +164,7 @@ class Session:
         spec = start.spec(own.rank, own.world_size, seed)
         if start.finished:
             return spec, iter(())
-        self.steps_left()  # Raises with a remedy, if the rest of a resumed epoch fits no cut.
+        self._steps_left(own)  # Raises with a remedy, if the rest of a resumed epoch fits no cut.
         return spec, graph.run(spec, self._stats)
 
     def _end_epoch(self, own: ranks.Ranks) -> None:
@@ -139,17 +189,22 @@ class Session:
         return copy.deepcopy(self._stats)
 
     def steps_left(self) -> int | None:
-        """Return this rank's remaining steps, if the epoch was begun on another number of ranks."""
-        own, plan = self.sharding.ranks(), self.graph.plan
-        spec = self.epochs.position.spec(own.rank, own.world_size, 0)
+        """Return this rank's remaining steps, if another number of ranks has changed their count."""
+        return None if self.by_steps is not None else self._steps_left(self.sharding.ranks())
+
+    def _steps_left(self, own: ranks.Ranks) -> int | None:
+        plan, spec = self.graph.plan, self._data_position.spec(own.rank, own.world_size, 0)
         if plan is None or not spec.done_segments:
             return None
         try:
             return plan.epoch(spec.epoch, own.world_size, spec.done_segments).steps - spec.first_step
         except ValueError as error:
+            remedy = f"skip them with set_epoch({spec.epoch + 1})"
+            if self.by_steps is not None:
+                remedy = "resume from an earlier checkpoint, or take a step on the old number of ranks first"
             error.add_note(
                 "This epoch began on another number of ranks. If its last cells cannot be shared "
-                f"among {own.world_size}, skip them with set_epoch({spec.epoch + 1})."
+                f"among {own.world_size}, {remedy}."
             )
             raise
 
@@ -164,7 +219,7 @@ class Session:
 
     def reseed(self, seed: int) -> None:
         """Take a seed, but not within an epoch: its position counts batches of the old order."""
-        position = self.epochs.position
+        position = self._data_position
         if position.segments and not position.finished:
             self._next_seed = seed
             return
@@ -172,12 +227,20 @@ class Session:
         self.graph.adopt_in_all({"seed": seed})
 
     def state_dict(self) -> dict[str, Any]:
-        node = self._resumable_node()
-        return write_state(self.epochs.position, node.engine.feed.settings(), node.identity())
+        node, position = self._resumable_node(), self.epochs.position
+        if self.by_steps is None:
+            return write_state(position, node.engine.feed.settings(), node.identity())
+        position, entry = self.by_steps.state(position, self.graph.plan, self.sharding.ranks().world_size)
+        return write_state(position, node.engine.feed.settings(), node.identity()) | {"steps": entry}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         node = self._resumable_node()
         position, settings = read_state(state, node.engine.feed, node.identity())
+        if ("steps" in state) != (self.by_steps is not None):
+            theirs, remedy = ("with", "Pass steps=") if "steps" in state else ("without", "Leave steps= out")
+            raise ValueError(f"The state comes from a loader {theirs} steps=. {remedy} to resume from it.")
+        if self.by_steps is not None:
+            position = self.by_steps.load(position, state)
         self._abandon()
         self.graph.adopt([settings])
         self._is_seeded, self._next_seed = True, None

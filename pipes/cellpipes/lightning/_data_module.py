@@ -11,7 +11,7 @@ from cellpipes import Loader
 from cellpipes._api.hints import refuse_unknown_options
 from cellpipes._runtime.machine import usable_cpus
 from cellpipes._torch.datapipes import IterDataPipe
-from cellpipes.lightning._loaders import RepeatingLoader, TrainingLoader, overfits, ranks_of
+from cellpipes.lightning._loaders import EvaluationLoader, RepeatingLoader, TrainingLoader, overfits, ranks_of
 
 _Pipe: TypeAlias = IterDataPipe[Any]
 _Pipes: TypeAlias = _Pipe | Sequence[_Pipe] | None
@@ -53,7 +53,8 @@ class DataModule(LightningDataModule):
         A pipe for each stage, or None. All but `train` may be lists of pipes. They are kept as attributes,
         which a subclass may set in `setup`.
     workers, **loader_options
-        Passed to each `Loader`. The ranks are by default the Trainer's.
+        Passed to each `Loader`. The ranks are by default the Trainer's. `steps` is for `train` alone, and
+        sets the length of the Trainer's epochs.
 
     Examples
     --------
@@ -117,9 +118,11 @@ class DataModule(LightningDataModule):
     def train_dataloader(self) -> Any:
         """Return the loader of `train`, which stays the same until the pipe changes or the stage ends."""
         loader = self._loaders("train")
-        if self._to_load and isinstance(loader, TrainingLoader):
-            loader.load_state_dict(self._to_load)
-            self._to_load = None
+        if isinstance(loader, TrainingLoader):
+            loader.on_reload()
+            if self._to_load:
+                loader.load_state_dict(self._to_load)
+                self._to_load = None
         return loader
 
     def val_dataloader(self) -> Any:
@@ -171,9 +174,9 @@ class DataModule(LightningDataModule):
         return loaders if isinstance(given, list | tuple) else loaders[0]
 
     def _make_loader(self, role: str, pipe: _Pipe) -> Loader:
+        options = self._options if role == "train" else {**self._options, "steps": None}
         if self.trainer is None:
-            return Loader(pipe, **self._options)
-        options = self._options
+            return Loader(pipe, **options)
         if all(options.get(name) is None for name in _RANK_OPTIONS):
             options = {**options, **ranks_of(self.trainer)}
         if options.get("threads") is None and self.trainer.num_devices > 1:
@@ -181,7 +184,7 @@ class DataModule(LightningDataModule):
         if role == "train":
             return TrainingLoader(pipe, self.trainer, **options)
         is_overfitting = overfits(self.trainer) and self.trainer.state.fn == "fit"
-        return (RepeatingLoader if is_overfitting else Loader)(pipe, **options)
+        return (RepeatingLoader if is_overfitting else EvaluationLoader)(pipe, **options)
 
     def _close(self, role: str) -> None:
         for _, loader in self._open.pop(role, ()):

@@ -43,7 +43,16 @@ class _EpochHook(SequentialSampler):
         self.set_epoch = set_epoch
 
 
-class RepeatingLoader(Loader):
+class EvaluationLoader(Loader):
+    """A loader that has no length if its epochs differ, since the Trainer would keep the first one's."""
+
+    def __len__(self) -> int:
+        if not self.datapipe.has_equal_epochs:
+            raise TypeError("The epochs of this loader differ in length.")
+        return len(self.datapipe)
+
+
+class RepeatingLoader(EvaluationLoader):
     """A loader that gives its first epoch every time, for `overfit_batches`."""
 
     @property
@@ -75,6 +84,17 @@ class TrainingLoader(Loader):
         # The states around the latest step, and the number of steps before that one.
         self._before = self._after = self._snapshot()
         self._step: int | None = None
+        if not self.datapipe.has_equal_epochs:
+            # Only then does the Trainer ask for the length of each epoch.
+            trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+
+    def __len__(self) -> int:
+        return len(self.datapipe)
+
+    def on_reload(self) -> None:
+        """End an epoch whose last batch has come. The Trainer stops there, and asks for the next length."""
+        if self.datapipe.epochs.position.finished:
+            self.datapipe.epochs.finish()
 
     @property
     def sampler(self) -> Any:
@@ -100,7 +120,8 @@ class TrainingLoader(Loader):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "format_version" in state_dict:  # From a run that gave the Trainer a plain Loader.
-            state_dict = {"epoch": state_dict["epoch"], "loader": state_dict, "unfinished": True}
+            epoch = state_dict["steps"]["iteration"] if "steps" in state_dict else state_dict["epoch"]
+            state_dict = {"epoch": epoch, "loader": state_dict, "unfinished": True}
         try:
             if state_dict["loader"] is not None:
                 super().load_state_dict(state_dict["loader"])
@@ -122,6 +143,9 @@ class TrainingLoader(Loader):
         if self._is_resuming and self._after["unfinished"] and self._after["loader"] is not None:
             with contextlib.suppress(ValueError):  # If no cut is possible, iteration explains it.
                 self._recount(self.datapipe.steps_left())
+        elif self._is_resuming and self._progress.is_last_batch and not self.datapipe.has_equal_epochs:
+            # The Trainer tells that its epoch is over by a length, and has taken that of the next epoch.
+            self._move_count(int(self._trainer.num_training_batches))
         elif self._after["epoch"] is None and self._iterated_in is None and not overfits(self._trainer):
             self.set_epoch(epoch)  # For `len`, which Lightning asks next.
 
@@ -130,10 +154,14 @@ class TrainingLoader(Loader):
         limit, current = self._trainer.limit_train_batches, self._progress.current
         if steps_left is None or current.ready == 0 or (isinstance(limit, int) and limit < len(self)):
             return
-        shift = min(len(self) - steps_left, self._trainer.num_training_batches - 1) - current.processed
+        self._move_count(int(min(len(self) - steps_left, self._trainer.num_training_batches - 1)))
+        self._progress.is_last_batch, self._is_recounted = False, True
+
+    def _move_count(self, processed: int) -> None:
+        current = self._progress.current
+        shift = processed - current.processed
         for counter in ("ready", "started", "processed", "completed"):
             setattr(current, counter, getattr(current, counter) + shift)
-        self._progress.is_last_batch, self._is_recounted = False, True
 
     def _require_epoch_boundary(self) -> None:
         """Raise if the Trainer has restored a step within an epoch, for which there is no position."""
@@ -158,7 +186,7 @@ class TrainingLoader(Loader):
         is_in_epoch, self._is_recounted = is_resuming and (is_in_epoch or self._is_recounted), False
         if is_in_epoch and saved["unfinished"] and saved["loader"] is not None:
             super().load_state_dict(saved["loader"])  # A call of `set_epoch` may have dropped it.
-            self.set_epoch(saved["loader"]["epoch"])
+            self.set_epoch(self.datapipe.epochs.position.epoch)
             return True
 
         if saved["epoch"] is None and (is_resuming or iterated_in is None):

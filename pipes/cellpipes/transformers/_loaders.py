@@ -129,6 +129,8 @@ class ModelBatches(LikeDataLoader):
     def n_cells(self) -> int | None:
         """The cells of an epoch, over all ranks."""
         plan = self.feed.plan
+        if plan is not None and self.loader.datapipe.by_steps is not None:
+            return len(self) * plan.batching.size * self.loader.datapipe.sharding.ranks().world_size
         return None if plan is None else plan.order.length(plan.count)
 
 
@@ -148,7 +150,8 @@ class TrainingBatches(ModelBatches):
         if self._steps is not None and self._steps != len(self.loader):
             raise ValueError(
                 f"Trainer takes {self._steps} steps in every epoch, but epoch {self.loader.epoch} of this "
-                f"pipe has {len(self.loader)}. With by=, use .shuffle() in place of .sample()."
+                f"pipe has {len(self.loader)}. "
+                "Pass pipe.loader(steps=...) in place of the pipe, or use .shuffle() and not .sample()."
             )
         return map(self._inputs, self.loader)
 

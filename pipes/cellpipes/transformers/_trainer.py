@@ -209,6 +209,8 @@ def _load_position(loader: Loader, checkpoint: str, accumulation_steps: int) -> 
 
     if Path(checkpoint, _STATE_FILE).is_file():
         loader.load_state_dict(_read(checkpoint, _STATE_FILE))
+        if (counter := loader.datapipe.by_steps) and loader.datapipe.epochs.position.steps == counter.steps:
+            loader.set_epoch(loader.epoch + 1)  # A whole iteration has been trained on.
         position = loader.datapipe.epochs.position
         steps = 0 if position.finished else position.steps
         if (steps and loader.datapipe.steps_left() is not None) or (loader.epoch, steps) != due:
