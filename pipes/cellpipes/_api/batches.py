@@ -430,7 +430,6 @@ class Batches(StageNode, Generic[BatchT]):
         """
         return feature_statistics(self, key, by)
 
-    @with_hints
     def to_anndata(
         self, *, X: str | None = None, layers: Names = (), obsm: Names = (), obs: Names = ()
     ) -> AnnData:
@@ -496,6 +495,7 @@ class Batches(StageNode, Generic[BatchT]):
 
         results.write(request.Request(self, "write", X, layers, obsm, obs), path, overwrite=overwrite)
 
+    @with_hints
     def loader(
         self,
         workers: int = 0,
