@@ -51,9 +51,11 @@ Advance = Callable[[int], object]
 def new_store(draft: Path, *, is_mudata: bool, is_zarr: bool = False) -> Iterator[Group]:
     """Yield the root of a new HDF5 file or zarr store."""
     if is_zarr:
+        # The format that anndata itself writes. From its 0.13, the setting is deprecated.
+        form = anndata.settings.zarr_write_format if version("anndata").startswith("0.12.") else 3
         # A chunk of zeros that was left out could not be told from one that was lost.
         with zarr.config.set({"array.write_empty_chunks": True}):
-            yield zarr.open_group(draft, mode="w-", zarr_format=anndata.settings.zarr_write_format)
+            yield zarr.open_group(draft, mode="w-", zarr_format=form)
         return
     with _new_hdf5(draft, _MUDATA_HEADER_BYTES if is_mudata else 0) as file:
         yield file
@@ -132,7 +134,7 @@ def write_maps(root: Group, obs_rows: Mapping[str, Array], var_rows: Mapping[str
 
 def write_table(parent: Group, name: str, index: pd.Index, columns: NamedColumns) -> list[str]:
     """Write one column at a time, and return the names of those that the store has no place for."""
-    group = tag(parent.create_group(name), "dataframe", "0.2.0")
+    group = parent.create_group(name)
     written, refused = [], []
     for column, values in columns:
         if _is_free(group, column):
@@ -144,7 +146,8 @@ def write_table(parent: Group, name: str, index: pd.Index, columns: NamedColumns
     key = index.name if isinstance(index.name, str) and _is_free(group, index.name) else "_index"
     write_elem(group, key, as_names(index))
     order = np.array(written, h5py.string_dtype()) if isinstance(group, h5py.Group) else written
-    group.attrs.update({"_index": key, "column-order": order})
+    # Only now, since the newest anndata keeps the column order of a table that it writes into.
+    tag(group, "dataframe", "0.2.0").attrs.update({"_index": key, "column-order": order})
     return refused
 
 
