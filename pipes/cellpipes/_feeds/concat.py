@@ -106,7 +106,7 @@ def _all_labels(parts: Sequence[_Part], key: str) -> pd.Index:
 def _with_own_codes(stacked: Column, parts: Sequence[_Part], key: str) -> Column:
     """Keep the codes if all parts agree on them, and keep the -1 of a label that a part has left out."""
     own = [part.coded_column(key) for part in parts]
-    labels = own[0] and own[0].categories
+    labels = own[0].categories if own[0] else None
     if labels is not None and all(each and labels.equals(each.categories) for each in own):
         return Column(np.concatenate([each.values for each in own if each]), labels)
     if stacked.categories is None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._kernels.draws import DRAW_BITS, Spans, draw, one_of
-from cellpipes._kernels.gather import NOT_CANONICAL, OUT_OF_RANGE, check_row, copy, sort_and_sum
+from cellpipes._kernels.gather import OUT_OF_RANGE, check_row, copy
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.ranking import SortSpace, rank, sort_space
 from cellpipes._types import Array
@@ -44,15 +44,10 @@ class Row(NamedTuple):
 
     slots: Array
     values: Array
-    # For `sort_and_sum`. `sums` is empty unless columns share a slot.
-    bounds: Array
-    marks: Array
-    sums: Array
 
 
-def row_space(longest: int, n_sums: int) -> Row:
-    marks = np.zeros(-(-n_sums // 64), np.uint64)
-    return Row(np.empty(longest, np.int64), np.empty(longest), np.zeros(2, np.int64), marks, np.empty(n_sums))
+def row_space(longest: int) -> Row:
+    return Row(np.empty(longest, np.int64), np.empty(longest))
 
 
 @inner_loop
@@ -74,13 +69,6 @@ def _keep(columns: Array, values: Array, slots: Array, row: Row) -> int:
         row.slots[size], row.values[size] = slot, value
         size += np.uint64((slot >= 0) & (abs(value) > 0))
     return np.int64(size)  # type: ignore[return-value]
-
-
-@inner_loop
-def _sum_shared(row: Row, size: int, no_slots: Array) -> int:
-    row.bounds[1] = size
-    sort_and_sum(row.bounds, row.slots, row.values, row.marks, row.sums)
-    return _keep(row.slots[: row.bounds[1]], row.values, no_slots, row)  # Values may have cancelled.
 
 
 @inner_loop
@@ -171,8 +159,6 @@ def tokenize_rows(
         if check_row(columns, width) & OUT_OF_RANGE:
             return -1
         size = _keep(columns, data[starts[i] : ends[i]], tables.slots, row)
-        if row.sums.size and check_row(row.slots[:size], row.sums.size) & NOT_CANONICAL:
-            size = _sum_shared(row, size, tables.slots[:0])
         if layout.by_rank:
             _order_by_rank(row, size, tables.scale, space)
         else:

@@ -13,7 +13,8 @@ import torch
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._kernels.draws import DRAW_BITS
 from cellpipes._kernels.ranking import sort_space
-from cellpipes._matrix.matrix import refuse_columns
+from cellpipes._matrix.columns import ColumnMap
+from cellpipes._matrix.matrix import RowSpans, refuse_columns
 from cellpipes._plan.seeds import digest
 from cellpipes._rowpass.operations import PerFeature, require_width
 from cellpipes._rowpass.transforms import AnyMatrix, spans_of, suits_kernels
@@ -88,8 +89,8 @@ class TokenizeStage(JoinableStage, PinningStage):
             raise ValueError('scale only changes ranks, and order="feature" has none. Leave one of them out.')
         # With no vocabulary, each column is its own slot and its own token.
         self.vocabulary, self.scale = find_tables(key, matrix, vocabulary, scale)
-        self._has_sums = self.vocabulary is not None and self.vocabulary.has_shared_tokens()
-        if values and self._has_sums and any(stage.out == key for stage in stages_of(pipe, BinStage)):
+        self._summing = self.vocabulary.summing() if self.vocabulary else None
+        if values and self._summing and any(stage.out == key for stage in stages_of(pipe, BinStage)):
             raise ValueError(
                 f"Some features of {key!r} share a token, and the sum of their bins would be no bin. "
                 "Before .bin(), select one feature for each token."
@@ -186,17 +187,20 @@ class TokenizeStage(JoinableStage, PinningStage):
 
     def _with_kernel(self, matrix: AnyMatrix, seed: int, resources: Resources) -> list[torch.Tensor]:
         spans, width, allocate = spans_of(matrix), matrix.shape[1], output_allocator(resources)
+        slots = self.vocabulary.slots.values if self.vocabulary else np.empty(0, np.int32)
+        if self._summing:
+            spans, width, slots = _summed(spans, self._summing, resources), self._summing.width, slots[:0]
         size = int((spans.ends - spans.starts).max(initial=0))
         length = self._trimmed_length(size + self.n_special)
         tokens, mask = (allocate((len(matrix), length), np.dtype(kind)) for kind in (np.int64, bool))
         dtype = NUMPY_FLOATS[_value_type(matrix)]
         values = allocate(tokens.shape, dtype) if self.has_values else np.empty((0, 0), dtype)
         tables = Tables(
-            self.vocabulary.slots.values if self.vocabulary else np.empty(0, np.int32),
+            slots,
             self.vocabulary.tokens.values if self.vocabulary else np.empty(0, np.int64),
             self.scale.values if self.scale else np.empty(0),
         )
-        scratch = row_space(size, len(tables.tokens) if self._has_sums else 0), sort_space(size)
+        scratch = row_space(size), sort_space(size)
         longest = tokenize_rows(spans[:4], width, tables, self.layout, seed, *scratch, (tokens, mask, values))
         if longest < 0:
             refuse_columns(spans, width, "A matrix in the batch")
@@ -239,7 +243,7 @@ class TokenizeStage(JoinableStage, PinningStage):
         slots = vocabulary.slots.on(flat.columns.device)[flat.columns].long()
         values = flat.values.where((slots >= 0) & ~flat.values.isnan(), 0)
         slots = slots.clamp(min=0)
-        if self._has_sums:
+        if self._summing:
             order = flat.order_by(slots)
             slots, values = slots[order], values[order]
             is_first = torch.ones_like(slots, dtype=torch.bool)
@@ -359,6 +363,15 @@ class MaskTokensStage(JoinableStage, PinningStage):
             out = table[one_of(len(table), drawn)].where(drawn < limits.changed, source)
         labels = source.where(drawn < limits.chosen, NO_LABEL)
         return out.masked_fill(drawn < limits.masked, self.token), labels
+
+
+def _summed(spans: RowSpans, columns: ColumnMap, resources: Resources) -> RowSpans:
+    """Add up the columns that share a slot. NaN makes no token, so it adds nothing."""
+    if spans.data.dtype.kind == "f" and (is_nan := np.isnan(spans.data)).any():
+        spans = spans._replace(data=np.where(is_nan, 0, spans.data))
+    summed = columns.apply(spans, np.dtype(np.float64), "A matrix in the batch", resources.allocate)
+    assert isinstance(summed, RowSpans)
+    return summed
 
 
 def _value_type(matrix: AnyMatrix) -> torch.dtype:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cellpipes._errors import warn
 from cellpipes._imports import pd
+from cellpipes._matrix.columns import ColumnMap
 from cellpipes._rowpass.operations import PerFeature
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import flat_list, has_names, look_up, unknown_names
@@ -23,8 +24,10 @@ class Vocabulary(NamedTuple):
     # Each slot's token (int64).
     tokens: PerFeature
 
-    def has_shared_tokens(self) -> bool:
-        return bool(np.count_nonzero(self.slots.values >= 0) > len(self.tokens.values))
+    def summing(self) -> ColumnMap | None:
+        """Return the map from columns to slots, if some columns share one."""
+        columns = ColumnMap(self.slots.values, len(self.tokens.values))
+        return columns if columns.most_summed > 1 else None
 
 
 def find_tables(
