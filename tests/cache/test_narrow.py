@@ -167,10 +167,11 @@ class Counted(formats.Matrix):
     """A matrix that counts the rows that are read."""
 
     def __init__(self, matrix):
-        self.matrix, self.shape, self.dtype, self.n_read = matrix, matrix.shape, matrix.dtype, 0
+        self.matrix, self.shape, self.dtype, self.reads = matrix, matrix.shape, matrix.dtype, []
+        self.is_sparse = scipy.sparse.issparse(matrix)
 
     def read(self, rows):
-        self.n_read += len(rows)
+        self.reads.append(len(rows))
         return self.matrix[rows]
 
 
@@ -180,12 +181,12 @@ def test_the_source_is_read_once_and_never_again(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     formats.register("counted", lambda source: formats.Modality(data.obs, data.var, {"X": source}))
     pipe = prepared(cellpipes.open(matrix).shuffle(0).batch(64))
-    matrix.n_read = 0
+    matrix.reads.clear()
     cached = pipe.cache()
     first, second = ([batch["index"].tolist() for batch in cached] for _ in range(2))
     scaled = cached.scale("X", statistics := cached.statistics("X"))
     assert len(list(scaled)) == 5
-    assert matrix.n_read == 300
+    assert sum(matrix.reads) == 300
     assert first != second
     pd.testing.assert_frame_equal(statistics, pipe.statistics("X"))
 
@@ -298,6 +299,15 @@ def test_a_copy_has_the_sums_and_a_pipe_that_is_gone_frees_them():
     finally:
         tracemalloc.stop()
     assert left < 4 * n_cells
+
+
+def test_a_build_reads_few_rows_at_a_time_however_few_features_it_keeps(monkeypatch):
+    matrix = Counted(np.broadcast_to(np.float32(1), (400, 50_000)))
+    obs, var = (pd.DataFrame(index=[f"g{i}" for i in range(size)]) for size in matrix.shape)
+    monkeypatch.setattr(registry, "_registered", {})
+    formats.register("counted", lambda source: formats.Modality(obs, var, {"X": source}))
+    cellpipes.open(matrix).batch().normalize("X").select("X", GENES).cache()
+    assert max(matrix.reads) < 100
 
 
 def test_no_cells_give_no_batches():

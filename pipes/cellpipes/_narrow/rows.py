@@ -112,6 +112,7 @@ class NarrowRows(ColumnMapped):
     ) -> None:
         super().__init__(base, ColumnMap.taking(columns, base.shape[1]))
         self._rows, self._sums, self.n_sums = rows, sums, 1 + len(sums)
+        self.read_profile = base.read_profile  # A build sizes its parts by this, and reads whole rows.
 
     def provenance(self) -> Provenance | None:
         known = super().provenance()
