@@ -153,11 +153,14 @@ assert len(losses) == 7 and abs(losses.iloc[0] - np.log(len(names))) < 0.1
 assert losses.iloc[-1] < 0.9 * losses.iloc[0], losses.tolist()
 embeddings, types = adata.obsm["X_bert"], adata.obs[LABEL].astype(str).to_numpy()
 assert adata.obs_names.equals(whole.obs_names) and embeddings.shape == (len(whole), 32)
-np.testing.assert_allclose(embeddings[::-7], embed(model, raw.subset(slice(None, None, -7))), atol=1e-4)
+def embedded(cells):
+    return torch.cat([embed(batch)["z"] for batch in tokenized(cells).to(model.device)]).cpu().numpy()
+np.testing.assert_allclose(embeddings[::-7], embedded(raw.subset(slice(None, None, -7))), atol=1e-4)
 accuracy = cross_val_score(KNeighborsClassifier(), embeddings, types, cv=2).mean()
 assert accuracy > (0.95 if SIMULATED else 1.5 * adata.obs[LABEL].value_counts(normalize=True).max()), accuracy
 if SIMULATED:  # Even random weights tell these types apart, so training must do so far more clearly.
-    before, after = (silhouette_score(x, types) for x in (embed(BertForMaskedLM(config), raw), embeddings))
+    model = BertForMaskedLM(config).eval()
+    before, after = (silhouette_score(x, types) for x in (embedded(raw), embeddings))
     assert after > 1.5 * before > 0, (before, after)
 """,
     "6_perturbation_screen": """
