@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import scvi
 import torch
+from scipy.sparse import issparse
 from scvi.model.base import BaseModelClass
 
 from cellpipes import Batches, Cells
+from cellpipes._errors import listing
 from cellpipes.scvi import _building, _internals
 from cellpipes.scvi._building import NOTES, SAMPLE_SIZE, shared_seed
 from cellpipes.scvi._data_modules import DataModule, Part
@@ -31,6 +34,8 @@ from cellpipes.scvi._inputs import (
 )
 
 _TRAIN_SIZE = 0.9  # scvi-tools' default.
+# The argument with which scvi-tools' methods choose among each modality's features.
+_FEATURE_LISTS = {"rna": "gene_list", "atac": "region_list", "protein": "protein_list"}
 _SPLITTER_OPTIONS = (
     "datamodule",
     "datasplitter_kwargs",
@@ -325,11 +330,39 @@ class Model:
             raise TypeError("Choose the cells by passing Cells, such as cells.subset(indices).")
         batches = self.batches(cells, batch_size=batch_size, missing=missing, device=self.scvi_model.device)
         function = getattr(self.scvi_model, method)
-        # Some have no `dataloader`, and those that have one ignore `transform_batch` beside it.
-        if "dataloader" in inspect.signature(function).parameters and "transform_batch" not in options:
+        # Some have no `dataloader`, and those that impute ignore `transform_batch` and `gene_list` beside it.
+        if "dataloader" in inspect.signature(function).parameters and not method.startswith("get_normalized"):
             return function(dataloader=batches, **options)
         with _internals.reading(self.scvi_model, batches):
             return function(**options)
+
+    def _impute(
+        self, method: str, roles: Sequence[str], cells: Cells | None, options: dict[str, Any]
+    ) -> list[Any]:
+        """Return a method's estimates for these modalities, labelled as scvi-tools would label them."""
+        if lacking := [role for role in roles if role not in self._inputs.modalities]:
+            raise ValueError(f"This model was built without {lacking[0]}, so it has no {method}.")
+        batches = np.atleast_1d(options.get("transform_batch", [])).tolist()
+        for label in self._untrained.get(self._inputs.batch_key or "", ()):
+            if label in batches:
+                raise ValueError(f"transform_batch= cannot be {label!r}: the model has no cells of it.")
+        features = [self._inputs.modalities[role].features.astype(str) for role in roles]
+        masks = [
+            _chosen(own, _FEATURE_LISTS[role], options) for own, role in zip(features, roles, strict=True)
+        ]
+        # MULTIVI looks for the regions in its second modality, so without RNA they are chosen here.
+        picks_late = "rna" not in self._inputs.modalities and options.pop("region_list", None) is not None
+        wants_arrays, options["return_numpy"] = options.get("return_numpy"), True
+        found = self._apply(method, cells, **options)
+        estimates = list(found) if len(roles) > 1 else [found[:, masks[0]] if picks_late else found]
+        if wants_arrays or estimates[0].ndim > 2:
+            return estimates
+        barcodes = barcodes_of(self._resolve(cells))
+        make = pd.DataFrame.sparse.from_spmatrix if issparse(estimates[0]) else pd.DataFrame
+        return [
+            make(values, index=barcodes, columns=names[mask])
+            for values, names, mask in zip(estimates, features, masks, strict=True)
+        ]
 
     @property
     def _weighs_each_cell(self) -> bool:
@@ -411,3 +444,14 @@ class Model:
 
 def _as_list(names: str | Sequence[str] | None) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def _chosen(features: pd.Index, option: str, options: dict[str, Any]) -> Any:
+    """Return a mask of the features that an option lists. scvi-tools would pass over unknown names."""
+    if options.get(option) is None:
+        return np.ones(len(features), bool)
+    # scvi-tools searches it for each feature, which in a list of regions takes minutes.
+    options[option] = wanted = pd.Index(_as_list(options[option]))
+    if unknown := wanted.difference(features, sort=False).tolist():
+        raise KeyError(f"The model has no {listing(unknown, 5)} of {option}= among its features.")
+    return features.isin(wanted)

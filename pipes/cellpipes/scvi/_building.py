@@ -202,9 +202,9 @@ class _NoCounts(csr_matrix):  # type: ignore[misc]
     def data(self) -> NoReturn:
         raise RuntimeError(
             "scvi_model.adata only stands in for your cells, so scvi-tools cannot train on it, answer for it "
-            "or save it. Use the methods of the cellpipes.scvi model, such as train, save, load_query_data "
-            "and SCANVI.from_scvi_model, or give scvi-tools' method data: dataloader=model.batches(), or "
-            "your own adata."
+            "or save it. Use the methods of the cellpipes.scvi model, such as train, save, load_query_data, "
+            "get_normalized_expression and SCANVI.from_scvi_model. Or give scvi-tools' method your own "
+            "adata, or dataloader=model.batches() if it has that argument."
         )
 
 

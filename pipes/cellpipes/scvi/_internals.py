@@ -49,8 +49,11 @@ def _giving(model: BaseModelClass, factory: str, product: object) -> Iterator[No
         delattr(model, factory)
 
 
-def reading(model: BaseModelClass, batches: Batches) -> contextlib.AbstractContextManager[None]:
-    return _giving(model, "_make_data_loader", batches)
+@contextlib.contextmanager
+def reading(model: BaseModelClass, batches: Batches) -> Iterator[None]:
+    """Make the model's methods read `batches`. TOTALVI would first check the counts of its own `adata`."""
+    with _giving(model, "_make_data_loader", batches), _giving(model, "_validate_anndata", model.adata):
+        yield
 
 
 def training_on(model: BaseModelClass, data: LightningDataModule) -> contextlib.AbstractContextManager[None]:

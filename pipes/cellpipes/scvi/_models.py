@@ -20,7 +20,17 @@ from cellpipes.scvi._inputs import Missing, barcodes_of, column_of, encoded_key,
 _IS_LABELLED = "_scvi_is_labelled"
 
 
-class SCVI(Model):
+class _ModelOfRNA(Model):
+    def get_normalized_expression(self, cells: Cells | None = None, **options: Any) -> Any:
+        """Return each cell's denoised expression, as a DataFrame by barcode, with genes in the model's order.
+
+        The options are `batch_size` and `missing`, as for `batches`, and scvi-tools' `gene_list`,
+        `transform_batch`, `n_samples`, `return_numpy` and so on. MULTIVI imputes cells that lack RNA.
+        """
+        return self._impute("get_normalized_expression", ["rna"], cells, options)[0]
+
+
+class SCVI(_ModelOfRNA):
     """scvi-tools' SCVI, for RNA counts.
 
     Parameters
@@ -41,7 +51,7 @@ class SCVI(Model):
     Attributes
     ----------
     scvi_model : scvi.model.SCVI
-        The model itself. Its `adata` has no counts, so give its methods `dataloader=self.batches()`.
+        The model itself. Its `adata` has no counts, so its methods must be given data.
     cells : Cells or None
         The cells that it trains on, and that methods take by default.
     """
@@ -60,7 +70,7 @@ class SCVI(Model):
         super().__init__(cells, {"rna": (rna, rna_features)}, labels_key, **options)
 
 
-class SCANVI(Model):
+class SCANVI(_ModelOfRNA):
     """scvi-tools' SCANVI, for RNA counts of cells of which some have labels.
 
     Each training step has a second batch, of labelled cells, for the classification loss.
@@ -227,7 +237,7 @@ class PEAKVI(Model):
         return self._apply("get_library_size_factors", cells, **options)
 
 
-class MULTIVI(Model):
+class MULTIVI(_ModelOfRNA):
     """scvi-tools' MULTIVI, for RNA with ATAC, proteins or both. Cells may lack any modality.
 
     Parameters
@@ -263,6 +273,15 @@ class MULTIVI(Model):
             "protein": (protein, protein_features),
         }
         super().__init__(cells, {role: m for role, m in matrices.items() if m[0] is not None}, **options)
+
+    def get_normalized_accessibility(self, cells: Cells | None = None, **options: Any) -> Any:
+        """Return each cell's probability that each region is open, also for cells that lack ATAC.
+
+        The result is a DataFrame by barcode, with regions in the model's order. The options are `batch_size`
+        and `missing`, as for `batches`, and scvi-tools' `region_list`, `transform_batch`, `threshold`,
+        `return_numpy` and so on.
+        """
+        return self._impute("get_normalized_accessibility", ["atac"], cells, options)[0]
 
     def _keys_in(self, cells: Cells) -> dict[str, str]:
         return self._inputs.keys_in(cells, may_lack=self._inputs.modalities)
@@ -303,6 +322,16 @@ class TOTALVI(Model):
         super().__init__(
             cells, {"rna": (rna, rna_features), "protein": (protein, protein_features)}, **options
         )
+
+    def get_normalized_expression(self, cells: Cells | None = None, **options: Any) -> tuple[Any, Any]:
+        """Return each cell's denoised genes and proteins, as two DataFrames by barcode.
+
+        The options are `batch_size` and `missing`, as for `batches`, and scvi-tools' `gene_list`,
+        `protein_list`, `n_samples`, `return_numpy` and so on. To impute the proteins that a batch lacks,
+        name one that has them as `transform_batch`.
+        """
+        genes, proteins = self._impute("get_normalized_expression", ["rna", "protein"], cells, options)
+        return genes, proteins
 
     def _complete(self, reference: BaseModelClass | None) -> None:
         super()._complete(reference)
