@@ -107,9 +107,38 @@ def test_random_pairings():
 
 
 def test_no_common_barcode_warns_with_examples(paired):
-    data = paired(rna=make(["AAC-1"]), atac=make(["AAC"], "pq"))
-    with pytest.warns(UserWarning, match=r"no barcode in common.*'AAC-1'.*'AAC'"):
+    data = paired(rna=make(["AAC-1"]), atac=make(["s1_AAC"], "pq"))
+    with pytest.warns(UserWarning, match=r"no barcode in common.*'AAC-1'.*'s1_AAC'"):
         assert len(cellpipes.open(data)) == 2
+
+
+@pytest.mark.parametrize("tags", [["A", "C", "G"], ["G", "C", "A"], ["T", "G", "A"], ["G", "A-1"]])
+def test_barcodes_pair_with_and_without_the_suffix(tags):
+    rna, prot = make(["A-1", "C-1", "G-1"]), make(tags, "pq", seed=1)
+    cells = cellpipes.open({"rna": rna, "prot": prot})
+    assert list(cells.obs.index) == ["A-1", "C-1", "G-1", *(["T"] if "T" in tags else [])]
+    prot.obs_names = [tag if tag in ("T", "A-1") else f"{tag}-1" for tag in tags]
+    assert_holds(cells, "rna", rna)
+    assert_holds(cells, "prot", prot)
+
+
+@pytest.mark.parametrize(
+    ("rna", "prot", "why"),
+    [
+        (["A-1", "A-2"], ["A"], "other suffixes too, as in 'A-2'"),
+        (["A-1", "C-2"], ["A"], "other suffixes too, as in 'C-2'"),
+        (["A-1"], ["A", "C", "C-1"], "both with it and without it"),
+    ],
+)
+def test_a_suffix_that_may_tell_cells_apart_is_kept(rna, prot, why):
+    with pytest.warns(UserWarning, match=f"no barcode in common.*is not ignored, because .*{why}"):
+        cells = cellpipes.open({"rna": make(rna), "prot": make(prot, "pq")})
+    assert list(cells.obs.index) == rna + prot
+
+
+def test_a_mudata_keeps_the_cells_that_it_lists():
+    data = multi(rna=make(["A-1", "C"]), prot=make(["A", "C"], "pq"))
+    assert list(cellpipes.open(data).obs.index) == list(data.obs_names)
 
 
 @pytest.mark.parametrize("second", ["cd", "bc"])

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import chain, combinations, repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from cellpipes._catalog.encoding import parts
 from cellpipes._errors import ConflictError, choices, warn
+from cellpipes._formats.barcodes import SUFFIX, why_suffix_counts
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Matrices, open_matrix
 from cellpipes._formats.tables import ALL_ROWS, Table, opened_together, read_names, row_slices
 from cellpipes._imports import pd
@@ -110,7 +111,10 @@ def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, 
     """Pair the obs of each modality, and the global one if there is one."""
     everything = [*([] if global_part is None else [global_part]), *tables.values()]
     with opened_together(everything):
-        lists = None if _have_same_barcodes(everything) else _BarcodeLists(everything)
+        lists, note = None if _have_same_barcodes(everything) else _BarcodeLists(everything), ""
+        # A MuData's global obs has settled which barcodes are one cell.
+        if lists is not None and lists.has_both_spellings and global_part is None:
+            lists, note = _without_suffix(lists, everything)
     if lists is None:
         aligned = {key: AlignedTable(table, None) for key, table in tables.items()}
         whole = AlignedTable(global_part, None) if global_part else None
@@ -137,13 +141,23 @@ def pair_tables(name: str, tables: dict[str, Table], global_part: Table | None, 
             one, other = (lists.spell(number, lists.coded[number][0]) for number in (i, j))
             warn(
                 f"{name}: {first!r} and {second!r} have no barcode in common, so no cell has both. "
-                f"{first!r} has {one!r}, and {second!r} has {other!r}."
+                f"{first!r} has {one!r}, and {second!r} has {other!r}.{note}"
             )
     unclear = None if global_part is None or 0 in owners else _unclear_barcode(lists, list(owners))
     n_cells, maps = lists.rows(list(owners))
     aligned = {key: AlignedTable(table, maps[lists.number_of(table)]) for key, table in tables.items()}
     whole = AlignedTable(global_part, maps[0]) if global_part else None
     return Pairing(name, n_cells, aligned, whole, unclear)
+
+
+def _without_suffix(exact: _BarcodeLists, tables: list[Table]) -> tuple[_BarcodeLists, str]:
+    """Return the lists with "-1" ignored, or else as they are spelled, with the reason if there is one."""
+    loose = _BarcodeLists(tables, ignore=SUFFIX)
+    if loose.n_codes == exact.n_codes:
+        return exact, ""
+    merges_cells = any(loose.n_distinct(table) < exact.n_distinct(table) for table in tables)
+    note = why_suffix_counts(chain.from_iterable(map(_name_slices, tables)), merges_cells=merges_cells)
+    return exact if note else loose, note
 
 
 def _one_after_another(name: str, tables: dict[str, Table], global_part: Table) -> Pairing:
@@ -180,32 +194,42 @@ def _have_same_barcodes(tables: list[Table]) -> bool:
 
 
 class _BarcodeLists:
-    """The lists of barcodes that differ among some tables. Codes follow first appearance."""
+    """The lists of barcodes that differ among some tables, less the suffix `ignore`.
 
-    def __init__(self, tables: list[Table]) -> None:
+    Codes follow first appearance.
+    """
+
+    def __init__(self, tables: list[Table], ignore: str = "") -> None:
         self.coded: list[Array] = []
         # For each list, the first table that has it.
         self._tables: list[Table] = []
         self._list_of: dict[int, int] = {}
-        numbering = Numbering([table.n_rows for table in tables])
+        numbering, has_suffix = Numbering([table.n_rows for table in tables]), set[bool]()
         for table in {id(table): table for table in tables}.values():
             codes = np.empty(table.n_rows, numbering.dtype)
             for rows in row_slices(table):
-                codes[rows] = numbering.add(read_names(table, rows))
+                names = read_names(table, rows)
+                has_suffix.update(map(str.endswith, names, repeat(SUFFIX)))
+                if ignore:
+                    names = np.array([name.removesuffix(ignore) for name in names], object)
+                codes[rows] = numbering.add(names)
             same = (i for i, seen in enumerate(self.coded) if np.array_equal(seen, codes))
             number = self._list_of[id(table)] = next(same, len(self.coded))
             if number == len(self.coded):
                 self.coded.append(codes)
                 self._tables.append(table)
-        self._n_codes = numbering.count
+        self.n_codes, self.has_both_spellings = numbering.count, len(has_suffix) == 2
         del numbering  # Its memory serves what follows.
         # How often each list has each barcode: 0, 1, or 2 for more.
         self.counts = [
-            np.bincount(codes, minlength=self._n_codes).clip(0, 2).astype(np.int8) for codes in self.coded
+            np.bincount(codes, minlength=self.n_codes).clip(0, 2).astype(np.int8) for codes in self.coded
         ]
 
     def number_of(self, table: Table) -> int:
         return self._list_of[id(table)]
+
+    def n_distinct(self, table: Table) -> int:
+        return int(np.count_nonzero(self.counts[self.number_of(table)]))
 
     def spell(self, number: int, code: int) -> str:
         """Return the barcode of a code that this list has."""
@@ -217,7 +241,7 @@ class _BarcodeLists:
 
         That is -1 where a list lacks the cell, and None stands for a list whose rows are the cells.
         """
-        coded, n_codes = self.coded, self._n_codes
+        coded, n_codes = self.coded, self.n_codes
         if any(count.max(initial=0) > 1 for count in self.counts):
             coded, n_codes = self._with_repeats_apart()
         is_cell = np.zeros(n_codes, bool)
@@ -234,9 +258,9 @@ class _BarcodeLists:
     def _with_repeats_apart(self) -> tuple[list[Array], int]:
         """Code the second cell with a barcode as another cell than the first, and so on."""
         # Each barcode gets as many places as the most cells that one list has with it.
-        most = np.zeros(self._n_codes, self.coded[0].dtype)
+        most = np.zeros(self.n_codes, self.coded[0].dtype)
         for codes in self.coded:
-            np.maximum(most, np.bincount(codes, minlength=self._n_codes), out=most, casting="unsafe")
+            np.maximum(most, np.bincount(codes, minlength=self.n_codes), out=most, casting="unsafe")
         next_place = np.cumsum(most, dtype=most.dtype) - most
         code_at, n_codes, coded = np.full(most.sum(), -1, most.dtype), 0, []
         for codes in self.coded:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from itertools import chain
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from cellpipes._catalog.encoding import (
 )
 from cellpipes._errors import choices, listing
 from cellpipes._feeds.selection import Selection
+from cellpipes._formats.barcodes import SUFFIX, why_suffix_counts
 from cellpipes._formats.text_tables import ROW_LABELS, has_unclear_mark
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
@@ -196,19 +197,14 @@ def _match_barcodes(
     exact = Match(columns, codes, codes.row_of_each_cell())
     if exact.n_matched == len(selection):
         return exact
-    codes = functools.reduce(Codes.combined, others, _compare_barcodes(selection, given, ignore="-1"))
+    codes = functools.reduce(Codes.combined, others, _compare_barcodes(selection, given, ignore=SUFFIX))
     loose = Match(columns, codes, codes.row_of_each_cell())
     if np.array_equal(loose.rows, exact.rows):
         return exact
     # The whole source counts: a subset may hold only the first sample of an aggregated run.
-    everyone = map(pd.Series, (selection.catalog or selection).barcode_slices())
-    if (example := _other_suffix(chain(everyone, [given]))) is not None:
-        why = f"there are other suffixes too, as in {example!r}, and a barcode with none could be either"
-    elif loose.codes.n_distinct() != exact.codes.n_distinct():
-        why = "some barcodes occur both with it and without it"
-    else:
-        return loose
-    return exact._replace(note=f' The suffix "-1" is not ignored, because {why}. Spell both sides alike.')
+    everyone = chain((selection.catalog or selection).barcode_slices(), [given])
+    note = why_suffix_counts(everyone, merges_cells=loose.codes.n_distinct() != exact.codes.n_distinct())
+    return exact._replace(note=note) if note else loose
 
 
 def _compare(
@@ -287,15 +283,6 @@ def _respell_number(text: str) -> str:
         return text.lower()  # R writes Inf.
     number = Decimal(text)
     return str(int(number) if number == number.to_integral_value() else float(number))
-
-
-def _other_suffix(barcodes: Iterable[pd.Series]) -> str | None:
-    """Return a barcode that ends in -2, -3 and so on, as those of an aggregated run do, if there is one."""
-    for values in barcodes:
-        texts = values.dropna().astype(str)
-        if len(found := texts[texts.str.contains(r"-(?!1\s*$)\d+\s*$")]):
-            return str(found.iloc[0])
-    return None
 
 
 def _find_files(spellings: pd.Index, labels: pd.Index) -> Array:
