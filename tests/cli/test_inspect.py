@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cellpipes
+import cellpipes.simulate
 from cellpipes._cli import inspect as columns
 from tests.cli.files import PUBLIC_FILES, cells, paired, save, save_mtx
 
@@ -139,3 +140,48 @@ def test_names_within_a_file_are_printed_as_text(attempt, run, monkeypatch):
         outcome = attempt(*words)
         assert "forged" in outcome.out + outcome.err
         assert_plain(outcome.out + outcome.err.replace("\r", ""))
+
+
+def ensembl(*numbers):
+    return [f"ENSG{number:011}" for number in numbers]
+
+
+def test_several_files_with_symbols_and_with_ids(run):
+    one = cells("abc", "xyz", cell_type=list("BTB"), depth=[1, 2, 3])
+    one.var_names = ["CD3", "TBCE", "TBCE"]
+    one.var["gene_ids"] = ensembl(1, 2, 3)
+    two = cells("cd", ensembl(3, 2, 4), cell_type=list("BT"))
+    paths = save(one, "one.h5ad"), save(two, "two.h5ad")
+    report = json.loads(run("inspect", "*.h5ad", "--json"))
+    assert [file["features"]["X"] for file in report["files"]] == [
+        {"kind": "symbols", "examples": ["CD3", "TBCE"], "repeats": ["TBCE"], "id_column": "gene_ids"},
+        {"kind": "Ensembl ids", "examples": ensembl(3, 2), "repeats": [], "id_column": None},
+    ]
+    counts = {"files": 2, "names_in_any": 5, "names_in_all": 0, "ids_in_all": 2, "merged_peaks_in_all": None}
+    assert report["shared"] == {"features": {"X": counts}, "barcodes": 1, "obs": ["cell_type"]}
+    out = run("inspect", *paths)
+    assert "1, such as TBCE" in out
+    stacked = paste(out)["cells"]
+    assert (len(stacked), list(stacked.var["X"].index)) == (5, ensembl(2, 3))
+
+
+def test_several_runs_with_their_own_peaks(run):
+    study = cellpipes.simulate.arc("runs", 30, n_samples=2, n_rna_only=1, n_genes=20, n_peaks=40)
+    report = json.loads(run("inspect", "runs/*/outs", "--json", "--qc"))
+    assert [file["features"]["atac"]["kind"] for file in report["files"][:2]] == ["peaks", "peaks"]
+    assert [list(file["qc"]) for file in report["files"]] == [["rna/X", "atac/X"]] * 2 + [["rna/X"]]
+    beds = [map(str.split, path.read_text().splitlines()) for path in study.glob("*/outs/atac_peaks.bed")]
+    one, two = ({(chrom, int(start) // 5000) for chrom, start, _ in bed} for bed in beds)
+    rna, atac = report["shared"]["features"].values()
+    assert (rna["files"], rna["names_in_all"], atac["files"], atac["names_in_all"]) == (3, 20, 2, 0)
+    assert atac["merged_peaks_in_all"] == len(one & two)
+    assert paste(report["pipeline"])["batch"]["atac"].shape == (30, len(one | two))
+
+
+def test_several_files_that_do_not_stack(run, refusal):
+    paths = save(cells("ab", "wx"), "one.h5ad"), save(cells("ab", ["7157", "920"]), "two.h5ad")
+    out = run("inspect", *paths)
+    assert "Barcodes in more than one file: 2" in out
+    assert "numbers" in out
+    assert "do not stack as they are" in out
+    assert "--plot draws one file" in refusal("inspect", *paths, "--plot", "qc.png")

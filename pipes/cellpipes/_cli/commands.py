@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         with _as_a_command(), using_storage_options(options.storage_options):
-            data = [options.file] if "file" in options else parse_sources(options.files)
+            data = parse_sources(options.files)
             given = {name: getattr(options, name, None) for name in _OPENING}
             options.run(Sources(data, {}).using(**given), options)
             sys.stdout.flush()
@@ -155,8 +155,8 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--workers", type=_at_least(0), default=2, help="worker processes (default: 2)")
     add("--output", default="embedding.png", metavar="PATH", help="the picture (default: embedding.png)")
 
-    add = command("inspect", inspect.run, "Show what is in a file, and print a pipeline that loads it.")
-    add("file", metavar="FILE", help="a path or URL")
+    add = command("inspect", inspect.run, "Show what is in files, and print a pipeline that loads them.")
+    add("files", nargs="+", metavar="FILE", help="paths or URLs; for several, it also shows what they share")
     add("--json", action="store_true", help="print JSON")
     add("--qc", action="store_true", help="read the counts, and print figures on the cells")
     add("--plot", metavar="PATH", help="save the plots of --qc as a png, pdf, svg or jpg")

@@ -1,4 +1,4 @@
-"""`cellpipes inspect`: show what is in a file without converting it, and print a pipeline that loads it."""
+"""`cellpipes inspect`: show what is in files without converting them, and print a pipeline for them."""
 
 import argparse
 import json
@@ -6,8 +6,9 @@ import re
 import sys
 import textwrap
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -15,15 +16,19 @@ import numpy as np
 
 from cellpipes._catalog.inputs import read_dataset
 from cellpipes._catalog.pairing import pair
-from cellpipes._cli import output
+from cellpipes._cli import features, output
+from cellpipes._cli.features import FeatureReport
 from cellpipes._cli.sources import Sources
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Modality, OpenOptions
-from cellpipes._formats.tables import Table
+from cellpipes._formats.tables import Table, read_names, row_slices
+from cellpipes._imports import LazyModule, pd
 from cellpipes._io import urls
 from cellpipes._io.location import Location
 from cellpipes._io.urls import masked, options_in_force
 from cellpipes._matrix.convert import Entries, convert_limit
 from cellpipes._types import Array
+
+_qc = LazyModule("cellpipes._cli.qc")  # It imports matplotlib.
 
 # Past this many features a dense batch of 256 would take over 2 GB.
 _WIDEST_DENSE = 2_000_000
@@ -79,6 +84,8 @@ class Report:
     # For each two `modalities`, the `cells` that are in both.
     overlaps: list[dict[str, Any]] = field(default_factory=list)
     matrices: dict[str, MatrixReport] = field(default_factory=dict)
+    # By modality, and under "X" for an AnnData.
+    features: dict[str, FeatureReport] = field(default_factory=dict)
     obs: dict[str, ColumnReport] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     missing_chunks: str = "error"
@@ -86,35 +93,109 @@ class Report:
 
 def run(sources: Sources, options: argparse.Namespace) -> None:
     picture = None if options.plot is None else output.picture_path(options.plot, "--plot")
-    report = _read_report(options.file, options.missing_chunks or "error")
-    command, code = _suggest(report, sources)
-    document: dict[str, object] = {"repack": command, "pipeline": code}
-    sections, results = [_heading(report), _matrices(report), _labels(report), _other_columns(report)], []
-    if options.qc or picture:
-        from cellpipes._cli import qc  # It imports matplotlib.
-
-        for name, are_counts in _matrices_for_qc(report):
-            try:
-                cells = sources.open(matrices=[name])
-                results.append(qc.measure(cells, name, are_counts=are_counts, for_plots=bool(picture)))
-            except (ValueError, OSError, MemoryError) as error:
-                report.notes.append(f"There is no QC of {name}: {error}")
-        document["qc"] = {result.name: qc.as_json(result) for result in results}
-        sections += map(qc.as_text, results)
-    sections.append("\n".join(f"Note: {output.message(note)}" for note in report.notes))
-    if command:
-        sections.append(f"This file is too large to convert in memory. Convert it once:\n\n{command}")
-    sections.append(f"A pipeline to paste:\n\n{code}" if code else "There is no matrix that can be loaded.")
-    text = "\n\n".join(filter(None, sections))
-    print(json.dumps(asdict(report) | document, indent=2) if options.json else text)
+    if not all(isinstance(path, str) for path in sources.data):
+        raise ValueError("inspect takes paths with no NAME= in front, and shows what the files share.")
+    if picture and len(sources.data) > 1:
+        raise ValueError("--plot draws one file. Name one, or use --qc for the figures of each.")
+    several = _Several() if len(sources.data) > 1 else None
+    documents, sections = [], []
+    for path in sources.data:
+        report, own = (
+            _read_report(path, options.missing_chunks or "error", several),
+            replace(sources, data=[path]),
+        )
+        command, code = _suggest(report, own)
+        document: dict[str, object] = {"repack": command, "pipeline": code}
+        sections += [_heading(report), _matrices(report), features.as_text(report.features)]
+        sections += [_labels(report), _other_columns(report)]
+        if options.qc or picture:
+            results = _measure_qc(report, own, for_plots=bool(picture))
+            document["qc"] = {result.name: _qc.as_json(result) for result in results}
+            sections += map(_qc.as_text, results)
+        sections.append("\n".join(f"Note: {output.message(note)}" for note in report.notes))
+        if command:
+            sections.append(f"This file is too large to convert in memory. Convert it once:\n\n{command}")
+        documents.append(asdict(report) | document)
+    whole, lack = documents[0], "There is no matrix that can be loaded."
+    if several:
+        shared, code = several.compare(sources)
+        whole = {"files": documents, "shared": shared, "pipeline": code}
+        sections += _shared(shared)
+        lack = "These files do not stack as they are. Open each alone, and see cellpipes.concat."
+    sections.append(f"A pipeline to paste:\n\n{code}" if code else lack)
+    print(json.dumps(whole, indent=2) if options.json else "\n\n".join(filter(None, sections)))
     if picture:
         if not results:
             raise ValueError(f"{options.plot} was not saved, because no matrix could be read.")
-        qc.draw(results, picture)
+        _qc.draw(results, picture)
         print(f"Saved {output.plain(options.plot)}.", file=sys.stderr)
 
 
-def _read_report(path: str, missing_chunks: str) -> Report:
+def _measure_qc(report: Report, sources: Sources, *, for_plots: bool) -> list[Any]:
+    results = []
+    for name, are_counts in _matrices_for_qc(report):
+        try:
+            cells = sources.open(matrices=[name])
+            results.append(_qc.measure(cells, name, are_counts=are_counts, for_plots=for_plots))
+        except (ValueError, OSError, MemoryError) as error:
+            report.notes.append(f"There is no QC of {name}: {error}")
+    return results
+
+
+class _Several:
+    """What is kept of each of several files, to tell what they share."""
+
+    def __init__(self) -> None:
+        self.reports: list[Report] = []
+        self.features: defaultdict[str, features.SharedFeatures] = defaultdict(features.SharedFeatures)
+        # Each file's distinct barcodes, as hashes.
+        self._barcodes: list[Array] = []
+
+    def add(self, report: Report, dataset: Dataset) -> None:
+        tables = [modality.obs for modality in dataset.modalities.values()]
+        hashes = [pd.util.hash_array(read_names(own, rows)) for own in tables for rows in row_slices(own)]
+        self._barcodes.append(np.unique(np.concatenate([np.empty(0, np.uint64), *hashes])))
+        self.reports.append(report)
+
+    def compare(self, sources: Sources) -> tuple[dict[str, Any], str | None]:
+        """Return what the files share, and the pipeline that stacks them if there is one."""
+        first, reports = self.reports[0], self.reports
+        summaries = {key: own.summary() for key, own in self.features.items()}
+        shared = {
+            "features": summaries,
+            "barcodes": int((np.unique(np.concatenate(self._barcodes), return_counts=True)[1] > 1).sum()),
+            "obs": [name for name in first.obs if all(name in each.obs for each in reports)],
+        }
+        options = features.stacking_options(self.features, summaries, len(reports))
+        # A sample may lack a modality, but those that have it must hold their counts in the same place.
+        chosen = {pair for each in reports for pair in _choose_matrices(each).items()}
+        matrices = {name: each.matrices[name] for each in reports for name in _choose_matrices(each).values()}
+        if (
+            options is None
+            or len(chosen) > len(dict(chosen))
+            or len({bool(each.modalities) for each in reports}) > 1
+            or any(each.cells is None or not each.matrices for each in reports)
+            or any(matrix.needs_repack for each in reports for matrix in each.matrices.values())
+        ):
+            return shared, None
+        modalities = {key: n_cells for each in reports for key, n_cells in each.modalities.items()}
+        obs = {
+            name: column for name, column in first.obs.items() if all(name in each.obs for each in reports)
+        }
+        stacked = replace(first, modalities=modalities, matrices=matrices, obs=obs)
+        return shared, _suggest(stacked, sources.using(**options))[1]
+
+
+def _shared(shared: Mapping[str, Any]) -> list[str]:
+    columns = output.plain(", ".join(shared["obs"]) or "none")
+    lines = [
+        f"Barcodes in more than one file: {shared['barcodes']:,}",
+        textwrap.fill(f"Columns in every file: {columns}", _WIDTH, subsequent_indent="  "),
+    ]
+    return ["What the files share:", features.shared_as_text(shared["features"]), "\n".join(lines)]
+
+
+def _read_report(path: str, missing_chunks: str, several: _Several | None) -> Report:
     dataset = read_dataset(path, options=OpenOptions(fills_gaps=missing_chunks == "fill"))
     report = Report(urls.shown(path), dataset.format, missing_chunks=missing_chunks)
     with dataset.opened():
@@ -126,12 +207,29 @@ def _read_report(path: str, missing_chunks: str) -> Report:
             _add_columns(report, dataset.global_part, "")
         for key, modality in dataset.modalities.items():
             _add_matrices(report, modality, list(modality.matrices), key and f"{key}/")
+            _add_features(report, modality, key or "X", several)
             _add_columns(report, modality, key and f"{key}:")
             if "X" not in modality.matrices:
                 report.notes.append(f"{key or 'The file'} has no X.")
         if dataset.global_part is not None:
             _add_matrices(report, dataset.global_part, dataset.global_matrices(), "")
+        if several:
+            several.add(report, dataset)
     return report
+
+
+def _add_features(report: Report, modality: Modality, key: str, several: _Several | None) -> None:
+    try:
+        var = modality.open_var()
+        if var is None or not var.n_rows:
+            return
+        names = features.read_features(var)
+    except _UNREADABLE as error:
+        report.notes.append(f"The features of {key} cannot be loaded: {error}")
+        return
+    report.features[key] = names.report
+    if several:
+        several.features[key].add(len(several.reports), names)
 
 
 def _add_overlaps(report: Report, dataset: Dataset) -> None:
@@ -281,7 +379,7 @@ def _suggest(report: Report, sources: Sources) -> tuple[str | None, str | None]:
     dense = all(report.matrices[name].shape[1] <= _WIDEST_DENSE for name in chosen.values())
     stages = f".shuffle(seed=0).batch(256){'.densify()' if dense else ''}.pin()"
     sources = sources.using(matrices=None if is_default else chosen, obs=[label] if label else None)
-    return command, Sources([path], sources.options).script(stages)
+    return command, (replace(sources, data=[path]) if command else sources).script(stages)
 
 
 def _choose_matrices(report: Report) -> dict[str, str]:

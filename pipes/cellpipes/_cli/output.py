@@ -36,6 +36,8 @@ def size(n_bytes: float) -> str:
 
 
 def literal(value: object) -> str:
+    if isinstance(value, list) and None in value:
+        return f"[{', '.join('None' if each is None else literal(each) for each in value)}]"
     # Strings, lists and dicts are spelled alike in JSON and Python, and JSON has the usual double quotes.
     return plain(json.dumps(value, ensure_ascii=False))
 
