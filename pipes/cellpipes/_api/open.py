@@ -32,6 +32,7 @@ def open(
     var_names: VarNames | Sequence[VarNames] = None,
     duplicates: Literal["error", "sum"] = "error",
     peaks: Literal["merge", "exact"] | Regions | None = None,
+    fragments: bool = False,
     source: str | Mapping[str, Sequence[str]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     unknown: Literal["error", "missing"] = "error",
@@ -63,6 +64,9 @@ def open(
         For features that are intervals. Regions: map every file onto them. `"merge"`: map every file onto
         the merged peaks of all, to which `join` then applies. `"exact"`: match by name. By default, files
         whose peaks mostly overlap without being equal are refused.
+    fragments
+        For the folders of Cell Ranger ARC and ATAC: count `atac` anew from each folder's fragments, into the
+        regions of `peaks`. Every region is then measured in every sample. It needs the extra `fragments`.
     source
         The name of a new column that tells which list item each cell came from, by its path.
         `{name: labels}` gives each item a label of your own.
@@ -93,6 +97,7 @@ def open(
             var_names=var_names,
             duplicates=duplicates,
             peaks=peaks,
+            fragments=fragments,
             source=source,
             categories=categories,
             unknown=unknown,

@@ -46,6 +46,9 @@ def cache_matrices(
     """Pack `rows`, which are sorted and distinct, or None for all. A device's come by way of the host."""
     builds = [Build(key, matrix, rows) for key, matrix in matrices.items()]
     caches = _in_memory(builds, device) if folder is None else _in_folder(builds, folder)
+    if folder is not None:
+        for source in (source for matrix in matrices.values() for source in matrix.sources()):
+            source.cached_in(folder)
     return {key: DeviceCache(cache, rows, device) if device else cache for key, cache in caches.items()}
 
 

@@ -13,6 +13,7 @@ from cellpipes._catalog.pairing import Pairing, pair_tables
 from cellpipes._errors import listing
 from cellpipes._formats.containers import streamed
 from cellpipes._formats.contract import DEFAULT_OPTIONS, NO_MODALITY, Dataset, Modality, OpenOptions
+from cellpipes._formats.fragments import Fragments
 from cellpipes._formats.registry import read_source
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
@@ -76,7 +77,7 @@ def _read_item(data: object, number: str, options: OpenOptions) -> Dataset:
         )
     if not dataset.modalities:
         raise ValueError(f"{dataset.name} has no modality.")
-    return replace(dataset, paths=(Location(data).name,)) if is_location(data) else dataset
+    return replace(dataset, paths=(str(dataset.location),)) if is_location(data) else dataset
 
 
 def _is_list(data: object) -> TypeGuard[Iterable[object]]:
@@ -89,8 +90,9 @@ def _is_list(data: object) -> TypeGuard[Iterable[object]]:
 
 def _read_dict(data: Mapping[object, object], number: str, options: OpenOptions) -> Dataset:
     modalities: dict[str, Modality] = {}
-    datasets = []
-    for key, value in data.items():
+    datasets: dict[object, Dataset] = {}
+    # Fragments come last if they take their cells from the other modalities.
+    for key, value in sorted(data.items(), key=lambda item: _lacks_barcodes(item[1])):
         if not isinstance(key, str) or not key or "/" in key:
             raise ValueError(
                 f"A dict's keys name modalities, in text without a slash, and cannot be {key!r}."
@@ -100,7 +102,12 @@ def _read_dict(data: Mapping[object, object], number: str, options: OpenOptions)
                 f"The modality {key!r} is a list. To stack paired samples, give a list of dicts: "
                 '[{"rna": rna1, "atac": atac1}, {"rna": rna2, "atac": atac2}].'
             )
-        dataset = read_dataset(value, f"{number} {key!r}", options)
+        if modalities and _lacks_barcodes(value):
+            others = pair_tables(
+                f"The dict{number}", {name: own.obs for name, own in modalities.items()}, None
+            )
+            value = replace(value, barcodes=[name for some in others.barcode_slices() for name in some])
+        dataset = datasets[key] = read_dataset(value, f"{number} {key!r}", options)
         if len(dataset.modalities) > 1 and key not in dataset.modalities:
             raise KeyError(
                 f"{dataset.name} has no modality {key!r}. Use one of its own as the key: "
@@ -109,9 +116,14 @@ def _read_dict(data: Mapping[object, object], number: str, options: OpenOptions)
         modalities[key] = take_modality(
             dataset, key if key in dataset.modalities else next(iter(dataset.modalities))
         )
-        datasets.append(dataset)
-    name = " + ".join(dataset.name for dataset in datasets) or "The dict"
-    return Dataset(name, modalities, paths=tuple(path for each in datasets for path in each.paths))
+    name = " + ".join(datasets[key].name for key in data) or "The dict"
+    location = datasets["atac"].location if "atac" in datasets else None
+    paths = tuple(path for each in datasets.values() for path in each.paths)
+    return Dataset(name, {str(key): modalities[str(key)] for key in data}, location=location, paths=paths)
+
+
+def _lacks_barcodes(value: object) -> TypeGuard[Fragments]:
+    return isinstance(value, Fragments) and value.barcodes is None
 
 
 def take_modality(dataset: Dataset, key: str) -> Modality:

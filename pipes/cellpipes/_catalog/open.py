@@ -11,6 +11,7 @@ import numpy as np
 
 from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog, ObsOptions
 from cellpipes._catalog.features import Item, Measured, Peaks, stack_items
+from cellpipes._catalog.fragments import recounted, require_one_genome
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.naming import Naming, Renaming
 from cellpipes._catalog.pairing import Pairing, pair
@@ -57,6 +58,7 @@ def open_catalog(
     var_names: object = None,
     duplicates: str = "error",
     peaks: object = None,
+    fragments: bool = False,
     source: Source | None = None,
     categories: Mapping[str, Iterable[Hashable]] | None = None,
     unknown: str = "error",
@@ -64,10 +66,16 @@ def open_catalog(
 ) -> Catalog:
     """Open `data`, with the options of `cellpipes.open`."""
     _check_choice("duplicates", duplicates, "error", "sum")
+    if not isinstance(fragments, bool):
+        raise TypeError("fragments= is True or False. To name a file, open cellpipes.formats.Fragments.")
     check_join(join)
     onto = as_peaks(peaks)
     options = obs_options(obs, source, categories, unknown)
     datasets = read_datasets(data, open_options(missing_chunks))
+    if fragments:
+        datasets = recounted(datasets, onto)
+        onto = None if onto is None else "exact"
+    require_one_genome(datasets)
     namings = _naming_of_each(var_names, len(datasets))
     addresses = resolve_matrices(matrices, datasets)
     masks = not datasets[0].is_plain

@@ -68,6 +68,7 @@ _BUILT_IN = (
         (_LOCATION, "tiledbsoma.ExperimentAxisQuery", "somacore.SOMAObject"),
         "TileDB-SOMA experiments",
     ),
+    _Format("fragments", "fragments.modality", ("cellpipes.formats.Fragments",)),
     _Format("AnnData", "anndata.objects", ("mudata.MuData", "anndata.AnnData"), takes_options=True),
 )
 _registered: dict[str, _Format] = {}
@@ -221,6 +222,8 @@ def _advice_on_file(location: Location) -> str:
             "It is an R object (.rds or .RData), such as Seurat saves, which only R reads. Convert it there, "
             'with anndataR::write_h5ad(readRDS("in.rds"), "out.h5ad"), and open the h5ad. '
         )
+    if "fragments.tsv" in location.basename:
+        return "To count fragments into regions, open cellpipes.formats.Fragments(path, regions). "
     if start.startswith((b"\x1f\x8b", b"PK\x03\x04")) or start[257:262] == b"ustar":
         return "It is compressed as a whole, or an archive: unpack it first. "
     if start.startswith(b"version https://git-lfs"):

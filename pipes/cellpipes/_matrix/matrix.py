@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -111,6 +112,9 @@ class RowReader(ABC):
 
     def will_need(self, rows: Rows) -> None:  # noqa: B027
         """Take the hint that `rows` are about to be read. It costs next to nothing if they are cached."""
+
+    def cached_in(self, folder: Path) -> None:  # noqa: B027
+        """Take note that a cache folder holds these rows, to keep there what else a later run needs."""
 
     def sources(self) -> "Iterator[RowReader]":
         """Yield the readers that hold the values, which a view of other matrices does not."""

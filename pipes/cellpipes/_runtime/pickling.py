@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from cellpipes._runtime.resources import SMALL_BYTES, Mapping, Segment
+from cellpipes._runtime.shared_file import SharedFile
 from cellpipes._types import Array
 
 T = TypeVar("T")
@@ -117,14 +118,17 @@ def _find_class(address: int, name: str) -> type:
     return kind
 
 
-class _ClassListingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Also lists the classes that it meets, since the other process may get copies of them."""
+class _ListingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Lists the classes that it meets, of which the other process may get copies, and the files to share."""
 
     classes: list[type]
+    files: list[SharedFile]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             self.classes.append(value)
+        elif isinstance(value, SharedFile):
+            self.files.append(value)
         reduced = _reduce_array(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
@@ -142,9 +146,10 @@ class SharedPickle:
             return raw.size < SMALL_BYTES
 
         file = io.BytesIO()
-        pickler = _ClassListingPickler(file, protocol=5, buffer_callback=keep_small)
-        pickler.classes = []
+        pickler = _ListingPickler(file, protocol=5, buffer_callback=keep_small)
+        pickler.classes, pickler.files = [], []
         pickler.dump(value)
+        self._files = pickler.files
         pickler.dump([(kind, id(kind)) for kind in pickler.classes])
         block, self._spans = pack(
             [np.frombuffer(file.getbuffer(), np.uint8), *large], lambda size: Segment(size).array()
@@ -152,13 +157,21 @@ class SharedPickle:
         self.segment = cast(Segment, block.base)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ReceivedPickle, (reduction.DupFd(self.segment.descriptor), self.segment.size, self._spans)
+        files = {file.token: reduction.DupFd(file.descriptor) for file in self._files}
+        return ReceivedPickle, (
+            reduction.DupFd(self.segment.descriptor),
+            self.segment.size,
+            self._spans,
+            files,
+        )
 
 
 class ReceivedPickle:
     """A `SharedPickle` on arrival, which is unpickled when the process is ready to report errors."""
 
-    def __init__(self, descriptor: Any, size: int, spans: list[slice]) -> None:
+    def __init__(self, descriptor: Any, size: int, spans: list[slice], files: dict[str, Any]) -> None:
+        # Unpickling finds these by their tokens.
+        self._files = [SharedFile.received(token, sent.detach()) for token, sent in files.items()]
         number = descriptor.detach()
         # As after a fork, a process's changes are its own.
         self._memory = Mapping(number, size, copy_on_write=True).array()
