@@ -21,7 +21,17 @@ _PATIENCE_SECONDS = 1800
 # M_TRIM_THRESHOLD (never trim), M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC_OPTIONS = {-1: -1, -2: 268_435_456, -3: 1_000_000_000}
 _PACKAGES = ["cellpipes", "torch", "torchdata", "numpy", "scipy", "anndata", "h5py", "zarr"]
-_PEERS = ["annbatch", "zarrs", "cell-load", "cellstream", "scDataset", "scvi-tools", "scanpy", "pyarrow"]
+_PEERS = [
+    "annbatch",
+    "zarrs",
+    "cell-load",
+    "cellstream",
+    "scDataset",
+    "scvi-tools",
+    "scanpy",
+    "pyarrow",
+    "snapatac2",
+]
 _ROOT = psutil.Process()  # forks inherit it
 
 

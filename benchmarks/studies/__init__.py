@@ -6,6 +6,7 @@ from benchmarks.cases import CASES
 from benchmarks.race import race
 from benchmarks.studies import (
     atlas,
+    fragments,
     latency,
     launches,
     many_files,
@@ -39,6 +40,7 @@ STUDIES = [
     parquet.STUDY,
     summaries.STUDY,
     writing.STUDY,
+    fragments.STUDY,
     *latency.STUDIES,
     launches.STUDY,
     atlas.STUDY,
