@@ -286,6 +286,14 @@ def test_each_source_of_combined_pipes_is_cached():
     assert_same(cached, expected)
 
 
+def test_the_branches_of_a_fork_share_one_cache():
+    pipe = prepared(cellpipes.open(counts(40)).shuffle(0).batch(16))
+    one, other = pipe.fork(2)
+    pairs = list(one.zip(other.log1p("X")).cache())
+    assert_same([first for first, _ in pairs], pipe)
+    assert all(torch.allclose(first["X"].log1p(), second["X"]) for first, second in pairs)
+
+
 def test_a_copy_has_the_sums_and_a_pipe_that_is_gone_frees_them():
     n_cells = 100_000
     cells = cellpipes.open(anndata.AnnData(scipy.sparse.csr_matrix(np.ones((n_cells, 2), np.float32))))

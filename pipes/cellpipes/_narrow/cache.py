@@ -50,14 +50,21 @@ def cache_pipe(
             ".cache() needs cells from cellpipes.open: a dataset's batches have no known matrices."
         )
 
-    @functools.cache
+    # By id, since several branches may read one node, as those of a `fork` do.
+    done: dict[int, IterDataPipe[Any]] = {}
+
+    def cached(node: IterDataPipe[Any]) -> IterDataPipe[Any]:
+        if id(node) not in done:
+            done[id(node)] = convert(node)
+        return done[id(node)]
+
     def convert(node: IterDataPipe[Any]) -> IterDataPipe[Any]:
         root, stages = flatten(node)
         if feed := _feed_of_cells(root):
             return pipe_over(*_cached(feed, stages, place))
         if root is not node:
-            return functools.reduce(StageNode, stages, convert(root))
-        datapipes.replace_sources(node, convert)
+            return functools.reduce(StageNode, stages, cached(root))
+        datapipes.replace_sources(node, cached)
         return node
 
     return convert(datapipes.copy_graph(pipe))
