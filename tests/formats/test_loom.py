@@ -215,3 +215,41 @@ def test_a_file_from_kb_python(shared_data):
     cells = cellpipes.open(shared_data / "kallisto_genes.loom")
     assert_epoch(cells.shuffle(seed=0).batch(8), "X", values)
     assert (cells.obs.index[0], list(cells.var["X"].index)) == ("AACTCAGAGAGTCGGT", genes)
+
+
+def test_the_fields_of_an_attribute_name_its_features(tmp_path):
+    fields = np.rec.fromarrays([COUNTS[:, 0].astype(">i4"), COUNTS[:, 1] / 2], names=["SOX10(+)", "OLIG1(+)"])
+    cells = cellpipes.open(
+        write_loom(tmp_path / "a", **{"col_attrs/auc": fields}), matrices={"auc": "obsm/auc"}
+    )
+    assert cells.var["auc"].index.tolist() == ["SOX10(+)", "OLIG1(+)"]
+    np.testing.assert_array_equal(
+        cells.select("auc", ["OLIG1(+)"]).fetch(range(300))["auc"], COUNTS[:, 1:2] / 2
+    )
+
+
+def test_the_regulons_of_a_public_file(shared_samples):
+    with h5py.File(path := shared_samples / "scope_regulons.loom") as file:
+        name, stored = next((key, node[:]) for key, node in file["col_attrs"].items() if "AUC" in key)
+    cells = cellpipes.open(path, matrices={"auc": f"obsm/{name}"})
+    assert cells.var["auc"].index.tolist() == list(stored.dtype.names)
+    np.testing.assert_array_equal(cells.fetch(range(len(cells)))["auc"], stored.tolist())
+
+
+def test_a_state_from_before_fields_had_names_still_resumes(tmp_path):
+    identity = {"barcodes": "300 cells, 090def7758b7c5f0", "matrix obsm/auc": "obsm/auc, 2 features, unnamed"}
+    identity |= {"cells": 300, "rows": "all", "order": "stored", "draws": 0, "weights": None, "size": 100}
+    identity |= {"drop_last": False, "min_size": 1, "by": None, "transforms": ""}
+    state = {"format_version": 1, "plan_version": 1, "epoch": 0, "legs": [[1, 1]], "finished": False}
+    state |= {"settings": {"seed": 0, "block": 1, "window": 4096}, "identity": identity}
+
+    def resumed(names):
+        fields = {"col_attrs/auc": np.rec.fromarrays(COUNTS[:, : len(names)].T, names=names)}
+        cells = cellpipes.open(write_loom(tmp_path / names[-1], **fields), matrices="obsm/auc")
+        with cells.batch(100).loader() as loader:
+            loader.load_state_dict(state)
+            return [int(batch["index"][0]) for batch in loader]
+
+    assert resumed(["a", "b"]) == [100, 200]
+    with pytest.raises(ValueError, match="3 features"):
+        resumed(["a", "b", "c"])

@@ -349,3 +349,29 @@ def test_an_h5seurat_file_is_named(tmp_path):
         file["cell.names"] = CELLS
     with pytest.raises(ValueError, match=r"is a Seurat h5Seurat file.*SeuratDisk::Convert"):
         cellpipes.open(tmp_path / "a.h5seurat")
+
+
+def test_starsolo_calls_its_real_numbers_float(tmp_path):
+    lists = {"barcodes.tsv": CELLS, "features.tsv": FEATURES}
+    write(tmp_path, {"matrix.mtx": counts().T, "UniqueAndMult-EM.mtx": counts(1).T / 4, **lists})
+    file = tmp_path / "UniqueAndMult-EM.mtx"
+    file.write_text(file.read_text().replace(" real ", " float "))
+    cells = cellpipes.open(tmp_path, matrices={"rna": "layers/UniqueAndMult-EM"})
+    np.testing.assert_array_equal(cells.fetch(range(9))["rna"].to_dense(), counts(1) / 4)
+
+
+@pytest.mark.parametrize("stored", [counts(), counts().T], ids=["by cell", "by feature"])
+def test_cells_with_no_list_of_barcodes_are_numbered(tmp_path, stored):
+    write(tmp_path, {"matrix.mtx": stored, "genes.tsv": GENES})
+    with pytest.raises(FileNotFoundError, match=r"no barcodes\.tsv.*leave barcodes= out"):
+        cellpipes.open(tmp_path)
+    cells = cellpipes.open(MatrixMarket(tmp_path / "matrix.mtx"), matrices={"X": "X"})
+    assert (cells.obs.index.tolist(), cells.var["X"].index.tolist()) == (list("012345678"), GENES)
+    np.testing.assert_array_equal(cells.fetch(range(9))["X"].to_dense(), counts())
+
+
+def test_with_no_barcodes_a_heading_cannot_turn_the_matrix(tmp_path):
+    write(tmp_path, {"matrix.mtx": counts(shape=(7, 6)), "genes.tsv": ["gene", *GENES]})
+    with pytest.raises(ValueError, match="nearly square"):
+        cellpipes.open(MatrixMarket(tmp_path / "matrix.mtx"))
+    assert len(cellpipes.open(MatrixMarket(tmp_path / "matrix.mtx", rows="cells"))) == 7

@@ -1,3 +1,4 @@
+import gzip
 import zipfile
 
 import anndata as ad
@@ -77,3 +78,16 @@ def test_stale_metadata_is_not_trusted(tmp_path, web):
     zarr.create_array(path / "X", data=VALUES + 1, chunks=(10, 7), overwrite=True)
     for cells in (cellpipes.open(path), cellpipes.open(web.url(path)), open_object(stale)):
         assert_reads(cells, VALUES + 1)
+
+
+@pytest.mark.parametrize("checksums", [[], [zarr.codecs.Crc32cCodec()]], ids=["plain", "checksum inside"])
+def test_a_gzip_chunk_may_have_several_members(tmp_path, checksums):
+    path = write_zarr(tmp_path / "x", VALUES, "dense", compressors=[*checksums, zarr.codecs.GzipCodec()])
+    for chunk in path.glob("X/c/*/*"):
+        plain = gzip.decompress(chunk.read_bytes())
+        chunk.write_bytes(gzip.compress(plain[:-4]) + gzip.compress(plain[-4:]))
+    np.testing.assert_array_equal(zarr.open_array(path / "X")[:], VALUES)
+    assert_reads(cellpipes.open(path), VALUES)
+    chunk.write_bytes(chunk.read_bytes() + gzip.compress(b"more"))
+    with pytest.raises(ValueError, match="corrupt"):
+        cellpipes.open(path).fetch(range(len(VALUES)))

@@ -297,3 +297,35 @@ def test_a_checkpoint_tells_columns_apart_and_files_with_no_barcodes(tmp_path):
     resumed = loader(["copy of a", "b"])
     resumed.load_state_dict(state)
     assert [batch["X"].sum().item() for batch in resumed] == [1, 4, 4]
+
+
+@pytest.fixture
+def sctab(tmp_path):
+    (tmp_path / "train").mkdir()
+    for number, rows in enumerate(np.split(np.arange(120), [50])):
+        table = pd.DataFrame({"X": list(np.float32(VALUES[rows])), "cell_type": rows % 3})
+        table.to_parquet(tmp_path / "train" / f"part.{number}.parquet", row_group_size=16)
+    pd.DataFrame({"feature_id": NAMES}).to_parquet(tmp_path / "var.parquet")
+    return tmp_path / "train"
+
+
+def test_dense_lists_become_sparse_rows(sctab):
+    for source in (sctab, Parquet(sctab, values="X", var=NAMES)):
+        cells = cellpipes.open(source, obs="cell_type")
+        assert list(cells.var["X"].index) == NAMES
+        np.testing.assert_array_equal(read_all(cells), VALUES)
+        batch = cells.fetch([119, 0, 31])
+        assert batch["cell_type"].tolist() == [2, 0, 1]
+        assert len(batch["X"].data) == np.count_nonzero(VALUES[[119, 0, 31]])
+
+
+def test_dense_lists_need_their_features(sctab):
+    with pytest.raises(
+        ValueError, match=rf"Row 0 of .*part\.0.* has {N_GENES} values.* {N_GENES - 1} features"
+    ):
+        cellpipes.open(Parquet(sctab, values="X", var=NAMES[1:])).fetch([0])
+    with pytest.raises(ValueError, match="name those with features="):
+        cellpipes.open(Parquet(sctab, values="X", var=NAMES, marker=1))
+    (sctab.parent / "var.parquet").unlink()
+    with pytest.raises(ValueError, match=r"Parquet\(files, values='X', var=\.\.\.\)"):
+        cellpipes.open(sctab)

@@ -2,6 +2,7 @@
 
 import json
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -166,6 +167,9 @@ def read_state(
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"The loader's state is damaged: {error!r}.") from error
     here = {**identity, **feed.with_settings(settings).settings()}
+    for key in [key for key, text in theirs.items() if key in here and " features, unnamed" in str(text)]:
+        # The release that wrote the state may not have read the names, as of a loom attribute's fields.
+        here[key] = re.sub(r"(?<= features, )\w+", "unnamed", here[key], count=1)
     if found := differences(theirs, here, "in the state", "in this pipe"):
         raise ValueError(f"The state comes from other data or options:{found}")
     return position, settings

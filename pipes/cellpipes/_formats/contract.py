@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ _OTHER_PARTS = {
     **dict.fromkeys(("var", "varm", "varp"), "has a row for each feature, not for each cell."),
 }
 
-MatrixLike: TypeAlias = "Matrix | Array | scipy.sparse.sparray | RowReader | Element"
+MatrixLike: TypeAlias = "Matrix | Array | scipy.sparse.sparray | pd.DataFrame | RowReader | Element"
 Matrices: TypeAlias = "Mapping[str, MatrixLike | Callable[[], MatrixLike]]"
 # Returns a mask of datasets by features and each cell's row of it, or None if all cells measured all.
 ReadMeasured: TypeAlias = Callable[[], tuple[Array, Array] | None]
@@ -56,6 +56,7 @@ class Modality:
         A DataFrame indexed by barcode or feature name, or a `Table`, which is read only as needed.
     matrices
         `"X"`, `"layers/NAME"` or `"obsm/NAME"` to a `Matrix`, a numpy array or a scipy sparse matrix.
+        In obsm, a DataFrame names its columns too.
     measured
         For data merged from datasets that measured different features: a picklable function that returns a
         bool array of datasets by features, and each cell's row of it. It may return None for no such array.
@@ -118,6 +119,8 @@ class Modality:
         value = _called(self.matrices[path])
         if isinstance(value, Element):
             return value
+        if path.startswith("obsm/") and isinstance(value, pd.DataFrame):
+            return cast(Element, _in_memory.frame_element(value, f"{self.name}:{path}"))
         matrix = open_matrix(value, f"{self.name}:{path}")
         revision = value.revision if isinstance(value, Matrix) else None
         if path.startswith("obsm/"):

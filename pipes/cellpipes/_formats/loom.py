@@ -11,13 +11,13 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
-from numpy.lib.recfunctions import structured_to_unstructured
 
 from cellpipes._formats.contract import Matrix, Modality
 from cellpipes._formats.hdf5_file import HDF5File
 from cellpipes._formats.tables import ALL_ROWS, Table
 from cellpipes._imports import h5py, pd, scipy
 from cellpipes._io.location import Location
+from cellpipes._kernels.lists import nonzeros
 from cellpipes._types import Array, Rows
 
 # The specification names no index. These are the customs of loompy, anndata, loomR and LoomExperiment,
@@ -66,13 +66,15 @@ def _datasets(root: h5py.File, group: str) -> dict[str, h5py.Dataset]:
 
 def _holds_numbers(node: h5py.Dataset) -> bool:
     """SCope and pySCENIC store a table of numbers as one array with named fields."""
-    types = [node.dtype[name] for name in node.dtype.names] if node.dtype.names else [node.dtype]
-    return all(dtype.kind in "biuf" for dtype in types)
+    if not node.dtype.names:
+        return bool(node.dtype.kind in "biuf")
+    return node.size == len(node) and all(node.dtype[name].kind in "biuf" for name in node.dtype.names)
 
 
-def _read_obsm(file: HDF5File, path: str) -> Array:
+def _read_obsm(file: HDF5File, path: str) -> Array | pd.DataFrame:
     values = file.read(path)
-    values = structured_to_unstructured(values) if values.dtype.names else values
+    if values.dtype.names:
+        return pd.DataFrame(values.astype(values.dtype.newbyteorder("=")).reshape(len(values)))
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
@@ -157,18 +159,8 @@ class _Layer(Matrix):
         strips = []
         for top, bottom in pairwise(edges):
             values = self._stored.read(range(top, bottom), span)
-            strips.append(_nonzeros(values if len(cells) == len(span) else values.take(cells - cells[0], 1)))
+            strips.append(nonzeros(values if len(cells) == len(span) else values.take(cells - cells[0], 1)))
         counts, positions, data = (np.concatenate(part) for part in zip(*strips, strict=True))
         indptr = np.append(0, counts.cumsum()).astype(np.int32 if len(data) < 1 << 31 else np.int64)
         by_gene = (data.astype(self.dtype, copy=False), positions, indptr)
         return scipy.sparse.csc_array(by_gene, shape=(len(cells), n_genes)).tocsr()
-
-
-def _nonzeros(values: Array) -> tuple[Array, Array, Array]:
-    """Return each row's number of non-zeros, their columns and their values. scipy takes far longer."""
-    height, width = values.shape
-    flat = values.ravel()
-    places = np.flatnonzero(flat != 0)
-    starts = np.arange(height + 1) * width
-    counts = np.diff(places.searchsorted(starts))
-    return counts, (places - starts[:-1].repeat(counts)).astype(np.int32), flat[places]

@@ -35,3 +35,13 @@ def copy_lists(
             is_negative |= own_values[k] < 0
         at += own_tokens.size
     return is_outside, is_negative
+
+
+def nonzeros(values: Array) -> tuple[Array, Array, Array]:
+    """Return each row's number of non-zeros, their columns and their values. scipy takes far longer."""
+    height, width = values.shape
+    flat = values.ravel()
+    places = np.flatnonzero(flat != 0)
+    starts = np.arange(height + 1) * width
+    counts = np.diff(places.searchsorted(starts))
+    return counts, (places - starts[:-1].repeat(counts)).astype(np.int32), flat[places]

@@ -6,7 +6,9 @@ the kernel is 15 to 55% faster for Blosc, 10 to 50% for zstd in small chunks, an
 """
 
 import ctypes
+import gzip
 import importlib
+import io
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -27,6 +29,7 @@ blosc, zstd = LazyModule("numcodecs.blosc"), LazyModule("numcodecs.zstd")
 fletcher32 = LazyModule("numcodecs.fletcher32")
 
 COMPRESSORS = frozenset({"zlib", "gzip", "lzf", "blosc", "zstd"})
+_CHECKSUMS = ("fletcher32", "crc32c")
 # For each compressor: its number in the kernel, and the module and names of its C functions.
 _DEFLATE_STATE = ("libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
 _NATIVE: dict[str | None, tuple[int, str, tuple[str, ...]]] = {
@@ -54,7 +57,10 @@ def _zlib(source: Bytes, most: int, _: int) -> Bytes:
 
 
 def _gzip(source: Bytes, most: int, _: int) -> Bytes:
-    return np.frombuffer(deflate.gzip_decompress(source, most), np.uint8)
+    plain = deflate.gzip_decompress(source, most)
+    if len(plain) < most:  # A stream may have several members, of which libdeflate reads the first.
+        plain = gzip.GzipFile(fileobj=io.BytesIO(source.tobytes())).read(most + 1)
+    return np.frombuffer(plain, np.uint8)
 
 
 def _lzf_address() -> int:
@@ -148,8 +154,8 @@ def decode(source: Bytes, codecs: tuple[Codec, ...], size: int, skipped: int = 0
     for number in reversed(range(len(codecs))):
         if not skipped >> number & 1:
             name, itemsize = codecs[number]
-            # Each earlier codec may have added a checksum.
-            source = DECODERS[name](source, size + 4 * number, itemsize)
+            n_checksums = sum(codec.name in _CHECKSUMS for codec in codecs[:number])
+            source = DECODERS[name](source, size + 4 * n_checksums, itemsize)
     if len(source) != size:
         raise ValueError(f"it holds {len(source):,} bytes in place of {size:,}")
     return source

@@ -16,7 +16,8 @@ class MatrixMarket:
     matrix
         The path or URL of the file, plain or gzipped.
     barcodes, features
-        Those of its lists. By default they are found beside it.
+        Those of its lists. By default they are found beside it. With no list of barcodes, the cells are
+        named by their row numbers.
     rows
         What the file's rows are. By default the lengths of the lists show it. A square matrix needs
         this, unless the file shows which pipeline wrote it.

@@ -31,7 +31,7 @@ _USA_THIRDS = {"X": [0, 2], "layers/spliced": [0], "layers/unspliced": [1], "lay
 
 
 class _Lists(NamedTuple):
-    barcodes: Location
+    barcodes: Location | None
     features: Location
 
     @property
@@ -42,19 +42,19 @@ class _Lists(NamedTuple):
 def read(source: Location | MatrixMarket) -> Dataset | None:
     """Return the dataset for a folder or for one matrix file, or None if `source` is neither."""
     if isinstance(source, MatrixMarket):
-        return _read_file(source)
+        return _read_file(source, may_lack_barcodes=True)
     if source.is_dir():
         return _read_folder(source, source.name)
     return _read_file(MatrixMarket(source)) if matrix_name(source.basename) else None
 
 
-def _read_file(told: MatrixMarket) -> Dataset:
+def _read_file(told: MatrixMarket, *, may_lack_barcodes: bool = False) -> Dataset:
     matrix = Location(told.matrix)
     if not matrix.is_file():
         if matrix.is_dir():
             raise IsADirectoryError(f"MatrixMarket takes the matrix's file, but {matrix.name} is a folder.")
         raise matrix.not_found()
-    sample = _read_sample(matrix.name, {"X": matrix}, _find_lists(told), told.rows)
+    sample = _read_sample(matrix.name, {"X": matrix}, _find_lists(told, may_lack_barcodes), told.rows)
     return Dataset(matrix.name, split_by_type(sample), format=_FORMAT)
 
 
@@ -75,12 +75,14 @@ def _read_folder(folder: Location, name: str) -> Dataset | None:
     return Dataset(name, split_by_type(_read_sample(name, files, next(iter(lists.values())))), format=_FORMAT)
 
 
-def _find_lists(told: MatrixMarket) -> _Lists:
+def _find_lists(told: MatrixMarket, may_lack_barcodes: bool = False) -> _Lists:
     beside = Companions(Location(told.matrix))
-    return _Lists(
-        beside.find("barcodes") if told.barcodes is None else Location(told.barcodes),
-        beside.find("features") if told.features is None else Location(told.features),
-    )
+    barcodes: Location | None
+    if told.barcodes is not None:
+        barcodes = Location(told.barcodes)
+    else:
+        barcodes = None if may_lack_barcodes and not beside.has_barcodes() else beside.find("barcodes")
+    return _Lists(barcodes, beside.find("features") if told.features is None else Location(told.features))
 
 
 def _find_layers(folder: Location) -> dict[str, Location]:
@@ -152,6 +154,11 @@ def _read_lists(file: Location, lists: _Lists, rows: str | None) -> tuple[Table,
                 f'{choose}rows="cells"). For the layout of Cell Ranger, STARsolo and Seurat, pass '
                 'rows="features".'
             )
+    if rows is None and lists.barcodes is None and abs(banner.shape[0] - banner.shape[1]) == 1:
+        raise ValueError(  # The list of features would fit one way with a heading, and the other without.
+            f"{file.name} is nearly square and has no barcodes, so its rows could be cells or features. "
+            f'{choose}rows="cells"), or rows="features".'
+        )
     usual = not (is_alevin_or_kallisto or has_parse_cells)
     lengths = []
     for transpose in [rows == "features"] if rows else [usual, not usual]:
@@ -161,10 +168,10 @@ def _read_lists(file: Location, lists: _Lists, rows: str | None) -> tuple[Table,
             return obs, var, transpose, width
         lengths.append((obs.n_rows, len(var), (n_cells, width)))
     n_barcodes, n_names, by_cell = lengths[0]
+    cells = f"{lists.barcodes.name} lists {n_barcodes} cells and " if lists.barcodes else ""
     raise ValueError(
-        f"{file.name} has shape {by_cell}, as cells by features, but {lists.barcodes.name} lists "
-        f"{n_barcodes} cells and {lists.features.name} lists {n_names} features. Check that they belong to "
-        f"it. {choose}barcodes=PATH, features=PATH, rows=...)."
+        f"{file.name} has shape {by_cell}, as cells by features, but {cells}{lists.features.name} lists "
+        f"{n_names} features. Check that they belong to it. {choose}barcodes=PATH, features=PATH, rows=...)."
     )
 
 

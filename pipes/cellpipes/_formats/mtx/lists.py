@@ -124,6 +124,10 @@ class Companions:
         match = _MATRIX_FILE.fullmatch(matrix.basename)
         self._prefix = match["prefix"] if match else ""
 
+    def has_barcodes(self) -> bool:
+        """Return whether any list of barcodes is there, even one whose name does not fit the matrix."""
+        return bool(self._cell_ranger_list("barcodes") or self._lists("barcodes"))
+
     def find(self, kind: _Kind) -> Location:
         """Return the matrix's list of this kind, or raise if there is none or several."""
         if own := self._cell_ranger_list(kind):
@@ -139,6 +143,8 @@ class Companions:
             )
         start = "" if self._prefix[-1:].isalnum() else self._prefix
         wanted = " or ".join(start + name for name in _CELL_RANGER_LISTS[kind])
+        if kind == "barcodes" and not self.has_barcodes():
+            choose += ". If there are none, leave barcodes= out of that call, and the cells are numbered"
         raise FileNotFoundError(
             f"{self._folder.name} has a matrix, but no {wanted} (plain or .gz) to go with it. If the {kind} "
             f"of {self._matrix.basename} are in another file, name it with {choose}."
@@ -195,13 +201,15 @@ class Companions:
         return best
 
 
-def role_of(location: Location) -> str:
+def role_of(location: Location | None) -> str:
     """Return the word that names a list's content, such as "barcodes" or "motifs"."""
-    name = _list_name(location.basename)
+    name = location and _list_name(location.basename)
     return name.role if name else ""
 
 
-def read_obs(location: Location, expected: int) -> Table:
+def read_obs(location: Location | None, expected: int) -> Table:
+    if location is None:
+        return _NamesTable(list(map(str, range(expected))), "the row numbers")
     if role_of(location) != "cell_metadata":
         return _NamesTable(_read_barcodes(location, expected), location.name)
     frame, separator = read_table(location, counts=("_count", "_wind"))

@@ -105,7 +105,7 @@ def _parse_banner(stream: BufferedIOBase, name: str) -> Banner:
             f"{name} is not a Matrix Market file: it does not start with `%%MatrixMarket matrix`."
         )
     _, _, form, field, symmetry = words
-    field = "real" if field == "double" else field
+    field = "real" if field in ("double", "float") else field  # STARsolo 2.7.9 writes "float".
     is_dense = (form, symmetry) == ("array", "general") and field != "pattern"
     if field not in _DTYPES or symmetry not in _MIRRORS or not (is_dense or form == "coordinate"):
         raise ValueError(

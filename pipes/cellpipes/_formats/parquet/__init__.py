@@ -18,7 +18,7 @@ _MAGIC = b"PAR1"
 
 @dataclass(frozen=True, eq=False)
 class Parquet:
-    """Parquet files in which each row is a cell, with a list of features and a list of values.
+    """Parquet files in which each row is a cell, with a list of values, and usually one of features.
 
     Give it to `cellpipes.open`. The matrix is `X`, and the columns that hold no lists are `obs`.
 
@@ -28,6 +28,7 @@ class Parquet:
         A file, a folder, a glob, or a list of these; local or remote.
     features, values
         The two list columns. A feature is a row number of `var`, a name in its index, or a `token`.
+        With no `features`, each list of values is dense: it has one for every row of `var`.
     var
         The features: a DataFrame, a parquet file, or their names. A table that is indexed by numbers takes
         its names from its first column of text.
@@ -41,7 +42,7 @@ class Parquet:
 
     files: PathLike | Sequence[PathLike] = field(repr=False)  # A URL may be signed.
     _: KW_ONLY
-    features: str
+    features: str | None = None
     values: str
     var: pd.DataFrame | PathLike | Sequence[str] = field(repr=False)
     token: str | None = None

@@ -46,10 +46,19 @@ def open_known(source: Location, locations: Sequence[Location]) -> Modality | No
             lists = Lists(layout.features, layout.values, vocabulary, layout.marker, are_counts=True)
             return _open(first, others, lists, layout.barcode if layout.barcode in names else None)
     lists_there = [each.name for each in first.schema if entry_type(each.type) is not None]
+    # scTab keeps its genes above the folders of its training, validation and test files.
+    if lists_there == ["X"] and (genes := locations[0].parent.parent / "var.parquet").is_file():
+        return open_described(Parquet(source, values="X", var=genes), locations)
     if len(lists_there) >= 2:
         raise ValueError(
             f"{first.name} is parquet, but not in the layout of Tahoe-100M or Orion. Its lists are "
             f"{lists_there}: open cellpipes.formats.Parquet(files, features=..., values=..., var=...)."
+        )
+    if lists_there:
+        raise ValueError(
+            f"{first.name} is parquet with one list, {lists_there[0]!r}. If that holds every feature's "
+            f"value, open cellpipes.formats.Parquet(files, values={lists_there[0]!r}, var=...). To add its "
+            "other columns to cells that are open, use .join()."
         )
     if source != locations[0]:
         return None
@@ -70,7 +79,13 @@ def open_described(source: Parquet, locations: Sequence[Location]) -> Modality:
         field.name == source.features and entry_type(field.type) == pa.large_string()
         for field in first.schema
     )
-    vocabulary = _describe_features(_as_table(var), source.features, source.token, name, is_text=is_text)
+    table = _as_table(var)
+    if source.features is not None:
+        vocabulary = _describe_features(table, source.features, source.token, name, is_text=is_text)
+    elif source.token is None and source.marker is None:
+        vocabulary = Vocabulary(_with_names(table), pd.RangeIndex(len(table)), name)
+    else:
+        raise ValueError("token= and marker= describe the lists of features, so name those with features=.")
     lists = Lists(source.features, source.values, vocabulary, source.marker)
     return _open(first, others, lists, source.barcode)
 
@@ -96,7 +111,7 @@ def _open(first: ParquetFile, others: Sequence[Location], lists: Lists, barcode:
     barcode = barcode or _stored_index(files)
     # A checkpoint knows data by its barcodes and features. This adds what those would not tell apart.
     marks: list[object] = []
-    if sum(entry_type(field.type) is not None for field in first.schema) > 2:
+    if sum(entry_type(field.type) is not None for field in first.schema) > len(lists.columns):
         marks += [lists.features, lists.values]
     if barcode is None:
         marks += [(int(part.file.group_rows.sum()), int(part.n_values.sum())) for part in parts]

@@ -1,4 +1,4 @@
-"""The two list columns of some parquet files as one sparse matrix, with every entry checked."""
+"""The list columns of some parquet files as one sparse matrix, with every entry checked."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 
 from cellpipes._formats.contract import Matrix
 from cellpipes._formats.parquet.files import ParquetFile, entry_type
-from cellpipes._kernels.lists import copy_lists
+from cellpipes._kernels.lists import copy_lists, nonzeros
 from cellpipes._runtime.kept import Kept
 from cellpipes._types import Array, Rows
 
@@ -40,7 +40,8 @@ class ListMatrix(Matrix):
         self._mean_sizes = -(-self._n_values // sizes.clip(1))
         self.shape = (int(self._edges[-1]), len(lists.vocabulary.var))
         self.dtype = np.result_type(*{part.dtype for part in parts})
-        self.stored_values = int(self._n_values.sum()) - self.shape[0] * (lists.marker is not None)
+        if lists.features is not None:  # Footers do not tell how many of a dense list's values are zeros.
+            self.stored_values = int(self._n_values.sum()) - self.shape[0] * (lists.marker is not None)
         self.compression = parts[0].compression
         # By row group, and the row from which each can go on. A thread takes one out to use it.
         self._cursors: Kept[tuple[int, int], _Cursor] = Kept()
@@ -49,13 +50,16 @@ class ListMatrix(Matrix):
             meaning = (lists.features, lists.values, lists.marker, lists.vocabulary.digest)
             self.version = hashlib.sha256(repr((versions, meaning)).encode()).hexdigest()
 
-    def row_sizes(self, rows: Rows) -> Rows:
+    def row_sizes(self, rows: Rows) -> Rows | None:
+        if self._lists.features is None:
+            return None
         return np.asarray(self._mean_sizes[self._edges.searchsorted(rows, side="right") - 1])
 
     def read(self, rows: Rows) -> csr_array:
         groups, firsts = np.unique(self._edges.searchsorted(rows, side="right") - 1, return_index=True)
         # An eighth more than the guess, so that the arrays seldom grow.
-        out = _SparseRows(int(self.row_sizes(rows).sum()) * 9 // 8, self.dtype)
+        sizes = self.row_sizes(rows)
+        out = _SparseRows(0 if sizes is None else int(sizes.sum()) * 9 // 8, self.dtype)
         for group, some in zip(groups.tolist(), np.split(rows, firsts[1:]), strict=True):
             own = some - self._edges[group]
             # A shuffle may end one part of a group and begin an earlier one. What lies between is skipped.
@@ -70,10 +74,9 @@ class ListMatrix(Matrix):
         file, own_group = self._files[number], group - int(self._first_groups[number])
         is_large = bool(self._n_values[group] > _LARGE_GROUP_VALUES)
         if cursor is None:
-            names = [self._lists.features, self._lists.values]
             n_values = _KEPT_PIECE_VALUES if is_large else _PIECE_VALUES
             n_rows = max(n_values // max(int(self._mean_sizes[group]), 1), 1)
-            cursor = _Cursor(file.pieces(names, own_group, n_rows, is_large=is_large))
+            cursor = _Cursor(file.pieces(self._lists.columns, own_group, n_rows, is_large=is_large))
         done = 0
         for piece in cursor.take(rows):
             try:
@@ -107,38 +110,49 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Lists:
-    """What the two columns are called, and what their entries mean."""
+    """What the columns are called, and what their entries mean."""
 
-    features: str
+    # None if each list has every feature's value.
+    features: str | None
     values: str
     vocabulary: Vocabulary
     marker: int | str | None = None
     # A negative count shows a marker that the layout was not known to have.
     are_counts: bool = False
 
+    @property
+    def columns(self) -> list[str]:
+        return [self.values] if self.features is None else [self.features, self.values]
+
     def check_schema(self, schema: pa.Schema, name: str) -> np.dtype[Any]:
         """Return the type of the values."""
-        for column in (self.features, self.values):
+        for column in self.columns:
             if schema.names.count(column) != 1:
                 raise ValueError(f"{name} must have one column {column!r}, but has {schema.names}.")
-        kinds = [schema.field(column).type for column in (self.features, self.values)]
-        tokens, values = (entry_type(kind) or pa.null() for kind in kinds)
-        is_text = self.vocabulary.is_text
+        if self.features is not None:
+            self._check_tokens(schema.field(self.features).type, name)
+        values = entry_type(kind := schema.field(self.values).type) or pa.null()
+        if not (pa.types.is_integer(values) or pa.types.is_floating(values) or pa.types.is_boolean(values)):
+            raise TypeError(f"The column {self.values!r} of {name} holds {kind}, not lists of numbers.")
+        return np.dtype(np.float32 if pa.types.is_float16(values) else values.to_pandas_dtype())
+
+    def _check_tokens(self, kind: pa.DataType, name: str) -> None:
+        tokens, is_text = entry_type(kind) or pa.null(), self.vocabulary.is_text
         if not (pa.types.is_large_string(tokens) if is_text else pa.types.is_integer(tokens)):
             raise TypeError(
-                f"The column {self.features!r} of {name} holds {kinds[0]}, but to match "
+                f"The column {self.features!r} of {name} holds {kind}, but to match "
                 f"{self.vocabulary.name} it must hold lists of {'text' if is_text else 'integers'}."
             )
         if self.marker is not None and isinstance(self.marker, str) != is_text:
             raise TypeError(
                 f"marker={self.marker!r} can match nothing in {self.features!r} of {name}, which holds "
-                f"{kinds[0]}."
+                f"{kind}."
             )
-        if not (pa.types.is_integer(values) or pa.types.is_floating(values) or pa.types.is_boolean(values)):
-            raise TypeError(f"The column {self.values!r} of {name} holds {kinds[1]}, not lists of numbers.")
-        return np.dtype(np.float32 if pa.types.is_float16(values) else values.to_pandas_dtype())
 
     def decode(self, piece: pa.RecordBatch, out: _SparseRows) -> None:
+        if self.features is None:
+            self._decode_dense(piece, out)
+            return
         (sizes, tokens), (value_sizes, numbers) = (
             _flat(piece, each) for each in (self.features, self.values)
         )
@@ -173,6 +187,19 @@ class Lists:
             )
             may_be_marker = at == starts[row] and self.marker is None
             raise _BadRow(row, f"{problem} {_MARKER_ADVICE}" if may_be_marker else problem)
+
+    def _decode_dense(self, piece: pa.RecordBatch, out: _SparseRows) -> None:
+        (sizes, numbers), width = _flat(piece, self.values), len(self.vocabulary.var)
+        if len(wrong := np.flatnonzero(sizes != width)):
+            raise _BadRow(
+                int(wrong[0]),
+                f"has {sizes[wrong[0]]} values in {self.values!r}, but {self.vocabulary.name} has {width} "
+                "features. If another column lists each cell's features, name it with features=.",
+            )
+        values = numbers.to_numpy(zero_copy_only=False).reshape(len(sizes), width)
+        counts, places, found = nonzeros(values)
+        columns, data = out.add(counts)
+        columns[:], data[:] = places, found
 
 
 class Vocabulary:
