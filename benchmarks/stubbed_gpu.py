@@ -6,6 +6,7 @@ It replaces private names of cellpipes wherever they are, so that it also serves
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +21,21 @@ import cellpipes
 from benchmarks.processes import keep_freed_memory
 from benchmarks.study import drain
 
+
+class _Upload:
+    """Copies on the thread that starts it, as for a CUDA GPU, and has no streams."""
+
+    is_shared = False
+
+    def __init__(self, device: torch.device, copy: Callable[[], Any], **options: Any) -> None:
+        self._value = copy()
+
+    def receive(self, tensors_of: object) -> Any:
+        return self._value
+
+
 _STAND_INS = {
+    "Upload": _Upload,
     "takes_packed_rows": lambda device: True,
     "_as_device": lambda device: device and torch.device(device),
     "runs_triton": lambda device: device.type == "cpu",

@@ -340,7 +340,8 @@ def test_reading_ahead_does_not_break_a_graph_capture(monkeypatch, place):
         static = next(batches)["X"]
         time.sleep(0.5)  # The jobs that have started finish.
         holding.update(thread for thread in threading.enumerate() if thread.name == "cellpipes")
-        early = [next(batches)["X"] for _ in range(40)]  # Taking the next job starts another.
+        job = 128 if place == "device" else 32
+        early = [next(batches)["X"] for _ in range(job + 8)]  # Taking the next job starts another.
         with torch.cuda.graph(graph):
             capturing.set()
             assert done.acquire(timeout=60)

@@ -38,7 +38,7 @@ _WORKER_JOB_BYTES = 4_200_000
 _DEVICE_JOB_BYTES = 80 << 20
 # A job's batches share one buffer and come together, so tiny ones are not gathered without limit.
 _MOST_BATCHES_IN_HOST_JOB, _MOST_BATCHES_IN_DEVICE_JOB = 16, 32
-_MOST_ROWS_IN_DEVICE_CACHE_JOB = 1 << 16
+_MOST_ROWS_IN_DEVICE_CACHE_JOB, _MOST_BATCHES_IN_DEVICE_CACHE_JOB = 1 << 16, 128
 
 
 def compile_pipe(feed: DescribedFeed, stages: Sequence[Stage], has_workers: bool) -> Compiled:
@@ -206,7 +206,8 @@ def _compile_for_device(
         runs = _divide((pack, *local), use_threads=True)
     if size is None or reader.device is not None:
         # With the rows on the device, a job is only its labels. Two at a time keep up, and spare the GIL.
-        return Compiled(runs, names, _batches_in(_MOST_ROWS_IN_DEVICE_CACHE_JOB, size or 1))
+        batches = _batches_in(_MOST_ROWS_IN_DEVICE_CACHE_JOB, size or 1, _MOST_BATCHES_IN_DEVICE_CACHE_JOB)
+        return Compiled(runs, names, batches)
     counts = [size * reader.rows_per_cell(load.source) for load in loads]
     batch_bytes = int(sum(n * each.read_profile.row_bytes for n, each in zip(counts, matrices, strict=True)))
     batches = _batches_in(_DEVICE_JOB_BYTES, batch_bytes)

@@ -6,6 +6,7 @@ then, a batch is its shipment and a number.
 """
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +32,7 @@ from cellpipes._packed.rows import (
     pack,
 )
 from cellpipes._packed.torch_decoder import DeviceRows
-from cellpipes._rowpass.operations import PerCell, before_densify, part_of
+from cellpipes._rowpass.operations import PerCell, before_densify, part_of, per_cell_sources
 from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._rowpass.transforms import run_checked
 from cellpipes._rowpass.triton_pass import TORCH_BYTES, DevicePass, plan_device_pass
@@ -308,8 +309,12 @@ class DecodeStage(Stage):
             needed = max(needed, TORCH_BYTES * stage.entries_per_row * max(each.n_rows for each in rows))
         return max(_LAUNCH_BYTES // needed, 1)
 
+    @functools.cached_property
+    def _reads_labels(self) -> bool:
+        return any(per_cell_sources(plan.operations) for _, plan in self.outputs.values())
+
     def _launch(self, arrival: Arrival, batches: range) -> list[Batch]:
-        rows, labels = arrival.rows_of(batches), arrival.labels_of(batches)
+        rows, labels = arrival.rows_of(batches), arrival.labels_of(batches) if self._reads_labels else {}
         made = {key: plan.run(rows[load], labels) for key, (load, plan) in self.outputs.items()}
         loads, widths = {key: load for key, (load, _) in self.outputs.items()}, dict[str, list[int]]()
         for number, stage in enumerate(self.joined):

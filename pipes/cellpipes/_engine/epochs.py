@@ -50,8 +50,8 @@ class EpochCounter:
     """
 
     def __init__(self) -> None:
-        # What a checkpoint records.
-        self.position = Position()
+        # The position, or the arguments of `Position.after`. Few batches are asked for theirs.
+        self._position: Position | tuple[EpochSpec, int, bool] = Position()
         # The next iterator moves on from `position`.
         self._advance_on_iter = False
         # A checkpoint's position, which holds until a batch is asked for.
@@ -62,6 +62,11 @@ class EpochCounter:
         self._passes = 0
         # `set` or `load` has chosen the start of an epoch for the next iterator.
         self.is_start_chosen = False
+
+    @property
+    def position(self) -> Position:
+        """What a checkpoint records."""
+        return self._position if isinstance(self._position, Position) else Position.after(*self._position)
 
     @property
     def upcoming(self) -> int:
@@ -81,11 +86,11 @@ class EpochCounter:
         self._queued, self._running = None, False
         if self._loaded is not None and epoch != self._loaded.epoch:
             self._loaded = None
-        self.position, self._advance_on_iter = self._loaded or Position(epoch), False
+        self._position, self._advance_on_iter = self._loaded or Position(epoch), False
         self.is_start_chosen = not self.position.segments
 
     def load(self, position: Position) -> None:
-        self.position = self._loaded = position
+        self._position = self._loaded = position
         self.is_start_chosen = position.finished or not position.segments
         self._advance_on_iter, self._queued, self._running = position.finished, None, False
 
@@ -93,7 +98,7 @@ class EpochCounter:
         """Account for a call of `iter`."""
         self.is_start_chosen, self._passes = False, 0
         if self._advance_on_iter:
-            self.position = Position(self.upcoming)
+            self._position = Position(self.upcoming)
         self._advance_on_iter, self._queued, self._running = self._loaded is None, None, False
 
     def begin(self) -> Position:
@@ -106,11 +111,11 @@ class EpochCounter:
         return self.position.epoch + (self._passes - 1) * NEXT_PASS
 
     def on_batch(self, spec: EpochSpec, steps: int, is_last: bool = False) -> None:
-        self.position = Position.after(spec, steps, is_last)
+        self._position = spec, steps, is_last
 
     def finish(self) -> None:
         if self._running:
-            self.position, self._running = self.position._replace(finished=True), False
+            self._position, self._running = self.position._replace(finished=True), False
 
 
 def identity_of(feed: Feed, stages: Sequence[Stage]) -> dict[str, Any]:
