@@ -7,6 +7,7 @@ from cellpipes._api.batches import Batches, Densify, PinMemory
 from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader, ReadingService
 from cellpipes._api.open import concat, indexed, itemwise, open
+from cellpipes._api.parallel import parallel
 from cellpipes._values.batch import Batch
 from cellpipes._values.csr import CSR
 
@@ -25,5 +26,6 @@ __all__ = [
     "indexed",
     "itemwise",
     "open",
+    "parallel",
     "regions",
 ]

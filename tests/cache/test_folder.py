@@ -18,6 +18,7 @@ import zarr
 
 import cellpipes
 from cellpipes._cache.build import Build
+from cellpipes._cache.drafts import Draft
 from cellpipes._io import local
 from cellpipes._plan import profile
 from tests.cache.samples import counts, dense
@@ -161,18 +162,77 @@ def test_more_rows_than_one_system_call_takes(folder):
     np.testing.assert_array_equal(found.to_dense(), data.X[rows].toarray())
 
 
-def test_a_killed_build_is_cleared_away(source, folder):
-    def die_halfway():
-        pack = Build._pack
-        Build._pack = lambda build, slots, *more: (
-            os.kill(os.getpid(), signal.SIGKILL) if 300 in slots else pack(build, slots, *more)
+@pytest.fixture
+def packed(monkeypatch):
+    """Lists the rows that this process packs from their source."""
+    rows, pack = [], Build._pack
+    monkeypatch.setattr(Build, "_pack", lambda b, slots, *more: rows.extend(slots) or pack(b, slots, *more))
+    return rows
+
+
+def kill_a_build(source, folder, n_rows):
+    """Kill a build as soon as it has written this many rows."""
+
+    def build():
+        add = Draft.add
+        Draft.add = lambda draft, part: (
+            os.kill(os.getpid(), signal.SIGKILL) if part.slots[0] >= n_rows else add(draft, part)
         )
         cellpipes.open(source).cache(folder)
 
-    assert exit_codes(die_halfway) == [-signal.SIGKILL]
-    assert kinds(folder) == [".partial"]
+    assert exit_codes(build) == [-signal.SIGKILL]
+
+
+def rows_of_file(folder):
+    [file] = folder.glob("*.packed")
+    return file.read_bytes()
+
+
+@pytest.mark.parametrize("change", ["none", "no locks", "another user"])
+def test_a_killed_build_goes_on_from_its_finished_parts(source, folder, packed, monkeypatch, change):
+    kill_a_build(source, folder, 100)
+    kill_a_build(source, folder, 300)
+    assert kinds(folder) == [".journal", ".partial"]
+    inode = next(folder.glob("*.partial")).stat().st_ino
+    if change == "no locks":
+        monkeypatch.setattr(fcntl, "flock", unsupported)
+    if change == "another user":
+        monkeypatch.setattr(os, "getuid", lambda: 12345)
     assert_cached(source, folder)
+    assert 300 <= min(packed) < 320
+    assert sorted(packed) == list(range(min(packed), 400))
     assert kinds(folder) == [".packed"]
+    # Where it may, it goes on in the same file, and copies nothing.
+    assert (next(folder.glob("*.packed")).stat().st_ino == inode) == (change == "none")
+    assert_cached(source, folder.with_name("at once"))
+    assert rows_of_file(folder) == rows_of_file(folder.with_name("at once"))
+
+
+@pytest.mark.parametrize("suffix", [".partial", ".journal"])
+@pytest.mark.parametrize("damage", ["bytes", "truncated", "longer", "deleted"])
+def test_damaged_parts_of_a_killed_build_are_packed_again(source, folder, packed, suffix, damage):
+    kill_a_build(source, folder, 300)
+    [path] = folder.glob(f"*{suffix}")
+    data, half = path.read_bytes(), path.stat().st_size // 2
+    changed = {"bytes": data[:half] + b"\xff" * 3 + data[half + 3 :], "truncated": data[:half]}
+    path.unlink() if damage == "deleted" else path.write_bytes(changed.get(damage, data + b"\xff" * 200_000))
+    assert_cached(source, folder)
+    assert (0 in packed) == (damage == "deleted")
+    assert (min(packed) < 300) == (damage != "longer")
+    assert kinds(folder) == [".packed"]
+
+
+def test_finished_parts_outlast_other_builds_and_a_refusal_but_not_their_source(source, folder, monkeypatch):
+    kill_a_build(source, folder, 300)
+    assert_cached(counts(50), folder, counts(50))
+    with monkeypatch.context() as small:
+        small.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=1000))
+        with pytest.raises(OSError, match="Only 1 KB is free"):
+            cellpipes.open(source).cache(folder)
+    assert kinds(folder) == [".journal", ".packed", ".partial"]
+    counts(seed=1).write_h5ad(source)
+    assert_cached(source, folder, counts(seed=1))
+    assert kinds(folder) == [".packed", ".packed"]
 
 
 def test_a_disk_that_fills_up_leaves_nothing_and_names_the_size(source, folder):

@@ -2,7 +2,8 @@
 
 A file has a header, the packed rows, their directory, and a seal: a digest of its key, size and directory.
 It gets its name only when it is whole, so a reader never sees one that is being written.
-A whole file is never replaced, since another process may be reading it.
+Until then it is a draft, which `drafts.py` writes. A whole file is never replaced, since another process may
+be reading it.
 """
 
 import contextlib
@@ -12,17 +13,16 @@ import hashlib
 import json
 import os
 import re
-import secrets
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
 from cellpipes._cache.matrices import Directory, FileCache
-from cellpipes._io.local import LocalFile, Stamp, rename_unless_taken
+from cellpipes._io.local import LocalFile, Stamp
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._packed.codec import ALIGNMENT, PACKING_VERSION
 from cellpipes._types import Rows
@@ -31,21 +31,19 @@ _MAGIC = b"cellpipes cache\n"
 # Files from before version 2 may hold zeros for lost chunks, or stale values. They are never opened.
 _FOLDER_VERSION = 2
 _OURS = re.compile(r"cellpipes-[0-9a-f]{32}\.(packed|[0-9a-f]{8}\.partial)")
-_SEAL_BYTES = hashlib.sha256().digest_size
+SEAL_BYTES = hashlib.sha256().digest_size
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 # A `Provenance` whose versions have all been found.
 Versions: TypeAlias = list[tuple[str, str]]
-# Takes packed bytes, one part after another.
-Sink: TypeAlias = Callable[[memoryview], object]
 
 
 class Entry:
     """The file that holds, or would hold, `rows` of a matrix whose values follow from `provenance`."""
 
     def __init__(self, folder: Path, matrix: RowReader, rows: Rows | None, provenance: Versions) -> None:
-        self._matrix, self._rows = matrix, rows
+        self._matrix, self._rows, self.n_sums = matrix, rows, matrix.n_sums
         # Only a local path tells that two versions are of one source. Objects are named after their class,
         # and one URL leads to different files with another query or endpoint.
         self.versions = {name: version for name, version in provenance if os.path.isabs(name)}
@@ -58,17 +56,17 @@ class Entry:
     def open(self) -> FileCache | None:
         """Return the cache, or None if the file is missing or not whole."""
         n_rows = self._matrix.shape[0] if self._rows is None else len(self._rows)
-        directory = Directory.empty(n_rows, self._matrix.n_sums)
+        directory = Directory.empty(n_rows, self.n_sums)
         try:
             with self.path.open("rb") as file:
                 stamp = Stamp.of(os.fstat(file.fileno()))
-                end = stamp.size - _SEAL_BYTES - sum(column.nbytes for column in directory)
+                end = stamp.size - SEAL_BYTES - sum(column.nbytes for column in directory)
                 if end < len(_MAGIC):
                     return None
                 file.seek(end)
                 for column in directory:
                     file.readinto(column.data)
-                if file.read() != self._seal(directory, end):
+                if file.read() != self.seal(directory, end):
                     return None
         except FileNotFoundError:
             return None
@@ -80,29 +78,33 @@ class Entry:
         if self.path.exists() and self.open() is None:
             self.path.unlink(missing_ok=True)
 
-    def write(self, write_rows: Callable[[Sink, int], Directory], n_threads: int) -> FileCache:
-        """Write the file, and return the cache. Without locks, the first process to finish gives the file."""
-        partial = self.path.with_suffix(f".{secrets.token_hex(4)}.partial")
-        header = json.dumps({"host": socket.gethostname(), "sources": self.versions}).encode()
-        try:
-            with partial.open("xb") as file:
-                file.write(_MAGIC + header + b" " * (-(len(header) + 1) % ALIGNMENT) + b"\n")
-                directory = write_rows(file.write, n_threads)
-                file.writelines([*(column.data for column in directory), self._seal(directory, file.tell())])
-                file.flush()
-                os.fsync(file.fileno())
-            rename_unless_taken(partial, self.path)
-        finally:
-            partial.unlink(missing_ok=True)
-        if cache := self.open():
-            return cache
-        raise OSError(f"{self.path} was removed or damaged as it was being built. Call .cache() again.")
+    def header(self) -> bytes:
+        text = json.dumps({"host": socket.gethostname(), "sources": self.versions}).encode()
+        return _MAGIC + text + b" " * (-(len(text) + 1) % ALIGNMENT) + b"\n"
 
-    def _seal(self, directory: Directory, end: int) -> bytes:
-        digest = hashlib.sha256(f"{self._key} {end}".encode())
+    def drafts(self) -> list[Path]:
+        journals = self.path.parent.glob(f"{self.path.stem}.*.journal")
+        return sorted(journal.with_suffix(".partial") for journal in journals)
+
+    def remove_drafts(self) -> None:
+        for path in self.drafts():
+            remove_draft(path)
+
+    def seal(self, directory: Directory, place: object) -> bytes:
+        digest = hashlib.sha256(f"{self._key} {place}".encode())
         for column in directory:
             digest.update(column.data)
         return digest.digest()
+
+
+def journal_of(draft: Path) -> Path:
+    return draft.with_suffix(".journal")
+
+
+def remove_draft(draft: Path) -> None:
+    for path in (draft, journal_of(draft)):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            path.unlink()
 
 
 def _is_stale(path: Path, versions: dict[str, str]) -> bool:
@@ -143,9 +145,11 @@ def sole_builder(folder: Path) -> Iterator[bool]:
 
 
 def clear_out(folder: Path, to_build: list[Entry]) -> None:
-    """Remove what killed builds have left, and the files that these entries replace. Hold the lock."""
+    """Remove the drafts that no build can go on from, and what these entries replace. Hold the lock."""
     versions = {name: version for entry in to_build for name, version in entry.versions.items()}
     for path in folder.iterdir():
-        if _OURS.fullmatch(path.name) and (path.suffix == ".partial" or _is_stale(path, versions)):
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                path.unlink()
+        if _OURS.fullmatch(path.name):
+            is_built = path.with_suffix("").with_suffix(".packed").exists()
+            is_spent = path.suffix == ".partial" and (is_built or not journal_of(path).exists())
+            if is_spent or _is_stale(path, versions):
+                remove_draft(path)

@@ -118,7 +118,7 @@ def gather(value: Any, peers: tuple[int, ...]) -> list[Any]:
         try:
             return _gather_through_store(value, peers)
         except dist.DistError as error:
-            error.add_note(f"The ranks {list(peers)} must all iterate this loader, or none of them.")
+            error.add_note(f"The ranks {list(peers)} must all make this call, or none of them.")
             raise
     # Unlike the store, gloo notices at once that a rank has died.
     values = [None] * len(peers)

@@ -158,8 +158,8 @@ class _Worker:
 
     def _unpickle(self, answer: Callable[[], Any]) -> Any:
         value = answer()
-        if isinstance(value, _PickledError):
-            raise value.rebuild(self.number)
+        if isinstance(value, PickledError):
+            raise value.rebuild(f"worker {self.number}")
         return value
 
     def _check(self) -> None:
@@ -238,7 +238,7 @@ def _serve(link: socket.socket, payload: JobContext | ReceivedPickle) -> None:
                 payload.load() if isinstance(payload, ReceivedPickle) else (payload, None)
             )
         except Exception as error:
-            channel.send(channel.write(_PickledError(error, channel.parent_class_ids)))
+            channel.send(channel.write(PickledError(error, channel.parent_class_ids)))
             return
         # Users' code may keep what it sees, so only our own stages build batches in shared memory.
         pool = BufferPool() if any(stage.calls_user_code for stage in context.stages) else shared
@@ -264,7 +264,7 @@ def _answer(channel: Channel, context: JobContext, job: Any) -> Message:
                 "Leave that value out, add it with .attach(), or use workers=0."
             ) from error
     except Exception as error:
-        return channel.write(_PickledError(error, channel.parent_class_ids))
+        return channel.write(PickledError(error, channel.parent_class_ids))
 
 
 def _exit_on_hangup(link: socket.socket) -> None:
@@ -280,7 +280,7 @@ class WorkerTracebackError(Exception):
     """The traceback of an error in a worker, shown as that error's cause."""
 
 
-class _PickledError:
+class PickledError:
     """An error on its way out of a worker. Many errors pickle badly, so it holds simpler forms too."""
 
     def __init__(self, error: Exception, parent_class_ids: dict[type, int] | None) -> None:
@@ -295,7 +295,7 @@ class _PickledError:
             with contextlib.suppress(Exception):
                 self._forms.append(pickling.dumps(form, parent_class_ids))
 
-    def rebuild(self, worker: int) -> BaseException:
+    def rebuild(self, where: str) -> BaseException:
         """Return the fullest form with the same message, or else any: a message may hold an address."""
         same: list[BaseException] = []
         reworded: list[BaseException] = []
@@ -311,5 +311,5 @@ class _PickledError:
                     vars(error).update(attributes)
                 (same if str(error) == self._message else reworded).append(error)
         best: BaseException = [*same, *reworded, RuntimeError(self._summary)][0]
-        best.__cause__ = WorkerTracebackError(f"in worker {worker}\n{self._traceback}")
+        best.__cause__ = WorkerTracebackError(f"in {where}\n{self._traceback}")
         return best

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -14,16 +16,18 @@ import numpy as np
 from cellpipes._catalog.encoding import Column
 from cellpipes._catalog.features import Runs
 from cellpipes._engine.engine import ExecutionOptions, Stats
-from cellpipes._engine.stage import BatchInfo, EpochSpec, Stage
+from cellpipes._engine.stage import BatchInfo, EpochSpec, Executor, Stage
 from cellpipes._feeds.feeds import PlannedFeed
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._imports import pd
+from cellpipes._matrix.matrix import RowReader, RowSpans
 from cellpipes._partners.reading import partners_of, with_only
-from cellpipes._plan.batching import Batching
+from cellpipes._plan.batching import Batching, Window
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
-from cellpipes._plan.profile import choose_stored_window
-from cellpipes._runtime.parts import Progress, Work, complete
+from cellpipes._plan.profile import Access, choose_stored_window
+from cellpipes._plan.seeds import digest
+from cellpipes._runtime.parts import Call, Progress, Work, current_team, run_all
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import cpu_by_default, iterate_on_cpu
 from cellpipes._stages.schema import ONE_RUN, DescribedStage, Schema, matrix_at, schemas_along
@@ -46,6 +50,9 @@ _BATCH_BYTES = 16 << 20
 _USUAL_BATCHING = Batching(256)
 # A part reads at least this many times the bytes of its sums, so that making and merging those costs little.
 _PART_TO_SUMS = 16
+# Small data still has this many batches and parts for ranks to share, unless the batches would be smaller
+# than the first size, or all the parts' sums larger than the second.
+_FEWEST_PARTS, _LEAST_BATCH_BYTES, _CHEAP_SUMS_BYTES = 16, 256 << 10, 32 << 20
 # Each doubling of the parts has one more of their sums wait for a merge. Those take at most this much.
 _WAITING_BYTES = 4 << 30
 # A pass that is over sooner shows no bar.
@@ -109,11 +116,17 @@ class _Reducing(Work[S | None]):
 
     def __init__(self, over: Pass, reduction: Reduction[S], before: Sequence[Stage]) -> None:
         self._over, self._reduction, self._before = over, reduction, before
-        size = max(reduction.n_bytes, 1)
-        most = 1 << min(_WAITING_BYTES // size, 32)
-        self.n_parts = max(min(int(over.n_bytes / (_PART_TO_SUMS * size)), over.n_batches, most), 1)
+        self.name, self.n_cells, self.n_bytes = over.name, over.n_cells or 0, over.n_bytes
+        self.result_bytes = size = max(reduction.n_bytes, 1)
+        self.calls_user_code = over.calls_user_code
+        wanted = max(
+            int(over.n_bytes / (_PART_TO_SUMS * size)), min(_CHEAP_SUMS_BYTES // size, _FEWEST_PARTS)
+        )
+        self.n_parts = max(min(wanted, over.n_batches, 1 << min(_WAITING_BYTES // size, 32)), 1)
 
-    def results(self, parts: range, progress: Progress) -> Generator[S | None, None, None]:
+    def results(
+        self, parts: range, progress: Progress, n_threads: int | None
+    ) -> Generator[S | None, None, None]:
         over, reduction = self._over, self._reduction
         edges = [part * over.n_batches // self.n_parts for part in range(parts.start, parts.stop + 1)]
         sums: list[S] = []
@@ -124,7 +137,7 @@ class _Reducing(Work[S | None]):
 
         stages = *self._before, Step(over.name, reduction.prepare), Step(over.name, add, needs_order=True)
         ends = set(edges[1:-1])
-        with closing(over.batches(stages, range(edges[0], edges[-1]))) as added:
+        with closing(over.batches(stages, range(edges[0], edges[-1]), n_threads)) as added:
             for step, _ in enumerate(added, edges[0] + 1):
                 if step in ends:
                     yield sums.pop()
@@ -147,23 +160,36 @@ class Pass(ABC):
     # The cells at the start of the pipe.
     selections: list[Selection]
     n_cells: int | None = None
-    # Both are 0 if they are not known beforehand. The pass is then one part.
+    # Both are 0 if they are not known beforehand. The pass is then one part, which each process runs itself.
     n_batches, n_bytes = 0, 0.0
+    calls_user_code = True
+    # Callers add the arguments that change the sums, as plain values or digests. Ranks compare them.
+    arguments: Call
 
     def reduce(self, reduction: Reduction[S], *before: Stage) -> S | None:
         """Return the sums of all batches as the stages `before` leave them, or None if there is no batch."""
         from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
 
         options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS, "disable": not is_watched()}
+        work, team = _Reducing(self, reduction, before), current_team() if self.n_batches else None
         with progress_bar(total=self.n_cells, desc=f"{self.name} {self.key}", **options) as bar:
-            return complete(_Reducing(self, reduction, before), bar.update)
+            if team is None:
+                return run_all(work, bar.update)
+            team.agree(lambda: {"call": self.name, "key": self.key, **self.arguments, **self.identity()})
+            return team.complete(work, bar.update)
+
+    def identity(self) -> Call:
+        """Return the cells and stages, in words that do not depend on paths or on the process."""
+        return {}
 
     def positions(self, info: BatchInfo) -> slice | None:
         """Return the batch's places in the only selection, if no user's code can have changed its cells."""
         return None
 
     @abstractmethod
-    def batches(self, stages: Sequence[Stage], steps: range) -> Generator[Any, None, None]:
+    def batches(
+        self, stages: Sequence[Stage], steps: range, n_threads: int | None
+    ) -> Generator[Any, None, None]:
         """Yield what `stages` make of the batches `steps`, or of all if their number is not known."""
 
     def host_rows(self, batch: Any, resources: Resources) -> HostRows:
@@ -205,6 +231,20 @@ class Pass(ABC):
         return rows
 
 
+class _StepsFeed(PlannedFeed):
+    """Reads nothing ahead beyond the step `stop`, since another process reads on from there."""
+
+    def __init__(self, selection: Selection, plan: Plan, stop: int) -> None:
+        super().__init__(selection, plan)
+        self._stop = stop
+
+    def _open(self, windows: Iterator[Window], spec: EpochSpec, executor: Executor) -> Iterator[Any]:
+        own = itertools.takewhile(lambda window: window[0] < self._stop, windows)
+        return super()._open(
+            (Window(at, batches[: self._stop - at]) for at, batches, _ in own), spec, executor
+        )
+
+
 class CellPass(Pass):
     """Each cell once, in stored order. Users' code gets batches as `batching` describes them."""
 
@@ -219,7 +259,7 @@ class CellPass(Pass):
         self._is_pruned = _can_prune(selection, stages)
         if self._is_pruned:
             selection, stages = _prune(selection, stages, key)
-        self.name, self.key, self.n_cells = name, key, len(selection)
+        self.name, self.key, self.n_cells, self.arguments = name, key, len(selection), {}
         rows = None if partners_of(selection) else selection.rows  # Draws go by the given positions.
         # The given position of each cell of the pass, unless they were given in stored order.
         self.order, groups = None, batching.groups
@@ -227,22 +267,48 @@ class CellPass(Pass):
             self.order = np.argsort(rows, kind="stable")
             selection, groups = selection.take(self.order), None if groups is None else groups[self.order]
         schemas = schemas_along(selection.schema, stages)
+        row_bytes = max(each.row_bytes() for each in schemas)
+        self.n_bytes = len(selection) * row_bytes
         if self._is_pruned:
-            batching = Batching(max(int(_BATCH_BYTES / max(each.row_bytes() for each in schemas)), 1))
+            batch_bytes = min(max(self.n_bytes / _FEWEST_PARTS, _LEAST_BATCH_BYTES), _BATCH_BYTES)
+            batching = Batching(max(math.ceil(batch_bytes / row_bytes), 1))
         else:
             batching = Batching(batching.size, False, 1, groups, batching.group_names)
         self.schema, self.selections, self._stages = schemas[-1], [selection], stages
         order = Order(window=choose_stored_window(selection.read_profile()))
-        self._feed = PlannedFeed(selection, Plan(len(selection), order, batching))
-        self.n_batches = self._feed.steps(EpochSpec(0))
-        self.n_bytes = len(selection) * max(each.row_bytes() for each in schemas)
+        self._plan = Plan(len(selection), order, batching)
+        self.n_batches = self._plan.steps(0, 1)
+        self.calls_user_code = selection.catalog is None or any(stage.calls_user_code for stage in stages)
+
+    def identity(self) -> Call:
+        return self._identity
+
+    @functools.cached_property
+    def _identity(self) -> Call:
+        [selection] = self.selections
+        catalog, rows = selection.catalog, selection.rows_at(np.arange(min(len(selection), 1)))
+        columns = dict(catalog.columns if catalog else {})
+        columns |= {key: column for key, (_, column) in selection.assigned.items()}
+        matrices = catalog.matrices if catalog else {}
+        return {
+            **PlannedFeed(selection, self._plan).identity(),
+            "stages": [stage.identity() or repr(stage) for stage in self._stages],
+            **{f"column {key}": digest(column.values) for key, column in columns.items()},
+            **{f"values {key}": _glance_at(matrix, rows) for key, matrix in matrices.items()},
+        }
 
     def positions(self, info: BatchInfo) -> slice | None:
-        size = self._feed.plan.batching.size
+        size = self._plan.batching.size
         return slice(info.key.step * size, (info.key.step + 1) * size) if self._is_pruned else None
 
-    def batches(self, stages: Sequence[Stage], steps: range) -> Generator[Any, None, None]:
-        for batch in run_alone(self._feed, (*self._stages, *stages), EpochSpec(0, first_step=steps.start)):
+    def batches(
+        self, stages: Sequence[Stage], steps: range, n_threads: int | None
+    ) -> Generator[Any, None, None]:
+        feed, spec = (
+            _StepsFeed(self.selections[0], self._plan, steps.stop),
+            EpochSpec(0, first_step=steps.start),
+        )
+        for batch in run_alone(feed, (*self._stages, *stages), spec, n_threads):
             yield batch.value
 
 
@@ -253,9 +319,11 @@ class PipePass(Pass):
         feeds = [node.feed.value for node in datapipes.walk(pipe) if isinstance(node, SourceNode)]
         self.name, self.key, self.schema = name, key, schema_of(pipe)
         self.selections = [feed.selection for feed in feeds if isinstance(feed, SelectionFeed)]
-        self._pipe = pipe
+        self._pipe, self.arguments = pipe, {}
 
-    def batches(self, stages: Sequence[Stage], steps: range) -> Generator[Any, None, None]:
+    def batches(
+        self, stages: Sequence[Stage], steps: range, n_threads: int | None
+    ) -> Generator[Any, None, None]:
         pipe = self._pipe
         for stage in stages:
             pipe = StageNode(pipe, stage)
@@ -287,6 +355,15 @@ def pass_over(name: str, key: str, pipe: IterDataPipe[Any]) -> Pass:
             selection, assigned={**selection.assigned, "repeat": (pd.Series(never), Column(never))}
         )
     return CellPass(name, key, selection, stages, batching)
+
+
+def _glance_at(matrix: RowReader, rows: Rows) -> str:
+    """Return what tells most matrices of the same cells apart, such as counts from their logarithms."""
+    if matrix.read_profile.access is Access.IN_WHOLE_GROUPS:  # Any row costs as much as a file.
+        return f"{matrix.stored_values} {matrix.dtype}"
+    found = matrix.read(rows)
+    values = found.data[found.starts[0] : found.ends[0]] if isinstance(found, RowSpans) else found[0]
+    return f"{matrix.stored_values} {matrix.dtype}, {digest(values)}"
 
 
 def _can_prune(selection: Selection, stages: Sequence[Stage]) -> bool:
@@ -347,6 +424,7 @@ class Groups:
             example[own] = np.arange(len(own))
             codes.append(own)
             tables.append(pd.DataFrame({name: selection.series(name).array[example] for name in names}))
+        over.arguments["groups"] = [*names, *map(digest, codes)]
         # One row for each group.
         self.labels, self._by_position = tables[0], codes
         if len(tables) > 1:

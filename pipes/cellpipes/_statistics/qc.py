@@ -13,6 +13,7 @@ from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import listing, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
+from cellpipes._plan.seeds import digest
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import MatrixSchema, value_at
 from cellpipes._stages.transforms import find_features
@@ -34,6 +35,7 @@ def cell_qc(selection: Selection, key: str, groups: Mapping[str, object]) -> pd.
     # Mitochondrial genes lie side by side, so most of a row need not be looked up.
     used = np.flatnonzero(members.any(axis=0)).tolist()
     over, bounds = CellPass("qc", key, selection), (used[0], used[-1] + 1) if used else (0, 0)
+    over.arguments["groups"] = [digest(mask) for mask in members]
     table, start = np.empty((len(selection), _FIRST_GROUP + len(groups))), 0
     for part in over.reduce(Collect(functools.partial(_sum_rows, over, members, bounds))) or ():
         places = slice(start, start := start + len(part))

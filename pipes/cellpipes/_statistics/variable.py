@@ -60,6 +60,7 @@ def variable_features(
     if flavor not in FLAVORS:
         raise ValueError(f"There is no flavor {flavor!r}. {choices(flavor, FLAVORS)}")
     over = CellPass(_NAME, key, selection)
+    over.arguments["flavor"] = flavor
     groups = None if batch is None else Groups(over, batch)
     if groups is not None:
         _require_batches(over, groups)

@@ -224,6 +224,7 @@ def run_alone(
     feed: DescribedFeed,
     stages: Sequence[Stage],
     spec: EpochSpec,
+    n_threads: int | None = None,
     is_finalizing: Callable[[], bool] = sys.is_finalizing,
 ) -> Iterator[InFlight]:
     """Run one epoch with no `Loader`. `is_finalizing` is bound early, since it must outlast the modules."""
@@ -231,7 +232,7 @@ def run_alone(
         if feed.reader is not None:
             feed.reader.in_torch_worker()
         stages = [replacement for stage in stages for replacement in stage.in_torch_worker()]
-    options = ExecutionOptions(threads=1 if spec.worker_shard[1] > 1 else None)
+    options = ExecutionOptions(threads=1 if spec.worker_shard[1] > 1 else n_threads)
     engine = Engine(feed, functools.partial(compile_pipe, feed, stages, False), options)
     jobs = engine.run(spec)
     try:

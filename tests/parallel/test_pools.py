@@ -1,0 +1,150 @@
+"""Executors, and a Dask cluster on loopback."""
+
+import functools
+import json
+import multiprocessing
+import pickle
+import threading
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+
+import anndata
+import numpy as np
+import pytest
+
+import cellpipes
+from cellpipes._parallel import pools
+from tests.parallel import jobs
+from tests.statistics.samples import assert_statistics, dense
+
+FORK = multiprocessing.get_context("fork")
+
+
+class Wire(Executor):
+    """Runs each task at once on a pickled copy, and notes the bytes that go out and come back."""
+
+    def __init__(self, n_workers, before=lambda: None):
+        self._max_workers, self.before, self.sizes = n_workers, before, []
+
+    def submit(self, function, *arguments):
+        self.before()
+        sent, future = pickle.dumps(arguments), Future()
+        answer = pickle.dumps(function(*pickle.loads(sent)))
+        self.sizes.append((len(sent), len(answer)))
+        future.set_result(pickle.loads(answer))
+        return future
+
+
+@pytest.mark.parametrize("make", [functools.partial(Wire, 1), functools.partial(ThreadPoolExecutor, 3)])
+def test_results_have_the_bits_of_one_process(files, alone, make):
+    with make() as pool, cellpipes.parallel(pool):
+        assert jobs.results(files) == alone
+
+
+def test_merged_parts_give_numpys_figures_and_each_cell_is_read_once(files):
+    path, seen = files / "plain.h5ad", []
+    pipe = cellpipes.open(path).batch(70).map(lambda batch: seen.extend(batch["index"].tolist()) or batch)
+    with ThreadPoolExecutor(2) as pool, cellpipes.parallel(pool):
+        assert_statistics(pipe.statistics("X"), dense(anndata.read_h5ad(path).X))
+    assert sorted(seen) == list(range(jobs.N_CELLS))
+
+
+def test_a_task_merges_its_parts_and_large_sums_make_fewer_tasks(files, monkeypatch):
+    pipe, table_bytes = cellpipes.open(files / "plain.h5ad").batch(), 500 * 32
+    for most_bytes, n_tasks in ((1 << 30, 8), (table_bytes, 2)):
+        monkeypatch.setattr(pools, "_SENT_BYTES", most_bytes)
+        with cellpipes.parallel(wire := Wire(2)):
+            pipe.statistics("X")
+        assert len(wire.sizes) == n_tasks
+        assert all(sent < 50_000 and answer < 1.5 * table_bytes for sent, answer in wire.sizes)
+
+
+def test_much_data_in_memory_is_not_sent(files, monkeypatch):
+    monkeypatch.setattr(pools, "_LARGE_BYTES", 1 << 20)
+    cells = cellpipes.open(anndata.read_h5ad(files / "plain.h5ad"))
+    with (
+        cellpipes.parallel(wire := Wire(2)),
+        pytest.warns(UserWarning, match=r"\.qc\(\) runs in this process"),
+    ):
+        found = cells.qc("X")
+    assert found.equals(cells.qc("X"))
+    assert not wire.sizes
+
+
+@pytest.mark.usefixtures("small_parts")
+def test_a_cache_is_the_file_of_one_process_and_is_not_built_twice(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(cellpipes._cache.packing, "_PARTS_IN_DRAFT", 2)
+    for n_tasks in (4, 0):
+        with cellpipes.parallel(wire := Wire(1)):
+            jobs.assert_caches(files / "plain.h5ad", tmp_path / "divided")
+        assert len(wire.sizes) == n_tasks
+    jobs.assert_caches(files / "plain.h5ad", tmp_path / "alone")
+    divided, alone = (
+        {p.name: p.read_bytes() for p in (tmp_path / name).iterdir()} for name in ("divided", "alone")
+    )
+    assert divided == alone
+
+
+@pytest.mark.usefixtures("small_parts")
+def test_another_builder_may_finish_between_two_tasks(files, tmp_path):
+    path, builders = files / "plain.h5ad", []
+
+    def overtake():
+        if len(wire.sizes) == 2:  # Another thread is outside the block.
+            builders.append(other.submit(cellpipes.open(path).cache, tmp_path).result())
+
+    with ThreadPoolExecutor(1) as other, cellpipes.parallel(wire := Wire(1, overtake)):
+        jobs.assert_caches(path, tmp_path)
+    np.testing.assert_array_equal(
+        builders[0].fetch([5])["X"].to_dense(), anndata.read_h5ad(path).X[5].toarray()
+    )
+    assert sorted(each.suffix for each in tmp_path.iterdir()) == [".lock", ".packed"]
+
+
+def test_a_folder_that_workers_cannot_see_is_named(files, tmp_path):
+    wire = Wire(1, lambda: (tmp_path / "cache").rename(tmp_path / "elsewhere"))
+    with cellpipes.parallel(wire), pytest.raises(FileNotFoundError, match="a folder that all machines share"):
+        cellpipes.open(files / "plain.h5ad").cache(tmp_path / "cache")
+
+
+def test_a_pass_inside_a_map_is_that_workers_own(files):
+    cells = cellpipes.open(files / "plain.h5ad")
+    with cellpipes.parallel(wire := Wire(1)):
+        jobs.statistics_that(lambda: cells.qc("X"), files / "plain.h5ad")
+    assert len(wire.sizes) == 4
+
+
+def test_mistakes_are_named(files, monkeypatch):
+    with (
+        pytest.raises(TypeError, match=r"takes a dask\.distributed Client.*got a int"),
+        cellpipes.parallel(4),
+    ):
+        pass
+    lock = threading.Lock()
+    with cellpipes.parallel(Wire(1)), pytest.raises(TypeError, match="Workers get a pickled copy"):
+        jobs.statistics_that(lambda: lock, files / "plain.h5ad")
+    with cellpipes.parallel():  # With no ranks, it is this process alone.
+        assert len(cellpipes.open(files / "plain.h5ad").qc("X")) == jobs.N_CELLS
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="not initialised"), cellpipes.parallel():
+        pass
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_parts")
+def test_processes_give_the_bits_and_report_errors_and_deaths(files, alone, tmp_path):
+    path = files / "plain.h5ad"
+    with ProcessPoolExecutor(2, FORK) as pool, cellpipes.parallel(pool):
+        assert jobs.results(files) == alone
+        jobs.assert_caches(path, tmp_path)
+        with pytest.raises(KeyError, match="a bad cell"):
+            jobs.statistics_that(jobs.fail, path)
+        with pytest.raises(BrokenExecutor):
+            jobs.statistics_that(jobs.die, path)
+
+
+@pytest.mark.slow
+def test_a_dask_cluster_gives_the_bits_even_if_a_worker_is_killed(python, files, alone, tmp_path):
+    pytest.importorskip("distributed")
+    code = "import pathlib, sys, tests.parallel.cluster as c; c.main(*map(pathlib.Path, sys.argv[1:]))"
+    assert json.loads(python.output("-c", code, files, tmp_path)) == alone
+    assert (tmp_path / "died").exists()
