@@ -66,8 +66,12 @@ class Remote:
         self._process.join()
         self._connection.close()
 
-    def call(self, method: str, *args: Any, meanwhile: Callable[[], None] | None = None) -> Any:
+    def start(self, method: str, *args: Any) -> None:
+        """Have it call a method, and do not wait for the answer."""
         self._connection.send((method, args))
+
+    def call(self, method: str, *args: Any, meanwhile: Callable[[], None] | None = None) -> Any:
+        self.start(method, *args)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not self._connection.poll(0.02 if meanwhile else 1):
             if not self._process.is_alive() or time.monotonic() > deadline:

@@ -109,7 +109,7 @@ def main(folder, backend, files):
         cells.qc("X")
     report["read"] = [
         share_read(function, path)
-        for function in (lambda: cells.qc("X"), lambda: cells.cache(folder / "new"))
+        for function in (lambda: cells.batch().statistics("X"), lambda: cells.cache(folder / "new"))
     ]
     report["mismatches"] = {name: outcome(call) for name, call in mismatches(files, is_last).items()}
     report["failures"] = {name: outcome(call) for name, call in failures(files, is_last).items()}

@@ -76,7 +76,8 @@ class Catalog:
         self.source_column, self.drops_unknown = options.source, options.drops_unknown
         # The `source=` column again, if its labels are the items' paths.
         self.path_column = options.source if options.source_labels is None else None
-        self._fingerprint: dict[str, str] | None = None
+        # Empty until it is needed. Copies share it, since it takes a read of all barcodes.
+        self._fingerprint: dict[str, str] = {}
         self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
         self._masked: frozenset[str] = frozenset()
         # By the matrices' keys. One that is missing here is a modality of its own.
@@ -119,7 +120,7 @@ class Catalog:
         other.var, other.measured = self.var.with_copy(key, out), self.measured.with_copy(key, out)
         other.modality_of = {**self.modality_of, out: self.modality_of.get(key, key)}
         other._narrowings += tuple((out, kept) for name, kept in self._narrowings if name == key)
-        other._fingerprint = None
+        other._fingerprint = {}
         return other
 
     def with_new_matrix(self, key: str, element: str, matrix: RowReader, measured: Measured) -> Catalog:
@@ -128,7 +129,7 @@ class Catalog:
         other.var = self.var.updated({key: measured.features.var()})
         other.measured = self.measured.updated({key: measured.mask()})
         other.measured_rows = {**self.measured_rows, key: measured}
-        other._elements, other._fingerprint = {**self._elements, key: element}, None
+        other._elements, other._fingerprint = {**self._elements, key: element}, {}
         return other
 
     def without_rows(self, matrices: Mapping[str, RowReader], is_absent: NDArray[np.bool_]) -> Catalog:
@@ -214,8 +215,8 @@ class Catalog:
 
         Checkpoints store it, so it depends on no path, storage format or library version.
         """
-        if self._fingerprint is None:
-            self._fingerprint = self._digests()
+        if not self._fingerprint:
+            self._fingerprint.update(self._digests())
         described = dict(self._fingerprint)
         for key, kept in self._narrowings:
             described[f"matrix {key}"] += f"; {len(kept.var)} {kept.verb}, {kept.digest}"

@@ -154,7 +154,9 @@ class RankTeam(Team):
         data = _as_tensor((call, outcome))
         sizes = self._all_gather(torch.from_numpy(np.array([len(data)])))
         padded = torch.from_numpy(np.pad(data.numpy(), (0, max(map(int, sizes)) - len(data))))
-        calls, outcomes = zip(*(pickle.loads(each.numpy()) for each in self._all_gather(padded)), strict=True)
+        calls, outcomes = zip(
+            *(pickle.loads(each.numpy().data) for each in self._all_gather(padded)), strict=True
+        )
         if any(each.get("call") == _LEAVING for each in calls):
             self._close()
         self._raise_any(list(outcomes))
