@@ -50,9 +50,9 @@ _BATCH_BYTES = 16 << 20
 _USUAL_BATCHING = Batching(256)
 # A part reads at least this many times the bytes of its sums, so that making and merging those costs little.
 _PART_TO_SUMS = 16
-# Small data still has this many batches and parts for ranks to share, unless the batches would be smaller
-# than the first size, or all the parts' sums larger than the second.
-_FEWEST_PARTS, _LEAST_BATCH_BYTES, _CHEAP_SUMS_BYTES = 16, 256 << 10, 32 << 20
+# Cells of at least the first size have this many batches and parts for ranks to share, unless the parts' sums
+# would together be larger than the second.
+_FEWEST_PARTS, _SHARED_BYTES, _CHEAP_SUMS_BYTES = 16, 2 << 20, 32 << 20
 # Each doubling of the parts has one more of their sums wait for a merge. Those take at most this much.
 _WAITING_BYTES = 4 << 30
 # A pass that is over sooner shows no bar.
@@ -120,7 +120,7 @@ class _Reducing(Work[S | None]):
         self.result_bytes = size = max(reduction.n_bytes, 1)
         self.calls_user_code = over.calls_user_code
         wanted = max(
-            int(over.n_bytes / (_PART_TO_SUMS * size)), min(_CHEAP_SUMS_BYTES // size, _FEWEST_PARTS)
+            int(over.n_bytes / (_PART_TO_SUMS * size)), min(_CHEAP_SUMS_BYTES // size, over.fewest_parts)
         )
         self.n_parts = max(min(wanted, over.n_batches, 1 << min(_WAITING_BYTES // size, 32)), 1)
 
@@ -162,6 +162,7 @@ class Pass(ABC):
     n_cells: int | None = None
     # Both are 0 if they are not known beforehand. The pass is then one part, which each process runs itself.
     n_batches, n_bytes = 0, 0.0
+    fewest_parts = 1
     calls_user_code = True
     # Callers add the arguments that change the sums, as plain values or digests. Ranks compare them.
     arguments: Call
@@ -269,8 +270,10 @@ class CellPass(Pass):
         schemas = schemas_along(selection.schema, stages)
         row_bytes = max(each.row_bytes() for each in schemas)
         self.n_bytes = len(selection) * row_bytes
+        if self.n_bytes >= _SHARED_BYTES or selection.catalog is None:  # A dataset does not tell its size.
+            self.fewest_parts = _FEWEST_PARTS
         if self._is_pruned:
-            batch_bytes = min(max(self.n_bytes / _FEWEST_PARTS, _LEAST_BATCH_BYTES), _BATCH_BYTES)
+            batch_bytes = min(self.n_bytes / self.fewest_parts, _BATCH_BYTES)
             batching = Batching(max(math.ceil(batch_bytes / row_bytes), 1))
         else:
             batching = Batching(batching.size, False, 1, groups, batching.group_names)
