@@ -147,6 +147,8 @@ def device_index_of(stages: Iterable[Stage]) -> int | None:
 
 def shared_among(names: Sequence[str], seconds: float) -> Timings:
     """Divide time equally, since the stages of one pass cannot be timed apart."""
+    if len(names) == 1:  # It is called for each batch.
+        return ((names[0], seconds),)
     return tuple(zip(names, itertools.repeat(seconds / len(names))))
 
 

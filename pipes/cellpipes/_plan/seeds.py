@@ -17,7 +17,7 @@ _GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2**64 / the golden ratio
 
 def derive_seed(*key: int | str) -> int:
     """Return 64 bits that depend on every part of `key`, so that no two uses share a stream."""
-    text = "/".join(str(part) for part in key)
+    text = "/".join(map(str, key))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 

@@ -1,10 +1,13 @@
 """Seeds and default devices around users' code."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import operator
 import random
+import struct
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,9 +17,11 @@ import torch
 T = TypeVar("T")
 
 _NO_CHANGE = contextlib.nullcontext()
-# Stands in for numpy's global bit generator, whose state takes 70 µs to copy out and back.
-_SPARE_BITS = np.random.MT19937(0)
-_SMALL_BITS = np.random.SFC64(0)
+# A Mersenne Twister's 624 words and its place among them. Python and numpy copy these out one by one, which
+# took most of the time of a `.map` that does nothing, so their bytes are copied where that is proved right.
+_TwisterBytes = ctypes.c_char * (625 * 4)
+# Its stubs lack the functions for the global bit generator.
+_numpy_random: Any = np.random
 
 
 def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
@@ -54,45 +59,80 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _set_numpy_aside() -> Callable[[], None]:
-    """Free numpy's global generator for other draws, and return a function that restores it."""
-    numpy: Any = np.random  # Its stubs lack these names.
-    own, generator = numpy.get_bit_generator(), numpy.mtrand._rand
-    if type(own) is np.random.MT19937 and own is not _SPARE_BITS:
-        # Normal numbers come in pairs, and a swap drops the second. Only `get_state` shows whether one waits.
-        generator._bit_generator = _SMALL_BITS
-        try:
-            has_normal = generator.get_state(legacy=False)["has_gauss"]
-        finally:
-            generator._bit_generator = own
-        if not has_normal:
-            numpy.set_bit_generator(_SPARE_BITS)
-            return functools.partial(numpy.set_bit_generator, own)
-    return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
+def _bytes_of_python(generator: random.Random) -> Any:
+    return _TwisterBytes.from_address(id(generator) + object.__basicsize__)
 
 
-@contextlib.contextmanager
-def user_code(seed: int) -> Iterator[None]:
+def _bytes_of_numpy(generator: np.random.MT19937) -> Any:
+    return _TwisterBytes.from_address(generator.ctypes.state_address)
+
+
+@functools.cache
+def _knows_twisters() -> bool:
+    """Return whether the states lie in memory as they have in every version so far."""
+    if sys.implementation.name != "cpython":
+        return False
+    python, numpy = random.Random(0), np.random.MT19937(0)
+    *words, place = python.getstate()[1]
+    own: Any = numpy.state["state"]
+    expected = struct.pack("i624I", place, *words), struct.pack("624Ii", *own["key"], own["pos"])
+    return (_bytes_of_python(python).raw, _bytes_of_numpy(numpy).raw) == expected
+
+
+class user_code:
     """Run a user's callable on the CPU, with global generators that are seeded now and restored after.
 
     Those of the GPUs are seeded too, once CUDA has started: starting it here would spoil later forks.
     """
-    with cpu_by_default():
-        saved = random.getstate(), torch.default_generator.get_state()
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __enter__(self) -> None:
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        gpu_states = [generator.get_state() for generator in on_gpus]
-        restore_numpy = _set_numpy_aside()
-        try:
-            seed_globals(seed)
-            for generator in on_gpus:
-                generator.manual_seed(seed)
-            yield
-        finally:
-            random.setstate(saved[0])
-            restore_numpy()
-            torch.default_generator.set_state(saved[1])
-            for generator, state in zip(on_gpus, gpu_states, strict=True):
-                generator.set_state(state)
+        self._of_torch = [(each, each.get_state()) for each in (torch.default_generator, *on_gpus)]
+        self._restore = _save_python_and_numpy()
+        seed_globals(self._seed)
+        for generator in on_gpus:
+            generator.manual_seed(self._seed)
+        self._device = cpu_by_default()
+        self._device.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._device.__exit__(*error)
+        self._restore()
+        for generator, state in self._of_torch:
+            generator.set_state(state)
+
+
+def _save_python_and_numpy() -> Callable[[], None]:
+    """Return a function that restores their global generators, which must be seeded or restored next."""
+    python: Any = random._inst
+    bits = _numpy_random.get_bit_generator()
+    if type(bits) is not np.random.MT19937 or not _knows_twisters():
+        states = random.getstate(), np.random.get_state(legacy=False)
+        _numpy_random.set_bit_generator(bits)  # Seeding another kind would keep a waiting normal number.
+
+        def restore_states() -> None:
+            random.setstate(states[0])
+            _numpy_random.set_bit_generator(bits)
+            np.random.set_state(states[1])
+
+        return restore_states
+    of_python, of_numpy = _bytes_of_python(python), _bytes_of_numpy(bits)
+    saved = of_python.raw, python.gauss_next, of_numpy.raw
+    # Normal numbers come in pairs. If the second of one is waiting, drawing it leaves the state as it was.
+    normal = np.random.standard_normal()
+    was_waiting = of_numpy.raw == saved[2]
+
+    def restore_bytes() -> None:
+        with bits.lock:  # Another thread may be drawing, without the GIL.
+            of_python.raw, python.gauss_next, of_numpy.raw = saved
+        _numpy_random.set_bit_generator(bits)  # This drops a waiting number.
+        if was_waiting:
+            np.random.set_state({**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": normal})
+
+    return restore_bytes
 
 
 def name_of(function: object) -> str:
