@@ -1,5 +1,6 @@
 """The sparse matrix in a batch."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -105,16 +106,11 @@ class CSR:
     def to_torch(self) -> torch.Tensor:
         """Return a tensor of layout `torch.sparse_csr` on the same device."""
         indptr = self.indptr.to(self.indices.dtype) if len(self.data) < 1 << 31 else self.indptr
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            return torch.sparse_csr_tensor(
-                indptr,
-                self.indices.to(indptr.dtype),
-                self.data,
-                self.shape,
-                device=self.device,
-                check_invariants=False,
-            )
+        _pass_beta_warning()
+        indices = self.indices if self.indices.dtype == indptr.dtype else self.indices.to(indptr.dtype)
+        return torch.sparse_csr_tensor(
+            indptr, indices, self.data, self.shape, device=self.device, check_invariants=False
+        )
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "CSR":
         """Return the matrix on `device`. By default the host does not wait for a copy from pinned memory."""
@@ -174,6 +170,14 @@ class PaddedCSR(CSR):
         if (padded := self.padded) is not None:
             count, self.padded = int(self.indptr[-1]), None
             self.indices, self.data = padded[0][:count], padded[1][:count]
+
+
+@functools.cache
+def _pass_beta_warning() -> None:
+    """torch warns at a process's first CSR tensor. Filtering warnings for each would take longer than it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        torch.zeros((1, 1), device="cpu").to_sparse_csr()
 
 
 def entries(matrix: CSR) -> tuple[torch.Tensor, torch.Tensor]:
