@@ -149,9 +149,12 @@ def test_damaged_rows_raise_and_are_built_again(source, folder, damage):
     assert_cached(source, folder)
 
 
-@pytest.mark.parametrize("answer", [None, lambda *arguments: -1], ids=["missing", "forbidden"])
-def test_a_system_that_cannot_copy_from_a_map_reads_the_file(source, folder, monkeypatch, answer):
-    monkeypatch.setattr(local, "_copy_within", answer)
+@pytest.mark.parametrize("fault", ["missing", "failing"])
+def test_a_system_that_cannot_copy_from_a_map_reads_the_file(source, folder, monkeypatch, fault):
+    if fault == "missing":
+        monkeypatch.setattr(local.kernels, "CAN_COPY_FROM_MAP", False)
+    else:
+        monkeypatch.setattr(local.LocalFile, "map_for", lambda *_: types.SimpleNamespace(address=8))
     assert_cached(source, folder)
 
 

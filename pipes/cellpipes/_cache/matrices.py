@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cellpipes._io.local import GuardedMap, LocalFile
+from cellpipes._io.local import LocalFile
 from cellpipes._matrix.arrays import Header, PlainArray
 from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, for_a_copy
 from cellpipes._packed import codec
@@ -163,7 +163,7 @@ class FileCache(PackedMatrix):
         self.file, self.folder, self._is_damaged = file, Path(file.name).parent, False
         header = Header(file.name, (self.packed_bytes,), BYTE, (max(self.packed_bytes, 1),))
         self._bytes = PlainArray(header, file, np.array([position]))
-        self._map, self._position = GuardedMap(file), position
+        file.prefers_map = True
 
     def _runs(self, slots: Rows) -> tuple[Rows, Rows]:
         starts = self.directory.starts[slots]
@@ -172,11 +172,8 @@ class FileCache(PackedMatrix):
     def copy_into(self, slots: Rows, offsets: Rows, buffer: Array) -> None:
         found = np.empty(len(slots), np.uint32)
         try:
-            (starts, ends), target = self._runs(slots), buffer[offsets[0] : offsets[-1]]
-            if self._map.copy(starts + self._position, ends - starts, target):
-                self.file.check()
-            elif len(slots):
-                self._bytes.read_into(starts, ends, target)
+            if len(slots):
+                self._bytes.read_into(*self._runs(slots), buffer[offsets[0] : offsets[-1]])
             codec.checksum_rows(offsets, buffer.view(np.uint32), found)
             if (found != self.directory.checksums[slots]).any():
                 self._is_damaged = True

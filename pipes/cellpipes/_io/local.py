@@ -1,6 +1,6 @@
 """Local files: their descriptors, reads by range or from a map, and renaming."""
 
-import ctypes
+import contextlib
 import errno
 import os
 import resource
@@ -15,23 +15,21 @@ from cellpipes._io.file import File
 from cellpipes._kernels import read_ranges as kernels
 from cellpipes._runtime.machine import PHYSICAL_MEMORY
 from cellpipes._runtime.resources import Mapping
-from cellpipes._types import Array, Bytes, Numbers, Rows
+from cellpipes._types import Bytes, Numbers
 
 _NO_FILL = np.zeros(1, np.uint8)
-# The system's limit on the ranges of one call.
-_MOST_RANGES = 1024
-# A page that is not cached is read while the copy waits. `pread` serves better where that is the rule.
-_LARGEST_MAPPED_FILE = PHYSICAL_MEMORY // 2
-
-_copy_within = getattr(ctypes.CDLL(None), "process_vm_writev", None)
-if _copy_within is not None:
-    _copy_within.restype = ctypes.c_ssize_t
-    _copy_within.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+# All maps together. A map serves only pages that are cached, and those of larger files seldom stay so.
+_MOST_MAPPED_BYTES = PHYSICAL_MEMORY // 2
+_MOST_MAPS = 1024
+# Fewer runs of rows are read as fast without a map.
+_FEWEST_MAPPED_RUNS = 16
 
 # The open files are a bounded cache, so that a collection may hold more of them than `ulimit -n`.
 # A descriptor is either idle, and here, or lent to one reader. So none is ever closed under a reader.
 _idle: dict[tuple[str, "Stamp"], list[int]] = {}
 _idle_count = 0
+# None for a file that cannot be mapped.
+_maps: dict[tuple[str, "Stamp"], Mapping | None] = {}
 # Reentrant, since a finalizer may release files while its thread is inside the cache.
 _lock = threading.RLock()
 
@@ -62,7 +60,10 @@ class Stamp(NamedTuple):
 
 
 class LocalFile(File):
-    """One version of a file, read with `pread`: a memory map would kill the process if the file shrank."""
+    """One version of a file. Only system calls read it: touching a map of a file that shrank is fatal."""
+
+    # Use a map even where the file system does not tell what is cached, as tmpfs and network ones do not.
+    prefers_map = False
 
     def __init__(self, path: str, stamp: Stamp | None = None) -> None:
         self.name = path
@@ -117,10 +118,24 @@ class LocalFile(File):
             self._advice = _find_advice(descriptor)
         return self._advice
 
+    def map_for(self, descriptor: int, n_runs: int) -> Mapping | None:
+        """Return a map of the file, if this many runs gain from one. Keep it while its address is in use."""
+        is_wanted = self.prefers_map or self.advice(descriptor) == kernels.ON_MISS
+        if not (is_wanted and kernels.CAN_COPY_FROM_MAP and n_runs >= _FEWEST_MAPPED_RUNS):
+            return None
+        key = self.name, self.stamp
+        with _lock:
+            if key not in _maps and len(_maps) < _MOST_MAPS:
+                _maps[key] = None
+                if self.size + sum(each.size for each in _maps.values() if each) <= _MOST_MAPPED_BYTES:
+                    with contextlib.suppress(OSError):  # Some file systems cannot map.
+                        _maps[key] = Mapping(descriptor, self.size, writable=False)
+            return _maps.get(key)
+
     def read_into(self, ranges: Numbers, out: Bytes) -> None:
         descriptor = self.borrow()
         try:
-            outcome = kernels.read_ranges(descriptor, ranges, out, _NO_FILL, self.advice(descriptor))
+            outcome = kernels.read_ranges(descriptor, ranges, out, _NO_FILL, self.advice(descriptor), 0)
             if outcome == kernels.FAILED:
                 self._read_in_python(descriptor, ranges, out)
         finally:
@@ -153,47 +168,6 @@ def _find_advice(descriptor: int) -> int:
     return kernels.ON_MISS
 
 
-class GuardedMap:
-    """Copies many small ranges of a file in one system call, in half the time of a `pread` for each.
-
-    The file is mapped, but this process never touches the map, which would kill it if the file shrank. Linux
-    copies from it, as it would for a debugger, and reports a page that it cannot read as an error.
-    """
-
-    def __init__(self, file: LocalFile) -> None:
-        self._file = file
-        self._map: Mapping | None = None
-        self._is_usable = file.size <= _LARGEST_MAPPED_FILE
-
-    def __reduce__(self) -> tuple[type["GuardedMap"], tuple[LocalFile]]:
-        return GuardedMap, (self._file,)  # The map is made again on first use.
-
-    def copy(self, starts: Rows, lengths: Rows, out: Array) -> bool:
-        """Copy ranges that fill the bytes `out`. After any failure, return False, now and from then on."""
-        if _copy_within is None or not self._is_usable or (mapped := self._map or self._open()) is None:
-            return False
-        sources, target = np.empty((len(starts), 2), np.int64), np.array([out.ctypes.data, 0])
-        sources[:, 0], sources[:, 1] = starts + mapped.address, lengths
-        for first in range(0, len(sources), _MOST_RANGES):
-            some = sources[first : first + _MOST_RANGES]
-            target[1] = some[:, 1].sum()
-            if _copy_within(os.getpid(), some.ctypes.data, len(some), target.ctypes.data, 1, 0) != target[1]:
-                self._is_usable = False  # The file has shrunk, or a sandbox forbids the call.
-                return False
-            target[0] += target[1]
-        return True
-
-    def _open(self) -> Mapping | None:
-        descriptor = self._file.borrow()
-        try:
-            self._map = Mapping(descriptor, self._file.size, writable=False)
-        except OSError:  # Some file systems cannot map.
-            self._is_usable = False
-        finally:
-            self._file.give_back(descriptor)
-        return self._map
-
-
 def rename_unless_taken(draft: Path, path: Path) -> bool:
     """Move `draft` to `path`. If that name is taken, leave both files alone and return False."""
     try:
@@ -211,6 +185,7 @@ def release_files() -> None:
     """Close every file that is not being read. The next read opens it again."""
     with _lock:
         _close_down_to(0)
+        _maps.clear()
 
 
 def _close_down_to(count: int) -> None:

@@ -1,4 +1,4 @@
-"""Copy byte ranges of a file into arrays with `pread`.
+"""Copy byte ranges of a file into arrays, with `pread` or from a map.
 
 A range is a row of (position in the file, position in the output, length), all in bytes.
 """
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from cellpipes._kernels.jit import kernel
+from cellpipes._kernels.jit import inner_loop, kernel, loop
+from cellpipes._kernels.native import address
 from cellpipes._types import Bytes, Numbers
 
 # The file position of a range whose chunk was never written.
@@ -21,27 +22,38 @@ NEVER, ON_MISS, ALWAYS = 0, 1, 2
 WARM, COLD, FAILED = 0, 1, 2
 
 CAN_ADVISE = hasattr(os, "RWF_NOWAIT") and hasattr(ctypes.CDLL(None), "preadv2")
+CAN_COPY_FROM_MAP = hasattr(ctypes.CDLL(None), "process_vm_writev")
 _NOWAIT = getattr(os, "RWF_NOWAIT", 0)
 _WILLNEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
 # Linux cuts one piece of advice down to the device's read-ahead, which is at least this by default.
 _ADVICE_BYTES = 128 << 10
 # macOS refuses reads of 2 GiB.
 _READ_BYTES = 1 << 30
+# The system's limit on the ranges of one call.
+_MOST_RANGES = 1024
+# Longer ranges gain less from a map than its page faults cost.
+_MAPPED_RANGE_BYTES = 64 << 10
+# Before a copy from a map, one range in so many is looked for in the system's cache.
+_PROBE_STEP: Any = np.int64(64)
 
 # Functions that are linked by name, unlike ctypes pointers, leave a kernel fit for the disk cache.
 _int, _long = types.int32, types.int64
 _pread = types.ExternalFunction("pread", _long(_int, types.uintp, _long, _long))
 
 
-def _unavailable(descriptor: int, a: int, b: int, c: int, d: int = 0) -> int:
+def _unavailable(descriptor: int, a: int, b: int, c: int, d: int = 0, e: int = 0) -> int:
     return -1
 
 
 _preadv2: Any = kernel(_unavailable)
 _fadvise: Any = _preadv2
+_copy_within: Any = _preadv2
 if CAN_ADVISE:
-    _preadv2 = types.ExternalFunction("preadv2", _long(_int, types.uintp, _int, _long, _int))
+    _preadv2 = types.ExternalFunction("preadv2", _long(_int, _long, _int, _long, _int))
     _fadvise = types.ExternalFunction("posix_fadvise", _int(_int, _long, _long, _int))
+if CAN_COPY_FROM_MAP:
+    _copy_within = types.ExternalFunction("process_vm_writev", _long(_int, *[_long] * 5))
+_getpid = types.ExternalFunction("getpid", _int())
 
 
 @kernel
@@ -79,7 +91,7 @@ def locate(starts: Numbers, ends: Numbers, chunks: Numbers, geometry: Numbers) -
     return ranges[:count]
 
 
-@kernel
+@loop
 def advise(descriptor: int, ranges: Numbers) -> None:
     """Ask the system to start reading `ranges` into its cache."""
     for i in range(len(ranges)):
@@ -90,29 +102,55 @@ def advise(descriptor: int, ranges: Numbers) -> None:
 
 
 @kernel
-def any_uncached(descriptor: int, ranges: Numbers) -> bool:
-    """Return whether the first byte of any range is missing from the system's cache."""
-    vector = np.empty(3, np.uintp)  # An iovec, then the place that it points to.
-    for i in range(len(ranges)):
-        vector[0], vector[1] = vector.ctypes.data + np.uintp(16), 1
-        if (
-            ranges[i, 0] != UNWRITTEN
-            and _preadv2(descriptor, vector.ctypes.data, 1, ranges[i, 0], _NOWAIT) < 0
-        ):
+def any_uncached(descriptor: int, ranges: Numbers, step: int) -> bool:
+    """Return whether the system's cache lacks the first byte of any of `ranges[::step]`."""
+    vector = np.empty(3, np.int64)  # An iovec, then the place that it points to.
+    vector[0], vector[1] = address(vector) + 16, 1
+    for i in range(0, len(ranges), step):
+        if ranges[i, 0] != UNWRITTEN and _preadv2(descriptor, address(vector), 1, ranges[i, 0], _NOWAIT) < 0:
             return True
     return False
 
 
+@inner_loop
+def _copy_from_map(mapped: int, ranges: Numbers, out: Bytes, vectors: Numbers) -> bool:
+    """Copy ranges that lie end to end in `out`, in half the time of a `pread` for each.
+
+    This process never touches the map, which would kill it if the file shrank. Linux copies from it, as it
+    would for a debugger, and reports a page that it cannot read as an error. `vectors` is room for iovecs.
+    """
+    end = 0
+    for first in range(0, len(ranges), _MOST_RANGES):
+        start, count = end, min(_MOST_RANGES, len(ranges) - first)
+        for i in range(first, first + count):
+            if ranges[i, 0] == UNWRITTEN or ranges[i, 1] != end or end + ranges[i, 2] > len(out):
+                return False
+            vectors[1 + i - first, 0], vectors[1 + i - first, 1] = mapped + ranges[i, 0], ranges[i, 2]
+            end += ranges[i, 2]
+        vectors[0, 0], vectors[0, 1] = address(out) + start, end - start
+        if _copy_within(_getpid(), address(vectors) + 16, count, address(vectors), 1, 0) != end - start:
+            return False  # The file has shrunk, or a sandbox forbids the call.
+    return True
+
+
 @kernel
-def read_ranges(descriptor: int, ranges: Numbers, out: Bytes, fill: Bytes, advice: int) -> int:
-    """Read `ranges` into `out`, repeating `fill` over unwritten ones.
+def read_ranges(descriptor: int, ranges: Numbers, out: Bytes, fill: Bytes, advice: int, mapped: int) -> int:
+    """Read `ranges` into `out`, repeating `fill` over unwritten ones. `mapped` is the file's map, or 0.
 
     An error, an interruption or the file's end returns FAILED, and the caller finds out which it was.
     """
+    if (
+        mapped
+        and len(out) <= len(ranges) * _MAPPED_RANGE_BYTES
+        # A map waits for each page that is not cached in turn, where advice would overlap them.
+        and not (advice == ON_MISS and any_uncached(descriptor, ranges, _PROBE_STEP))
+        and _copy_from_map(mapped, ranges, out, np.empty((1 + _MOST_RANGES, 2), np.int64))
+    ):
+        return WARM
     outcome = WARM
     if advice == ALWAYS:
         advise(descriptor, ranges)
-    vector = np.empty(2, np.uintp)
+    vector = np.empty(2, np.int64)
     for i in range(len(ranges)):
         source, target, length = ranges[i, 0], ranges[i, 1], ranges[i, 2]
         if target < 0 or target + length > len(out):
@@ -123,14 +161,15 @@ def read_ranges(descriptor: int, ranges: Numbers, out: Bytes, fill: Bytes, advic
             continue
         done = 0
         if advice == ON_MISS and outcome == WARM:
-            vector[0], vector[1] = out.ctypes.data + np.uintp(target), min(length, _READ_BYTES)
-            done = max(0, _preadv2(descriptor, vector.ctypes.data, 1, source, _NOWAIT))
-            if done < np.int64(vector[1]):
+            vector[0], vector[1] = address(out) + target, min(length, _READ_BYTES)
+            done = max(0, _preadv2(descriptor, address(vector), 1, source, _NOWAIT))
+            if done < vector[1]:
                 outcome = COLD
                 advise(descriptor, ranges[i:])
         while done < length:
-            address = out.ctypes.data + np.uintp(target + done)
-            got = _pread(descriptor, address, min(length - done, _READ_BYTES), source + done)
+            got = _pread(
+                descriptor, address(out) + target + done, min(length - done, _READ_BYTES), source + done
+            )
             if got <= 0:
                 return FAILED
             done += got
@@ -143,11 +182,12 @@ def read_rows(
     starts: Numbers,
     ends: Numbers,
     advice: int,
+    mapped: int,
     *arrays: tuple[Numbers, Numbers, Bytes, Bytes],
 ) -> int:
     """Read the same rows of each (chunks, geometry, fill, out), with a single release of the GIL."""
     outcome = WARM
     for chunks, geometry, fill, out in arrays:
         ranges = locate(starts, ends, chunks, geometry)
-        outcome = max(outcome, read_ranges(descriptor, ranges, out, fill, advice))
+        outcome = max(outcome, read_ranges(descriptor, ranges, out, fill, advice, mapped))
     return outcome

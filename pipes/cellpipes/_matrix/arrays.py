@@ -181,7 +181,7 @@ class PlainArray(StoredArray):
         try:
             if file.advice(descriptor) == read_ranges.ON_MISS:
                 sample = self._locate(starts[::step].copy(), ends[::step].copy())
-                if read_ranges.any_uncached(descriptor, sample):
+                if read_ranges.any_uncached(descriptor, sample, 1):
                     order = starts.argsort()
                     read_ranges.advise(descriptor, self._locate(starts[order], ends[order]))
         finally:
@@ -203,12 +203,13 @@ def read_together(
     jobs = [(*array._layout, out.reshape(-1).view(np.uint8)) for array, out in zip(arrays, outs, strict=True)]
     descriptor = file.borrow()
     try:
-        advice = file.advice(descriptor)
+        mapping = file.map_for(descriptor, len(starts))
+        ways = file.advice(descriptor), mapping.address if mapping else 0
         if len(jobs) > 1:
-            outcome = read_ranges.read_rows(descriptor, starts, ends, advice, *jobs)
+            outcome = read_ranges.read_rows(descriptor, starts, ends, *ways, *jobs)
         else:  # This spares compiling `read_rows` for a second number of arrays.
             ranges, (*_, fill, out) = arrays[0]._locate(starts, ends), jobs[0]
-            outcome = read_ranges.read_ranges(descriptor, ranges, out, fill, advice)
+            outcome = read_ranges.read_ranges(descriptor, ranges, out, fill, *ways)
         if outcome == read_ranges.COLD:
             for array in arrays:
                 array._read_ahead(descriptor)
