@@ -26,7 +26,8 @@ def places(table):
         '"chrom" "start" "end"\n"1" "chr1" 100 600\n"2" "chrX" 1e+05 100500\n',
         ",end,chrom,start\n0,600.0,chr1,100.0\n1,100500.0,chrX,100000.0\n",
         "chr1\t100\t600\t0.5\nchrX\t100000\t100500\t0.7\n",
-        "chr1;100;600;\nchrX;100000;100500;\n",
+        "chr1\t100\t600\nchrX\t100,000\t100,500\n",
+        "sep=;\nchr1;100;600;\nchrX;100000;100500;\n",
         "chr1:100-600\nchrX:100000-100500\n",
     ],
 )
@@ -56,6 +57,9 @@ def test_a_column_of_names_is_the_index(tmp_path):
         ("chr1\t1.5\t5\n", "Line 1"),
         ("chr1:1-5\nCD4\n", "Line 2 .* 'CD4'"),
         ("seqnames,start,end\nchr1,1,5\n", "may count from 1 or from 0"),
+        ("chr1\t1.000\t2.000\n", "Line 1"),
+        ("chr1,1.23457E+08,1.23458E+08\n", "Line 1"),
+        ("chrom,start,end\n", "no rows below its header"),
         ("# nothing\n", "is empty"),
     ],
 )

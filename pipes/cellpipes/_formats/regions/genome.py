@@ -12,7 +12,13 @@ import numpy as np
 
 from cellpipes._errors import listing, reading
 from cellpipes._formats.regions.inputs import read_rows
-from cellpipes._formats.regions.intervals import GENOME, POSITION_LIMIT, assemblies_in, make_regions
+from cellpipes._formats.regions.intervals import (
+    GENOME,
+    POSITION_LIMIT,
+    assemblies_in,
+    make_regions,
+    parse_position,
+)
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
 from cellpipes._matrix.columns import pairs_in_ranges
@@ -60,8 +66,8 @@ def _read_sizes(location: Location) -> list[tuple[str, int]]:
     pairs = []
     for row, (fields, number) in enumerate(zip(*read_rows(location), strict=True)):
         name, size = [*fields, ""][:2]
-        if name and size.isdecimal() and 0 < int(size) < POSITION_LIMIT:
-            pairs.append((name, int(size)))
+        if name and 0 < (length := parse_position(size)) < POSITION_LIMIT:
+            pairs.append((name, int(length)))
         elif row or size.lower() not in ("size", "length"):  # That would be a header.
             raise ValueError(
                 f"Line {number} of {location.name} has {listing(fields, 3)}, but needs a chromosome's name "

@@ -17,6 +17,7 @@ from cellpipes._formats.regions.intervals import (
     is_interval,
     make_regions,
     parse_names,
+    parse_position,
 )
 from cellpipes._formats.text_tables import read_text
 from cellpipes._imports import pd
@@ -27,7 +28,7 @@ Regions: TypeAlias = "pd.DataFrame | str | os.PathLike[str] | Iterable[str]"
 
 # The columns' titles in UCSC's tables, PyRanges and papers' supplements, in lower case.
 _TITLES = {"chr": "chrom", "chromosome": "chrom", "chromstart": "start", "chromend": "end", "stop": "end"}
-_NOT_DATA = re.compile(r'"?(#|(track|browser)\s)|[\s,;"]*$')
+_NOT_DATA = re.compile(r'"?(#|(track|browser)\s|sep=)|[\s,;"]*$')
 
 
 def as_regions(given: object) -> pd.DataFrame:
@@ -108,9 +109,7 @@ def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
 def _checked(fields: pd.DataFrame, names: Array | None, where: Callable[[int], str]) -> pd.DataFrame:
     """Return the regions in three columns of text or numbers."""
     chroms = fields.iloc[:, 0].astype(str).str.strip().to_numpy(object)
-    starts, ends = (
-        pd.to_numeric(fields.iloc[:, i].astype(object), errors="coerce").to_numpy(np.float64) for i in (1, 2)
-    )
+    starts, ends = (_positions(fields.iloc[:, i]) for i in (1, 2))
     is_good = (starts >= 0) & (starts < ends) & (ends < POSITION_LIMIT)
     is_good &= (starts == np.floor(starts)) & (ends == np.floor(ends))
     is_good &= fields.iloc[:, 0].notna().to_numpy() & (chroms != "")
@@ -121,6 +120,12 @@ def _checked(fields: pd.DataFrame, names: Array | None, where: Callable[[int], s
             "chromosome, and then two whole numbers with 0 <= start < end. The end is not included."
         )
     return make_regions(chroms, starts, ends, names)
+
+
+def _positions(column: pd.Series) -> Array:
+    if column.dtype.kind in "iuf":
+        return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
+    return np.fromiter(map(parse_position, column.tolist()), np.float64)
 
 
 def read_rows(location: Location) -> tuple[list[list[str]], list[int]]:
@@ -155,13 +160,15 @@ def read_bed(location: Location) -> pd.DataFrame:
         titles = [*COLUMNS, "name", "score", "strand"]
     else:
         rows, numbers = rows[1:], numbers[1:]
-        if rows and len(rows[0]) == len(titles) + 1 and rows[0][-1]:
+        if not rows:
+            raise ValueError(f"{location.name} has no rows below its header.")
+        if len(rows[0]) == len(titles) + 1 and rows[0][-1]:
             titles = ["", *titles]  # R's write.table leaves the row labels out of the header.
 
     def where(row: int) -> str:
         return f"Line {numbers[row]} of {location.name}"
 
-    if rows and titles[0] == "chrom" and not any(rows[0][1:]):
+    if titles[0] == "chrom" and not any(rows[0][1:]):
         return _from_names(np.array([" ".join(row).strip() for row in rows], object), where)
     fields = {
         title: np.array([row[i] if i < len(row) else "" for row in rows], object)

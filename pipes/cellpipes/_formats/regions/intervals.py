@@ -5,6 +5,7 @@ A table has the columns `chrom`, `start` and `end`, zero-based and half open. It
 
 from __future__ import annotations
 
+import numbers
 import re
 from collections.abc import Iterable, Sequence
 
@@ -20,9 +21,11 @@ GENOME = "genome"
 # Positions stay below this, so that one integer holds a chromosome's number and a position on it.
 POSITION_LIMIT = 1 << 40
 
-# Genome browsers group digits with commas, and R writes 100000 as 1e+05.
+# Genome browsers group digits with commas, and R writes 100000 as 1e+05. Excel's 1.23457E+08 has lost digits.
 _POSITION = r"\d{1,3}(?:,\d{3})+|\d+|\d(?:\.\d+)?e\+\d\d"
 _NAME = re.compile(rf"\s*(\S+?)(?::({_POSITION})[-:]|([-_.])({_POSITION})\3)({_POSITION})\s*")
+# pandas writes 100.0 in a column that had a missing value. 100.000 may have a mark for thousands.
+_FIELD = re.compile(rf"(?:{_POSITION})(?:\.0)?")
 # UCSC's names of the usual assemblies, and those of the Genome Reference Consortium.
 _ASSEMBLIES = {"hg19": "GRCh37", "hg38": "GRCh38", "mm9": "NCBIM37", "mm10": "GRCm38", "mm39": "GRCm39"}
 
@@ -34,6 +37,13 @@ def make_regions(chroms: Array, starts: Array, ends: Array, names: Array | None 
         triples = zip(chroms.tolist(), starts.tolist(), ends.tolist(), strict=True)
         names = np.array([f"{chrom}:{start}-{end}" for chrom, start, end in triples], object)
     return pd.DataFrame({"chrom": chroms, "start": starts, "end": ends}, index=pd.Index(names))
+
+
+def parse_position(field: object) -> float:
+    """Return a number, or the one that a table's text spells, or else NaN."""
+    if isinstance(field, str):
+        return float(field.replace(",", "")) if _FIELD.fullmatch(field.strip()) else np.nan
+    return float(field) if isinstance(field, numbers.Real) else np.nan
 
 
 def is_interval(name: object) -> bool:
@@ -101,10 +111,10 @@ def require_one_genome(genomes: Iterable[tuple[str, Iterable[object]]]) -> None:
 def _on_one_axis(sets: Sequence[pd.DataFrame]) -> tuple[Array, Array, Array]:
     """Lay the chromosomes end to end. Return each one's first spelling, and all starts and ends."""
     codes, spellings = pd.factorize(np.concatenate([each["chrom"].to_numpy(object) for each in sets]))
-    numbers, _ = pd.factorize(np.array([chromosome_key(name) for name in spellings], object))
-    offsets = numbers[codes].astype(np.int64) * POSITION_LIMIT
+    chrom_of, _ = pd.factorize(np.array([chromosome_key(name) for name in spellings], object))
+    offsets = chrom_of[codes].astype(np.int64) * POSITION_LIMIT
     starts, ends = (np.concatenate([each[side].to_numpy(np.int64) for each in sets]) for side in COLUMNS[1:])
-    return spellings[np.unique(numbers, return_index=True)[1]], offsets + starts, offsets + ends
+    return spellings[np.unique(chrom_of, return_index=True)[1]], offsets + starts, offsets + ends
 
 
 def merge(sets: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -114,8 +124,8 @@ def merge(sets: Sequence[pd.DataFrame]) -> pd.DataFrame:
     starts, reach = starts[order], np.maximum.accumulate(ends[order])
     is_first = np.ones(len(starts), bool)
     is_first[1:] = starts[1:] >= reach[:-1]
-    numbers, starts = np.divmod(starts[is_first], POSITION_LIMIT)
-    return make_regions(chroms[numbers], starts, reach[np.roll(is_first, -1)] % POSITION_LIMIT)
+    chrom_of, starts = np.divmod(starts[is_first], POSITION_LIMIT)
+    return make_regions(chroms[chrom_of], starts, reach[np.roll(is_first, -1)] % POSITION_LIMIT)
 
 
 def merge_checked(sets: Sequence[pd.DataFrame], names: Sequence[str]) -> pd.DataFrame:
