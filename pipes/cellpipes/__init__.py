@@ -8,6 +8,7 @@ from cellpipes._api.cells import Cells
 from cellpipes._api.loader import Loader, ReadingService
 from cellpipes._api.open import concat, indexed, itemwise, open
 from cellpipes._api.parallel import parallel
+from cellpipes._statistics.components import Components
 from cellpipes._values.batch import Batch
 from cellpipes._values.csr import CSR
 
@@ -17,6 +18,7 @@ __all__ = [
     "Batch",
     "Batches",
     "Cells",
+    "Components",
     "Densify",
     "Loader",
     "PinMemory",

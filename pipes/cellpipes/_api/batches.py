@@ -29,8 +29,10 @@ from cellpipes._stages.downsample import DownsampleStage
 from cellpipes._stages.schema import RandomStage
 from cellpipes._stages.transforms import DensifyStage, ElementwiseStage, OneMatrixStage, SelectStage
 from cellpipes._stages.user import AttachStage, MapStage
+from cellpipes._statistics.components import Components, project
 from cellpipes._statistics.features import feature_statistics
 from cellpipes._statistics.logged import warn_if_logged
+from cellpipes._statistics.pca import pca
 from cellpipes._statistics.stages import ClrStage, NormalizeStage, ScaleStage, TfidfStage
 from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.tokenize import MaskTokensStage, TokenizeStage
@@ -429,6 +431,56 @@ class Batches(StageNode, Generic[BatchT]):
             One or more obs columns. The table is then indexed by group and feature.
         """
         return feature_statistics(self, key, by)
+
+    def pca(self, key: str, n: int = 50, *, center: bool = True, seed: int = 0) -> Components:
+        """Return the principal components of a matrix as the stages leave it, as `scanpy.pp.pca`.
+
+        It counts the cells that `statistics` counts. A feature that a cell's file did not measure is taken
+        at its mean. Up to 5,000 features take one pass, and the result is exact. More take many passes,
+        until each residual is below 1e-4 of the last component's variance, or `RuntimeError` is raised.
+
+        Parameters
+        ----------
+        key
+            The matrix.
+        n
+            The number of components.
+        center
+            False takes a truncated SVD of the values as they are, which after `tfidf` is LSI.
+        seed
+            For the vectors from which the iteration starts.
+
+        Examples
+        --------
+        >>> import anndata, cellpipes
+        >>> pipe = cellpipes.open(anndata.AnnData(np.array([[0.0, 0], [3, 4], [6, 8]]))).batch()
+        >>> pipe.pca("X", 1)
+        Components(1 of 2 features, with 100.0% of the variance)
+        """
+        return pca(self, key, n, center, seed)
+
+    def project(self, key: str, components: Components, *, out: str | None = None) -> Batches[BatchT]:
+        """Replace a matrix by each cell's scores, which are dense.
+
+        A cell that lacks the matrix gets zeros. A feature that its file did not measure is taken at its mean.
+
+        Parameters
+        ----------
+        key
+            The matrix, prepared as it was for `pca`.
+        components
+            What `pca` returned. Its features are matched by name, and the matrix's others are passed over.
+        out
+            Write the scores to this key, and keep `key` as it was.
+
+        Examples
+        --------
+        >>> import anndata, cellpipes
+        >>> pipe = cellpipes.open(anndata.AnnData(np.array([[0.0, 0], [3, 4], [9, 12]]))).batch()
+        >>> next(iter(pipe.project("X", pipe.pca("X", 1))))["X"].round(decimals=2).tolist()
+        [[-6.67], [-1.67], [8.33]]
+        """
+        return Batches(project(self, key, components, out))
 
     def to_anndata(
         self, *, X: str | None = None, layers: Names = (), obsm: Names = (), obs: Names = ()

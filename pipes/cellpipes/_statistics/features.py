@@ -47,18 +47,10 @@ FLAG = "cellpipes flag"
 
 
 def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str] | None) -> pd.DataFrame:
-    schema_of(pipe).require_matrix(key, "statistics")
-    if (matrix := schema_of(pipe).matrices.get(key)) is None:
-        _require_like_columns(list(_last_known(pipe, key)), key)
-    over = pass_over("statistics", key, pipe)
+    over = pass_over_features("statistics", key, pipe)
     groups = None if by is None else Groups(over, by)
     moments = find_moments(over, groups, _TABLE_BYTES)
-    width = moments.mean.shape[1]
-    if matrix is None:
-        _warn_of_absent_cells(over)
-    elif matrix.width != width:
-        _require_like_columns([matrix], key)
-    names = matrix.var().index if matrix is not None and matrix.width == width else pd.RangeIndex(width)
+    names = feature_names(pipe, over, moments.mean.shape[1])
     if not moments.is_finite:
         spoiled = names[np.isnan(moments.total).any(axis=0)]
         warn(
@@ -69,6 +61,33 @@ def feature_statistics(pipe: IterDataPipe[Any], key: str, by: str | Sequence[str
     index = names if groups is None else _by_group_and_feature(groups.labels, names)
     # With thousands of groups the table takes gigabytes, so it is not copied.
     return pd.DataFrame({name: values.reshape(-1) for name, values in columns.items()}, index, copy=False)
+
+
+def pass_over_features(name: str, key: str, pipe: IterDataPipe[Any]) -> Pass:
+    """Return a pass for sums over each column, which must be one feature in all batches."""
+    schema_of(pipe).require_matrix(key, name)
+    if key not in schema_of(pipe).matrices:
+        _require_like_columns(list(_last_known(pipe, key)), key)
+    return pass_over(name, key, pipe)
+
+
+def likely_width(over: Pass) -> int:
+    """Return the matrix's width. Where a map hides it, the widest matrix of the source stands for it."""
+    if (matrix := over.schema.matrices.get(over.key)) is not None:
+        return matrix.width
+    return max(
+        (each.width for cells in over.selections for each in cells.schema.matrices.values()), default=0
+    )
+
+
+def feature_names(pipe: IterDataPipe[Any], over: Pass, width: int) -> pd.Index:
+    """Return the names of the `width` columns that the pass has met, or else their numbers."""
+    matrix = schema_of(pipe).matrices.get(over.key)
+    if matrix is None:
+        _warn_of_absent_cells(over)
+    elif matrix.width != width:
+        _require_like_columns([matrix], over.key)
+    return matrix.var().index if matrix is not None and matrix.width == width else pd.RangeIndex(width)
 
 
 def _last_known(pipe: Any, key: str) -> Iterator[MatrixSchema]:
@@ -177,11 +196,7 @@ class _AddMoments(Reduction[_Sums]):
     def __init__(self, over: Pass, groups: Groups | None, entry_bytes: int) -> None:
         self._over, self._groups, self._entry_bytes = over, groups, entry_bytes
         self.coverage, self._n_groups = Coverage(over), 1 if groups is None else len(groups)
-        matrix = over.schema.matrices.get(over.key)
-        self.known_width = 0 if matrix is None else matrix.width
-        # A map hides the width, which the widest matrix of the source then stands for.
-        widths = [each.width for cells in over.selections for each in cells.schema.matrices.values()]
-        self.n_bytes = 32 * self._n_groups * (self.known_width or max(widths, default=0))
+        self.n_bytes = 32 * self._n_groups * likely_width(over)
 
     def empty(self, width: int) -> _Sums:
         table = _new_table(self._over, self._n_groups, width, self._entry_bytes)
@@ -203,7 +218,7 @@ class _AddMoments(Reduction[_Sums]):
         labelled, own, is_flagged = prepared
         rows, group_of, pattern_of, order = labelled
         found = found or self.empty(rows.width)  # A map may have changed the width.
-        _require_width(rows.width, found.table)
+        require_one_width(rows.width, found.table.shape[1])
         np.add.at(found.cells, (group_of[order], pattern_of[order]), 1)
         for group, moments in own.items():
             sums.merge_moments(found.table[group], moments)
@@ -217,16 +232,16 @@ class _AddMoments(Reduction[_Sums]):
         return found._replace(is_flagged=found.is_flagged or is_flagged)
 
     def merge(self, earlier: _Sums, later: _Sums) -> _Sums:
-        _require_width(later.table.shape[1], earlier.table)
+        require_one_width(later.table.shape[1], earlier.table.shape[1])
         later.add_waiting()
         sums.merge_moments(earlier.table.reshape(-1, 4), later.table.reshape(-1, 4))
         is_flagged = earlier.is_flagged or later.is_flagged
         return earlier._replace(cells=earlier.cells + later.cells, is_flagged=is_flagged)
 
 
-def _require_width(width: int, table: Array) -> None:
-    if width != table.shape[1]:
-        raise ValueError(f"This batch has {width} features, and earlier ones had {table.shape[1]}.")
+def require_one_width(width: int, earlier: int) -> None:
+    if width != earlier:
+        raise ValueError(f"This batch has {width} features, and earlier ones had {earlier}.")
 
 
 def find_moments(over: Pass, groups: Groups | None, entry_bytes: int, *before: Stage) -> Moments:
@@ -235,10 +250,10 @@ def find_moments(over: Pass, groups: Groups | None, entry_bytes: int, *before: S
     It is refused unless the memory has `entry_bytes` for each group and feature.
     """
     adding = _AddMoments(over, groups, entry_bytes)
-    found = over.reduce(adding, *before) or adding.empty(adding.known_width)
-    table, cells, patterns = found.table, found.cells, adding.coverage.patterns
-    if patterns.shape[1] != table.shape[1]:
-        patterns = np.ones((len(patterns), table.shape[1]), bool)
+    found = over.reduce(adding, *before) or adding.empty(
+        likely_width(over) * (over.key in over.schema.matrices)
+    )
+    table, cells, patterns = found.table, found.cells, adding.coverage.patterns_for(found.table.shape[1])
     with closing(ThreadPool(usable_cpus() if table.nbytes > _LARGE_TABLE_BYTES else 0)) as threads:
         finish = functools.partial(found.finish, np.ascontiguousarray(patterns))
         spoiled = sum(threads.split(finish, len(table), 2 * threads.count))

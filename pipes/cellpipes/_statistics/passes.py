@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
 
 from cellpipes._catalog.encoding import Column
 from cellpipes._catalog.features import Runs
@@ -31,7 +32,7 @@ from cellpipes._runtime.parts import Call, Progress, Work, current_team, run_all
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import cpu_by_default, iterate_on_cpu
 from cellpipes._stages.schema import ONE_RUN, DescribedStage, Schema, matrix_at, schemas_along
-from cellpipes._stages.transforms import DensifyStage, MatrixStage
+from cellpipes._stages.transforms import DensifyStage, OneMatrixStage
 from cellpipes._statistics.sums import HostRows
 from cellpipes._torch import datapipes
 from cellpipes._torch.bind import BoundGraph
@@ -195,21 +196,7 @@ class Pass(ABC):
 
     def host_rows(self, batch: Any, resources: Resources) -> HostRows:
         matrix = matrix_at(batch, self.key, self.name)
-        (n_rows, width), is_dense = matrix.shape, not isinstance(matrix, CSR)
-        if isinstance(matrix, CSR):
-            spans = host_spans(matrix.to("cpu", non_blocking=False))
-            if not self.schema.is_complete:  # A user's code may have put any columns in it.
-                name = f"The batch's {self.key!r}"
-                spans = canonical(spans, width, name, resources, may_widen=True).spans()
-            indptr, indices, data = np.append(0, spans.ends), spans.indices, spans.data
-        else:
-            indptr, indices, data = np.arange(n_rows + 1) * width, np.arange(width), as_array(matrix)
-        # Integers that float32 holds exactly need no kernels of their own.
-        is_small = data.dtype.kind in "iu" and data.min(initial=0) >= 0 and data.max(initial=0) <= 1 << 24
-        floats = np.ascontiguousarray(
-            data.reshape(-1), np.result_type("f4" if is_small else data.dtype, "f4")
-        )
-        return HostRows(indptr, indices.astype(np.int32, copy=False), floats, is_dense, n_rows, width)
+        return host_rows(matrix, self.key, resources, is_trusted=self.schema.is_complete)
 
     def source_rows(self, batch: Any, info: BatchInfo, count: int) -> Rows:
         """Return the rows of the source that a batch's `count` cells are."""
@@ -244,6 +231,22 @@ class _StepsFeed(PlannedFeed):
         return super()._open(
             (Window(at, batches[: self._stop - at]) for at, batches, _ in own), spec, executor
         )
+
+
+def host_rows(matrix: CSR | torch.Tensor, key: str, resources: Resources, *, is_trusted: bool) -> HostRows:
+    (n_rows, width), is_dense = matrix.shape, not isinstance(matrix, CSR)
+    if isinstance(matrix, CSR):
+        spans = host_spans(matrix.to("cpu", non_blocking=False))
+        if not is_trusted:  # A user's code may have put any columns in it.
+            name = f"The batch's {key!r}"
+            spans = canonical(spans, width, name, resources, may_widen=True).spans()
+        indptr, indices, data = np.append(0, spans.ends), spans.indices, spans.data
+    else:
+        indptr, indices, data = np.arange(n_rows + 1) * width, np.arange(width), as_array(matrix)
+    # Integers that float32 holds exactly need no kernels of their own.
+    is_small = data.dtype.kind in "iu" and data.min(initial=0) >= 0 and data.max(initial=0) <= 1 << 24
+    floats = np.ascontiguousarray(data.reshape(-1), np.result_type("f4" if is_small else data.dtype, "f4"))
+    return HostRows(indptr, indices.astype(np.int32, copy=False), floats, is_dense, n_rows, width)
 
 
 class CellPass(Pass):
@@ -378,7 +381,7 @@ def _prune(selection: Selection, stages: Sequence[Stage], key: str) -> tuple[Sel
     """Return the cells with only the matrix that `key` is made from, and the stages that change it."""
     kept: list[Stage] = []
     for stage, before in reversed(list(zip(stages, schemas_along(selection.schema, stages), strict=False))):
-        if isinstance(stage, MatrixStage) and stage.out == key:
+        if isinstance(stage, OneMatrixStage) and stage.out == key:
             kept.insert(0, stage)
             key = stage.key
         elif isinstance(stage, DensifyStage) and key in stage.keys:
@@ -405,6 +408,12 @@ class Coverage:
         # Whether every cell has the matrix, with every feature.
         self.is_complete = self._present is None and not self.patterns.size
         self.has_absent_cells = self._present is not None or bool((self._runs.rows < 0).any())
+
+    def patterns_for(self, width: int) -> Array:
+        """Return the patterns for batches of this width. If it is not theirs, all features were measured."""
+        return (
+            self.patterns if self.patterns.shape[1] == width else np.ones((len(self.patterns), width), bool)
+        )
 
     def patterns_of(self, rows: Rows) -> Array:
         """Return each row's pattern, or -1 if it lacks the matrix."""

@@ -28,7 +28,7 @@ from cellpipes._rowpass.operations import (
     widest_float,
 )
 from cellpipes._stages.schema import MatrixSchema, RowOrigin, Schema, column_at
-from cellpipes._stages.transforms import MatrixStage, has_names, unknown_names
+from cellpipes._stages.transforms import MatrixStage, OneMatrixStage, has_names, unknown_names
 from cellpipes._statistics.qc import median_total
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import feed_of, schema_of
@@ -69,7 +69,12 @@ class NormalizeStage(MatrixStage):
 
 class ScaleStage(MatrixStage):
     name = "scale"
-    grows_batch = True
+    # True for a twin that leaves the values as they are, for `pca` or `project` to scale.
+    is_deferred = False
+
+    @property
+    def grows_batch(self) -> bool:  # type: ignore[override]
+        return not self.is_deferred
 
     def __init__(
         self, schema: Schema, key: str, out: str | None, statistics: object, max_value: object
@@ -82,20 +87,20 @@ class ScaleStage(MatrixStage):
         if (variances < 0).any():
             raise ValueError(f"statistics has a negative var, {np.nanmin(variances):g}.")
         self.printed = [f"max_value={limit:g}"] * (max_value is not None)
-        self.checkpointed = [_digest(means, variances), limit]
+        self.checkpointed = [rounded_digest(means, variances), limit]
         self.arguments = {"mean": means, "var": variances, "max_value": None if max_value is None else limit}
         is_known, matrix = ~np.isnan(means), schema.matrices.get(key)
         patterns = is_known if matrix is None else matrix.measured().patterns & is_known
         # What is False here becomes zero. The first row is for cells that lack the matrix.
         measured = np.vstack([np.zeros_like(is_known), patterns])
-        row_of = _ByPattern(schema, self, np.arange(1, len(measured)), zero_if_absent=True)
+        row_of = ByPattern(schema, self, np.arange(1, len(measured)), zero_if_absent=True)
         # As in scanpy, a constant feature is only centred.
         factors = 1 / np.sqrt(np.where(variances > 0, variances, 1))
         tables = PerFeature(np.nan_to_num(means)), PerFeature(factors)
         self.operations = (Standardize(*tables, limit, PerFeature(measured), row_of, repr(self)),)
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        return matrix.as_dense(super().matrix_after(matrix).dtype)
+        return matrix if self.is_deferred else matrix.as_dense(super().matrix_after(matrix).dtype)
 
 
 class TfidfStage(MatrixStage):
@@ -109,7 +114,7 @@ class TfidfStage(MatrixStage):
             raise ValueError(f'method must be "muon" or "signac", not {method!r}.')
         if (means < 0).any():
             raise ValueError(".tfidf() needs the statistics of counts, but these have a negative mean.")
-        self.printed, self.checkpointed = [f"method={method!r}"], [method, _digest(means)]
+        self.printed, self.checkpointed = [f"method={method!r}"], [method, rounded_digest(means)]
         self.arguments = {"mean": means, "method": method}
         # A model that was trained where a feature had no counts has seen only zeros there, and still does.
         idf = 1 / np.where(means > 0, means, np.inf)
@@ -135,7 +140,7 @@ class ClrStage(MatrixStage):
     def _by_cell(self, schema: Schema) -> Operation:
         matrix = schema.matrices.get(self.key)
         patterns = np.ones((1, 0), bool) if matrix is None else matrix.measured().patterns
-        unmeasured = _ByPattern(schema, self, (~patterns).sum(axis=1), zero_if_absent=False)
+        unmeasured = ByPattern(schema, self, (~patterns).sum(axis=1), zero_if_absent=False)
         return DivideByGeometricMean(unmeasured, None if patterns.all() else patterns.shape[1], repr(self))
 
     def _by_table(self, schema: Schema, statistics: object) -> Operation:
@@ -145,7 +150,7 @@ class ClrStage(MatrixStage):
                 f".clr() needs the statistics of the logged counts, but these have a mean of {odd[0]:g}. "
                 f"Take them after .log1p({self.key!r})."
             )
-        self.printed, self.checkpointed = ["for each feature"], [_digest(means)]
+        self.printed, self.checkpointed = ["for each feature"], [rounded_digest(means)]
         self.arguments = {"mean": means}
         return Multiply(PerFeature(np.nan_to_num(np.exp(-means))), repr(self))
 
@@ -160,10 +165,12 @@ class _Totals:
         return column_at(batch, self.key, "normalize", n_rows, device, widest_float(device))
 
 
-class _ByPattern:
+class ByPattern:
     """Gives each cell the entry of `numbers` for the pattern of features that its file measured."""
 
-    def __init__(self, schema: Schema, stage: MatrixStage, numbers: Array, *, zero_if_absent: bool) -> None:
+    def __init__(
+        self, schema: Schema, stage: OneMatrixStage, numbers: Array, *, zero_if_absent: bool
+    ) -> None:
         matrix, starts = schema.matrices.get(stage.key), np.zeros(0, np.int64)
         origin = RowOrigin(f"{stage.key}_present") if matrix is None else matrix.origin
         if matrix is not None:
@@ -324,6 +331,6 @@ def _match(key: str, names: pd.Index, is_measured: Array, listed: pd.Index) -> A
     return places
 
 
-def _digest(*columns: Array) -> str:
+def rounded_digest(*columns: Array) -> str:
     """Return a digest for checkpoints. It ignores the last bits, in which two machines' sums may differ."""
     return digest(np.nan_to_num(np.concatenate(columns).astype(np.float32), nan=np.inf))

@@ -74,7 +74,7 @@ def row_of(rows: HostRows, i: int) -> tuple[Array, Array]:
 
 
 @inner_loop
-def _part_of_row(rows: HostRows, i: int, start: int, stop: int) -> tuple[Array, Array]:
+def part_of_row(rows: HostRows, i: int, start: int, stop: int) -> tuple[Array, Array]:
     """Do as `row_of`, from the column `start` up to `stop`."""
     columns, values = row_of(rows, i)
     low = _count_below(columns, start) if start > 0 else 0
@@ -99,7 +99,7 @@ def sum_rows(rows: HostRows, members: Array, start: int, stop: int, out: Array) 
     """
     for i in range(rows.n_rows):
         out[i, 1], out[i, 0] = sum_and_count(rows.data[rows.indptr[i] : rows.indptr[i + 1]])
-        columns, values = _part_of_row(rows, i, start, stop)
+        columns, values = part_of_row(rows, i, start, stop)
         for group in range(members.shape[0]):
             mask, total = members[group], 0.0
             for k in range(values.size):
@@ -183,7 +183,7 @@ def add_moments(
         before = groups[i] * rows.width
         if before >= stop or before + rows.width <= start:
             continue
-        row, own = _part_of_row(rows, i, start - before, stop - before), moments[groups[i]]
+        row, own = part_of_row(rows, i, start - before, stop - before), moments[groups[i]]
         for first in range(0, row[1].size, _BLOCK):
             columns, values = _block(row, first)
             if tally.size and _add_to_tally(columns, values, tally):
