@@ -137,3 +137,12 @@ def test_many_parts_ask_for_a_window():
     part = as_matrix(counts(2, 2), "m")
     assert stack([part] * 8, [2] * 8).read_profile.chunk_rows == 0
     assert stack([part] * 9, [2] * 9).read_profile.chunk_rows >= 1
+
+
+def test_a_few_columns_of_a_dense_matrix_are_read_in_steps(monkeypatch):
+    values, asked = counts(25, 100), []
+    wide = as_matrix(values, "m")
+    monkeypatch.setattr("cellpipes._matrix.views._DENSE_STEP_BYTES", 10 * values[0].nbytes)
+    monkeypatch.setattr(wide, "read", lambda rows, allocate=None: asked.append(len(rows)) or values[rows])
+    np.testing.assert_array_equal(read(take_columns(wide, np.array([7, 3]))), values[:, [7, 3]])
+    assert asked == [10, 10, 5]

@@ -24,6 +24,8 @@ from cellpipes._types import Allocate, Array, Rows
 
 # With more parts than this, the calls that each part costs outweigh a batch: read many batches at a time.
 _MANY_PARTS = 8
+# Callers size their reads of a dense matrix by its new columns, so the wide rows are read in such steps.
+_DENSE_STEP_BYTES = 64 << 20
 # A part's own sort keys stay below 2 to this power.
 _ORDER_BITS = 40
 
@@ -176,7 +178,13 @@ class ColumnMapped(_View):
         self.read_profile = replace(base.read_profile, row_bytes=row_bytes)
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
-        return self.mapped(self.base.read(rows, allocate), allocate)
+        step = max(self.base.read_profile.rows_in(_DENSE_STEP_BYTES), 1)
+        if self.is_sparse or len(rows) <= step:
+            return self.mapped(self.base.read(rows, allocate), allocate)
+        out = allocate((len(rows), self.shape[1]), self.dtype)
+        for start in range(0, len(rows), step):
+            out[start : start + step] = self.mapped(self.base.read(rows[start : start + step]), np.empty)
+        return out
 
     def mapped(self, found: RowSpans | Array, allocate: Allocate) -> RowSpans | Array:
         """Return rows that were read from `base`, with their new columns."""
