@@ -3,6 +3,7 @@
 import gc
 import pickle
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import anndata
 import numpy as np
@@ -157,6 +158,25 @@ def test_it_keeps_what_the_stages_need(stages, expected):
     assert not kept(pipe)
 
 
+@pytest.mark.parametrize("is_cached_first", [False, True])
+def test_scores_need_only_the_features_of_their_components(is_cached_first):
+    logged = cellpipes.open(counts(50)).batch(16).normalize("X").log1p("X")
+    scaled = logged.scale("X", logged.statistics("X"), max_value=3)
+    components = scaled.select("X", GENES).pca("X", 2)
+    pipe = scaled.project("X", components)
+    cached = scaled.select("X", GENES).cache().project("X", components) if is_cached_first else pipe.cache()
+    assert kept(cached) == {"X": f"{FIVE} and 1 sum for each cell"}
+    assert_same(cached, pipe)
+
+
+def test_an_executor_builds_the_same_folder(tmp_path):
+    counts(60).write_h5ad(tmp_path / "cells.h5ad")
+    pipe = cellpipes.open(tmp_path / "cells.h5ad").batch(16).clr("X").normalize("X").select("X", GENES)
+    with ThreadPoolExecutor(2) as executor, cellpipes.parallel(executor):
+        cached = pipe.cache(tmp_path / "cache")
+    assert_same(cached, pipe)
+
+
 def test_a_random_stage_on_one_matrix_leaves_the_others_narrow():
     cells = cellpipes.open({"a": counts(50), "b": counts(50, 1)})
     pipe = cells.batch(16).downsample("a", 0.5).normalize("b").select("a", GENES).select("b", GENES)
@@ -191,6 +211,7 @@ def test_the_source_is_read_once_and_never_again(monkeypatch):
     pd.testing.assert_frame_equal(statistics, pipe.statistics("X"))
 
 
+@pytest.mark.slow
 def test_a_folder_tells_needs_apart_and_is_reused(tmp_path):
     counts(60).write_h5ad(tmp_path / "cells.h5ad")
     cells, folder = cellpipes.open(tmp_path / "cells.h5ad"), tmp_path / "cache"
@@ -332,7 +353,7 @@ def test_mistakes_are_named():
         cellpipes.open(counts(5)).batch().cache("cuda")
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_real_multiome_pair_equals_scanpy_under_dataloader2(shared_data, workers):
     dataloader2 = pytest.importorskip("torchdata.dataloader2")
     paths = {key: shared_data / f"multiome_bmmc_{key}_csc.h5ad" for key in ("rna", "atac")}

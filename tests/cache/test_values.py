@@ -180,7 +180,6 @@ def test_rows_that_do_not_fit_in_memory_name_their_size_and_the_choices(monkeypa
     ("call", "error", "message"),
     [
         (lambda cells: cells.shuffle().cache(), ValueError, r"\.cache\(\.\.\.\)\.shuffle"),
-        (lambda cells: cells.batch().cache(), TypeError, "before .batch"),
         (lambda cells: cells.cache("cuda"), TypeError, 'device="cuda"'),
         (lambda cells: cells.cache(True), TypeError, "path of a folder"),
         (lambda cells: cells.cache(""), ValueError, "empty"),

@@ -38,6 +38,13 @@ def opened(data, **options):
     return cellpipes.open(data, **options).batch(64)
 
 
+def projected(pipe):
+    """On some of the features, and on all of them after a `scale`, which then leaves the rows sparse."""
+    pipe = pipe.project("X", pipe.select("X", GENES).pca("X", 2, center=False), out="Y")
+    scaled = pipe.scale("X", pipe.statistics("X"), max_value=2)
+    return scaled.project("X", scaled.pca("X", 3))
+
+
 # By method: calls that use all of its options.
 SAVED = {
     "normalize": lambda pipe: pipe.normalize("X", None, out="Y").normalize("X", 7, totals="size"),
@@ -52,11 +59,12 @@ SAVED = {
     ),
     "clr": lambda pipe: pipe.clr("X", out="Y").clr("X", pipe.log1p("X").statistics("X")),
     "select": lambda pipe: pipe.select("X", GENES, out="Y").select("X", [9, 3]),
+    "project": projected,
     "downsample": lambda pipe: pipe.downsample("X", 0.5, out="Y").downsample("X", depth=5),
     "bin": lambda pipe: pipe.bin("X", 5),
     "tokenize": lambda pipe: (
         pipe.log1p("X", out="Y")
-        .tokenize("Y", 9, order="feature", values=True, pad_value=np.nan, pad=0, trim=True)
+        .tokenize("Y", 9, order="feature", values=True, pad_value=np.nan, pad=0, trim=4)
         .tokenize("X", 12, vocabulary=VOCABULARY, scale=1.0 + np.arange(60) // 2, cls=1, eos=2)
     ),
     "mask_tokens": lambda pipe: (

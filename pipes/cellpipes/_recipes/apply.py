@@ -6,7 +6,7 @@ values from any file, whatever else that file holds.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from cellpipes._recipes.format import Recipe, malformed, plain_names, read_recip
 from cellpipes._recipes.save import cells_feed
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import Columns
+from cellpipes._statistics.components import Components
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import flatten, pipe_over, schema_of
 from cellpipes._types import Array
@@ -146,12 +147,24 @@ def _add_stage(pipe: Any, name: str, arguments: dict[str, Any]) -> Any:
     for entry, table in arguments.items():
         if isinstance(table, np.ndarray) and len(table) != len(names):
             raise malformed(f"{entry!r} has {len(table):,} entries for {len(names):,} features")
+    if name == "project":
+        return pipe.project(arguments["key"], _components(arguments, names), out=arguments["out"])
     columns = {column: arguments.pop(column) for column in ("mean", "var") if column in arguments}
     if columns.get("mean") is not None:
         arguments["statistics"] = pd.DataFrame(columns, names)
     if (tokens := arguments.get("vocabulary")) is not None:
         arguments["vocabulary"] = pd.Series(tokens, names)[(tokens >= 0) & ~names.duplicated()]
     return getattr(pipe, name)(**arguments)
+
+
+def _components(arguments: Mapping[str, Any], features: pd.Index) -> Components:
+    loadings, names = arguments["loadings"], arguments["names"]
+    if loadings.shape[1] != len(names):
+        raise malformed(f"it has {len(names)} names for {loadings.shape[1]} components")
+    unknown = pd.Series(np.nan, names)  # Scores do not depend on the variances.
+    return Components(
+        pd.DataFrame(loadings, features, names), pd.Series(arguments["mean"], features), unknown, unknown
+    )
 
 
 def _checked_columns(sources: Array, names: pd.Index | None, width: int) -> Columns:

@@ -118,6 +118,7 @@ ARGUMENTS: dict[str, dict[str, Read]] = {
     "tfidf": _KEYS | {"mean": _TABLE, "method": _TEXT},
     "clr": _KEYS | {"mean": _optional(_TABLE)},
     "select": _KEYS | {"columns": _INTEGERS, "names": _optional(_NAMES)},
+    "project": _KEYS | {"loadings": _list_of(_TABLE, np.stack), "mean": _TABLE, "names": _NAMES},
     "downsample": _KEYS | {"share": _optional(_number), "depth": _optional(_number)},
     "bin": _KEYS | {"bins": _INTEGER},
     "tokenize": {

@@ -208,9 +208,7 @@ class ProjectStage(OneMatrixStage):
     ) -> None:
         super().__init__(schema, key, out)
         # Copies, since the user may change the tables.
-        self.components = replace(
-            components, loadings=components.loadings.copy(), mean=components.mean.copy()
-        )
+        self._names = components.loadings.columns.astype(str)
         weights, mean = (np.array(each, np.float64) for each in (components.loadings, components.mean))
         self._scale, self._is_trusted, self._n = scale, schema.is_complete, weights.shape[1]
         self.printed, self.checkpointed = [f"{self._n} components"], [rounded_digest(weights.ravel(), mean)]
@@ -226,16 +224,16 @@ class ProjectStage(OneMatrixStage):
         self._row_of = ByPattern(schema, self, np.arange(1, len(measured)), zero_if_absent=True)
         self._measured, self._mean = PerFeature(measured), PerFeature(mean)
         self._weights = PerFeature(np.pad(weights, [(0, 0), (0, -self._n % LANES)]))
+        self.arguments = {"loadings": self._weights.values[:, : self._n], "mean": mean, "names": self._names}
         # The scores of a row of zeros, for each pattern. BLAS would make their last bits depend on threads.
         of_zeros = -mean if scale is None else scale.of_zeros.values - mean
         self._offsets = PerFeature(np.einsum("pf,fc->pc", measured * of_zeros, self._weights.values))
 
     def matrix_after(self, matrix: MatrixSchema) -> MatrixSchema:
-        names = self.components.loadings.columns.astype(str)
         scores = replace(
             matrix,
             width=self._n,
-            var=functools.partial(pd.DataFrame, index=names),
+            var=functools.partial(pd.DataFrame, index=self._names),
             measured=functools.partial(_measured_scores, matrix.measured, self._n),
         )
         return scores.as_dense("float64" if matrix.dtype == "float64" else "float32")
