@@ -12,67 +12,57 @@ NOTEBOOKS = sorted((Path(__file__).resolve().parents[1] / "notebooks").glob("*.i
 
 pytestmark = pytest.mark.slow
 
-# On import, umap and pynndescent compile every kernel that has a signature, which takes over a minute in a
-# new environment. Without their signatures, only the few that run are compiled. umap.utils needs its own.
-LAZY_UMAP = """
-from unittest import mock
-
-import numba
-
-njit = numba.njit
-
-
-def lazy_njit(*given, **options):
-    if given and hasattr(given[0], "__code__"):
-        return njit(*given, **options)
-    return lambda function: njit(*given * (function.__module__ == "umap.utils"), **options)(function)
-
-
-with mock.patch("numba.njit", lazy_njit):
-    import umap
-"""
-
 # These run in the notebook's own namespace, on simulated and on real data.
 CHECKS = {
     "1_multiome_model": """
-import mudata
-import muon
-from sklearn.model_selection import cross_val_score
+import anndata
+import pandas as pd
+import scanpy as sc
 from sklearn.neighbors import KNeighborsClassifier
 
-whole = mudata.read_h5mu(DATA).mod if SIMULATED else {key: sc.read_h5ad(path) for key, path in DATA.items()}
-rna, atac = whole["rna"], whole["atac"]
-if not SIMULATED:
-    rna.X, atac.X = rna.layers["counts"], atac.layers["counts"]
+if SIMULATED:
+    folders = sorted(study.glob("*/outs"))
+    runs = [sc.read_10x_h5(outs / "filtered_feature_bc_matrix.h5", gex_only=False) for outs in folders]
+    called = [set(run.var_names[run.var["feature_types"] == "Peaks"]) for run in runs]
+    assert list(map(bool, called)) == [True, True, True, False] and not called[0] & called[1]
+    rna = anndata.concat(runs)
+    # A merged peak that the first sample did not call has counts there, and they are those of its fragments.
+    lines = pd.read_csv(folders[0] / "atac_fragments.tsv.gz", sep="\\t", comment="#", header=None)
+    lines, regions = lines[lines[3].isin(runs[0].obs_names)], raw.var["atac"]
+    cuts = {chrom: np.sort(own[[1, 2]].to_numpy().ravel()) for chrom, own in lines.groupby(0)}
+    totals = [np.ptp(cuts[each.chrom].searchsorted([each.start, each.end])) for each in regions.itertuples()]
+    np.testing.assert_array_equal(raw.fetch(range(len(runs[0])))["atac"].to_dense().sum(0), totals)
+    assert np.count_nonzero(totals) > len(called[0]) and raw.measured["atac"][:3].all()
+else:
+    rna = sc.read_h5ad(DATA["rna"])
+    rna.X = rna.layers["counts"]
 rna.var["mt"] = rna.var_names.str.startswith(MITO_PREFIX)
 expected, _ = sc.pp.calculate_qc_metrics(rna, qc_vars=["mt"], percent_top=None)
 np.testing.assert_allclose(qc, expected.loc[qc.index, qc.columns], rtol=1e-5)
 kept = expected.query("pct_counts_mt < @MAX_MITO_PERCENT and n_genes_by_counts >= @MIN_GENES").index
-assert adata.obs_names.tolist() == kept.tolist() and adata.X is None
+assert obs.index.tolist() == kept.tolist() and latent.shape == (len(kept), 10)
+assert imputed.index.equals(kept[-5:]) and set(imputed.columns) == set(peaks[-4:])
+
+types, has_atac = obs[LABEL].astype(str).to_numpy(), cells.present["atac"]
 if SIMULATED:
-    assert not adata.obs["low_quality"].any() and len(adata) == (~rna.obs["low_quality"]).sum() < len(rna)
-
-variable = sc.pp.highly_variable_genes(
-    rna[train.obs.index].copy(), n_top_genes=N_GENES, flavor="seurat_v3", inplace=False
-)["highly_variable"]
-# Genes with equal scores may fall on either side of the cut.
-assert len(genes) == N_GENES and variable[genes].mean() > 0.99
-weighted = atac[train.obs.index].copy()
-muon.atac.pp.tfidf(weighted)
-np.testing.assert_allclose(next(iter(prepare(train)))["atac"].cpu(), weighted.X[:128].toarray(), rtol=1e-4)
-
-assert np.isfinite(history).all()
-assert (np.array(history[-1]) < history[0]).all(), "the training and validation losses must fall"
-with torch.no_grad():
-    alone = torch.cat([model.embed(batch) for batch in prepare(cells.subset(slice(None, None, 7)))])
-np.testing.assert_allclose(adata.obsm["X_model"][::7], alone.cpu(), atol=1e-3)
-
-points, types = adata.obsm["X_umap"], adata.obs[LABEL].astype(str).to_numpy()
-assert points.shape == (len(kept), 2) and np.isfinite(points).all()
-accuracy = cross_val_score(KNeighborsClassifier(), points, types, cv=2).mean()
-commonest = adata.obs[LABEL].value_counts(normalize=True).max()
-# Simulated types lie far apart. Real ones overlap, so they need only beat a guess by far.
-assert accuracy > (0.95 if SIMULATED else 2 * commonest), (accuracy, commonest)
+    assert len(kept) < len(rna) and 0 < has_atac.sum() < len(kept)
+    by_type, by_sample = (silhouette_score(latent, obs[column]) for column in (LABEL, "sample"))
+    assert by_type > 0.7 and by_sample < 0.05, (by_type, by_sample)
+    # Each sample's cells, also those with no ATAC, lie among the other samples' cells of their type.
+    for rows in obs.groupby("sample", observed=True).indices.values():
+        others = KNeighborsClassifier().fit(np.delete(latent, rows, axis=0), np.delete(types, rows))
+        assert others.score(latent[rows], types[rows]) > 0.95
+    # The peaks alone tell the types apart.
+    opened = model.get_latent_representation(cells.subset(has_atac), modality="accessibility")
+    assert silhouette_score(opened, types[has_atac]) > 0.5
+    # What is imputed for a type differs from the mean as its measured peaks do.
+    measured = cells.batch().select("atac", peaks).binarize("atac").to_anndata(X="atac").to_df()[has_atac]
+    estimated = model.get_normalized_accessibility()[~has_atac]
+    one, other = (x.groupby(obs[LABEL], observed=True).mean() - x.mean() for x in (measured, estimated))
+    assert np.corrcoef(one.to_numpy().ravel(), other[one.columns].to_numpy().ravel())[0, 1] > 0.8
+else:  # Real types overlap, so they need only beat a guess by far.
+    accuracy = KNeighborsClassifier().fit(latent[::2], types[::2]).score(latent[1::2], types[1::2])
+    assert accuracy > 2 * obs[LABEL].value_counts(normalize=True).max(), accuracy
 """,
     "2_devices_and_custom_data": """
 np.testing.assert_allclose(dense, [256 * len(cells.var[key]) * 4 / 1e6 for key in matrices])
@@ -200,8 +190,6 @@ def run(tmp_path, monkeypatch):
         if data is not None:
             [cell] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
             cell.source += f"\n{data}"
-        if any("sc.tl.umap" in cell.source for cell in notebook.cells):
-            notebook.cells.insert(0, nbformat.v4.new_code_cell(LAZY_UMAP))
         notebook.cells.append(nbformat.v4.new_code_cell(f"SIMULATED = {data is None}{CHECKS[path.stem]}"))
         nbclient.execute(notebook, cwd=str(tmp_path), timeout=250)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -229,8 +217,9 @@ def test_a_notebook_has_the_right_results_on_a_given_path(run, path, shared_data
     rna, atac = (str(shared_data / f"multiome_bmmc_{name}_csc.h5ad") for name in ("rna", "atac"))
     paired = f"DATA = { {'rna': rna, 'atac': atac} }"
     paired += "\nCOUNTS = {key: f'{key}/layers/counts' for key in DATA}"
-    unpaired = {
+    own = {
+        "1_multiome_model": paired + "\nOPTIONS = {'matrices': COUNTS}",
         "3_atlas": f"PATHS, DONOR = {[rna, rna]}, 'batch'",
         "5_tokens": f"PATH, COUNTS = {rna!r}, 'layers/counts'",
     }
-    run(path, unpaired.get(path.stem, paired))
+    run(path, own.get(path.stem, paired))
