@@ -14,6 +14,9 @@ from cellpipes import simulate
 from cellpipes.formats import Fragments
 from tests.catalog.fragments import counted, read_fragments
 from tests.catalog.samples import quietly, read
+from tests.formats.servers import web
+
+__all__ = ["web"]
 
 MATRIX, FRAGMENTS = "filtered_feature_bc_matrix.h5", "atac_fragments.tsv.gz"
 
@@ -115,3 +118,12 @@ def test_fragments_on_different_genomes(runs):
     assert len(cellpipes.open(Fragments(paths[0], regions))) > 12
     with pytest.raises(ValueError, match=r"'cr-hg19-1\.2' and the table of regions is on 'hg38'"):
         cellpipes.open(Fragments(paths[1], regions))
+
+
+def test_folders_on_a_web_server(runs, web, loopback_only):
+    pytest.importorskip("aiohttp")
+    local, remote = (
+        cellpipes.open(data, peaks="merge", fragments=True) for data in (runs, map(web.url, runs))
+    )
+    np.testing.assert_array_equal(read(remote, "atac"), read(local, "atac"))
+    assert remote.obs.equals(local.obs)
