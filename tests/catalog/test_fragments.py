@@ -77,6 +77,13 @@ def test_files_as_tools_write_them(tmp_path, small_pieces, name, text):
     np.testing.assert_array_equal(read(opened(write(tmp_path / name, text)), "atac"), EXPECTED)
 
 
+def test_many_cells(tmp_path, small_pieces):
+    barcodes = [f"cell{i}" for i in range(300)]
+    fragments = FRAGMENTS.assign(barcode=np.resize(barcodes[::-1], len(FRAGMENTS)))
+    cells = opened(write(tmp_path / "f.gz", as_text(fragments)), barcodes=barcodes)
+    np.testing.assert_array_equal(read(cells, "atac"), counted(fragments, REGIONS, barcodes))
+
+
 def test_regions_as_names_and_as_a_bed_file(path, tmp_path):
     regions = REGIONS.drop_duplicates()
     names = [f"{chrom}-{start}-{end}" for chrom, start, end in regions.to_numpy()]

@@ -213,6 +213,9 @@ class _RecordsFile(LocalFile):
     def give_back(self, descriptor: int) -> None:
         pass
 
+    def map_for(self, descriptor: int, n_runs: int) -> None:
+        """Take no map, which would outlast the cells and keep their counts on the disk."""
+
 
 class FragmentCells(Table):
     """The obs of a fragments file. Its barcodes are known without counting."""
