@@ -70,6 +70,7 @@ HEADER = b"# id=run\n#\n# primary_contig=chr1\tx\n"
         ("titles.tsv", FRAGMENTS.to_csv(sep="\t", index=False).encode()),
         ("joined.gz", as_text(FRAGMENTS[:99]) + b"\n" + HEADER * 50 + as_text(FRAGMENTS[99:]) + b"\n" * 999),
         ("ensembl.tsv", TEXT.replace(b"chrM", b"MT").replace(b"chr", b"")),
+        ("padded.tsv", as_text(FRAGMENTS.iloc[:, :4]).replace(b"\t", b" \t ").replace(b"\n", b" \n")),
         ("no_suffix.tsv", TEXT.replace(b"-1\t", b"\t")),
     ],
 )

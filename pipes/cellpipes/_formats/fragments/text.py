@@ -42,6 +42,7 @@ _TYPES = {
     "barcode": pa.string(),
 }
 _COMMENT = re.compile(rb"^#.*", re.MULTILINE)
+_PADDING = re.compile(rb"(?<![^\t\n]) +| +(?![^\t\r\n])")
 _TITLES = re.compile(rb"[^\t]*\t\w*start\t\w*(end|stop)\t", re.IGNORECASE)
 # How bgzip starts each block, and the empty block with which it ends a file.
 _BGZIP_START = re.compile(rb"\x1f\x8b\x08\x04.{8}BC", re.DOTALL)
@@ -141,6 +142,8 @@ class FragmentsFile:
         """Return the fragments in these lines, or None if any line is malformed."""
         if b"#" in text:  # Files that were joined have headers in the middle.
             text = _COMMENT.sub(b"\n", text)
+        if b" " in text:  # A padded barcode would be taken for that of an empty droplet.
+            text = _PADDING.sub(b"", text) + b"\n"
         names = [*_TYPES, *map(str, range(len(_TYPES), self._n_columns))]
         try:
             table = csv.read_csv(
