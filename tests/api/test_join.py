@@ -1,6 +1,7 @@
 """`Cells.join`: keys, types and files as people save them."""
 
 import gzip
+import re
 import sys
 
 import anndata
@@ -56,6 +57,24 @@ SAME_TABLE = {
     "empty column": CLEAN.replace("\n", ",\n"),
     "spaces": CLEAN.replace(",", " , "),
     "no suffix": CLEAN.replace("-1", ""),
+    "title": "My labels\n" + CLEAN,
+    "title from Excel": "My labels,,,\n,,,\n" + CLEAN,
+    "title with commas": 'Labels, "final" ones, by hand\n' + CLEAN.replace(",", "\t"),
+    "title, short header": "My labels\n" + CLEAN.removeprefix("barcode,"),
+    "details": "Exported,2024-01-01\nBy,a script,version 2\n\n" + CLEAN.replace("barcode", "droplet"),
+    "groups above the header": ",labels,numbers,\n" + CLEAN,
+    "comments": '####\n## a, b, c, d\n# 5" of, "rain\n####\n' + CLEAN,
+    "header as a comment": "# labels\n# " + CLEAN,
+    "numbered under #": "#,barcode,type,score,n\n" + "".join(f"1,{row}\n" for row in ROWS.splitlines()),
+    "sep=": "sep=|\n" + CLEAN.replace(",", "|"),
+    "types": CLEAN.replace("barcode", "NAME").replace("\n", "\nTYPE,group,numeric,numeric\n", 1),
+    "units": CLEAN.replace("\n", "\n,name,µm,reads\n", 1),
+    "total": CLEAN + "Total,3 types,4.5,60.0\n",
+    "no-break space": CLEAN.replace(" ", "\N{NO-BREAK SPACE}") + "TTA-1,naïve B,1,1\n",
+    "separate accents": CLEAN.replace("ï", "i\N{COMBINING DIAERESIS}") + "TTA-1,naïve B,1,1\n",
+    "bytes": re.sub(r"(\w+-1|None)", r"b'\1'", CLEAN),
+    "write.table": '"type" "score" "n"\n"GGT-1" "T" 2.5 30\n'
+    '"AAC-1" "naïve B" 0.5 10\n"CCG-1" "None" 1.5 20\n',
     "more cells": CLEAN + "TTA-1,T,3.5,40\n",
 }
 
@@ -64,6 +83,7 @@ SAME_TABLE = {
 def test_a_table_is_read_however_it_was_saved(saved, content):
     cells = cells_of().join(saved(content))
     assert cells.obs.to_dict("list") == EXPECTED
+    assert list(cells.categories["type"]) == ["None", "T", "naïve B"]
     batch = cells.fetch([2, 0])
     assert cells.labels("type", batch["type"]).tolist() == ["T", "naïve B"]
     assert (batch["n"].dtype, batch["score"].dtype) == (torch.int64, torch.float32)
@@ -83,10 +103,14 @@ def test_one_column_from_r_has_a_header_with_no_separator(saved):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (ROWS, "'GGT-1', so it is not a header"),
-        ("My labels,,,\n" + CLEAN, "must be the first line"),
-        ("My labels\nbarcode,type\nAAC-1,B\n", "looks like a header"),
-        ("My labels\n,type\nAAC-1,B\n", "looks like a header"),
+        (ROWS, "'GGT-1'.* so it is not a header"),
+        ("AAC-1,B\n", "has no rows"),
+        ("GGT-1,T\nAAC-1,B\n", "'GGT-1', so it is not a header"),
+        ("TTA-1,0,16\nAAC-1,1,102\nCCG-1,1,43\nGGT-1,1,19\n", "'TTA-1', '0', '16', is like those below"),
+        ("AAACAACG-1,NK\nAAACAAGT-1,T\nAAC-1,B\n", "so it is not a header"),
+        ("# tags\nTTA-1,T\nAAC-1,T\nCCG-1,B\n", "so it is not a header"),
+        ("Made by,me\nbarcode,type\nAAC-1,B\n", "looks like a header"),
+        ("barcode type n\nAAC-1 B 1\nCCG-1  2\nGGT-1 T 3\n", "more fields in some rows"),
         (CLEAN + "barcode,type,score,n\n", "looks like a header"),
         (CLEAN.replace("None", "T, naive"), "needs quotes"),
         (CLEAN.replace("None", '"T'), "Check its quotes"),
@@ -297,9 +321,53 @@ def test_large_ids_beside_a_gap_in_parquet_are_exact(tmp_path):
     assert cells.fetch([0, 1])["clone"].tolist() == [2**60 + 1, 2**60 + 2]
 
 
-def test_a_title_above_a_sample_sheet_is_not_taken_for_its_header(saved):
-    with pytest.raises(ValueError, match=r"'Donor', 'age' .* looks like a header"):
-        cells_of(donor=["a"] * 3).join(saved("Cohort\nDonor,age\na,30\n"), on="donor")
+@pytest.mark.parametrize(
+    ("content", "on"),
+    [
+        ("Cohort\nDonor,type\nb,T\na,B\n", "donor"),
+        ("My labels\n,type\nGGT-1,T\nCCG-1,T\nAAC-1,B\n", None),
+        ("My labels\ndroplet,type\nGGT-1,T\nCCG-1,T\nAAC-1,B\n", None),
+        ("# by hand, twice\ndroplet,type\nGGT-1,T\nCCG-1,T\nAAC-1,B\n", None),
+    ],
+)
+def test_a_title_above_two_columns_is_not_a_short_header(saved, content, on):
+    cells = cells_of(donor=["a", "b", "b"]).join(saved(content), on=on)
+    assert (list(cells.categories["type"]), cells.obs["type"].tolist()) == (["B", "T"], ["B", "T", "T"])
+
+
+@pytest.mark.parametrize("header", ["barcode,type", "#barcode,type", "# a, b\nbarcode,type", "type"])
+def test_barcodes_and_labels_may_start_with_a_hash(saved, header):
+    cells = cells_of(["#1", "#2", "3"]).join(saved(f"{header}\n#2,#ff0000\n#1,# b\n3,c\n"))
+    assert cells.obs.to_dict("list") == {"type": ["# b", "#ff0000", "c"]}
+
+
+@pytest.mark.parametrize("first", ["", "barcode", "droplet"])
+def test_columns_may_be_named_by_numbers(saved, first):
+    cells = cells_of().join(saved(f"{first},0,1\nAAC-1,0,1\nCCG-1,2,3\nGGT-1,4,5\n"))
+    assert cells.obs.to_dict("list") == {"0": [0, 2, 4], "1": [1, 3, 5]}
+
+
+@pytest.mark.parametrize("first", [10**17, 3 * 10**18])
+def test_long_ids_are_found_in_any_column(saved, first):
+    table = pd.DataFrame({"fov": [7, 8, 9], "EntityID": [first + 2, first + 1, first]})
+    cells = cells_of([str(first + number) for number in range(3)])
+    for given in (table, saved(table.to_csv())):
+        assert cells.join(given).obs.to_dict("list") == {"fov": [9, 8, 7]}
+
+
+@pytest.mark.parametrize("dtype", [object, "category"])
+def test_bytes_and_hidden_spaces_in_a_frame(dtype):
+    columns = {"type": ["T cell", "T\xa0cell", "B"], "site": [b"gut", b"gut", b"lung"]}
+    table = pd.DataFrame(columns, [barcode.encode() for barcode in BARCODES], dtype=dtype)
+    cells = cells_of().join(table)
+    assert cells.obs.to_dict("list") == {"type": ["T cell", "T cell", "B"], "site": ["gut", "gut", "lung"]}
+    assert list(cells.categories["type"]) == ["B", "T cell"]
+
+
+def test_a_label_in_use_keeps_its_hidden_space(saved):
+    cells = cellpipes.open(data(type=["T\xa0cell", "B", "B"]), obs=["type"])
+    joined = cells.join(saved("barcode,type\nAAC-1,B\nCCG-1,T cell\nGGT-1,T\xa0cell\n"))
+    assert joined.fetch([0, 1, 2])["type"].tolist() == [0, 1, 1]
 
 
 def test_a_missing_key_matches_nothing():

@@ -29,6 +29,8 @@ def places(table):
         "chr1\t100\t600\nchrX\t100,000\t100,500\n",
         "sep=;\nchr1;100;600;\nchrX;100000;100500;\n",
         "chr1:100-600\nchrX:100000-100500\n",
+        "My peaks,,\n,,\nchrom,start,end\nchr1,100,600\nchrX,100000,100500\nTotal,100100,101100\n",
+        "track name=a\nchr1\t100\t600\ntrack name=b\n# more\nchrX\t100000\t100500\n",
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
@@ -38,6 +40,11 @@ def test_files_as_people_save_them(tmp_path, text):
         found = regions.read(tmp_path / name)
         assert list(found.index) == places(found) == NAMES
         assert found["start"].dtype == np.int64
+
+
+def test_the_commas_of_a_name_are_no_separators(tmp_path):
+    (tmp_path / "a.txt").write_text("chr1:100-600\nchrX:100,000-100,500\n")
+    assert places(regions.read(tmp_path / "a.txt")) == NAMES
 
 
 def test_a_column_of_names_is_the_index(tmp_path):
@@ -52,6 +59,7 @@ def test_a_column_of_names_is_the_index(tmp_path):
     ("text", "message"),
     [
         ("# a\nchr1\t1\t5\n\nchr1\t9\n", "Line 4 of .*'chr1', '9', ''"),
+        ("chr1 1 5\nchr1\t9\t12\nchr1\t19\t22\n", "Line 1"),
         ("chr1\t5\t5\n", "Line 1 .* start < end"),
         ("chr1\t-1\t5\n", "Line 1"),
         ("chr1\t1.5\t5\n", "Line 1"),
@@ -108,6 +116,21 @@ def test_tiles(tmp_path):
         regions.tiles({"chr1": 3_000_000_000}, 1)
     with pytest.raises(ValueError, match="width must be a whole number from 1"):
         regions.tiles({"chr1": 1000}, 0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "chr1\t1000\nchrM\t501\nTotal\t1501\n",
+        "Sizes\nChromosome,Length\nchr1,1000\nchrM,501\nGrand Total,1501\n",
+        "size;chrom\n1000;chr1\n501;chrM\n",
+        '"length"\n"chr1" 1000\n"chrM" 501\n',
+        ",name,size\n0,chr1,1000\n1,chrM,501\n",
+    ],
+)
+def test_sizes_as_people_save_them(tmp_path, text):
+    (tmp_path / "sizes.txt").write_text(text)
+    assert list(regions.tiles(tmp_path / "sizes.txt", 1000).index) == ["chr1:0-1000", "chrM:0-501"]
 
 
 GENES = [

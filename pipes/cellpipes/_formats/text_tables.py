@@ -10,12 +10,22 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
 
 from cellpipes._errors import listing, reading, warn
+from cellpipes._formats.text_header import (
+    COMMENT,
+    MISSING_NUMBERS,
+    is_blank,
+    read_head,
+    split_line,
+    without_hash,
+)
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
 
@@ -25,13 +35,11 @@ TextRows: TypeAlias = list[list[str]]
 ROW_LABELS = ""
 # What pandas and readr call that column when they read it back.
 NAMES_FOR_NO_NAME = {"Unnamed: 0", "...1"}
-# How R, pandas and Excel write a missing number. "None" is not among them: it is a usual dose or treatment.
-MISSING_NUMBERS = ["NA", "NaN", "nan", "<NA>", "N/A", "n/a", "#N/A", "NULL", "null"]
+# The label of the row that a spreadsheet adds below a table.
+TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 # Tried in turn, after any byte order mark. Detectors that go by statistics misread a lone Greek letter.
 _ENCODINGS = ["utf-8", "cp1252"]
-# The first separator outside quotes counts: later titles may hold another, as "size, µm" does in a TSV file.
-_LINE_OF_FIELDS = re.compile(r'^(?:"[^"\n]*"|[^,;\t\n])*+(?P<separator>[,;\t]).*', re.MULTILINE)
 # A row number or a quoted field, and then the separator that pandas or R uses unless told otherwise.
 _FIRST_FIELD = re.compile(r'(\d+|"[^"]*")([,; ])')
 # No leading zero, as in the sample "01", and at most the 18 digits that always fit int64.
@@ -42,10 +50,12 @@ _NUMBER = rf"{_INTEGER}(?:[eE][-+][0-9]+)?|(?:{_INTEGER}|[-+]?)\.[0-9]+(?:[eE][-
 _LIKE_A_NUMBER = r"\W{0,2}\d[\d.,'\s]*(?:[eE][-+]?\d+)?(?:\W{1,2}|\s\w{1,3})?"
 # The mark may be that of decimals or of thousands.
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?P<mark>[.,])[0-9]{3}")
+# Text copied from a web page or a PDF has these.
+_HIDDEN_SPACES = str.maketrans("\xa0\u2007\u2009\u202f", "    ", "\u200b\ufeff")
 _SPACES = " \t\N{NO-BREAK SPACE}"
 # This many rows tell how many fields a table has.
 _HEAD_ROWS = 1000
-_NEEDS_QUOTES = "The header must be the first line, and a field that holds the separator needs quotes."
+_NEEDS_QUOTES = "The header must name each column, and a field that holds the separator needs quotes."
 _USE_PANDAS = "Read the file with pandas.read_csv, and join the DataFrame."
 
 
@@ -56,6 +66,44 @@ def read_text(location: Location) -> str:
     with reading(location.name), location.open_decompressed() as file:
         text = UnicodeDammit(file.read(), user_encodings=_ENCODINGS).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
+
+
+@contextmanager
+def open_lines(location: Location) -> Iterator[Iterator[str]]:
+    """Open text that may be too long to read whole. It is UTF-8, unless a byte order mark says otherwise."""
+    from bs4.dammit import EncodingDetector
+
+    with reading(location.name), location.open_decompressed() as file:
+        encoding = EncodingDetector.strip_byte_order_mark(file.peek(4))[1]  # type: ignore[attr-defined]
+        with io.TextIOWrapper(file, encoding or "utf-8", "replace") as lines:  # type: ignore[type-var]
+            yield (line.strip("\ufeff\x1a") for line in lines)
+
+
+def plain_text(label: object) -> str:
+    """Return a label without what cannot be seen: odd spaces, separate accents, or that it is bytes."""
+    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+    if text.startswith("b'") and text.endswith("'"):  # As pandas saves bytes.
+        text = text[2:-1]
+    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_HIDDEN_SPACES))
+
+
+def read_rows(text: str, titles: re.Pattern[str]) -> tuple[list[str], dict[int, list[str]], str]:
+    """Return the header, the rows by their lines' numbers, and the separator, for a table such as BED.
+
+    It has a header only if a field of that fits `titles`. Comments and totals are dropped, wherever they are.
+    """
+    lines = text.split("\n")
+    if (head := read_head(lines, titles)) is None:
+        return [], {}, ""
+    header = without_hash(head.header, titles) if not head.is_headless else []
+    header, start = (header, head.line + 1) if any(map(titles.fullmatch, header)) else ([], 0)
+    rows = {
+        number: split_line(line, head.separator)
+        for number, line in enumerate(lines[start:], start + 1)
+        if not (is_blank(line) or COMMENT.match(line))
+    }
+    rows = {number: row for number, row in rows.items() if not TOTAL.fullmatch(row[0])}
+    return header, rows, head.separator
 
 
 def read_list(location: Location, other_separators: str = "") -> TextRows:
@@ -73,21 +121,34 @@ def read_list(location: Location, other_separators: str = "") -> TextRows:
     return rows
 
 
-def read_table(location: Location, counts: tuple[str, ...] = ()) -> tuple[pd.DataFrame, str]:
+def read_table(
+    location: Location, keys: re.Pattern[str], counts: tuple[str, ...] = ()
+) -> tuple[pd.DataFrame, str]:
     """Return a table of text, in which an empty field is missing, and its separator.
 
-    A column whose title ends in one of `counts` is read as integers if it has nothing else, which is faster.
+    `keys` fits the titles of its key columns, which help to find the header. A column whose title ends in one
+    of `counts` is read as integers if it has nothing else, which is faster.
     """
     text, name = read_text(location), location.name
-    line = _LINE_OF_FIELDS.search(text)
-    if line is None or "\0" in text:
+    file = io.BytesIO(text.encode())
+    head = None if "\0" in text else read_head(map(bytes.decode, file), keys)
+    if head is None or max(map(len, [head.header, *head.rows])) < 2:
         raise ValueError(
             f"{name} is not text with commas, semicolons or tabs between its fields. Save it as CSV or TSV, "
             "with at least two columns."
         )
-    separator, file = line["separator"], io.BytesIO(text.encode())
-    rows = _split(map(bytes.decode, file), separator, name)
-    header, start = next(filter(any, rows), []), file.tell()
+    if head.is_headless:
+        raise ValueError(
+            f"The first row of {name}, {listing(head.header, 8)}, is like those below it, so it is not a "
+            "header. Add a line that names the columns, or join pandas.read_csv(header=None, names=...)."
+        )
+    separator = head.separator
+    file.seek(0)
+    rows = _split(map(bytes.decode, itertools.islice(file, head.line, None)), separator, name)
+    header = without_hash(list(map(plain_text, next(rows))), keys)
+    if head.rows and _is_row_of_types(head.rows[0]):
+        next(filter(any, rows))
+    start = file.tell()
     # pandas passes over a misplaced quote, and may then join two rows, so the csv module checks all quotes.
     shapes = {(len(row), any(row)) for row in itertools.islice(rows, None if '"' in text else _HEAD_ROWS)}
     if not (widths := {width for width, has_values in shapes if has_values}):
@@ -98,6 +159,11 @@ def read_table(location: Location, counts: tuple[str, ...] = ()) -> tuple[pd.Dat
     body = _read_fields(
         file.getvalue()[start:], separator, [title.endswith(counts) for title in titles], name
     )
+    if separator == " " and (len(widths) > 1 or body.isna().any(axis=None)):
+        raise ValueError(
+            f"{name} has spaces between its fields, and more fields in some rows than in others, so their "
+            "columns are unclear. Save it with commas or tabs."
+        )
     if is_short and body[len(header)].isna().all():
         raise ValueError(
             f"Each row of {name} has an empty field more than the header, {listing(header, 8)}, so it is "
@@ -119,6 +185,11 @@ def read_table(location: Location, counts: tuple[str, ...] = ()) -> tuple[pd.Dat
             if (row := labels.first_valid_index()) is not None and f'"{labels[row]}"' in text:
                 frame[title] = labels
     return frame, separator
+
+
+def _is_row_of_types(row: list[str]) -> bool:
+    """Return whether this is the second line of Single Cell Portal's header."""
+    return row[0].upper() == "TYPE" and {field.lower() for field in row[1:]} <= {"group", "numeric", ""}
 
 
 def _split(lines: Iterable[str], separator: str, name: str) -> Iterator[list[str]]:

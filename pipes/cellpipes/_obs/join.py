@@ -10,11 +10,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from cellpipes._catalog.encoding import as_labels, find_labels, is_numeric, unbox
+from cellpipes._catalog.encoding import as_labels, find_labels, is_numeric, recode, unbox
 from cellpipes._errors import listing, reading, warn
 from cellpipes._feeds.selection import Selection
 from cellpipes._formats import text_tables
-from cellpipes._formats.text_tables import MISSING_NUMBERS, NAMES_FOR_NO_NAME, ROW_LABELS, typed, with_names
+from cellpipes._formats.text_header import MISSING_NUMBERS
+from cellpipes._formats.text_tables import NAMES_FOR_NO_NAME, ROW_LABELS, TOTAL, plain_text, typed, with_names
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, PathOrURL, is_location
 from cellpipes._obs.assign import known_labels, labels_in_use, require_known_labels
@@ -25,13 +26,15 @@ TableSource: TypeAlias = "pd.DataFrame | pd.Series | PathOrURL"
 Keys: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
 
 _PARQUET_FILE = re.compile(r".*\.(parquet|parq|pq)(\.gz|\.gzip)?", re.IGNORECASE)
+_TEXT = ("string", "bytes")
 
 
 def joined_columns(
     selection: Selection, source: TableSource, on: Keys
 ) -> dict[str, pd.api.extensions.ExtensionArray | Array]:
     """Return each column of the table but its keys, in the order of the cells."""
-    keys, table = _as_keys(on), _read_table(source)
+    keys = _as_keys(on)
+    table = _read_table(source, keys)
     if on is None and isinstance(source, pd.DataFrame | pd.Series) and selection.has_barcodes(source.index):
         # As with a result of `qc`. Barcodes may then repeat.
         require_same_files(selection, table)
@@ -43,6 +46,7 @@ def joined_columns(
         _check_repeats(selection, table, found)
         _check_coverage(selection, table, found)
         rows, used = found.rows, list(found.columns.values())
+        _empty_remarks(table, found)
     names = [name for name in table.frame.columns if name not in (*used, ROW_LABELS)]
     if not names:
         raise ValueError(f"There is no column to add: {table.name} has only the keys {listing(used)}.")
@@ -65,7 +69,13 @@ def _as_keys(on: Keys) -> dict[str, str | None]:
     return {name: on[name] if isinstance(on, Mapping) else None for name in names}
 
 
-def _read_table(table: TableSource) -> LabelTable:
+def _titles(keys: Mapping[str, str | None]) -> re.Pattern[str]:
+    """Return a pattern for the names that the keys' columns may have."""
+    names = [re.escape(title or key) for key, title in keys.items()]
+    return re.compile("|".join(names + [BARCODE_TITLE.pattern] * (BARCODE in keys)), re.IGNORECASE)
+
+
+def _read_table(table: TableSource, keys: Mapping[str, str | None]) -> LabelTable:
     if isinstance(table, pd.Series):
         if table.name is None:
             raise ValueError('The Series has no name for its column. Pass series.rename("cell_type").')
@@ -79,7 +89,7 @@ def _read_table(table: TableSource) -> LabelTable:
     location = Location(table)
     if _PARQUET_FILE.fullmatch(location.basename):
         return LabelTable(_index_as_columns(_read_parquet(location), location.name), location.name)
-    frame, separator = text_tables.read_table(location)
+    frame, separator = text_tables.read_table(location, _titles(keys))
     return LabelTable(frame, location.name, separator)
 
 
@@ -97,7 +107,7 @@ def _read_parquet(location: Location) -> pd.DataFrame:
 
 
 def _index_as_columns(frame: pd.DataFrame, name: str) -> pd.DataFrame:
-    index, names = frame.index, [str(title).strip() for title in frame.columns]
+    index, names = frame.index, [plain_text(title).strip() for title in frame.columns]
     if isinstance(index, pd.RangeIndex) and index.name is None:
         return with_names(frame, names, name)
     if index.nlevels == 1:
@@ -114,9 +124,39 @@ def _index_as_columns(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     return with_names(frame.reset_index(allow_duplicates=True), [*levels, *names], name)
 
 
+def _empty_remarks(table: LabelTable, found: Match) -> None:
+    """Empty a file's rows of units, totals and footnotes, whose text would add classes."""
+    if table.separator is None:
+        return
+    is_spare = np.ones(len(table.frame), bool)
+    is_spare[found.rows[found.rows >= 0]] = False
+    keys = table.frame.loc[is_spare, next(iter(found.columns.values()))]
+    remarks = keys.index[keys.isna() | keys.str.fullmatch(TOTAL).isin([True])]
+    if len(remarks):
+        table.frame.loc[remarks] = np.nan
+
+
+def _respelled(column: pd.Series, known: pd.Index | None) -> pd.Series:
+    """Give labels that look alike one spelling: that of the `known` labels, or else the plain one."""
+    if pd.api.types.infer_dtype(column.cat.categories if column.dtype == "category" else column) not in _TEXT:
+        return column
+    labels = as_labels(column, str(column.name))
+    usual = {plain_text(label): label for label in (() if known is None else known) if isinstance(label, str)}
+    spelled = [
+        label if known is not None and label in known else usual.get(plain_text(label), plain_text(label))
+        for label in labels.categories
+    ]
+    if spelled == list(labels.categories):
+        return column
+    codes, names = pd.factorize(np.array(spelled, object))
+    merged = pd.Series(pd.Categorical.from_codes(recode(labels.codes, codes), names, labels.ordered))
+    return (merged if column.dtype == "category" else merged.astype(object)).rename(column.name)
+
+
 def _values(selection: Selection, table: LabelTable, name: str) -> pd.Series:
     """Return a column of the table. Numbers that are labels of the column which it replaces stay labels."""
-    column, known = table.frame[name], labels_in_use(selection, name)
+    known = labels_in_use(selection, name)
+    column = _respelled(table.frame[name], known)
     if table.separator is not None:
         # A file does not tell the clusters "0", "1" and "2" from numbers, but the stored column does.
         if known is None and (stored := known_labels(selection, name)) is not None:
@@ -162,14 +202,13 @@ def _check_header(selection: Selection, table: LabelTable, found: Match) -> None
             "that names the columns."
         )
     spare = table.frame[~np.isin(found.codes.rows, found.codes.cells[found.rows >= 0])]
-    names = [re.escape(key), re.escape(title), *[BARCODE_TITLE.pattern] * (key == BARCODE)]
-    is_header = spare[title].str.fullmatch("|".join(names), case=False).isin([True])
+    is_header = spare[title].str.fullmatch(_titles({key: title or None})).isin([True])
     # Below a title, a header that leaves the keys' column unnamed is the first row, with no key.
     is_header |= spare[title].isna() & (spare.index == 0) & (title == ROW_LABELS)
     if is_header.any():
         raise ValueError(
             f"The row {listing(spare[is_header].iloc[0].dropna(), 8)} of {table.name} looks like a header. "
-            "The header must be the first line, and come once."
+            "The header must come once. Delete any other, and any lines above the first."
         )
 
 

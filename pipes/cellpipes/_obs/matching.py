@@ -23,7 +23,7 @@ from cellpipes._catalog.encoding import (
 from cellpipes._errors import choices, listing
 from cellpipes._feeds.selection import Selection
 from cellpipes._formats.barcodes import SUFFIX, why_suffix_counts
-from cellpipes._formats.text_tables import ROW_LABELS, has_unclear_mark
+from cellpipes._formats.text_tables import ROW_LABELS, has_unclear_mark, plain_text
 from cellpipes._imports import pd
 from cellpipes._io.location import Location
 from cellpipes._io.urls import shown
@@ -175,7 +175,9 @@ def _find_column(table: LabelTable, key: str, title: str | None) -> str:
 
 
 def _are_row_numbers(column: pd.Series) -> bool:
-    return bool(column.dropna().astype(str).str.isdecimal().all())
+    """Ids of ten digits or more, such as MERSCOPE's, are too long to be that or to match by chance."""
+    texts = column.dropna().astype(str)
+    return bool(texts.str.isdecimal().all() and not (len(texts) and texts.str.len().min() >= 10))
 
 
 def _barcode_columns(table: LabelTable, taken: Mapping[str, str]) -> tuple[list[str], list[str]]:
@@ -254,7 +256,7 @@ def _as_text(labels: pd.Index) -> pd.Index:
     """Spell labels so that 1, 1.0 and "1" are one key, as are 0.1 in float32 and in float64."""
     if labels.dtype.kind == "f":
         return pd.Index([_respell_number(text) for text in labels.to_numpy().astype(str)], dtype=object)
-    return pd.Index([str(label).strip() for label in labels.tolist()], dtype=object)
+    return pd.Index([plain_text(label).strip() for label in labels.tolist()], dtype=object)
 
 
 def _require_exact(*sides: pd.Index) -> None:

@@ -212,12 +212,12 @@ def read_obs(location: Location | None, expected: int) -> Table:
         return _NamesTable(list(map(str, range(expected))), "the row numbers")
     if role_of(location) != "cell_metadata":
         return _NamesTable(_read_barcodes(location, expected), location.name)
-    frame, separator = read_table(location, counts=("_count", "_wind"))
+    frame, separator = read_table(location, re.compile("|".join(_PARSE_BARCODES)), counts=("_count", "_wind"))
     # Anyone else's table of that name need not be in the matrix's order.
     if not (columns := [name for name in _PARSE_BARCODES if name in frame]):
         raise ValueError(
             f"{location.name} is not Parse's list of cells: it has {listing(frame, 8)}, and no bc_wells. "
-            "Its first line must name the columns, between commas, semicolons or tabs. Or give the barcodes "
+            "Its header must name the columns, between commas, semicolons or tabs. Or give the barcodes "
             "in the matrix's order, with cellpipes.formats.MatrixMarket(barcodes=)."
         )
     if ROW_LABELS in frame:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import numbers
 import re
 from collections.abc import Collection, Mapping
@@ -10,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._errors import listing, reading
-from cellpipes._formats.regions.inputs import read_rows
+from cellpipes._errors import listing
 from cellpipes._formats.regions.intervals import (
     GENOME,
     POSITION_LIMIT,
@@ -19,12 +17,15 @@ from cellpipes._formats.regions.intervals import (
     make_regions,
     parse_position,
 )
+from cellpipes._formats.text_header import is_blank
+from cellpipes._formats.text_tables import open_lines, read_rows, read_text
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
 from cellpipes._matrix.columns import pairs_in_ranges
 
 # A human genome has 6 million tiles of 500 bases. With its name, a tile takes about 100 bytes.
 _MOST_TILES = 50_000_000
+_SIZES_TITLE = re.compile("(?P<name>chr|chrom|chromosome)|(?P<size>size|length)", re.IGNORECASE)
 # The types of a gene's own line. The last two are Ensembl's in GFF3.
 _GENE_TYPES = {"gene", "ncRNA_gene", "pseudogene"}
 # GTF writes `key "value";`, and GFF3 `key=value;`. A spreadsheet doubles the quotes.
@@ -63,16 +64,25 @@ def tiles(sizes: object, width: object) -> pd.DataFrame:
 
 
 def _read_sizes(location: Location) -> list[tuple[str, int]]:
+    header, rows, _ = read_rows(read_text(location), _SIZES_TITLE)
+    if not rows:
+        raise ValueError(f"{location.name} lists no chromosome.")
+    found = [_SIZES_TITLE.fullmatch(title) for title in header]
+    places = {match.lastgroup: place for place, match in enumerate(found) if match}
+    first = next(iter(rows.values()))
+    if len(first) == len(header) + 1 and first[-1]:  # R leaves the row labels out of the header.
+        places = {kind: place + 1 for kind, place in places.items()}
+    size_at = places.get("size", places.get("name", 0) + 1)
+    name_at = places.get("name", size_at - 1)
     pairs = []
-    for row, (fields, number) in enumerate(zip(*read_rows(location), strict=True)):
-        name, size = [*fields, ""][:2]
-        if name and 0 < (length := parse_position(size)) < POSITION_LIMIT:
-            pairs.append((name, int(length)))
-        elif row or size.lower() not in ("size", "length"):  # That would be a header.
+    for number, fields in rows.items():
+        name, size = ("".join(fields[place : place + 1]) for place in (name_at, size_at))
+        if not (name and 0 < (length := parse_position(size)) < POSITION_LIMIT):
             raise ValueError(
                 f"Line {number} of {location.name} has {listing(fields, 3)}, but needs a chromosome's name "
                 "and then its length."
             )
+        pairs.append((name, int(length)))
     return pairs
 
 
@@ -129,16 +139,12 @@ def _read_genes(location: Location, *, whole_genes: bool) -> tuple[pd.DataFrame,
     """Return the lines of genes, or else all lines, and the comments. A file may have gigabytes of text."""
     found: list[_Gene] = []
     comments: list[str] = []
-    with (
-        reading(location.name),
-        location.open_decompressed() as file,
-        io.TextIOWrapper(file, "utf-8-sig", "replace") as lines,  # type: ignore[type-var]
-    ):
+    with open_lines(location) as lines:
         for number, line in enumerate(lines, 1):
             fields = line.split("\t", 8)
             if line.startswith("##FASTA"):
                 break
-            if line.startswith(("#", '"#', "track ", "browser ")) or line.isspace():
+            if line.startswith(("#", '"#', "track ", "browser ")) or is_blank(line):
                 comments += [line] * (not found)
             elif len(fields) < 9 or not whole_genes or fields[2] in _GENE_TYPES:
                 gene = _parse_gene(fields, f"Line {number} of {location.name}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +18,7 @@ from cellpipes._formats.regions.intervals import (
     parse_names,
     parse_position,
 )
-from cellpipes._formats.text_tables import read_text
+from cellpipes._formats.text_tables import read_rows, read_text
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
 from cellpipes._types import Array
@@ -28,7 +27,8 @@ Regions: TypeAlias = "pd.DataFrame | str | os.PathLike[str] | Iterable[str]"
 
 # The columns' titles in UCSC's tables, PyRanges and papers' supplements, in lower case.
 _TITLES = {"chr": "chrom", "chromosome": "chrom", "chromstart": "start", "chromend": "end", "stop": "end"}
-_NOT_DATA = re.compile(r'"?(#|(track|browser)\s|sep=)|[\s,;"]*$')
+_ANY_TITLE = re.compile("|".join([*COLUMNS, *_TITLES]), re.IGNORECASE)
+_BROWSER_LINE = re.compile(r'^"?(track|browser)[ \t].*', re.MULTILINE)
 
 
 def as_regions(given: object) -> pd.DataFrame:
@@ -128,48 +128,27 @@ def _positions(column: pd.Series) -> Array:
     return np.fromiter(map(parse_position, column.tolist()), np.float64)
 
 
-def read_rows(location: Location) -> tuple[list[list[str]], list[int]]:
-    """Return the fields of each line that holds data, and those lines' numbers.
-
-    A header that starts with `#` counts as data. `text_tables` knows neither comments nor a missing header.
-    """
-    lines = list(enumerate(read_text(location).split("\n"), 1))
-    kept = [(number, line) for number, line in lines if not _NOT_DATA.match(line)]
-    if not kept:
-        raise ValueError(f"{location.name} is empty, or has only comments.")
-    above = lines[kept[0][0] - 2] if kept[0][0] > 1 else None
-    if above and above[1].startswith("#") and _titles(re.split(r"[\s,;]+", above[1]), location.name):
-        kept.insert(0, (above[0], above[1].lstrip("# ")))
-    first = kept[0][1].strip()
-    separator = "\t" if is_interval(first) else next((mark for mark in "\t;," if mark in first), " ")
-    rows = []
-    for _, line in kept:
-        line = line.strip() if separator == " " else line
-        fields = line.split(None if separator == " " else separator)
-        if '"' in line:
-            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        rows.append([field.strip() for field in fields])
-    return rows, [number for number, _ in kept]
-
-
 def read_bed(location: Location) -> pd.DataFrame:
     """Read a BED file, a table with a header, or a list of names."""
-    rows, numbers = read_rows(location)
-    titles = _titles(rows[0], location.name)
+    header, lines, separator = read_rows(_BROWSER_LINE.sub("", read_text(location)), _ANY_TITLE)
+    rows, numbers = list(lines.values()), list(lines)
+    if not rows:
+        problem = "has no rows below its header" if header else "is empty, or has only comments"
+        raise ValueError(f"{location.name} {problem}.")
+    titles = _titles(header, location.name) if header else [*COLUMNS, "name", "score", "strand"]
     if titles is None:
-        titles = [*COLUMNS, "name", "score", "strand"]
-    else:
-        rows, numbers = rows[1:], numbers[1:]
-        if not rows:
-            raise ValueError(f"{location.name} has no rows below its header.")
-        if len(rows[0]) == len(titles) + 1 and rows[0][-1]:
-            titles = ["", *titles]  # R's write.table leaves the row labels out of the header.
+        raise ValueError(
+            f"{location.name} needs the columns chrom, start and end, but has {listing(header, 8)}."
+        )
+    if header and len(rows[0]) == len(titles) + 1 and rows[0][-1]:
+        titles = ["", *titles]  # R's write.table leaves the row labels out of the header.
 
     def where(row: int) -> str:
         return f"Line {numbers[row]} of {location.name}"
 
-    if titles[0] == "chrom" and not any(rows[0][1:]):
-        return _from_names(np.array([" ".join(row).strip() for row in rows], object), where)
+    # The commas of a name such as chr1:1,000-2,000 are no separators.
+    if not header and (not any(rows[0][1:]) or is_interval(separator.join(rows[0]))):
+        return _from_names(np.array([separator.join(filter(None, row)) for row in rows], object), where)
     fields = {
         title: np.array([row[i] if i < len(row) else "" for row in rows], object)
         for i, title in reversed(list(enumerate(titles)))
