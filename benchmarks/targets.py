@@ -49,6 +49,8 @@ TARGETS = [
     Target("multiome", OURS, 2, (_SCIPY,)),
     Target("tokens", OURS, 2.5, (_SCIPY,)),
     Target("tenfold-cached", OURS, 0.8, ("cellpipes, a tenth of the cells",)),
+    Target("beyond-memory", "The default shuffle", 0.7, ("In stored order",)),
+    Target("beyond-memory", "The default shuffle", 0.98, field="entropy"),
     Target("tenfold-gzip", OURS, 0.98, field="entropy"),
     Target("screen-all-genes", OURS, 20, ("cell-load",)),
     Target("screen-obsm", OURS, 20, ("cell-load",)),

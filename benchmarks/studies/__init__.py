@@ -6,6 +6,7 @@ from benchmarks.cases import CASES
 from benchmarks.race import race
 from benchmarks.studies import (
     atlas,
+    beyond_memory,
     fragments,
     latency,
     launches,
@@ -37,6 +38,7 @@ def _as_study(case: Case) -> Study:
 STUDIES = [
     *map(_as_study, CASES),
     ten_million.STUDY,
+    beyond_memory.STUDY,
     *screens.STUDIES,
     parquet.STUDY,
     summaries.STUDY,

@@ -20,7 +20,9 @@ from cellpipes._matrix import convert
 from tests.catalog.long_lists import GENES, LONG, dense, read_all, replace, sample, write
 from tests.formats.files import spare_descriptors
 from tests.formats.servers import web_server
+from tests.stages import conftest
 
+packed_device = conftest.packed_device
 SAMPLES = [sample(i, n_cells, layout="csc") for i, n_cells in enumerate([40, 75, 20, 110])]
 VALUES = np.vstack([dense(data) for data in SAMPLES] * 10)
 # From the release, which converted every file at once: `open(paths).shuffle(seed=3).batch(8)`, after 5 steps.
@@ -122,6 +124,52 @@ def test_a_released_checkpoint_keeps_its_order(paths, monkeypatch, limit):
         loader.load_state_dict(state)
         rest += checked(loader)
     assert hashlib.sha256(json.dumps(rest).encode()).hexdigest().startswith(RELEASED_REST)
+
+
+def test_a_checkpoint_from_when_128_files_were_mixed_keeps_its_order(paths):
+    state = json.loads(RELEASED_STATE)
+    state["settings"] = {"seed": 3, "block": 4, "window": 1200, "row groups": 268687828851862}
+    state["identity"] |= {"barcodes": "9800 cells, 0523284d87ad30a4", "cells": 9800, "size": 64}
+    cells = cellpipes.open(paths * 4)
+    for source in (cells, cells.cache()):
+        with source.shuffle(seed=3, block=4, window=1200).batch(64).loader() as loader:
+            loader.load_state_dict(state)
+            rest = checked(islice(loader, 10), np.vstack([VALUES] * 4))
+        assert hashlib.sha256(json.dumps(rest).encode()).hexdigest().startswith("96e2392e8f0aeeb1")
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """Make the list too large for one window of decoded rows."""
+    for module in ("_plan.profile", "_obs.ordering"):
+        monkeypatch.setattr(f"cellpipes.{module}.GROUPED_WINDOW_BYTES", 200_000)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A file of counts and one of fractions, with their values."""
+    folder, counts = tmp_path_factory.mktemp("wide"), np.random.default_rng(0).poisson(1, (30, 300))
+    values = [counts.astype(np.float32), counts.astype(np.float32) / 7]
+    return [(write(anndata.AnnData(sp.csc_matrix(x)), folder / f"{i}.h5ad"), x) for i, x in enumerate(values)]
+
+
+@pytest.mark.usefixtures("small_windows")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kinds", [[0] * 40, [1] * 40, [0, 1] * 20], ids=["counts", "fractions", "both"])
+def test_a_window_holds_more_cells_of_counts(wide, kinds, workers):
+    files, values = zip(*(wide[kind] for kind in kinds), strict=True)
+    with cellpipes.open(list(files)).shuffle(seed=0).batch(32).loader(workers=workers) as loader:
+        assert sorted(np.concatenate(checked(loader, np.vstack(values)))) == list(range(1200))
+        cells_in_window = loader.state_dict()["settings"]["window"]
+    decoded = cells_in_window * 8 * np.count_nonzero(values[0]) / 30
+    assert decoded == pytest.approx(200_000 if kinds[0] else 200_000 / 0.28, rel=0.01)
+
+
+@pytest.mark.usefixtures("small_windows")
+def test_a_packed_window_goes_to_a_device(wide, packed_device):
+    path, values = wide[0]
+    batch = next(iter(cellpipes.open([path] * 40).shuffle(seed=0).batch(8).to(packed_device).densify()))
+    np.testing.assert_array_equal(batch["X"].cpu(), values[batch["index"].cpu() % 30])
 
 
 def test_a_cache_has_the_values_and_takes_the_checkpoints(paths, tmp_path, conversions):

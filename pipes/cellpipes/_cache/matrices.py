@@ -95,10 +95,13 @@ class PackedMatrix(RowReader):
         return PackedRows(offsets[:-1], self.directory.sizes[slots].astype(np.int64), buffer, self.dtype)
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans | Array:
-        packed, resources = self.read_packed(rows, allocate), Resources(allocate)
+        return self.unpacked(self.read_packed(rows, allocate), allocate)
+
+    def unpacked(self, packed: PackedRows, allocate: Allocate) -> RowSpans | Array:
+        resources = Resources(allocate)
         if self.is_sparse:
             return unpack(packed, self.shape[1], resources).spans()._replace(owned=True)
-        out = allocate((len(rows), self.shape[1]), self.dtype)
+        out = allocate((len(packed.sizes), self.shape[1]), self.dtype)
         fill_dense(RowPass(self.shape[1], False, self.dtype), packed, out, False, self.name, resources)
         return out
 
@@ -108,11 +111,14 @@ class PackedMatrix(RowReader):
     def bytes_to_ship(self, slots: Rows) -> int:
         return int(self.directory.n_bytes[slots].sum(dtype=np.int64))
 
-    def ship(self, slots: Rows, writer: ShipmentWriter, gpu: int | None) -> ShippedRows:
-        """Add rows to a shipment. If that is bound for a CUDA GPU, `gpu` is its index."""
+    def ship(self, slots: Rows, writer: ShipmentWriter, gpu: int | None, held: object) -> ShippedRows:
+        """Add rows to a shipment, which may be for the CUDA GPU `gpu`. A window may have `held` them."""
         offsets = self.offsets(slots, writer.end)
         writer.make_room(offsets[-1] - offsets[0])
-        self.copy_into(slots, offsets, writer.buffer)
+        if isinstance(held, PackedRows):
+            codec.copy_rows(held.starts, offsets, held.buffer.view(np.uint64), writer.buffer.view(np.uint64))
+        else:
+            self.copy_into(slots, offsets, writer.buffer)
         return writer.keep_rows(offsets, self.directory.sizes.take(slots), self.dtype)
 
     def without_upload(self) -> "PackedMatrix":
@@ -216,7 +222,7 @@ class DeviceCache(PackedMatrix):
     def bytes_to_ship(self, slots: Rows) -> int:
         return 0
 
-    def ship(self, slots: Rows, writer: ShipmentWriter, gpu: int | None) -> ShippedRows:
+    def ship(self, slots: Rows, writer: ShipmentWriter, gpu: int | None, held: object) -> ShippedRows:
         buffer = self._buffer_on(torch.device(f"cuda:{gpu}")) if self.device == ANY_GPU else self._source
         assert isinstance(buffer, torch.Tensor)
         return ShippedRows(

@@ -32,6 +32,7 @@ from cellpipes._packed.rows import (
     pack,
 )
 from cellpipes._packed.torch_decoder import DeviceRows
+from cellpipes._rowpass.numba_pass import unpack
 from cellpipes._rowpass.operations import PerCell, before_densify, part_of, per_cell_sources
 from cellpipes._rowpass.plan import RowPass, plan_pass
 from cellpipes._rowpass.transforms import run_checked
@@ -171,7 +172,7 @@ class PackStage(PinningStage):
         for load, plan, request, totals in zip(self.loads, plans, requests, self.totals, strict=True):
             cache = as_cache(self.reader.matrices[load.source])
             if cache and plan.slots is not None:
-                rows = cache.ship(plan.slots, writer, resources.device_index)
+                rows = cache.ship(plan.slots, writer, resources.device_index, request.cached.get(load.source))
             else:
                 rows = self._pack(load, plan, request, read.labels, writer, resources._replace(pins=False))
             if totals:
@@ -189,9 +190,10 @@ class PackStage(PinningStage):
             slots = cache.slots(request.rows)
             return _Plan(cache.bytes_to_ship(slots), slots)
         window = request.cached.get(load.source)
-        sizes = (
-            window.ends - window.starts if isinstance(window, RowSpans) else matrix.row_sizes(request.rows)
-        )
+        if isinstance(window, RowSpans):
+            sizes = window.ends - window.starts
+        else:
+            sizes = window.sizes if isinstance(window, PackedRows) else matrix.row_sizes(request.rows)
         width, dtype = matrix.shape[1], matrix.dtype
         if load.host_pass is not None:
             width, dtype = load.host_pass.widths[-1], load.host_pass.dtype
@@ -225,7 +227,8 @@ class PackStage(PinningStage):
                 if isinstance(rows, RowSpans) and made.data.dtype != load.host_pass.dtype:
                     canonical(rows, width, matrix.name, resources)  # Raises: sums of repeats do not fit.
                 rows, width = made.spans(), load.host_pass.widths[-1]
-            assert not isinstance(rows, PackedRows)  # With no pass to run, a cache ships them as they are.
+            if isinstance(rows, PackedRows):  # From a window, which does not tell where each row ends.
+                rows = unpack(rows, width, resources).spans()
             if isinstance(rows, RowSpans) and matrix.guesses_sizes:
                 n_values = int((rows.ends - rows.starts).sum())
                 most = most_bytes(len(rows.starts), n_values, width, rows.data.itemsize)

@@ -26,6 +26,7 @@ from cellpipes._feeds.selection import Selection, SelectionFeed, as_positions
 from cellpipes._feeds.window import WindowRows
 from cellpipes._plan.batching import Window
 from cellpipes._plan.epoch import Plan
+from cellpipes._plan.order import MOST_LANES
 from cellpipes._plan.profile import followed_groups
 from cellpipes._plan.seeds import derive_seed, digest
 from cellpipes._runtime.resources import Resources
@@ -91,6 +92,8 @@ class PlannedFeed(SelectionFeed):
         if order.group_edges is not None:
             # Settings are whole numbers from 1, and these 48 bits survive any JSON reader.
             settings[_GROUPS] = int(digest(order.group_edges)[:12], 16) + 1
+            if order.lanes != MOST_LANES:
+                settings["lanes"] = order.lanes
         return settings
 
     def automatic(self) -> frozenset[str]:
@@ -108,6 +111,8 @@ class PlannedFeed(SelectionFeed):
         if "block" in settings and (_GROUPS in settings) != (_GROUPS in own):
             edges = followed_groups(self.selection.profile_before_cache().of_rows(self.selection.rows))
             changes["group_edges"] = edges if _GROUPS in settings else None
+        if _GROUPS in settings and (lanes := settings.get("lanes", MOST_LANES)) != self.plan.order.lanes:
+            changes["lanes"] = lanes
         if not changes:
             return self
         return type(self)(self.selection, replace(self.plan, order=replace(self.plan.order, **changes)))

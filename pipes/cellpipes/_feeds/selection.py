@@ -229,8 +229,7 @@ class Selection:
     def read_profile(self) -> ReadProfile:
         """Return how these cells are read, over all their own matrices."""
         profile = self._source_profile().of_rows(self.rows)
-        # A cache's rows are small and whole, so even a large one is read as fast as if it were in memory.
-        return replace(profile, in_memory=True) if self.cached_where else profile
+        return profile.as_cached() if self.cached_where else profile
 
     def profile_before_cache(self) -> ReadProfile:
         return self.uncached_profile or self._source_profile()

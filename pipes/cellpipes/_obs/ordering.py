@@ -15,14 +15,18 @@ from cellpipes._catalog.encoding import parts
 from cellpipes._errors import listing, warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection
+from cellpipes._feeds.window import held_share
 from cellpipes._imports import pd
 from cellpipes._obs.choosing import per_cell, positive
 from cellpipes._plan.batching import Batching, count_members, sort_by_group
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._plan.profile import (
+    GROUPED_WINDOW_BYTES,
+    Access,
     ReadProfile,
     choose_block,
+    choose_lanes,
     choose_stored_window,
     choose_window,
     followed_groups,
@@ -52,6 +56,9 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
     profile, rows = selection.read_profile(), selection.rows
     automatic = {name for name, value in (("block", block), ("window", window)) if value == "auto"}
     given = None if window == "auto" else positive(window, "window")
+    if given is None and profile.access is Access.IN_WHOLE_GROUPS and profile.n_bytes > GROUPED_WINDOW_BYTES:
+        first = 0 if rows is None else int(rows.min())
+        profile = replace(profile, held_share=held_share(selection.reader.own_matrices.values(), first))
     block = choose_block(profile, given) if block == "auto" else positive(block, "block")
     if given is not None and given < block:
         raise ValueError(f"window={given} cannot hold a block of {block}. It should hold hundreds.")
@@ -70,6 +77,7 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
         frozenset(automatic | _drawn(seed)),
         by_row=np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None,
         group_edges=followed_groups(profile) if block > 1 else None,
+        lanes=choose_lanes(profile),
     )
 
 
@@ -112,11 +120,10 @@ def sample_order(
 
 def order_for_cache(order: Order, profile: ReadProfile) -> Order:
     """Return the order that the same calls would have given over a cache with this profile."""
-    block = 1 if "block" in order.automatic else order.block
+    profile, given = profile.as_cached(), None if "window" in order.automatic else order.window
+    block = choose_block(profile, given) if "block" in order.automatic else order.block
     window = choose_stored_window(profile) if order.kind == "stored" else choose_window(profile, block)
-    return replace(
-        order, block=block, window=window if "window" in order.automatic else order.window, group_edges=None
-    )
+    return replace(order, block=block, window=given or window, group_edges=None)
 
 
 def _drawn(seed: Seed) -> set[str]:

@@ -39,6 +39,8 @@ class Order:
     by_row: Array | None = field(default=None, repr=False)
     # The edges of the storage's row groups among those positions, if blocks are to lie within them.
     group_edges: Array | None = field(default=None, repr=False)
+    # The most of those groups that are read side by side.
+    lanes: int = MOST_LANES
 
     @property
     def mixes(self) -> bool:
@@ -62,7 +64,8 @@ class Order:
         if self.group_edges is None:
             sequence = _shuffle_blocks(count, min(self.block, max(count, 1)), self.window, random)
         else:
-            sequence = _shuffle_row_groups(self.group_edges, self.block, self.window, random)
+            n_lanes = min(max(self.window // self.block, 1), self.lanes)
+            sequence = _shuffle_row_groups(self.group_edges, self.block, n_lanes, random)
         return sequence if self.by_row is None else self.by_row[sequence]
 
 
@@ -112,7 +115,7 @@ def _draw(count: int, draws: int, cumulative_weights: Array | None, random: np.r
     return sequence
 
 
-def _shuffle_row_groups(edges: Rows, block: int, window: int, random: np.random.RandomState) -> Array:
+def _shuffle_row_groups(edges: Rows, block: int, n_lanes: int, random: np.random.RandomState) -> Array:
     """Return the positions below `edges[-1]`, in blocks of about `block` that never cross an edge.
 
     The groups are shared among lanes, each of which covers one stretch of the rows and visits its groups in a
@@ -120,7 +123,7 @@ def _shuffle_row_groups(edges: Rows, block: int, window: int, random: np.random.
     run of the order thus holds the stretches in their true shares, and each group is read from front to back.
     """
     sizes = np.diff(edges)
-    lanes = _share_among_lanes(edges, min(max(window // block, 1), MOST_LANES))
+    lanes = _share_among_lanes(edges, n_lanes)
     groups = random.permutation(len(sizes))
     groups = groups[np.argsort(lanes[groups], kind="stable")]
 

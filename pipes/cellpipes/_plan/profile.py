@@ -37,6 +37,12 @@ _LEAST_WASTE_BYTES, _AMPLE_WASTE_BYTES = 1 << 20, 64 << 20
 _CACHEABLE_BYTES = 8 << 30
 # Past it, rows come from the disk, and a run of this many shares the cost of a seek.
 _PLAIN_FILE_BLOCK = 32
+# From this decoded size on, a cache folder is shuffled in blocks. Its counts then take `_CACHEABLE_BYTES`.
+_LARGE_FOLDER_BYTES = 4 * _CACHEABLE_BYTES
+# The most decoded bytes of such a block. A disk reads runs of 64 KB, packed, nearly as fast as a whole file.
+_FOLDER_BLOCK_BYTES = 384 << 10
+# Its window has this many blocks. A batch of 256 then mixes to 98% even if each block has a label of its own.
+_FOLDER_BLOCKS = 2048
 # Decoded bytes of a window. A loader holds two: one that it serves, and one that it reads.
 _USUAL_WINDOW_BYTES = 256 << 20
 _LARGEST_WINDOW_BYTES = 512 << 20
@@ -47,17 +53,16 @@ _BLOCKS_IN_SMALL_DATA = 1024
 # With blocks of one row, a window mixes nothing, and only lets rows be read in sorted order.
 _UNMIXED_WINDOW = 16384
 # The most that a window of whole row groups takes. It holds 128 groups of 1,000 cells with 1,500 values each.
-_GROUPED_WINDOW_BYTES = 3 << 29
+GROUPED_WINDOW_BYTES = 3 << 29
 # With room for fewer whole row groups than this, a window takes a part of each of many.
 _FEWEST_WHOLE_GROUPS = 64
 # Fewer row groups than this mix badly if each is read from front to back, so all are read for every window.
 _FEWEST_GROUPS = 12
 # Row groups that are read at a time in stored order. Each keeps one thread busy.
 _STORED_GROUPS = 16
-# How often an epoch may decode a group that is decoded whole, for the sake of mixing more of them.
-_MOST_DECODES = 4
-# Groups so large that a window would mix fewer than this are decoded more often still.
-_FEWEST_LANES = 16
+# Groups that are decoded whole are files, and often have one label each. This many mix 14 labels to 98%,
+# in any order of the files and however their sizes vary.
+_WHOLE_GROUP_LANES = 192
 
 
 class Access(enum.Enum):
@@ -85,6 +90,9 @@ class ReadProfile:
     # Rows that a read of part of a group decodes in vain; 0 if it goes on where the last one stopped.
     restart_rows: float = 0.0
     in_memory: bool = False
+    is_cached: bool = False
+    # The share of its decoded bytes that a row takes in a large window.
+    held_share: float = 1.0
 
     @property
     def access(self) -> Access:
@@ -102,6 +110,10 @@ class ReadProfile:
 
     def rows_in(self, n_bytes: int) -> int:
         return int(n_bytes / max(self.row_bytes, 1.0))
+
+    def as_cached(self) -> Self:
+        """A cache's rows are small and whole, so all but very large folders shuffle as memory does."""
+        return replace(self, in_memory=self.in_memory or self.n_bytes < _LARGE_FOLDER_BYTES, is_cached=True)
 
     def of_rows(self, rows: Array | None) -> Self:
         """Return the profile of some rows, counted in stored order. None stands for all."""
@@ -148,15 +160,26 @@ def followed_groups(profile: ReadProfile) -> Rows | None:
     return profile.group_edges if profile.n_groups >= _FEWEST_GROUPS else None
 
 
+def choose_lanes(profile: ReadProfile) -> int:
+    """Return how many row groups a shuffle reads side by side."""
+    return _WHOLE_GROUP_LANES if profile.access is Access.IN_WHOLE_GROUPS else MOST_LANES
+
+
+def _grouped_room(profile: ReadProfile) -> int:
+    return profile.rows_in(int(GROUPED_WINDOW_BYTES / profile.held_share))
+
+
 def choose_block(profile: ReadProfile, window: int | None = None) -> int:
     """Return the shortest run of rows that reads fast."""
     if (edges := followed_groups(profile)) is not None:
         if profile.access is Access.IN_WHOLE_GROUPS:
-            return _whole_group_block(edges, window or profile.rows_in(_GROUPED_WINDOW_BYTES))
+            return _whole_group_block(edges, window or _grouped_room(profile))
         return _group_block(profile, edges, window)
     if profile.access is not Access.BY_ROW:
         # A run also decodes parts of the chunks at its ends, so it should span a few.
         wanted = max(16, int(3 * profile.chunk_rows))
+    elif profile.is_cached and not profile.in_memory:
+        wanted = profile.rows_in(_FOLDER_BLOCK_BYTES)
     elif not profile.in_memory and profile.n_rows > profile.rows_in(_CACHEABLE_BYTES):
         wanted = _PLAIN_FILE_BLOCK
     else:
@@ -170,7 +193,7 @@ def _group_block(profile: ReadProfile, edges: Rows, window: int | None) -> int:
     # The size of the group that the middle cell is in, were they sorted: files end in short groups.
     cells, sizes = profile.n_rows, np.sort(np.diff(edges))
     group = int(sizes[sizes.cumsum().searchsorted(cells / 2)])
-    room = window or profile.rows_in(_GROUPED_WINDOW_BYTES)
+    room = window or profile.rows_in(GROUPED_WINDOW_BYTES)
     # Data that fits in one window is decoded once whatever the block, and short ones mix each rank's share.
     if cells > room >= _FEWEST_WHOLE_GROUPS * group and group > 1:
         return group
@@ -181,12 +204,12 @@ def _group_block(profile: ReadProfile, edges: Rows, window: int | None) -> int:
 
 
 def _whole_group_block(edges: Rows, room: int) -> int:
-    """A window can take all of a few groups, which is faster, or a part of many, which mixes better."""
+    """Blocks are whole groups if each lane has room for one. Otherwise a group is decoded for each."""
     cells, group = int(edges[-1]), _usual_size(edges)
-    if cells <= min(room, MOST_LANES * group):
+    if cells <= min(room, _WHOLE_GROUP_LANES * group):
         block = cells // _BLOCKS_IN_SMALL_DATA
     else:
-        block = min(max(room // MOST_LANES, -(-group // _MOST_DECODES)), group, room // _FEWEST_LANES)
+        block = min(room // _WHOLE_GROUP_LANES, group)
     return max(block, min(2, room))
 
 
@@ -201,12 +224,15 @@ def choose_window(profile: ReadProfile, block: int) -> int:
     usual = profile.rows_in(_USUAL_WINDOW_BYTES)
     if block == 1:
         return max(1, min(usual, _UNMIXED_WINDOW))
+    if profile.is_cached and not profile.in_memory:
+        fitting = profile.rows_in(_FOLDER_BLOCKS * _FOLDER_BLOCK_BYTES) // block
+        return block * min(max(fitting, _FEWEST_BLOCKS), _FOLDER_BLOCKS)
     if not profile.n_groups:
         return block * min(max(usual // block, _FEWEST_BLOCKS), _MOST_BLOCKS)
-    cells, room, edges = profile.n_rows, profile.rows_in(_GROUPED_WINDOW_BYTES), followed_groups(profile)
+    cells, room, edges = profile.n_rows, _grouped_room(profile), followed_groups(profile)
     # A window holds whole batches, so one of just the cells' number would leave a few for a second.
     if edges is not None and profile.access is Access.IN_WHOLE_GROUPS:
-        enough = min(room, MOST_LANES * max(_usual_size(edges), block))
+        enough = min(room, _WHOLE_GROUP_LANES * max(_usual_size(edges), block))
         return max(2 * cells if cells <= enough else enough, block)
     if edges is None or cells <= room:
         return max(min(room, 2 * cells), block)

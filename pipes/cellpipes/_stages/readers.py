@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from cellpipes._catalog.catalog import Catalog
 from cellpipes._catalog.encoding import Column
 from cellpipes._engine.stage import BatchInfo, Job, Stage
 from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans
+from cellpipes._packed.rows import PackedRows
 from cellpipes._plan.profile import WasteWatch
 from cellpipes._plan.seeds import derive_seed
 from cellpipes._rowpass.numba_pass import SparseRows
@@ -20,6 +21,9 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import name_of, require_result, user_code
 from cellpipes._types import Allocate, Array, Rows
 
+# Rows that lie in a shuffle window's buffers.
+HeldRows: TypeAlias = RowSpans | DenseRows | PackedRows
+
 
 class ReadRequest(NamedTuple):
     """What to read for one batch."""
@@ -27,7 +31,7 @@ class ReadRequest(NamedTuple):
     rows: Rows
     positions: Rows
     # The rows of the matrices that a shuffle window has decoded.
-    cached: Mapping[str, RowSpans | DenseRows]
+    cached: Mapping[str, HeldRows]
     # In a batch of sets: the rows that only fill up a short one.
     repeat: Array | None = None
     # Among neighbours: the rows that hold the place of a missing one, and are to come out empty.
@@ -35,9 +39,7 @@ class ReadRequest(NamedTuple):
 
     def part(self, some: slice) -> "ReadRequest":
         cached = {
-            key: found._replace(starts=found.starts[some], ends=found.ends[some])
-            if isinstance(found, RowSpans)
-            else found._replace(slots=found.slots[some])
+            key: found._replace(slots=found.slots[some]) if isinstance(found, DenseRows) else found.part(some)
             for key, found in self.cached.items()
         }
         masks = (None if mask is None else mask[some] for mask in (self.repeat, self.padding))
@@ -65,14 +67,14 @@ def join_requests(job: Job) -> tuple[ReadRequest, list[int]]:
     bounds = [0, *itertools.accumulate(len(request.rows) for request in requests)]
     if len(requests) == 1:
         return requests[0], bounds
-    cached: dict[str, RowSpans | DenseRows] = {}
+    cached: dict[str, HeldRows] = {}
     for key, first in requests[0].cached.items():  # They all point into one window.
         parts: list[Any] = [request.cached[key] for request in requests]
-        if isinstance(first, RowSpans):
-            starts, ends = (np.concatenate([part[side] for part in parts]) for side in (0, 1))
-            cached[key] = first._replace(starts=starts, ends=ends)
-        else:
+        if isinstance(first, DenseRows):
             cached[key] = first._replace(slots=np.concatenate([part.slots for part in parts]))
+        else:  # The first two fields have an entry for each row.
+            by_row = (np.concatenate([part[field] for part in parts]) for field in (0, 1))
+            cached[key] = first._make([*by_row, *first[2:]])
     rows = np.concatenate([request.rows for request in requests])
     is_whole_source = requests[0].positions is requests[0].rows
     positions = rows if is_whole_source else np.concatenate([request.positions for request in requests])
@@ -147,8 +149,10 @@ class CellReader(Reader):
         if isinstance(found, DenseRows):
             room = allocate((len(found.slots), matrix.shape[1]), matrix.dtype)
             return np.take(found.values, found.slots, axis=0, out=room, mode="clip")
-        if found is None and matrix.is_sparse and (cache := as_cache(matrix)):
-            return cache.read_packed(request.rows, allocate)
+        if cache := as_cache(matrix):
+            found = found or cache.read_packed(request.rows, allocate)
+            assert isinstance(found, PackedRows)
+            return found if matrix.is_sparse else cache.unpacked(found, allocate)
         return matrix.read(request.rows, allocate) if found is None else found
 
     def slice_length(self, key: str, request: ReadRequest, slice_bytes: int) -> int | None:
