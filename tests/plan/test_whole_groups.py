@@ -63,4 +63,4 @@ def test_files_are_seldom_decoded_and_mix_well(n_files, median, held, most_decod
 
 
 def test_the_window_does_not_grow_with_the_list():
-    assert {default_order(np.full(n_files, 100)).window for n_files in (200, 1000, 35_000)} == {19_200}
+    assert {default_order(np.full(n_files, 100)).window for n_files in (200, 1000, 35_000)} == {17_600}

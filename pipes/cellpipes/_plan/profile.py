@@ -62,7 +62,7 @@ _FEWEST_GROUPS = 12
 _STORED_GROUPS = 16
 # Groups that are decoded whole are files, and often have one label each. This many mix 14 labels to 98%,
 # in any order of the files and however their sizes vary.
-_WHOLE_GROUP_LANES = 192
+_WHOLE_GROUP_LANES = 176
 
 
 class Access(enum.Enum):
