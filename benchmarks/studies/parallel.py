@@ -1,6 +1,8 @@
 """Passes on two ranks and on two Dask workers, against one of them alone. Each has one core."""
 
+import contextvars
 import os
+import socket
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -38,11 +40,12 @@ def run(data: Datasets) -> list[Row]:
     path, repeats = data.path(_FILE), min(data.scale.max_repeats, _MOST_REPEATS)
     cores = (sorted(os.sched_getaffinity(0)) * 2)[:2]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        as_rank = partial(_as_rank, path, repeats, cores, probe.getsockname()[1])
+    with Remote(lambda: partial(as_rank, 1)) as second:
+        second.start("__call__")
+        seconds = in_fresh_process(partial(as_rank, 0))
     with tempfile.TemporaryDirectory() as folder:
-        as_rank = partial(_as_rank, path, repeats, cores, folder)
-        with Remote(lambda: partial(as_rank, 1)) as second:
-            second.start("__call__")
-            seconds = in_fresh_process(partial(as_rank, 0))
         seconds |= in_fresh_process(partial(_on_dask, path, repeats, cores, folder))
     return [Row(label, speed=10 * data.scale.cells / each) for label, each in seconds.items()]
 
@@ -54,20 +57,23 @@ def _keep_to(core: int) -> None:
         os.sched_setaffinity(int(thread), {core})
 
 
-def _together(call: Call, cells: cellpipes.Cells, over: object = None) -> None:
-    with cellpipes.parallel(over):
-        call(cells)
+def _outside(call: Call, cells: cellpipes.Cells) -> None:
+    """Make the call in a new context, which is outside any `parallel` block."""
+    contextvars.Context().run(call, cells)
 
 
-def _as_rank(path: Path, repeats: int, cores: list[int], folder: str, rank: int) -> dict[str, float]:
+def _as_rank(path: Path, repeats: int, cores: list[int], port: int, rank: int) -> dict[str, float]:
     _keep_to(cores[rank])
-    dist.init_process_group("gloo", init_method=f"file://{folder}/ranks", rank=rank, world_size=2)
+    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     cells, actions = cellpipes.open(path), {}
+    half = cells.subset(slice(rank * len(cells) // 2, (rank + 1) * len(cells) // 2))
     for label, call in _CALLS.items():
-        # Meanwhile the second rank waits at the start of the next block.
-        actions[f"{label}, one rank alone"] = partial(call, cells) if rank == 0 else lambda: None
-        actions[f"{label}, 2 ranks"] = partial(_together, call, cells)
-    return median_seconds(actions, repeats)
+        # Meanwhile the second rank waits at the start of the next call.
+        actions[f"{label}, one rank alone"] = partial(_outside, call, cells) if rank == 0 else lambda: None
+        actions[f"{label}, 2 ranks"] = partial(call, cells)
+    actions["`statistics`, each rank on its own half"] = lambda: (_outside(_statistics, half), dist.barrier())
+    with cellpipes.parallel():
+        return median_seconds(actions, repeats)
 
 
 def _on_dask(path: Path, repeats: int, cores: list[int], folder: str) -> dict[str, float]:
@@ -81,7 +87,7 @@ def _on_dask(path: Path, repeats: int, cores: list[int], folder: str) -> dict[st
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
         local_directory=folder,
     )
-    with cluster, distributed.Client(cluster) as client:
+    with cluster, distributed.Client(cluster) as client, cellpipes.parallel(client):
         cells, actions, workers = cellpipes.open(path), {}, list(client.nthreads())
         for worker, core in zip(workers, cores, strict=True):
             client.run(_keep_to, core, workers=[worker])
@@ -91,7 +97,7 @@ def _on_dask(path: Path, repeats: int, cores: list[int], folder: str) -> dict[st
 
         for label, call in _CALLS.items():
             actions[f"{label}, one Dask worker alone"] = partial(alone, call)
-            actions[f"{label}, 2 Dask workers"] = partial(_together, call, cells, client)
+            actions[f"{label}, 2 Dask workers"] = partial(call, cells)
         return median_seconds(actions, repeats)
 
 
@@ -101,7 +107,8 @@ STUDY = Study(
     "The speed is the median of 3 calls, made in turn after a round to warm up, on a plain h5ad of 200,000 "
     "cells in the page cache. Each rank or worker is bound to one core. All run on one machine and talk over "
     "loopback, and Dask's client and scheduler share the workers' cores. A rank or worker that is alone "
-    "makes the whole call outside a `parallel` block.",
+    "makes the whole call outside the `parallel` block, which is entered once. Two halves that are not "
+    "merged show what the machine allows.",
     run,
     lambda data: data.path(_FILE),
 )

@@ -4,7 +4,6 @@ The plan alone fixes each batch's rows. A window's rows are read once, in stored
 or workers, into buffers that they share.
 """
 
-import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -244,12 +243,10 @@ def held_share(matrices: Iterable[RowReader], first: int) -> float:
         share, own = 1.0, matrix.read_profile
         if _may_pack(matrix) and own.group_edges is not None:
             end = own.group_edges[own.group_edges.searchsorted(first, side="right")]
-            # What cannot be read is reported when a batch needs it.
-            with contextlib.suppress(OSError, ValueError):
-                rows = np.arange(first, min(first + _SAMPLED_ROWS, end))
-                offsets, counts, _ = _packed(matrix, rows, DEFAULT_RESOURCES)
-                if offsets[-1] <= _PACKED_SHARE * counts.sum() * (matrix.dtype.itemsize + 4):
-                    share = _PACKED_SHARE
+            rows = np.arange(first, min(first + _SAMPLED_ROWS, end))
+            offsets, counts, _ = _packed(matrix, rows, DEFAULT_RESOURCES)
+            if offsets[-1] <= _PACKED_SHARE * counts.sum() * (matrix.dtype.itemsize + 4):
+                share = _PACKED_SHARE
         sizes.append(max(own.row_bytes, 1.0))
         shares.append(share)
     return float(np.average(shares, weights=sizes))
@@ -265,7 +262,7 @@ def _is_read_in_blocks(matrix: RowReader, rows: Rows) -> bool:
         return False
     slots = matrix.slots(np.sort(rows))
     has_runs = 2 * np.count_nonzero(np.diff(slots) == 1) >= len(slots)
-    return has_runs and matrix.bytes_to_ship(slots) <= profile.GROUPED_WINDOW_BYTES
+    return bool(has_runs) and matrix.bytes_to_ship(slots) <= profile.GROUPED_WINDOW_BYTES
 
 
 def _read_ahead(context: JobContext, key: str, rows: Rows) -> None:

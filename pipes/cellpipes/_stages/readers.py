@@ -74,7 +74,7 @@ def join_requests(job: Job) -> tuple[ReadRequest, list[int]]:
             cached[key] = first._replace(slots=np.concatenate([part.slots for part in parts]))
         else:  # The first two fields have an entry for each row.
             by_row = (np.concatenate([part[field] for part in parts]) for field in (0, 1))
-            cached[key] = first._make([*by_row, *first[2:]])
+            cached[key] = first._replace(**dict(zip(first._fields, by_row, strict=False)))
     rows = np.concatenate([request.rows for request in requests])
     is_whole_source = requests[0].positions is requests[0].rows
     positions = rows if is_whole_source else np.concatenate([request.positions for request in requests])

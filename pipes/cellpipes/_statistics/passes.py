@@ -365,7 +365,8 @@ def pass_over(name: str, key: str, pipe: IterDataPipe[Any]) -> Pass:
 
 def _glance_at(matrix: RowReader, rows: Rows) -> str:
     """Return what tells most matrices of the same cells apart, such as counts from their logarithms."""
-    if matrix.read_profile.access is Access.IN_WHOLE_GROUPS:  # Any row costs as much as a file.
+    is_counted = any(source.encoding == "fragments" for source in matrix.sources())
+    if is_counted or matrix.read_profile.access is Access.IN_WHOLE_GROUPS:  # Any row costs a whole file.
         return f"{matrix.stored_values} {matrix.dtype}"
     found = matrix.read(rows)
     values = found.data[found.starts[0] : found.ends[0]] if isinstance(found, RowSpans) else found[0]
