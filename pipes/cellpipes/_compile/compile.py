@@ -6,7 +6,6 @@ from typing import Literal
 
 import torch
 
-from cellpipes._cache.matrices import MemoryCache
 from cellpipes._compile.fused import (
     FusedStage,
     MeasureStage,
@@ -31,10 +30,8 @@ from cellpipes._stages.readers import CellReader, Reader
 from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
 
-# Handing a job to a thread and back costs about 100 µs, so it should hold a few milliseconds of work.
-_HOST_JOB_BYTES = 20_000_000
-# From a cache in memory, most of a job's bytes are zeros that take no reading.
-_CACHED_JOB_BYTES = 48_000_000
+# A job costs up to a millisecond of Python and of waits for the GIL, so it should hold several of work.
+_HOST_JOB_BYTES = 48_000_000
 # Each worker holds several jobs in memory of its own.
 _WORKER_JOB_BYTES = 4_200_000
 # On the way to a device, the training thread competes for the GIL with many others. In decoded bytes.
@@ -70,8 +67,6 @@ def compile_pipe(feed: DescribedFeed, stages: Sequence[Stage], has_workers: bool
     require_batch_fits(dense_bytes, "The dense matrices", "Take fewer cells, neighbours or features.")
     batch_bytes = int(size * max(each.row_bytes() for each in schemas[: on_host + 1]))
     job_bytes = _WORKER_JOB_BYTES if has_workers else _HOST_JOB_BYTES
-    if not has_workers and dense_bytes > batch_bytes // 2 and _reads_memory_caches(reader):
-        job_bytes = _CACHED_JOB_BYTES
     count = _batches_in(job_bytes, batch_bytes, _MOST_BATCHES_IN_HOST_JOB)
     if has_workers and any(stage.calls_user_code for stage in first):
         count = 1  # Users' code may be slow, and a worker's timeout counts for one batch of it.
@@ -95,11 +90,6 @@ def count_worker_stages(stages: Sequence[Stage]) -> int:
 
 def _batches_in(job_size: int, batch_size: int, most: int = _MOST_BATCHES_IN_DEVICE_JOB) -> int:
     return min(max(job_size // max(batch_size, 1), 1), most)
-
-
-def _reads_memory_caches(reader: Stage | None) -> bool:
-    matrices = reader.matrices.values() if isinstance(reader, CellReader) else [None]
-    return all(isinstance(each, MemoryCache) for each in matrices)
 
 
 def _is_row_stage(stage: Stage) -> bool:

@@ -105,6 +105,11 @@ def factor_to_target(values: Array, target: float) -> tuple[float, bool]:
 
 
 @inner_loop
+def factor_from_total(total: float, target: float) -> float:
+    return target / total if 0 < total < np.inf else 1.0 if total == 0 else np.nan
+
+
+@inner_loop
 def compute(code: int, target: float, values: Array, factor: float) -> tuple[float, bool]:
     """Run an instruction that reads no table. Return the row's factor, and whether there is a doubt."""
     if code in PLAIN_SUMS:
@@ -135,8 +140,7 @@ def compute_with_tables(
     code, start, stop, slot = instruction[0], instruction[1], instruction[2], instruction[3]
     given, weights, measured = tables
     if code == GIVEN_TOTAL:
-        total = given[row, slot]
-        return target / total if 0 < total < np.inf else 1.0 if total == 0 else np.nan, False
+        return factor_from_total(given[row, slot], target), False
     if code == LOG_MEAN:
         factor = np.exp(-_sum_of_logs(values) / max(target - given[row, slot], 1.0))
         return factor, not 0 < factor < np.inf

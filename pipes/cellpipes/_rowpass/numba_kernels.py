@@ -3,6 +3,8 @@
 `instructions.py` describes programs and their tables.
 """
 
+import functools
+
 import numpy as np
 
 from cellpipes._kernels.gather import (
@@ -42,6 +44,7 @@ from cellpipes._rowpass.instructions import (
     compute_with_tables,
     copy_scaled,
     exceeds,
+    factor_from_total,
     factor_to_target,
     multiply_sparse,
 )
@@ -73,7 +76,7 @@ def _select(columns: Array, values: Array, keeps: Array, new_numbers: Array, pla
     return np.int64(count)  # type: ignore[return-value]
 
 
-@inner_loop
+@functools.partial(inner_loop, forceinline=True)
 def _run(
     program: Program, tables: Tables | None, row: int, size: int, columns: Array, values: Array, places: Array
 ) -> tuple[int, float, bool]:
@@ -93,6 +96,8 @@ def _run(
         elif tables is not None:
             if code == MULTIPLY:
                 multiply_sparse(columns, values[:size], tables[1][start:stop])
+            elif code == GIVEN_TOTAL:  # For a short row, the call below would cost more than all else.
+                factor = factor_from_total(tables[0][row, instructions[step, 3]], targets[step])
             elif code != STANDARDIZE:  # That one waits for the dense row.
                 factor, doubt = compute_with_tables(program, step, tables, row, 0, values[:size], factor)
                 has_doubt |= doubt

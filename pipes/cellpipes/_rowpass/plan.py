@@ -103,6 +103,8 @@ class RowPass:
         if self.dtype.kind != "f":
             return None
         columns = [numbers[source].numpy(force=True) for source in self.per_cell]
+        if len(columns) == 1:  # As is usual. A copy would give up the GIL.
+            return np.ascontiguousarray(columns[0])[:, None], *self._feature_tables
         return np.stack(columns, axis=1) if columns else np.empty((0, 0)), *self._feature_tables
 
     def describe(self) -> list[str]:
