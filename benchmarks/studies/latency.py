@@ -6,6 +6,11 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
+
+import anndata
+import h5py
+import numpy as np
 
 from benchmarks.contenders.cellpipes import build
 from benchmarks.datasets import Datasets
@@ -18,24 +23,64 @@ _RNA = Work("rna.h5ad", block="auto")
 _FIRST_USE = """
 import sys, time, cellpipes
 cells = cellpipes.open(sys.argv[1])
-cells.qc("X")
-genes = cells.highly_variable("X", 2000)
-pipe = cells.cache().shuffle(seed=0).batch(256).normalize("X").log1p("X").select("X", genes)
-next(iter(pipe.scale("X", pipe.statistics("X"))))
+[key] = cells.var
+cells.qc(key)
+genes = cells.highly_variable(key, 2000)
+pipe = cells.cache().shuffle(seed=0).batch(256).normalize(key).log1p(key).select(key, genes)
+next(iter(pipe.scale(key, pipe.statistics(key))))
 print(time.process_time())
 """
 
 
 def compiling(data: Datasets) -> list[Row]:
-    command = [sys.executable, "-c", _FIRST_USE, data.path(_RNA.dataset)]
     with tempfile.TemporaryDirectory() as kernels:
         environment = os.environ | {"NUMBA_CACHE_DIR": kernels}
-        first, second = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
+
+        def run_twice(path: Path) -> list[float]:
+            command = [sys.executable, "-c", _FIRST_USE, path]
+            return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
+
+        first, second = run_twice(data.path(_RNA.dataset))
+        later = {label: run_twice(path) for label, path in _other_files(data).items()}
     return [
         Row("The first run after installing", seconds=first),
         Row("The second run", seconds=second),
         Row("Compiling, which is the difference", seconds=first - second),
+        *(
+            Row(f"Compiling after that, for {label}", seconds=one - two)
+            for label, (one, two) in later.items()
+        ),
     ]
+
+
+def _other_files(data: Datasets) -> dict[str, Path]:
+    """They have few cells, so that the time of reading them does not drown the difference."""
+
+    def some_cells() -> anndata.AnnData:
+        return anndata.read_h5ad(data.path(_RNA.dataset), backed="r")[:1000].to_memory()
+
+    return {
+        "a gzip h5ad": data.once("few.gzip.h5ad", lambda to: some_cells().write_h5ad(to, compression="gzip")),
+        "a 10x file": data.once("few.h5", lambda to: _write_10x(some_cells(), to)),
+    }
+
+
+def _write_10x(cells: anndata.AnnData, path: Path) -> None:
+    """Use Cell Ranger's types and filters."""
+    genes = np.array(cells.var_names, "S")
+    arrays = {
+        "data": cells.X.data.astype(np.int32),
+        "indices": cells.X.indices.astype(np.int64),
+        "indptr": cells.X.indptr.astype(np.int64),
+        "shape": np.array(cells.shape[::-1], np.int32),
+        "barcodes": np.array(cells.obs_names, "S"),
+        "features/id": genes,
+        "features/name": genes,
+        "features/feature_type": np.full(len(genes), b"Gene Expression"),
+    }
+    with h5py.File(path, "w") as file:
+        for name, values in arrays.items():
+            file.create_dataset(f"matrix/{name}", data=values, compression="gzip", shuffle=True)
 
 
 def waiting(data: Datasets) -> list[Row]:
@@ -65,9 +110,10 @@ STUDIES = [
         "Compiling the kernels",
         "The figures are the CPU time of a whole program on the RNA h5ad, imports included. It runs `qc`, "
         "`highly_variable`, `cache` and `statistics`, and takes one normalised, logged and scaled batch. "
-        "The first run starts with an empty cache of kernels.",
+        "The first run starts with an empty cache of kernels. The same program then reads 1,000 of the cells "
+        "from other files, with the kernels that it has by then.",
         compiling,
-        _generate,
+        _other_files,
     ),
     Study(
         "waiting",

@@ -105,7 +105,12 @@ def loop(function: F) -> F:
 def inner_loop(function: F, **options: Any) -> F:
     """Do as `loop`, for a function that only other kernels call. Python cannot."""
     inner = {"no_cpython_wrapper": True, "pipeline_class": _InnerCompiler}
-    return _cached(function, {**LOOP_OPTIONS, **inner, **options})
+    dispatcher: Any = _cached(function, {**LOOP_OPTIONS, **inner, **options})
+    if not numba.config.DISABLE_JIT:
+        # numba would compile it again for each constant argument, and for a counter's first value.
+        for_types = dispatcher.get_call_template
+        dispatcher.get_call_template = lambda taken, named: for_types([*map(types.unliteral, taken)], named)
+    return cast(F, dispatcher)
 
 
 def c_function(function: Callable[..., object]) -> Callable[..., int]:
