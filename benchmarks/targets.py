@@ -80,6 +80,8 @@ TARGETS = [
     Target("compiling", "Compiling, which is the difference", 8, field="seconds", at_most=True),
     Target("waiting", "cellpipes, 2 workers", 0.05, field="wait_share", at_most=True),
     Target("many-files", "cellpipes, gzip files", 3, field="seconds", at_most=True),
+    Target("remote-list", "To open", 60, field="seconds", at_most=True),
+    Target("remote", "967 MB, to the first batch", 200, field="requests", at_most=True),
     Target("atlas", "Shuffled", 40, field="bytes_per_cell", at_most=True),
     Target("launches", "Dense", 1 / 3, ("Dense, at a9abab3",), "microseconds", at_most=True),
     Target("launches", "Prepared", 1 / 3, ("Prepared, at a9abab3",), "microseconds", at_most=True),

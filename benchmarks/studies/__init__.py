@@ -15,6 +15,7 @@ from benchmarks.studies import (
     parallel,
     parquet,
     remote,
+    remote_list,
     screens,
     scvi_tools,
     summaries,
@@ -51,5 +52,6 @@ STUDIES = [
     many_files.STUDY,
     mapping.STUDY,
     remote.STUDY,
+    remote_list.STUDY,
     scvi_tools.STUDY,
 ]

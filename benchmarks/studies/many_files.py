@@ -24,7 +24,7 @@ _COMPRESSIONS = {"plain": None, "gzip": "gzip"}
 
 def run(data: Datasets) -> list[Row]:
     rows = []
-    for form, folder in _generate(data).items():
+    for form, folder in generate(data).items():
         paths = sorted(folder.iterdir())
         # h5py's time is in proportion to the files, so it gets a twentieth of them.
         actions = {
@@ -47,7 +47,7 @@ def _open_with_h5py(paths: list[Path]) -> None:
         assert np.array_equal(names, first)
 
 
-def _generate(data: Datasets) -> dict[str, Path]:
+def generate(data: Datasets) -> dict[str, Path]:
     return {
         form: data.once(f"files-{form}", partial(_write, data.scale, compression))
         for form, compression in _COMPRESSIONS.items()
@@ -84,5 +84,5 @@ STUDY = Study(
     "The figure is the median CPU time of 3 repeats, for files in the layout of scBaseCount. h5py reads only "
     "the shapes and gene names, and its time is scaled up from 50 files.",
     run,
-    _generate,
+    generate,
 )

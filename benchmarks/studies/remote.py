@@ -4,6 +4,8 @@ import asyncio
 import multiprocessing
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
@@ -28,32 +30,47 @@ _CHUNK, _SAMPLE = 4096, 200
 
 
 def run(data: Datasets) -> list[Row]:
-    paths, rows, processes = _generate(data), [], multiprocessing.get_context("fork")
+    paths, rows = _generate(data), []
+    with serving(data.folder) as (address, requests):
+        for path in paths:
+            size = f"{path.stat().st_size / 1e6:,.0f} MB"
+            rows += in_fresh_process(partial(_load, f"{address}/{path.name}", size, paths[0], requests))
+    return rows
+
+
+@contextmanager
+def serving(folder: Path) -> Iterator[tuple[str, "Synchronized[int]"]]:
+    """Serve a folder late, as a web server and as any Google bucket. Yield its address and its count."""
+    from tests.formats.servers import refusing_other_hosts
+
+    processes = multiprocessing.get_context("fork")
     requests = processes.Value("q")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = processes.Process(target=_serve, args=(listener, data.folder, requests))
+    with refusing_other_hosts(), socket.create_server(("127.0.0.1", 0)) as listener:
+        server = processes.Process(target=_serve, args=(listener, folder, requests))
         server.start()
         try:
-            for path in paths:
-                url = f"http://127.0.0.1:{listener.getsockname()[1]}/{path.name}"
-                size = f"{path.stat().st_size / 1e6:,.0f} MB"
-                rows += in_fresh_process(partial(_load, url, size, paths[0], requests))
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", requests
         finally:
             server.kill()
             server.join()
-    return rows
 
 
 def _serve(listener: socket.socket, folder: Path, requests: "Synchronized[int]") -> None:
     from aiohttp import web
 
-    async def answer(request: web.Request) -> web.FileResponse:
+    async def answer(request: web.Request) -> web.StreamResponse:
         requests.value += 1
         await asyncio.sleep(_LATENCY_SECONDS)
-        return web.FileResponse(folder / request.match_info["name"])
+        if not request.path.startswith("/storage/"):
+            return web.FileResponse(folder / request.path.rpartition("/")[2])
+        if not request.path.rstrip("/").endswith("/o"):
+            return web.Response(status=404)
+        files = [] if request.query.get("prefix") else folder.iterdir()
+        items = [{"name": each.name, "size": each.stat().st_size, "generation": "1"} for each in files]
+        return web.json_response({"items": items})
 
     application = web.Application()
-    application.router.add_get("/{name}", answer)
+    application.router.add_get("/{path:.*}", answer)
     web.run_app(application, sock=listener, print=None, access_log=None)
 
 

@@ -51,11 +51,11 @@ class _Files(SimpleHTTPRequestHandler):
         self._answer(403)
 
     def do_GET(self):
-        path = Path(self.translate_path(self.path))
         self.server.requests.append((self.path, self.headers.get("Range")))
         self.server.headers.append(self.headers)
         if answer := self.server.intercept(self):
             return self._answer(*answer)
+        path = Path(self.translate_path(self.path))
         if not path.is_file():
             return super().do_GET() if self.server.lists_folders else self.send_error(404)
         fault = self.server.next_fault()
@@ -93,7 +93,8 @@ class _Files(SimpleHTTPRequestHandler):
 class WebServer(ThreadingHTTPServer):
     """Serves a folder. Each entry of `faults` spoils one answer: "drop", "cut", "short" or a status.
 
-    `intercept(request)` may give an answer of its own: a status, and then any headers and body.
+    `intercept(request)` may give an answer of its own: a status, and then any headers and body. It may
+    instead change the request's `path`.
     """
 
     request_queue_size = 64

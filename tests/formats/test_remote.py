@@ -1,3 +1,4 @@
+import base64
 import itertools
 import pickle
 import re
@@ -146,6 +147,40 @@ def test_replaced_in_a_bucket(tmp_path, s3, write):
     s3.upload(write(tmp_path / "x", VALUES[:10] * 2), url)
     with raises_changed("replaced"):
         cells.fetch(np.array([3]))
+
+
+@pytest.mark.slow
+def test_each_read_of_a_bucket_is_one_request(tmp_path, s3):
+    values, folder = counts((50, 1000)), tmp_path / "plates"
+    folder.mkdir()
+    for name in "ab":
+        write_dense(folder / f"{name}.h5ad", values)
+    url, store = s3.upload(folder), s3.upload(write_zarr(tmp_path / "x", VALUES))
+    s3.proxy.heads.clear()
+    cells = cellpipes.open(f"{url}/*.h5ad", storage_options={"requester_pays": True})
+    assert not any(re.match(rb"HEAD \S*/[ab]\.h5ad", head) for head in s3.proxy.heads)
+    s3.proxy.heads.clear()
+    assert_reads(cells, np.vstack([values, values]), [53])
+    (head,) = s3.proxy.heads
+    assert b"x-amz-request-payer: requester" in head.lower()
+    cells = cellpipes.open(store)
+    s3.proxy.heads.clear()
+    assert_reads(cells, VALUES)
+    assert not any(re.match(rb"HEAD \S*[0-9] ", head) for head in s3.proxy.heads)
+
+
+@pytest.mark.parametrize("is_same_host", [True, False])
+def test_a_password_follows_a_redirect_only_to_the_same_host(tmp_path, web, other_web, is_same_host):
+    path, target = write_hdf5(tmp_path / "v2.h5ad", VALUES), web if is_same_host else other_web
+
+    def answer(request):
+        if request.headers["Authorization"] != "Basic " + base64.b64encode(b"ann:p@ss word").decode():
+            return (401,)
+        return (302, {"Location": target.url(path)}) if request.path == "/latest" else None
+
+    web.intercept = answer
+    assert_reads(cellpipes.open(web.url(tmp_path / "latest").replace("://", "://ann:p%40ss%20word@")), VALUES)
+    assert {headers["Authorization"] for headers in other_web.headers} == (set() if is_same_host else {None})
 
 
 @pytest.mark.slow

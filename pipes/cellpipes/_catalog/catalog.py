@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -15,7 +15,7 @@ from cellpipes._catalog.encoding import Column, encode_column
 from cellpipes._catalog.features import FeatureMask, Measured
 from cellpipes._catalog.naming import name_bytes
 from cellpipes._catalog.obs_columns import ObsValues, column_names, stack_all_columns, stack_column
-from cellpipes._catalog.pairing import Pairing, cells_by_dataset
+from cellpipes._catalog.pairing import Pairing, visit_datasets
 from cellpipes._errors import choices
 from cellpipes._imports import pd
 from cellpipes._matrix.matrix import RowReader
@@ -24,6 +24,8 @@ from cellpipes._types import Array
 
 # Hexadecimal digits. Checkpoints store digests of this length.
 DIGEST_LENGTH = 16
+# Remote datasets of up to this many cells are read ahead, dozens at once. Each takes up to 4 MB.
+_FEW_BARCODES = 50_000
 
 T = TypeVar("T")
 
@@ -153,8 +155,12 @@ class Catalog:
         return self.pairings is other.pairings
 
     def barcode_slices(self, cells: Array | None = None) -> Iterator[Array]:
-        for pairing, own in cells_by_dataset(self.pairings, cells):
-            yield from pairing.barcode_slices(own)
+        def read(pairing: Pairing, own: Array | None) -> Iterable[Array]:
+            slices = pairing.barcode_slices(own)
+            return list(slices) if pairing.n_cells <= _FEW_BARCODES else slices
+
+        for slices in visit_datasets(read, self.pairings, cells, "reading barcodes"):
+            yield from slices
 
     def barcodes(self, cells: Array | None = None) -> pd.Index:
         """Return barcodes in pandas' type for strings. Where that is Arrow's, few are ever Python objects."""

@@ -74,8 +74,8 @@ def _join_features(items: Sequence[Item], join: str | None, peaks: Peaks, sums: 
         return Features(width, list_of, [NamedBy(table, naming)], [])  # No name is read.
 
     lists = NameLists(may_merge=sums)
-    for i, (table, naming) in named.items():
-        list_of[i] = lists.add(table, naming)
+    for i, number in zip(named, lists.add(list(named.values())), strict=True):
+        list_of[i] = number
     coded, vocabulary = lists.coded, lists.vocabulary.to_numpy()
     sources = [each.table.name for each in lists.tables]
     if not is_exact and peak_lists.has_peaks(coded, vocabulary):

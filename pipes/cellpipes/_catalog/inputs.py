@@ -18,18 +18,26 @@ from cellpipes._formats.registry import read_source
 from cellpipes._formats.tables import ALL_ROWS, Table, read_names
 from cellpipes._imports import pd
 from cellpipes._io.location import Location, is_location
+from cellpipes._io.many import for_each_file
+from cellpipes._io.remote.client import asking_once
 from cellpipes._types import Array
 
 
+@asking_once()
 def read_datasets(data: object, options: OpenOptions = DEFAULT_OPTIONS) -> list[Dataset]:
     """Read the structure of everything in `data`. Either all of the datasets have modalities, or none has."""
     if not _is_list(data) and not is_location(data):
         return [read_dataset(data, "", options)]
     items = [found for each in (data if _is_list(data) else [data]) for found in _expand(each)]
     options = options._replace(is_in_long_list=len(items) > streamed.MOST_IN_SHORT_LIST)
-    datasets = [_read_item(each, f" {i}", options) for i, each in enumerate(items)]
-    if not datasets:
+    if not items:
         raise ValueError("The list to open is empty. If it comes from a glob, check the pattern.")
+
+    def read(number: int) -> Dataset:
+        return _read_item(items[number], f" {number}", options)
+
+    # The first goes alone, to find what the others share, such as an atlas's table of genes.
+    datasets = [read(0), *for_each_file(read, range(1, len(items)), _addresses(items), "opening")]
     names = list(
         dict.fromkeys(key for dataset in datasets for key in dataset.modalities if key != NO_MODALITY)
     )
@@ -49,6 +57,7 @@ def read_datasets(data: object, options: OpenOptions = DEFAULT_OPTIONS) -> list[
     ]
 
 
+@asking_once()
 def read_dataset(data: object, number: str = "", options: OpenOptions = DEFAULT_OPTIONS) -> Dataset:
     """Read the structure of one path, URL, object or dict. `number` tells objects apart in messages."""
     first, *others = _expand(data)
@@ -63,6 +72,11 @@ def read_dataset(data: object, number: str = "", options: OpenOptions = DEFAULT_
 def _expand(data: object) -> Sequence[object]:
     """Return the locations that a path, a URL or a pattern stands for, and anything else as it is."""
     return Location(data).expand() if is_location(data) else [data]
+
+
+def _addresses(items: Iterable[object]) -> Iterator[str]:
+    for item in items:
+        yield from map(str, filter(is_location, item.values() if isinstance(item, dict) else [item]))
 
 
 def _read_item(data: object, number: str, options: OpenOptions) -> Dataset:

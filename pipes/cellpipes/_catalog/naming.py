@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from cellpipes._formats.containers.tables import GroupTable
 from cellpipes._formats.regions.intervals import is_interval
 from cellpipes._formats.tables import Table, as_names, read_names
 from cellpipes._imports import pd
+from cellpipes._io.many import for_each_file
 from cellpipes._matrix.columns import ColumnMap, pairs_in_ranges
 from cellpipes._types import Array
 
@@ -170,22 +171,30 @@ class NameLists:
         # Most files are like the one before, and comparing bytes is twenty times faster than hashing them.
         self._last: tuple[list[bytes], Naming, int] = [], None, -1
 
-    def add(self, table: Table, naming: Naming) -> int:
-        """Return the number of the table's list. Names are decoded only if their stored bytes are new."""
-        column = naming if isinstance(naming, str) else None
-        stored = table.stored_bytes(column) if isinstance(table, GroupTable) else None
-        if stored is None:
-            return self._add_names(table, naming)
+    def add(self, tables: Sequence[tuple[Table, Naming]]) -> list[int]:
+        """Return the number of each table's list."""
+        found = for_each_file(
+            _stored_names, tables, (table.name for table, _ in tables), "comparing features"
+        )
+        return [self._add(*each, stored) for each, stored in zip(tables, found, strict=True)]
+
+    def _add(self, table: Table, naming: Naming, stored: list[bytes] | Array) -> int:
+        """Names are decoded only if their stored bytes are new."""
+        if not isinstance(stored, list):
+            return self._add_names(table, naming, stored)
         if (stored, naming) != self._last[:2]:
             key = b"".join(hashlib.sha256(piece).digest() for piece in stored), naming
             if key not in self._by_bytes:
-                self._by_bytes[key] = self._add_names(table, naming)
+                self._by_bytes[key] = self._add_names(table, naming, _names_before_renaming(table, naming))
             self._last = stored, naming, self._by_bytes[key]
         return self._last[2]
 
-    def _add_names(self, table: Table, naming: Naming) -> int:
-        named = NamedBy(table, self._renamed(table, naming) if isinstance(naming, Renaming) else naming)
-        names = named.names()
+    def _add_names(self, table: Table, naming: Naming, names: Array) -> int:
+        if isinstance(naming, Renaming):
+            new = self._renamed(names, table, naming)
+            named, names = NamedBy(table, new), names if new is None else new
+        else:
+            named = NamedBy(table, naming)
         number = self._by_names.setdefault(hashlib.sha256(name_bytes(names)).digest(), len(self.tables))
         if number == len(self.tables):
             codes = self.vocabulary.get_indexer(pd.Index(names, dtype=object))
@@ -199,9 +208,8 @@ class NameLists:
             self.coded.append(codes.astype(np.int32))
         return number
 
-    def _renamed(self, table: Table, renaming: Renaming) -> Array | None:
+    def _renamed(self, old: Array, table: Table, renaming: Renaming) -> Array | None:
         """Return the new names, which unlike a user's function can be pickled, or None if none is new."""
-        old = read_names(table)
         new = renaming.one_for_each(old, table.name)
         merged = pd.Index(new).duplicated() & ~pd.Index(old).duplicated()
         if merged.any() and not self._may_merge:
@@ -211,6 +219,18 @@ class NameLists:
                 'Pass duplicates="sum" to add them up.'
             )
         return None if np.array_equal(old, new) else new
+
+
+def _stored_names(named: tuple[Table, Naming]) -> list[bytes] | Array:
+    """Return the bytes that the names are decoded from, where those can be had, or else the names."""
+    table, naming = named
+    column = naming if isinstance(naming, str) else None
+    stored = table.stored_bytes(column) if isinstance(table, GroupTable) else None
+    return _names_before_renaming(table, naming) if stored is None else stored
+
+
+def _names_before_renaming(table: Table, naming: Naming) -> Array:
+    return NamedBy(table, None if isinstance(naming, Renaming) else naming).names()
 
 
 def name_bytes(names: Array) -> bytes:

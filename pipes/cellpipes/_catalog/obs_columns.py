@@ -21,7 +21,7 @@ from cellpipes._catalog.encoding import (
     unbox,
     without_unused,
 )
-from cellpipes._catalog.pairing import AlignedTable, Pairing, cells_by_dataset, spans_of
+from cellpipes._catalog.pairing import AlignedTable, Pairing, cells_by_dataset, spans_of, visit_datasets
 from cellpipes._errors import ConflictError, listing
 from cellpipes._formats.contract import NO_MODALITY
 from cellpipes._formats.tables import ALL_ROWS, Table, row_slices
@@ -73,10 +73,11 @@ def stack_column(
     pairings: Sequence[Pairing], name: str, cells: Array | None = None, *, code_text: bool = False
 ) -> ObsValues | None:
     """Read a column from every dataset. It is missing for the cells of those that lack it."""
-    pieces = [
-        read_column(pairing, name, own, code_text=code_text)
-        for pairing, own in cells_by_dataset(pairings, cells)
-    ]
+
+    def read(pairing: Pairing, own: Array | None) -> ObsValues | None:
+        return read_column(pairing, name, own, code_text=code_text)
+
+    pieces = list(visit_datasets(read, pairings, cells, f"reading {name}"))
     return _stack(pieces, pairings, name, cells, code_text)
 
 
@@ -84,14 +85,21 @@ def stack_all_columns(
     pairings: Sequence[Pairing], names: Iterable[str], cells: Array | None
 ) -> dict[str, ObsValues]:
     """Read many columns with one visit to each file, and leave out those that are in conflict."""
-    pieces: dict[str, list[ObsValues | None]] = {name: [] for name in names}
-    for pairing, own in cells_by_dataset(pairings, cells):
+    wanted = list(names)
+    pieces: dict[str, list[ObsValues | None]] = {name: [] for name in wanted}
+
+    def read(pairing: Pairing, own: Array | None) -> dict[str, ObsValues | None]:
+        found = {}
         with pairing.opened():
-            for name in list(pieces):
-                try:
-                    pieces[name].append(read_column(pairing, name, own))
-                except ConflictError:
-                    del pieces[name]
+            for name in wanted:
+                with suppress(ConflictError):
+                    found[name] = read_column(pairing, name, own)
+        return found
+
+    for found in visit_datasets(read, pairings, cells, "reading obs"):
+        pieces = {name: earlier for name, earlier in pieces.items() if name in found}
+        for name, earlier in pieces.items():
+            earlier.append(found[name])
     columns = {}
     for name in list(pieces):
         with suppress(ConflictError):

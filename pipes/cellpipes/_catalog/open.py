@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from cellpipes._formats.contract import (
 from cellpipes._formats.regions.inputs import as_regions
 from cellpipes._formats.tables import read_names
 from cellpipes._imports import pd
+from cellpipes._io.many import for_each_file
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._types import Array
 
@@ -83,17 +85,10 @@ def open_catalog(
     known = [name for dataset in datasets for name in dataset.modalities if name]
     joins = join_of_each(join, {key: address.modality for key, address in addresses.items()}, known)
 
-    pairings: list[Pairing] = []
-    found: dict[str, list[Element | None]] = {key: [] for key in addresses}
-    distinct = dict.fromkeys(addresses.values())
-    for dataset in datasets:
-        with dataset.opened():
-            # Shapes are checked first, so that a damaged length is refused before anything that long is read.
-            opened = {at: own.open(at.path) for at in distinct if (own := at.holder(dataset))}
-            pairings.append(pair(dataset))
-        for key, address in addresses.items():
-            found[key].append(opened.get(address))
-    found = {key: _settled(elements) for key, elements in found.items()}
+    visits = partial(_open_dataset, list(dict.fromkeys(addresses.values())))
+    opened = list(for_each_file(visits, datasets, (each.name for each in datasets), "reading shapes"))
+    pairings = [pairing for _, pairing in opened]
+    found = {key: _settled([own.get(address) for own, _ in opened]) for key, address in addresses.items()}
 
     items = {
         key: [_item(addresses[key], *each) for each in zip(pairings, found[key], own, strict=True)]
@@ -103,6 +98,12 @@ def open_catalog(
     present = {key: np.concatenate(list(map(_presence, own))) for key, own in items.items() if masks}
     elements = {key: f"{address}{_revisions(found[key])}" for key, address in addresses.items()}
     return Catalog(options, pairings, elements, stacks, measured, present, _modalities(addresses))
+
+
+def _open_dataset(addresses: Sequence[Address], dataset: Dataset) -> tuple[dict[Address, Element], Pairing]:
+    with dataset.opened():
+        # Shapes are checked first, so that a damaged length is refused before anything that long is read.
+        return {at: own.open(at.path) for at in addresses if (own := at.holder(dataset))}, pair(dataset)
 
 
 def _modalities(addresses: Mapping[str, Address]) -> dict[str, str]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import chain, combinations, repeat
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,14 @@ from cellpipes._formats.barcodes import SUFFIX, why_suffix_counts
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Matrices, open_matrix
 from cellpipes._formats.tables import ALL_ROWS, Table, opened_together, read_names, row_slices
 from cellpipes._imports import pd
+from cellpipes._io.many import for_each_file
 from cellpipes._kernels.numbering import Numbering
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import compact, is_identity, move_columns, stack, take_rows
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
+
+T = TypeVar("T")
 
 
 class AlignedTable(NamedTuple):
@@ -94,6 +97,14 @@ def cells_by_dataset(
     for pairing in pairings:
         yield pairing, None if cells is None else _between(cells, start, start + pairing.n_cells) - start
         start += pairing.n_cells
+
+
+def visit_datasets(
+    work: Callable[[Pairing, Array | None], T], pairings: Sequence[Pairing], cells: Array | None, doing: str
+) -> Iterator[T]:
+    """Yield what `work` gives for each dataset and its part of `cells`. Remote ones are read at once."""
+    shares = list(cells_by_dataset(pairings, cells))
+    return for_each_file(lambda share: work(*share), shares, (each.name for each in pairings), doing)
 
 
 def pair(dataset: Dataset) -> Pairing:

@@ -13,21 +13,19 @@ import io
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import compress
-from typing import Any, Protocol, TypeAlias, TypeGuard, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 from urllib.parse import quote, unquote
 
 from cellpipes._io import urls
 from cellpipes._io.file import File
 from cellpipes._io.local import LocalFile
-from cellpipes._io.remote.client import IN_FLIGHT, Client, RemoteFile
+from cellpipes._io.many import for_each_file
+from cellpipes._io.remote.client import Client, known_of
 from cellpipes._io.remote.retries import RefusedError
 from cellpipes._io.urls import NO_OPTIONS, StorageOptions, for_protocol, options_in_force
-from cellpipes._runtime.threads import ThreadPool
-
-T = TypeVar("T")
 
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
 _REMEDY = "Restore access to it, or give a pattern or a list of files that leaves it out."
@@ -141,12 +139,13 @@ class Location:
 
     def is_file(self) -> bool:
         if self.is_remote:
-            return Client(self.storage_options).describe(self.address) is not None
+            return known_of(self.address, self.storage_options).version() is not None
         return stat.S_ISREG(self._mode())
 
     def is_dir(self) -> bool:
         if self.is_remote:
-            return bool(Client(self.storage_options).list_folder(self.address))
+            is_file = known_of(self.address, self.storage_options).is_no_folder()
+            return not is_file and bool(Client(self.storage_options).list_folder(self.address))
         return stat.S_ISDIR(self._mode())
 
     def _mode(self) -> int:
@@ -206,7 +205,7 @@ class Location:
 
     def file(self) -> File:
         """Return a handle on the present version of the file."""
-        return RemoteFile(self.address, self.storage_options) if self.is_remote else LocalFile(self.name)
+        return known_of(self.address, self.storage_options).file() if self.is_remote else LocalFile(self.name)
 
     def open(self) -> io.BufferedReader:
         """Open the file for reading."""
@@ -249,7 +248,7 @@ def _find(folder: Location, parts: Sequence[str]) -> list[Location]:
         else:
             found, are_listed = [_child(each, part) for each in found], False
             if is_last:
-                found = list(compress(found, _each(_exists, found)))
+                found = list(compress(found, for_each_file(_exists, found, map(str, found))))
     # Sorted by name first, since "a1" and "a01" tie.
     by_name = sorted(set(found), key=str)
     return natsorted(by_name, lambda each: urls.plain_name(each.name, each.name).split("/"))
@@ -276,7 +275,9 @@ def _unlisted(folder: Location) -> OSError:
 
 def _matches(where: list[Location], pattern: str, *, only_folders: bool, are_listed: bool) -> list[Location]:
     found = []
-    for folder, entries in zip(where, _each(_listing, where), strict=True):
+    for folder, entries in zip(
+        where, for_each_file(_listing, where, map(str, where), "listing"), strict=True
+    ):
         if entries is None and are_listed:
             raise _unlisted(folder)
         names = [name for name, is_folder in (entries or {}).items() if is_folder or not only_folders]
@@ -307,11 +308,3 @@ def _with_folders_below(folders: list[Location], *, are_listed: bool) -> list[Lo
         found |= new
         folders, are_listed = _matches([*new.values()], "*", only_folders=True, are_listed=are_listed), True
     return list(found.values())
-
-
-def _each(ask: Callable[[Location], T], locations: list[Location]) -> list[T]:
-    """Ask about each location, and about remote ones concurrently."""
-    if len(locations) < 2 or not locations[0].is_remote:
-        return list(map(ask, locations))
-    with closing(ThreadPool(min(IN_FLIGHT, len(locations)))) as threads:
-        return [task.result() for task in [threads.submit(ask, each) for each in locations]]

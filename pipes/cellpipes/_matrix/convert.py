@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -82,13 +83,18 @@ def column_blocks(
         yield read_indices(*span), partial(columns, *span), partial(read_data, *span)
 
 
+# Remote files are opened on many threads, but the limit leaves room for one conversion at a time.
+_converting = threading.Lock()
+
+
 def to_rows(entries: Entries) -> RowReader:
     """Convert to CSR, keeping repeats and explicit zeros."""
     size, limit, folder = entries.converted_bytes, convert_limit(), _scratch.get()[0]
-    if size <= limit:
-        return in_memory(entries)
-    if folder is not None:
-        return _on_disk(entries, folder)
+    with _converting:
+        if size <= limit:
+            return in_memory(entries)
+        if folder is not None:
+            return _on_disk(entries, folder)
     raise ValueError(
         f"{entries.name} is stored as {entries.encoding.upper()}, which cannot be read by cell, and "
         f"converting it in memory would take {size:,} bytes, over the limit of {limit:,}. Convert it "

@@ -32,6 +32,8 @@ class Container(ABC):
     # "hdf5" or "zarr".
     format: str
     options: OpenOptions
+    # Of its one file, where it has one and that shows a version.
+    version: str | None = None
 
     @abstractmethod
     def _open_root(self) -> AbstractContextManager[Group]: ...
@@ -66,7 +68,9 @@ class Container(ABC):
         """Open a dense array or a CSR or CSC group; with `tenx`, a Cell Ranger group, by cell."""
         with self._node(path) as (node, name):
             if self.options.is_in_long_list and may_stream and not tenx:
-                streamed = StreamedCSC.of(node, name, partial(self._node, path), self.open_array)
+                streamed = StreamedCSC.of(
+                    node, name, partial(self._node, path), self.open_array, self.version
+                )
                 if streamed is not None:
                     return streamed
             return element_matrix(node, name, self.name, self.open_array, tenx=tenx)

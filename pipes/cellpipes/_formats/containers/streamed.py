@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -53,6 +52,7 @@ class StreamedCSC(RowReader):
         parts: list[ArrayNode],
         reopen: _Reopen,
         open_array: OpenArray,
+        version: str | None,
     ) -> None:
         self.name, self.shape, self._reopen, self._open_array = name, shape, reopen, open_array
         self.dtype, self.stored_values = value_dtype(parts[2].dtype, name), parts[2].shape[0]
@@ -62,16 +62,19 @@ class StreamedCSC(RowReader):
         # Other arrays may lie in files of their own, whose changes the container does not notice.
         is_in_one_file = all(isinstance(part, ClassicArray) for part in parts)
         self._at_first = None if is_in_one_file else self._provenance_of(parts)
+        self._version = version if is_in_one_file else None
 
     @classmethod
-    def of(cls, node: Node, name: str, reopen: _Reopen, open_array: OpenArray) -> Self | None:
+    def of(
+        cls, node: Node, name: str, reopen: _Reopen, open_array: OpenArray, version: str | None
+    ) -> Self | None:
         """Return None unless the node is a CSC matrix that has values, and is small enough to convert."""
         if not is_group(node):
             return None
         encoding, shape, parts = check_sparse(node, name, tenx=False)
         if encoding != "csc" or not (shape[0] and parts[2].shape[0]):
             return None
-        matrix = cls(name, shape, parts, reopen, open_array)
+        matrix = cls(name, shape, parts, reopen, open_array, version)
         with_indptr = matrix.read_profile.n_bytes + 8 * shape[0]
         return matrix if with_indptr <= convert.users_limit() else None
 
@@ -113,9 +116,4 @@ class StreamedCSC(RowReader):
         return np.full(len(rows), -(-self.stored_values // self.shape[0]), np.int64)
 
     def provenance(self) -> Provenance | None:
-        return self._at_first or self._later_provenance
-
-    @cached_property
-    def _later_provenance(self) -> Provenance | None:
-        with self._reopen() as (group, _):
-            return self._provenance_of(self._parts(group))
+        return self._at_first if self._version is None else for_a_copy([(self.name, self._version)])

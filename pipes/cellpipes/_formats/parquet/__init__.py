@@ -66,11 +66,11 @@ def read(source: Location | Parquet) -> Modality | None:
 def _find_files(location: Location) -> list[Location]:
     """Return a parquet file itself, or those in a folder's `data`, or else those in the folder."""
     if location.is_file():
-        file = location.file()
-        if file.size >= len(_MAGIC) and (start := file.read_many([0], [len(_MAGIC)])[0].tobytes()) == _MAGIC:
-            return [location]
+        with location.file().open() as stream:
+            if (start := stream.read(len(_MAGIC))) == _MAGIC:
+                return [location]
         # A web server may answer for a folder with a page that lists it.
-        if not location.is_remote or file.size < len(_MAGIC) or not start.startswith(b"<"):
+        if not location.is_remote or not start.startswith(b"<"):
             return []
     # A web server may refuse the listing of a folder that it lacks, which is an error for a glob.
     for folder in filter(Location.is_dir, (location / "data", location)):

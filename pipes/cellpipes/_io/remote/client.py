@@ -3,17 +3,20 @@
 import asyncio
 import errno
 import hashlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import datetime
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from cellpipes._errors import changed
+from cellpipes._errors import FileChangedError, changed
 from cellpipes._io import urls
 from cellpipes._io.file import File, FileStream
-from cellpipes._io.remote import drivers, retries, web
+from cellpipes._io.remote import buckets, drivers, retries, web
 from cellpipes._io.remote.drivers import Driver, is_hub
 from cellpipes._io.remote.retries import RefusedError, with_retries
 from cellpipes._io.remote.web import Version, WebResource
@@ -49,6 +52,17 @@ def _is_web(url: str) -> bool:
     return urls.is_http(url) or is_hub(url)
 
 
+def _version_in(info: dict[str, Any]) -> Version | None:
+    """Return the version in a driver's description of an object, or None for a folder."""
+    if info["type"] == "directory":
+        return None
+    tag = next(filter(None, map(info.get, _VERSION_KEYS)), "")
+    modified = info.get("LastModified") or info.get("last_modified") or info.get("mtime") or ""
+    if isinstance(modified, datetime):  # A listing may have the milliseconds, which a header has not.
+        modified = modified.replace(microsecond=0)
+    return Version(int(info["size"]), str(tag), modified=str(modified))
+
+
 async def in_thread(function: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, whose threads would keep Python from exiting while a server is down."""
     result: T = await asyncio.wrap_future(run_detached(function))
@@ -76,13 +90,7 @@ class Client:
         async def request(driver: Driver) -> Version | None:
             if _is_web(url):
                 return await web.describe(await self._resource(driver, url))
-            info = await _call(driver, "info", url)
-            if info["type"] == "directory":
-                return None
-            marks = (info.get(key) for key in _VERSION_KEYS)
-            tag = str(next((mark for mark in marks if mark), ""))
-            modified = str(info.get("LastModified") or info.get("last_modified") or info.get("mtime") or "")
-            return Version(int(info["size"]), tag, modified=modified)
+            return _version_in(await _call(driver, "info", url))
 
         return self._run([(url, request)])[0]
 
@@ -100,6 +108,10 @@ class Client:
 
     def entries(self, url: str) -> dict[str, bool] | None:
         """Return the names in a folder, and whether each is a folder; None if there is no such listing."""
+        return known_of(url, self._options).once("entries", partial(self._list, url))
+
+    def _list(self, url: str) -> dict[str, bool] | None:
+        listed: dict[str, Version] = {}
 
         async def request(driver: Driver) -> dict[str, bool] | None:
             if urls.is_http(url):
@@ -107,21 +119,28 @@ class Client:
             if is_hub(url):
                 return await in_thread(partial(drivers.list_hub_folder, driver, url))
             folder = driver._strip_protocol(url).rstrip("/") + "/"
-            names = {
-                entry["name"].removeprefix(folder).strip("/"): entry["type"] == "directory"
-                for entry in await _call(driver, "ls", url, detail=True)
-                if entry["name"].startswith(folder)
-            }
-            return {name: names[name] for name in names if name not in ("", ".", "..") and "/" not in name}
+            names = {}
+            for entry in await _call(driver, "ls", url, detail=True):
+                name = entry["name"].removeprefix(folder).strip("/")
+                if entry["name"].startswith(folder) and name not in ("", ".", "..") and "/" not in name:
+                    names[name] = entry["type"] == "directory"
+                    if buckets.is_bucket(url) and (version := _version_in(entry)):
+                        listed[name] = version
+            return names
 
-        return self._run([(url, request)])[0]
+        entries = self._run([(url, request)])[0]
+        for name, version in listed.items():
+            known_of(f"{url}/{name}", self._options).answers.setdefault("version", version)
+        return entries
 
     def fetch(self, ranges: Sequence[ByteRange], version: Version | None = None) -> list[bytes | None]:
-        """Fetch ranges from one store, with None for a missing object. A web server must have `version`."""
+        """Fetch ranges from one store, with None for a missing object. Answers must be of `version`."""
 
         async def request(url: str, start: int, stop: int | None, driver: Driver) -> bytes:
             if _is_web(url):
                 body = await web.fetch(await self._resource(driver, url), start, stop, version)
+            elif buckets.is_bucket(url):
+                body = await buckets.fetch(driver, url, web.spell_range(start, stop), version)
             elif start == 0 and stop is None:
                 body = await _call(driver, "cat_file", url)
             else:
@@ -208,13 +227,14 @@ def fetch_merged(
 class RemoteFile(File):
     """One version of a file in an object store or on a web server."""
 
-    def __init__(self, url: str, options: StorageOptions) -> None:
-        self.name, self._url, self._client = urls.shown(url), url, Client(options)
-        version = self._client.describe(url)
+    def __init__(self, url: str, client: Client, version: Version | None) -> None:
+        self.name, self._url, self._client = urls.shown(url), url, client
         if version is None:
             raise FileNotFoundError(errno.ENOENT, "No such file", self.name)
         self.size = version.size
-        self.version = f"{version.size} {version.tag} {version.modified}" if version.modified else None
+        # A weak tag does not promise the same bytes.
+        is_sure = version.modified or (version.tag and not version.tag.startswith("W/"))
+        self.version = f"{version.size} {version.tag} {version.modified}" if is_sure else None
         self._version = version
         self._download: Kept[str, Bytes] = Kept()
         self.keeps = None if version.tag and version.serves_ranges else "downloaded files"
@@ -231,7 +251,7 @@ class RemoteFile(File):
 
     def check(self) -> None:
         now = self._client.describe(self._url)
-        if now is None or now[:2] != self._version[:2]:
+        if now is None or (now.size, now.tag.strip('"')) != (self.size, self._version.tag.strip('"')):
             raise changed(self.name, "it was deleted" if now is None else "it was replaced")
 
     def open(self) -> BinaryIO:
@@ -257,10 +277,12 @@ class RemoteFile(File):
         try:
             pieces = fetch_merged(self._client, requests, self._version)
         except OSError as error:
-            if not isinstance(error, ConnectionError | PermissionError) and not _is_web(self.name):
+            if not isinstance(error, ConnectionError | PermissionError | FileChangedError) and not _is_web(
+                self.name
+            ):
                 self.check()  # A store refuses a range beyond the end of a file that has shrunk.
             raise
-        if not _is_web(self.name):  # There, each answer has shown its version.
+        if not _is_web(self.name) and not buckets.is_bucket(self.name):  # Their answers prove the version.
             self.check()
         return pieces
 
@@ -276,3 +298,45 @@ class RemoteFile(File):
             self._digest = digest
             self._download.put(self._url, whole, self.size)
         return whole
+
+
+class Known:
+    """What has been found out about one URL. Threads that race for an answer may each ask for it."""
+
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        self._url, self._client = url, Client(options)
+        self.answers: dict[str, Any] = {}
+
+    def once(self, question: str, ask: Callable[[], T]) -> T:
+        if question not in self.answers:
+            self.answers.setdefault(question, ask())
+        return cast(T, self.answers[question])
+
+    def version(self) -> Version | None:
+        return self.once("version", partial(self._client.describe, self._url))
+
+    def file(self) -> RemoteFile:
+        return self.once("file", lambda: RemoteFile(self._url, self._client, self.version()))
+
+    def is_no_folder(self) -> bool:
+        """Return True for an opened file, unless it may be a folder's marker or the page that lists one."""
+        return "file" in self.answers and self.file().open().read(1) not in (b"", b"<")
+
+
+_known: ContextVar[dict[tuple[str, str], Known] | None] = ContextVar("known", default=None)
+
+
+@contextmanager
+def asking_once() -> Iterator[None]:
+    """Within the block, each URL is described and listed once, however many formats ask about it."""
+    known = _known.get()
+    token = _known.set({} if known is None else known)
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def known_of(url: str, options: StorageOptions) -> Known:
+    known, new = _known.get(), Known(url, options)
+    return new if known is None else known.setdefault((url, repr(dict(options))), new)

@@ -19,6 +19,9 @@ from cellpipes._io.urls import StorageOptions
 # An fsspec filesystem, or a `WebClient` for a web URL.
 Driver: TypeAlias = Any
 
+S3, GOOGLE = ("s3", "s3a"), ("gs", "gcs")
+# As many as aiohttp allows. botocore's default of 10 would make the other requests wait.
+_S3_CONNECTIONS = 100
 # How the names of the providers' environment variables begin, and how those of proxies end.
 _PROVIDERS = ("AWS_", "AZURE_", "GOOGLE_", "HF_", "STORAGE_")
 _PROXIES = ("_proxy", "_PROXY")
@@ -58,10 +61,21 @@ def _make(protocol: str, options: dict[str, Any]) -> Driver:
     configured = fsspec.config.conf
     if protocol in ("http", "https"):
         return WebClient(configured.get("http", {}) | configured.get("https", {}) | options)
-    if protocol in ("gs", "gcs"):  # Or gcsfs would ignore `https_proxy`.
+    options |= {"skip_instance_cache": True, "use_listings_cache": False}
+    if protocol in GOOGLE:
+        # Not gcsfs's default class, which asks a bucket's type over gRPC. That aborts a forked worker.
+        from gcsfs.core import GCSFileSystem
+
         given = configured.get("gs", {}) | configured.get("gcs", {}) | options
+        # Or gcsfs would ignore `https_proxy`.
         options["session_kwargs"] = {"trust_env": True} | (given.get("session_kwargs") or {})
-    return fsspec.filesystem(protocol, **options | {"skip_instance_cache": True, "use_listings_cache": False})
+        return GCSFileSystem(**options)
+    if protocol in S3:
+        given = configured.get("s3", {}) | configured.get("s3a", {}) | options
+        options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS} | (
+            given.get("config_kwargs") or {}
+        )
+    return fsspec.filesystem(protocol, **options)
 
 
 def discard_driver(driver: Driver) -> None:

@@ -41,7 +41,7 @@ ATTEMPT_SECONDS = 120.0
 # Seconds before each further attempt, of which the last repeats: few for a dropped connection, then more.
 _PAUSES = (0.05, 0.2, 0.8, 3.0, 5.0, 10.0)
 # Rate limits are counted over minutes. A longer `Retry-After` means that the server is closed.
-_LONGEST_PAUSE = 600.0
+_LONGEST_PAUSE, _MOST_LONG_PAUSES = 600.0, 3
 # Seconds for which a server's last answer or outage tells what to expect of it.
 _REMEMBERED_SECONDS = 60.0
 # Seconds of failures after which the user is told why nothing moves.
@@ -77,11 +77,17 @@ def _requested_pause(error: BaseException | None) -> float | None:
     if then := parsedate_tz(text):
         now = parsedate_tz(headers.get("Date", ""))  # The server's clock, as ours may differ.
         return max(0.0, mktime_tz(then) - (mktime_tz(now) if now else time.time()))
-    return 0.0 if status == 429 else None
+    if status != 429:
+        return None
+    # As the Hugging Face Hub tells when its window of five minutes ends.
+    window = re.search(r";\s*r=0\s*;\s*t=([0-9]+)", headers.get("RateLimit", ""))
+    return float(window[1]) if window else 0.0
 
 
 def _answer_in(error: BaseException) -> tuple[int, Mapping[str, str]]:
     """Return the status and headers of the answer that a driver's error holds. The status is 0 for none."""
+    if type(error) is OSError and str(error).startswith("Forbidden:"):  # gcsfs keeps nothing else of it.
+        return 403, {}
     for each in (error, error.__cause__):
         response = getattr(each, "response", None)
         if isinstance(response, dict):  # botocore's, which s3fs gives as the cause.
@@ -107,7 +113,7 @@ def _is_transient(error: BaseException) -> bool:
     if not isinstance(error, Exception) or isinstance(error, final) or lacks_credentials(error):
         return False
     status = _answer_in(error)[0]
-    if status >= 400 and not is_transient_status(status):
+    if status >= 300 and not is_transient_status(status):
         return "RequestTimeout" in str(error.__cause__)  # S3 gives that the status 400.
     return getattr(error, "errno", None) != errno.EINVAL
 
@@ -142,7 +148,7 @@ def explain(error: Exception, url: str, options: StorageOptions) -> Exception:
     elif _is_transient(error):
         asked = f" It asks for a pause of {seconds:,.0f} s." if (seconds := _requested_pause(error)) else ""
         explained = ConnectionError(f"Could not read {url}: {str(shown) or type(error).__name__}{asked}")
-    elif anonymous and (isinstance(error, PermissionError) or _answer_in(error)[0] == 401):
+    elif anonymous and (isinstance(error, PermissionError) or _answer_in(error)[0] in (401, 403)):
         explained = PermissionError(
             f"Access to {url} is denied ({shown}). Check the name and the credentials.{if_public} If its "
             'requester pays, sign in and pass storage_options={"requester_pays": True}.'
@@ -188,7 +194,9 @@ class _Server:
         is_down = self._given_up > max(self.answered, now - _REMEMBERED_SECONDS)
         if is_down or (not has_worked and requested is None):
             return max(_waited(state), requested or 0) >= FIRST_RETRY_SECONDS
-        if _waited(state) < RETRY_SECONDS and (requested or 0) <= _LONGEST_PAUSE:
+        # Others behind the same address may use up a rate limit's next window too.
+        is_invited = bool(requested) and state.attempt_number <= _MOST_LONG_PAUSES
+        if (is_invited or _waited(state) < RETRY_SECONDS) and (requested or 0) <= _LONGEST_PAUSE:
             return False
         self._given_up = now
         return True
@@ -196,7 +204,8 @@ class _Server:
     def before_pause(self, state: "RetryCallState", *, host: str) -> None:
         now = time.monotonic()
         self.busy_until = max(self.busy_until, now + (_requested(state) or 0))
-        if _waited(state) >= _LOG_AFTER_SECONDS and now - self._reported > _REMEMBERED_SECONDS:
+        is_long = max(_waited(state), _requested(state) or 0) >= _LOG_AFTER_SECONDS
+        if is_long and now - self._reported > _REMEMBERED_SECONDS:
             self._reported = now
             _log.warning("%s is busy or down. cellpipes keeps trying for a few minutes.", host)
 

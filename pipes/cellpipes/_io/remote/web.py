@@ -6,6 +6,7 @@ whatever the server sends: a shorter range, the whole file, or bytes of a file t
 and `exists` take an outage for a missing file, which in a zarr store means a chunk of zeros.
 """
 
+import asyncio
 import atexit
 import os
 import re
@@ -13,6 +14,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
+from weakref import WeakValueDictionary
 
 from cellpipes._errors import changed
 from cellpipes._io import urls
@@ -43,6 +45,9 @@ _UNUSED = {
     *("max_paths", "same_scheme", "simple_links", "size_policy", "skip_instance_cache", "use_listings_cache"),
 }
 
+# By process and expired link.
+_renewals: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+
 
 class Version(NamedTuple):
     """What tells one version of a remote object from another."""
@@ -51,7 +56,7 @@ class Version(NamedTuple):
     # Empty if the server sends nothing that would differ for another file of this size.
     tag: str
     serves_ranges: bool = True
-    # When it was written. A tag may follow the content, and so miss that a zarr array was written again.
+    # When it was written, if the server tells.
     modified: str = ""
 
 
@@ -132,7 +137,7 @@ class WebResource(NamedTuple):
 async def _get(resource: WebResource, wanted: str | None) -> AsyncIterator["ClientResponse"]:
     """Ask for the range `wanted`, and raise for a failure an error whose type says whether to try again."""
     try:
-        async with await _ask_last_target(resource, wanted) or await _follow(resource, wanted) as reply:
+        async with await _ask(resource, wanted) as reply:
             _check_status(resource, reply)
             yield reply
     except Exception:
@@ -140,23 +145,40 @@ async def _get(resource: WebResource, wanted: str | None) -> AsyncIterator["Clie
         raise
 
 
-async def _ask_last_target(resource: WebResource, wanted: str | None) -> "ClientResponse | None":
-    """Skip the redirects. Servers refuse an expired link in many ways, so only success counts."""
-    if wanted and (target := resource.redirects.get(resource.url)):
-        reply = await resource.client.send(target, resource.url, wanted)
-        if reply.status == 206 or is_transient_status(reply.status):
-            return reply
-        reply.release()
+async def _ask(resource: WebResource, wanted: str | None) -> "ClientResponse":
+    """Skip the redirects if they have been followed before."""
+    if not wanted or not (target := resource.redirects.get(resource.url)):
+        return await _follow(resource, wanted)
+    if reply := await _ask_target(resource, target, wanted):
+        return reply
+    # One request gets a new link for all that found this one expired, since a service may ration them.
+    async with _renewals.setdefault((os.getpid(), target), asyncio.Lock()):
+        if (renewed := resource.redirects.get(resource.url, target)) == target:
+            return await _follow(resource, wanted)
+    return await _ask_target(resource, renewed, wanted) or await _follow(resource, wanted)
+
+
+async def _ask_target(resource: WebResource, target: str, wanted: str) -> "ClientResponse | None":
+    """Servers refuse an expired link in many ways, so only success counts."""
+    reply = await resource.client.send(target, resource.url, wanted)
+    if reply.status == 206 or is_transient_status(reply.status):
+        return reply
+    reply.release()
     return None
 
 
 async def _follow(resource: WebResource, wanted: str | None) -> "ClientResponse":
-    url = resource.url
+    url, is_hub = resource.url, "/resolve/" in resource.url
     for _ in range(_MOST_REDIRECTS + 1):
-        reply = await resource.client.send(url, resource.url, wanted)
+        # The Hugging Face Hub signs its link for just the range that it is sent, or else for all.
+        hides_range = bool(wanted) and is_hub and _is_same_origin(resource.url, url)
+        reply = await resource.client.send(url, resource.url, None if hides_range else wanted)
+        if hides_range and reply.status == 200:  # It serves this file itself.
+            reply.release()
+            reply = await resource.client.send(url, resource.url, wanted)
         if reply.status not in _REDIRECTS or "Location" not in reply.headers:
             resource.redirects.pop(resource.url, None)
-            if url != resource.url and reply.status == 206:
+            if (url != resource.url or is_hub) and reply.status == 206:
                 resource.redirects[resource.url] = url
                 if len(resource.redirects) > _MOST_REMEMBERED:
                     del resource.redirects[next(iter(resource.redirects))]
@@ -276,15 +298,19 @@ async def describe(resource: WebResource) -> Version | None:
         return Version(size, _tag(reply), serves_ranges=False, modified=modified)
 
 
+def spell_range(start: int, stop: int | None) -> str:
+    """Return a range as the header has it, or nothing for a whole object."""
+    if stop is not None:
+        return f"{start}-{stop - 1}"
+    return str(start) if start < 0 else f"{start}-" if start else ""
+
+
 async def fetch(resource: WebResource, start: int, stop: int | None, version: Version | None) -> bytes:
     """Return just the bytes `start:stop`, which must be of `version` if that is given.
 
     A version with no tag leaves it to the caller to check them.
     """
-    if stop is not None:
-        wanted = f"{start}-{stop - 1}"
-    else:
-        wanted = str(start) if start < 0 else f"{start}-" if start else ""
+    wanted = spell_range(start, stop)
     async with _get(resource, wanted) as reply:
         if version and (reply.status == 416 or (_tag(reply) and _tag(reply) != version.tag)):
             raise changed(resource.name, "it was replaced")

@@ -50,22 +50,35 @@ def direct_array(
             found = ChunkIndex(source, header, layout, bool(steps), dataset.maxshape[-1])
         except walker.UNSUPPORTED:
             return None
-        if isinstance(file, LocalFile) or count <= _FEW_CHUNKS or not found.can_be_read_in_part:
+        if is_found_lazily(file, found):
+            chunks = remote_chunks(file, found, part, may_fill)
+        else:
             chunks = ListedChunks(file, found.read_whole(source))
             if not may_fill and not chunks.table[0].all():
                 raise unfinished(header.name)
-        else:
-            chunks = _RemoteChunks(file, found, may_fill)
-            # An indptr is read whole at once, after a check of the room that it takes.
-            is_whole = part is not None and part.role == "indptr"
-            chunks.find(np.arange(count) if is_whole else np.array([0, count - 1]), ahead=False)
-            chunks.stored_bytes = int(chunks.table[1].sum()) if is_whole else None
     array = chunks.reader(header, steps)
     rows = min(header.shape[0], header.chunks[0], max(1, _COMPARED_BYTES // max(1, header.row_bytes)))
     # Ours reads first: it checks the headers of a corrupt chunk, which HDF5's filter plugins trust.
     if chunks.table[0, :1].any() and array.read_slice(0, rows).tobytes() != dataset[:rows].tobytes():
         return None
     return array
+
+
+def is_found_lazily(file: File, chunk_index: ChunkIndex) -> bool:
+    is_long = chunk_index.root.stop > _FEW_CHUNKS
+    return is_long and chunk_index.can_be_read_in_part and not isinstance(file, LocalFile)
+
+
+def remote_chunks(
+    file: File, chunk_index: ChunkIndex, part: SparsePart | None, may_fill: bool
+) -> ListedChunks:
+    """Return the chunks, with only the first and last branch of their index read."""
+    chunks, count = _RemoteChunks(file, chunk_index, may_fill), chunk_index.root.stop
+    # An indptr is read whole at once, after a check of the room that it takes.
+    is_whole = part is not None and part.role == "indptr"
+    chunks.find(np.arange(count) if is_whole else np.array([0, count - 1]), ahead=False)
+    chunks.stored_bytes = int(chunks.table[1].sum()) if is_whole else None
+    return chunks
 
 
 def hdf5_header(dataset: h5py.Dataset, name: str) -> Header:

@@ -1,7 +1,8 @@
-"""Groups and arrays that behave as h5py's do, for the h5ad files of a long list.
+"""Groups and arrays that behave as h5py's do, for remote h5ad files and those of a long list.
 
 Even through its low-level API, h5py takes over 10 ms for a file's 36,601 gene names, as it allocates each.
 These nodes read the classic HDF5 layout, which anndata writes, and get the names' bytes in about 1 ms.
+h5py would also hold its one lock while it waits for a server, so that no two files could be opened at once.
 Whatever they do not fully know, damage included, they hand to h5py: a node, an attribute or one read.
 """
 
@@ -147,13 +148,17 @@ class ClassicArray(ClassicNode):
         chunks, compression = self.chunks or self.shape, walker.compression_of(self.codecs)
         return Header(name, self.shape, self._stored_dtype, chunks, compression)
 
+    def chunk_index(self, name: str) -> ChunkIndex | None:
+        with suppress(*UNSUPPORTED):
+            return ChunkIndex(self.file.walker, self.header(name), self._layout, bool(self.codecs))
+        return None
+
     def chunk_table(self) -> Numbers | None:
         """Return the table of a `ChunkIndex`, or None unless every chunk is found."""
         if self.chunks is None:
             return np.array([[self._layout.address], [self._layout.size], [0]])
-        if self._table is None:
+        if self._table is None and (index := self.chunk_index(self.name)):
             with suppress(*UNSUPPORTED):
-                index = ChunkIndex(self.file.walker, self.header(self.name), self._layout, bool(self.codecs))
                 table = index.read_whole(self.file.walker)
                 self._table = table if np.count_nonzero(table[0]) == table.shape[1] else None
         return self._table

@@ -14,8 +14,14 @@ import numpy as np
 
 from cellpipes._errors import FileChangedError, reading
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.chunks import ListedChunks, direct_array, hdf5_header
-from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicFile, ClassicGroup
+from cellpipes._formats.containers.hdf5.chunks import (
+    ListedChunks,
+    direct_array,
+    hdf5_header,
+    is_found_lazily,
+    remote_chunks,
+)
+from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicFile, ClassicGroup, ClassicNode
 from cellpipes._formats.containers.hdf5.guards import guarding, load_filters_of
 from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Walker
 from cellpipes._formats.containers.matrices import SparsePart
@@ -41,6 +47,7 @@ class HDF5Container(Container):
 
     def __init__(self, file: File, options: OpenOptions) -> None:
         self.name, self.options, self._file = file.name, options, file
+        self.version = file.version and file.version + " filled" * options.fills_gaps
         # The names and paths of columns that have no gap. A long one is read in many slices.
         self._whole: set[tuple[str, str]] = set()
 
@@ -59,9 +66,9 @@ class HDF5Container(Container):
 
             classic = None
             # A file that this process is writing is of a subclass, and is left to h5py.
-            if self.options.is_in_long_list and type(file) is LocalFile:
+            if not isinstance(file, LocalFile) or (self.options.is_in_long_list and type(file) is LocalFile):
                 walker = Walker(file, stack.enter_context(file.open()))
-                stack.callback(file.check)
+                stack.callback(self._check)
                 with suppress(*UNSUPPORTED):
                     classic = ClassicFile(walker, h5py_root).node(walker.classic_root(), "/")
             # Other formats' readers expect h5py's own nodes.
@@ -71,7 +78,7 @@ class HDF5Container(Container):
     def _open_file(self) -> Iterator[h5py.File]:
         """Open the file with no guard for its strings, which is enough to read numbers."""
         file = self._file
-        file.check()
+        self._check()
         with ExitStack() as stack, reading(self.name):
             try:
                 if isinstance(file, LocalFile):
@@ -96,7 +103,11 @@ class HDF5Container(Container):
                     raise
                 raise _remote_link(f"An element of {self.name}") from error
             finally:
-                file.check()
+                self._check()
+
+    def _check(self) -> None:
+        if isinstance(self._file, LocalFile):  # A remote file's reads prove their version.
+            self._file.check()
 
     @contextmanager
     def column(self, node: Any, name: str, *, holds_names: bool = False) -> Iterator[Any]:
@@ -113,6 +124,11 @@ class HDF5Container(Container):
         fills = may_fill(part, self.options.fills_gaps)
         if not isinstance(node, ClassicArray):
             array = self._open_dataset(node, name, part, fills)
+        elif (index := node.chunk_index(name)) and is_found_lazily(self._file, index):
+            if fills:  # Only h5py knows the value to fill with.
+                array = self._open_dataset(node.in_h5py(), name, part, fills)
+            else:
+                array = remote_chunks(self._file, index, part, fills).reader(index.header, node.codecs)
         elif part is not None and part.role == "indptr" and (values := node.read(ALL_ROWS)) is not None:
             array = _ReadVector(node.header(name), values, self._file.version)
         elif (table := node.chunk_table()) is not None:
@@ -151,6 +167,7 @@ class HDF5Container(Container):
         if isinstance(self._file, LocalFile):
             return
         members = [node[member] for member in node] if is_group(node) else [node]
+        members = [member for member in members if not isinstance(member, ClassicNode)]
         with self.root() as root:
             if any(member.id.fileno != root["/"].id.fileno for member in members):
                 raise _remote_link(name)
@@ -245,8 +262,10 @@ def is_hdf5(stream: BinaryIO, size: int) -> bool:
     position = 0
     while position < min(size, 1 << 24):
         stream.seek(position)
-        if stream.read(len(SIGNATURE)) == SIGNATURE:
+        if (found := stream.read(len(SIGNATURE))) == SIGNATURE:
             return True
+        if position == 0 and found.startswith((b"PAR1", b"\x1f\x8b")):
+            return False  # In remote parquet or gzip, the search would take eight more requests.
         position = 2 * position or 512
     return False
 

@@ -39,8 +39,10 @@ def find_strings(words: Numbers, places: Array) -> bool:
 
 
 @kernel
-def _read_collection(descriptor: int, address: int) -> Numbers:
+def _read_collection(descriptor: int, fetched: Numbers, address: int) -> Numbers:
     """Return the words of a collection, or none if it is not there."""
+    if descriptor < 0:
+        return fetched[address // 8 : (address + fetched[address // 8 + 1]) // 8]
     words = np.zeros(2, np.int64)
     _pread(descriptor, words.ctypes.data, 16, address)
     size = words[1]
@@ -75,10 +77,11 @@ def _copy_run(
 
 
 @kernel
-def read_strings(descriptor: int, file_size: int, references: Array) -> Bytes:
+def read_strings(descriptor: int, fetched: Numbers, file_size: int, references: Array) -> Bytes:
     """Return strings of variable length, each followed by a zero byte, or nothing if any is not found.
 
     A reference is a row of four: the length, the halves of a collection's address, and a number there.
+    With no descriptor, the addresses are of whole collections in `fetched`, which has two words to spare.
     """
     total = 0
     for i in range(len(references)):
@@ -91,7 +94,7 @@ def read_strings(descriptor: int, file_size: int, references: Array) -> Bytes:
     while done < len(references):
         address = int(np.int64(references[done, 1]) | np.int64(references[done, 2]) << 32)
         if address not in addresses:
-            words = _read_collection(descriptor, address)
+            words = _read_collection(descriptor, fetched, address)
             places = np.zeros(len(words) // 2 + 1, np.uint32)
             bytes_read += 8 * len(words)
             # Where strings jump about among many collections, h5py's cache is the faster.

@@ -16,6 +16,7 @@ from cellpipes._formats.containers.hdf5 import kernels
 from cellpipes._io.file import File
 from cellpipes._io.local import LocalFile
 from cellpipes._matrix import codecs
+from cellpipes._types import Array, Numbers
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 UNSUPPORTED = (ValueError, LookupError, OverflowError, struct.error)
@@ -34,6 +35,9 @@ _GROUP_NODE, CHUNK_NODE, NODE_HEAD = 0, 1, 24
 _CLASSIC_SUPERBLOCK = SIGNATURE + b"\0\0\0\0\0\x08\x08"
 # Real headers have far fewer. This bounds what a damaged one can cost.
 _MOST_BLOCKS = 256
+# HDF5 lets a collection of short strings grow to this size.
+_USUAL_COLLECTION_BYTES = 64 << 10
+_NO_WORDS = np.empty(0, np.int64)
 # The type, size and flags of a message: in version 1, in version 2, and there with its place in order.
 _MESSAGE_HEADS = [struct.Struct(fields) for fields in ("<HHB3x", "<BHB", "<BHB2x")]
 # The flag of a message that is stored elsewhere.
@@ -56,7 +60,7 @@ class Walker:
 
     def __init__(self, file: File, stream: BinaryIO, base: int = 0) -> None:
         self.base, self.size = base, file.size - base
-        self._stream = stream
+        self._file, self._stream = file, stream
         self._descriptor = stream.fileno() if isinstance(file, LocalFile) else -1
 
     def read(self, address: int, length: int) -> bytes:
@@ -138,11 +142,30 @@ class Walker:
         return members
 
     def strings(self, references: bytes) -> bytes:
-        """Return the strings that these refer to, each followed by a zero byte. The file must be local."""
+        """Return the strings that these refer to, each followed by a zero byte."""
+        fetched = _NO_WORDS
+        if self._descriptor < 0:
+            references, fetched = self._fetch_collections(np.frombuffer(references, REFERENCE).copy())
         fields = np.frombuffer(references, "<u4").reshape(-1, 4)
-        found = kernels.read_strings(self._descriptor, self.size, fields)
+        found = kernels.read_strings(self._descriptor, fetched, self.size, fields)
         require(len(found) - np.count_nonzero(found) == len(fields))
         return found.tobytes()
+
+    def _fetch_collections(self, references: Array) -> tuple[bytes, Numbers]:
+        """Return the references as they point into the words of their collections, and those words."""
+        addresses, numbers = np.unique(references["collection"].astype(np.int64), return_inverse=True)
+        guesses = np.minimum(np.diff(addresses, append=self.size), _USUAL_COLLECTION_BYTES)
+        # Many come in one round of requests. One alone is usually in a block that the stream has.
+        starts = self._file.read_many(self.base + addresses, guesses) if len(addresses) > 1 else [None]
+        collections, places = [], [0]
+        for address, start in zip(addresses.tolist(), starts, strict=True):
+            stored = self.read(address, 16) if start is None else start.tobytes()
+            mark, size = struct.unpack_from("<qq", stored)
+            require(mark == kernels.COLLECTION and size % 8 == 0 and 16 <= size <= self.size - places[-1])
+            collections.append(stored[:size] if size <= len(stored) else self.read(address, size))
+            places.append(places[-1] + size)
+        references["collection"] = np.array(places)[numbers]
+        return references.tobytes(), np.frombuffer(bytearray().join([*collections, bytes(16)]), np.int64)
 
     def attribute(self, message: bytes) -> object:
         """Return the value as h5py does: a string, a numpy scalar or an array."""

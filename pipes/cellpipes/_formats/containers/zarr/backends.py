@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -18,7 +17,8 @@ from cellpipes._formats.containers.missing_chunks import ZarrFiles
 from cellpipes._io.file import File
 from cellpipes._io.local import LocalFile, Stamp
 from cellpipes._io.location import Location
-from cellpipes._io.remote.client import IN_FLIGHT, ByteRange, Client, fetch_merged
+from cellpipes._io.many import for_each_file
+from cellpipes._io.remote.client import ByteRange, Client, fetch_merged
 from cellpipes._io.remote.retries import RefusedError
 from cellpipes._matrix.checks import check_fits
 from cellpipes._matrix.matrix import Version
@@ -275,9 +275,8 @@ class RemoteBackend(ZarrBackend):
                 return None
 
         keys = list(files.keys(range(files.grid[0])))
-        with ThreadPoolExecutor(IN_FLIGHT) as threads:
-            found = zip(keys, threads.map(find, keys), strict=True)
-            versions = {key: file.version for key, file in found if file is not None}
+        found = zip(keys, for_each_file(find, keys, [self.name], "checking chunks"), strict=True)
+        versions = {key: file.version for key, file in found if file is not None}
         self.check()
         self._surveyed = frozenset(versions)
         files.check_listing(versions)  # A cache of it may have been made with missing_chunks="fill".

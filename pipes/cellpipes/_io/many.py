@@ -1,0 +1,46 @@
+"""The same work for each of many files, at once where they are remote."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from contextvars import copy_context
+from itertools import islice
+from typing import TypeVar
+
+from cellpipes._io.urls import is_url
+from cellpipes._runtime.threads import ThreadPool, is_pool_thread
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# Their threads mostly wait. At 30 ms a request, this many keep one core busy.
+_FILES_AT_ONCE = 32
+# Results that may wait for their turn, so that one slow file does not leave the threads idle.
+_AHEAD = 2 * _FILES_AT_ONCE
+_QUIET_SECONDS = 1.0
+
+
+def for_each_file(
+    work: Callable[[T], U], items: Sequence[T], names: Iterable[str], doing: str | None = None
+) -> Iterator[U]:
+    """Yield the result for each item, in order. If any of `names` is a URL, `work` runs on threads.
+
+    A progress bar then says what it is `doing`.
+    """
+    if len(items) < 2 or not any(map(is_url, names)):
+        yield from map(work, items)
+        return
+    from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
+
+    is_shown = doing is not None and is_watched() and not is_pool_thread()
+    options = {"unit": " files", "delay": _QUIET_SECONDS, "disable": not is_shown}
+    with (
+        closing(ThreadPool(min(_FILES_AT_ONCE, len(items)))) as threads,
+        progress_bar(total=len(items), desc=doing, **options) as bar,
+    ):
+        submitted = (threads.submit(copy_context().run, work, item) for item in items)
+        tasks = deque(islice(submitted, _AHEAD))
+        while tasks:
+            yield tasks.popleft().result()
+            tasks.extend(islice(submitted, 1))
+            bar.update()
