@@ -23,7 +23,7 @@ from cellpipes._formats.containers.hdf5.chunks import (
 )
 from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicFile, ClassicGroup, ClassicNode
 from cellpipes._formats.containers.hdf5.guards import guarding, load_filters_of
-from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Walker
+from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Seen, Walker
 from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._formats.containers.missing_chunks import check_end, check_written, is_written, may_fill
 from cellpipes._formats.containers.nodes import is_group
@@ -33,6 +33,7 @@ from cellpipes._imports import h5py
 from cellpipes._io.file import File
 from cellpipes._io.local import LocalFile, Stamp
 from cellpipes._matrix.arrays import Header, LibraryArray, StoredArray
+from cellpipes._runtime.kept import Kept
 from cellpipes._types import Array, Rows
 
 # The part of a superblock that holds its "open for writing" flag and its checksum.
@@ -40,6 +41,8 @@ _FLAG_BYTES = 48
 # The pieces that `_FileWithWriter` compares.
 _SAMPLES = 256
 _SAMPLE_BYTES = 64 << 10
+# What Python takes for an entry of `Seen`, besides its bytes.
+_ENTRY_BYTES = 180
 
 
 class HDF5Container(Container):
@@ -50,6 +53,7 @@ class HDF5Container(Container):
         self.version = file.version and file.version + " filled" * options.fills_gaps
         # The names and paths of columns that have no gap. A long one is read in many slices.
         self._whole: set[tuple[str, str]] = set()
+        self._kept: Kept[str, Seen] = Kept()
 
     @contextmanager
     def _open_root(self) -> Iterator[Any]:
@@ -67,12 +71,22 @@ class HDF5Container(Container):
             classic = None
             # A file that this process is writing is of a subclass, and is left to h5py.
             if not isinstance(file, LocalFile) or (self.options.is_in_long_list and type(file) is LocalFile):
-                walker = Walker(file, stack.enter_context(file.open()))
+                walker = Walker(
+                    file, stack.enter_context(file.open()), seen=stack.enter_context(self._seen())
+                )
                 stack.callback(self._check)
                 with suppress(*UNSUPPORTED):
                     classic = ClassicFile(walker, h5py_root).node(walker.classic_root(), "/")
             # Other formats' readers expect h5py's own nodes.
             yield classic if isinstance(classic, ClassicGroup) and "obs" in classic else h5py_root()
+
+    @contextmanager
+    def _seen(self) -> Iterator[Seen]:
+        """Keep what was read of a remote file's structure. That spares each later visit three requests."""
+        seen = dict(self._kept.get("seen") or {})
+        yield seen
+        if seen:
+            self._kept.put("seen", seen, sum(map(len, seen.values())) + _ENTRY_BYTES * len(seen))
 
     @contextmanager
     def _open_file(self) -> Iterator[h5py.File]:

@@ -8,7 +8,7 @@ import math
 import os
 import struct
 from functools import lru_cache
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -37,6 +37,8 @@ _CLASSIC_SUPERBLOCK = SIGNATURE + b"\0\0\0\0\0\x08\x08"
 _MOST_BLOCKS = 256
 # HDF5 lets a collection of short strings grow to this size.
 _USUAL_COLLECTION_BYTES = 64 << 10
+# Headers, groups and attributes are shorter than this.
+_SHORT_BYTES = 1024
 _NO_WORDS = np.empty(0, np.int64)
 # The type, size and flags of a message: in version 1, in version 2, and there with its place in order.
 _MESSAGE_HEADS = [struct.Struct(fields) for fields in ("<HHB3x", "<BHB", "<BHB2x")]
@@ -50,15 +52,23 @@ _FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blos
 _BLOSC_COMPRESSORS = dict(enumerate(("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")))
 
 
+# What has been read: by address and length, and strings by their references.
+Seen: TypeAlias = dict[tuple[int, int] | bytes, bytes]
+
+
 def require(condition: object, fault: str = "a structure is not as expected.") -> None:
     if not condition:
         raise ValueError(fault)
 
 
 class Walker:
-    """Reads an open file, on one thread. Addresses count from `base`, where the user block ends."""
+    """Reads an open file, on one thread. Addresses count from `base`, where the user block ends.
 
-    def __init__(self, file: File, stream: BinaryIO, base: int = 0) -> None:
+    The short structures and strings of a remote file are noted in `seen`, for a later visit.
+    """
+
+    def __init__(self, file: File, stream: BinaryIO, base: int = 0, seen: Seen | None = None) -> None:
+        self._seen = {} if seen is None else seen
         self.base, self.size = base, file.size - base
         self._file, self._stream = file, stream
         self._descriptor = stream.fileno() if isinstance(file, LocalFile) else -1
@@ -68,9 +78,11 @@ class Walker:
             found = None
         elif self._descriptor >= 0:  # The stream would fill its buffer, of megabytes on some file systems.
             found = os.pread(self._descriptor, length, self.base + address)
-        else:
+        elif (found := self._seen.get((address, length))) is None:
             self._stream.seek(self.base + address)
             found = self._stream.read(length)
+            if length <= _SHORT_BYTES:
+                self._seen[address, length] = found
         if found is None or len(found) != length:
             raise ValueError(f"byte {address:,} is not within the file, which may be truncated.")
         return found
@@ -143,9 +155,15 @@ class Walker:
 
     def strings(self, references: bytes) -> bytes:
         """Return the strings that these refer to, each followed by a zero byte."""
-        fetched = _NO_WORDS
-        if self._descriptor < 0:
-            references, fetched = self._fetch_collections(np.frombuffer(references, REFERENCE).copy())
+        if self._descriptor >= 0:
+            return self._strings_in(references, _NO_WORDS)
+        if (found := self._seen.get(references)) is None:
+            found = self._strings_in(*self._fetch_collections(np.frombuffer(references, REFERENCE).copy()))
+            if len(references) + len(found) <= _SHORT_BYTES:
+                self._seen[references] = found
+        return found
+
+    def _strings_in(self, references: bytes, fetched: Numbers) -> bytes:
         fields = np.frombuffer(references, "<u4").reshape(-1, 4)
         found = kernels.read_strings(self._descriptor, fetched, self.size, fields)
         require(len(found) - np.count_nonzero(found) == len(fields))
