@@ -24,13 +24,11 @@ VALUES = counts() + 1
 
 @pytest.fixture(params=["versions", "no versions"])
 def has_versions(request, monkeypatch):
-    """Make the web server send a time with each file's ETag, or not: a version needs both."""
+    """Make the web server's ETags weak, or not. A weak one does not promise the same bytes."""
     send = servers._Files.send_header
 
     def send_header(handler, name, value):
-        send(handler, name, value)
-        if name == "ETag" and request.param == "versions":
-            send(handler, "Last-Modified", "Thu, 01 Jan 2026 00:00:00 GMT")
+        send(handler, name, f"W/{value}" if name == "ETag" and request.param == "no versions" else value)
 
     monkeypatch.setattr(servers._Files, "send_header", send_header)
     return request.param == "versions"

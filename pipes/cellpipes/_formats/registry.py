@@ -86,7 +86,8 @@ def register(name: str, read: Reader) -> None:
         The format's name, for messages and `cellpipes inspect`.
     read
         Takes a `Location`, for a path or URL, or else the object that the user gave. It returns a `Modality`,
-        a dict of them by name, or None for what is not in this format. It runs before the built-in formats.
+        a dict of them by name, or None for what is not in this format. It runs before the built-in formats,
+        and on several threads at once for a list of URLs.
     """
     if not isinstance(name, str) or not callable(read):
         raise TypeError(f"register takes a name and a function, not {name!r} and {read!r}.")

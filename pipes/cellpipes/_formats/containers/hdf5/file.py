@@ -85,7 +85,7 @@ class HDF5Container(Container):
         """Keep what was read of a remote file's structure. That spares each later visit three requests."""
         seen = dict(self._kept.get("seen") or {})
         yield seen
-        if seen:
+        if seen and not self._file.keeps:  # A download is kept whole.
             self._kept.put("seen", seen, sum(map(len, seen.values())) + _ENTRY_BYTES * len(seen))
 
     @contextmanager
