@@ -258,7 +258,7 @@ def test_commands_print_no_signature(tmp_path, web, capsys):
         assert SIGNATURE not in printed
     assert main(["cache", f"rna={url}", url, str(tmp_path / "c")]) == 1
     with pytest.raises(SystemExit):
-        main(["inspect", url, url])
+        main(["inspect", url, f"--unknown={url}"])
     errors = capsys.readouterr().err
     assert errors.count("/x?token=***") == 2
     assert SIGNATURE not in errors
