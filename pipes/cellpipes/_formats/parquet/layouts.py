@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from cellpipes._formats.contract import Modality
 from cellpipes._formats.parquet import Parquet
-from cellpipes._formats.parquet.files import ParquetFile, ParquetTable, entry_type
+from cellpipes._formats.parquet.files import ParquetFile, ParquetTable, entry_type, map_files
 from cellpipes._formats.parquet.matrix import ListMatrix, Lists, Part, Vocabulary
 from cellpipes._io.location import Location
-from cellpipes._io.many import for_each_file
 
 _GENES = "gene_metadata.parquet"
 
@@ -107,7 +106,7 @@ def _open(first: ParquetFile, others: Sequence[Location], lists: Lists, barcode:
         return Part.of(file, lists) if file.group_rows.any() else None
 
     parts = [Part.of(first, lists)]
-    parts += filter(None, for_each_file(open_other, others, map(str, others), "opening"))
+    parts += filter(None, map_files(open_other, others, is_remote=any(each.is_remote for each in others)))
     files, matrix = [part.file for part in parts], ListMatrix(parts, lists)
     barcode = barcode or _stored_index(files)
     # A checkpoint knows data by its barcodes and features. This adds what those would not tell apart.
