@@ -40,6 +40,16 @@ def test_results_have_the_bits_of_one_process(files, alone, make):
         assert jobs.results(files) == alone
 
 
+@pytest.mark.slow
+def test_a_pca_of_many_passes_has_the_bits_of_one_process(files, monkeypatch):
+    monkeypatch.setattr("cellpipes._statistics.pca._MOST_FOR_ONE_PASS", 0)
+    pipe = cellpipes.open(files / "plain.h5ad").batch().select("X", range(300))
+    with cellpipes.parallel(wire := Wire(1)):
+        found = pipe.pca("X", 2, center=False)
+    assert len(wire.sizes) > 8
+    assert jobs.bits(found.loadings) == jobs.bits(pipe.pca("X", 2, center=False).loadings)
+
+
 def test_merged_parts_give_numpys_figures_and_each_cell_is_read_once(files):
     path, seen = files / "plain.h5ad", []
     pipe = cellpipes.open(path).batch(70).map(lambda batch: seen.extend(batch["index"].tolist()) or batch)
@@ -82,6 +92,16 @@ def test_a_cache_is_the_file_of_one_process_and_is_not_built_twice(files, tmp_pa
         {p.name: p.read_bytes() for p in (tmp_path / name).iterdir()} for name in ("divided", "alone")
     )
     assert divided == alone
+
+
+@pytest.mark.usefixtures("small_parts")
+def test_a_pipes_cache_keeps_the_totals_that_workers_found(files, tmp_path):
+    values = dense(anndata.read_h5ad(files / "plain.h5ad").X)
+    pipe = cellpipes.open(files / "plain.h5ad").batch().normalize("X", 1).select("X", range(200)).densify()
+    with cellpipes.parallel(wire := Wire(1)):
+        found = np.vstack([batch["X"] for batch in pipe.cache(tmp_path)])
+    assert len(wire.sizes) > 1
+    np.testing.assert_allclose(found, (values / values.sum(axis=1, keepdims=True))[:, :200], rtol=1e-6)
 
 
 @pytest.mark.usefixtures("small_parts")
