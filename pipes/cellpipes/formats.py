@@ -1,6 +1,7 @@
 """Formats that need arguments, and the protocol by which a third party adds one."""
 
 from cellpipes._formats.contract import Matrix, Modality
+from cellpipes._formats.count_tables import CSV
 from cellpipes._formats.fragments import Fragments
 from cellpipes._formats.hdf5_file import HDF5File, HDF5Matrix
 from cellpipes._formats.mtx import MatrixMarket
@@ -11,6 +12,7 @@ from cellpipes._io.file import File
 from cellpipes._io.location import Location
 
 __all__ = [
+    "CSV",
     "File",
     "Fragments",
     "HDF5File",

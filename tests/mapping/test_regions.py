@@ -165,6 +165,13 @@ def test_genes(tmp_path, dialect, has_gene_lines):
     assert places(everything) == [f"{chrom}:{start - 1}-{end}" for chrom, start, end, *_ in GENES]
 
 
+def test_a_gene_is_not_lost_to_spaces_or_capitals(tmp_path):
+    line = '1\tx\t{}\t1\t5\t.\t+\t.\tgene_id{}"{}";\n'
+    text = line.format("gene", " ", "A") + line.format(" Gene ", " ", "B") + line.format("gene", "\xa0", "C")
+    (tmp_path / "genes.gtf").write_text(text, "utf-16")
+    assert list(regions.genes(tmp_path / "genes.gtf").index) == ["A", "B", "C"]
+
+
 def test_bad_annotations(tmp_path):
     good = '1\tx\tgene\t1\t5\t.\t+\t.\tgene_id "G"; gene_type "lncRNA";\n'
     (path := tmp_path / "genes.gtf").write_text(good + "chr1\t1\t5\n")

@@ -282,7 +282,8 @@ def _matrix_report(found: Description) -> MatrixReport:
         compression=found.compression,
         stored_values=None if found.is_part else int(found.stored_values),
         values=kind_of_values(found.sample),
-        needs_repack=found.encoding in ("csc", "mtx") and bool(entries.converted_bytes > convert_limit()),
+        needs_repack=found.encoding in ("csc", "mtx", "csv")
+        and bool(entries.converted_bytes > convert_limit()),
     )
 
 

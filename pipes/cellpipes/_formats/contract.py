@@ -210,7 +210,7 @@ class Description:
 
     shape: tuple[int, int]
     dtype: np.dtype[Any]
-    # "csr", "csc", "dense", "mtx" or "table".
+    # "csr", "csc", "dense", "mtx", "csv" or "table".
     encoding: str
     compression: str | None
     stored_values: int

@@ -68,6 +68,7 @@ _BUILT_IN = (
         (_LOCATION, "tiledbsoma.ExperimentAxisQuery", "somacore.SOMAObject"),
         "TileDB-SOMA experiments",
     ),
+    _Format("CSV", "count_tables.modality", (_LOCATION, "cellpipes.formats.CSV"), "CSV or TSV counts"),
     _Format("fragments", "fragments.modality", ("cellpipes.formats.Fragments",)),
     _Format("AnnData", "anndata.objects", ("mudata.MuData", "anndata.AnnData"), takes_options=True),
 )

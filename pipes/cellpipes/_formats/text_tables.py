@@ -64,7 +64,7 @@ def read_text(location: Location) -> str:
     from bs4 import UnicodeDammit  # Here, so that `import cellpipes` does not wait for it.
 
     with reading(location.name), location.open_decompressed() as file:
-        text = UnicodeDammit(file.read(), user_encodings=_ENCODINGS).unicode_markup or ""
+        text = UnicodeDammit(file.read() or "", user_encodings=_ENCODINGS).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
 
 
@@ -92,7 +92,7 @@ def read_rows(text: str, titles: re.Pattern[str]) -> tuple[list[str], dict[int, 
 
     It has a header only if a field of that fits `titles`. Comments and totals are dropped, wherever they are.
     """
-    lines = text.split("\n")
+    lines = plain_text(text).split("\n")
     if (head := read_head(lines, titles)) is None:
         return [], {}, ""
     header = without_hash(head.header, titles) if not head.is_headless else []

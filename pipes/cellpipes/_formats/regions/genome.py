@@ -26,10 +26,10 @@ from cellpipes._matrix.columns import pairs_in_ranges
 # A human genome has 6 million tiles of 500 bases. With its name, a tile takes about 100 bytes.
 _MOST_TILES = 50_000_000
 _SIZES_TITLE = re.compile("(?P<name>chr|chrom|chromosome)|(?P<size>size|length)", re.IGNORECASE)
-# The types of a gene's own line. The last two are Ensembl's in GFF3.
-_GENE_TYPES = {"gene", "ncRNA_gene", "pseudogene"}
+# The types of a gene's own line, in lower case. The last two are Ensembl's in GFF3.
+_GENE_TYPES = {"gene", "ncrna_gene", "pseudogene"}
 # GTF writes `key "value";`, and GFF3 `key=value;`. A spreadsheet doubles the quotes.
-_ATTRIBUTE = re.compile(r'(\w+)[ =]+(?:"+([^"]*)"+|([^;"]*))')
+_ATTRIBUTE = re.compile(r'(\w+)[\s=]+(?:"+([^"]*)"+|([^;"]*))')
 
 
 def _whole(value: object, what: str, least: int) -> int:
@@ -146,10 +146,14 @@ def _read_genes(location: Location, *, whole_genes: bool) -> tuple[pd.DataFrame,
                 break
             if line.startswith(("#", '"#', "track ", "browser ")) or is_blank(line):
                 comments += [line] * (not found)
-            elif len(fields) < 9 or not whole_genes or fields[2] in _GENE_TYPES:
+            elif len(fields) < 9 or not whole_genes or _is_gene(fields[2]):
                 gene = _parse_gene(fields, f"Line {number} of {location.name}")
                 found += [gene] * bool(gene.gene_id)
     return pd.DataFrame(found, columns=_Gene._fields), "".join(comments)
+
+
+def _is_gene(kind: str) -> bool:
+    return kind.strip().lower() in _GENE_TYPES
 
 
 def _parse_gene(fields: list[str], where: str) -> _Gene:
@@ -164,6 +168,6 @@ def _parse_gene(fields: list[str], where: str) -> _Gene:
     def first_of(*keys: str) -> str:
         return next((given[key] for key in keys if given.get(key)), "")
 
-    gene_id = first_of("gene_id", "ID") if fields[2] in _GENE_TYPES else first_of("gene_id")
+    gene_id = first_of("gene_id", "ID") if _is_gene(fields[2]) else first_of("gene_id")
     name, biotype = first_of("gene_name", "Name", "gene"), first_of("gene_type", "gene_biotype", "biotype")
     return _Gene(fields[0].strip(), first - 1, last, fields[6].strip(), gene_id, name or gene_id, biotype)

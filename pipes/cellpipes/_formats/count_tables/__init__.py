@@ -1,0 +1,41 @@
+"""Dense tables of counts in text, as GEO, BD Rhapsody, MERSCOPE, CosMx and Single Cell Portal give them."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from cellpipes._io.location import PathOrURL, is_location
+from cellpipes._io.urls import hide_signatures
+
+
+@dataclass(frozen=True)
+class CSV:
+    """A dense table of counts for `cellpipes.open`, where its names do not show what it holds.
+
+    Parameters
+    ----------
+    path
+        The path or URL of a CSV or TSV file, plain or gzipped.
+    rows
+        What the table's rows are. By default barcodes, Ensembl ids or the first column's title show it.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> import cellpipes
+    >>> pd.DataFrame({"first": [0, 3, 1], "second": [5, 0, 0]}, ["CD4", "CD8A", "CD19"]).to_csv("counts.csv")
+    >>> len(cellpipes.open(cellpipes.formats.CSV("counts.csv", rows="features")))
+    2
+    """
+
+    path: PathOrURL
+    _: KW_ONLY
+    rows: Literal["cells", "features"] | None = None
+
+    def __repr__(self) -> str:
+        return hide_signatures(f"CSV(path={self.path!r}, rows={self.rows!r})")
+
+    def __post_init__(self) -> None:
+        if not is_location(self.path):
+            raise TypeError(f"CSV takes the path of a file, not a {type(self.path).__name__}.")
+        if self.rows not in (None, "cells", "features"):
+            raise ValueError(f'rows= must be "cells" or "features", not {self.rows!r}.')
