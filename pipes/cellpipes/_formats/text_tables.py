@@ -64,7 +64,8 @@ def read_text(location: Location) -> str:
     from bs4 import UnicodeDammit  # Here, so that `import cellpipes` does not wait for it.
 
     with reading(location.name), location.open_decompressed() as file:
-        text = UnicodeDammit(file.read() or "", user_encodings=_ENCODINGS).unicode_markup or ""
+        # Given no bytes, it would log that it could not decode them.
+        text = UnicodeDammit(file.read() or b"\n", user_encodings=_ENCODINGS).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
 
 
