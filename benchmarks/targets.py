@@ -71,6 +71,8 @@ TARGETS = [
     ),
     Target("writing", "`write`", 0.5, ("anndata's `write_h5ad`",)),
     Target("writing", "`write`, ten times the cells", 1.5, ("`write`",), field="memory", at_most=True),
+    Target("count-tables", OURS, 1, ("pandas",)),
+    Target("count-tables", OURS, 0.5, ("pandas",), field="memory", at_most=True),
     Target("fragments", OURS, 5, ("SnapATAC2",)),
     Target("fragments", f"{OURS}, ten times the fragments", 1.25, (OURS,), field="memory", at_most=True),
     Target("parallel", "`statistics`, 2 ranks", 1.7, ("`statistics`, one rank alone",)),

@@ -7,6 +7,7 @@ from benchmarks.race import race
 from benchmarks.studies import (
     atlas,
     beyond_memory,
+    count_tables,
     fragments,
     latency,
     launches,
@@ -44,6 +45,7 @@ STUDIES = [
     parquet.STUDY,
     summaries.STUDY,
     writing.STUDY,
+    count_tables.STUDY,
     fragments.STUDY,
     parallel.STUDY,
     *latency.STUDIES,
