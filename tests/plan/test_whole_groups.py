@@ -28,16 +28,19 @@ def file_sizes(n_files, median):
 
 
 @pytest.mark.parametrize(
-    ("n_files", "median", "held", "most_decodes", "window"),
+    ("n_files", "median", "held", "most_decodes", "in_order", "at_random", "window"),
     [
-        (1000, 200, 1, 2, None),
-        (600, 1500, COUNTS, 2, None),
-        (300, 6000, COUNTS, 5, None),
-        (300, 6000, 1, 18, None),
-        (300, 6000, 1, 4.5, 400_000),
+        (1000, 200, 1, 2, 0.99, 0.98, None),
+        (600, 1500, COUNTS, 2, 0.99, 0.98, None),
+        (600, 1500, 1, 4.5, 0.99, 0.98, None),
+        (300, 6000, COUNTS, 5, 0.99, 0.98, None),
+        (300, 6000, 1, 5, 0.95, 0.9, None),
+        (300, 6000, 1, 4.5, 0.99, 0.98, 400_000),
     ],
 )
-def test_files_are_seldom_decoded_and_mix_well(n_files, median, held, most_decodes, window):
+def test_files_are_seldom_decoded_and_mix_well(
+    n_files, median, held, most_decodes, in_order, at_random, window
+):
     sizes = file_sizes(n_files, median)
     order, file_of = default_order(sizes, window=window, held=held), np.repeat(np.arange(n_files), sizes)
     assert order.window == window or order.window * ROW_BYTES * held <= 1.5 * 2**30
@@ -52,8 +55,8 @@ def test_files_are_seldom_decoded_and_mix_well(n_files, median, held, most_decod
     uniform = random.integers(0, len(file_of), (len(batches), 256))
     # Each file has one of 14 labels.
     for labels, share in (
-        (np.arange(n_files) * 14 // n_files, 0.99),
-        (random.integers(0, 14, n_files), 0.98),
+        (np.arange(n_files) * 14 // n_files, in_order),
+        (random.integers(0, 14, n_files), at_random),
     ):
         ours, best = (
             np.mean([entropy(np.bincount(labels[file_of[batch]])) for batch in some])

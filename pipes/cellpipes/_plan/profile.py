@@ -63,6 +63,10 @@ _STORED_GROUPS = 16
 # Groups that are decoded whole are files, and often have one label each. This many mix 14 labels to 98%,
 # in any order of the files and however their sizes vary.
 _WHOLE_GROUP_LANES = 176
+# How often an epoch may decode such a group, for the sake of mixing more of them.
+_MOST_DECODES = 4
+# Groups so large that a window would mix fewer than this are decoded more often still.
+_FEWEST_LANES = 16
 
 
 class Access(enum.Enum):
@@ -204,12 +208,13 @@ def _group_block(profile: ReadProfile, edges: Rows, window: int | None) -> int:
 
 
 def _whole_group_block(edges: Rows, room: int) -> int:
-    """Blocks are whole groups if each lane has room for one. Otherwise a group is decoded for each."""
+    """A window can take all of a few groups, which is faster, or a part of many, which mixes better."""
     cells, group = int(edges[-1]), _usual_size(edges)
     if cells <= min(room, _WHOLE_GROUP_LANES * group):
         block = cells // _BLOCKS_IN_SMALL_DATA
     else:
-        block = min(room // _WHOLE_GROUP_LANES, group)
+        block = max(room // _WHOLE_GROUP_LANES, -(-group // _MOST_DECODES))
+        block = min(block, group, room // _FEWEST_LANES)
     return max(block, min(2, room))
 
 
