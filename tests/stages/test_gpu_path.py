@@ -305,6 +305,7 @@ def require_a_real_card():
 def test_memory_is_bounded_while_the_host_runs_ahead(monkeypatch, packed):
     require_a_real_card()
     monkeypatch.setattr(streams, "_MOST_BYTES_AHEAD", 4 << 20)
+    monkeypatch.setattr(transfer, "_LAUNCH_BYTES", 16 << 20)
     pipe = cells().cache().sample(600_000 if packed else 30_000, seed=0).batch(250)
     pipe = pipe.to("cuda").densify() if packed else pipe.densify().pin().to("cuda")
     with pipe.loader(threads=2) as loader:
