@@ -37,8 +37,8 @@ from cellpipes._values.tensors import TORCH_TYPES, batch_dtype
 
 Decode: TypeAlias = Callable[[DeviceRows, CellNumbers], CSR | torch.Tensor]
 
-# About the memory that a series of torch operations takes for each entry: eight arrays of wide numbers.
-TORCH_BYTES = 64
+# The memory that torch operations take for each entry. On the CPU, the token stages peak at about 115 bytes.
+TORCH_BYTES = 128
 # The kernel's results for each type, and how far they may lie from torch's. Others must be equal.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Rows for the check: empty, short enough for long gaps, and longer than the kernel's block.
