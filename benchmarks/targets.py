@@ -77,6 +77,8 @@ TARGETS = [
     Target("fragments", f"{OURS}, ten times the fragments", 1.25, (OURS,), field="memory", at_most=True),
     Target("parallel", "`statistics`, 2 ranks", 1.7, ("`statistics`, one rank alone",)),
     Target("parallel", "`statistics`, 2 Dask workers", 1.7, ("`statistics`, one Dask worker alone",)),
+    Target("whole-job", OURS, 4, ("scanpy, in memory",)),
+    Target("whole-job", OURS, 6, ("scanpy, on Dask",)),
     Target("scvi-tools", "SCVI, on cellpipes", 1, ("SCVI, on its own loader",)),
     Target("scvi-tools", "PEAKVI, on cellpipes", 1, ("PEAKVI, on its own loader",)),
     Target("compiling", "Compiling, which is the difference", 8, field="seconds", at_most=True),

@@ -21,6 +21,7 @@ from benchmarks.studies import (
     scvi_tools,
     summaries,
     ten_million,
+    whole_job,
     writing,
 )
 from benchmarks.study import Study
@@ -44,6 +45,7 @@ STUDIES = [
     *screens.STUDIES,
     parquet.STUDY,
     summaries.STUDY,
+    whole_job.STUDY,
     writing.STUDY,
     count_tables.STUDY,
     fragments.STUDY,
