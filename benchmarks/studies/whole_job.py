@@ -101,7 +101,9 @@ def run(data: Datasets) -> list[Row]:
     found = {label: in_fresh_process(partial(_time, job, path, repeats)) for label, job in jobs.items()}
     for label in (IN_MEMORY, ON_DASK):
         require_agreement(label, found[OURS][1], found[label][1])
-    return [Row(label, speed=5 * data.scale.cells / taken, seconds=taken) for label, (taken, _) in found.items()]
+    return [
+        Row(label, speed=5 * data.scale.cells / taken, seconds=taken) for label, (taken, _) in found.items()
+    ]
 
 
 STUDY = Study(

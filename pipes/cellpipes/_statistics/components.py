@@ -37,9 +37,6 @@ from cellpipes._values import csr
 from cellpipes._values.containers import with_items
 from cellpipes._values.csr import CSR
 
-# The kernels are fastest on a multiple of this many components.
-LANES = 16
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Components:
@@ -101,7 +98,7 @@ class DeferredScale(NamedTuple):
     def of_rows(self, rows: HostRows) -> HostRows:
         values = rows.data.reshape(-1, rows.width) if rows.is_dense else rows.data
         changes = self.changes(rows.indices, values, lambda table: table.values)
-        return rows._replace(data=changes.astype(rows.data.dtype).reshape(-1))
+        return rows._replace(data=changes.reshape(-1))
 
 
 def defer_scale(
@@ -209,7 +206,9 @@ class ProjectStage(OneMatrixStage):
         super().__init__(schema, key, out)
         # Copies, since the user may change the tables.
         self._names = components.loadings.columns.astype(str)
-        weights, mean = (np.array(each, np.float64) for each in (components.loadings, components.mean))
+        weights, mean = (
+            np.array(each, np.float64, order="C") for each in (components.loadings, components.mean)
+        )
         self._scale, self._is_trusted, self._n = scale, schema.is_complete, weights.shape[1]
         self.printed, self.checkpointed = [f"{self._n} components"], [rounded_digest(weights.ravel(), mean)]
         matrix, patterns = schema.matrices.get(key), np.ones((1, len(mean)), bool)
@@ -223,7 +222,8 @@ class ProjectStage(OneMatrixStage):
         measured = np.vstack([np.zeros(len(mean), bool), patterns])
         self._row_of = ByPattern(schema, self, np.arange(1, len(measured)), zero_if_absent=True)
         self._measured, self._mean = PerFeature(measured), PerFeature(mean)
-        self._weights = PerFeature(np.pad(weights, [(0, 0), (0, -self._n % LANES)]))
+        # The kernel takes whole strips, which in float32 have twice the entries.
+        self._weights = PerFeature(np.pad(weights, [(0, 0), (0, -self._n % (2 * products.STRIP))]))
         self.arguments = {"loadings": self._weights.values[:, : self._n], "mean": mean, "names": self._names}
         # The scores of a row of zeros, for each pattern. BLAS would make their last bits depend on threads.
         of_zeros = -mean if scale is None else scale.of_zeros.values - mean
@@ -256,8 +256,8 @@ class ProjectStage(OneMatrixStage):
             return table.on(torch.device("cpu"), dtype).numpy()
 
         weights, measured, scale = load(self._weights), self._measured.values, self._scale
-        rows = rows._replace(data=rows.data.astype(weights.dtype, copy=False))
         rows, scores = rows if scale is None else scale.of_rows(rows), load(self._offsets)[patterns]
+        rows = rows._replace(data=rows.data.astype(weights.dtype, copy=False))
         if rows.is_dense and scale is None:  # Subtracting first loses nothing to a large mean.
             values, scores[:] = rows.data.reshape(-1, rows.width) - load(self._mean), 0
             if not measured[np.unique(patterns)].all():

@@ -10,18 +10,18 @@ import itertools
 import numbers
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import listing
-from cellpipes._imports import pd, scipy
+from cellpipes._imports import pd
 from cellpipes._runtime.machine import format_bytes, free_memory
-from cellpipes._runtime.resources import Resources
+from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._statistics import products
-from cellpipes._statistics.components import LANES, Components, DeferredScale, defer_scale
+from cellpipes._statistics.components import Components, DeferredScale, defer_scale
 from cellpipes._statistics.features import (
     feature_names,
     label_rows,
@@ -48,8 +48,6 @@ _FIRST_STEPS, _MOST_PASSES = 4, 500
 _MOST_LOSS = 1e6
 # A variance below these shares of the mean square is lost in float64's values, or in their sums of squares.
 _UNSEEN_IN_VALUES, _UNSEEN_IN_SQUARES = 1e-27, 1e-11
-# From this share of non-zeros, the kernel for dense rows is the faster.
-_DENSE_SHARE = 0.4
 # A thread's share of a batch must outweigh waking it.
 _FEWEST_VALUES_IN_PART = 10_000
 # Loadings that differ by less than this share count as equally large, lest rounding choose a sign.
@@ -70,7 +68,7 @@ def pca(pipe: IterDataPipe[Any], key: str, n: int, center: bool, seed: int) -> C
     if (n_cells := 0 if found is None else int(found.cells.sum())) < max(n + center, 2):
         raise ValueError(f"{n_cells} cells have {key!r}, which is too few for {n} components.")
     assert found is not None
-    names = feature_names(pipe, over, len(found.totals))
+    names = feature_names(pipe, over, len(found.squares))
     if not np.isfinite(found.squares).all():
         raise ValueError(
             f"{key!r} has NaN, infinite or huge values in {listing(names[~np.isfinite(found.squares)], 3)}. "
@@ -79,11 +77,11 @@ def pca(pipe: IterDataPipe[Any], key: str, n: int, center: bool, seed: int) -> C
     patterns = summing.coverage.patterns_for(len(names))
     n_measured = np.einsum("p,pf->f", found.cells, patterns)
     of_zeros = np.zeros(len(names)) if scale is None else scale.of_zeros.values
-    shift = -found.totals.sum(axis=1) / np.maximum(n_measured, 1) if center else of_zeros
+    shift = -found.totals.sum(axis=0) / np.maximum(n_measured, 1) if center else of_zeros
     multiplying = _Multiply(over, scale, patterns * shift)
 
     with _one_blas_thread():
-        values, vectors, total = _decompose(found, multiplying, n, random)
+        values, vectors, total = _decompose(found, summing.order(len(names)), multiplying, n, random)
     order = np.argsort(-values, kind="stable")
     values, vectors = values[order].clip(min=0), vectors[:, order]
     largest = (np.abs(vectors) >= (1 - _TIE) * np.abs(vectors).max(axis=0)).argmax(axis=0)
@@ -113,7 +111,7 @@ def _require_room(key: str, n: int, width: int) -> None:
         raise ValueError(
             f"{key!r} has {width} features, which is too few for {n} components. Pass a lower n."
         )
-    needed = 8 * width * (3 * width if _takes_one_pass(n, width) else _COPIES * n)
+    needed = 8 * width * (2 * width if _takes_one_pass(n, width) else _COPIES * n)
     if needed > (free := free_memory()):
         raise MemoryError(
             f".pca() would take {format_bytes(needed)} for {n:,} components of {width:,} features, and "
@@ -129,14 +127,13 @@ class _OverRows(Reduction[Any]):
 
     def prepare(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         rows, _, pattern_of, _ = label_rows(self.over, self.coverage, None, batch, info, resources)
-        values = rows.data.astype(np.float64, copy=False)  # Products of float32 would be rounded.
         if (pattern_of < 0).any():
-            values = np.where((pattern_of >= 0).repeat(np.diff(rows.indptr)), values, 0)
-        rows = rows._replace(data=values)
-        return self._prepare(rows if self._scale is None else self._scale.of_rows(rows), pattern_of)
+            rows = rows._replace(data=np.where((pattern_of >= 0).repeat(np.diff(rows.indptr)), rows.data, 0))
+        rows = rows if self._scale is None else self._scale.of_rows(rows)
+        return self._prepare(rows, pattern_of.astype(np.int64), resources)
 
     @abstractmethod
-    def _prepare(self, rows: HostRows, pattern_of: Array) -> Any:
+    def _prepare(self, rows: HostRows, pattern_of: Array, resources: Resources) -> Any:
         """Go on from the sparse part, and each row's pattern, which is -1 if it lacks the matrix."""
 
     def merge(self, earlier: Any, later: Any) -> Any:
@@ -146,16 +143,12 @@ class _OverRows(Reduction[Any]):
         return earlier
 
 
-def _add_transposed(rows: HostRows, dense: Array, out: Array, part: slice) -> None:
-    products.multiply_transposed(rows, dense, part.start, part.stop, np.empty(rows.n_rows, np.int64), out)
-
-
 class _ColumnSums(NamedTuple):
     squares: Array
-    # Features by patterns, and each pattern's number of cells.
+    # Patterns by features, and each pattern's number of cells.
     totals: Array
     cells: Array
-    # The upper triangle of the sparse part's X'X. It is empty if that is too large.
+    # The sparse part's X'X, as `products.add_gram` keeps it. It is empty if that is too large.
     gram: Array
 
 
@@ -164,59 +157,58 @@ class _SumColumns(_OverRows):
         super().__init__(over, scale)
         self._n, width = n, likely_width(over)
         self.n_bytes = 8 * width * (width * _takes_one_pass(n, width) + len(self.coverage.patterns) + 1)
+        self._order = None
+        if over.schema.is_complete and _takes_one_pass(n, width):
+            # The first batch tells which columns are dense. Their order changes the speed, and no bit.
+            with closing(over.batches((), range(1), 1)) as batches:
+                for batch in itertools.islice(batches, 1):
+                    counts = np.bincount(over.host_rows(batch, DEFAULT_RESOURCES).indices, minlength=width)
+                    self._order = np.argsort(-counts, kind="stable")
 
-    def _prepare(self, rows: HostRows, pattern_of: Array) -> Any:
-        present, cells = np.unique(pattern_of[pattern_of >= 0], return_counts=True)
-        is_member = np.equal.outer(pattern_of, present).astype(np.float64)
-        totals, squares = np.zeros((rows.width, len(present))), np.zeros((rows.width, 1))
-        _add_transposed(rows, is_member, totals, slice(0, rows.width))
+    def order(self, width: int) -> Array:
+        return np.arange(width) if self._order is None else self._order
+
+    def _prepare(self, rows: HostRows, pattern_of: Array, resources: Resources) -> Any:
+        present, places, cells = np.unique(pattern_of, return_inverse=True, return_counts=True)
+        squares, totals = np.zeros(rows.width), np.zeros((len(present), rows.width))
+        products.sum_columns(rows, places, totals, squares)
+        blocks = None
         if _takes_one_pass(self._n, rows.width):
-            return rows, present, cells, totals, 0, _gram_kernel(rows)
-        with np.errstate(over="ignore"):  # It is reported once the pass is over.
-            squared = rows._replace(data=rows.data**2)
-        _add_transposed(squared, np.ones((rows.n_rows, 1)), squares, slice(0, rows.width))
-        return rows, present, cells, totals, squares[:, 0], None
+            blocks = (
+                np.zeros((-(-rows.n_rows // products.BLOCK_ROWS), rows.width + 1), np.int64),
+                resources.allocate(rows.data.shape, np.dtype(np.uint16)),
+                resources.allocate(rows.data.shape, rows.data.dtype),
+            )
+            products.transpose_blocks(rows, np.argsort(self.order(rows.width)), *blocks)
+        counts = present >= 0
+        return squares, present[counts], totals[counts], cells[counts], blocks
 
     def add(self, found: _ColumnSums | None, prepared: Any, resources: Resources) -> _ColumnSums:
-        rows, present, cells, totals, squares, add_lines = prepared
+        squares, present, totals, cells, blocks = prepared
+        width, n_patterns = len(squares), len(self.coverage.patterns)
+        n_strips = -(-width // products.STRIP) if blocks else 0
         if found is None:
             if not self.over.schema.is_complete:
-                _require_room(self.over.key, self._n, rows.width)
-            shape, side = (rows.width, len(self.coverage.patterns)), rows.width if add_lines else 0
-            cells_by_pattern = np.zeros(shape[1], np.int64)
+                _require_room(self.over.key, self._n, width)
+            gram = products.aligned_zeros(n_strips, width, products.STRIP)
             found = _ColumnSums(
-                np.zeros(rows.width), np.zeros(shape), cells_by_pattern, np.zeros((side, side))
+                np.zeros(width), np.zeros((n_patterns, width)), np.zeros(n_patterns, int), gram
             )
-        require_one_width(rows.width, len(found.squares))
-        found.cells[present] += cells
-        found.totals[:, present] += totals
+        require_one_width(width, len(found.squares))
         found.squares[:] += squares
-        if add_lines:
-            # Long and short lines of the triangle alternate, so that the threads get equal shares.
-            lines, gram = (
-                np.stack([np.arange(rows.width), np.arange(rows.width)[::-1]], 1).ravel(),
-                found.gram,
-            )
-            parts = len(rows.data) // _FEWEST_VALUES_IN_PART
-            resources.split(lambda part: add_lines(lines[part], gram), rows.width, parts)
-            found.squares[:] = gram.diagonal()
+        found.totals[present] += totals
+        found.cells[present] += cells
+        if blocks:
+            # Long and short strips of the triangle alternate, so that the threads get equal shares.
+            strips, gram = np.stack([np.arange(n_strips), np.arange(n_strips)[::-1]], 1).ravel(), found.gram
+            ends, rows, values = blocks
+
+            def add_strips(part: slice) -> None:
+                panel = products.aligned_zeros(products.BLOCK_ROWS, products.STRIP)
+                products.add_gram(ends, rows, values, strips[part], panel, gram)
+
+            resources.split(add_strips, n_strips, len(values) // _FEWEST_VALUES_IN_PART)
         return found
-
-
-def _gram_kernel(rows: HostRows) -> Callable[[Array, Array], None]:
-    """Return a function that adds these rows to some lines of X'X."""
-    shape = rows.n_rows, rows.width
-    if rows.is_dense:
-        dense = rows.data.reshape(shape)
-    elif len(rows.data) > _DENSE_SHARE * rows.n_rows * rows.width:
-        dense = scipy.sparse.csr_array((rows.data, rows.indices, rows.indptr), shape).toarray()
-    else:
-        places = scipy.sparse.csr_array((np.arange(len(rows.data)), rows.indices, rows.indptr), shape).tocsc()
-        by_column = tuple(
-            each.astype(np.int64, copy=False) for each in (places.indptr, places.indices, places.data)
-        )
-        return lambda lines, gram: products.add_sparse_gram(rows, by_column, lines, gram)
-    return lambda lines, gram: products.add_dense_gram(dense, lines, gram)
 
 
 class _Multiply(_OverRows):
@@ -228,7 +220,7 @@ class _Multiply(_OverRows):
 
     def __call__(self, vectors: Array) -> Array:
         count = vectors.shape[1]
-        self._vectors = np.ascontiguousarray(np.pad(vectors, [(0, 0), (0, -count % LANES)]))
+        self._vectors = products.in_strips(vectors)
         # The last row is for cells that lack the matrix.
         self._offsets = np.pad(self.background @ self._vectors, [(0, 1), (0, 0)])
         self.n_bytes, self.n_passes = self._vectors.nbytes, self.n_passes + 1
@@ -239,32 +231,40 @@ class _Multiply(_OverRows):
         product, by_pattern = found
         return np.asarray(product[:, :count] + self.background.T @ by_pattern[:-1, :count])
 
-    def _prepare(self, rows: HostRows, pattern_of: Array) -> Any:
+    def _prepare(self, rows: HostRows, pattern_of: Array, resources: Resources) -> Any:
         require_one_width(rows.width, len(self._vectors))
-        scores = self._offsets[pattern_of]
+        scores = products.in_strips(self._offsets[pattern_of])
         products.multiply(rows, self._vectors, np.zeros(rows.n_rows, np.int64), scores)
         return rows, pattern_of, scores
 
     def add(self, found: tuple[Array, Array] | None, prepared: Any, resources: Resources) -> Any:
         rows, pattern_of, scores = prepared
-        product, by_pattern = found or (np.zeros_like(self._vectors), np.zeros_like(self._offsets))
-        parts = len(rows.data) // _FEWEST_VALUES_IN_PART
-        resources.split(lambda part: _add_transposed(rows, scores, product, part), rows.width, parts)
+        product, by_pattern = found or (
+            products.aligned_zeros(*self._vectors.shape),
+            np.zeros_like(self._offsets),
+        )
+
+        def add_columns(part: slice) -> None:
+            places = np.zeros(rows.n_rows + 1, np.int64)
+            products.multiply_transposed(rows, scores, part.start, part.stop, places, product)
+
+        resources.split(add_columns, rows.width, len(rows.data) // _FEWEST_VALUES_IN_PART)
         for pattern in np.unique(pattern_of):
             by_pattern[pattern] += scores[pattern_of == pattern].sum(axis=0)
         return product, by_pattern
 
 
 def _decompose(
-    found: _ColumnSums, multiply: _Multiply, n: int, random: np.random.Generator
+    found: _ColumnSums, order: Array, multiply: _Multiply, n: int, random: np.random.Generator
 ) -> tuple[Array, Array, float]:
     """Return the `n` largest eigenvalues of Z'Z, their vectors, and its trace."""
     background, gram, uncentred = multiply.background, found.gram, found.squares.sum()
     # With the sparse part S, Z'Z is S'S + half @ background + the transpose of that.
-    half = found.totals + background.T * (found.cells / 2)
+    half = found.totals.T + background.T * (found.cells / 2)
     total = uncentred + 2 * np.vdot(half.T, background)
     if gram.size and uncentred <= _MOST_LOSS * total:
-        gram += np.hstack([half, background.T]) @ np.vstack([background, half.T])
+        gram = np.hstack([half, background.T]) @ np.vstack([background, half.T])
+        products.unpack_gram(found.gram, order, gram)
     elif gram.size:
         gram = multiply(np.eye(len(gram)))
         total = gram.trace()
