@@ -59,7 +59,7 @@ def _with_scanpy(data: anndata.AnnData) -> Result:
     data = data[:, data.var["highly_variable"]].copy()
     if is_lazy:
         data.X = data.X.persist()
-    scanpy.pp.pca(data, _N_COMPONENTS, svd_solver="covariance_eigh")
+    scanpy.pp.pca(data, _N_COMPONENTS)
     return data.var_names, pd.DataFrame(np.asarray(data.obsm["X_pca"]), data.obs_names)
 
 
@@ -109,10 +109,11 @@ def run(data: Datasets) -> list[Row]:
 STUDY = Study(
     "whole-job",
     "From counts to principal components",
-    "Each starts from a plain h5ad of 100,000 cells in the page cache. It takes QC figures, filters the cells, "
-    "chooses 2,033 genes by `seurat_v3`, normalises, logs, and finds 50 components and every cell's scores. "
-    "The time is the median of 2 runs, after one to warm up. scanpy uses `covariance_eigh`, and Dask its "
-    "threads and ten chunks. cellpipes and Dask keep the chosen genes in memory. The scores are compared.",
+    "Each starts from a plain h5ad of 100,000 cells in the page cache. It takes QC figures, filters the "
+    "cells, chooses 2,033 genes by `seurat_v3`, normalises, logs, and finds 50 components and every cell's "
+    "scores, which are compared. The time is the median of 2 runs, after one to warm up. scanpy has its "
+    "default solvers, which are its fastest here, and Dask has threads and ten chunks. cellpipes and Dask "
+    "keep the chosen genes in memory.",
     run,
     lambda data: data.path(_FILE),
 )
