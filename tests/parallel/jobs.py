@@ -49,7 +49,6 @@ def results(folder):
         "median": cells.batch().normalize("X").log1p("X").statistics("X"),
         "groups": joined.batch().normalize("X", 1e4).statistics("X", by="donor"),
         "map": mixed.shuffle(seed=1).batch(200).densify().map(with_noise).statistics("X"),
-        "pca": cells.batch().log1p("X").select("X", range(60)).pca("X", 3).loadings,
         "pca": joined.batch().log1p("X").select("X", range(0, 100, 3)).pca("X", 3).loadings,
         "one cell": cells.subset([7]).qc("X"),
         "no cell": cells.subset([]).qc("X"),

@@ -57,6 +57,7 @@ def assert_as_scanpy(pipe, data, n, tolerance):
     np.testing.assert_allclose(scores, expected, atol=tolerance * np.abs(expected).max())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("max_value", ["not scaled", None, 1.5])
 @pytest.mark.parametrize("source", ["simulated", "multiome_bmmc_rna_csc.h5ad"])
 def test_equals_scanpy(request, tolerance, source, max_value):
@@ -97,6 +98,7 @@ def test_lsi_equals_muon(shared_data, tolerance, source):
     np.testing.assert_allclose(scaled, data.obsm["X_lsi"] * signs, atol=30 * tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("form", ["sparse", "dense", "scaled", "filled by a map"])
 def test_unmeasured_features_and_absent_cells(parts, tolerance, form, center):
@@ -193,7 +195,7 @@ def test_the_stated_residual_holds_or_is_an_error(monkeypatch):
     loadings, variance = components.loadings.to_numpy(), components.variance.to_numpy()
     residuals = np.linalg.norm(values.T @ (values @ loadings) / 299 - loadings * variance, axis=0)
     assert residuals.max() <= 1e-4 * variance[-1]
-    monkeypatch.setattr("cellpipes._statistics.pca._MOST_PASSES", 10)
+    monkeypatch.setattr("cellpipes._statistics.pca._MOST_PASSES", 5)
     with pytest.raises(RuntimeError, match="did not converge"):
         pipe.pca("X", 3)
 

@@ -38,11 +38,11 @@ _NAME = "pca"
 # Up to this width, Z'Z is summed in one pass. It then takes 200 MB, and about ten seconds to decompose.
 _MOST_FOR_ONE_PASS = 5000
 # scipy's LOBPCG needs this many features for each component, and holds about this many copies of the result.
-_FEATURES_PER_COMPONENT, _COPIES = 5, 25
+_FEATURES_PER_COMPONENT, _COPIES = 7, 25
 # Iteration ends when each |Z'Z v - λ v| is below this share of the smallest λ, or of the largest, since
 # rounding hides all that is smaller.
 _RESIDUAL, _ROUNDING = 1e-4, 1e-10
-_FIRST_STEPS, _MOST_PASSES = 4, 500
+_FIRST_STEPS, _STEPS, _MOST_PASSES, _FEWEST_SPARE = 4, 25, 500, 4
 # Subtracting large means from sums of squares loses digits. With this much lost, Z'Z is summed again from
 # centred rows.
 _MOST_LOSS = 1e6
@@ -266,7 +266,7 @@ def _decompose(
         gram = np.hstack([half, background.T]) @ np.vstack([background, half.T])
         products.unpack_gram(found.gram, order, gram)
     elif gram.size:
-        gram = multiply(np.eye(len(gram)))
+        gram = multiply(np.eye(len(order)))
         total = gram.trace()
     # What is left of a constant matrix is rounding, in its centred values or in its sums of squares.
     if total <= uncentred * (_UNSEEN_IN_VALUES if gram.size else _UNSEEN_IN_SQUARES):
@@ -287,27 +287,32 @@ def _leading(upper: Array, n: int) -> tuple[Array, Array]:
 
 
 def _iterate(multiply: _Multiply, width: int, n: int, random: np.random.Generator) -> tuple[Array, Array]:
-    """Run LOBPCG, which takes a pass for each step. A short run first tells the size of the eigenvalues."""
+    """Run LOBPCG, which takes a pass for each step.
+
+    Spare vectors let the wanted ones converge in a third of the steps. scipy would wait for those too, so it
+    is stopped now and then. A short first run tells the size of the eigenvalues.
+    """
     from scipy.linalg import LinAlgWarning
     from scipy.sparse.linalg import lobpcg
 
-    vectors, bound, most = random.standard_normal((width, n)), np.finfo(np.float64).tiny, _FIRST_STEPS
-    for run in itertools.count():
-        if run > 1:
-            # LOBPCG breaks down if the rank of Z is below about 3 n. These vectors then span all its rows.
-            reached = multiply(random.standard_normal((width, 4 * n)))
-            basis = np.linalg.qr(np.hstack([vectors, reached]))[0]
-            vectors = basis @ _leading(basis.T @ multiply(basis), n)[1]
+    vectors = random.standard_normal((width, n + max(n // 4, _FEWEST_SPARE)))
+    bound, residual, steps = np.finfo(np.float64).tiny, np.inf, _FIRST_STEPS
+    while multiply.n_passes < _MOST_PASSES:
         with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
             # Its warnings say that it stopped early, which the residuals below show too.
             warnings.filterwarnings("ignore", "Exited|Failed at|eigh failed")
-            values, vectors = lobpcg(multiply, vectors, tol=bound, maxiter=most)
-        residual = np.linalg.norm(multiply(vectors) - vectors * values, axis=0).max()
-        bound = max(_RESIDUAL * values.min(), _ROUNDING * values.max())
+            values, vectors = lobpcg(multiply, vectors, tol=bound, maxiter=steps)
+        wanted = np.argsort(-values, kind="stable")[:n]
+        values, leading, earlier = values[wanted], vectors[:, wanted], residual
+        residual = np.linalg.norm(multiply(leading) - leading * values, axis=0).max()
+        bound, steps = max(_RESIDUAL * values[-1], _ROUNDING * values[0]), _STEPS
         if residual <= bound:
-            return values, vectors
-        if (most := _MOST_PASSES - multiply.n_passes) <= 0:
-            break
+            return values, leading
+        if residual > earlier / 2:
+            # LOBPCG breaks down if Z's rank is below three times its vectors. These then span all Z's rows.
+            reached = multiply(random.standard_normal((width, 3 * vectors.shape[1])))
+            basis = np.linalg.qr(np.hstack([vectors, reached]))[0]
+            vectors = basis @ _leading(basis.T @ multiply(basis), vectors.shape[1])[1]
     raise RuntimeError(
         f".pca() did not converge in {multiply.n_passes} passes: its residual is {residual / bound:.3g} "
         f"times the largest that it accepts. Pass a lower n, or keep at most {_MOST_FOR_ONE_PASS:,} "

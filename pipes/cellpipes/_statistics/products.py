@@ -1,7 +1,8 @@
 """Kernels for the products of a batch's rows with a dense matrix, and with themselves.
 
 All add multiples of short dense rows, *strips*, in vector registers. Each entry of a result gets its terms in
-one order, however the work is divided. On 2,000 genes, X'X is so four times as fast as with BLAS.
+one order, however the work is divided. With a sixth of the values non-zero, X'X is four times as
+fast as BLAS makes it from dense rows.
 """
 
 import math
@@ -157,10 +158,10 @@ def transpose_blocks(rows: HostRows, ranks: Array, ends: Array, cells: Array, va
         for i in range(first, stop):
             columns, row = row_of(rows, i)
             for k in range(row.size):
-                rank = np.uint64(ranks[np.uint32(columns[k])] + 1)
-                at = np.uint64(own[rank])
+                end = np.uint64(ranks[np.uint32(columns[k])] + 1)
+                at = np.uint64(own[end])
                 cells[at], values[at] = i - first, row[k]
-                own[rank] += 1
+                own[end] += 1
 
 
 @loop
