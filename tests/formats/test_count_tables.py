@@ -117,6 +117,7 @@ def test_an_unclear_axis_must_be_named(saved):
         ["in_tissue", "array_row", "array_col", "pxl_row_in_fullres"],
         ["x_centroid", "transcript_counts", "cell_area", "nucleus_area"],
         ["nCount_RNA", "RNA_snn_res.0.5", "RNA_snn_res.1", "S1"],
+        ["Area", "Mean.CD45", "Max.CD45", "Mean.CD3"],
         ["PC_1", "PC_2", "PC_3", "PC_4"],
         ["Treated", "Dose", "Day", "HTO1"],
         [0, 1, 2, 3],

@@ -12,11 +12,11 @@ from cellpipes._formats.text_tables import NAMES_FOR_NO_NAME, ROW_LABELS, plain_
 _CELLS = re.compile(r"(cell[ ._]?)?barcodes?|cells?([ ._]?(id|index|name))?|entity_?id|fov", re.IGNORECASE)
 _FEATURES = re.compile(r"(genes?|features?|peaks?)([ ._]?(id|name|symbol)s?)?|symbol", re.IGNORECASE)
 AXIS_TITLE = re.compile(f"{_CELLS.pattern}|{_FEATURES.pattern}", re.IGNORECASE)
-# Columns of numbers that describe a row: ids, featureCounts' positions, and what Seurat and scanpy add.
+# Columns of numbers that describe a row: ids, positions, stains, and what Seurat and scanpy add.
 _ANNOTATION = re.compile(
     rf"{AXIS_TITLE.pattern}|id|index|name|(slide|sample|batch|donor|entrez(_?gene)?)([ ._]?id)?"
     r"|chr|start|end|length|n_?(count|feature|gene|umi)s?(_.*)?|(percent|pct|total)[._].*|(\w+[._])?clusters?"
-    r"|\w+_snn_res.*|(leiden|louvain).*|(umap|tsne)[_-]?\d|[xyz]_centroid|center_[xyz]",
+    r"|\w+_snn_res.*|(leiden|louvain).*|(umap|tsne)[_-]?\d|[xyz]_centroid|center_[xyz]|(mean|max)\..+",
     re.IGNORECASE,
 )
 # Barcodes may have been replaced by numbers.
