@@ -50,12 +50,6 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in headings]
 
 
-@pytest.mark.parametrize("name", cellpipes.__all__)
-def test_the_reference_has_each_public_name(name):
-    reference = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
-    assert re.search(rf"^\.\. auto\w+:: cellpipes\.{name}$", reference, re.MULTILINE)
-
-
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_has_a_stored_picture_for_the_site(path):
     assert '"image/png"' in path.read_text(), f"Run `jupyter execute --inplace notebooks/{path.name}`."

@@ -30,11 +30,11 @@ def read(path: str | os.PathLike[str]) -> pd.DataFrame:
 
     Examples
     --------
-    >>> import pathlib, tempfile
+    >>> import pathlib, tempfile, cellpipes
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "peaks.bed")
     ...     _ = path.write_text("chr1 100 600")
-    ...     read(path)
+    ...     cellpipes.regions.read(path)
                  chrom  start  end
     chr1:100-600  chr1    100  600
     """
@@ -53,7 +53,8 @@ def merge(*sets: Regions) -> pd.DataFrame:
 
     Examples
     --------
-    >>> merge(["chr1:100-600", "chr1:900-950"], ["1-500-900"]).index.tolist()
+    >>> import cellpipes
+    >>> cellpipes.regions.merge(["chr1:100-600", "chr1:900-950"], ["1-500-900"]).index.tolist()
     ['chr1:100-900', 'chr1:900-950']
     """
     if not sets:
@@ -74,7 +75,8 @@ def tiles(sizes: Mapping[str, int] | pd.Series | str | os.PathLike[str], width: 
 
     Examples
     --------
-    >>> tiles({"chr1": 1200}, 500).index.tolist()
+    >>> import cellpipes
+    >>> cellpipes.regions.tiles({"chr1": 1200}, 500).index.tolist()
     ['chr1:0-500', 'chr1:500-1000', 'chr1:1000-1200']
     """
     return genome.tiles(sizes, width)
@@ -105,11 +107,11 @@ def genes(
 
     Examples
     --------
-    >>> import pathlib, tempfile
+    >>> import pathlib, tempfile, cellpipes
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "genes.gtf")
     ...     _ = path.write_text('1\t.\tgene\t5001\t6000\t.\t+\t.\tgene_id "G1"; gene_name "CD4";')
-    ...     genes(path)
+    ...     cellpipes.regions.genes(path)
         chrom  start   end strand gene_id
     CD4     1   3000  6000      +      G1
     """

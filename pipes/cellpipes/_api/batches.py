@@ -72,10 +72,25 @@ _USUAL_STAGES = ("concat", "cycle", "filter", "header", "mux")
 class Batches(StageNode, Generic[BatchT]):
     """An `IterDataPipe` of batches. Each stage returns a new pipe, and leaves this one as it is.
 
+    Iterate it directly, or through a `loader`. The stages of torch and torchdata, such as `filter` and
+    `header`, give `Batches` too, and mix with these.
+
+    The stages from `normalize` to `tokenize` work on sparse and dense matrices, both before and after `to`.
+    Among them, only `scale` makes a sparse matrix dense.
+
     Parameters
     ----------
     pipe
         Any `IterDataPipe`, to which this adds our stages. `Cells.batch` makes one for you.
+
+    Examples
+    --------
+    >>> import anndata, numpy as np, cellpipes
+    >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1, 3]])))
+    >>> pipe = cells.batch()
+    >>> scaled = pipe.normalize("X", 100)
+    >>> next(iter(pipe))["X"].tolist(), next(iter(scaled))["X"].tolist()
+    ([[1.0, 3.0]], [[25.0, 75.0]])
     """
 
     def __init__(self, pipe: IterDataPipe[Any]) -> None:
@@ -98,12 +113,29 @@ class Batches(StageNode, Generic[BatchT]):
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
-        """Each matrix's features at this stage, indexed by name."""
+        """Each matrix's features at this stage, indexed by name.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> adata = anndata.AnnData(np.float32([[1, 2, 3]]), var={"var_names": ["CD3E", "CD4", "CD19"]})
+        >>> cellpipes.open(adata).batch().select("X", [2, 0]).var["X"].index.tolist()
+        ['CD19', 'CD3E']
+        """
         return schema_of(self).var
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        """For each matrix, a table of stacked datasets by features: False where zeros stand in."""
+        """As `Cells.measured`, for the features at this stage. It is False where zeros stand in.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> first = anndata.AnnData(np.float32([[1, 2]]), var={"var_names": ["CD3E", "CD4"]})
+        >>> second = anndata.AnnData(np.float32([[3]]), var={"var_names": ["CD3E"]})
+        >>> cellpipes.open([first, second], join="outer").batch().select("X", ["CD4"]).measured["X"].tolist()
+        [[True], [False]]
+        """
         return schema_of(self).measured
 
     def pair(
@@ -123,10 +155,25 @@ class Batches(StageNode, Generic[BatchT]):
 
         Parameters
         ----------
+        partners
+            The cells to draw from, such as the controls of a screen.
+        on
+            One or more obs columns, in which a cell and its partner must agree.
         fallback
             Other columns, by which the cells are matched that have no partner by `on`.
         fixed
             Keep each cell's partner in all epochs, and use all of a group's partners before any twice.
+        prefix
+            The start of the partner's keys in the batch.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1], [2], [3], [4]])))
+        >>> cells = cells.assign(line=["a", "b", "b", "a"], dose=[0, 0, 1, 1])
+        >>> (batch,) = cells.subset("dose > 0").batch().pair(cells.subset("dose == 0"), on="line")
+        >>> batch["X"].tolist(), batch["control_X"].tolist()
+        ([[3.0], [4.0]], [[2.0], [1.0]])
         """
         return Batches(pair.pair(self, partners, on, fallback, fixed, prefix))
 
@@ -141,6 +188,19 @@ class Batches(StageNode, Generic[BatchT]):
         graph
             A path such as "obsp/connectivities" or "rna/obsp/distances", or a scipy matrix over these cells
             or over the whole source. A cell's neighbours are the non-zeros of its row.
+        k
+            The number of neighbours to draw for each cell.
+        prefix
+            The start of the neighbours' keys in the batch.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, scipy.sparse, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1], [2], [3]])))
+        >>> graph = scipy.sparse.csr_array(np.float32([[0, 1, 0], [1, 0, 0], [0, 0, 0]]))
+        >>> (batch,) = cells.batch().neighbors(graph, 1)
+        >>> batch["neighbor_X"].flatten().tolist(), batch["neighbor_mask"].flatten().tolist()
+        ([2.0, 1.0, 0.0], [True, True, False])
         """
         return Batches(neighbors.neighbors(self, graph, k, prefix))
 
@@ -148,50 +208,129 @@ class Batches(StageNode, Generic[BatchT]):
     def normalize(
         self, key: str, target_sum: float | None = 1e4, *, totals: str | None = None, out: str | None = None
     ) -> Batches[BatchT]:
-        """Scale each cell to `target_sum` over the features that it has here, as `scanpy.pp.normalize_total`.
+        """Scale each cell's values so that they add up to `target_sum`, as `scanpy.pp.normalize_total`.
 
-        Like the other transforms, it writes to `out` if that is given, and then keeps `key` as it was.
+        The sum is over the features that the matrix has at this stage, so normalize before you `select`. An
+        empty cell stays zero.
 
         Parameters
         ----------
+        key
+            The batch key of the matrix.
         target_sum
             None is the median total of the cells that are not empty, which takes a pass over them now.
         totals
-            The batch key of each cell's total, to use in place of its sum: after a `select`, the total over
-            all features. A total of zero leaves the cell as it is. A negative or missing total raises,
-            unless the cell lacks the matrix.
+            The batch key of each cell's total, to use in place of its sum, such as a library size from obs. A
+            total of zero leaves the cell as it is. A negative, infinite or missing total raises now, unless
+            the cell lacks the matrix. After a `map` or a third-party stage, the error comes with the batch
+            that holds the cell, unless the cell is empty.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1, 1, 2]])))
+        >>> next(iter(cells.batch().normalize("X", 100).select("X", [0, 1])))["X"].tolist()
+        [[25.0, 25.0]]
+        >>> next(iter(cells.batch().select("X", [0, 1]).normalize("X", 100)))["X"].tolist()
+        [[50.0, 50.0]]
         """
         return self._then(NormalizeStage(self, key, out, target_sum, totals))
 
     @with_hints
     def log1p(self, key: str, *, out: str | None = None) -> Batches[BatchT]:
-        """Take `log(1 + x)`, as `scanpy.pp.log1p`. It warns if the values seem to be logged already."""
+        """Take `log(1 + x)`, as `scanpy.pp.log1p`. It warns if the values seem to be logged already.
+
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[0, 1, 9]])))
+        >>> (batch,) = cells.batch().log1p("X", out="logged")
+        >>> batch["X"], batch["logged"]
+        (tensor([[0., 1., 9.]]), tensor([[0.0000, 0.6931, 2.3026]]))
+        """
         return self._then(ElementwiseStage(schema_of(self), key, out, codes.LOG1P))
 
     @with_hints
     def binarize(self, key: str, *, out: str | None = None) -> Batches[BatchT]:
-        """Set every non-zero value to 1, as `muon.atac.pp.binarize`."""
+        """Set every non-zero value to 1, as `muon.atac.pp.binarize`.
+
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[0, 1, 9]])))
+        >>> next(iter(cells.batch().binarize("X")))["X"].tolist()
+        [[0.0, 1.0, 1.0]]
+        """
         return self._then(ElementwiseStage(schema_of(self), key, out, codes.BINARIZE))
 
     @with_hints
     def reads_to_fragments(self, key: str, *, out: str | None = None) -> Batches[BatchT]:
-        """Turn ATAC read counts into fragment counts: `ceil(x / 2)`, as `scvi.data.reads_to_fragments`."""
+        """Turn ATAC read counts into fragment counts: `ceil(x / 2)`, as `scvi.data.reads_to_fragments`.
+
+        A matrix of integers becomes float32.
+
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[0, 1, 2, 3, 4]])))
+        >>> next(iter(cells.batch().reads_to_fragments("X")))["X"].tolist()
+        [[0.0, 1.0, 1.0, 2.0, 2.0]]
+        """
         return self._then(ElementwiseStage(schema_of(self), key, out, codes.READS_TO_FRAGMENTS))
 
     @with_hints
     def scale(
         self, key: str, statistics: pd.DataFrame, *, max_value: float | None = None, out: str | None = None
     ) -> Batches[BatchT]:
-        """Give each feature a mean of 0 and a variance of 1, as `scanpy.pp.scale`. The result is dense.
+        """Give each feature a mean of 0 and a variance of 1, as `scanpy.pp.scale`.
 
-        A cell that lacks the matrix stays zero, and so does a feature that the cell's file did not measure.
+        The result is dense, so `select` the features that you need.
+
+        What was not measured stays zero. That covers a cell that lacks the matrix, a feature that the cell's
+        file did not measure, and a feature that `missing="zero"` filled in. With such data, a `map` before
+        this stage must keep the keys `index` and `<key>_present`.
 
         Parameters
         ----------
+        key
+            The batch key of the matrix.
         statistics
-            Each feature's `mean` and `var` at this stage, matched by name.
+            A DataFrame of each feature's `mean` and `var` at this stage, as the method `statistics` gives it.
+            Its rows are matched by name. Extra rows are ignored, and a missing feature raises.
         max_value
             Results are clipped to this, on both sides.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> pipe = cellpipes.open(anndata.AnnData(np.float32([[0], [2], [4]]))).batch()
+        >>> next(iter(pipe.scale("X", pipe.statistics("X"))))["X"].tolist()
+        [[-1.0], [0.0], [1.0]]
         """
         return self._then(ScaleStage(schema_of(self), key, out, statistics, max_value))
 
@@ -204,9 +343,27 @@ class Batches(StageNode, Generic[BatchT]):
         method: Literal["muon", "signac"] = "muon",
         out: str | None = None,
     ) -> Batches[BatchT]:
-        """Weigh counts by TF-IDF, as `muon.atac.pp.tfidf` or Signac's `RunTFIDF` does by default.
+        """Weigh counts by TF-IDF.
 
-        `statistics` has each feature's `mean` count, matched by name. Where that is 0, the result is too.
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        statistics
+            A DataFrame of each feature's `mean` count, matched by name as in `scale`. A feature whose mean is
+            0 becomes zero.
+        method
+            Whose defaults to follow: those of `muon.atac.pp.tfidf`, or of Signac's `RunTFIDF`.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> counts = cellpipes.open(anndata.AnnData(np.float32([[1, 1], [1, 0]]))).batch()
+        >>> next(iter(counts.tfidf("X", counts.statistics("X"))))["X"]
+        tensor([[5.9038, 9.3573],
+                [6.3842, 0.0000]])
         """
         return self._then(TfidfStage(schema_of(self), key, out, statistics, method))
 
@@ -214,27 +371,80 @@ class Batches(StageNode, Generic[BatchT]):
     def clr(
         self, key: str, statistics: pd.DataFrame | None = None, *, out: str | None = None
     ) -> Batches[BatchT]:
-        """Take the centred log ratio, as `muon.prot.pp.clr`: within each cell, over its measured features.
+        """Take the centred log ratio, as `muon.prot.pp.clr`. By default it is taken within each cell.
 
-        With `statistics`, which has each feature's `mean` of the logged counts, take it for each feature.
+        A feature that was not measured is left out of the cell's mean. With such data, a `map` before this
+        stage must keep the keys `index` and `<key>_present`.
+
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        statistics
+            To take it for each feature instead: a DataFrame of each feature's `mean` of the logged counts, as
+            from `pipe.log1p(key).statistics(key)`. It is matched by name as in `scale`.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[0, 3]])))
+        >>> next(iter(cells.batch().clr("X")))["X"]
+        tensor([[0.0000, 0.9163]])
         """
         return self._then(ClrStage(schema_of(self), key, out, statistics))
 
     def select(
         self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error", out: str | None = None
     ) -> Batches[BatchT]:
-        """Keep these features in this order: names, positions or a mask.
+        """Keep these features, in this order. Earlier stages still see all features.
 
-        `missing="zero"` fills names that the matrix lacks with zeros, and warns with their share.
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        features
+            Names, positions or a bool mask, with no repeats.
+        missing
+            With `"zero"`, names that the matrix lacks are filled with zeros, and a warning gives their share.
+            If no name matches, that still raises.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> adata = anndata.AnnData(np.float32([[1, 2, 3]]), var={"var_names": ["CD3E", "CD4", "CD19"]})
+        >>> next(iter(cellpipes.open(adata).batch().select("X", ["CD19", "CD3E"])))["X"].tolist()
+        [[3.0, 1.0]]
         """
         return self._then(SelectStage(schema_of(self), key, out, features, missing))
 
     def downsample(
         self, key: str, share: float | None = None, *, depth: float | None = None, out: str | None = None
     ) -> Batches[BatchT]:
-        """Thin raw counts at random: each read is kept with the probability `share`.
+        """Thin raw counts at random. It computes on the CPU, so put it before `to`.
 
-        With `depth`, a cell keeps that many reads on average, or all if it has fewer.
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        share
+            The probability with which each read is kept.
+        depth
+            In place of `share`: the number of reads that a cell keeps on average. A cell with fewer keeps
+            all.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[3000, 1000], [2, 1]])))
+        >>> (batch,) = cells.batch().downsample("X", depth=100)
+        >>> 50 < int(batch["X"][0].sum()) < 150, batch["X"][1].tolist()
+        (True, [2.0, 1.0])
         """
         return self._then(DownsampleStage(schema_of(self), key, out, share, depth))
 
@@ -242,6 +452,22 @@ class Batches(StageNode, Generic[BatchT]):
         """Replace each cell's non-zero values by their quantile bins, from 1 to `bins - 1`, as scGPT does.
 
         A value that equals several of the bins' edges gets one of those bins at random.
+
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        bins
+            The number of bins, counting the bin 0, which holds the zeros.
+        out
+            A new key for the result. The matrix at `key` then stays as it is.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[0, 1, 5, 20, 90]])))
+        >>> next(iter(cells.batch().bin("X", 4)))["X"].tolist()
+        [[0.0, 1.0, 1.0, 2.0, 3.0]]
         """
         return self._then(BinStage(schema_of(self), key, out, bins))
 
@@ -262,8 +488,12 @@ class Batches(StageNode, Generic[BatchT]):
     ) -> Batches[BatchT]:
         """Add `key_tokens`, each cell's non-zero features as a sequence, and `key_mask`, its attention mask.
 
+        The tokens are int64. By default they are the features' numbers, from the highest value to the lowest.
+
         Parameters
         ----------
+        key
+            The batch key of the matrix.
         length, pad
             Each cell gets `length` tokens. Where it has fewer, the token is `pad` and the mask False.
         scale
@@ -281,6 +511,14 @@ class Batches(StageNode, Generic[BatchT]):
         trim
             Cut each batch to its longest cell. A number such as 64 rounds that length up to a multiple, so
             that `torch.compile` sees few shapes. On a GPU, the host must wait to learn the length.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[2, 0, 7, 2]])))
+        >>> (batch,) = cells.batch().tokenize("X", 4)
+        >>> batch["X_tokens"].tolist(), batch["X_mask"].tolist()
+        ([[2, 0, 3, -1]], [[True, True, True, False]])
         """
         return self._then(
             TokenizeStage(self, key, length, scale, pad, vocabulary, cls, eos, order, values, pad_value, trim)
@@ -302,39 +540,127 @@ class Batches(StageNode, Generic[BatchT]):
 
         Parameters
         ----------
+        key
+            The key that `tokenize` was given.
+        share
+            The probability with which each feature's token is chosen. Special tokens and padding never are.
+        token
+            What takes a chosen token's place, or with `values` its value's.
         values
             Mask `key_values` and leave the tokens, as scGPT does.
         keep, randomize
             The shares of the chosen tokens that stay as they are, and that become a random feature's token.
             BERT has 0.1 for each.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[2, 0, 7]])))
+        >>> (batch,) = cells.batch().tokenize("X", 3).mask_tokens("X", 1.0, token=99)
+        >>> batch["X_tokens"].tolist(), batch["X_labels"].tolist()
+        ([[99, 99, -1]], [[2, 0, -100]])
         """
         return self._then(MaskTokensStage(self, key, share, token, values, keep, randomize))
 
     def map(self, fn: Callable[..., R], *, rng: bool = False) -> Batches[R]:  # type: ignore[override]
-        """Replace each batch with `fn(batch)`, or with `fn(batch, generator)` if `rng` is set.
+        """Replace each batch with what a function returns for it.
 
-        That numpy generator, and the global CPU generators during the call, follow from the seed, the epoch
-        and the batch.
+        Parameters
+        ----------
+        fn
+            It is called as `fn(batch)`. If a later stage goes by feature name, `fn` must keep the order of
+            the features.
+        rng
+            Call `fn(batch, generator)` instead. That numpy generator, and the global CPU generators during
+            the call, follow from the seed, the epoch and the batch. An unshuffled pipe has the seed 0.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1, 2], [3, 4]])))
+        >>> (batch,) = cells.batch().map(lambda batch: {**batch, "depth": batch["X"].sum(1)})
+        >>> batch["depth"].tolist()
+        [3.0, 7.0]
         """
         return self._then(MapStage(fn, rng))
 
     def attach(self, key: str, objects: Any) -> Batches[BatchT]:
         """Add the list `[objects[i] for i in batch["index"]]`, in the training process and with no copy.
 
-        `objects` has an entry for each row of the whole source, even if the pipe is over a subset.
+        Parameters
+        ----------
+        key
+            The batch key of the list.
+        objects
+            It has an entry for each row of the whole source, even if the pipe is over a subset.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1], [2], [3]])))
+        >>> (batch,) = cells.subset([2, 0]).batch().attach("image", ["a.png", "b.png", "c.png"])
+        >>> batch["image"]
+        ['c.png', 'a.png']
         """
         return self._then(AttachStage(schema_of(self), key, objects, feed_of(self).n_rows))
 
     def densify(self, *keys: str, dtype: torch.dtype = torch.float32) -> Batches[BatchT]:
-        """Turn these matrices, by default all, into dense tensors of `dtype` on the device where they are."""
+        """Turn matrices into dense tensors, on the device where they are.
+
+        Parameters
+        ----------
+        *keys
+            The batch keys of the matrices. By default all matrices are taken.
+        dtype
+            Values are rounded to this type, and an integer type drops fractions. A value that it cannot hold
+            raises `OverflowError`.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, scipy.sparse, cellpipes
+        >>> adata = anndata.AnnData(scipy.sparse.csr_matrix(np.float32([[0, 2]])))
+        >>> next(iter(cellpipes.open(adata).batch().densify()))["X"]
+        tensor([[0., 2.]])
+        """
         return Densify(self, *keys, dtype=dtype)
 
     def pin(self, handlers: Mapping[type, pinning.Handler] | None = None) -> Batches[BatchT]:
-        """Pin what can be pinned, and pass the rest. See `PinMemory`."""
+        """Put each batch in pinned memory, from which a GPU copies faster.
+
+        What cannot be pinned passes through. With no accelerator, nothing is pinned.
+
+        Parameters
+        ----------
+        handlers
+            Functions that pin types of your own, as `PinMemory` takes them.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[0, 2]])))
+        >>> next(iter(cells.batch().densify().pin()))["X"]
+        tensor([[0., 2.]])
+        """
         return PinMemory(self, handlers)
 
     def to(self, device: torch.device | str | int) -> Batches[BatchT]:
-        """Move each batch to `device`. A copy to a CUDA GPU overlaps with the training step before it."""
+        """Move each batch to a device. A copy to a CUDA GPU overlaps with the training step before it.
+
+        Put `densify` after this stage, so that only the non-zero values are copied.
+
+        Parameters
+        ----------
+        device
+            A torch device, its name, or the number of a GPU.
+
+        Examples
+        --------
+        >>> import torch, cellpipes.simulate
+        >>> device = "cuda" if torch.cuda.is_available() else "cpu"
+        >>> cells = cellpipes.open(cellpipes.simulate.multiome(100))
+        >>> next(iter(cells.batch().to(device).densify()))["rna"].device.type == device
+        True
+        """
         if isinstance(device, torch.dtype):
             raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
         return self._then(MoveStage(torch.device(device)))
@@ -427,8 +753,17 @@ class Batches(StageNode, Generic[BatchT]):
 
         Parameters
         ----------
+        key
+            The batch key of the matrix.
         by
             One or more obs columns. The table is then indexed by group and feature.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> pipe = cellpipes.open(anndata.AnnData(np.float32([[0], [2], [4]]))).batch()
+        >>> pipe.statistics("X").to_dict("list")
+        {'mean': [2.0], 'var': [4.0], 'n_cells': [2], 'total': [6.0]}
         """
         return feature_statistics(self, key, by)
 
@@ -452,8 +787,8 @@ class Batches(StageNode, Generic[BatchT]):
 
         Examples
         --------
-        >>> import anndata, cellpipes
-        >>> pipe = cellpipes.open(anndata.AnnData(np.array([[0.0, 0], [3, 4], [6, 8]]))).batch()
+        >>> import anndata, numpy as np, cellpipes
+        >>> pipe = cellpipes.open(anndata.AnnData(np.float32([[0, 0], [3, 4], [6, 8]]))).batch()
         >>> pipe.pca("X", 1)
         Components(1 of 2 features, with 100.0% of the variance)
         """
@@ -475,10 +810,10 @@ class Batches(StageNode, Generic[BatchT]):
 
         Examples
         --------
-        >>> import anndata, cellpipes
-        >>> pipe = cellpipes.open(anndata.AnnData(np.array([[0.0, 0], [3, 4], [9, 12]]))).batch()
-        >>> next(iter(pipe.project("X", pipe.pca("X", 1))))["X"].round(decimals=2).tolist()
-        [[-6.67], [-1.67], [8.33]]
+        >>> import anndata, numpy as np, cellpipes
+        >>> pipe = cellpipes.open(anndata.AnnData(np.float32([[0, 0], [3, 4], [9, 12]]))).batch()
+        >>> next(iter(pipe.project("X", pipe.pca("X", 1))))["X"].flatten()
+        tensor([-6.6667, -1.6667,  8.3333])
         """
         return Batches(project(self, key, components, out))
 
@@ -587,7 +922,7 @@ class Batches(StageNode, Generic[BatchT]):
 
         Examples
         --------
-        >>> import cellpipes
+        >>> import numpy as np, cellpipes
         >>> with cellpipes.indexed(np.arange(4)).batch(2).loader(rank=1, world_size=2) as loader:
         ...     len(loader)
         1
@@ -618,11 +953,16 @@ class Batches(StageNode, Generic[BatchT]):
         """Return an `IterableDataset` of these batches, for torchdata's `StatefulDataLoader` and its like.
 
         It shards among ranks and workers, and has `set_epoch`, `state_dict` and `load_state_dict`. Those
-        loaders cannot reach such methods on a datapipe. The options are those of `Loader`.
+        loaders cannot reach such methods on a datapipe. It also serves inside a dataset of your own.
+
+        Parameters
+        ----------
+        rank, world_size, group, mesh, mesh_dims
+            As in `loader`.
 
         Examples
         --------
-        >>> import cellpipes
+        >>> import numpy as np, torch, cellpipes
         >>> dataset = cellpipes.indexed(np.arange(4)).batch(2).as_dataset()
         >>> [batch.tolist() for batch in torch.utils.data.DataLoader(dataset, batch_size=None)]
         [[0, 1], [2, 3]]
@@ -733,9 +1073,25 @@ def _as_batches(made: object) -> object:
 
 
 class Densify(Batches):
-    """Turn `CSR`, scipy and torch sparse values of any datapipe into dense tensors.
+    """Turn `CSR`, scipy and torch sparse values of any datapipe into dense tensors, as `Batches.densify`.
 
-    With no `keys` it finds them inside any container. Named values that are dense already are cast.
+    Parameters
+    ----------
+    pipe
+        Any `IterDataPipe`.
+    *keys
+        The values to convert. Those that are dense already are cast. With no keys, sparse values are found
+        inside any container.
+    dtype
+        As in `Batches.densify`.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse, cellpipes
+    >>> from torch.utils.data.datapipes.iter import IterableWrapper
+    >>> source = IterableWrapper([(scipy.sparse.csr_array(np.float32([[0, 2]])), "T cell")])
+    >>> list(cellpipes.Densify(source))
+    [(tensor([[0., 2.]]), 'T cell')]
     """
 
     def __init__(self, pipe: IterDataPipe[Any], *keys: str, dtype: torch.dtype = torch.float32) -> None:
@@ -751,8 +1107,19 @@ class PinMemory(Batches):
 
     Parameters
     ----------
+    pipe
+        Any `IterDataPipe`.
     handlers
         Type to `handler(value, pin) -> value`, where `pin` pins a nested value.
+
+    Examples
+    --------
+    >>> import torch, cellpipes
+    >>> from types import SimpleNamespace
+    >>> from torch.utils.data.datapipes.iter import IterableWrapper
+    >>> handlers = {SimpleNamespace: lambda value, pin: SimpleNamespace(x=pin(value.x))}
+    >>> list(cellpipes.PinMemory(IterableWrapper([SimpleNamespace(x=torch.ones(2))]), handlers))
+    [namespace(x=tensor([1., 1.]))]
     """
 
     def __init__(
@@ -762,7 +1129,26 @@ class PinMemory(Batches):
 
     @staticmethod
     def register(kind: type) -> Callable[[H], H]:
-        """Return a decorator that makes a function the handler of `kind` in all pipes."""
+        """Return a decorator that makes a function the handler of `kind` in all pipes.
+
+        Parameters
+        ----------
+        kind
+            The type. Its subclasses get the handler too.
+
+        Examples
+        --------
+        >>> import torch, cellpipes
+        >>> class Graph:
+        ...     def __init__(self, edges):
+        ...         self.edges = edges
+        >>> @cellpipes.PinMemory.register(Graph)
+        ... def pin_graph(graph, pin):
+        ...     return Graph(pin(graph.edges))
+        >>> (graph,) = cellpipes.indexed(torch.arange(2)).batch().map(Graph).pin()
+        >>> graph.edges
+        tensor([0, 1])
+        """
         if not isinstance(kind, type):
             raise TypeError(f"Write @PinMemory.register(MyType); {kind!r} is not a type.")
 

@@ -38,9 +38,21 @@ if TYPE_CHECKING:
 
 
 class Cells(Generic[BatchT]):
-    """Rows of a source, from `open`, `indexed` or `itemwise`. Every method leaves it unchanged.
+    """A choice of cells from a source. `open`, `concat`, `indexed` and `itemwise` make it.
 
-    Masks, positions and weights are relative to these cells.
+    Every method returns a new object and leaves this one as it is. Masks, positions and weights are relative
+    to these cells, and `len` counts them. Only `qc`, `highly_variable`, `cache` and `fetch` read a matrix.
+
+    Queries and the arguments `by`, `stratify` and `balance` read any obs column on demand, and do not add it
+    to the batches. Those three arguments also take a list of columns.
+
+    Examples
+    --------
+    >>> import cellpipes.simulate
+    >>> cells = cellpipes.open(cellpipes.simulate.multiome(100))
+    >>> train, test = cells.split(0.8)
+    >>> len(cells), len(train), len(train.shuffle(seed=0).batch(32))
+    (100, 80, 3)
     """
 
     def __init__(self, selection: Selection, order: Order | None = None) -> None:
@@ -58,35 +70,91 @@ class Cells(Generic[BatchT]):
     def obs(self) -> pd.DataFrame:
         """All obs columns of these cells, indexed by barcode. It is a copy, read on first use.
 
-        To change a column, use `assign`.
+        Edits to the copy would reach no batch, so the next call on these cells raises. Use `assign` instead.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1], [2]])))
+        >>> cells.assign(age=[30, 40]).obs["age"].tolist()
+        [30, 40]
         """
         self._obs_as_read = self._selection.obs()
         return self._obs_as_read.copy()
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
-        """Each matrix's features, indexed by name."""
+        """Each matrix's features, indexed by name.
+
+        Examples
+        --------
+        >>> import cellpipes.simulate
+        >>> cells = cellpipes.open(cellpipes.simulate.multiome(100))
+        >>> {key: len(features) for key, features in cells.select("atac", range(10)).var.items()}
+        {'rna': 2000, 'atac': 10}
+        """
         return self._selection.schema.var
 
     @property
     def measured(self) -> Mapping[str, NDArray[np.bool_]]:
-        """For each matrix, a table of stacked datasets by features: whether that dataset has that feature."""
+        """For each matrix, a table of stacked datasets by features: whether that dataset has that feature.
+
+        There is a row for each item of the list that was opened. A Census item has a row for each of its
+        datasets.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> first = anndata.AnnData(np.float32([[1, 2]]), var={"var_names": ["CD3E", "CD4"]})
+        >>> second = anndata.AnnData(np.float32([[3]]), var={"var_names": ["CD3E"]})
+        >>> cellpipes.open([first, second], join="outer").measured["X"].tolist()
+        [[True, True], [True, False]]
+        """
         return self._selection.schema.measured
 
     @property
     def measured_row(self) -> Mapping[str, NDArray[np.int64]]:
-        """For each matrix, the row of `measured` that holds for each of these cells."""
+        """For each matrix, the row of `measured` that holds for each of these cells.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> first = anndata.AnnData(np.float32([[1, 2]]), var={"var_names": ["CD3E", "CD4"]})
+        >>> second = anndata.AnnData(np.float32([[3], [4]]), var={"var_names": ["CD3E"]})
+        >>> cells = cellpipes.open([first, second], join="outer")
+        >>> cells.measured["X"][cells.measured_row["X"]].tolist()
+        [[True, True], [True, False], [True, False]]
+        """
         catalog, rows = self._selection.catalog, self._selection.rows_at(np.arange(len(self)))
         return {key: own.runs.at(rows) for key, own in catalog.measured_rows.items()} if catalog else {}
 
     @property
     def categories(self) -> Mapping[str, pd.Index]:
-        """For each coded column in the batches, the label of each code. To decode a batch, use `labels`."""
+        """For each coded column in the batches, the label of each code. To decode a batch, use `labels`.
+
+        A subset keeps all labels, so that the parts of a split have the same codes.
+
+        Examples
+        --------
+        >>> import numpy as np, cellpipes
+        >>> cells = cellpipes.indexed(np.arange(3)).assign(kind=["T", "T", "B"])
+        >>> cells.subset([0, 1]).categories["kind"].tolist()
+        ['B', 'T']
+        """
         return Categories(self._selection.categories)
 
     @property
     def present(self) -> Mapping[str, NDArray[np.bool_]]:
-        """For each matrix, whether each of these cells has it."""
+        """For each matrix, whether each of these cells has it.
+
+        Examples
+        --------
+        >>> import cellpipes.simulate
+        >>> data = cellpipes.simulate.multiome(100)
+        >>> cells = cellpipes.open({"rna": data["rna"], "atac": data["atac"][:60].copy()})
+        >>> len(cells), int(cells.present["atac"].sum())
+        (100, 60)
+        """
         catalog, pick = self._selection.catalog, self._selection.pick
         if catalog is None:
             return {}
@@ -96,10 +164,15 @@ class Cells(Generic[BatchT]):
         }
 
     def labels(self, key: str, codes: Any) -> Any:
-        """Return the label of each code of the batch key `key`. The code -1 gives a missing value.
+        """Return the label of each code. The code -1 gives a missing value.
 
-        A flat list, array or tensor of codes gives a `pandas.Categorical`. One code gives its label, and
-        more dimensions give an array of objects.
+        Parameters
+        ----------
+        key
+            The batch key of a coded column.
+        codes
+            A flat list, array or tensor gives a `pandas.Categorical`. One code gives its label, and more
+            dimensions give an array of objects.
 
         Examples
         --------
@@ -116,9 +189,14 @@ class Cells(Generic[BatchT]):
         Positions are what `obs.iloc`, `fetch` and `subset` take. A cell that is here several times gets its
         first position, and one that is not here raises.
 
+        Parameters
+        ----------
+        index
+            A batch's `batch["index"]`, or any list, array or tensor of such rows.
+
         Examples
         --------
-        >>> import cellpipes, cellpipes.simulate
+        >>> import cellpipes.simulate
         >>> cells = cellpipes.open(cellpipes.simulate.multiome(300)).subset([250, 7, 40])
         >>> cells.positions([40, 250]).tolist()
         [2, 0]
@@ -128,13 +206,18 @@ class Cells(Generic[BatchT]):
     def assign(self, /, **columns: Any) -> Cells[BatchT]:
         """Add columns to obs and to the batches, or replace them.
 
-        Each is one value, a value for every cell, a Series that is aligned by barcode, or a function of
-        `obs`. A column that is replaced keeps its labels' codes, and new labels are added at the end.
+        A column that is replaced keeps its labels' codes, and new labels are added at the end. The batches of
+        `indexed` and `itemwise` stay untouched.
 
-        A 2-D array or tensor, with a row for each cell, is copied and becomes a dense matrix of the batches.
+        On a subset or a part of a split, a function is also called on all cells that were opened, so that all
+        parts number its labels alike. If it fails there, or gives other labels, that raises.
 
-        On a subset or a part of a split, a function is also called on all cells that were opened, so that
-        all parts number its labels alike. If it fails there, or gives other labels, that raises.
+        Parameters
+        ----------
+        **columns
+            Each is one value, a value for every cell, a Series that is aligned by barcode, or a function of
+            `obs`. A 2-D array or tensor, with a row for each cell, is copied and becomes a dense matrix of
+            the batches.
 
         Examples
         --------
@@ -159,11 +242,36 @@ class Cells(Generic[BatchT]):
         on
             The obs columns to match by, with `"barcode"` for the index, which is the default. A dict gives
             the table's name for each.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, pandas as pd, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1], [2], [3]])))
+        >>> donors = pd.DataFrame({"donor": ["b", "a"], "age": [60, 30]})
+        >>> cells.assign(donor=["a", "b", "a"]).join(donors, on="donor").obs["age"].tolist()
+        [30, 60, 30]
         """
         return self.assign(**joined_columns(self._selection, table, on))
 
     def subset(self, which: Any) -> Cells[BatchT]:
-        """Keep cells by a bool mask, positions (which may repeat), a slice, or a pandas query on obs."""
+        """Keep some of the cells. It comes before `shuffle` or `sample`.
+
+        In the batches, `index` still counts the rows of the whole source.
+
+        Parameters
+        ----------
+        which
+            A bool mask, positions (which may repeat), a slice, or a pandas query on obs, such as `"donor ==
+            @name"`. A mask that is a Series is aligned by barcode.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1], [2], [3]])))
+        >>> (batch,) = cells.assign(age=[30, 50, 70]).subset("age > 40").batch()
+        >>> batch["index"].tolist()
+        [1, 2]
+        """
         self._require_unordered("subset")
         variables = choosing.callers_variables(which) if isinstance(which, str) else {}
         return Cells(self._selection.part(choosing.choose(self._selection, which, variables)))
@@ -177,7 +285,9 @@ class Cells(Generic[BatchT]):
         stratify: Columns | None = None,
         seed: Seed = 0,
     ) -> tuple[Cells[BatchT], ...]:
-        """Divide into disjoint parts that cover all cells.
+        """Divide into disjoint parts that cover all cells. It comes before `shuffle` or `sample`.
+
+        In `by` and `stratify`, the cells with no label count as one more group.
 
         Parameters
         ----------
@@ -187,6 +297,16 @@ class Cells(Generic[BatchT]):
             A column whose groups stay whole, so the shares are met only as well as the groups allow.
         stratify
             A column whose classes are shared out alike.
+        seed
+            An integer, a `torch.Generator` of any device, or None for a draw from torch's CPU generator.
+
+        Examples
+        --------
+        >>> import numpy as np, cellpipes
+        >>> cells = cellpipes.indexed(np.arange(8)).assign(donor=list("aabbccdd"))
+        >>> train, test = cells.split([0.75, 0.25], by="donor")
+        >>> len(train), len(test), set(train.obs["donor"]) & set(test.obs["donor"])
+        (6, 2, set())
         """
         self._require_unordered("split")
         parts = choosing.split(self._selection, fractions, by, stratify, resolve_seed(seed))
@@ -195,10 +315,25 @@ class Cells(Generic[BatchT]):
     def select(
         self, key: str, features: Any, *, missing: Literal["error", "zero"] = "error"
     ) -> Cells[BatchT]:
-        """Narrow a matrix at the source, to these features in this order: names, positions or a mask.
+        """Narrow a matrix at the source, to these features in this order.
 
-        Later stages see only them, so `normalize` sums over them alone. `missing="zero"` fills names that
-        the matrix lacks with zeros, and warns with their share.
+        Later stages see only these features, so `normalize` sums over them alone. To normalize over all
+        features, put `Batches.select` after `normalize` instead.
+
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        features, missing
+            As in `Batches.select`.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1, 1, 2]])))
+        >>> (batch,) = cells.select("X", [0, 1]).batch().normalize("X", 100)
+        >>> batch["X"].tolist()
+        [[50.0, 50.0]]
         """
         self._check_edits()
         matrix = choosing.matrix_of(self._selection, key, "select")
@@ -212,6 +347,8 @@ class Cells(Generic[BatchT]):
 
         Parameters
         ----------
+        key
+            The batch key of the matrix.
         to
             A var column, a function of a name, a mapping or a Series from old names to new, or a table of
             (old, new) pairs. A feature that gets several names counts in full for each.
@@ -221,7 +358,7 @@ class Cells(Generic[BatchT]):
         Examples
         --------
         >>> import anndata, numpy as np, cellpipes
-        >>> adata = anndata.AnnData(np.array([[1.0, 2.0, 4.0]]), var={"var_names": ["a.1", "b.1", "a.2"]})
+        >>> adata = anndata.AnnData(np.float32([[1, 2, 4]]), var={"var_names": ["a.1", "b.1", "a.2"]})
         >>> cells = cellpipes.open(adata).map_features("X", lambda name: name.split(".")[0])
         >>> cells.var["X"].index.tolist(), cells.fetch([0])["X"].tolist()
         (['a', 'b'], [[5.0, 2.0]])
@@ -238,6 +375,8 @@ class Cells(Generic[BatchT]):
 
         Parameters
         ----------
+        key
+            The batch key of the matrix.
         regions
             A DataFrame with `chrom`, `start` and `end`, the path of a BED file, or names such as
             `"chr1:100-600"`.
@@ -247,7 +386,7 @@ class Cells(Generic[BatchT]):
         Examples
         --------
         >>> import anndata, numpy as np, cellpipes
-        >>> adata = anndata.AnnData(np.array([[1.0, 2.0]]), var={"var_names": ["chr1:0-50", "chr1:90-140"]})
+        >>> adata = anndata.AnnData(np.float32([[1, 2]]), var={"var_names": ["chr1:0-50", "chr1:90-140"]})
         >>> cells = cellpipes.open(adata).map_regions("X", ["chr1:0-100", "chr1:100-200"])
         >>> cells.fetch([0])["X"].tolist()
         [[3.0, 2.0]]
@@ -284,8 +423,22 @@ class Cells(Generic[BatchT]):
     def qc(self, key: str, **groups: Any) -> pd.DataFrame:
         """Return scanpy's `n_genes_by_counts` and `total_counts` by barcode, or NaN for a cell without `key`.
 
-        Each group adds `total_counts_<group>` and `pct_counts_<group>`. It is a prefix of feature names, as
-        in `mt="MT-"`, a tuple of prefixes, or features as `select` takes them.
+        Parameters
+        ----------
+        key
+            The batch key of the matrix.
+        **groups
+            Each adds the columns `total_counts_<group>` and `pct_counts_<group>`. A group is a prefix of
+            feature names, a tuple of prefixes, or features as `select` takes them.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> adata = anndata.AnnData(np.float32([[9, 1], [1, 3]]), var={"var_names": ["CD4", "MT-CO1"]})
+        >>> cells = cellpipes.open(adata)
+        >>> qc = cells.qc("X", mt="MT-")
+        >>> qc["pct_counts_mt"].tolist(), len(cells.subset(qc["pct_counts_mt"] < 20))
+        ([10.0, 75.0], 1)
         """
         choosing.matrix_of(self._selection, key, "qc")
         return cell_qc(self._selection, key, groups)
@@ -302,10 +455,22 @@ class Cells(Generic[BatchT]):
 
         Parameters
         ----------
+        key
+            The batch key of a matrix of raw counts.
+        n
+            The number of features to choose.
         flavor
             Each takes raw counts. "seurat" and "cell_ranger" normalize them to 10,000 and log them first.
         batch
             A column. Features are scored within each of its groups, so that batch effects do not count.
+
+        Examples
+        --------
+        >>> import cellpipes.simulate
+        >>> cells = cellpipes.open(cellpipes.simulate.multiome(1000, n_genes=300, n_peaks=50))
+        >>> genes = cells.highly_variable("rna", 50)
+        >>> next(iter(cells.batch(100).normalize("rna").select("rna", genes)))["rna"].shape
+        (100, 50)
         """
         self._check_edits()
         choosing.matrix_of(self._selection, key, "highly_variable")
@@ -316,6 +481,9 @@ class Cells(Generic[BatchT]):
         self, path: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
     ) -> Cells[BatchT]:
         """Read these cells' matrices once, and keep them packed. The batches stay the same.
+
+        It comes before `shuffle` or `sample`. To keep only the features that a pipe uses, see
+        `Batches.cache`.
 
         Parameters
         ----------
@@ -333,7 +501,7 @@ class Cells(Generic[BatchT]):
 
         Examples
         --------
-        >>> import cellpipes, cellpipes.simulate
+        >>> import cellpipes.simulate
         >>> train, test = cellpipes.open(cellpipes.simulate.multiome(300)).cache().split(0.8)
         >>> next(iter(train.shuffle(seed=0).batch(64).densify()))["rna"].shape
         torch.Size([64, 2000])
@@ -350,16 +518,25 @@ class Cells(Generic[BatchT]):
         block: int | Literal["auto"] = "auto",
         window: int | Literal["auto"] = "auto",
     ) -> Cells[BatchT]:
-        """Visit the cells in a new order each epoch.
+        """Visit the cells in a new order each epoch. A pipe has at most one of `shuffle` and `sample`.
 
         Parameters
         ----------
         seed
-            By default a draw from torch's CPU generator. All ranks use rank 0's draw.
+            An integer, or a `torch.Generator` of any device. By default it is a draw from torch's CPU
+            generator, and all ranks use rank 0's draw.
         block
             1 is a uniform permutation. Otherwise runs of this many rows are read.
         window
             The number of cells within which those runs are mixed.
+
+        Examples
+        --------
+        >>> import numpy as np, cellpipes
+        >>> loader = cellpipes.indexed(np.arange(100)).shuffle(seed=0).batch(100).loader()
+        >>> (first,), (second,) = loader, loader
+        >>> first.tolist() == second.tolist(), sorted(first) == sorted(second)
+        (False, True)
         """
         self._require_unordered("shuffle")
         return Cells(self._selection, ordering.shuffle_order(self._selection, seed, block, window))
@@ -375,10 +552,12 @@ class Cells(Generic[BatchT]):
         replace: bool = True,
         seed: Seed = None,
     ) -> Cells[BatchT]:
-        """Draw `n` cells an epoch, over all ranks; by default as many as there are.
+        """Draw cells at random in each epoch. A pipe has at most one of `shuffle` and `sample`.
 
         Parameters
         ----------
+        n
+            The number of draws in an epoch, over all ranks. By default it is the number of cells.
         weights
             Each cell's relative chance, or the name of a column that holds it.
         balance
@@ -389,10 +568,12 @@ class Cells(Generic[BatchT]):
             columns, a label is a tuple.
         replace
             If False, no cell comes again until its whole class has come, in this epoch or in later ones.
+        seed
+            As in `shuffle`.
 
         Examples
         --------
-        >>> import cellpipes
+        >>> import numpy as np, cellpipes
         >>> cells = cellpipes.indexed(np.arange(6)).assign(study=list("aabbbb"))
         >>> mix = cells.sample(8, balance="study", shares={"a": 0.5, "b": 0.5}, replace=False)
         >>> sorted(next(iter(mix.batch(8))).tolist())
@@ -415,7 +596,15 @@ class Cells(Generic[BatchT]):
         drop_last
             Drop an incomplete last step instead; with `by`, each group's incomplete batch.
         by
-            A column. Each batch stays within one of its groups, and a shuffle interleaves the groups.
+            A column. Each batch stays within one of its groups, and a shuffle interleaves the groups. The
+            cells with no label count as one more group.
+
+        Examples
+        --------
+        >>> import numpy as np, cellpipes
+        >>> cells = cellpipes.indexed(np.arange(5))
+        >>> [len(batch) for batch in cells.batch(4)], [len(batch) for batch in cells.batch(4, min_size=2)]
+        ([4, 1], [3, 2])
         """
         self._check_edits()
         plan = ordering.plan_batches(self._selection, self._order, size, min_size, by, bool(drop_last))
@@ -431,17 +620,42 @@ class Cells(Generic[BatchT]):
 
         Parameters
         ----------
+        sets
+            The number of sets in a batch, on each rank.
+        size
+            The number of cells in a set.
+        by
+            The column whose groups the sets come from.
         drop_last
             Drop each group's short set and an incomplete last step instead.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1], [2], [3]])))
+        >>> (batch,) = cells.assign(drug=["a", "a", "b"]).batch_sets(2, 2, by="drug")
+        >>> batch["index"].view(2, 2).tolist(), batch["repeat"].tolist()
+        ([[0, 1], [2, 2]], [False, False, False, True])
         """
         self._check_edits()
         plan = ordering.plan_sets(self._selection, self._order, sets, size, by, bool(drop_last))
         return _pipe_from(PlannedFeed(self._selection, plan))
 
     def batch_from(self, sampler: Iterable[Any]) -> Batches[BatchT]:
-        """Make a batch of each list of positions that `sampler` gives: a `BatchSampler`, datapipe or list.
+        """Make a batch of each list of positions that a sampler gives.
 
-        Each rank iterates its own sampler, whose `set_epoch` is called if it has one.
+        Parameters
+        ----------
+        sampler
+            A `BatchSampler`, a datapipe, or a list of lists of positions. Each rank iterates its own sampler,
+            whose `set_epoch` is called if it has one.
+
+        Examples
+        --------
+        >>> import numpy as np, cellpipes
+        >>> cells = cellpipes.indexed(np.array([10, 20, 30]))
+        >>> [batch.tolist() for batch in cells.batch_from([[2, 0], [1]])]
+        [[30, 10], [20]]
         """
         if self._order is not None:
             raise ValueError(f"The sampler decides the order, so remove .{self._order.kind}() before it.")
@@ -453,7 +667,22 @@ class Cells(Generic[BatchT]):
         return _pipe_from(SamplerFeed(self._selection, sampler, resolve_seed(None)))
 
     def fetch(self, positions: Any) -> Any:
-        """Read one batch now, with these cells in this order. It is safe inside `.map`, on workers too."""
+        """Read one batch now. It is safe inside `.map`, on workers too.
+
+        Parameters
+        ----------
+        positions
+            The cells to read, in this order. To fetch a batch's cells again, pass
+            `cells.positions(batch["index"])`, since `index` counts the rows of the whole source.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[10], [20], [30]])))
+        >>> batch = cells.subset([1, 2]).fetch([0])
+        >>> batch["X"].tolist(), batch["index"].tolist()
+        ([[20.0]], [1])
+        """
         chosen = choosing.locate(self._selection, positions)
         with cpu_by_default():
             return fetch(self._selection, chosen)
@@ -464,12 +693,20 @@ class Cells(Generic[BatchT]):
         Parameters
         ----------
         outputs
-            A tensor or array for each batch. Dicts of them give a dict of arrays.
+            A tensor or array for each batch. A list of dicts, or a dict of lists, gives a dict of arrays.
         index
             Each batch's `batch["index"]`. Repeats raise, and so do gaps unless there is a `fill`.
         fill
             The value of cells that have no output, or a dict with one for each key. The type widens if it
             cannot hold that value.
+
+        Examples
+        --------
+        >>> import anndata, numpy as np, cellpipes
+        >>> cells = cellpipes.open(anndata.AnnData(np.float32([[1], [2], [3]])))
+        >>> batches = list(cells.shuffle(seed=0).batch(2))
+        >>> cells.collect([b["X"] * 10 for b in batches], [b["index"] for b in batches]).tolist()
+        [[10.0], [20.0], [30.0]]
         """
         return results.collect(self._selection.rows_at(np.arange(len(self))), outputs, index, fill)
 
@@ -478,8 +715,19 @@ class Cells(Generic[BatchT]):
     ) -> AnnData:
         """Return an AnnData of these cells' obs and the given results, with no matrix.
 
-        `obs` and `obsm` map names to arrays or tensors in the order of the cells, as `collect` gives them,
-        or to pandas objects, which are aligned by barcode.
+        Parameters
+        ----------
+        obs, obsm
+            Each maps names to arrays or tensors in the order of the cells, as `collect` gives them, or to
+            pandas objects, which are aligned by barcode.
+
+        Examples
+        --------
+        >>> import numpy as np, cellpipes.simulate
+        >>> cells = cellpipes.open(cellpipes.simulate.multiome(100))
+        >>> adata = cells.to_anndata(obsm={"X_model": np.zeros((100, 8))})
+        >>> adata.obsm["X_model"].shape, "cell_type" in adata.obs
+        ((100, 8), True)
         """
         self._check_edits()
         return results.to_anndata(self._selection, obs, obsm)

@@ -44,9 +44,10 @@ def open(
     Parameters
     ----------
     data
-        A path or URL (h5ad, h5mu, zarr, 10x), an AnnData or a MuData; a list of these, to stack cells; or
-        a dict such as `{"rna": a, "atac": b}`, to pair modalities by barcode. A glob such as
-        `"atlas/*.h5ad"` stands for the list of its matches, in natural order.
+        A path, URL or `UPath` (h5ad, h5mu, zarr, 10x, parquet), an AnnData, a MuData, a TileDB-SOMA
+        `Experiment` or axis query, or a source from `cellpipes.formats`. A list of these stacks cells, and a
+        dict such as `{"rna": a, "atac": b}` pairs modalities by barcode. A glob such as `"atlas/*.h5ad"`
+        stands for the list of its matches, in natural order.
     matrices
         Batch key to element, such as `"layers/counts"`, `"raw/X"`, `"obsm/protein"` or
         `"rna/layers/counts"`. By default `X`, or each modality's `X` under the modality's name.
@@ -83,7 +84,7 @@ def open(
 
     Examples
     --------
-    >>> import cellpipes, cellpipes.simulate
+    >>> import cellpipes.simulate
     >>> cells = cellpipes.open(cellpipes.simulate.multiome(300), obs=["cell_type"])
     >>> next(iter(cells.shuffle(seed=0).batch(256).densify()))["rna"].shape
     torch.Size([256, 2000])
@@ -160,13 +161,17 @@ def concat(
 def indexed(dataset: Any) -> Cells:
     """Use a dataset that takes many indices at once.
 
-    `dataset[indices]` is called once for each batch with an int64 array, and what it returns is the batch,
-    untouched. An object with no `__getitem__` may have `__getitems__` or `__call__` instead.
+    Parameters
+    ----------
+    dataset
+        An object with a length. `dataset[indices]` is called once for each batch with an int64 array, and
+        what it returns is the batch, untouched. An object with no `__getitem__` may have `__getitems__` or
+        `__call__` instead.
 
     Examples
     --------
-    >>> import numpy as np
-    >>> [batch.tolist() for batch in indexed(np.arange(5) * 10).batch(3)]
+    >>> import numpy as np, cellpipes
+    >>> [batch.tolist() for batch in cellpipes.indexed(np.arange(5) * 10).batch(3)]
     [[0, 10, 20], [30, 40]]
     """
     return _over(dataset, None, ("__getitem__", "__getitems__", "__call__"))
@@ -174,11 +179,19 @@ def indexed(dataset: Any) -> Cells:
 
 @with_hints
 def itemwise(dataset: Any, collate: Callable[[list[Any]], Any] = default_collate) -> Cells:
-    """Use an ordinary map-style dataset: each batch is `collate` of a list of its items.
+    """Use an ordinary map-style dataset, which gives one item at a time.
+
+    Parameters
+    ----------
+    dataset
+        An object with a length and `__getitem__`. Its `__getitems__` is used if it has one.
+    collate
+        Makes a batch of a list of items.
 
     Examples
     --------
-    >>> list(itemwise([1, 2, 3]).batch(2))
+    >>> import cellpipes
+    >>> list(cellpipes.itemwise([1, 2, 3]).batch(2))
     [tensor([1, 2]), tensor([3])]
     """
     if not callable(collate):

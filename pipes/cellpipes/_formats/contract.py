@@ -66,6 +66,16 @@ class Modality:
         Picklable matrices of cells by cells, by name. `.neighbors` finds each as `"obsp/NAME"`.
     name
         What messages call it. By default that is the source's name.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, cellpipes
+    >>> obs, var = pd.DataFrame(index=["a", "b"]), pd.DataFrame(index=["CD3E"])
+    >>> modality = cellpipes.formats.Modality(obs, var, {"X": np.float32([[1], [2]])})
+    >>> toy = object()
+    >>> cellpipes.formats.register("toy", lambda source: modality if source is toy else None)
+    >>> cellpipes.open(toy).fetch([1])["X"].tolist()
+    [[2.0]]
     """
 
     obs: Table | pd.DataFrame
@@ -157,6 +167,20 @@ class Matrix(ABC):
         folder without reading the values.
     revision
         The same, but equal in every copy of the data. A checkpoint is refused where it differs.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, cellpipes
+    >>> class RowNumbers(cellpipes.formats.Matrix):
+    ...     shape, dtype, is_sparse = (3, 1), np.dtype("float32"), False
+    ...
+    ...     def read(self, rows):
+    ...         return np.float32(rows)[:, None]
+    >>> obs, var = pd.DataFrame(index=["a", "b", "c"]), pd.DataFrame(index=["row"])
+    >>> toy, modality = object(), cellpipes.formats.Modality(obs, var, {"X": RowNumbers()})
+    >>> cellpipes.formats.register("toy", lambda source: modality if source is toy else None)
+    >>> cellpipes.open(toy).fetch([2, 0])["X"].tolist()
+    [[2.0], [0.0]]
     """
 
     shape: tuple[int, int]

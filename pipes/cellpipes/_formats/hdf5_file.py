@@ -20,7 +20,18 @@ if TYPE_CHECKING:
 
 
 class HDF5File:
-    """A local or remote HDF5 file. It is picklable, and raises if the file changes."""
+    """A local or remote HDF5 file, from `HDF5File.at`. It is picklable, and raises if the file changes.
+
+    Examples
+    --------
+    >>> import tempfile, h5py
+    >>> from cellpipes.formats import HDF5File, Location
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with h5py.File(f"{folder}/cells.h5", "w") as file:
+    ...         file["genes"] = ["CD3E", "CD19"]
+    ...     HDF5File.at(Location(f"{folder}/cells.h5")).read("genes").tolist()
+    ['CD3E', 'CD19']
+    """
 
     def __init__(self, container: Container) -> None:
         self._container = container
@@ -52,7 +63,22 @@ class HDF5File:
 
 
 class HDF5Matrix:
-    """A dataset that several threads can read at once, where h5py would let one at a time."""
+    """A dataset that several threads can read at once, where h5py would let one at a time.
+
+    `HDF5File.matrix` makes it. It has the dataset's `shape`, `dtype`, `chunks` and `compression`, and a
+    `version` for `Matrix.version`.
+
+    Examples
+    --------
+    >>> import tempfile, h5py, numpy as np
+    >>> from cellpipes.formats import HDF5File, Location
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with h5py.File(f"{folder}/cells.h5", "w") as file:
+    ...         file["counts"] = np.float32([[1, 2], [3, 4]])
+    ...     matrix = HDF5File.at(Location(f"{folder}/cells.h5")).matrix("counts")
+    ...     matrix.read(rows=range(1, 2), columns=range(2)).tolist()
+    [[3.0, 4.0]]
+    """
 
     def __init__(self, container: Container, path: str) -> None:
         self._container, self._path, name = container, path, f"{container.name}:{path}"

@@ -89,6 +89,20 @@ def register(name: str, read: Reader) -> None:
         Takes a `Location`, for a path or URL, or else the object that the user gave. It returns a `Modality`,
         a dict of them by name, or None for what is not in this format. It runs before the built-in formats,
         and on several threads at once for a list of URLs.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, cellpipes
+    >>> class Plate:
+    ...     counts = np.float32([[1], [2]])
+    >>> def read_plate(source):
+    ...     if not isinstance(source, Plate):
+    ...         return None
+    ...     obs, var = pd.DataFrame(index=["A1", "A2"]), pd.DataFrame(index=["CD3E"])
+    ...     return cellpipes.formats.Modality(obs, var, {"X": source.counts})
+    >>> cellpipes.formats.register("plate", read_plate)
+    >>> cellpipes.open(Plate()).obs.index.tolist()
+    ['A1', 'A2']
     """
     if not isinstance(name, str) or not callable(read):
         raise TypeError(f"register takes a name and a function, not {name!r} and {read!r}.")

@@ -24,6 +24,22 @@ class Table(ABC):
 
     `rows` is a slice with no step, which may be empty or reach past the end. A long table is read in many
     slices, so the cost of a read should follow its rows.
+
+    A subclass sets `name`, which messages use, `n_rows` and `columns`, and defines `names` and `column`.
+
+    Examples
+    --------
+    >>> import pandas as pd, cellpipes
+    >>> class Wells(cellpipes.formats.Table):
+    ...     name, n_rows, columns = "wells", 3, ["well"]
+    ...
+    ...     def names(self, rows=slice(None)):
+    ...         return [f"cell_{row}" for row in range(self.n_rows)[rows]]
+    ...
+    ...     def column(self, name, rows=slice(None)):
+    ...         return pd.Series(range(self.n_rows)[rows], dtype="int64") % 2
+    >>> Wells().frame()["well"].to_dict()
+    {'cell_0': 0, 'cell_1': 1, 'cell_2': 0}
     """
 
     # The file and the element, for error messages.

@@ -22,7 +22,20 @@ _recent: OrderedDict[tuple["File", int], Bytes] = OrderedDict()
 
 
 class File(ABC):
-    """A picklable handle that holds no descriptor, and raises once the file is no longer what it was."""
+    """A picklable handle that holds no descriptor, and raises once the file is no longer what it was.
+
+    `Location.file` makes it. Several threads may read it at once.
+
+    Examples
+    --------
+    >>> import tempfile, cellpipes
+    >>> from pathlib import Path
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = Path(folder, "genes.txt").write_bytes(b"CD3E CD19")
+    ...     file = cellpipes.formats.Location(f"{folder}/genes.txt").file()
+    ...     file.size, [bytes(part) for part in file.read_many([0, 5], [4, 4])]
+    (9, [b'CD3E', b'CD19'])
+    """
 
     name: str
     size: int

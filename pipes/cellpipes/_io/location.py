@@ -60,6 +60,8 @@ class Location:
         Text, a path, or a path with a protocol such as a `UPath`, whose own options take precedence.
     storage_options
         For the URL's fsspec filesystem. By default, those of the `cellpipes.open` call that is running.
+    fills_gaps
+        The value of the attribute of that name.
 
     Attributes
     ----------
@@ -74,6 +76,13 @@ class Location:
         Locations that are derived from this one have the same.
     fills_gaps
         Whether the user passed `missing_chunks="fill"`. Derived locations have this too.
+
+    Examples
+    --------
+    >>> import cellpipes
+    >>> location = cellpipes.formats.Location("study") / "counts.npy"
+    >>> location.basename, location.parent.basename, location.is_remote
+    ('counts.npy', 'study', False)
     """
 
     def __init__(

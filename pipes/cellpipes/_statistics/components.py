@@ -57,8 +57,8 @@ class Components:
 
     Examples
     --------
-    >>> import anndata, cellpipes
-    >>> pipe = cellpipes.open(anndata.AnnData(np.array([[0.0, 0], [3, 4], [6, 8]]))).batch()
+    >>> import anndata, numpy as np, cellpipes
+    >>> pipe = cellpipes.open(anndata.AnnData(np.float32([[0, 0], [3, 4], [6, 8]]))).batch()
     >>> pipe.pca("X", 1).loadings["PC1"].round(6).tolist()
     [0.6, 0.8]
     """

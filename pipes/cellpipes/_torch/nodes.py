@@ -144,6 +144,20 @@ class StageNode(DescribedNode):
         """Choose the epoch of this pipe's next iteration, directly or in torch's `DataLoader`.
 
         A `Loader` counts its own epochs.
+
+        Parameters
+        ----------
+        epoch
+            The epoch's number, from 0.
+
+        Examples
+        --------
+        >>> import numpy as np, cellpipes
+        >>> pipe = cellpipes.indexed(np.arange(100)).shuffle(seed=0).batch(100)
+        >>> (first,) = pipe
+        >>> pipe.set_epoch(0)
+        >>> next(iter(pipe)).tolist() == first.tolist()
+        True
         """
         for node in datapipes.walk(self):
             if isinstance(node, StageNode):

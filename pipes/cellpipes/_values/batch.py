@@ -21,7 +21,8 @@ class Batch(dict[str, Any]):
 
     Examples
     --------
-    >>> Batch(X=torch.zeros(256, 2000), index=torch.arange(256))
+    >>> import torch, cellpipes
+    >>> cellpipes.Batch(X=torch.zeros(256, 2000), index=torch.arange(256))
     Batch(
         X:      Tensor  (256, 2000)  float32  cpu
         index:  Tensor  (256,)       int64    cpu
@@ -44,18 +45,47 @@ class Batch(dict[str, Any]):
         raise KeyError(f"The batch has no {key!r}; its keys are {list(self)}. {hint}")
 
     def copy(self) -> "Batch":
-        """Return a shallow copy that is still a `Batch`."""
+        """Return a shallow copy that is still a `Batch`.
+
+        Examples
+        --------
+        >>> import torch, cellpipes
+        >>> batch = cellpipes.Batch(X=torch.ones(2, 3))
+        >>> batch.copy()["X"] is batch["X"]
+        True
+        """
         return type(self)(self)
 
     def pin_memory(self) -> "Batch":
-        """Return a batch in which all that can be pinned is pinned."""
+        """Return a batch in which all that can be pinned is pinned. With no accelerator, nothing is.
+
+        Examples
+        --------
+        >>> import torch, cellpipes
+        >>> cellpipes.Batch(X=torch.ones(2), names=["a", "b"]).pin_memory()["names"]
+        ['a', 'b']
+        """
         return cast(Batch, convert_contents(self, pinning.pin))
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "Batch":
         """Return a batch with its tensors and matrices on `device`. Attached objects stay where they are.
 
-        By default the host does not wait for copies from pinned memory to a CUDA GPU, since trainers such as
-        Lightning call this with no options. Pass False if you will write to the pinned tensors afterwards.
+        Parameters
+        ----------
+        device
+            A torch device, its name, or the number of a GPU.
+        non_blocking
+            By default the host does not wait for copies from pinned memory to a CUDA GPU, since trainers such
+            as Lightning call this with no options. Pass False if you will write to the pinned tensors
+            afterwards.
+
+        Examples
+        --------
+        >>> import torch, cellpipes
+        >>> cellpipes.Batch(X=torch.ones(2, 3)).to("meta")
+        Batch(
+            X:  Tensor  (2, 3)  float32  meta
+        )
         """
         return cast(Batch, move_contents(self, torch.device(device), non_blocking))
 

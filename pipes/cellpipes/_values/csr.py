@@ -36,6 +36,9 @@ class _NotATensor:
 class CSR:
     """Sparse rows as three tensors. Within a row, column numbers are sorted and do not repeat.
 
+    Entries that a file repeats are summed. If such a sum does not fit the stored integer type, that batch is
+    int64. A cache, a pipe to a CUDA GPU and `cellpipes repack` refuse such a sum.
+
     Parameters
     ----------
     matrix
@@ -49,8 +52,10 @@ class CSR:
 
     Examples
     --------
-    >>> CSR(scipy.sparse.csr_array([[0, 2], [1, 0]])).to_dense().tolist()
-    [[0.0, 2.0], [1.0, 0.0]]
+    >>> import numpy as np, scipy.sparse, cellpipes
+    >>> matrix = cellpipes.CSR(scipy.sparse.csr_array(np.float32([[0, 2], [1, 0]])))
+    >>> matrix.indptr.tolist(), matrix.indices.tolist(), matrix.data.tolist()
+    ([0, 1, 2], [1, 0], [2.0, 1.0])
     """
 
     __slots__ = ("data", "indices", "indptr", "shape")
@@ -78,10 +83,28 @@ class CSR:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the values.
+
+        Examples
+        --------
+        >>> import numpy as np, scipy.sparse, cellpipes
+        >>> matrix = cellpipes.CSR(scipy.sparse.csr_array(np.float32([[0, 2], [1, 0]])))
+        >>> matrix.dtype
+        torch.float32
+        """
         return entries(self)[1].dtype
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the three tensors.
+
+        Examples
+        --------
+        >>> import numpy as np, scipy.sparse, cellpipes
+        >>> matrix = cellpipes.CSR(scipy.sparse.csr_array(np.float32([[0, 2], [1, 0]])))
+        >>> matrix.device
+        device(type='cpu')
+        """
         return self.indptr.device
 
     def __len__(self) -> int:
@@ -94,17 +117,46 @@ class CSR:
         return assemble, (self.indptr, self.indices, self.data, self.shape)
 
     def to_dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Return a dense tensor on the same device. A value that `dtype` cannot hold raises OverflowError."""
+        """Return a dense tensor on the same device.
+
+        Parameters
+        ----------
+        dtype
+            The tensor's type. A value that it cannot hold raises `OverflowError`.
+
+        Examples
+        --------
+        >>> import numpy as np, scipy.sparse, cellpipes
+        >>> matrix = cellpipes.CSR(scipy.sparse.csr_array(np.float32([[0, 2], [1, 0]])))
+        >>> matrix.to_dense().tolist()
+        [[0.0, 2.0], [1.0, 0.0]]
+        """
         return densify(self, dtype, DEFAULT_RESOURCES)
 
     def to_scipy(self) -> Any:
-        """Return a copy as a `scipy.sparse.csr_matrix`."""
+        """Return a copy as a `scipy.sparse.csr_matrix`.
+
+        Examples
+        --------
+        >>> import numpy as np, scipy.sparse, cellpipes
+        >>> matrix = cellpipes.CSR(scipy.sparse.csr_array(np.float32([[0, 2], [1, 0]])))
+        >>> matrix.to_scipy().toarray().tolist()
+        [[0.0, 2.0], [1.0, 0.0]]
+        """
         arrays = (_numbers(self.data), self.indices.cpu().numpy(), self.indptr.cpu().numpy())
         # scipy prunes in place, and a matrix that `out=` made shares its indices with the input.
         return scipy.sparse.csr_matrix(arrays, shape=self.shape, copy=True)
 
     def to_torch(self) -> torch.Tensor:
-        """Return a tensor of layout `torch.sparse_csr` on the same device."""
+        """Return a tensor of layout `torch.sparse_csr` on the same device.
+
+        Examples
+        --------
+        >>> import numpy as np, scipy.sparse, torch, cellpipes
+        >>> matrix = cellpipes.CSR(scipy.sparse.csr_array(np.float32([[0, 2], [1, 0]])))
+        >>> (matrix.to_torch() @ torch.ones(2, 1)).tolist()
+        [[2.0], [1.0]]
+        """
         indptr = self.indptr.to(self.indices.dtype) if len(self.data) < 1 << 31 else self.indptr
         _pass_beta_warning()
         indices = self.indices if self.indices.dtype == indptr.dtype else self.indices.to(indptr.dtype)
@@ -113,12 +165,33 @@ class CSR:
         )
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "CSR":
-        """Return the matrix on `device`. By default the host does not wait for a copy from pinned memory."""
+        """Return the matrix on `device`.
+
+        Parameters
+        ----------
+        device, non_blocking
+            As in `Batch.to`.
+
+        Examples
+        --------
+        >>> import numpy as np, scipy.sparse, cellpipes
+        >>> matrix = cellpipes.CSR(scipy.sparse.csr_array(np.float32([[0, 2], [1, 0]])))
+        >>> matrix.to("cpu") is matrix
+        True
+        """
         target = torch.device(device)
         return _convert_parts(self, lambda part: move_tensor(part, target, non_blocking))
 
     def pin_memory(self) -> "CSR":
-        """Return the matrix in pinned memory, or as it is if there is no accelerator."""
+        """Return the matrix in pinned memory, or as it is if there is no accelerator.
+
+        Examples
+        --------
+        >>> import numpy as np, scipy.sparse, cellpipes
+        >>> matrix = cellpipes.CSR(scipy.sparse.csr_array(np.float32([[0, 2], [1, 0]])))
+        >>> matrix.pin_memory().data.tolist()
+        [2.0, 1.0]
+        """
         return _convert_parts(self, pinning.pin_tensor)
 
     if not TYPE_CHECKING:  # Type checkers should still see these mistakes.

@@ -58,7 +58,8 @@ class DataModule(LightningDataModule):
 
     Examples
     --------
-    >>> import cellpipes, cellpipes.simulate
+    >>> import cellpipes.simulate
+    >>> from cellpipes.lightning import DataModule
     >>> train, val = cellpipes.open(cellpipes.simulate.multiome(100)).split(0.8)
     >>> data = DataModule(train.shuffle().batch(32).densify(), val.batch(32).densify())
     >>> len(data.train_dataloader())

@@ -54,6 +54,16 @@ class SCVI(_ModelOfRNA):
         The model itself. Its `adata` has no counts, so its methods must be given data.
     cells : Cells or None
         The cells that it trains on, and that methods take by default.
+
+    Examples
+    --------
+    >>> import cellpipes.simulate
+    >>> from cellpipes.scvi import SCVI
+    >>> cells = cellpipes.open(cellpipes.simulate.multiome(100, n_genes=50), matrices="rna")
+    >>> model = SCVI(cells, batch_key="donor", n_latent=4)
+    >>> model.train(max_epochs=1, enable_progress_bar=False)
+    >>> model.get_latent_representation().shape
+    (100, 4)
     """
 
     _native = scvi.model.SCVI
@@ -78,12 +88,25 @@ class SCANVI(_ModelOfRNA):
 
     Parameters
     ----------
+    cells, rna, rna_features
+        As in `SCVI`.
     labels_key
         The column of labels. Its classes are those that `cells` have.
     unlabeled_category
         The label of cells that have none. A missing value means the same.
     **options
         Passed to `scvi.model.SCANVI`. The other parameters and the attributes are those of `SCVI`.
+
+    Examples
+    --------
+    >>> import cellpipes.simulate
+    >>> from cellpipes.scvi import SCANVI
+    >>> cells = cellpipes.open(cellpipes.simulate.multiome(100, n_genes=50), matrices="rna")
+    >>> cells = cells.assign(known=["T", "B", "Unknown", "Unknown"] * 25)
+    >>> model = SCANVI(cells, labels_key="known", unlabeled_category="Unknown")
+    >>> model.train(max_epochs=1, enable_progress_bar=False)
+    >>> sorted(model.predict(soft=True).columns)
+    ['B', 'T']
     """
 
     _native = scvi.model.SCANVI
@@ -201,12 +224,24 @@ class PEAKVI(Model):
 
     Parameters
     ----------
+    cells, labels_key
+        As in `SCVI`.
     atac
         The key of the matrix: by default the only matrix, or else `"atac"`.
     atac_features
         The regions to model, as for `Batches.select`; by default all.
     **options
         Passed to `scvi.model.PEAKVI`. The other parameters and the attributes are those of `SCVI`.
+
+    Examples
+    --------
+    >>> import cellpipes.simulate
+    >>> from cellpipes.scvi import PEAKVI
+    >>> cells = cellpipes.open(cellpipes.simulate.multiome(100, n_peaks=50), matrices="atac")
+    >>> model = PEAKVI(cells, n_latent=4)
+    >>> model.train(max_epochs=1, enable_progress_bar=False)
+    >>> model.get_latent_representation().shape
+    (100, 4)
     """
 
     _native = scvi.model.PEAKVI
@@ -242,12 +277,24 @@ class MULTIVI(_ModelOfRNA):
 
     Parameters
     ----------
+    cells
+        As in `SCVI`.
     rna, atac, protein
         The key of each modality's matrix of counts, or None to do without it. At least two are needed.
     rna_features, atac_features, protein_features
         The features to model, as for `Batches.select`; by default all.
     **options
         Passed to `scvi.model.MULTIVI`. The other parameters and the attributes are those of `SCVI`.
+
+    Examples
+    --------
+    >>> import cellpipes.simulate
+    >>> from cellpipes.scvi import MULTIVI
+    >>> cells = cellpipes.open(cellpipes.simulate.multiome(100, n_genes=50, n_peaks=50))
+    >>> model = MULTIVI(cells.mask("atac", slice(20)), batch_key="donor", n_latent=4)
+    >>> model.train(max_epochs=1, enable_progress_bar=False)
+    >>> model.get_latent_representation().shape  # The 20 cells without ATAC are embedded too.
+    (100, 4)
     """
 
     _native = scvi.model.MULTIVI
@@ -298,12 +345,25 @@ class TOTALVI(Model):
 
     Parameters
     ----------
+    cells
+        As in `SCVI`.
     rna, protein
         The key of each modality's matrix of counts. They may be one matrix, split by their features.
     rna_features, protein_features
         The features to model, as for `Batches.select`; by default all.
     **options
         Passed to `scvi.model.TOTALVI`. The other parameters and the attributes are those of `SCVI`.
+
+    Examples
+    --------
+    >>> import numpy as np, cellpipes.simulate
+    >>> from cellpipes.scvi import TOTALVI
+    >>> adata = cellpipes.simulate.multiome(100, n_genes=200)["rna"]
+    >>> adata.obsm["protein"] = np.float32(np.random.default_rng(0).poisson(20, (100, 5)))
+    >>> model = TOTALVI(cellpipes.open(adata, matrices={"rna": "X", "protein": "obsm/protein"}), n_latent=4)
+    >>> model.train(max_epochs=1, enable_progress_bar=False)
+    >>> model.get_latent_representation().shape
+    (100, 4)
     """
 
     _native = scvi.model.TOTALVI

@@ -74,6 +74,7 @@ def arc(
     Examples
     --------
     >>> import tempfile
+    >>> from cellpipes.simulate import arc
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     print(sorted(path.name for path in arc(folder, 60, n_samples=2).iterdir()))
     ['cell_types.csv', 'sample_0', 'sample_1']

@@ -70,7 +70,8 @@ def multiome(
 
     Examples
     --------
-    >>> data = multiome(100, n_genes=50)
+    >>> import cellpipes.simulate
+    >>> data = cellpipes.simulate.multiome(100, n_genes=50)
     >>> data["rna"].shape
     (100, 50)
     """
@@ -142,6 +143,13 @@ def screen(
     AnnData
         Float32 counts in a CSR ``X``. ``obs`` has the categorical columns ``cell_line``, ``plate`` and
         ``gene``, which is the target's name or ``non-targeting``.
+
+    Examples
+    --------
+    >>> import cellpipes.simulate
+    >>> adata = cellpipes.simulate.screen(200, n_genes=50, n_targets=2)
+    >>> adata.shape, adata.obs["gene"].nunique(), "non-targeting" in adata.obs["gene"].values
+    ((200, 50), 3, True)
     """
     check_sizes(n_cells=n_cells, n_genes=n_genes, n_targets=n_targets)
     check_sizes(n_cell_lines=n_cell_lines, n_plates=n_plates)

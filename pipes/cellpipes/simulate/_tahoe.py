@@ -62,6 +62,14 @@ def tahoe(
     -------
     Path
         `folder`, for `cellpipes.open`. Its obs has ``drug``, ``sample``, ``cell_line_id`` and ``plate``.
+
+    Examples
+    --------
+    >>> import tempfile, cellpipes.simulate
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     cells = cellpipes.open(cellpipes.simulate.tahoe(folder, 200, n_genes=50, n_plates=2))
+    ...     len(cells), cells.obs["plate"].nunique()
+    (200, 2)
     """
     _counts.check_sizes(n_cells=n_cells, n_genes=n_genes, n_plates=n_plates, n_cell_lines=n_cell_lines)
     file_rows = min(-(-n_cells // (2 * n_plates)), _LARGEST_FILE_ROWS) if file_rows is None else file_rows

@@ -45,10 +45,25 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     Parameters
     ----------
+    *arguments, **options
+        Those of `transformers.Trainer`.
     inputs
         Model argument to batch key, such as `{"labels": "cell_type"}`. By default the tokens of `tokenize`
         are `input_ids` and `attention_mask`, the labels of `mask_tokens` are `labels`, and other keys go to
         the arguments of their own names.
+
+    Examples
+    --------
+    >>> import tempfile, transformers, cellpipes.simulate
+    >>> from cellpipes.transformers import Trainer
+    >>> cells = cellpipes.open(cellpipes.simulate.multiome(100, n_genes=50)["rna"])
+    >>> pipe = cells.shuffle(seed=0).batch(25).tokenize("X", 8, pad=50).mask_tokens("X", token=51)
+    >>> config = transformers.BertConfig(vocab_size=52, hidden_size=12, num_hidden_layers=1)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=8, report_to=[])
+    ...     trainer = Trainer(transformers.BertForMaskedLM(config), arguments, train_dataset=pipe)
+    >>> len(trainer.get_train_dataloader())  # The pipe's batch size counts, and not the 8.
+    4
     """
 
     def __init__(self, *arguments: Any, inputs: Mapping[str, str] | None = None, **options: Any) -> None:

@@ -20,10 +20,11 @@ class CSV:
 
     Examples
     --------
-    >>> import pandas as pd
-    >>> import cellpipes
-    >>> pd.DataFrame({"first": [0, 3, 1], "second": [5, 0, 0]}, ["CD4", "CD8A", "CD19"]).to_csv("counts.csv")
-    >>> len(cellpipes.open(cellpipes.formats.CSV("counts.csv", rows="features")))
+    >>> import tempfile, pandas as pd, cellpipes
+    >>> table = pd.DataFrame({"first": [0, 3, 1], "second": [5, 0, 0]}, ["CD4", "CD8A", "CD19"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     table.to_csv(f"{folder}/counts.csv")
+    ...     len(cellpipes.open(cellpipes.formats.CSV(f"{folder}/counts.csv", rows="features")))
     2
     """
 

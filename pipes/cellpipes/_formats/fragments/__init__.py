@@ -38,6 +38,7 @@ class Fragments:
     Examples
     --------
     >>> import pathlib, tempfile, cellpipes
+    >>> from cellpipes.formats import Fragments
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "fragments.tsv")
     ...     _ = path.write_text("chr1\\t120\\t180\\tAAAC-1\\nchr1\\t550\\t720\\tAAAG-1\\n")

@@ -21,6 +21,19 @@ class MatrixMarket:
     rows
         What the file's rows are. By default the lengths of the lists show it. A square matrix needs
         this, unless the file shows which pipeline wrote it.
+
+    Examples
+    --------
+    >>> import tempfile, numpy as np, pandas as pd, scipy.sparse, cellpipes
+    >>> from pathlib import Path
+    >>> from scipy.io import mmwrite
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     counts, genes = Path(folder, "counts.mtx"), Path(folder, "names.txt")
+    ...     mmwrite(counts, scipy.sparse.coo_matrix(np.float32([[0, 2], [1, 0]])))
+    ...     pd.Series(["CD3E", "CD19"]).to_csv(genes, header=False, index=False)
+    ...     cells = cellpipes.open(cellpipes.formats.MatrixMarket(counts, features=genes, rows="features"))
+    ...     cells.fetch([0])["rna"].to_dense().tolist()
+    [[0.0, 1.0]]
     """
 
     matrix: PathOrURL

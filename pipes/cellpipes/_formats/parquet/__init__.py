@@ -38,6 +38,16 @@ class Parquet:
         The column that names the cells. By default it is the index that pandas wrote, or else row numbers.
     marker
         A token that is dropped, with its value, where it comes first in a cell.
+
+    Examples
+    --------
+    >>> import tempfile, numpy as np, pandas as pd, cellpipes
+    >>> table = pd.DataFrame({"genes": [[0, 1], [1]], "counts": [np.float32([5, 1]), np.float32([2])]})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     table.to_parquet(f"{folder}/cells.parquet")
+    ...     source = cellpipes.formats.Parquet(folder, features="genes", values="counts", var=["CD4", "CD19"])
+    ...     cellpipes.open(source).fetch([0, 1])["X"].to_dense().tolist()
+    [[5.0, 1.0], [0.0, 2.0]]
     """
 
     files: PathLike | Sequence[PathLike] = field(repr=False)  # A URL may be signed.
