@@ -1,5 +1,6 @@
 """`project` on a device. tests/statistics/test_pca.py compares the host's scores with scanpy's and muon's."""
 
+import anndata
 import numpy as np
 import pytest
 import torch
@@ -51,3 +52,12 @@ def test_it_reads_no_value_back(form):
     components = pipe.select("rna", [7, 3, 5]).pca("rna", 2)
     projected = _BUILDS[form](pipe, table).to("meta").project("rna", components)
     assert [tuple(batch["rna"].shape) for batch in projected] == [(8, 2), (8, 2), (4, 2)]
+
+
+def test_tokens_between_a_scale_and_its_scores_come_from_the_scaled_values():
+    values = np.random.default_rng(0).gamma(np.arange(1, 9), size=(30, 8)).astype(np.float32)
+    batches = cellpipes.open(anndata.AnnData(values)).batch()
+    scaled = batches.scale("X", batches.statistics("X"))
+    [batch] = scaled.tokenize("X", 1).project("X", scaled.pca("X", 2))
+    expected = ((values - values.mean(axis=0)) / values.std(axis=0)).argmax(axis=1)
+    assert batch["X_tokens"][:, 0].tolist() == expected.tolist()

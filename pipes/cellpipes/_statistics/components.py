@@ -18,7 +18,14 @@ from cellpipes._errors import listing
 from cellpipes._imports import pd
 from cellpipes._rowpass.operations import PerFeature, Select, Standardize, require_width
 from cellpipes._runtime.resources import Resources
-from cellpipes._stages.schema import DescribedStage, MatrixSchema, Schema, matrix_at, schemas_along
+from cellpipes._stages.schema import (
+    DescribedStage,
+    JoinableStage,
+    MatrixSchema,
+    Schema,
+    matrix_at,
+    schemas_along,
+)
 from cellpipes._stages.transforms import (
     DensifyStage,
     OneMatrixStage,
@@ -137,6 +144,8 @@ def _passes_on(stage: Stage, key: str, matrix: MatrixSchema | None) -> bool:
     """Return whether the stage neither uses the values of `key` nor changes them."""
     if isinstance(stage, OneMatrixStage):
         return key not in (stage.key, stage.out)
+    if isinstance(stage, JoinableStage):
+        return key != stage.key
     if isinstance(stage, DensifyStage):
         return key not in stage.keys or (matrix is not None and str(stage.dtype) == f"torch.{matrix.dtype}")
     return isinstance(stage, DescribedStage) and stage.is_cellwise
