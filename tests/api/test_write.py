@@ -1,6 +1,7 @@
 """`Batches.to_anndata` and `Batches.write`, read back by anndata, mudata and scanpy."""
 
 import anndata
+import h5py
 import mudata
 import numpy as np
 import pandas as pd
@@ -164,6 +165,24 @@ def test_from_a_cache(in_memory, cache):
     assert np.allclose(found.X.toarray(), np.log1p(counts().X.toarray()[SCATTERED][:, [4, 0]]))
 
 
+def test_only_the_matrices_behind_the_named_keys_are_read(tmp_path):
+    data = counts()
+    data.layers["lost"] = data.X.copy()
+    data.write_h5ad(path := tmp_path / "cells.h5ad")
+    with h5py.File(path, "r+") as file:
+        file["layers/lost/indices"][:] = 99
+    cells = cellpipes.open(path, matrices={"X": "X", "lost": "layers/lost"})
+    pipe = (
+        cells.batch(8).pair(cells, on=[]).binarize("lost").binarize("X", out="Y").tokenize("X", 1).densify()
+    )
+    found = pipe.to_anndata(X="Y", obsm="control_X", obs=["control_index", "X_tokens"])
+    np.testing.assert_array_equal(found.X, dense(data.X) != 0)
+    np.testing.assert_array_equal(found.obsm["control_X"], dense(data.X)[found.obs["control_index"]])
+    assert len(pipe.to_anndata(obs="X_tokens")) == N
+    with pytest.raises(ValueError, match="column index 99"):
+        pipe.map(dict).to_anndata(X="Y")
+
+
 def test_partners(in_memory):
     pipe = in_memory.subset(SCATTERED).batch(4).pair(in_memory, on="kind")
     found = pipe.to_anndata(X="X", layers="control_X", obs=["control_index", "control_kind"])
@@ -262,6 +281,23 @@ def test_absent_modalities_in_an_anndata_and_with_repeats(tmp_path):
         "cell55-1",
         "cell30",
     ]
+
+
+def test_a_mudata_refuses_cells_that_have_no_modality(tmp_path):
+    cells = (
+        cellpipes.open({"rna": counts(), "atac": counts(genes="xyz")}).mask("rna", [1, 2]).mask("atac", [2])
+    )
+    with pytest.raises(ValueError, match="1 cells have none of 'rna', 'atac'"):
+        cells.batch().write(tmp_path / "all.h5mu")
+    assert not list(tmp_path.iterdir())
+    kept = cells.subset(cells.present["rna"] | cells.present["atac"])
+    kept.batch().write(tmp_path / "kept.h5mu")
+    assert list(cellpipes.open(tmp_path / "kept.h5mu").obs.index) == list(kept.obs.index)
+
+
+def test_a_missing_value_in_a_list_of_labels_stays_missing(result, in_memory):
+    pipe = in_memory.batch(4).map(lambda batch: {"name": [np.nan if i else "T" for i in batch["index"]]})
+    assert result(pipe, obs="name").obs["name"].isna().tolist() == [False] + [True] * (N - 1)
 
 
 def test_a_mudata_gets_distinct_barcodes(tmp_path):

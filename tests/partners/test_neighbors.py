@@ -117,9 +117,12 @@ def test_a_plain_files_graph_is_read_only_where_a_batch_needs_it(screen, tmp_pat
 def test_a_compressed_graph_stays_in_its_file_until_the_cells_are_cached(screen, files, tmp_path):
     path = shutil.copy(files["gzip"], tmp_path)
     cells = cellpipes.open(path).subset(slice(None, None, 2))
-    with pytest.warns(UserWarning, match=rf"{SLOW}\. Call \.cache\(\)"):
-        pipe = cells.batch(64).neighbors("obsp/graph", 3)
-    first_epoch = list(pipe)
+    pipe = cells.batch(64).neighbors("obsp/graph", 3)
+    cached_later = pipe.cache()
+    with pytest.warns(UserWarning, match=rf"{SLOW}\. End the pipe with \.cache\(\)"):
+        first_epoch = list(pipe)
+    assert "KB of graph cached in memory" in repr(cached_later)
+    assert lists(cached_later, "neighbor_index") == lists(first_epoch, "neighbor_index")
     assert_drawn_from(first_epoch, screen.obsp["graph"], 3)
     in_memory = cells.cache().batch(64).neighbors("obsp/graph", 3)
     cached = cells.cache(tmp_path).select("X", [0, 1]).select("X", [1]).batch(64).neighbors("obsp/graph", 3)

@@ -282,15 +282,16 @@ def test_compressed_partners_stay_in_their_file_until_they_are_cached(screen, tm
     controls = treated_and_controls(tmp_path / "controls.h5ad")[1]
     batches = treated_and_controls(screen)[0].shuffle(0).batch(64)
     cached = batches.pair(controls.cache(), on="line")
-    with pytest.warns(UserWarning, match=rf"{SLOW}\. Call \.cache\(\)"):
-        in_place, unread = batches.pair(controls, on="line"), batches.pair(controls, on="plate")
+    in_place, unread = batches.pair(controls, on="line"), batches.pair(controls, on="plate")
     assert "partners cached in memory" in repr(cached)
     assert "cached" not in repr(in_place)
-    assert lists(in_place, *KEYS) == lists(cached, *KEYS)
+    assert lists(in_place.cache(), *KEYS) == lists(batches.pair(controls.cache(), on="line"), *KEYS)
+    with pytest.warns(UserWarning, match=rf"{SLOW}\. End the pipe with \.cache\(\)"):
+        assert lists(in_place, *KEYS) == lists(cached, *KEYS)
     assert_has_features(in_place, screen, screen.var_names)
     (tmp_path / "controls.h5ad").write_bytes(b"")
     assert_has_features(cached, screen, screen.var_names)
-    with pytest.raises(OSError, match=r"controls\.h5ad"):
+    with pytest.raises(OSError, match=r"controls\.h5ad"), pytest.warns(UserWarning, match=SLOW):
         list(unread)
 
 
@@ -298,9 +299,9 @@ def test_partners_in_many_csc_files_are_read_in_place(screen, tmp_path):
     paths = [tmp_path / f"{part}.h5ad" for part in range(40)]
     for path, rows in zip(paths, np.split(np.arange(240), 40), strict=True):
         anndata.AnnData(screen.X[rows].tocsc(), screen.obs.iloc[rows], screen.var).write_h5ad(path)
+    pipe = cellpipes.open(screen).batch(64).pair(cellpipes.open(paths), on="line")
     with pytest.warns(UserWarning, match=SLOW):
-        pipe = cellpipes.open(screen).batch(64).pair(cellpipes.open(paths), on="line")
-    assert_has_features(pipe, screen, screen.var_names)
+        assert_has_features(pipe, screen, screen.var_names)
 
 
 def test_earlier_stages_leave_the_partners_as_they_are(screen):

@@ -251,6 +251,28 @@ def test_a_new_label_is_refused_or_missing():
     assert "kind" not in next(iter(labelled().apply(recipe)))
 
 
+def test_the_codes_of_a_recipe_are_decoded_rightly_or_refused():
+    recipe, data = saved(labelled(kind=["T", "B", "NK"])), counts(3)
+    data.obs["kind"] = ["T", "NK", "T"]
+    cells, unlabelled = cellpipes.open(data, obs=["kind", "donor"]), cellpipes.open(data)
+    own = cells.batch()
+    for each in (cells, unlabelled):
+        assert each.subset([0, 1]).batch().apply(recipe).labels("kind", [2, 0]).tolist() == ["T", "B"]
+    for refused in (lambda: cells.labels("kind", [0]), lambda: cells.cache().categories):
+        with pytest.raises(ValueError, match=r"'NK', 'T' in these cells.*pipe\.labels\('kind'"):
+            refused()
+    with pytest.raises(KeyError, match=r"come from a recipe.*pipe\.labels"):
+        unlabelled.labels("kind", [0])
+    assert own.labels("kind", next(iter(own))["kind"]).tolist() == ["T", "NK", "T"]
+    assert cells.labels("donor", [2]).tolist() == [2]
+
+    alike = cellpipes.open(data, obs="kind", categories=recipe["labels"])
+    [batch] = alike.batch().apply(recipe)
+    assert alike.labels("kind", batch["kind"]).tolist() == ["T", "NK", "T"]
+    with pytest.raises(TypeError, match="third-party stage"):
+        own.filter(bool).labels("kind", [0])
+
+
 def test_numbers_and_labels_are_not_confused():
     with pytest.raises(TypeError, match="has 'dose' as numbers, and these cells have it as labels"):
         labelled(dose=["1", "2", "5"]).apply(saved(labelled(dose=[1.0, 2.0, 5.0])))

@@ -21,6 +21,7 @@ from cellpipes._imports import pd
 from cellpipes._narrow.cache import cache_pipe
 from cellpipes._partners import neighbors, pair
 from cellpipes._recipes.apply import apply_recipe
+from cellpipes._recipes.labels import labels_of
 from cellpipes._recipes.save import recipe_of
 from cellpipes._rowpass import instructions as codes
 from cellpipes._runtime.seeding import cpu_by_default
@@ -723,8 +724,8 @@ class Batches(StageNode, Generic[BatchT]):
         """Add the stages of a `recipe`, so that these cells are prepared as that pipe's were.
 
         Features are matched by name. Those that the recipe's cells did not have are dropped first, so they
-        count towards no total. Columns get the recipe's label codes, which `recipe["labels"]` lists. A
-        recipe is data, and applying it runs no code from it.
+        count towards no total. Columns get the recipe's label codes, which the new pipe's `labels` decodes.
+        A recipe is data, and applying it runs no code from it.
 
         Parameters
         ----------
@@ -744,6 +745,26 @@ class Batches(StageNode, Generic[BatchT]):
         torch.Size([10, 50])
         """
         return apply_recipe(self, recipe, missing, unknown, Batches)
+
+    def labels(self, key: str, codes: Any) -> Any:
+        """Do as `Cells.labels`, with this pipe's codes. After `apply`, those are the recipe's.
+
+        Parameters
+        ----------
+        key
+            A coded column of the batches or of the recipe.
+        codes
+            Its codes, or a model's predictions of them. The code -1 gives a missing value.
+
+        Examples
+        --------
+        >>> import cellpipes, cellpipes.simulate
+        >>> cells = cellpipes.open(cellpipes.simulate.multiome(300)).subset([0, 1])
+        >>> recipe = cells.assign(kind=["T", "B"]).batch().recipe()
+        >>> cells.batch().apply(recipe).labels("kind", [1, 1, 0]).tolist()
+        ['T', 'T', 'B']
+        """
+        return labels_of(self, key, codes)
 
     def statistics(self, key: str, *, by: str | Sequence[str] | None = None) -> pd.DataFrame:
         """Return each feature's `mean`, `var`, `n_cells` (non-zero) and `total`, as the stages leave it.

@@ -25,6 +25,7 @@ from cellpipes._obs.join import Keys, TableSource, joined_columns
 from cellpipes._obs.ordering import Columns, Seed
 from cellpipes._obs.results import Results
 from cellpipes._plan.order import Order
+from cellpipes._recipes.labels import require_one_coding
 from cellpipes._runtime.pickling import Opaque
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
 from cellpipes._stages.transforms import find_features
@@ -141,7 +142,8 @@ class Cells(Generic[BatchT]):
         >>> cells.subset([0, 1]).categories["kind"].tolist()
         ['B', 'T']
         """
-        return Categories(self._selection.categories)
+        require_one_coding(self._selection, categories := self._selection.categories)
+        return Categories(categories)
 
     @property
     def present(self) -> Mapping[str, NDArray[np.bool_]]:
@@ -166,6 +168,9 @@ class Cells(Generic[BatchT]):
     def labels(self, key: str, codes: Any) -> Any:
         """Return the label of each code. The code -1 gives a missing value.
 
+        Once `Batches.apply` has given these cells other codes, this and `categories` raise, since a code
+        could then mean either label. Use `Batches.labels`.
+
         Parameters
         ----------
         key
@@ -181,7 +186,8 @@ class Cells(Generic[BatchT]):
         >>> cells.labels("kind", [1, -1, 0]).tolist()
         ['T', nan, 'B']
         """
-        return results.labels_of(self._selection, key, codes)
+        require_one_coding(self._selection, [key])
+        return results.decode(self._selection.categories, key, codes)
 
     def positions(self, index: Any) -> NDArray[np.int64]:
         """Return `batch["index"]`, which counts rows of the whole source, as positions in these cells.

@@ -56,7 +56,7 @@ def _steps(pipe: IterDataPipe[Any]) -> list[str]:
             _source(feed.selection),
             *_cached(feed.selection),
             *_batching(feed),
-            *(each.description for each in partners_of(feed.selection)),
+            *(each.description + each.draw.note for each in partners_of(feed.selection)),
         ]
     elif upstream := [node for node in datapipes.walk(root) if isinstance(node, StageNode)]:
         return [*_steps(upstream[0]), type(root).__name__, *map(repr, stages)]

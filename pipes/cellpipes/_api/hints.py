@@ -81,7 +81,7 @@ MISUSE_HINTS = {
         ("batch", "batch_sets", "batch_from"), "is called once, and this pipe is already batched."
     ),
     **dict.fromkeys(
-        ("fetch", "collect", "labels", "positions", "qc", "highly_variable"),
+        ("fetch", "collect", "positions", "qc", "highly_variable"),
         "belongs to the cells: write cells.{name}(...).",
     ),
     "sharding_filter": "is not needed and would lose cells: .loader() shards among workers and ranks.",

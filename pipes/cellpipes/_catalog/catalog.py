@@ -80,6 +80,8 @@ class Catalog:
         self.path_column = options.source if options.source_labels is None else None
         # Empty until it is needed. Copies share it, since it takes a read of all barcodes.
         self._fingerprint: dict[str, str] = {}
+        # Each key and labels that `Batches.apply` has given these cells. Copies share it.
+        self.recipe_labels: list[tuple[str, pd.Index]] = []
         self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
         self._masked: frozenset[str] = frozenset()
         # By the matrices' keys. One that is missing here is a modality of its own.
@@ -144,10 +146,10 @@ class Catalog:
         other._masked = self._masked.union(matrices)
         return other
 
-    def with_only(self, key: str) -> Catalog:
-        """Return the same cells with no matrix but `key`, and with none if that is a column."""
+    def with_only(self, *keys: str) -> Catalog:
+        """Return the same cells with no matrices but those among `keys`."""
         other = copy.copy(self)
-        other.matrices = {name: matrix for name, matrix in self.matrices.items() if name == key}
+        other.matrices = {name: matrix for name, matrix in self.matrices.items() if name in keys}
         return other
 
     def has_cells_of(self, other: Catalog) -> bool:

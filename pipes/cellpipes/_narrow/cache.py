@@ -161,7 +161,12 @@ def _cached(
     caches = _build(needs, place)
     by_key = {key: (need, caches[need]) for need in needs for key in need.users}
     partners = tuple(
-        replace(each, cells=_over_caches(each.cells, f"{each.prefix}_", by_key, place)) for each in partners
+        replace(
+            each,
+            cells=_over_caches(each.cells, f"{each.prefix}_", by_key, place),
+            draw=each.draw.cached(place.folder),
+        )
+        for each in partners
     )
     selection = functools.reduce(with_partners, partners, _over_caches(own, "", by_key, place))
     twins = {at: twin for need in needs if need.columns is not None for at, twin in need.twins.items()}

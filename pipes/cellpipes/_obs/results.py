@@ -16,14 +16,10 @@ from cellpipes._types import Array, Rows
 from cellpipes._values.tensors import as_array
 
 
-def labels_of(selection: Selection, key: str, codes: Any) -> Any:
-    categories = selection.categories
+def decode(categories: Mapping[str, pd.Index], key: str, codes: Any) -> Any:
     if key not in categories:
         raise KeyError(f"The batches have no codes under {key!r}. {choices(key, categories)}")
-    return decode(categories[key], key, codes)
-
-
-def decode(labels: pd.Index, key: str, codes: Any) -> Any:
+    labels = categories[key]
     array = _as_whole_numbers(codes, "The codes", len(labels) + 1)
     if len(wrong := array[(array < -1) | (array >= len(labels))]):
         raise ValueError(

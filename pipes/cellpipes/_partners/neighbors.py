@@ -29,7 +29,6 @@ from cellpipes._partners.reading import (
     alone,
     is_chunked,
     source_of,
-    warn_if_slow,
 )
 from cellpipes._runtime.machine import format_bytes, require_batch_fits
 from cellpipes._stages.readers import slices
@@ -51,16 +50,12 @@ def neighbors(pipe: IterDataPipe[Any], graph: object, k: int, prefix: str) -> St
     size, remedy = source.batch_size or 1, "Choose a smaller k or a smaller batch."
     what = f"{k:,} neighbours of each of {size:,} cells"
     require_batch_fits(size * k * cells.schema.row_bytes(), what, remedy)
-    matrix, rows = _open(graph, cells)
+    draw = _FromGraph(*_open(graph, cells), k)
+    if cells.cached_where is not None:  # The user has asked for a cache of these cells.
+        draw = draw.cached(_cache_folder(cells))
     shown = repr(graph) if isinstance(graph, str) else "a matrix"
     description = f"neighbors({shown}, {k}, prefix={prefix!r})"
-    if cells.cached_where is not None and is_chunked(matrix):
-        # The user has asked for a cache of these cells, and their graph joins it.
-        folder, distinct = _cache_folder(cells), None if rows is None else np.unique(rows).astype(np.int64)
-        matrix = cache = cache_matrices({"graph": matrix}, distinct, folder, None)["graph"]
-        description += f", with {format_bytes(cache.packed_bytes)} of graph cached in {folder or 'memory'}"
-    warn_if_slow([*cells.reader.matrices.values(), matrix], "the cells, which keeps their graph there too")
-    return add_partners(pipe, source, Partners(prefix, cells, _FromGraph(matrix, rows, k), description))
+    return add_partners(pipe, source, Partners(prefix, cells, draw, description))
 
 
 class _FromGraph(Draw):
@@ -87,6 +82,15 @@ class _FromGraph(Draw):
 
     def inputs(self) -> list[RowReader]:
         return [self._graph]
+
+    def cached(self, folder: Path | None) -> _FromGraph:
+        if not is_chunked(self._graph):
+            return self
+        distinct = None if self._rows is None else np.unique(self._rows).astype(np.int64)
+        cache = cache_matrices({"graph": self._graph}, distinct, folder, None)["graph"]
+        draw = _FromGraph(cache, self._rows, self.k)
+        draw.note = f", with {format_bytes(cache.packed_bytes)} of graph cached in {folder or 'memory'}"
+        return draw
 
     @functools.cached_property
     def _edge_digest(self) -> str:

@@ -20,7 +20,6 @@ from cellpipes._partners.reading import (
     alone,
     partners_of,
     source_of,
-    warn_if_slow,
 )
 from cellpipes._plan.batching import count_members, sort_by_group
 from cellpipes._plan.seeds import digest, permutation, position_dtype
@@ -66,7 +65,6 @@ def pair(
     if problem:
         raise ValueError(problem)
     matched, recoded = _match_features(cells, theirs, schema_of(pipe)), _match_codes(cells, theirs)
-    warn_if_slow(theirs.reader.matrices.values(), "the partners")
     options = [f"{len(theirs):,} cells", f"on={columns}", *[f"fallback={looser}"] * (looser is not None)]
     description = f"pair({', '.join([*options, *['fixed=True'] * bool(fixed), f'prefix={prefix!r}'])})"
     description += f", with partners cached {theirs.cached_where}" * (theirs.cached_where is not None)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,9 @@ class Draw:
     In this base, each cell is its own partner. That serves a pass that visits each of the partners once.
     """
 
+    # What `print` adds to the call.
+    note = ""
+
     def __init__(self, k: int = 1, *, may_lack: bool = False) -> None:
         # If some may lack, a batch has a mask of the partners that were found.
         self.k, self.may_lack = k, may_lack
@@ -50,6 +54,10 @@ class Draw:
 
     def inputs(self) -> list[RowReader]:
         return []
+
+    def cached(self, folder: Path | None) -> Draw:
+        """Return the same draws, with those inputs in a cache that are slow to read."""
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +158,19 @@ class _PairedReader(CellReader):
                 self.matrices[f"{source.prefix}_{key}"] = matrix
                 self._rows_per_cell[f"{source.prefix}_{key}"] = source.draw.k
             self.device = self.device or source.reader.device
+        drawn = (each for each in sources if type(each.draw) is not Draw)
+        scattered = (matrix for each in drawn for matrix in (*each.reader.inputs(), *each.draw.inputs()))
+        self._slow = next(filter(is_chunked, scattered), None)
+
+    def watch_waste(self, rows: Rows) -> None:
+        """Warn of slow partners only once they are read, since a `.cache()` may follow their stage."""
+        super().watch_waste(rows)
+        slow, self._slow = self._slow, None
+        if slow is not None:
+            warn(
+                f"Rows of {slow.name} are drawn at random, and it is compressed, remote or in many files, "
+                'where scattered rows are slow to read. End the pipe with .cache() or .cache("folder").'
+            )
 
     def inputs(self) -> list[RowReader]:
         return [*super().inputs(), *(graph for source in self._sources for graph in source.draw.inputs())]
@@ -222,15 +243,6 @@ def add_partners(pipe: IterDataPipe[Any], source: PlannedFeed | SamplerFeed, par
     return StageNode(pipe_over(feed, stages))
 
 
-def warn_if_slow(matrices: Iterable[RowReader], whose: str) -> None:
-    """Warn if drawing rows from these matrices is slow. `whose` names the cells that should be cached."""
-    if slow := next(filter(is_chunked, matrices), None):
-        warn(
-            f"Rows of {slow.name} are drawn at random, and it is compressed, remote or in many files, where "
-            f'scattered rows are slow to read. Call .cache() or .cache("folder") on {whose}.'
-        )
-
-
 def is_chunked(matrix: RowReader) -> bool:
     """Return whether a scattered row costs far more than its own bytes."""
     return bool(matrix.read_profile.chunk_rows) and not matrix.read_profile.in_memory
@@ -258,6 +270,15 @@ def owners(selection: Selection) -> list[tuple[Selection, str]]:
     return [(alone(selection), ""), *((each.cells, f"{each.prefix}_") for each in partners_of(selection))]
 
 
+def batch_categories(selection: Selection) -> dict[str, pd.Index]:
+    """Return the labels of each key that holds codes, those of the partners too."""
+    labels = alone(selection).categories
+    for each in partners_of(selection):
+        own = each.cells.categories | {key: both for key, (both, _) in each.recoded.items()}
+        labels |= {f"{each.prefix}_{key}": theirs for key, theirs in own.items()}
+    return labels
+
+
 def owner_of(selection: Selection, key: str) -> tuple[Selection, str]:
     """Return the cells that bring this key of the batches, and the prefix that their keys have."""
     for partners in partners_of(selection):
@@ -267,6 +288,18 @@ def owner_of(selection: Selection, key: str) -> tuple[Selection, str]:
     return alone(selection), ""
 
 
+def without_others(selection: Selection, keys: Collection[str]) -> Selection:
+    """Return the same cells and draws, with no matrices but those among these batch keys."""
+
+    def fewer(cells: Selection, prefix: str) -> Selection:
+        assert cells.catalog is not None
+        kept = [key for key in cells.catalog.matrices if prefix + key in keys]
+        return replace(cells, source=cells.catalog.with_only(*kept))
+
+    partners = (replace(each, cells=fewer(each.cells, f"{each.prefix}_")) for each in partners_of(selection))
+    return functools.reduce(with_partners, partners, fewer(alone(selection), ""))
+
+
 def with_only(selection: Selection, key: str) -> Selection:
     """Return the cells that bring `key`, with no other matrix, for statistics. Partners keep their prefix."""
     cells, prefix = owner_of(selection, key)
@@ -274,6 +307,6 @@ def with_only(selection: Selection, key: str) -> Selection:
     narrow = replace(cells, source=without_upload(cells.catalog.with_only(key.removeprefix(prefix))))
     for owner in partners_of(selection):
         if f"{owner.prefix}_" == prefix:
-            bare = replace(cells, source=cells.catalog.with_only("index"))
+            bare = replace(cells, source=cells.catalog.with_only())
             return with_partners(bare, replace(owner, cells=narrow, draw=Draw(may_lack=owner.draw.may_lack)))
     return narrow

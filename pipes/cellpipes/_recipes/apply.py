@@ -7,18 +7,15 @@ values from any file, whatever else that file holds.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from cellpipes._catalog.encoding import encode_column, unbox
 from cellpipes._errors import listing, warn
-from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._narrow.needs import Node, trace
-from cellpipes._partners.reading import alone, partners_of, with_partners
-from cellpipes._recipes.format import Recipe, malformed, plain_names, read_recipe
+from cellpipes._recipes.format import malformed, plain_names, read_recipe
+from cellpipes._recipes.labels import note_codes, with_codes
 from cellpipes._recipes.save import cells_feed
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import Columns
@@ -53,7 +50,7 @@ def apply_recipe(
             f"one that key, as in open(data, matrices={{{absent[0]!r}: ...}}). If it holds controls or "
             "neighbours, call .pair() or .neighbors() before .apply()."
         )
-    feed = feed.over(_with_codes(feed.selection, recipe, drops_unknown=unknown == "missing"))
+    feed = feed.over(with_codes(feed.selection, recipe, drops_unknown=unknown == "missing"))
     made: Any = wrap(pipe_over(feed, flatten(pipe)[1]))
 
     matches = {key: _Match(key, schema.matrices[key], wanted) for key, wanted in recipe.features.items()}
@@ -68,6 +65,7 @@ def apply_recipe(
             raise
     for key, uses in trace(matches, flatten(made)[1][n_earlier:]).items():
         matches[key].check(uses, missing)
+    note_codes(feed.selection)
     return made  # type: ignore[no-any-return]
 
 
@@ -100,8 +98,10 @@ class _Match:
             f"{self._key!r} lacks {n_lacking:,} of the {n_used:,} features that the recipe uses "
             f"({n_lacking / n_used:.1%}), such as {listing(self.wanted[is_lacking], 3)}."
         )
+        if 2 * n_lacking > n_used:  # A few peaks of another sample may be equal by chance.
+            lack += f" Its own are named like {listing(self._own, 3)}; {_OTHER_NAMES}."
         if n_lacking == n_used:
-            raise KeyError(f"{lack} Its own are named like {listing(self._own, 3)}; {_OTHER_NAMES}.")
+            raise KeyError(lack)
         if kept.sum() < n_used:
             lack += (
                 f" Of the {kept.sum():,} that reach the batches it lacks {n_kept:,} "
@@ -173,34 +173,3 @@ def _checked_columns(sources: Array, names: pd.Index | None, width: int) -> Colu
     if not are_valid or (len(found) if names is None else len(names)) != len(sources):
         raise malformed(f"its columns are not distinct ones of {width:,}, or do not fit its names")
     return Columns(sources, names)
-
-
-def _with_codes(selection: Selection, recipe: Recipe, *, drops_unknown: bool) -> Selection:
-    """Return the cells and their partners, with the recipe's code for each label."""
-    own = _recoded(alone(selection), "", recipe, drops_unknown)
-    for each in partners_of(selection):
-        cells = _recoded(each.cells, f"{each.prefix}_", recipe, drops_unknown)
-        recoded = {key: codes for key, codes in each.recoded.items() if key not in cells.saved_labels}
-        own = with_partners(own, replace(each, cells=cells, recoded=recoded))
-    return own
-
-
-def _recoded(cells: Selection, prefix: str, recipe: Recipe, drops_unknown: bool) -> Selection:
-    assert cells.catalog is not None
-    drops_unknown |= cells.catalog.drops_unknown
-    assigned, saved = dict(cells.assigned), dict(cells.saved_labels) | ({} if prefix else recipe.labels)
-    for key in cells.columns:
-        if prefix + key in recipe.numeric_columns and key in cells.categories:
-            raise TypeError(
-                f"The recipe has {prefix + key!r} as numbers, and these cells have it as labels, such as "
-                f"{listing(cells.categories[key], 3)}. Convert it, and add it with .assign()."
-            )
-        # A partner's column has the codes of the cells' own, unless the recipe has some for it.
-        if (labels := recipe.labels.get(prefix + key, recipe.labels.get(key))) is not None:
-            series, saved[key] = cells.series(key).reset_index(drop=True), labels
-            own = unbox(series).astype("category")
-            own = own.cat.rename_categories(plain_names(own.cat.categories))
-            assigned[key] = series, encode_column(own, prefix + key, labels, drops_unknown=drops_unknown)
-    wide = cells.before_narrowing
-    wide = None if wide is None else replace(wide, assigned=assigned, saved_labels=saved)
-    return replace(cells, assigned=assigned, saved_labels=saved, before_narrowing=wide)

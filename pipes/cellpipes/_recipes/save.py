@@ -7,7 +7,7 @@ from typing import Any
 from cellpipes._engine.stage import Stage
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
 from cellpipes._imports import pd
-from cellpipes._partners.reading import owners, partners_of
+from cellpipes._partners.reading import batch_categories, owners
 from cellpipes._recipes.format import Recipe
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.schema import DescribedStage
@@ -27,17 +27,13 @@ def recipe_of(pipe: IterDataPipe[Any]) -> dict[str, Any]:
     selection = cells_feed(pipe, "recipe").selection
     stages = [_saved(stage) for stage in flatten(pipe)[1] if not _only_moves(stage)]
     features: dict[str, pd.Index | int] = {}
-    labels: dict[str, pd.Index] = {}
     numeric = []
     for cells, prefix in owners(selection):
         for key, matrix in cells.with_all_features().schema.matrices.items():
             names = matrix.var().index
             features[prefix + key] = len(names) if _are_positions(names) else names
-        labels |= {prefix + key: own for key, own in cells.categories.items()}
         numeric += [prefix + key for key in cells.columns if key not in cells.categories]
-    for partners in partners_of(selection):
-        labels |= {f"{partners.prefix}_{key}": own for key, (own, _) in partners.recoded.items()}
-    return Recipe(features, labels, numeric, stages).as_json()
+    return Recipe(features, batch_categories(selection), numeric, stages).as_json()
 
 
 def cells_feed(pipe: IterDataPipe[Any], method: str) -> PlannedFeed | SamplerFeed:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -31,7 +31,7 @@ from cellpipes._plan.seeds import digest
 from cellpipes._runtime.parts import Call, Progress, Work, current_team, run_all
 from cellpipes._runtime.resources import Resources
 from cellpipes._runtime.seeding import cpu_by_default, iterate_on_cpu
-from cellpipes._stages.schema import ONE_RUN, DescribedStage, Schema, matrix_at, schemas_along
+from cellpipes._stages.schema import ONE_RUN, DescribedStage, JoinableStage, Schema, matrix_at, schemas_along
 from cellpipes._stages.transforms import DensifyStage, OneMatrixStage
 from cellpipes._statistics.sums import HostRows
 from cellpipes._torch import datapipes
@@ -170,11 +170,8 @@ class Pass(ABC):
 
     def reduce(self, reduction: Reduction[S], *before: Stage) -> S | None:
         """Return the sums of all batches as the stages `before` leave them, or None if there is no batch."""
-        from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
-
-        options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS, "disable": not is_watched()}
         work, team = _Reducing(self, reduction, before), current_team() if self.n_batches else None
-        with progress_bar(total=self.n_cells, desc=f"{self.name} {self.key}", **options) as bar:
+        with pass_bar(f"{self.name} {self.key}", self.n_cells) as bar:
             if team is None:
                 return run_all(work, bar.update)
             team.agree(lambda: {"call": self.name, "key": self.key, **self.arguments, **self.identity()})
@@ -217,6 +214,27 @@ class Pass(ABC):
                 "groups and what they measured. Let your functions keep 'index' in step with the matrix."
             )
         return rows
+
+
+def pass_bar(name: str, n_cells: int | None) -> Any:
+    from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
+
+    options = {"unit": " cells", "unit_scale": True, "delay": _QUIET_SECONDS, "disable": not is_watched()}
+    return progress_bar(total=n_cells, desc=name, **options)
+
+
+def batching_of(feed: SelectionFeed) -> Batching:
+    return feed.plan.batching if feed.plan else Batching(feed.batch_size or _USUAL_BATCHING.size)
+
+
+def in_stored_order(selection: Selection, batching: Batching) -> tuple[Rows | None, Selection, Batching]:
+    """Sort cells and their groups by row. Also return the given position of each, if that has changed."""
+    rows = None if partners_of(selection) else selection.rows  # Draws go by the given positions.
+    if rows is None or (rows[1:] >= rows[:-1]).all():
+        return None, selection, batching
+    order = np.argsort(rows, kind="stable")
+    groups = None if batching.groups is None else batching.groups[order]
+    return order, selection.take(order), replace(batching, groups=groups)
 
 
 class _StepsFeed(PlannedFeed):
@@ -264,12 +282,7 @@ class CellPass(Pass):
         if self._is_pruned:
             selection, stages = _prune(selection, stages, key)
         self.name, self.key, self.n_cells, self.arguments = name, key, len(selection), {}
-        rows = None if partners_of(selection) else selection.rows  # Draws go by the given positions.
-        # The given position of each cell of the pass, unless they were given in stored order.
-        self.order, groups = None, batching.groups
-        if rows is not None and (np.diff(rows) < 0).any():
-            self.order = np.argsort(rows, kind="stable")
-            selection, groups = selection.take(self.order), None if groups is None else groups[self.order]
+        self.order, selection, batching = in_stored_order(selection, batching)
         schemas = schemas_along(selection.schema, stages)
         row_bytes = max(each.row_bytes() for each in schemas)
         self.n_bytes = len(selection) * row_bytes
@@ -279,7 +292,7 @@ class CellPass(Pass):
             batch_bytes = min(self.n_bytes / self.fewest_parts, _BATCH_BYTES)
             batching = Batching(max(math.ceil(batch_bytes / row_bytes), 1))
         else:
-            batching = Batching(batching.size, False, 1, groups, batching.group_names)
+            batching = Batching(batching.size, False, 1, batching.groups, batching.group_names)
         self.schema, self.selections, self._stages = schemas[-1], [selection], stages
         order = Order(window=choose_stored_window(selection.read_profile()))
         self._plan = Plan(len(selection), order, batching)
@@ -353,8 +366,7 @@ def pass_over(name: str, key: str, pipe: IterDataPipe[Any]) -> Pass:
         )
     if not isinstance(feed, SelectionFeed):
         return PipePass(name, key, pipe)
-    selection = feed.selection
-    batching = feed.plan.batching if feed.plan else Batching(feed.batch_size or _USUAL_BATCHING.size)
+    selection, batching = feed.selection, batching_of(feed)
     if batching.set_size:  # Each set is a batch, with no fillers.
         batching, never = replace(batching, size=batching.set_size), np.zeros(len(selection), bool)
         selection = replace(
@@ -380,16 +392,30 @@ def _can_prune(selection: Selection, stages: Sequence[Stage]) -> bool:
 
 def _prune(selection: Selection, stages: Sequence[Stage], key: str) -> tuple[Selection, list[Stage]]:
     """Return the cells with only the matrix that `key` is made from, and the stages that change it."""
-    kept: list[Stage] = []
-    for stage, before in reversed(list(zip(stages, schemas_along(selection.schema, stages), strict=False))):
-        if isinstance(stage, OneMatrixStage) and stage.out == key:
-            kept.insert(0, stage)
-            key = stage.key
-        elif isinstance(stage, DensifyStage) and key in stage.keys:
-            is_cast = str(stage.dtype) != f"torch.{before.matrices[key].dtype}"
-            if is_cast:
-                kept.insert(0, replace(stage, keys=(key,), everything=False))
-    return with_only(selection, key), kept
+    [key], kept = stages_for([key], [s for s in stages if isinstance(s, OneMatrixStage | DensifyStage)])
+    return with_only(selection, key), [
+        stage
+        for stage, before in zip(kept, schemas_along(selection.schema, kept), strict=False)
+        if not isinstance(stage, DensifyStage)
+        or str(stage.dtype) != f"torch.{before.matrices[stage.keys[0]].dtype}"
+    ]
+
+
+def stages_for(keys: Iterable[str], stages: Sequence[Stage]) -> tuple[set[str], list[Stage]]:
+    """Return the keys that `keys` are made from, and the stages less those on others. None may be a map."""
+    needed, kept = set(keys), list[Stage]()
+    for stage in reversed(stages):
+        if isinstance(stage, OneMatrixStage):
+            if stage.out in needed:
+                needed = needed - {stage.out} | {stage.key}
+                kept.append(stage)
+        elif isinstance(stage, DensifyStage):
+            if own := tuple(key for key in stage.keys if key in needed):
+                kept.append(replace(stage, keys=own, everything=False))
+        else:
+            needed |= {stage.key} if isinstance(stage, JoinableStage) else set()
+            kept.append(stage)
+    return needed, kept[::-1]
 
 
 class Coverage:

@@ -52,7 +52,7 @@ def new_store(draft: Path, *, is_mudata: bool, is_zarr: bool = False) -> Iterato
     """Yield the root of a new HDF5 file or zarr store."""
     if is_zarr:
         # The format that anndata itself writes. From its 0.13, the setting is deprecated.
-        form = anndata.settings.zarr_write_format if version("anndata").startswith("0.12.") else 3
+        form: Any = anndata.settings.zarr_write_format if version("anndata").startswith("0.12.") else 3
         # A chunk of zeros that was left out could not be told from one that was lost.
         with zarr.config.set({"array.write_empty_chunks": True}):
             yield zarr.open_group(draft, mode="w-", zarr_format=form)

@@ -1,6 +1,6 @@
 """Run a pipe once over each of its cells, and tell which cell each row of a batch is."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,23 +14,20 @@ from cellpipes._engine.stage import BatchInfo, EpochSpec, Stage
 from cellpipes._feeds.feeds import PlannedFeed
 from cellpipes._feeds.selection import SelectionFeed
 from cellpipes._obs.results import find_places
-from cellpipes._partners.reading import partners_of
+from cellpipes._partners.reading import without_others
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import Plan
 from cellpipes._plan.order import Order
 from cellpipes._plan.profile import Access, choose_stored_window
-from cellpipes._runtime.progress import is_watched, progress_bar
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema, value_at
 from cellpipes._stages.user import MapStage
+from cellpipes._statistics.passes import batching_of, in_stored_order, pass_bar, stages_for
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import feed_of, flatten, run_alone, schema_of
 from cellpipes._types import Array, Rows
 from cellpipes._values.csr import CSR
 from cellpipes._values.tensors import as_array
-
-# Where a sampler does not tell its batch size. It is the default of `Cells.batch`.
-_USUAL_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Placed:
         return np.array(values.reshape(-1))
 
     def _values(self, key: str) -> Any:
-        values = value_at(self.batch, key, self.method)
+        values = given = value_at(self.batch, key, self.method)
         if scipy.sparse.issparse(values) or (
             isinstance(values, torch.Tensor) and values.layout != torch.strided
         ):
@@ -77,6 +74,8 @@ class Placed:
                 values.sum_duplicates()
         elif (values := as_array(values)).dtype == np.float16:  # scipy and scanpy take no half floats.
             values = values.astype(np.float32)
+        elif values.dtype.kind == "U":  # As text, a missing value would be the label "nan".
+            values = np.array(given, object)
         if values.shape[:1] != (self.n_rows,):
             raise ValueError(
                 f".{self.method}() needs one row for each of a batch's {self.n_rows} cells, but {key!r} has "
@@ -106,53 +105,53 @@ class EachCellOnce:
     """The pipe's stages, seed, batch size and groups, with none of its order. No rank waits for another."""
 
     def __init__(self, pipe: IterDataPipe[Any], method: str) -> None:
-        feed, self._stages, self._method = feed_of(pipe), flatten(pipe)[1], method
+        feed, self._method = feed_of(pipe), method
+        self._stages: Sequence[Stage] = flatten(pipe)[1]
         if not isinstance(feed, SelectionFeed):
             raise TypeError(
                 f".{method}() takes each cell once, and this pipe has a third-party stage or source, which "
                 "decides its batches. Leave that stage out, or place the outputs with cells.collect()."
             )
-        self._is_ours = schema_of(pipe).is_complete
+        self._schema = schema_of(pipe)
         self.selection = cells = feed.selection
         if not len(cells):
             raise ValueError(f"There are no cells, so .{method}() has no batch to take its results from.")
-        batching = feed.plan.batching if feed.plan else Batching(feed.batch_size or _USUAL_SIZE)
-        batching, rows = replace(batching, drop_last=False, min_size=1), cells.rows
+        batching, rows = replace(batching_of(feed), drop_last=False, min_size=1), cells.rows
         if rows is not None and not batching.set_size and any(isinstance(s, MapStage) for s in self._stages):
             batching = _with_copies_apart(batching, rows)
         # The given position of each cell, if they are visited in stored order so as to decode it only once.
         self._given: Rows | None = None
-        is_scattered = rows is not None and bool((rows[1:] < rows[:-1]).any())
-        if is_scattered and cells.read_profile().access is not Access.BY_ROW and not partners_of(cells):
-            self._given = np.argsort(cells.rows_at(np.arange(len(cells))), kind="stable")
-            cells = cells.take(self._given)
-            if batching.groups is not None:
-                batching = replace(batching, groups=batching.groups[self._given])
+        if cells.read_profile().access is not Access.BY_ROW:
+            self._given, cells, batching = in_stored_order(cells, batching)
         self.is_in_order = self._given is None and batching.groups is None
         seed = feed.plan.order.seed if feed.plan else 0
         order = Order(seed=seed, window=choose_stored_window(cells.read_profile()))
         self._feed = PlannedFeed(cells, Plan(len(cells), order, batching))
 
-    def batches(self) -> Generator[Placed, None, None]:
-        feed, noted = self._feed, _NoteIndex()
+    def batches(self, keys: Collection[str]) -> Generator[Placed, None, None]:
+        """Yield batches that have at least these keys."""
+        feed, own, noted, schema = self._feed, self._stages, _NoteIndex(), self._schema
+        # If a key is unknown, the error lists those of a whole batch.
+        if schema.is_complete and all(key in schema.matrices or key in schema.other_keys for key in keys):
+            needed, own = stages_for(keys, own)
+            feed = feed.over(without_others(feed.selection, needed))
         stages: list[Stage] = []
-        for stage in self._stages:
+        for stage in own:
             stages += [stage, noted] if isinstance(stage, MapStage) and feed.schema.has_index else [stage]
         planned = (
             (positions, window.repeats[at] if window.repeats else None)
             for window in feed.plan.epoch(0, 1).windows(0)
             for at, positions in enumerate(window.batches)
         )
-        options = {"unit": " cells", "unit_scale": True, "delay": 1.0, "disable": not is_watched()}
         with (
-            progress_bar(total=len(self.selection), desc=self._method, **options) as bar,
+            pass_bar(self._method, len(self.selection)) as bar,
             closing(run_alone(feed, stages, EpochSpec(0))) as made,  # type: ignore[type-var]
         ):
             for (batch, info, _), (positions, fillers) in zip(made, planned, strict=True):
                 real = np.arange(len(positions)) if fillers is None else np.flatnonzero(~fillers)
                 n_rows, rows = self._find_rows(positions, real, noted.by_step.pop(info.key.step, None))
                 given = positions[real] if self._given is None else self._given[positions[real]]
-                yield Placed(self._method, self._is_ours, batch, n_rows, given, rows)
+                yield Placed(self._method, schema.is_complete, batch, n_rows, given, rows)
                 bar.update(len(real))
 
     def _find_rows(self, positions: Rows, real: Rows, index: Array | None) -> tuple[int, Rows | None]:

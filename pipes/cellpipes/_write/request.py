@@ -11,7 +11,7 @@ from cellpipes._errors import listing
 from cellpipes._formats.contract import NO_MODALITY
 from cellpipes._formats.tables import as_names
 from cellpipes._obs.results import decode, writable_names
-from cellpipes._partners.reading import owner_of, partners_of
+from cellpipes._partners.reading import batch_categories, owners
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import schema_of
@@ -133,18 +133,12 @@ class Request:
 
     def decoded(self, key: str, values: Array) -> Any:
         """Return labels in place of the codes of a column, and any other values as they are."""
-        owner, prefix = owner_of(self.cells, key)
-        name = key.removeprefix(prefix)
-        labels = owner.categories.get(name)
-        for partners in partners_of(self.cells):
-            if f"{partners.prefix}_" == prefix and name in partners.recoded:
-                labels = partners.recoded[name][0]
-        return values if labels is None or values.dtype.kind not in "iu" else decode(labels, key, values)
+        categories = batch_categories(self.cells)
+        return decode(categories, key, values) if key in categories and values.dtype.kind in "iu" else values
 
     def sources(self) -> list[str]:
-        everyone = [self.cells, *(partners.cells for partners in partners_of(self.cells))]
-        pairings = (pairing for cells in everyone if cells.catalog for pairing in cells.catalog.pairings)
-        return [path for pairing in pairings for path in pairing.paths]
+        catalogs = filter(None, (cells.catalog for cells, _ in owners(self.cells)))
+        return [path for catalog in catalogs for pairing in catalog.pairings for path in pairing.paths]
 
 
 def _by_name(names: Names | None, option: str) -> dict[str, str]:

@@ -47,7 +47,7 @@ def _run(request: Request, open_sink: OpenSink, rows: Mapping[str, Rows]) -> _Ou
     features: dict[str, Features] = {}
     pieces: dict[str, list[Array]] = {key: [] for key in request.columns.values()}
     visited = []
-    with closing(request.once.batches()) as batches:
+    with closing(request.once.batches([*request.keys.values(), *pieces])) as batches:
         for batch in batches:
             matrices = {key: batch.matrix(key) for key in dict.fromkeys(request.keys.values())}
             _require_same_forms(matrices, forms)
@@ -151,6 +151,11 @@ def _write_anndata(request: Request, root: Group, open_sink: OpenSink) -> None:
 def _write_mudata(request: Request, root: Group, open_sink: OpenSink) -> None:
     """A modality holds only the cells that have it, and the columns that came from it."""
     cells, present = request.cells, {key: request.present(own) for key, own in request.modalities.items()}
+    if n_lost := np.count_nonzero(~np.any(list(present.values()), axis=0)):
+        raise ValueError(
+            f"{n_lost:,} cells have none of {listing(present)}, and mudata would drop them and reorder the "
+            "others. Leave them out with .subset() and cells.present, or write one X= to an .h5ad."
+        )
     elements.start_mudata(root, list(present), 0)
     for key in present:
         elements.start_anndata(root["mod"].create_group(key))

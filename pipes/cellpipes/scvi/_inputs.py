@@ -248,7 +248,7 @@ def digest(names: Iterable[object]) -> str:
 def categories_of(cells: Cells, key: str) -> pd.Index:
     """Return a column's labels, with those that only other parts of a split have where they are known."""
     column = column_of(cells, key)
-    labels = cells.categories.get(key)
+    labels = cells._selection.categories.get(key)
     return pd.Index(np.asarray(column.astype("category").cat.categories if labels is None else labels))
 
 
