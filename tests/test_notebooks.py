@@ -42,6 +42,11 @@ np.testing.assert_allclose(qc, expected.loc[qc.index, qc.columns], rtol=1e-5)
 kept = expected.query("pct_counts_mt < @MAX_MITO_PERCENT and n_genes_by_counts >= @MIN_GENES").index
 assert obs.index.tolist() == kept.tolist() and latent.shape == (len(kept), 10)
 assert imputed.index.equals(kept[-5:]) and set(imputed.columns) == set(peaks[-4:])
+sound = rna[kept].copy()
+sound.obs["sample"] = obs["sample"]
+sc.pp.highly_variable_genes(sound, n_top_genes=N_GENES, flavor="seurat_v3", batch_key="sample")
+# Genes with equal scores may fall on either side of the cut.
+assert len(genes) == N_GENES and sound.var["highly_variable"][genes].mean() > 0.99
 
 types, has_atac = obs[LABEL].astype(str).to_numpy(), cells.present["atac"]
 if SIMULATED:

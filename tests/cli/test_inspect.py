@@ -175,7 +175,7 @@ def test_several_runs_with_their_own_peaks(run):
     rna, atac = report["shared"]["features"].values()
     assert (rna["files"], rna["names_in_all"], atac["files"], atac["names_in_all"]) == (3, 20, 2, 0)
     assert atac["merged_peaks_in_all"] == len(one & two)
-    assert paste(report["pipeline"])["batch"]["atac"].shape == (30, len(one | two))
+    assert paste(report["pipeline"])["batch"]["atac"].shape == (30, len(one & two))
 
 
 def test_several_files_that_do_not_stack(run, refusal):

@@ -2,6 +2,7 @@ import re
 import shlex
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import anndata
 import h5py
@@ -15,6 +16,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import cellpipes
+import cellpipes.simulate
 from cellpipes._matrix import convert
 from cellpipes._write import elements
 from tests.cli.files import (
@@ -296,3 +298,48 @@ def test_memory_does_not_follow_the_matrix(run, monkeypatch, form):
             tracemalloc.stop()
     assert peak < data.X.nnz * 8 / 3
     assert_same_cells(read("out.h5ad"), data)
+
+
+def test_modalities_that_differ_by_a_suffix_stay_paired(run):
+    rna, protein = cells(["a-1", "b-1"]), cells("cba", "pq", 1)
+    run("repack", f"rna={save(rna, 'r.h5ad')}", f"prot={save(protein, 'p.h5ad')}", "out.h5mu")
+    found = read("out.h5mu")
+    assert (list(found.obs_names), list(found["prot"].obs_names)) == (
+        ["a-1", "b-1", "c"],
+        ["c", "b-1", "a-1"],
+    )
+    assert_array_equal(dense(found["prot"].X), dense(protein.X))
+    assert cellpipes.open("out.h5mu").present["prot"].all()
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_peaks_are_merged_and_repeats_summed(run, refusal):
+    a, b = cells("ab", ["chr1:0-500", "chr1:550-900"]), cells("cd", ["chr1:100-600"], 1)
+    sources = save(a, "a.h5ad"), save(b, "b.h5ad")
+    for command, *last in [("repack", "out.h5ad"), ("cache", "folder"), ("bench",), ("demo",)]:
+        assert re.search(
+            "--peaks merge.*--peaks BED.*--fragments", refusal(command, *sources, *last), re.DOTALL
+        )
+    assert "peaks='merge'" in run("cache", *sources, "folder", "--peaks", "merge").replace('"', "'")
+    run("repack", *sources, "out.h5ad", "--peaks", "merge")
+    assert list(read("out.h5ad").var_names) == ["chr1:0-900"]
+    assert_array_equal(dense(read("out.h5ad").X).ravel(), [*dense(a.X).sum(1), *dense(b.X).ravel()])
+
+    genes = cells("ab", "xyx")
+    assert "no matrix has them" in refusal("repack", save(genes, "g.h5ad"), "sum.h5ad", "--peaks", "merge")
+    run("repack", "g.h5ad", "sum.h5ad", "--duplicates", "sum")
+    assert_array_equal(dense(read("sum.h5ad").X), dense(genes.X) @ [[1, 0], [0, 1], [1, 0]])
+
+
+def test_fragments_are_counted(run):
+    pytest.importorskip("pyarrow")
+    cellpipes.simulate.arc("runs", n_cells=40, n_samples=2, n_genes=20, n_peaks=20)
+    run("repack", "runs/*/outs", "out.h5mu", "--peaks", "merge", "--fragments")
+    found = read("out.h5mu")["atac"]
+    lines = pd.concat(
+        pd.read_csv(path, sep="\t", comment="#", header=None) for path in Path().glob("runs/*/*/*.gz")
+    )
+    lines = lines[lines[3].isin(found.obs_names)]
+    for peak, total in zip(found.var.itertuples(), dense(found.X).sum(0), strict=True):
+        cuts = lines.loc[lines[0] == peak.chrom, [1, 2]].to_numpy()
+        assert total == np.count_nonzero((peak.start <= cuts) & (cuts < peak.end))

@@ -237,3 +237,14 @@ def test_a_mask_on_an_anndata():
     assert read(masked, "protein")[:, 0].tolist() == [1, 0, 1, 0]
     with pytest.raises(ValueError, match="only some of the copies"):
         cells.subset([0, 0]).mask("X", [1])
+
+
+def test_objects_of_different_parts_do_not_share_a_label():
+    first, second = (cellpipes.open([with_features("ab", seed=i)] * 2, source="sample") for i in (0, 1))
+    with pytest.raises(ValueError, match=r"Several parts have the label 'AnnData 0' in 'sample'"):
+        cellpipes.concat([first, second])
+    assert cellpipes.concat([first.subset([0, 6]), first.subset([7])]).fetch(range(3))["sample"].tolist() == [
+        0,
+        1,
+        1,
+    ]

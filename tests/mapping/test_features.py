@@ -216,3 +216,15 @@ def test_a_join_for_each_modality():
         cellpipes.open(samples, join={"protein": "inner"})
     with pytest.raises(ValueError, match='must be "inner" or "outer"'):
         cellpipes.open(samples, join={"rna": "left"})
+
+
+def test_features_of_one_name_get_their_own_entries_of_a_column():
+    data = with_features("aabc", ids=["x", "y", "z", None])
+    cells, ids = cellpipes.open(data), data.var["ids"]
+    for to in (ids, zip(data.var_names, ids, strict=True)):
+        mapped = cells.map_features("X", to)
+        assert mapped.var["X"].index.tolist() == ["x", "y", "z"]
+        np.testing.assert_array_equal(read(mapped), data.X[:, :3].toarray())
+    assert cellpipes.open(data, var_names=ids).var["X"].index.tolist() == ["x", "y", "z", "c"]
+    with pytest.raises(ValueError, match=r"Several features are named 'a'.*whole column"):
+        cells.map_features("X", ids.dropna())

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import cellpipes
+from cellpipes._catalog.naming import NameLists
 from tests.catalog.samples import fingerprint, read, to_array
 from tests.mapping.samples import overlap_table, own_peaks, with_features, write_arc
 
@@ -128,3 +129,38 @@ def test_features_that_are_no_intervals(runs):
         cellpipes.open(runs[0][0]).map_regions("rna", PEAKS[0])
     with pytest.raises(FileNotFoundError, match='peaks= takes "merge"'):
         cellpipes.open(runs[0], peaks="union")
+
+
+def test_a_long_list_is_merged_or_refused_without_holding_its_names(tmp_path, monkeypatch):
+    def peaks_of(sample):
+        return [f"chr{i % 2 + 1}:{1000 * i + sample}-{1000 * i + 500 + sample}" for i in range(10)]
+
+    held, code = set(), NameLists._code
+    monkeypatch.setattr(NameLists, "_code", lambda lists, names: held.update(names) or code(lists, names))
+    paths = [tmp_path / f"{sample}.h5" for sample in range(18)]
+    values = np.vstack([write_arc(path, peaks_of(sample), sample)[1] for sample, path in enumerate(paths)])
+    cells, order = cellpipes.open(paths, peaks="merge"), np.r_[0:10:2, 1:10:2]
+    assert cells.var["atac"].index.tolist() == [f"chr{i % 2 + 1}:{1000 * i}-{1000 * i + 517}" for i in order]
+    np.testing.assert_array_equal(read(cells, "atac"), values[:, order])
+    assert held == {"G0", "G1", "G2"}
+    with pytest.raises(ValueError, match="each have their own peaks"):
+        cellpipes.open(paths)
+    assert held.isdisjoint(peaks_of(17))
+
+
+@pytest.mark.parametrize("names", [["s1_peak_1", "s1_peak_2"], ["0", "1"]])
+def test_numbered_peaks_are_matched_by_their_positions(names):
+    a, b = (
+        with_features(names, seed=seed, chrom="chr1", start=starts, end=np.add(starts, 500))
+        for seed, starts in enumerate([[0, 1000], [1100, 2000]])
+    )
+    with pytest.raises(ValueError, match="each have their own peaks"):
+        cellpipes.open([a, b])
+    for cells in (
+        cellpipes.open([a, b], peaks="merge", join="inner"),
+        cellpipes.concat([cellpipes.open(a), cellpipes.open(b)], peaks=["chr1:1000-1600"]),
+    ):
+        assert cells.var["X"].index.tolist() == ["chr1:1000-1600"]
+        np.testing.assert_array_equal(read(cells), np.vstack([a.X[:, 1].toarray(), b.X[:, 0].toarray()]))
+    for cells in (cellpipes.open([a, a]), cellpipes.open([a, b], peaks="exact")):
+        assert cells.var["X"].index.tolist() == names

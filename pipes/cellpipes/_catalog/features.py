@@ -27,6 +27,12 @@ from cellpipes._types import Array
 Peaks: TypeAlias = "pd.DataFrame | str | None"
 
 _BY_COLUMN = "If the files name their features in different ways, match them by a var column with var_names=."
+# A list whose first files already have their own peaks is refused before the others are read.
+_FEW_FILES = 5
+
+
+def asks_for_regions(peaks: Peaks) -> bool:
+    return peaks is not None and not (isinstance(peaks, str) and peaks == "exact")
 
 
 class Item(NamedTuple):
@@ -68,33 +74,38 @@ def _join_features(items: Sequence[Item], join: str | None, peaks: Peaks, sums: 
     if len(named) < len(real):
         _check_unnamed(list(real.values()))
         return Features(width, list_of, [], [])
-    is_exact = isinstance(peaks, str) and peaks == "exact"
     table, naming = next(iter(named.values()))
-    if len(real) == 1 and not (sums or isinstance(naming, Renaming)) and (peaks is None or is_exact):
+    if len(real) == 1 and not (sums or isinstance(naming, Renaming) or asks_for_regions(peaks)):
         return Features(width, list_of, [NamedBy(table, naming)], [])  # No name is read.
 
-    lists = NameLists(may_merge=sums)
-    for i, number in zip(named, lists.add(list(named.values())), strict=True):
+    tables = [table for table, _ in named.values()]
+    if (peaks is None or asks_for_regions(peaks)) and not any(own for _, own in named.values()):
+        tables = peak_lists.named_by_position(tables, always=peaks is not None) or tables
+    # Each sample's own peaks have new names, which over a long list would fill the memory.
+    lists = NameLists(may_merge=sums, skips=peak_lists.has_peaks if asks_for_regions(peaks) else None)
+    pairs = [(table, naming) for table, (_, naming) in zip(tables, named.values(), strict=True)]
+    numbers = lists.add(pairs[:_FEW_FILES])
+    if len(pairs) > _FEW_FILES:
+        if peaks is None:
+            peak_lists.matched_by_position(lists, tables[:_FEW_FILES])
+        numbers += lists.add(pairs[_FEW_FILES:])
+    for i, number in zip(named, numbers, strict=True):
         list_of[i] = number
-    coded, vocabulary = lists.coded, lists.vocabulary.to_numpy()
-    sources = [each.table.name for each in lists.tables]
-    if not is_exact and peak_lists.has_peaks(coded, vocabulary):
-        peak_lists.require_one_genome(table for table, _ in named.values())
-        if peaks is not None:
-            regions, maps = _onto_regions(lists, peaks, join)
-            return Features(len(regions), list_of, lists.tables, maps, regions)
-        if len(coded) > 1:
-            coded = peak_lists.matched_by_position(coded, vocabulary, sources)
+    if len(lists.coded) < len(lists.tables):
+        peak_lists.require_one_genome(tables)
+        regions, maps = _onto_regions(lists, peaks, join)
+        return Features(len(regions), list_of, lists.tables, maps, regions)
+    coded = peak_lists.matched_by_position(lists, tables) if peaks is None else lists.coded
+    vocabulary = lists.vocabulary.to_numpy()
     if len(coded) == 1 and not (sums and len(vocabulary) < width):
         return Features(width, list_of, lists.tables, [])
-    maps = _place(coded, vocabulary, sources, join, sums)
+    maps = _place(coded, vocabulary, lists.sources, join, sums)
     return Features(maps[0].width, list_of, lists.tables, maps)
 
 
 def _onto_regions(lists: NameLists, peaks: Peaks, join: str | None) -> tuple[pd.DataFrame, list[ColumnMap]]:
     """Return the regions that `peaks=` asks for, and each list's map onto them."""
-    sources = [each.table.name for each in lists.tables]
-    own = [peak_lists.peaks_of(each) for each in lists.tables]
+    sources, own = lists.sources, [peak_lists.peaks_of(each) for each in lists.tables]
     regions = merge_checked(own, sources) if isinstance(peaks, str) else peaks
     assert regions is not None
     maps = [peak_lists.onto_regions(each, source, regions) for each, source in zip(own, sources, strict=True)]

@@ -42,7 +42,7 @@ def recounted(datasets: Sequence[Dataset], onto: Peaks) -> list[Dataset]:
     shared = None if onto is None else _counted.SharedRegions(onto)
     result = list(datasets)
     for i, var in called.items():
-        regions = shared or _counted.SharedRegions(as_regions(read_names(var)))
+        regions = shared or _counted.SharedRegions(as_regions(read_names(var)), var.name)
         barcodes = read_names(datasets[i].modalities["atac"].obs)
         genomes = var.column(intervals.GENOME, slice(1)) if intervals.GENOME in var.columns else ()
         atac = _counted.counted(files[i], regions, barcodes, "cut_sites", genomes)

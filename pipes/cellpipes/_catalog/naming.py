@@ -25,27 +25,45 @@ class Renaming:
     """New names for old ones, from a function, a mapping, a Series or a table of pairs."""
 
     def __init__(self, given: object, option: str) -> None:
-        self._option = option
+        self._option, self._is_column = option, isinstance(given, pd.Series)
         self._function: Callable[[str], object] | None = None
         if callable(given) and not isinstance(given, Mapping):
             self._function = given
             return
         old, new = _as_pairs(given, option)
-        rows, new = _spelled(new)
-        order = np.argsort(old := _as_text(old[rows]), kind="stable")
-        self._old, self._new = old[order], new[order]
+        # The old names as they were given, and the places among them that have a new one.
+        self._listed, (rows, new) = _as_text(old), _spelled(new)
+        self._by_place, order = (rows, new), np.argsort(self._listed[rows], kind="stable")
+        self._old, self._new = self._listed[rows[order]], new[order]
 
     def pairs(self, names: Array) -> tuple[Array, Array]:
         """Return the ascending places in `names` that get a new name, once for each, and those names."""
         if self._function is not None:
             places, new = _spelled(np.fromiter(map(self._function, names), object, len(names)))
+        elif np.array_equal(names, self._listed):
+            # A column of var. Two features of one symbol must not each get the other's id too.
+            places, new = self._by_place
         else:
             places, rows = pairs_in_ranges(
                 *(self._old.searchsorted(names, side) for side in ("left", "right"))
             )
             new = self._new[rows]
+            if self._is_column:
+                self._refuse_repeats(names)
         is_first = ~pd.DataFrame({"place": places, "name": new}).duplicated().to_numpy()
         return places[is_first], new[is_first]
+
+    def _refuse_repeats(self, names: Array) -> None:
+        """Refuse a part of a var column, which no longer tells apart the features of one name."""
+        has_several = (self._old[1:] == self._old[:-1]) & (self._new[1:] != self._new[:-1])
+        repeats = pd.Index(names[pd.Index(names).duplicated()])
+        if len(unclear := repeats.intersection(self._old[1:][has_several])):
+            raise ValueError(
+                f"Several features are named {listing(unclear, 3)}, and {self._option} has several entries "
+                "for that name, so it is unclear which is whose. Pass a whole column of var, with NaN for "
+                "the features that get no name. If each is to get them all, pass (old, new) pairs to "
+                "map_features()."
+            )
 
     def unmatched(self, names: Array, source: str) -> KeyError:
         listed = "" if self._function else f" It has new names for {listing(self._old[:3])}."
@@ -159,9 +177,11 @@ class NamedBy(NamedTuple):
 class NameLists:
     """The distinct lists of feature names. Each is kept as codes, once, however many files have it."""
 
-    def __init__(self, *, may_merge: bool) -> None:
+    def __init__(self, *, may_merge: bool, skips: Callable[[Array], bool] | None = None) -> None:
         # Whether a renaming may give several features one name.
         self._may_merge = may_merge
+        # Tells the lists that are not matched by name. They are in `tables`, and get no codes.
+        self._skips = skips
         self.vocabulary = pd.Index([], dtype=object)
         self.tables: list[NamedBy] = []
         self.coded: list[Array] = []
@@ -173,10 +193,12 @@ class NameLists:
 
     def add(self, tables: Sequence[tuple[Table, Naming]]) -> list[int]:
         """Return the number of each table's list."""
+        distinct = list(dict.fromkeys(tables))  # Samples that are counted into the same regions share one.
         found = for_each_file(
-            _stored_names, tables, (table.name for table, _ in tables), "comparing features"
+            _stored_names, distinct, (table.name for table, _ in distinct), "comparing features"
         )
-        return [self._add(*each, stored) for each, stored in zip(tables, found, strict=True)]
+        numbers = {each: self._add(*each, stored) for each, stored in zip(distinct, found, strict=True)}
+        return [numbers[each] for each in tables]
 
     def _add(self, table: Table, naming: Naming, stored: list[bytes] | Array) -> int:
         """Names are decoded only if their stored bytes are new."""
@@ -197,16 +219,22 @@ class NameLists:
             named = NamedBy(table, naming)
         number = self._by_names.setdefault(hashlib.sha256(name_bytes(names)).digest(), len(self.tables))
         if number == len(self.tables):
-            codes = self.vocabulary.get_indexer(pd.Index(names, dtype=object))
-            if (new := codes < 0).any():
-                fresh, distinct = pd.factorize(names[new])
-                codes[new] = len(self.vocabulary) + fresh
-                self.vocabulary = pd.Index(
-                    np.concatenate([self.vocabulary.to_numpy(), distinct]), dtype=object
-                )
             self.tables.append(named)
-            self.coded.append(codes.astype(np.int32))
+            if not (self._skips and self._skips(names)):
+                self.coded.append(self._code(names))
         return number
+
+    def _code(self, names: Array) -> Array:
+        codes: Array = self.vocabulary.get_indexer(pd.Index(names, dtype=object))
+        if (new := codes < 0).any():
+            fresh, distinct = pd.factorize(names[new])
+            codes[new] = len(self.vocabulary) + fresh
+            self.vocabulary = pd.Index(np.concatenate([self.vocabulary.to_numpy(), distinct]), dtype=object)
+        return codes.astype(np.int32)
+
+    @property
+    def sources(self) -> list[str]:
+        return [each.table.name for each in self.tables]
 
     def _renamed(self, old: Array, table: Table, renaming: Renaming) -> Array | None:
         """Return the new names, which unlike a user's function can be pickled, or None if none is new."""

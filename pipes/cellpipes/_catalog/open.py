@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellpipes._catalog.catalog import DIGEST_LENGTH, Catalog, ObsOptions
-from cellpipes._catalog.features import Item, Measured, Peaks, stack_items
+from cellpipes._catalog.features import Item, Measured, Peaks, asks_for_regions, stack_items
 from cellpipes._catalog.fragments import recounted, require_one_genome
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.naming import Naming, Renaming
@@ -68,16 +68,9 @@ def open_catalog(
 ) -> Catalog:
     """Open `data`, with the options of `cellpipes.open`."""
     _check_choice("duplicates", duplicates, "error", "sum")
-    if not isinstance(fragments, bool):
-        raise TypeError("fragments= is True or False. To name a file, open cellpipes.formats.Fragments.")
     check_join(join)
-    onto = as_peaks(peaks)
     options = obs_options(obs, source, categories, unknown)
-    datasets = read_datasets(data, open_options(missing_chunks))
-    if fragments:
-        datasets = recounted(datasets, onto)
-        onto = None if onto is None else "exact"
-    require_one_genome(datasets)
+    datasets, onto = read_samples(data, peaks, missing_chunks, fragments=fragments)
     namings = _naming_of_each(var_names, len(datasets))
     addresses = resolve_matrices(matrices, datasets)
     masks = not datasets[0].is_plain
@@ -100,6 +93,21 @@ def open_catalog(
     return Catalog(options, pairings, elements, stacks, measured, present, _modalities(addresses))
 
 
+def read_samples(
+    data: object, peaks: object, missing_chunks: str, *, fragments: bool
+) -> tuple[list[Dataset], Peaks]:
+    """Return the datasets, and what `peaks=` still asks of them once their fragments are counted."""
+    if not isinstance(fragments, bool):
+        raise TypeError("fragments= is True or False. To name a file, open cellpipes.formats.Fragments.")
+    onto = as_peaks(peaks)
+    datasets = read_datasets(data, open_options(missing_chunks))
+    if fragments:
+        datasets = recounted(datasets, onto)
+        onto = None if onto is None else "exact"
+    require_one_genome(datasets)
+    return datasets, onto
+
+
 def _open_dataset(addresses: Sequence[Address], dataset: Dataset) -> tuple[dict[Address, Element], Pairing]:
     with dataset.opened():
         # Shapes are checked first, so that a damaged length is refused before anything that long is read.
@@ -118,15 +126,23 @@ def stack_matrices(
     stacks, measured = {}, {}
     for key, own in items.items():
         stacks[key], measured[key] = stack_items(own, joins[key], peaks, sums=sums)
-    asks_for_regions = peaks is not None and not (isinstance(peaks, str) and peaks == "exact")
-    if asks_for_regions and all(each.features.regions is None for each in measured.values()):
+    require_peaks(peaks, measured)
+    return stacks, measured
+
+
+def require_peaks(peaks: Peaks, measured: Mapping[str, Measured]) -> None:
+    """Refuse a `peaks=` that has mapped none of these matrices."""
+    if (
+        measured
+        and asks_for_regions(peaks)
+        and all(each.features.regions is None for each in measured.values())
+    ):
         names = {key: each.features.var().index[:1] for key, each in measured.items()}
         examples = ", and ".join(f"{key!r} has {listing(own)}" for key, own in names.items())
         raise ValueError(
             f"peaks= is for features with names such as 'chr1:100-600', and no matrix has them: {examples}. "
             "Leave it out, or name the var column that holds such names with var_names=."
         )
-    return stacks, measured
 
 
 def as_peaks(peaks: object) -> Peaks:

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from cellpipes._catalog.naming import NamedBy
+from cellpipes._catalog.naming import NamedBy, NameLists, with_old_names
 from cellpipes._errors import listing
 from cellpipes._formats.regions import intervals
 from cellpipes._formats.regions.inputs import as_intervals
 from cellpipes._formats.regions.intervals import GENOME
-from cellpipes._formats.tables import Table
+from cellpipes._formats.tables import FrameTable, Table, read_names
 from cellpipes._imports import pd
 from cellpipes._matrix.columns import ColumnMap
 from cellpipes._types import Array
 
 # Names such as "hsa-mir-1-2" read as intervals too, but as shorter ones than any peak.
 _NARROWEST_PEAK = 20
+# The first name of a list that only numbers its peaks, as peak callers and anndata's default index do.
+_NUMBERED = re.compile(r"0|.*(peak|region)[_ .-]?\d+", re.IGNORECASE)
 
 
-def has_peaks(coded: Sequence[Array], vocabulary: Array) -> bool:
-    """Return whether any list starts or ends with a peak. Some files list their genes and peaks together."""
-    ends = np.concatenate([np.append(codes[:1], codes[-1:]) for codes in coded])
-    return bool(_peaks_among(vocabulary[np.unique(ends)])[0].size)
+def has_peaks(names: Array) -> bool:
+    """Return whether a list starts or ends with a peak. Some files list their genes and peaks together."""
+    return bool(_peaks_among(_ends(names))[0].size)
+
+
+def _ends(values: Array) -> Array:
+    return np.append(values[:1], values[-1:])
 
 
 def _peaks_among(names: Array) -> tuple[Array, pd.DataFrame]:
@@ -39,16 +45,38 @@ def _peaks_among(names: Array) -> tuple[Array, pd.DataFrame]:
     return places[is_peak], regions[is_peak]
 
 
+def named_by_position(tables: Sequence[Table], *, always: bool) -> list[Table] | None:
+    """Rename numbered peaks by their var's positions, if those differ between the tables or are asked for."""
+    starts = [
+        next((name for name in table.columns if str(name).lower() == "start"), None) for table in tables
+    ]
+    firsts = (name for table in tables for name in read_names(table, slice(1)))
+    if not all(starts) or not all(map(_NUMBERED.fullmatch, firsts)):
+        return None
+    columns = (table.column(str(name)).to_numpy() for table, name in zip(tables, starts, strict=True))
+    first = next(columns)
+    if not always and all(np.array_equal(first, other) for other in columns):
+        return None
+    frames = (with_old_names(table.frame().reset_index(drop=True), read_names(table)) for table in tables)
+    return [FrameTable(as_intervals(frame), table.name) for frame, table in zip(frames, tables, strict=True)]
+
+
 def require_one_genome(tables: Iterable[Table]) -> None:
     labelled = (table for table in tables if GENOME in table.columns)
     intervals.require_one_genome((table.name, table.column(GENOME, slice(1))) for table in labelled)
 
 
-def matched_by_position(coded: Sequence[Array], vocabulary: Array, sources: Sequence[str]) -> list[Array]:
+def matched_by_position(lists: NameLists, tables: Iterable[Table]) -> list[Array]:
     """Give each peak the code of its first spelling, and refuse lists whose peaks were called apart.
 
-    `coded` has each list's names as places in `vocabulary`.
+    `tables` are those of all files, which may be on different genomes even where their lists are equal.
     """
+    coded, vocabulary, sources = lists.coded, lists.vocabulary.to_numpy(), lists.sources
+    if not _peaks_among(vocabulary[np.unique(np.concatenate(list(map(_ends, coded))))])[0].size:
+        return coded
+    require_one_genome(tables)
+    if len(coded) == 1:
+        return coded
     places, regions = _peaks_among(vocabulary)
     first_spelling, row_of = np.arange(len(vocabulary)), np.full(len(vocabulary), -1)
     first_spelling[places], row_of[places] = places[intervals.first_equal(regions)], np.arange(len(places))
@@ -99,7 +127,8 @@ def peaks_of(named: NamedBy) -> pd.DataFrame:
             f"{listing(odd, 3)}. Open each file alone, keep its peaks with .select(), and stack the files "
             "with cellpipes.concat(parts, peaks=...)."
         ) from None
-    return peaks.assign(**{GENOME: table.column(GENOME).array}) if GENOME in table.columns else peaks
+    genome = {GENOME: table.column(GENOME).array} if GENOME in table.columns else {}
+    return intervals.without_names(peaks.assign(**genome))
 
 
 def merged_peaks(tables: Sequence[Table]) -> pd.DataFrame:

@@ -66,7 +66,7 @@ class Result(NamedTuple):
 
 
 def run(sources: Sources, options: argparse.Namespace) -> None:
-    join = "inner" if len(sources.data) > 1 else None
+    join = options.join or ("inner" if len(sources.data) > 1 else None)
     sources = sources.using(obs=[options.label] if options.label else None, join=join)
     cells, size = sources.open(), options.batch_size
     if not len(cells):

@@ -23,11 +23,14 @@ N = TypeVar("N", int, float)
 _AddArgument = Callable[..., object]
 
 # The options that go to `cellpipes.open` as they are.
-_OPENING = ("matrices", "join", "var_names", "missing_chunks")
+_OPENING = ("matrices", "join", "var_names", "duplicates", "peaks", "fragments", "missing_chunks")
 # The library's errors name its keywords. By the option that stands for each: the keyword, and the flag.
 _FLAGS = {
     "join": (r'join="(\w+)"', r"--join \1"),
     "var_names": (r'var_names=(?:"(\w+)")?', lambda found: f"--var-names {found[1] or 'COLUMN'}"),
+    "duplicates": (r'duplicates="(\w+)"', r"--duplicates \1"),
+    "peaks": (r'peaks=(?!\.)(?:"(\w+)"|regions)?', lambda found: f"--peaks {found[1] or 'BED'}"),
+    "fragments": ("fragments=True", "--fragments"),
     "missing_chunks": (r'missing_chunks="(\w+)"', r"--missing-chunks \1"),
     "matrices": (r"matrices=(?!\{)", "--matrix"),
     "storage_options": (
@@ -151,6 +154,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("files", nargs="*", metavar="FILE", help=f"{files} (default: simulated data)")
     add("--label", metavar="COLUMN", help="the obs column to colour by (default: a guess)")
     add("--matrix", dest="matrices", action="append", metavar="NAME", help=matrix)
+    _add_feature_matching(add)
     add("--steps", type=_at_least(2), default=200, help="training steps (default: 200)")
     add("--workers", type=_at_least(0), default=2, help="worker processes (default: 2)")
     add("--output", default="embedding.png", metavar="PATH", help="the picture (default: embedding.png)")
@@ -181,6 +185,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("files", nargs="+", metavar="FILE", help=files)
     add("--label", metavar="COLUMN", help="the obs column to judge shuffling by (default: place in the file)")
     add("--matrix", dest="matrices", action="append", metavar="NAME", help=matrix)
+    _add_feature_matching(add)
     add("--batch-size", type=_at_least(2), default=256, metavar="N", help="default: 256")
     add("--seconds", type=_at_least(0.01), default=2.0, help="measuring time for each setting (default: 2)")
 
@@ -195,6 +200,9 @@ def _make_parser() -> argparse.ArgumentParser:
 def _add_feature_matching(add: _AddArgument) -> None:
     add("--join", choices=("inner", "outer"), help="keep the features that all files have, or that any has")
     add("--var-names", metavar="COLUMN", help="name and match features by this var column")
+    add("--duplicates", choices=("error", "sum"), help="sum adds up a file's features of one name")
+    add("--peaks", metavar="merge|exact|BED", help="map each file's peaks onto the merged ones, or these")
+    add("--fragments", action="store_true", default=None, help="count Cell Ranger's fragments anew")
 
 
 def _json_object(text: str) -> dict[str, object]:

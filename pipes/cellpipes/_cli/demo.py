@@ -56,7 +56,10 @@ def run(sources: Sources, options: argparse.Namespace) -> None:
         names = [Path(hide_signatures(file).partition("?")[0]).name for file in options.files[:2]]
         names += ["..."] * (len(options.files) > 2)
         _train_and_draw(
-            sources.open(join="inner"), options, picture, ", ".join(names) or "Simulated multiome"
+            sources.open(join=options.join or "inner"),
+            options,
+            picture,
+            ", ".join(names) or "Simulated multiome",
         )
 
 

@@ -83,20 +83,23 @@ def as_text(features: Mapping[str, FeatureReport]) -> str:
 
 
 class SharedFeatures:
-    """What the files that have one modality share of its features. It keeps each name once."""
+    """What the files that have one modality share of its features. It keeps a hash of each name."""
 
     def __init__(self) -> None:
         # By the file's number.
         self.reports: dict[int, FeatureReport] = {}
-        self._names, self._ids = Counter[str](), Counter[str]()
+        self._in_any = self._in_all = np.empty(0, np.uint64)
+        self._ids = Counter[str]()
         self._peaks: list[pd.DataFrame] = []
 
     def add(self, number: int, own: Names) -> None:
         self.reports[number] = own.report
-        self._names.update(set(own.names))
+        hashes = np.unique(pd.util.hash_array(own.names))
+        self._in_any = np.union1d(self._in_any, hashes)
+        self._in_all = np.intersect1d(self._in_all, hashes) if len(self.reports) > 1 else hashes
         self._ids.update(() if own.ids is None else set(own.ids))
         if own.report.kind == _PEAKS and (regions := intervals.parse_names(own.names)) is not None:
-            self._peaks.append(regions)
+            self._peaks.append(intervals.without_names(regions))
 
     def summary(self) -> dict[str, int | None]:
         n_files = len(self.reports)
@@ -107,8 +110,8 @@ class SharedFeatures:
             merged_in_all = int((np.bincount(covered) == n_files).sum())
         return {
             "files": n_files,
-            "names_in_any": len(self._names),
-            "names_in_all": list(self._names.values()).count(n_files),
+            "names_in_any": len(self._in_any),
+            "names_in_all": len(self._in_all),
             "ids_in_all": list(self._ids.values()).count(n_files) or None,
             "merged_peaks_in_all": merged_in_all,
         }
@@ -139,7 +142,6 @@ def stacking_options(
             return None
         elif any(report.repeats for report in reports.values()):
             options["duplicates"] = "sum"
-        options.setdefault("join", {})[key] = "outer" if summary["merged_peaks_in_all"] else "inner"
-    if len(joins := set(options.get("join", {}).values())) == 1:
-        options["join"] = joins.pop()
+        # After an outer join, a model can tell the files apart by the zeros that they did not measure.
+        options["join"] = "inner"
     return options

@@ -55,6 +55,7 @@ def concat(
     }
     keys = list(dict.fromkeys(key for part in parts for key in part.catalog.matrices))
     _require_named_modalities(parts)
+    _require_distinct_sources(parts)
     devices = {part.device for part in parts}
     if len(devices) > 1:
         raise ValueError(
@@ -92,6 +93,20 @@ def _require_named_modalities(parts: Sequence[_Part]) -> None:
                 raise ValueError(
                     f"{plain.name} has the matrix 'X', but {other.name} has {listing(keys)}. Say which one "
                     f"X is by opening it with matrices={{{keys[0]!r}: 'X'}}."
+                )
+
+
+def _require_distinct_sources(parts: Sequence[_Part]) -> None:
+    """Refuse to give different samples one label. Objects are named by their places in their own lists."""
+    first_with: dict[tuple[str, str], Catalog] = {}
+    for part in parts:
+        if (key := part.catalog.path_column) is None or key in part.cells.assigned:
+            continue
+        for pairing in (each for each in part.catalog.pairings if not each.paths):
+            if not first_with.setdefault((key, pairing.name), part.catalog).has_cells_of(part.catalog):
+                raise ValueError(
+                    f"Several parts have the label {pairing.name!r} in {key!r}, which would make one sample "
+                    f"of them. Open each with labels of its own, as in source={{{key!r}: ['a', 'b']}}."
                 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from cellpipes._catalog.features import Item, Measured, stack_items
+from cellpipes._catalog.features import Item, Measured, Peaks, stack_items
 from cellpipes._catalog.inputs import take_modality
 from cellpipes._catalog.obs_columns import stack_column
 from cellpipes._catalog.open import Address
@@ -42,6 +42,9 @@ class Writer:
     chosen: dict[Address, Address]
     join: str | None
     var_names: str | None
+    peaks: Peaks
+    # Whether a source's features of one name are added up.
+    sums: bool
     # Whether the user named the matrices, so that none may be passed over.
     strict: bool
     # It counts rows.
@@ -51,11 +54,13 @@ class Writer:
     notes: list[str] = field(default_factory=list)
     # Those of all the var tables that were read.
     var_columns: dict[str, None] = field(default_factory=dict)
+    # The features of each matrix that was written.
+    measured: dict[str, Measured] = field(default_factory=dict)
 
     def h5ad(self, file: h5py.File, datasets: list[Dataset], key: str) -> None:
         """Write one modality. A MuData's global columns come along, where it has none of that name."""
         parts = [take_modality(dataset, key) for dataset in datasets]
-        self._anndata(file, key, parts, [""] * len(parts))
+        self._anndata(file, key, parts, [read_names(part.obs) for part in parts])
         for origin in self._within(None).values():
             self._skip(f"the global {origin} (it needs an h5mu)", sum(part.obs.n_rows for part in parts))
 
@@ -65,24 +70,26 @@ class Writer:
         if len(datasets) > 1:
             datasets, pairings = _apart(datasets, pairings)
         names = [np.concatenate([np.empty(0, object), *pairing.barcode_slices()]) for pairing in pairings]
-        suffixes = [""] * len(datasets)
         if len(datasets) > 1 and pd.Index(np.concatenate([pd.unique(own) for own in names])).has_duplicates:
             suffixes = [f"-{i}" for i in range(len(datasets))]
             self.notes.append(
                 "Barcodes repeat between the sources, and an h5mu pairs cells by them, so each now ends in "
                 f"its source's number, from -0 to {suffixes[-1]}."
             )
+            names = [own + suffix for own, suffix in zip(names, suffixes, strict=True)]
         features = {}
         for key in keys:
             holders = [i for i, dataset in enumerate(datasets) if key in dataset.modalities]
-            parts, ends = [datasets[i].modalities[key] for i in holders], [suffixes[i] for i in holders]
-            features[key] = self._anndata(file.create_group(f"mod/{key}"), key, parts, ends)
+            parts = [datasets[i].modalities[key] for i in holders]
+            # An h5mu pairs only equal barcodes, so modalities that differ by "-1" get one spelling.
+            own = [_in_rows_of(names[i], pairings[i].modalities[key].rows) for i in holders]
+            features[key] = self._anndata(file.create_group(f"mod/{key}"), key, parts, own)
 
         axes = {dataset.axis for dataset in datasets}
         axis = axes.pop() if len(axes) == 1 else 0
         start_mudata(file, keys, axis)
         global_parts = [dataset.global_part for dataset in datasets if dataset.global_part is not None]
-        barcodes = _index(names, suffixes, global_parts)
+        barcodes = _index(names, global_parts)
         # A source that has a global column only in its modalities supplies it from there.
         self._table(file, "obs", barcodes, self._columns(pairings, global_parts))
         rows = [pairing.global_part and pairing.global_part.rows for pairing in pairings]
@@ -97,10 +104,10 @@ class Writer:
         self._table(file, "var", var.index, var.items())
         write_maps(file, {key: _rows_in(key, pairings) for key in keys}, var_rows)
 
-    def _anndata(self, group: h5py.Group, key: str, parts: list[Modality], suffixes: list[str]) -> pd.Index:
+    def _anndata(self, group: h5py.Group, key: str, parts: list[Modality], names: list[Array]) -> pd.Index:
         """Write the parts' cells one after another, and return the features' names."""
         start_anndata(group)
-        barcodes = _index([read_names(part.obs) for part in parts], suffixes, parts)
+        barcodes = _index(names, parts)
         pairings = [pair_tables(part.name, {NO_MODALITY: part.obs}, None) for part in parts]
         self._table(group, "obs", barcodes, self._columns(pairings, parts))
         var: pd.DataFrame | None = None
@@ -140,7 +147,7 @@ class Writer:
         """Write a matrix whose features must be those of `var`, if that is given, and return its own."""
         self.bar.set_description(str(origin))
         matrix, measured = self._stack([part.open(origin.path) for part in parts])
-        own = measured.features.var()
+        own, self.measured[str(origin)] = measured.features.var(), measured
         if var is not None and not own.index.equals(var.index):
             raise ValueError(
                 f"{origin} cannot be written as {path}: X and the layers share one var, and it has other "
@@ -166,7 +173,7 @@ class Writer:
             # A source without the column is matched by its index, which may hold the same ids.
             column = self.var_names if self.var_names in columns else None
             items.append(Item(element, element.matrix.shape[0], column=column))
-        return stack_items(items, self.join)
+        return stack_items(items, self.join, self.peaks, sums=self.sums)
 
     def _obsm(
         self,
@@ -233,11 +240,15 @@ def _without_values(part: Modality) -> Element:
     return Element(MemoryCSR(scipy.sparse.csr_array((part.obs.n_rows, var.n_rows)), part.name), var)
 
 
-def _index(names: list[Array], suffixes: list[str], parts: list[Modality]) -> pd.Index:
+def _in_rows_of(by_cell: Array, rows: Array | None) -> Array:
+    """Return the values of a modality's cells, in its own order. `rows` has each cell's row, or -1."""
+    return by_cell if rows is None else by_cell[np.argsort(rows)[np.count_nonzero(rows < 0) :]]
+
+
+def _index(names: list[Array], parts: list[Modality]) -> pd.Index:
     """Join barcodes, under the title that all the parts have for them."""
-    joined = np.concatenate([own + end if end else own for own, end in zip(names, suffixes, strict=True)])
     titles = {part.obs.index_name for part in parts}
-    return pd.Index(joined, dtype=object, name=titles.pop() if len(titles) == 1 else None)
+    return pd.Index(np.concatenate(names), dtype=object, name=titles.pop() if len(titles) == 1 else None)
 
 
 def _apart(datasets: list[Dataset], pairings: list[Pairing]) -> tuple[list[Dataset], list[Pairing]]:

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from cellpipes._catalog.inputs import read_dataset, read_datasets
-from cellpipes._catalog.open import Address, open_options, resolve_matrices
+from cellpipes._catalog.inputs import read_dataset
+from cellpipes._catalog.open import Address, read_samples, require_peaks, resolve_matrices
 from cellpipes._catalog.pairing import Pairing, pair
 from cellpipes._errors import choices, listing
 from cellpipes._formats.contract import NO_MODALITY, Dataset
@@ -39,6 +39,9 @@ def repack(
     matrices: Sequence[str] = (),
     join: str | None = None,
     var_names: str | None = None,
+    duplicates: str = "error",
+    peaks: str | None = None,
+    fragments: bool = False,
     missing_chunks: str = "error",
     overwrite: bool = False,
 ) -> Summary:
@@ -46,7 +49,7 @@ def repack(
     paths = [path for each in sources for path in ([each] if isinstance(each, str) else each.values())]
     path = check_destination(destination, paths, (".h5ad", ".h5mu", ""))
     require_free(path, overwrite=overwrite)
-    datasets = read_datasets(list(sources), open_options(missing_chunks))
+    datasets, onto = read_samples(list(sources), peaks, missing_chunks, fragments=fragments)
     chosen, left_out = _choose(datasets, matrices)
     left_out += _unnamed_parts(sources)
     keys = list(dict.fromkeys(target.modality for target in chosen if target.modality is not None))
@@ -58,7 +61,7 @@ def repack(
     left_out += [f"{dataset.name} (it lacks {listing(keys)})" for dataset in kept if not dataset.modalities]
     datasets = [dataset for dataset in kept if dataset.modalities]
 
-    writer = Writer(chosen, join, var_names, bool(matrices), bar, left_out)
+    writer = Writer(chosen, join, var_names, onto, duplicates == "sum", bool(matrices), bar, left_out)
     with (
         staged(path, overwrite=overwrite) as draft,
         converting_on_disk(draft.parent, _CONVERTED_BYTES // len(datasets)),
@@ -72,6 +75,7 @@ def repack(
                 writer.h5ad(file, datasets, keys[0])
         if var_names is not None and var_names not in writer.var_columns:
             raise KeyError(f"There is no var column {var_names!r}. {choices(var_names, writer.var_columns)}")
+        require_peaks(onto, writer.measured)
     for pairing in pairings:
         table, rows = pairing.global_part or (None, None)
         if table is not None and rows is not None and (lost := table.n_rows - np.count_nonzero(rows >= 0)):

@@ -73,6 +73,7 @@ class Model:
         batch_key: str | None = None,
         categorical_covariate_keys: str | Sequence[str] | None = None,
         continuous_covariate_keys: str | Sequence[str] | None = None,
+        missing: Missing = "error",
         sample_size: int = SAMPLE_SIZE,
         **options: Any,
     ) -> None:
@@ -89,7 +90,9 @@ class Model:
             raise ValueError(f"The column {min(both)!r} cannot be both categorical and continuous.")
         modalities = {role: Modality.choose(cells, role, *chosen) for role, chosen in matrices.items()}
         categories = {key: categories_of(cells, key) for key in coded}
-        inputs = ModelInputs(modalities, batch_key, labels_key, categorical, continuous, categories)
+        inputs = ModelInputs(
+            modalities, batch_key, labels_key, categorical, continuous, categories, missing=missing
+        )
         if labels_key is not None and unlabeled_category is not None:
             inputs = inputs.with_classes(cells, labels_key, unlabeled_category)
         self._build(cells, inputs, sample_size, options)
@@ -174,8 +177,8 @@ class Model:
         cells
             By default the model's own. Features and labels are matched by name.
         missing
-            `"zero"` fills features that the cells lack with zeros, and warns with their share. The default
-            is `"error"`, or what `load_query_data` was given.
+            `"zero"` fills features that the cells lack, or that their files did not measure, with zeros, and
+            warns. The default is what the model or `load_query_data` was given.
         device
             Where to make the batches. Sparse rows go to a GPU, and are densified there.
         """
@@ -186,7 +189,9 @@ class Model:
             "Its weights for them are untrained. Train on such cells too, leave them out with .subset(), or "
             "map them to known labels with .assign().",
         )
-        pipe = self._inputs.pipe(self._inputs.encode(cells).batch(batch_size), self._keys_in(cells), missing)
+        keys = self._keys_in(cells)
+        self._check_measured(cells, keys, self._inputs.with_missing(missing).missing)
+        pipe = self._inputs.pipe(self._inputs.encode(cells).batch(batch_size), keys, missing)
         return pipe(None if device is None else torch.device(device))
 
     def get_latent_representation(self, cells: Cells | None = None, **options: Any) -> Any:
@@ -208,18 +213,29 @@ class Model:
         self.scvi_model.save(os.fspath(path), overwrite=overwrite)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], cells: Cells | None = None, **options: Any) -> Self:
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        cells: Cells | None = None,
+        *,
+        missing: Missing | None = None,
+        **options: Any,
+    ) -> Self:
         """Load a folder that `save` or scvi-tools wrote. It is a pickle, so load only what you trust.
 
         Parameters
         ----------
         cells
             Become the model's own cells, for further training and as the default of other methods.
+        missing
+            Replaces what the model was built with. See `batches`.
         **options
             Passed to scvi-tools' `load`: `accelerator`, `device` and `prefix`.
         """
         model = cls.__new__(cls)
-        model.scvi_model, model._inputs = _building.load(cls._native, cls._setup, path, options)
+        model.scvi_model, inputs = _building.load(cls._native, cls._setup, path, options)
+        model._inputs = inputs.with_missing(missing)
+        model._notes["missing"] = model._inputs.missing
         _building.remove_counts(model.scvi_model.adata)
         model.cells = None if cells is None else require_cells(cells)
         return model
@@ -250,8 +266,6 @@ class Model:
             Passed to scvi-tools' `load_query_data`: `freeze_dropout`, `unfrozen`, `accelerator` and so on.
         """
         require_cells(cells)
-        if missing not in ("error", "zero"):
-            raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
         reference = cls._trained(reference_model)
         if reference._weighs_each_cell:
             raise ValueError('A reference with modality_weights="cell" has no weights for a query\'s cells.')
@@ -310,7 +324,7 @@ class Model:
         """Make `cells` the model's own, and return a sample for a setup with these `arguments`."""
         self.cells, self._inputs = cells, inputs
         keys = self._keys_in(cells)
-        self._check_presence(cells, keys)
+        self._check_for_training(cells, keys)
         return _building.read_sample(cells, inputs, keys, size, arguments)
 
     def _complete(self, reference: BaseModelClass | None) -> None:
@@ -393,8 +407,15 @@ class Model:
     def _keys_in(self, cells: Cells) -> dict[str, str]:
         return self._inputs.keys_in(cells, may_lack=())
 
+    def _check_for_training(self, cells: Cells, keys: Mapping[str, str]) -> None:
+        self._check_measured(cells, keys, self._inputs.missing)
+
+    def _check_measured(self, cells: Cells, keys: Mapping[str, str], missing: Missing) -> None:
+        """Refuse zeros that stand for what was not measured, unless the model can tell them from counts."""
+        self._check_presence(cells, keys)
+        self._inputs.check_measured(cells, keys, missing)
+
     def _check_presence(self, cells: Cells, keys: Mapping[str, str]) -> None:
-        """Refuse to learn from the zeros of cells that lack a modality."""
         key = next(iter(keys.values()))
         if lacking := int((~cells.present[key]).sum()):
             raise ValueError(
@@ -427,7 +448,7 @@ class Model:
         return parts[0], parts[1]
 
     def _encode_for_training(self, cells: Cells) -> Cells:
-        self._check_presence(cells, self._keys_in(cells))
+        self._check_for_training(cells, self._keys_in(cells))
         return self._inputs.encode(cells)
 
     def _data_module(

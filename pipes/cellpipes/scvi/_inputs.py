@@ -92,6 +92,13 @@ class ModelInputs:
     # What becomes of features that cells lack, unless a call says otherwise.
     missing: Missing = "error"
 
+    def __post_init__(self) -> None:
+        if self.missing not in ("error", "zero"):
+            raise ValueError(f'missing must be "error" or "zero", not {self.missing!r}.')
+
+    def with_missing(self, missing: Missing | None) -> Self:
+        return self if missing is None else replace(self, missing=missing)
+
     @classmethod
     def of_registry(cls, registry: Mapping[str, Any], notes: Notes) -> Self:
         """Read a model's inputs from its registry and our notes."""
@@ -167,6 +174,36 @@ class ModelInputs:
                 raise KeyError(problem)
             warn(f"{problem} They are taken as not measured.")
         return keys
+
+    def check_measured(self, cells: Cells, keys: Mapping[str, str], missing: Missing) -> None:
+        """Treat features that a cell's file did not measure as those that the whole matrix lacks."""
+        for role, key in keys.items():
+            masks, mask_of = self.measured_in(cells, role, key)
+            if masks.all():
+                continue
+            lacks, n_cells = ~masks.all(axis=0), np.isin(mask_of, np.flatnonzero(~masks.all(axis=1))).sum()
+            problem = (
+                f"The files of {n_cells} cells did not measure {lacks.sum()} of the model's "
+                f"{len(self.modalities[role].features)} features of {key!r}."
+            )
+            if missing == "error":
+                recount = " count the peaks with fragments=True," * (role == "atac")
+                raise ValueError(
+                    f"{problem} scvi-tools would take their zeros for measured ones, by which samples can be "
+                    f'told apart. Open the files with join="inner",{recount} or build the model on the '
+                    'features that all cells measured. To accept the zeros, give the model missing="zero".'
+                )
+            warn(f"{problem} They are filled with zeros.")
+
+    def measured_in(self, cells: Cells, role: str, key: str) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+        """Return masks of the model's features that `key` has, and the mask of each cell that has `key`."""
+        matrix = cells._selection.schema.matrices[key]
+        measured, names = matrix.measured(), matrix.var().index
+        rows = cells.measured_row[key][cells.present[key]]
+        mask_of, used = pd.factorize(measured.pattern_of[rows])
+        chosen = self.modalities[role].selection_in(names)
+        columns = names.isin(chosen) if isinstance(chosen, pd.Index) else chosen
+        return measured.patterns[used][:, slice(None) if columns is None else columns], mask_of
 
     def select(
         self, pipe: Batches, keys: Mapping[str, str], missing: Missing | None = None

@@ -43,6 +43,8 @@ class SCVI(_ModelOfRNA):
         The genes to model, as for `Batches.select`; by default all.
     batch_key, labels_key, categorical_covariate_keys, continuous_covariate_keys
         Columns of `cells.obs`, as in scvi-tools.
+    missing
+        `"zero"` accepts zeros for features that some cells' files did not measure, as after an outer join.
     sample_size
         About how many cells are read for scvi-tools to estimate its priors from.
     **options
@@ -131,6 +133,8 @@ class SCANVI(_ModelOfRNA):
         unlabeled_category: str | float,
         labels_key: str | None = None,
         cells: Cells | None = None,
+        *,
+        missing: Missing | None = None,
         **options: Any,
     ) -> Self:
         """Return a SCANVI that starts from the weights, genes and covariates of a trained `SCVI`.
@@ -139,7 +143,7 @@ class SCANVI(_ModelOfRNA):
         ----------
         scvi_model
             The `SCVI`, which is left as it is, or a folder for its `load`.
-        labels_key, cells
+        labels_key, cells, missing
             By default those of the `SCVI`.
         **options
             Passed to `scvi.model.SCANVI`, beside those with which the `SCVI` was built.
@@ -154,7 +158,7 @@ class SCANVI(_ModelOfRNA):
             )
         model = cls.__new__(cls)
         # The priors come with the weights, so the smallest sample will do.
-        inputs = source._inputs.with_classes(cells, labels_key, unlabeled_category)
+        inputs = source._inputs.with_classes(cells, labels_key, unlabeled_category).with_missing(missing)
         model._build(cells, inputs, 0, inherited | options)
         _internals.start_from(model.scvi_model, source.scvi_model)
         model._notes["untrained"] = {
@@ -400,8 +404,12 @@ class TOTALVI(Model):
     def _keys_in(self, cells: Cells) -> dict[str, str]:
         return self._inputs.keys_in(cells, may_lack=["protein"] if self._inputs.missing == "zero" else [])
 
-    def _check_presence(self, cells: Cells, keys: Mapping[str, str]) -> None:
-        super()._check_presence(cells, keys)
+    def _check_measured(self, cells: Cells, keys: Mapping[str, str], missing: Missing) -> None:
+        # It masks the proteins that a batch lacks.
+        super()._check_measured(cells, {"rna": keys["rna"]}, missing)
+
+    def _check_for_training(self, cells: Cells, keys: Mapping[str, str]) -> None:
+        super()._check_for_training(cells, keys)
         if "protein" not in keys:
             return
         present, column = cells.present[keys["protein"]], self._inputs.batch_key
@@ -410,6 +418,16 @@ class TOTALVI(Model):
             raise ValueError(
                 f"{lacking} cells lack {keys['protein']!r} while others of their batch have it, so TOTALVI "
                 "would learn from zeros. Give them a batch of their own, leave them out, or use MULTIVI."
+            )
+        masks, mask_of = self._inputs.measured_in(cells, "protein", keys["protein"])
+        panel_of = np.unique(masks, axis=0, return_inverse=True)[1].ravel()[mask_of]
+        if (
+            self._inputs.missing == "error"
+            and (pd.Series(panel_of).groupby(batches[present]).nunique() > 1).any()
+        ):
+            raise ValueError(
+                f"Cells of one batch measured different features of {keys['protein']!r}, so TOTALVI would "
+                'learn from zeros. Give each panel a batch of its own, or accept them with missing="zero".'
             )
 
     def _training_options(self, n_cells: int, options: dict[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def _files_of(adata: AnnData) -> tuple[str, ...]:
         for node in (
             _dask_sources(value) if hasattr(value, "__dask_graph__") else [getattr(value, "group", value)]
         ):
-            if isinstance(node, h5py.HLObject):
+            if isinstance(node, h5py.HLObject) and node.id.valid:  # A closed one is refused later.
                 paths.append(node.file.filename)
             elif isinstance(node, zarr.Array | zarr.Group) and isinstance(
                 node.store, zarr.storage.LocalStore

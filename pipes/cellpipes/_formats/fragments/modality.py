@@ -39,9 +39,9 @@ _INT32 = np.dtype(np.int32)
 class SharedRegions:
     """Checked regions, prepared once for all the samples that are counted into them."""
 
-    def __init__(self, frame: pd.DataFrame) -> None:
+    def __init__(self, frame: pd.DataFrame, name: str = "the regions") -> None:
         checks.check_counts("The regions", features=len(frame))
-        self.var, self.index = FrameTable(frame, "the regions"), RegionIndex(frame)
+        self.var, self.index = FrameTable(frame, name), RegionIndex(frame)
         self.genomes = _assemblies(genomes_of(frame))
 
 

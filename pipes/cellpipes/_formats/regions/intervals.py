@@ -20,6 +20,8 @@ COLUMNS = ["chrom", "start", "end"]
 GENOME = "genome"
 # Positions stay below this, so that one integer holds a chromosome's number and a position on it.
 POSITION_LIMIT = 1 << 40
+# Merging takes about 60 bytes for each region, and a sample has 100,000.
+_MERGED_AT_ONCE = 16
 
 # Genome browsers group digits with commas, and R writes 100000 as 1e+05. Excel's 1.23457E+08 has lost digits.
 _POSITION = r"\d{1,3}(?:,\d{3})+|\d+|\d(?:\.\d+)?e\+\d\d"
@@ -37,6 +39,13 @@ def make_regions(chroms: Array, starts: Array, ends: Array, names: Array | None 
         triples = zip(chroms.tolist(), starts.tolist(), ends.tolist(), strict=True)
         names = np.array([f"{chrom}:{start}-{end}" for chrom, start, end in triples], object)
     return pd.DataFrame({"chrom": chroms, "start": starts, "end": ends}, index=pd.Index(names))
+
+
+def without_names(regions: pd.DataFrame) -> pd.DataFrame:
+    """Return only the places, and the genome, in about a tenth of the memory. A study has many samples."""
+    sides = {side: pd.to_numeric(regions[side].to_numpy(), downcast="integer") for side in COLUMNS[1:]}
+    labels = {name: pd.Categorical(regions[name]) for name in ("chrom", GENOME) if name in regions}
+    return pd.DataFrame(labels | sides)
 
 
 def parse_position(field: object) -> float:
@@ -119,6 +128,8 @@ def _on_one_axis(sets: Sequence[pd.DataFrame]) -> tuple[Array, Array, Array]:
 
 def merge(sets: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Return the unions of overlapping regions. Regions that only touch, as tiles do, stay apart."""
+    if len(sets) > _MERGED_AT_ONCE:
+        return merge([merge(sets[: len(sets) // 2]), merge(sets[len(sets) // 2 :])])
     chroms, starts, ends = _on_one_axis(sets)
     order = np.argsort(starts, kind="stable")
     starts, reach = starts[order], np.maximum.accumulate(ends[order])
