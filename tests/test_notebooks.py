@@ -102,6 +102,7 @@ assert len(set(rows)) == len(rows) == len(train) - 3 * 64
 """,
     "4_published_atlases": """
 import pandas as pd
+import tiledbsoma.io
 
 stored = pd.read_parquet(TAHOE / "data")
 assert screen.obs.index.tolist() == stored["BARCODE_SUB_LIB_ID"].tolist()
