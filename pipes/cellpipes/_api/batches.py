@@ -647,8 +647,6 @@ class Batches(StageNode, Generic[BatchT]):
     def to(self, device: torch.device | str | int) -> Batches[BatchT]:
         """Move each batch to a device. A copy to a CUDA GPU overlaps with the training step before it.
 
-        Put `densify` after this stage, so that only the non-zero values are copied.
-
         Parameters
         ----------
         device
