@@ -44,9 +44,10 @@ assert obs.index.tolist() == kept.tolist() and latent.shape == (len(kept), 10)
 assert imputed.index.equals(kept[-5:]) and set(imputed.columns) == set(peaks[-4:])
 sound = rna[kept].copy()
 sound.obs["sample"] = obs["sample"]
-sc.pp.highly_variable_genes(sound, n_top_genes=N_GENES, flavor="seurat_v3", batch_key="sample")
-# Genes with equal scores may fall on either side of the cut.
-assert len(genes) == N_GENES and sound.var["highly_variable"][genes].mean() > 0.99
+# Genes with equal scores may fall on either side of the cut, and each sample has a cut of its own.
+for chosen, key, least in [(cells.highly_variable("rna", N_GENES), None, 0.99), (genes, "sample", 0.97)]:
+    sc.pp.highly_variable_genes(sound, n_top_genes=N_GENES, flavor="seurat_v3", batch_key=key)
+    assert len(chosen) == N_GENES and sound.var["highly_variable"][chosen].mean() > least
 
 types, has_atac = obs[LABEL].astype(str).to_numpy(), cells.present["atac"]
 if SIMULATED:
