@@ -1,6 +1,7 @@
 import dataclasses
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import anndata
 import muon
@@ -163,6 +164,17 @@ def test_threads_and_order_change_no_bit(monkeypatch, tolerance):
         with threadpoolctl.threadpool_limits(threads):
             results.append(start.log1p("X").pca("X", 3))
     assert_equal_to_the_bit(*results)
+
+
+def test_a_parallel_block_changes_no_bit(monkeypatch, tmp_path, tolerance):
+    monkeypatch.setattr("cellpipes._statistics.passes._SHARED_BYTES", 0)
+    monkeypatch.setattr("cellpipes._statistics.passes._FEWEST_PARTS", 4)
+    counts(200, 60).write_h5ad(tmp_path / "counts.h5ad")
+    pipe = cellpipes.open(tmp_path / "counts.h5ad").batch().log1p("X")
+    pipe = pipe.scale("X", pipe.statistics("X"), max_value=2)
+    with ThreadPoolExecutor(2) as pool, cellpipes.parallel(pool):
+        divided = pipe.pca("X", 2)
+    assert_equal_to_the_bit(divided, pipe.pca("X", 2))
 
 
 def assert_equal_to_the_bit(*results):
