@@ -87,10 +87,17 @@ TARGETS = [
     Target("remote-list", "To open", 60, field="seconds", at_most=True),
     Target("remote", "967 MB, to the first batch", 200, field="requests", at_most=True),
     Target("atlas", "Shuffled", 40, field="bytes_per_cell", at_most=True),
-    Target("launches", "Dense", 1 / 3, ("Dense, at a9abab3",), "microseconds", at_most=True),
-    Target("launches", "Prepared", 1 / 3, ("Prepared, at a9abab3",), "microseconds", at_most=True),
+    Target("launches", "Dense", 1 / 3, ("Dense, launched for each batch",), "microseconds", at_most=True),
     Target(
-        "launches", "Added by `.map`", 0.2, ("Added by `.map`, at a9abab3",), "microseconds", at_most=True
+        "launches", "Prepared", 1 / 3, ("Prepared, launched for each batch",), "microseconds", at_most=True
+    ),
+    Target(
+        "launches",
+        "Added by `.map`",
+        0.2,
+        ("Added by `.map`, launched for each batch",),
+        "microseconds",
+        at_most=True,
     ),
     Target("gpu/256", "`.cache()` → dense", 2e6),
     Target("gpu/256", '`.cache(device="cuda")` → prepared', 6e6),

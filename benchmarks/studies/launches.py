@@ -30,7 +30,7 @@ def _earlier_source(data: Datasets) -> Path:
 
 
 def run(data: Datasets) -> list[Row]:
-    sources = {"": _ROOT / "pipes", f", at {EARLIER}": _earlier_source(data)}
+    sources = {"": _ROOT / "pipes", ", launched for each batch": _earlier_source(data)}
     with ExitStack() as stack:
         trees = {}
         for suffix, source in sources.items():
@@ -64,7 +64,8 @@ STUDY = Study(
     "to its driver, which drops the launch. The times are the training thread's, for shuffled batches of 256 "
     "out of 150,000 cells with the RNA's genes and one label. They leave out CUDA's own calls. The `.map` "
     "does nothing. The RNA cells go through `bin`, `tokenize` and `mask_tokens` on the `meta` device, and "
-    f"that count includes decoding their rows. The commit {EARLIER} is an earlier release.",
+    "that count includes decoding their rows. Rows that are launched for each batch are of an earlier "
+    "release.",
     run,
     lambda data: (data.path("rna.h5ad"), _earlier_source(data)),
 )
