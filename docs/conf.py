@@ -45,10 +45,11 @@ def add_navigation(app: Sphinx, name: str, source: list[str]) -> None:
     """Make the sidebar from the front page's lists of links, since GitHub cannot show a toctree."""
     if name != root_doc:
         return
-    for section in source[0].split("\n## ")[1:]:
+    for section in re.split(r"\n##+ ", source[0])[1:]:
         links = re.findall(r"^- \[(.+?)\]\((.+?)\.(?:md|ipynb)\)", section, re.MULTILINE)
         entries = "".join(f"{title} <{page}>\n" for title, page in links)
-        source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {section.splitlines()[0]}\n\n{entries}```\n"
+        if entries:
+            source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {section.splitlines()[0]}\n\n{entries}```\n"
 
 
 def add_entrance(app: Sphinx, error: Exception | None) -> None:
