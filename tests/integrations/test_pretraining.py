@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import transformers
 
 from cellpipes.lightning import DataModule
 from tests.integrations import bert, pretraining
@@ -75,6 +76,34 @@ def test_lightning_resumes_a_plain_loader_of_steps(tmp_path):
         assert found.steps == unbroken.steps[taken:], path.name
 
 
-def test_lightning_is_refused_a_plain_loader_whose_epochs_differ(tmp_path):
+@pytest.mark.slow
+def test_lightning_runs_unequal_epochs_whole_behind_a_third_party_stage(tmp_path):
+    def data():
+        return DataModule(unequal().header(99))
+
+    options = {"max_epochs": 3, "limit_val_batches": 0}
+    unbroken, saver = StatsRecorder(), SavingEverywhere(tmp_path)
+    trainer(tmp_path, callbacks=[saver], **options).fit(unbroken, data())
+    assert unbroken.steps == flat(epochs(unequal(), 3))
+    path = [path for path, taken in saver.saved if taken == 4][-1]
+    assert resume(tmp_path, path, data(), **options).steps == unbroken.steps[4:]
+
+
+@pytest.mark.slow
+def test_hugging_face_refuses_unequal_epochs_behind_a_third_party_stage(tmp_path):
+    with pytest.raises(ValueError, match="takes 4 steps in every epoch, but epoch 1 of this pipe has 5"):
+        bert.indices_trained(tmp_path, unequal().header(99))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(transformers.Trainer, "get_resumed_dataloader"), reason="It must count.")
+def test_hugging_face_resumes_without_counting_through_the_steps(tmp_path, monkeypatch):
+    whole = bert.indices_trained(tmp_path, unequal().loader(steps=10**9))
+    monkeypatch.delattr("transformers.trainer.skip_first_batches")
+    assert bert.indices_trained(tmp_path, unequal().loader(steps=10**9), 6) == whole[6:]
+
+
+@pytest.mark.parametrize("build", [unequal, lambda: unequal().header(99)], ids=["plain", "third party"])
+def test_lightning_is_refused_a_plain_loader_whose_epochs_differ(tmp_path, build):
     with pytest.raises(ValueError, match=r"differ in length.*DataModule"):
-        trainer(tmp_path, max_epochs=2, limit_val_batches=0).fit(StatsRecorder(), unequal().loader())
+        trainer(tmp_path, max_epochs=2, limit_val_batches=0).fit(StatsRecorder(), build().loader())

@@ -41,6 +41,7 @@ def mismatches(files, is_last):
         "cells": lambda: cells.subset(range(is_last, 2000 + is_last)).qc("X"),
         "values": lambda: other.qc("X"),
         "stages": lambda: pipe.normalize("X", 1 + is_last).statistics("X"),
+        "closure": lambda: pipe.densify().map(lambda b: {**b, "X": b["X"] * (1 + is_last)}).statistics("X"),
         "groups": lambda: (
             cells.assign(a=cells.obs["donor"] == 1).batch().statistics("X", by=["donor", "a"][is_last])
         ),
@@ -57,7 +58,7 @@ def failures(files, is_last):
     cells = cellpipes.open(path)
 
     def narrow_at_the_end(batch):
-        return {**batch, "X": batch["X"][:, : 9 + is_last]}
+        return {**batch, "X": batch["X"][:, : 9 + (is_last and bool(batch["index"][0]))]}
 
     return {
         "in a pass": lambda: jobs.statistics_that(jobs.fail, path),
@@ -72,7 +73,7 @@ def cells_read_beside_a_failure(path, is_last):
     seen = []
 
     def slowly(batch):
-        jobs.fail() if is_last else time.sleep(0.1)
+        jobs.fail() if is_last and batch["index"][0] else time.sleep(0.1)
         seen.append(len(batch["index"]))
         return batch
 

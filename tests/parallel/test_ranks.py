@@ -38,6 +38,7 @@ def test_ranks_that_make_different_calls_all_get_an_error(reports):
         for name, error in report["mismatches"].items():
             assert str(error).startswith("ValueError: The ranks disagree"), name
         assert "'statistics' on rank 0, 'qc' on rank" in report["mismatches"]["method"]
+        assert "first batch has other values" in report["mismatches"]["closure"]
         assert "'qc' on rank 0, 'the end of the block' on rank" in report["mismatches"]["one call less"]
 
 

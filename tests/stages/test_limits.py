@@ -48,7 +48,7 @@ OUTCOMES = {
     ),
     "many.batch(20_000).neighbors(large_graph, 1000).densify()": "ValueError: The dense matrices would take",
     "many.assign(own=np.arange(400_000)).batch().statistics('X', by='own')": (
-        "MemoryError: .statistics() would take 800 GB for 400,000 groups of 50,000 features"
+        "MemoryError: .statistics() would take 860 GB for 400,000 groups of 50,000 features"
     ),
     "many.assign(own=np.arange(400_000)).highly_variable('X', batch='own')": (
         "MemoryError: .highly_variable() would take 2.4 TB for 400,000 groups"

@@ -127,7 +127,8 @@ class LocalFile(File):
         with _lock:
             if key not in _maps and len(_maps) < _MOST_MAPS:
                 _maps[key] = None
-                if self.size + sum(each.size for each in _maps.values() if each) <= _MOST_MAPPED_BYTES:
+                others = list(_maps.values())  # A finalizer may clear them meanwhile.
+                if self.size + sum(each.size for each in others if each) <= _MOST_MAPPED_BYTES:
                     with contextlib.suppress(OSError):  # Some file systems cannot map.
                         _maps[key] = Mapping(descriptor, self.size, writable=False)
             return _maps.get(key)

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from cellpipes._engine.ranks import differences, gather
 from cellpipes._engine.workers import PickledError
 from cellpipes._runtime.parts import Call, Progress, Team, Work, halves, run_branches, using
+from cellpipes._types import Array
 
 T = TypeVar("T")
 
@@ -33,6 +34,8 @@ _CONNECT_TIMEOUT = datetime.timedelta(minutes=5)
 _WORK_TIMEOUT = datetime.timedelta(days=7)
 # How often a rank that is reading asks whether another has failed.
 _ASK_SECONDS = 1.0
+# Devices round differently, above all in half precision.
+_TOLERANCE = 0.01
 _LEAVING = "the end of the block"
 _SAME_CALLS = "Inside cellpipes.parallel(), every rank must make the same calls on the same cells."
 
@@ -65,6 +68,16 @@ class RankTeam(Team):
     def agree(self, describe: Callable[[], Call]) -> None:
         call = self._attempt(describe)
         self._exchange(*(({}, call) if isinstance(call, _Failure) else (call, None)))
+
+    def agree_on_values(self, find: Callable[[], Array]) -> None:
+        first, *others = self._exchange({"call": "first batch"}, self._attempt(find))
+        for rank, other in zip(self._peers[1:], others, strict=True):
+            if len(other) != len(first) or np.linalg.norm(other - first) > _TOLERANCE * np.linalg.norm(first):
+                raise ValueError(
+                    f"The ranks disagree: the same first batch has other values on rank {rank} than on rank "
+                    f"{self._peers[0]}, so the result would be a mix. A function in .map must do the same on "
+                    "every rank. Give all the same model and weights, and draw with .map(fn, rng=True)."
+                )
 
     def lead(self, function: Callable[[], T]) -> T:
         found: T = self._exchange({"call": "cache"}, None if self._own else self._attempt(function))[0]

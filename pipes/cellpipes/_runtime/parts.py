@@ -11,6 +11,8 @@ from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from typing import Generic, TypeAlias, TypeVar
 
+from cellpipes._types import Array
+
 T = TypeVar("T")
 
 # Is told of some more cells that are done.
@@ -51,6 +53,9 @@ class Team(ABC):
 
     def agree(self, describe: Callable[[], Call]) -> None:  # noqa: B027
         """Raise unless all that run the program are making the same call."""
+
+    def agree_on_values(self, find: Callable[[], Array]) -> None:  # noqa: B027
+        """Raise unless all that run the program get nearly the same numbers from users' code."""
 
     def lead(self, function: Callable[[], T]) -> T:
         """Call `function` in one process, and return its result to all."""

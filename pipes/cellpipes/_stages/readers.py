@@ -73,8 +73,8 @@ def join_requests(job: Job) -> tuple[ReadRequest, list[int]]:
         if isinstance(first := parts[0], DenseRows):
             cached[key] = first._replace(slots=np.concatenate([part.slots for part in parts]))
         else:  # The first two fields have an entry for each row.
-            by_row = (np.concatenate([part[field] for part in parts]) for field in (0, 1))
-            cached[key] = type(first)(*by_row, *first[2:])
+            starts, others = (np.concatenate([part[field] for part in parts]) for field in (0, 1))
+            cached[key] = first._make((starts, others, *first[2:]))
     rows = np.concatenate([request.rows for request in requests])
     is_whole_source = requests[0].positions is requests[0].rows
     positions = rows if is_whole_source else np.concatenate([request.positions for request in requests])

@@ -175,7 +175,21 @@ class Pass(ABC):
             if team is None:
                 return run_all(work, bar.update)
             team.agree(lambda: {"call": self.name, "key": self.key, **self.arguments, **self.identity()})
+            if self.calls_user_code:
+                team.agree_on_values(self._sum_first_batch)
             return team.complete(work, bar.update)
+
+    def _sum_first_batch(self) -> Array:
+        """Return each feature's sum of values, and then its sum of their sizes."""
+
+        def add_up(batch: Any, info: BatchInfo, resources: Resources) -> Array:
+            rows = self.host_rows(batch, resources)
+            columns = np.resize(rows.indices, len(rows.data))  # Dense rows share theirs.
+            values = np.where(np.isfinite(rows.data), rows.data, 0)
+            return np.concatenate([np.bincount(columns, each, rows.width) for each in (values, abs(values))])
+
+        [sums] = self.batches([Step(self.name, add_up)], range(1), 1)
+        return np.asarray(sums)
 
     def identity(self) -> Call:
         """Return the cells and stages, in words that do not depend on paths or on the process."""

@@ -54,7 +54,8 @@ class Session:
     @property
     def has_equal_epochs(self) -> bool:
         """False if it is known that the iterations may differ in length."""
-        return self.by_steps is not None or self.graph.plan is None or self.graph.plan.has_equal_epochs
+        plans = (node.engine.feed.plan for node in self.graph.engine_nodes)
+        return self.by_steps is not None or all(plan is None or plan.has_equal_epochs for plan in plans)
 
     @property
     def _data_position(self) -> Position:

@@ -84,11 +84,15 @@ class TrainingLoader(Loader):
         # The states around the latest step, and the number of steps before that one.
         self._before = self._after = self._snapshot()
         self._step: int | None = None
-        if not self.datapipe.has_equal_epochs:
+        self._has_own_lengths = not self.datapipe.has_equal_epochs and self.datapipe.graph.plan is not None
+        if self._has_own_lengths:
             # Only then does the Trainer ask for the length of each epoch.
             trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def __len__(self) -> int:
+        if not (self.datapipe.has_equal_epochs or self._has_own_lengths):
+            # Behind a third-party stage no batch is known as the last. The Trainer must read to the end.
+            raise TypeError("The epochs of this loader differ in length.")
         return len(self.datapipe)
 
     def on_reload(self) -> None:
@@ -143,7 +147,7 @@ class TrainingLoader(Loader):
         if self._is_resuming and self._after["unfinished"] and self._after["loader"] is not None:
             with contextlib.suppress(ValueError):  # If no cut is possible, iteration explains it.
                 self._recount(self.datapipe.steps_left())
-        elif self._is_resuming and self._progress.is_last_batch and not self.datapipe.has_equal_epochs:
+        elif self._is_resuming and self._progress.is_last_batch and self._has_own_lengths:
             # The Trainer tells that its epoch is over by a length, and has taken that of the next epoch.
             self._move_count(int(self._trainer.num_training_batches))
         elif self._after["epoch"] is None and self._iterated_in is None and not overfits(self._trainer):

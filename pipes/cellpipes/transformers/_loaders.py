@@ -12,7 +12,7 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import find_batch_size, recursively_apply
 from torch.utils.data import BatchSampler
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from cellpipes._api.batches import Batches
 from cellpipes._api.loader import Loader
@@ -135,7 +135,7 @@ class ModelBatches(LikeDataLoader):
 
 
 class TrainingBatches(ModelBatches):
-    """To resume, `Trainer` builds a `DataLoader` around `sampler` and drops its first batches.
+    """To resume, an older `Trainer` builds a `DataLoader` around `sampler` and drops its first batches.
 
     The loader has already moved past them, so the sampler gives placeholders that cost no read.
     """
@@ -144,9 +144,14 @@ class TrainingBatches(ModelBatches):
         super().__init__(loader, inputs)
         self.set_epoch = loader.set_epoch
         self.sampler = _Sampler(self, steps_done)
-        self._steps = None if self.feed.plan is None else len(loader)
+        self.steps_done = steps_done
+        is_planned = self.feed.plan is not None or not loader.datapipe.has_equal_epochs
+        self._steps = len(loader) if is_planned and has_length(loader) else None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        if not self.loader.datapipe.has_equal_epochs:
+            # Trainer leaves an epoch running after its last batch, and `len` would count that one.
+            self.loader.datapipe.epochs.finish()
         if self._steps is not None and self._steps != len(self.loader):
             raise ValueError(
                 f"Trainer takes {self._steps} steps in every epoch, but epoch {self.loader.epoch} of this "

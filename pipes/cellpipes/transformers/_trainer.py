@@ -103,6 +103,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._training = batches
         return batches
 
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Skip nothing if the loader has moved past those batches. Older releases do not call this."""
+        if isinstance(dataloader, TrainingBatches) and dataloader.steps_done == num_batches:
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[given] if isinstance(given, str) else given
