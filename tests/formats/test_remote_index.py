@@ -102,6 +102,25 @@ def test_requests_to_open_do_not_grow_with_the_file(tmp_path, web):
     assert sum(extra) <= 5
 
 
+@pytest.mark.usefixtures("loopback_only")
+def test_the_first_shuffled_batch_fetches_only_its_window(tmp_path, web):
+    values = np.arange(1, 2048 * 512 + 1, dtype="f4").reshape(2048, 512)
+    # Each array's index has one root and 36 leaves, which lie too far apart to be fetched together.
+    path = write_hdf5(tmp_path / "x", values, chunks=(512,))
+    n_blocks, block = 4, 8
+    cells = cellpipes.open(web.url(path)).subset(slice(1024))  # Leaves follow, which could be read ahead.
+    pipe = cells.shuffle(seed=0, block=block, window=n_blocks * block).batch(1)
+    web.requests.clear()
+    web.bytes_sent = 0
+    with pipe.densify().loader(threads=1) as loader:
+        batch = next(iter(loader))
+        n_requests, n_bytes = len(web.requests), web.bytes_sent
+    np.testing.assert_array_equal(batch["X"], values[batch["index"].numpy()])
+    # In each of two arrays, a block takes a request for its values and about one for the index.
+    assert n_requests <= 5 * n_blocks
+    assert n_bytes < 1.5 * n_blocks * block * 512 * 8
+
+
 def write_with_gap(path, gap):
     values = np.ones((100, 100), "f4")
     write_hdf5(path, values, chunks=(2,))

@@ -153,11 +153,13 @@ class _RemoteChunks(ListedChunks):
     def find(self, numbers: Numbers, *, ahead: bool = True) -> None:
         """Fill in the table for these chunks, with one round of concurrent requests for each level."""
         while keys := self._unread(numbers):
-            if ahead and len(keys) < IN_FLIGHT:
+            spans = sorted(self._blocks[key][:2] for key in keys)
+            is_in_order = all(stop == first for (_, stop), (first, _) in itertools.pairwise(spans))
+            if ahead and is_in_order and len(keys) < IN_FLIGHT:
                 # The same round trip brings what reading in order will need next.
-                last = max((self._blocks[key] for key in keys), key=lambda block: block.first)
-                end = last.stop + (IN_FLIGHT - len(keys)) * (last.stop - last.first)
-                keys = list(dict.fromkeys(keys + self._unread(slice(last.stop, end))))[:IN_FLIGHT]
+                first, stop = spans[-1]
+                end = stop + (IN_FLIGHT - len(keys)) * (stop - first)
+                keys = list(dict.fromkeys(keys + self._unread(slice(stop, end))))[:IN_FLIGHT]
             blocks = [self._blocks[key] for key in keys]
             sizes = [self._index.size_of(block) for block in blocks]
             starts = [self._index.base + block.address for block in blocks]
