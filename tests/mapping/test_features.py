@@ -55,7 +55,7 @@ def test_random_maps_in_turn_equal_the_products(form):
 def test_each_way_to_give_names(to):
     adata = with_features("abcd", id=pd.Categorical(["Y", "X", None, "Y"]))
     x, cells = adata.to_df(), cellpipes.open(adata).map_features("X", to)
-    assert cells.var["X"]["original_name"].to_dict() == {"Y": "a", "X": "b"}
+    assert cells.var["X"]["original_name"].dropna().to_dict() == {"X": "b"}
     assert list(cells.var["X"].index) == ["Y", "X"]
     np.testing.assert_array_equal(read(cells), np.c_[x.a + x.d, x.b])
 
@@ -228,3 +228,14 @@ def test_features_of_one_name_get_their_own_entries_of_a_column():
     assert cellpipes.open(data, var_names=ids).var["X"].index.tolist() == ["x", "y", "z", "c"]
     with pytest.raises(ValueError, match=r"Several features are named 'a'.*whole column"):
         cells.map_features("X", ids.dropna())
+
+
+def test_a_sum_is_not_described_as_its_first_term():
+    places = {"chrom": ["chr1"] * 4, "start": [0, 5000, 9000, 9500], "end": [100, 5100, 9100, 9600]}
+    adata = with_features(["MT-A", "B", "MT-C", "D"], mt=[True, False, True, False], **places)
+    sets = cellpipes.open(adata).map_features("X", {"MT-A": "mixed", "B": "mixed", "MT-C": "alone"})
+    assert sets.var["X"].loc["mixed"].dropna().to_dict() == {"chrom": "chr1"}
+    assert sets.var["X"].loc["alone"].tolist() == [True, "chr1", 9000, 9100, "MT-C"]
+    np.testing.assert_array_equal(sets.qc("X", mt="MT-")["total_counts_mt"], adata.to_df()["MT-C"])
+    with pytest.raises(ValueError, match="not a region"):
+        sets.map_regions("X", ["chr1:0-100"])

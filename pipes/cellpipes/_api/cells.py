@@ -350,6 +350,7 @@ class Cells(Generic[BatchT]):
         """Give a matrix's features new names. Those that get one name are summed, as rows are read.
 
         A feature that gets no name is dropped. New names come in the order of their first features.
+        Where features are summed, `var` has a missing value in each column in which they differ.
 
         Parameters
         ----------

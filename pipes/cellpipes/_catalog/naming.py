@@ -127,7 +127,7 @@ def _as_text(values: Array) -> Array:
 
 
 def rename_features(var: pd.DataFrame, to: object, source: str) -> tuple[ColumnMap, pd.DataFrame]:
-    """Return the map of `Cells.map_features`, and a var that describes each feature as its first source."""
+    """Return the map of `Cells.map_features`, and a var with what each new feature's sources agree on."""
     old, renaming = as_names(var.index), None
     if not isinstance(to, str):
         renaming = Renaming(to, "map_features()")
@@ -137,8 +137,15 @@ def rename_features(var: pd.DataFrame, to: object, source: str) -> tuple[ColumnM
     if not len(places):
         raise renaming.unmatched(old, source) if renaming else KeyError(f"{to!r} of {source} has no values.")
     targets, distinct = pd.factorize(names)
-    firsts = places[np.unique(targets, return_index=True)[1]]
-    renamed = with_old_names(var.iloc[firsts].set_axis(pd.Index(distinct)), old[firsts])
+    firsts, described = places[np.unique(targets, return_index=True)[1]], with_old_names(var, old)
+    # A sum has neither the old name nor the position of one of its terms.
+    differs = np.zeros((len(distinct), described.shape[1]), bool)
+    for number, (_, values) in enumerate(described.items()):
+        codes = pd.factorize(values.astype(str))[0]
+        differs[targets[codes[places] != codes[firsts[targets]]], number] = True
+    renamed = described.iloc[firsts].set_axis(pd.Index(distinct))
+    for number in np.flatnonzero(differs.any(axis=0)):
+        renamed.isetitem(number, renamed.iloc[:, number].convert_dtypes().mask(differs[:, number]))
     return ColumnMap.of_pairs(places, targets, len(var), len(distinct)), renamed
 
 

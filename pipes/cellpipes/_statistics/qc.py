@@ -134,7 +134,7 @@ def _find_prefixes(var: pd.DataFrame, prefixes: tuple[str, ...]) -> Array:
     matches = _starts_with(var.index, prefixes)
     for column in reversed([each for each in var.columns if str(each).rstrip("_") == OLD_NAMES]):
         # A feature with no id keeps its old name, so its match says nothing of the others.
-        if not (matches & (var[column].to_numpy(object) != var.index.to_numpy(object))).any():
+        if not (matches & (var[column].to_numpy(object, na_value=None) != var.index.to_numpy(object))).any():
             matches |= _starts_with(var[column], prefixes)
     return matches
 
