@@ -19,8 +19,8 @@ extensions = [
 ]
 
 root_doc = "docs/index"
-include_patterns = ["docs/**", "notebooks/*", "CHANGELOG.md", "CONTRIBUTING.md", "benchmarks/README.md"]
-exclude_patterns = [".*", "build", "benchmarks/data", "**/.ipynb_checkpoints"]  # Not even searched.
+include_patterns = ["docs/**", "notebooks/*", "CHANGELOG.md", "CONTRIBUTING.md"]
+exclude_patterns = [".*", "build", "benchmarks", "**/.ipynb_checkpoints"]  # Not even searched.
 myst_heading_anchors = 4
 nb_execution_mode = "off"  # The tests run the notebooks. The site shows their stored output.
 nb_output_stderr = "remove"
