@@ -14,12 +14,12 @@ from cellpipes._formats.fragments import require_pyarrow
 from cellpipes._formats.regions import intervals
 from cellpipes._formats.regions.inputs import as_regions
 from cellpipes._formats.tables import Table, read_names
-from cellpipes._formats.vendors import MATRIX_NAME
 from cellpipes._imports import LazyModule, is_instance
 from cellpipes._io.location import Location
 
 _COUNTED = "cellpipes._formats.fragments.modality"
 _counted, _text = LazyModule(_COUNTED), LazyModule("cellpipes._formats.fragments.text")
+_vendors = LazyModule("cellpipes._formats.vendors")
 
 # As Cell Ranger ARC and Cell Ranger ATAC call the file, and as it is called once it has been unzipped.
 _FILE_NAMES = [f"{start}fragments.tsv{end}" for end in (".gz", "") for start in ("atac_", "")]
@@ -68,7 +68,7 @@ def _peaks_table(dataset: Dataset) -> Table:
 def _find_fragments(dataset: Dataset) -> Location:
     """Return the file beside the matrix. A download has the sample's name in front of both."""
     matrix = dataset.location
-    if matrix is None or not (found := MATRIX_NAME.fullmatch(matrix.basename)):
+    if matrix is None or not (found := _vendors.MATRIX_NAME.fullmatch(matrix.basename)):
         raise ValueError(
             f"fragments=True is for the folders of Cell Ranger ARC and ATAC, and {dataset.name} is not one. "
             f"Leave it out, and {_NAME_IT}"

@@ -291,9 +291,14 @@ class PickledError:
             self._message = str(error)
         kind, notes = type(error), {"__notes__": getattr(error, "__notes__", [])}
         parts = [(kind, error.args, vars(error)), (kind, error.args, notes), (kind, (self._message,), notes)]
+        # Dask makes these pickle too, through tblib. The frames that it rebuilds would refer to the loader's,
+        # in a cycle that keeps shared buffers alive.
+        links = error.__traceback__, error.__cause__, error.__context__, error.__suppress_context__
+        error.__traceback__ = error.__cause__ = error.__context__ = None
         for form in (error, *parts):
             with contextlib.suppress(Exception):
                 self._forms.append(pickling.dumps(form, parent_class_ids))
+        error.__traceback__, error.__cause__, error.__context__, error.__suppress_context__ = links
 
     def rebuild(self, where: str) -> BaseException:
         """Return the fullest form with the same message, or else any: a message may hold an address."""
