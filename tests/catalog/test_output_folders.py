@@ -57,7 +57,7 @@ def test_a_raw_matrix_is_not_taken_unasked(tmp_path):
 
 
 def test_a_spatialdata_store_opens_as_its_only_table(tmp_path):
-    root, adata = zarr.open_group(tmp_path / "slide.zarr", mode="w"), make()
+    root, adata = zarr.open_group(tmp_path / "slide.zarr", mode="w", zarr_format=2), make()
     root.create_group("images")
     quietly(ad.io.write_elem, root.create_group("tables"), "cells", adata)
     assert_holds(cellpipes.open(tmp_path / "slide.zarr"), "X", adata)

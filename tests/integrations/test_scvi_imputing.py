@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import scvi
 import torch
+from scipy.sparse import issparse
 
 import cellpipes
 from cellpipes.scvi import MULTIVI, SCVI, TOTALVI
@@ -50,7 +51,7 @@ def assert_same(model, native, method, **options):
         assert type(ours) is type(theirs)
         if isinstance(ours, pd.DataFrame):
             assert (list(ours.index), list(ours.columns)) == (list(theirs.index), list(theirs.columns))
-        assert_close(np.asarray(ours, np.float32), np.asarray(theirs, np.float32))
+        assert_close(*(np.float32(each.toarray() if issparse(each) else each) for each in (ours, theirs)))
 
 
 def test_multivi_imputes_the_modality_that_cells_lack(data):
@@ -63,11 +64,13 @@ def test_multivi_imputes_the_modality_that_cells_lack(data):
     for options in ({}, {"gene_list": GENES, "transform_batch": "donor_1"}, {"return_numpy": True}):
         assert_same(*models, "get_normalized_expression", **options)
     assert_same(*models, "get_normalized_expression", n_samples=2, use_z_mean=False, return_numpy=True)
+    # That release labels these columns with the genes, and so fails to make its own table.
+    form = {"return_numpy": True} if scvi.__version__.startswith("1.4.0") else {}
     for options in ({}, {"region_list": REGIONS, "transform_batch": "donor_1"}, {"threshold": 0.5}):
-        assert_same(*models, "get_normalized_accessibility", **options)
+        assert_same(*models, "get_normalized_accessibility", **options, **form)
     lacking = models[0].get_normalized_accessibility(cells.subset(~cells.present["atac"]))
-    expected = models[1].get_normalized_accessibility(indices=np.arange(150, N_CELLS))
-    assert list(lacking.index) == list(expected.index)
+    expected = models[1].get_normalized_accessibility(indices=np.arange(150, N_CELLS), **form)
+    assert (list(lacking.index), list(lacking)) == (list(rna.obs_names[150:]), list(atac.var_names))
     assert_close(lacking, expected)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 from torchdata.datapipes.iter import IterableWrapper
 
 import cellpipes
+from cellpipes._kernels import read_ranges
 from tests.loading.data import assert_right, counts, epochs, numbers, order, rows_of
 from tests.loading.processes import bytes_read, children
 
@@ -61,6 +63,7 @@ def disagreements(odd):
     }
 
 
+@mock.patch.object(read_ranges, "CAN_COPY_FROM_MAP", False)  # Linux counts no copy from a map as a read.
 def share_read(path, workers):
     pipe = cellpipes.open(path).shuffle(0, block=64, window=256).batch(64)
     alone = {"rank": 0, "world_size": 1}
