@@ -43,9 +43,7 @@ WRITERS = {
     "all quoted": lambda table: table.to_csv(quoting=1),
     "floats": lambda table: table.astype(float).to_csv(),
     "decimal commas": lambda table: table.astype(float).to_csv(sep=";", decimal=","),
-    "Excel": lambda table: ("sep=,\r\n" + table.to_csv(lineterminator=",\r\n") + ",,\r\n").encode(
-        "utf-8-sig"
-    ),
+    "Excel": lambda table: f"sep=\n{table.to_csv()},\n".replace("\n", ",\r\n").encode("utf-8-sig"),
     "Excel Unicode text": lambda table: table.to_csv(sep="\t").encode("utf-16"),
     "comments": lambda table: "####\n## a, b\nMy counts\n\n" + table.to_csv().replace(",", " , "),
     "row numbers": lambda table: table.reset_index().to_csv(),

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from tests.catalog.samples import counts, quietly
+from tests.catalog.samples import counts, quietly, to_array
 
 
 def with_features(names, n_cells=6, seed=0, form=sp.csr_matrix, dtype="f4", **var):
@@ -54,3 +54,8 @@ def write_arc(path, peaks, seed, genome="GRCh38", genes=("G0", "G1", "G2")):
 
 def measured_by_cell(cells, key="X"):
     return cells.measured[key][cells.measured_row[key]]
+
+
+def as_frame(adata):
+    """Return X as a dense table. The newest anndata's `to_df` keeps it sparse."""
+    return pd.DataFrame(to_array(adata.X), adata.obs_names, adata.var_names)

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 import cellpipes
 from tests.catalog.samples import column, labels, make, multi, presence_masks, quietly, read, save, to_array
-from tests.mapping.samples import measured_by_cell, overlap_table, own_peaks, with_features
+from tests.mapping.samples import as_frame, measured_by_cell, overlap_table, own_peaks, with_features
 from tests.stages.conftest import packed_device  # noqa: F401
 
 
@@ -59,8 +59,8 @@ def test_parts_keep_what_was_done_to_them(files, tmp_path):
     theirs = theirs.map_features("X", lambda name: name[0].lower()).join(other.obs["depth"].rename("age"))
     cells = cellpipes.concat({"ours": ours, "theirs": theirs.subset([9, 2, 2])}, join="outer", source="study")
 
-    x = second.to_df().iloc[[9, 2, 2]]
-    known = pd.concat([first.to_df()[10:], pd.DataFrame({"d": x.d, "c": x.c + x.b})])
+    x = as_frame(second).iloc[[9, 2, 2]]
+    known = pd.concat([as_frame(first)[10:], pd.DataFrame({"d": x.d, "c": x.c + x.b})])
     for each in (cells, cells.cache(), cells.cache(tmp_path), cells.cache(tmp_path)):
         np.testing.assert_array_equal(read(each), known.fillna(0))
         np.testing.assert_array_equal(measured_by_cell(each), known.notna())
@@ -80,7 +80,7 @@ def test_a_stack_can_be_a_part(files):
     cells = cellpipes.concat(
         [cellpipes.concat([inner, inner.subset([])]), cellpipes.open(make(genes="ea"))], join="outer"
     )
-    known = pd.concat([pd.concat([each.to_df() for each in studies])[25:35], make(genes="ea").to_df()])
+    known = pd.concat([pd.concat([as_frame(each) for each in studies])[25:35], as_frame(make(genes="ea"))])
     np.testing.assert_array_equal(read(cells), known.fillna(0))
     np.testing.assert_array_equal(measured_by_cell(cells), known.notna())
 

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 import cellpipes
 from tests.catalog.samples import fingerprint, read, save, table, to_array
-from tests.mapping.samples import measured_by_cell, with_features
+from tests.mapping.samples import as_frame, measured_by_cell, with_features
 from tests.stages.conftest import packed_device  # noqa: F401
 
 
@@ -29,7 +29,7 @@ def test_random_maps_in_turn_equal_the_products(form):
     rng = np.random.default_rng(0)
     for seed in range(15):
         adata = with_features([f"g{i}" for i in range(150)], seed=seed, form=form)
-        cells, expected = cellpipes.open(adata), adata.to_df()
+        cells, expected = cellpipes.open(adata), as_frame(adata)
         for step in range(2):
             new = [f"{step}n{i}" for i in range(rng.choice([3, 90, 5000]))]
             pairs = random_pairs(rng, expected.columns, new, rng.choice([5, 60, 400]))
@@ -54,7 +54,7 @@ def test_random_maps_in_turn_equal_the_products(form):
 )
 def test_each_way_to_give_names(to):
     adata = with_features("abcd", id=pd.Categorical(["Y", "X", None, "Y"]))
-    x, cells = adata.to_df(), cellpipes.open(adata).map_features("X", to)
+    x, cells = as_frame(adata), cellpipes.open(adata).map_features("X", to)
     assert cells.var["X"]["original_name"].dropna().to_dict() == {"X": "b"}
     assert list(cells.var["X"].index) == ["Y", "X"]
     np.testing.assert_array_equal(read(cells), np.c_[x.a + x.d, x.b])
@@ -112,7 +112,7 @@ def two_maps(tmp_path_factory):
     """A gzipped file, and two maps onto the same names in the same order."""
     adata, path = with_features("abcd", 40), tmp_path_factory.mktemp("maps") / "a.h5ad"
     adata.write(path, compression="gzip")
-    x = adata.to_df()
+    x = as_frame(adata)
     return path, [
         ({"a": ["P", "Q"], "b": list("PQRST"), "c": "P"}, np.c_[x.a + x.b + x.c, x.a + x.b, x.b, x.b, x.b]),
         ({"a": ["P", "Q"], "b": list("PQRST"), "c": "Q"}, np.c_[x.a + x.b, x.a + x.b + x.c, x.b, x.b, x.b]),
@@ -236,6 +236,6 @@ def test_a_sum_is_not_described_as_its_first_term():
     sets = cellpipes.open(adata).map_features("X", {"MT-A": "mixed", "B": "mixed", "MT-C": "alone"})
     assert sets.var["X"].loc["mixed"].dropna().to_dict() == {"chrom": "chr1"}
     assert sets.var["X"].loc["alone"].tolist() == [True, "chr1", 9000, 9100, "MT-C"]
-    np.testing.assert_array_equal(sets.qc("X", mt="MT-")["total_counts_mt"], adata.to_df()["MT-C"])
+    np.testing.assert_array_equal(sets.qc("X", mt="MT-")["total_counts_mt"], as_frame(adata)["MT-C"])
     with pytest.raises(ValueError, match="not a region"):
         sets.map_regions("X", ["chr1:0-100"])
