@@ -144,7 +144,7 @@ def rename_features(var: pd.DataFrame, to: object, source: str) -> tuple[ColumnM
         codes = pd.factorize(values.astype(str))[0]
         differs[targets[codes[places] != codes[firsts[targets]]], number] = True
     renamed = described.iloc[firsts].set_axis(pd.Index(distinct))
-    for number in np.flatnonzero(differs.any(axis=0)):
+    for number in np.flatnonzero(differs.any(axis=0)).tolist():
         renamed.isetitem(number, renamed.iloc[:, number].convert_dtypes().mask(differs[:, number]))
     return ColumnMap.of_pairs(places, targets, len(var), len(distinct)), renamed
 
