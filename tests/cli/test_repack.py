@@ -326,9 +326,11 @@ def test_peaks_are_merged_and_repeats_summed(run, refusal):
     assert_array_equal(dense(read("out.h5ad").X).ravel(), [*dense(a.X).sum(1), *dense(b.X).ravel()])
 
     genes = cells("ab", "xyx")
+    genes.var["id"] = ["E1", "E2", "E3"]
     assert "no matrix has them" in refusal("repack", save(genes, "g.h5ad"), "sum.h5ad", "--peaks", "merge")
     run("repack", "g.h5ad", "sum.h5ad", "--duplicates", "sum")
     assert_array_equal(dense(read("sum.h5ad").X), dense(genes.X) @ [[1, 0], [0, 1], [1, 0]])
+    assert read("sum.h5ad").var["id"].isna().tolist() == [True, False]
 
 
 def test_fragments_are_counted(run):

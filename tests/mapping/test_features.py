@@ -174,7 +174,7 @@ def test_var_names_by_function_and_by_mapping(tmp_path):
     cells = pickle.loads(pickle.dumps(cellpipes.open(paths, var_names=names, join="outer", duplicates="sum")))
     x, y = to_array(first.X), to_array(second.X)
     np.testing.assert_array_equal(read(cells), np.r_[x @ [[1, 0, 0], [0, 1, 0], [1, 0, 0]], y[:, [1, 0, 2]]])
-    assert cells.var["X"]["original_name"].to_dict() == {"E1": "E1.4", "E2": "E2.1", "E3": "E3"}
+    assert cells.var["X"]["original_name"].fillna("").to_dict() == {"E1": "", "E2": "E2.1", "E3": "E3"}
     assert cells.measured["X"].tolist() == [[True, True, False], [True] * 3]
     with pytest.raises(KeyError, match="gives no new name"):
         cellpipes.open(paths, var_names={"X": "gene_ids"})
@@ -230,10 +230,16 @@ def test_features_of_one_name_get_their_own_entries_of_a_column():
         cells.map_features("X", ids.dropna())
 
 
-def test_a_sum_is_not_described_as_its_first_term():
-    places = {"chrom": ["chr1"] * 4, "start": [0, 5000, 9000, 9500], "end": [100, 5100, 9100, 9600]}
-    adata = with_features(["MT-A", "B", "MT-C", "D"], mt=[True, False, True, False], **places)
-    sets = cellpipes.open(adata).map_features("X", {"MT-A": "mixed", "B": "mixed", "MT-C": "alone"})
+@pytest.mark.parametrize("way", ["map_features", "open", "stacked"])
+def test_a_sum_is_not_described_as_its_first_term(way):
+    places = {"chrom": ["chr1"] * 3, "start": [0, 9000, 5000], "end": [100, 9100, 5100]}
+    adata = with_features(["MT-A", "MT-C", "B"], mt=[True, True, False], **places)
+    to = {"MT-A": "mixed", "B": "mixed", "MT-C": "alone"}
+    if way == "map_features":
+        sets = cellpipes.open(adata).map_features("X", to)
+    else:
+        data = [adata[:, [1]].copy(), adata] if way == "stacked" else adata
+        sets = cellpipes.open(data, var_names=to, duplicates="sum", join="outer").subset(slice(-6, None))
     assert sets.var["X"].loc["mixed"].dropna().to_dict() == {"chrom": "chr1"}
     assert sets.var["X"].loc["alone"].tolist() == [True, "chr1", 9000, 9100, "MT-C"]
     np.testing.assert_array_equal(sets.qc("X", mt="MT-")["total_counts_mt"], as_frame(adata)["MT-C"])

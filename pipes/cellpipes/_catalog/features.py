@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cellpipes._catalog import peaks as peak_lists
-from cellpipes._catalog.naming import NamedBy, NameLists, Naming, Renaming, with_old_names
+from cellpipes._catalog.naming import NamedBy, NameLists, Naming, Renaming, describe_sums, with_old_names
 from cellpipes._errors import listing, warn
 from cellpipes._formats.contract import Element, ReadMeasured
 from cellpipes._formats.regions.intervals import merge_checked
@@ -213,49 +213,42 @@ class Features:
         numbers = [np.array(self.list_of), *(each.numbers() for each in self.maps)]
         return f", mapped {digest(np.concatenate(numbers))}"
 
-    def _firsts(self) -> list[tuple[NamedBy, Array]]:
-        """Return each table with those of its rows that are the first to describe a feature, in order."""
-        firsts, described = [], 0
-        for table, own in zip(self.tables, self.maps, strict=True):
-            if len(rows := np.flatnonzero(own.targets >= described)):
-                rows = rows[np.unique(own.targets[rows], return_index=True)[1]]
-                firsts.append((table, rows))
-                described += len(rows)
-        return firsts
+    def _first_in(self, numbers: Iterable[int]) -> Iterator[tuple[NamedBy, Array, Array]]:
+        """Yield each of these tables with its rows for features that are new, and those rows' columns."""
+        is_known = np.zeros(self.width, bool)
+        for number in numbers:
+            rows, columns = self.maps[number].pairs() if self.maps else [np.arange(self.width)] * 2
+            if (is_new := ~is_known[columns]).any():
+                yield self.tables[number], rows[is_new], columns[is_new]
+            is_known[columns] = True
 
     def names(self) -> Array | None:
         if self.regions is not None:
             return np.asarray(self.regions.index, object)
         if not self.maps:
             return self.tables[0].names() if self.tables else None
-        return np.concatenate([table.names()[rows] for table, rows in self._firsts()])
+        names = np.empty(self.width, object)
+        for table, rows, columns in self._first_in(range(len(self.tables))):
+            names[columns[::-1]] = table.names()[rows[::-1]]  # Backwards, so that the first spelling stays.
+        return names
 
     def var(self) -> pd.DataFrame:
         if self.regions is not None:
             return self.regions
         if not self.tables:
             return pd.DataFrame(index=pd.RangeIndex(self.width))
-        if self.maps:
-            frame = pd.concat([table.frame().iloc[rows] for table, rows in self._firsts()])
+        if self.maps:  # Features are in order of first appearance.
+            firsts = self._first_in(range(len(self.tables)))
+            frame = pd.concat(describe_sums(table.frame().iloc[rows], to) for table, rows, to in firsts)
         else:
             frame = self.tables[0].frame()
-        if all(table.naming is None for table in self.tables):
+        if not (renamed := [number for number, table in enumerate(self.tables) if table.naming is not None]):
             return frame
-        return with_old_names(frame, self._old_names(frame.index))
-
-    def _old_names(self, names: pd.Index) -> Array:
-        """Return each feature's name in the first table that renames it, or else its present name."""
-        old: Array = names.to_numpy(object, copy=True)
-        is_known = np.zeros(self.width, bool)
-        all_targets = [each.targets for each in self.maps] or [np.arange(self.width)]
-        for table, targets in zip(self.tables, all_targets, strict=False):
-            # Backwards, so that of the features that are summed, the first is written last.
-            rows = np.flatnonzero(targets >= 0)[::-1]
-            rows = rows[~is_known[targets[rows]]]
-            if table.naming is not None and len(rows):
-                old[targets[rows]] = read_names(table.table)[rows]
-                is_known[targets[rows]] = True
-        return old
+        old = frame.index.to_numpy(object, copy=True)
+        for table, rows, columns in self._first_in(renamed):
+            agreed = describe_sums(pd.DataFrame(read_names(table.table)[rows]), columns)
+            old[np.unique(columns)] = agreed[0].to_numpy(object, na_value=np.nan)
+        return with_old_names(frame, old)
 
     def measured(self) -> FeatureMask:
         list_of = np.array(self.list_of)

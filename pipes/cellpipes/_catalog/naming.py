@@ -137,16 +137,22 @@ def rename_features(var: pd.DataFrame, to: object, source: str) -> tuple[ColumnM
     if not len(places):
         raise renaming.unmatched(old, source) if renaming else KeyError(f"{to!r} of {source} has no values.")
     targets, distinct = pd.factorize(names)
-    firsts, described = places[np.unique(targets, return_index=True)[1]], with_old_names(var, old)
-    # A sum has neither the old name nor the position of one of its terms.
-    differs = np.zeros((len(distinct), described.shape[1]), bool)
-    for number, (_, values) in enumerate(described.items()):
+    described = describe_sums(with_old_names(var, old).iloc[places], targets).set_axis(pd.Index(distinct))
+    return ColumnMap.of_pairs(places, targets, len(var), len(distinct)), described
+
+
+def describe_sums(terms: pd.DataFrame, targets: Array) -> pd.DataFrame:
+    """Return a row for each distinct target, in order, with what its rows of `terms` agree on.
+
+    A sum has neither the old name nor the position of one of its terms.
+    """
+    _, firsts, sum_of = np.unique(targets, return_index=True, return_inverse=True)
+    sums = terms.iloc[firsts].copy()
+    for number, (_, values) in enumerate(terms.items() if len(sums) < len(terms) else ()):
         codes = pd.factorize(values.astype(str))[0]
-        differs[targets[codes[places] != codes[firsts[targets]]], number] = True
-    renamed = described.iloc[firsts].set_axis(pd.Index(distinct))
-    for number in np.flatnonzero(differs.any(axis=0)).tolist():
-        renamed.isetitem(number, renamed.iloc[:, number].convert_dtypes().mask(differs[:, number]))
-    return ColumnMap.of_pairs(places, targets, len(var), len(distinct)), renamed
+        if (differs := np.bincount(sum_of, codes != codes[firsts[sum_of]]) > 0).any():
+            sums.isetitem(number, sums.iloc[:, number].convert_dtypes().mask(differs))
+    return sums
 
 
 def with_old_names(var: pd.DataFrame, names: Array) -> pd.DataFrame:
