@@ -180,6 +180,31 @@ def test_a_checkpoint_knows_how_the_fragments_were_counted(path):
             loader.load_state_dict(state)
 
 
+@pytest.mark.parametrize("side", ["chrom", "start", "end"])
+@pytest.mark.parametrize("names", ["site{}", "chr1:{}-500"])
+def test_regions_of_one_name_and_different_places_are_not_stacked(path, side, names):
+    regions = (
+        REGIONS[:9].set_axis([names.format(i) for i in range(9)]).assign(chrom="chr1", start=range(9), end=99)
+    )
+    moved = regions.copy()
+    moved.loc[moved.index[4], side] = "chr2" if side == "chrom" else 50
+
+    def stacks(second, **options):
+        sources = [Fragments(path, each, barcodes=CELLS) for each in (regions, second)]
+        yield lambda: cellpipes.open(sources, **options)
+        yield lambda: cellpipes.concat(list(map(cellpipes.open, sources)), **options)
+
+    for stack in (*stacks(moved), *stacks(moved[::-2], join="inner")):
+        with pytest.raises(
+            ValueError, match=r"4.*' is chr1:4-99 in .*fragments\.tsv.*, but chr.*peaks=\"exact"
+        ):
+            stack()
+    for stack in stacks(moved, peaks="exact"):
+        np.testing.assert_array_equal(read(stack(), "atac")[4:], counted(FRAGMENTS, moved, CELLS))
+    for stack in stacks(regions[::-1].assign(chrom="1")):
+        np.testing.assert_array_equal(read(stack(), "atac")[4:], counted(FRAGMENTS, regions, CELLS))
+
+
 KILLED = """
 import os, signal, sys, cellpipes
 from cellpipes._formats.fragments.counting import Counting

@@ -93,6 +93,14 @@ def test_regions_of_one_name_and_two_places_differ_in_a_checkpoint(runs):
     assert one["matrix atac"] != other["matrix atac"]
 
 
+def test_only_regions_must_have_one_place_for_a_name(runs):
+    regions = [pd.DataFrame({"chrom": "1", "start": 0, "end": end}, ["CD4"]) for end in (3000, 9000)]
+    with pytest.raises(ValueError, match=r"'CD4' is 1:0-3000 in 'atac' of part 0.*but 1:0-9000 in"):
+        cellpipes.concat([cellpipes.open(runs[0][0]).map_regions("atac", each) for each in regions])
+    genes = [with_features(["CD4"], gene_ids="E1", **each.to_dict("list")) for each in regions]
+    assert list(cellpipes.open(genes).var["X"].index) == ["CD4"]
+
+
 def test_gene_activity(runs, tmp_path):
     line = '{}\t.\tgene\t{}\t{}\t.\t{}\t.\tgene_id "{name}"; gene_type "protein_coding";\n'
     genes = {"A": ("1", 4001, 7000, "+"), "B": ("1", 6001, 8000, "-"), "C": ("Y", 1, 100, "+")}

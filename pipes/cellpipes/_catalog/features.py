@@ -97,6 +97,10 @@ def _join_features(items: Sequence[Item], join: str | None, peaks: Peaks, sums: 
         return Features(len(regions), list_of, lists.tables, maps, regions)
     coded = peak_lists.matched_by_position(lists, tables) if peaks is None else lists.coded
     vocabulary = lists.vocabulary.to_numpy()
+    if peaks is None or asks_for_regions(peaks):
+        peak_lists.require_one_place(
+            {table: coded[i] for table, i in zip(tables, numbers, strict=True)}, vocabulary
+        )
     if len(coded) == 1 and not (sums and len(vocabulary) < width):
         return Features(width, list_of, lists.tables, [])
     maps = _place(coded, vocabulary, lists.sources, join, sums)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from cellpipes._catalog.naming import NamedBy, NameLists, with_old_names
 from cellpipes._errors import listing
 from cellpipes._formats.regions import intervals
-from cellpipes._formats.regions.inputs import as_intervals
-from cellpipes._formats.regions.intervals import GENOME
+from cellpipes._formats.regions.inputs import as_intervals, positions_in
+from cellpipes._formats.regions.intervals import COLUMNS, GENOME
 from cellpipes._formats.tables import FrameTable, Table, read_names
 from cellpipes._imports import pd
+from cellpipes._io.many import for_each_file
 from cellpipes._matrix.columns import ColumnMap
 from cellpipes._types import Array
 
@@ -110,6 +111,45 @@ def _require_shared_peaks(
             "map all files onto their merged peaks, or peaks=regions for regions of your own. For Cell "
             'Ranger folders, add fragments=True, which gives exact counts. peaks="exact" matches by name.'
         )
+
+
+def require_one_place(coded: Mapping[Table, Array], names: Array) -> None:
+    """Refuse regions that have one name and different places. `coded` has each row's entry of `names`.
+
+    A table of regions begins with their places. A var that has its genes' positions among other columns is
+    not compared, since a gene stays the same in another annotation.
+    """
+    tables = [table for table in coded if table.columns[:3] == COLUMNS]
+    if len(tables) < 2:
+        return
+    # For each name: the last table that had it, and a hash of its place there.
+    owners, known = np.full(len(names), -1), np.zeros(len(names), np.uint64)
+    read = for_each_file(_hashed_places, tables, (table.name for table in tables), "comparing regions")
+    for number, (table, places) in enumerate(zip(tables, read, strict=True)):
+        is_single = np.bincount(coded[table])[coded[table]] == 1
+        codes, places = coded[table][is_single], places[is_single]
+        if len(moved := codes[(owners[codes] >= 0) & (known[codes] != places)]):
+            pair = [
+                (each, int(np.argmax(coded[each] == moved[0]))) for each in (tables[owners[moved[0]]], table)
+            ]
+            first, second = (
+                "{}:{}-{} in {}".format(*(each.column(side).iloc[row] for side in COLUMNS), each.name)
+                for each, row in pair
+            )
+            raise ValueError(
+                f"The region {names[moved[0]]!r} is {first}, but {second}, so one column would mix them. "
+                'Give all samples the same regions, or pass peaks="exact" to match by name.'
+            )
+        owners[codes], known[codes] = number, places
+
+
+def _hashed_places(table: Table) -> Array:
+    with table.opened():
+        chrom, start, end = (table.column(name) for name in COLUMNS)
+    codes, spellings = pd.factorize(chrom, use_na_sentinel=False)
+    keys = pd.util.hash_array(np.array([intervals.chromosome_key(str(each)) for each in spellings], object))
+    places = pd.DataFrame({"chrom": keys[codes], "start": positions_in(start), "end": positions_in(end)})
+    return np.asarray(pd.util.hash_pandas_object(places, index=False))
 
 
 def peaks_of(named: NamedBy) -> pd.DataFrame:

@@ -51,7 +51,8 @@ def _assemblies(labels: Iterable[object]) -> list[str]:
 
 
 def read(source: Fragments) -> Dataset:
-    regions, file = SharedRegions(as_regions(source.regions)), FragmentsFile(Location(source.path))
+    frame, file = as_regions(source.regions), FragmentsFile(Location(source.path))
+    regions = SharedRegions(frame, f"the regions of {file.name}")
     barcodes = file.barcodes() if source.barcodes is None else source.barcodes
     atac = counted(file, regions, barcodes, source.count)
     return Dataset(file.name, {"atac": atac}, format="fragments", paths=(file.name,))

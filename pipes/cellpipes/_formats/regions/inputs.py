@@ -109,7 +109,7 @@ def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
 def _checked(fields: pd.DataFrame, names: Array | None, where: Callable[[int], str]) -> pd.DataFrame:
     """Return the regions in three columns of text or numbers."""
     chroms = fields.iloc[:, 0].astype(str).str.strip().to_numpy(object)
-    starts, ends = (_positions(fields.iloc[:, i]) for i in (1, 2))
+    starts, ends = (positions_in(fields.iloc[:, i]) for i in (1, 2))
     is_good = (starts >= 0) & (starts < ends) & (ends < POSITION_LIMIT)
     is_good &= (starts == np.floor(starts)) & (ends == np.floor(ends))
     is_good &= fields.iloc[:, 0].notna().to_numpy() & (chroms != "")
@@ -122,7 +122,7 @@ def _checked(fields: pd.DataFrame, names: Array | None, where: Callable[[int], s
     return make_regions(chroms, starts, ends, names)
 
 
-def _positions(column: pd.Series) -> Array:
+def positions_in(column: pd.Series) -> Array:
     if column.dtype.kind in "iuf":
         return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
     return np.fromiter(map(parse_position, column.tolist()), np.float64)
