@@ -193,6 +193,37 @@ def test_new_labels_of_one_part_of_a_split_are_refused():
 
 
 @pytest.mark.parametrize(
+    "add",
+    [
+        lambda cells, labels: cells.assign(y=labels.tolist()),
+        lambda cells, labels: cells.assign(drug=labels.to_numpy()),
+        lambda cells, labels: cells.assign(y=labels.iloc[0]),
+        lambda cells, labels: cells.assign(y=labels.astype("category")),
+        lambda cells, labels: cells.join(labels.rename("y")),
+    ],
+)
+def test_two_subsets_never_give_one_code_different_labels(add):
+    cells = opened(obs="drug")
+    train, test = cells.subset([1, 2, 3]), cells.subset([5, 6])
+    add(train, train.obs["drug"].str.upper())
+    with pytest.raises(ValueError, match=r"'B'.* in these cells, but .*'A'.* in another subset"):
+        add(test, test.obs["drug"].str.upper())
+
+
+def test_subsets_that_agree_on_their_codes_may_be_labelled_again():
+    cells = opened()
+    train, test = cells.subset([1, 2, 3]), cells.subset([5, 6])
+    for a, b, c in ("ABC", "XYZ"):
+        assert codes(train.assign(y=[c, b, a]), "y") == [2, 1, 0]
+        assert codes(test.assign(y=[b, a]), "y") == [1, 0]
+        assert codes(test.assign(y=pd.Categorical([c, b], [a, b, c])), "y") == [2, 1]
+    first, second = cells.split(0.5)
+    first.assign(drug="one")
+    with pytest.raises(ValueError, match="in another subset"):
+        second.assign(drug="other")
+
+
+@pytest.mark.parametrize(
     "values",
     [
         pd.Series([2**60 + 1, 2**60], BARCODES[:2]),

@@ -193,6 +193,27 @@ def test_features_that_no_stage_uses_may_be_absent():
     assert_same_bits(found["X"], expected["X"])
 
 
+def test_a_matrix_that_no_stage_works_on_may_be_absent():
+    rna, atac = counts(30), counts(30, seed=1, n_genes=8)
+    pipe = opened({"atac": atac, "rna": rna}).normalize("rna").select("rna", GENES)
+    alone = opened(rearranged(rna), matrices={"rna": "X"})
+    for each in (pipe.densify(), pipe.densify("atac").densify("rna")):
+        [found], [expected] = alone.apply(saved(each)), each
+        assert found.keys() == {"rna", "index"}
+        assert_same_bits(found["rna"], expected["rna"])
+    with pytest.raises(KeyError, match="needs the matrix 'atac'"):
+        alone.apply(saved(pipe.binarize("atac")))
+    with pytest.raises(KeyError, match=r"needs the matrix 'rna'.*matrices=\{'rna': 'X'\}"):
+        opened(rna).apply(saved(pipe))
+    with pytest.raises(KeyError, match="needs the matrix 'X'"):
+        alone.apply(saved(opened(rna).densify()))
+    # Where it is there, a model may take it as it is stored, so it still gets the recipe's features.
+    [found] = opened({"rna": rna, "atac": rearranged(atac)}).apply(saved(pipe.densify()))
+    np.testing.assert_array_equal(found["atac"], atac.X.toarray())
+    with pytest.raises(KeyError, match=r"(?s)lacks 4 of the 8.*not use 'atac', leave it out"):
+        opened({"rna": rna, "atac": atac[:, :4].copy()}).apply(saved(pipe))
+
+
 def test_cells_that_do_not_fit_are_refused():
     data = counts(10)
     data.obsm["a"], data.obsm["b"] = np.ones((10, 3)), np.ones((10, 4))
@@ -271,6 +292,20 @@ def test_the_codes_of_a_recipe_are_decoded_rightly_or_refused():
     assert alike.labels("kind", batch["kind"]).tolist() == ["T", "NK", "T"]
     with pytest.raises(TypeError, match="third-party stage"):
         own.filter(bool).labels("kind", [0])
+
+
+@pytest.mark.parametrize("read", [lambda cells: cells.categories, lambda cells: cells.labels("kind", [0, 1])])
+def test_a_recipe_is_refused_once_other_labels_were_read_from_the_cells(read):
+    recipe, data = saved(labelled(kind=["T", "B", "NK"])), counts(3)
+    data.obs["kind"] = ["T", "NK", "T"]
+    read(cells := cellpipes.open(data, obs="kind"))
+    with pytest.raises(ValueError, match=r"'NK', 'T' in these cells.*read before \.apply.*pipe\.labels"):
+        cells.subset([0, 1]).batch().apply(recipe)
+    assert cells.labels("kind", cells.fetch([0, 1])["kind"]).tolist() == ["T", "NK"]
+
+    read(alike := cellpipes.open(data, obs="kind", categories=recipe["labels"]))
+    [batch] = alike.batch().apply(recipe)
+    assert alike.categories["kind"][batch["kind"].tolist()].tolist() == ["T", "NK", "T"]
 
 
 def test_numbers_and_labels_are_not_confused():

@@ -168,8 +168,8 @@ class Cells(Generic[BatchT]):
     def labels(self, key: str, codes: Any) -> Any:
         """Return the label of each code. The code -1 gives a missing value.
 
-        Once `Batches.apply` has given these cells other codes, this and `categories` raise, since a code
-        could then mean either label. Use `Batches.labels`.
+        If a recipe has other codes, a code could mean either label. This and `categories` then raise after
+        `Batches.apply`, and `apply` raises after them. Use `Batches.labels`.
 
         Parameters
         ----------

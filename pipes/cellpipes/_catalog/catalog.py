@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cellpipes._catalog.encoding import Column, encode_column
+from cellpipes._catalog.encoding import Codings, Column, encode_column
 from cellpipes._catalog.features import FeatureMask, Measured
 from cellpipes._catalog.naming import name_bytes
 from cellpipes._catalog.obs_columns import ObsValues, column_names, stack_all_columns, stack_column
@@ -80,8 +80,8 @@ class Catalog:
         self.path_column = options.source if options.source_labels is None else None
         # Empty until it is needed. Copies share it, since it takes a read of all barcodes.
         self._fingerprint: dict[str, str] = {}
-        # Each key and labels that `Batches.apply` has given these cells. Copies share it.
-        self.recipe_labels: list[tuple[str, pd.Index]] = []
+        # Copies share it.
+        self.codings = Codings()
         self._narrowings: tuple[tuple[str, Narrowing], ...] = ()
         self._masked: frozenset[str] = frozenset()
         # By the matrices' keys. One that is missing here is a modality of its own.

@@ -6,7 +6,7 @@ Codes take a byte or two each. They are worked on in parts, since numpy and pand
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -36,6 +36,25 @@ class Column:
     values: Array
     # The label of each code, or None for a numeric column.
     categories: pd.Index | None = None
+
+
+@dataclass(frozen=True)
+class Codings:
+    """What codes have stood for in any cells of one `open` call, since a code does not show whose it is.
+
+    It only serves to refuse calls, so no code depends on the calls that came before.
+    """
+
+    # Keys with their labels: those that a user has read from the cells, and those of applied recipes.
+    shown: list[tuple[str, pd.Index]] = field(default_factory=list)
+    applied: list[tuple[str, pd.Index]] = field(default_factory=list)
+    # By key: the longest list of labels that `assign` has made for a subset, and a digest of each subset.
+    of_subsets: dict[str, tuple[pd.Index, set[str]]] = field(default_factory=dict)
+
+
+def codes_agree(first: pd.Index, second: pd.Index) -> bool:
+    """Return whether each code that both have stands for one label."""
+    return bool(first[: len(second)].tolist() == second[: len(first)].tolist())
 
 
 def encode_column(

@@ -11,12 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellpipes._catalog.encoding import Column, as_labels, encode_column, find_labels, is_numeric, unbox
+from cellpipes._catalog.encoding import (
+    Column,
+    as_labels,
+    codes_agree,
+    encode_column,
+    find_labels,
+    is_numeric,
+    unbox,
+)
 from cellpipes._errors import ConflictError, listing, warn
 from cellpipes._feeds import derive
 from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._obs.choosing import per_cell
+from cellpipes._plan.seeds import digest
 from cellpipes._values.tensors import as_array
 
 # A function on a subset reads the obs of all cells. For this many, that takes a few GB.
@@ -42,24 +51,46 @@ def assign(selection: Selection, name: str, given: Any) -> Selection:
     # The labels are numbered from `widest`, which may have values for other cells too.
     widest = values if isinstance(values, pd.Series) else own
     known_for_all = {key: each for key, each in selection.source_columns.items() if key != name}
+    known = known_labels(selection, name) if are_labels else None
+    are_new = are_labels and _needs_numbering(known, own.cat.categories)
     if callable(given) and selection.rows is not None:
-        if selection.is_split or (are_labels and _needs_numbering(selection, name, own)):
+        if selection.is_split or are_new:
             widest = known_for_all[name] = _call_on_source(selection, name, given, own)
     elif selection.is_split and are_labels and not is_one and series.dtype != "category":
         has_other_cells = widest is not own and not widest.index.isin(selection.barcodes()).all()
         if not has_other_cells:
             require_known_labels(selection, name, own.cat.categories)
-    column = _encode_labels(selection, name, own, widest) if are_labels else encode_column(own, name)
+    column = _encode_labels(selection, name, known, own, widest) if are_labels else encode_column(own, name)
+    if are_new:
+        _require_codes_of_other_subsets(selection, name, column.categories)
     assigned = {**selection.assigned, name: (series, column)}
     return replace(selection, assigned=assigned, source_columns=known_for_all)
 
 
-def _needs_numbering(selection: Selection, name: str, labels: pd.Series) -> bool:
+def _needs_numbering(known: pd.Index | None, labels: pd.Index) -> bool:
     """Return whether another subset could give these labels other codes."""
     # Intervals, as `pandas.qcut` makes them of a subset's values, are numbered by their bounds.
-    if isinstance(labels.cat.categories, pd.IntervalIndex):
-        return False
-    return len(_new_labels(known_labels(selection, name), labels.cat.categories)) > 0
+    return not isinstance(labels, pd.IntervalIndex) and len(_new_labels(known, labels)) > 0
+
+
+def _require_codes_of_other_subsets(selection: Selection, name: str, labels: pd.Index) -> None:
+    """Refuse to give a code another label than it has in another subset of the same source."""
+    if selection.catalog is None or selection.rows is None:
+        return
+    noted, subset = selection.catalog.codings.of_subsets, digest(selection.rows)
+    earlier, subsets = noted.get(name, (labels, set()))
+    if not codes_agree(earlier, labels):
+        if subset not in subsets:
+            raise ValueError(
+                f"The codes of {name!r} would stand for {listing(labels, 5)} in these cells, but they stand "
+                f"for {listing(earlier, 5)} in another subset. Add the column before .subset() or .split(), "
+                "or give each subset all the labels, as in pandas.Categorical(values, categories=labels). "
+                "If the columns are unrelated, choose another name, or open the cells again."
+            )
+        # A subset that gets other labels than before begins a new column, as in a loop over targets.
+        earlier, subsets = labels, set()
+    subsets.add(subset)
+    noted[name] = max(earlier, labels, key=len), subsets
 
 
 def _call_on_source(
@@ -125,9 +156,11 @@ def _are_labels(selection: Selection, name: str, series: pd.Series, *, is_one: b
     return False
 
 
-def _encode_labels(selection: Selection, name: str, labels: pd.Series, widest: pd.Series) -> Column:
+def _encode_labels(
+    selection: Selection, name: str, known: pd.Index | None, labels: pd.Series, widest: pd.Series
+) -> Column:
     """Encode labels. The column's own keep their codes, and the new ones of `widest` follow them."""
-    known, offered = known_labels(selection, name), as_labels(unbox(widest), name).categories
+    offered = as_labels(unbox(widest), name).categories
     if known is None:
         return encode_column(labels, name, None if offered.equals(labels.cat.categories) else offered)
     if _drops_unknown(selection, name):

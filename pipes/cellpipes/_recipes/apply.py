@@ -14,8 +14,8 @@ import numpy as np
 from cellpipes._errors import listing, warn
 from cellpipes._imports import pd
 from cellpipes._narrow.needs import Node, trace
-from cellpipes._recipes.format import malformed, plain_names, read_recipe
-from cellpipes._recipes.labels import note_codes, with_codes
+from cellpipes._recipes.format import Recipe, malformed, plain_names, read_recipe
+from cellpipes._recipes.labels import note_applied, with_codes
 from cellpipes._recipes.save import cells_feed
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import Columns
@@ -44,12 +44,7 @@ def apply_recipe(
     recipe, feed, schema = read_recipe(stored), cells_feed(pipe, "apply"), schema_of(pipe)
     if not schema.is_complete:
         raise TypeError(".apply() matches features and labels by name, so it comes before any .map().")
-    if absent := [key for key in recipe.features if key not in schema.matrices]:
-        raise KeyError(
-            f"The recipe needs the matrix {absent[0]!r}, and these cells have {list(schema.matrices)}. Give "
-            f"one that key, as in open(data, matrices={{{absent[0]!r}: ...}}). If it holds controls or "
-            "neighbours, call .pair() or .neighbors() before .apply()."
-        )
+    recipe = _without_absent(recipe, list(schema.matrices))
     feed = feed.over(with_codes(feed.selection, recipe, drops_unknown=unknown == "missing"))
     made: Any = wrap(pipe_over(feed, flatten(pipe)[1]))
 
@@ -64,9 +59,40 @@ def apply_recipe(
             error.add_note(f"In stage {number} of the recipe, {name}.")
             raise
     for key, uses in trace(matches, flatten(made)[1][n_earlier:]).items():
-        matches[key].check(uses, missing)
-    note_codes(feed.selection)
+        try:
+            matches[key].check(uses, missing)
+        except KeyError as error:
+            if key not in _transformed(recipe) and len(matches) > 1:
+                error.add_note(f"If the model does not use {key!r}, leave it out with open(matrices=[...]).")
+            raise
+    note_applied(feed.selection)
     return made  # type: ignore[no-any-return]
+
+
+def _transformed(recipe: Recipe) -> set[str]:
+    """Return the keys that the stages work on. A `densify` with no keys is saved with all that there were."""
+    return {arguments["key"] for name, arguments in recipe.stages if name != "densify"}
+
+
+def _without_absent(recipe: Recipe, keys: list[str]) -> Recipe:
+    """Leave out the matrices that the cells lack, if no stage works on them and another remains."""
+    absent = [key for key in recipe.features if key not in keys]
+    needed = [key for key in absent if key in _transformed(recipe)]
+    if needed := needed or (absent if len(absent) == len(recipe.features) else []):
+        element = "'X'" if keys == ["X"] else "..."
+        raise KeyError(
+            f"The recipe needs the matrix {needed[0]!r}, and these cells have {keys}. Give one that key, as "
+            f"in open(data, matrices={{{needed[0]!r}: {element}}}). If it holds controls or neighbours, call "
+            ".pair() or .neighbors() before .apply()."
+        )
+    stages = []
+    for name, arguments in recipe.stages:
+        if name != "densify":
+            stages.append((name, arguments))
+        elif dense := [key for key in arguments["keys"] if key not in absent]:
+            stages.append((name, arguments | {"keys": dense}))
+    features = {key: names for key, names in recipe.features.items() if key in keys}
+    return recipe._replace(features=features, stages=stages)
 
 
 class _Match:

@@ -1,18 +1,19 @@
 """Label codes under a recipe.
 
-`apply` gives a pipe other codes than its cells have, and a code does not show whose it is. So the cells'
-catalog notes the recipe's labels, and the cells refuse to decode where the two disagree. The pipe decodes.
+`apply` gives a pipe other codes than its cells have. Where the two disagree, the cells' labels would misread
+the pipe's batches, so whichever comes second is refused: `apply`, or reading labels from the cells.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cellpipes._catalog.encoding import encode_column, unbox
+from cellpipes._catalog.encoding import codes_agree, encode_column, unbox
 from cellpipes._errors import listing
 from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._imports import pd
 from cellpipes._obs.results import decode
 from cellpipes._partners.reading import alone, batch_categories, owners, partners_of, with_partners
 from cellpipes._recipes.format import Recipe, plain_names
@@ -51,32 +52,46 @@ def _recoded(cells: Selection, prefix: str, recipe: Recipe, drops_unknown: bool)
     return replace(cells, assigned=assigned, saved_labels=saved, before_narrowing=wide)
 
 
-def note_codes(selection: Selection) -> None:
-    """Tell the catalogs of these cells and their partners which labels a recipe has given them."""
+def note_applied(selection: Selection) -> None:
+    """Note the recipe's labels for these cells and their partners, unless a user already holds others."""
     for cells, _ in owners(selection):
         assert cells.catalog is not None
-        noted = cells.catalog.recipe_labels
-        for key, labels in cells.saved_labels.items():
-            if not any(name == key and labels.equals(earlier) for name, earlier in noted):
-                noted.append((key, labels))
+        codings = cells.catalog.codings
+        for key, shown in codings.shown:
+            if key in cells.saved_labels:
+                remedy = "Those of the cells were read before .apply(), so open the cells again and"
+                _require_agreement(key, shown, cells.saved_labels[key], remedy)
+        _note(codings.applied, cells.saved_labels)
 
 
 def require_one_coding(cells: Selection, keys: Collection[str]) -> None:
-    """Refuse keys whose codes may stand for other labels than those of these cells."""
-    categories = cells.categories
-    for key, labels in cells.catalog.recipe_labels if cells.catalog else ():
-        if key not in keys:
-            continue
-        remedy = f"Decode with the pipe that the codes belong to, as in pipe.labels({key!r}, codes)"
-        if key not in categories:
-            raise KeyError(f"The codes of {key!r} come from a recipe, and not from these cells. {remedy}.")
-        own = plain_names(categories[key])
-        if own[: len(labels)].tolist() != labels[: len(own)].tolist():
-            raise ValueError(
-                f"The codes of {key!r} stand for {listing(own, 3)} in these cells, and for "
-                f"{listing(labels, 3)} in a recipe that was applied to them. {remedy}, or take the recipe's "
-                f"labels from recipe['labels'][{key!r}]."
-            )
+    """Note that a user gets the labels of these keys, unless a recipe has given their codes other labels."""
+    shown = {key: labels for key, labels in cells.categories.items() if key in keys}
+    if cells.catalog is not None:
+        for key, applied in cells.catalog.codings.applied:
+            if key in shown:
+                _require_agreement(key, shown[key], applied, "It was applied to these cells, so")
+            elif key in keys:
+                raise KeyError(
+                    f"The codes of {key!r} come from a recipe, and not from these cells. Decode with the "
+                    f"pipe that has it, as in pipe.labels({key!r}, codes)."
+                )
+        _note(cells.catalog.codings.shown, shown)
+
+
+def _require_agreement(key: str, own: pd.Index, saved: pd.Index, remedy: str) -> None:
+    if not codes_agree(plain_names(own), saved):
+        raise ValueError(
+            f"The codes of {key!r} stand for {listing(own, 3)} in these cells, and for {listing(saved, 3)} "
+            f"in the recipe. {remedy} decode with the pipe that the codes belong to, as in "
+            f"pipe.labels({key!r}, codes), or take the labels from recipe['labels'][{key!r}]."
+        )
+
+
+def _note(noted: list[tuple[str, pd.Index]], new: Mapping[str, pd.Index]) -> None:
+    for key, labels in new.items():
+        if not any(name == key and labels.equals(earlier) for name, earlier in noted):
+            noted.append((key, labels))
 
 
 def labels_of(pipe: IterDataPipe[Any], key: str, codes: Any) -> Any:
