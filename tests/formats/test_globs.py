@@ -150,12 +150,13 @@ def test_a_link_to_a_folder_that_is_gone(tmp_path, pattern, link):
         cellpipes.open(f"{tmp_path}/{pattern}")
 
 
-def test_a_broken_link_is_taken_for_a_file_only_by_its_extension(tmp_path):
+@pytest.mark.parametrize("folder", ["run.2", "sample.A", "run.zarr", "pbmc.rep1"])
+def test_a_broken_link_is_taken_for_a_file_only_by_its_extension(tmp_path, folder):
     touch(tmp_path, "run.1/a.h5ad")
     os.symlink(tmp_path / ".unmounted", tmp_path / "reads.bam")
     assert Location(tmp_path).glob("*/*.h5ad") == [Location(tmp_path / "run.1/a.h5ad")]
-    os.symlink(tmp_path / ".unmounted", tmp_path / "run.2")
-    with pytest.raises(OSError, match=r"run\.2 is a broken link"):
+    os.symlink(tmp_path / ".unmounted", tmp_path / folder)
+    with pytest.raises(OSError, match=f"{folder} is a broken link"):
         Location(tmp_path).glob("*/*.h5ad")
 
 

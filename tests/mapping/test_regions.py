@@ -172,6 +172,24 @@ def test_a_gene_is_not_lost_to_spaces_or_capitals(tmp_path):
     assert list(regions.genes(tmp_path / "genes.gtf").index) == ["A", "B", "C"]
 
 
+def test_a_gene_with_no_line_of_its_own_spans_its_parts_beside_other_genes(tmp_path):
+    lines = [
+        ("exon", 3, 4, 'gene_id "A";'),
+        ("gene", 1, 9, 'gene_id "A";'),
+        ("protein_coding_gene", 11, 19, "ID=B"),
+        ("gene.", 21, 29, 'gene_id "C";'),
+        ("exon", 31, 33, 'gene_id "GFP";'),
+        ("exon", 37, 39, 'gene_id "GFP";'),
+        ("chromosome", 1, 99, "ID=1"),
+    ]
+    (path := tmp_path / "genes.gtf").write_text(
+        "".join("1\tx\t{}\t{}\t{}\t.\t+\t.\t{}\n".format(*each) for each in lines)
+    )
+    found = regions.genes(path, upstream=0)
+    assert list(found.index) == ["A", "B", "C", "GFP"]
+    assert places(found) == ["1:0-9", "1:10-19", "1:20-29", "1:30-39"]
+
+
 def test_bad_annotations(tmp_path):
     good = '1\tx\tgene\t1\t5\t.\t+\t.\tgene_id "G"; gene_type "lncRNA";\n'
     (path := tmp_path / "genes.gtf").write_text(good + "chr1\t1\t5\n")

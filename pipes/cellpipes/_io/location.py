@@ -29,7 +29,11 @@ from cellpipes._io.urls import NO_OPTIONS, StorageOptions, for_protocol, options
 
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
 _REMEDY = "Restore access to it, or give a pattern or a list of files that leaves it out."
-_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
+# Only these endings show that a broken link was to a file. Folders have names like "sample.A" and "a.zarr".
+_FILE_NAME = re.compile(
+    r"\.(ba[im]|bed|cloupe|cram|[ct]sv|fastq|gz|h5(ad|mu)?|html|json|log|loom|md|pdf|png|rds|tar|tbi|txt|zip)$",
+    re.IGNORECASE,
+)
 # What a remote stream reads at once: enough that the round trip costs less than the transfer.
 _STREAM_BYTES = 4 << 20
 
@@ -237,7 +241,7 @@ class Location:
 
 def _is_lost_folder(entry: os.DirEntry[str]) -> bool:
     """Return whether this is a broken link, as to a disk that is not mounted, with no file's extension."""
-    return entry.is_symlink() and not _EXTENSION.search(entry.name) and not os.path.exists(entry.path)
+    return entry.is_symlink() and not _FILE_NAME.search(entry.name) and not os.path.exists(entry.path)
 
 
 def _find(folder: Location, parts: Sequence[str]) -> list[Location]:

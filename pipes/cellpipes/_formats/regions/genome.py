@@ -26,10 +26,9 @@ from cellpipes._matrix.columns import pairs_in_ranges
 # A human genome has 6 million tiles of 500 bases. With its name, a tile takes about 100 bytes.
 _MOST_TILES = 50_000_000
 _SIZES_TITLE = re.compile("(?P<name>chr|chrom|chromosome)|(?P<size>size|length)", re.IGNORECASE)
-# The types of a gene's own line, in lower case. The last two are Ensembl's in GFF3.
-_GENE_TYPES = {"gene", "ncrna_gene", "pseudogene"}
 # GTF writes `key "value";`, and GFF3 `key=value;`. A spreadsheet doubles the quotes.
 _ATTRIBUTE = re.compile(r'(\w+)[\s=]+(?:"+([^"]*)"+|([^;"]*))')
+_GENE_ID = re.compile(r'gene_id[\s="]+([^;"]*)')
 
 
 def _whole(value: object, what: str, least: int) -> int:
@@ -102,9 +101,7 @@ def genes(
 ) -> pd.DataFrame:
     upstream = _whole(upstream, "upstream", 0)
     longest = POSITION_LIMIT if max_length is None else _whole(max_length, "max_length", 1)
-    table, header = _read_genes(location, whole_genes=True)
-    if table.empty:  # UCSC lists only transcripts and their parts.
-        table = _spans(_read_genes(location, whole_genes=False)[0])
+    table, header = _read_genes(location)
     if table.empty:
         raise ValueError(f"{location.name} lists no gene. It needs GTF or GFF3 lines with a gene_id.")
     is_kept = table["end"] - table["start"] <= longest
@@ -129,31 +126,37 @@ def genes(
     return regions.assign(**{GENOME: assemblies.pop()}) if len(assemblies) == 1 else regions
 
 
-def _spans(parts: pd.DataFrame) -> pd.DataFrame:
-    """Return a gene for each run of parts that have one id. UCSC repeats ids on other chromosomes."""
-    how = {"start": "min", "end": "max", "name": "first", "biotype": "max"}
-    return parts.groupby(["gene_id", "chrom", "strand"], sort=False, as_index=False).agg(how)
+def _read_genes(location: Location) -> tuple[pd.DataFrame, str]:
+    """Return the genes, and the comments above them. A file may have gigabytes of text.
 
-
-def _read_genes(location: Location, *, whole_genes: bool) -> tuple[pd.DataFrame, str]:
-    """Return the lines of genes, or else all lines, and the comments. A file may have gigabytes of text."""
-    found: list[_Gene] = []
-    comments: list[str] = []
+    A gene with no line of its own spans its parts. UCSC writes all genes so, and people their transgenes.
+    """
+    whole: list[_Gene] = []
+    parts: list[_Gene] = []
+    ids, header = {""}, ""
     with open_lines(location) as lines:
         for number, line in enumerate(lines, 1):
             fields = line.split("\t", 8)
             if line.startswith("##FASTA"):
                 break
             if line.startswith(("#", '"#', "track ", "browser ")) or is_blank(line):
-                comments += [line] * (not found)
-            elif len(fields) < 9 or not whole_genes or _is_gene(fields[2]):
-                gene = _parse_gene(fields, f"Line {number} of {location.name}")
-                found += [gene] * bool(gene.gene_id)
-    return pd.DataFrame(found, columns=_Gene._fields), "".join(comments)
+                header += "" if whole or parts else line
+            elif len(fields) < 9 or _is_gene(fields[2]):
+                whole.append(_parse_gene(fields, f"Line {number} of {location.name}"))
+                ids.add(whole[-1].gene_id)
+            elif (found := _GENE_ID.search(fields[8])) and found[1] not in ids:
+                parts.append(_parse_gene(fields, f"Line {number} of {location.name}"))
+    loose = pd.DataFrame([part for part in parts if part.gene_id not in ids], columns=_Gene._fields)
+    how = {"start": "min", "end": "max", "name": "first", "biotype": "max"}
+    # UCSC repeats ids on other chromosomes.
+    spans = loose.groupby(["gene_id", "chrom", "strand"], sort=False, as_index=False).agg(how)
+    rows = [*(gene for gene in whole if gene.gene_id), *spans[list(_Gene._fields)].itertuples(index=False)]
+    return pd.DataFrame(rows, columns=_Gene._fields), header
 
 
 def _is_gene(kind: str) -> bool:
-    return kind.strip().lower() in _GENE_TYPES
+    """GFF3 also has types such as `pseudogene`, `ncRNA_gene` and `protein_coding_gene`."""
+    return kind.strip().lower().endswith("gene")
 
 
 def _parse_gene(fields: list[str], where: str) -> _Gene:
