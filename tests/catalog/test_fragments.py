@@ -1,8 +1,10 @@
 """`formats.Fragments` against a plain count, and against Cell Ranger's own."""
 
+import multiprocessing
 import os
 import pickle
 import signal
+from concurrent.futures import ProcessPoolExecutor
 
 import anndata as ad
 import h5py
@@ -12,6 +14,7 @@ import pytest
 import torch
 
 import cellpipes
+from cellpipes._formats.fragments.counting import Counting
 from cellpipes.formats import Fragments
 from tests.catalog.fragments import CELLS, added, as_text, counted, random_fragments, random_regions, write
 from tests.catalog.samples import make, quietly, read
@@ -170,6 +173,21 @@ def test_a_cache_folder_spares_a_later_run_the_file(path, tmp_path):
     again = opened(path).cache(tmp_path / "cache")
     np.testing.assert_array_equal(read(again, "atac"), 2 * EXPECTED)
     assert again.obs["n_fragments"].equals(2 * obs["n_fragments"])
+
+
+def test_a_team_divides_the_counting_for_a_cache_folder(tmp_path, monkeypatch):
+    samples = [random_fragments(seed=seed) for seed in range(2)]
+    paths = [write(tmp_path / f"{i}.tsv", as_text(each)) for i, each in enumerate(samples)]
+    obs = pd.concat(opened(path).obs for path in paths)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        pool.submit(int).result()  # Workers that were forked later would share this process's counts.
+        monkeypatch.setattr(Counting, "read", lambda _: pytest.fail("The caller counted too."))
+        cells = cellpipes.open([Fragments(path, REGIONS, barcodes=CELLS) for path in paths])
+        with cellpipes.parallel(pool):
+            cached = cells.cache(tmp_path / "cache")
+    expected = np.vstack([counted(each, REGIONS, CELLS) for each in samples])
+    np.testing.assert_array_equal(read(cached, "atac"), expected)
+    pd.testing.assert_frame_equal(cached.obs, obs)
 
 
 def test_a_checkpoint_knows_how_the_fragments_were_counted(path):

@@ -35,10 +35,10 @@ def cache_matrices(
 ) -> dict[str, PackedMatrix]:
     """Pack `rows`, which are sorted and distinct, or None for all. A device's come by way of the host."""
     builds = [Build(key, matrix, rows) for key, matrix in matrices.items()]
-    caches = _in_memory(builds, device) if folder is None else _in_folder(builds, folder)
-    if folder is not None:
+    if folder is not None:  # Before the build, so that whichever process reads a source knows the folder.
         for source in (source for matrix in matrices.values() for source in matrix.sources()):
             source.cached_in(folder)
+    caches = _in_memory(builds, device) if folder is None else _in_folder(builds, folder)
     return {key: DeviceCache(cache, rows, device) if device else cache for key, cache in caches.items()}
 
 
@@ -144,7 +144,9 @@ def _make_room(entries: dict[Build, files.Entry], folder: Path, *, is_alone: boo
         files.clear_out(folder, [entries[build] for build in builds])
     free = shutil.disk_usage(folder).free
     room = free + sum(SavedParts(entries[build]).n_bytes for build in builds)
-    if _estimate(builds, room) > room:
+    # To size a source that is still to be counted, this process would do the work of the whole team.
+    sized = [build for build in builds if not any(source.is_uncounted for source in build.matrix.sources())]
+    if _estimate(sized, room) > room:
         raise _no_room(errno.ENOSPC, f"Only {format_bytes(free)} is free on the disk", builds, folder)
     return builds
 

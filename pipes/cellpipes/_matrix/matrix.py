@@ -79,6 +79,8 @@ class RowReader(ABC):
     stored_values: int = 0
     # True if only a read shows how many values a row has, so that `row_sizes` may give too few.
     guesses_sizes: bool = False
+    # True while `row_sizes` would have to go through the whole source.
+    is_uncounted: bool = False
     # False if `read_order` is not the rows' own.
     is_in_stored_order: bool = True
     # For `print(pipe)`: the size of a copy converted at `open`, and what reading keeps in the budget.
@@ -114,7 +116,7 @@ class RowReader(ABC):
         """Take the hint that `rows` are about to be read. It costs next to nothing if they are cached."""
 
     def cached_in(self, folder: Path) -> None:  # noqa: B027
-        """Take note that a cache folder holds these rows, to keep there what else a later run needs."""
+        """Take note that a cache folder is to hold these rows, to keep there what else a later run needs."""
 
     def sources(self) -> "Iterator[RowReader]":
         """Yield the readers that hold the values, which a view of other matrices does not."""

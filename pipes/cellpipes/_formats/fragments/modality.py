@@ -128,6 +128,10 @@ class FragmentCounts(RowReader):
         if self._found is not None:
             self._found[0].will_need(rows)
 
+    @property
+    def is_uncounted(self) -> bool:  # type: ignore[override]
+        return self._found is None
+
     def provenance(self) -> Provenance | None:
         return None if self._file.version is None else [(self.name, self._file.version), ("", self._recipe)]
 
@@ -149,6 +153,7 @@ class FragmentCounts(RowReader):
     def _save_totals(self, totals: Rows) -> None:
         if self._totals_path is not None:
             with suppress(OSError):  # A folder that cannot be written to still serves its matrices.
+                self._totals_path.parent.mkdir(parents=True, exist_ok=True)
                 self._totals_path.write_bytes(hashlib.sha256(totals.data).digest() + totals.tobytes())
 
     def _counted(self) -> tuple[StoredCSR, Rows]:
