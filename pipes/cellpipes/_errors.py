@@ -37,6 +37,11 @@ def choices(wanted: object, names: Iterable[str]) -> str:
     return (f"Did you mean {close[0]!r}? " if close else "") + f"Choices: {listing(names)}."
 
 
+def check_choice(option: str, value: object, first: str, second: str) -> None:
+    if value not in (first, second):
+        raise ValueError(f'{option} must be "{first}" or "{second}", not {value!r}.')
+
+
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Add a note to an error that says what was being read, unless it says so already."""

@@ -113,7 +113,7 @@ class Catalog:
         return other
 
     def with_copy(self, key: str, out: str) -> Catalog:
-        """Return the same cells with the matrix `key` under the key `out` too."""
+        """Return the same cells with the matrix `key` under `out` too, for `with_matrices` to map it."""
 
         def both(by_key: Mapping[str, T]) -> dict[str, T]:
             return {**by_key, out: by_key[key]} if key in by_key else dict(by_key)
@@ -121,7 +121,6 @@ class Catalog:
         other = copy.copy(self)
         other.matrices, other.present = both(self.matrices), both(self.present)
         other.measured_rows, other._elements = both(self.measured_rows), both(self._elements)
-        other.var, other.measured = self.var.with_copy(key, out), self.measured.with_copy(key, out)
         other.modality_of = {**self.modality_of, out: self.modality_of.get(key, key)}
         other._narrowings += tuple((out, kept) for name, kept in self._narrowings if name == key)
         other._fingerprint = {}
@@ -277,6 +276,3 @@ class LazyMapping(Mapping[str, T]):
         """Return a mapping that has `values` in place of these keys' own."""
         replaced = {key: partial(values.__getitem__, key) for key in values}
         return LazyMapping({key: self.loader(key) for key in self} | replaced)
-
-    def with_copy(self, key: str, out: str) -> LazyMapping[T]:
-        return LazyMapping({name: self.loader(name) for name in self} | {out: self.loader(key)})

@@ -16,7 +16,7 @@ from cellpipes._catalog.fragments import recounted, require_one_genome
 from cellpipes._catalog.inputs import read_datasets
 from cellpipes._catalog.naming import Naming, Renaming
 from cellpipes._catalog.pairing import Pairing, pair
-from cellpipes._errors import choices, listing
+from cellpipes._errors import check_choice, choices, listing
 from cellpipes._formats.containers.streamed import stream_or_convert
 from cellpipes._formats.contract import (
     NO_MODALITY,
@@ -67,7 +67,7 @@ def open_catalog(
     missing_chunks: str = "error",
 ) -> Catalog:
     """Open `data`, with the options of `cellpipes.open`."""
-    _check_choice("duplicates", duplicates, "error", "sum")
+    check_choice("duplicates=", duplicates, "error", "sum")
     check_join(join)
     options = obs_options(obs, source, categories, unknown)
     datasets, onto = read_samples(data, peaks, missing_chunks, fragments=fragments)
@@ -100,7 +100,8 @@ def read_samples(
     if not isinstance(fragments, bool):
         raise TypeError("fragments= is True or False. To name a file, open cellpipes.formats.Fragments.")
     onto = as_peaks(peaks)
-    datasets = read_datasets(data, open_options(missing_chunks))
+    check_choice("missing_chunks=", missing_chunks, "error", "fill")
+    datasets = read_datasets(data, OpenOptions(fills_gaps=missing_chunks == "fill"))
     if fragments:
         datasets = recounted(datasets, onto)
         onto = None if onto is None else "exact"
@@ -158,7 +159,7 @@ def as_peaks(peaks: object) -> Peaks:
 def check_join(join: Join) -> None:
     for each in join.values() if isinstance(join, Mapping) else [join]:
         if each is not None:
-            _check_choice("join", each, "inner", "outer")
+            check_choice("join=", each, "inner", "outer")
 
 
 def join_of_each(
@@ -276,7 +277,7 @@ def _namings_by_matrix(
 
 
 def obs_options(obs: Names | None, source: Source | None, categories: object, unknown: str) -> ObsOptions:
-    _check_choice("unknown", unknown, "error", "missing")
+    check_choice("unknown=", unknown, "error", "missing")
     source_labels: list[Hashable] | None = None
     if isinstance(source, Mapping) and len(source) == 1:
         ((source, given),) = source.items()
@@ -305,17 +306,6 @@ def _checked_labels(categories: object, name: str) -> pd.Index:
     if not labels.is_unique:
         raise ValueError(f"The categories of {name!r} repeat {listing(labels[labels.duplicated()], 5)}.")
     return labels
-
-
-def _check_choice(option: str, value: object, first: str, second: str) -> None:
-    if value not in (first, second):
-        raise ValueError(f'{option}= must be "{first}" or "{second}", not {value!r}.')
-
-
-def open_options(missing_chunks: object) -> OpenOptions:
-    """Return what the formats are to know of the arguments of `open`."""
-    _check_choice("missing_chunks", missing_chunks, "error", "fill")
-    return OpenOptions(fills_gaps=missing_chunks == "fill")
 
 
 def _by_key(names: Names, option: str) -> dict[str, str]:

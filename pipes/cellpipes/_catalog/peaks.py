@@ -179,8 +179,7 @@ def merged_peaks(tables: Sequence[Table]) -> pd.DataFrame:
 
 def onto_regions(peaks: pd.DataFrame, source: str, regions: pd.DataFrame) -> ColumnMap:
     """Return the map that adds each peak to every region that it overlaps."""
-    # A custom reference has any name, so only well-known assemblies tell that regions do not fit.
-    known = [filter(intervals.assemblies_in, intervals.genomes_of(each)) for each in (peaks, regions)]
+    known = [intervals.well_known(intervals.genomes_of(each)) for each in (peaks, regions)]
     intervals.require_one_genome(zip([source, "the table of regions"], known, strict=True))
     intervals.require_shared_chromosome(
         peaks["chrom"].unique(), source, regions["chrom"].unique(), "the table of regions"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +15,7 @@ from cellpipes._feeds.selection import Selection
 from cellpipes._formats import text_tables
 from cellpipes._formats.text_header import MISSING_NUMBERS
 from cellpipes._formats.text_tables import NAMES_FOR_NO_NAME, ROW_LABELS, TOTAL, plain_text, typed, with_names
-from cellpipes._imports import pd
+from cellpipes._imports import pd, require
 from cellpipes._io.location import Location, PathOrURL, is_location
 from cellpipes._obs.assign import known_labels, labels_in_use, require_known_labels
 from cellpipes._obs.matching import BARCODE, BARCODE_TITLE, LabelTable, Match, match, require_same_files
@@ -94,11 +93,7 @@ def _read_table(table: TableSource, keys: Mapping[str, str | None]) -> LabelTabl
 
 
 def _read_parquet(location: Location) -> pd.DataFrame:
-    if find_spec("pyarrow") is None:
-        raise ImportError(
-            f"Reading {location.name} needs pyarrow. Install the `parquet` extra: run "
-            "`pip install '.[parquet]'` in the cellpipes folder."
-        )
+    require("pyarrow", "parquet", f"Reading {location.name}")
     from pyarrow import parquet
 
     with reading(location.name), location.open_decompressed() as file:

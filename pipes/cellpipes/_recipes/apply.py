@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cellpipes._errors import listing, warn
+from cellpipes._errors import check_choice, listing, warn
 from cellpipes._imports import pd
 from cellpipes._narrow.needs import Node, trace
 from cellpipes._recipes.format import Recipe, malformed, plain_names, read_recipe
@@ -37,10 +37,8 @@ def apply_recipe(
     wrap: Callable[[IterDataPipe[Any]], P],
 ) -> P:
     """Return the pipe with the recipe's stages. `wrap` gives a datapipe the methods that add them."""
-    if missing not in ("error", "zero"):
-        raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
-    if unknown not in ("error", "missing"):
-        raise ValueError(f'unknown must be "error" or "missing", not {unknown!r}.')
+    check_choice("missing", missing, "error", "zero")
+    check_choice("unknown", unknown, "error", "missing")
     recipe, feed, schema = read_recipe(stored), cells_feed(pipe, "apply"), schema_of(pipe)
     if not schema.is_complete:
         raise TypeError(".apply() matches features and labels by name, so it comes before any .map().")

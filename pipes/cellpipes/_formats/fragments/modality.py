@@ -19,7 +19,7 @@ from cellpipes._formats.fragments import Fragments
 from cellpipes._formats.fragments.counting import Counting, RegionIndex
 from cellpipes._formats.fragments.text import FragmentsFile
 from cellpipes._formats.regions.inputs import as_regions
-from cellpipes._formats.regions.intervals import assemblies_in, genomes_of, require_one_genome
+from cellpipes._formats.regions.intervals import genomes_of, require_one_genome, well_known
 from cellpipes._formats.tables import ALL_ROWS, FrameTable, Table
 from cellpipes._io.local import LocalFile
 from cellpipes._io.location import Location, is_location
@@ -42,12 +42,7 @@ class SharedRegions:
     def __init__(self, frame: pd.DataFrame, name: str = "the regions") -> None:
         checks.check_counts("The regions", features=len(frame))
         self.var, self.index = FrameTable(frame, name), RegionIndex(frame)
-        self.genomes = _assemblies(genomes_of(frame))
-
-
-def _assemblies(labels: Iterable[object]) -> list[str]:
-    """Return the labels that name a well-known assembly. A custom reference may have any name."""
-    return [label for label in dict.fromkeys(labels) if isinstance(label, str) and assemblies_in(label)]
+        self.genomes = well_known(genomes_of(frame))
 
 
 def read(source: Fragments) -> Dataset:
@@ -66,7 +61,7 @@ def counted(
     genomes: Iterable[object] = (),
 ) -> Modality:
     """Return the modality. `genomes` are what else is known of the file's reference."""
-    known = _assemblies([file.reference, *genomes])
+    known = well_known([file.reference, *genomes])
     require_one_genome([(file.name, known), ("the table of regions", regions.genomes)])
     matrix = FragmentCounts(file, regions.index, _checked_barcodes(barcodes, file.name), way)
     # Genes keep their names where their places differ, so a checkpoint must hold the places too.

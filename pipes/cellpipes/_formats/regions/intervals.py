@@ -96,6 +96,11 @@ def assemblies_in(text: str) -> set[str]:
     return {name for short, name in _ASSEMBLIES.items() if short in text or name.lower() in text}
 
 
+def well_known(labels: Iterable[object]) -> list[str]:
+    """Return the labels that name a well-known assembly. A custom reference may have any name."""
+    return [label for label in dict.fromkeys(labels) if isinstance(label, str) and assemblies_in(label)]
+
+
 def genomes_of(regions: pd.DataFrame) -> list[str]:
     return [str(label) for label in regions[GENOME].dropna().unique()] if GENOME in regions else []
 
