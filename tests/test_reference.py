@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import cellpipes
-from cellpipes._api.hints import MISUSE_HINTS
+from cellpipes._hints import MISUSE_HINTS
 
 PAGES = (Path(__file__).parents[1] / "docs" / "reference").glob("*.md")
 REFERENCE = "".join(page.read_text() for page in PAGES)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cellpipes._api.describe import describe_batches
-from cellpipes._api.hints import MISUSE_HINTS, with_hints
 from cellpipes._api.loader import Loader
 from cellpipes._catalog.open import Names
+from cellpipes._describe import describe_batches
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
+from cellpipes._hints import MISUSE_HINTS, with_hints
 from cellpipes._imports import pd
 from cellpipes._narrow.cache import cache_pipe
 from cellpipes._partners import neighbors, pair

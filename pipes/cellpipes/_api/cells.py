@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from cellpipes._api.batches import Batches
-from cellpipes._api.describe import describe_cells
-from cellpipes._api.hints import ANNDATA_HINTS, Categories, with_hints
+from cellpipes._describe import describe_cells
 from cellpipes._feeds import derive
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed, fetch
 from cellpipes._feeds.selection import Selection, SelectionFeed
 from cellpipes._formats.regions.inputs import Regions
+from cellpipes._hints import ANNDATA_HINTS, Categories, with_hints
 from cellpipes._imports import pd
 from cellpipes._obs import choosing, ordering, results
 from cellpipes._obs.assign import assign, check_edits

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 
 import torch
 
-from cellpipes._api.hints import with_hints
 from cellpipes._engine.engine import ExecutionOptions, Stats
 from cellpipes._engine.ranks import Sharding
+from cellpipes._hints import with_hints
 from cellpipes._obs.choosing import positive
 from cellpipes._runtime.seeding import resolve_seed
 from cellpipes._torch.callers import refuse_fixed_length

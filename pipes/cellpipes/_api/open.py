@@ -8,11 +8,11 @@ from typing import Any, Literal, TypeAlias
 from torch.utils.data import default_collate
 
 from cellpipes._api.cells import Cells
-from cellpipes._api.hints import with_hints
 from cellpipes._catalog.open import open_catalog
 from cellpipes._feeds import concat as stacking
 from cellpipes._feeds.selection import Selection
 from cellpipes._formats.regions.inputs import Regions
+from cellpipes._hints import with_hints
 from cellpipes._imports import pd
 from cellpipes._io.urls import using_storage_options
 from cellpipes._stages.readers import DatasetReader

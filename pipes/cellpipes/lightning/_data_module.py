@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from lightning.pytorch import LightningDataModule
 
 from cellpipes import Loader
-from cellpipes._api.hints import refuse_unknown_options
+from cellpipes._hints import refuse_unknown_options
 from cellpipes._runtime.machine import usable_cpus
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes.lightning._loaders import EvaluationLoader, RepeatingLoader, TrainingLoader, overfits, ranks_of
