@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from cellpipes._catalog.open import Names
 from cellpipes._describe import describe_batches
 from cellpipes._engine.ranks import Sharding
 from cellpipes._engine.stage import Stage
-from cellpipes._hints import MISUSE_HINTS, with_hints
+from cellpipes._hints import with_hints
 from cellpipes._imports import pd
 from cellpipes._narrow.cache import cache_pipe
 from cellpipes._partners import neighbors, pair
@@ -37,17 +36,13 @@ from cellpipes._statistics.pca import pca
 from cellpipes._statistics.stages import ClrStage, NormalizeStage, ScaleStage, TfidfStage
 from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.tokenize import MaskTokensStage, TokenizeStage
-from cellpipes._torch import datapipes
-from cellpipes._torch.dataloader2 import HAS_DATALOADER2
-from cellpipes._torch.datapipes import DFIterDataPipe, IterDataPipe
+from cellpipes._torch.chaining import ChainingNode, ForwardingNode
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.dataset import PipeDataset
 from cellpipes._torch.nodes import (
     DescribedNode,
-    SourceNode,
     StageNode,
     feed_of,
-    flatten,
-    require_like_sources,
     schema_of,
     stages_of,
 )
@@ -64,13 +59,8 @@ if TYPE_CHECKING:
 H = TypeVar("H", bound=pinning.Handler)
 R = TypeVar("R")
 
-# Far above what hides any delay. An endless pipe fills the whole buffer.
-_MOST_PREFETCHED = 100_000
-# The third-party stages that the manual shows, which completion offers beside ours.
-_USUAL_STAGES = ("concat", "cycle", "filter", "header", "mux")
 
-
-class Batches(StageNode, Generic[BatchT]):
+class Batches(ChainingNode, Generic[BatchT]):
     """An `IterDataPipe` of batches. Each stage returns a new pipe, and leaves this one as it is.
 
     Iterate it directly, or through a `loader`. The stages of torch and torchdata, such as `filter` and
@@ -102,15 +92,6 @@ class Batches(StageNode, Generic[BatchT]):
         return describe_batches(self)
 
     __str__ = __repr__
-
-    def __dir__(self) -> list[str]:
-        """Leave out torch's own machinery, and the hundred stages that torchdata registers."""
-        inherited = {name for name in dir(StageNode) if not name.startswith("_")} - {
-            *vars(Batches),
-            "set_epoch",
-        }
-        usual = IterDataPipe.functions.keys() & _USUAL_STAGES
-        return sorted({*object.__dir__(self)} - inherited | usual)
 
     @property
     def var(self) -> Mapping[str, pd.DataFrame]:
@@ -997,21 +978,8 @@ class Batches(StageNode, Generic[BatchT]):
         StageNode.__init__(pipe, self, stage)
         return pipe
 
-    def _chain(self, name: str) -> Callable[..., Any]:
-        """Return the method that torch or torchdata has registered, with its datapipes made `Batches`."""
-        function = super().__getattr__(name)
-
-        @functools.wraps(function, assigned=("__doc__",))
-        def chained(*arguments: Any, **options: Any) -> Any:
-            made = function(*arguments, **options)
-            if name == "prefetch" and made.buffer_size > _MOST_PREFETCHED:
-                raise ValueError(
-                    f".prefetch() holds its items in memory, so it takes at most {_MOST_PREFETCHED:,}, not "
-                    f"{made.buffer_size:,}. cellpipes' own stages read ahead without it."
-                )
-            return _as_batches(made)
-
-        return chained
+    def _wrap(self, pipe: IterDataPipe[Any]) -> Batches:
+        return ChainedBatches(pipe)
 
     if TYPE_CHECKING:
         # torch's `__getattr__` would let every misspelt stage pass.
@@ -1026,31 +994,9 @@ class Batches(StageNode, Generic[BatchT]):
         def prefetch(self, buffer_size: int = 10) -> Self: ...
         def repeat(self, times: int) -> Self: ...
 
-    else:
 
-        def __getattr__(self, name: str) -> Any:
-            if name in vars(Batches):
-                return object.__getattribute__(self, name)  # Raises the property's own error again.
-            # After a third-party source or stage, `.shuffle()` and `.batch()` are torch's, and make sense.
-            if name in MISUSE_HINTS and (name == "pin_memory" or isinstance(flatten(self)[0], SourceNode)):
-
-                def refuse(*arguments: Any, **options: Any) -> NoReturn:
-                    raise TypeError(f".{name}() {MISUSE_HINTS[name].format(name=name)}")
-
-                return refuse
-            if name in ("header", "cycle", "repeat", "prefetch") and not HAS_DATALOADER2:
-                raise AttributeError(f".{name}() is one of torchdata's datapipes, which ended with its 0.9.")
-            return self._chain(name)
-
-
-class ChainedBatches(Batches):
+class ChainedBatches(ForwardingNode, Batches):
     """What a third-party stage returns. It has our stages, and all that the stage's own datapipe has."""
-
-    def _iterate(self) -> Iterator[Any]:
-        return iter(self._upstream) if self._stage.value is None else super()._iterate()
-
-    def __bool__(self) -> bool:
-        return bool(self._upstream) if self._stage.value is None else True
 
     def map(
         self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None, *, rng: bool = False
@@ -1061,34 +1007,6 @@ class ChainedBatches(Batches):
         if rng:
             raise TypeError(".map(fn, rng=True) takes a function of the whole batch, and no columns.")
         return cast(Batches, self._chain("map")(fn, input_col, output_col))
-
-    def set_seed(self, seed: int) -> ChainedBatches:
-        """Seed the third-party stage, if it is random."""
-        super().set_seed(seed)
-        if self._stage.value is None and datapipes.is_random(self._upstream):
-            self._upstream.set_seed(seed)
-        return self
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if name in IterDataPipe.functions:
-                return self._chain(name)
-            if name.startswith("_") or not hasattr(self._upstream, name):
-                return super().__getattr__(name)
-            if name == "apply_sharding":  # With a bound method, torch would shard the filter twice.
-                return functools.partial(self._upstream.apply_sharding)
-            return getattr(self._upstream, name)
-
-
-def _as_batches(made: object) -> object:
-    if isinstance(made, list):  # From `fork`, `demux` and their like.
-        return [_as_batches(each) for each in made]
-    is_plain = isinstance(made, IterDataPipe) and not isinstance(made, Batches | DFIterDataPipe)
-    if not is_plain:
-        return made
-    require_like_sources(pipe := cast("IterDataPipe[Any]", made))
-    return ChainedBatches(pipe)
 
 
 class Densify(Batches):
