@@ -56,7 +56,6 @@ if TYPE_CHECKING:
 
     from cellpipes._api.cells import Cells
 
-H = TypeVar("H", bound=pinning.Handler)
 R = TypeVar("R")
 
 
@@ -641,9 +640,7 @@ class Batches(ChainingNode, Generic[BatchT]):
         >>> next(iter(cells.batch().to(device).densify()))["rna"].device.type == device
         True
         """
-        if isinstance(device, torch.dtype):
-            raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
-        return self._then(MoveStage(torch.device(device)))
+        return self._then(MoveStage.of(device))
 
     def cache(
         self, path: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
@@ -1065,7 +1062,7 @@ class PinMemory(Batches):
         StageNode.__init__(self, pipe, PinStage(dict(handlers or {}), schema_of(pipe).is_complete))
 
     @staticmethod
-    def register(kind: type) -> Callable[[H], H]:
+    def register(kind: type) -> Callable[[pinning.H], pinning.H]:
         """Return a decorator that makes a function the handler of `kind` in all pipes.
 
         Parameters
@@ -1086,11 +1083,4 @@ class PinMemory(Batches):
         >>> graph.edges
         tensor([0, 1])
         """
-        if not isinstance(kind, type):
-            raise TypeError(f"Write @PinMemory.register(MyType); {kind!r} is not a type.")
-
-        def add(handler: H) -> H:
-            pinning.REGISTERED[kind] = handler
-            return handler
-
-        return add
+        return pinning.register(kind)

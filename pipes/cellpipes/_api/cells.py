@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn
 
 import numpy as np
@@ -15,7 +15,7 @@ from cellpipes._api.batches import Batches
 from cellpipes._describe import describe_cells
 from cellpipes._feeds import derive
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed, fetch
-from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._feeds.selection import Selection
 from cellpipes._formats.regions.inputs import Regions
 from cellpipes._hints import ANNDATA_HINTS, Categories, with_hints
 from cellpipes._imports import pd
@@ -26,12 +26,11 @@ from cellpipes._obs.ordering import Columns, Seed
 from cellpipes._obs.results import Results
 from cellpipes._plan.order import Order
 from cellpipes._recipes.labels import require_one_coding
-from cellpipes._runtime.pickling import Opaque
 from cellpipes._runtime.seeding import cpu_by_default, resolve_seed
 from cellpipes._stages.transforms import find_features
 from cellpipes._statistics.qc import cell_qc
 from cellpipes._statistics.variable import variable_features
-from cellpipes._torch.nodes import SourceNode
+from cellpipes._torch.nodes import pipe_over
 from cellpipes._values.batch import BatchT
 
 if TYPE_CHECKING:
@@ -126,8 +125,7 @@ class Cells(Generic[BatchT]):
         >>> cells.measured["X"][cells.measured_row["X"]].tolist()
         [[True, True], [True, False], [True, False]]
         """
-        catalog, rows = self._selection.catalog, self._selection.rows_at(np.arange(len(self)))
-        return {key: own.runs.at(rows) for key, own in catalog.measured_rows.items()} if catalog else {}
+        return self._selection.measured_row()
 
     @property
     def categories(self) -> Mapping[str, pd.Index]:
@@ -157,13 +155,7 @@ class Cells(Generic[BatchT]):
         >>> len(cells), int(cells.present["atac"].sum())
         (100, 60)
         """
-        catalog, pick = self._selection.catalog, self._selection.pick
-        if catalog is None:
-            return {}
-        return {
-            key: np.array(pick(catalog.present[key])) if key in catalog.present else np.ones(len(self), bool)
-            for key in catalog.matrices
-        }
+        return self._selection.present()
 
     def labels(self, key: str, codes: Any) -> Any:
         """Return the label of each code. The code -1 gives a missing value.
@@ -615,7 +607,7 @@ class Cells(Generic[BatchT]):
         """
         self._check_edits()
         plan = ordering.plan_batches(self._selection, self._order, size, min_size, by, bool(drop_last))
-        return _pipe_from(PlannedFeed(self._selection, plan))
+        return Batches(pipe_over(PlannedFeed(self._selection, plan), ()))
 
     @with_hints
     def batch_sets(self, sets: int, size: int, *, by: Columns, drop_last: bool = False) -> Batches[BatchT]:
@@ -646,7 +638,7 @@ class Cells(Generic[BatchT]):
         """
         self._check_edits()
         plan = ordering.plan_sets(self._selection, self._order, sets, size, by, bool(drop_last))
-        return _pipe_from(PlannedFeed(self._selection, plan))
+        return Batches(pipe_over(PlannedFeed(self._selection, plan), ()))
 
     def batch_from(self, sampler: Iterable[Any]) -> Batches[BatchT]:
         """Make a batch of each list of positions that a sampler gives.
@@ -664,14 +656,9 @@ class Cells(Generic[BatchT]):
         >>> [batch.tolist() for batch in cells.batch_from([[2, 0], [1]])]
         [[30, 10], [20]]
         """
-        if self._order is not None:
-            raise ValueError(f"The sampler decides the order, so remove .{self._order.kind}() before it.")
-        if isinstance(sampler, Iterator) and not isinstance(sampler, torch.utils.data.IterDataPipe):
-            raise TypeError("An iterator would be empty in the second epoch. Pass a list or a sampler.")
-        if not isinstance(sampler, Iterable):
-            raise TypeError(f"batch_from takes an iterable of position lists, not {type(sampler).__name__}.")
+        ordering.check_sampler(self._order, sampler)
         self._check_edits()
-        return _pipe_from(SamplerFeed(self._selection, sampler, resolve_seed(None)))
+        return Batches(pipe_over(SamplerFeed(self._selection, sampler, resolve_seed(None)), ()))
 
     def fetch(self, positions: Any) -> Any:
         """Read one batch now. It is safe inside `.map`, on workers too.
@@ -745,13 +732,7 @@ class Cells(Generic[BatchT]):
 
     def _require_unordered(self, method: str) -> None:
         self._check_edits()
-        if self._order is None:
-            return
-        if method in ("shuffle", "sample"):
-            raise ValueError(
-                f"These cells already have .{self._order.kind}(). Keep one of shuffle and sample."
-            )
-        raise ValueError(f"Choose cells before their order: write .{method}(...).{self._order.kind}(...).")
+        ordering.require_unordered(self._order, method)
 
     if not TYPE_CHECKING:  # Type checkers should still see these mistakes.
 
@@ -767,7 +748,3 @@ class Cells(Generic[BatchT]):
                 "Cells cannot be indexed or iterated. Iterate over .batch(256), choose cells with "
                 ".subset(...), or read some now with .fetch(positions)."
             )
-
-
-def _pipe_from(feed: SelectionFeed) -> Batches:
-    return Batches(SourceNode(Opaque(feed, changes=not feed.is_constant)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from torch.utils.data import default_collate
@@ -138,19 +138,8 @@ def concat(
     >>> len(cells), int(cells.present["atac"].sum()), cells.categories["study"].tolist()
     (300, 100, ['a', 'b'])
     """
-    if isinstance(parts, Cells | str | set | frozenset) or not isinstance(parts, Iterable):
-        raise TypeError(f"concat() takes a list or a dict of Cells, not a {type(parts).__name__}.")
-    labels, listed = (
-        (list(parts), list(parts.values())) if isinstance(parts, Mapping) else (None, list(parts))
-    )
-    if not listed:
-        raise ValueError("concat() needs at least one part.")
+    labels, listed = stacking.listed_parts(parts, Cells)
     for part in listed:
-        if not isinstance(part, Cells):
-            raise TypeError(
-                f"concat() stacks Cells, not a {type(part).__name__}. Give it what cellpipes.open() returns, "
-                "before .batch()."
-            )
         part._check_edits()
         if part._order is not None:
             raise ValueError(f"Stack cells before their order: write concat(parts).{part._order.kind}(...).")
@@ -174,7 +163,8 @@ def indexed(dataset: Any) -> Cells:
     >>> [batch.tolist() for batch in cellpipes.indexed(np.arange(5) * 10).batch(3)]
     [[0, 10, 20], [30, 40]]
     """
-    return _over(dataset, None, ("__getitem__", "__getitems__", "__call__"))
+    reader = DatasetReader(dataset, None)
+    return Cells(Selection(reader, reader.n_rows))
 
 
 @with_hints
@@ -194,17 +184,5 @@ def itemwise(dataset: Any, collate: Callable[[list[Any]], Any] = default_collate
     >>> list(cellpipes.itemwise([1, 2, 3]).batch(2))
     [tensor([1, 2]), tensor([3])]
     """
-    if not callable(collate):
-        raise TypeError(f"collate must be a function, not {collate!r}. For plain lists of items, pass list.")
-    return _over(dataset, collate, ("__getitem__", "__getitems__"))
-
-
-def _over(dataset: Any, collate: Callable[[list[Any]], Any] | None, methods: tuple[str, ...]) -> Cells:
-    if not isinstance(dataset, Sized) or not any(hasattr(dataset, method) for method in methods):
-        raise TypeError(
-            f"The dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks. "
-            "For an iterable, use cellpipes.Batches over a datapipe."
-        )
-    # len() refuses scipy's sparse matrices, which are datasets of rows like any other.
-    count = dataset.shape[0] if hasattr(dataset, "tocsr") else len(dataset)  # type: ignore[attr-defined]
-    return Cells(Selection(DatasetReader(dataset, collate), count))
+    reader = DatasetReader.itemwise(dataset, collate)
+    return Cells(Selection(reader, reader.n_rows))

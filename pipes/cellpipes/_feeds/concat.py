@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -36,6 +37,26 @@ from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.views import keep_rows
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._types import Array
+
+C = TypeVar("C")
+
+
+def listed_parts(parts: Any, cells_type: type[C]) -> tuple[list[Hashable] | None, list[C]]:
+    """Return a dict's keys, and the parts."""
+    if isinstance(parts, (cells_type, str, set, frozenset)) or not isinstance(parts, Iterable):
+        raise TypeError(f"concat() takes a list or a dict of Cells, not a {type(parts).__name__}.")
+    labels, listed = (
+        (list(parts), list(parts.values())) if isinstance(parts, Mapping) else (None, list(parts))
+    )
+    if not listed:
+        raise ValueError("concat() needs at least one part.")
+    for part in listed:
+        if not isinstance(part, cells_type):
+            raise TypeError(
+                f"concat() stacks Cells, not a {type(part).__name__}. Give it what cellpipes.open() returns, "
+                "before .batch()."
+            )
+    return labels, listed
 
 
 def concat(

@@ -92,6 +92,21 @@ class Selection:
         """Return the selection's part of an array, index or table that covers the source."""
         return by_row if self.rows is None else by_row.take(self.rows)
 
+    def measured_row(self) -> dict[str, Array]:
+        """Return for each matrix the row of `measured` that holds at each position."""
+        catalog, rows = self.catalog, self.rows_at(np.arange(len(self)))
+        return {key: own.runs.at(rows) for key, own in catalog.measured_rows.items()} if catalog else {}
+
+    def present(self) -> dict[str, Array]:
+        """Return for each matrix whether the cell at each position has it."""
+        if self.catalog is None:
+            return {}
+        masks = self.catalog.present
+        return {
+            key: np.array(self.pick(masks[key])) if key in masks else np.ones(len(self), bool)
+            for key in self.catalog.matrices
+        }
+
     def take(self, positions: Rows) -> Selection:
         assigned = {
             key: (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -242,6 +242,23 @@ def plan_sets(
     groups, names = selection.groups(by)
     selection.require_labels(by, "by=")
     return _plan(selection, order, Batching(sets * size, drop_last, 1, groups, names, set_size=size))
+
+
+def check_sampler(order: Order | None, sampler: object) -> None:
+    if order is not None:
+        raise ValueError(f"The sampler decides the order, so remove .{order.kind}() before it.")
+    if isinstance(sampler, Iterator) and not isinstance(sampler, torch.utils.data.IterDataPipe):
+        raise TypeError("An iterator would be empty in the second epoch. Pass a list or a sampler.")
+    if not isinstance(sampler, Iterable):
+        raise TypeError(f"batch_from takes an iterable of position lists, not {type(sampler).__name__}.")
+
+
+def require_unordered(order: Order | None, method: str) -> None:
+    if order is None:
+        return
+    if method in ("shuffle", "sample"):
+        raise ValueError(f"These cells already have .{order.kind}(). Keep one of shuffle and sample.")
+    raise ValueError(f"Choose cells before their order: write .{method}(...).{order.kind}(...).")
 
 
 def _check_batch_size(size: int, n_cells: int, what: str) -> None:

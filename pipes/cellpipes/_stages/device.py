@@ -123,6 +123,12 @@ class MoveStage(DescribedStage):
     moves_to_device = chooses_device = True
     is_cellwise = True
 
+    @classmethod
+    def of(cls, device: torch.device | str | int) -> Self:
+        if isinstance(device, torch.dtype):
+            raise TypeError(f".to() takes a device. For another type, write .densify(dtype={device}).")
+        return cls(torch.device(device))
+
     def __repr__(self) -> str:
         return f"to({str(self.device)!r})"
 

@@ -177,8 +177,24 @@ class DatasetReader(Reader):
     """Calls a user's dataset: once a batch, or once an item if there is a `collate`."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        methods = ["__getitem__", "__getitems__", *["__call__"] * (collate is None)]
+        if not hasattr(type(dataset), "__len__") or not any(hasattr(dataset, method) for method in methods):
+            raise TypeError(
+                f"The dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks. "
+                "For an iterable, use cellpipes.Batches over a datapipe."
+            )
         self.matrices = self.own_matrices = {}
         self.dataset, self.collate = dataset, collate
+        # len() refuses scipy's sparse matrices, which are datasets of rows like any other.
+        self.n_rows: int = dataset.shape[0] if hasattr(dataset, "tocsr") else len(dataset)
+
+    @classmethod
+    def itemwise(cls, dataset: Any, collate: Callable[[list[Any]], Any]) -> "DatasetReader":
+        if not callable(collate):
+            raise TypeError(
+                f"collate must be a function, not {collate!r}. For plain lists of items, pass list."
+            )
+        return cls(dataset, collate)
 
     @property
     def calls_user_code(self) -> bool:

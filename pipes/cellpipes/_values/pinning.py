@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections import UserList, deque
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from cellpipes._values import accelerator
 from cellpipes._values.containers import Attached, convert_contents
 
 Handler: TypeAlias = Callable[[Any, Callable[[Any], Any]], Any]
+H = TypeVar("H", bound=Handler)
 
 
 def pin_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,6 +52,17 @@ BUILT_IN: dict[type, Handler] = {
     **dict.fromkeys((Attached, dict, Mapping, list, tuple, deque, UserList, object), convert_contents),
 }
 REGISTERED: dict[type, Handler] = {}
+
+
+def register(kind: type) -> Callable[[H], H]:
+    if not isinstance(kind, type):
+        raise TypeError(f"Write @PinMemory.register(MyType); {kind!r} is not a type.")
+
+    def add(handler: H) -> H:
+        REGISTERED[kind] = handler
+        return handler
+
+    return add
 
 
 def pin(value: Any, handlers: Mapping[type, Handler] | None = None) -> Any:
