@@ -80,6 +80,15 @@ def test_no_draw_asks_a_device_for_a_value(dense):
     assert batch["X_labels"].is_meta
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_summing_shared_tokens_asks_no_device_for_a_value(dense):
+    pipe = cells_of(counts()).cache(device="meta").batch(48).select("X", np.arange(200))
+    shared = {name: token % 100 for name, token in VOCABULARY.items()}
+    [batch] = (pipe.densify() if dense else pipe).tokenize("X", 40, vocabulary=shared)
+    assert batch["X_tokens"].is_meta
+    assert batch["X_tokens"].shape == (48, 40)
+
+
 @pytest.mark.parametrize(
     ("add_stage", "key"),
     [

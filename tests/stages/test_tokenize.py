@@ -132,8 +132,8 @@ def test_dictionaries_come_in_any_mapping_and_with_numpy_scalars():
 
 
 @pytest.mark.filterwarnings("ignore:Variable names are not unique", "ignore:.*more than once")
-def test_features_with_one_name_are_summed_without_overflow():
-    pipe = cells_of(np.array([[200, 250, 100]], "u1"), ["a", "b", "a"]).batch()
+def test_features_with_one_name_are_summed_without_overflow(device):
+    pipe = cells_of(np.array([[200, 250, 100]], "u1"), ["a", "b", "a"]).batch().to(device)
     [batch] = pipe.tokenize("X", 2, vocabulary={"a": 5, "b": 6}, values=True)
     assert (batch["X_tokens"].tolist(), batch["X_values"].tolist()) == ([[5, 6]], [[300, 250]])
 

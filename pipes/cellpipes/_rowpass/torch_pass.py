@@ -14,6 +14,7 @@ from cellpipes._rowpass.operations import (
     Multiply,
     Normalize,
     Operation,
+    PerFeature,
     Select,
     Standardize,
     float_type,
@@ -84,9 +85,7 @@ def _apply_one(
             return scatter(matrix, dtype) if isinstance(matrix, CSR) else matrix.to(dtype)
         case Select():
             if isinstance(matrix, CSR):
-                return _select_sparse(
-                    matrix, operation.numbers(matrix.shape[1]).on(matrix.device), len(operation)
-                )
+                return map_columns(matrix, operation.numbers(matrix.shape[1]), len(operation), sums=False)
             sources = operation.sources.on(matrix.device)
             return matrix.index_select(1, sources.clamp(min=0)).masked_fill_(sources < 0, 0)
         case Standardize():
@@ -183,12 +182,22 @@ def _standardized(dense: torch.Tensor, operation: Standardize, patterns: torch.T
     return result.where(operation.measured.on(device)[patterns.long()], 0)
 
 
-def _select_sparse(matrix: CSR, numbers: torch.Tensor, width: int) -> CSR:
-    """Sort the dropped entries to the end, since only the device knows how many they are."""
-    (indices, values), n_rows = entries(matrix), len(matrix)
+def map_columns(
+    matrix: CSR | torch.Tensor, targets: PerFeature, width: int, *, sums: bool
+) -> CSR | torch.Tensor:
+    """Do as a `ColumnMap` with these `targets`. Without `sums`, no two columns may share one."""
+    numbers, n_rows = targets.on(matrix.device), len(matrix)
+    if not isinstance(matrix, CSR):
+        added = matrix.new_zeros(n_rows, width + 1).index_add_(1, numbers.where(numbers >= 0, width), matrix)
+        return added[:, :width]
+    # Dropped entries are sorted to the end, since only the device knows how many they are.
+    (indices, values), end = entries(matrix), n_rows * width
     columns = numbers[indices.long()]
-    places = torch.where(columns >= 0, row_numbers(matrix) * width + columns, n_rows * width)
-    places, order = torch.sort(places)
+    places, order = torch.where(columns >= 0, row_numbers(matrix) * width + columns, end).sort(stable=sums)
+    kept = values[order].masked_fill_(places == end, 0)  # No later check may object to padding.
+    if sums:
+        groups = (places.diff(prepend=places[:1]) != 0).cumsum(0)
+        kept = torch.zeros_like(kept).index_add_(0, groups, kept)
+        places = torch.full_like(places, end).scatter_(0, groups, places)
     indptr = torch.searchsorted(places, torch.arange(n_rows + 1, device=places.device) * width)
-    kept = values[order].masked_fill_(places == n_rows * width, 0)  # No later check may object to padding.
     return PaddedCSR(indptr, (places % width).to(numbers.dtype), kept, (n_rows, width))

@@ -3,6 +3,7 @@
 Each runs as a kernel on the CPU, and as torch operations with the same result elsewhere.
 """
 
+import math
 import numbers
 import operator
 from typing import Any, SupportsIndex
@@ -16,7 +17,8 @@ from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.columns import ColumnMap
 from cellpipes._matrix.matrix import RowSpans, refuse_columns
 from cellpipes._plan.seeds import digest
-from cellpipes._rowpass.operations import PerFeature, require_width
+from cellpipes._rowpass.operations import PerFeature, require_width, widest_float
+from cellpipes._rowpass.torch_pass import map_columns
 from cellpipes._rowpass.transforms import AnyMatrix, spans_of, suits_kernels
 from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._runtime.resources import Resources
@@ -34,10 +36,11 @@ from cellpipes._tokens.kernels import (
     row_space,
     tokenize_rows,
 )
-from cellpipes._tokens.vocabulary import Vocabulary, find_tables
+from cellpipes._tokens.vocabulary import find_tables
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import feed_of, schema_of, stages_of
 from cellpipes._types import Array
+from cellpipes._values import csr
 from cellpipes._values.containers import with_items
 from cellpipes._values.tensors import NUMPY_FLOATS, output_allocator, output_tensor, tensor_if_array
 
@@ -211,9 +214,7 @@ class TokenizeStage(JoinableStage, PinningStage):
 
     def _with_torch(self, matrix: AnyMatrix, seed: Seeds) -> tuple[list[torch.Tensor], list[int]]:
         """Do as the kernel does, and return each batch's length too. Only trimming waits for the device."""
-        flat, device, (pad, cls, eos, pad_value, _) = FlatRows.of(matrix), matrix.device, self.layout
-        if self.vocabulary is not None:
-            flat = self._in_slots(flat, self.vocabulary)
+        flat, device, (pad, cls, eos, pad_value, _) = self._in_slots(matrix), matrix.device, self.layout
         order, is_kept = self._choose(flat, seed)
         places, counts = flat.count_in_rows(is_kept)
         lengths, widths = counts + self.n_special, [self.length]
@@ -238,19 +239,15 @@ class TokenizeStage(JoinableStage, PinningStage):
         values = [lay_out(flat.values[order].to(_value_type(matrix)), pad_value)] if self.has_values else []
         return [tokens, torch.arange(length, device=device) < lengths[:, None], *values], widths
 
-    def _in_slots(self, flat: FlatRows, vocabulary: Vocabulary) -> FlatRows:
-        """Put slots in the place of columns. An entry that is dropped, or added to another, becomes zero."""
-        slots = vocabulary.slots.on(flat.columns.device)[flat.columns].long()
-        values = flat.values.where((slots >= 0) & ~flat.values.isnan(), 0)
-        slots = slots.clamp(min=0)
+    def _in_slots(self, matrix: AnyMatrix) -> FlatRows:
+        """Return the entries with slots in the place of columns. One that has no slot becomes zero."""
+        if self.vocabulary is None:
+            return FlatRows.of(matrix)
         if self._summing:
-            order = flat.order_by(slots)
-            slots, values = slots[order], values[order]
-            is_first = torch.ones_like(slots, dtype=torch.bool)
-            is_first[1:] = (slots[1:] != slots[:-1]) | (flat.rows[1:] != flat.rows[:-1])
-            groups = is_first.cumsum(0) - 1
-            values = torch.zeros_like(values).index_add_(0, groups, values)[groups].where(is_first, 0)
-        return flat._replace(columns=slots, values=values)
+            return FlatRows.of(_summed_with_torch(matrix, self.vocabulary.slots, self._summing.width))
+        flat = FlatRows.of(matrix)
+        slots = self.vocabulary.slots.on(matrix.device)[flat.columns].long()
+        return flat._replace(columns=slots.clamp(min=0), values=flat.values.where(slots >= 0, 0))
 
     def _choose(self, flat: FlatRows, seed: Seeds) -> tuple[torch.Tensor | slice, torch.Tensor]:
         """Return the order of the entries, and which of them, in that order, become tokens."""
@@ -372,6 +369,13 @@ def _summed(spans: RowSpans, columns: ColumnMap, resources: Resources) -> RowSpa
     summed = columns.apply(spans, np.dtype(np.float64), "A matrix in the batch", resources.allocate)
     assert isinstance(summed, RowSpans)
     return summed
+
+
+def _summed_with_torch(matrix: AnyMatrix, slots: PerFeature, width: int) -> AnyMatrix:
+    values = csr.entries(matrix)[1] if isinstance(matrix, csr.CSR) else matrix
+    values = values.detach().to(widest_float(matrix.device)).nan_to_num(0, math.inf, -math.inf)
+    wide = csr.with_values(matrix, values) if isinstance(matrix, csr.CSR) else values
+    return map_columns(wide, slots, width, sums=True)
 
 
 def _value_type(matrix: AnyMatrix) -> torch.dtype:
