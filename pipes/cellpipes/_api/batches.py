@@ -14,7 +14,6 @@ from cellpipes._api.loader import Loader
 from cellpipes._catalog.open import Names
 from cellpipes._describe import describe_batches
 from cellpipes._engine.ranks import Sharding
-from cellpipes._engine.stage import Stage
 from cellpipes._hints import with_hints
 from cellpipes._imports import pd
 from cellpipes._narrow.cache import cache_pipe
@@ -26,7 +25,7 @@ from cellpipes._rowpass import instructions as codes
 from cellpipes._runtime.seeding import cpu_by_default
 from cellpipes._stages.device import MoveStage, PinStage
 from cellpipes._stages.downsample import DownsampleStage
-from cellpipes._stages.schema import RandomStage
+from cellpipes._stages.schema import DescribedStage, RandomStage
 from cellpipes._stages.transforms import DensifyStage, ElementwiseStage, OneMatrixStage, SelectStage
 from cellpipes._stages.user import AttachStage, MapStage
 from cellpipes._statistics.components import Components, project
@@ -39,6 +38,7 @@ from cellpipes._tokens.tokenize import MaskTokensStage, TokenizeStage
 from cellpipes._torch.chaining import ChainingNode, ForwardingNode
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.dataset import PipeDataset
+from cellpipes._torch.feature_order import with_order_checked
 from cellpipes._torch.nodes import (
     DescribedNode,
     StageNode,
@@ -549,8 +549,8 @@ class Batches(ChainingNode, Generic[BatchT]):
         Parameters
         ----------
         fn
-            It is called as `fn(batch)`. If a later stage goes by feature name, `fn` must keep the order of
-            the features.
+            It is called as `fn(batch)`. If a later stage or call goes by feature name, `fn` must keep the
+            order of the features. Columns that it is seen to have moved raise `ValueError`.
         rng
             Call `fn(batch, generator)` instead. That numpy generator, and the global CPU generators during
             the call, follow from the seed, the epoch and the batch. An unshuffled pipe has the seed 0.
@@ -762,7 +762,7 @@ class Batches(ChainingNode, Generic[BatchT]):
         >>> pipe.statistics("X").to_dict("list")
         {'mean': [2.0], 'var': [4.0], 'n_cells': [2], 'total': [6.0]}
         """
-        return feature_statistics(self, key, by)
+        return feature_statistics(with_order_checked(self, key, "statistics"), key, by)
 
     def pca(self, key: str, n: int = 50, *, center: bool = True, seed: int = 0) -> Components:
         """Return the principal components of a matrix as the stages leave it, as `scanpy.pp.pca`.
@@ -789,7 +789,7 @@ class Batches(ChainingNode, Generic[BatchT]):
         >>> pipe.pca("X", 1)
         Components(1 of 2 features, with 100.0% of the variance)
         """
-        return pca(self, key, n, center, seed)
+        return pca(with_order_checked(self, key, "pca"), key, n, center, seed)
 
     def project(self, key: str, components: Components, *, out: str | None = None) -> Batches[BatchT]:
         """Replace a matrix by each cell's scores, which are dense.
@@ -966,13 +966,13 @@ class Batches(ChainingNode, Generic[BatchT]):
         """
         return PipeDataset(self, Sharding.of(rank, world_size, group, mesh, mesh_dims))
 
-    def _then(self, stage: Stage, kind: type[Batches] | None = None) -> Batches:
+    def _then(self, stage: DescribedStage, kind: type[Batches] | None = None) -> Batches:
         if isinstance(stage, RandomStage):
             stage.ordinal = len(stages_of(self, type(stage)))
         if isinstance(stage, OneMatrixStage) and stage.takes_log:
             warn_if_logged(self, stage)
         pipe = object.__new__(kind or Batches)
-        StageNode.__init__(pipe, self, stage)
+        StageNode.__init__(pipe, with_order_checked(self, stage.named_key, stage.name), stage)
         return pipe
 
     def _wrap(self, pipe: IterDataPipe[Any]) -> Batches:

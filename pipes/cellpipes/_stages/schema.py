@@ -193,6 +193,8 @@ class DescribedStage(Stage):
     is_cellwise = False
     # What it pads with, if it makes sequences of tokens.
     pad_token: int | None = None
+    # The matrix whose features it finds by name, if there is one. A `map` before it must keep their order.
+    named_key: str | None = None
 
     def schema_after(self, schema: Schema) -> Schema:
         raise NotImplementedError

@@ -40,6 +40,8 @@ class OneMatrixStage(DescribedStage):
     # For the warning about values that are logged twice.
     takes_log = False
     keeps_log = False
+    # False if the columns of its result are not features of its input.
+    keeps_features = True
 
     def __init__(self, schema: Schema, key: str, out: str | None) -> None:
         schema.require_matrix(key, self.name)
@@ -96,6 +98,7 @@ class SelectStage(MatrixStage):
     def __init__(self, schema: Schema, key: str, out: str | None, features: object, missing: str) -> None:
         super().__init__(schema, key, out)
         self.sources, self._features, width = find_features(key, schema.matrices.get(key), features, missing)
+        self.named_key = key if self._features is not None or has_names(features) else None
         self.printed, self.checkpointed = [f"{len(self.sources)} features"], [digest(self.sources)]
         self.arguments = {"columns": self.sources, "names": self._features}
         self.operations = (Select(self.sources, width, repr(self)),)

@@ -16,6 +16,8 @@ from cellpipes._values.containers import Attached, with_items
 
 class MapStage(RandomStage):
     name = "map"
+    # The matrices whose order of features is checked, as `_torch/feature_order.py` does.
+    checked_keys: tuple[str, ...] = ()
 
     def __init__(self, function: Callable[..., Any], takes_generator: bool) -> None:
         if not callable(function):

@@ -38,6 +38,7 @@ from cellpipes._statistics.passes import host_rows
 from cellpipes._statistics.stages import ByPattern, ScaleStage, rounded_digest
 from cellpipes._statistics.sums import HostRows
 from cellpipes._torch.datapipes import IterDataPipe
+from cellpipes._torch.feature_order import with_order_checked
 from cellpipes._torch.nodes import StageNode, flatten, schema_of
 from cellpipes._types import Array
 from cellpipes._values import csr
@@ -166,6 +167,8 @@ def project(pipe: IterDataPipe[Any], key: str, components: Components, out: str 
             _require_features(key, names, own)
             pipe = StageNode(pipe, SelectStage(schema, key, out, names, "error"))
             key = key if out is None else out
+    if has_names(components.loadings) or (matrix is not None and matrix.has_gaps()):
+        pipe = with_order_checked(pipe, key, ProjectStage.name)
     scale = None
     if out in (None, key):
         pipe, scale = defer_scale(pipe, key, is_only_use=False)
@@ -207,6 +210,7 @@ class ProjectStage(OneMatrixStage):
     """Takes `(x - mean) @ loadings` over the features that each cell measured, by position."""
 
     name = "project"
+    keeps_features = False
     is_cellwise = True
 
     def __init__(

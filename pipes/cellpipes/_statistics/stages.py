@@ -80,6 +80,7 @@ class ScaleStage(MatrixStage):
         self, schema: Schema, key: str, out: str | None, statistics: object, max_value: object
     ) -> None:
         super().__init__(schema, key, out)
+        self.named_key = key
         means, variances = _by_feature(schema, key, statistics, ("mean", "var"))
         if max_value is not None and not (isinstance(max_value, numbers.Real) and float(max_value) > 0):
             raise ValueError(f"max_value must be a positive number or None, not {max_value!r}.")
@@ -109,6 +110,7 @@ class TfidfStage(MatrixStage):
 
     def __init__(self, schema: Schema, key: str, out: str | None, statistics: object, method: str) -> None:
         super().__init__(schema, key, out)
+        self.named_key = key
         [means] = _by_feature(schema, key, statistics, ("mean",))
         if method not in ("muon", "signac"):
             raise ValueError(f'method must be "muon" or "signac", not {method!r}.')
@@ -144,6 +146,7 @@ class ClrStage(MatrixStage):
         return DivideByGeometricMean(unmeasured, None if patterns.all() else patterns.shape[1], repr(self))
 
     def _by_table(self, schema: Schema, statistics: object) -> Operation:
+        self.named_key = self.key
         [means] = _by_feature(schema, self.key, statistics, ("mean",))
         if (odd := means[(means < 0) | (means > _HIGHEST_LOG)]).size:
             raise ValueError(

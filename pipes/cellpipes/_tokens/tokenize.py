@@ -24,6 +24,7 @@ from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.device import PinningStage
 from cellpipes._stages.schema import JoinableStage, Schema, matrix_at, value_at
+from cellpipes._stages.transforms import has_names
 from cellpipes._tokens.bin import BinStage
 from cellpipes._tokens.flat_rows import FlatRows, Seeds, draw, one_of
 from cellpipes._tokens.kernels import (
@@ -92,6 +93,7 @@ class TokenizeStage(JoinableStage, PinningStage):
             raise ValueError('scale only changes ranks, and order="feature" has none. Leave one of them out.')
         # With no vocabulary, each column is its own slot and its own token.
         self.vocabulary, self.scale = find_tables(key, matrix, vocabulary, scale)
+        self.named_key = key if vocabulary is not None or has_names(scale) else None
         self._summing = self.vocabulary.summing() if self.vocabulary else None
         if values and self._summing and any(stage.out == key for stage in stages_of(pipe, BinStage)):
             raise ValueError(

@@ -180,7 +180,7 @@ class CSR:
         True
         """
         target = torch.device(device)
-        return _convert_parts(self, lambda part: move_tensor(part, target, non_blocking))
+        return convert_parts(self, lambda part: move_tensor(part, target, non_blocking))
 
     def pin_memory(self) -> "CSR":
         """Return the matrix in pinned memory, or as it is if there is no accelerator.
@@ -192,7 +192,7 @@ class CSR:
         >>> matrix.pin_memory().data.tolist()
         [2.0, 1.0]
         """
-        return _convert_parts(self, pinning.pin_tensor)
+        return convert_parts(self, pinning.pin_tensor)
 
     if not TYPE_CHECKING:  # Type checkers should still see these mistakes.
 
@@ -294,7 +294,7 @@ def split_evenly(matrix: CSR, n_values: list[int]) -> list[CSR]:
     return [make(*arrays, (size, matrix.shape[1])) for arrays in parts]
 
 
-def _convert_parts(matrix: CSR, convert: Callable[[torch.Tensor], torch.Tensor]) -> CSR:
+def convert_parts(matrix: CSR, convert: Callable[[torch.Tensor], torch.Tensor]) -> CSR:
     old = (matrix.indptr, *entries(matrix))
     indptr, indices, data = map(convert, old)
     if indptr is old[0] and indices is old[1] and data is old[2]:
@@ -302,7 +302,7 @@ def _convert_parts(matrix: CSR, convert: Callable[[torch.Tensor], torch.Tensor])
     return (PaddedCSR if _is_padded(matrix) else assemble)(indptr, indices, data, matrix.shape)
 
 
-pinning.BUILT_IN[CSR] = _convert_parts
+pinning.BUILT_IN[CSR] = convert_parts
 
 
 def _numbers(data: torch.Tensor) -> Array:

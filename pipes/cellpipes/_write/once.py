@@ -106,7 +106,7 @@ class EachCellOnce:
 
     def __init__(self, pipe: IterDataPipe[Any], method: str) -> None:
         feed, self._method = feed_of(pipe), method
-        self._stages: Sequence[Stage] = flatten(pipe)[1]
+        self.stages: Sequence[Stage] = flatten(pipe)[1]
         if not isinstance(feed, SelectionFeed):
             raise TypeError(
                 f".{method}() takes each cell once, and this pipe has a third-party stage or source, which "
@@ -117,7 +117,7 @@ class EachCellOnce:
         if not len(cells):
             raise ValueError(f"There are no cells, so .{method}() has no batch to take its results from.")
         batching, rows = replace(batching_of(feed), drop_last=False, min_size=1), cells.rows
-        if rows is not None and not batching.set_size and any(isinstance(s, MapStage) for s in self._stages):
+        if rows is not None and not batching.set_size and any(isinstance(s, MapStage) for s in self.stages):
             batching = _with_copies_apart(batching, rows)
         # The given position of each cell, if they are visited in stored order so as to decode it only once.
         self._given: Rows | None = None
@@ -130,7 +130,7 @@ class EachCellOnce:
 
     def batches(self, keys: Collection[str]) -> Generator[Placed, None, None]:
         """Yield batches that have at least these keys."""
-        feed, own, noted, schema = self._feed, self._stages, _NoteIndex(), self._schema
+        feed, own, noted, schema = self._feed, self.stages, _NoteIndex(), self._schema
         # If a key is unknown, the error lists those of a whole batch.
         if schema.is_complete and all(key in schema.matrices or key in schema.other_keys for key in keys):
             needed, own = stages_for(keys, own)

@@ -14,7 +14,8 @@ from cellpipes._obs.results import decode, writable_names
 from cellpipes._partners.reading import batch_categories, owners
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._torch.datapipes import IterDataPipe
-from cellpipes._torch.nodes import schema_of
+from cellpipes._torch.feature_order import with_order_checked
+from cellpipes._torch.nodes import flatten, schema_of
 from cellpipes._types import Array
 from cellpipes._write.elements import storable
 from cellpipes._write.once import EachCellOnce
@@ -47,6 +48,11 @@ class Request:
             self.keys = self._own_matrices()
             if not self.keys:
                 raise ValueError(f'The pipe has no known matrix. Name its keys, as in .{method}(obsm="z").')
+        named = [key for at, key in self.keys.items() if not at.path.startswith("obsm/")]
+        known = [key for key in named if key in self.schema.matrices]
+        for key in named if known else ():
+            pipe = with_order_checked(pipe, key, method, like=None if key in known else known[0])
+        self.once.stages = flatten(pipe)[1]
 
     def _own_matrices(self) -> dict[Address, str]:
         """Place the pipe's matrices. A modality's first is its X, and others with its features are layers."""
