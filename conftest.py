@@ -4,12 +4,11 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.examples import EXTRAS, class_continued_by, names_made_by
 from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
 # These packages cannot be imported without the library of the same name.
-collect_ignore = [
-    f"pipes/cellpipes/{extra}" for extra in ("lightning", "scvi", "transformers") if find_spec(extra) is None
-]
+collect_ignore = [f"pipes/cellpipes/{extra}" for extra in EXTRAS if find_spec(extra) is None]
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -23,3 +22,6 @@ def _set_up_an_example(request: pytest.FixtureRequest) -> None:
         request.getfixturevalue("caplog").set_level("WARNING", logger="scvi")  # It logs to standard output.
         # doctest clears an example's names afterwards, which would break a reader that stayed registered.
         request.getfixturevalue("monkeypatch").setattr("cellpipes._formats.registry._registered", {})
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+        if kind := class_continued_by(request.node.name):
+            request.node.dtest.globs.update(names_made_by(kind))

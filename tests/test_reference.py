@@ -13,14 +13,12 @@ import pytest
 
 import cellpipes
 from cellpipes._hints import MISUSE_HINTS
+from tests.examples import EXTRAS, class_continued_by, code_of
 
 PAGES = (Path(__file__).parents[1] / "docs" / "reference").glob("*.md")
 REFERENCE = "".join(page.read_text() for page in PAGES)
 # Users never call these constructors, so the site shows no signature.
 MADE_BY_CELLPIPES = re.findall(r"^\.\. autoclass:: [\w.]+\.(\w+)\(\)$", REFERENCE, re.MULTILINE)
-EXTRAS = [".lightning", ".transformers", ".scvi"]
-# Their methods are used together, in a subclass or by another library, so the class has the one example.
-SHOWN_AS_A_WHOLE = [".formats", *EXTRAS]
 
 
 def members(kind):
@@ -32,12 +30,22 @@ def members(kind):
             yield f"{kind.__name__}.{name}", getattr(kind, name)
 
 
+def shown_members(kind):
+    """Yield those that we define. A library's hook that we override has no docstring, and is not shown."""
+    for base in kind.__mro__:
+        if base.__module__.startswith("cellpipes."):
+            yield from ((f"{base.__module__}.{name}", each) for name, each in members(base) if each.__doc__)
+
+
 def public_names(suffix):
     module = importlib.import_module(f"cellpipes{suffix}")
     for name in module.__all__:
         if not inspect.ismodule(thing := getattr(module, name)):
             yield name, thing
-            if inspect.isclass(thing) and suffix not in SHOWN_AS_A_WHOLE:
+            if suffix[1:] in EXTRAS:
+                yield from shown_members(thing)
+            # The methods of the formats' classes are used together, so each class has the one example.
+            elif inspect.isclass(thing) and suffix != ".formats":
                 yield from members(thing)
     if not suffix:
         yield "Batches.set_epoch", cellpipes.Batches.set_epoch  # It is inherited.
@@ -65,14 +73,17 @@ def undefined_names(code):
 
 def lacks(name, thing):
     examples = doctest.DocTestParser().get_examples(thing.__doc__ or "")
+    code = (code_of(kind) if (kind := class_continued_by(name)) else "") + code_of(thing)
     missing = [f"the parameter {each}" for each in undescribed_parameters(name, thing)]
-    missing += [f"an import of {each}" for each in undefined_names("".join(e.source for e in examples))]
+    missing += [f"an import of {each}" for each in undefined_names(code)]
     return missing if any(example.want for example in examples) else [*missing, "an example with a result"]
 
 
-@pytest.mark.parametrize("suffix", ["", ".regions", ".simulate", *SHOWN_AS_A_WHOLE])
+@pytest.mark.parametrize(
+    "suffix", ["", ".regions", ".simulate", ".formats", *(f".{each}" for each in EXTRAS)]
+)
 def test_each_public_name_has_its_parameters_and_an_example(suffix):
-    if suffix in EXTRAS:
+    if suffix[1:] in EXTRAS:
         pytest.importorskip(suffix[1:])
     things = dict(public_names(suffix))
     assert things

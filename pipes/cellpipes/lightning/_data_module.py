@@ -58,11 +58,16 @@ class DataModule(LightningDataModule):
 
     Examples
     --------
-    >>> import cellpipes.simulate
+    >>> import lightning, cellpipes.simulate
+    >>> from lightning.pytorch.demos import BoringModel
     >>> from cellpipes.lightning import DataModule
-    >>> train, val = cellpipes.open(cellpipes.simulate.multiome(100)).split(0.8)
-    >>> data = DataModule(train.shuffle().batch(32).densify(), val.batch(32).densify())
-    >>> len(data.train_dataloader())
+    >>> def prepare(cells):
+    ...     return cells.batch(32).densify().map(lambda batch: batch["X"])
+    >>> train, val = cellpipes.open(cellpipes.simulate.multiome(100, n_genes=32)["rna"]).split(0.8)
+    >>> data = DataModule(prepare(train.shuffle()), prepare(val), test=prepare(val), predict=prepare(val))
+    >>> trainer = lightning.Trainer(max_epochs=1, barebones=True)
+    >>> trainer.fit(BoringModel(), datamodule=data)
+    >>> trainer.global_step
     3
     """
 
@@ -117,7 +122,13 @@ class DataModule(LightningDataModule):
         return {**vars(self), "_open": {}, "trainer": None}
 
     def train_dataloader(self) -> Any:
-        """Return the loader of `train`, which stays the same until the pipe changes or the stage ends."""
+        """Return the loader of `train`, which stays the same until the pipe changes or the stage ends.
+
+        Examples
+        --------
+        >>> len(data.train_dataloader())
+        3
+        """
         loader = self._loaders("train")
         if isinstance(loader, TrainingLoader):
             loader.on_reload()
@@ -127,38 +138,101 @@ class DataModule(LightningDataModule):
         return loader
 
     def val_dataloader(self) -> Any:
-        """Return the loader or loaders of `val`."""
+        """Return the loader or loaders of `val`.
+
+        Examples
+        --------
+        >>> [len(batch) for batch in data.val_dataloader()]
+        [20]
+        """
         return self._loaders("val")
 
     def test_dataloader(self) -> Any:
-        """Return the loader or loaders of `test`."""
+        """Return the loader or loaders of `test`.
+
+        Examples
+        --------
+        >>> [len(batch) for batch in data.test_dataloader()]
+        [20]
+        """
         return self._loaders("test")
 
     def predict_dataloader(self) -> Any:
-        """Return the loader or loaders of `predict`."""
+        """Return the loader or loaders of `predict`.
+
+        Examples
+        --------
+        >>> [len(batch) for batch in data.predict_dataloader()]
+        [20]
+        """
         return self._loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the training position and seed. Lightning restores these from every kind of checkpoint."""
+        """Return the training position and seed. Lightning restores these from every kind of checkpoint.
+
+        Examples
+        --------
+        >>> data.state_dict()["train"]["epoch"]
+        0
+        """
         for _, loader in self._open.get("train", ()):
             if isinstance(loader, TrainingLoader):
                 return {"train": loader.state_dict()}
         return {"train": self._to_load} if self._to_load else self._at_close
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next fit continue from `state_dict`."""
+        """Make the next fit continue from `state_dict`.
+
+        Parameters
+        ----------
+        state_dict
+            What `state_dict` returned. `Trainer.fit(ckpt_path=...)` passes it for you.
+
+        Examples
+        --------
+        >>> resumed = DataModule(data.train)
+        >>> resumed.load_state_dict(data.state_dict())
+        >>> resumed.state_dict() == data.state_dict()
+        True
+        """
         if self.trainer is None or self.trainer.state.fn in (None, "fit"):
             self._to_load = state_dict.get("train")
 
     def teardown(self, stage: str) -> None:
-        """Stop the workers and threads of this stage's loaders."""
+        """Stop the workers and threads of this stage's loaders.
+
+        Parameters
+        ----------
+        stage
+            "fit", "validate", "test" or "predict".
+
+        Examples
+        --------
+        >>> loader = data.train_dataloader()
+        >>> data.teardown("fit")
+        >>> data.train_dataloader() is loader
+        False
+        """
         if stage == "fit":
             self._at_close, self._to_load = DataModule.state_dict(self), None
         for role in _ROLES_OF_STAGE.get(stage) or list(self._open):
             self._close(role)
 
     def on_exception(self, exception: BaseException) -> None:
-        """Stop the loaders, since Lightning skips `teardown` after an error."""
+        """Stop the loaders, since Lightning skips `teardown` after an error.
+
+        Parameters
+        ----------
+        exception
+            The error, which Lightning raises afterwards.
+
+        Examples
+        --------
+        >>> loader = data.train_dataloader()
+        >>> data.on_exception(KeyboardInterrupt())
+        >>> data.train_dataloader() is loader
+        False
+        """
         DataModule.teardown(self, (self.trainer and self.trainer.state.fn) or "fit")
 
     def _loaders(self, role: str) -> Loader | list[Loader]:

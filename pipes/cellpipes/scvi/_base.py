@@ -104,7 +104,13 @@ class Model:
 
     @property
     def history(self) -> Any:
-        """scvi-tools' metrics for each epoch, such as `history["elbo_train"]`."""
+        """scvi-tools' metrics for each epoch, as a dict of DataFrames.
+
+        Examples
+        --------
+        >>> model.history["elbo_train"].columns.tolist()
+        ['elbo_train']
+        """
         return self.scvi_model.history
 
     def train(
@@ -133,6 +139,12 @@ class Model:
             As for `Loader`.
         **options
             Passed to the scvi-tools model's `train`: `batch_size`, `early_stopping`, `plan_kwargs` and so on.
+
+        Examples
+        --------
+        >>> model.train(1, order=lambda cells: cells.sample(balance="donor"), enable_progress_bar=False)
+        >>> model
+        SCVI(rna: 50 features; 100 cells; trained)
         """
         if refused := [name for name in _SPLITTER_OPTIONS if name in options]:
             raise TypeError(f"{refused[0]} is for scvi-tools' own loader. Use validation= or train_size=.")
@@ -176,11 +188,18 @@ class Model:
         ----------
         cells
             By default the model's own. Features and labels are matched by name.
+        batch_size
+            The number of cells in a batch.
         missing
             `"zero"` fills features that the cells lack, or that their files did not measure, with zeros, and
             warns. The default is what the model or `load_query_data` was given.
         device
             Where to make the batches. Sparse rows go to a GPU, and are densified there.
+
+        Examples
+        --------
+        >>> next(iter(model.batches(batch_size=32)))["X"].shape
+        torch.Size([32, 50])
         """
         cells = self._resolve(cells)
         refuse_untrained(
@@ -197,19 +216,55 @@ class Model:
     def get_latent_representation(self, cells: Cells | None = None, **options: Any) -> Any:
         """Return the latent representation as an array in the order of `cells.obs`.
 
-        The options are `batch_size` and `missing`, as for `batches`, and scvi-tools' `give_mean`,
-        `return_dist` and `modality`.
+        Parameters
+        ----------
+        cells
+            As in `batches`.
+        **options
+            `batch_size` and `missing`, as in `batches`, and scvi-tools' `give_mean`, `return_dist` and
+            `modality`.
+
+        Examples
+        --------
+        >>> model.get_latent_representation(cells.subset(slice(10))).shape
+        (10, 4)
         """
         return self._apply("get_latent_representation", cells, **options)
 
     def get_elbo(
         self, cells: Cells | None = None, *, batch_size: int = 256, missing: Missing | None = None
     ) -> float:
-        """Return the mean evidence lower bound of a cell, where higher is better. See `batches`."""
+        """Return the mean evidence lower bound of a cell, where higher is better.
+
+        Parameters
+        ----------
+        cells, batch_size, missing
+            As in `batches`.
+
+        Examples
+        --------
+        >>> model.get_elbo(cells.subset(slice(10))) < 0
+        True
+        """
         return float(self._apply("get_elbo", cells, batch_size, missing))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a folder in scvi-tools' format, which holds no counts."""
+        """Write a folder in scvi-tools' format, which holds no counts.
+
+        Parameters
+        ----------
+        path
+            The folder.
+        overwrite
+            Replace a model that is there.
+
+        Examples
+        --------
+        >>> import os
+        >>> model.save("model")
+        >>> os.listdir("model")
+        ['model.pt']
+        """
         self.scvi_model.save(os.fspath(path), overwrite=overwrite)
 
     @classmethod
@@ -225,12 +280,20 @@ class Model:
 
         Parameters
         ----------
+        path
+            The folder.
         cells
             Become the model's own cells, for further training and as the default of other methods.
         missing
             Replaces what the model was built with. See `batches`.
         **options
             Passed to scvi-tools' `load`: `accelerator`, `device` and `prefix`.
+
+        Examples
+        --------
+        >>> model.save("model")
+        >>> SCVI.load("model", cells.subset(slice(10)))
+        SCVI(rna: 50 features; 10 cells; trained)
         """
         model = cls.__new__(cls)
         model.scvi_model, inputs = _building.load(cls._native, cls._setup, path, options)
@@ -262,8 +325,15 @@ class Model:
             A trained model of this class, which is left as it is, or a folder for `load`.
         missing
             `"zero"` fills features that the query lacks with zeros, here and in the new model's methods.
+        sample_size
+            As in `SCVI`.
         **options
             Passed to scvi-tools' `load_query_data`: `freeze_dropout`, `unfrozen`, `accelerator` and so on.
+
+        Examples
+        --------
+        >>> SCVI.load_query_data(cells.subset(slice(40)).assign(donor="new"), model)
+        SCVI(rna: 50 features; 40 cells; untrained)
         """
         require_cells(cells)
         reference = cls._trained(reference_model)

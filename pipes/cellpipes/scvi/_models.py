@@ -24,8 +24,20 @@ class _ModelOfRNA(Model):
     def get_normalized_expression(self, cells: Cells | None = None, **options: Any) -> Any:
         """Return each cell's denoised expression, as a DataFrame by barcode, with genes in the model's order.
 
-        The options are `batch_size` and `missing`, as for `batches`, and scvi-tools' `gene_list`,
-        `transform_batch`, `n_samples`, `return_numpy` and so on. MULTIVI imputes cells that lack RNA.
+        MULTIVI imputes cells that lack RNA.
+
+        Parameters
+        ----------
+        cells
+            As in `batches`.
+        **options
+            `batch_size` and `missing`, as in `batches`, and scvi-tools' `gene_list`, `transform_batch`,
+            `n_samples`, `return_numpy` and so on.
+
+        Examples
+        --------
+        >>> model.get_normalized_expression(gene_list=["gene_0", "gene_1"]).shape
+        (100, 2)
         """
         return self._impute("get_normalized_expression", ["rna"], cells, options)[0]
 
@@ -143,10 +155,20 @@ class SCANVI(_ModelOfRNA):
         ----------
         scvi_model
             The `SCVI`, which is left as it is, or a folder for its `load`.
+        unlabeled_category
+            As in `SCANVI`.
         labels_key, cells, missing
             By default those of the `SCVI`.
         **options
             Passed to `scvi.model.SCANVI`, beside those with which the `SCVI` was built.
+
+        Examples
+        --------
+        >>> from cellpipes.scvi import SCVI
+        >>> unlabelled = SCVI(cells)
+        >>> unlabelled.train(max_epochs=1, enable_progress_bar=False)
+        >>> SCANVI.from_scvi_model(unlabelled, "Unknown", labels_key="known")
+        SCANVI(rna: 50 features; 100 cells; untrained)
         """
         source = SCVI._trained(scvi_model)
         cells, inherited = source._resolve(cells), _internals.options_of(source.scvi_model)
@@ -177,9 +199,22 @@ class SCANVI(_ModelOfRNA):
         batch_size: int = 256,
         missing: Missing | None = None,
     ) -> Any:
-        """Return an array of each cell's likeliest label, in the order of `cells.obs`. See `batches`.
+        """Return an array of each cell's likeliest label, in the order of `cells.obs`.
 
-        With `soft`, return each label's probability, as a DataFrame by barcode. The cells need no labels.
+        Parameters
+        ----------
+        cells, batch_size, missing
+            As in `batches`. The cells need no labels.
+        soft
+            Return each label's probability instead, as a DataFrame by barcode.
+        use_posterior_mean
+            Classify the mean of each cell's latent distribution, and not a draw from it.
+
+        Examples
+        --------
+        >>> labels = model.predict(cells.subset("known == 'Unknown'"))
+        >>> len(labels), set(labels) <= {"B", "T"}
+        (50, True)
         """
         if not self.scvi_model.is_trained:
             raise RuntimeError("This SCANVI is untrained. Call its train() first.")
@@ -265,14 +300,39 @@ class PEAKVI(Model):
     def get_normalized_accessibility(self, cells: Cells | None = None, **options: Any) -> Any:
         """Return each cell's probability that each region is open, in the order of cells and of features.
 
-        The options are `batch_size` and `missing`, as for `batches`, and scvi-tools' `region_list`,
-        `transform_batch` and so on. The result is an array, or with `threshold` a sparse matrix.
+        The result is an array, or with `threshold` a sparse matrix.
+
+        Parameters
+        ----------
+        cells
+            As in `batches`.
+        **options
+            `batch_size` and `missing`, as in `batches`, and scvi-tools' `region_list`, `transform_batch`,
+            `threshold` and so on.
+
+        Examples
+        --------
+        >>> model.get_normalized_accessibility().shape
+        (100, 50)
         """
         options["return_numpy"] = True
         return self._apply("get_normalized_accessibility", cells, **options)
 
     def get_library_size_factors(self, cells: Cells | None = None, **options: Any) -> Any:
-        """Return each cell's factor for its depth. See `batches` for `batch_size` and `missing`."""
+        """Return each cell's factor for its depth.
+
+        Parameters
+        ----------
+        cells
+            As in `batches`.
+        **options
+            `batch_size` and `missing`, as in `batches`.
+
+        Examples
+        --------
+        >>> model.get_library_size_factors().shape
+        (100,)
+        """
         return self._apply("get_library_size_factors", cells, **options)
 
 
@@ -328,9 +388,21 @@ class MULTIVI(_ModelOfRNA):
     def get_normalized_accessibility(self, cells: Cells | None = None, **options: Any) -> Any:
         """Return each cell's probability that each region is open, also for cells that lack ATAC.
 
-        The result is a DataFrame by barcode, with regions in the model's order. The options are `batch_size`
-        and `missing`, as for `batches`, and scvi-tools' `region_list`, `transform_batch`, `threshold`,
-        `return_numpy` and so on.
+        The result is a DataFrame by barcode, with regions in the model's order.
+
+        Parameters
+        ----------
+        cells
+            As in `batches`.
+        **options
+            `batch_size` and `missing`, as in `batches`, and scvi-tools' `region_list`, `transform_batch`,
+            `threshold`, `return_numpy` and so on.
+
+        Examples
+        --------
+        >>> without_atac = model.cells.subset(~model.cells.present["atac"])
+        >>> model.get_normalized_accessibility(without_atac).shape
+        (20, 50)
         """
         return self._impute("get_normalized_accessibility", ["atac"], cells, options)[0]
 
@@ -390,9 +462,21 @@ class TOTALVI(Model):
     def get_normalized_expression(self, cells: Cells | None = None, **options: Any) -> tuple[Any, Any]:
         """Return each cell's denoised genes and proteins, as two DataFrames by barcode.
 
-        The options are `batch_size` and `missing`, as for `batches`, and scvi-tools' `gene_list`,
-        `protein_list`, `n_samples`, `return_numpy` and so on. To impute the proteins that a batch lacks,
-        name one that has them as `transform_batch`.
+        To impute the proteins that a batch lacks, name one that has them as `transform_batch`.
+
+        Parameters
+        ----------
+        cells
+            As in `batches`.
+        **options
+            `batch_size` and `missing`, as in `batches`, and scvi-tools' `gene_list`, `protein_list`,
+            `transform_batch`, `n_samples`, `return_numpy` and so on.
+
+        Examples
+        --------
+        >>> genes, proteins = model.get_normalized_expression()
+        >>> genes.shape, proteins.shape
+        ((100, 200), (100, 5))
         """
         genes, proteins = self._impute("get_normalized_expression", ["rna", "protein"], cells, options)
         return genes, proteins

@@ -54,16 +54,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     Examples
     --------
-    >>> import tempfile, transformers, cellpipes.simulate
+    >>> import transformers, cellpipes.simulate
     >>> from cellpipes.transformers import Trainer
     >>> cells = cellpipes.open(cellpipes.simulate.multiome(100, n_genes=50)["rna"])
     >>> pipe = cells.shuffle(seed=0).batch(25).tokenize("X", 8, pad=50).mask_tokens("X", token=51)
     >>> config = transformers.BertConfig(vocab_size=52, hidden_size=12, num_hidden_layers=1)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=8, report_to=[])
-    ...     trainer = Trainer(transformers.BertForMaskedLM(config), arguments, train_dataset=pipe)
-    >>> len(trainer.get_train_dataloader())  # The pipe's batch size counts, and not the 8.
-    4
+    >>> arguments = transformers.TrainingArguments("checkpoints", num_train_epochs=1, report_to=[])
+    >>> trainer = Trainer(transformers.BertForMaskedLM(config), arguments, train_dataset=pipe)
+    >>> trainer.num_examples(trainer.get_train_dataloader())
+    100
     """
 
     def __init__(self, *arguments: Any, inputs: Mapping[str, str] | None = None, **options: Any) -> None:
@@ -83,6 +82,21 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._evaluating: EvaluationBatches | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Train, and save the pipe's position with each checkpoint.
+
+        Parameters
+        ----------
+        resume_from_checkpoint
+            A checkpoint's folder, or True for the last one. Training goes on with the batch after it.
+        *arguments, **options
+            Those of `transformers.Trainer.train`.
+
+        Examples
+        --------
+        >>> trainer.train().global_step  # doctest: +ELLIPSIS
+        {'train_runtime': ...}
+        4
+        """
         given = resume_from_checkpoint
         self._checkpoint = get_last_checkpoint(self.args.output_dir) if given is True else given or None
         try:
@@ -93,6 +107,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._checkpoint = self._training = None
 
     def get_train_dataloader(self) -> Any:
+        """Return the training batches as the model's keyword arguments, with the pipe's batch size.
+
+        Examples
+        --------
+        >>> inputs = next(iter(trainer.get_train_dataloader()))
+        >>> sorted(inputs), inputs["input_ids"].shape
+        (['attention_mask', 'input_ids', 'labels'], torch.Size([25, 8]))
+        """
         if not _is_ours(self.train_dataset):
             return super().get_train_dataloader()
         loader, steps_done = self._loader(self.train_dataset), 0
@@ -104,7 +126,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return batches
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Skip nothing if the loader has moved past those batches. Older releases do not call this."""
+        # Skip nothing if the loader has moved past those batches. Older releases do not call this.
         if isinstance(dataloader, TrainingBatches) and dataloader.steps_done == num_batches:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
