@@ -81,6 +81,7 @@ pipe = train.shuffle().batch(256).log1p("X").densify().pin()
 assert_type(next(iter(pipe)), cellpipes.Batch)
 assert_type(next(iter(pipe.cycle().header(3).densify())), cellpipes.Batch)
 assert_type(next(iter(pipe.map(len))), int)
+assert_type(train.fetch([0]), cellpipes.Batch)
 assert_type(next(iter(cellpipes.indexed([1]).shuffle().batch())), Any)
 with pipe.loader(workers=2) as loader:
     assert_type(next(iter(loader)), cellpipes.Batch)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import transformers
 
+import cellpipes
 from cellpipes.lightning import DataModule
 from tests.integrations import bert, pretraining
 from tests.integrations.recording import StatsRecorder, cells, trainer
@@ -62,6 +63,17 @@ def test_lightning_trains_on_every_batch_and_resumes_anywhere(tmp_path, steps):
     assert unbroken.evaluated == flat(flat(expected[:3]))
     for path, taken in saver.saved:
         assert resume(tmp_path, path, data(), **options).steps == unbroken.steps[taken:], path.name
+
+
+def test_lightning_starts_and_resumes_a_billion_steps_of_a_trimmed_mix(tmp_path):
+    mix = cellpipes.open(counts(30)).sample(balance="donor", shares={0: 3, 1: 2, 2: 1}, replace=False, seed=0)
+    pipe = mix.batch(4).tokenize("X", 128, trim=64)
+    options = {"max_steps": 12, "limit_val_batches": 0}
+    unbroken, saver = StatsRecorder(), SavingEverywhere(tmp_path)
+    trainer(tmp_path, callbacks=[saver], **options).fit(unbroken, DataModule(pipe, steps=10**9))
+    assert unbroken.steps == flat(epochs(pipe, 2))[:12]
+    path, taken = saver.saved[6]
+    assert resume(tmp_path, path, DataModule(pipe, steps=10**9), **options).steps == unbroken.steps[taken:]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 from scipy.sparse import issparse
 
 import cellpipes
-from cellpipes.scvi import MULTIVI, SCVI, TOTALVI
+from cellpipes.scvi import MULTIVI, PEAKVI, SCVI, TOTALVI
 from tests.integrations.scvi_samples import N_CELLS, TINY, as_if_trained, assert_close, multiome, proteins_of
 from tests.integrations.scvi_warnings import ignore_scvi_warnings
 
@@ -73,6 +73,13 @@ def test_multivi_imputes_the_modality_that_cells_lack(data):
     assert (list(lacking.index), list(lacking)) == (list(rna.obs_names[150:]), list(atac.var_names))
     assert_close(lacking, expected)
 
+    # Each route that the error names must work.
+    with pytest.raises(RuntimeError, match=r"get_normalized_expression.*your own adata"):
+        models[0].scvi_model.get_normalized_expression()
+    assert_close(
+        models[0].scvi_model.get_normalized_expression(theirs), models[0].get_normalized_expression()
+    )
+
 
 def test_totalvi(data):
     rna, protein = data["rna"].copy(), proteins_of(data["rna"])
@@ -82,6 +89,30 @@ def test_totalvi(data):
     chosen = {"gene_list": GENES, "protein_list": ["CD4", "CD1"], "transform_batch": ["donor_0", "donor_1"]}
     for options in ({}, chosen, {"n_samples": 2}, {"n_samples": 2, "return_mean": False}):
         assert_same(*models, "get_normalized_expression", **options)
+
+
+@pytest.mark.filterwarnings("ignore:Some proteins have all 0 counts")
+def test_totalvi_imputes_the_proteins_that_a_batch_lacks(data):
+    rna, protein = data["rna"].copy(), proteins_of(data["rna"])
+    has_proteins = (rna.obs["donor"] == "donor_0").to_numpy()
+    cells = cellpipes.open({"rna": rna, "protein": protein[has_proteins].copy()})
+    protein.X[~has_proteins] = 0
+    theirs = mudata.MuData({"rna": rna, "protein": protein})
+    theirs.obs["donor"] = rna.obs["donor"]
+    models = both(TOTALVI, cells, theirs)
+    assert_same(*models, "get_normalized_expression", transform_batch="donor_0")
+    _, imputed = models[0].get_normalized_expression(cells.subset(~has_proteins), transform_batch="donor_0")
+    assert imputed.index.tolist() == rna.obs_names[~has_proteins].tolist()
+    assert (imputed.to_numpy() > 0).all()
+
+
+def test_peakvi_refuses_what_it_cannot_estimate(data):
+    cells = cellpipes.open(data["atac"], obs="donor").subset("donor == 'donor_0'")
+    model = as_if_trained(PEAKVI(cells, batch_key="donor", **TINY))
+    with pytest.raises(KeyError, match="no 'chr9:1-2' of region_list="):
+        model.get_normalized_accessibility(region_list=[*REGIONS, "chr9:1-2"])
+    with pytest.raises(ValueError, match="transform_batch= cannot be 'donor_1'"):
+        model.get_normalized_accessibility(transform_batch="donor_1")
 
 
 def test_scvi(data):

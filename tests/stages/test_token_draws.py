@@ -45,6 +45,18 @@ def test_any_loader_resumes_with_the_same_draws(options):
         assert_same(loader, found[8:])
 
 
+def test_trimmed_batches_of_a_mix_resume_by_steps_on_workers():
+    mix = cells_of(counts()).assign(study=np.arange(48) % 3).sample(balance="study", replace=False, seed=0)
+    pipe = mix.batch(2).tokenize("X", 512, order="feature", trim=64).mask_tokens("X", token=300).densify()
+    with pipe.loader(steps=30) as loader:
+        expected = list(loader)
+    assert {batch["X_tokens"].shape[1] for batch in expected} == {64, 128, 192, 256, 320}
+    with pipe.loader(steps=30) as stopped, pipe.loader(2, steps=30) as resumed:
+        first = list(itertools.islice(stopped, 13))
+        resumed.load_state_dict(stopped.state_dict())
+        torch.testing.assert_close([*first, *resumed], expected)
+
+
 def test_a_pickled_pipe_draws_the_same():
     pipe = with_draws(shuffled())
     assert_same(pickle.loads(pickle.dumps(pipe)), pipe)

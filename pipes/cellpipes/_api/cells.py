@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, cast
 
 import numpy as np
 import torch
@@ -660,7 +660,7 @@ class Cells(Generic[BatchT]):
         self._check_edits()
         return Batches(pipe_over(SamplerFeed(self._selection, sampler, resolve_seed(None)), ()))
 
-    def fetch(self, positions: Any) -> Any:
+    def fetch(self, positions: Any) -> BatchT:
         """Read one batch now. It is safe inside `.map`, on workers too.
 
         Parameters
@@ -679,7 +679,7 @@ class Cells(Generic[BatchT]):
         """
         chosen = choosing.locate(self._selection, positions)
         with cpu_by_default():
-            return fetch(self._selection, chosen)
+            return cast(BatchT, fetch(self._selection, chosen))
 
     def collect(self, outputs: Any, index: Any, *, fill: object = ...) -> Any:
         """Put per-batch outputs in the order of `obs`, as one numpy array.

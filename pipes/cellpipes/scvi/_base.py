@@ -435,7 +435,8 @@ class Model:
             _chosen(own, _FEATURE_LISTS[role], options) for own, role in zip(features, roles, strict=True)
         ]
         # MULTIVI looks for the regions in its second modality, so without RNA they are chosen here.
-        picks_late = "rna" not in self._inputs.modalities and options.pop("region_list", None) is not None
+        lacks_rna = len(self._inputs.modalities) > 1 and "rna" not in self._inputs.modalities
+        picks_late = lacks_rna and options.pop("region_list", None) is not None
         wants_arrays, options["return_numpy"] = options.get("return_numpy"), True
         found = self._apply(method, cells, **options)
         estimates = list(found) if len(roles) > 1 else [found[:, masks[0]] if picks_late else found]

@@ -316,7 +316,7 @@ class PEAKVI(Model):
         (100, 50)
         """
         options["return_numpy"] = True
-        return self._apply("get_normalized_accessibility", cells, **options)
+        return self._impute("get_normalized_accessibility", ["atac"], cells, options)[0]
 
     def get_library_size_factors(self, cells: Cells | None = None, **options: Any) -> Any:
         """Return each cell's factor for its depth.
