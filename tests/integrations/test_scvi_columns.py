@@ -26,3 +26,9 @@ def test_a_column_that_was_written_into_obs_is_found(cells):
     cells.obs["site"] = ["a", "b"] * 30
     (batch,) = SCVI(cells, batch_key="site").batches()
     assert batch["batch"].ravel().tolist() == [0, 1] * 30
+
+
+def test_an_edit_of_obs_is_named_as_the_cause(cells):
+    cells.obs["donor"] = "one"
+    with pytest.raises(ValueError, match=r"cells\.obs was edited in \['donor'\]"):
+        SCVI(cells, batch_key="donor")

@@ -258,13 +258,12 @@ def require_cells(cells: object) -> Cells:
         raise TypeError(f"Expected the Cells that cellpipes.open() gives, not {type(cells).__name__}.")
     if not len(cells):
         raise ValueError("There are no cells.")
-    try:
-        cells.subset(slice(0, 1))
-    except ValueError:
+    cells._check_edits()
+    if cells._order is not None:
         raise ValueError(
             "Pass cells without .shuffle() or .sample(). Training shuffles them, and train(order=...) "
             "chooses another order."
-        ) from None
+        )
     return cells
 
 
