@@ -5,9 +5,8 @@ from importlib.metadata import version as _version
 from cellpipes import formats, regions
 from cellpipes._api.batches import Batches, Densify, PinMemory
 from cellpipes._api.cells import Cells
-from cellpipes._api.loader import Loader, ReadingService
+from cellpipes._api.loader import Loader, ReadingService, parallel
 from cellpipes._api.open import concat, indexed, itemwise, open
-from cellpipes._api.parallel import parallel
 from cellpipes._statistics.components import Components
 from cellpipes._values.batch import Batch
 from cellpipes._values.csr import CSR

@@ -1,6 +1,7 @@
-"""`Loader` and `ReadingService`."""
+"""What runs pipes and passes: `Loader`, `ReadingService` and `parallel`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 import torch
@@ -9,6 +10,7 @@ from cellpipes._engine.engine import ExecutionOptions, Stats
 from cellpipes._engine.ranks import Sharding
 from cellpipes._hints import with_hints
 from cellpipes._obs.choosing import positive
+from cellpipes._parallel.block import block
 from cellpipes._runtime.seeding import resolve_seed
 from cellpipes._torch.callers import refuse_fixed_length
 from cellpipes._torch.dataloader2 import LoaderBase, ServiceBase
@@ -275,3 +277,31 @@ class ReadingService(ServiceBase):
     ) -> None:
         options = ExecutionOptions(workers, threads, start_method, timeout)
         super().__init__(options, Sharding.of(rank, world_size, group, mesh, mesh_dims))
+
+
+def parallel(over: object = None) -> AbstractContextManager[None]:
+    """Divide passes and the building of cache folders among ranks or workers, inside a `with` block.
+
+    That covers `qc`, `statistics`, `highly_variable`, `pca`, the median of `normalize`, and `cache` with a
+    folder. Their results are equal to the bit to those of one process. Loaders are not affected.
+
+    With ranks, all must enter the block and make the same calls, and all get the results. An error on one
+    raises on all. Workers need the same version of cellpipes, and the files at the same paths.
+
+    Parameters
+    ----------
+    over
+        A `dask.distributed.Client`, a `concurrent.futures.Executor`, or a process group. By default all
+        ranks of `torch.distributed`, or this process alone if that is not initialised.
+
+    Examples
+    --------
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> import cellpipes, cellpipes.simulate
+    >>> cells = cellpipes.open(cellpipes.simulate.multiome(300))
+    >>> with ThreadPoolExecutor(2) as pool, cellpipes.parallel(pool):
+    ...     qc = cells.qc("rna")
+    >>> qc.equals(cells.qc("rna"))
+    True
+    """
+    return block(over)

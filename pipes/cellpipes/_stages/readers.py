@@ -176,6 +176,8 @@ def slices(part: slice, length: int) -> Iterator[slice]:
 class DatasetReader(Reader):
     """Calls a user's dataset: once a batch, or once an item if there is a `collate`."""
 
+    calls_user_code = True
+
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         methods = ["__getitem__", "__getitems__", *["__call__"] * (collate is None)]
         if not hasattr(type(dataset), "__len__") or not any(hasattr(dataset, method) for method in methods):
@@ -195,10 +197,6 @@ class DatasetReader(Reader):
                 f"collate must be a function, not {collate!r}. For plain lists of items, pass list."
             )
         return cls(dataset, collate)
-
-    @property
-    def calls_user_code(self) -> bool:
-        return True
 
     def __repr__(self) -> str:
         return f"{'indexed' if self.collate is None else 'itemwise'}({type(self.dataset).__name__})"

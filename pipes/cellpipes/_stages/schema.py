@@ -191,8 +191,6 @@ class DescribedStage(Stage):
     # True if it treats each cell alone, with no user's code, and puts no random numbers in a matrix.
     # Statistics may then take batches of any size, and leave out what they do not need.
     is_cellwise = False
-    # What it pads with, if it makes sequences of tokens.
-    pad_token: int | None = None
     # The matrix whose features it finds by name, if there is one. A `map` before it must keep their order.
     named_key: str | None = None
 

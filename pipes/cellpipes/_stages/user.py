@@ -16,6 +16,7 @@ from cellpipes._values.containers import Attached, with_items
 
 class MapStage(RandomStage):
     name = "map"
+    calls_user_code = True
     # The matrices whose order of features is checked, as `_torch/feature_order.py` does.
     checked_keys: tuple[str, ...] = ()
 
@@ -23,10 +24,6 @@ class MapStage(RandomStage):
         if not callable(function):
             raise TypeError(f".map() takes a function, not {type(function).__name__}.")
         self.function, self.takes_generator = function, takes_generator
-
-    @property
-    def calls_user_code(self) -> bool:
-        return True
 
     def __repr__(self) -> str:
         return f"map({name_of(self.function)})"
@@ -44,8 +41,7 @@ class MapStage(RandomStage):
 
 class AttachStage(DescribedStage):
     name = "attach"
-    main_process_only = True
-    is_cellwise = True
+    main_process_only = calls_user_code = is_cellwise = True
 
     def __init__(self, schema: Schema, key: str, objects: Any, n_rows: int | None) -> None:
         schema.require_free(key, self.name)
@@ -58,10 +54,6 @@ class AttachStage(DescribedStage):
         self.key, self.objects = key, objects
         # A map may have dropped or reordered cells, so where there is an index, it decides.
         self.by_index = schema.has_index
-
-    @property
-    def calls_user_code(self) -> bool:
-        return True
 
     def __repr__(self) -> str:
         return f"attach({self.key!r})"

@@ -75,9 +75,8 @@ class TokenizeStage(JoinableStage, PinningStage):
         # A batch's length is a multiple of this. With 0, it is not trimmed.
         self.trim = _as_multiple(trim)
         self.length, self.width = _as_integer("length", length), matrix.width if matrix else None
-        self.pad_token = _as_integer("pad", pad)
         self.layout = Layout(
-            self.pad_token,
+            _as_integer("pad", pad),
             NO_TOKEN if cls is None else _as_token("cls", cls),
             NO_TOKEN if eos is None else _as_token("eos", eos),
             _as_number("pad_value", pad_value),

@@ -1,10 +1,9 @@
 """scvi-tools' models, trained and applied on `Cells` with no matrix loaded whole."""
 
-from importlib.util import find_spec as _find_spec
+from cellpipes._imports import require as _require
 
-if _find_spec("scvi") is None:
-    raise ImportError("cellpipes.scvi needs scvi-tools: run `pip install '.[scvi]'` in the cellpipes folder.")
+_require("scvi", "scvi", __name__)
 
-from cellpipes.scvi._models import MULTIVI, PEAKVI, SCANVI, SCVI, TOTALVI
+from cellpipes.scvi._models import MULTIVI, PEAKVI, SCANVI, SCVI, TOTALVI  # noqa: E402
 
 __all__ = ["MULTIVI", "PEAKVI", "SCANVI", "SCVI", "TOTALVI"]

@@ -1,13 +1,10 @@
 """Hugging Face's `Trainer` on pipes."""
 
-try:
-    from cellpipes.transformers._trainer import Trainer
-except ModuleNotFoundError as error:
-    if (error.name or "").partition(".")[0] not in ("transformers", "accelerate"):
-        raise
-    raise ImportError(
-        "cellpipes.transformers needs transformers and accelerate: run `pip install '.[transformers]'` in "
-        "the cellpipes folder."
-    ) from error
+from cellpipes._imports import require as _require
+
+_require("transformers", "transformers", __name__)
+_require("accelerate", "transformers", __name__)
+
+from cellpipes.transformers._trainer import Trainer  # noqa: E402
 
 __all__ = ["Trainer"]

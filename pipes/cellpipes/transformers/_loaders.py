@@ -18,9 +18,11 @@ from cellpipes._api.batches import Batches
 from cellpipes._api.loader import Loader
 from cellpipes._engine.stage import BatchInfo
 from cellpipes._errors import listing
-from cellpipes._feeds.selection import Selection, SelectionFeed
+from cellpipes._feeds.selection import SelectionFeed
+from cellpipes._obs.results import find_places
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import DescribedStage, Schema
+from cellpipes._tokens.tokenize import TokenizeStage
 from cellpipes._torch import datapipes
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import SourceNode, feed_of, flatten, stages_of
@@ -98,8 +100,7 @@ def without_unused_matrices(pipe: Batches, inputs: ModelInputs) -> Batches:
     A pipe with no tokens is left alone: its rows may go to a GPU packed, which a stage here would prevent.
     """
     unused = frozenset(key for key in pipe.var if not inputs.takes(key))
-    has_tokens = any(stage.pad_token is not None for stage in stages_of(pipe, DescribedStage))
-    return pipe._then(_DropStage(unused)) if unused and has_tokens else pipe
+    return pipe._then(_DropStage(unused)) if unused and stages_of(pipe, TokenizeStage) else pipe
 
 
 def refuse_negative_padding(pipe: IterDataPipe[Any]) -> None:
@@ -108,9 +109,9 @@ def refuse_negative_padding(pipe: IterDataPipe[Any]) -> None:
     if any(stage.name == "map" for stage in stages):
         return
     for stage in stages:
-        if isinstance(stage, DescribedStage) and (stage.pad_token or 0) < 0:
+        if isinstance(stage, TokenizeStage) and stage.layout.pad < 0:
             raise ValueError(
-                f"{stage!r} pads with {stage.pad_token}, which no embedding has. Pass the model's own: "
+                f"{stage!r} pads with {stage.layout.pad}, which no embedding has. Pass the model's own: "
                 "tokenize(..., pad=model.config.pad_token_id)."
             )
 
@@ -242,7 +243,13 @@ def in_cells_order(
         raise _unknown_order('these batches have no "index"', "Keep that key in your functions' results.")
 
     gathered = [gather_uneven(accelerator, index.to(accelerator.device)).cpu() for index in indices]
-    order = _order(torch.cat([index.flatten() for index in gathered]).numpy(), cells)
+    came = torch.cat([index.flatten() for index in gathered]).numpy()
+    if (positions := find_places(cells.rows_at(np.arange(len(cells))), came)) is None:
+        raise _unknown_order(
+            'this pipe gave a cell more than once, or changed its "index"',
+            "Leave out .sample(), .cycle() and their like, or loop over pipe.loader().",
+        )
+    order = np.argsort(positions)
     if (order == np.arange(len(order))).all():
         return output
     reordered: list[Array] = []
@@ -262,20 +269,3 @@ def in_cells_order(
         )
     labels = recursively_apply(take, output.label_ids, test_type=has_cell_rows)
     return output._replace(predictions=predictions, label_ids=labels)
-
-
-def _order(came: Array, cells: Selection) -> Array:
-    """Return which of the rows that came is the first cell's, which the second's, and so on."""
-    rows = cells.rows_at(np.arange(len(cells)))
-    came_order, rows_order = np.argsort(came, kind="stable"), np.argsort(rows, kind="stable")
-    ascending = came[came_order]
-    # A subset may list a row several times. Its copies take that row's positions in turn.
-    copy_numbers = np.arange(len(came)) - ascending.searchsorted(ascending)
-    places = rows[rows_order].searchsorted(ascending) + copy_numbers
-    if (places >= len(rows)).any() or (rows[rows_order[places]] != ascending).any():
-        raise _unknown_order(
-            'this pipe gave a cell more than once, or changed its "index"',
-            "Leave out .sample(), .cycle() and their like, or loop over pipe.loader().",
-        )
-    order: Array = came_order[np.argsort(rows_order[places])]
-    return order
