@@ -62,6 +62,17 @@ def test_all_that_goes_by_name_refuses_it(use):
         use(dense.map(reorder))
 
 
+def test_one_branch_of_a_fork_goes_by_name():
+    def zipped(function):
+        first, second = batches().densify().map(function).fork(2, buffer_size=1)
+        return list(first.select("X", GENES[:5]).zip(second))
+
+    for few, whole in zipped(dict):
+        torch.testing.assert_close(few["X"], whole["X"][:, :5])
+    with refused():
+        zipped(reorder)
+
+
 def in_place(batch):
     batch["X"].copy_(batch["X"][:, ORDER])
     return batch

@@ -13,7 +13,7 @@ import torch
 
 from cellpipes._catalog.features import FeatureMask
 from cellpipes._engine.stage import BatchInfo
-from cellpipes._errors import warn
+from cellpipes._errors import check_choice, warn
 from cellpipes._imports import pd, scipy
 from cellpipes._matrix.views import is_identity
 from cellpipes._plan.seeds import digest
@@ -205,8 +205,7 @@ def find_features(
     key: str, matrix: MatrixSchema | None, features: object, missing: str
 ) -> tuple[Array, pd.Index | None, int | None]:
     """Return the features' column numbers (-1 if absent), their names if named, and the width expected."""
-    if missing not in ("error", "zero"):
-        raise ValueError(f'missing must be "error" or "zero", not {missing!r}.')
+    check_choice("missing", missing, "error", "zero")
     width = None if matrix is None else matrix.width
     if isinstance(features, Columns):
         return *features, width

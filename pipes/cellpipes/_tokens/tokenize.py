@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from cellpipes._engine.stage import BatchInfo
+from cellpipes._errors import check_choice
 from cellpipes._kernels.draws import DRAW_BITS
 from cellpipes._kernels.ranking import sort_space
 from cellpipes._matrix.columns import ColumnMap
@@ -86,8 +87,7 @@ class TokenizeStage(JoinableStage, PinningStage):
         if self.length <= self.n_special:
             counts = " It counts the special tokens." * (self.n_special > 0)
             raise ValueError(f"length must be {self.n_special + 1} or more, not {length}.{counts}")
-        if order not in ("rank", "feature"):
-            raise ValueError(f'order must be "rank" or "feature", not {order!r}.')
+        check_choice("order", order, "rank", "feature")
         if order == "feature" and scale is not None:
             raise ValueError('scale only changes ranks, and order="feature" has none. Leave one of them out.')
         # With no vocabulary, each column is its own slot and its own token.

@@ -21,7 +21,7 @@ from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._stages.user import MapStage
 from cellpipes._torch import datapipes
 from cellpipes._torch.datapipes import IterDataPipe
-from cellpipes._torch.nodes import StageNode, schema_of, stages_of
+from cellpipes._torch.nodes import BRANCHING, StageNode, schema_of, stages_of
 from cellpipes._types import Array
 from cellpipes._values import csr
 from cellpipes._values.tensors import as_array
@@ -41,8 +41,11 @@ def with_order_checked(
     """
 
     def checked(node: Any, key: str) -> Any:
-        # A copy of one branch of a `fork` would be parted from the others.
-        if not stages_of(node, MapStage) or datapipes.stock_name(node) == "_ChildDataPipe":
+        if not stages_of(node, MapStage):
+            return node
+        if datapipes.stock_name(node) in BRANCHING:
+            # A copy would be parted from the other branches, so these get the check too.
+            datapipes.replace_sources(node, lambda source: checked(source, key))
             return node
         if not isinstance(node, StageNode):
             sources = {id(source): checked(source, key) for source in datapipes.sources(node)}

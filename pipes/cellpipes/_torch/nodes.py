@@ -43,8 +43,10 @@ _PASS_ON = _MIX.union(
     {"Cycler", "FullSync", "Header", "InMemoryCacheHolder", "LengthSetter", "Prefetcher", "Repeater"},
     {"Shuffler", "_RandomSplitter", "SplitterIterator"},
 )
-# So do these, but first show them to a user's function or to another branch, which may change them.
-_SHOW = frozenset({"Filter", "_ChildDataPipe", "_Demultiplexer", "_Forker", "_RoundRobinDemultiplexer"})
+# The parts of `fork` and `demux`.
+BRANCHING = frozenset({"_ChildDataPipe", "_Demultiplexer", "_Forker", "_RoundRobinDemultiplexer"})
+# These yield them too, but first show them to a user's function or to another branch, which may change them.
+_SHOW = BRANCHING | {"Filter"}
 
 
 class DescribedNode(IterDataPipe[Any]):

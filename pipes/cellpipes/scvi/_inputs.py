@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from cellpipes import Batches, Cells
-from cellpipes._errors import ConflictError, warn
+from cellpipes._errors import ConflictError, check_choice, warn
 
 Missing = Literal["error", "zero"]
 # By column, the labels that a model has weights for, but has had no cells of.
@@ -93,8 +93,7 @@ class ModelInputs:
     missing: Missing = "error"
 
     def __post_init__(self) -> None:
-        if self.missing not in ("error", "zero"):
-            raise ValueError(f'missing must be "error" or "zero", not {self.missing!r}.')
+        check_choice("missing", self.missing, "error", "zero")
 
     def with_missing(self, missing: Missing | None) -> Self:
         return self if missing is None else replace(self, missing=missing)
