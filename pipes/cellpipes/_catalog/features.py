@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cellpipes._catalog import peaks as peak_lists
 from cellpipes._catalog.naming import NamedBy, NameLists, Naming, Renaming, describe_sums, with_old_names
 from cellpipes._errors import listing, warn
-from cellpipes._formats.contract import Element, ReadMeasured
+from cellpipes._formats.contract import Element
 from cellpipes._formats.regions.intervals import merge_checked
 from cellpipes._formats.tables import read_names
 from cellpipes._imports import pd
@@ -205,14 +205,10 @@ class Features:
     # What `peaks=` has mapped the lists onto. Otherwise each name goes to one column at most.
     regions: pd.DataFrame | None = None
 
-    @property
-    def is_renamed(self) -> bool:
-        """Whether a function or a mapping has changed any name."""
-        return any(isinstance(table.naming, np.ndarray) for table in self.tables)
-
     def describe_maps(self) -> str:
         """Return what a checkpoint must match beside the names, where those leave open what a column is."""
-        if self.regions is None and not self.is_renamed and all(each.most_summed == 1 for each in self.maps):
+        is_renamed = any(isinstance(table.naming, np.ndarray) for table in self.tables)
+        if self.regions is None and not is_renamed and all(each.most_summed == 1 for each in self.maps):
             return ""
         numbers = [np.array(self.list_of), *(each.numbers() for each in self.maps)]
         return f", mapped {digest(np.concatenate(numbers))}"
@@ -335,7 +331,10 @@ class Measured:
     def __init__(self, features: Features, items: Sequence[Item]) -> None:
         self.features = features
         # An item may itself be made of datasets that measured different features, as the Census is.
-        self._items = [(item.n_cells, _own_mask(item), item.rows) for item in items]
+        self._items = [
+            (item.n_cells, item.measured or (item.element and item.element.measured), item.rows)
+            for item in items
+        ]
 
     def __eq__(self, other: object) -> bool:
         """Return whether a batch's index means the same row in both."""
@@ -348,8 +347,9 @@ class Measured:
         """The masks and runs of the items that are made of several datasets."""
         inner = {}
         for i, (n_cells, read, rows) in enumerate(self._items):
-            if read is not None and n_cells and (found := read()) is not None:
+            if read and n_cells and (found := read()) is not None:
                 own, row_of = found
+                own = own if isinstance(own, FeatureMask) else FeatureMask.of(own, np.arange(len(own)))
                 row_of = row_of if rows is None else row_of[rows]  # `present` masks the cells at -1.
                 firsts = np.flatnonzero(row_of[1:] != row_of[:-1]) + 1
                 inner[i] = own, Runs(firsts, row_of[np.append(0, firsts)].astype(np.int64))
@@ -389,13 +389,3 @@ class Measured:
                 row += 1
             cell += n_cells
         return Runs(np.array(starts[1:], np.int64), np.array(rows, np.int64))
-
-
-def _own_mask(item: Item) -> Callable[[], tuple[FeatureMask, Array] | None] | None:
-    read = item.element and item.element.measured
-    return partial(_as_mask, read) if read else item.measured
-
-
-def _as_mask(read: ReadMeasured) -> tuple[FeatureMask, Array] | None:
-    found = read()
-    return found and (FeatureMask.of(found[0], np.arange(len(found[0]))), found[1])

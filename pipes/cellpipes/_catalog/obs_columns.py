@@ -82,28 +82,22 @@ def stack_column(
 
 
 def stack_all_columns(
-    pairings: Sequence[Pairing], names: Iterable[str], cells: Array | None
+    pairings: Sequence[Pairing], names: Sequence[str], cells: Array | None
 ) -> dict[str, ObsValues]:
     """Read many columns with one visit to each file, and leave out those that are in conflict."""
-    wanted = list(names)
-    pieces: dict[str, list[ObsValues | None]] = {name: [] for name in wanted}
 
     def read(pairing: Pairing, own: Array | None) -> dict[str, ObsValues | None]:
         found = {}
         with pairing.opened():
-            for name in wanted:
+            for name in names:
                 with suppress(ConflictError):
                     found[name] = read_column(pairing, name, own)
         return found
 
-    for found in visit_datasets(read, pairings, cells, "reading obs"):
-        pieces = {name: earlier for name, earlier in pieces.items() if name in found}
-        for name, earlier in pieces.items():
-            earlier.append(found[name])
-    columns = {}
-    for name in list(pieces):
+    by_dataset, columns = list(visit_datasets(read, pairings, cells, "reading obs")), {}
+    for name in (name for name in names if all(name in found for found in by_dataset)):
         with suppress(ConflictError):
-            if stacked := _stack(pieces.pop(name), pairings, name, cells, False):
+            if stacked := _stack([found.pop(name) for found in by_dataset], pairings, name, cells, False):
                 columns[name] = stacked
     return columns
 
