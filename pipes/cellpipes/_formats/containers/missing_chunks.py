@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cellpipes._formats.containers.hdf5.classic import ClassicArray
+from cellpipes._formats.containers.hdf5.walked import WalkedArray
 from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._formats.containers.nodes import is_group
 from cellpipes._imports import h5py, pd
@@ -59,9 +59,9 @@ def check_written(node: Any, name: str) -> None:
         raise unfinished(name)
 
 
-def is_written(dataset: h5py.Dataset | ClassicArray) -> bool:
+def is_written(dataset: h5py.Dataset | WalkedArray) -> bool:
     """Return whether all of an HDF5 dataset has room in the file, or a source if it is virtual."""
-    if isinstance(dataset, ClassicArray):
+    if isinstance(dataset, WalkedArray):
         return dataset.chunk_table() is not None or is_written(dataset.in_h5py())
     if not dataset.size or dataset.external:
         return True

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 
 from cellpipes._formats.containers.hdf5 import guards
-from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicNode
 from cellpipes._formats.containers.hdf5.guards import load_filters_of
+from cellpipes._formats.containers.hdf5.walked import WalkedArray, WalkedNode
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._imports import is_instance
 from cellpipes._runtime.machine import PHYSICAL_MEMORY
@@ -106,7 +106,7 @@ def check_fits_memory(length: int, item_bytes: int, name: str) -> None:
 
 def readable(node: Node, rows: slice = ALL_ROWS) -> Any:
     """Return the node ready for reading `rows`: in HDF5, with its filters loaded and its strings guarded."""
-    if isinstance(node, ClassicNode):
+    if isinstance(node, WalkedNode):
         node = node.in_h5py()
     if not is_instance(node, "h5py.HLObject"):
         return node
@@ -119,7 +119,7 @@ def read_array(node: ArrayNode, name: str, rows: slice = ALL_ROWS, field: str | 
     dtype, shape = np.dtype(node.dtype), node.shape or (1,)
     count = len(range(shape[0])[rows]) * math.prod(shape[1:])
     check_fits_memory(count, dtype.itemsize + STRING_BYTES * (dtype.kind in "OSUT"), name)
-    values = node.read(rows) if isinstance(node, ClassicArray) else None
+    values = node.read(rows) if isinstance(node, WalkedArray) else None
     if values is None:
         source = readable(node, rows)
         if field is not None and is_instance(node, "h5py.Dataset"):

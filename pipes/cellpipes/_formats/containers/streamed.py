@@ -7,7 +7,7 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from cellpipes._errors import changed
-from cellpipes._formats.containers.hdf5.classic import ClassicArray
+from cellpipes._formats.containers.hdf5.walked import WalkedArray
 from cellpipes._formats.containers.matrices import ROLES, OpenArray, SparsePart, check_sparse, csc_entries
 from cellpipes._formats.containers.nodes import ArrayNode, Node, is_group
 from cellpipes._matrix import convert
@@ -60,7 +60,7 @@ class StreamedCSC(RowReader):
         self.read_profile = ReadProfile(shape[0], row_bytes, shape[0], np.array([0, shape[0]]), WHOLE_GROUP)
         self._kept: kept.Kept[str, SparseArrays] = kept.Kept()
         # Other arrays may lie in files of their own, whose changes the container does not notice.
-        is_in_one_file = all(isinstance(part, ClassicArray) for part in parts)
+        is_in_one_file = all(isinstance(part, WalkedArray) for part in parts)
         self._at_first = None if is_in_one_file else self._provenance_of(parts)
         self._version = version if is_in_one_file else None
 

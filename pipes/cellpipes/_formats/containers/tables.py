@@ -11,7 +11,7 @@ import numpy as np
 from cellpipes._errors import ConflictError, reading
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.classic import ClassicGroup, column_bytes
+from cellpipes._formats.containers.hdf5.walked import WalkedGroup, column_bytes
 from cellpipes._formats.containers.hdf5.walker import UNSUPPORTED
 from cellpipes._formats.containers.nodes import ArrayNode, Group, Node, is_group
 from cellpipes._formats.tables import ALL_ROWS, Table, as_names
@@ -140,7 +140,7 @@ class GroupTable(_StoredTable):
     def stored_bytes(self, column: str | None) -> list[bytes] | None:
         """Return all that the index and `column` are decoded from, or None if that takes h5py or zarr."""
         with self._container.root() as root, suppress(*UNSUPPORTED):
-            if isinstance(root, ClassicGroup):
+            if isinstance(root, WalkedGroup):
                 names = column_bytes(self._node(root, None))
                 return names if column is None else names + column_bytes(self._node(root, column))
         return None

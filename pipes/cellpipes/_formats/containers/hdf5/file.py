@@ -21,8 +21,8 @@ from cellpipes._formats.containers.hdf5.chunks import (
     is_found_lazily,
     remote_chunks,
 )
-from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicFile, ClassicGroup, ClassicNode
 from cellpipes._formats.containers.hdf5.guards import guarding, load_filters_of
+from cellpipes._formats.containers.hdf5.walked import WalkedArray, WalkedFile, WalkedGroup, WalkedNode
 from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Seen, Walker
 from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._formats.containers.missing_chunks import check_end, check_written, is_written, may_fill
@@ -76,9 +76,9 @@ class HDF5Container(Container):
                 )
                 stack.callback(self._check)
                 with suppress(*UNSUPPORTED):
-                    classic = ClassicFile(walker, h5py_root).node(walker.classic_root(), "/")
+                    classic = WalkedFile(walker, h5py_root).node(walker.classic_root(), "/")
             # Other formats' readers expect h5py's own nodes.
-            yield classic if isinstance(classic, ClassicGroup) and "obs" in classic else h5py_root()
+            yield classic if isinstance(classic, WalkedGroup) and "obs" in classic else h5py_root()
 
     @contextmanager
     def _seen(self) -> Iterator[Seen]:
@@ -136,7 +136,7 @@ class HDF5Container(Container):
 
     def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
         fills = may_fill(part, self.options.fills_gaps)
-        if not isinstance(node, ClassicArray):
+        if not isinstance(node, WalkedArray):
             array = self._open_dataset(node, name, part, fills)
         elif (index := node.chunk_index(name)) and is_found_lazily(self._file, index):
             if fills:  # Only h5py knows the value to fill with.
@@ -181,7 +181,7 @@ class HDF5Container(Container):
         if isinstance(self._file, LocalFile):
             return
         members = [node[member] for member in node] if is_group(node) else [node]
-        members = [member for member in members if not isinstance(member, ClassicNode)]
+        members = [member for member in members if not isinstance(member, WalkedNode)]
         with self.root() as root:
             if any(member.id.fileno != root["/"].id.fileno for member in members):
                 raise _remote_link(name)

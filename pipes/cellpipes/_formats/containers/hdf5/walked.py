@@ -33,12 +33,12 @@ _OF_ARRAY = {walker.SHAPE, walker.TYPE, walker.LAYOUT}
 _ENCODINGS = (["categories", "codes"], ["mask", "values"])
 
 
-class ClassicFile(NamedTuple):
+class WalkedFile(NamedTuple):
     walker: Walker
     # Opens the same file with h5py, the first time that something is left to it.
     h5py_root: Callable[[], h5py.File]
 
-    def node(self, address: int, name: str) -> ClassicNode:
+    def node(self, address: int, name: str) -> WalkedNode:
         own: dict[int, bytes] = {}
         attributes = {}
         for kind, message in self.walker.messages(address):
@@ -47,13 +47,13 @@ class ClassicFile(NamedTuple):
             elif kind not in _IGNORED:
                 require(kind not in own)
                 own[kind] = message
-        node = ClassicGroup(self, own) if own.keys() == {walker.SYMBOL_TABLE} else ClassicArray(self, own)
+        node = WalkedGroup(self, own) if own.keys() == {walker.SYMBOL_TABLE} else WalkedArray(self, own)
         node.file, node.name, node.attrs = self, name, _Attributes(self, name, attributes)
         return node
 
 
 class _Attributes(Mapping[str, Any]):
-    def __init__(self, file: ClassicFile, path: str, messages: dict[str, bytes]) -> None:
+    def __init__(self, file: WalkedFile, path: str, messages: dict[str, bytes]) -> None:
         self._file, self._path, self._messages = file, path, messages
         self._values: dict[str, object] = {}
 
@@ -76,8 +76,8 @@ class _Attributes(Mapping[str, Any]):
         return len(self._messages)
 
 
-class ClassicNode:
-    file: ClassicFile
+class WalkedNode:
+    file: WalkedFile
     name: str
     attrs: Mapping[str, Any]
 
@@ -85,8 +85,8 @@ class ClassicNode:
         return self.file.h5py_root()[self.name]
 
 
-class ClassicGroup(ClassicNode):
-    def __init__(self, file: ClassicFile, messages: dict[int, bytes]) -> None:
+class WalkedGroup(WalkedNode):
+    def __init__(self, file: WalkedFile, messages: dict[int, bytes]) -> None:
         self._addresses = file.walker.members(messages[walker.SYMBOL_TABLE])
         # Tables from before anndata 0.8 point to their categories in ways that need h5py's own nodes.
         require("__categories" not in self._addresses)
@@ -118,15 +118,15 @@ class ClassicGroup(ClassicNode):
         if first in self._addresses and not rest:
             with suppress(*UNSUPPORTED):
                 return self.file.node(self._addresses[first], f"{self.name.rstrip('/')}/{first}")
-        elif first in self._addresses and isinstance(member := self[first], ClassicGroup):
+        elif first in self._addresses and isinstance(member := self[first], WalkedGroup):
             return member[rest]
         return self.in_h5py()[path]
 
 
-class ClassicArray(ClassicNode):
+class WalkedArray(WalkedNode):
     """A vector or a matrix that is not empty."""
 
-    def __init__(self, file: ClassicFile, messages: dict[int, bytes]) -> None:
+    def __init__(self, file: WalkedFile, messages: dict[int, bytes]) -> None:
         require(messages.keys() - {walker.FILTERS} == _OF_ARRAY)
         self.shape = walker.shape_of(messages[walker.SHAPE])
         self.dtype = walker.dtype_of(messages[walker.TYPE])
@@ -203,8 +203,8 @@ def column_bytes(node: object) -> list[bytes]:
     Columns with equal bytes have equal values. The strings themselves are among the bytes: an array holds
     only references to the file's heap, which are the same for any other names of the same lengths.
     """
-    if isinstance(node, ClassicGroup) and list(node) in _ENCODINGS:
+    if isinstance(node, WalkedGroup) and list(node) in _ENCODINGS:
         return [piece for member in node for piece in (member.encode(), *column_bytes(node[member]))]
-    if not isinstance(node, ClassicArray) or "categories" in node.attrs:
+    if not isinstance(node, WalkedArray) or "categories" in node.attrs:
         raise ValueError("the column is left to h5py.")
     return [node.dtype.str.encode(), node.read_bytes(slice(None))]

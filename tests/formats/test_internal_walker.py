@@ -4,25 +4,25 @@ import h5py
 import numpy as np
 import pytest
 
-from cellpipes._formats.containers.hdf5.classic import ClassicArray, ClassicGroup, ClassicNode
 from cellpipes._formats.containers.hdf5.file import HDF5Container
+from cellpipes._formats.containers.hdf5.walked import WalkedArray, WalkedGroup, WalkedNode
 from cellpipes._formats.contract import OpenOptions
 from cellpipes._io.local import LocalFile
 
 
 def compare(node, reference, container):
     """Return the number of arrays, at and below `node`, that were read without h5py."""
-    if not isinstance(node, ClassicNode):
+    if not isinstance(node, WalkedNode):
         return 0
     assert sorted(node.attrs) == sorted(reference.attrs)
     for name, value in reference.attrs.items():
         if not isinstance(value, h5py.Reference | h5py.Empty):
             assert type(node.attrs[name]) is type(value)
             np.testing.assert_array_equal(node.attrs[name], value, strict=True)
-    if isinstance(node, ClassicGroup):
+    if isinstance(node, WalkedGroup):
         assert list(node) == list(reference)
         return sum(compare(node[name], reference[name], container) for name in node)
-    assert isinstance(node, ClassicArray)
+    assert isinstance(node, WalkedArray)
     assert (node.shape, node.dtype, node.chunks) == (reference.shape, reference.dtype, reference.chunks)
     if node.dtype.kind in "iuf":
         array = container.open_array(node, node.name)
