@@ -112,9 +112,11 @@ def test_other_layouts_go_to_h5py(tmp_path, two_are_many, edit):
 
 
 @pytest.mark.parametrize("options", [{"libver": "latest"}, {"userblock_size": 512}])
-def test_other_superblocks(tmp_path, two_are_many, options):
+def test_other_superblocks(tmp_path, two_are_many, h5py_opens, options):
     with h5py.File(tmp_path / "a.h5ad", "w", **options) as file:
         anndata.io.write_elem(file, "/", sample(0))
+    cellpipes.open([tmp_path / "a.h5ad"] * 2, obs=list(sample(0).obs))
+    assert not h5py_opens
     assert_holds_the_sample(tmp_path / "a.h5ad")
 
 
@@ -206,9 +208,12 @@ def outcome(paths):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compression", [None, "gzip"])
-def test_damage_never_gives_other_values_than_h5py(tmp_path, two_are_many, compression):
+@pytest.mark.parametrize(("compression", "libver"), [(None, None), ("gzip", None), ("gzip", "latest")])
+def test_damage_never_gives_other_values_than_h5py(tmp_path, two_are_many, compression, libver):
     path = write(sample(0), tmp_path / "a.h5ad", compression=compression)
+    if libver:
+        with h5py.File(path, "w", libver=libver) as file:
+            anndata.io.write_elem(file, "/", sample(0), dataset_kwargs={"compression": compression})
     sound, content = outcome([path, path]), path.read_bytes()
     random, refused = np.random.default_rng(0), 0
     for number, place in enumerate(random.choice(np.flatnonzero(np.frombuffer(content, np.uint8)), 60)):

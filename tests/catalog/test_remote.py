@@ -1,3 +1,5 @@
+import anndata
+import h5py
 import numpy as np
 import pytest
 
@@ -39,3 +41,21 @@ def test_a_web_server_that_lists_no_folders(web, tmp_path):
     rna = make()
     (batch,) = cellpipes.open(web.url(save(multi(rna=rna), tmp_path / "a.zarr"))).batch(4).densify()
     np.testing.assert_array_equal(batch["rna"], to_array(rna.X))
+
+
+@pytest.mark.parametrize("kind", ["latest", "h5mu", "Cell Ranger"])
+def test_remote_files_open_without_h5py(web, tmp_path, monkeypatch, kind):
+    """h5py holds one lock while it waits for a server, so with it a list would open one file at a time."""
+    pytest.importorskip("aiohttp")
+    rna, path = make(), tmp_path / "a.h5mu"
+    if kind == "latest":
+        with h5py.File(path, "w", libver="latest") as file:
+            anndata.io.write_elem(file, "/", rna, dataset_kwargs={"compression": "gzip"})
+    elif kind == "h5mu":
+        save(multi(rna=rna), path)
+    else:
+        samples.write_tenx_h5(path, [0, 2])
+    monkeypatch.delattr(h5py.h5f, "open")
+    (batch,) = cellpipes.open([{"rna": web.url(path)}] * 2).batch(100).densify()
+    expected = samples.TENX_COUNTS[:, [0, 2]] if kind == "Cell Ranger" else to_array(rna.X)
+    np.testing.assert_array_equal(batch["rna"], np.tile(expected, (2, 1)))

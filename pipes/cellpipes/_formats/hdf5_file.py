@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, cast
 from cellpipes._errors import reading
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.file import HDF5Container, is_hdf5, snapshot_local_file
+from cellpipes._formats.containers.hdf5.file import HDF5Container, snapshot_local_file
+from cellpipes._formats.containers.hdf5.walker import find_superblock
 from cellpipes._formats.contract import OpenOptions
 from cellpipes._formats.tables import ALL_ROWS
 from cellpipes._io.location import Location
@@ -43,7 +44,7 @@ class HDF5File:
             return None
         file = location.file() if location.is_remote else snapshot_local_file(location.name)
         with file.open() as stream:
-            if not is_hdf5(stream, file.size):
+            if find_superblock(stream, file.size) is None:
                 return None
         return cls(HDF5Container(file, OpenOptions(fills_gaps=location.fills_gaps)))
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cellpipes._errors import listing
 from cellpipes._formats.containers.container import Container
-from cellpipes._formats.containers.hdf5.file import HDF5Container, is_hdf5, snapshot_local_file
+from cellpipes._formats.containers.hdf5.file import HDF5Container, snapshot_local_file
 from cellpipes._formats.containers.nodes import Group
 from cellpipes._formats.containers.zarr.backends import (
     FolderBackend,
@@ -197,11 +197,11 @@ def _in_file(location: Location, options: OpenOptions) -> Container | None:
     file = location.file() if location.is_remote else snapshot_local_file(location.name)
     with file.open() as stream:
         start = stream.read(4)
-        if start == b"PK\x03\x04":
-            backend = ZipBackend.open(file)
-            return _zarr.ZarrContainer(backend, file, options) if backend else None
-        if is_hdf5(stream, file.size):
-            return HDF5Container(file, options)
+    if start == b"PK\x03\x04":
+        backend = ZipBackend.open(file)
+        return _zarr.ZarrContainer(backend, file, options) if backend else None
+    if container := HDF5Container.of(file, options):
+        return container
     # A web server may answer for a folder with a page that lists it.
     return _in_folder(location, options) if location.is_remote and start.startswith(b"<") else None
 

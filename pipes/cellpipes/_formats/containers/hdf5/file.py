@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from cellpipes._formats.containers.hdf5.chunks import (
 )
 from cellpipes._formats.containers.hdf5.guards import guarding, load_filters_of
 from cellpipes._formats.containers.hdf5.walked import WalkedArray, WalkedFile, WalkedGroup, WalkedNode
-from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Seen, Walker
+from cellpipes._formats.containers.hdf5.walker import SIGNATURE, UNSUPPORTED, Seen, Walker, find_superblock
 from cellpipes._formats.containers.matrices import SparsePart
 from cellpipes._formats.containers.missing_chunks import check_end, check_written, is_written, may_fill
 from cellpipes._formats.containers.nodes import is_group
@@ -48,12 +48,20 @@ _ENTRY_BYTES = 180
 class HDF5Container(Container):
     format = "hdf5"
 
-    def __init__(self, file: File, options: OpenOptions) -> None:
-        self.name, self.options, self._file = file.name, options, file
+    def __init__(self, file: File, options: OpenOptions, base: int | None = None) -> None:
+        """`base` is the place of the superblock. Without it, h5py reads all groups and attributes."""
+        self.name, self.options, self._file, self._base = file.name, options, file, base
         self.version = file.version and file.version + " filled" * options.fills_gaps
         # The names and paths of columns that have no gap. A long one is read in many slices.
         self._whole: set[tuple[str, str]] = set()
         self._kept: Kept[str, Seen] = Kept()
+
+    @classmethod
+    def of(cls, file: File, options: OpenOptions) -> HDF5Container | None:
+        """Return None unless this is an HDF5 file."""
+        with file.open() as stream:
+            base = find_superblock(stream, file.size)
+        return None if base is None else cls(file, options, base)
 
     @contextmanager
     def _open_root(self) -> Iterator[Any]:
@@ -68,17 +76,16 @@ class HDF5Container(Container):
                     opened.append(root)
                 return opened[0]
 
-            classic = None
+            walked = None
             # A file that this process is writing is of a subclass, and is left to h5py.
-            if not isinstance(file, LocalFile) or (self.options.is_in_long_list and type(file) is LocalFile):
-                walker = Walker(
-                    file, stack.enter_context(file.open()), seen=stack.enter_context(self._seen())
-                )
+            is_one_of_many = self.options.is_in_long_list and type(file) is LocalFile
+            if self._base is not None and (is_one_of_many or not isinstance(file, LocalFile)):
+                stream, seen = stack.enter_context(file.open()), stack.enter_context(self._seen())
                 stack.callback(self._check)
                 with suppress(*UNSUPPORTED):
-                    classic = WalkedFile(walker, h5py_root).node(walker.classic_root(), "/")
-            # Other formats' readers expect h5py's own nodes.
-            yield classic if isinstance(classic, WalkedGroup) and "obs" in classic else h5py_root()
+                    walker = Walker(file, stream, self._base, seen)
+                    walked = WalkedFile(walker, h5py_root).node(walker.root(), "/")
+            yield walked if isinstance(walked, WalkedGroup) else h5py_root()
 
     @contextmanager
     def _seen(self) -> Iterator[Seen]:
@@ -136,23 +143,26 @@ class HDF5Container(Container):
 
     def open_array(self, node: Any, name: str, part: SparsePart | None = None) -> StoredArray:
         fills = may_fill(part, self.options.fills_gaps)
-        if not isinstance(node, WalkedArray):
-            array = self._open_dataset(node, name, part, fills)
-        elif (index := node.chunk_index(name)) and is_found_lazily(self._file, index):
-            if fills:  # Only h5py knows the value to fill with.
-                array = self._open_dataset(node.in_h5py(), name, part, fills)
-            else:
-                array = remote_chunks(self._file, index, part, fills).reader(index.header, node.codecs)
-        elif part is not None and part.role == "indptr" and (values := node.read(ALL_ROWS)) is not None:
-            array = _ReadVector(node.header(name), values, self._file.version)
-        elif (table := node.chunk_table()) is not None:
-            array = ListedChunks(self._file, table).reader(node.header(name), node.codecs)
-        else:
-            array = self._open_dataset(node.in_h5py(), name, part, fills)
+        array = None
+        if isinstance(node, WalkedArray) and (array := self._open_walked(node, name, part, fills)) is None:
+            node = node.in_h5py()
+        array = array or self._open_dataset(node, name, part, fills)
         if not fills:
             check_end(array, part)
         array.keeps = self._file.keeps
         return array
+
+    def _open_walked(
+        self, node: WalkedArray, name: str, part: SparsePart | None, fills: bool
+    ) -> StoredArray | None:
+        """Return None if a gap is possible, since only h5py knows the value to fill it with."""
+        file, header = self._file, node.header(name)
+        if (index := node.chunk_index(name)) and is_found_lazily(file, index):
+            return None if fills else remote_chunks(file, index, part, fills).reader(header, node.codecs)
+        if part is not None and part.role == "indptr" and (values := node.read(ALL_ROWS)) is not None:
+            return _ReadVector(header, values, file.version)
+        table = node.chunk_table()
+        return None if table is None else ListedChunks(file, table).reader(header, node.codecs)
 
     def _open_dataset(
         self, dataset: h5py.Dataset, name: str, part: SparsePart | None, fills: bool
@@ -269,19 +279,6 @@ def _external_lengths(dataset: h5py.Dataset) -> dict[str, int]:
             lengths[os.fsdecode(path)] = max(offset + used, lengths.get(os.fsdecode(path), 0))
         left -= used
     return lengths
-
-
-def is_hdf5(stream: BinaryIO, size: int) -> bool:
-    """Look for the signature, which follows a user block of 0, 512, 1024, ... bytes."""
-    position = 0
-    while position < min(size, 1 << 24):
-        stream.seek(position)
-        if (found := stream.read(len(SIGNATURE))) == SIGNATURE:
-            return True
-        if position == 0 and found.startswith((b"PAR1", b"\x1f\x8b")):
-            return False  # In remote parquet or gzip, the search would take eight more requests.
-        position = 2 * position or 512
-    return False
 
 
 def is_handle_of(identifier: h5py.h5f.FileID, path: str) -> bool:

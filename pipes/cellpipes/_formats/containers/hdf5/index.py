@@ -14,11 +14,8 @@ import numpy as np
 
 from cellpipes._formats.containers.hdf5 import kernels, walker
 from cellpipes._formats.containers.hdf5.walker import NODE_HEAD, NOWHERE, UNSUPPORTED, Layout, Walker, require
-from cellpipes._imports import LazyModule
 from cellpipes._matrix.arrays import Header
 from cellpipes._types import Bytes, Numbers
-
-jenkins = LazyModule("numcodecs.jenkins")
 
 # The table of this many chunks takes 1.5 GiB.
 MOST_CHUNKS = 1 << 26
@@ -27,10 +24,9 @@ _NO_CHUNKS = np.empty((0, 4), np.int64)
 _USUAL_ENTRIES = 64
 # Blocks of the newer kinds start with a signature, a version and a type, and end in a checksum. Those of an
 # array also have the address of its header.
-_HEAD, _ARRAY_HEAD, _CHECKSUM, _ADDRESS = 6, 14, 4, 8
+_HEAD, _ARRAY_HEAD, _CHECKSUM, _ADDRESS = 6, 14, walker.CHECKSUM_BYTES, 8
 _FIXED = struct.Struct("<BBqq")
 _EXTENSIBLE = struct.Struct("<6B48xq")
-_BTREE_2 = struct.Struct("<IHH2xqH8x")
 
 # Rows of (number, address, stored size, filter mask), and further blocks. Any other chunk is unwritten.
 _Contents: TypeAlias = tuple[Numbers, Sequence["Block"]]
@@ -54,7 +50,7 @@ class ChunkIndex:
     """
 
     def __init__(
-        self, file: Walker, header: Header, layout: Layout, is_filtered: bool, most_columns: int | None = None
+        self, file: Walker, header: Header, layout: Layout, is_filtered: bool, most_columns: int | None
     ) -> None:
         self.header, self.base, self._room = header, file.base, file.size
         self._plain_size = 0 if is_filtered else header.chunk_bytes
@@ -163,10 +159,7 @@ class _BTree(NamedTuple):
 
 def _body(stored: bytes, signature: bytes, head: int) -> Bytes:
     """Return what lies between a block's head and its checksum."""
-    checksum = int.from_bytes(stored[-_CHECKSUM:], "little")
-    is_sound = stored.startswith(signature) and jenkins.jenkins_lookup3(stored[:-_CHECKSUM]) == checksum
-    require(is_sound, "it fails its checksum.")
-    return np.frombuffer(stored, np.uint8)[head:-_CHECKSUM]
+    return np.frombuffer(walker.checked(stored, signature), np.uint8)[head:]
 
 
 def _integers(columns: Bytes) -> Numbers:
@@ -318,7 +311,9 @@ class _BTree2(NamedTuple):
 
 
 def _parse_btree_2(header: Header, block: Block, stored: bytes) -> _Contents:
-    node_size, record_size, depth, address, count = _BTREE_2.unpack(_body(stored, b"BTHD\0", _HEAD).data)
+    node_size, record_size, depth, address, count = walker.BTREE_2_FIELDS.unpack(
+        _body(stored, b"BTHD\0", _HEAD).data
+    )
     # Each count has just the bytes that its largest value needs.
     room = node_size - _HEAD - _CHECKSUM
     most_below = room // record_size
@@ -335,5 +330,5 @@ def _parse_btree_2(header: Header, block: Block, stored: bytes) -> _Contents:
 _ROOTS = {
     walker.FIXED_ARRAY: (_FIXED, _parse_fixed),
     walker.EXTENSIBLE_ARRAY: (_EXTENSIBLE, _parse_extensible),
-    walker.BTREE_2: (_BTREE_2, _parse_btree_2),
+    walker.BTREE_2: (walker.BTREE_2_FIELDS, _parse_btree_2),
 }

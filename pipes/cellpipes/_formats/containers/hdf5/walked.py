@@ -1,7 +1,7 @@
-"""Groups and arrays that behave as h5py's do, for remote h5ad files and those of a long list.
+"""Groups and arrays that behave as h5py's do, for remote files and those of a long list.
 
 Even through its low-level API, h5py takes over 10 ms for a file's 36,601 gene names, as it allocates each.
-These nodes read the classic HDF5 layout, which anndata writes, and get the names' bytes in about 1 ms.
+These nodes are read by the walker, and get the names' bytes in about 1 ms.
 h5py would also hold its one lock while it waits for a server, so that no two files could be opened at once.
 Whatever they do not fully know, damage included, they hand to h5py: a node, an attribute or one read.
 """
@@ -26,8 +26,8 @@ from cellpipes._types import Array, Numbers
 
 # Longer lists of strings go to h5py, whose fixed costs are nothing beside them.
 _MOST_STRINGS = 10**6
-# The messages with a fill value, which only unwritten data needs, and with the time of the last change.
-_IGNORED = {0x04, 0x05, 0x12}
+# The messages with a fill value, which only unwritten data needs, a group's settings, and a time.
+_IGNORED = {0x04, 0x05, 0x0A, 0x12}
 _OF_ARRAY = {walker.SHAPE, walker.TYPE, walker.LAYOUT}
 # The members of a categorical column and of a nullable one.
 _ENCODINGS = (["categories", "codes"], ["mask", "values"])
@@ -40,14 +40,24 @@ class WalkedFile(NamedTuple):
 
     def node(self, address: int, name: str) -> WalkedNode:
         own: dict[int, bytes] = {}
-        attributes = {}
+        attributes, links = {}, []
         for kind, message in self.walker.messages(address):
             if kind == walker.ATTRIBUTE:
-                attributes[walker.attribute_name(message)] = message
+                attributes[walker.attribute_parts(message)[0]] = message
+            elif kind == walker.ATTRIBUTE_INFO:
+                require(not walker.has_attribute_heap(message))
+            elif kind == walker.LINK:
+                links.append(message)
             elif kind not in _IGNORED:
                 require(kind not in own)
                 own[kind] = message
-        node = WalkedGroup(self, own) if own.keys() == {walker.SYMBOL_TABLE} else WalkedArray(self, own)
+        node: WalkedNode
+        if own.keys() == {walker.SYMBOL_TABLE}:
+            node = WalkedGroup(self.walker.members(own[walker.SYMBOL_TABLE]))
+        elif own.keys() == {walker.LINK_INFO}:
+            node = WalkedGroup(self.walker.links(own[walker.LINK_INFO], links))
+        else:
+            node = WalkedArray(self, own)
         node.file, node.name, node.attrs = self, name, _Attributes(self, name, attributes)
         return node
 
@@ -86,8 +96,8 @@ class WalkedNode:
 
 
 class WalkedGroup(WalkedNode):
-    def __init__(self, file: WalkedFile, messages: dict[int, bytes]) -> None:
-        self._addresses = file.walker.members(messages[walker.SYMBOL_TABLE])
+    def __init__(self, addresses: dict[str, int]) -> None:
+        self._addresses = addresses
         # Tables from before anndata 0.8 point to their categories in ways that need h5py's own nodes.
         require("__categories" not in self._addresses)
         self._opened: dict[str, Any] = {}
@@ -128,7 +138,7 @@ class WalkedArray(WalkedNode):
 
     def __init__(self, file: WalkedFile, messages: dict[int, bytes]) -> None:
         require(messages.keys() - {walker.FILTERS} == _OF_ARRAY)
-        self.shape = walker.shape_of(messages[walker.SHAPE])
+        self.shape, self._limits = walker.shape_of(messages[walker.SHAPE])
         self.dtype = walker.dtype_of(messages[walker.TYPE])
         self.codecs = walker.codecs_of(messages[walker.FILTERS]) if walker.FILTERS in messages else ()
         self._layout = layout = walker.layout_of(messages[walker.LAYOUT])
@@ -150,13 +160,15 @@ class WalkedArray(WalkedNode):
 
     def chunk_index(self, name: str) -> ChunkIndex | None:
         with suppress(*UNSUPPORTED):
-            return ChunkIndex(self.file.walker, self.header(name), self._layout, bool(self.codecs))
+            return ChunkIndex(
+                self.file.walker, self.header(name), self._layout, bool(self.codecs), self._limits[-1]
+            )
         return None
 
     def chunk_table(self) -> Numbers | None:
         """Return the table of a `ChunkIndex`, or None unless every chunk is found."""
         if self.chunks is None:
-            return np.array([[self._layout.address], [self._layout.size], [0]])
+            return np.array([[self.file.walker.base + self._layout.address], [self._layout.size], [0]])
         if self._table is None and (index := self.chunk_index(self.name)):
             with suppress(*UNSUPPORTED):
                 table = index.read_whole(self.file.walker)
@@ -188,8 +200,8 @@ class WalkedArray(WalkedNode):
         if chunk_bytes > MOST_BYTES or (table := self.chunk_table()) is None:
             raise ValueError("its chunks are left to h5py.")
         listed = table[:, start // chunk_bytes : -(-stop // chunk_bytes)].T.tolist()
-        read = self.file.walker.read
-        stored = [(np.frombuffer(read(at, size), np.uint8), mask) for at, size, mask in listed]
+        read, base = self.file.walker.read, self.file.walker.base
+        stored = [(np.frombuffer(read(at - base, size), np.uint8), mask) for at, size, mask in listed]
         try:
             decoded = [codecs.decode(chunk, self.codecs, chunk_bytes, mask).data for chunk, mask in stored]
         except Exception as error:  # Each decoder has errors of its own.
