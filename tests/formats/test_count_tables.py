@@ -95,6 +95,49 @@ def test_annotations_go_to_obs_and_var(saved):
     assert cells.var["X"]["Length"].tolist() == [9, 8, 7, 6]
 
 
+@pytest.mark.parametrize("place", [0, 4])
+@pytest.mark.parametrize(
+    ("genes", "title", "values"),
+    [
+        (["CD3E", "ACTB", "C1orf112", "LYZ"], "Weight", [70, 81, 70]),
+        (["Cd3e", "Actb", "Lyz2", "Cd4"], "passage", [2, 3, 2]),
+        (GENES, "G2M", [0.25, 0, 1]),
+    ],
+)
+def test_an_unknown_column_of_numbers_is_not_taken_for_a_gene(saved, genes, title, values, place):
+    table = TABLE.set_axis(genes, axis=1)
+    both = table.copy()
+    both.insert(place, title, values)
+    path = saved(both.assign(age=[30, 31, 32]).to_csv())
+    for source in (path, CSV(path, rows="cells")):
+        with pytest.raises(ValueError, match=rf"'{title}'.* are unlike the others.*labels=\["):
+            cellpipes.open(source)
+    cells = cellpipes.open(CSV(path, labels=[title]))
+    assert_holds(cells, table)
+    assert cells.obs.to_dict("list") == {title: values, "age": [30, 31, 32]}
+    assert_holds(cellpipes.open(CSV(path, labels=[])), both)
+    with pytest.raises(KeyError, match=r"no column 'Age' for labels=. Did you mean 'age'"):
+        cellpipes.open(CSV(path, labels=["Age"]))
+
+
+def test_what_describes_the_other_axis_is_not_taken_for_counts(saved):
+    with pytest.raises(ValueError, match=r"'GC50'.* may describe the features"):
+        cellpipes.open(saved(TABLE.T.assign(GC50=[40, 41, 50, 38]).to_csv()))
+    path = saved((both := TABLE.assign(cluster=[2, 0, 2])).T.to_csv())
+    with pytest.raises(ValueError, match=r"rows 'cluster' .* describe the cells"):
+        cellpipes.open(path)
+    assert_holds(cellpipes.open(CSV(path, labels=[])), both)
+
+
+def test_cells_and_genes_that_are_named_like_labels_are_kept(saved):
+    table = TABLE.set_axis(["MAX", "MAX.1", "Max.2", "NA"], axis=1)
+    assert_holds(cellpipes.open(saved(table.to_csv())), table)
+    table = pd.concat(
+        [TABLE.add_prefix(sample, axis=0) for sample in ("total_", "Leiden_", "T_", "B_", "NK_")]
+    )
+    assert_holds(cellpipes.open(saved(table.T.to_csv())), table)
+
+
 def test_an_unclear_axis_must_be_named(saved):
     table = TABLE.set_axis(["a1", "a2", "a3"])
     with pytest.raises(ValueError, match=r"unclear whether the rows.*formats.CSV\('counts.txt', rows="):

@@ -1,5 +1,6 @@
 """Dense tables of counts in text, as GEO, BD Rhapsody, MERSCOPE, CosMx and Single Cell Portal give them."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -17,6 +18,9 @@ class CSV:
         The path or URL of a CSV or TSV file, plain or gzipped.
     rows
         What the table's rows are. By default barcodes, Ensembl ids or the first column's title show it.
+    labels
+        The titles of columns of numbers that describe the rows, besides the well-known ones. If it is given,
+        even as an empty list, all other numbers are taken for counts, whatever they look like.
 
     Examples
     --------
@@ -31,12 +35,15 @@ class CSV:
     path: PathOrURL
     _: KW_ONLY
     rows: Literal["cells", "features"] | None = None
+    labels: Sequence[str] | None = None
 
     def __repr__(self) -> str:
-        return hide_signatures(f"CSV(path={self.path!r}, rows={self.rows!r})")
+        return hide_signatures(f"CSV(path={self.path!r}, rows={self.rows!r}, labels={self.labels!r})")
 
     def __post_init__(self) -> None:
         if not is_location(self.path):
             raise TypeError(f"CSV takes the path of a file, not a {type(self.path).__name__}.")
         if self.rows not in (None, "cells", "features"):
             raise ValueError(f'rows= must be "cells" or "features", not {self.rows!r}.')
+        if isinstance(self.labels, str):
+            raise TypeError(f"labels= takes a list of titles, such as [{self.labels!r}].")

@@ -2,21 +2,29 @@
 
 import re
 from collections import Counter
-from itertools import chain
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import chain, compress
 from typing import NamedTuple
+
+import numpy as np
 
 from cellpipes._errors import listing
 from cellpipes._formats.text_header import MISSING_NUMBERS, NUCLEOTIDES, NUMBER, Head, without_hash
-from cellpipes._formats.text_tables import NAMES_FOR_NO_NAME, ROW_LABELS, plain_text
+from cellpipes._formats.text_tables import NAMES_FOR_NO_NAME, ROW_LABELS, has_unclear_mark, plain_text
 
 _CELLS = re.compile(r"(cell[ ._]?)?barcodes?|cells?([ ._]?(id|index|name))?|entity_?id|fov", re.IGNORECASE)
 _FEATURES = re.compile(r"(genes?|features?|peaks?)([ ._]?(id|name|symbol)s?)?|symbol", re.IGNORECASE)
 AXIS_TITLE = re.compile(f"{_CELLS.pattern}|{_FEATURES.pattern}", re.IGNORECASE)
-# Columns of numbers that describe a row: ids, positions, stains, and what Seurat and scanpy add.
-_ANNOTATION = re.compile(
-    rf"{AXIS_TITLE.pattern}|id|index|name|(slide|sample|batch|donor|entrez(_?gene)?)([ ._]?id)?"
-    r"|chr|start|end|length|n_?(count|feature|gene|umi)s?(_.*)?|(percent|pct|total)[._].*|(\w+[._])?clusters?"
-    r"|\w+_snn_res.*|(leiden|louvain).*|(umap|tsne)[_-]?\d|[xyz]_centroid|center_[xyz]|(mean|max)\..+",
+# Columns of numbers that describe a row: ids, positions, conditions, stains, and what Seurat and scanpy add.
+_OF_FEATURES = re.compile(
+    rf"{AXIS_TITLE.pattern}|id|index|name|entrez(_?gene)?([ ._]?id)?|chr|start|end|length", re.IGNORECASE
+)
+OF_CELLS = re.compile(
+    rf"{_OF_FEATURES.pattern}|(slide|sample|batch|donor|plate|well|replicate)([ ._]?id)?"
+    r"|age|sex|day|time(point)?|stage|dose|area|volume|[xyz]_centroid|center_[xyz]|(?-i:Mean|Max)\.\D.*"
+    r"|n_?(count|feature|gene|umi)s?(_.*)?|(percent|pct|total)[._].*|(\w+[._])?clusters?|\w+_snn_res.*"
+    r"|(leiden|louvain).*|(umap|tsne)[_-]?\d",
     re.IGNORECASE,
 )
 # Barcodes may have been replaced by numbers.
@@ -24,6 +32,7 @@ _BARCODE = re.compile(rf"{NUCLEOTIDES.pattern}|^(?i:cell|barcode)[ ._-]?\d+$")
 _ENSEMBL = re.compile(r"ENS[A-Z]*[GT]\d{11}")
 # Most genes and cells have a digit or only capitals. So do the columns of an embedding, and of one-hot codes.
 _LIKE_A_NAME = re.compile(r".*\d.*|[^a-z]{2,}")
+_CAPITAL_OR_DIGIT = re.compile(r"[A-Z\d]")
 _DIMENSION = re.compile(
     r"(x_\w+?|pca?|lsi|dim|latent|topic|factor|cluster|class|score|[vxz])?[ ._-]?\d{1,3}", re.IGNORECASE
 )
@@ -45,7 +54,10 @@ class Layout(NamedTuple):
         return [self.titles[column] for column in self.values]
 
 
-def find_layout(head: Head) -> Layout:
+def find_layout(head: Head, told: Collection[str], rows: str = "cells") -> Layout:
+    """Sort the columns into counts and labels. `told` are titles of labels."""
+    # Where the columns are cells, one may well be named "total_1" or "Leiden_A01".
+    of_rows = OF_CELLS if rows == "cells" else _OF_FEATURES
     header = without_hash(list(map(plain_text, head.header)), AXIS_TITLE)
     n_named = max((column + 1 for column, title in enumerate(header) if title), default=0)
     # R's write.table leaves the row labels out of the header.
@@ -61,7 +73,8 @@ def find_layout(head: Head) -> Layout:
     n_words = Counter(column for row in head.rows for column, field in enumerate(row) if field in words)
     values, labels = [], []
     for column, title in enumerate(titles):
-        if 2 * n_words[column] > len(head.rows) or _ANNOTATION.fullmatch(title) or not (title or column):
+        is_known = title in told or of_rows.fullmatch(title)
+        if 2 * n_words[column] > len(head.rows) or is_known or not (title or column):
             labels.append(column)
         elif title:
             values.append(column)
@@ -80,6 +93,34 @@ def check_columns(layout: Layout, head: Head, name: str) -> None:
             f"{listing(first[:3])}, so it may hold ids or counts. If they are ids, name it 'cell' or 'gene'. "
             "If not, put a column of names before it."
         )
+
+
+def unlike_counts(layout: Layout, head: Head) -> list[str]:
+    """Return the columns of numbers at either end that lack something which all between them have."""
+    names, fields = layout.names, set(chain.from_iterable(head.rows))
+    fractions = {field for field in fields if read_number(field, layout.separator) % 1 > 0}
+    rows = (row for row in head.rows if not fractions.isdisjoint(row))
+    inexact = {column for row in rows for column, field in enumerate(row) if field in fractions}
+    odd = np.zeros(len(names), bool)
+    for has_it in (
+        [column not in inexact for column in layout.values],
+        *(
+            [bool(test(name)) for name in names]
+            for test in (_BARCODE.search, _LIKE_A_NAME.fullmatch, _CAPITAL_OR_DIGIT.search)
+        ),
+    ):
+        usual = np.flatnonzero(has_it)
+        if 2 * len(usual) > len(names) and usual[-1] - usual[0] + 1 == len(usual):
+            odd |= np.logical_not(has_it)
+    return list(compress(names, odd))
+
+
+def read_number(text: str, separator: str) -> float:
+    """Return NaN for anything but a plain number."""
+    if NUMBER.fullmatch(text) and not has_unclear_mark(text, separator):
+        with suppress(ValueError):
+            return float(text.replace(",", ".") if separator == ";" else text)
+    return np.nan
 
 
 def holds_counts(layout: Layout, head: Head) -> bool:

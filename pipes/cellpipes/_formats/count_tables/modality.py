@@ -9,16 +9,18 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from cellpipes._errors import listing
+from cellpipes._errors import choices, listing
 from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, LazyMatrix, Modality
 from cellpipes._formats.count_tables import CSV
 from cellpipes._formats.count_tables.layout import (
     AXIS_TITLE,
+    OF_CELLS,
     Layout,
     check_columns,
     find_layout,
     find_rows,
     holds_counts,
+    unlike_counts,
 )
 from cellpipes._formats.count_tables.values import Piece, read_pieces
 from cellpipes._formats.text_header import read_head
@@ -36,16 +38,18 @@ _SAMPLED_VALUES = 4096
 def read(source: Location | CSV) -> Dataset | None:
     """Return the dataset in a table of counts, or None for a location that is no table with numbers."""
     is_told = isinstance(source, CSV)
-    location, rows = (Location(source.path), source.rows) if isinstance(source, CSV) else (source, None)
+    told = source if isinstance(source, CSV) else CSV(source)
+    location, labels = Location(told.path), told.labels or ()
     name, head = location.name, None
     if location.is_file() and _is_text(location):
         with open_lines(location) as lines:
             head = read_head(lines, AXIS_TITLE)
     elif is_told and not location.exists():
         raise location.not_found()
-    if head is None or head.is_headless or not head.rows or not (layout := find_layout(head)).values:
-        if is_told:
-            raise ValueError(f"{name} is not a text table with a header, and rows of numbers below it.")
+    layout = find_layout(head, labels) if head and head.rows and not head.is_headless else None
+    if is_told and not (layout and layout.values):
+        raise ValueError(f"{name} is not a text table with a header, and rows of numbers below it.")
+    if not (head and layout and (layout.values or any(map(OF_CELLS.fullmatch, layout.titles)))):
         return None
     choose = f'cellpipes.formats.CSV({location.basename!r}, rows="cells"), or with rows="features"'
     if not is_told and not holds_counts(layout, head):
@@ -53,14 +57,31 @@ def read(source: Location | CSV) -> Dataset | None:
             f"{name} is not in a known format. With the columns {listing(head.header, 6)}, it seems to hold "
             f"labels or scores, which cells.join() adds to cells. If it is a matrix, open it as {choose}."
         )
-    if (found := rows or find_rows(layout, head)) is None:
+    if (found := told.rows or find_rows(layout, head)) is None:
         down, across = listing(row[0] for row in head.rows[:2]), listing(layout.names[:2])
         raise ValueError(
             f"It is unclear whether the rows of {name}, such as {down}, or its columns, such as {across}, "
             f"are the cells. Open it as {choose}."
         )
+    layout = layout if found == "cells" else find_layout(head, labels, found)
     check_columns(layout, head, name)
-    modality = _read_modality(location, layout, transpose=found == "features")
+    if unknown := [title for title in labels if title not in layout.titles]:
+        raise KeyError(
+            f"{name} has no column {unknown[0]!r} for labels=. {choices(unknown[0], layout.titles)}"
+        )
+    choose = f'cellpipes.formats.CSV({location.basename!r}, rows="{found}", labels='
+    if told.labels is None and (odd := unlike_counts(layout, head)):
+        raise ValueError(
+            f"The columns {listing(odd, 10)} of {name} are unlike the others, so they may describe the "
+            f"{found}. Name all that do, as in {choose}{odd[:1]}). If they hold counts, pass labels=[]."
+        )
+    obs, var, matrix = _read_counts(location, layout, transpose=found == "features")
+    if told.labels is None and found == "features" and (odd := list(filter(OF_CELLS.fullmatch, var.index))):
+        raise ValueError(
+            f"The rows {listing(odd, 10)} of {name} seem to describe the cells. Delete them. If they hold "
+            f"counts, open {choose}[])."
+        )
+    modality = Modality(obs, var, {"X": matrix})
     return Dataset(name, {NO_MODALITY: modality.named(name)}, format="CSV", location=location)
 
 
@@ -72,7 +93,9 @@ def _is_text(location: Location) -> bool:
     return False
 
 
-def _read_modality(location: Location, layout: Layout, *, transpose: bool) -> Modality:
+def _read_counts(
+    location: Location, layout: Layout, *, transpose: bool
+) -> tuple[pd.DataFrame, pd.DataFrame, LazyMatrix]:
     labels, dtypes, kept = [], set(), []
     count, sample, limit = 0, np.empty(0), convert.convert_limit()
     for piece in read_pieces(location, layout):
@@ -107,7 +130,7 @@ def _read_modality(location: Location, layout: Layout, *, transpose: bool) -> Mo
         return matrix
 
     description = Description(entries.shape, entries.dtype, "csv", compression, count, sample)
-    return Modality(obs, var, {"X": LazyMatrix(to_rows, lambda: description)})
+    return obs, var, LazyMatrix(to_rows, lambda: description)
 
 
 def _blocks(pieces: Iterable[Piece], transpose: bool) -> Iterator[tuple[Array, Array, Array]]:

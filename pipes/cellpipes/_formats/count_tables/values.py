@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellpipes._formats.count_tables.layout import Layout
-from cellpipes._formats.text_header import NUMBER, is_blank, split_line
-from cellpipes._formats.text_tables import has_unclear_mark, open_lines
+from cellpipes._formats.count_tables.layout import Layout, read_number
+from cellpipes._formats.text_header import is_blank, split_line
+from cellpipes._formats.text_tables import open_lines
 from cellpipes._io.location import Location
 from cellpipes._types import Array
 
@@ -92,7 +92,7 @@ def _parse_line(line: str, layout: Layout, where: str) -> tuple[list[str], list[
             "the file is whole, and that a name which holds the separator is in quotes."
         )
     texts = [fields[column] for column in layout.values]
-    numbers = {text: _read_number(text, separator) for text in set(texts)}
+    numbers = {text: read_number(text, separator) for text in set(texts)}
     for text, column in zip(texts, layout.values, strict=True):
         if not np.isfinite(numbers[text]):
             raise ValueError(
@@ -100,13 +100,6 @@ def _parse_line(line: str, layout: Layout, where: str) -> tuple[list[str], list[
                 "with no mark for thousands. Nothing may be missing: write 0 if that is meant."
             )
     return fields, [numbers[text] for text in texts]
-
-
-def _read_number(text: str, separator: str) -> float:
-    if NUMBER.fullmatch(text) and not has_unclear_mark(text, separator):
-        with suppress(ValueError):
-            return float(text.replace(",", ".") if separator == ";" else text)
-    return np.nan
 
 
 def _narrowed(values: Array) -> Array:
