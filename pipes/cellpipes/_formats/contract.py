@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from cellpipes._imports import LazyModule, pd, scipy
 from cellpipes._io.location import Location
 from cellpipes._matrix import checks
 from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans
-from cellpipes._matrix.readers import check_sparse_arrays
+from cellpipes._matrix.readers import MemoryDense, check_sparse_arrays
 from cellpipes._plan.profile import ReadProfile
 from cellpipes._types import Allocate, Array, Rows
 
@@ -130,7 +130,7 @@ class Modality:
         if isinstance(value, Element):
             return value
         if path.startswith("obsm/") and isinstance(value, pd.DataFrame):
-            return cast(Element, _in_memory.frame_element(value, f"{self.name}:{path}"))
+            return frame_element(value, f"{self.name}:{path}")
         matrix = open_matrix(value, f"{self.name}:{path}")
         revision = value.revision if isinstance(value, Matrix) else None
         if path.startswith("obsm/"):
@@ -321,6 +321,20 @@ def open_matrix(value: MatrixLike | Callable[[], MatrixLike], name: str) -> RowR
     if isinstance(value, RowReader):
         return value
     return _CheckedMatrix(value, name) if isinstance(value, Matrix) else _in_memory.as_matrix(value, name)
+
+
+def frame_element(frame: pd.DataFrame, name: str) -> Element:
+    """Return a DataFrame, as in obsm, as a matrix whose features are its columns."""
+    kinds = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in frame.dtypes]
+    if others := [column for column, kind in zip(frame, kinds, strict=True) if kind.kind not in "biuf"]:
+        raise TypeError(f"{name} is not a matrix: these columns are not numbers: {listing(others)}.")
+    dtype = np.result_type(*set(kinds)) if kinds else np.dtype(np.float32)
+    if frame.isna().any(axis=None):
+        values = frame.to_numpy(np.result_type(dtype, np.float32), na_value=np.nan)
+    else:
+        values = frame.to_numpy(dtype)
+    var = FrameTable(pd.DataFrame(index=frame.columns), f"{name} columns")
+    return Element(MemoryDense(np.ascontiguousarray(values), name), var)
 
 
 def check_is_matrix_path(path: str, name: str) -> None:

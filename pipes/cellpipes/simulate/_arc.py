@@ -81,8 +81,7 @@ def arc(
     """
     require("pyarrow.csv", "fragments", "Simulating fragments")
     _counts.check_sizes(n_cells=n_cells, n_samples=n_samples)
-    if not isinstance(n_rna_only, int | np.integer) or n_rna_only < 0:
-        raise ValueError(f"n_rna_only must be an integer of at least 0, not {n_rna_only!r}")
+    _counts.check_sizes(least=0, n_rna_only=n_rna_only)
     if n_cells < n_samples + n_rna_only:
         raise ValueError(f"n_cells must be at least the {n_samples + n_rna_only} samples, not {n_cells}")
     root = Path(folder)

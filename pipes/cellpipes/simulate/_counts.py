@@ -78,8 +78,7 @@ def multiome(
     check_sizes(n_cells=n_cells, n_genes=n_genes, n_peaks=n_peaks, n_types=n_types, n_donors=n_donors)
     genes_per_cell = checked_non_zeros("genes_per_cell", genes_per_cell, n_genes)
     peaks_per_cell = checked_non_zeros("peaks_per_cell", peaks_per_cell, n_peaks)
-    if not isinstance(n_mito_genes, int | np.integer) or n_mito_genes < 0:
-        raise ValueError(f"n_mito_genes must be an integer of at least 0, not {n_mito_genes!r}")
+    check_sizes(least=0, n_mito_genes=n_mito_genes)
     if not 0 <= low_quality <= 1:
         raise ValueError(f"low_quality must be a share between 0 and 1, not {low_quality}")
 
@@ -251,12 +250,12 @@ def _sorted_counts(obs: pd.DataFrame, n_features: int, non_zeros: float, rng: Ge
     return csr_matrix((values, indices, np.array(indptr)), shape=(len(obs), n_features))
 
 
-def check_sizes(**sizes: int) -> None:
+def check_sizes(*, least: int = 1, **sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int | np.integer):
             raise TypeError(f"{name} must be an integer, not {size!r}")
-        if size < 1:
-            raise ValueError(f"{name} must be at least 1, not {size}")
+        if size < least:
+            raise ValueError(f"{name} must be at least {least}, not {size}")
 
 
 def checked_non_zeros(name: str, asked: float | None, n_features: int) -> float:

@@ -18,17 +18,24 @@ from anndata import AnnData
 from zarr.storage import LocalStore, ZipStore
 
 from cellpipes._errors import reading
-from cellpipes._formats.anndata.stored import frame_element
 from cellpipes._formats.containers.container import Container
 from cellpipes._formats.containers.hdf5.chunks import hdf5_header
 from cellpipes._formats.containers.hdf5.file import HDF5Container, is_handle_of, snapshot_local_file
 from cellpipes._formats.containers.hdf5.guards import load_filters_of
-from cellpipes._formats.containers.matrices import ROLES, SparsePart, check_sparse, element_matrix
+from cellpipes._formats.containers.matrices import SparseGroup, SparsePart, element_matrix
 from cellpipes._formats.containers.missing_chunks import ZarrFiles, check_end, check_written, may_fill
 from cellpipes._formats.containers.nodes import is_group
 from cellpipes._formats.containers.zarr.backends import FolderBackend, ZipBackend, find_metadata
 from cellpipes._formats.containers.zarr.store import ZarrContainer, is_stored, watching, zarr_header
-from cellpipes._formats.contract import DEFAULT_OPTIONS, NO_MODALITY, Dataset, Element, Modality, OpenOptions
+from cellpipes._formats.contract import (
+    DEFAULT_OPTIONS,
+    NO_MODALITY,
+    Dataset,
+    Element,
+    Modality,
+    OpenOptions,
+    frame_element,
+)
 from cellpipes._formats.tables import ALL_ROWS, FrameTable, Table, as_names
 from cellpipes._imports import load_hdf5_filters
 from cellpipes._io.local import release_files
@@ -70,9 +77,7 @@ def _files_of(adata: AnnData) -> tuple[str, ...]:
         ):
             if isinstance(node, h5py.HLObject) and node.id.valid:  # A closed one is refused later.
                 paths.append(node.file.filename)
-            elif isinstance(node, zarr.Array | zarr.Group) and isinstance(
-                node.store, zarr.storage.LocalStore
-            ):
+            elif isinstance(node, zarr.Array | zarr.Group) and isinstance(node.store, LocalStore):
                 paths.append(node.store.root)
     return tuple(map(os.path.abspath, paths))
 
@@ -150,8 +155,7 @@ def _positions(index: slice | Array, length: int) -> Array:
     """Resolve a view's slice, mask or positions."""
     if isinstance(index, slice):
         return np.arange(*index.indices(length))
-    positions: Array = np.arange(length)[np.asarray(index)].ravel()
-    return positions
+    return np.ravel(np.arange(length)[np.asarray(index)])
 
 
 class _LazyTable(Table):
@@ -221,17 +225,9 @@ def _from_scipy(value: scipy.sparse.sparray, name: str) -> RowReader:
         )
     else:
         entries = value.tocoo()
-        count, blocks = entries.nnz, partial(_coordinate_blocks, entries)
+        count, blocks = entries.nnz, partial(list, [(entries.row, entries.col, entries.data)])
     # No limit applies: the copy is no larger than what the user already holds.
-    matrix = convert.in_memory(convert.Entries(name, name, shape, dtype, count, blocks, value.format, None))
-    matrix.encoding = value.format
-    return matrix
-
-
-def _coordinate_blocks(entries: scipy.sparse.coo_array) -> Iterator[convert.Block]:
-    for start in range(0, entries.nnz, convert.BLOCK):
-        part = slice(start, start + convert.BLOCK)
-        yield entries.row[part], entries.col[part], entries.data[part]
+    return convert.in_memory(convert.Entries(name, name, shape, dtype, count, blocks, value.format, None))
 
 
 def _from_node(node: Any, name: str, options: OpenOptions) -> RowReader:
@@ -305,9 +301,9 @@ def _dask_sources(array: Any) -> Iterator[Any]:
 
 def _check_stored(node: Any, name: str, part: SparsePart | None = None) -> None:
     if is_group(node):
-        encoding, shape, arrays = check_sparse(node, name, tenx=False)
-        for role, array in zip(ROLES, arrays, strict=True):
-            part = SparsePart(role, shape[encoding == "csr"], arrays[2].shape[0])
+        group = SparseGroup(node, name)
+        for role, array in group.arrays.items():
+            part = group.part(role)
             if not part.is_all_zeros:
                 _check_stored(array, f"{name}/{role}", part)
     elif isinstance(node, h5py.Dataset):

@@ -5,15 +5,23 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from cellpipes._errors import listing, reading
+from cellpipes._errors import reading
 from cellpipes._formats.containers import nodes
 from cellpipes._formats.containers.container import Container
 from cellpipes._formats.containers.nodes import Group, Node, child, is_group, is_null
+from cellpipes._formats.containers.streamed import StreamedCSC
 from cellpipes._formats.containers.tables import GroupTable, RecordTable, read_column
-from cellpipes._formats.contract import NO_MODALITY, Dataset, Description, Element, LazyMatrix, Modality
-from cellpipes._formats.tables import FrameTable, Table
+from cellpipes._formats.contract import (
+    NO_MODALITY,
+    Dataset,
+    Description,
+    Element,
+    LazyMatrix,
+    Modality,
+    frame_element,
+)
+from cellpipes._formats.tables import Table
 from cellpipes._matrix.matrix import RowReader
 from cellpipes._matrix.readers import MemoryDense
 
@@ -87,7 +95,7 @@ class StoredAnnData:
 
     def _graph(self, key: str) -> Callable[[], RowReader] | None:
         stored = key and self._locate(f"obsp/{key}")
-        return partial(self._container.matrix, stored, may_stream=False) if stored else None
+        return partial(self._container.matrix, stored) if stored else None
 
     def _locate(self, path: str) -> str | None:
         """Return the path in the file of an element, or None if there is no such element."""
@@ -113,13 +121,17 @@ class StoredAnnData:
                 var = stored.removesuffix("X") + "var" if kind == "raw" else f"{self._prefix}var"
                 # First, as it refuses an absurd number of features.
                 table = _open_table(self._container, var)
-                return Element(self._container.matrix(stored), table)
+                return Element(self._reader(stored), table)
             if not is_group(parent := root[self._prefix + kind]):
                 with self._container.column(parent, name, holds_names=True) as fields:
                     return Element(MemoryDense(nodes.read_array(fields, name, field=key), name), None)
             if _is_table(root[stored]):
                 return frame_element(_open_table(self._container, stored).frame(), name)
-            return Element(self._container.matrix(stored), None)
+            return Element(self._reader(stored), None)
+
+    def _reader(self, stored: str) -> RowReader:
+        is_streamed = self._container.options.is_in_long_list
+        return (is_streamed and StreamedCSC.of(self._container, stored)) or self._container.matrix(stored)
 
     def _describe(self, path: str, stored: str) -> Description:
         with self._container.root() as root:
@@ -218,20 +230,6 @@ def _is_table(node: Node) -> bool:
 
 def _holds_anything(node: Node | None, ignored: Collection[str]) -> bool:
     return not is_null(node) and (not is_group(node) or any(key not in ignored for key in node))
-
-
-def frame_element(frame: pd.DataFrame, name: str) -> Element:
-    """Return a DataFrame, as in obsm, as a matrix whose features are its columns."""
-    kinds = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in frame.dtypes]
-    if others := [column for column, kind in zip(frame, kinds, strict=True) if kind.kind not in "biuf"]:
-        raise TypeError(f"{name} is not a matrix: these columns are not numbers: {listing(others)}.")
-    dtype = np.result_type(*set(kinds)) if kinds else np.dtype(np.float32)
-    if frame.isna().any(axis=None):
-        values = frame.to_numpy(np.result_type(dtype, np.float32), na_value=np.nan)
-    else:
-        values = frame.to_numpy(dtype)
-    var = FrameTable(pd.DataFrame(index=frame.columns), f"{name} columns")
-    return Element(MemoryDense(np.ascontiguousarray(values), name), var)
 
 
 def _describe_table(table: Table) -> Description:

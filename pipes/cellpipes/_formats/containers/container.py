@@ -4,13 +4,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Any
 
 from cellpipes._errors import reading
 from cellpipes._formats.containers.matrices import SparsePart, describe_element, element_matrix
 from cellpipes._formats.containers.nodes import ArrayNode, Group, Node
-from cellpipes._formats.containers.streamed import StreamedCSC
 from cellpipes._formats.contract import Description, OpenOptions
 from cellpipes._io.local import release_files
 from cellpipes._matrix.arrays import StoredArray
@@ -64,24 +62,19 @@ class Container(ABC):
             finally:
                 del roots[self]
 
-    def matrix(self, path: str, *, tenx: bool = False, may_stream: bool = True) -> RowReader:
+    def matrix(self, path: str, *, tenx: bool = False) -> RowReader:
         """Open a dense array or a CSR or CSC group; with `tenx`, a Cell Ranger group, by cell."""
-        with self._node(path) as (node, name):
-            if self.options.is_in_long_list and may_stream and not tenx:
-                streamed = StreamedCSC.of(
-                    node, name, partial(self._node, path), self.open_array, self.version
-                )
-                if streamed is not None:
-                    return streamed
+        with self.node(path) as (node, name):
             return element_matrix(node, name, self.name, self.open_array, tenx=tenx)
 
     def describe(self, path: str, *, tenx: bool = False) -> Description:
         """Describe what `matrix` would open, without converting it."""
-        with self._node(path) as (node, name):
+        with self.node(path) as (node, name):
             return describe_element(node, name, self.open_array, tenx=tenx)
 
     @contextmanager
-    def _node(self, path: str) -> Iterator[tuple[Node, str]]:
+    def node(self, path: str) -> Iterator[tuple[Node, str]]:
+        """Yield an element, and its name for messages."""
         name = f"{self.name}:{path}"
         try:
             with self.root() as root, reading(name):

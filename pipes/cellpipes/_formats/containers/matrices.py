@@ -1,5 +1,6 @@
 """Matrices as AnnData and Cell Ranger lay them out, in an HDF5 file or a zarr store alike."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -39,9 +40,58 @@ class SparsePart:
 # As `Container.open_array`.
 OpenArray: TypeAlias = Callable[[ArrayNode, str, SparsePart | None], StoredArray]
 
-ROLES: tuple[Role, ...] = ("indptr", "indices", "data")
-# Values that a description reads.
+_ROLES: tuple[Role, ...] = ("indptr", "indices", "data")
+# Values that a description reads in each of two places.
 _SAMPLE = 4096
+
+
+class SparseGroup:
+    """A CSR or CSC group whose header has been checked; with `tenx`, Cell Ranger's, which is CSR by cell."""
+
+    def __init__(self, group: Group, name: str, *, tenx: bool = False) -> None:
+        if tenx:
+            declared = group.get("shape")
+            if getattr(declared, "shape", None) != (2,):
+                raise ValueError(f"{name} is not a Cell Ranger matrix: it needs a `shape` of two numbers.")
+            encoding, declared = "csr", nodes.read_array(declared, name)[::-1]
+        else:
+            tag = nodes.text_attribute(group, "h5sparse_format") or nodes.text_attribute(
+                group, "encoding-type"
+            )
+            encoding = (tag or "group with no encoding-type").removesuffix("_matrix")
+            if encoding not in ("csr", "csc"):
+                raise ValueError(f"{name} is a {tag or encoding}, not a dense, CSR or CSC matrix.")
+            declared = nodes.attribute(group, "shape" if "shape" in group.attrs else "h5sparse_shape")
+        self.name, self.encoding, self.shape = name, encoding, checks.matrix_shape(declared, name)
+        checks.check_counts(name, features=self.shape[1] if encoding == "csc" else 0)
+        self.arrays = {role: group.get(role) for role in _ROLES}
+        for role, node in self.arrays.items():
+            if getattr(node, "shape", None) is None:
+                raise ValueError(f"{name} is corrupt: it has no `{role}` array.")
+        indptr, indices, data = self.arrays.values()
+        checks.check_lengths(indptr.shape, indices.shape, data.shape, self.shape[encoding == "csc"], name)
+        checks.stored_index_dtype(indptr.dtype, f"{name}/indptr")
+        checks.stored_index_dtype(indices.dtype, f"{name}/indices")
+        self.dtype, self.count = checks.value_dtype(data.dtype, name), int(data.shape[0])
+
+    def part(self, role: Role, indptr: Rows | None = None) -> SparsePart:
+        return SparsePart(role, self.shape[self.encoding == "csr"], self.count, indptr)
+
+    def open(self, open_array: OpenArray, role: Role, indptr: Rows | None = None) -> StoredArray:
+        return open_array(self.arrays[role], f"{self.name}/{role}", self.part(role, indptr))
+
+    def open_all(self, open_array: OpenArray) -> tuple[Rows, StoredArray, StoredArray]:
+        """Return the checked indptr, and the readers of the indices and of the data."""
+        indptr = read_indptr(self.open(open_array, "indptr"), self.count, self.name)
+        return indptr, self.open(open_array, "indices", indptr), self.open(open_array, "data", indptr)
+
+    def csc_entries(self, origin: str, open_array: OpenArray) -> convert.Entries:
+        indptr, indices, data = self.open_all(open_array)
+        blocks = partial(convert.column_blocks, indptr, indices.read_slice, data.read_slice)
+        compression = data.header.compression
+        return convert.Entries(
+            self.name, origin, self.shape, self.dtype, self.count, blocks, "csc", compression
+        )
 
 
 def element_matrix(
@@ -51,75 +101,25 @@ def element_matrix(
     if not is_group(node):
         _check_dense(node, name)
         return StoredDense(open_array(node, name, None))
-    encoding, shape, parts = check_sparse(node, name, tenx)
-    if encoding == "csr":
-        return StoredCSR(name, shape, *open_parts(parts, shape[1], name, open_array))
-    return convert.to_rows(csc_entries(parts, shape, name, origin, open_array))
+    group = SparseGroup(node, name, tenx=tenx)
+    if group.encoding == "csr":
+        return StoredCSR(name, group.shape, *group.open_all(open_array))
+    return convert.to_rows(group.csc_entries(origin, open_array))
 
 
 def describe_element(node: Node, name: str, open_array: OpenArray, *, tenx: bool = False) -> Description:
-    if not is_group(node):
-        encoding, shape = "dense", _check_dense(node, name)
-        values, count = open_array(node, name, None), shape[0] * shape[1]
-        step = max(1, _SAMPLE // max(1, shape[1]))
+    if is_group(node):
+        group = SparseGroup(node, name, tenx=tenx)
+        encoding, shape, values = group.encoding, group.shape, group.open(open_array, "data")
     else:
-        encoding, shape, parts = check_sparse(node, name, tenx)
-        count = parts[2].shape[0]
-        values = open_array(parts[2], f"{name}/data", SparsePart("data", shape[encoding == "csr"], count))
-        step = _SAMPLE // 2
-    length = values.header.shape[0]
+        encoding, shape, values = "dense", _check_dense(node, name), open_array(node, name, None)
+    header = values.header
+    length, step = header.shape[0], max(1, _SAMPLE // max(1, math.prod(header.shape[1:])))
     # From the start and the middle: a file may begin with odd cells, or rare features.
     spans = [(0, length)] if length <= 2 * step else [(0, step), (length // 2, length // 2 + step)]
-    dtype = checks.value_dtype(values.header.dtype, name)
+    dtype = checks.value_dtype(header.dtype, name)
     sample = np.concatenate([values.read_slice(*span).ravel() for span in spans]).astype(dtype)
-    return Description(shape, dtype, encoding, values.header.compression, count, sample)
-
-
-def csc_entries(
-    parts: list[ArrayNode], shape: tuple[int, int], name: str, origin: str, open_array: OpenArray
-) -> convert.Entries:
-    indptr, indices, data = open_parts(parts, shape[0], name, open_array)
-    blocks = partial(convert.column_blocks, indptr, indices.read_slice, data.read_slice)
-    dtype, count = checks.value_dtype(data.header.dtype, name), data.header.shape[0]
-    return convert.Entries(name, origin, shape, dtype, count, blocks, "csc", data.header.compression)
-
-
-def open_parts(
-    parts: list[ArrayNode], width: int, name: str, open_array: OpenArray
-) -> tuple[Rows, StoredArray, StoredArray]:
-    """Return the checked indptr, and the readers of the indices, which are below `width`, and of the data."""
-    count = parts[2].shape[0]
-    stored_indptr = open_array(parts[0], f"{name}/indptr", SparsePart("indptr", width, count))
-    indptr = read_indptr(stored_indptr, count, name)
-    indices = open_array(parts[1], f"{name}/indices", SparsePart("indices", width, count, indptr))
-    return indptr, indices, open_array(parts[2], f"{name}/data", SparsePart("data", width, count, indptr))
-
-
-def check_sparse(group: Group, name: str, tenx: bool) -> tuple[str, tuple[int, int], list[ArrayNode]]:
-    """Return the encoding, the shape as cells by features, and the three arrays."""
-    if tenx:
-        declared = group.get("shape")
-        if getattr(declared, "shape", None) != (2,):
-            raise ValueError(f"{name} is not a Cell Ranger matrix: it needs a `shape` of two numbers.")
-        encoding, shape = "csr", checks.matrix_shape(nodes.read_array(declared, name)[::-1], name)
-    else:
-        tag = nodes.text_attribute(group, "h5sparse_format") or nodes.text_attribute(group, "encoding-type")
-        encoding = (tag or "group with no encoding-type").removesuffix("_matrix")
-        if encoding not in ("csr", "csc"):
-            raise ValueError(f"{name} is a {tag or encoding}, not a dense, CSR or CSC matrix.")
-        declared = nodes.attribute(group, "shape" if "shape" in group.attrs else "h5sparse_shape")
-        shape = checks.matrix_shape(declared, name)
-        checks.check_counts(name, features=shape[1] if encoding == "csc" else 0)
-    parts = [group.get(part) for part in ROLES]
-    for part, node in zip(ROLES, parts, strict=True):
-        if getattr(node, "shape", None) is None:
-            raise ValueError(f"{name} is corrupt: it has no `{part}` array.")
-    indptr, indices, data = parts
-    checks.check_lengths(indptr.shape, indices.shape, data.shape, shape[encoding == "csc"], name)
-    checks.stored_index_dtype(indptr.dtype, f"{name}/indptr")
-    checks.stored_index_dtype(indices.dtype, f"{name}/indices")
-    checks.value_dtype(data.dtype, name)
-    return encoding, shape, parts
+    return Description(shape, dtype, encoding, header.compression, math.prod(header.shape), sample)
 
 
 def _check_dense(node: ArrayNode, name: str) -> tuple[int, int]:

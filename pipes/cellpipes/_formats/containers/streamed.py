@@ -1,17 +1,16 @@
 """The CSC matrices of a long list of files, each of which is converted only when its rows are read."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Self, TypeAlias
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from cellpipes._errors import changed
+from cellpipes._formats.containers.container import Container
 from cellpipes._formats.containers.hdf5.walked import WalkedArray
-from cellpipes._formats.containers.matrices import ROLES, OpenArray, SparsePart, check_sparse, csc_entries
-from cellpipes._formats.containers.nodes import ArrayNode, Node, is_group
+from cellpipes._formats.containers.matrices import SparseGroup
+from cellpipes._formats.containers.nodes import is_group
 from cellpipes._matrix import convert
-from cellpipes._matrix.checks import value_dtype
 from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans, for_a_copy, index_dtype
 from cellpipes._matrix.readers import SparseArrays, provenance_of
 from cellpipes._plan.profile import WHOLE_GROUP, ReadProfile
@@ -20,9 +19,6 @@ from cellpipes._types import Allocate, Rows
 
 # Up to this many files, opening takes a second at most, and CSC matrices are converted at once.
 MOST_IN_SHORT_LIST = 32
-
-# Gives the matrix's group and its name.
-_Reopen: TypeAlias = Callable[[], AbstractContextManager[tuple[Node, str]]]
 
 
 def stream_or_convert(matrices: Sequence[RowReader | None]) -> list[RowReader | None]:
@@ -45,60 +41,40 @@ class StreamedCSC(RowReader):
     is_sparse = guesses_sizes = True
     encoding = "csc"
 
-    def __init__(
-        self,
-        name: str,
-        shape: tuple[int, int],
-        parts: list[ArrayNode],
-        reopen: _Reopen,
-        open_array: OpenArray,
-        version: str | None,
-    ) -> None:
-        self.name, self.shape, self._reopen, self._open_array = name, shape, reopen, open_array
-        self.dtype, self.stored_values = value_dtype(parts[2].dtype, name), parts[2].shape[0]
+    def __init__(self, container: Container, path: str, group: SparseGroup) -> None:
+        self._container, self._path, shape = container, path, group.shape
+        self.name, self.shape, self.dtype, self.stored_values = group.name, shape, group.dtype, group.count
         row_bytes = self.stored_values * (self.dtype.itemsize + index_dtype(shape[1]).itemsize) / shape[0]
         self.read_profile = ReadProfile(shape[0], row_bytes, shape[0], np.array([0, shape[0]]), WHOLE_GROUP)
         self._kept: kept.Kept[str, SparseArrays] = kept.Kept()
         # Other arrays may lie in files of their own, whose changes the container does not notice.
-        is_in_one_file = all(isinstance(part, WalkedArray) for part in parts)
-        self._at_first = None if is_in_one_file else self._provenance_of(parts)
-        self._version = version if is_in_one_file else None
+        is_in_one_file = all(isinstance(array, WalkedArray) for array in group.arrays.values())
+        self._at_first = None if is_in_one_file else self._provenance_of(group)
+        self._version = container.version if is_in_one_file else None
 
     @classmethod
-    def of(
-        cls, node: Node, name: str, reopen: _Reopen, open_array: OpenArray, version: str | None
-    ) -> Self | None:
-        """Return None unless the node is a CSC matrix that has values, and is small enough to convert."""
-        if not is_group(node):
-            return None
-        encoding, shape, parts = check_sparse(node, name, tenx=False)
-        if encoding != "csc" or not (shape[0] and parts[2].shape[0]):
-            return None
-        matrix = cls(name, shape, parts, reopen, open_array, version)
-        with_indptr = matrix.read_profile.n_bytes + 8 * shape[0]
-        return matrix if with_indptr <= convert.users_limit() else None
+    def of(cls, container: Container, path: str) -> Self | None:
+        """Return None unless this is a CSC matrix that has values, and is small enough to convert."""
+        with container.node(path) as (node, name):
+            group = SparseGroup(node, name) if is_group(node) else None
+            if group is None or group.encoding != "csc" or not (group.shape[0] and group.count):
+                return None
+            matrix = cls(container, path, group)
+        return matrix if matrix.read_profile.n_bytes + 8 * group.shape[0] <= convert.users_limit() else None
 
-    def _parts(self, group: Node) -> list[ArrayNode]:
-        assert is_group(group)
-        _, shape, parts = check_sparse(group, self.name, tenx=False)
-        dtype = value_dtype(parts[2].dtype, self.name)
-        if (shape, dtype, parts[2].shape[0]) != (self.shape, self.dtype, self.stored_values):
-            raise changed(self.name, "its shape or type differs")
-        return parts
-
-    def _provenance_of(self, parts: list[ArrayNode]) -> Provenance | None:
-        arrays = (
-            self._open_array(node, f"{self.name}/{role}", SparsePart(role, self.shape[0], self.stored_values))
-            for node, role in zip(parts, ROLES, strict=True)
-        )
+    def _provenance_of(self, group: SparseGroup) -> Provenance | None:
+        arrays = (group.open(self._container.open_array, role) for role in group.arrays)
         return for_a_copy(provenance_of(*arrays))
 
     def entries(self) -> convert.Entries:
-        with self._reopen() as (group, name):
-            parts = self._parts(group)
-            if self._at_first is not None and self._provenance_of(parts) != self._at_first:
+        with self._container.node(self._path) as (node, name):
+            assert is_group(node)
+            group = SparseGroup(node, name)
+            if (group.shape, group.dtype, group.count) != (self.shape, self.dtype, self.stored_values):
+                raise changed(name, "its shape or type differs")
+            if self._at_first is not None and self._provenance_of(group) != self._at_first:
                 raise changed(name, "it was written to")
-            return csc_entries(parts, self.shape, name, name, self._open_array)
+            return group.csc_entries(name, self._container.open_array)
 
     def read(self, rows: Rows, allocate: Allocate = np.empty) -> RowSpans:
         if not len(rows):

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TypeAlias
 
 from cellpipes._formats.contract import Modality
 from cellpipes._imports import pd, require
-from cellpipes._io.location import Location
-
-PathLike: TypeAlias = str | os.PathLike[str] | Location
+from cellpipes._io.location import Location, PathOrURL, is_location
 
 _MAGIC = b"PAR1"
 
@@ -50,11 +46,11 @@ class Parquet:
     [[5.0, 1.0], [0.0, 2.0]]
     """
 
-    files: PathLike | Sequence[PathLike] = field(repr=False)  # A URL may be signed.
+    files: PathOrURL | Sequence[PathOrURL] = field(repr=False)  # A URL may be signed.
     _: KW_ONLY
     features: str | None = None
     values: str
-    var: pd.DataFrame | PathLike | Sequence[str] = field(repr=False)
+    var: pd.DataFrame | PathOrURL | Sequence[str] = field(repr=False)
     token: str | None = None
     barcode: str | None = None
     marker: int | str | None = None
@@ -95,11 +91,10 @@ def _find_files(location: Location) -> list[Location]:
     return []
 
 
-def _listed_files(given: PathLike | Sequence[PathLike]) -> list[Location]:
+def _listed_files(given: PathOrURL | Sequence[PathOrURL]) -> list[Location]:
     if isinstance(given, set | frozenset):
         raise TypeError("A set of files has no fixed order, so its cells would have none. Give sorted(...).")
-    is_one = isinstance(given, str) or not hasattr(given, "__iter__")
-    items: list[PathLike] = [given] if is_one else list(given)  # type: ignore[arg-type, list-item]
+    items = [given] if is_location(given) or not isinstance(given, Iterable) else list(given)
     files: list[Location] = []
     for location in (found for item in items for found in Location(item).expand()):
         # Going by the name saves thousands of remote files a request each. Their footers are checked later.

@@ -3,11 +3,9 @@
 import io
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,12 +16,8 @@ from numpy.typing import ArrayLike
 from cellpipes._formats.tables import ALL_ROWS, Table, nullable_series
 from cellpipes._io.file import File
 from cellpipes._io.location import Location
+from cellpipes._io.many import for_each_file
 
-T = TypeVar("T")
-U = TypeVar("U")
-
-# Remote files that are asked at once. Their threads mostly wait.
-_CONCURRENT_FILES = 32
 # A large row group is read in pieces of this size, which is also the usual size of a page.
 _BUFFER_BYTES = 1 << 20
 # Parsed footers take about 300 KB each, so those of a whole atlas would take a gigabyte.
@@ -95,7 +89,6 @@ class ParquetTable(Table):
 
     def __init__(self, files: Sequence[ParquetFile], barcode: str | None) -> None:
         self._files, self._barcode = files, barcode
-        self._is_remote = any(file.is_remote for file in files)
         self._edges = np.cumsum([0, *(int(file.group_rows.sum()) for file in files)])
         self.n_rows = int(self._edges[-1])
         # By column: each type that it has, and the first file with that.
@@ -111,7 +104,7 @@ class ParquetTable(Table):
 
     def chunk_rows(self) -> int:
         largest = max(int(file.group_rows.max(initial=1)) for file in self._files)
-        return max(min(largest, _MOST_ROWS), _REMOTE_ROWS * self._is_remote)
+        return max(min(largest, _MOST_ROWS), _REMOTE_ROWS * any(file.is_remote for file in self._files))
 
     def names(self, rows: slice = ALL_ROWS) -> ArrayLike:
         if self._barcode is None:
@@ -145,7 +138,8 @@ class ParquetTable(Table):
             return bool(file.read([name], range(len(notes))).column(0).null_count)
 
         if name not in self._has_gaps:
-            self._has_gaps[name] = any(map_files(has_gaps, self._files, is_remote=self._is_remote))
+            found = for_each_file(has_gaps, self._files, (file.name for file in self._files))
+            self._has_gaps[name] = sum(found) > 0
         return self._has_gaps[name]
 
     def _type_of(self, name: str) -> pa.DataType:
@@ -175,7 +169,7 @@ class ParquetTable(Table):
             return list(values.slice(first - edges[groups.start], last - first).cast(kind).chunks)
 
         numbers = range(self._edges.searchsorted(start, side="right") - 1, self._edges.searchsorted(stop))
-        parts = map_files(read_file, numbers, is_remote=self._is_remote)
+        parts = for_each_file(read_file, numbers, (self._files[number].name for number in numbers))
         return pa.chunked_array([chunk for part in parts for chunk in part], kind)
 
 
@@ -189,13 +183,6 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
     """Return one type for the ways in which Arrow holds the same values."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return pa.large_string() if pa.types.is_string(kind) or pa.types.is_string_view(kind) else kind
-
-
-def map_files(work: Callable[[T], U], items: Sequence[T], *, is_remote: bool) -> list[U]:
-    if not is_remote or len(items) < 2:
-        return [work(item) for item in items]
-    with ThreadPoolExecutor(_CONCURRENT_FILES) as threads:
-        return list(threads.map(work, items))
 
 
 class _Stream(io.RawIOBase):

@@ -1,7 +1,6 @@
 """Which columns hold the cells' lists, and which table names the features: by atlas, or as a user says."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence, Set
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,9 +11,10 @@ import pyarrow as pa
 
 from cellpipes._formats.contract import Modality
 from cellpipes._formats.parquet import Parquet
-from cellpipes._formats.parquet.files import ParquetFile, ParquetTable, entry_type, map_files
+from cellpipes._formats.parquet.files import ParquetFile, ParquetTable, entry_type
 from cellpipes._formats.parquet.matrix import ListMatrix, Lists, Part, Vocabulary
-from cellpipes._io.location import Location
+from cellpipes._io.location import Location, is_location
+from cellpipes._io.many import for_each_file
 
 _GENES = "gene_metadata.parquet"
 
@@ -72,8 +72,8 @@ def open_described(source: Parquet, locations: Sequence[Location]) -> Modality:
     (first, others), var, name = _first_with_rows(locations), source.var, "var"
     if source.features == source.values:
         raise ValueError(f"features= and values= must be two columns, but both are {source.values!r}.")
-    if isinstance(var, str | os.PathLike | Location) or hasattr(var, "joinpath"):
-        file = ParquetFile(Location(var))  # type: ignore[arg-type]
+    if is_location(var):
+        file = ParquetFile(Location(var))
         var, name = file.read_all().to_pandas(), file.name
     is_text = any(
         field.name == source.features and entry_type(field.type) == pa.large_string()
@@ -106,7 +106,7 @@ def _open(first: ParquetFile, others: Sequence[Location], lists: Lists, barcode:
         return Part.of(file, lists) if file.group_rows.any() else None
 
     parts = [Part.of(first, lists)]
-    parts += filter(None, map_files(open_other, others, is_remote=any(each.is_remote for each in others)))
+    parts += filter(None, for_each_file(open_other, others, map(str, others), "opening"))
     files, matrix = [part.file for part in parts], ListMatrix(parts, lists)
     barcode = barcode or _stored_index(files)
     # A checkpoint knows data by its barcodes and features. This adds what those would not tell apart.
