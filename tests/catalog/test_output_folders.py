@@ -52,8 +52,13 @@ def test_the_error_lists_the_bin_sizes_of_visium_hd(tmp_path):
 
 
 def test_a_raw_matrix_is_not_taken_unasked(tmp_path):
-    with pytest.raises(ValueError, match=r"no filtered matrix.*raw_feature_bc_matrix\.h5"):
-        cellpipes.open(write_files(tmp_path, "raw_feature_bc_matrix.h5"))
+    with pytest.raises(
+        ValueError, match=r"no filtered matrix.*open it by name: '.*raw_feature_bc_matrix\.h5'"
+    ) as refusal:
+        cellpipes.open(write_files(tmp_path, "outs/raw_feature_bc_matrix.h5"))
+    np.testing.assert_array_equal(
+        read(cellpipes.open(str(refusal.value).split("'")[1]), "rna"), TENX_COUNTS[:, :1]
+    )
 
 
 def test_a_spatialdata_store_opens_as_its_only_table(tmp_path):

@@ -190,3 +190,12 @@ def test_a_described_source_takes_storage_options(tmp_path, web):
     cells = cellpipes.open(source, storage_options={"headers": {"X-Lab": "ours"}})
     np.testing.assert_array_equal(read_all(cells), VALUES[:50])
     assert {headers["X-Lab"] for headers in web.headers} == {"ours"}
+
+
+def test_a_folder_shows_its_progress(folder, monkeypatch, capsys):
+    monkeypatch.setattr("cellpipes._io.many._QUIET_SECONDS", 0)
+    cellpipes.open(folder)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    cellpipes.open(folder)
+    assert "opening" in capsys.readouterr().err

@@ -1,1 +1,1 @@
-"""One file or folder for each format. It implements `dataset.py` and `tables.py`; `detect.py` lists it."""
+"""One file or folder for each format. It gives what `contract.py` describes, and `registry.py` lists it."""

@@ -1,7 +1,7 @@
 """The same work for each of many files, at once where they are remote."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from contextvars import copy_context
 from itertools import islice
@@ -25,22 +25,23 @@ def for_each_file(
 ) -> Iterator[U]:
     """Yield the result for each item, in order. If any of `names` is a URL, `work` runs on threads.
 
-    A progress bar then says what it is `doing`.
+    A progress bar says what it is `doing`.
     """
-    if len(items) < 2 or not any(map(is_url, names)):
-        yield from map(work, items)
-        return
-    from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
+    is_remote = len(items) > 1 and any(map(is_url, names))
+    with closing(_on_threads(work, items) if is_remote else (work(item) for item in items)) as results:
+        if doing is None or len(items) < 2 or is_pool_thread():
+            yield from results
+            return
+        from cellpipes._runtime.progress import is_watched, progress_bar  # It imports tqdm.
 
-    is_shown = doing is not None and is_watched() and not is_pool_thread()
-    options = {"unit": " files", "delay": _QUIET_SECONDS, "disable": not is_shown}
-    with (
-        closing(ThreadPool(min(_FILES_AT_ONCE, len(items)))) as threads,
-        progress_bar(total=len(items), desc=doing, **options) as bar,
-    ):
+        options = {"unit": " files", "delay": _QUIET_SECONDS, "disable": not is_watched()}
+        yield from progress_bar(iterable=results, total=len(items), desc=doing, **options)
+
+
+def _on_threads(work: Callable[[T], U], items: Sequence[T]) -> Generator[U, None, None]:
+    with closing(ThreadPool(min(_FILES_AT_ONCE, len(items)))) as threads:
         submitted = (threads.submit(copy_context().run, work, item) for item in items)
         tasks = deque(islice(submitted, _AHEAD))
         while tasks:
             yield tasks.popleft().result()
             tasks.extend(islice(submitted, 1))
-            bar.update()
