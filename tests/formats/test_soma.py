@@ -245,6 +245,25 @@ def test_a_column_has_one_type_whichever_cells_are_read(tmp_path, monkeypatch):
         pd.testing.assert_frame_equal(found, obs.iloc[rows], check_index_type=False)
 
 
+@pytest.mark.parametrize("labels", [[], ["T"], [0.5, np.nan, 1.5]], ids=str)
+def test_codes_with_no_category_are_refused_by_name(plain, monkeypatch, labels):
+    """Whether tiledbsoma loses the categories as it writes depends on the clock, so its reads are changed."""
+    pa, read = experiments.pa, soma.DataFrame.read
+
+    def damaged(frame, *arguments, **options):
+        for table in read(frame, *arguments, **options):
+            if "cell_type" in table.column_names:
+                codes = table["cell_type"].combine_chunks().indices
+                column = pa.DictionaryArray.from_arrays(codes, labels or pa.array([], "string"), safe=False)
+                table = table.drop_columns("cell_type").append_column("cell_type", column)
+            yield table
+
+    monkeypatch.setattr(soma.DataFrame, "read", damaged)
+    with pytest.raises(ValueError, match=r"column 'cell_type' of .*/obs has codes with no category"):
+        cellpipes.open(plain, obs="cell_type").fetch([0])
+    assert cellpipes.open(plain, obs="donor_id").fetch([0])["donor_id"].shape == (1,)
+
+
 def test_cache_and_statistics(plain, tmp_path):
     sources.check_cache(plain, "RNA", DATA, tmp_path)
     sources.check_statistics(plain, "RNA", DATA)

@@ -102,6 +102,12 @@ class SomaTable(Table):
         """Yield positions in `ids` with their values, in TileDB's order."""
         with self._array.opened() as frame:
             for table in frame.read(column_names=[JOINID, name], **self._covering(ids)):
+                if pa.types.is_dictionary(table[name].type) and not all(map(_has_labels, table[name].chunks)):
+                    raise ValueError(
+                        f"The column {name!r} of {self._array.uri} has codes with no category, or whose "
+                        "category is NaN. tiledbsoma can lose the categories of a table that is written "
+                        "through the handle that created it. Write the column again, or drop it."
+                    )
                 found = positions(ids, table[JOINID].to_numpy())
                 yield found[found >= 0], table[name].filter(found >= 0)
 
@@ -111,6 +117,12 @@ class SomaTable(Table):
             return {"value_filter": f"{JOINID} >= {ids[0]} and {JOINID} <= {ids[-1]}"}
         is_thin = len(ids) < _LEAST_SHARE_OF_SLICE * _span(ids)
         return {"coords": [np.asarray(ids, np.int64) if is_thin else _bounds(ids)]}
+
+
+def _has_labels(values: pa.DictionaryArray) -> bool:
+    codes, labels = values.indices.drop_null().to_numpy(), values.dictionary
+    are_known = not len(codes) or 0 <= codes.min() <= codes.max() < len(labels)
+    return bool(are_known and not labels.is_null(nan_is_null=True).true_count)
 
 
 def open_matrix(store: Store, uri: str, cells: JoinIds, features: JoinIds | None) -> Matrix:
