@@ -2,7 +2,6 @@
 
 import anndata
 import mudata
-import muon
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +11,7 @@ import torch
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
+from tests.references import muon
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Some cells have zero counts", "ignore:.*filled with zeros", "ignore:.*divide:RuntimeWarning"

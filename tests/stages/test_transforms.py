@@ -1,6 +1,3 @@
-import sys
-from unittest.mock import Mock
-
 import anndata
 import numpy as np
 import pandas as pd
@@ -12,6 +9,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
 from cellpipes._runtime.resources import BufferPool
+from tests.references import muon
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some cells have zero counts")
 
@@ -23,18 +21,6 @@ def awkward():
     arrays = rng.integers(0, 5, sizes.sum()), rng.integers(0, 40, sizes.sum()), np.append(0, sizes.cumsum())
     var = pd.DataFrame({"length": np.arange(40)}, index=[f"gene{number}" for number in range(40)])
     return anndata.AnnData(scipy.sparse.csr_matrix(arrays, shape=(90, 40)), var=var)
-
-
-@pytest.fixture(scope="module")
-def muon():
-    """muon without the libraries for its neighbour graphs, which compile for a minute when first imported."""
-    metrics = ("euclidean", "sparse_euclidean", "sparse_jaccard")  # muon wraps these on import.
-    library = Mock(**{f"{metric}.py_func": lambda: None for metric in metrics})
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("pynndescent.distances", "pynndescent.sparse", "umap.umap_"):
-            patch.setitem(sys.modules, name, library)
-        import muon
-    return muon
 
 
 @pytest.fixture(params=["awkward", "multiome_bmmc_atac_csc.h5ad", "tenx_v3_descending_indices.h5"])
@@ -83,7 +69,7 @@ def test_log1p_of_raw_counts_equals_scanpy(case):
     np.testing.assert_allclose(gathered(pipe.log1p("X"), "X", sparse), reference.X.toarray(), rtol=2e-6)
 
 
-def test_binarize_equals_muon(muon, case):
+def test_binarize_equals_muon(case):
     pipe, reference, sparse = case
     muon.atac.pp.binarize(reference)
     np.testing.assert_array_equal(gathered(pipe.binarize("X"), "X", sparse), reference.X.toarray())

@@ -4,7 +4,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import anndata
-import muon
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +14,7 @@ import torch
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
+from tests.references import muon
 from tests.statistics.samples import counts, dense, with_gaps
 
 
