@@ -53,10 +53,11 @@ class Categories(dict[str, Any]):
     """The labels of each coded column."""
 
     def __missing__(self, key: object) -> NoReturn:
+        others = f", only for {list(self)}" if self else ""
         raise KeyError(
-            f"The batches have no codes for {key!r}; they have them for {list(self)}. A column is coded only "
-            f"if it holds labels and is asked for, as in cellpipes.open(data, obs=[{key!r}]). For any "
-            f"column's values, see cells.obs[{key!r}]."
+            f"The batches have no codes for {key!r}{others}. A column is coded only if it holds labels and "
+            f"is asked for, as in cellpipes.open(data, obs=[{key!r}]). For any column's values, see "
+            f"cells.obs[{key!r}]."
         )
 
 
