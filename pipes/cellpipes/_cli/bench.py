@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 import cellpipes
 from cellpipes._cli import output
 from cellpipes._cli.sources import Sources
+from cellpipes._runtime.machine import format_bytes
 from cellpipes._runtime.progress import progress_bar
 
 # A uniform shuffle, and the blocks that usually suit a plain and a compressed file.
@@ -95,7 +96,7 @@ def run(sources: Sources, options: argparse.Namespace) -> None:
 
     best = recommend(results)
     print(f"\n{_table(results, best, _time_limit(options.seconds))}\n")
-    print(f"Memory is the peak over all processes, with {output.size(idle)} for Python and the open data.")
+    print(f"Memory is the peak over all processes, with {format_bytes(idle)} for Python and the open data.")
     what = output.plain(options.label or "the cells' places in the file")
     print(f"Mixing is the entropy of {what} in a batch, as a share of a uniform shuffle's.")
     if any(result.trial.is_rough and result.trial.batches for result in results):
@@ -160,17 +161,17 @@ def recommend(results: Sequence[Result]) -> Result | None:
 
 
 def _table(results: Sequence[Result], best: Result | None, limit: float) -> str:
-    rows = [["block", "window", "workers", "cells/s", "first batch", "memory", "mixing", ""]]
+    heading, rows = ["block", "window", "workers", "cells/s", "first batch", "memory", "mixing", ""], []
     for setting, trial, mixed in results:
         block = f"{'auto: ' if setting.is_default_block else ''}{setting.block}"
         speed, start, share = "-", f"over {limit:.0f} s", "-"
         if trial.first_batch is not None:
             speed = f"{'~' * trial.is_rough}{trial.cells_per_second:,.0f}"
             start, share = f"{trial.first_batch:.2f} s", f"{mixed:.1%}"
-        memory = output.size(trial.peak_bytes)
+        memory = format_bytes(trial.peak_bytes)
         mark = "<- recommended" if best and setting is best.setting else ""
         rows.append([block, f"{setting.window:,}", str(setting.workers), speed, start, memory, share, mark])
-    return output.table(rows, ">>>>>>><")
+    return output.table(heading, rows, ">>>>>>><")
 
 
 def _time_limit(seconds: float) -> float:

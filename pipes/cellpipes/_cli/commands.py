@@ -17,11 +17,13 @@ import cellpipes
 from cellpipes._cli import bench, demo, inspect, output
 from cellpipes._cli.sources import Sources, parse_sources
 from cellpipes._io.urls import using_storage_options
+from cellpipes._runtime.machine import format_bytes
 from cellpipes._runtime.progress import progress_bar
 
 N = TypeVar("N", int, float)
 _AddArgument = Callable[..., object]
 
+_MATRIX_HELP = "a matrix such as layers/counts or rna/layers/counts; can be repeated (default: each X)"
 # The options that go to `cellpipes.open` as they are.
 _OPENING = ("matrices", "join", "var_names", "duplicates", "peaks", "fragments", "missing_chunks")
 # The library's errors name its keywords. By the option that stands for each: the keyword, and the flag.
@@ -124,7 +126,7 @@ def _repack(sources: Sources, options: argparse.Namespace) -> None:
     with progress_bar(desc="opening", unit=" rows", unit_scale=True) as bar:
         summary = repack(sources.data, options.path, bar, overwrite=options.overwrite, **sources.options)
     lines = [
-        f"Wrote {options.path}: {summary.cells:,} cells, {output.size(summary.size)}.",
+        f"Wrote {options.path}: {summary.cells:,} cells, {format_bytes(summary.size)}.",
         f"Kept: {', '.join([*summary.written, 'obs', 'var'])}.",
         f"Left out: {', '.join(dict.fromkeys(summary.left_out)) or 'nothing'}.",
         *summary.notes,
@@ -143,7 +145,6 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"cellpipes {cellpipes.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     files = "files to stack, or NAME=PATH to pair them"
-    matrix = "a matrix such as layers/counts or rna/layers/counts; can be repeated (default: each X)"
 
     def command(name: str, run: Callable[[Sources, argparse.Namespace], None], summary: str) -> _AddArgument:
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -153,8 +154,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add = command("demo", demo.run, "Train a small autoencoder through the pipeline, and draw the embedding.")
     add("files", nargs="*", metavar="FILE", help=f"{files} (default: simulated data)")
     add("--label", metavar="COLUMN", help="the obs column to colour by (default: a guess)")
-    add("--matrix", dest="matrices", action="append", metavar="NAME", help=matrix)
-    _add_feature_matching(add)
+    _add_opening(add)
     add("--steps", type=_at_least(2), default=200, help="training steps (default: 200)")
     add("--workers", type=_at_least(0), default=2, help="worker processes (default: 2)")
     add("--output", default="embedding.png", metavar="PATH", help="the picture (default: embedding.png)")
@@ -168,24 +168,21 @@ def _make_parser() -> argparse.ArgumentParser:
     add = command("cache", _cache, "Build a cache folder ahead of a job, for `.cache(FOLDER)` to find.")
     add("files", nargs="+", metavar="FILE", help=files)
     add("folder", metavar="FOLDER", help="the cache folder, which is made if it is missing")
-    add("--matrix", dest="matrices", action="append", metavar="NAME", help=matrix)
-    _add_feature_matching(add)
+    _add_opening(add)
 
     summary = "Write any sources as one uncompressed CSR h5ad or h5mu, which loads fastest."
     kept = "keep only this matrix, such as layers/counts; X=layers/counts also moves it; can be repeated"
     add = command("repack", _repack, summary)
     add("files", nargs="+", metavar="SRC", help=files)
     add("path", metavar="DST", help="the .h5ad or .h5mu to write")
-    add("--matrix", dest="matrices", action="append", metavar="[AS=]NAME", help=kept)
-    _add_feature_matching(add)
+    _add_opening(add, "[AS=]NAME", kept)
     add("--overwrite", action="store_true", help="replace DST if it exists")
 
     summary = "Measure speed, memory and shuffle quality on your data and machine, and recommend a setting."
     add = command("bench", bench.run, summary)
     add("files", nargs="+", metavar="FILE", help=files)
     add("--label", metavar="COLUMN", help="the obs column to judge shuffling by (default: place in the file)")
-    add("--matrix", dest="matrices", action="append", metavar="NAME", help=matrix)
-    _add_feature_matching(add)
+    _add_opening(add)
     add("--batch-size", type=_at_least(2), default=256, metavar="N", help="default: 256")
     add("--seconds", type=_at_least(0.01), default=2.0, help="measuring time for each setting (default: 2)")
 
@@ -197,7 +194,8 @@ def _make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_feature_matching(add: _AddArgument) -> None:
+def _add_opening(add: _AddArgument, matrix_form: str = "NAME", matrix_help: str = _MATRIX_HELP) -> None:
+    add("--matrix", dest="matrices", action="append", metavar=matrix_form, help=matrix_help)
     add("--join", choices=("inner", "outer"), help="keep the features that all files have, or that any has")
     add("--var-names", metavar="COLUMN", help="name and match features by this var column")
     add("--duplicates", choices=("error", "sum"), help="sum adds up a file's features of one name")

@@ -1,7 +1,6 @@
 """`cellpipes demo`: train a small autoencoder through the pipeline, and draw the embedding."""
 
 import argparse
-import itertools
 import os
 import tempfile
 import time
@@ -21,6 +20,7 @@ import cellpipes
 from cellpipes._cli import output
 from cellpipes._cli.inspect import best_label, kind_of_values
 from cellpipes._cli.sources import Sources
+from cellpipes._errors import choices
 from cellpipes._io.urls import hide_signatures
 from cellpipes._runtime.progress import progress_bar
 from cellpipes._values.tensors import as_array
@@ -55,12 +55,8 @@ def run(sources: Sources, options: argparse.Namespace) -> None:
             sources = Sources([_simulate(folder)], sources.options)
         names = [Path(hide_signatures(file).partition("?")[0]).name for file in options.files[:2]]
         names += ["..."] * (len(options.files) > 2)
-        _train_and_draw(
-            sources.open(join=options.join or "inner"),
-            options,
-            picture,
-            ", ".join(names) or "Simulated multiome",
-        )
+        cells = sources.open(join=options.join or "inner")
+        _train_and_draw(cells, options, picture, ", ".join(names) or "Simulated multiome")
 
 
 def _simulate(folder: str) -> str:
@@ -78,9 +74,9 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
         raise ValueError(f"There are {len(cells)} cells, which is too few to train on.")
     # Only as many cells as the steps can use are cached, so that an atlas starts as soon as a small file.
     used = _some_of(cells, max(min(options.steps * _BATCH, _CACHED_CELLS), _DRAWN_CELLS))
-    labels = _labels(_some_of(used, _DRAWN_CELLS).obs, options.label)
+    shown = _some_of(used, _DRAWN_CELLS)
+    labels, recipes = _labels(shown.obs, options.label), survey(used)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shown, recipes = _some_of(used, _DRAWN_CELLS), survey(used)
     print(f"{len(cells):,} cells")
     for key, recipe in recipes.items():
         print(
@@ -91,8 +87,8 @@ def _train_and_draw(cells: cellpipes.Cells, options: argparse.Namespace, picture
     torch.manual_seed(0)
     model = Autoencoder(recipes).to(device)
     pipe = prepare(used.shuffle(seed=0).batch(_BATCH), recipes).cache(device=device)
-    with pipe.loader(workers=options.workers) as loader:
-        losses, speed = _train(model, loader, options.steps)
+    with pipe.loader(options.workers, steps=options.steps) as loader:
+        losses, speed = _train(model, loader)
     n = max(1, options.steps // 20)
     print(f"Trained for {options.steps} steps on {device.type}, with {options.workers} workers.")
     print(f"Loss: {np.mean(losses[:n]):.4f} at the start, {np.mean(losses[-n:]):.4f} at the end.")
@@ -119,10 +115,7 @@ def _labels(obs: pd.DataFrame, name: str | None) -> pd.Series | None:
         texts = {key: n for key, n in classes.items() if n <= few[key] and obs[key].dtype.kind not in "iu"}
         name = best_label(texts) or best_label({key: n for key, n in classes.items() if n <= few[key]})
     elif name not in obs:
-        choices = ", ".join(map(repr, obs.columns)) or "none"
-        raise KeyError(
-            f"There is no obs column {name!r} that has one value for each cell. Choices: {choices}."
-        )
+        raise KeyError(f"There is no obs column {name!r} with one value for each cell. {choices(name, obs)}")
     return None if name is None else obs[name]
 
 
@@ -245,13 +238,12 @@ class Autoencoder(nn.Module):
         return code, (errors * masks).sum() / masks.sum().clamp(min=1)
 
 
-def _train(model: Autoencoder, loader: cellpipes.Loader, steps: int) -> tuple[list[float], float]:
+def _train(model: Autoencoder, loader: cellpipes.Loader) -> tuple[list[float], float]:
     """Return each step's loss, and the cells per second after the first batch, which starts the workers."""
     optimizer = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
-    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
     losses, sizes, times = [], [], []
-    with progress_bar(total=steps, desc="training", unit=" steps") as bar:
-        for batch in itertools.islice(epochs, steps):
+    with progress_bar(total=len(loader), desc="training", unit=" steps") as bar:
+        for batch in loader:
             _, loss = model(batch)
             optimizer.zero_grad()
             loss.backward()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,14 +73,8 @@ def as_text(features: Mapping[str, FeatureReport]) -> str:
         ]
         for key, own in features.items()
     ]
-    heading = [
-        "features of",
-        "names are",
-        "such as",
-        "repeated names",
-        "ids in" * any(row[-1] for row in rows),
-    ]
-    return output.table([heading, *rows], "<<<<<") if rows else ""
+    ids = "ids in" * any(own.id_column for own in features.values())
+    return output.table(["features of", "names are", "such as", "repeated names", ids], rows, "<<<<<")
 
 
 class SharedFeatures:
@@ -101,6 +96,7 @@ class SharedFeatures:
         if own.report.kind == _PEAKS and (regions := intervals.parse_names(own.names)) is not None:
             self._peaks.append(intervals.without_names(regions))
 
+    @functools.cached_property
     def summary(self) -> dict[str, int | None]:
         n_files = len(self.reports)
         merged_in_all = None
@@ -120,16 +116,14 @@ class SharedFeatures:
 def shared_as_text(summaries: Mapping[str, Mapping[str, int | None]]) -> str:
     heading = ["features of", "files", "names in any", "names in all", "ids in all", "merged peaks in all"]
     rows = [[key, *("" if n is None else f"{n:,}" for n in own.values())] for key, own in summaries.items()]
-    return output.table([heading, *rows], "<>>>>>")
+    return output.table(heading, rows, "<>>>>>")
 
 
-def stacking_options(
-    shared: Mapping[str, SharedFeatures], summaries: Mapping[str, Mapping[str, int | None]], n_files: int
-) -> dict[str, Any] | None:
+def stacking_options(shared: Iterable[SharedFeatures], n_files: int) -> dict[str, Any] | None:
     """Return the options with which `open` stacks the files, or None if some have no feature in common."""
     options: dict[str, Any] = {}
-    for key, summary in summaries.items():
-        reports = shared[key].reports
+    for own in shared:
+        summary, reports = own.summary, own.reports
         if summary["names_in_all"] == summary["names_in_any"]:
             continue
         if summary["merged_peaks_in_all"]:

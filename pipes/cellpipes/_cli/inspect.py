@@ -4,10 +4,10 @@ import argparse
 import json
 import re
 import sys
-import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from typing import Any
@@ -33,12 +33,9 @@ _qc = LazyModule("cellpipes._cli.qc")  # It imports matplotlib.
 # Past this many features a dense batch of 256 would take over 2 GB.
 _WIDEST_DENSE = 2_000_000
 _KINDS = ("X", "layers", "raw", "obsm")
-_WIDTH = 100
 # Of a longer column, only this many values are read.
 HEAD = 50_000
 _EXAMPLES = 3
-# What one odd or damaged element raises, which is no reason to say nothing of the others.
-_UNREADABLE = (ValueError, TypeError, KeyError, OSError)
 # A genome in bins of 500 bases has 6 million. SnapATAC2's fragments have a column for each base.
 _MOST_QC_FEATURES = 20_000_000
 # Names of label columns, from the most telling to the least.
@@ -100,10 +97,8 @@ def run(sources: Sources, options: argparse.Namespace) -> None:
     several = _Several() if len(sources.data) > 1 else None
     documents, sections = [], []
     for path in sources.data:
-        report, own = (
-            _read_report(path, options.missing_chunks or "error", several),
-            replace(sources, data=[path]),
-        )
+        report = _read_report(path, options.missing_chunks or "error", several)
+        own = replace(sources, data=[path])
         command, code = _suggest(report, own)
         document: dict[str, object] = {"repack": command, "pipeline": code}
         sections += [_heading(report), _matrices(report), features.as_text(report.features)]
@@ -160,13 +155,13 @@ class _Several:
     def compare(self, sources: Sources) -> tuple[dict[str, Any], str | None]:
         """Return what the files share, and the pipeline that stacks them if there is one."""
         first, reports = self.reports[0], self.reports
-        summaries = {key: own.summary() for key, own in self.features.items()}
+        obs = {name: own for name, own in first.obs.items() if all(name in each.obs for each in reports)}
         shared = {
-            "features": summaries,
+            "features": {key: own.summary for key, own in self.features.items()},
             "barcodes": int((np.unique(np.concatenate(self._barcodes), return_counts=True)[1] > 1).sum()),
-            "obs": [name for name in first.obs if all(name in each.obs for each in reports)],
+            "obs": list(obs),
         }
-        options = features.stacking_options(self.features, summaries, len(reports))
+        options = features.stacking_options(self.features.values(), len(reports))
         # A sample may lack a modality, but those that have it must hold their counts in the same place.
         chosen = {pair for each in reports for pair in _choose_matrices(each).items()}
         matrices = {name: each.matrices[name] for each in reports for name in _choose_matrices(each).values()}
@@ -179,20 +174,14 @@ class _Several:
         ):
             return shared, None
         modalities = {key: n_cells for each in reports for key, n_cells in each.modalities.items()}
-        obs = {
-            name: column for name, column in first.obs.items() if all(name in each.obs for each in reports)
-        }
         stacked = replace(first, modalities=modalities, matrices=matrices, obs=obs)
         return shared, _suggest(stacked, sources.using(**options))[1]
 
 
 def _shared(shared: Mapping[str, Any]) -> list[str]:
-    columns = output.plain(", ".join(shared["obs"]) or "none")
-    lines = [
-        f"Barcodes in more than one file: {shared['barcodes']:,}",
-        textwrap.fill(f"Columns in every file: {columns}", _WIDTH, subsequent_indent="  "),
-    ]
-    return ["What the files share:", features.shared_as_text(shared["features"]), "\n".join(lines)]
+    barcodes = f"Barcodes in more than one file: {shared['barcodes']:,}"
+    columns = output.names("Columns in every file", shared["obs"])
+    return ["What the files share:", features.shared_as_text(shared["features"]), f"{barcodes}\n{columns}"]
 
 
 def _read_report(path: str, missing_chunks: str, several: _Several | None) -> Report:
@@ -218,18 +207,22 @@ def _read_report(path: str, missing_chunks: str, several: _Several | None) -> Re
     return report
 
 
-def _add_features(report: Report, modality: Modality, key: str, several: _Several | None) -> None:
+@contextmanager
+def _noting_errors(report: Report, what: str) -> Iterator[None]:
+    """Take what one odd or damaged element raises as no reason to say nothing of the others."""
     try:
-        var = modality.open_var()
-        if var is None or not var.n_rows:
-            return
-        names = features.read_features(var)
-    except _UNREADABLE as error:
-        report.notes.append(f"The features of {key} cannot be loaded: {error}")
-        return
-    report.features[key] = names.report
-    if several:
-        several.features[key].add(len(several.reports), names)
+        yield
+    except (ValueError, TypeError, KeyError, OSError) as error:
+        report.notes.append(f"{what} cannot be loaded: {error}")
+
+
+def _add_features(report: Report, modality: Modality, key: str, several: _Several | None) -> None:
+    with _noting_errors(report, f"The features of {key}"):
+        if (var := modality.open_var()) is not None and var.n_rows:
+            names = features.read_features(var)
+            report.features[key] = names.report
+            if several:
+                several.features[key].add(len(several.reports), names)
 
 
 def _add_overlaps(report: Report, dataset: Dataset) -> None:
@@ -259,18 +252,11 @@ def _add_overlaps(report: Report, dataset: Dataset) -> None:
 
 def _add_matrices(report: Report, modality: Modality, paths: list[str], prefix: str) -> None:
     for path in paths:
-        try:
+        with _noting_errors(report, prefix + path):
             found = _matrix_report(modality.describe(path))
-        except _UNREADABLE as error:
-            report.notes.append(f"{prefix}{path} cannot be loaded: {error}")
-            continue
-        if found.shape[0] == modality.obs.n_rows:
+            if found.shape[0] != modality.obs.n_rows:
+                raise ValueError(f"it has {found.shape[0]:,} rows for {modality.obs.n_rows:,} cells.")
             report.matrices[prefix + path] = found
-        else:
-            report.notes.append(
-                f"{prefix}{path} cannot be loaded: it has {found.shape[0]:,} rows for "
-                f"{modality.obs.n_rows:,} cells."
-            )
 
 
 def _matrix_report(found: Description) -> MatrixReport:
@@ -301,10 +287,8 @@ def kind_of_values(sample: Array) -> str:
 
 def _add_columns(report: Report, modality: Modality, prefix: str) -> None:
     for name in modality.obs.columns:
-        try:
+        with _noting_errors(report, f"The column {prefix}{name}"):
             report.obs[prefix + name] = _column_report(modality.obs, name)
-        except _UNREADABLE as error:
-            report.notes.append(f"The column {prefix}{name} cannot be loaded: {error}")
 
 
 def _column_report(table: Table, name: str) -> ColumnReport:
@@ -335,7 +319,7 @@ def _matrices(report: Report) -> str:
         for name, m in report.matrices.items()
     ]
     heading = ["matrix", "cells", "features", "type", "layout", "compression", "values look like"]
-    return output.table([heading, *rows], "<>><<<<") if rows else ""
+    return output.table(heading, rows, "<>><<<<")
 
 
 def _labels(report: Report) -> str:
@@ -344,13 +328,12 @@ def _labels(report: Report) -> str:
         if column.kind == "labels":
             examples = (text if len(text) <= 24 else f"{text[:21]}..." for text in column.examples)
             rows.append([name, f"{column.classes:,}", ", ".join(examples)])
-    heading = ["label column", "classes", "such as"]
-    return output.table([heading, *rows], "<><") if rows else "No label columns."
+    return output.table(["label column", "classes", "such as"], rows, "<><") or "No label columns."
 
 
 def _other_columns(report: Report) -> str:
-    names = ", ".join(name for name, column in report.obs.items() if column.kind != "labels")
-    return names and textwrap.fill(f"Other columns: {output.plain(names)}", _WIDTH, subsequent_indent="  ")
+    others = [name for name, column in report.obs.items() if column.kind != "labels"]
+    return output.names("Other columns", others) if others else ""
 
 
 def _suggest(report: Report, sources: Sources) -> tuple[str | None, str | None]:

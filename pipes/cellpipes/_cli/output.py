@@ -3,14 +3,16 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cellpipes._io.urls import hide_signatures
 from cellpipes._runtime.progress import plain
 
-__all__ = ["literal", "message", "picture_path", "plain", "shell_command", "size", "table"]
+__all__ = ["LINE", "literal", "message", "names", "picture_path", "plain", "shell_command", "table"]
 
+LINE = 100
 _PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
@@ -19,9 +21,9 @@ def message(text: str) -> str:
     return plain(hide_signatures(text))
 
 
-def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
-    """Lay out columns, each aligned as its character says: `<` or `>`."""
-    rows = [[plain(cell) for cell in row] for row in rows]
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]], alignment: str) -> str:
+    """Lay out columns, each aligned as its character says: `<` or `>`. With no rows, there is no text."""
+    rows = [[plain(cell) for cell in row] for row in (heading, *rows)] if rows else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
@@ -30,9 +32,9 @@ def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def size(n_bytes: float) -> str:
-    unit, scale = ("GB", 1e9) if n_bytes >= 1e9 else ("MB", 1e6)
-    return f"{n_bytes / scale:,.1f} {unit}"
+def names(title: str, listed: Iterable[str]) -> str:
+    """Return the names after their title, in as many lines as they need."""
+    return textwrap.fill(f"{title}: {plain(', '.join(listed)) or 'none'}", LINE, subsequent_indent="  ")
 
 
 def literal(value: object) -> str:

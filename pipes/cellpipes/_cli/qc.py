@@ -90,15 +90,15 @@ def as_json(result: MatrixQC) -> dict[str, object]:
 
 
 def as_text(result: MatrixQC) -> str:
-    rows = [["per cell", *_QUANTILES]]
+    rows = []
     for figure, quantiles in _quantiles(result).items():
         is_whole = figure == "n_genes_by_counts" or (figure == "total_counts" and result.are_counts)
         rows.append([figure, *(f"{value:,.{0 if is_whole else 1}f}" for value in quantiles.values())])
     count = result.n_mitochondrial
     found = f"{count or 'no'} mitochondrial feature{'s' * (count != 1)} found"
     remark = found if result.are_counts else "not counts, so these are sums of the values as they are"
-    name = output.plain(result.name)
-    return f"QC of {name}: {len(result.cells):,} cells, {remark}\n{output.table(rows, '<>>>>>')}"
+    table = output.table(["per cell", *_QUANTILES], rows, "<>>>>>")
+    return f"QC of {output.plain(result.name)}: {len(result.cells):,} cells, {remark}\n{table}"
 
 
 def draw(results: Sequence[MatrixQC], path: Path) -> None:

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import cellpipes
-from cellpipes._cli.output import literal
+from cellpipes._cli.output import LINE, literal
 from cellpipes._io.location import Location
 from cellpipes._io.urls import options_in_force, shown
 
 _NAMED = re.compile(r"(?P<name>[^/=:]+)=(?P<path>.+)", re.DOTALL)
-# Longer calls get a line for each argument.
-_LINE = 100
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Sources:
         if storage_options := options_in_force():
             arguments.append(f"storage_options={storage_options!r}")  # With its secrets hidden.
         opening = f"cells = cellpipes.open({', '.join(arguments)})"
-        if len(opening) > _LINE:
+        if len(opening) > LINE:
             opening = "".join(["cells = cellpipes.open(\n", *(f"    {each},\n" for each in arguments), ")"])
         return (
             f"import cellpipes\n\n{opening}\npipe = cells{stages}\n"
