@@ -57,6 +57,10 @@ def _keep_to(core: int) -> None:
         os.sched_setaffinity(int(thread), {core})
 
 
+def _half(cells: cellpipes.Cells, which: int) -> cellpipes.Cells:
+    return cells.subset(slice(which * len(cells) // 2, (which + 1) * len(cells) // 2))
+
+
 def _outside(call: Call, cells: cellpipes.Cells) -> None:
     """Make the call in a new context, which is outside any `parallel` block."""
     contextvars.Context().run(call, cells)
@@ -66,7 +70,7 @@ def _as_rank(path: Path, repeats: int, cores: list[int], port: int, rank: int) -
     _keep_to(cores[rank])
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     cells, actions = cellpipes.open(path), {}
-    half = cells.subset(slice(rank * len(cells) // 2, (rank + 1) * len(cells) // 2))
+    half = _half(cells, rank)
     for label, call in _CALLS.items():
         # Meanwhile the second rank waits at the start of the next call.
         actions[f"{label}, one rank alone"] = partial(_outside, call, cells) if rank == 0 else lambda: None
@@ -92,12 +96,15 @@ def _on_dask(path: Path, repeats: int, cores: list[int], folder: str) -> dict[st
         for worker, core in zip(workers, cores, strict=True):
             client.run(_keep_to, core, workers=[worker])
 
-        def alone(call: Call) -> None:
-            client.submit(call, cells, workers=workers[:1], pure=False).result()
+        def alone(call: Call, *shares: cellpipes.Cells) -> None:
+            pairs = zip(shares, workers, strict=False)
+            client.gather([client.submit(call, own, workers=[worker], pure=False) for own, worker in pairs])
 
         for label, call in _CALLS.items():
-            actions[f"{label}, one Dask worker alone"] = partial(alone, call)
+            actions[f"{label}, one Dask worker alone"] = partial(alone, call, cells)
             actions[f"{label}, 2 Dask workers"] = partial(call, cells)
+        halves = _half(cells, 0), _half(cells, 1)
+        actions["`statistics`, each Dask worker on its own half"] = partial(alone, _statistics, *halves)
         return median_seconds(actions, repeats)
 
 

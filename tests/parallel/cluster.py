@@ -9,6 +9,7 @@ import distributed
 import pytest
 
 import cellpipes
+from cellpipes._parallel import pools
 from tests.parallel import jobs
 
 
@@ -35,6 +36,7 @@ def main(files, folder):
         jobs.assert_caches(path, folder / "cache")
         with pytest.raises(KeyError, match="a bad cell"):
             jobs.statistics_that(jobs.fail, path)
+        pools._PIECE_BYTES = 1000  # So that the work is kept in pieces, which may die with the worker.
         after_death = jobs.statistics_that(functools.partial(jobs.die, folder / "died"), path)
     assert jobs.bits(after_death) == jobs.bits(jobs.statistics_that(int, path))
 

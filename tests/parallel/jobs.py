@@ -5,6 +5,7 @@ import hashlib
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -57,6 +58,12 @@ def results(folder):
         "seurat": variable_features(joined._selection, "X", 50, "seurat", None),
     }
     return {name: bits(each) for name, each in found.items()}
+
+
+def iterated_pca(folder):
+    with mock.patch("cellpipes._statistics.pca._MOST_FOR_ONE_PASS", 0):
+        pipe = cellpipes.open(folder / "plain.h5ad").batch().select("X", range(300))
+        return bits(pipe.pca("X", 2, center=False).loadings)
 
 
 def assert_caches(path, folder):

@@ -104,7 +104,7 @@ def main(folder, backend, files):
     profile._PART_BYTES = jobs.CACHE_PART_BYTES
     cells = cellpipes.open(path)
     with torch.inference_mode(), cellpipes.parallel():
-        report = {"results": jobs.results(files)}
+        report = {"results": jobs.results(files), "iterated": jobs.iterated_pca(files)}
         jobs.assert_caches(path, folder / "cache")
         jobs.assert_caches(path, folder / "cache")
         cells.qc("X")

@@ -10,6 +10,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExec
 import anndata
 import numpy as np
 import pytest
+import torch
 
 import cellpipes
 from cellpipes._parallel import pools
@@ -17,6 +18,8 @@ from tests.parallel import jobs
 from tests.statistics.samples import assert_statistics, dense
 
 FORK = multiprocessing.get_context("fork")
+# A pickled function of this module adds to this very list.
+SEEN = []
 
 
 class Wire(Executor):
@@ -41,21 +44,85 @@ def test_results_have_the_bits_of_one_process(files, alone, make):
 
 
 @pytest.mark.slow
-def test_a_pca_of_many_passes_has_the_bits_of_one_process(files, monkeypatch):
-    monkeypatch.setattr("cellpipes._statistics.pca._MOST_FOR_ONE_PASS", 0)
-    pipe = cellpipes.open(files / "plain.h5ad").batch().select("X", range(300))
+def test_a_pca_of_many_passes_has_the_bits_of_one_process(files):
     with cellpipes.parallel(wire := Wire(1)):
-        found = pipe.pca("X", 2, center=False)
+        found = jobs.iterated_pca(files)
     assert len(wire.sizes) > 8
-    assert jobs.bits(found.loadings) == jobs.bits(pipe.pca("X", 2, center=False).loadings)
+    assert found == jobs.iterated_pca(files)
+
+
+def note_cells(batch):
+    SEEN.extend(batch["index"].tolist())
+    return batch
 
 
 def test_merged_parts_give_numpys_figures_and_each_cell_is_read_once(files):
-    path, seen = files / "plain.h5ad", []
-    pipe = cellpipes.open(path).batch(70).map(lambda batch: seen.extend(batch["index"].tolist()) or batch)
-    with ThreadPoolExecutor(2) as pool, cellpipes.parallel(pool):
+    path = files / "plain.h5ad"
+    pipe = cellpipes.open(path).batch(70).map(note_cells)
+    with cellpipes.parallel(wire := Wire(2)):
         assert_statistics(pipe.statistics("X"), dense(anndata.read_h5ad(path).X))
-    assert sorted(seen) == list(range(jobs.N_CELLS))
+    assert len(wire.sizes) == 8
+    assert sorted(SEEN) == list(range(jobs.N_CELLS))
+
+
+def test_a_function_on_threads_runs_in_the_callers_modes(files):
+    weights = torch.rand(500, 8)
+    pipe = (
+        cellpipes.open(files / "plain.h5ad").batch().densify().map(lambda batch: {"X": batch["X"] @ weights})
+    )
+    with torch.autocast("cpu"):
+        expected = pipe.statistics("X")
+        with ThreadPoolExecutor(2) as pool, cellpipes.parallel(pool):
+            assert pipe.statistics("X").equals(expected)
+    assert not pipe.statistics("X").equals(expected)
+
+
+def test_threads_stop_reading_after_an_error(files, monkeypatch):
+    has_begun, has_failed, steps = threading.Event(), threading.Event(), []
+
+    def prepare(self, batch, info, resources):
+        if info.key.step < 2:  # The first task has two batches.
+            assert has_begun.wait(60)
+            jobs.fail()
+        has_begun.set()
+        assert has_failed.wait(60)
+
+    monkeypatch.setattr("cellpipes._statistics.passes.Collect.prepare", prepare)
+    monkeypatch.setattr("cellpipes._statistics.passes.Collect.add", lambda *given: steps.append(1) or [])
+    with ThreadPoolExecutor(2) as pool, cellpipes.parallel(pool):
+        with pytest.raises(KeyError, match="a bad cell"):
+            cellpipes.open(files / "plain.h5ad").qc("X")
+        has_failed.set()
+    assert len(steps) <= 2  # One for each thread.
+
+
+def test_a_process_pool_outlives_any_error_and_keeps_its_threads(files):
+    class OddError(Exception):
+        def __init__(self, cell, why):
+            super().__init__(f"cell {cell} is {why}")
+
+    def fail():
+        raise OddError(7, "odd")
+
+    with ProcessPoolExecutor(1, FORK, torch.set_num_threads, (3,)) as pool, cellpipes.parallel(pool):
+        with pytest.raises(OddError, match="cell 7 is odd") as caught:
+            jobs.statistics_that(fail, files / "plain.h5ad")
+        assert pool.submit(torch.get_num_threads).result() == 3
+    assert "in fail" in str(caught.value.__cause__)
+
+
+def test_a_broken_pool_is_left_to_fail_its_own_tasks(files):
+    class Breaking(Executor):
+        def submit(self, function, *arguments):
+            tasks.append(Future())
+            if len(tasks) == 1:
+                tasks[0].set_exception(BrokenExecutor())
+            return tasks[-1]
+
+    tasks = []
+    with cellpipes.parallel(Breaking()), pytest.raises(BrokenExecutor):
+        cellpipes.open(files / "plain.h5ad").qc("X")
+    assert [task.cancelled() for task in tasks] == [False] * 16
 
 
 def test_a_task_merges_its_parts_and_large_sums_make_fewer_tasks(files, monkeypatch):

@@ -20,9 +20,10 @@ def reports(request, python, files, alone, tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
 
 
-def test_every_rank_gets_the_bits_of_one_process(reports, alone):
+def test_every_rank_gets_the_bits_of_one_process(reports, alone, files):
+    iterated = jobs.iterated_pca(files)
     for report in reports:
-        assert report["results"] == alone
+        assert (report["results"], report["iterated"]) == (alone, iterated)
 
 
 def test_each_rank_reads_about_its_share(reports):

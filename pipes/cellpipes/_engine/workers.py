@@ -238,7 +238,7 @@ def _serve(link: socket.socket, payload: JobContext | ReceivedPickle) -> None:
                 payload.load() if isinstance(payload, ReceivedPickle) else (payload, None)
             )
         except Exception as error:
-            channel.send(channel.write(PickledError(error, channel.parent_class_ids)))
+            channel.send(_failure(channel, error))
             return
         # Users' code may keep what it sees, so only our own stages build batches in shared memory.
         pool = BufferPool() if any(stage.calls_user_code for stage in context.stages) else shared
@@ -264,7 +264,11 @@ def _answer(channel: Channel, context: JobContext, job: Any) -> Message:
                 "Leave that value out, add it with .attach(), or use workers=0."
             ) from error
     except Exception as error:
-        return channel.write(PickledError(error, channel.parent_class_ids))
+        return _failure(channel, error)
+
+
+def _failure(channel: Channel, error: Exception) -> Message:
+    return channel.write(PickledError(error, lambda form: pickling.dumps(form, channel.parent_class_ids)))
 
 
 def _exit_on_hangup(link: socket.socket) -> None:
@@ -283,7 +287,7 @@ class WorkerTracebackError(Exception):
 class PickledError:
     """An error on its way out of a worker. Many errors pickle badly, so it holds simpler forms too."""
 
-    def __init__(self, error: Exception, parent_class_ids: dict[type, int] | None) -> None:
+    def __init__(self, error: Exception, dumps: Callable[[object], bytes]) -> None:
         self._summary = "".join(traceback.format_exception_only(error)).strip()
         self._traceback = "".join(traceback.format_exception(error))
         self._message, self._forms = "", []
@@ -297,7 +301,7 @@ class PickledError:
         error.__traceback__ = error.__cause__ = error.__context__ = None
         for form in (error, *parts):
             with contextlib.suppress(Exception):
-                self._forms.append(pickling.dumps(form, parent_class_ids))
+                self._forms.append(dumps(form))
         error.__traceback__, error.__cause__, error.__context__, error.__suppress_context__ = links
 
     def rebuild(self, where: str) -> BaseException:

@@ -4,15 +4,19 @@ import contextlib
 import math
 import os
 import pickle
+import socket
 import sys
 import threading
 from collections import deque
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import cloudpickle
 import torch
 
+from cellpipes._engine.workers import PickledError
 from cellpipes._errors import warn
 from cellpipes._runtime.machine import format_bytes
 from cellpipes._runtime.parts import Progress, Team, Work, halves, merged, run_all, run_branches
@@ -32,6 +36,14 @@ _PIECE_BYTES = 4 << 20
 _USER_CODE = threading.Lock()
 
 
+@dataclass
+class _Failure:
+    """An error, in place of a result. One that a process pool cannot unpickle would break that for good."""
+
+    host: str
+    error: PickledError
+
+
 def is_pool(candidate: object) -> bool:
     return isinstance(candidate, Executor) or _is_dask(candidate)
 
@@ -47,30 +59,57 @@ class PoolTeam(Team):
         self._options = {"pure": False} if self._is_dask else {}
 
     def complete(self, work: Work[T], progress: Progress) -> T:
-        size = 0 if isinstance(self._pool, ThreadPoolExecutor) else _pickled_size(work)
+        if isinstance(self._pool, ThreadPoolExecutor):
+            return self._on_threads(work, progress)
+        size = _pickled_size(work)
         if size > max(_LARGE_BYTES, _LARGE_SHARE * work.n_bytes):
             warn(
                 f".{work.name}() runs in this process, since each worker would need a copy of "
                 f"{format_bytes(size)} from its memory. To divide it, open the cells from a file of CSR or "
-                "dense rows that the workers can read."
+                "dense rows that the workers can read, and let a .map() load its own model."
             )
             return run_all(work, progress)
-        depth = self._depth(work.result_bytes + (0 if self._is_dask else size))
-        sent, whole = self._send(work) if size else work, range(work.n_parts)
-        tasks: deque[tuple[range, Any]] = deque()
+        pieces = self._send(work)
+        depth = self._depth(work.result_bytes + (size if len(pieces) == 1 else 0))
+        return self._divide(work, progress, depth, _run_pickled, pieces, os.getpid())
+
+    def _on_threads(self, work: Work[T], progress: Progress) -> T:
+        # Users' code would take turns anyway, and only this thread has the caller's modes, such as autocast.
+        if work.calls_user_code:
+            return run_all(work, progress)
+        is_over = threading.Event()
+
+        def go_on(n_cells: int) -> None:
+            if is_over.is_set():  # After an error or Ctrl-C, closing the pool would wait for whole tasks.
+                raise CancelledError
+
+        try:
+            return self._divide(work, progress, self._depth(work.result_bytes), _run_branch, work, go_on)
+        finally:
+            is_over.set()
+
+    def _divide(
+        self, work: Work[T], progress: Progress, depth: int, run: Callable[..., Any], *given: Any
+    ) -> T:
+        """Submit `run(branch, *given)` for each branch at this depth, and merge the results."""
+        whole, tasks = range(work.n_parts), deque[tuple[range, Any]]()
 
         def take() -> Any:
             branch, task = tasks[0]
-            result = task.result()
+            if isinstance(result := task.result(), _Failure):
+                raise result.error.rebuild(f"a worker on {result.host}")
             tasks.popleft()
             progress(work.n_cells * len(branch) // work.n_parts)
             return result
 
         try:
             for branch in _branches(whole, depth):
-                task = self._pool.submit(_run_parts, sent, branch, os.getpid(), **self._options)
-                tasks.append((branch, task))
+                tasks.append((branch, self._pool.submit(run, branch, *given, **self._options)))
             return merged(work, whole, take, depth)
+        except BrokenExecutor:
+            # The pool fails them itself. If Python 3.11's meets a cancelled one, it never ends its workers.
+            tasks.clear()
+            raise
         finally:
             for _, task in tasks:
                 task.cancel()
@@ -83,9 +122,10 @@ class PoolTeam(Team):
         return math.ceil(math.log2(min(max(affordable, workers), _TASKS_FOR_EACH_WORKER * workers)))
 
     def _send(self, work: Work[Any]) -> list[Any]:
-        """Return the pickled work in pieces. Dask keeps them, and sends them to each worker once."""
+        """Return the pickled work. Dask keeps a large one in pieces, and sends them to each worker once."""
         data = cloudpickle.dumps(work)
-        if not self._is_dask:
+        # Dask puts tasks where their pieces are, and takes about a second to move them to idle workers.
+        if not self._is_dask or len(data) <= _PIECE_BYTES:
             return [data]
         # What `scatter` sends is lost with its worker, but the result of a task is made again.
         pieces = (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
@@ -97,7 +137,7 @@ def _pickled_size(work: Work[Any]) -> int:
     arrays: list[pickle.PickleBuffer] = []
     try:
         rest = cloudpickle.dumps(work, protocol=5, buffer_callback=arrays.append)
-    except (pickle.PicklingError, TypeError) as error:
+    except Exception as error:
         error.add_note(f"Workers get a pickled copy of the pipe. Call .{work.name}() outside the block.")
         raise
     return len(rest) + sum(array.raw().nbytes for array in arrays)
@@ -109,10 +149,19 @@ def _branches(parts: range, depth: int) -> list[range]:
     return [branch for half in halves(parts) for branch in _branches(half, depth - 1)]
 
 
-def _run_parts(sent: Work[T] | list[bytes], branch: range, sender: int) -> T:
+def _run_branch(branch: range, work: Work[T], progress: Progress) -> T:
     """Run on one thread, since the pool gives each of its cores a task."""
-    if os.getpid() != sender:
-        torch.set_num_threads(1)  # OpenMP would also hang after a fork.
-    work: Work[T] = sent if isinstance(sent, Work) else pickle.loads(b"".join(sent))
-    with _USER_CODE if work.calls_user_code else contextlib.nullcontext():
-        return run_branches(work, [branch], lambda _: None, 1)[0]
+    return run_branches(work, [branch], progress, 1)[0]
+
+
+def _run_pickled(branch: range, pieces: list[bytes], sender: int) -> object:
+    with contextlib.ExitStack() as stack:
+        if os.getpid() != sender:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())  # The worker has other uses.
+            torch.set_num_threads(1)  # OpenMP would also hang after a fork.
+        try:
+            work = pickle.loads(b"".join(pieces))
+            with _USER_CODE if work.calls_user_code else contextlib.nullcontext():
+                return _run_branch(branch, work, lambda _: None)
+        except Exception as error:
+            return _Failure(socket.gethostname(), PickledError(error, cloudpickle.dumps))

@@ -125,7 +125,7 @@ class RankTeam(Team):
                 self._exchange({"call": _LEAVING}, None)
             elif self._group is not None and isinstance(error, Exception):
                 with contextlib.suppress(Exception):
-                    self._exchange({"call": _LEAVING}, _Failure(self._own, PickledError(error, {})))
+                    self._exchange({"call": _LEAVING}, _Failure(self._own, PickledError(error, pickle.dumps)))
         finally:
             self._group = self._error = None  # After Ctrl-C, the others notice its closed sockets.
 
@@ -151,7 +151,7 @@ class RankTeam(Team):
             return None
         except Exception as error:
             self._error = error
-            return _Failure(self._own, PickledError(error, {}))
+            return _Failure(self._own, PickledError(error, pickle.dumps))
 
     def _raise_any(self, outcomes: list[Any]) -> None:
         failures = {each.rank: each.error for each in outcomes if isinstance(each, _Failure)}
