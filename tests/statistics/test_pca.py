@@ -14,6 +14,8 @@ import torch
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import cellpipes
+from cellpipes._statistics import pca
+from tests.catalog.samples import quietly
 from tests.references import muon
 from tests.statistics.samples import counts, dense, with_gaps
 
@@ -122,6 +124,27 @@ def test_unmeasured_features_and_absent_cells(parts, tolerance, form, center):
     np.testing.assert_allclose(scores_of(pipe.project("rna", components), "rna"), expected, atol=1e-4)
 
 
+def test_public_files_with_unmeasured_features_and_absent_cells(shared_data):
+    names = (
+        "multiome_bmmc_rna_csc.h5ad",
+        "multiome_bmmc_atac_csc.h5ad",
+        "pbmc68k_legacy_compound_obs_raw.h5ad",
+    )
+    first, atac, second = (shared_data / name for name in names)
+    parts = [quietly(anndata.read_h5ad, path) for path in (first, second)]
+    genes = parts[0].var_names[:100].union(parts[1].var_names[:100])
+    cells = cellpipes.open([{"rna": first}, {"atac": atac}, {"rna": second}], join="outer")
+    values = with_gaps(parts, genes)
+    filled = anndata.AnnData(np.where(np.isnan(values), np.nanmean(values, axis=0), values))
+    scanpy.pp.pca(filled, 5, svd_solver="arpack", dtype="float64")
+    pipe = cells.batch().select("rna", genes)
+    scores, has_rna = scores_of(pipe.project("rna", pipe.pca("rna", 5)), "rna"), cells.present["rna"]
+    expected = filled.obsm["X_pca"] * np.sign((filled.obsm["X_pca"] * scores[has_rna]).sum(axis=0))
+    np.testing.assert_allclose(scores[has_rna], expected, atol=1e-4 * np.abs(expected).max())
+    assert np.isnan(values).any()
+    assert np.unique(scores[~has_rna]).tolist() == [0]
+
+
 def test_sparse_rows_stay_sparse_after_scale(monkeypatch, data):
     pipe = cellpipes.open(data).batch().log1p("X")
     scaled = pipe.scale("X", pipe.statistics("X"), max_value=3).select("X", data.var_names[::-2])
@@ -169,7 +192,7 @@ def test_threads_and_order_change_no_bit(monkeypatch, tolerance):
 def test_a_parallel_block_changes_no_bit(monkeypatch, tmp_path, tolerance):
     monkeypatch.setattr("cellpipes._statistics.passes._SHARED_BYTES", 0)
     monkeypatch.setattr("cellpipes._statistics.passes._FEWEST_PARTS", 4)
-    counts(200, 60).write_h5ad(tmp_path / "counts.h5ad")
+    counts(200, 80).write_h5ad(tmp_path / "counts.h5ad")
     pipe = cellpipes.open(tmp_path / "counts.h5ad").batch().log1p("X")
     pipe = pipe.scale("X", pipe.statistics("X"), max_value=2)
     with ThreadPoolExecutor(2) as pool, cellpipes.parallel(pool):
@@ -210,6 +233,17 @@ def test_the_stated_residual_holds_or_is_an_error(monkeypatch):
     monkeypatch.setattr("cellpipes._statistics.pca._MOST_PASSES", 5)
     with pytest.raises(RuntimeError, match="did not converge"):
         pipe.pca("X", 3)
+
+
+def test_iteration_does_not_wait_for_its_spare_vectors(monkeypatch):
+    # Five components stand out. The next ones lie close together, and would take many more passes.
+    passes = []
+    call = pca._Multiply.__call__
+    monkeypatch.setattr(pca._Multiply, "__call__", lambda *given: passes.append(1) or call(*given))
+    values = scipy.sparse.diags(np.r_[np.arange(9, 4, -1) / 3, np.linspace(1, 0, 4996)], format="csr")
+    components = cellpipes.open(anndata.AnnData(values)).batch().pca("X", 5, center=False)
+    np.testing.assert_allclose(components.variance * 5000, values.data[:5] ** 2, rtol=1e-7)
+    assert len(passes) < 20
 
 
 def test_features_are_matched_by_name(data):
@@ -257,7 +291,8 @@ def test_a_checkpoint_must_match_the_components(data):
             loader.load_state_dict(state)
 
 
-def test_refusals(tolerance):
+def test_refusals(tolerance, monkeypatch):
+    monkeypatch.setattr("cellpipes._statistics.pca._FEWEST_SPARE", 2)  # So that 30 features can iterate.
     values = dense(counts(40, 30).X)
 
     def pipe_of(values):

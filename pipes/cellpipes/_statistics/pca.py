@@ -37,12 +37,12 @@ from cellpipes._types import Array
 _NAME = "pca"
 # Up to this width, Z'Z is summed in one pass. It then takes 200 MB, and about ten seconds to decompose.
 _MOST_FOR_ONE_PASS = 5000
-# scipy's LOBPCG needs this many features for each component, and holds about this many copies of the result.
-_FEATURES_PER_COMPONENT, _COPIES = 7, 25
+# scipy's LOBPCG needs this many features for each vector, and holds up to this many copies of its vectors.
+_FEATURES_PER_VECTOR, _COPIES = 5, 20
 # Iteration ends when each |Z'Z v - λ v| is below this share of the smallest λ, or of the largest, since
 # rounding hides all that is smaller.
 _RESIDUAL, _ROUNDING = 1e-4, 1e-10
-_FIRST_STEPS, _STEPS, _MOST_PASSES, _FEWEST_SPARE = 4, 25, 500, 4
+_FIRST_STEPS, _MOST_PASSES, _FEWEST_SPARE = 4, 500, 12
 # Subtracting large means from sums of squares loses digits. With this much lost, Z'Z is summed again from
 # centred rows.
 _MOST_LOSS = 1e6
@@ -103,7 +103,12 @@ def _one_blas_thread() -> Any:
 
 
 def _takes_one_pass(n: int, width: int) -> bool:
-    return width <= max(_MOST_FOR_ONE_PASS, _FEATURES_PER_COMPONENT * n)
+    return width <= max(_MOST_FOR_ONE_PASS, _FEATURES_PER_VECTOR * _n_vectors(n))
+
+
+def _n_vectors(n: int) -> int:
+    """Spare vectors let the `n` wanted ones converge in a third of the steps."""
+    return n + max(n // 4, _FEWEST_SPARE)
 
 
 def _require_room(key: str, n: int, width: int) -> None:
@@ -111,7 +116,7 @@ def _require_room(key: str, n: int, width: int) -> None:
         raise ValueError(
             f"{key!r} has {width} features, which is too few for {n} components. Pass a lower n."
         )
-    needed = 8 * width * (2 * width if _takes_one_pass(n, width) else _COPIES * n)
+    needed = 8 * width * (2 * width if _takes_one_pass(n, width) else _COPIES * _n_vectors(n))
     if needed > (free := free_memory()):
         raise MemoryError(
             f".pca() would take {format_bytes(needed)} for {n:,} components of {width:,} features, and "
@@ -228,7 +233,7 @@ class _Multiply(_OverRows):
         self.over.arguments["vectors"] = f"{count}, with the sum {vectors.sum():.3g}"
         if (found := self.over.reduce(self)) is None:
             raise ValueError(".pca() reads the pipe several times, but it gave its batches only once.")
-        product, by_pattern = found
+        (product, by_pattern), self._vectors = found, vectors[:0]  # The solver needs the room.
         return np.asarray(product[:, :count] + self.background.T @ by_pattern[:-1, :count])
 
     def _prepare(self, rows: HostRows, pattern_of: Array, resources: Resources) -> Any:
@@ -287,27 +292,18 @@ def _leading(upper: Array, n: int) -> tuple[Array, Array]:
 
 
 def _iterate(multiply: _Multiply, width: int, n: int, random: np.random.Generator) -> tuple[Array, Array]:
-    """Run LOBPCG, which takes a pass for each step.
-
-    Spare vectors let the wanted ones converge in a third of the steps. scipy would wait for those too, so it
-    is stopped now and then. A short first run tells the size of the eigenvalues.
-    """
-    from scipy.linalg import LinAlgWarning
-    from scipy.sparse.linalg import lobpcg
-
-    vectors = random.standard_normal((width, n + max(n // 4, _FEWEST_SPARE)))
+    """Run LOBPCG, which takes a pass for each step. A short first run tells the size of the eigenvalues."""
+    vectors, n_spare = random.standard_normal((width, _n_vectors(n))), _n_vectors(n) - n
     bound, residual, steps = np.finfo(np.float64).tiny, np.inf, _FIRST_STEPS
     while multiply.n_passes < _MOST_PASSES:
-        with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
-            # Its warnings say that it stopped early, which the residuals below show too.
-            warnings.filterwarnings("ignore", "Exited|Failed at|eigh failed")
-            values, vectors = lobpcg(multiply, vectors, tol=bound, maxiter=steps)
-        wanted = np.argsort(-values, kind="stable")[:n]
-        values, leading, earlier = values[wanted], vectors[:, wanted], residual
-        residual = np.linalg.norm(multiply(leading) - leading * values, axis=0).max()
-        bound, steps = max(_RESIDUAL * values[-1], _ROUNDING * values[0]), _STEPS
+        earlier = residual
+        # Vectors that have converged still mix a little with the others, so they get half the bound.
+        values, vectors, residuals = _lobpcg(multiply, vectors, bound / 2, steps, n_spare)
+        residual, bound = residuals[:n].max(), max(_RESIDUAL * values[n - 1], _ROUNDING * values[0])
         if residual <= bound:
-            return values, leading
+            return values[:n], vectors[:, :n]
+        # A spare vector may have converged before a wanted one.
+        steps, n_spare = _MOST_PASSES - multiply.n_passes, min(n_spare, int((residuals[n:] > bound).sum()))
         if residual > earlier / 2:
             # LOBPCG breaks down if Z's rank is below three times its vectors. These then span all Z's rows.
             reached = multiply(random.standard_normal((width, 3 * vectors.shape[1])))
@@ -318,3 +314,23 @@ def _iterate(multiply: _Multiply, width: int, n: int, random: np.random.Generato
         f"times the largest that it accepts. Pass a lower n, or keep at most {_MOST_FOR_ONE_PASS:,} "
         "features with .select(). A third-party stage must give the same batches in every pass."
     )
+
+
+def _lobpcg(
+    multiply: _Multiply, vectors: Array, bound: float, steps: int, n_spare: int
+) -> tuple[Array, Array, Array]:
+    """Return values from the largest down, their vectors, and the residuals that a last pass has found."""
+    from scipy.linalg import LinAlgWarning
+    from scipy.sparse.linalg import lobpcg
+
+    def unless_spare(residuals: Array) -> Array:
+        """Keep scipy from waiting for spare vectors: it passes what is unconverged, and stops at zeros."""
+        return residuals if residuals.shape[1] > n_spare else 0 * residuals
+
+    with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
+        # Its warnings say that it stopped early, which the residuals show too.
+        warnings.filterwarnings("ignore", "Exited|Failed at|eigh failed")
+        values, vectors, history = lobpcg(
+            multiply, vectors, M=unless_spare, tol=bound, maxiter=steps, retResidualNormsHistory=True
+        )
+    return values, vectors, history[-1]
