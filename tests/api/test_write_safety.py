@@ -73,6 +73,9 @@ def test_a_source_is_never_replaced_however_it_was_opened():
     backed.file.close()
     pipe = cellpipes.open(counts()).batch().pair(cellpipes.open("in.h5ad"), on="kind")
     assert_refused(pipe, "in.h5ad", "is a source")
+    part = cellpipes.open("in.h5ad", matrices={"rna": "X"}).subset([3, 1]).map_features("rna", str.upper)
+    stacked = cellpipes.concat([cellpipes.open({"rna": counts(genes="ABCDEFG")}), part])
+    assert_refused(stacked.mask("rna", [0]).batch(), "in.h5ad", "is a source")
 
 
 def test_folders_are_safe():

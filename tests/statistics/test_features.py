@@ -229,7 +229,7 @@ def test_sums_hold_over_a_hundred_million_simulated_cells():
     rows = sums.HostRows(np.arange(10_001), np.zeros(1, np.int32), values, True, 10_000, 1)
     order = np.arange(10_000)
     for _ in range(10_000):
-        sums.add_moments(rows, order, 0 * order, 0, 1, np.empty(0, np.int64), moments)
+        sums.add_moments(rows, order, 0 * order, 0, 0 * order[:1], order[:0], moments.reshape(-1))
     sums.finish_moments(moments[0], np.array([[10**8]]), np.ones((1, 1), bool), np.empty(1))
     offsets = values - 1e9
     np.testing.assert_allclose(moments[0, 0, sums.MEAN], 1e9 + offsets.mean(), rtol=1e-15)

@@ -1,7 +1,7 @@
 """`Batches.statistics`: the mean and variance of each feature in each group.
 
 Each thread sums the batch that it has read, and those sums are merged in order. With many groups they would
-be larger than the batch, so the batches are added to one table, whose entries are divided among the threads.
+be larger than the batch, so the batches are added to one table, whose pieces are divided among the threads.
 Either way, no bit depends on the number of threads.
 """
 
@@ -31,15 +31,14 @@ from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode, require_same_features, schema_of
 from cellpipes._types import Array
 
-# A thread's share of the work must outweigh waking it, and its share of a row the search for that share.
-_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW = 100_000, 64
-# This many entries of the table stay in the CPU cache while several batches are added to them.
+# A thread's share of the work must outweigh waking it.
+_FEWEST_VALUES_IN_PART = 100_000
+# A piece of the table has this many entries, which stay in the CPU cache while batches are added to them.
 _CACHED_ENTRIES = 1 << 17
 # A batch is summed apart if it has this many values for each entry of those sums, which must then be merged.
 _FEWEST_VALUES_IN_ENTRY = 4
 # For a smaller table it does not pay to ask how much memory is free, or to start threads.
 _LARGE_TABLE_BYTES = 32 << 20
-_NO_TALLY = np.empty(0, np.int64)
 # For each group and feature: four numbers, and the batches that wait or, later, the table's index.
 _TABLE_BYTES = 43
 # A stage before `find_moments` may put a bool under this key. `is_flagged` tells whether any was True.
@@ -160,6 +159,26 @@ class LabelledRows(NamedTuple):
     order: Array
 
 
+def _add_batches(batches: Sequence[LabelledRows], table: Array, entries: slice) -> None:
+    """Add to these flat entries of the table, piece by piece."""
+    n_values = sum(len(each.rows.data) for each in batches)
+    # A tally must then be emptied into every entry, which pays only with enough values.
+    is_tallied = n_values >= max(table.size // 8, _FEWEST_VALUES_IN_PART)
+    tally = np.zeros(min(_CACHED_ENTRIES, entries.stop - entries.start) * is_tallied, np.int64)
+    for piece in slices(entries, _CACHED_ENTRIES):
+        moments, n_tallied = (
+            table.reshape(-1)[4 * piece.start : 4 * piece.stop],
+            np.zeros(len(table), np.int64),
+        )
+        if 32 * n_values > table.size:  # Reading in order fills the cache several times as fast.
+            moments[::8].sum()
+        own = tally[: len(moments) // 4]
+        for rows, group_of, _, order in batches:
+            sums.add_moments(rows, order, group_of, piece.start, n_tallied, own, moments)
+        if n_tallied.any():
+            sums.empty_tally(own, moments)
+
+
 class _Sums(NamedTuple):
     table: Array
     cells: Array
@@ -168,25 +187,21 @@ class _Sums(NamedTuple):
     is_flagged: bool
 
     def add_waiting(self, resources: Resources = DEFAULT_RESOURCES) -> None:
-        n_values = sum(len(each.rows.data) for each in self.waiting)
-        n_rows = sum(each.rows.n_rows for each in self.waiting)
-        share = max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ROW * n_rows // max(len(self.table), 1))
-        resources.split(self._add_waiting_to, self.table.size // 4, n_values // share)
+        n_entries, n_values = self.table.size // 4, sum(len(each.rows.data) for each in self.waiting)
+
+        def add(pieces: slice) -> None:
+            stop = min(pieces.stop * _CACHED_ENTRIES, n_entries)
+            _add_batches(self.waiting, self.table, slice(pieces.start * _CACHED_ENTRIES, stop))
+
+        if n_values:
+            resources.split(add, -(-n_entries // _CACHED_ENTRIES), n_values // _FEWEST_VALUES_IN_PART)
         self.waiting.clear()
 
-    def _add_waiting_to(self, part: slice) -> None:
-        entries, n_values = self.table.reshape(-1, 4), sum(len(each.rows.data) for each in self.waiting)
-        for some in slices(part, _CACHED_ENTRIES):
-            if 8 * n_values > len(entries):  # Reading in order fills the cache several times as fast.
-                entries[some][::2, sums.COUNT].sum()
-            for rows, group_of, _, order in self.waiting:
-                sums.add_moments(rows, order, group_of, some.start, some.stop, _NO_TALLY, self.table)
-
-    def finish(self, patterns: Array, groups: slice) -> int:
-        """Turn these groups' moments into results. Return how many of those are not finite."""
+    def finish(self, patterns: Array, runs: Sequence[slice]) -> int:
+        """Turn these runs of groups into results. Return how many of those are not finite."""
         width, spoiled = self.table.shape[1], 0
-        for some in slices(groups, max(_CACHED_ENTRIES // max(width, 1), 1)):
-            self._add_waiting_to(slice(some.start * width, some.stop * width))
+        for some in runs:
+            _add_batches(self.waiting, self.table, slice(some.start * width, some.stop * width))
             flat = self.table[some].reshape(some.stop - some.start, 4 * width)
             spoiled += sums.finish_moments(flat, self.cells[some], patterns, np.empty(width))
         return spoiled
@@ -204,13 +219,13 @@ class _AddMoments(Reduction[_Sums]):
 
     def prepare(self, batch: Any, info: BatchInfo, resources: Resources) -> Any:
         labelled = label_rows(self._over, self.coverage, self._groups, batch, info, resources)
-        rows, group_of, _, order = labelled
+        rows, group_of, _, _ = labelled
         present, places = np.unique(group_of, return_inverse=True)
         own = {}
         if len(rows.data) >= max(_FEWEST_VALUES_IN_PART, _FEWEST_VALUES_IN_ENTRY * len(present) * rows.width):
             table = resources.allocate((len(present), rows.width, 4), np.dtype(np.float64))
             table[:] = 0
-            sums.add_moments(rows, order, places, 0, table.size // 4, np.zeros(rows.width, np.int64), table)
+            _add_batches([labelled._replace(group_of=places)], table, slice(0, table.size // 4))
             own = dict(zip(present, table, strict=True))
         return labelled, own, isinstance(batch, Mapping) and batch.get(FLAG, False)
 
@@ -221,7 +236,7 @@ class _AddMoments(Reduction[_Sums]):
         require_one_width(rows.width, found.table.shape[1])
         np.add.at(found.cells, (group_of[order], pattern_of[order]), 1)
         for group, moments in own.items():
-            sums.merge_moments(found.table[group], moments)
+            sums.merge_moments(found.table[group].reshape(-1), moments.reshape(-1))
         if not own:
             found.waiting.append(labelled)
             # A trip through a large table is slow, so several batches share one. Users' code may reuse its
@@ -234,7 +249,7 @@ class _AddMoments(Reduction[_Sums]):
     def merge(self, earlier: _Sums, later: _Sums) -> _Sums:
         require_one_width(later.table.shape[1], earlier.table.shape[1])
         later.add_waiting()
-        sums.merge_moments(earlier.table.reshape(-1, 4), later.table.reshape(-1, 4))
+        sums.merge_moments(earlier.table.reshape(-1), later.table.reshape(-1))
         is_flagged = earlier.is_flagged or later.is_flagged
         return earlier._replace(cells=earlier.cells + later.cells, is_flagged=is_flagged)
 
@@ -254,9 +269,10 @@ def find_moments(over: Pass, groups: Groups | None, entry_bytes: int, *before: S
         likely_width(over) * (over.key in over.schema.matrices)
     )
     table, cells, patterns = found.table, found.cells, adding.coverage.patterns_for(found.table.shape[1])
+    runs = list(slices(slice(0, len(table)), max(_CACHED_ENTRIES // max(table.shape[1], 1), 1)))
     with closing(ThreadPool(usable_cpus() if table.nbytes > _LARGE_TABLE_BYTES else 0)) as threads:
         finish = functools.partial(found.finish, np.ascontiguousarray(patterns))
-        spoiled = sum(threads.split(finish, len(table), 2 * threads.count))
+        spoiled = sum(threads.split(lambda some: finish(runs[some]), len(runs), 2 * threads.count))
     mean, var, total = (table[..., place] for place in (sums.MEAN, sums.VARIANCE, sums.TOTAL))
     n_nonzero = table.view(np.int64)[..., sums.COUNT]
     return Moments(mean, var, n_nonzero, total, cells, patterns, not spoiled, found.is_flagged)

@@ -174,7 +174,7 @@ class Pass(ABC):
         with pass_bar(f"{self.name} {self.key}", self.n_cells) as bar:
             if team is None:
                 return run_all(work, bar.update)
-            team.agree(lambda: {"call": self.name, "key": self.key, **self.arguments, **self.identity()})
+            team.agree(lambda: {"call": self.name, "key": self.key, **self.arguments, **self.identity})
             if self.calls_user_code:
                 team.agree_on_values(self._sum_first_batch)
             return team.complete(work, bar.update)
@@ -191,8 +191,9 @@ class Pass(ABC):
         [sums] = self.batches([Step(self.name, add_up)], range(1), 1)
         return np.asarray(sums)
 
+    @functools.cached_property
     def identity(self) -> Call:
-        """Return the cells and stages, in words that do not depend on paths or on the process."""
+        """The cells and stages, in words that do not depend on paths or on the process."""
         return {}
 
     def positions(self, info: BatchInfo) -> slice | None:
@@ -313,11 +314,8 @@ class CellPass(Pass):
         self.n_batches = self._plan.steps(0, 1)
         self.calls_user_code = selection.catalog is None or any(stage.calls_user_code for stage in stages)
 
-    def identity(self) -> Call:
-        return self._identity
-
     @functools.cached_property
-    def _identity(self) -> Call:
+    def identity(self) -> Call:
         [selection] = self.selections
         catalog, rows = selection.catalog, selection.rows_at(np.arange(min(len(selection), 1)))
         columns = dict(catalog.columns if catalog else {})
@@ -337,11 +335,10 @@ class CellPass(Pass):
     def batches(
         self, stages: Sequence[Stage], steps: range, n_threads: int | None
     ) -> Generator[Any, None, None]:
-        feed, spec = (
-            _StepsFeed(self.selections[0], self._plan, steps.stop),
-            EpochSpec(0, first_step=steps.start),
-        )
-        for batch in run_alone(feed, (*self._stages, *stages), spec, n_threads):
+        feed = _StepsFeed(self.selections[0], self._plan, steps.stop)
+        for batch in run_alone(
+            feed, (*self._stages, *stages), EpochSpec(0, first_step=steps.start), n_threads
+        ):
             yield batch.value
 
 

@@ -137,71 +137,79 @@ def find_above(rows: HostRows, order: Array, groups: Array, caps: Array, places:
 
 
 @inner_loop
-def _join(own: Array, more: float, origin: float, offsets: float, squares: float) -> None:
-    """Add the moments of `more` values to one feature's, by the formula of Chan, Golub and LeVeque.
+def _join(moments: Array, entry: int, more: float, origin: float, offsets: float, squares: float) -> None:
+    """Add the moments of `more` values to an entry's, by the formula of Chan, Golub and LeVeque.
 
-    It only ever adds squares, so nothing cancels.
+    It only ever adds squares, so nothing cancels. `moments` is flat: with a stride that is known to it, the
+    compiler uses vector instructions.
     """
-    count, earlier = own[COUNT], own[OFFSETS]
-    kept = own[ORIGIN] + origin * (count == 0)  # A branch could not be predicted.
+    at = 4 * entry
+    count, earlier = moments[at + COUNT], moments[at + OFFSETS]
+    kept = moments[at + ORIGIN] + origin * (count == 0)  # A branch could not be predicted.
     offsets += more * (origin - kept)
     gap = count * offsets - more * earlier
-    own[SQUARES] += squares + gap * gap / max(count * more * (count + more), 1.0)
-    own[COUNT], own[ORIGIN], own[OFFSETS] = count + more, kept, earlier + offsets
+    moments[at + SQUARES] += squares + gap * gap / max(count * more * (count + more), 1.0)
+    moments[at + COUNT], moments[at + ORIGIN], moments[at + OFFSETS] = count + more, kept, earlier + offsets
 
 
 @inner_loop
-def _add_to_tally(columns: Array, values: Array, tally: Array) -> bool:
-    """Add the values if all are small counts, and return whether they are."""
+def _add_to_tally(columns: Array, values: Array, shift: int, tally: Array) -> bool:
+    """Add the values at `columns + shift` if all are small counts, and return whether they are."""
     differs = False
     for k in range(values.size):
         differs |= np.float32(np.int32(np.int32(values[k]) & _LARGEST_TALLIED)) != values[k]
     for k in range(0 if differs else values.size):
-        tally[np.uint32(columns[k])] += _WORDS[np.uint32(np.int32(values[k]))]
+        tally[np.uint64(columns[k] + shift)] += _WORDS[np.uint32(np.int32(values[k]))]
     return not differs
 
 
-@inner_loop
-def _empty_tally(tally: Array, moments: Array) -> None:
-    for column in range(tally.size):
-        word, tally[column] = tally[column], 0
+@loop
+def empty_tally(tally: Array, moments: Array) -> None:
+    """Move the counts into the flat moments of the same entries."""
+    for entry in range(tally.size):
+        word, tally[entry] = tally[entry], 0
         count, total = word & _ROWS_IN_TALLY, word >> _COUNT_BITS & (1 << _SUM_BITS) - 1
         squares = word >> _SQUARES_AT & (1 << _SUM_BITS + _VALUE_BITS) - 1
         deviations = (count * squares - total * total) / max(count, 1)
-        _join(moments[column], float(count), 0.0, float(total), deviations)
+        _join(moments, entry, float(count), 0.0, float(total), deviations)
 
 
 @loop
 def add_moments(
-    rows: HostRows, order: Array, groups: Array, start: int, stop: int, tally: Array, moments: Array
+    rows: HostRows, order: Array, groups: Array, start: int, n_tallied: Array, tally: Array, moments: Array
 ) -> None:
-    """Add the rows `order` to `moments[group, column]`, in its flat entries from `start` to `stop`.
+    """Add the rows `order` to `moments`: the flat entries, from `start` on, of a table of groups by features.
 
-    `tally` has a zero for each column, or is empty if too few rows share a group for a tally to pay.
+    Small counts go to `tally` instead, unless that is empty. `n_tallied` counts each group's rows in it.
     """
-    for at, i in enumerate(order):
-        before = groups[i] * rows.width
-        if before >= stop or before + rows.width <= start:
+    size = moments.size // 4
+    for i in order:
+        shift = groups[i] * rows.width - start
+        if shift >= size or shift + rows.width <= 0:
             continue
-        row, own = part_of_row(rows, i, start - before, stop - before), moments[groups[i]]
+        row, is_tallied = part_of_row(rows, i, -shift, size - shift), False
         for first in range(0, row[1].size, _BLOCK):
             columns, values = _block(row, first)
-            if tally.size and _add_to_tally(columns, values, tally):
+            if tally.size and _add_to_tally(columns, values, shift, tally):
+                is_tallied = True
                 continue
             for k in range(values.size):
                 later = row[0][min(first + k + _AHEAD, row[1].size - 1)]
-                prefetch_line(np.int64(own.ctypes.data) + later * own.strides[0])
+                prefetch_line(np.int64(moments.ctypes.data) + 32 * (later + shift))
                 if values[k] != 0:
-                    _join(own[np.uint32(columns[k])], 1.0, np.float64(values[k]), 0.0, 0.0)
-        if (at + 1) % _ROWS_IN_TALLY == 0 or at + 1 == order.size or groups[order[at + 1]] != groups[i]:
-            _empty_tally(tally, own)
+                    _join(moments, np.uint32(columns[k] + shift), 1.0, np.float64(values[k]), 0.0, 0.0)
+        n_tallied[groups[i]] += is_tallied
+        if n_tallied[groups[i]] == _ROWS_IN_TALLY:
+            n_tallied[groups[i]], low, high = 0, max(shift, 0), shift + rows.width
+            empty_tally(tally[low:high], moments[4 * low : 4 * high])
 
 
 @loop
 def merge_moments(moments: Array, later: Array) -> None:
-    """Add the moments of later cells. Each row is a feature's."""
-    for k in range(len(moments)):
-        _join(moments[k], later[k, COUNT], later[k, ORIGIN], later[k, OFFSETS], later[k, SQUARES])
+    """Add the moments of later cells. Both are flat."""
+    for entry in range(moments.size // 4):
+        at = 4 * entry
+        _join(moments, entry, later[at + COUNT], later[at + ORIGIN], later[at + OFFSETS], later[at + SQUARES])
 
 
 @loop
@@ -220,7 +228,7 @@ def finish_moments(moments: Array, cells: Array, patterns: Array, n_measured: Ar
             for column in range(pattern.size if n_cells else 0):
                 n_measured[column] += n_cells * pattern[column]
         for column in range(n_measured.size):
-            at = 4 * column  # With a stride that is known to it, the compiler uses vector instructions.
+            at = 4 * column
             count, n = own[at + COUNT], n_measured[column]
             total = count * own[at + ORIGIN] + own[at + OFFSETS]
             # The zeros join as a second sample.

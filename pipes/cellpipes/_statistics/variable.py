@@ -158,22 +158,31 @@ def _dispersions(moments: Moments, flavor: str, *, is_batched: bool) -> Array:
 
 def _order_by_rank(by_batch: Array, n: int) -> Array:
     """Order by the median rank in the batches that have a feature in their top `n`, then by their number."""
-    ranks: Array = np.empty(by_batch.shape, np.int64)
-    np.put_along_axis(ranks, np.argsort(-by_batch, axis=1, kind="stable"), np.arange(ranks.shape[1])[None], 1)
-    is_top = (ranks < n) & (by_batch > 0)
-    votes, median = is_top.sum(axis=0), np.full(by_batch.shape[1], np.inf)
-    median[votes > 0] = np.nanmedian(np.where(is_top, ranks, np.nan)[:, votes > 0], axis=0)
-    # Ties keep stored order, as in scanpy. Only the features that no batch chose go by their score.
-    return np.lexsort((np.where(votes > 0, 0, -_mean_over_batches(by_batch)), -votes, median))
+    ranks = np.full(by_batch.shape, np.nan)
+    for own, scores in zip(ranks, by_batch, strict=True):
+        top = np.flatnonzero(_is_top(scores, scores > 0, n))
+        top = top[np.argsort(-scores[top], kind="stable")[:n]]
+        own[top] = np.arange(len(top))
+    votes = (~np.isnan(ranks)).sum(axis=0)
+    # Ties keep stored order, as in scanpy.
+    chosen, others = np.flatnonzero(votes), np.flatnonzero(votes == 0)
+    chosen = chosen[np.lexsort((-votes[chosen], np.nanmedian(ranks[:, chosen], axis=0)))]
+    if len(chosen) >= n:
+        return chosen
+    return np.append(chosen, others[np.argsort(-_mean_over_batches(by_batch)[others], kind="stable")])
 
 
 def _order_by_votes(by_batch: Array, moments: Moments, n: int) -> Array:
     """Order by the number of batches that have a feature in their top `n`, then by its mean score."""
     votes = np.zeros(by_batch.shape[1], np.int64)
     for own, n_nonzero in zip(by_batch, moments.n_nonzero, strict=True):
-        is_scored = ~np.isnan(own) & (n_nonzero > 0)
-        votes += is_scored & (own >= np.sort(own[is_scored])[-n:].min(initial=np.inf))
+        votes += _is_top(own, ~np.isnan(own) & (n_nonzero > 0), n)
     return np.lexsort((-_mean_over_batches(by_batch), -votes))
+
+
+def _is_top(scores: Array, is_scored: Array, n: int) -> Array:
+    """Return a mask of the `n` highest scores, and of those that tie with the last."""
+    return np.asarray(is_scored & (scores >= np.sort(scores[is_scored])[-n:].min(initial=np.inf)))
 
 
 def _mean_over_batches(by_batch: Array) -> Array:
