@@ -37,6 +37,7 @@ toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_title = project
+html_static_path = html_css_files = ["style.css"]
 html_copy_source = html_show_copyright = False
 copybutton_exclude = ".linenos, .gp, .go"  # Prompts and output are not copied.
 
@@ -45,11 +46,13 @@ def add_navigation(app: Sphinx, name: str, source: list[str]) -> None:
     """Make the sidebar from the front page's lists of links, since GitHub cannot show a toctree."""
     if name != root_doc:
         return
-    for section in re.split(r"\n##+ ", source[0])[1:]:
+    for section in re.split(r"\n(?=##)", source[0])[1:]:
+        level, title = section.splitlines()[0].split(maxsplit=1)
+        caption = title if level == "##" else f"How to {title.lower()}"
         links = re.findall(r"^- \[(.+?)\]\((.+?)\.(?:md|ipynb)\)", section, re.MULTILINE)
-        entries = "".join(f"{title} <{page}>\n" for title, page in links)
+        entries = "".join(f"{text} <{page}>\n" for text, page in links)
         if entries:
-            source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {section.splitlines()[0]}\n\n{entries}```\n"
+            source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{entries}```\n"
 
 
 def add_entrance(app: Sphinx, error: Exception | None) -> None:
