@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy.stats import entropy
 
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import EpochSegment, Plan
@@ -133,8 +134,40 @@ def test_a_window_is_made_of_runs():
         assert (np.diff(cells) > 1).sum() <= len(cells) / 32 + 2
 
 
+def test_windows_that_start_small_never_change_and_resume_on_other_ranks():
+    plan = Plan(60_000, Order("shuffle", 0, 32, 16_768, first_window=768), Batching(256))
+
+    def lengths(*arguments):
+        return [len(window.batches) for window in plan.epoch(*arguments).windows(0)]
+
+    assert lengths(0, 1) == [3, 12, 48, 57, 57, 58]
+    # Not in a later epoch, nor in one so short that it would mix notably less.
+    assert (lengths(1, 1), lengths(0, 2)) == ([58, 59, 59, 59], [59, 59])
+    whole = batches_of(plan)
+    for stop in (1, 3, 10, 70):
+        assert batches_of(plan, first_step=stop) == [whole[0][stop:]]
+        rest = batches_of(plan, 0, 3, (EpochSegment(1, stop),))
+        assert sorted(flat(whole, stop) + flat(rest)) == list(range(60_000))
+
+
+@pytest.mark.parametrize("n_samples", [10, 200])
+def test_an_epoch_whose_windows_start_small_mixes_well(n_samples):
+    rng = np.random.default_rng(0)
+    samples = np.sort(rng.choice(n_samples, 60_000, p=rng.dirichlet(np.full(n_samples, 3))))
+    ours, uniform = (
+        np.mean(
+            [
+                entropy(np.bincount(samples[rows]))
+                for rows in batches_of(Plan(60_000, order, Batching(256)))[0]
+            ]
+        )
+        for order in (Order("shuffle", 0, 32, 16_768, first_window=768), Order("shuffle"))
+    )
+    assert ours >= 0.98 * uniform
+
+
 GROUPS = Batching(3, groups=np.arange(14) % 2, group_names=("a", "b"))
-fb989eb8207b561dEN = {
+GOLDEN = {
     "uniform": (Order("shuffle", 7), Batching(4), ()),
     "blocks": (Order("shuffle", 7, 2, 8), Batching(4), ()),
     "groups": (Order("shuffle", 7, 2, 8), GROUPS, ()),
@@ -152,9 +185,9 @@ ORDERS_OF_VERSION_1 = {
 }
 
 
-@pytest.mark.parametrize("name", fb989eb8207b561dEN)
+@pytest.mark.parametrize("name", GOLDEN)
 def test_the_orders_that_checkpoints_rely_on_never_change(name):
-    order, batching, earlier = fb989eb8207b561dEN[name]
+    order, batching, earlier = GOLDEN[name]
     assert PLAN_VERSION == 1
     assert batches_of(Plan(14, order, batching), 1, 2, earlier) == ORDERS_OF_VERSION_1[name]
 

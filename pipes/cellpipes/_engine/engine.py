@@ -208,9 +208,11 @@ class _Prefetcher:
         self._is_exhausted = self._would_wait = False
 
     def fill(self, depth: int, *, wait: bool = True) -> None:
-        """Have `depth` jobs under way, or without `wait` as many as can start at once."""
+        """Have up to `depth` jobs under way. Wait for the feed only if there is none, and `wait` allows."""
         try:
-            while len(self._pending) < depth and not self._is_exhausted and (wait or not self._would_wait):
+            while len(self._pending) < depth and not self._is_exhausted:
+                if self._would_wait and (self._pending or not wait):
+                    return
                 job = next(self._jobs)
                 self._would_wait = job is None
                 if job is not None:
@@ -232,10 +234,12 @@ class _Prefetcher:
                     self._pending.extendleft((self._start([batch]), []) for batch in reversed(job))
                     continue
                 del future, job
-                self.fill(self._depth)
+                self.fill(self._depth, wait=False)
                 if use_room and self._is_exhausted and self._failure is None:
                     use_room(self._depth - len(self._pending))
                 yield ready.pop()
+                if not self._pending:
+                    self.fill(self._depth)
             if self._failure is not None:
                 raise self._failure
         finally:

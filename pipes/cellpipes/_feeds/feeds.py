@@ -34,7 +34,7 @@ from cellpipes._runtime.seeding import user_code
 from cellpipes._stages.readers import DatasetReader, ReadRequest
 from cellpipes._types import Rows
 
-_GROUPS = "row groups"
+_GROUPS, _FIRST_WINDOW = "row groups", "first window"
 
 
 class PlannedFeed(SelectionFeed):
@@ -89,6 +89,8 @@ class PlannedFeed(SelectionFeed):
     def settings(self) -> dict[str, int]:
         order = self.plan.order
         settings = {"seed": order.seed, "block": order.block, "window": order.window}
+        if order.first_window:
+            settings[_FIRST_WINDOW] = order.first_window
         if order.group_edges is not None:
             # Settings are whole numbers from 1, and these 48 bits survive any JSON reader.
             settings[_GROUPS] = int(digest(order.group_edges)[:12], 16) + 1
@@ -100,22 +102,21 @@ class PlannedFeed(SelectionFeed):
         return self.plan.order.automatic
 
     def with_settings(self, settings: dict[str, int]) -> Self:
-        own = self.settings()
-        changes: dict[str, Any] = {
-            key: settings[key]
-            for key in own
-            if key in self.automatic() and settings.get(key, own[key]) != own[key]
-        }
-        # Whether blocks follow row groups is ours to choose. Checkpoints from before a list of CSC files was
-        # streamed have none, and a cache takes over those of its source.
-        if "block" in settings and (_GROUPS in settings) != (_GROUPS in own):
-            edges = followed_groups(self.selection.profile_before_cache().of_rows(self.selection.rows))
-            changes["group_edges"] = edges if _GROUPS in settings else None
-        if _GROUPS in settings and (lanes := settings.get("lanes", MOST_LANES)) != self.plan.order.lanes:
-            changes["lanes"] = lanes
-        if not changes:
-            return self
-        return type(self)(self.selection, replace(self.plan, order=replace(self.plan.order, **changes)))
+        order = self.plan.order
+        replaced = order.automatic & settings.keys() & self.settings().keys()
+        changes: dict[str, Any] = {key: settings[key] for key in replaced}
+        # The rest is ours to choose. A state lacks what its order did without, as those of earlier releases
+        # did, and a cache takes over the states of its source.
+        if "block" in settings:
+            changes["first_window"] = settings.get(_FIRST_WINDOW, 0)
+            changes["lanes"] = settings.get("lanes", MOST_LANES)
+            if _GROUPS not in settings:
+                changes["group_edges"] = None
+            elif order.group_edges is None:
+                profile = self.selection.profile_before_cache().of_rows(self.selection.rows)
+                changes["group_edges"] = followed_groups(profile)
+        changed = type(self)(self.selection, replace(self.plan, order=replace(order, **changes)))
+        return self if changed.settings() == self.settings() else changed
 
     def schedule(self, spec: EpochSpec, executor: Executor, batches_per_job: int) -> Schedule:
         epoch = self.plan.epoch(spec.epoch, spec.world_size, spec.done_segments)
@@ -125,6 +126,7 @@ class PlannedFeed(SelectionFeed):
         longest = min(max(epoch.steps // (spec.worker_shard[1] * 2 * executor.depth), 1), batches_per_job)
         current = upcoming = next(windows, None)
         job: Job = []
+        last_size = 0
         try:
             while (current := upcoming) is not None:
                 steps, cache = current
@@ -133,7 +135,9 @@ class PlannedFeed(SelectionFeed):
                     # Jobs that are under way keep their window's buffers, so they must span only part of one.
                     length = min(max(len(steps) // (2 * (executor.depth + 1)), 1), longest)
                     cache.start(1.0)
-                    yield None
+                    if len(steps) > 2 * last_size:  # The last window was too short to hide this one's reads.
+                        yield None
+                    last_size = len(steps)
                 spent = cache.finish()
                 seconds = (("decode", spent),) if spent else ()
                 # Allocate the next window once the jobs of the one before this are done, and its buffers are

@@ -17,6 +17,7 @@ from cellpipes._compile.compile import compile_reader
 from cellpipes._engine.stage import Stage
 from cellpipes._imports import pd
 from cellpipes._io.local import release_files
+from cellpipes._io.urls import is_url
 from cellpipes._plan.profile import ReadProfile, side_by_side
 from cellpipes._plan.seeds import digest, position_dtype
 from cellpipes._stages.readers import CellReader, DatasetReader, Reader
@@ -54,6 +55,11 @@ class Selection:
     @property
     def catalog(self) -> Catalog | None:
         return self.source if isinstance(self.source, Catalog) else None
+
+    @property
+    def is_remote(self) -> bool:
+        pairings = self.catalog.pairings if self.catalog else ()
+        return any(is_url(path) for each in pairings for path in each.paths)
 
     @functools.cached_property
     def reader(self) -> Reader:

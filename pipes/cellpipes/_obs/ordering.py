@@ -26,6 +26,7 @@ from cellpipes._plan.profile import (
     Access,
     ReadProfile,
     choose_block,
+    choose_first_window,
     choose_lanes,
     choose_stored_window,
     choose_window,
@@ -78,6 +79,7 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
         by_row=np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None,
         group_edges=followed_groups(profile) if block > 1 else None,
         lanes=choose_lanes(profile),
+        first_window=choose_first_window(profile, block, window) if selection.is_remote and not given else 0,
     )
 
 
@@ -123,7 +125,7 @@ def order_for_cache(order: Order, profile: ReadProfile) -> Order:
     profile, given = profile.as_cached(), None if "window" in order.automatic else order.window
     block = choose_block(profile, given) if "block" in order.automatic else order.block
     window = choose_stored_window(profile) if order.kind == "stored" else choose_window(profile, block)
-    return replace(order, block=block, window=given or window, group_edges=None)
+    return replace(order, block=block, window=given or window, group_edges=None, first_window=0)
 
 
 def _drawn(seed: Seed) -> set[str]:

@@ -20,6 +20,10 @@ from cellpipes._plan.order import Order
 from cellpipes._plan.seeds import position_dtype, stream
 from cellpipes._types import Array
 
+# A small first window mixes badly, so it takes at most one in this many of a rank's steps. The next windows
+# grow by this factor. That costs the epoch at most about 1% of its entropy. Both are part of the order.
+_STEPS_PER_FIRST_STEP, _GROWTH = 64, 4
+
 
 class EpochSegment(NamedTuple):
     """Steps of an epoch that were taken on one number of ranks."""
@@ -81,9 +85,8 @@ class EpochPlan:
         self._in_turn = plan.order.rotation is not None
         self._cut: Cut = cut(sequence, plan.batching, world_size, interleaving, in_turn=self._in_turn)
         self.steps: int = self._cut.sizes.shape[1]
-        # Windows hold whole batches and are of equal length, as a short last one would mix badly.
-        n_windows = max(1, -(-self.steps // max(1, plan.order.window // plan.batching.size)))
-        self._edges = np.arange(n_windows + 1) * self.steps // n_windows
+        first_window = plan.order.first_window if epoch == segment_number == 0 else 0
+        self._edges = _window_edges(self.steps, plan.batching.size, plan.order.window, first_window)
 
     def windows(self, rank: int, first_step: int = 0) -> Iterator[Window]:
         """Yield the positions in this rank's batches from `first_step` on."""
@@ -130,6 +133,19 @@ class EpochPlan:
         places = np.argsort(groups[self._cut.sequence[slots]], kind="stable")
         slots[places] = mixed[np.argsort(groups[self._cut.sequence[mixed]], kind="stable")]
         return slots
+
+
+def _window_edges(steps: int, size: int, window: int, first_window: int) -> Array:
+    """Return the step at which each window starts, and then `steps`. Windows hold whole batches of `size`."""
+    longest, length = max(1, window // size), max(1, first_window // size)
+    small, start = [], 0
+    if first_window and steps >= _STEPS_PER_FIRST_STEP * length:
+        while length < min(longest, (steps - start) // 2):
+            small.append(start)
+            start, length = start + length, _GROWTH * length
+    # The others are of equal length, as a short last one would mix badly.
+    count = max(1, -(-(steps - start) // longest))
+    return np.append(np.array(small, np.int64), start + np.arange(count + 1) * (steps - start) // count)
 
 
 class _Sets(NamedTuple):

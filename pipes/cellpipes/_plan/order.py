@@ -41,6 +41,8 @@ class Order:
     group_edges: Array | None = field(default=None, repr=False)
     # The most of those groups that are read side by side.
     lanes: int = MOST_LANES
+    # Above 0, the first epoch may start with a window of this many cells, so that its first batch comes soon.
+    first_window: int = 0
 
     @property
     def mixes(self) -> bool:

@@ -48,6 +48,8 @@ _USUAL_WINDOW_BYTES = 256 << 20
 _LARGEST_WINDOW_BYTES = 512 << 20
 # Blocks in a window. A batch of 256 mixes well if each of its cells can come from another block.
 _FEWEST_BLOCKS, _MOST_BLOCKS = 256, 1024
+# Blocks in the first window of a remote file. Each takes up to five requests, and they mix 10 labels to 98%.
+_FIRST_BLOCKS = 24
 # Small data gets shorter blocks, so that it has at least this many to shuffle.
 _BLOCKS_IN_SMALL_DATA = 1024
 # With blocks of one row, a window mixes nothing, and only lets rows be read in sorted order.
@@ -242,6 +244,14 @@ def choose_window(profile: ReadProfile, block: int) -> int:
     if edges is None or cells <= room:
         return max(min(room, 2 * cells), block)
     return block * max(min(max(usual // block, MOST_LANES), _MOST_BLOCKS, room // block), 1)
+
+
+def choose_first_window(profile: ReadProfile, block: int, window: int) -> int:
+    """Return the cells in the first window of remote data, or 0 if a small one would not spare much."""
+    is_fetched = profile.access is Access.IN_CHUNKS and not profile.is_cached
+    # Where a window needs all of the chunks, each further window would fetch them again.
+    has_many_chunks = profile.n_rows > profile.chunk_rows * (window // block)
+    return _FIRST_BLOCKS * block if block > 1 and is_fetched and has_many_chunks else 0
 
 
 def choose_stored_window(profile: ReadProfile) -> int:
