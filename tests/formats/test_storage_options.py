@@ -177,6 +177,11 @@ def test_a_table_may_name_files_by_their_signed_urls(tmp_path, web):
         ("https://127.0.0.1/a?s={}", "0a1b2c3d4e5f6a7b8c9d0e1f"),
         ("https://127.0.0.1/a?{}==", "0a1b2c3d4e5f6a7b8c9d0e1f"),
         ("https://127.0.0.1/a#access_token={}", "sesame"),
+        ("https://127.0.0.1/a?e={}", "Xk3fQ9ab"),
+        ("https://127.0.0.1/a?n=1&t={}", "7f3a9c21"),
+        ("https://127.0.0.1/s/{}/download", "Xk3fQ9abT7mzLw2"),
+        ("https://127.0.0.1/s/{}", "x7k2m9qpl4r8tvb"),
+        ("https://127.0.0.1/exp=1~hmac={}/a.h5ad?n=1", "0a1b2c3d4e5f6a7b8c9d0e1f"),
         ("az://box/a?sv=2024&sig={}", "sesame"),
     ],
 )
@@ -193,12 +198,28 @@ def test_the_places_of_secrets_in_a_url(pattern, secret):
     "url",
     [
         "https://127.0.0.1:8080/R&D_key=plate01/a@b.h5ad?file=GSM1234567_filtered_matrix.h5&barcode=ACGTACGT",
+        "https://127.0.0.1/Plate1DonorAReplicate2/a?set=pbmc1000k&acc=GSE123456&format=ZipArchive",
+        f"https://127.0.0.1/lab/resolve/{'0a1b' * 10}/0a1b2c3d4e5f6a7b8c9d0e1f.h5ad",
+        "https://127.0.0.1/9f1c3a7e-52bd-4e08-a6f3-1d2c7b9e4a50/a.h5ad",
+        "s3://bucket/0a1b2c3d4e5f6a7b8c9d0e1f/a.h5ad",
         "abfs://box@account/a.h5ad",
         "hf://datasets/lab/atlas@main/a:b.h5ad",
     ],
 )
 def test_a_url_with_no_secret_is_its_own_name(url):
     assert Location(url).name == url
+
+
+def test_keys_in_paths_are_hidden_and_leave_the_order_of_a_glob_alone(tmp_path, web):
+    keys = [f"{letter}k3fQ9abT7mzLw2" for letter in "abcd"]
+    for number, key in enumerate(keys, 1):
+        (tmp_path / key).mkdir()
+        write_hdf5(tmp_path / key / "a.h5ad", VALUES * number)
+    cells = cellpipes.open(f"{web.url(tmp_path)}/*/a.h5ad", source="file")
+    assert_reads(cells, np.vstack([VALUES * number for number in range(1, 5)]))
+    with pytest.raises(KeyError, match=r"/\*\*\*\w+/a.h5ad") as caught:
+        cellpipes.open(web.url(tmp_path / keys[0] / "a.h5ad"), obs="absent")
+    assert "k3fQ9" not in repr([list(cells.categories["file"]), cells, caught.value])
 
 
 def test_no_secret_is_shown_by_a_description_of_a_format_or_a_url_made_a_path():

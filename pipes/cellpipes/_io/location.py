@@ -263,8 +263,8 @@ def _find(folder: Location, parts: Sequence[str]) -> list[Location]:
             if is_last:
                 found = list(compress(found, for_each_file(_exists, found, map(str, found))))
     # Sorted by name first, since "a1" and "a01" tie.
-    by_name = sorted(set(found), key=str)
-    return natsorted(by_name, lambda each: urls.plain_name(each.name, each.name).split("/"))
+    by_name = sorted(set(found), key=lambda each: each.address)
+    return natsorted(by_name, lambda each: urls.plain_name(each.address, each.address).split("/"))
 
 
 def _child(folder: Location, name: str) -> Location:

@@ -29,6 +29,12 @@ _SECRET_NAME = re.compile(
 )
 # A key under any other name. No word or accession has 20 letters and digits in a row.
 _RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20}")
+# Shorter keys are told by their spelling from names such as pbmc10k, GSE12345 and Plate1DonorA.
+_WORDS = re.compile(r"[a-z]*+\d*+(?:[A-Z](?:[a-z]{2,}+|[A-Z]*+)\d*+)*+[a-z]?")
+# In a query, and in a path, where links that share a file have keys of 15 characters or more.
+_SHORTEST_VALUE_KEY, _SHORTEST_PATH_KEY = 8, 15
+# A part of a path that is neither a file's name, with an extension, nor a git commit.
+_FOLDER = re.compile(r"(?<=[^/]/)(?![0-9a-f]{40}\b)[\w=~%+-]++(?!\.\w)")
 # In a message: a URL, perhaps with a slash lost to `pathlib`, or a query on its own.
 _IN_TEXT = re.compile(r"""[A-Za-z][A-Za-z0-9+.-]+:/[^\s'"]+|\?[^\s'"]+""")
 # The text of any other storage option is taken for a secret.
@@ -93,7 +99,13 @@ def _hide(url: str) -> str:
         elif is_http(url):  # Elsewhere, as in abfs://container@account, it is a name.
             url = f"{found['start']}{_digest(found['token'])}{rest}"
     path, query = re.split(r"(?=[?#]|\Z)", url, maxsplit=1)
+    if path.startswith(("http:/", "https:/")):  # No path in a bucket grants access.
+        path = _FOLDER.sub(_hide_folder, path)
     return path + _PARAMETER.sub(_hide_parameter, query)
+
+
+def _hide_folder(found: re.Match[str]) -> str:
+    return _digest(found[0]) if _has_key(found[0], _SHORTEST_PATH_KEY) else found[0]
 
 
 def _hide_parameter(found: re.Match[str]) -> str:
@@ -102,8 +114,14 @@ def _hide_parameter(found: re.Match[str]) -> str:
         return name + HIDDEN
     if _RANDOM.search(name):  # Base64 with no name, whose padding looks like the end of one.
         return _digest(found[0])
-    is_secret = _RANDOM.search(value) or (_SECRET_NAME.fullmatch(name) and len(value) >= _SHORTEST_SECRET)
-    return name + _digest(value) if is_secret else found[0]
+    is_named = _SECRET_NAME.fullmatch(name) and len(value) >= _SHORTEST_SECRET
+    return name + _digest(value) if is_named or _has_key(value, _SHORTEST_VALUE_KEY) else found[0]
+
+
+def _has_key(text: str, shortest: int) -> bool:
+    """Return whether some letters and digits in a row look random. A file's name must have many such."""
+    runs = [] if "." in text else re.findall(rf"[A-Za-z0-9]{{{shortest},}}", unquote(text))
+    return bool(_RANDOM.search(text)) or not all(map(_WORDS.fullmatch, runs))
 
 
 def _digest(secret: str) -> str:
