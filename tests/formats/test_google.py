@@ -106,6 +106,36 @@ def test_a_403_is_no_outage(tmp_path, google, short_pauses, kinds):
     assert not short_pauses
 
 
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ("is renamed", ImportError, "this version of gcsfs"),
+        ("returns the body alone", ImportError, "this version of gcsfs"),
+        ("drops the range", OSError, "other bytes of gs://atlas/a.h5ad"),
+        ("drops the generation", OSError, "has changed since it was opened"),
+    ],
+)
+def test_a_change_in_the_drivers_private_method_is_loud(
+    tmp_path, google, monkeypatch, change, error, message
+):
+    from gcsfs.core import GCSFileSystem
+
+    write_hdf5(tmp_path / "a.h5ad", VALUES, "dense", chunks=None)
+    cells, call = google.open("a.h5ad"), GCSFileSystem._call
+
+    async def changed_call(driver, method, url, headers, **_):
+        headers, body = await call(
+            driver, method, url, headers={} if change == "drops the range" else headers
+        )
+        if change == "drops the generation":
+            headers = {"content-range": headers["Content-Range"], "x-goog-generation": "another"}
+        return body if change == "returns the body alone" else (headers, body)
+
+    monkeypatch.setattr(GCSFileSystem, "_call", None if change == "is renamed" else changed_call)
+    with pytest.raises(error, match=message):
+        cells.fetch(np.array([3]))
+
+
 def write_samples(folder, n_files, layout):
     """Write files whose genes fill several of HDF5's heaps, and return them as anndata stacks them."""
     samples = []

@@ -3,11 +3,15 @@ import itertools
 import pickle
 import re
 import sys
+import time
+from contextlib import nullcontext
+from email.utils import formatdate
 
 import anndata as ad
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import zarr
 
 import cellpipes
 from tests.formats.files import (
@@ -92,6 +96,60 @@ def test_replaced_on_a_web_server(tmp_path, web, write):
     write(tmp_path / "x", VALUES * 2)
     with raises_changed("replaced"):
         cells.fetch(np.array([3]))
+
+
+def rewrite_values(path):
+    """Leave the metadata alone, as zarr does."""
+    array = zarr.open_array(path / "X/data", mode="r+")
+    array[:] = array[:] * 2
+
+
+@pytest.mark.parametrize("shards", [None, 3])
+def test_a_zarr_chunk_that_is_rewritten_between_reads(tmp_path, web, shards):
+    path = write_zarr(tmp_path / "x", VALUES, shards=shards)
+    cells = cellpipes.open(web.url(path))
+    assert_reads(cells, VALUES)
+    rewrite_values(path)
+    with raises_changed("X/data/c/.* was replaced"):
+        cells.fetch(np.arange(len(VALUES)))
+    assert_reads(cellpipes.open(web.url(path)), VALUES * 2)
+
+
+def test_a_dense_zarr_chunk_that_is_deleted_between_reads(tmp_path, web):
+    path = write_zarr(tmp_path / "x", VALUES, "dense")
+    cells = cellpipes.open(web.url(path))
+    assert_reads(cells, VALUES)
+    (path / "X/c/1/1").unlink()
+    with raises_changed("X/c/1/1.* was deleted"):
+        cells.fetch(np.arange(len(VALUES)))
+
+
+@pytest.mark.parametrize(
+    ("age", "cached_for", "is_rewritten"), [(30, 0, True), (0, 0, True), (600, 0, False), (30, 570, False)]
+)
+def test_a_zarr_chunk_that_is_rewritten_before_its_first_read(
+    tmp_path, web, monkeypatch, age, cached_for, is_rewritten
+):
+    path, now = write_zarr(tmp_path / "x", VALUES, "dense"), time.time()
+    cells = pickle.loads(pickle.dumps(cellpipes.open(web.url(path))))
+    monkeypatch.setattr(time, "time", lambda: now + 600)
+    headers = {"Last-Modified": formatdate(now + 600 - age, usegmt=True), "Age": cached_for}
+    chunk = (path / "X/c/1/1").read_bytes()
+    web.intercept = lambda request: (200, headers, chunk) if request.path.endswith("X/c/1/1") else None
+    with raises_changed("X/c/1/1.* was replaced") if is_rewritten else nullcontext():
+        assert_reads(cells, VALUES)
+
+
+@pytest.mark.slow
+def test_a_zarr_chunk_that_is_rewritten_in_a_bucket(tmp_path, s3):
+    path = write_zarr(tmp_path / "x", VALUES, shards=3)
+    url = s3.upload(path)
+    cells = cellpipes.open(url)
+    assert_reads(cells, VALUES)
+    rewrite_values(path)
+    s3.upload(path / "X/data/c", f"{url}/X/data/c")
+    with raises_changed("X/data/c/.* was replaced"):
+        cells.fetch(np.arange(len(VALUES)))
 
 
 def write_dense(path, values):

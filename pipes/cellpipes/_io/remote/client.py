@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import hashlib
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
@@ -19,7 +20,8 @@ from cellpipes._io.file import File, FileStream
 from cellpipes._io.remote import buckets, drivers, retries, web
 from cellpipes._io.remote.drivers import Driver, is_hub
 from cellpipes._io.remote.retries import RefusedError, with_retries
-from cellpipes._io.remote.web import Version, WebResource
+from cellpipes._io.remote.versions import RewriteWatch, Version
+from cellpipes._io.remote.web import WebResource
 from cellpipes._io.urls import StorageOptions
 from cellpipes._runtime.kept import Kept
 from cellpipes._runtime.threads import raise_if_closed, run_detached
@@ -83,6 +85,7 @@ class Client:
         # Kept here, and not for the process, so that opening a URL again finds where it leads now.
         self._redirects: dict[str, str] = {}
         self._has_worked = False
+        self._watch = RewriteWatch()
 
     def describe(self, url: str) -> Version | None:
         """Return the size and version of an object, or None if there is none, as for a folder."""
@@ -134,23 +137,32 @@ class Client:
         return entries
 
     def fetch(self, ranges: Sequence[ByteRange], version: Version | None = None) -> list[bytes | None]:
-        """Fetch ranges from one store, with None for a missing object. Answers must be of `version`."""
+        """Fetch ranges from one store, with None for a missing object.
+
+        Answers must be of `version`, or else of objects that have not changed since this client was made.
+        """
 
         async def request(url: str, start: int, stop: int | None, driver: Driver) -> bytes:
+            asked_at = time.time()
             if _is_web(url):
-                body = await web.fetch(await self._resource(driver, url), start, stop, version)
+                body, headers = await web.fetch(await self._resource(driver, url), start, stop, version)
             elif buckets.is_bucket(url):
-                body = await buckets.fetch(driver, url, web.spell_range(start, stop), version)
-            elif start == 0 and stop is None:
-                body = await _call(driver, "cat_file", url)
+                body, headers = await buckets.fetch(driver, url, start, stop, version)
             else:
-                body = await _call(driver, "cat_file", url, start=start, end=stop)
+                part = {} if start == 0 and stop is None else {"start": start, "end": stop}
+                body, headers = await _call(driver, "cat_file", url, **part), {}
+            if version is None:
+                self._watch.check(url, headers, asked_at)
             if stop is not None and len(body) != stop - start:  # A broken connection has raised by now.
                 raise RefusedError(f"{urls.shown(url)} is truncated: it ends before byte {stop:,}.")
             return body
 
         self._has_worked = True  # Only what has been found is fetched.
-        return self._run([(each.name, partial(request, *each)) for each in ranges]) if ranges else []
+        bodies = self._run([(each.name, partial(request, *each)) for each in ranges]) if ranges else []
+        for each, body in zip(ranges, bodies, strict=True):
+            if body is None:
+                self._watch.check_missing(each.name)
+        return bodies
 
     async def _resource(self, driver: Driver, url: str) -> WebResource:
         if is_hub(url):

@@ -13,12 +13,13 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
-from email.utils import mktime_tz, parsedate_tz
+from email.utils import formatdate
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from cellpipes._errors import FileChangedError
 from cellpipes._io import urls
+from cellpipes._io.remote.versions import seconds_between
 from cellpipes._io.urls import StorageOptions, hide_secrets
 
 if TYPE_CHECKING:
@@ -74,9 +75,9 @@ def _requested_pause(error: BaseException | None) -> float | None:
     text = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]*)?", text):
         return float(text)
-    if then := parsedate_tz(text):
-        now = parsedate_tz(headers.get("Date", ""))  # The server's clock, as ours may differ.
-        return max(0.0, mktime_tz(then) - (mktime_tz(now) if now else time.time()))
+    now = headers.get("Date") or formatdate()  # The server's clock, as ours may differ.
+    if (seconds := seconds_between(now, text)) is not None:
+        return max(0.0, seconds)
     if status != 429:
         return None
     # As the Hugging Face Hub tells when its window of five minutes ends.

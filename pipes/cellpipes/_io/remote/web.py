@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 from cellpipes._errors import changed
 from cellpipes._io import urls
 from cellpipes._io.remote.retries import RefusedError, TransientError, is_transient_status
+from cellpipes._io.remote.versions import Headers, Version, tag_in
 from cellpipes._runtime import kept
 
 if TYPE_CHECKING:
@@ -47,17 +48,6 @@ _UNUSED = {
 
 # By process and expired link.
 _renewals: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
-
-
-class Version(NamedTuple):
-    """What tells one version of a remote object from another."""
-
-    size: int
-    # Empty if the server sends nothing that would differ for another file of this size.
-    tag: str
-    serves_ranges: bool = True
-    # When it was written, if the server tells.
-    modified: str = ""
 
 
 class WebClient:
@@ -232,16 +222,18 @@ def _check_status(resource: WebResource, reply: "ClientResponse") -> None:
     raise PermissionError(status) if reply.status in (401, 403) else RefusedError(status)
 
 
-def _tag(reply: "ClientResponse") -> str:
-    return str(reply.headers.get("ETag") or reply.headers.get("Last-Modified") or "")
-
-
-def _part(reply: "ClientResponse") -> tuple[int, int, int]:
+def _part(headers: Headers) -> tuple[int, int, int]:
     """Return the start and stop of a partial answer, and the object's size."""
-    found = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+    found = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
     if not found:
         raise ConnectionError("a partial answer did not say which part it holds")
     return int(found[1]), int(found[2]) + 1, int(found[3])
+
+
+def is_range(body: bytes, headers: Headers, start: int, stop: int | None) -> bool:
+    """Return whether an answer holds just the bytes `start:stop`."""
+    first, last, size = _part(headers) if "content-range" in headers else (0, len(body), len(body))
+    return (first, last) == slice(start, stop).indices(size)[:2] and len(body) == last - first
 
 
 async def _whole(reply: "ClientResponse", url: str) -> bytes:
@@ -287,15 +279,15 @@ async def describe(resource: WebResource) -> Version | None:
     async with _get(resource, "0-0") as reply:
         if reply.content_type == "text/html" and reply.url.path.endswith("/"):
             return None
-        modified = reply.headers.get("Last-Modified", "")
+        tag, modified = tag_in(reply.headers), reply.headers.get("Last-Modified", "")
         if reply.status == 416:
-            return Version(0, _tag(reply))
+            return Version(0, tag)
         if reply.status == 206:
             await reply.read()
-            return Version(_part(reply)[2], _tag(reply), modified=modified)
+            return Version(_part(reply.headers)[2], tag, modified=modified)
         if (size := reply.content_length) is None:
             size = len(await _whole(reply, resource.name))
-        return Version(size, _tag(reply), serves_ranges=False, modified=modified)
+        return Version(size, tag, serves_ranges=False, modified=modified)
 
 
 def spell_range(start: int, stop: int | None) -> str:
@@ -305,14 +297,17 @@ def spell_range(start: int, stop: int | None) -> str:
     return str(start) if start < 0 else f"{start}-" if start else ""
 
 
-async def fetch(resource: WebResource, start: int, stop: int | None, version: Version | None) -> bytes:
-    """Return just the bytes `start:stop`, which must be of `version` if that is given.
+async def fetch(
+    resource: WebResource, start: int, stop: int | None, version: Version | None
+) -> tuple[bytes, Headers]:
+    """Return just the bytes `start:stop`, which must be of `version` if that is given, and their headers.
 
     A version with no tag leaves it to the caller to check them.
     """
     wanted = spell_range(start, stop)
     async with _get(resource, wanted) as reply:
-        if version and (reply.status == 416 or (_tag(reply) and _tag(reply) != version.tag)):
+        tag = tag_in(reply.headers)
+        if version and (reply.status == 416 or (tag and tag != version.tag)):
             raise changed(resource.name, "it was replaced")
         if reply.status == 416:
             raise RefusedError(f"{resource.name} is truncated: it has no bytes {wanted}.")
@@ -322,21 +317,17 @@ async def fetch(resource: WebResource, start: int, stop: int | None, version: Ve
                 if reply.content_length is None and reply.content_type != "text/html":
                     raise ConnectionError(f"the answer broke off after {len(body):,} bytes")
                 raise changed(resource.name, "it was replaced, or its link has expired")
-            _require_tag(resource, reply, version)
-            return body[start:stop]
-        first, last, size = _part(reply)
-        if version and size != version.size:
-            raise changed(resource.name, "it was replaced")
-        body = bytes(await reply.read())
-        if (first, last) != slice(start, stop).indices(size)[:2] or len(body) != last - first:
-            raise ConnectionError(f"asked for bytes {wanted} and got {len(body):,} from {first:,}")
-        _require_tag(resource, reply, version)
-        return body
-
-
-def _require_tag(resource: WebResource, reply: "ClientResponse", version: Version | None) -> None:
-    if not _tag(reply) and (version is None or version.tag):
-        raise RefusedError(
-            f"The server of {resource.name} sends neither ETag nor Last-Modified, so it would go unnoticed "
-            "if the data were replaced while it is read. Download it and open the copy."
-        )
+            body = body[start:stop]
+        else:
+            first, _, size = _part(reply.headers)
+            if version and size != version.size:
+                raise changed(resource.name, "it was replaced")
+            body = bytes(await reply.read())
+            if not is_range(body, reply.headers, start, stop):
+                raise ConnectionError(f"asked for bytes {wanted} and got {len(body):,} from {first:,}")
+        if not tag and (version is None or version.tag):
+            raise RefusedError(
+                f"The server of {resource.name} sends neither ETag nor Last-Modified, so it would go "
+                "unnoticed if the data were replaced while it is read. Download it and open the copy."
+            )
+        return body, reply.headers

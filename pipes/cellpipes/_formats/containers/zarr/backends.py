@@ -222,7 +222,7 @@ class _ChunkVersions:
 
 
 class RemoteBackend(ZarrBackend):
-    """Reads detect a rewritten array by its metadata: listing every chunk would be slow, or not allowed."""
+    """Reads detect a rewrite by the metadata and each answer. Listing all chunks is slow, or not allowed."""
 
     def __init__(self, location: Location, marker: File | None = None) -> None:
         self.name, self._location, self._marker = location.name, location, marker
