@@ -60,17 +60,15 @@ class File(ABC):
         """Read several ranges into one new buffer, and return a view of each."""
         ranges = np.empty((np.size(starts), 3), np.int64)
         ranges[:, 0], ranges[:, 2] = starts, lengths
-        self.check_inside(ranges[:, 0], ranges[:, 2])
-        ranges[:, 1] = ranges[:, 2].cumsum() - ranges[:, 2]
-        buffer = np.empty(ranges[:, 2].sum(), np.uint8)
-        self.read_into(ranges, buffer)
-        return [buffer[at : at + length] for _, at, length in ranges.tolist()]
-
-    def check_inside(self, starts: Numbers, lengths: Numbers) -> None:
+        starts, lengths = ranges[:, 0], ranges[:, 2]
         if np.any((starts < 0) | (lengths < 0) | (starts > self.size) | (lengths > self.size - starts)):
             raise ValueError(
                 f"{self.name} is truncated or corrupt: it lists data beyond its {self.size:,} bytes."
             )
+        ranges[:, 1] = lengths.cumsum() - lengths
+        buffer = np.empty(lengths.sum(), np.uint8)
+        self.read_into(ranges, buffer)
+        return [buffer[at : at + length] for _, at, length in ranges.tolist()]
 
 
 class FileStream(io.RawIOBase):

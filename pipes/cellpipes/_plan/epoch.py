@@ -63,12 +63,7 @@ class Plan:
         sequence = self.order.sequence(self.count, epoch)
         if self.batching.set_size:
             random = None if self.order.kind == "stored" else stream("sets", self.order.seed, epoch)
-            sets = SetEpoch(sequence, self.batching, self.order.window, random)
-            for segment in done_segments:
-                sets.share(segment.world_size)
-                sets.skip(segment.steps)
-            sets.share(world_size)
-            return sets
+            return SetEpoch(sequence, self.batching, self.order.window, random, done_segments, world_size)
         for number, segment in enumerate(done_segments):
             sequence = EpochPlan(self, sequence, epoch, number, segment.world_size).left_after(segment.steps)
         return EpochPlan(self, sequence, epoch, len(done_segments), world_size)
@@ -199,31 +194,28 @@ class SetEpoch:
     """An epoch's sets. Each step takes the next of them, and each rank an equal share of those."""
 
     def __init__(
-        self, sequence: Array, batching: Batching, window: int, random: np.random.RandomState | None
+        self,
+        sequence: Array,
+        batching: Batching,
+        window: int,
+        random: np.random.RandomState | None,
+        done_segments: tuple[EpochSegment, ...],
+        world_size: int,
     ) -> None:
         assert batching.groups is not None
         self._batching, self._window_steps = batching, max(1, window // batching.size)
         self._sequence, self._sizes = sort_by_group(sequence, batching.groups, len(batching.group_names))
         self._starts = np.cumsum(self._sizes) - self._sizes
-        self._sets = _cut_sets(self._sizes, batching)
+        sets = _cut_sets(self._sizes, batching)
         if random is not None:
-            self._sets = self._sets.take(random.permutation(len(self._sets.group)))
-        self._world_size, self.steps = 1, 0
-
-    def share(self, world_size: int) -> None:
-        """Plan the steps of this many ranks over the sets that are left."""
-        n_sets = len(self._sets.group)
-        if (lacking := -n_sets % world_size) and not self._batching.drop_last:
-            self._sets = _divide_fullest(self._sets, lacking)
-        self._world_size, self.steps = world_size, _count_set_steps(n_sets, self._batching, world_size)
-
-    def skip(self, steps: int) -> None:
-        """Drop the sets of every rank's first `steps` batches."""
-        self._sets = self._sets.take(slice(steps * self._sets_in_step, None))
-
-    @property
-    def _sets_in_step(self) -> int:
-        return self._batching.size // self._batching.set_size * self._world_size
+            sets = sets.take(random.permutation(len(sets.group)))
+        for ranks, done in (*done_segments, (world_size, 0)):
+            if (lacking := -len(sets.group) % ranks) and not batching.drop_last:
+                sets = _divide_fullest(sets, lacking)
+            self._sets_in_step = batching.size // batching.set_size * ranks
+            sets = sets.take(slice(done * self._sets_in_step, None))
+        self._sets, self._world_size = sets, world_size
+        self.steps = _count_set_steps(len(sets.group), batching, world_size)
 
     def windows(self, rank: int, first_step: int = 0) -> Iterator[Window]:
         """Yield the positions in this rank's batches from `first_step` on."""

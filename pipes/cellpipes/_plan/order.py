@@ -91,15 +91,8 @@ def _shuffle_blocks(count: int, block: int, window: int, random: np.random.Rando
     turn = np.argsort(golden_points(n_strata, random))
     blocks = shuffled[np.argsort(round_number * n_strata + turn[stratum])]
 
-    dtype = position_dtype(count)
-    sequence = ((blocks * block - shift).astype(dtype)[:, None] + np.arange(block, dtype=dtype)).ravel()
-    # The first and last blocks overhang. Closing the gaps in place halves the peak of memory.
-    kept = 0
-    for part in np.split(sequence, range(_DRAWS_AT_ONCE, len(sequence), _DRAWS_AT_ONCE)):
-        inside = part[(part >= 0) & (part < count)]
-        sequence[kept : kept + len(inside)] = inside
-        kept += len(inside)
-    return np.asarray(sequence[:kept])
+    edges = np.clip(np.arange(n_blocks + 1) * block - shift, 0, count)  # The first and last blocks overhang.
+    return _expand(edges[blocks], np.diff(edges)[blocks])
 
 
 def _draw(count: int, draws: int, cumulative_weights: Array | None, random: np.random.RandomState) -> Array:
@@ -168,6 +161,7 @@ def _count_within(lengths: Rows) -> Rows:
 
 
 def _expand(starts: Rows, lengths: Rows) -> Array:
+    """Return the positions in these runs, which together hold each position once."""
     count = int(lengths.sum())
     sequence, at = np.empty(count, position_dtype(count)), 0
     for first in range(0, len(starts), _BLOCKS_AT_ONCE):
