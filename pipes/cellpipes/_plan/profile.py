@@ -48,7 +48,7 @@ _USUAL_WINDOW_BYTES = 256 << 20
 _LARGEST_WINDOW_BYTES = 512 << 20
 # Blocks in a window. A batch of 256 mixes well if each of its cells can come from another block.
 _FEWEST_BLOCKS, _MOST_BLOCKS = 256, 1024
-# Blocks in the first window of a remote file. Each takes up to five requests, and they mix 10 labels to 98%.
+# Blocks in the first window of a remote file. Each takes up to five requests, and they mix 10 labels to 96%.
 _FIRST_BLOCKS = 24
 # Small data gets shorter blocks, so that it has at least this many to shuffle.
 _BLOCKS_IN_SMALL_DATA = 1024
