@@ -123,10 +123,10 @@ def test_a_change_in_the_drivers_private_method_is_loud(
     write_hdf5(tmp_path / "a.h5ad", VALUES, "dense", chunks=None)
     cells, call = google.open("a.h5ad"), GCSFileSystem._call
 
-    async def changed_call(driver, method, url, headers, **_):
-        headers, body = await call(
-            driver, method, url, headers={} if change == "drops the range" else headers
-        )
+    async def changed_call(driver, *arguments, **options):
+        if options.pop("ifGenerationMatch", None) is None:  # The driver's own call.
+            return await call(driver, *arguments, **options)
+        headers, body = await call(driver, *arguments, **({} if change == "drops the range" else options))
         if change == "drops the generation":
             headers = {"content-range": headers["Content-Range"], "x-goog-generation": "another"}
         return body if change == "returns the body alone" else (headers, body)

@@ -27,10 +27,10 @@ _SECRET_NAME = re.compile(
     r"(.*(sig|signature|token|key|secret|credential|auth|jwt|hmac|private_link)|code|hdnts|md5|sign)_*=",
     re.IGNORECASE,
 )
-# A key under any other name. No word or accession has 20 letters and digits in a row.
+# A key under any other name, even within a file's. No word has 20 letters and digits in a row.
 _RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20}")
 # Shorter keys are told by their spelling from names such as pbmc10k, GSE12345 and Plate1DonorA.
-_WORDS = re.compile(r"[a-z]*+\d*+(?:[A-Z](?:[a-z]{2,}+|[A-Z]*+)\d*+)*+[a-z]?")
+_WORDS = re.compile(r"[a-z]*+\d*+(?>(?:[A-Z][a-z]{2,}|[A-Z]+(?![a-z]{2}))\d*){0,5}[a-z]?")
 # In a query, and in a path, where links that share a file have keys of 15 characters or more.
 _SHORTEST_VALUE_KEY, _SHORTEST_PATH_KEY = 8, 15
 # A part of a path that is neither a file's name, with an extension, nor a git commit.
@@ -115,13 +115,13 @@ def _hide_parameter(found: re.Match[str]) -> str:
     if _RANDOM.search(name):  # Base64 with no name, whose padding looks like the end of one.
         return _digest(found[0])
     is_named = _SECRET_NAME.fullmatch(name) and len(value) >= _SHORTEST_SECRET
-    return name + _digest(value) if is_named or _has_key(value, _SHORTEST_VALUE_KEY) else found[0]
+    is_random = _RANDOM.search(value) or ("." not in value and _has_key(value, _SHORTEST_VALUE_KEY))
+    return name + _digest(value) if is_named or is_random else found[0]
 
 
 def _has_key(text: str, shortest: int) -> bool:
-    """Return whether some letters and digits in a row look random. A file's name must have many such."""
-    runs = [] if "." in text else re.findall(rf"[A-Za-z0-9]{{{shortest},}}", unquote(text))
-    return bool(_RANDOM.search(text)) or not all(map(_WORDS.fullmatch, runs))
+    """Return whether at least this many letters and digits in a row spell no name."""
+    return not all(map(_WORDS.fullmatch, re.findall(rf"[A-Za-z0-9]{{{shortest},}}", unquote(text))))
 
 
 def _digest(secret: str) -> str:

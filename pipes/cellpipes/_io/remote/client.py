@@ -288,13 +288,13 @@ class RemoteFile(File):
             return [whole[start:stop] for _, start, stop in requests]
         try:
             pieces = fetch_merged(self._client, requests, self._version)
-        except OSError as error:
-            if not isinstance(error, ConnectionError | PermissionError | FileChangedError) and not _is_web(
-                self.name
-            ):
+        except (ConnectionError, PermissionError, FileChangedError):
+            raise
+        except OSError:
+            if not _is_web(self._url):
                 self.check()  # A store refuses a range beyond the end of a file that has shrunk.
             raise
-        if not _is_web(self.name) and not buckets.is_bucket(self.name):  # Their answers prove the version.
+        if not _is_web(self._url) and not buckets.is_bucket(self._url):  # Their answers prove the version.
             self.check()
         return pieces
 
