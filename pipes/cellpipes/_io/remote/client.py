@@ -85,7 +85,7 @@ class Client:
         # Kept here, and not for the process, so that opening a URL again finds where it leads now.
         self._redirects: dict[str, str] = {}
         self._has_worked = False
-        self._watch = RewriteWatch()
+        self.watch = RewriteWatch()
 
     def describe(self, url: str) -> Version | None:
         """Return the size and version of an object, or None if there is none, as for a folder."""
@@ -152,17 +152,13 @@ class Client:
                 part = {} if start == 0 and stop is None else {"start": start, "end": stop}
                 body, headers = await _call(driver, "cat_file", url, **part), {}
             if version is None:
-                self._watch.check(url, headers, asked_at)
+                self.watch.check(url, headers, asked_at)
             if stop is not None and len(body) != stop - start:  # A broken connection has raised by now.
                 raise RefusedError(f"{urls.shown(url)} is truncated: it ends before byte {stop:,}.")
             return body
 
         self._has_worked = True  # Only what has been found is fetched.
-        bodies = self._run([(each.name, partial(request, *each)) for each in ranges]) if ranges else []
-        for each, body in zip(ranges, bodies, strict=True):
-            if body is None:
-                self._watch.check_missing(each.name)
-        return bodies
+        return self._run([(each.name, partial(request, *each)) for each in ranges]) if ranges else []
 
     async def _resource(self, driver: Driver, url: str) -> WebResource:
         if is_hub(url):

@@ -260,6 +260,8 @@ class RemoteBackend(ZarrBackend):
                 if request.name in self._surveyed:
                     raise changed(self.name, f"its chunk {request.name} is no longer found")
                 self._files.check_missing(request.name, self.exists)
+            if piece is None:
+                self._client.watch.check_missing((self._location / request.name).address)
         return pieces
 
     def _survey(self) -> dict[str, str | None] | None:
