@@ -7,6 +7,7 @@ from scipy.stats import entropy
 from cellpipes._plan.batching import Batching
 from cellpipes._plan.epoch import EpochSegment, Plan
 from cellpipes._plan.order import PLAN_VERSION, Order
+from cellpipes._plan.profile import ReadProfile, choose_block, choose_remote_windows
 from cellpipes._plan.seeds import digest, stream
 
 
@@ -150,20 +151,30 @@ def test_windows_that_start_small_never_change_and_resume_on_other_ranks():
         assert sorted(flat(whole, stop) + flat(rest)) == list(range(60_000))
 
 
-@pytest.mark.parametrize("n_samples", [10, 200])
-def test_an_epoch_whose_windows_start_small_mixes_well(n_samples):
+def least_entropy(count, order, world_size=1):
+    """Return the least of any rank, for 200 sorted samples, as a share of a uniform shuffle's."""
     rng = np.random.default_rng(0)
-    samples = np.sort(rng.choice(n_samples, 60_000, p=rng.dirichlet(np.full(n_samples, 3))))
-    ours, uniform = (
-        np.mean(
-            [
-                entropy(np.bincount(samples[rows]))
-                for rows in batches_of(Plan(60_000, order, Batching(256)))[0]
-            ]
-        )
-        for order in (Order("shuffle", 0, 32, 16_768, first_window=768), Order("shuffle"))
-    )
-    assert ours >= 0.98 * uniform
+    samples = np.sort(rng.choice(200, count, p=rng.dirichlet(np.full(200, 3))))
+
+    def of_ranks(order, world_size):
+        ranks = batches_of(Plan(count, order, Batching(256, drop_last=True)), 0, world_size)
+        return [np.mean([entropy(np.bincount(samples[rows])) for rows in batches]) for batches in ranks]
+
+    return min(of_ranks(order, world_size)) / of_ranks(Order("shuffle"), 1)[0]
+
+
+@pytest.mark.parametrize(("count", "row_bytes"), [(60_000, 16_000), (120_000, 16_000), (50_000, 72_000)])
+def test_a_remote_epoch_that_starts_small_mixes_well(count, row_bytes):
+    profile = ReadProfile(count, row_bytes, 2**19 / row_bytes)
+    block = choose_block(profile)
+    window, first = choose_remote_windows(profile, block)
+    assert 0 < first <= window / 16
+    assert least_entropy(count, Order("shuffle", 0, block, window, first_window=first)) >= 0.98
+
+
+@pytest.mark.parametrize(("world_size", "block"), [(8, 16), (16, 8)])
+def test_400_blocks_for_each_rank_mix_well_as_the_manual_says(world_size, block):
+    assert least_entropy(60_000, Order("shuffle", 0, block, 1024 * block), world_size) >= 0.98
 
 
 GROUPS = Batching(3, groups=np.arange(14) % 2, group_names=("a", "b"))

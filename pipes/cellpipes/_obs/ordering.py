@@ -26,8 +26,8 @@ from cellpipes._plan.profile import (
     Access,
     ReadProfile,
     choose_block,
-    choose_first_window,
     choose_lanes,
+    choose_remote_windows,
     choose_stored_window,
     choose_window,
     followed_groups,
@@ -63,7 +63,9 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
     block = choose_block(profile, given) if block == "auto" else positive(block, "block")
     if given is not None and given < block:
         raise ValueError(f"window={given} cannot hold a block of {block}. It should hold hundreds.")
-    window = given or choose_window(profile, block)
+    window, first_window = given or choose_window(profile, block), 0
+    if given is None and selection.is_remote:
+        window, first_window = choose_remote_windows(profile, block)
     size = min(window, profile.n_rows) * profile.row_bytes
     if len(automatic) < 2 and profile.chunk_rows and size > _MOST_WINDOW_BYTES:
         raise ValueError(
@@ -79,7 +81,7 @@ def shuffle_order(selection: Selection, seed: Seed, block: int | str, window: in
         by_row=np.argsort(rows, kind="stable") if rows is not None and (np.diff(rows) < 0).any() else None,
         group_edges=followed_groups(profile) if block > 1 else None,
         lanes=choose_lanes(profile),
-        first_window=choose_first_window(profile, block, window) if selection.is_remote and not given else 0,
+        first_window=first_window,
     )
 
 

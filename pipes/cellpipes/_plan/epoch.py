@@ -21,7 +21,7 @@ from cellpipes._plan.seeds import position_dtype, stream
 from cellpipes._types import Array
 
 # A small first window mixes badly, so it takes at most one in this many of a rank's steps. The next windows
-# grow by this factor. That costs the epoch at most about 1% of its entropy. Both are part of the order.
+# grow by this factor. That costs the epoch up to 1.5% of its entropy. Both are part of the order.
 _STEPS_PER_FIRST_STEP, _GROWTH = 64, 4
 
 

@@ -50,6 +50,8 @@ _LARGEST_WINDOW_BYTES = 512 << 20
 _FEWEST_BLOCKS, _MOST_BLOCKS = 256, 1024
 # Blocks in the first window of a remote file. Each takes up to five requests, and they mix 10 labels to 96%.
 _FIRST_BLOCKS = 24
+# Its full windows make up for that one. With this many blocks, the epoch still mixes 200 labels to 98%.
+_FEWEST_LATER_BLOCKS = 384
 # Small data gets shorter blocks, so that it has at least this many to shuffle.
 _BLOCKS_IN_SMALL_DATA = 1024
 # With blocks of one row, a window mixes nothing, and only lets rows be read in sorted order.
@@ -246,12 +248,14 @@ def choose_window(profile: ReadProfile, block: int) -> int:
     return block * max(min(max(usual // block, MOST_LANES), _MOST_BLOCKS, room // block), 1)
 
 
-def choose_first_window(profile: ReadProfile, block: int, window: int) -> int:
-    """Return the cells in the first window of remote data, or 0 if a small one would not spare much."""
-    is_fetched = profile.access is Access.IN_CHUNKS and not profile.is_cached
+def choose_remote_windows(profile: ReadProfile, block: int) -> tuple[int, int]:
+    """Return the cells in a window of remote data, and in a small first one, or 0 if that spares little."""
+    window = choose_window(profile, block)
+    is_fetched = block > 1 and profile.access is Access.IN_CHUNKS and not profile.is_cached
     # Where a window needs all of the chunks, each further window would fetch them again.
-    has_many_chunks = profile.n_rows > profile.chunk_rows * (window // block)
-    return _FIRST_BLOCKS * block if block > 1 and is_fetched and has_many_chunks else 0
+    if not is_fetched or profile.n_rows <= profile.chunk_rows * (window // block):
+        return window, 0
+    return max(window, _FEWEST_LATER_BLOCKS * block), _FIRST_BLOCKS * block
 
 
 def choose_stored_window(profile: ReadProfile) -> int:
