@@ -197,7 +197,6 @@ def test_new_labels_of_one_part_of_a_split_are_refused():
     [
         lambda cells, labels: cells.assign(y=labels.tolist()),
         lambda cells, labels: cells.assign(drug=labels.to_numpy()),
-        lambda cells, labels: cells.assign(y=labels.iloc[0]),
         lambda cells, labels: cells.assign(y=labels.astype("category")),
         lambda cells, labels: cells.join(labels.rename("y")),
     ],
@@ -217,10 +216,18 @@ def test_subsets_that_agree_on_their_codes_may_be_labelled_again():
         assert codes(train.assign(y=[c, b, a]), "y") == [2, 1, 0]
         assert codes(test.assign(y=[b, a]), "y") == [1, 0]
         assert codes(test.assign(y=pd.Categorical([c, b], [a, b, c])), "y") == [2, 1]
+
+
+@pytest.mark.parametrize(("name", "first_code"), [("y", 0), ("drug", 3)])
+def test_one_label_for_each_subset_tells_them_apart(name, first_code):
+    cells = opened(obs="drug")
     first, second = cells.split(0.5)
-    first.assign(drug="one")
-    with pytest.raises(ValueError, match="in another subset"):
-        second.assign(drug="other")
+    for _ in range(2):  # As when a notebook's cell runs again.
+        parts = first.assign(**{name: "train"}), second.assign(**{name: "test"})
+        assert codes(parts[0], name) == [first_code] * len(first)
+        assert codes(parts[1], name) == [first_code + 1] * len(second)
+        both = cellpipes.concat(parts)
+        assert list(both.labels(name, codes(both, name))) == ["train"] * len(first) + ["test"] * len(second)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,8 @@ def assign(selection: Selection, name: str, given: Any) -> Selection:
         has_other_cells = widest is not own and not widest.index.isin(selection.barcodes()).all()
         if not has_other_cells:
             require_known_labels(selection, name, own.cat.categories)
+    if are_new and is_one:
+        known = _labels_of_other_subsets(selection, name, known)
     column = _encode_labels(selection, name, known, own, widest) if are_labels else encode_column(own, name)
     if are_new:
         _require_codes_of_other_subsets(selection, name, column.categories)
@@ -71,6 +73,16 @@ def _needs_numbering(known: pd.Index | None, labels: pd.Index) -> bool:
     """Return whether another subset could give these labels other codes."""
     # Intervals, as `pandas.qcut` makes them of a subset's values, are numbered by their bounds.
     return not isinstance(labels, pd.IntervalIndex) and len(_new_labels(known, labels)) > 0
+
+
+def _labels_of_other_subsets(selection: Selection, name: str, known: pd.Index | None) -> pd.Index | None:
+    """Return the labels that one new label follows. Such a label tells subsets apart, as for `concat`."""
+    if selection.catalog is None or selection.rows is None:
+        return known
+    earlier, subsets = selection.catalog.codings.of_subsets.get(name, (known, set()))
+    if not subsets - {digest(selection.rows)}:
+        return known
+    return earlier if known is None or (len(known) < len(earlier) and codes_agree(known, earlier)) else known
 
 
 def _require_codes_of_other_subsets(selection: Selection, name: str, labels: pd.Index) -> None:
