@@ -82,7 +82,8 @@ def test_dataloader2_with_more_workers_than_batches(small):
 @pytest.mark.slow
 def test_dataloader2_does_not_copy_the_data(wide, service):
     pipe = cellpipes.open(wide).batch(1).header(2)
-    order(pipe)
+    with DataLoader2(pipe, reading_service=service) as loader:
+        order(loader)  # The first one imports modules and fills Python's own caches.
     tracemalloc.start()
     try:
         with DataLoader2(pipe, reading_service=service) as loader:
