@@ -1,15 +1,19 @@
 """Giving the entries of rows other columns, and summing those that meet."""
 
 import numpy as np
+from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from cellpipes._kernels.jit import inner_loop, loop
-from cellpipes._kernels.streaming import prefetch
+from cellpipes._kernels.streaming import Definition, prefetch
 from cellpipes._types import Array, Rows
 
 BAD_COLUMN, TOO_LARGE = -1, -2
 # A row that spreads is written two entries at a time, so its table and its output need this many spare ones.
 SPARE = 2
+# Few words of a row's marks have more bits set. A fixed count of steps spares a mispredicted branch for each.
+_BITS_AT_ONCE = 8
 
 
 @loop
@@ -78,6 +82,31 @@ def _sum_runs(slots: Array, values: Array, column_of: Array) -> int:
     return np.int64(to)  # type: ignore[return-value]
 
 
+@intrinsic
+def _count_bits(typing_context: object, word: types.Integer) -> Definition:
+    return word(word), lambda context, builder, signature, taken: builder.ctpop(*taken)
+
+
+@inner_loop
+def _list_marked(marks: Array, out: Array) -> int:
+    """Write the places of the set bits in order, and clear them."""
+    to, one = np.uint64(0), np.uint64(1)
+    for word in range(len(marks)):
+        left, first = marks[word], np.uint64(word * 64)
+        marks[word], end = 0, to + _count_bits(left)
+        if to + np.uint64(_BITS_AT_ONCE) <= np.uint64(len(out)):
+            for _ in range(_BITS_AT_ONCE):  # The next word overwrites what is too much.
+                out[to] = first + trailing_zeros(left)
+                to += one
+                left &= left - one
+        while left:
+            out[to] = first + trailing_zeros(left)
+            to += one
+            left &= left - one
+        to = end
+    return np.int64(to)  # type: ignore[return-value]
+
+
 @inner_loop
 def _sum(slots: Array, values: Array, column_of: Array, marks: Array, sums: Array) -> int:
     """Replace a row's entries by the sum for each slot, in order. `marks` and `sums` are left zero again."""
@@ -90,17 +119,12 @@ def _sum(slots: Array, values: Array, column_of: Array, marks: Array, sums: Arra
         slot = np.uint64(slots[i])
         sums[slot] += values[i]
         marks[slot >> np.uint64(6)] |= np.uint64(1) << (slot & np.uint64(63))
-    to = np.uint64(0)
-    for word in range(len(marks)):
-        left = marks[word]
-        marks[word] = 0
-        while left:
-            slot = np.uint64(word * 64) + trailing_zeros(left)
-            slots[to], values[to] = column_of[slot], sums[slot]
-            sums[slot] = 0
-            to += np.uint64(1)
-            left &= left - np.uint64(1)
-    return np.int64(to)  # type: ignore[return-value]
+    size = _list_marked(marks, slots)
+    for i in range(size):
+        slot = np.uint64(slots[i])
+        slots[i], values[i] = column_of[slot], sums[slot]
+        sums[slot] = 0
+    return size
 
 
 @inner_loop
