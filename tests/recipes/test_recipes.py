@@ -92,8 +92,9 @@ REFUSED = {
 def test_every_stage_is_saved_or_refused():
     returns = {name: getattr(each, "__annotations__", {}) for name, each in vars(cellpipes.Batches).items()}
     stages = {name for name, own in returns.items() if own.get("return", "").startswith("Batches")}
+    stages = {name for name in stages if not name.startswith("_")}
     # Partners are cells and not stages. They have their own tests below.
-    known = {*SAVED, *CHANGE_NO_VALUE, *REFUSED, "pair", "neighbors", "apply", "_then"} - {"filter"}
+    known = {*SAVED, *CHANGE_NO_VALUE, *REFUSED, "pair", "neighbors", "apply"} - {"filter"}
     assert stages == known
 
 
@@ -184,6 +185,25 @@ def test_lacking_features_are_refused_with_their_share_or_filled():
         [batch] = fewer.apply(recipe, missing="zero")
     values = data.to_df() * (np.arange(50) >= 5)
     np.testing.assert_allclose(batch["X"], values.div(values.sum(axis=1), axis=0)[GENES] * 1e4, rtol=1e-6)
+
+
+def test_unmeasured_features_are_refused_unless_the_recipes_cells_had_the_same_gaps():
+    data = counts(30, n_genes=50)
+    whole, fewer = data[:10].copy(), data[10:, :4:-1].copy()
+    both = cellpipes.open([whole, fewer], join="outer")
+    first, second = both.subset(np.arange(10)), both.subset(np.arange(10, 30))
+    recipe = saved(first.batch(64).select("X", GENES).densify())
+    for cells in (both, second):
+        with pytest.raises(KeyError, match=r"lacks 1 of the 4 .*g2.* did not measure .*missing="):
+            cells.batch(64).apply(recipe)
+    with pytest.warns(UserWarning, match="lacks 1 of the 4"):
+        [filled] = second.batch(64).apply(recipe, missing="zero")
+    np.testing.assert_array_equal(filled["X"], data[10:].to_df()[GENES] * [1, 0, 1, 1])
+    [batch] = first.batch(64).apply(recipe)
+    np.testing.assert_array_equal(batch["X"], whole.to_df()[GENES])
+    reordered = cellpipes.open([fewer, whole], join="outer").subset(np.arange(20))
+    [batch] = reordered.batch(64).apply(saved(both.batch(64).select("X", GENES).cache().densify()))
+    np.testing.assert_array_equal(batch["X"], filled["X"])
 
 
 def test_features_that_no_stage_uses_may_be_absent():

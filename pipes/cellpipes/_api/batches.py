@@ -708,7 +708,7 @@ class Batches(ChainingNode, Generic[BatchT]):
         recipe
             What `recipe` returned, perhaps by way of a JSON file.
         missing
-            Whether features that the recipe uses and these cells lack raise, or are filled with zeros.
+            Whether features that the recipe uses raise or are zeros, if cells lack or did not measure them.
         unknown
             Whether a label that the recipe lacks raises, or gets the code -1.
 

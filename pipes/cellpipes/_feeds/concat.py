@@ -113,7 +113,8 @@ def _require_named_modalities(parts: Sequence[_Part]) -> None:
             if (keys := list(other.catalog.matrices)) and plain.catalog.matrices.keys().isdisjoint(keys):
                 raise ValueError(
                     f"{plain.name} has the matrix 'X', but {other.name} has {listing(keys)}. Say which one "
-                    f"X is by opening it with matrices={{{keys[0]!r}: 'X'}}."
+                    f"X is: open the first with matrices={{{keys[0]!r}: 'X'}}, or the second with "
+                    f"matrices={{'X': {keys[0]!r}}}."
                 )
 
 

@@ -14,9 +14,10 @@ import numpy as np
 from cellpipes._errors import check_choice, listing, warn
 from cellpipes._imports import pd
 from cellpipes._narrow.needs import Node, trace
+from cellpipes._partners.reading import owners
 from cellpipes._recipes.format import Recipe, malformed, plain_names, read_recipe
 from cellpipes._recipes.labels import note_applied, with_codes
-from cellpipes._recipes.save import cells_feed
+from cellpipes._recipes.save import cells_feed, unmeasured_in
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import Columns
 from cellpipes._statistics.components import Components
@@ -56,9 +57,12 @@ def apply_recipe(
         except (KeyError, TypeError, ValueError) as error:
             error.add_note(f"In stage {number} of the recipe, {name}.")
             raise
+    cells_of = {prefix: cells for cells, prefix in owners(feed.selection)}
     for key, uses in trace(matches, flatten(made)[1][n_earlier:]).items():
+        matrix = schema.matrices[key]
+        gaps = unmeasured_in(cells_of[matrix.origin.prefix], key, matrix)
         try:
-            matches[key].check(uses, missing)
+            matches[key].check(uses, missing, gaps, recipe.unmeasured.get(key, gaps[:0]))
         except KeyError as error:
             if key not in _transformed(recipe) and len(matches) > 1:
                 error.add_note(f"If the model does not use {key!r}, leave it out with open(matrices=[...]).")
@@ -106,25 +110,37 @@ class _Match:
                 )
             wanted = self._own
         self.wanted, self.is_same = wanted, wanted.equals(self._own)
-        if not self.is_same:
+        if self.is_same:
+            self.sources = np.arange(len(wanted))
+        else:
             self.sources = _numbered(self._own).get_indexer(_numbered(wanted)).astype(np.int64)
 
-    def check(self, uses: Node, missing: str) -> None:
-        """Refuse what the stages would miss or confuse. A feature that they never look at may be absent."""
-        if self.is_same:
+    def check(self, uses: Node, missing: str, gaps: Array, recipes_gaps: Array) -> None:
+        """Refuse what the stages would miss or confuse. A feature that they never look at may be absent.
+
+        The gaps are columns that some cells did not measure. A model has met those of the recipe.
+        """
+        if self.is_same and not len(gaps):
             return
         kept, used = (self._as_mask(uses.needed(for_sums=for_sums)) for for_sums in (False, True))
-        self._require_distinct(kept, used)
-        if not (is_lacking := used & (self.sources < 0)).any():
+        if not self.is_same:
+            self._require_distinct(kept, used)
+        is_new_gap = used & np.isin(self.sources, gaps) & ~np.isin(np.arange(len(used)), recipes_gaps)
+        if not (is_lacking := is_new_gap | (used & (self.sources < 0))).any():
             return
         n_lacking, n_used, n_kept = (int(mask.sum()) for mask in (is_lacking, used, is_lacking & kept))
         lack = (
             f"{self._key!r} lacks {n_lacking:,} of the {n_used:,} features that the recipe uses "
             f"({n_lacking / n_used:.1%}), such as {listing(self.wanted[is_lacking], 3)}."
         )
-        if 2 * n_lacking > n_used:  # A few peaks of another sample may be equal by chance.
+        if is_new_gap.any():
+            lack += (
+                f" It lists {is_new_gap.sum():,} of them, but some cells did not measure those, as after an "
+                "outer join, or with peaks= and no fragments=True."
+            )
+        elif 2 * n_lacking > n_used:  # A few peaks of another sample may be equal by chance.
             lack += f" Its own are named like {listing(self._own, 3)}; {_OTHER_NAMES}."
-        if n_lacking == n_used:
+        if n_lacking == n_used and not is_new_gap.any():
             raise KeyError(lack)
         if kept.sum() < n_used:
             lack += (

@@ -34,10 +34,15 @@ class Recipe(NamedTuple):
     numeric_columns: list[str]
     # Each stage's name and arguments.
     stages: list[tuple[str, dict[str, Any]]]
+    # The columns that some of the cells did not measure, for each matrix that has any. Left out if empty.
+    unmeasured: dict[str, Array]
 
     def as_json(self) -> dict[str, Any]:
         stages = [{"stage": name, **arguments} for name, arguments in self.stages]
-        return dict(_plain({"format_version": FORMAT_VERSION, **self._asdict(), "stages": stages}))
+        parts = {"format_version": FORMAT_VERSION, **self._asdict(), "stages": stages}
+        if not self.unmeasured:
+            del parts["unmeasured"]
+        return dict(_plain(parts))
 
 
 def plain_names(names: pd.Index) -> pd.Index:
@@ -150,6 +155,7 @@ _PARTS: dict[str, Read] = {
     "labels": _dict_of(_labels),
     "numeric_columns": _list_of(_TEXT),
     "stages": _list_of(_of_type(dict)),
+    "unmeasured": _dict_of(_INTEGERS),
 }
 
 
@@ -169,7 +175,7 @@ def read_recipe(stored: object) -> Recipe:
             f"The recipe is from a newer cellpipes: it has format_version {version}, and this release reads "
             f"up to {FORMAT_VERSION}. Upgrade cellpipes."
         )
-    parts = _read_entries(stored, _PARTS, "it")
+    parts = _read_entries({"unmeasured": {}, **stored}, _PARTS, "it")
     if parts.pop("format_version") < 1:
         raise malformed(f"there is no format_version {version}")
     parts["stages"] = [_read_stage(each, number) for number, each in enumerate(parts["stages"], 1)]

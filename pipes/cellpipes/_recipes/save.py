@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from cellpipes._engine.stage import Stage
 from cellpipes._feeds.feeds import PlannedFeed, SamplerFeed
+from cellpipes._feeds.selection import Selection
 from cellpipes._imports import pd
 from cellpipes._partners.reading import batch_categories, owners
 from cellpipes._recipes.format import Recipe
 from cellpipes._stages.device import MoveStage, PinStage
-from cellpipes._stages.schema import DescribedStage
+from cellpipes._stages.schema import DescribedStage, MatrixSchema
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import feed_of, flatten
+from cellpipes._types import Array
 
 _AFTERWARDS = "Take the recipe from the pipe before that stage, and add the stage again after .apply()."
 # Why each of the other stages cannot be saved.
@@ -27,13 +31,24 @@ def recipe_of(pipe: IterDataPipe[Any]) -> dict[str, Any]:
     selection = cells_feed(pipe, "recipe").selection
     stages = [_saved(stage) for stage in flatten(pipe)[1] if not _only_moves(stage)]
     features: dict[str, pd.Index | int] = {}
-    numeric = []
+    numeric, unmeasured = [], {}
     for cells, prefix in owners(selection):
         for key, matrix in cells.with_all_features().schema.matrices.items():
             names = matrix.var().index
             features[prefix + key] = len(names) if _are_positions(names) else names
+            if len(columns := unmeasured_in(cells, key, matrix)):
+                unmeasured[prefix + key] = columns
         numeric += [prefix + key for key in cells.columns if key not in cells.categories]
-    return Recipe(features, batch_categories(selection), numeric, stages).as_json()
+    return Recipe(features, batch_categories(selection), numeric, stages, unmeasured).as_json()
+
+
+def unmeasured_in(cells: Selection, key: str, matrix: MatrixSchema) -> Array:
+    """Return the columns that some of these cells did not measure, although they have the matrix."""
+    if not matrix.has_gaps():
+        return np.zeros(0, np.int64)
+    in_use = np.unique(matrix.pattern_runs(key).at(cells.rows_at(np.arange(len(cells)))))
+    patterns = matrix.measured().patterns[in_use]
+    return np.flatnonzero(~patterns[patterns.any(axis=1)].all(axis=0))
 
 
 def cells_feed(pipe: IterDataPipe[Any], method: str) -> PlannedFeed | SamplerFeed:
