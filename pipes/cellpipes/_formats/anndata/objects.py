@@ -1,7 +1,7 @@
 """AnnData and MuData objects: in memory, backed, lazy or views, and the matrices that they hold."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -217,6 +217,7 @@ def _from_scipy(value: scipy.sparse.sparray, name: str) -> RowReader:
         return MemoryCSR(
             value if plain else SparseArrays(shape, value.indptr, value.indices, value.data), name
         )
+    blocks: Callable[[], Iterable[convert.Block]]
     if value.format == "csc":
         check_sparse_arrays(value, shape[1], name)
         count = int(value.indptr[-1])
@@ -225,7 +226,7 @@ def _from_scipy(value: scipy.sparse.sparray, name: str) -> RowReader:
         )
     else:
         entries = value.tocoo()
-        count, blocks = entries.nnz, partial(list, [(entries.row, entries.col, entries.data)])
+        count, blocks = entries.nnz, lambda: [(entries.row, entries.col, entries.data)]
     # No limit applies: the copy is no larger than what the user already holds.
     return convert.in_memory(convert.Entries(name, name, shape, dtype, count, blocks, value.format, None))
 
