@@ -52,3 +52,18 @@ def test_a_change_to_an_imported_module_compiles_a_kernel_again(tmp_path, monkey
         return first.stats.cache_hits.total()
 
     assert [cache_hits(1), cache_hits(1), cache_hits(2)] == [0, 1, 0]
+
+
+def test_a_killed_process_leaves_no_code_under_the_index_of_another_version(tmp_path):
+    def in_a_new_process(constant):
+        (tmp_path / "kernel.py").write_text(f"ADDED = {constant}{SOURCE.rstrip()} + ADDED")
+        jit._source_digest.cache_clear()
+        return runpy.run_path(tmp_path / "kernel.py", run_name=__name__)["first"]
+
+    old = in_a_new_process(1)
+    assert old(np.zeros(1)) == 1
+    [index] = Path(old.stats.cache_path).glob("*.nbi")
+    saved = index.read_bytes()
+    assert in_a_new_process(2)(np.zeros(1)) == 2
+    index.write_bytes(saved)
+    assert in_a_new_process(1)(np.zeros(1)) == 1

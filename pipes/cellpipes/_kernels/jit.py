@@ -41,14 +41,15 @@ def _source_digest(path: Path) -> str:
 
 
 class _CacheFiles(IndexDataCacheFile):  # type: ignore[misc]
-    """Names each file of machine code after its signature.
+    """Names each file of machine code after its signature and its source.
 
     numba takes the next free number, with no lock. Two workers or ranks that compile at once can take the
-    same one, and a later run then reads integers with the code for floats.
+    same one, and a later run then reads integers with the code for floats. Nor may two versions of the source
+    share a name: if the one's process is killed before it writes its index, the other's index has its code.
     """
 
     def save(self, key: tuple[object, ...], data: object) -> None:
-        digest = hashlib.sha256(repr(key).encode()).digest()
+        digest = hashlib.sha256(repr((key, self._source_stamp)).encode()).digest()
         name = self._data_name(int.from_bytes(digest[:8]))
         self._save_data(name, data)
         self._save_index({**self._load_index(), key: name})
