@@ -31,8 +31,9 @@ _LONG_GAP = 16
 _MOST_GAP_BITS = 13
 # Escapes are rare in counts, so rows are searched for them in vectorised blocks of this many values.
 _BLOCK = 128
-# Words are decoded this many at a time. The sum of so many gaps fits in a word.
-_LANES = 8
+# Words are decoded this many at a time. The sum of half as many gaps fits in a word.
+_LANES = 16
+_HALF = _LANES // 2
 
 
 def most_bytes(n_rows: int, n_values: int, width: int, itemsize: int) -> int:
@@ -155,9 +156,11 @@ def _decode_lanes(_: Any, words: Any, columns: Any, values: Any, at: Any, gap_bi
         counts = builder.lshr(word, shift)
         sums = builder.xor(word, builder.shl(counts, shift))
         for step in (1, 2, 4):
-            earlier = lanes([k - step if k >= step else _LANES for k in range(_LANES)])
+            earlier = lanes([k - step if k % _HALF >= step else _LANES for k in range(_LANES)])
             sums = builder.add(sums, builder.shuffle_vector(sums, short(None), earlier))
-        found = builder.add(builder.zext(sums, column_kind), in_all_lanes(arguments[5], column_kind))
+        sums, first_half = builder.zext(sums, column_kind), lanes([_LANES] * _HALF + [_HALF - 1] * _HALF)
+        sums = builder.add(sums, builder.shuffle_vector(sums, column_kind(None), first_half))
+        found = builder.add(sums, in_all_lanes(arguments[5], column_kind))
         builder.store(found, to_columns, align=1)
         if isinstance(values.dtype, types.Float):
             converted = builder.sitofp(builder.zext(counts, lanes), value_kind)
