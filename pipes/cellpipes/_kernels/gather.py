@@ -3,10 +3,13 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from cellpipes._kernels.jit import c_function, inner_loop, loop
 from cellpipes._kernels.native import address, as_array, call
-from cellpipes._kernels.streaming import finish_stores, prefetch, stream
+from cellpipes._kernels.streaming import Definition, finish_stores, prefetch, stream
 from cellpipes._types import Array, Bytes
 
 # An array of any type, as a kernel that is compiled only once takes it: its bytes, the size of an item, and
@@ -15,6 +18,8 @@ Stored: TypeAlias = tuple[Bytes, int, int]
 
 OUT_OF_RANGE = 1
 NOT_CANONICAL = 2  # Some row's columns do not strictly increase.
+# Few words of a row's marks have more bits set. A fixed count of steps spares a mispredicted branch for each.
+_BITS_AT_ONCE = 8
 
 
 @inner_loop
@@ -153,8 +158,8 @@ def _gather(
         to_columns = address(out_indices) + targets[i] * index_bytes
         to_values = address(out_data) + targets[i] * value_bytes
         if past_cache:
-            stream(to_columns, columns, size * index_bytes)
-            stream(to_values, values, size * value_bytes)
+            stream(to_columns, columns, size * index_bytes, False)
+            stream(to_values, values, size * value_bytes, False)
         else:
             call(data[2], (values, to_values, size))
         flags |= call(indices[2], (columns, to_columns, size, width, 0 if past_cache else size))
@@ -162,45 +167,59 @@ def _gather(
     return flags
 
 
-@inner_loop
-def _lowest_bit(word: np.uint64) -> int:
-    """Return the position of the lowest set bit, from the exponent of that bit as a float."""
-    bit = word & (~word + np.uint64(1))
-    return int(np.float64(bit).view(np.int64) >> 52) - 1023
+@intrinsic
+def _count_bits(typing_context: object, word: types.Integer) -> Definition:
+    return word(word), lambda context, builder, signature, taken: builder.ctpop(*taken)
 
 
 @inner_loop
-def _sum_by_marking(
-    indices: Array, data: Array, start: int, end: int, to: int, marks: Array, sums: Array
-) -> int:
-    for k in range(start, end):
-        column = np.uint64(indices[k])
-        word, bit = column >> np.uint64(6), np.uint64(1) << (column & np.uint64(63))
-        if marks[word] & bit:
-            sums[column] += data[k]
-        else:
-            sums[column] = data[k]
-            marks[word] |= bit
-    for place in range(marks.size):
-        left = marks[place]
-        marks[place] = 0
+def _list_marked(marks: Array, out: Array) -> int:
+    """Write the places of the set bits in order, and clear them."""
+    to, one = np.uint64(0), np.uint64(1)
+    for word in range(len(marks)):
+        left, first = marks[word], np.uint64(word * 64)
+        marks[word], end = 0, to + _count_bits(left)
+        if to + np.uint64(_BITS_AT_ONCE) <= np.uint64(len(out)):
+            for _ in range(_BITS_AT_ONCE):  # The next word overwrites what is too much.
+                out[to] = first + trailing_zeros(left)
+                to += one
+                left &= left - one
         while left:
-            found = place * 64 + _lowest_bit(left)
-            indices[to] = found
-            data[to] = sums[found]
-            to += 1
-            left &= left - np.uint64(1)
-    return to
+            out[to] = first + trailing_zeros(left)
+            to += one
+            left &= left - one
+        to = end
+    return np.int64(to)  # type: ignore[return-value]
+
+
+@inner_loop
+def sum_by_marking(
+    row: tuple[Array, Array], renamed: Array | None, marks: Array, sums: Array, out: tuple[Array, Array]
+) -> int:
+    """Sort a row of columns and values into `out`, which may be the row, and sum its repeats. Count the sums.
+
+    `marks` has a bit for each column and `sums` a value. Both are zeros, and are left so. All of `out` may be
+    written to.
+    """
+    (columns, values), (out_columns, out_values) = row, out
+    for k in range(columns.size):
+        column = np.uint64(columns[k])
+        sums[column] += values[k]
+        marks[column >> np.uint64(6)] |= np.uint64(1) << (column & np.uint64(63))
+    size = _list_marked(marks, out_columns)
+    for k in range(size):
+        column = np.uint64(out_columns[k])
+        out_values[k], sums[column] = sums[column], 0
+        if renamed is not None:
+            out_columns[k] = renamed[column]
+    return size
 
 
 @loop
 def sort_and_sum(indptr: Array, indices: Array, data: Array, marks: Array, sums: Array) -> None:
-    """Sort each row and sum its repeats, in place and in the values' type, by marking its columns.
-
-    `marks` is zeros, with a bit for each column, and `sums` has a value for each. Columns must be in range.
-    """
-    start = to = 0
+    """Do `sum_by_marking` for each row, in place and in the values' type. Columns must be in range."""
+    start = 0
     for i in range(1, indptr.size):
-        end = indptr[i]
-        indptr[i] = to = _sum_by_marking(indices, data, start, end, to, marks, sums)
-        start = end
+        to, end = indptr[i - 1], indptr[i]
+        row, out = (indices[start:end], data[start:end]), (indices[to:end], data[to:end])
+        indptr[i], start = to + sum_by_marking(row, None, marks, sums, out), end

@@ -1,19 +1,15 @@
 """Giving the entries of rows other columns, and summing those that meet."""
 
 import numpy as np
-from numba import types
-from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
+from cellpipes._kernels.gather import sum_by_marking
 from cellpipes._kernels.jit import inner_loop, loop
-from cellpipes._kernels.streaming import Definition, prefetch
+from cellpipes._kernels.streaming import prefetch
 from cellpipes._types import Array, Rows
 
 BAD_COLUMN, TOO_LARGE = -1, -2
 # A row that spreads is written two entries at a time, so its table and its output need this many spare ones.
 SPARE = 2
-# Few words of a row's marks have more bits set. A fixed count of steps spares a mispredicted branch for each.
-_BITS_AT_ONCE = 8
 
 
 @loop
@@ -82,49 +78,15 @@ def _sum_runs(slots: Array, values: Array, column_of: Array) -> int:
     return np.int64(to)  # type: ignore[return-value]
 
 
-@intrinsic
-def _count_bits(typing_context: object, word: types.Integer) -> Definition:
-    return word(word), lambda context, builder, signature, taken: builder.ctpop(*taken)
-
-
-@inner_loop
-def _list_marked(marks: Array, out: Array) -> int:
-    """Write the places of the set bits in order, and clear them."""
-    to, one = np.uint64(0), np.uint64(1)
-    for word in range(len(marks)):
-        left, first = marks[word], np.uint64(word * 64)
-        marks[word], end = 0, to + _count_bits(left)
-        if to + np.uint64(_BITS_AT_ONCE) <= np.uint64(len(out)):
-            for _ in range(_BITS_AT_ONCE):  # The next word overwrites what is too much.
-                out[to] = first + trailing_zeros(left)
-                to += one
-                left &= left - one
-        while left:
-            out[to] = first + trailing_zeros(left)
-            to += one
-            left &= left - one
-        to = end
-    return np.int64(to)  # type: ignore[return-value]
-
-
 @inner_loop
 def _sum(slots: Array, values: Array, column_of: Array, marks: Array, sums: Array) -> int:
     """Replace a row's entries by the sum for each slot, in order. `marks` and `sums` are left zero again."""
     descends = False
     for i in range(len(slots) - 1):  # No early exit, so that it is vectorised.
         descends |= slots[i] > slots[i + 1]
-    if not descends:
-        return _sum_runs(slots, values, column_of)
-    for i in range(len(slots)):
-        slot = np.uint64(slots[i])
-        sums[slot] += values[i]
-        marks[slot >> np.uint64(6)] |= np.uint64(1) << (slot & np.uint64(63))
-    size = _list_marked(marks, slots)
-    for i in range(size):
-        slot = np.uint64(slots[i])
-        slots[i], values[i] = column_of[slot], sums[slot]
-        sums[slot] = 0
-    return size
+    if descends:
+        return sum_by_marking((slots, values), column_of, marks, sums, (slots, values))
+    return _sum_runs(slots, values, column_of)
 
 
 @inner_loop

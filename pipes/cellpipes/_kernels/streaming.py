@@ -1,13 +1,12 @@
 """Prefetches, and stores that bypass the cache, for which numba has no syntax."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Context, Signature
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from cellpipes._kernels.jit import inner_loop
@@ -24,56 +23,43 @@ CACHED_OUTPUT_BYTES = 4 << 20
 _PREFETCHED_BYTES = 2048
 
 
-def _line_mover(*, leaves_zeros: bool) -> Callable[..., Definition]:
-    """Return an intrinsic that copies the line at address `source` to the aligned address `target`."""
+def _stream_line(_: Any, target: Any, source: Any, leaves_zeros: Any) -> Definition:
+    """Copy the line at the address `source` to the aligned address `target`."""
 
-    def generate(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, addresses: Sequence[ir.Value]
-    ) -> ir.Value:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         line = ir.VectorType(ir.IntType(64), LINE_BYTES // 8)
-        to, origin = (builder.inttoptr(address, line.as_pointer()) for address in addresses)
+        to, origin = (builder.inttoptr(address, line.as_pointer()) for address in values[:2])
         store = builder.store(builder.load(origin, align=1), to, align=LINE_BYTES)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-        if leaves_zeros:
-            builder.store(ir.Constant(line, None), origin, align=1)
-        return context.get_dummy_value()
+        with builder.if_then(values[2]):
+            builder.store(line(None), origin, align=1)
 
-    def move_line(typing_context: Context, target: types.Integer, source: types.Integer) -> Definition:
-        return types.void(types.int64, types.int64), generate
-
-    return move_line
+    return types.void(types.int64, types.int64, types.boolean), generate
 
 
-def _finish_stores(typing_context: Context) -> Definition:
-    """Make drained lines visible to other cores."""
+def _finish_stores(_: Any) -> Definition:
+    """Make streamed lines visible to other cores."""
 
-    def generate(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
-    ) -> ir.Value:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.fence("seq_cst")
-        return context.get_dummy_value()
 
     return types.void(), generate
 
 
-def _prefetch_line(typing_context: Context, address: types.Integer) -> Definition:
+def _prefetch_line(_: Any, address: Any) -> Definition:
     """Start loading the line at `address`. Any address is safe."""
 
-    def generate(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
-    ) -> ir.Value:
-        pointer, number = builder.inttoptr(arguments[0], cgutils.voidptr_t), ir.IntType(32)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer, number = builder.inttoptr(values[0], cgutils.voidptr_t), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
         builder.call(function, [pointer, number(0), number(2), number(1)])  # Data, to read, into level 2.
-        return context.get_dummy_value()
 
     return types.void(types.int64), generate
 
 
 prefetch_line = intrinsic(_prefetch_line)
-drain_line = intrinsic(_line_mover(leaves_zeros=True))
-stream_line = intrinsic(_line_mover(leaves_zeros=False))
+stream_line = intrinsic(_stream_line)
 finish_stores = intrinsic(_finish_stores)
 
 
@@ -81,43 +67,24 @@ finish_stores = intrinsic(_finish_stores)
 def scratch_start(row: Array, room: Array) -> int:
     """Return the place in `room` that lies in its cache line as the start of `row` does.
 
-    From a scratch row that starts there, `drain_row` reads and zeroes whole lines, and straddles none.
+    From a scratch row that starts there, `stream` reads whole lines, and straddles none.
     """
     return (address(row) - address(room)) % LINE_BYTES // row.itemsize  # type: ignore[no-any-return]
 
 
 @inner_loop
-def _whole_lines(target: int, n_bytes: int) -> tuple[int, int]:
-    """Return the offsets between which these bytes fill whole lines."""
+def stream(target: int, source: int, n_bytes: int, leaves_zeros: bool) -> None:
+    """Do as `memcpy`, without reading the target into the cache. `leaves_zeros` clears the source."""
     head = min(n_bytes, -target % LINE_BYTES)
-    return head, n_bytes - (n_bytes - head) % LINE_BYTES
-
-
-@inner_loop
-def drain_row(scratch: Array, row: Array) -> None:
-    """Move `scratch` to `row` without reading `row` into the cache, and zero `scratch`."""
-    target, source, n_bytes = address(row), address(scratch), row.size * row.itemsize
-    head, tail = _whole_lines(target, n_bytes)
+    tail = n_bytes - (n_bytes - head) % LINE_BYTES
     if head:
         memcpy(target, source, head)
-        memset(source, 0, head)
+        memset(source, 0, head * leaves_zeros)
     for offset in range(head, tail, LINE_BYTES):
-        drain_line(target + offset, source + offset)
+        stream_line(target + offset, source + offset, leaves_zeros)
     if tail < n_bytes:
         memcpy(target + tail, source + tail, n_bytes - tail)
-        memset(source + tail, 0, n_bytes - tail)
-
-
-@inner_loop
-def stream(target: int, source: int, n_bytes: int) -> None:
-    """Do as `memcpy`, without reading the target into the cache."""
-    head, tail = _whole_lines(target, n_bytes)
-    if head:
-        memcpy(target, source, head)
-    for offset in range(head, tail, LINE_BYTES):
-        stream_line(target + offset, source + offset)
-    if tail < n_bytes:
-        memcpy(target + tail, source + tail, n_bytes - tail)
+        memset(source + tail, 0, (n_bytes - tail) * leaves_zeros)
 
 
 @inner_loop

@@ -13,9 +13,9 @@ from cellpipes._kernels.gather import check_columns
 from cellpipes._matrix.columns import ColumnMap
 from cellpipes._matrix.matrix import Provenance, RowReader, RowSpans
 from cellpipes._matrix.views import ColumnMapped
-from cellpipes._narrow.kernels import sum_spans
 from cellpipes._rowpass import transforms
 from cellpipes._rowpass.instructions import LOG1P
+from cellpipes._rowpass.numba_kernels import sum_spans
 from cellpipes._rowpass.operations import (
     Densify,
     DivideByGeometricMean,

@@ -10,6 +10,7 @@ Kernels raise no error about values. They report a doubt, and torch operations t
 The loops at the end work in place, and are written so that the compiler vectorises them.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
@@ -31,6 +32,8 @@ Tables: TypeAlias = tuple[Array, Array, Array]
 LARGEST_FACTOR = 1e30
 # A float64 holds the product of this many counts of up to 65,000.
 _FACTORS_IN_PRODUCT = 64
+# Vector instructions need the freedom to reorder. In float64 that cannot change a sum of counts.
+_summing_loop = functools.partial(inner_loop, fastmath={"reassoc"})
 
 
 class Kind(NamedTuple):
@@ -98,7 +101,7 @@ PLAIN_SUMS = tuple(code for code in SUM_ROW if code not in READ_TABLES)
 
 @inner_loop
 def factor_to_target(values: Array, target: float) -> tuple[float, bool]:
-    total = _row_sum(values)
+    total = row_sum(values)
     if total == 0:
         return 1.0, exceeds(values, 0.0)
     return target / total, not 0 < total < np.inf
@@ -157,15 +160,12 @@ def compute_with_tables(
     return factor, False
 
 
-def _plain_sum(values: Array) -> float:
+@_summing_loop
+def row_sum(values: Array) -> float:
     total = 0.0
     for k in range(values.size):
         total += values[k]
     return total
-
-
-# In float64 the order of the additions cannot change a sum of counts.
-_row_sum = inner_loop(_plain_sum, fastmath={"reassoc"})
 
 
 @inner_loop
@@ -233,7 +233,8 @@ def _standardize(values: Array, means: Array, factors: Array, limit: float, kept
     return is_unusual
 
 
-def _plain_sum_of_logs(values: Array) -> float:
+@_summing_loop
+def _sum_of_logs(values: Array) -> float:
     """Return the sum of `log(1 + x)`. Logarithms of products spare nearly all the calls, and a copy."""
     total = 0.0
     for start in range(0, values.size, _FACTORS_IN_PRODUCT):
@@ -248,9 +249,6 @@ def _plain_sum_of_logs(values: Array) -> float:
             for k in range(block.size):
                 total += math.log1p(np.float64(block[k]))
     return total
-
-
-_sum_of_logs = inner_loop(_plain_sum_of_logs, fastmath={"reassoc"})
 
 
 @inner_loop

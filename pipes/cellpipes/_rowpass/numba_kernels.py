@@ -18,14 +18,7 @@ from cellpipes._kernels.gather import (
 )
 from cellpipes._kernels.jit import inner_loop, loop
 from cellpipes._kernels.native import address, memcpy, memset
-from cellpipes._kernels.streaming import (
-    drain_row,
-    finish_stores,
-    prefetch,
-    prefetch_line,
-    scratch_start,
-    stream,
-)
+from cellpipes._kernels.streaming import finish_stores, prefetch, prefetch_line, scratch_start, stream
 from cellpipes._packed.codec import unpack_row
 from cellpipes._rowpass.instructions import (
     GIVEN_TOTAL,
@@ -47,6 +40,7 @@ from cellpipes._rowpass.instructions import (
     factor_from_total,
     factor_to_target,
     multiply_sparse,
+    row_sum,
 )
 from cellpipes._types import Array
 
@@ -108,7 +102,7 @@ def _run(
 def _write(source: Array, size: int, out: Array, at: int, past_cache: bool) -> None:
     target, n_bytes = address(out) + at * source.itemsize, size * source.itemsize
     if past_cache:
-        stream(target, address(source), n_bytes)
+        stream(target, address(source), n_bytes, False)
     else:
         memcpy(target, address(source), n_bytes)
 
@@ -199,7 +193,7 @@ def transform_sparse_rows(
         if tables is not None and last_step >= 0 and program[0][last_step, 0] == STANDARDIZE:
             has_doubt |= compute_with_tables(program, last_step, tables, i, 0, row, 1.0)[1]
         if past_cache:
-            drain_row(row, out)
+            stream(address(out), address(row), row.nbytes, True)
     finish_stores()
     return flags or DOUBTFUL * has_doubt
 
@@ -257,7 +251,7 @@ def transform_values(
                 has_doubt |= exceeds(block, limit)
             if past_cache:
                 prefetch(data, (start + ahead) * data.itemsize, (stop - start) * data.itemsize)
-                stream(address(out) + start * out.itemsize, address(block), block.size * out.itemsize)
+                stream(address(out) + start * out.itemsize, address(block), block.nbytes, False)
             start = stop
     finish_stores()
     return has_doubt
@@ -314,3 +308,13 @@ def transform_dense_rows(
         if limit:
             has_doubt |= exceeds(out[i], limit)
     return has_doubt
+
+
+@loop
+def sum_spans(starts: Array, ends: Array, data: Array, totals: Array) -> None:
+    """Write each row's sum, or NaN if its values cancel out, so that only an empty row gets 0."""
+    for i in range(starts.size):
+        values = data[starts[i] : ends[i]]
+        totals[i] = row_sum(values)
+        if totals[i] == 0 and exceeds(values, 0.0):
+            totals[i] = np.nan

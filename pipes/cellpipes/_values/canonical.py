@@ -74,7 +74,7 @@ def canonical(
 def _sum_repeats(indptr: Array, indices: Array, data: Array, width: int) -> Array:
     """Sort and sum, with `indptr` and `indices` changed in place. Return the new values."""
     if width * (len(indptr) - 1) <= _SPARSEST_TO_MARK * indptr[-1]:
-        sort_and_sum(indptr, indices, data, np.zeros(-(-width // 64), np.uint64), np.empty(width, data.dtype))
+        sort_and_sum(indptr, indices, data, np.zeros(-(-width // 64), np.uint64), np.zeros(width, data.dtype))
         return data[: indptr[-1]]
     matrix = scipy.sparse.csr_array((data, indices, indptr), (len(indptr) - 1, width), copy=True)
     matrix.sum_duplicates()
