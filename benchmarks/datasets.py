@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -19,6 +20,10 @@ from benchmarks.scale import Scale
 from benchmarks.truth import Truth
 from benchmarks.work import Work
 from cellpipes import simulate
+
+ROOT = Path(__file__).parents[1]
+# The release that the targets for compiling and for the GPU path's Python are set against.
+_EARLIER = "a9abab3"
 
 
 @dataclass
@@ -55,6 +60,16 @@ class Datasets:
     def path(self, name: str) -> Path:
         """Return a dataset's path. It is simulated or converted if it is missing."""
         return self.once(name, self._write)
+
+    def earlier_source(self) -> Path:
+        """Return the folder from which to import an earlier release. It needs git."""
+
+        def extract(folder: Path) -> None:
+            archive = folder.with_suffix(".zip")
+            subprocess.run(["git", "-C", ROOT, "archive", "-o", archive, _EARLIER, "pipes"], check=True)
+            shutil.unpack_archive(archive, folder)
+
+        return self.once(_EARLIER, extract) / "pipes"
 
     def truth(self, name: str) -> Truth:
         cells = name.partition(".")[0]

@@ -34,18 +34,20 @@ print(time.process_time())
 
 def compiling(data: Datasets) -> list[Row]:
     with tempfile.TemporaryDirectory() as kernels:
-        environment = os.environ | {"NUMBA_CACHE_DIR": kernels}
 
-        def run_twice(path: Path) -> list[float]:
+        def run_twice(path: Path, **variables: str) -> list[float]:
             command = [sys.executable, "-c", _FIRST_USE, path]
+            environment = os.environ | {"NUMBA_CACHE_DIR": kernels, **variables}
             return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
 
+        earlier = run_twice(data.path(_RNA.dataset), PYTHONPATH=str(data.earlier_source()))
         first, second = run_twice(data.path(_RNA.dataset))
         later = {label: run_twice(path) for label, path in _other_files(data).items()}
     return [
         Row("The first run after installing", seconds=first),
         Row("The second run", seconds=second),
         Row("Compiling, which is the difference", seconds=first - second),
+        Row("Compiling, in an earlier release", seconds=earlier[0] - earlier[1]),
         *(
             Row(f"Compiling after that, for {label}", seconds=one - two)
             for label, (one, two) in later.items()
@@ -113,7 +115,7 @@ STUDIES = [
         "The first run starts with an empty cache of kernels. The same program then reads 1,000 of the cells "
         "from other files, with the kernels that it has by then.",
         compiling,
-        _other_files,
+        lambda data: (_other_files(data), data.earlier_source()),
     ),
     Study(
         "waiting",

@@ -1,36 +1,20 @@
 """The cost of Python on the GPU path, beside that of an earlier commit. It needs Triton and git."""
 
-import shutil
 import statistics
-import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
-from benchmarks.datasets import Datasets
+from benchmarks.datasets import ROOT, Datasets
 from benchmarks.processes import Remote
 from benchmarks.results import Row
 from benchmarks.stubbed_gpu import StubbedGpu
 from benchmarks.study import Study
 
-_ROOT = Path(__file__).parents[2]
-# The last release that launched its kernels for each batch.
-EARLIER = "a9abab3"
-
-
-def _earlier_source(data: Datasets) -> Path:
-    def extract(folder: Path) -> None:
-        archive = folder.with_suffix(".zip")
-        subprocess.run(["git", "-C", _ROOT, "archive", "-o", archive, EARLIER, "pipes"], check=True)
-        shutil.unpack_archive(archive, folder)
-
-    return data.once(EARLIER, extract) / "pipes"
-
 
 def run(data: Datasets) -> list[Row]:
-    sources = {"": _ROOT / "pipes", ", launched for each batch": _earlier_source(data)}
+    sources = {"": ROOT / "pipes", ", launched for each batch": data.earlier_source()}
     with ExitStack() as stack:
         trees = {}
         for suffix, source in sources.items():
@@ -67,5 +51,5 @@ STUDY = Study(
     "that count includes decoding their rows. Rows that are launched for each batch are of an earlier "
     "release.",
     run,
-    lambda data: (data.path("rna.h5ad"), _earlier_source(data)),
+    lambda data: (data.path("rna.h5ad"), data.earlier_source()),
 )
