@@ -12,9 +12,7 @@ import numpy as np
 
 from cellpipes._cache import folder as files
 from cellpipes._cache.drafts import Part, SavedParts, drafting
-from cellpipes._cache.matrices import (
-    Directory,
-)
+from cellpipes._cache.matrices import Directory
 from cellpipes._errors import changed
 from cellpipes._io.local import release_files
 from cellpipes._matrix.matrix import RowReader, RowSpans

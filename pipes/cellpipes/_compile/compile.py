@@ -6,28 +6,15 @@ from typing import Literal
 
 import torch
 
-from cellpipes._compile.fused import (
-    FusedStage,
-    MeasureStage,
-    ReadStage,
-    Recipe,
-    recipes_after,
-)
-from cellpipes._compile.transfer import (
-    DecodeStage,
-    PackStage,
-    SendStage,
-    find_device_route,
-    joinable,
-    plan_loads,
-)
+from cellpipes._compile.fused import FusedStage, MeasureStage, ReadStage, Recipe, recipes_after
+from cellpipes._compile.transfer import DecodeStage, PackStage, SendStage, find_device_route, plan_loads
 from cellpipes._engine.engine import Compiled, Run
 from cellpipes._engine.stage import Stage
 from cellpipes._rowpass.operations import Densify, PerCell, given_totals
 from cellpipes._runtime.machine import require_batch_fits
 from cellpipes._stages.device import MoveStage, PinningStage, PinStage
 from cellpipes._stages.readers import CellReader, Reader
-from cellpipes._stages.schema import DescribedFeed, Schema, schemas_along
+from cellpipes._stages.schema import DescribedFeed, JoinableStage, Schema, schemas_along
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
 
 # A job costs up to a millisecond of Python and of waits for the GIL, so it should hold several of work.
@@ -183,8 +170,10 @@ def _compile_for_device(
     has_workers: bool,
 ) -> Compiled:
     loads, outputs = plan_loads(reader, stages[:count])
-    joined = joinable(stages[count:])
-    count += len(joined)
+    joined: list[JoinableStage] = []
+    while count < len(stages) and isinstance(stage := stages[count], JoinableStage):
+        joined.append(stage)
+        count += 1
     matrices = [reader.matrices[load.source] for load in loads]
     packs_in_workers = has_workers and reader.device is None
     names = _stats_names(reader, stages)
@@ -196,8 +185,8 @@ def _compile_for_device(
     for load, plan in outputs.values():
         totals[load] += given_totals(plan.operations)
     pack = PackStage(reader, loads, totals, joined, (names[0],), pinned=not packs_in_workers)
-    send = SendStage(device, moving, pinned=True)
-    decode = DecodeStage(tuple(reader.matrices), outputs, joined, computing)
+    send = SendStage(device, tuple(reader.matrices), moving, pinned=True)
+    decode = DecodeStage(outputs, joined, computing)
     local = (send, decode, *_fuse(None, stages[count:], schemas[count:]))
     if packs_in_workers:
         runs = [Run("workers", (pack,)), *_divide(local, use_threads=True)]

@@ -193,7 +193,7 @@ class ReadStage(PinningStage):
                     if row_pass.rest:
                         made = transforms.apply(made, row_pass.rest, resources, part_of(numbers, part))
                     columns[key].append(made)
-        batches = [Batch(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        batches = batches_from(columns)
         # Idle threads may have shared the reading, so its seconds can add up to more than have passed.
         transforming = max(time.perf_counter() - began - sum(reading), 0.0)
         spent = ((self.names[0], sum(reading)), *shared_among(self.names[1:] or self.names, transforming))
@@ -244,6 +244,11 @@ class ReadStage(PinningStage):
             result = transforms.run_checked(row_pass, shared, matrix.name, resources, numbers)
             is_shared = isinstance(result, np.ndarray) and result is rows and not is_last
             yield key, row_pass, np.copy(result) if is_shared else result
+
+
+def batches_from(columns: Mapping[str, Sequence[object]]) -> list[Batch]:
+    """Return the batches of a job, given each key's value in each of them."""
+    return [Batch(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
 def _keeps_rows(row_pass: RowPass) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from cellpipes._cache.matrices import ANY_GPU, as_cache
-from cellpipes._compile.fused import recipes_after, untouched_recipes
+from cellpipes._compile.fused import batches_from, recipes_after, untouched_recipes
 from cellpipes._engine.stage import InFlight, Job, Stage, replace_values, shared_among
 from cellpipes._matrix.matrix import RowSpans
 from cellpipes._packed.codec import most_bytes
@@ -43,7 +43,6 @@ from cellpipes._stages.readers import CellReader, ReadRequest, numbers_from_labe
 from cellpipes._stages.schema import JoinableStage
 from cellpipes._stages.transforms import DensifyStage, MatrixStage
 from cellpipes._types import Array, Rows
-from cellpipes._values.batch import Batch
 from cellpipes._values.canonical import CSRArrays, canonical
 from cellpipes._values.csr import CSR, split_evenly
 from cellpipes._values.streams import Upload
@@ -55,6 +54,7 @@ _PACK_SLICE_BYTES = 8 << 20
 _EXPECTED_BYTES_PER_VALUE = 2.25
 # The device memory for batches that are made at once. Work of this size outweighs the cost of launching it.
 _LAUNCH_BYTES = 256 << 20
+_NO_CHANGE = contextlib.nullcontext()
 
 
 class Load(NamedTuple):
@@ -91,16 +91,6 @@ def find_device_route(reader: CellReader, stages: Sequence[Stage]) -> tuple[torc
     # Whether uint64 values become integers or floats shows only on the host.
     is_plain = all(matrix.dtype != np.uint64 for matrix in reader.matrices.values())
     return (device, count) if device is not None and reader.matrices and (is_plain or reader.device) else None
-
-
-def joinable(stages: Sequence[Stage]) -> list[JoinableStage]:
-    """Return the leading stages that can run on several batches at once."""
-    found = []
-    for stage in stages:
-        if not isinstance(stage, JoinableStage):
-            break
-        found.append(stage)
-    return found
 
 
 def _is_same(asked: torch.device, device: torch.device) -> bool:
@@ -242,6 +232,8 @@ class PackStage(PinningStage):
 @dataclass(frozen=True, eq=False, repr=False)
 class SendStage(PinningStage):
     device: torch.device
+    # The source's matrices, which come first in a batch.
+    stored_keys: tuple[str, ...]
     names: tuple[str, ...]
 
     name = "to"
@@ -257,20 +249,22 @@ class SendStage(PinningStage):
             device = torch.device("cuda", resources.device_index)
         shipment: Shipment = job[0].value[0]
         host = output_tensor(shipment.buffer, resources)
-        # The batches' views are made here, on a thread, so that the training thread need not.
-        upload = Upload(
-            device,
-            lambda: shipment.arrange(host.to(device, non_blocking=resources.pins)),
-            resident=[table.resident for table in shipment.tables],
-        )
+
+        def send() -> Arrival:
+            # The batches are begun here, on a thread, so that the training thread only adds their matrices.
+            arrival = shipment.arrange(host.to(device, non_blocking=resources.pins))
+            columns: dict[str, Sequence[object]] = dict.fromkeys(self.stored_keys, [None] * len(job))
+            columns |= {key: split(whole, lengths(bounds)) for key, (whole, bounds) in arrival.labels.items()}
+            arrival.waiting.update(enumerate(batches_from(columns)))
+            return arrival
+
+        upload = Upload(device, send, resident=[table.resident for table in shipment.tables])
         values = [(upload, item.value[1]) for item in job]
         return replace_values(job, values, shared_among(self.names, time.perf_counter() - began))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DecodeStage(Stage):
-    # The source's matrices, which come first in a batch.
-    stored_keys: tuple[str, ...]
     # For each matrix of the batch: the number of its load, and how it is made from that.
     outputs: Mapping[str, tuple[int, DevicePass]]
     # The stages that follow, and that run with the kernels.
@@ -284,14 +278,15 @@ class DecodeStage(Stage):
         [((upload, number), info, timings)] = job  # The iterating thread runs stages on one batch at a time.
         arrival: Arrival = upload.receive(Arrival.tensors)
         # Batches that were made on another stream are made again, since this one does not wait for that.
-        if upload.is_shared or number not in arrival.waiting:
+        if upload.is_shared or not arrival.launches or number in arrival.launches:
             began = time.perf_counter()
             # Triton launches on the current GPU. The later batches may be taken outside inference mode.
-            with _current(arrival.copy.device), torch.inference_mode(False):
+            with _current(arrival.copy.device), _outside_inference_mode():
                 if not arrival.launches:
                     arrival.launches.update((each.start, each) for each in self._divide(arrival))
-                batches = range(number, number + 1) if upload.is_shared else arrival.launches[number]
-                arrival.waiting.update(zip(batches, self._launch(arrival, batches), strict=True))
+                self._launch(
+                    arrival, range(number, number + 1) if upload.is_shared else arrival.launches[number]
+                )
             timings += shared_among(self.names, time.perf_counter() - began)
         return [InFlight(arrival.waiting.pop(number), info, timings)]
 
@@ -316,30 +311,31 @@ class DecodeStage(Stage):
     def _reads_labels(self) -> bool:
         return any(per_cell_sources(plan.operations) for _, plan in self.outputs.values())
 
-    def _launch(self, arrival: Arrival, batches: range) -> list[Batch]:
+    def _launch(self, arrival: Arrival, batches: range) -> None:
         rows, labels = arrival.rows_of(batches), arrival.labels_of(batches) if self._reads_labels else {}
-        made = {key: plan.run(rows[load], labels) for key, (load, plan) in self.outputs.items()}
-        loads, widths = {key: load for key, (load, _) in self.outputs.items()}, dict[str, list[int]]()
+        made, loads, widths = {}, {}, dict[str, list[int]]()
+        for key, (load, plan) in self.outputs.items():
+            made[key], loads[key] = plan.run(rows[load], labels), load
         for number, stage in enumerate(self.joined):
             changes = stage.run_joined(made, arrival.seeds_of(batches, number), widths)
             made |= changes
             loads |= dict.fromkeys(changes, loads[stage.key])
-
-        columns: dict[str, Sequence[object]] = dict.fromkeys(self.stored_keys, ())
-        columns |= {key: label.views[batches.start : batches.stop] for key, label in arrival.labels.items()}
         for key, whole in made.items():
-            n_values = lengths(arrival.tables[loads[key]].before[batches.start : batches.stop + 1])
-            columns[key] = _cut(whole, n_values, widths.get(key))
-        return [Batch(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+            parts: Sequence[object]
+            if len(batches) == 1:
+                parts = [whole]
+            elif isinstance(whole, CSR):
+                before = arrival.tables[loads[key]].before[batches.start : batches.stop + 1]
+                parts = split_evenly(whole, lengths(before))
+            else:
+                parts = _cut(whole, len(batches), widths.get(key))
+            for number, part in enumerate(parts, batches.start):
+                arrival.waiting[number][key] = part
 
 
-def _cut(whole: CSR | torch.Tensor, n_values: list[int], widths: list[int] | None) -> Sequence[object]:
-    """Return each batch's part of a result, given the number of its packed values and of its columns."""
-    if len(n_values) == 1:
-        return [whole]
-    if isinstance(whole, CSR):
-        return split_evenly(whole, n_values)
-    parts = split(whole, [whole.shape[0] // len(n_values)] * len(n_values))
+def _cut(whole: torch.Tensor, count: int, widths: list[int] | None) -> Sequence[torch.Tensor]:
+    """Return each batch's part of a dense result, with its own number of columns if `widths` has that."""
+    parts = split(whole, [whole.shape[0] // count] * count)
     if widths is None:
         return parts
     # Contiguous, since models call `view` on their inputs.
@@ -347,4 +343,8 @@ def _cut(whole: CSR | torch.Tensor, n_values: list[int], widths: list[int] | Non
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
+    return torch.cuda.device(device.index) if device.type == "cuda" else _NO_CHANGE
+
+
+def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CHANGE

@@ -4,7 +4,6 @@ A shipment is one buffer with the labels and the rows of several batches, so tha
 """
 
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from cellpipes._runtime.resources import Resources
 from cellpipes._types import Allocate, Array, Rows
 from cellpipes._values.canonical import canonical
 from cellpipes._values.ranges import ValueRange
-from cellpipes._values.tensors import TORCH_TYPES, split
+from cellpipes._values.tensors import TORCH_TYPES
 
 BYTE = np.dtype(np.uint8)
 # The size of one row's entry in a `row_table`. Each part of a shipment starts at a multiple of this.
@@ -104,35 +103,29 @@ class _Table(NamedTuple):
     resident: torch.Tensor | None
 
 
-class _Label(NamedTuple):
-    """A label on a device: all of it, the batches' bounds in it, and each batch's view."""
-
-    column: torch.Tensor
-    bounds: list[int]
-    views: Sequence[torch.Tensor]
-
-
 class Arrival(NamedTuple):
     """A shipment on its device."""
 
     copy: torch.Tensor
     # The same bytes, as int64.
     numbers: torch.Tensor
-    labels: dict[str, _Label]
+    # All of each label, and the batches' bounds in it.
+    labels: dict[str, tuple[torch.Tensor, list[int]]]
     tables: list[_Table]
     first_seed: int
-    # The batches that are made at once, by the number of the first. The others then wait until they are due.
+    # The batches whose matrices are made at once, by the number of the first.
     launches: dict[int, range]
+    # The batches that are not due yet, by number. They have their labels from the start.
     waiting: dict[int, Any]
 
     def tensors(self) -> list[torch.Tensor]:
         """Return every tensor that was made on arrival."""
-        return [self.copy, *(label.column for label in self.labels.values())]
+        return [self.copy, *(column for column, _ in self.labels.values())]
 
     def labels_of(self, batches: range) -> dict[str, torch.Tensor]:
         """Return the labels of consecutive batches, end to end."""
         start, stop = batches.start, batches.stop
-        return {key: column[bounds[start] : bounds[stop]] for key, (column, bounds, _) in self.labels.items()}
+        return {key: column[bounds[start] : bounds[stop]] for key, (column, bounds) in self.labels.items()}
 
     def rows_of(self, batches: range) -> list[DeviceRows]:
         """Return each table's rows of consecutive batches, end to end."""
@@ -170,12 +163,12 @@ class Shipment(NamedTuple):
     first_seed: int
 
     def arrange(self, copy: torch.Tensor) -> Arrival:
-        """Make every batch's views of the labels in the buffer's `copy` on the device."""
-        labels = {}
-        for key, (place, dtype, bounds) in self.labels.items():
-            # A copy of its own, or a user who keeps each batch's index would keep all the rows too.
-            column = copy[place].view(TORCH_TYPES[dtype]).clone()
-            labels[key] = _Label(column, bounds, split(column, lengths(bounds)))
+        """Find the parts in the buffer's `copy` on the device."""
+        # Each label is copied, or a user who keeps each batch's index would keep all the rows too.
+        labels = {
+            key: (copy[place].view(TORCH_TYPES[dtype]).clone(), bounds)
+            for key, (place, dtype, bounds) in self.labels.items()
+        }
         return Arrival(copy, copy.view(torch.int64), labels, self.tables, self.first_seed, {}, {})
 
 

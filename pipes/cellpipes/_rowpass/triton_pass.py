@@ -75,9 +75,12 @@ class DevicePass:
         return entries * (2 * size if is_final else TORCH_BYTES)
 
     def run(self, rows: DeviceRows, labels: Mapping[str, torch.Tensor]) -> CSR | torch.Tensor:
-        """Make the matrix. On a GPU, that of the rows must be the current one."""
+        """Make the matrix. On a GPU, that of the rows must be the current one.
+
+        `labels` may be empty if no operation takes a number for each cell.
+        """
         device = rows.packed.device
-        numbers = cell_numbers(self.operations, labels, rows.n_rows, device)
+        numbers = cell_numbers(self.operations, labels, rows.n_rows, device) if labels else {}
         if self.needs_checks(rows):
             return torch_pass.apply_checked(self.operations, unpack(rows, self.width, self.stored), numbers)
         matrix = _choose_decoder(self, device)(rows, numbers)
