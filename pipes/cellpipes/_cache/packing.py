@@ -1,9 +1,9 @@
 """Pack a matrix's rows part by part, on all cores or on a team's."""
 
+import functools
 import hashlib
 import itertools
 import socket
-from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
@@ -21,7 +21,7 @@ from cellpipes._packed.rows import BYTE, pack
 from cellpipes._runtime.machine import usable_cpus
 from cellpipes._runtime.parts import Progress, Work
 from cellpipes._runtime.resources import BufferPool, Resources
-from cellpipes._runtime.threads import Task, ThreadPool
+from cellpipes._runtime.threads import map_on_threads
 from cellpipes._types import Rows
 
 # Parts that are packed to estimate the size of all. At about 8 MB each, they take a fraction of a second.
@@ -140,17 +140,10 @@ class Build:
         return Part(slots, directory, buffer[: offsets[-1]])
 
     def _pack_all(self, parts: list[Rows], n_threads: int) -> Generator[Part, None, None]:
-        threads, resources = ThreadPool(n_threads), Resources(BufferPool().allocate)
-        pending: deque[Task] = deque()
+        work = functools.partial(self._pack_in_steps, resources=Resources(BufferPool().allocate))
         try:
-            for slots in parts:
-                pending.append(threads.submit(self._pack_in_steps, slots, resources))
-                if len(pending) > n_threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+            yield from map_on_threads(work, parts, n_threads)
         finally:
-            threads.close()
             release_files()
 
 

@@ -1,14 +1,12 @@
 """The same work for each of many files, at once where they are remote."""
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from contextvars import copy_context
-from itertools import islice
 from typing import TypeVar
 
 from cellpipes._io.urls import is_url
-from cellpipes._runtime.threads import ThreadPool, is_pool_thread
+from cellpipes._runtime.threads import is_pool_thread, map_on_threads
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -39,9 +37,5 @@ def for_each_file(
 
 
 def _on_threads(work: Callable[[T], U], items: Sequence[T]) -> Generator[U, None, None]:
-    with closing(ThreadPool(min(_FILES_AT_ONCE, len(items)))) as threads:
-        submitted = (threads.submit(copy_context().run, work, item) for item in items)
-        tasks = deque(islice(submitted, _AHEAD))
-        while tasks:
-            yield tasks.popleft().result()
-            tasks.extend(islice(submitted, 1))
+    context, n_threads = copy_context(), min(_FILES_AT_ONCE, len(items))
+    return map_on_threads(lambda item: context.copy().run(work, item), items, n_threads, _AHEAD)

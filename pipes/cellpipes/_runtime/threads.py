@@ -12,11 +12,13 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 # How long closing waits for running tasks, and a fork for each thread. Tasks take milliseconds.
 _CLOSE_SECONDS, _FORK_SECONDS = 5.0, 30.0
@@ -190,3 +192,17 @@ class ThreadPool:
             if not helper.cancel():
                 helper.result()
         return results
+
+
+def map_on_threads(
+    work: Callable[[T], U], items: Iterable[T], n_threads: int, ahead: int = 0
+) -> Generator[U, None, None]:
+    """Yield each item's result in order, with a task under way for each thread, or up to `ahead` in all."""
+    pending: deque[Task] = deque()
+    with contextlib.closing(ThreadPool(n_threads)) as threads:
+        for item in items:
+            pending.append(threads.submit(work, item))
+            if len(pending) > max(n_threads, ahead):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

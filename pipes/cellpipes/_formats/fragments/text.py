@@ -7,7 +7,6 @@ import gzip
 import re
 import zlib
 from codecs import BOM_UTF8
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from io import BufferedIOBase
@@ -24,7 +23,7 @@ from cellpipes._formats.regions.intervals import POSITION_LIMIT
 from cellpipes._io.location import Location
 from cellpipes._runtime.machine import usable_cpus
 from cellpipes._runtime.progress import progress_bar
-from cellpipes._runtime.threads import Task, ThreadPool, raise_if_closed
+from cellpipes._runtime.threads import map_on_threads, raise_if_closed
 from cellpipes._types import Array
 
 T = TypeVar("T")
@@ -111,25 +110,21 @@ class FragmentsFile:
     def map_blocks(self, function: Callable[[pa.RecordBatch], T]) -> Iterator[T]:
         """Call `function` on threads for each block's `chrom`, `start`, `end` and `barcode`, in order."""
 
-        def work(number: int, text: bytes) -> list[T]:
+        def work(block: tuple[int, bytes]) -> tuple[int, list[T]]:
+            number, text = block
             if (table := self._parse(text)) is None:
                 raise self._first_malformed(number, text)
-            return list(map(function, table.to_batches()))
+            return len(text), list(map(function, table.to_batches()))
 
-        pending: deque[Task] = deque()
-        options = {"unit": "B", "unit_scale": True, "delay": 2}
+        n_threads = min(usable_cpus(), _MOST_THREADS)
         with (
-            closing(ThreadPool(min(usable_cpus(), _MOST_THREADS))) as threads,
-            progress_bar(desc=f"reading {self.name}", **options) as bar,
+            closing(map_on_threads(work, enumerate(self._blocks()), n_threads)) as blocks,
+            progress_bar(desc=f"reading {self.name}", unit="B", unit_scale=True, delay=2) as bar,
         ):
-            for number, text in enumerate(self._blocks()):
+            for n_bytes, results in blocks:
                 raise_if_closed()
-                pending.append(threads.submit(work, number, text))
-                bar.update(len(text))
-                if len(pending) > threads.count:
-                    yield from pending.popleft().result()
-            while pending:
-                yield from pending.popleft().result()
+                bar.update(n_bytes)
+                yield from results
 
     def barcodes(self) -> Array:
         """Read the whole file, and return its distinct barcodes, sorted."""
