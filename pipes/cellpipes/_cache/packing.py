@@ -15,9 +15,9 @@ from cellpipes._cache.drafts import Part, SavedParts, drafting
 from cellpipes._cache.matrices import Directory
 from cellpipes._errors import changed
 from cellpipes._io.local import release_files
-from cellpipes._matrix.matrix import RowReader, RowSpans
+from cellpipes._matrix.matrix import RowReader
 from cellpipes._packed import codec
-from cellpipes._packed.rows import BYTE, pack
+from cellpipes._packed.rows import pack_apart
 from cellpipes._runtime.machine import usable_cpus
 from cellpipes._runtime.parts import Progress, Work
 from cellpipes._runtime.resources import BufferPool, Resources
@@ -128,16 +128,13 @@ class Build:
 
     def _pack(self, slots: Rows, resources: Resources) -> Part:
         matrix = self.matrix
-        rows = self._rows_at(slots)
-        found, sums = matrix.read_with_sums(rows, resources.allocate)
-        room = found.ends - found.starts if isinstance(found, RowSpans) else matrix.row_sizes(rows)
-        buffer = resources.allocate((self._most_bytes(room),), BYTE)
-        offsets, checksums = np.zeros(len(slots) + 1, np.int64), np.empty(len(slots), np.uint32)
-        sizes = pack(found, matrix.shape[1], matrix.name, resources, offsets, buffer)
+        found, sums = matrix.read_with_sums(self._rows_at(slots), resources.allocate)
+        offsets, sizes, buffer = pack_apart(found, matrix.shape[1], matrix.name, resources)
+        checksums = np.empty(len(slots), np.uint32)
         codec.checksum_rows(offsets, buffer.view(np.uint32), checksums)
         counts = np.diff(offsets).astype(np.uint32), sizes.astype(np.uint32)
         directory = Directory(offsets[:-1], *counts, checksums, np.ascontiguousarray(sums, np.float64))
-        return Part(slots, directory, buffer[: offsets[-1]])
+        return Part(slots, directory, buffer)
 
     def _pack_all(self, parts: list[Rows], n_threads: int) -> Generator[Part, None, None]:
         work = functools.partial(self._pack_in_steps, resources=Resources(BufferPool().allocate))

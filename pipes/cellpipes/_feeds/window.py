@@ -15,7 +15,7 @@ from cellpipes._cache.matrices import FileCache
 from cellpipes._engine.stage import Executor, Future, JobContext
 from cellpipes._matrix.matrix import DenseRows, RowReader, RowSpans, copy_rows, index_dtype
 from cellpipes._packed import codec
-from cellpipes._packed.rows import BYTE, PackedRows, pack
+from cellpipes._packed.rows import BYTE, PackedRows, pack_apart
 from cellpipes._plan import profile
 from cellpipes._plan.profile import Access
 from cellpipes._runtime.machine import PHYSICAL_MEMORY
@@ -201,11 +201,7 @@ def _fill(context: JobContext, key: str, rows: Rows, indices: Array | None, data
 
 def _packed(matrix: RowReader, rows: Rows, resources: Resources) -> tuple[Rows, Rows, Array]:
     """Return the offsets, the numbers of values, and the bytes of some sparse rows."""
-    found, width = matrix.read(rows, resources.allocate), matrix.shape[1]
-    assert isinstance(found, RowSpans)
-    most = codec.most_bytes(len(rows), int((found.ends - found.starts).sum()), width, matrix.dtype.itemsize)
-    offsets, buffer = np.zeros(len(rows) + 1, np.int64), resources.allocate((most,), BYTE)
-    return offsets, pack(found, width, matrix.name, resources, offsets, buffer), buffer
+    return pack_apart(matrix.read(rows, resources.allocate), matrix.shape[1], matrix.name, resources)
 
 
 def _fill_packed(context: JobContext, key: str, rows: Rows, room: Array) -> _Filled:

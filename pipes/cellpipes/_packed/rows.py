@@ -64,6 +64,17 @@ def pack(
     return sizes
 
 
+def pack_apart(
+    rows: RowSpans | Array, width: int, name: str, resources: Resources
+) -> tuple[Rows, Rows, Array]:
+    """Pack rows into a buffer of their own. Return their offsets, their numbers of values, and the buffer."""
+    spans = rows if isinstance(rows, RowSpans) else nonzero_spans(rows)
+    n_rows, n_values = len(spans.starts), int((spans.ends - spans.starts).sum())
+    buffer = resources.allocate((codec.most_bytes(n_rows, n_values, width, spans.data.itemsize),), BYTE)
+    offsets = np.zeros(n_rows + 1, np.int64)
+    return offsets, pack(spans, width, name, resources, offsets, buffer), buffer[: offsets[-1]]
+
+
 def views(buffer: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
     """Return packed bytes as the kernels take them: as words, gaps and escaped values."""
     return buffer.view(np.uint16), buffer.view(np.uint32), buffer.view(dtype)

@@ -13,8 +13,7 @@ import torch
 
 from cellpipes._errors import warn
 from cellpipes._matrix.matrix import RowSpans
-from cellpipes._packed import codec
-from cellpipes._packed.rows import pack, row_table
+from cellpipes._packed.rows import pack_apart, row_table
 from cellpipes._packed.torch_decoder import DeviceRows, decode_with_torch
 from cellpipes._rowpass import torch_pass
 from cellpipes._rowpass.instructions import MULTIPLY, SELECT, STANDARDIZE
@@ -147,9 +146,7 @@ def _sample_rows(plan: DevicePass, device: torch.device) -> tuple[DeviceRows, Ce
     values = random.choice([0, 0.5, 1, 1, 2, 3, 100, 30_000], indptr[-1])
     values = (values if plan.stored.itemsize > 1 else values.clip(max=100)).astype(plan.stored)
     spans = RowSpans(indptr[:-1], indptr[1:], np.concatenate(chosen).astype(np.int32), values, owned=False)
-    buffer = np.zeros(codec.most_bytes(len(chosen), len(values), plan.width, values.itemsize), np.uint8)
-    offsets = np.zeros(len(chosen) + 1, np.int64)
-    sizes = pack(spans, plan.width, "A sample", DEFAULT_RESOURCES, offsets, buffer)
+    offsets, sizes, buffer = pack_apart(spans, plan.width, "A sample", DEFAULT_RESOURCES)
     table = row_table(offsets[:-1], sizes)
     packed, pairs = (torch.from_numpy(array.ravel()).to(device) for array in (buffer, table))
     given = torch.tensor(_CHECKED_NUMBERS, dtype=widest_float(device), device=device)
