@@ -19,7 +19,7 @@ def refuse_other_hosts(event, arguments):
 
 
 def main(files, folder):
-    path = files / "plain.h5ad"
+    path, pools._READ_BYTES = files / "plain.h5ad", 1
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
     distributed.utils.get_mp_context().set_forkserver_preload(["tests.parallel.cluster"])
     cluster = distributed.LocalCluster(

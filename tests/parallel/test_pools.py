@@ -22,6 +22,11 @@ FORK = multiprocessing.get_context("fork")
 SEEN = []
 
 
+@pytest.fixture(autouse=True)
+def _small_tasks(monkeypatch):
+    monkeypatch.setattr(pools, "_READ_BYTES", 1)
+
+
 class Wire(Executor):
     """Runs each task at once on a pickled copy, and notes the bytes that go out and come back."""
 
@@ -133,6 +138,13 @@ def test_a_task_merges_its_parts_and_large_sums_make_fewer_tasks(files, monkeypa
             pipe.statistics("X")
         assert len(wire.sizes) == n_tasks
         assert all(sent < 50_000 and answer < 1.5 * table_bytes for sent, answer in wire.sizes)
+
+
+def test_a_short_pass_makes_one_task_for_each_worker(files, monkeypatch):
+    monkeypatch.setattr(pools, "_READ_BYTES", 1 << 30)
+    with cellpipes.parallel(wire := Wire(2)):
+        cellpipes.open(files / "plain.h5ad").qc("X")
+    assert len(wire.sizes) == 2
 
 
 def test_much_data_in_memory_is_not_sent(files, monkeypatch):

@@ -23,8 +23,9 @@ from cellpipes._runtime.parts import Progress, Team, Work, halves, merged, run_a
 
 T = TypeVar("T")
 
-# Several tasks for each worker even out their speeds. There are fewer if they would send more than this.
-_TASKS_FOR_EACH_WORKER, _SENT_BYTES = 4, 256 << 20
+# Several tasks for each worker even out their speeds. There are fewer if together they would send more than
+# the first size, or if each would read less than the second, since a task faults in buffers of its own.
+_TASKS_FOR_EACH_WORKER, _SENT_BYTES, _READ_BYTES = 4, 256 << 20, 1 << 30
 # For an executor that does not tell, and for a cluster that starts its workers only when tasks come.
 _USUAL_WORKERS = 16
 # Work is not sent if it is larger than this, and than this share of what it reads.
@@ -70,7 +71,7 @@ class PoolTeam(Team):
             )
             return run_all(work, progress)
         pieces = self._send(work)
-        depth = self._depth(work.result_bytes + (size if len(pieces) == 1 else 0))
+        depth = self._depth(work, size if len(pieces) == 1 else 0)
         return self._divide(work, progress, depth, _run_pickled, pieces, os.getpid())
 
     def _on_threads(self, work: Work[T], progress: Progress) -> T:
@@ -84,7 +85,7 @@ class PoolTeam(Team):
                 raise CancelledError
 
         try:
-            return self._divide(work, progress, self._depth(work.result_bytes), _run_branch, work, go_on)
+            return self._divide(work, progress, self._depth(work, 0), _run_branch, work, go_on)
         finally:
             is_over.set()
 
@@ -114,11 +115,12 @@ class PoolTeam(Team):
             for _, task in tasks:
                 task.cancel()
 
-    def _depth(self, task_bytes: int) -> int:
+    def _depth(self, work: Work[Any], sent_bytes: int) -> int:
         """Return the level of the tree whose branches become tasks."""
         pool = self._pool
         known = sum(pool.nthreads().values()) if self._is_dask else getattr(pool, "_max_workers", 0)
-        workers, affordable = known or _USUAL_WORKERS, _SENT_BYTES // max(task_bytes, 1)
+        workers = known or _USUAL_WORKERS
+        affordable = min(_SENT_BYTES // max(work.result_bytes + sent_bytes, 1), work.n_bytes // _READ_BYTES)
         return math.ceil(math.log2(min(max(affordable, workers), _TASKS_FOR_EACH_WORKER * workers)))
 
     def _send(self, work: Work[Any]) -> list[Any]:
