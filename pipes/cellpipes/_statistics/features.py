@@ -164,7 +164,8 @@ def _add_batches(batches: Sequence[LabelledRows], table: Array, entries: slice) 
     n_values = sum(len(each.rows.data) for each in batches)
     # A tally must then be emptied into every entry, which pays only with enough values.
     is_tallied = n_values >= max(table.size // 8, _FEWEST_VALUES_IN_PART)
-    tally = np.zeros(min(_CACHED_ENTRIES, entries.stop - entries.start) * is_tallied, np.int64)
+    n_words = min(_CACHED_ENTRIES, entries.stop - entries.start) + sums.TALLY_SCRATCH
+    tally = np.zeros(n_words * is_tallied, np.int64)
     for piece in slices(entries, _CACHED_ENTRIES):
         moments, n_tallied = (
             table.reshape(-1)[4 * piece.start : 4 * piece.stop],
@@ -172,11 +173,10 @@ def _add_batches(batches: Sequence[LabelledRows], table: Array, entries: slice) 
         )
         if 32 * n_values > table.size:  # Reading in order fills the cache several times as fast.
             moments[::8].sum()
-        own = tally[: len(moments) // 4]
         for rows, group_of, _, order in batches:
-            sums.add_moments(rows, order, group_of, piece.start, n_tallied, own, moments)
+            sums.add_moments(rows, order, group_of, piece.start, n_tallied, tally, moments)
         if n_tallied.any():
-            sums.empty_tally(own, moments)
+            sums.empty_tally(tally, moments)
 
 
 class _Sums(NamedTuple):

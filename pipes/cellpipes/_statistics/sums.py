@@ -21,11 +21,12 @@ _VALUE_BITS, _COUNT_BITS = 11, 10
 _SUM_BITS = _COUNT_BITS + _VALUE_BITS
 _ROWS_IN_TALLY, _LARGEST_TALLIED = (1 << _COUNT_BITS) - 1, (1 << _VALUE_BITS) - 1
 _SQUARES_AT = _COUNT_BITS + _SUM_BITS
-_WORDS = np.array([(n > 0) | n << _COUNT_BITS | n * n << _SQUARES_AT for n in range(_LARGEST_TALLIED + 1)])
 # The moments of many groups lie beyond the CPU cache, and are asked for this many values early.
 _AHEAD = 32
 # Rows are worked on in blocks, which vector instructions check first. The values this far on are asked for.
 _BLOCK, _AHEAD_BYTES = 256, 4096
+# An array of tallies ends in room for a block's words, which vector instructions make.
+TALLY_SCRATCH = _BLOCK
 
 
 class HostRows(NamedTuple):
@@ -154,19 +155,21 @@ def _join(moments: Array, entry: int, more: float, origin: float, offsets: float
 
 @inner_loop
 def _add_to_tally(columns: Array, values: Array, shift: int, tally: Array) -> bool:
-    """Add the values at `columns + shift` if all are small counts, and return whether they are."""
-    differs = False
+    """Add a block's values at `columns + shift` if all are small counts, and return whether they are."""
+    words, differs = tally[-TALLY_SCRATCH:], False
     for k in range(values.size):
-        differs |= np.float32(np.int32(np.int32(values[k]) & _LARGEST_TALLIED)) != values[k]
+        n = np.int32(np.int32(values[k]) & _LARGEST_TALLIED)
+        differs |= np.float32(n) != values[k]
+        words[k] = (n > 0) | n << _COUNT_BITS | np.int64(np.int32(n * n)) << _SQUARES_AT
     for k in range(0 if differs else values.size):
-        tally[np.uint64(columns[k] + shift)] += _WORDS[np.uint32(np.int32(values[k]))]
+        tally[np.uint64(columns[k] + shift)] += words[k]
     return not differs
 
 
 @loop
 def empty_tally(tally: Array, moments: Array) -> None:
     """Move the counts into the flat moments of the same entries."""
-    for entry in range(tally.size):
+    for entry in range(moments.size // 4):
         word, tally[entry] = tally[entry], 0
         count, total = word & _ROWS_IN_TALLY, word >> _COUNT_BITS & (1 << _SUM_BITS) - 1
         squares = word >> _SQUARES_AT & (1 << _SUM_BITS + _VALUE_BITS) - 1
@@ -201,7 +204,7 @@ def add_moments(
         n_tallied[groups[i]] += is_tallied
         if n_tallied[groups[i]] == _ROWS_IN_TALLY:
             n_tallied[groups[i]], low, high = 0, max(shift, 0), shift + rows.width
-            empty_tally(tally[low:high], moments[4 * low : 4 * high])
+            empty_tally(tally[low:], moments[4 * low : 4 * high])
 
 
 @loop

@@ -271,17 +271,19 @@ def _cuts(
 
 
 def _parabola(offsets: Array, ys: Array, counts: Array, n_nearest: int) -> Array | None:
-    """Return the value and the slope at offset 0, from the nearest points with tricube weights."""
+    """Return the value and the slope at offset 0, from the nearest sorted points with tricube weights."""
     distances = np.abs(offsets)
     order = np.argsort(distances, kind="stable")
     radius = distances[order[np.searchsorted(counts[order].cumsum(), n_nearest)]]
-    is_near = distances < radius
-    roots = np.sqrt(counts[is_near] * (1 - (distances[is_near] / radius) ** 3) ** 3)
-    powers = np.vander(offsets[is_near], _DEGREE + 1, increasing=True) * roots[:, None]
-    norms = np.linalg.norm(powers, axis=0)
+    near = slice(*np.searchsorted(offsets, [np.nextafter(-radius, 1), radius]))
+    offsets, scaled = offsets[near], distances[near] / radius
+    kept = 1 - scaled * scaled * scaled  # numpy's powers take several times as long.
+    roots = np.sqrt(counts[near] * kept) * kept
+    powers = np.stack([roots, roots * offsets, roots * offsets * offsets])
+    norms = np.linalg.norm(powers, axis=1)
     if not norms.all():
         return None
-    fit, _, rank, _ = np.linalg.lstsq(powers / norms, ys[is_near] * roots, rcond=_SINGULAR)
+    fit, _, rank, _ = np.linalg.lstsq(powers.T / norms, ys[near] * roots, rcond=_SINGULAR)
     return np.asarray(fit / norms)[:2] if rank > _DEGREE else None
 
 
