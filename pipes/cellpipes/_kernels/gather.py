@@ -167,7 +167,7 @@ def _gather(
     return flags
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _count_bits(typing_context: object, word: types.Integer) -> Definition:
     return word(word), lambda context, builder, signature, taken: builder.ctpop(*taken)
 
