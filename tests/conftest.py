@@ -21,7 +21,7 @@ from tests.formats.servers import loopback_only, s3_bucket  # noqa: F401
 
 # From Python 3.14, workers are by default forked from a server. That imports a user's script once for
 # them all, and here it imports what the tests' modules do.
-multiprocessing.set_forkserver_preload(["cellpipes", "anndata", "pytest"])
+multiprocessing.set_forkserver_preload(["cellpipes", "anndata", "pytest", "tests.preload"])
 
 if not torch.cuda.device_count():  # Unlike `is_available`, this does not start CUDA before tests fork.
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and then runs kernels on CPU tensors.
@@ -96,6 +96,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would spend half a second on what the imports made.
+    gc.set_threshold(200_000)  # As in `startup/sitecustomize.py`.
     gc.enable()
 
 

@@ -75,7 +75,7 @@ def execute(arguments, folder, environment, outputs):
 
 
 def serve():
-    import cellpipes  # noqa: F401
+    import tests.preload  # noqa: F401
 
     gc.freeze()  # The forks' collections then skip, and so do not copy, what the imports made.
     for line in sys.stdin:
