@@ -28,7 +28,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     if "import tiledbsoma" in page.read_text():
         pytest.importorskip("tiledbsoma")  # It cannot be installed beside the newest pandas.
     monkeypatch.chdir(tmp_path)
-    data = cellpipes.simulate.multiome(600)
+    data = cellpipes.simulate.multiome(600, n_peaks=2000)  # LSI takes a time cubic in the peaks.
     data["rna"].write_h5ad("rna.h5ad")
     data["atac"].write_h5ad("atac.h5ad")
     data.write("pbmc.h5mu")

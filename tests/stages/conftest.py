@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 import warnings
@@ -106,7 +107,10 @@ def packed_device(request, monkeypatch):
         monkeypatch.setattr(transfer, "takes_packed_rows", lambda device: True)
         monkeypatch.setattr(derive, "_as_device", lambda device: device and torch.device(device))
     if request.param == "Triton's interpreter":
-        pytest.importorskip("triton")
+        builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+        # A third of its time would go to checks of overflow, whose results it drops unless it is debugging.
+        options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+        monkeypatch.setattr(builder, "options", options)
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("Triton runs on the GPU here")
         monkeypatch.setattr(triton_pass, "runs_triton", lambda device: True)
