@@ -44,6 +44,7 @@ def rewrite(path, member):
 
 @pytest.mark.parametrize(("encoding", "member"), [("csr", "X/data"), ("dense", "X")])
 @pytest.mark.parametrize("shards", [None, 3])
+@pytest.mark.sweep
 def test_rewritten_remote_chunks_are_noticed(tmp_path, web, has_versions, encoding, member, shards):
     path, folder = write_zarr(tmp_path / "x", VALUES, encoding, shards=shards), tmp_path / "cache"
     in_memory = cellpipes.open(web.url(path)).cache()
@@ -62,6 +63,7 @@ def test_rewritten_remote_chunks_are_noticed(tmp_path, web, has_versions, encodi
 @pytest.mark.parametrize("starts", ["at once", "with the build"])
 @pytest.mark.parametrize(("encoding", "key"), [("csr", "X/data/c/1"), ("dense", "X/c/1/1")])
 @pytest.mark.parametrize("missing_chunks", ["error", "fill"])
+@pytest.mark.sweep
 def test_a_404_is_never_sealed_in(tmp_path, web, monkeypatch, starts, encoding, key, missing_chunks):
     url, folder = web.url(write_zarr(tmp_path / "x", VALUES, encoding)), tmp_path / "cache"
     write = Build.write

@@ -182,6 +182,7 @@ def looks_at_values(pipe):
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 @pytest.mark.parametrize("name", USUAL)
+@pytest.mark.sweep
 def test_usual_pipes_are_proved_safe_on_the_host(name, dtype, packed_device):
     matrix = scipy.sparse.csr_matrix(COUNTS.astype(dtype))
     cells = cellpipes.open(anndata.AnnData(matrix)).assign(total=COUNTS.sum(axis=1))
