@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+from unittest import mock
 
 import dask
 import distributed
@@ -20,6 +21,9 @@ def refuse_other_hosts(event, arguments):
 
 def main(files, folder):
     path, pools._READ_BYTES = files / "plain.h5ad", 1
+    waiting = mock.Mock(distributed.Client, asynchronous=True)
+    with pytest.raises(TypeError, match="asynchronous=False"), cellpipes.parallel(waiting):
+        pass
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
     distributed.utils.get_mp_context().set_forkserver_preload(["tests.parallel.cluster"])
     cluster = distributed.LocalCluster(

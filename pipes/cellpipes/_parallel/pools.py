@@ -56,6 +56,8 @@ def _is_dask(candidate: object) -> bool:
 class PoolTeam(Team):
     def __init__(self, pool: Any) -> None:
         self._pool, self._is_dask = pool, _is_dask(pool)
+        if self._is_dask and pool.asynchronous:
+            raise TypeError("A pass waits for its results, so it needs a Client with asynchronous=False.")
         # Otherwise Dask hashes the arguments, and may answer with the result of an earlier call.
         self._options = {"pure": False} if self._is_dask else {}
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellpipes._errors import warn
+from cellpipes._errors import check_choice, warn
 from cellpipes._feeds.selection import SelectionFeed
 from cellpipes._imports import pd
 from cellpipes._partners.reading import owner_of
@@ -112,8 +112,7 @@ class TfidfStage(MatrixStage):
         super().__init__(schema, key, out)
         self.named_key = key
         [means] = _by_feature(schema, key, statistics, ("mean",))
-        if method not in ("muon", "signac"):
-            raise ValueError(f'method must be "muon" or "signac", not {method!r}.')
+        check_choice("method", method, "muon", "signac")
         if (means < 0).any():
             raise ValueError(".tfidf() needs the statistics of counts, but these have a negative mean.")
         self.printed, self.checkpointed = [f"method={method!r}"], [method, rounded_digest(means)]

@@ -1,6 +1,6 @@
 """Kernels for sums along rows, and for running moments of columns, in float64."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -138,7 +138,7 @@ def find_above(rows: HostRows, order: Array, groups: Array, caps: Array, places:
 
 
 @inner_loop
-def _join(moments: Array, entry: int, more: float, origin: float, offsets: float, squares: float) -> None:
+def _join(moments: Array, entry: Any, more: float, origin: float, offsets: float, squares: float) -> None:
     """Add the moments of `more` values to an entry's, by the formula of Chan, Golub and LeVeque.
 
     It only ever adds squares, so nothing cancels. `moments` is flat: with a stride that is known to it, the
