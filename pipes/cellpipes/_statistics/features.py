@@ -24,8 +24,8 @@ from cellpipes._stages.readers import slices
 from cellpipes._stages.schema import MatrixSchema
 from cellpipes._stages.transforms import OneMatrixStage
 from cellpipes._statistics import sums
-from cellpipes._statistics.passes import Coverage, Groups, Pass, Reduction, pass_over
-from cellpipes._statistics.sums import HostRows
+from cellpipes._statistics.labels import Coverage, Groups, LabelledRows, label_rows
+from cellpipes._statistics.passes import Pass, Reduction, pass_over
 from cellpipes._torch import datapipes
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._torch.nodes import StageNode, require_same_features, schema_of
@@ -149,14 +149,6 @@ class Moments(NamedTuple):
     def n_measured(self) -> Array:
         """Return the number of each group's cells that measured each feature."""
         return np.array([own[own > 0].astype(np.float64) @ self.patterns[own > 0] for own in self.cells])
-
-
-class LabelledRows(NamedTuple):
-    rows: HostRows
-    group_of: Array
-    pattern_of: Array
-    # The rows that have the matrix, group by group.
-    order: Array
 
 
 def _add_batches(batches: Sequence[LabelledRows], table: Array, entries: slice) -> None:
@@ -288,26 +280,3 @@ def _new_table(over: Pass, n_groups: int, width: int, entry_bytes: int) -> Array
             "take fewer groups at a time with .subset()."
         )
     return np.zeros((n_groups, width, 4))
-
-
-def label_rows(
-    over: Pass, coverage: Coverage, groups: Groups | None, batch: Any, info: BatchInfo, resources: Resources
-) -> LabelledRows:
-    rows = over.host_rows(batch, resources)
-    group_of = pattern_of = np.zeros(rows.n_rows, np.int64)
-    if groups is not None and (positions := over.positions(info)) is not None:
-        group_of = groups.at_positions(positions).astype(np.int64)
-    elif groups is not None:
-        group_of = groups.of_rows(over.source_rows(batch, info, rows.n_rows)).astype(np.int64)
-    if not coverage.is_complete:
-        pattern_of = coverage.patterns_of(over.source_rows(batch, info, rows.n_rows))
-        masks = coverage.patterns
-        # Our sparse stages leave unmeasured features zero, but dense ones and users' code need not.
-        if masks.shape[1] == rows.width and rows.is_dense:
-            rows = rows._replace(data=np.where(masks[pattern_of].reshape(-1), rows.data, 0))
-        elif masks.shape[1] == rows.width and not over.schema.is_complete:
-            is_measured = masks[pattern_of.repeat(np.diff(rows.indptr)), rows.indices]
-            rows = rows._replace(data=np.where(is_measured, rows.data, 0))
-    # Group by group, so that a group's moments stay in the CPU cache. Cells that lack the matrix drop out.
-    order = np.argsort(group_of, kind="stable")
-    return LabelledRows(rows, group_of, pattern_of, order[pattern_of[order] >= 0])

@@ -22,14 +22,9 @@ from cellpipes._runtime.machine import format_bytes, free_memory
 from cellpipes._runtime.resources import DEFAULT_RESOURCES, Resources
 from cellpipes._statistics import products
 from cellpipes._statistics.components import Components, DeferredScale, defer_scale
-from cellpipes._statistics.features import (
-    feature_names,
-    label_rows,
-    likely_width,
-    pass_over_features,
-    require_one_width,
-)
-from cellpipes._statistics.passes import Coverage, Pass, Reduction
+from cellpipes._statistics.features import feature_names, likely_width, pass_over_features, require_one_width
+from cellpipes._statistics.labels import Coverage, label_rows
+from cellpipes._statistics.passes import Pass, Reduction
 from cellpipes._statistics.sums import HostRows
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._types import Array

@@ -17,7 +17,8 @@ from cellpipes._plan.seeds import digest
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.schema import MatrixSchema, value_at
 from cellpipes._stages.transforms import find_features
-from cellpipes._statistics.passes import CellPass, Collect, Coverage, Pass, pass_over
+from cellpipes._statistics.labels import Coverage
+from cellpipes._statistics.passes import CellPass, Collect, Pass, pass_over
 from cellpipes._statistics.sums import sum_rows
 from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._types import Array

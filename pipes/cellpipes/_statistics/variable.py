@@ -16,8 +16,9 @@ from cellpipes._rowpass.operations import Elementwise, Normalize
 from cellpipes._runtime.resources import Resources
 from cellpipes._stages.transforms import MatrixStage
 from cellpipes._statistics import sums
-from cellpipes._statistics.features import FLAG, Moments, find_moments, label_rows
-from cellpipes._statistics.passes import CellPass, Collect, Coverage, Groups, Step
+from cellpipes._statistics.features import FLAG, Moments, find_moments
+from cellpipes._statistics.labels import Coverage, Groups, label_rows
+from cellpipes._statistics.passes import CellPass, Collect, Step
 from cellpipes._types import Array
 from cellpipes._values.containers import with_items
 
