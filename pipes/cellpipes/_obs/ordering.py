@@ -35,6 +35,7 @@ from cellpipes._plan.profile import (
 from cellpipes._plan.rotation import Rotation
 from cellpipes._plan.seeds import position_dtype
 from cellpipes._runtime.seeding import resolve_seed
+from cellpipes._torch.datapipes import IterDataPipe
 from cellpipes._types import Array
 
 Seed = int | torch.Generator | None
@@ -251,7 +252,7 @@ def plan_sets(
 def check_sampler(order: Order | None, sampler: object) -> None:
     if order is not None:
         raise ValueError(f"The sampler decides the order, so remove .{order.kind}() before it.")
-    if isinstance(sampler, Iterator) and not isinstance(sampler, torch.utils.data.IterDataPipe):
+    if isinstance(sampler, Iterator) and not isinstance(sampler, IterDataPipe):
         raise TypeError("An iterator would be empty in the second epoch. Pass a list or a sampler.")
     if not isinstance(sampler, Iterable):
         raise TypeError(f"batch_from takes an iterable of position lists, not {type(sampler).__name__}.")
