@@ -80,10 +80,11 @@ def test_dataloader2_with_more_workers_than_batches(small):
 
 
 @pytest.mark.slow
-def test_dataloader2_does_not_copy_the_data(wide, service):
-    pipe = cellpipes.open(wide).batch(1).header(2)
-    with DataLoader2(pipe, reading_service=service) as loader:
+def test_dataloader2_does_not_copy_the_data(wide, small, service):
+    other, pipe = (cellpipes.open(each).batch(1).header(2) for each in (small, wide))
+    with DataLoader2(other, reading_service=service) as loader:
         order(loader)  # The first one imports modules and fills Python's own caches.
+    order(pipe)
     tracemalloc.start()
     try:
         with DataLoader2(pipe, reading_service=service) as loader:
