@@ -162,6 +162,29 @@ def test_noise_is_no_reordering_and_keeps_its_draws(size):
     torch.testing.assert_close(by_name, by_position)
 
 
+@pytest.mark.parametrize("size", [8, 32])
+def test_swapping_two_values_of_each_cell_is_no_reordering(size):
+    def swap(batch, rng):
+        values, cells = batch["X"].clone(), torch.arange(len(batch["X"]))
+        one, other = torch.from_numpy(rng.integers(30, size=(2, len(cells))))
+        values[cells, one], values[cells, other] = values[cells, other], values[cells, one]
+        return {**batch, "X": values}
+
+    rare = np.float32(np.random.default_rng(0).poisson(0.02, (3200, 30)))
+    pipe = batches(rare, size).densify().map(swap, rng=True)
+    by_name, by_position = (list(pipe.select("X", chosen)) for chosen in (GENES[:9], range(9)))
+    torch.testing.assert_close(by_name, by_position)
+
+
+def test_a_function_may_put_barcodes_in_place_of_the_index():
+    barcodes = pd.Index([f"cell{number}" for number in range(96)])
+    pipe = batches(size=96).densify().map(lambda batch: {**batch, "index": barcodes[batch["index"].numpy()]})
+    (batch,) = pipe.select("X", GENES[:5])
+    np.testing.assert_array_equal(batch["X"], COUNTS[:, :5])
+    with refused():
+        list(pipe.map(reorder).select("X", GENES[:5]))
+
+
 def test_a_matrix_that_is_passed_on_is_looked_at_once(monkeypatch):
     hashed, hash_columns = [], feature_order._hash_columns
     monkeypatch.setattr(feature_order, "_hash_columns", lambda *each: hashed.append(1) or hash_columns(*each))

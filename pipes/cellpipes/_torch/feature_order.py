@@ -30,6 +30,8 @@ from cellpipes._values.tensors import as_array
 _SAMPLE = 16
 # A function that only adds noise to fewer cells might exchange two columns by chance, deep into a run.
 _FEWEST_CELLS = 8
+# Unless most columns of the first batch have moved, one must have in each of this many parts of the cells.
+_PARTS = 3
 
 
 def with_order_checked(
@@ -103,20 +105,36 @@ class _CheckedMap(MapStage):
             return None
         if (origins := _origins(given["index"], result.get("index"), len(old), len(new))) is None:
             return None
-        rows = np.arange(len(new) if self._is_first else min(len(new), _SAMPLE))
-        hashes = _hash_columns(old, origins[rows])
-        for before, after in zip(hashes, _hash_columns(new, rows), strict=True):
-            moved = np.flatnonzero(before != after)
-            is_same_set = len(moved) and np.array_equal(np.sort(before[moved]), np.sort(after[moved]))
-            # Noise often leaves one cell with as many zeros as it had.
-            if is_same_set and (len(rows) > 1 or len(np.unique(before)) > 2):
+
+        def hashed(rows: Array) -> Array:
+            return np.stack([_hash_columns(old, origins[rows]), _hash_columns(new, rows)], axis=1)
+
+        rows = np.arange(len(new))
+        hashes = hashed(rows if self._is_first else rows[:_SAMPLE])
+        for kind, (before, after) in enumerate(hashes):
+            if not _moved(before, after).any():
+                continue
+            # Noise may exchange two columns in a few cells, and often leaves one cell with as many zeros.
+            before, after = hashed(rows)[kind]
+            moved = _moved(before, after)
+            is_varied = len(rows) > 1 or len(np.unique(before)) > 2
+            if not (self._is_first and is_varied and 2 * moved.sum() > np.count_nonzero(before)):
+                for part in range(_PARTS * bool(moved.any())):
+                    moved &= np.not_equal(*hashed(rows[part::_PARTS])[kind])
+            if moved.any():
                 raise ValueError(
                     f"The map function {name_of(self.function)} has reordered the columns of {self._key!r}, "
-                    f"such as column {moved[0]}. .{self._call}() goes by the features' names, and would take "
-                    f"one for another. Reorder them with .select({self._like!r}, names), which keeps their "
-                    "names, or put the .map() after all that goes by name."
+                    f"such as column {moved.argmax()}. .{self._call}() goes by the features' names, and "
+                    f"would take one for another. Reorder them with .select({self._like!r}, names), which "
+                    "keeps their names, or put the .map() after all that goes by name."
                 )
-        return hashes
+        return hashes[:, 0]
+
+
+def _moved(before: Array, after: Array) -> Array:
+    """Return which columns have another hash, if the hashes have only changed places, and otherwise none."""
+    differs: Array = before != after
+    return differs & np.array_equal(np.sort(before[differs]), np.sort(after[differs]))
 
 
 def _copy_of(value: Any) -> Any:
@@ -133,6 +151,8 @@ def _origins(old_index: Any, new_index: Any, n_old: int, n_new: int) -> Array | 
     if old_index is new_index or shapes != [(n_old,), (n_new,)]:
         return np.arange(n_new) if n_old == n_new else None
     old, new = as_array(old_index), as_array(new_index)
+    if old.dtype.kind not in "iu" or new.dtype.kind not in "iu":  # Such as barcodes.
+        return np.arange(n_new) if n_old == n_new else None
     if np.array_equal(old, new):  # Copies of one cell then keep their own rows.
         return np.arange(n_new)
     order = old.argsort()
