@@ -140,6 +140,24 @@ def test_a_zarr_chunk_that_is_rewritten_before_its_first_read(
         assert_reads(cells, VALUES)
 
 
+@pytest.mark.parametrize("ahead", [None, 300, 599], ids=["dated by the request", "300 s", "599 s"])
+def test_wrong_dates_are_not_taken_for_a_rewrite(tmp_path, web, monkeypatch, ahead):
+    """The clock of the server's disk is `ahead`, and the store was written just before it was opened."""
+    path, now = write_zarr(tmp_path / "x", VALUES, "dense"), time.time()
+
+    def dated(request):
+        if (file := tmp_path / request.path[1:]).is_file():
+            written = time.time() if ahead is None else now + ahead + 60 * file.name.endswith("json")
+            return 200, {"ETag": '"1"', "Last-Modified": formatdate(written, usegmt=True)}, file.read_bytes()
+        return None
+
+    web.intercept = dated
+    cells = cellpipes.open(web.url(path))
+    monkeypatch.setattr(time, "time", lambda: now + 600)
+    assert_reads(cells, VALUES)
+    assert len(cells.obs) == len(VALUES)
+
+
 @pytest.mark.slow
 def test_a_zarr_chunk_that_is_rewritten_in_a_bucket(tmp_path, s3):
     path = write_zarr(tmp_path / "x", VALUES, shards=3)

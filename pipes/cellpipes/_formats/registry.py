@@ -210,7 +210,7 @@ def _in_folder(location: Location, options: OpenOptions) -> Container | None:
     marker = find_metadata(location)
     if marker is None and not location.exists():
         raise location.not_found()
-    backend = RemoteBackend(location) if location.is_remote else FolderBackend(location.name)
+    backend = RemoteBackend(location, top=marker) if location.is_remote else FolderBackend(location.name)
     return _zarr.ZarrContainer(backend, marker, options) if marker else None
 
 

@@ -20,7 +20,7 @@ from cellpipes._io.file import File, FileStream
 from cellpipes._io.remote import buckets, drivers, retries, web
 from cellpipes._io.remote.drivers import Driver, is_hub
 from cellpipes._io.remote.retries import RefusedError, with_retries
-from cellpipes._io.remote.versions import RewriteWatch, Version
+from cellpipes._io.remote.versions import Headers, RewriteWatch, Version
 from cellpipes._io.remote.web import WebResource
 from cellpipes._io.urls import StorageOptions
 from cellpipes._runtime.kept import Kept
@@ -80,8 +80,9 @@ async def _call(driver: Driver, method: str, url: str, **options: object) -> Any
 class Client:
     """Makes the requests for one opened file or zarr array. It can be pickled, and shared by threads."""
 
-    def __init__(self, options: StorageOptions) -> None:
-        self._options = options
+    def __init__(self, options: StorageOptions, metadata: File | None = None) -> None:
+        """The date of a zarr array's or store's `metadata` shows if those of its chunks can be trusted."""
+        self._options, self._metadata = options, metadata if isinstance(metadata, RemoteFile) else None
         # Kept here, and not for the process, so that opening a URL again finds where it leads now.
         self._redirects: dict[str, str] = {}
         self._has_worked = False
@@ -144,21 +145,38 @@ class Client:
 
         async def request(url: str, start: int, stop: int | None, driver: Driver) -> bytes:
             asked_at = time.time()
-            if _is_web(url):
-                body, headers = await web.fetch(await self._resource(driver, url), start, stop, version)
-            elif buckets.is_bucket(url):
-                body, headers = await buckets.fetch(driver, url, start, stop, version)
-            else:
-                part = {} if start == 0 and stop is None else {"start": start, "end": stop}
-                body, headers = await _call(driver, "cat_file", url, **part), {}
+            body, headers = await self._get(driver, ByteRange(url, start, stop), version)
             if version is None:
-                self.watch.check(url, headers, asked_at)
+                self.watch.check_tag(url, headers)
+                if self.watch.seems_new(headers, asked_at) and await self._has_true_dates(driver):
+                    raise changed(urls.shown(url), "it was replaced")
             if stop is not None and len(body) != stop - start:  # A broken connection has raised by now.
                 raise RefusedError(f"{urls.shown(url)} is truncated: it ends before byte {stop:,}.")
             return body
 
         self._has_worked = True  # Only what has been found is fetched.
         return self._run([(each.name, partial(request, *each)) for each in ranges]) if ranges else []
+
+    async def _get(self, driver: Driver, wanted: ByteRange, version: Version | None) -> tuple[bytes, Headers]:
+        url, start, stop = wanted
+        if _is_web(url):
+            return await web.fetch(await self._resource(driver, url), start, stop, version)
+        if buckets.is_bucket(url):
+            return await buckets.fetch(driver, url, start, stop, version)
+        part = {} if start == 0 and stop is None else {"start": start, "end": stop}
+        return await _call(driver, "cat_file", url, **part), {}
+
+    async def _has_true_dates(self, driver: Driver) -> bool:
+        """Return False if the metadata seems new too, although it is as it was at first.
+
+        A gateway may date files by the request, and a disk's clock, or a worker's, may run ahead.
+        """
+        if (file := self._metadata) is None:
+            return True
+        _, headers = await self._get(driver, ByteRange(file._url), file._version)
+        if self.watch.seems_new(headers, time.time(), or_future=True):
+            self.watch.trusts_dates = False
+        return self.watch.trusts_dates
 
     async def _resource(self, driver: Driver, url: str) -> WebResource:
         if is_hub(url):

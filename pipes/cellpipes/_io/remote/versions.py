@@ -46,18 +46,22 @@ class RewriteWatch:
     def __init__(self) -> None:
         self._began = time.time()
         self._tags: dict[str, str] = {}
+        self.trusts_dates = True
 
-    def check(self, url: str, headers: Headers, asked_at: float) -> None:
-        tag, cached_for = tag_in(headers), headers.get("age", "")
+    def check_tag(self, url: str, headers: Headers) -> None:
+        tag = tag_in(headers)
         if len(self._tags) < _MOST_TAGS:
             self._tags.setdefault(url, tag)
-        # Both dates are the server's, so its clock need not agree with ours. One in the future says nothing.
-        age = seconds_between(headers.get("last-modified", ""), headers.get("date", ""))
-        least_age = (
-            asked_at - self._began - _ROUNDING_SECONDS - int(cached_for if cached_for.isdigit() else 0)
-        )
-        if self._tags.get(url, tag) != tag or (age is not None and 0 <= age < least_age):
+        if self._tags.get(url, tag) != tag:
             raise changed(urls.shown(url), "it was replaced")
+
+    def seems_new(self, headers: Headers, asked_at: float, *, or_future: bool = False) -> bool:
+        """Return whether an answer dates its file after the start of the watch, and not in the future."""
+        # Both dates are the server's, so its clock need not agree with ours.
+        age = seconds_between(headers.get("last-modified", ""), headers.get("date", ""))
+        cached_for = int(text) if (text := headers.get("age", "")).isdigit() else 0
+        least_age = asked_at - self._began - _ROUNDING_SECONDS - cached_for
+        return self.trusts_dates and age is not None and age < least_age and (or_future or age >= 0)
 
     def check_missing(self, url: str) -> None:
         if url in self._tags:

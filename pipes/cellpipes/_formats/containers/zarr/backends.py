@@ -224,9 +224,10 @@ class _ChunkVersions:
 class RemoteBackend(ZarrBackend):
     """Reads detect a rewrite by the metadata and each answer. Listing all chunks is slow, or not allowed."""
 
-    def __init__(self, location: Location, marker: File | None = None) -> None:
+    def __init__(self, location: Location, marker: File | None = None, top: File | None = None) -> None:
+        """`marker` is an array's metadata, and `top` a whole store's, which its container checks."""
         self.name, self._location, self._marker = location.name, location, marker
-        self._client = Client(location.storage_options)
+        self._client = Client(location.storage_options, marker or top)
         self._files: ZarrFiles | None = None
         self._surveyed: frozenset[str] = frozenset()
 
