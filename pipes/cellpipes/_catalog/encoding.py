@@ -42,7 +42,7 @@ class Column:
 class Codings:
     """What codes have stood for in any cells of one `open` call, since a code does not show whose it is.
 
-    It only serves to refuse calls, so no code depends on the calls that came before.
+    It serves to refuse calls. Only a single label for a whole subset gets a code that depends on it.
     """
 
     # Keys with their labels: those that a user has read from the cells, and those of applied recipes.
