@@ -199,6 +199,8 @@ def test_the_places_of_secrets_in_a_url(pattern, secret):
     [
         "https://127.0.0.1:8080/R&D_key=plate01/a@b.h5ad?file=GSM1234567_filtered_matrix.h5&barcode=ACGTACGT",
         "https://127.0.0.1/Plate1DonorAReplicate2/a?set=pbmc1000k&acc=GSE123456&format=ZipArchive",
+        "https://127.0.0.1/patient01timepoint2/HumanPBMC10kMultiome/GSM1234567donor1/a?sample=donor1rep2",
+        "https://127.0.0.1/Sample1rep2lane3/20240115run1lane2/Covid19patient12/pbmc10kMultiome/a.h5ad",
         f"https://127.0.0.1/lab/resolve/{'0a1b' * 10}/0a1b2c3d4e5f6a7b8c9d0e1f.h5ad",
         "https://127.0.0.1/9f1c3a7e-52bd-4e08-a6f3-1d2c7b9e4a50/a.h5ad",
         "s3://bucket/0a1b2c3d4e5f6a7b8c9d0e1f/a.h5ad",

@@ -31,6 +31,10 @@ _SECRET_NAME = re.compile(
 _RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20}")
 # Shorter keys are told by their spelling from names such as pbmc10k, GSE12345 and Plate1DonorA.
 _WORDS = re.compile(r"[a-z]*+\d*+(?>(?:[A-Z][a-z]{2,}|[A-Z]+(?![a-z]{2}))\d*){0,5}[a-z]?")
+# Other names, such as patient01timepoint2, have long runs of one kind, and most of their letters can be said.
+_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z]{2})|\d+")
+_SAYABLE = re.compile(r"(?=.*[aeiouy])(?!.*([^aeiouy]{4}|[^aeiouy][jqxz]|[jqx][^aeiouy]))[a-z]{3,10}|pbmc")
+_ACCESSION = re.compile(r"^[A-Z]{3}\d{5,}")
 # In a query, and in a path, where links that share a file have keys of 15 characters or more.
 _SHORTEST_VALUE_KEY, _SHORTEST_PATH_KEY = 8, 15
 # A part of a path that is neither a file's name, with an extension, nor a git commit.
@@ -121,7 +125,16 @@ def _hide_parameter(found: re.Match[str]) -> str:
 
 def _has_key(text: str, shortest: int) -> bool:
     """Return whether at least this many letters and digits in a row spell no name."""
-    return not all(map(_WORDS.fullmatch, re.findall(rf"[A-Za-z0-9]{{{shortest},}}", unquote(text))))
+    return not all(map(_is_name, re.findall(rf"[A-Za-z0-9]{{{shortest},}}", unquote(text))))
+
+
+def _is_name(text: str) -> bool:
+    if _WORDS.fullmatch(text):
+        return True
+    runs = _RUN.findall(_ACCESSION.sub("", text).removesuffix("k"))
+    words = [run.lower() for run in runs if run.isalpha()]
+    said = [word for word in words if _SAYABLE.fullmatch(word) and word.strip("abcdef")]  # Hex is no word.
+    return bool(said) and 4 * len("".join(said)) >= 3 * len("".join(words)) and 2 * len(text) >= 5 * len(runs)
 
 
 def _digest(secret: str) -> str:
