@@ -37,7 +37,8 @@ def compare(node, reference, container):
 def walk(path):
     container = HDF5Container.of(LocalFile(str(path)), OpenOptions(is_in_long_list=True))
     with container.root() as root, h5py.File(path, locking=False) as reference:
-        return compare(root, reference, container)
+        # In an old h5py, only the root group keeps the order of creation, and the file does not.
+        return compare(root, reference["/"], container)
 
 
 @pytest.mark.parametrize(
