@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+from cellpipes._errors import check_choice
 from cellpipes._io.location import PathOrURL, is_location
 from cellpipes._io.urls import hide_signatures
 
@@ -43,7 +44,7 @@ class CSV:
     def __post_init__(self) -> None:
         if not is_location(self.path):
             raise TypeError(f"CSV takes the path of a file, not a {type(self.path).__name__}.")
-        if self.rows not in (None, "cells", "features"):
-            raise ValueError(f'rows= must be "cells" or "features", not {self.rows!r}.')
+        if self.rows is not None:
+            check_choice("rows=", self.rows, "cells", "features")
         if isinstance(self.labels, str):
             raise TypeError(f"labels= takes a list of titles, such as [{self.labels!r}].")

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal
 
+from cellpipes._errors import check_choice
 from cellpipes._io.location import PathOrURL, is_location
 from cellpipes._io.urls import hide_signatures
 
@@ -47,8 +48,8 @@ class MatrixMarket:
         return hide_signatures(f"MatrixMarket({arguments})")
 
     def __post_init__(self) -> None:
-        if self.rows not in (None, "cells", "features"):
-            raise ValueError(f'rows= must be "cells" or "features", not {self.rows!r}.')
+        if self.rows is not None:
+            check_choice("rows=", self.rows, "cells", "features")
         for name in ("barcodes", "features"):
             if (path := getattr(self, name)) is not None and not is_location(path):
                 raise TypeError(f"{name}= takes the path of a file, not a {type(path).__name__}.")
